@@ -1,0 +1,185 @@
+"""The arms, and what is believed about them before any data."""
+
+import numbers
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from ppl_its.errors import InputError
+from ppl_its.problem import checks, limits
+
+REWARDS = ("gaussian", "bernoulli")
+_FEWER_DIMENSIONS = "describe the arms by fewer features"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bandit:
+    """A linear bandit: arm a pays a·θ, with θ ~ N(prior_mean, prior_scale² prior_cov).
+
+    Args:
+        actions: (K, d) features of the arms.
+        names: K names. Arms then go in and come out as names, else as indices from 0.
+        prior_mean: a number, d numbers, or a NumPyro distribution over one common mean.
+        prior_cov: a variance, d variances or a (d, d) matrix.
+        prior_scale: a factor on the prior's sd, or a NumPyro distribution over it.
+        noise_sd: the sd of Gaussian rewards, or a NumPyro distribution over it.
+        reward: "gaussian", or "bernoulli" for clicks with P(1) = sigmoid(a·θ).
+        feature_names: d names for the entries of θ.
+    """
+
+    actions: Any
+    _: KW_ONLY
+    names: Any = None
+    prior_mean: Any = 0.0
+    prior_cov: Any = 1.0
+    prior_scale: Any = 1.0
+    noise_sd: Any = 1.0
+    reward: str = "gaussian"
+    feature_names: Any = None
+
+    @classmethod
+    def independent(cls, arms: int | Iterable[Any], **options: Any) -> "Bandit":
+        """Arms with one mean each, from their number or their names."""
+        if isinstance(arms, numbers.Number):
+            count = checks.integer(arms, "the number of arms")
+        else:
+            options["names"] = checks.labels(arms, "names")
+            count = len(options["names"])
+        limits.within(count, limits.MAX_DIM, "independent arms", _FEWER_DIMENSIONS)
+        return cls(np.eye(count), **options)
+
+    @classmethod
+    def contextual(cls, dim: int, **options: Any) -> "Bandit":
+        """A bandit whose every decision brings `dim` features for each of its options."""
+        dim = checks.integer(dim, "dim")
+        limits.within(dim, limits.MAX_DIM, "features", _FEWER_DIMENSIONS)
+        options["prior_cov"] = checks.covariance(options.get("prior_cov", 1.0), "prior_cov", dim)
+        return cls(None, **options)
+
+    def __post_init__(self) -> None:
+        fields: dict[str, Any] = {}
+        if self.actions is None:
+            if np.ndim(self.prior_cov) != 2:
+                raise InputError("actions is None; for changing features use Bandit.contextual")
+            count, dim = None, len(self.prior_cov)
+        else:
+            actions = fields["actions"] = checks.floats(self.actions, "actions")
+            if actions.ndim != 2 or actions.size == 0:
+                raise InputError(
+                    f"actions must have shape (arms, features), not {actions.shape}; "
+                    "for arms without features use Bandit.independent"
+                )
+            count, dim = actions.shape
+            limits.within(count, limits.MAX_ARMS, "arms", "leave out arms that cannot win")
+            limits.within(dim, limits.MAX_DIM, "features", _FEWER_DIMENSIONS)
+        if self.reward not in REWARDS:
+            raise InputError(f"reward must be 'gaussian' or 'bernoulli', not {self.reward!r}")
+        if self.reward == "bernoulli" and checks.is_prior(self.noise_sd):
+            raise InputError("clicks have no noise_sd to infer; leave it out")
+        if self.names is not None:
+            fields["names"] = checks.labels(self.names, "names", count)
+        if self.feature_names is not None:
+            fields["feature_names"] = checks.labels(self.feature_names, "feature_names", dim)
+        fields["prior_mean"] = _prior_mean(self.prior_mean, dim)
+        fields["prior_cov"] = checks.covariance(self.prior_cov, "prior_cov", dim)
+        fields["prior_scale"] = checks.positive_or_prior(self.prior_scale, "prior_scale")
+        fields["noise_sd"] = checks.positive_or_prior(self.noise_sd, "noise_sd")
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def dim(self) -> int:
+        """d, the length of θ."""
+        return len(self.prior_cov)
+
+    @property
+    def num_arms(self) -> int | None:
+        """K, or None for a contextual bandit without names, where it may vary."""
+        if self.actions is not None:
+            return len(self.actions)
+        return None if self.names is None else len(self.names)
+
+    @cached_property
+    def is_independent(self) -> bool:
+        """Whether θ is simply the arms' means."""
+        return self.actions is not None and np.array_equal(self.actions, np.eye(self.dim))
+
+    def replace(self, **changes: Any) -> "Bandit":
+        """A copy with some arguments changed."""
+        return replace(self, **changes)
+
+    def __repr__(self) -> str:
+        return f"Bandit(num_arms={self.num_arms}, dim={self.dim}, reward={self.reward!r})"
+
+    @cached_property
+    def _positions(self) -> dict[Any, int]:
+        return {name: index for index, name in enumerate(self.names)}
+
+
+def _prior_mean(value: Any, dim: int) -> Any:
+    if checks.is_prior(value):
+        return checks.prior(value, "prior_mean", positive=False)
+    mean = checks.floats(value, "prior_mean")
+    if mean.shape not in ((), (dim,)):
+        raise InputError(f"prior_mean has shape {mean.shape}; give one number or {dim}")
+    return checks.frozen(np.broadcast_to(mean, (dim,)).copy())
+
+
+def arm_labels(bandit: Bandit, count: int) -> list[Any]:
+    """How users refer to each of `count` options."""
+    return list(range(count) if bandit.names is None else bandit.names)
+
+
+def theta_labels(bandit: Bandit) -> list[Any]:
+    """How users refer to each entry of θ."""
+    if bandit.feature_names is not None:
+        return list(bandit.feature_names)
+    return arm_labels(bandit, bandit.dim) if bandit.is_independent else list(range(bandit.dim))
+
+
+def arm_indices(bandit: Bandit, arms: np.ndarray, count: int | None, where: str) -> np.ndarray:
+    """The positions of `arms` among `count` options; a `count` of None sets no upper end."""
+    # Logs repeat few arms many times, so each distinct one is looked up once.
+    codes, distinct = pd.factorize(arms, use_na_sentinel=False)
+    positions = np.array([_position(bandit, arm, count) for arm in distinct], dtype=np.int64)
+    indices = positions[codes]
+    if (indices < 0).any():
+        row = int(np.argmax(indices < 0))
+        if bandit.names is not None:
+            known = ", ".join(map(repr, bandit.names[:8])) + ", ..." * (len(bandit.names) > 8)
+        else:
+            known = "indices from 0" + ("" if count is None else f" to {count - 1}")
+        arm = arms[row].item() if isinstance(arms[row], np.generic) else arms[row]
+        raise InputError(f"{where}, row {row}: unknown arm {arm!r}; the arms are {known}")
+    return indices
+
+
+def _position(bandit: Bandit, arm: Any, count: int | None) -> int:
+    if bandit.names is not None:
+        return bandit._positions.get(arm, -1)
+    if isinstance(arm, bool | np.bool_) or not isinstance(arm, numbers.Real):
+        return -1
+    value = float(arm)
+    return int(value) if value.is_integer() and 0 <= value < (count or limits.MAX_ARMS) else -1
+
+
+def per_arm_features(context: ArrayLike, num_arms: int, *, intercept: bool = True) -> np.ndarray:
+    """Features that give each arm its own coefficients on a context vector.
+
+    A context of shape (c,) or (N, c) gives (K, K·w) or (N, K, K·w), where w is c, plus one with
+    `intercept`. Arm k's block of θ is [k·w, (k + 1)·w), and begins with its intercept.
+    """
+    num_arms = checks.integer(num_arms, "num_arms")
+    values = checks.floats(context, "context")
+    if values.ndim not in (1, 2):
+        raise InputError(f"context must have shape (c,) or (N, c), not {values.shape}")
+    if intercept:
+        values = np.concatenate([np.ones((*values.shape[:-1], 1)), values], axis=-1)
+    limits.within(values.size * num_arms**2, limits.MAX_CELLS, "feature values", "use fewer rows")
+    blocks = np.einsum("kl,...c->...klc", np.eye(num_arms), values)
+    return blocks.reshape(*values.shape[:-1], num_arms, num_arms * values.shape[-1])

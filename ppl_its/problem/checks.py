@@ -1,0 +1,135 @@
+"""Conversions from users' values to checked arrays. Each error names the argument."""
+
+import math
+import numbers
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_its.errors import InputError
+
+
+def is_prior(value: Any) -> bool:
+    """Whether `value` is a distribution to infer under, and not a fixed value."""
+    return hasattr(value, "log_prob") and hasattr(value, "support")
+
+
+def integer(value: Any, name: str, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+    return int(value)
+
+
+def number(value: Any, name: str, *, minimum: float = -math.inf, infinite: bool = False) -> float:
+    if isinstance(value, str | bytes | bool) or np.ndim(value) != 0:
+        raise InputError(f"{name} must be a number, not {value!r}")
+    try:
+        result = float(value)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a number, not {value!r}") from None
+    if math.isnan(result) or (math.isinf(result) and not infinite):
+        raise InputError(f"{name} must be a finite number, not {result}")
+    if result < minimum:
+        raise InputError(f"{name} must be at least {minimum:g}, not {result:g}")
+    return result
+
+
+def prior(value: Any, name: str, *, positive: bool) -> Any:
+    """Check that a distribution is over one continuous number, above 0 if `positive`."""
+    if value.batch_shape or value.event_shape or value.support.is_discrete:
+        raise InputError(f"the prior for {name} must be over one continuous number")
+    if positive and not getattr(value.support, "lower_bound", -1) >= 0:
+        raise InputError(
+            f"the prior for {name} must be over positive numbers, as LogNormal and HalfNormal are"
+        )
+    return value
+
+
+def positive_or_prior(value: Any, name: str) -> Any:
+    if is_prior(value):
+        return prior(value, name, positive=True)
+    if number(value, name) <= 0:
+        raise InputError(f"{name} must be above 0, not {value}")
+    return float(value)
+
+
+def floats(value: Any, name: str, *, missing: bool = False) -> np.ndarray:
+    """A read-only float64 copy. With `missing`, None and NaN pass and become NaN."""
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:
+            array = np.where(pd.isna(array), np.nan, array)
+        if array.dtype.kind in "cmM":
+            raise TypeError(f"found {array.dtype}")
+        array = np.array(array, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a regular array of numbers: {error}") from None
+    bad = np.isinf(array) if missing else ~np.isfinite(array)
+    if bad.any():
+        index = tuple(int(i) for i in np.argwhere(bad)[0])
+        where = f"[{', '.join(map(str, index))}]" if index else ""
+        raise InputError(f"{name}{where} is {array[index]}; it must be finite")
+    return frozen(array)
+
+
+def booleans(value: Any, name: str) -> np.ndarray:
+    try:
+        array = np.array(value)
+    except ValueError:
+        raise InputError(f"{name} must have rows of equal length") from None
+    if array.dtype != bool and not np.isin(array, (0, 1)).all():
+        raise InputError(f"{name} must hold only True and False")
+    return frozen(array.astype(bool, copy=False))
+
+
+def covariance(value: Any, name: str, dim: int) -> np.ndarray:
+    """A (dim, dim) positive definite matrix from a scalar, a diagonal or a matrix."""
+    array = floats(value, name)
+    if array.shape in ((), (dim,)):
+        array = np.diag(np.broadcast_to(array, (dim,)))
+    if array.shape != (dim, dim):
+        raise InputError(
+            f"{name} has shape {array.shape}; give a number, {dim} variances "
+            f"or a {dim} by {dim} matrix"
+        )
+    variances = np.diag(array)
+    if (variances <= 0).any():
+        at = int(np.argmax(variances <= 0))
+        raise InputError(f"{name} is not positive definite: variance {at} is {variances[at]:g}")
+    gap = np.abs(array - array.T) / np.sqrt(np.outer(variances, variances))
+    if gap.max() > 1e-6:
+        row, column = np.unravel_index(gap.argmax(), gap.shape)
+        raise InputError(f"{name} is not symmetric: [{row}, {column}] is not [{column}, {row}]")
+    array = (array + array.T) / 2
+    from scipy.linalg.lapack import dpotrf  # SciPy is slow to import, and only this needs it.
+
+    if failed_at := dpotrf(array)[1]:
+        raise InputError(
+            f"{name} is not positive definite: row {failed_at - 1} is more strongly correlated "
+            "with the rows above it than is possible; correct it, or add a little to the diagonal"
+        )
+    return frozen(array)
+
+
+def labels(values: Iterable[Hashable], name: str, count: int | None = None) -> tuple[Any, ...]:
+    """Distinct names, as plain Python values."""
+    if isinstance(values, str | bytes | set | frozenset) or not isinstance(values, Iterable):
+        raise InputError(f"{name} must be a list of names, not {values!r}")
+    names = tuple(v.item() if isinstance(v, np.generic) else v for v in values)
+    seen = set()
+    for label in names:
+        if not isinstance(label, str | int | float) or label != label:
+            raise InputError(f"{name} must be text or numbers, not {label!r}")
+        if label in seen:
+            raise InputError(f"{name} has {label!r} twice")
+        seen.add(label)
+    if count is not None and len(names) != count:
+        raise InputError(f"{name} has {len(names)} entries, but {count} are needed")
+    return names
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    array.setflags(write=False)
+    return array

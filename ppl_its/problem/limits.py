@@ -1,0 +1,16 @@
+"""The sizes past which a problem is refused, before anything is allocated for it."""
+
+from ppl_its.errors import InputError
+
+MAX_DIM = 2_000
+MAX_ARMS = 100_000
+MAX_EXPERTS = 2_000
+MAX_ROWS = 20_000_000
+# Numbers in any one array: 800 MB of float64.
+MAX_CELLS = 100_000_000
+
+
+def within(count: int, limit: int, what: str, advice: str) -> None:
+    """Refuse `count` of `what` if it is past `limit`."""
+    if count > limit:
+        raise InputError(f"{count:,} {what} is past the limit of {limit:,}; {advice}")

@@ -1,0 +1,126 @@
+"""Logs of decisions: an expert's demonstrations, and the learner's own history."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from ppl_its.errors import InputError
+from ppl_its.problem import checks, limits
+from ppl_its.problem.expert import Expert
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Demonstrations:
+    """One expert's N decisions. Both the choices and the rewards are evidence.
+
+    Args:
+        arms: (N,) the arms chosen.
+        rewards: (N,) the outcomes, NaN where one was not recorded, or None if none was.
+        expert: the expert's competence. By default it is inferred.
+        name: the expert's name in tables and plots.
+        available: (N, K) booleans: the arms on offer at each decision.
+        features: (N, K, d) each option's features at each decision.
+    """
+
+    arms: Any
+    rewards: Any = None
+    _: KW_ONLY
+    expert: Expert = Expert()
+    name: Any = None
+    available: Any = None
+    features: Any = None
+
+    def __post_init__(self) -> None:
+        if self.expert is None:
+            object.__setattr__(self, "expert", Expert())
+        if not isinstance(self.expert, Expert):
+            raise InputError(f"expert must be an Expert, not {self.expert!r}; name= takes a name")
+        fields = _columns(self.arms, self.rewards)
+        rows = len(fields["arms"])
+        if self.name is not None:
+            (fields["name"],) = checks.labels([self.name], "name")
+        if self.available is not None:
+            fields["available"] = _shaped(
+                checks.booleans(self.available, "available"), "available", rows, (2,)
+            )
+        if self.features is not None:
+            fields["features"] = _features(self.features, fields.get("available"), rows, (3,))
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def __len__(self) -> int:
+        return len(self.arms)
+
+    def __repr__(self) -> str:
+        return f"Demonstrations({len(self)} decisions, name={self.name!r})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class History:
+    """The learner's own N pulls. Only the rewards are evidence.
+
+    Args:
+        arms: (N,) the arms pulled.
+        rewards: (N,) the outcomes, NaN where one was not recorded.
+        features: (N, K, d) each option's features, or (N, d) those of the arm pulled.
+    """
+
+    arms: Any
+    rewards: Any
+    _: KW_ONLY
+    features: Any = None
+
+    def __post_init__(self) -> None:
+        fields = _columns(self.arms, self.rewards)
+        if self.features is not None:
+            fields["features"] = _features(self.features, None, len(fields["arms"]), (2, 3))
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def __len__(self) -> int:
+        return len(self.arms)
+
+    def __repr__(self) -> str:
+        return f"History({len(self)} pulls)"
+
+
+def _columns(arms: Any, rewards: Any) -> dict[str, np.ndarray]:
+    if isinstance(arms, str | bytes | set | dict) or not hasattr(arms, "__len__"):
+        raise InputError(f"arms must be a list of the arms chosen, not {arms!r}")
+    limits.within(len(arms), limits.MAX_ROWS, "rows", "fit a sample of the log")
+    # Through a list NumPy would turn the 1 in ["a", 1] into "1".
+    column = np.array(arms) if hasattr(arms, "dtype") else np.array(arms, dtype=object)
+    if column.ndim != 1 or (len(column) and np.ndim(column[0])):
+        raise InputError("arms must be a flat list, with one arm for each decision")
+    if rewards is None:
+        rewards = np.full(len(column), np.nan)
+    outcomes = checks.floats(rewards, "rewards", missing=True)
+    return {
+        "arms": checks.frozen(column),
+        "rewards": _shaped(outcomes, "rewards", len(column), (1,)),
+    }
+
+
+def _shaped(array: np.ndarray, name: str, rows: int, ranks: tuple[int, ...]) -> np.ndarray:
+    if array.ndim not in ranks or len(array) != rows:
+        raise InputError(
+            f"{name} has shape {array.shape}, but needs {' or '.join(map(str, ranks))} "
+            f"axes, the first with one entry for each of the {rows} decisions"
+        )
+    return array
+
+
+def _features(
+    value: Any, available: np.ndarray | None, rows: int, ranks: tuple[int, ...]
+) -> np.ndarray:
+    limits.within(getattr(value, "size", 0), limits.MAX_CELLS, "feature values", "use fewer rows")
+    features = _shaped(checks.floats(value, "features", missing=True), "features", rows, ranks)
+    if available is not None:
+        if available.shape != features.shape[:2]:
+            raise InputError(
+                f"available has {available.shape[1]} options, but features has {features.shape[1]}"
+            )
+        # An option that was not on offer needs no features, and a NaN there would spoil gradients.
+        features = np.where(available[..., None], features, 0.0)
+    return checks.floats(features, "features")

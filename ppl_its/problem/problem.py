@@ -1,0 +1,163 @@
+"""A bandit and its logs, checked against each other and turned into indices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppl_its.errors import InputError
+from ppl_its.problem import checks, limits
+from ppl_its.problem.bandit import Bandit, arm_indices
+from ppl_its.problem.expert import Expert
+from ppl_its.problem.logs import Demonstrations, History
+
+Demos = Demonstrations | Sequence[Demonstrations] | None
+
+
+class Rows(NamedTuple):
+    """The pulls whose reward was recorded."""
+
+    arms: np.ndarray  # (n,) indices
+    rewards: np.ndarray  # (n,)
+    features: np.ndarray | None  # (n, d) of the arm pulled; None where they are the actions'
+
+    def design(self, bandit: Bandit) -> np.ndarray:
+        """(n, d): the features behind each reward."""
+        return bandit.actions[self.arms] if self.features is None else self.features
+
+    def means(self, bandit: Bandit, theta: Any) -> Any:
+        """(..., n): a·θ for each row, from θ of shape (..., d)."""
+        if self.features is None:
+            return (theta @ bandit.actions.T)[..., self.arms]
+        return theta @ self.features.T
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Everything that a posterior is conditioned on."""
+
+    bandit: Bandit
+    demos: tuple[Demonstrations, ...]
+    history: History | None
+    chosen: tuple[np.ndarray, ...]  # for each expert, (N,) indices
+    rows: Rows  # each expert's rewards in turn, then the history's
+
+    @classmethod
+    def of(cls, bandit: Bandit, demos: Demos = None, history: History | None = None) -> "Problem":
+        if not isinstance(bandit, Bandit):
+            raise InputError(f"bandit must be a Bandit, not {type(bandit).__name__}")
+        logs = _as_tuple(demos)
+        if history is not None and not isinstance(history, History):
+            raise InputError(f"history must be a History, not {type(history).__name__}")
+        limits.within(len(logs), limits.MAX_EXPERTS, "experts", "pool experts into groups")
+        limits.within(
+            len(logs) * bandit.dim**2,
+            limits.MAX_CELLS // 4,
+            "experts × features²",
+            "pool experts into groups, or use fewer features",
+        )
+        chosen, parts = [], []
+        for name, log in zip(_expert_names(logs), logs, strict=True):
+            where = f"demonstrations of {name!r}"
+            if log.expert.belief_cov is not None:
+                checks.covariance(log.expert.belief_cov, f"{where}: belief_cov", bandit.dim)
+            chosen.append(_chosen(bandit, log, where))
+            parts.append(_recorded(bandit, log, chosen[-1], where))
+        if history is not None:
+            parts.append(history_rows(bandit, history))
+        return cls(bandit, logs, history, tuple(chosen), _joined(bandit, parts))
+
+    @property
+    def experts(self) -> list[Expert]:
+        return [log.expert for log in self.demos]
+
+    @property
+    def expert_names(self) -> tuple[Any, ...]:
+        return _expert_names(self.demos)
+
+    def with_experts(self, experts: Sequence[Expert]) -> "Problem":
+        """The same data under other beliefs about the experts."""
+        pairs = zip(self.demos, experts, strict=True)
+        return replace(self, demos=tuple(replace(log, expert=expert) for log, expert in pairs))
+
+    def options(self, expert: int) -> np.ndarray:
+        """The features that an expert chose among: (K, d) if they never change, else (N, K, d)."""
+        features = self.demos[expert].features
+        if features is None and self.bandit.actions is None:  # An empty log needs none.
+            return np.zeros((0, self.bandit.num_arms or 1, self.bandit.dim))
+        return self.bandit.actions if features is None else features
+
+
+def history_rows(bandit: Bandit, history: History, where: str = "history") -> Rows:
+    return _recorded(bandit, history, _chosen(bandit, history, where), where)
+
+
+def _as_tuple(demos: Any) -> tuple[Demonstrations, ...]:
+    logs = () if demos is None else tuple(demos) if isinstance(demos, list | tuple) else (demos,)
+    for log in logs:
+        if not isinstance(log, Demonstrations):
+            hint = "; pass it as history=" if isinstance(log, History) else ""
+            raise InputError(
+                f"demos must be Demonstrations or a list of them, not {type(log).__name__}{hint}"
+            )
+    return logs
+
+
+def _expert_names(logs: Sequence[Demonstrations]) -> tuple[Any, ...]:
+    names = [f"expert {j}" if log.name is None else log.name for j, log in enumerate(logs)]
+    return checks.labels(names, "the list of experts")
+
+
+def _chosen(bandit: Bandit, log: Demonstrations | History, where: str) -> np.ndarray:
+    count, features = bandit.num_arms, log.features
+    if features is None and bandit.actions is None and len(log):
+        raise InputError(f"{where}: a contextual bandit needs features= for each decision")
+    if features is not None:
+        if features.shape[-1] != bandit.dim:
+            raise InputError(
+                f"{where}: {features.shape[-1]} features, but the bandit has {bandit.dim}"
+            )
+        if features.ndim == 3:
+            if count not in (None, features.shape[1]):
+                raise InputError(
+                    f"{where}: features has {features.shape[1]} options, "
+                    f"but the bandit has {count} arms"
+                )
+            count = features.shape[1]
+    arms = arm_indices(bandit, log.arms, count, where)
+    available = getattr(log, "available", None)
+    if available is not None and len(log):
+        if available.shape[1] != count:
+            raise InputError(
+                f"{where}: available has {available.shape[1]} columns, but there are {count} arms"
+            )
+        absent = ~available[np.arange(len(arms)), arms]
+        if absent.any():
+            row = int(absent.argmax())
+            arm = log.arms[row : row + 1].tolist()[0]
+            raise InputError(f"{where}, row {row}: the chosen arm {arm!r} was not on offer")
+    return arms
+
+
+def _recorded(bandit: Bandit, log: Demonstrations | History, arms: np.ndarray, where: str) -> Rows:
+    (kept,) = np.nonzero(~np.isnan(log.rewards))
+    rewards = log.rewards[kept]
+    if bandit.reward == "bernoulli" and (bad := (rewards != 0) & (rewards != 1)).any():
+        row = int(kept[bad.argmax()])
+        raise InputError(f"{where}, row {row}: a click must be 0 or 1, not {log.rewards[row]:g}")
+    features = log.features
+    if features is not None:
+        features = features[kept, arms[kept]] if features.ndim == 3 else features[kept]
+    return Rows(arms[kept], rewards, features)
+
+
+def _joined(bandit: Bandit, parts: list[Rows]) -> Rows:
+    parts = [part for part in parts if len(part.arms)]
+    arms = np.concatenate([np.zeros(0, np.int64), *(part.arms for part in parts)])
+    rewards = np.concatenate([np.zeros(0), *(part.rewards for part in parts)])
+    if bandit.actions is not None and all(part.features is None for part in parts):
+        return Rows(arms, rewards, None)
+    limits.within(len(arms) * bandit.dim, limits.MAX_CELLS, "feature values", "use fewer rows")
+    designs = [np.zeros((0, bandit.dim)), *(part.design(bandit) for part in parts)]
+    return Rows(arms, rewards, np.concatenate(designs))
