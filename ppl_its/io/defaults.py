@@ -1,0 +1,102 @@
+"""The default model for a log, whose answer does not depend on the log's units."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ppl_its.errors import InputError
+from ppl_its.io.coding import Coding
+from ppl_its.problem import checks
+
+# The variance of the level that all arms share, in units of the prior's scale squared.
+LEVEL_VARIANCE = 25.0
+
+
+def default_model(
+    coding: Coding,
+    rewards: np.ndarray,
+    reward: str,
+    noise_sd: float | None,
+    prior_mean: float | None,
+    prior_sd: float | None,
+) -> tuple[dict[str, Any], list[str]]:
+    """`Bandit`'s keywords for the prior and the noise, and the same in words."""
+    import numpyro.distributions as dist  # Reading a log must not wait for JAX.
+
+    noise_sd, prior_sd = _positive(noise_sd, "--noise-sd"), _positive(prior_sd, "--prior-sd")
+    if prior_mean is not None:
+        prior_mean = checks.number(prior_mean, "--prior-mean")
+    seen, clicks = rewards[~np.isnan(rewards)], reward == "bernoulli"
+    if clicks and noise_sd is not None:
+        raise InputError(
+            "the rewards are clicks, which have no noise sd; leave out --noise-sd, "
+            "or use --reward gaussian"
+        )
+    words = []
+    if clicks:
+        words.append("Rewards are clicks: an arm's value is the logit of its click rate.")
+    if not len(seen):
+        words.append(
+            "No reward is recorded, so the values are on an arbitrary scale: "
+            "only their order and the ratios of their differences come from the data."
+        )
+        prior_sd = prior_sd or 1.0
+        prior_mean = prior_mean or 0.0
+        centre, width, scale, varied = prior_mean, prior_sd, prior_sd, False
+    elif clicks:
+        centre = math.log((seen.sum() + 0.5) / (len(seen) - seen.sum() + 0.5))
+        width, scale, varied = 2.0, 0.5, True
+    else:
+        centre, varied = float(seen.mean()), bool(np.ptp(seen) > 0 and seen.std() > 0)
+        scale = float(seen.std(ddof=1)) if varied else prior_sd or noise_sd or abs(centre) or 1.0
+        width = 2 * scale
+        if not varied:
+            words.append(f"The rewards never vary, so {scale:.4g} stands in for their sd.")
+
+    model: dict[str, Any] = {"reward": reward}
+    if coding.is_independent:
+        model["prior_mean"] = dist.Normal(centre, width) if prior_mean is None else prior_mean
+        level = f"inferred, from a prior of {centre:.4g} ± {width:.4g}"
+    else:
+        # One inferred mean for every entry of θ would tie the coefficients to the rewards' level.
+        mean, cov, n = np.zeros(coding.dim), np.diag(coding.variances()), coding.levels
+        mean[:n] = centre if prior_mean is None else prior_mean
+        if prior_mean is None:
+            cov[:n, :n] += LEVEL_VARIANCE
+        model |= {"prior_mean": mean, "prior_cov": cov, "feature_names": coding.names()}
+        level = f"inferred, from a wide prior around {centre:.4g}"
+        terms = ["a constant of its own"] * coding.constants + ["an intercept"] * coding.intercept
+        terms += ["its centred features times shared coefficients"] * bool(coding.features)
+        terms += ["the centred context times coefficients of its own"] * bool(coding.context)
+        words.append(
+            f"An arm's value is {' plus '.join(terms)}. "
+            "Each coefficient's prior is scaled to its column, so units do not matter."
+        )
+    if prior_mean is not None:
+        level = f"{prior_mean:.4g} a priori"
+    if not coding.levels:
+        level = "0, since choices alone cannot tell it"
+    words.append(f"The mean of the arms' values is {level} (--prior-mean).")
+
+    model["prior_scale"] = prior_sd or dist.LogNormal(math.log(scale), 1.0)
+    words.append(f"The sd of the arms' values is {_said(prior_sd, scale)} (--prior-sd).")
+    if not clicks:
+        if not varied:  # Nothing identifies it, or equal rewards would drive it to 0.
+            noise_sd = noise_sd or (scale / 2 if len(seen) else scale)
+        model["noise_sd"] = noise_sd or dist.LogNormal(math.log(scale / 2), 1.5)
+        if len(seen):
+            words.append(f"The rewards' noise sd is {_said(noise_sd, scale / 2)} (--noise-sd).")
+    return model, words
+
+
+def _said(fixed: float | None, median: float) -> str:
+    return f"fixed at {fixed:.4g}" if fixed else f"inferred, from a prior around {median:.4g}"
+
+
+def _positive(value: float | None, flag: str) -> float | None:
+    if value is None:
+        return None
+    if checks.number(value, flag) <= 0:
+        raise InputError(f"{flag} must be above 0, not {value}")
+    return float(value)

@@ -1,0 +1,100 @@
+"""A table's cells as they were found, and where each came from."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from ppl_its.errors import InputError
+from ppl_its.io.text import listed, printable, quoted
+
+_EDGES = re.compile(r"^[\s\ufeff\u200b]+|(?<![\s\ufeff\u200b])[\s\ufeff\u200b]+$")
+
+
+def tidy(text: str) -> str:
+    """`text` without the differences that nobody can see."""
+    return unicodedata.normalize("NFC", _EDGES.sub("", text))
+
+
+def header_key(header: object) -> str:
+    """What is left of a header without its case and its choice of word separator."""
+    return re.sub(r"[\s_.\-]+", " ", tidy(str(header)).casefold()).strip()
+
+
+@dataclass(eq=False)
+class Table:
+    """Columns are referred to by position, since headers may be empty or repeated."""
+
+    name: str
+    headers: list[str]
+    cells: pd.DataFrame  # The index holds the row numbers that the user sees.
+    notes: list[str] = field(default_factory=list)
+    delimiter: str | None = None
+    short: np.ndarray | None = None  # (rows,): which had fewer cells than the header
+    decimal: str | None = None
+    used: set[int] = field(default_factory=set)
+    # One column's decimal commas cast doubt on another's 1.234.
+    has_decimal_commas: bool = False
+    doubtful_point: Exception | None = None
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def take(self, column: int) -> pd.Series:
+        self.used.add(column)
+        return self.cells.iloc[:, column]
+
+    def row(self, position: int | np.integer) -> str:
+        return printable(self.cells.index[int(position)])
+
+    def error(self, cause: str, position: int | np.integer | None = None) -> InputError:
+        place = "" if position is None else f", row {self.row(position)}"
+        return InputError(f"{self.name}{place}: {cause}")
+
+    def find(self, *names: str, flag: str) -> int | None:
+        """The one column with any of these names."""
+        found = [at for at, header in enumerate(self.headers) if header in names]
+        if len(found) != 1:
+            keys = set(map(header_key, names))
+            found = [at for at, key in enumerate(self._keys) if key in keys]
+        if len(found) > 1:
+            headers = [self.headers[at] for at in found]
+            fix = f"name one with {flag}" if len(set(headers)) > 1 else "rename one"
+            raise self.error(f"the columns {listed(headers)} could be the same thing; {fix}")
+        return found[0] if found else None
+
+    def require(self, name: str, flag: str) -> int:
+        column = self.find(name, flag=flag)
+        if column is None:
+            raise self.error(f"there is no column {quoted(name)} for {flag}; {self.contents()}")
+        return column
+
+    def role(self, given: str | None, usual: Sequence[str], flag: str) -> int | None:
+        """The column that the user named, or else one with a usual name; "" asks for none."""
+        if given is not None:
+            return self.require(str(given), flag) if given != "" else None
+        for names in (usual[:1], usual[1:]):
+            found = [at for at, key in enumerate(self._keys) if key in names]
+            found = [at for at in found if at not in self.used]
+            if len(found) > 1:
+                headers = [self.headers[at] for at in found]
+                fix = f"name one with {flag}" if len(set(headers)) > 1 else "rename one"
+                raise self.error(f"{listed(headers)} could each be the {usual[0]} column; {fix}")
+            if found:
+                return found[0]
+        return None
+
+    def contents(self) -> str:
+        return f"the columns are {listed(filter(None, self.headers), 30) or 'unnamed'}"
+
+    def unused(self) -> list[int]:
+        """The named columns that nothing has read."""
+        return [at for at, header in enumerate(self.headers) if header and at not in self.used]
+
+    @cached_property
+    def _keys(self) -> list[str]:
+        return [header_key(header) for header in self.headers]

@@ -1,0 +1,69 @@
+"""Users' text stays text, in a terminal and in a spreadsheet."""
+
+import numbers
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from ppl_its.files import atomic
+
+# Control codes, line separators, the marks that reorder a line, and halves of surrogate pairs.
+_CONTROL = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
+)
+# Where the list separator is a semicolon, a spreadsheet starts new cells inside ours.
+_FORMULA = re.compile(r'^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+\-@＝＋－＠])')
+
+
+def printable(text: object) -> str:
+    """`text` on one line, with each control character spelled out, as in `\\x1b`."""
+    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], str(text))
+
+
+def quoted(value: object) -> str:
+    """A user's name or cell for a message."""
+    text = str(value)
+    return f"'{printable(text[:40])}{'...' * (len(text) > 40)}'"
+
+
+def listed(values: Iterable[object], most: int = 12) -> str:
+    values = list(values)
+    more = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(map(quoted, values[:most])) + more
+
+
+def counted(count: Any, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * int(count != 1)}"
+
+
+def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
+    """Write `frame` whole or not at all. Text that would start a formula gets an apostrophe.
+
+    The index is written unless it is unnamed and holds only row numbers.
+    """
+    safe = frame.copy(deep=False)
+    for position, dtype in enumerate(frame.dtypes):
+        if dtype.kind not in "biufM":
+            safe.isetitem(position, frame.iloc[:, position].astype(object).map(_inert))
+    for axis in ("index", "columns"):
+        labels = getattr(frame, axis)
+        # Mapping an empty MultiIndex would flatten it.
+        escaped = labels.map(_inert_label) if len(labels) else labels
+        setattr(safe, axis, escaped.set_names([_inert(name) for name in labels.names]))
+    numbered = frame.index.name is None and frame.index.dtype.kind in "iu"
+    with atomic(path) as temporary:
+        # With this line end the writer quotes a lone carriage return too.
+        safe.to_csv(temporary, index=not numbered, lineterminator="\r\n", errors="backslashreplace")
+
+
+def _inert(value: Any) -> Any:
+    if isinstance(value, numbers.Number) or (pd.api.types.is_scalar(value) and pd.isna(value)):
+        return value
+    return _FORMULA.sub("'", str(value))
+
+
+def _inert_label(label: Any) -> Any:
+    return tuple(map(_inert, label)) if isinstance(label, tuple) else _inert(label)
