@@ -1,0 +1,1 @@
+"""The NumPyro model, and the same density on sufficient statistics."""

@@ -1,0 +1,78 @@
+"""Linear algebra that is fast for tiny matrices, and broadcasts over leading axes.
+
+A LAPACK call costs more than a 5 by 5 factorisation does, and cannot be part of a fused kernel.
+"""
+
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+# The largest dimension that plain loops serve. Above it, LAPACK and BLAS are faster.
+SMALL = 16
+
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a frozen dataclass that `jit`, `vmap` and `scan` accept."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def static() -> Any:
+    """Mark a field of a `pytree` as a part of its shape, and not an array."""
+    return dataclasses.field(metadata={"static": True})
+
+
+def transpose(matrix: Array) -> Array:
+    return jnp.swapaxes(matrix, -1, -2)
+
+
+def apply(matrix: Array, vector: Array) -> Array:
+    """matrix @ vector."""
+    if matrix.shape[-1] > SMALL and matrix.ndim == 2:
+        return vector @ matrix.T
+    return (matrix * vector[..., None, :]).sum(-1)
+
+
+def apply_transposed(matrix: Array, vector: Array) -> Array:
+    """matrixᵀ @ vector."""
+    if matrix.shape[-1] > SMALL and matrix.ndim == 2:
+        return vector @ matrix
+    return (matrix * vector[..., :, None]).sum(-2)
+
+
+def product(left: Array, right: Array) -> Array:
+    """left @ right."""
+    if max(left.shape[-2], right.shape[-1]) > SMALL:
+        return left @ right
+    return (left[..., :, :, None] * right[..., None, :, :]).sum(-2)
+
+
+def covariance_root(precision: Array) -> Array:
+    """The upper triangular R with R Rᵀ = precision⁻¹, so that R z is a draw for standard z."""
+    dim = precision.shape[-1]
+    identity = jnp.broadcast_to(jnp.eye(dim), precision.shape)
+    if dim > SMALL:
+        lower = jnp.linalg.cholesky(precision)
+        return transpose(jax.scipy.linalg.solve_triangular(lower, identity, lower=True))
+    rows = jnp.arange(dim)[:, None]
+
+    def eliminate(k: Array, both: Array) -> Array:
+        # Row operations that turn the precision into Lᵀ turn the identity beside it into L⁻¹.
+        row = lax.dynamic_index_in_dim(both, k, -2)
+        column = lax.dynamic_index_in_dim(both, k, -1)
+        scale = lax.rsqrt(lax.dynamic_index_in_dim(row, k, -1))
+        row = row * scale
+        return jnp.where(rows == k, row, jnp.where(rows > k, both - column * scale * row, both))
+
+    both = lax.fori_loop(0, dim, eliminate, jnp.concatenate([precision, identity], -1))
+    return transpose(both[..., dim:])
+
+
+def solve(root: Array, vector: Array) -> Array:
+    """precision⁻¹ @ vector, given `covariance_root(precision)`."""
+    return apply(root, apply_transposed(root, vector))

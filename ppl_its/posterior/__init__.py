@@ -1,0 +1,1 @@
+"""The result of a fit, its diagnostics, and its export to ArviZ."""

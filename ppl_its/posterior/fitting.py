@@ -1,0 +1,96 @@
+"""From a problem to a checked posterior."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ppl_its.errors import InferenceWarning
+from ppl_its.model.build import build_evidence, with_estimates
+from ppl_its.model.custom import ModelEvidence, model_evidence
+from ppl_its.model.evidence import Evidence
+from ppl_its.posterior.conflicts import find_conflicts
+from ppl_its.posterior.diagnostics import diagnose
+from ppl_its.posterior.result import Posterior
+from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
+from ppl_its.samplers.contract import Adapter, Sampler
+from ppl_its.samplers.registry import resolve
+from ppl_its.samplers.running import Progress, run_chains
+
+# From this β times the sd of the draws of θ, the softmax is a wall.
+_GREEDY = 30.0
+
+
+def fit(
+    bandit: Bandit,
+    demos: Demos = None,
+    history: History | None = None,
+    *,
+    sampler: str | Sampler = "nuts",
+    num_draws: int = 1000,
+    num_chains: int = 4,
+    seed: int = 0,
+    model: Callable[..., None] | None = None,
+    progress: Progress | None = None,
+) -> Posterior:
+    """Sample the posterior of Eq. 3.1. Every reason to doubt it raises an `InferenceWarning`.
+
+    Args:
+        bandit: the arms and the prior.
+        demos: one expert's `Demonstrations`, or a list with one for each expert.
+        history: the learner's own pulls.
+        sampler: "nuts", "bootstrap", "grid", "exact", "laplace", "variational", "elliptical", or
+            an object that keeps the `Sampler` contract.
+        num_draws: draws in each chain.
+        num_chains: chains, which run in parallel.
+        seed: the same seed gives the same draws.
+        model: a NumPyro model of your own, called as `model(bandit, demos, history)`, with a
+            site `theta`.
+        progress: called as `progress(done, total)` from the chains' threads.
+    """
+    adapter, problem = resolve(sampler), with_estimates(Problem.of(bandit, demos, history))
+    check_draws(problem, num_draws, num_chains)
+    evidence = build_evidence(problem) if model is None else model_evidence(model, problem)
+    samples, stats = run_chains(
+        adapter, evidence, num_draws=num_draws, num_chains=num_chains, seed=seed, progress=progress
+    )
+    return warned(checked_posterior(problem, evidence, adapter, samples, stats, seed))
+
+
+def check_draws(problem: Problem, num_draws: int, num_chains: int) -> None:
+    total = checks.integer(num_draws, "num_draws") * checks.integer(num_chains, "num_chains")
+    cells = total * problem.bandit.dim * (1 + len(problem.demos))
+    limits.within(cells, 2 * limits.MAX_CELLS, "numbers in the draws", "take fewer draws")
+
+
+def checked_posterior(
+    problem: Problem,
+    evidence: Evidence | ModelEvidence,
+    sampler: Adapter,
+    samples: dict[str, np.ndarray],
+    stats: dict[str, np.ndarray],
+    seed: int,
+) -> Posterior:
+    """Draws with their diagnostics. This does not warn."""
+    samples = {name: x for name, x in samples.items() if x.size}
+    greedy = False
+    conflicts: tuple[str, ...] = ()
+    if isinstance(evidence, Evidence):
+        fixed: Any = evidence.fixed
+        if "belief" in samples:
+            samples["belief"][:, :, np.asarray(fixed.lam) == 0] = np.nan
+        beta = np.median(samples["beta"], (0, 1)) if "beta" in samples else np.asarray(fixed.beta)
+        spread = samples["theta"].std((0, 1)).max()
+        spread = max(spread, np.diag(evidence.prior_root).min())
+        greedy = bool(np.abs(beta).max(initial=0) * spread > _GREEDY)
+        conflicts = find_conflicts(evidence, samples)
+    diagnostics = diagnose(sampler, samples, stats, greedy=greedy, conflicts=conflicts)
+    return Posterior(samples, stats, sampler.name, diagnostics, problem, evidence, seed)
+
+
+def warned(posterior: Posterior) -> Posterior:
+    """Warn the caller's caller of each problem with `posterior`."""
+    for problem in posterior.diagnostics.problems:
+        warnings.warn(problem, InferenceWarning, stacklevel=3)
+    return posterior

@@ -1,0 +1,153 @@
+"""The result of a fit."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ppl_its.compiling import compiled, float64, to_numpy
+from ppl_its.errors import InputError, SamplerError
+from ppl_its.model.custom import ModelEvidence
+from ppl_its.model.evidence import Evidence
+from ppl_its.model.mode import find_mode
+from ppl_its.posterior import tables
+from ppl_its.posterior.diagnostics import Diagnostics
+from ppl_its.problem import Problem
+from ppl_its.problem.bandit import theta_labels
+from ppl_its.problem.options import decision
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """Draws from a posterior, and what they say. `fit` makes it.
+
+    Attributes:
+        samples: NumPy arrays of shape (chain, draw, ...) by site: `theta`, `belief` (NaN for an
+            expert with λ = 0), and whichever of `beta`, `lam`, `noise_sd`, `prior_mean` and
+            `prior_scale` were inferred.
+        stats: the sampler's own statistics, each (chain, draw).
+        sampler: the sampler's name.
+        diagnostics: whether the draws can be trusted.
+    """
+
+    samples: dict[str, np.ndarray]
+    stats: dict[str, np.ndarray]
+    sampler: str
+    diagnostics: Diagnostics
+    _problem: Problem
+    _evidence: Evidence | ModelEvidence
+    _seed: int
+
+    @property
+    def theta(self) -> np.ndarray:
+        """(chain, draw, d)."""
+        return self.samples["theta"]
+
+    @property
+    def approximate(self) -> bool:
+        """Whether the draws follow an approximation and not the posterior itself."""
+        return self.diagnostics.approximate
+
+    @property
+    def prob_best(self) -> np.ndarray:
+        """(K,): each arm's chance of being the best. For a context, see `predict`."""
+        if self._problem.bandit.actions is None:
+            raise InputError("the best arm depends on the context; use predict(features)")
+        return self.predict()
+
+    @cached_property
+    def mode(self) -> np.ndarray:
+        """(d,): θ at the posterior's mode (Lemma 5.1).
+
+        Inferred competence, noise and prior are held at their posterior medians, since the joint
+        mode of a hierarchical model is degenerate.
+        """
+        return _mode(self._evidence, self._flat)
+
+    def predict(self, features: Any = None, *, available: Any = None) -> np.ndarray:
+        """Each option's chance of being the best of those `available`.
+
+        Features of shape (K, d) give (K,), and (N, K, d) give (N, K).
+        """
+        if features is not None and np.ndim(features) == 3:
+            offers = [None] * len(features) if available is None else available
+            if len(offers) != len(features):
+                raise InputError(f"available needs one row for each of {len(features)} decisions")
+            rows = [self.predict(f, available=a) for f, a in zip(features, offers, strict=True)]
+            return np.reshape(rows, np.shape(features)[:2])
+        options, offered = decision(self._problem.bandit, features, available)
+        return tables.prob_best(self._flat["theta"], options, offered)
+
+    def summary(
+        self, features: Any = None, *, available: Any = None, interval: float = 0.9
+    ) -> pd.DataFrame:
+        """One row for each arm: `mean`, `sd`, `low` and `high` of its mean reward, and `prob_best`.
+
+        A contextual bandit has arms only given `features`; without them this is `coefficients()`.
+        """
+        bandit = self._problem.bandit
+        if bandit.actions is None and features is None:
+            return self.coefficients(interval=interval)
+        options, offered = decision(bandit, features, available)
+        return tables.arm_table(bandit, self._flat["theta"], options, offered, interval)
+
+    def coefficients(self, *, interval: float = 0.9) -> pd.DataFrame:
+        """One row for each entry of θ: `mean`, `sd`, `low` and `high`."""
+        index = pd.Index(theta_labels(self._problem.bandit), name="feature")
+        return tables.describe(self._flat["theta"], interval).set_axis(index)
+
+    def experts(self) -> pd.DataFrame:
+        """One row for each expert: β and λ (median, 90% interval), and `prob_picks_best`."""
+        return tables.expert_table(self._problem, self._flat)
+
+    def to_arviz(self, *, pointwise: bool | None = None) -> Any:
+        """An `InferenceData` on ArviZ 0.x, a `DataTree` on 1.x.
+
+        Args:
+            pointwise: whether to make the groups with a value for each draw and row
+                (`log_likelihood` and the predictive groups). By default, unless they would be huge.
+        """
+        from ppl_its.posterior.export import to_arviz  # ArviZ is slow to import.
+
+        return to_arviz(
+            self._problem,
+            self._evidence,
+            self.samples,
+            self.stats,
+            sampler=self.sampler,
+            diagnostics=self.diagnostics,
+            seed=self._seed,
+            pointwise=pointwise,
+        )
+
+    def __repr__(self) -> str:
+        chains, draws, dim = self.theta.shape
+        kind = "approximate, " * self.approximate + (
+            "no problems found" if self.diagnostics.ok else "has problems"
+        )
+        return f"Posterior({self.sampler}: {chains} chains of {draws} draws, d={dim}, {kind})"
+
+    @cached_property
+    def _flat(self) -> dict[str, np.ndarray]:
+        count = self.theta.shape[0] * self.theta.shape[1]
+        return {name: x.reshape(count, *x.shape[2:]) for name, x in self.samples.items()}
+
+
+@float64
+def _mode(evidence: Evidence | ModelEvidence, samples: dict[str, np.ndarray]) -> np.ndarray:
+    if isinstance(evidence, ModelEvidence):
+        if not evidence.whitened.is_peak:
+            raise SamplerError("this model's density has no mode; use the draws' mean or median")
+        return np.array(evidence.sites(evidence.whitened.mode)["theta"])
+    medians: Any = {name: np.asarray(np.median(samples[name], 0)) for name in evidence.inferred}
+    arguments = (evidence, evidence.parameters(medians))
+    solution = to_numpy(compiled(_solve, None, *arguments)(*arguments))
+    if not solution.converged:
+        raise SamplerError("the search for the mode did not converge; use the draws' mean")
+    return solution.point.theta
+
+
+def _solve(_: None, evidence: Evidence, parameters: Any) -> Any:
+    return find_mode(evidence.conditional(parameters))

@@ -1,0 +1,53 @@
+"""The options of one new decision."""
+
+from typing import Any
+
+import numpy as np
+
+from ppl_its.errors import InputError
+from ppl_its.problem import checks
+from ppl_its.problem.bandit import Bandit, arm_indices
+
+
+def decision(bandit: Bandit, features: Any, available: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each option's features (K, d), and whether it is on offer (K,).
+
+    `available` is K booleans or a list of arms.
+    """
+    if features is None:
+        if bandit.actions is None:
+            raise InputError("a contextual bandit needs features of shape (options, d) for this")
+        options = bandit.actions
+    else:
+        options = checks.floats(features, "features", missing=True)
+        if options.shape[1:] != (bandit.dim,) or bandit.num_arms not in (None, len(options)):
+            raise InputError(
+                f"features has shape {options.shape}, but one decision needs "
+                f"({bandit.num_arms or 'options'}, {bandit.dim})"
+            )
+    offered = _offered(bandit, available, len(options))
+    if not offered.any():
+        raise InputError("no arm is available")
+    if features is not None:
+        options = checks.floats(np.where(offered[:, None], options, 0.0), "features")
+    return options, offered
+
+
+def _offered(bandit: Bandit, available: Any, count: int) -> np.ndarray:
+    if available is None:
+        return np.ones(count, bool)
+    if isinstance(available, str | bytes) or not hasattr(available, "__iter__"):
+        raise InputError(f"available must be {count} booleans or a list of arms, not {available!r}")
+    entries = np.array(list(available), dtype=object)
+    if entries.ndim != 1:
+        raise InputError(f"available must be {count} booleans or a flat list of arms")
+    if len(entries) and all(isinstance(entry, bool | np.bool_) for entry in entries):
+        if len(entries) != count:
+            raise InputError(f"available has {len(entries)} booleans, but there are {count} arms")
+        return entries.astype(bool)
+    indices = arm_indices(bandit, entries, count, "available")
+    if len(set(indices)) < len(indices):
+        raise InputError(
+            "available names an arm twice; write a mask as True and False, not 1 and 0"
+        )
+    return np.isin(np.arange(count), indices)

@@ -1,0 +1,1 @@
+"""One contract, and one file for each sampler."""

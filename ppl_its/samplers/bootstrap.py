@@ -1,0 +1,83 @@
+"""The paper's Bayesian bootstrap (Eq. 5.1): the minimiser of a randomly perturbed loss."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array, random
+
+from ppl_its.compiling import fused
+from ppl_its.model.evidence import Evidence, Sample
+from ppl_its.model.linalg import apply
+from ppl_its.model.mode import MAX_STEPS, Conditional, Point, find_mode
+from ppl_its.problem import checks
+from ppl_its.samplers.contract import Info, require_fixed, require_statistics
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bootstrap:
+    """Independent draws from an approximation that explores less than the posterior does.
+
+    Args:
+        as_printed: perturb each belief by N(0, I/λ), as Section 5.1 prints it. The default is
+            N(0, I/λ²), which alone returns the belief's prior when there are no data.
+        max_steps: Newton steps after which a solve counts as failed.
+    """
+
+    as_printed: bool = False
+    max_steps: int = MAX_STEPS
+    approximate: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        checks.integer(self.max_steps, "max_steps")
+
+    @property
+    def name(self) -> str:
+        return "bootstrap (as printed)" if self.as_printed else "bootstrap"
+
+    def check(self, evidence: Any) -> None:
+        require_statistics("bootstrap", evidence)
+        require_fixed("bootstrap", evidence)
+
+    def init(self, key: Array, evidence: Evidence) -> tuple[()]:
+        return ()
+
+    def draw(self, key: Array, state: Any, evidence: Evidence) -> tuple[Sample, Any, Info]:
+        sample, info = fused(self._solve, evidence.is_small)(key, evidence)
+        return sample, state, info
+
+    def perturb(self, key: Array, evidence: Evidence) -> Conditional:
+        """The loss of Eq. 5.1, on sufficient statistics.
+
+        The perturbations of the prior and of every Gaussian reward add up to one draw from the
+        Gaussian factor, and the Exp(1) weights of c equal rows add up to one Gamma(c) draw.
+        """
+        loss = evidence.conditional()
+        noise_key, choice_key, click_key = random.split(key, 3)
+        noise = random.normal(noise_key, (1 + len(loss.beta), evidence.dim))
+        error = noise[1:]
+        if self.as_printed:
+            lam = evidence.fixed.lam
+            error *= jnp.sqrt(jnp.where(jnp.isinf(lam), 1.0, lam))[:, None]
+        clicks = loss.clicks
+        if clicks is not None:
+            ones, zeros = _weights(
+                click_key, jnp.stack([clicks.clicks, clicks.trials - clicks.clicks])
+            )
+            clicks = replace(clicks, clicks=ones, trials=ones + zeros)
+        return replace(
+            loss,
+            centre=Point(loss.centre.theta + apply(loss.root, noise[0]), error),
+            choices=replace(loss.choices, counts=_weights(choice_key, loss.choices.counts)),
+            clicks=clicks,
+        )
+
+    def _solve(self, key: Array, evidence: Evidence) -> tuple[Sample, Info]:
+        solution = find_mode(self.perturb(key, evidence), tolerance=1e-6, max_steps=self.max_steps)
+        info = {"failed": ~solution.converged, "newton_steps": solution.num_steps}
+        return evidence.sample(solution.point), info
+
+
+def _weights(key: Array, counts: Array) -> Array:
+    """Gamma(count) draws, and 0 for a count of 0."""
+    return jnp.where(counts > 0, random.gamma(key, jnp.maximum(counts, 1.0)), 0.0)
