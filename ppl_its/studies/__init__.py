@@ -1,0 +1,1 @@
+"""Studies of the method: simulated, compared and in theory."""
