@@ -1,0 +1,186 @@
+"""The flags that several commands share, and the way from them to a problem."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
+
+from typer import Argument, Option
+
+from ppl_its.errors import InputError
+
+if TYPE_CHECKING:
+    from ppl_its.io import Log
+    from ppl_its.problem import Bandit, Demonstrations, Expert
+
+Seed = Annotated[int, Option(min=0, metavar="N", help="The same seed gives the same answer.")]
+Draws = Annotated[int, Option(min=1, metavar="N", help="Draws in each chain.")]
+Chains = Annotated[int, Option(min=1, metavar="N", help="Chains, which run in parallel.")]
+Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
+
+
+def _flag(metavar: str, help: str) -> Any:
+    return Option(metavar=metavar, help=help, show_default=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    """What is known beforehand. The rest is inferred."""
+
+    beta: Annotated[
+        str | None, _flag("B", "The experts' deliberateness: a number, mle or entropy.")
+    ] = None
+    lam: Annotated[float | None, _flag("L", "Their knowledgeability, from 0 to inf.")] = None
+    trust: Annotated[
+        float | None, _flag("P", "Without --lam: the prior chance that an expert knows the arms.")
+    ] = None
+    noise_sd: Annotated[float | None, _flag("S", "The sd of a reward about its arm's mean.")] = None
+    prior_mean: Annotated[float | None, _flag("M", "The prior mean of the arms' values.")] = None
+    prior_sd: Annotated[float | None, _flag("S", "The prior sd of the arms' values.")] = None
+
+    def expert(self) -> "Expert":
+        from ppl_its.problem import Expert
+
+        given: dict[str, Any] = {"lam": self.lam, "trust": self.trust}
+        if self.beta is not None:
+            try:
+                given["beta"] = float(self.beta)
+            except ValueError:
+                given["beta"] = self.beta
+        if self.lam is not None and self.trust is not None:
+            raise InputError("--trust sets the prior for lam; give --trust or --lam, not both")
+        try:
+            return Expert(**{name: value for name, value in given.items() if value is not None})
+        except InputError as error:  # Each message starts with its argument's name.
+            raise InputError(f"--{error}") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReaderFlags:
+    """The keywords of `read_log`."""
+
+    arms: Annotated[
+        Path | None, _flag("FILE", "Every arm, under 'arm'; further columns are features.")
+    ] = None
+    arm_column: Annotated[str | None, _flag("NAME", "The column of arms.")] = None
+    reward_column: Annotated[str | None, _flag("NAME", "The outcomes; '' for none.")] = None
+    expert_column: Annotated[str | None, _flag("NAME", "Who decided; '' for one expert.")] = None
+    decision_column: Annotated[
+        str | None, _flag("NAME", "With one row per option: the decision it belongs to.")
+    ] = None
+    chosen_column: Annotated[
+        str | None, _flag("NAME", "With one row per option: what marks the chosen one.")
+    ] = None
+    available_column: Annotated[
+        str | None, _flag("NAME", "What was on offer: a flag, or a list such as a|b|c.")
+    ] = None
+    features: Annotated[str | None, _flag("A,B", "Columns that describe an option.")] = None
+    context: Annotated[str | None, _flag("A,B", "Columns that describe a decision.")] = None
+    constants: Annotated[
+        bool | None,
+        Option(
+            "--constants/--no-constants",
+            help="Whether each arm has a constant beside the features.",
+            show_default=False,
+        ),
+    ] = None
+    layout: Annotated[str | None, _flag("wide|long", "One row per decision, or per option.")] = None
+    reward: Annotated[
+        str | None, _flag("gaussian|bernoulli", "By default, rewards of 0 and 1 are clicks.")
+    ] = None
+    case: Annotated[str | None, _flag("merge|keep", "Names that differ only in case.")] = None
+    decimal: Annotated[str | None, _flag(".|,", "The decimal mark.")] = None
+    delimiter: Annotated[str | None, _flag("CHAR", "One character, or tab.")] = None
+    encoding: Annotated[str | None, _flag("NAME", "The text's encoding, such as cp1252.")] = None
+    sheet: Annotated[str | None, _flag("NAME", "A workbook's sheet, by name or number.")] = None
+    header_row: Annotated[int | None, _flag("N", "The header's row, counting from 1.")] = None
+
+
+class Loaded(NamedTuple):
+    log: "Log"
+    bandit: "Bandit"
+    demos: "list[Demonstrations]"
+    notes: list[str]  # what was recognised and what is assumed, in sentences
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogFlags:
+    """A log and everything about it. A command takes them all as one argument of this type."""
+
+    log: Annotated[
+        Path | None,
+        Argument(
+            metavar="LOG",
+            help="CSV, TSV, Excel, Parquet or JSON Lines, with the columns arm, reward and expert.",
+            show_default=False,
+        ),
+    ] = None
+    example: Annotated[
+        bool, Option("--example", help="Use the synthetic example log in place of LOG.")
+    ] = False
+    model: ModelFlags
+    reader: ReaderFlags
+
+    @property
+    def files(self) -> list[Path]:
+        """The user's own files, which no output may replace."""
+        return [path for path in (self.log, self.reader.arms) if path is not None]
+
+    def load(self) -> Loaded:
+        from ppl_its.io import example_log, read_log
+
+        if self.example == (self.log is not None):
+            raise InputError("give either a LOG file or --example")
+        expert = self.model.expert()
+        log = read_log(self.log or example_log(), **asdict(self.reader))
+        known = {key: getattr(self.model, key) for key in ("noise_sd", "prior_mean", "prior_sd")}
+        notes = ["This example log is synthetic: its experts are simulated."] * self.example
+        notes += [*log.notes, *log.assumptions(**known), *_competence(expert)]
+        return Loaded(log, log.bandit(**known), log.demos(expert), notes)
+
+
+def _competence(expert: "Expert") -> list[str]:
+    estimates = {"mle": "estimated by maximum likelihood", "entropy": "estimated from the entropy"}
+    beta = "inferred" if expert.beta is None else estimates.get(expert.beta)
+    lam = f"inferred, with a prior chance of {expert.trust:g} (--trust) that it is above 1"
+    if expert.lam is not None:
+        lam = f"fixed at {expert.lam:g}" + ", so they know the true values" * math.isinf(expert.lam)
+    return [
+        f"Each expert's deliberateness beta is {beta or f'fixed at {expert.beta:g}'} (--beta).",
+        f"Each expert's knowledgeability lam is {lam} (--lam).",
+    ]
+
+
+def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
+    """`command` for Typer: each argument that is a dataclass becomes one flag for each field."""
+
+    @functools.wraps(command)
+    def flat(**values: Any) -> Any:
+        return _call(command, values)
+
+    parameters = _parameters(command)
+    flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return flat
+
+
+def _parameters(target: Any) -> list[inspect.Parameter]:
+    hints, result = get_type_hints(target, include_extras=True), []
+    for name, parameter in inspect.signature(target).parameters.items():
+        if is_dataclass(hints[name]):
+            result += _parameters(hints[name])
+        else:
+            result.append(parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hints[name]))
+    return result
+
+
+def _call(target: Any, values: dict[str, Any]) -> Any:
+    hints = get_type_hints(target)
+    arguments = {
+        name: _call(hints[name], values) if is_dataclass(hints[name]) else values[name]
+        for name in inspect.signature(target).parameters
+    }
+    return target(**arguments)
