@@ -14,15 +14,13 @@ def example_text(seed: int = 0) -> str:
     # NumPy keeps this generator's stream the same in every version.
     random = np.random.RandomState(seed)
     names, theta = list(MEANS), np.array(list(MEANS.values()))
-    lines = [
-        "# Synthetic data: three simulated experts choose among five offers",
-        "expert,arm,reward",
-    ]
+    lines = ["expert,arm,reward,source"]
     for expert, (beta, lam) in EXPERTS.items():
         odds = np.exp(beta * random.normal(theta, 1 / lam))
         for arm in random.choice(len(names), ROWS, p=odds / odds.sum()):
             reward = f"{random.normal(theta[arm], NOISE_SD):.2f}"
-            lines.append(f"{expert},{names[arm]},{'' if random.rand() < UNRECORDED else reward}")
+            reward = "" if random.rand() < UNRECORDED else reward
+            lines.append(f"{expert},{names[arm]},{reward},synthetic")
     return "\n".join(lines) + "\n"
 
 

@@ -2,6 +2,7 @@
 
 import numbers
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,6 +83,7 @@ def resolve(
         names = [group[0] for group in spellings.values()]
     if known is None:
         names.sort(key=natural)
+        _note_lookalikes(table, names)
     positions = {name: at for at, name in enumerate(names)}
     result, merged = np.empty(len(found), np.int64), []
     for at, name in enumerate(found):
@@ -98,6 +100,15 @@ def resolve(
     if merged:
         table.notes.append(f"Merged with names that differ only in case: {listed(merged)}.")
     return result, names
+
+
+def _note_lookalikes(table: Table, names: Sequence[str]) -> None:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        plain = " ".join(unicodedata.normalize("NFKC", name).split())
+        groups.setdefault(plain.rstrip(".,;:").removesuffix(".0"), []).append(name)
+    if alike := [name for group in groups.values() if len(group) > 1 for name in group]:
+        table.notes.append(f"These names look alike, but are kept apart: {listed(alike)}.")
 
 
 def first_rows(codes: np.ndarray) -> np.ndarray:
@@ -196,10 +207,10 @@ def _parse(table: Table, header: str, cells: pd.Series, fix: str) -> pd.Series:
 
 
 def note_trimmed(table: Table, column: int) -> None:
-    """Say so if names were joined that differ only in the spaces round them."""
+    """Say so if names were joined that look the same but were spelled differently."""
     raw = [value for value in table.take(column).dropna().unique() if isinstance(value, str)]
     if joined := len(raw) - len(set(map(tidy, raw))):
         table.notes.append(
             f"In {quoted(table.headers[column])}, {counted(joined, 'spelling')} differed from "
-            "another only in outer spaces or in Unicode form, and counted as the same name."
+            "another only in spaces or in Unicode form, and counted as the same name."
         )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppl_its.io.layouts import Options
+from ppl_its.io.offers import Options
 from ppl_its.io.text import quoted
 from ppl_its.problem import limits
 
@@ -34,10 +34,10 @@ class Coding:
         offered = slice(None) if options.available is None else options.available
         columns = fixed | {name: values[offered] for name, values in options.features.items()}
         features, context = _moments(columns, notes), _moments(options.context, notes)
-        for name in options.features.keys() & features.keys():
-            values = np.where(
-                True if options.available is None else offered, options.features[name], np.nan
-            )
+        for name in filter(features.__contains__, options.features):
+            values = options.features[name]
+            if options.available is not None:
+                values = np.where(options.available, values, np.nan)
             if (np.nanmin(values, axis=1) == np.nanmax(values, axis=1)).all():
                 notes.append(
                     f"{quoted(name)} is the same for all options of a decision, so it cannot "
@@ -48,7 +48,7 @@ class Coding:
         coding = cls(arms, constants, rewarded and not constants, fixed, features, context)
         advice = "describe the arms by --features, with --no-constants and few --context columns"
         limits.within(coding.dim, limits.MAX_DIM, "arms' constants and coefficients", advice)
-        count = (options.count if coding.is_contextual else 1) * len(arms) * coding.dim
+        count = (options.decisions if coding.is_contextual else 1) * len(arms) * coding.dim
         what = "feature values (decisions × arms × coefficients)"
         limits.within(count, limits.MAX_CELLS, what, "fit a sample of the log, or fewer features")
         return coding

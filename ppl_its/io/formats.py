@@ -7,7 +7,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -17,8 +17,8 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
-from ppl_its.io.table import Table, header_key, tidy
-from ppl_its.io.text import counted, listed, printable, quoted
+from ppl_its.io.table import Table, drop_idle_rows, header_key, tidy
+from ppl_its.io.text import listed, printable, quoted
 from ppl_its.problem import limits
 
 MAX_BYTES = 2_000_000_000
@@ -43,22 +43,23 @@ class Format:
     header_row: int | None = None
 
 
-def load(source: Any, form: Format, expected: Iterable[str], what: str = "log") -> Table:
-    """Read `source`. The header is the row with most of the `expected` names."""
+def load(source: Any, form: Format, expected: Mapping[str, int], what: str = "log") -> Table:
+    """Read `source`. The header is the row whose `expected` names weigh most."""
     if isinstance(source, pd.DataFrame):
         table = _from_frame(f"the {what} DataFrame", source)
     elif isinstance(source, str | os.PathLike):
-        table = _from_file(Path(source), form, set(map(header_key, expected)) - {""}, what)
+        keys = {header_key(name): weight for name, weight in expected.items()}
+        table = _from_file(Path(source), form, keys, what)
     else:
         raise InputError(f"the {what} must be a path or a DataFrame, not {type(source).__name__}")
     table.decimal = form.decimal
-    _drop_idle_rows(table)
+    drop_idle_rows(table)
     if not len(table):
         raise table.error("there are no rows below the header")
     return table
 
 
-def _from_file(path: Path, form: Format, keys: set[str], what: str) -> Table:
+def _from_file(path: Path, form: Format, keys: dict[str, int], what: str) -> Table:
     name = printable(path)
     try:
         limits.within(path.stat().st_size, MAX_BYTES, f"bytes in {name}", _SAMPLE)
@@ -111,26 +112,26 @@ def _text(name: str, data: bytes, encoding: str | None) -> tuple[io.TextIOWrappe
         except UnicodeError:
             continue
     raise InputError(
-        f"{name}: the file is not text in {printable(encoding or 'UTF-8, UTF-16 or Windows-1252')}; "
+        f"{name}: not text in {printable(encoding or 'UTF-8, UTF-16 or Windows-1252')}; "
         "name its encoding with --encoding"
     )
 
 
 def _header(
-    head: Sequence[Sequence[Any]], keys: set[str], given: int | None
+    head: Sequence[Sequence[Any]], keys: dict[str, int], given: int | None
 ) -> tuple[tuple[int, int], int]:
     """How much the best row looks like a header, and its position."""
     best = ((0, 0), 0)
     for at in range(len(head)) if given is None else range(given - 1, min(given, len(head))):
         filled = [header_key(cell) for cell in head[at] if cell is not None and str(cell).strip()]
-        score = (len(keys.intersection(filled)), len(filled))
+        score = (sum(keys.get(key, 0) for key in set(filled)), len(filled))
         # Among rows that name nothing, a wider one further down is more likely a faulty row.
         if score > best[0] and (score[0] or best[0][1] < 2):
             best = (score, at)
     return best
 
 
-def _delimited(name: str, stream: io.TextIOWrapper, form: Format, keys: set[str]) -> Table:
+def _delimited(name: str, stream: io.TextIOWrapper, form: Format, keys: dict[str, int]) -> Table:
     lines = list(islice(stream, form.header_row or _HEAD))
     stream.seek(0)
     try:
@@ -180,18 +181,20 @@ def _from_rows(
     """The table whose header is at position `at`, and whose other `rows` follow."""
     headers = [_title(cell) for cell in header]
     width, first, parts, short = len(headers), at + 2, [], []
-    dtype = "string[pyarrow]" if text else object
+    dtype, beyond = "string[pyarrow]" if text else object, False
     while chunk := list(islice(rows, _CHUNK_CELLS // width + 1)):
         total = first + len(chunk) - at - 2
         limits.within(total * width, limits.MAX_CELLS, f"cells in {name}", _SAMPLE)
         lengths = np.fromiter(map(len, chunk), int, len(chunk))
         for row in np.flatnonzero(lengths > width):
             if any(cell is not None and str(cell).strip() for cell in chunk[row][width:]):
-                fix = "quote cells that hold the delimiter, or check --delimiter and --header-row"
-                raise InputError(
-                    f"{name}, row {first + row}: {lengths[row]} cells, but the header has {width}; "
-                    + (fix if text else "give every column a header")
-                )
+                if text:  # An unquoted delimiter may have shifted the cells.
+                    raise InputError(
+                        f"{name}, row {first + row}: {lengths[row]} cells, but the header has "
+                        f"{width}; quote cells that hold the delimiter, or check --delimiter "
+                        "and --header-row"
+                    )
+                beyond = True
         # The header goes first so that there are always `width` columns.
         columns = islice(zip_longest(headers, *chunk, fillvalue="" if text else None), width)
         index = pd.RangeIndex(first, first + len(chunk))
@@ -201,6 +204,8 @@ def _from_rows(
         first += len(chunk)
     table = Table(name, headers, pd.concat(parts) if parts else pd.DataFrame())
     table.short = np.concatenate(short) if short else None
+    if beyond:
+        table.notes.append(f"Cells to the right of the header in {name} are ignored.")
     if at:
         table.notes.append(f"The header of {name} is row {at + 1}; the rows above it are skipped.")
     return table
@@ -211,7 +216,7 @@ def _title(cell: Any) -> str:
     return "" if re.fullmatch(r"Unnamed: \d+", title) else title
 
 
-def _excel(name: str, data: bytes, form: Format, keys: set[str], what: str) -> Table:
+def _excel(name: str, data: bytes, form: Format, keys: dict[str, int], what: str) -> Table:
     import openpyxl  # Slow to import, and most logs are not workbooks.
 
     with warnings.catch_warnings():
@@ -301,36 +306,3 @@ def _from_frame(name: str, frame: pd.DataFrame) -> Table:
 def _check_size(name: str, rows: int, columns: int) -> None:
     limits.within(rows, limits.MAX_ROWS, f"rows in {name}", _SAMPLE)
     limits.within(rows * columns, limits.MAX_CELLS, f"cells in {name}", "leave out unused columns")
-
-
-def _drop_idle_rows(table: Table) -> None:
-    """Drop the rows that are empty, and the headers left by joining files end to end."""
-    named = [at for at, header in enumerate(table.headers) if header]
-    empty, repeated = np.arange(len(table)), np.arange(len(table) if len(named) > 1 else 0)
-    for at in named if len(table) else ():
-        column = table.cells.iloc[:, at]
-        # Each column is looked at only in the rows that no earlier one has ruled out.
-        empty = empty[_equal(column.iloc[empty], "") | column.iloc[empty].isna().to_numpy()]
-        repeated = repeated[_equal(column.iloc[repeated], table.headers[at])]
-    if not named:
-        empty = empty[:0]
-    keep = np.ones(len(table), bool)
-    for rows, noun in ((empty, "empty row"), (repeated, "repeated header")):
-        if len(rows):
-            keep[rows] = False
-            table.notes.append(f"Skipped {counted(len(rows), noun)} in {table.name}.")
-    if not keep.all():
-        table.cells = table.cells[keep]
-        table.short = None if table.short is None else table.short[keep]
-    if table.short is not None and table.short.any():
-        table.notes.append(
-            f"Cells are missing at the end of {counted(table.short.sum(), 'row')} in {table.name} "
-            f"(first row {table.row(table.short.argmax())}); they are read as empty."
-        )
-
-
-def _equal(column: pd.Series, text: str) -> np.ndarray:
-    if column.dtype.kind in "biufcmM":
-        return np.zeros(len(column), bool)
-    stripped = column.astype(str).str.strip(" \t\r\n\xa0\ufeff")
-    return (stripped == text).to_numpy(bool, na_value=False)

@@ -2,53 +2,21 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ppl_its.io import cells
+from ppl_its.io.offers import Options, read_options, with_offered
+from ppl_its.io.schema import USUAL, Schema
 from ppl_its.io.table import Table
-from ppl_its.io.text import counted, listed, quoted
+from ppl_its.io.text import counted, quoted
 from ppl_its.problem import limits
 
-# The names that are recognised without a flag. The first of each wins over the others.
-USUAL = {
-    "arm": ("arm", "arms", "action", "option", "alternative", "alt", "variant"),
-    "reward": ("reward", "rewards", "outcome", "payoff", "click", "clicked"),
-    "expert": ("expert", "experts"),
-    "decision": ("decision", "decision id", "chid"),
-    "chosen": ("chosen", "choice", "selected", "is chosen"),
-    "available": ("available", "availability", "offered"),
-}
 _LONG_FLAGS = "for one row per option give --decision-column and --chosen-column"
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum|average|mean", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Schema:
-    """What the user said about the columns."""
-
-    columns: dict[str, str | None]  # by the keys of USUAL
-    features: tuple[str, ...]  # those in the log, not in the table of arms
-    context: tuple[str, ...]
-    arms: tuple[str, ...] | None
-    layout: str | None
-    case: str | None
-
-    def expected(self) -> list[str]:
-        given = [str(name) for name in self.columns.values() if name]
-        return [*given, *self.features, *self.context, *(n for v in USUAL.values() for n in v)]
-
-
-class Options(NamedTuple):
-    """What was on offer at N decisions, in the user's units."""
-
-    count: int
-    available: np.ndarray | None  # (N, K)
-    features: dict[str, np.ndarray]  # each (N, K)
-    context: dict[str, np.ndarray]  # each (N,)
 
 
 class Decisions(NamedTuple):
@@ -84,10 +52,14 @@ def decisions(table: Table, schema: Schema) -> Decisions:
     else:
         group = rows = np.arange(len(table))
         if "available" in column and schema.arms is None:
-            arm, arms = _with_offered(table, column["available"], arm, arms, schema.case)
+            arm, arms = with_offered(table, column["available"], arm, arms, schema.case)
     limits.within(len(arms), limits.MAX_ARMS, f"arms in {table.name}", "check --arm-column")
-    schema = replace(schema, arms=tuple(arms), layout="long" if long else "wide")
-    offer = _options(table, schema, column.get("available"), group, arm)
+    by_arm = bool(schema.columns["available"]) and "available" not in column
+    if by_arm and long:
+        table.require(str(schema.columns["available"]), "--available-column")
+    layout = "long" if long else "wide"
+    schema = replace(schema, arms=tuple(arms), layout=layout, available_by_arm=by_arm)
+    offer = read_options(table, schema, column.get("available"), group, arm)
     if offer.available is not None and not (ok := offer.available[group[rows], arm[rows]]).all():
         row = rows[ok.argmin()]
         raise table.error(f"the chosen arm {quoted(arms[arm[row]])} was not on offer", row)
@@ -116,7 +88,7 @@ def one_decision(table: Table, schema: Schema) -> Options:
     available = (
         table.find(given, flag=flag) if given else table.role(given, USUAL["available"], flag)
     )
-    offer = _options(table, schema, available, group, arm)
+    offer = read_options(table, schema, available, group, arm)
     if offer.available is not None and not offer.available.any():
         raise table.error("no arm is on offer")
     return offer
@@ -128,7 +100,10 @@ def _roles(table: Table, schema: Schema) -> dict[str, int]:
     named = (table.find(name, flag="--features") for name in (*schema.features, *schema.context))
     table.used = {at for at in named if at is not None}
     for role in sorted(USUAL, key=lambda role: schema.columns[role] is None):
-        at = table.role(schema.columns[role], USUAL[role], f"--{role}-column")
+        given, flag = schema.columns[role], f"--{role}-column"
+        if role == "available" and given and table.find(given, flag=flag) is None:
+            continue  # It may have a column for each arm.
+        at = table.role(given, USUAL[role], flag)
         if at in table.used:
             raise table.error(f"{quoted(table.headers[at])} is named by two flags; give it one")
         if at is not None:
@@ -220,112 +195,3 @@ def _chosen_rows(table: Table, column: dict[str, int], group: np.ndarray) -> np.
             two,
         )
     return rows[np.argsort(group[rows])]
-
-
-def _lists(table: Table, column: int) -> tuple[np.ndarray, np.ndarray, list[str], np.ndarray]:
-    """Cells that list arms: each row's list, and for each entry its list, name and first row."""
-    column_cells = table.take(column)
-    if not isinstance(column_cells.dtype, pd.StringDtype):
-        column_cells = column_cells.astype(object).map(
-            lambda cell: (
-                tuple(map(cells.as_name, cell)) if pd.api.types.is_list_like(cell) else cell
-            )
-        )
-    codes, values = pd.factorize(column_cells, use_na_sentinel=False)
-    lists = pd.Series(values.tolist(), dtype=object).fillna("")
-    text = lists.map(lambda cell: not isinstance(cell, tuple))
-    if text.any():
-        texts = lists[text].map(cells.as_name)
-        mark = next((m for m in "|;," if texts.str.contains(m, regex=False).any()), "|")
-        lists[text] = texts.str.split(mark, regex=False)
-    entries = lists.explode().fillna("")
-    spelling, spellings = pd.factorize(entries)
-    names = np.array([cells.as_name(name) for name in spellings], dtype=object)[spelling]
-    owner = entries.index.to_numpy()[names != ""]
-    return codes, owner, names[names != ""].tolist(), cells.first_rows(codes)[owner]
-
-
-def _with_offered(
-    table: Table, column: int, arm: np.ndarray, arms: list[str], case: str | None
-) -> tuple[np.ndarray, list[str]]:
-    """The chosen arms' indices once the arms that were only offered are counted too."""
-    _, _, names, rows = _lists(table, column)
-    codes, found = pd.factorize(np.array([*arms, *names], dtype=object))
-    places = np.concatenate([cells.first_rows(arm), rows])[cells.first_rows(codes)]
-    positions, every = cells.resolve(table, found.tolist(), places, None, case)
-    return positions[arm], every
-
-
-def _options(
-    table: Table, schema: Schema, offered: int | None, group: np.ndarray, arm: np.ndarray
-) -> Options:
-    arms, count, long = schema.arms or (), int(group.max()) + 1, schema.layout == "long"
-    if long or offered is not None or schema.features:
-        limits.within(
-            count * len(arms) * max(len(schema.features), 1),
-            limits.MAX_CELLS,
-            f"values (decisions × arms × features) in {table.name}",
-            "fit a sample of the log",
-        )
-    available, live = None, np.ones(len(table), bool)
-    if long:
-        if (again := pd.Index(group * len(arms) + arm).duplicated()).any():
-            name = quoted(arms[arm[again.argmax()]])
-            raise table.error(f"{name} is in this decision twice; keep one row", again.argmax())
-        live = live if offered is None else cells.flags(table, offered)
-        available = np.zeros((count, len(arms)), bool)
-        available[group, arm] = live
-    elif offered is not None:
-        codes, owner, names, rows = _lists(table, offered)
-        entry, found = pd.factorize(np.array(names, dtype=object))
-        places = rows[cells.first_rows(entry)]
-        positions, _ = cells.resolve(table, found.tolist(), places, arms, schema.case)
-        sets = np.zeros((codes.max() + 1, len(arms)), bool)
-        sets[owner, positions[entry]] = True
-        available = sets[codes]
-    features = {}
-    for name in schema.features:
-        values = features[name] = np.zeros((count, len(arms)))
-        if long:
-            column = table.require(name, "--features")
-            values[group, arm] = cells.floats(table, column, live, _leave_out("--features"))
-        else:
-            for at, column in enumerate(_arm_columns(table, name, arms)):
-                needed = True if available is None else available[:, at]
-                values[:, at] = cells.floats(table, column, needed, _leave_out("--features"))
-    context = {name: _context(table, name, group, live) for name in schema.context}
-    everything = available is None or available.all()
-    return Options(count, None if everything else available, features, context)
-
-
-def _leave_out(flag: str) -> str:
-    return f", or leave the column out of {flag}"
-
-
-def _arm_columns(table: Table, name: str, arms: Sequence[str]) -> list[int]:
-    """In the wide layout a feature has a column for each arm, such as price_air."""
-    found = []
-    for arm in arms:
-        column = table.find(f"{name}_{arm}", f"{arm}_{name}", f"{name}{arm}", flag="--features")
-        if column is None:
-            raise table.error(
-                f"with one row per decision, the feature {quoted(name)} needs a column for each "
-                f"arm, such as {listed([f'{name}_{arm}'])}; {table.contents()}; "
-                "use --context for a column that describes the decision"
-            )
-        found.append(column)
-    return found
-
-
-def _context(table: Table, name: str, group: np.ndarray, live: np.ndarray) -> np.ndarray:
-    values = cells.floats(table, table.require(name, "--context"), live, _leave_out("--context"))
-    result = np.zeros(group.max() + 1)
-    (rows,) = np.nonzero(live)
-    present, first = np.unique(group[rows], return_index=True)
-    result[present] = values[rows[first]]
-    if (bad := live & (values != result[group])).any():
-        raise table.error(
-            f"{quoted(name)} changes within a decision; name it in --features, not --context",
-            bad.argmax(),
-        )
-    return result

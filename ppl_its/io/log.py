@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,12 +14,14 @@ from ppl_its.io import cells, layouts
 from ppl_its.io.coding import Coding
 from ppl_its.io.defaults import default_model
 from ppl_its.io.formats import Format, load
-from ppl_its.io.layouts import USUAL, Decisions, Schema
+from ppl_its.io.layouts import Decisions
+from ppl_its.io.offers import Options
+from ppl_its.io.schema import USUAL, Schema, arm_headers
 from ppl_its.io.table import Table, header_key
 from ppl_its.io.text import counted, listed, quoted
 from ppl_its.problem import Bandit, Demonstrations, Expert, History, checks, limits
 
-Source = str | os.PathLike[str] | pd.DataFrame
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -135,7 +137,7 @@ class Log:
         rewards = self._decisions.rewards
         return default_model(self._coding, rewards, self.reward, noise_sd, prior_mean, prior_sd)[1]
 
-    def _features(self, options: layouts.Options, rows: np.ndarray) -> np.ndarray | None:
+    def _features(self, options: Options, rows: np.ndarray) -> np.ndarray | None:
         return self._coding.encode(options, rows) if self._coding.is_contextual else None
 
 
@@ -178,7 +180,8 @@ def read_log(
         expert_column: who decided.
         decision_column: with one row per option, the decision that the row belongs to.
         chosen_column: with one row per option, a flag on the chosen row, or the chosen arm's name.
-        available_column: a flag for each option, or for each decision a list such as a|b|c.
+        available_column: a flag for each option; or for each decision a list such as a|b|c,
+            or flags in a column for each arm, such as available_a.
         features: columns that describe an option, as a list or separated by commas.
         context: columns that describe a decision. Each gets a coefficient for each arm.
         constants: whether each arm has a constant beside the features. By default it has, unless
@@ -223,11 +226,8 @@ def read_log(
     reward = _kind_of_reward(table, data, reward, notes)
     notes += _ignored(table)
     if arms is None:
-        verb = (
-            "chose"
-            if data.schema.layout == "wide" and data.options.available is None
-            else "was offered"
-        )
+        lists = data.options.available is not None and not data.schema.available_by_arm
+        verb = "was offered" if lists or data.schema.layout == "long" else "chose"
         notes.append(f"Arms that nobody {verb} are unknown to the fit; list every arm with --arms.")
     coding = Coding.of(
         data.schema.arms or (),
@@ -260,7 +260,7 @@ def _read_arms(
         if not (names := checks.labels(arms, "arms")):
             raise InputError("arms is empty; list every arm, or leave it out")
         arms = pd.DataFrame({"arm": pd.Series(names, dtype=object)})
-    table = load(arms, form, [*USUAL["arm"], arm_column or ""], "arms")
+    table = load(arms, form, arm_headers(arm_column), "arms")
     limits.within(len(table), limits.MAX_ARMS, f"arms in {table.name}", "leave out some")
     column = table.find(arm_column, flag="--arm-column") if arm_column else None
     column = table.role(None, USUAL["arm"], "--arm-column") if column is None else column

@@ -10,14 +10,15 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
-from ppl_its.io.text import listed, printable, quoted
+from ppl_its.io.text import counted, listed, printable, quoted
 
+_SPACES = str.maketrans("\xa0\u2007\u2009\u202f", "    ")
 _EDGES = re.compile(r"^[\s\ufeff\u200b]+|(?<![\s\ufeff\u200b])[\s\ufeff\u200b]+$")
 
 
 def tidy(text: str) -> str:
     """`text` without the differences that nobody can see."""
-    return unicodedata.normalize("NFC", _EDGES.sub("", text))
+    return unicodedata.normalize("NFC", _EDGES.sub("", text.translate(_SPACES)))
 
 
 def header_key(header: object) -> str:
@@ -98,3 +99,36 @@ class Table:
     @cached_property
     def _keys(self) -> list[str]:
         return [header_key(header) for header in self.headers]
+
+
+def drop_idle_rows(table: Table) -> None:
+    """Drop the rows that are empty, and the headers left by joining files end to end."""
+    named = [at for at, header in enumerate(table.headers) if header]
+    empty, repeated = np.arange(len(table)), np.arange(len(table) if len(named) > 1 else 0)
+    for at in named if len(table) else ():
+        column = table.cells.iloc[:, at]
+        # Each column is looked at only in the rows that no earlier one has ruled out.
+        empty = empty[_equal(column.iloc[empty], "") | column.iloc[empty].isna().to_numpy()]
+        repeated = repeated[_equal(column.iloc[repeated], table.headers[at])]
+    if not named:
+        empty = empty[:0]
+    keep = np.ones(len(table), bool)
+    for rows, noun in ((empty, "empty row"), (repeated, "repeated header")):
+        if len(rows):
+            keep[rows] = False
+            table.notes.append(f"Skipped {counted(len(rows), noun)} in {table.name}.")
+    if not keep.all():
+        table.cells = table.cells[keep]
+        table.short = None if table.short is None else table.short[keep]
+    if table.short is not None and table.short.any():
+        table.notes.append(
+            f"Cells are missing at the end of {counted(table.short.sum(), 'row')} in {table.name} "
+            f"(first row {table.row(table.short.argmax())}); they are read as empty."
+        )
+
+
+def _equal(column: pd.Series, text: str) -> np.ndarray:
+    if column.dtype.kind in "biufcmM":
+        return np.zeros(len(column), bool)
+    stripped = column.astype(str).str.strip(" \t\r\n\xa0\ufeff")
+    return (stripped == text).to_numpy(bool, na_value=False)

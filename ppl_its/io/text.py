@@ -42,7 +42,7 @@ def counted(count: Any, noun: str) -> str:
 def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """Write `frame` whole or not at all. Text that would start a formula gets an apostrophe.
 
-    The index is written unless it is unnamed and holds only row numbers.
+    The index is written unless it is an unnamed 0, 1, 2, ....
     """
     safe = frame.copy(deep=False)
     for position, dtype in enumerate(frame.dtypes):
@@ -53,7 +53,7 @@ def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
         # Mapping an empty MultiIndex would flatten it.
         escaped = labels.map(_inert_label) if len(labels) else labels
         setattr(safe, axis, escaped.set_names([_inert(name) for name in labels.names]))
-    numbered = frame.index.name is None and frame.index.dtype.kind in "iu"
+    numbered = frame.index.names == [None] and frame.index.equals(pd.RangeIndex(len(frame)))
     with atomic(path) as temporary:
         # With this line end the writer quotes a lone carriage return too.
         safe.to_csv(temporary, index=not numbered, lineterminator="\r\n", errors="backslashreplace")
