@@ -64,7 +64,7 @@ def estimator_masks(experts: Sequence[Expert]) -> tuple[np.ndarray, ...]:
     """The arguments of `Evidence.with_estimated_beta`."""
     names = [expert.beta if isinstance(expert.beta, str) else "" for expert in experts]
     scales = np.array([expert.entropy_scale for expert in experts])
-    return np.array(names) == "mle", np.array(names) == "entropy", scales
+    return np.array(names, str) == "mle", np.array(names, str) == "entropy", scales
 
 
 @float64

@@ -111,25 +111,24 @@ def with_rows(rewards: Rewards, bandit: Bandit, rows: Rows) -> Rewards:
     else:
         design, row_of, counts = rows.features, np.arange(len(rows.arms)), np.ones(len(rows.arms))
     gram = (design.T * counts) @ design
-    origin = np.asarray(rewards.origin)
-    if rewards.count == 0:
-        origin = _least_squares(gram, np.bincount(row_of, rows.rewards) @ design)
+    origin, old_gram, moment, squares, count = map(np.asarray, vars(rewards).values())
     residuals = rows.rewards - (design @ origin)[row_of]
-    return GaussianRewards(
-        *_numpy(
-            origin,
-            np.asarray(rewards.gram) + gram,
-            np.asarray(rewards.moment) + np.bincount(row_of, residuals) @ design,
-            np.asarray(rewards.sum_squares) + residuals @ residuals,
-            np.asarray(rewards.count) + len(residuals),
-        )
-    )
+    if residuals @ residuals > 1e6 * squares:
+        # These rewards lie far from the origin, so it moves to them first.
+        slope = moment + np.bincount(row_of, residuals) @ design
+        shift = _least_squares(old_gram + gram, slope)
+        squares = squares + shift @ (old_gram @ shift - 2 * moment)
+        origin, moment = origin + shift, moment - old_gram @ shift
+        residuals = rows.rewards - (design @ origin)[row_of]
+    moment = moment + np.bincount(row_of, residuals) @ design
+    squares, count = squares + residuals @ residuals, count + len(residuals)
+    return GaussianRewards(*_numpy(origin, old_gram + gram, moment, squares, count))
 
 
 def _least_squares(gram: np.ndarray, moment: np.ndarray) -> np.ndarray:
     """A solution that depends on the features' units only as θ does, even where it is not unique."""
     scale = np.sqrt(np.where(np.diag(gram) > 0, np.diag(gram), 1.0))
-    ridge = gram / np.outer(scale, scale) + 1e-9 * np.eye(len(gram))
+    ridge = gram / np.outer(scale, scale) + 1e-12 * np.eye(len(gram))
     return np.linalg.solve(ridge, moment / scale) / scale
 
 

@@ -24,6 +24,7 @@ class Diagnostics:
         failed_solves: optimisations that did not converge.
         approximate: whether the sampler follows an approximation, which no check here can see.
         problems: every reason for doubt, each with what to try.
+        extra: the sampler's own figures, such as `pareto_k` or `edge_mass`.
     """
 
     max_rhat: float
@@ -32,6 +33,7 @@ class Diagnostics:
     failed_solves: int
     approximate: bool
     problems: tuple[str, ...]
+    extra: dict[str, float]
 
     @property
     def ok(self) -> bool:
@@ -94,4 +96,12 @@ def diagnose(
             "sampler='nuts'."
         )
     problems += [*sampler.diagnose(stats), *conflicts]
-    return Diagnostics(max_rhat, min_ess, divergences, failed, sampler.approximate, tuple(problems))
+    return Diagnostics(
+        max_rhat,
+        min_ess,
+        divergences,
+        failed,
+        sampler.approximate,
+        tuple(problems),
+        sampler.summarise(stats),
+    )

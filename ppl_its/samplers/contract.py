@@ -26,6 +26,7 @@ class Sampler(Protocol):
     - `check(evidence)`: raises `SamplerError` if it cannot serve these shapes. Called outside `jit`.
     - `online()`: the sampler to use when every decision takes one draw, which must then be fresh.
     - `diagnose(stats)`: sentences of warning, from every draw's `info` stacked as (chain, draw).
+    - `summarise(stats)`: a dict of figures from the same, for `Diagnostics.extra`.
     """
 
     def init(self, key: Array, evidence: Any) -> Any:
@@ -91,6 +92,9 @@ class Adapter:
 
     def diagnose(self, stats: Mapping[str, np.ndarray]) -> list[str]:
         return list(self.sampler.diagnose(stats)) if hasattr(self.sampler, "diagnose") else []
+
+    def summarise(self, stats: Mapping[str, np.ndarray]) -> dict[str, float]:
+        return dict(self.sampler.summarise(stats)) if hasattr(self.sampler, "summarise") else {}
 
 
 def _is_immutable(sampler: Any) -> bool:

@@ -1,5 +1,6 @@
 """The samplers that have a name."""
 
+import json
 from importlib import import_module
 from typing import Any
 
@@ -37,3 +38,17 @@ def resolve(sampler: Any) -> Adapter:
             f"and draw(key, state, evidence); got {sampler!r}"
         )
     return Adapter(sampler)
+
+
+def describe_sampler(sampler: Any) -> dict[str, Any]:
+    """A built-in sampler's name and settings, or a user's own sampler's class, as plain data."""
+    inner = resolve(sampler).sampler
+    kind = type(inner)
+    for name, class_name in CLASSES.items():
+        if kind.__name__ == class_name and kind is built_in(name):
+            return {"name": name, "settings": json.loads(json.dumps(vars(inner), default=_plain))}
+    return {"name": resolve(sampler).name, "class": f"{kind.__module__}.{kind.__qualname__}"}
+
+
+def _plain(scalar: Any) -> Any:
+    return scalar.item()

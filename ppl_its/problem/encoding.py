@@ -1,0 +1,76 @@
+"""Priors and experts as plain data, for files that hold no code."""
+
+import hashlib
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+
+from ppl_its.errors import InputError
+from ppl_its.problem.checks import is_prior
+from ppl_its.problem.expert import Expert
+
+# Each family that can be stored, with its parameters. Only these are ever built from a file.
+FAMILIES = {
+    **dict.fromkeys(
+        ("Normal", "LogNormal", "Cauchy", "Laplace", "Logistic", "Gumbel"), ("loc", "scale")
+    ),
+    **dict.fromkeys(("HalfNormal", "HalfCauchy"), ("scale",)),
+    **dict.fromkeys(("Gamma", "InverseGamma"), ("concentration", "rate")),
+    **dict.fromkeys(("Uniform", "LogUniform"), ("low", "high")),
+    "Exponential": ("rate",),
+    "Beta": ("concentration1", "concentration0"),
+    "StudentT": ("df", "loc", "scale"),
+    "Weibull": ("scale", "concentration"),
+    "Pareto": ("scale", "alpha"),
+    "Chi2": ("df",),
+    "LeftTruncatedDistribution": ("base_dist", "low"),
+    "RightTruncatedDistribution": ("base_dist", "high"),
+    "TwoSidedTruncatedDistribution": ("base_dist", "low", "high"),
+}
+
+
+def encode(value: Any) -> Any:
+    """A number, word, array or prior as JSON data."""
+    if not is_prior(value):
+        return value if value is None or isinstance(value, str) else np.asarray(value).tolist()
+    family = type(value).__name__
+    if family not in FAMILIES or type(value) is not getattr(dist, family):
+        raise InputError(
+            f"a {family} prior cannot be saved; these can, truncated or not: "
+            + ", ".join(name for name in FAMILIES if "Truncated" not in name)
+        )
+    return {"family": family} | {name: encode(getattr(value, name)) for name in FAMILIES[family]}
+
+
+def decode(data: Any) -> Any:
+    """The inverse of `encode`."""
+    if not isinstance(data, dict):
+        return data
+    family = data.get("family")
+    if family not in FAMILIES or set(data) != {"family", *FAMILIES[family]}:
+        raise InputError(f"{data!r} is not a known family of priors with its parameters")
+    return getattr(dist, family)(**{name: decode(data[name]) for name in FAMILIES[family]})
+
+
+def encode_expert(expert: Expert) -> dict[str, Any]:
+    return {name: encode(value) for name, value in vars(expert).items()}
+
+
+def decode_expert(data: dict[str, Any]) -> Expert:
+    return Expert(**{name: decode(value) for name, value in data.items()})
+
+
+def describe_expert(expert: Expert) -> dict[str, Any]:
+    """Like `encode_expert`, but any other prior is told apart by a digest of its contents."""
+    description = {}
+    for name, value in vars(expert).items():
+        try:
+            description[name] = encode(value)
+        except InputError:
+            leaves, structure = jax.tree.flatten(value)
+            text = repr([str(structure), *(np.asarray(leaf).tolist() for leaf in leaves)])
+            digest = hashlib.sha256(text.encode()).hexdigest()
+            description[name] = {"family": type(value).__name__, "digest": digest}
+    return description
