@@ -1,0 +1,186 @@
+"""`ppl-its fit`."""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from ppl_its.cli import output
+from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed
+from ppl_its.errors import InferenceWarning, InputError, SamplerError
+
+if TYPE_CHECKING:
+    from ppl_its.posterior.result import Posterior
+    from ppl_its.report.findings import Findings
+
+FILES = ("posterior.nc", "arms.csv", "experts.csv", "coefficients.csv", "report.html")
+_MAX_ROWS = 100
+
+
+def command(
+    sampler: Annotated[
+        str,
+        Option(
+            metavar="S", help="nuts, bootstrap, grid, exact, laplace, variational or elliptical."
+        ),
+    ] = "nuts",
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the posterior, tables and a report here.")
+    ] = None,
+    json: Json = False,
+    seed: Seed = 0,
+    draws: Draws = 1000,
+    chains: Chains = 4,
+    target_accept: Annotated[
+        float | None, Option(metavar="P", help="For NUTS: higher gives fewer divergences.")
+    ] = None,
+    max_tree_depth: Annotated[
+        int | None, Option(metavar="N", help="For NUTS: paths take at most 2^N steps.")
+    ] = None,
+    *,
+    flags: LogFlags,
+) -> None:
+    """Find the best arm in a log, and how good each expert is.
+
+    Whatever the flags leave out is inferred, and the output says what was assumed.
+    """
+    with output.output_folder(out, FILES, keep=flags.files) as folder:
+        _, bandit, demos, notes = flags.load()
+
+        from ppl_its.posterior.fitting import fit
+        from ppl_its.posterior.medians import fix_at_medians, needs_fixed
+        from ppl_its.report.findings import Findings
+
+        chosen = _sampler(sampler, target_accept=target_accept, max_tree_depth=max_tree_depth)
+        if needs_fixed(chosen, bandit, demos):
+            with output.progress_bar(f"Finding the NUTS medians for {sampler}") as progress:
+                bandit, demos, fixed = fix_at_medians(bandit, demos, seed=seed, progress=progress)
+            notes.append(f"The sampler '{sampler}' infers only the arms' values and the beliefs.")
+            notes += map(output.with_flags, fixed)
+        settings = {"sampler": chosen, "num_draws": draws, "num_chains": chains, "seed": seed}
+        with output.progress_bar("Sampling") as progress:
+            findings = Findings.of(fit(bandit, demos, progress=progress, **settings))
+        title = "the synthetic example log" if flags.log is None else flags.log.name
+        if folder is not None:
+            _write(folder, title, findings, notes, settings)
+    if json:
+        for note in notes:
+            output.tell(f"note: {note}")
+        output.print_json(_as_json(findings, notes))
+    else:
+        _show(title, findings, notes)
+    if out is not None:
+        output.tell(f"Wrote {out / 'report.html'}, with the posterior and the tables beside it.")
+
+
+def _sampler(name: str, **options: Any) -> Any:
+    from ppl_its.samplers.registry import built_in, resolve
+
+    given = {key: value for key, value in options.items() if value is not None}
+    if given and name != "nuts":
+        raise InputError(f"--{next(iter(given)).replace('_', '-')} is only for --sampler nuts")
+    return resolve(built_in(name)(**given) if given else name)
+
+
+def _write(
+    folder: Path, title: str, findings: "Findings", notes: list[str], settings: dict[str, Any]
+) -> None:
+    from ppl_its.io import write_csv
+    from ppl_its.posterior.export import to_tree
+    from ppl_its.report.page import render
+
+    post = findings.posterior
+    without, doubts = _without_choices(post, settings)
+    for doubt in doubts:
+        output.tell(f"warning: in the report's fit without the choices: {doubt}")
+    verdict = output.with_flags(post.diagnostics.verdict)
+    page = render(title, findings, without, notes=notes, verdict=verdict, doubts=doubts)
+    (folder / "report.html").write_text(page, encoding="utf-8")
+    write_csv(findings.ranked, folder / "arms.csv")
+    write_csv(findings.experts, folder / "experts.csv")
+    write_csv(post.coefficients(), folder / "coefficients.csv")
+    about = {"sampler": post.sampler, "diagnostics": post.diagnostics, "seed": post._seed}
+    tree = to_tree(post._problem, post._evidence, post.samples, post.stats, **about)  # type: ignore[arg-type]
+    tree.to_netcdf(folder / "posterior.nc", engine="h5netcdf")
+    if "notes" in tree.attrs:
+        output.tell(f"note: in posterior.nc, {tree.attrs['notes']}")
+
+
+def _without_choices(
+    post: "Posterior", settings: dict[str, Any]
+) -> tuple["Posterior | None", list[str]]:
+    """The same bandit with the rewards as the learner's own, and the reasons to doubt that fit."""
+    import numpy as np
+
+    from ppl_its.posterior.fitting import fit
+    from ppl_its.problem import History
+
+    bandit, rows = post._problem.bandit, post._problem.rows
+    arms = np.array(bandit.names, dtype=object)[rows.arms]
+    history = History(arms, rows.rewards, features=rows.features)
+    try:
+        with output.progress_bar("Sampling without the choices") as bar, warnings.catch_warnings():
+            warnings.simplefilter("ignore", InferenceWarning)
+            without = fit(bandit, None, history, progress=bar, **settings)
+    except SamplerError as error:  # The main fit is still worth its report.
+        return None, [output.with_flags(str(error))]
+    news = [text for text in without.diagnostics.problems if text not in post.diagnostics.problems]
+    return without, list(map(output.with_flags, news))
+
+
+def _show(title: str, findings: "Findings", notes: list[str]) -> None:
+    from ppl_its.report.words import experts_in_words, in_words
+
+    output.say(f"Fit of {title}: {findings.about_fit()}")
+    for note in notes:
+        output.say(note, bullet=True)
+    sections = [
+        ("Inferred", in_words(findings.parameters), []),
+        (
+            f"Arms: {findings.quantity}",
+            in_words(findings.ranked, alike=True),
+            [findings.about_arms()],
+        ),
+        (
+            "Experts: medians, with 90% intervals",
+            experts_in_words(findings.experts),
+            findings.about_experts(),
+        ),
+    ]
+    if findings.coefficients is not None:
+        sections.insert(1, ("Coefficients", in_words(findings.coefficients), []))
+    for heading, table, sentences in sections:
+        if len(table):
+            output.say()
+            output.print_table(table.head(_MAX_ROWS), heading)
+        if len(table) > _MAX_ROWS:
+            output.say(f"... and {len(table) - _MAX_ROWS:,} more; --json and --out have them all.")
+        if sentences:
+            output.say()
+        for sentence in sentences:
+            output.say(sentence)
+    output.say()
+    output.say(output.with_flags(findings.posterior.diagnostics.verdict))
+
+
+def _as_json(findings: "Findings", notes: list[str]) -> dict[str, Any]:
+    from dataclasses import asdict
+
+    checks = findings.posterior.diagnostics
+    tables = {
+        name: [] if table is None else table.reset_index().to_dict("records")
+        for name in ("arms", "experts", "coefficients", "parameters")
+        for table in [getattr(findings, name)]
+    }
+    words = {
+        "ok": checks.ok,
+        "problems": list(map(output.with_flags, checks.problems)),
+        "verdict": output.with_flags(checks.verdict),
+    }
+    return tables | {
+        "diagnostics": asdict(checks) | words,
+        "sampler": findings.posterior.sampler,
+        "reward": findings.posterior._problem.bandit.reward,
+        "notes": notes,
+    }

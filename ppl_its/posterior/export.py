@@ -1,0 +1,186 @@
+"""A posterior as labelled groups for ArviZ. Only this module knows ArviZ's versions."""
+
+import re
+from collections.abc import Iterable
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.special import expit
+
+from ppl_its._version import __version__
+from ppl_its.model.custom import ModelEvidence
+from ppl_its.model.evidence import Evidence
+from ppl_its.posterior.diagnostics import Diagnostics
+from ppl_its.posterior.groups import HUGE, Arrays, built_in_groups, own_model_groups
+from ppl_its.problem import Problem
+from ppl_its.problem.bandit import arm_labels, theta_labels
+
+FORMAT_VERSION = 1
+_PER_EXPERT = ("belief", "beta", "lam")
+
+
+def to_arviz(*args: Any, **kwargs: Any) -> Any:
+    """`to_tree`, in the container of the ArviZ that is installed."""
+    tree = to_tree(*args, **kwargs)
+    if not version("arviz").startswith("0."):
+        return tree
+    import arviz  # It is slow to import, and loads pyplot.
+
+    groups = {name: node.to_dataset() for name, node in tree.children.items()}
+    return arviz.InferenceData(attrs=tree.attrs, **groups)
+
+
+def to_tree(
+    problem: Problem,
+    evidence: Evidence | ModelEvidence,
+    samples: Arrays,
+    stats: Arrays,
+    *,
+    sampler: str,
+    diagnostics: Diagnostics,
+    seed: int,
+    pointwise: bool | None = None,
+) -> xr.DataTree:
+    """Every group, without ArviZ. Saved as NetCDF, it is read by both generations."""
+    chains, draws = samples["theta"].shape[:2]
+    flat = {name: x.reshape(chains * draws, *x.shape[2:]) for name, x in samples.items()}
+    rng = np.random.default_rng(seed)
+    if isinstance(evidence, Evidence):
+        groups, notes = built_in_groups(problem, evidence, flat, pointwise, rng)
+        free = _free_entries(problem, evidence)
+    else:
+        groups, notes = own_model_groups(evidence, flat, pointwise, rng)
+        groups = {name: _one_site_of_choices(problem, group) for name, group in groups.items()}
+        free = _varying_entries(problem, flat)
+    groups = {"posterior": flat} | groups
+    groups["sample_stats"] = {name: x.reshape(-1) for name, x in stats.items()}
+    attrs = {
+        "inference_library": "ppl_its",
+        "inference_library_version": __version__,
+        **{f"{name}_version": version(name) for name in ("numpyro", "jax", "arviz")},
+        "format_version": FORMAT_VERSION,
+        "sampler": sampler,
+        "approximate": int(diagnostics.approximate),  # NetCDF has no booleans.
+        "verdict": _text(diagnostics.verdict),
+        "seed": str(seed),
+    } | ({"notes": " ".join(notes)} if notes else {})
+
+    nodes = {"/": xr.Dataset(attrs=attrs)}
+    for name, group in groups.items():
+        if name in ("posterior", "prior") and group:
+            group = group | _arm_values(problem, group["theta"], chains * draws)
+        if name in ("posterior", "prior", "log_prior"):
+            group = {site: x for site, x in group.items() if free.get(site, np.True_).any()}
+        lead = None if name == "observed_data" else 1 if name.startswith("prior") else chains
+        variables = {
+            str(site).replace("/", "_"): _labelled(problem, site, x, lead, free.get(site))
+            for site, x in group.items()
+            if x.size
+        }
+        if variables:
+            nodes[name] = xr.Dataset(variables, attrs=attrs)
+    nodes["constant_data"] = _constants(problem).assign_attrs(attrs)
+    return xr.DataTree.from_dict(nodes)
+
+
+def _free_entries(problem: Problem, evidence: Evidence) -> Arrays:
+    """Which experts have a belief, an inferred β and an inferred λ."""
+    free = {name: np.zeros(len(problem.demos), bool) for name in ("beta", "lam")}
+    for unknown in evidence.unknowns:
+        if unknown.name in free:
+            free[unknown.name][list(unknown.entries)] = True
+    return free | {"belief": np.asarray(evidence.fixed.lam) > 0}
+
+
+def _varying_entries(problem: Problem, samples: Arrays) -> Arrays:
+    """The same for a user's model, where only the draws can tell."""
+    free = {}
+    for name, x in samples.items():
+        if name != "theta" and len(x) > 1:
+            varies = (x != x[:1]).any(0) & np.isfinite(x).all(0)
+            stacked = name in _PER_EXPERT and x.shape[1:2] == (len(problem.demos),)
+            free[name] = varies.reshape(len(varies), -1).any(1) if stacked else varies.any()
+    return free
+
+
+def _one_site_of_choices(problem: Problem, group: Arrays) -> Arrays:
+    """`likelihood` has a site for each expert, where the built-in groups have one for all."""
+    sizes = {f"choices_{j}": (len(log),) for j, log in enumerate(problem.demos) if len(log)}
+    found = {name: x.shape[-1:] for name, x in group.items() if re.fullmatch(r"choices_\d+", name)}
+    if not sizes or found != sizes or "choices" in group:
+        return group
+    rest = {name: x for name, x in group.items() if name not in sizes}
+    return {"choices": np.concatenate([group[name] for name in sizes], axis=-1)} | rest
+
+
+def _arm_values(problem: Problem, theta: np.ndarray, draws: int) -> Arrays:
+    """The arms' mean rewards, where they differ from θ."""
+    bandit = problem.bandit
+    if bandit.actions is None or draws * len(bandit.actions) > HUGE:
+        return {}
+    if bandit.reward == "bernoulli":
+        return {"arm_mean": expit(theta @ bandit.actions.T)}
+    return {} if bandit.is_independent else {"arm_mean": theta @ bandit.actions.T}
+
+
+def _labelled(
+    problem: Problem, site: str, values: np.ndarray, chains: int | None, free: np.ndarray | None
+) -> xr.DataArray:
+    """One site with its dimensions' names and labels. `chains` is None for data."""
+    bandit, coords = problem.bandit, dict[str, np.ndarray]()
+    if chains is not None:
+        values = values.reshape(chains, -1, *values.shape[1:])
+        coords = {"chain": np.arange(chains), "draw": np.arange(values.shape[1])}
+    entry = ("arm" if bandit.is_independent else "feature", theta_labels(bandit))
+    expert = ("expert", problem.expert_names)
+    known: dict[str, list[tuple[str, Any]]] = {
+        "theta": [entry],
+        "arm_mean": [("arm", arm_labels(bandit, bandit.num_arms or 0))],
+        "belief": [expert, entry],
+        "beta": [expert],
+        "lam": [expert],
+        "choices": [("decision", range(sum(map(len, problem.chosen))))],
+        "rewards": [("pull", range(len(problem.rows.arms)))],
+    }
+    axes = known.get(site, [])
+    for axis, size in enumerate(values.shape[len(coords) :]):
+        if axis < len(axes) and len(axes[axis][1]) == size:
+            coords[axes[axis][0]] = _labels(axes[axis][1])
+        else:
+            coords[f"{site}_dim_{axis}".replace("/", "_")] = np.arange(size)
+    array = xr.DataArray(values, coords, list(coords))
+    if free is not None and "expert" in coords and not free.all():
+        return array.isel(expert=free).rename(expert=f"{site}_expert")
+    return array.copy() if site in ("theta", *_PER_EXPERT) else array
+
+
+def _constants(problem: Problem) -> xr.Dataset:
+    """Who made each decision and which arm gave each reward, as indices into the labels."""
+    bandit, sizes = problem.bandit, [len(log) for log in problem.demos]
+    variables, coords = {}, {}
+    if bandit.num_arms:
+        coords["arm"] = _labels(arm_labels(bandit, bandit.num_arms))
+    if sum(sizes):
+        variables["expert_index"] = ("decision", np.repeat(np.arange(len(sizes)), sizes))
+        coords |= {"expert": _labels(problem.expert_names), "decision": np.arange(sum(sizes))}
+    if len(problem.rows.arms):
+        variables["arm_index"] = ("pull", problem.rows.arms)
+        coords["pull"] = np.arange(len(problem.rows.arms))
+    return xr.Dataset(variables, coords)
+
+
+def _labels(names: Iterable[Any]) -> np.ndarray:
+    """Labels that NetCDF can hold: numbers of one type, or else distinct text."""
+    if isinstance(names, range):
+        return np.arange(len(names))
+    names = list(names)
+    if len(set(map(type, names))) == 1 and np.array(names).dtype.kind in "if":
+        return np.array(names)
+    texts = [_text(name) for name in names]
+    return np.array(texts if len(set(texts)) == len(texts) else [repr(name) for name in names])
+
+
+def _text(value: Any) -> str:
+    return str(value).replace("\0", r"\x00").encode(errors="backslashreplace").decode()

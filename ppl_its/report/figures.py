@@ -1,0 +1,106 @@
+"""The report's pictures, and the axes of the bars in its tables.
+
+No picture holds a user's text: names stay in the HTML, where any script and any `$` shows as it is.
+"""
+
+import base64
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from ppl_its.report.checks import Check
+from ppl_its.report.words import rounded
+
+MODEL, DATA, MISS = "#1f66ad", "#1c2430", "#c2410c"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Where values lie along a bar, in percent of its width."""
+
+    low: float
+    high: float
+    percent: bool = False
+
+    @classmethod
+    def over(cls, *values: Any, percent: bool = False) -> "Axis":
+        found = np.concatenate([np.ravel(x) for x in values]).astype(float)
+        found = found[np.isfinite(found)]
+        low, high = (found.min(), found.max()) if len(found) else (0.0, 1.0)
+        margin = 0.04 * ((high - low) or abs(high) or 1.0)
+        return cls(low - margin, high + margin, percent)
+
+    def __call__(self, value: float) -> float:
+        return round(float(np.clip(100 * (value - self.low) / (self.high - self.low), 0, 100)), 2)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        # Long numbers leave room for fewer labels.
+        count = 5 if len(rounded(self.high, self.high - self.low)) < 8 else 2
+        values = MaxNLocator(count, steps=[1, 2, 5, 10]).tick_values(self.low, self.high)
+        factor, unit = (100, "%") if self.percent else (1, "")
+        # `rounded` keeps two digits of its second argument, and a tick needs only the step's first.
+        step = 10.1 * factor * (values[1] - values[0])
+        inside = [value for value in values if self.low <= value <= self.high]
+        return [(self(value), rounded(factor * value, step) + unit) for value in inside]
+
+
+def agreement(check: Check, *, percent: bool) -> str:
+    """What the log shows against what the model expects."""
+    figure, axes = _figure(4.4, 3.2)
+    for outside, colour in ((False, MODEL), (True, MISS)):
+        part = check.table[check.outside == outside]
+        axes.vlines(part.observed, part.low, part.high, color=colour, alpha=0.45, linewidth=1.5)
+        axes.plot(part.observed, part.middle, "o", color=colour, markersize=3.5)
+    start = float(check.table.observed.iloc[0])
+    axes.axline((start, start), slope=1, color=DATA, linewidth=0.8)
+    axes.set(xlabel="in the log", ylabel="in the replicas")
+    if percent:
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.locator_params(nbins=5)
+    return _embedded(figure)
+
+
+def reward_histogram(rewards: np.ndarray) -> str:
+    """The log's rewards (the first row) over the band of the replicas' (the others)."""
+    low, high = np.quantile(rewards[1:], [0.002, 0.998])
+    bins = int(np.clip(2 * rewards.shape[1] ** (1 / 3), 6, 40))
+    edges = np.linspace(min(low, rewards[0].min()), max(high, rewards[0].max()), bins + 1)
+    counts = np.stack([np.histogram(row, edges)[0] for row in rewards])
+    few, many = np.quantile(counts[1:], [0.05, 0.95], axis=0)
+    figure, axes = _figure(4.4, 3.2)
+    axes.stairs(many, edges, baseline=few, fill=True, color=MODEL, alpha=0.3, label="replicas")
+    axes.stairs(counts[0], edges, color=DATA, linewidth=1.5, label="the log")
+    axes.set(xlabel="reward", ylabel="rows")
+    axes.locator_params(nbins=5)
+    axes.legend(frameon=False)
+    return _embedded(figure)
+
+
+def trace(draws: np.ndarray, *, log: bool) -> str:
+    """One line for each chain of draws (chain, draw)."""
+    figure = Figure(figsize=(4.2, 0.5))
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.plot((np.log(draws) if log else draws).T, linewidth=0.4, alpha=0.6)
+    axes.margins(x=0)
+    axes.set_axis_off()
+    return _embedded(figure)
+
+
+def _figure(width: float, height: float) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(width, height), layout="constrained")
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _embedded(figure: Figure) -> str:
+    """A data address. A PNG stays small however many points it holds."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=180, metadata={"Software": None})
+    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()

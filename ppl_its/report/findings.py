@@ -1,0 +1,178 @@
+"""What a fit of a log says about its arms and its experts, for the terminal and the page alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from ppl_its.io.text import counted, listed
+from ppl_its.posterior import pointwise, tables
+from ppl_its.posterior.result import Posterior
+from ppl_its.problem import Problem
+from ppl_its.report.words import percent
+
+INTERVAL = 0.9
+# An expert is called a good or a poor guide when this sure that the gain is above or below a half.
+_SURE = 0.8
+_WORK = 200_000_000
+
+
+@dataclass(frozen=True)
+class Findings:
+    posterior: Posterior
+    arms: pd.DataFrame  # in the bandit's order
+    experts: pd.DataFrame
+    coefficients: pd.DataFrame | None  # None where θ is simply the arms' values
+    parameters: pd.DataFrame  # the noise sd and the prior's mean and scale, where inferred
+
+    @classmethod
+    def of(cls, posterior: Posterior) -> "Findings":
+        shared = [n for n in ("noise_sd", "prior_mean", "prior_scale") if n in posterior.samples]
+        values = np.reshape([posterior._flat[name] for name in shared], (-1, _count(posterior)))
+        names = pd.Index([name.replace("scale", "sd") for name in shared], name="parameter")
+        return cls(
+            posterior,
+            arm_table(posterior._problem, posterior),
+            posterior.experts().join(_guides(posterior)),
+            None if posterior._problem.bandit.is_independent else posterior.coefficients(),
+            tables.describe(values.T, INTERVAL).set_axis(names),
+        )
+
+    @property
+    def contextual(self) -> bool:
+        return self.posterior._problem.bandit.actions is None
+
+    @property
+    def rewarded(self) -> bool:
+        return bool(len(self.posterior._problem.rows.arms))
+
+    @property
+    def quantity(self) -> str:
+        """What the arms' `mean` is the mean of."""
+        clicks = self.posterior._problem.bandit.reward == "bernoulli"
+        name = "value" if not self.rewarded else "click rate" if clicks else "mean reward"
+        return name + ", averaged over the logged decisions" * self.contextual
+
+    @property
+    def ranked(self) -> pd.DataFrame:
+        return self.arms.sort_values(["prob_best", "mean"], ascending=False, kind="stable")
+
+    def about_arms(self) -> str:
+        top = self.ranked.prob_best.head(2)
+        parts = [f"{listed([name])} ({percent(chance)})" for name, chance in top.items() if chance]
+        if self.contextual:
+            lead = "The best arm depends on the decision. Most often it is"
+        else:
+            lead = "The arm most likely to be the best is"
+        return f"{lead} {', then '.join(parts)}."
+
+    def about_experts(self) -> list[str]:
+        if not self.rewarded:
+            return ["With no rewards in the log, nothing shows whether the experts choose well."]
+        guide = self.experts.guide
+        words = {
+            "good": ("a good guide", "good guides", "more than half"),
+            "poor": ("a poor guide", "poor guides", "less than half"),
+        }
+        sentences = [
+            f"{listed(names)} {f'is {one}' if len(names) == 1 else f'are {many}'}: their choices "
+            f"gain {share} of what the best arm gains over a random pick."
+            for kind, (one, many, share) in words.items()
+            if len(names := guide.index[guide == kind])
+        ]
+        if len(names := guide.index[guide == "unclear"]):
+            sentences.append(f"The log does not show clearly whether to follow {listed(names)}.")
+        return sentences
+
+    def about_fit(self) -> str:
+        problem, (chains, draws) = self.posterior._problem, self.posterior.theta.shape[:2]
+        return (
+            f"{counted(sum(map(len, problem.chosen)), 'decision')} by "
+            f"{counted(len(problem.demos), 'expert')} among {counted(len(self.arms), 'arm')}, with "
+            f"{counted(len(problem.rows.arms), 'reward')}. Sampler: {self.posterior.sampler}, "
+            f"{counted(chains, 'chain')} of {counted(draws, 'draw')}."
+        )
+
+
+def _count(posterior: Posterior) -> int:
+    return len(posterior._flat["theta"])
+
+
+def spread(count: int, most: int) -> np.ndarray:
+    """At most `most` of `count` positions. They are random, since a log can be periodic."""
+    if count <= most:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
+
+
+def arm_table(problem: Problem, posterior: Posterior) -> pd.DataFrame:
+    """`Posterior.summary()`; where features change, averaged over the decisions of `problem`.
+
+    An arm's mean is then taken over the decisions that offered it, and `prob_best` over them all.
+    """
+    bandit, theta = problem.bandit, posterior._flat["theta"]
+    if bandit.actions is not None:
+        return posterior.summary(interval=INTERVAL)
+    values = np.full((len(theta), len(bandit.names)), np.nan)
+    for arm in range(len(bandit.names)):
+        offers = np.concatenate(
+            [
+                log.features[slice(None) if log.available is None else log.available[:, arm], arm]
+                for log in problem.demos
+            ]
+        )
+        if len(offers) and bandit.reward == "gaussian":
+            values[:, arm] = theta @ offers.mean(0)
+        elif len(offers):
+            offers = offers[spread(len(offers), max(200, _WORK // values.size))]
+            parts = tables.slices(len(offers), len(theta))
+            values[:, arm] = sum(expit(theta @ offers[p].T).sum(1) for p in parts) / len(offers)
+    table = tables.describe(values, INTERVAL).assign(prob_best=_share_best(problem, theta))
+    return table.set_axis(pd.Index(bandit.names, name="arm"))
+
+
+def _share_best(problem: Problem, theta: np.ndarray) -> np.ndarray:
+    width, decisions = len(problem.bandit.names), sum(map(len, problem.chosen))
+    theta = theta[spread(len(theta), max(50, _WORK // (decisions * width)))]
+    total = np.zeros(width)
+    for j, log in enumerate(problem.demos):
+        for part in tables.slices(len(log), len(theta) * width):
+            values = pointwise.option_values(problem, j, theta, np.arange(len(log))[part])
+            best = values == values.max(2, keepdims=True)
+            total += (best / best.sum(2, keepdims=True)).sum((0, 1))
+    return total / total.sum()
+
+
+def _guides(posterior: Posterior) -> pd.DataFrame:
+    """Each expert's gain: 0 if the logged choices paid like random ones, 1 if like the best arm.
+
+    The chance of picking the very best arm would wrong an expert who picks one nearly as good.
+    """
+    problem = posterior._problem
+    theta = posterior._flat["theta"][spread(_count(posterior), 500)]
+    rows: list[dict[str, Any]] = []
+    for j in range(len(problem.demos)):
+        gains = _gains(problem, j, theta) if len(problem.rows.arms) else np.full(1, np.nan)
+        low, gain, high = np.quantile(gains, [1 - _SURE, 0.5, _SURE])
+        guide = "good" if low > 0.5 else "poor" if high < 0.5 else "unclear"
+        rows.append({"gain": gain, "guide": guide})
+    return pd.DataFrame(rows, index=pd.Index(problem.expert_names, name="expert"))
+
+
+def _gains(problem: Problem, j: int, theta: np.ndarray) -> np.ndarray:
+    chosen, width = problem.chosen[j], problem.options(j).shape[-2]
+    changing = pointwise.options_change(problem, j)
+    most = max(1, 10_000_000 // (len(theta) * width)) if changing else 1
+    rows = spread(len(chosen), most)
+    values = pointwise.option_values(problem, j, theta, rows)
+    offered = np.isfinite(values)
+    values = np.where(offered, expit(values) if problem.bandit.reward == "bernoulli" else values, 0)
+    if changing:
+        taken = values[:, np.arange(len(rows)), chosen[rows]].mean(1)
+    else:
+        taken = values[:, 0] @ np.bincount(chosen, minlength=width) / len(chosen)
+    average = (values.sum(2) / offered.sum(2)).mean(1)
+    room = np.where(offered, values, -np.inf).max(2).mean(1) - average
+    return (taken - average) / np.where(room > 0, room, np.nan)

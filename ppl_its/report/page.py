@@ -1,0 +1,160 @@
+"""The HTML report of a fit: one file, with no script and nothing to fetch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import pandas as pd
+
+from ppl_its._version import __version__
+from ppl_its.io import printable
+from ppl_its.posterior.convergence import convergence
+from ppl_its.posterior.result import Posterior
+from ppl_its.problem.bandit import theta_labels
+from ppl_its.report import figures
+from ppl_its.report.checks import Check, check_choices, check_rewards
+from ppl_its.report.figures import Axis
+from ppl_its.report.findings import Findings, arm_table
+from ppl_its.report.words import between, experts_in_words, in_words, percent, rounded
+
+MAX_ROWS = 500
+
+
+def render(
+    title: str,
+    findings: Findings,
+    without: Posterior | None,
+    *,
+    notes: Sequence[str],
+    verdict: str,
+    doubts: Sequence[str],
+) -> str:
+    """The page. `without` is the fit to the rewards alone, and `doubts` are about that one."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"percent": percent, "rounded": rounded}
+    post, experts = findings.posterior, findings.experts.head(MAX_ROWS)
+    return environment.get_template("page.html.jinja").render(
+        title=title,
+        findings=findings,
+        notes=notes,
+        verdict=verdict,
+        doubts=doubts,
+        version=__version__,
+        max_rows=MAX_ROWS,
+        checks=post.diagnostics,
+        arms=_arms(findings, without),
+        experts=_records(experts_in_words(experts).assign(share=experts.gain)),
+        gain_axis=Axis.over(0, 1, experts.gain.clip(-1, 1), percent=True),
+        coefficients=[] if findings.coefficients is None else _described(findings.coefficients),
+        parameters=_described(findings.parameters),
+        choices=_choices(post),
+        rewards=_rewards(post) if findings.rewarded else None,
+        chains=_chains(post),
+    )
+
+
+def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    rows = table.head(MAX_ROWS)
+    pairs = zip(rows.index, rows.to_dict("records"), strict=True)
+    return [row | {"name": name} for name, row in pairs]
+
+
+def _described(table: pd.DataFrame) -> list[dict[str, Any]]:
+    return _records(in_words(table.head(MAX_ROWS)))
+
+
+def _arms(findings: Findings, without: Posterior | None) -> dict[str, Any]:
+    problem, both = findings.posterior._problem, [findings.ranked.head(MAX_ROWS)]
+    if without is not None:
+        both.append(arm_table(problem, without).loc[both[0].index])
+    words = in_words(pd.concat(both), alike=True).to_dict("records")
+    rows = [
+        {
+            "name": name,
+            "fits": [
+                table.iloc[at].to_dict() | {"text": words[number * len(table) + at]}
+                for number, table in enumerate(both)
+            ],
+        }
+        for at, name in enumerate(both[0].index)
+    ]
+    return {"rows": rows, "axis": Axis.over(*(table[["low", "high"]] for table in both))}
+
+
+def _choices(post: Posterior) -> dict[str, Any]:
+    check = check_choices(post)
+    table = check.table.assign(outside=check.outside)
+    # For each expert, the arm that the model explains worst, in units of the replicas' spread.
+    table["surprise"] = (table.observed - table.middle).abs() / (
+        table.high - table.low + 1 / table.rows
+    )
+    groups = table.groupby(level=0, sort=False)
+    worst = table.loc[groups.surprise.idxmax()].reset_index(level=1, names=["expert", "arm"])
+    worst = worst.assign(missed=groups.outside.sum(), cells=groups.size())
+    return _check(check, worst, percent=True)
+
+
+def _rewards(post: Posterior) -> dict[str, Any]:
+    check, rewards = check_rewards(post)
+    clicks = post._problem.bandit.reward == "bernoulli"
+    table = check.table.assign(outside=check.outside)
+    table = table.sort_values(["outside", "rows"], ascending=False, kind="stable")
+    result = _check(check, table, percent=clicks)
+    return result | {"histogram": None if clicks else figures.reward_histogram(rewards)}
+
+
+def _check(check: Check, shown: pd.DataFrame, *, percent: bool) -> dict[str, Any]:
+    rows = _records(shown)
+    for row in rows:
+        step = (row["high"] - row["low"]) / 3
+        factor, unit = (100, "%") if percent else (1, "")
+        seen, low, high = (factor * row[key] for key in ("observed", "low", "high"))
+        row["seen"] = rounded(seen, factor * step * 10) + unit
+        row["expected"] = between(low, high, factor * step * 10) + unit
+    return {
+        "check": check,
+        "rows": rows,
+        "missed": int(check.outside.sum()),
+        "picture": figures.agreement(check, percent=percent),
+        "axis": Axis.over(shown[["observed", "low", "high"]].head(MAX_ROWS), percent=percent),
+    }
+
+
+def _chains(post: Posterior) -> list[dict[str, Any]]:
+    """For each site, its worst R-hat, and the trace of the entry with the fewest effective draws."""
+    entries, experts = theta_labels(post._problem.bandit), post._problem.expert_names
+    axes = {"theta": [entries], "belief": [experts, entries], "beta": [experts], "lam": [experts]}
+    rows = []
+    for site in sorted(post.samples, key=lambda site: site != "theta"):
+        values = post.samples[site]
+        columns = values.reshape(*values.shape[:2], -1)
+        (kept,) = np.nonzero(
+            np.isfinite(columns).all((0, 1)) & (columns != columns[0, 0]).any((0, 1))
+        )
+        table = convergence(columns[..., kept]) if len(kept) else np.full((3, 1), np.nan)
+        if np.isnan(ess := np.fmin(table[1], table[2])).all():
+            continue
+        slowest = kept[np.nanargmin(ess)]
+        place = np.unravel_index(slowest, values.shape[2:])
+        positive = site in ("beta", "lam", "noise_sd", "prior_scale")
+        rows.append(
+            {
+                "name": site.replace("scale", "sd"),
+                "rhat": f"{np.fmax.reduce(table[0]):.3f}",
+                "ess": f"{np.nanmin(ess):,.0f}",
+                "entry": ", ".join(
+                    str(names[at]) for names, at in zip(axes.get(site, []), place, strict=False)
+                ),
+                "picture": figures.trace(columns[..., slowest], log=positive),
+            }
+        )
+    return rows
