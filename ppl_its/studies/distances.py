@@ -1,0 +1,210 @@
+"""How far one set of draws lies from another, and how far Monte Carlo error alone would put it.
+
+Every measure is a function of differences between averages. Each side's chains are cut into blocks
+much longer than their autocorrelation, so that the blocks act as short independent runs. The
+scatter of the blocks' averages about their own side's then shows how the measure would vary if
+both sides followed one distribution (a Gaussian multiplier bootstrap on batch means).
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import gammaln
+
+from ppl_its.posterior.tables import slices
+from ppl_its.problem import Problem
+
+# Each measure, and what it is about in a verdict.
+MEASURES = {
+    "mean_error": "means",
+    "sd_error": "sds",
+    "energy_distance": "joint distribution",
+    "prob_best_tv": "chances of being best",
+    "under_exploration": "exploration",
+}
+FLOOR_LEVEL = 0.95
+# A verdict weighs all the measures at once, and is read as a finding, so it is stricter.
+VERDICT_LEVEL = 0.99
+MIN_DRAWS = 80
+
+_BLOCKS = 40
+_REPLICATES = 2000
+_DIRECTIONS = 64
+_MAX_DECISIONS = 20
+# An arm is rarely best if it wins under this share of what the favourite does.
+_RARE = 0.1
+_MIN_RARE_WINS = 10
+# Distribution functions are read at sinh(k × step) sds, out to 10⁴: finely only where draws are.
+_STEP, _REACH = 0.125, 80
+
+
+class Distances(NamedTuple):
+    values: dict[str, float]
+    floors: dict[str, float]
+    sd_ratio: float
+    # The multiple of its floor that no measure of a correct sampler passes, at `VERDICT_LEVEL`.
+    margin: float
+
+
+class _Averages(NamedTuple):
+    """The averages of each block of one side's draws."""
+
+    means: np.ndarray  # (B, d), in the reference's sds
+    variances: np.ndarray  # (B, d)
+    cdfs: np.ndarray  # (B, directions, points)
+    wins: np.ndarray  # (B, decisions' options): each option's share of wins
+
+
+class Yardstick:
+    """A reference's draws of θ (chain, draw, d), ready to measure others against."""
+
+    def __init__(self, theta: np.ndarray, problem: Problem) -> None:
+        # These numbers only integrate, so every comparison may share them.
+        self._rng = np.random.default_rng(0)
+        self._decisions = decisions(problem)
+        blocks = _blocks(theta)
+        flat = blocks.reshape(-1, theta.shape[-1])
+        self._mean, self._sd = flat.mean(0), np.where(flat.std(0) > 0, flat.std(0), 1.0)
+        standard = (flat - self._mean) / self._sd
+        whitener, stretch = _whitening(standard)
+        self._projection = whitener @ _directions(self._rng, len(whitener))
+        self._own = self._averages(blocks, stretch.reshape(*blocks.shape[:2], 1))
+        self._weights = self._rng.standard_normal((_REPLICATES, 2 * len(blocks)))
+
+        ends = np.cumsum([len(options) for options in self._decisions], dtype=int)
+        chances = np.split(self._own.wins.mean(0), ends[:-1])
+        self._rare = np.concatenate([p < _RARE * p.max(initial=0) for p in chances])
+        self._rare_wins = self._own.wins.mean(0) @ self._rare
+        self._enough_rare = self._rare_wins * len(flat) >= _MIN_RARE_WINS
+
+    def measure(self, theta: np.ndarray) -> Distances:
+        """The distances of draws with the same shape as the reference's."""
+        own, other = self._own, self._averages(_blocks(theta), 1.0)
+        variance = other.variances.mean(0)
+        ratio = np.sqrt(variance)
+        results = {
+            "mean_error": self._noisy(other.means, own.means, lambda x: np.abs(x).max(1)),
+            "energy_distance": self._energy(other.cdfs, own.cdfs),
+        }
+        relative = other.variances / np.where(variance > 0, variance, 1.0)
+        sd_noise = self._weights @ _errors(relative, own.variances) / 2
+        results["sd_error"] = np.abs(ratio - 1).max(), np.abs(sd_noise).max(1)
+        if self._decisions:
+            seen = (own.wins + other.wins).any(0)
+            results["prob_best_tv"] = self._noisy(
+                other.wins[:, seen],
+                own.wins[:, seen],
+                lambda x: np.abs(x).sum(1) / (2 * len(self._decisions)),
+            )
+        if self._enough_rare:
+            shares = [side.wins @ self._rare[:, None] / self._rare_wins for side in (own, other)]
+            results["under_exploration"] = self._noisy(shares[0], shares[1], lambda x: x[:, 0])
+
+        values, floors = dict.fromkeys(MEASURES, math.nan), dict.fromkeys(MEASURES, math.nan)
+        worst = np.zeros(_REPLICATES)
+        for name, (value, noise) in results.items():
+            values[name], floors[name] = float(value), float(np.quantile(abs(noise), FLOOR_LEVEL))
+            if floors[name] > 0:
+                worst = np.maximum(worst, abs(noise) / floors[name])
+        margin = max(1.0, float(np.quantile(worst, VERDICT_LEVEL)))
+        return Distances(values, floors, float(np.median(ratio)), margin)
+
+    def _noisy(
+        self, first: np.ndarray, second: np.ndarray, size: Callable[[np.ndarray], np.ndarray]
+    ) -> tuple[float, np.ndarray]:
+        """The `size` of the difference between two sides' averages, and of its replicated noise."""
+        errors = _errors(first, second)
+        noise = [size(self._weights[at] @ errors) for at in slices(_REPLICATES, errors.shape[1])]
+        return size((first.mean(0) - second.mean(0))[None])[0], np.concatenate(noise)
+
+    def _energy(self, first: np.ndarray, second: np.ndarray) -> tuple[float, np.ndarray]:
+        """The root of 2 E|X − Y| − E|X − X′| − E|Y − Y′|.
+
+        On a line that sum is 2 ∫ (F − G)², and in d dimensions it is a constant times the average
+        of that over directions (Székely and Rizzo 2013). This takes time linear in the draws.
+        """
+        dim, directions = self._projection.shape
+        constant = math.sqrt(math.pi) * math.exp(gammaln((dim + 1) / 2) - gammaln(dim / 2))
+        widths = np.diff(np.sinh(_STEP * (np.arange(-_REACH, _REACH + 2) - 0.5)))
+        scale = np.sqrt(2 * constant * widths / directions)
+        used = (np.ptp(first, axis=0) + np.ptp(second, axis=0) + abs(first[0] - second[0])) > 0
+        first, second = (first * scale)[:, used], (second * scale)[:, used]
+        errors = _errors(first, second)
+        squares = ((self._weights @ (errors @ errors.T)) * self._weights).sum(1)
+        return float(np.linalg.norm(first.mean(0) - second.mean(0))), np.sqrt(squares.clip(0))
+
+    def _averages(self, blocks: np.ndarray, stretch: np.ndarray | float) -> _Averages:
+        standard = (blocks - self._mean) / self._sd
+        variances = ((standard - standard.mean((0, 1))) ** 2).mean(1)
+        places = np.ceil(np.arcsinh((standard * stretch) @ self._projection) / _STEP)
+        places = places.clip(-_REACH, _REACH).astype(int) + _REACH
+        cdfs = _shares(np.swapaxes(places, 1, 2), 2 * _REACH + 1).cumsum(-1)
+        wins = [
+            _shares(np.stack([(block @ options.T).argmax(1) for block in blocks]), len(options))
+            for options in self._decisions
+        ]
+        joined = np.concatenate([np.zeros((len(blocks), 0)), *wins], axis=1)
+        return _Averages(standard.mean(1), variances, cdfs, joined)
+
+
+def decisions(problem: Problem) -> list[np.ndarray]:
+    """The distinct options (K, d) of each decision over which chances of being best are averaged.
+
+    That is the arms, or where features change, an even spread of the logged decisions.
+    """
+    logs = [log for log in (*problem.demos, problem.history) if log is not None]
+    logs = [log for log in logs if log.features is not None and log.features.ndim == 3]
+    starts = np.cumsum([0, *map(len, logs)])
+    found = []
+    for row in np.linspace(0, starts[-1] - 1, min(starts[-1], _MAX_DECISIONS)).astype(int):
+        at = np.searchsorted(starts, row, side="right") - 1
+        options, offered = logs[at].features[row - starts[at]], getattr(logs[at], "available", None)
+        found.append(options if offered is None else options[offered[row - starts[at]]])
+    if not found and problem.bandit.actions is not None:
+        found = [problem.bandit.actions]
+    return [options for x in found if len(options := np.unique(x, axis=0)) > 1]
+
+
+def _blocks(theta: np.ndarray) -> np.ndarray:
+    """(B, length, d): consecutive draws, without the few that are left over."""
+    flat = theta.reshape(-1, theta.shape[-1])
+    return flat[: len(flat) // _BLOCKS * _BLOCKS].reshape(_BLOCKS, -1, theta.shape[-1])
+
+
+def _errors(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """(2 B, n): times standard normal weights, this has the noise of the averages' difference."""
+    count = len(first)
+    gaps = np.concatenate([first - first.mean(0), second - second.mean(0)])
+    return gaps / math.sqrt(count * (count - 1))
+
+
+def _shares(labels: np.ndarray, count: int) -> np.ndarray:
+    """(..., count): how often each label occurs along the last axis."""
+    rows = math.prod(labels.shape[:-1])
+    flat = labels + count * np.arange(rows).reshape(*labels.shape[:-1], 1)
+    totals = np.bincount(flat.ravel(), minlength=rows * count)
+    return totals.reshape(*labels.shape[:-1], count) / labels.shape[-1]
+
+
+def _whitening(standard: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A matrix that decorrelates standardised draws (n, d), and a factor for each of them.
+
+    Draws whitened by their own covariance lie closer in than fresh ones do. The factor gives each
+    the length that it would have had if it had been left out.
+    """
+    count, dim = standard.shape
+    if count < 20 * dim:  # Too few draws to learn the correlations from.
+        return np.eye(dim), np.ones(count)
+    values, vectors = np.linalg.eigh(standard.T @ standard / count)
+    whitener = (vectors / np.sqrt(values.clip(1e-14))) @ vectors.T
+    leverage = ((standard @ whitener) ** 2).sum(1) / count
+    return whitener, 1 / np.sqrt(1 - leverage.clip(0, 0.5))
+
+
+def _directions(rng: np.random.Generator, dim: int) -> np.ndarray:
+    """(d, n): unit vectors in orthogonal sets, which cover the sphere more evenly than lone ones."""
+    width = min(dim, 4 * _DIRECTIONS)
+    sets = 1 if dim == 1 else -(-_DIRECTIONS // width)
+    return np.concatenate(np.linalg.qr(rng.standard_normal((sets, dim, width))).Q, axis=1)
