@@ -1,0 +1,238 @@
+"""Grid-TS (Section 6.4): the posterior by brute force, on a grid that follows it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ppl_its.compiling import compiled, float64, to_numpy
+from ppl_its.errors import SamplerError
+from ppl_its.model.evidence import Evidence, Sample
+from ppl_its.model.rewards import ClickRewards
+from ppl_its.problem import checks
+from ppl_its.samplers import lattice
+from ppl_its.samplers.contract import Info, require_fixed, require_statistics
+from ppl_its.samplers.following import has_changed, when
+from ppl_its.samplers.grid_layouts import OverBelief, OverTheta, errors_are_proportional
+from ppl_its.samplers.lattice import Box
+
+MAX_DIM = 3
+MAX_EDGE_MASS = 1e-3
+MAX_UNRESOLVED_MASS = 0.01
+# Nodes along each axis for d = 1, 2 and 3.
+_POINTS, _ONLINE_POINTS = (1024, 192, 56), (256, 48, 36)
+_MAX_NODES, _MAX_WORK = 2e7, 4e9
+_MAX_LAYINGS = 25
+# A new grid is laid until it has this little at its edge, and kept until it has ten times as much.
+_EDGE_WHEN_LAID = 2e-5
+# It is laid until its cells would shrink by less than this in log volume, and kept until the
+# posterior has shrunk by as much.
+_SHRINKAGE = 0.3
+
+Layout = OverBelief | OverTheta
+
+
+class State(NamedTuple):
+    box: Box
+    tables: Any
+    masses: Array  # (G, n, ..., n)
+    edge_mass: Array
+    unresolved_mass: Array
+    log_size: Array  # Of the posterior, when the grid was laid.
+    fingerprint: Array
+    choices_fingerprint: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grid:
+    """Independent draws for d ≤ 3 and known competence. It measures its own error, and warns.
+
+    Args:
+        points: nodes along each axis. By default 1024, 192 or 56 for d = 1, 2 or 3, and fewer online.
+    """
+
+    points: int | None = None
+    name: ClassVar[str] = "grid"
+    approximate: ClassVar[bool] = False
+    _DEFAULT_POINTS: ClassVar[tuple[int, ...]] = _POINTS
+
+    def __post_init__(self) -> None:
+        if self.points is not None:
+            checks.integer(self.points, "points", 16)
+
+    def check(self, evidence: Any) -> None:
+        require_statistics(self.name, evidence)
+        if evidence.dim > MAX_DIM:
+            raise SamplerError(
+                f"'grid' serves at most {MAX_DIM} dimensions, and θ has {evidence.dim}; "
+                "use 'nuts' or 'exact'"
+            )
+        require_fixed(self.name, evidence)
+        points, experts = self._layout(evidence).points, evidence.choices.num_experts
+        rows = len(evidence.rewards.trials) if _has_clicks(evidence) else 0
+        nodes = points**evidence.dim
+        stored = (1 + experts) * max(nodes, points**2)
+        if stored > _MAX_NODES or nodes * (evidence.choices.counts.size + rows) > _MAX_WORK:
+            raise SamplerError(
+                f"'grid' cannot afford {nodes:,} nodes for this many experts and distinct rows; "
+                "use 'nuts', or a Grid with fewer points"
+            )
+        _require_proportional(evidence)
+
+    def init(self, key: Array, evidence: Evidence) -> State:
+        return _lay(self._layout(evidence), evidence)
+
+    def draw(self, key: Array, state: State, evidence: Evidence) -> tuple[Sample, State, Info]:
+        layout = self._layout(evidence)
+        changed = has_changed(evidence, state.fingerprint)
+        state = when(changed, lambda old: _follow(layout, old, evidence), state)
+        theta, belief = layout.draw(
+            key, state.box, state.tables, state.masses, evidence.conditional()
+        )
+        usable = jnp.isfinite(state.edge_mass)
+        if evidence.choices.num_experts > 1:
+            usable &= errors_are_proportional(evidence)
+        info = {"edge_mass": state.edge_mass, "unresolved_mass": state.unresolved_mass}
+        sample = {"theta": jnp.where(usable, theta, jnp.nan), "belief": belief}
+        return sample, state, {**info, "failed": ~usable | self._is_too_rough(state)}
+
+    def online(self) -> "Grid":
+        return OnlineGrid(points=self.points)
+
+    def summarise(self, stats: Mapping[str, np.ndarray]) -> dict[str, float]:
+        return {name: float(np.max(stats[name])) for name in ("edge_mass", "unresolved_mass")}
+
+    def diagnose(self, stats: Mapping[str, np.ndarray]) -> list[str]:
+        edge, unresolved = self.summarise(stats).values()
+        problems = []
+        if edge > MAX_EDGE_MASS:
+            problems.append(
+                f"{edge:.1%} of the mass lies at the grid's edge, so more may lie beyond it. "
+                "Use sampler='nuts'."
+            )
+        if unresolved > MAX_UNRESOLVED_MASS:
+            problems.append(
+                f"The posterior is too sharp for the grid's cells, which misplace about "
+                f"{unresolved:.1%} of its mass. Give Grid more points, or use sampler='exact' "
+                "or 'elliptical'."
+            )
+        return problems
+
+    def _is_too_rough(self, state: State) -> Array:
+        # `diagnose` has better words for it than the count of failed solves has.
+        return jnp.array(False)
+
+    def _layout(self, evidence: Evidence) -> Layout:
+        points = self.points or self._DEFAULT_POINTS[evidence.dim - 1]
+        collapses = evidence.choices.num_experts <= 1 and not _has_clicks(evidence)
+        return OverBelief(points) if collapses else OverTheta(points)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineGrid(Grid):
+    """A coarser grid, on which a draw counts as `failed` where a twentieth of the mass is amiss."""
+
+    _DEFAULT_POINTS: ClassVar[tuple[int, ...]] = _ONLINE_POINTS
+
+    def _is_too_rough(self, state: State) -> Array:
+        return (state.edge_mass > MAX_EDGE_MASS) | (state.unresolved_mass > 0.05)
+
+
+@float64
+def theta_density(evidence: Evidence) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """θ's two entries and its posterior density, as three meshes for a contour plot.
+
+    The meshes lie along the posterior's own axes, so they are not parallel to θ's.
+    """
+    Grid().check(evidence)
+    if evidence.dim != 2:
+        raise SamplerError(f"a contour plot needs 2 dimensions, and θ has {evidence.dim}")
+    nodes, density = to_numpy(compiled(_density, None, evidence)(evidence))
+    return nodes[..., 0], nodes[..., 1], density
+
+
+def _density(_: None, evidence: Evidence) -> tuple[Array, Array]:
+    layout = OverTheta(_POINTS[1])
+    box, _tables, masses, *_rest = _lay(layout, evidence)
+    cell = jnp.abs(jnp.linalg.det(box.basis)) * box.step[0].prod()
+    return box.nodes(0, layout.points), masses[0] / cell
+
+
+def _lay(layout: Layout, evidence: Evidence) -> State:
+    """Start at the mode, then move the box to the mass that it finds: walls fool the curvature."""
+    box, setting = layout.start(evidence)
+
+    def attempt(carry: tuple) -> tuple:
+        box, _, _, count = carry
+        tables = layout.tabulate(box, setting, evidence)
+        state = _weighed(layout, box, tables, evidence)
+        ticks = box.ticks(layout.points)
+        turn = layout.turn(lattice.covariance(state.masses[0], ticks[0]))
+        low, step = jax.vmap(lattice.covering, (0, 0, None))(
+            state.masses, ticks, jnp.linalg.inv(turn)
+        )
+        tighter = layout.aligned(Box(box.origin, box.basis @ turn, low, step), setting)
+        gain = jnp.log(box.step / tighter.step).sum(-1).max() - jnp.linalg.slogdet(turn)[1]
+        spills = state.edge_mass > _EDGE_WHEN_LAID
+        wider = layout.aligned(box.widened(layout.points), setting)
+        box = jax.tree.map(lambda a, b: jnp.where(spills, a, b), wider, tighter)
+        return box, state, spills | (gain > _SHRINKAGE), count + 1
+
+    shapes = jax.eval_shape(attempt, (box, None, True, 0))[1]
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    return lax.while_loop(
+        lambda carry: carry[2] & (carry[3] < _MAX_LAYINGS),
+        attempt,
+        (box, blank, jnp.array(True), jnp.array(0)),
+    )[1]
+
+
+def _follow(layout: Layout, old: State, evidence: Evidence) -> State:
+    """Weigh the same nodes again, and lay new ones only if the posterior has moved or shrunk."""
+    new = _weighed(layout, old.box, old.tables, evidence)
+    fits = (new.edge_mass < 10 * _EDGE_WHEN_LAID) & (new.log_size > old.log_size - _SHRINKAGE)
+    fits &= jnp.all(new.choices_fingerprint == old.choices_fingerprint)
+    return when(~fits, lambda _: _lay(layout, evidence), new._replace(log_size=old.log_size))
+
+
+def _weighed(layout: Layout, box: Box, tables: Any, evidence: Evidence) -> State:
+    masses = layout.weigh(box, tables, evidence.conditional())
+    spread = lattice.covariance(masses[0], box.ticks(layout.points)[0])
+    fingerprint, fixed = evidence.fingerprint(), evidence.fixed
+    return State(
+        box=box,
+        tables=tables,
+        masses=masses,
+        edge_mass=jax.vmap(lattice.edge_mass)(masses).max(),
+        unresolved_mass=jax.vmap(lattice.unresolved_mass)(masses).max(),
+        log_size=0.5 * jnp.log(jnp.linalg.det(spread)),
+        fingerprint=fingerprint,
+        choices_fingerprint=jnp.concatenate([fingerprint[1:], fixed.beta, fixed.lam]),
+    )
+
+
+def _has_clicks(evidence: Evidence) -> bool:
+    return isinstance(evidence.rewards, ClickRewards)
+
+
+@float64
+def _require_proportional(evidence: Evidence) -> None:
+    """Where only the shapes are known this passes, and `draw` gives NaN instead."""
+    concrete = isinstance(evidence.belief_root, np.ndarray | jax.Array) and not any(
+        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(evidence)
+    )
+    if not concrete or evidence.choices.num_experts < 2:
+        return
+    if not compiled(_proportional, None, evidence)(evidence):
+        raise SamplerError(
+            "'grid' needs the experts' belief_cov to be multiples of one another; "
+            "use 'nuts' or 'exact'"
+        )
+
+
+def _proportional(_: None, evidence: Evidence) -> Array:
+    return errors_are_proportional(evidence)
