@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import logging
 import uuid
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -88,7 +89,7 @@ def connected(executor: Any) -> Iterator[Any]:
             yield client
     elif not isinstance(executor, _distributed().Client):
         raise InputError(
-            f"executor must be a Dask Client or a scheduler's address, not {type(executor).__name__}"
+            f"executor must be a Dask Client or an address, not {type(executor).__name__}"
         )
     elif executor.status != "running":
         raise InputError(f"the Dask client is {executor.status}; give one that is running")
@@ -105,6 +106,8 @@ def _distributed() -> Any:
 
 
 def _check_workers(client: Any, versions: dict[str, str]) -> None:
+    if not client.nthreads():  # Usual at first, where a batch system starts them.
+        logging.getLogger(__name__).warning("The scheduler has no worker yet; waiting for one.")
     found: dict[str, dict[str, str]] = {}
     for name in versions:
         # A standard function, which even a worker without this package can run.

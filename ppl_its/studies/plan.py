@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from ppl_its.errors import InputError, SamplerError
-from ppl_its.problem import Expert, checks, limits
+from ppl_its.problem import Expert, limits
 from ppl_its.problem.encoding import describe_expert
 from ppl_its.problem.expert import DEFAULT_TRUST
 from ppl_its.samplers.contract import Adapter
@@ -84,12 +84,13 @@ def make_plan(
     over: Any,
     methods: Any,
     assume: Assume,
+    num_runs: int,
     seed: int,
     record_steps: Any,
     *,
     stored: bool,
 ) -> Plan:
-    """With `stored`, a user's sampler is known by its code and settings, which outlive a process."""
+    """With `stored`, a user's sampler is known by its code and settings, as in a later process."""
     if not isinstance(world, Scenario):
         raise InputError(f"the world must be a Scenario, not {type(world).__name__}")
     axes, named = _axes(over), _methods(methods)
@@ -107,7 +108,7 @@ def make_plan(
         at = " at " * bool(axes) + ", ".join(f"{name}={x}" for name, x in labels.items())
         try:
             scenario = world.replace(**{k: v for k, v in values.items() if k in SCENARIO_FIELDS})
-            experts = _experts(scenario, values.get("assume", assume), values)
+            experts = changed_experts(scenario, values.get("assume", assume), values)
             own_steps = recorded_steps(record_steps, scenario.horizon)
         except InputError as error:
             raise InputError(f"{error}{f' (over,{at})' * bool(axes)}") from None
@@ -116,6 +117,9 @@ def make_plan(
             raise InputError(
                 "to sweep the horizon, give record_steps a list that fits the shortest"
             )
+        limits.within(
+            count * num_runs * len(steps), 2 * limits.MAX_CELLS, "regrets", "give record_steps"
+        )
         shared = {"seed": seed, "steps": _brief(steps)}
         for row, (name, method) in enumerate(named.items()):
             identity = settings(scenario, method, experts) | shared | {"method": described[name]}
@@ -238,7 +242,8 @@ def _without_token(description: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in description.items() if name != "token"}
 
 
-def _experts(world: Scenario, assume: Assume, values: dict[str, Any]) -> list[Expert]:
+def changed_experts(world: Scenario, assume: Assume, values: dict[str, Any]) -> list[Expert]:
+    """The learner's view of each expert, changed by those `values` whose names are in `ASSUMED`."""
     swept = {name.removeprefix("assume."): values[name] for name in ASSUMED if name in values}
     experts = assumed_experts(world, Expert() if assume is None and "trust" in swept else assume)
     for name, value in swept.items():
@@ -252,7 +257,6 @@ def _experts(world: Scenario, assume: Assume, values: dict[str, Any]) -> list[Ex
         if "trust" in changes and "lam" not in changes and expert.lam is not None:
             raise InputError("assume.trust has no effect where lam is given; leave lam out")
         if changes.get("lam") is not None:
-            checks.number(changes.get("trust", 0), "trust")
             changes["trust"] = DEFAULT_TRUST
         experts[index] = dataclasses.replace(expert, **changes)
     return experts

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ import numpy as np
 import xarray as xr
 
 from ppl_its.errors import InferenceWarning
-from ppl_its.problem import checks, limits
+from ppl_its.problem import checks
 from ppl_its.progress import reporting
 from ppl_its.samplers.running import Progress
 from ppl_its.studies.executors import connected, play_here, play_on_cluster
@@ -52,18 +51,20 @@ def sweep(
             or inferred competence where "assume.trust" is swept.
         num_runs: for each method and setting.
         seed: for the worlds and the learner.
-        record_steps: the steps (from 1) to keep, or how many to keep, evenly spaced. By default all.
+        record_steps: the steps (from 1) to keep, or how many to keep, evenly spaced; None for all.
         out: a folder that keeps finished runs, so that a later call plays only what is missing.
         executor: a Dask client or a scheduler's address. By default this machine's cores.
         progress: True or False for a bar, or a function of (done, total) in runs.
 
     Returns:
         The variables of `simulate`, with `method` and the swept names as their first dimensions.
-        What a method or a setting lacks is NaN. An axis that is not all numbers is labelled by text.
+        What a method or a setting lacks is NaN. An axis that is not all numbers has text labels.
     """
     num_runs, seed = checks.integer(num_runs, "num_runs"), checks.integer(seed, "seed", 0)
     store = None if out is None else Store(out)
-    plan = make_plan(world, over, methods, assume, seed, record_steps, stored=store is not None)
+    plan = make_plan(
+        world, over, methods, assume, num_runs, seed, record_steps, stored=store is not None
+    )
     table = _Table(plan, num_runs)
     with connected(executor) as client, reporting(progress, "Sweeping") as report:
         if store:
@@ -103,8 +104,6 @@ class _Table:
     def __init__(self, plan: Plan, num_runs: int) -> None:
         self.plan, self.num_runs = plan, num_runs
         self.shape = (*map(len, plan.coords.values()), num_runs)
-        size = math.prod(self.shape) * len(plan.steps)
-        limits.within(size, 2 * limits.MAX_CELLS, "regrets", "give record_steps")
         self.num_experts = max(job.world.num_experts for job in plan.jobs)
         self.filled = {job: np.zeros(num_runs, bool) for job in plan.jobs}
         self.arrays: dict[str, np.ndarray] = {}
@@ -121,8 +120,7 @@ class _Table:
                 width = len(self.plan.steps) if name == "regret" else self.num_experts
                 self.arrays[name] = np.full(self.shape + (width,) * (array.ndim - 1), np.nan)
                 self.examples[name] = array[:1]
-            columns = map(slice, array.shape[1:])
-            within = (runs, *columns)
+            within = (runs, *map(slice, array.shape[1:]))
             for cell in job.cells:
                 self.arrays[name][cell + within] = array[: runs.stop - runs.start]
 

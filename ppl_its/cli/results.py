@@ -1,0 +1,70 @@
+"""What `simulate` and `sweep` print and write."""
+
+import io
+import json
+import math
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ppl_its.cli import output
+from ppl_its.errors import InferenceWarning
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import xarray as xr
+
+FILES = ("result.nc", "regret.csv", "regret.png")
+
+
+def summarise(
+    result: "xr.Dataset", baseline: str | None, folder: Path | None
+) -> "tuple[pd.DataFrame, str | None]":
+    """The table of final regrets and its baseline, once any files are written to `folder`."""
+    from ppl_its.studies.regret import regret_table
+
+    methods = result["method"].to_numpy().tolist()
+    if baseline is None and len(methods) > 1:
+        baseline = "partial" if "partial" in methods else methods[0]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", InferenceWarning)  # The sweep has named the failed runs.
+        table = regret_table(result, baseline=baseline)
+        if folder is not None:
+            _write(result, table, folder)
+    return table, baseline
+
+
+def show(
+    result: "xr.Dataset", table: "pd.DataFrame", baseline: str | None, *, as_json: bool
+) -> None:
+    step, runs = result["step"][-1].item(), result.sizes["run"]
+    if as_json:
+        stored = {name: json.loads(result.attrs[name]) for name in ("settings", "versions")}
+        rows = table.reset_index().to_dict("records")
+        about = {"step": step, "baseline": baseline, "seed": int(result.attrs["seed"])}
+        output.print_json({"regret": rows} | about | stored)
+        return
+    shown = table.drop(columns=["runs", *["failed_runs"] * (not table["failed_runs"].any())])
+    output.print_table(shown, f"Regret at step {step:,}, over {runs:,} run{'s' * (runs > 1)}")
+    output.say()
+    output.say("se is the mean's standard error, and p95 the 95th percentile of the runs.")
+    if baseline is not None:
+        output.say(f"The difference and the ratio are to {baseline}, which met the same worlds.")
+
+
+def _write(result: "xr.Dataset", table: "pd.DataFrame", folder: Path) -> None:
+    from ppl_its.io import write_csv
+    from ppl_its.report.regret import MAX_PANELS, plot_regret
+
+    # Through memory, because HDF5 does not fail cleanly on a full disk.
+    result.to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")  # type: ignore[call-overload]
+    (folder / "result.nc").write_bytes(buffer.getbuffer())
+    write_csv(table, folder / "regret.csv")
+    swept = {str(dim): result.sizes[dim] for dim in result["regret"].dims[1:-2]}
+    x = max(swept, key=swept.__getitem__, default=None)
+    others = [name for name in swept if name != x]
+    while math.prod(swept[name] for name in others) > MAX_PANELS:
+        name = others.pop()
+        result = result.isel({name: [0]})
+        output.tell(f"regret.png shows only {name} = {result[name].item()}, for lack of room.")
+    plot_regret(result, x=x).savefig(folder / "regret.png", dpi=150)

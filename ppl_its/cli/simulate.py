@@ -1,0 +1,156 @@
+"""`ppl-its simulate`."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from ppl_its.cli import output, results
+from ppl_its.cli.naming import as_flags
+from ppl_its.cli.options import Json, Seed
+from ppl_its.errors import InputError
+
+if TYPE_CHECKING:
+    from ppl_its.studies.scenario import Assume, Scenario
+
+_MAX_RECORDED = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScenarioFlags:
+    """The fields of `Scenario`."""
+
+    num_arms: Annotated[int, Option("--num-arms", "--arms", metavar="K", help="Arms.")] = 5
+    dim: Annotated[
+        int | None, Option(metavar="D", help="Features of an arm; without it, independent arms.")
+    ] = None
+    beta: Annotated[
+        str, Option(metavar="B", help="The expert's deliberateness; a list for several: 5,-1.")
+    ] = "5"
+    lam: Annotated[str, Option(metavar="L", help="Their knowledgeability, from 0 to inf.")] = "10"
+    num_demos: Annotated[
+        str, Option("--num-demos", "--demos", metavar="N", help="The length of each one's log.")
+    ] = "10"
+    epsilon: Annotated[
+        str | None, Option(metavar="E", help="Make them greedy, but random with this chance.")
+    ] = None
+    horizon: Annotated[int, Option(metavar="T", help="Decisions in a run.")] = 1000
+    contextual: Annotated[
+        bool, Option("--contextual", help="Give every decision fresh arms; needs --dim.")
+    ] = False
+    reward: Annotated[str, Option(metavar="gaussian|bernoulli", help="The rewards.")] = "gaussian"
+    noise_sd: Annotated[float, Option(metavar="S", help="The sd of a Gaussian reward.")] = 1.0
+    prior_mean: Annotated[float, Option(metavar="M", help="The mean of each parameter.")] = 0.0
+
+    def scenario(self) -> "Scenario":
+        from ppl_its.studies.scenario import Scenario
+
+        fields = asdict(self)
+        for name in ("beta", "lam", "num_demos", "epsilon"):
+            fields[name] = _values(fields[name])
+        with as_flags(*fields):
+            return Scenario(**fields)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AssumeFlags:
+    """What the learner believes of the experts. The rest is the truth, or with --infer inferred."""
+
+    assume_beta: Annotated[
+        str | None,
+        Option(metavar="B", help="The learner's beta: a number, mle or entropy; else the truth."),
+    ] = None
+    assume_lam: Annotated[
+        str | None, Option(metavar="L", help="The learner's lam; else the truth.")
+    ] = None
+    infer: Annotated[
+        bool, Option("--infer", help="Infer whichever of beta and lam is not assumed.")
+    ] = False
+    trust: Annotated[
+        float | None,
+        Option(metavar="P", help="Infer, with this prior chance that an expert knows the arms."),
+    ] = None
+
+    def assume(self, world: "Scenario") -> "Assume":
+        from ppl_its.problem import Expert
+        from ppl_its.studies.plan import changed_experts
+
+        if self.assume_lam is not None and self.trust is not None:
+            raise InputError(
+                "--trust sets the prior for lam; give --trust or --assume-lam, not both"
+            )
+        given = {
+            "assume.beta": _values(self.assume_beta),
+            "assume.lam": _values(self.assume_lam),
+            "assume.trust": self.trust,
+        }
+        changes = {name: value for name, value in given.items() if value is not None}
+        flags = {"beta": "--assume-beta", "lam": "--assume-lam", "trust": "--trust"}
+        with as_flags(**{f"assume.{name}": flag for name, flag in flags.items()} | flags):
+            return changed_experts(world, Expert() if self.infer else None, changes)
+
+
+def command(
+    scenario: ScenarioFlags,
+    learner: AssumeFlags,
+    method: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="uninformed, partial or a sampler; repeat it for several. "
+            "By default uninformed, partial and nuts.",
+        ),
+    ] = None,
+    runs: Annotated[
+        int, Option("--runs", "--num-runs", min=1, metavar="N", help="Random worlds.")
+    ] = 100,
+    seed: Seed = 0,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help=f"Write {', '.join(results.FILES)} here.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare the regret of methods in simulated worlds."""
+    from ppl_its.studies.sweeps import sweep
+
+    world = scenario.scenario()
+    assume = learner.assume(world)
+    names = [name.strip() for each in method or () for name in each.split(",")]
+    with output.output_folder(out, results.FILES) as folder:
+        with (
+            output.progress_bar("Simulating") as progress,
+            as_flags(
+                **{
+                    "methods has the unknown": "unknown --method",
+                    "give record_steps": "lower --runs",
+                }
+            ),
+        ):
+            result = sweep(
+                world,
+                methods=list(dict.fromkeys(names)) or ["uninformed", "partial", "nuts"],
+                assume=assume,
+                num_runs=runs,
+                seed=seed,
+                record_steps=_MAX_RECORDED if out else 1,
+                progress=progress,
+            )
+        table, baseline = results.summarise(result, None, folder)
+    results.show(result, table, baseline, as_json=as_json)
+    if out is not None:
+        output.tell(f"Wrote {', '.join(results.FILES)} to {out}.")
+
+
+def _values(text: str | None) -> Any:
+    """One value, or with commas one for each expert. The library refuses what stays a word."""
+    if text is None or text.strip().lower() == "none":
+        return None
+    if "," in text:
+        return [_values(part) for part in text.split(",")]
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return text.strip()
