@@ -48,7 +48,8 @@ class Batches:
 
     def run(self, seed: int, count: int, num_draws: int, thin: int) -> Iterator[Chain]:
         """`count` chains in order, each on its own data set, run on every core."""
-        batches, stop = -(-count // self._size), []
+        batches = -(-count // self._size)
+        stop: list[bool] = []
         prior_key, key = random.split(seed_key(seed))
         parameters = self._template.parameters(prior_key, batches * self._size)
 

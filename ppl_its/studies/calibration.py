@@ -21,6 +21,11 @@ _MAX_THIN = 30
 # The autocorrelation to thin down to, and the one at which it starts to bend the ranks.
 _TARGET, _TOO_CORRELATED = 0.06, 0.2
 _MAX_LISTED = 4
+_COUNTED = {
+    "diverging": "transitions diverged",
+    "failed": "solves did not converge",
+    "stuck": "transitions did not move",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -127,7 +132,7 @@ def calibrate(
         sampler: a name or an object, as for `fit`.
         num_datasets: data sets, each with one chain.
         num_draws: draws kept from each chain.
-        thin: keep one draw in this many. By default a pilot run finds how many make them independent.
+        thin: keep one draw in this many. By default a pilot run finds a number that is enough.
         level: the least chance that a correct sampler passes, over all quantities together.
         seed: the same seed gives the same result, and the same data sets for every sampler.
         progress: called as `progress(done, total)` after each data set.
@@ -147,7 +152,7 @@ def calibrate(
 
     ranks, totals, doubts, correlation = {}, Counter[str](), [], np.zeros(1)
     for number, chain in enumerate(batches.run(streams[2], count, num_draws, thin)):
-        totals.update({x: int(np.sum(chain.stats.get(x, 0))) for x in ("diverging", "failed")})
+        totals.update({x: int(np.sum(chain.stats.get(x, 0))) for x in _COUNTED})
         stats = {name: x[None] for name, x in chain.stats.items()}
         doubts += adapter.diagnose(stats)[:1]
         if chain.complete:
@@ -170,10 +175,7 @@ def calibrate(
         )
     for sentence in problems:
         warnings.warn(sentence, InferenceWarning, stacklevel=2)
-    if totals["diverging"]:
-        problems.append(f"{totals['diverging']} of {steps} transitions diverged.")
-    if totals["failed"]:
-        problems.append(f"{totals['failed']} of {steps} solves did not converge.")
+    problems += [f"{totals[x]} of {steps} {what}." for x, what in _COUNTED.items() if totals[x]]
     if doubts:
         problems.append(f"The sampler warned on {len(doubts)} data sets, first with: {doubts[0]}")
     index, columns = pd.Index(list(ranks), name="dataset"), pd.Index(chain.names, name="quantity")

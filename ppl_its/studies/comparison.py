@@ -86,7 +86,7 @@ def compare(
     problem = with_estimates(Problem.of(bandit, demos, history))
     check_draws(problem, num_draws, num_chains)
     if num_draws * num_chains < MIN_DRAWS:
-        raise InputError(f"a comparison needs at least {MIN_DRAWS} draws in all; raise num_draws")
+        raise InputError(f"a comparison needs at least {MIN_DRAWS} draws in all; take more draws")
     # Each run has its own seed, so that even the reference's own kind is independent of it.
     seeds = np.random.SeedSequence(checks.integer(seed, "seed", 0)).generate_state(
         len(adapters) + 1

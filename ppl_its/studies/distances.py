@@ -123,7 +123,7 @@ class Yardstick:
         """The root of 2 E|X − Y| − E|X − X′| − E|Y − Y′|.
 
         On a line that sum is 2 ∫ (F − G)², and in d dimensions it is a constant times the average
-        of that over directions (Székely and Rizzo 2013). This takes time linear in the draws.
+        of that over directions. This takes time linear in the draws.
         """
         dim, directions = self._projection.shape
         constant = math.sqrt(math.pi) * math.exp(gammaln((dim + 1) / 2) - gammaln(dim / 2))
@@ -204,7 +204,7 @@ def _whitening(standard: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _directions(rng: np.random.Generator, dim: int) -> np.ndarray:
-    """(d, n): unit vectors in orthogonal sets, which cover the sphere more evenly than lone ones."""
+    """(d, n): unit vectors in orthogonal sets, which cover the sphere more evenly."""
     width = min(dim, 4 * _DIRECTIONS)
     sets = 1 if dim == 1 else -(-_DIRECTIONS // width)
     return np.concatenate(np.linalg.qr(rng.standard_normal((sets, dim, width))).Q, axis=1)

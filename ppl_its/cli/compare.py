@@ -1,0 +1,129 @@
+"""`ppl-its compare`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from ppl_its.cli import output
+from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed
+from ppl_its.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FILES = ("comparison.csv", "marginals.png", "contours.png")
+_LEGEND = (
+    "mean_error: the largest error of a mean, in posterior sds.",
+    "sd_error: the largest relative error of an sd.",
+    "energy_distance: between the joint distributions, whitened by the reference.",
+    "prob_best_tv: the total variation between the arms' chances of being best.",
+    "under_exploration: the share of their pulls that rarely-best arms lose; negative if they gain.",
+    "In brackets, the noise floor: a correct sampler stays under it 95% of the time.",
+)
+
+
+def command(
+    samplers: Annotated[
+        list[str] | None,
+        Option(metavar="A,B", help="By default, all that can serve the log.", show_default=False),
+    ] = None,
+    reference: Annotated[str, Option(metavar="S", help="The sampler taken as the truth.")] = "nuts",
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the table, plots and posteriors here.")
+    ] = None,
+    json: Json = False,
+    seed: Seed = 0,
+    draws: Draws = 1000,
+    chains: Chains = 4,
+    *,
+    flags: LogFlags,
+) -> None:
+    """Measure how far each sampler lies from a reference on a log.
+
+    If a sampler cannot infer what the flags leave out, that is fixed at its NUTS median for all.
+    """
+    from ppl_its.samplers.registry import CLASSES
+    from ppl_its.studies.comparison import REFERENCE, compare
+
+    names = None if samplers is None else ",".join(samplers).replace(",", " ").split()
+    if names and len(set(names)) < len(names):
+        raise InputError("--samplers names a sampler twice; give each once")
+    saved = [f"{name}.nc" for name in (REFERENCE, *CLASSES)]
+    with output.output_folder(out, (*_FILES, *saved), keep=flags.files) as folder:
+        _, bandit, demos, notes = flags.load()
+        with output.progress_bar("Comparing the samplers") as progress:
+            table = compare(
+                bandit,
+                demos,
+                samplers=names,
+                reference=reference,
+                seed=seed,
+                num_draws=draws,
+                num_chains=chains,
+                progress=progress,
+            )
+        table["verdict"] = table["verdict"].map(output.with_flags)
+        notes += map(output.with_flags, table.attrs["notes"])
+        if folder is not None:
+            _write(folder, table)
+    if json:
+        for note in notes:
+            output.tell(f"note: {note}")
+        checks = table.attrs["posteriors"][REFERENCE].diagnostics
+        about = {name: getattr(checks, name) for name in ("max_rhat", "min_ess", "divergences")}
+        about |= {"sampler": reference, "converged": table["reference_converged"].iloc[0]}
+        rows = table.reset_index().to_dict("records")
+        output.print_json({"samplers": rows, "reference": about, "notes": notes})
+    else:
+        title = "the synthetic example log" if flags.log is None else flags.log.name
+        output.say(f"Samplers against {reference} on {title}: {chains} chains of {draws} draws")
+        _show(table, notes)
+    if out is not None:
+        output.tell(f"Wrote {out / _FILES[0]}, with the plots and the posteriors beside it.")
+
+
+def _write(folder: Path, table: "pd.DataFrame") -> None:
+    from ppl_its.io import write_csv
+    from ppl_its.posterior.export import to_tree
+    from ppl_its.report.comparison import plot_contours, plot_marginals
+
+    write_csv(table, folder / "comparison.csv")
+    plot_marginals(table).savefig(folder / "marginals.png", dpi=150)
+    for name, post in table.attrs["posteriors"].items():
+        # Pointwise groups for eight posteriors would be large, and say nothing about the samplers.
+        tree = to_tree(
+            post._problem,
+            post._evidence,
+            post.samples,
+            post.stats,
+            sampler=post.sampler,
+            diagnostics=post.diagnostics,
+            seed=post._seed,
+            pointwise=False,
+        )
+        tree.to_netcdf(folder / f"{name}.nc", engine="h5netcdf")
+    if post.theta.shape[-1] == 2:
+        plot_contours(table).savefig(folder / "contours.png", dpi=150)
+
+
+def _show(table: "pd.DataFrame", notes: list[str]) -> None:
+    from ppl_its.studies.distances import MEASURES
+
+    for note in notes:
+        output.say(note, bullet=True)
+    served = table.dropna(subset="mean_error")
+    cells = served[[]].copy()
+    for name in MEASURES:
+        pairs = zip(served[name], served[f"{name}_floor"], strict=True)
+        text = [f"{value:.3f} ({floor:.3f})" for value, floor in pairs]
+        cells[name] = served[name].where(served[name].isna(), text)
+    cells["ess_per_second"] = served["ess_per_second"].map("{:,.0f}".format)
+    output.say()
+    output.print_table(cells)
+    output.say()
+    for name, verdict in table["verdict"].items():
+        output.say(f"{name}: {verdict}", bullet=True)
+    output.say()
+    for line in _LEGEND:
+        output.say(line)

@@ -1,0 +1,168 @@
+import io
+import math
+from dataclasses import replace
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from numpyro import handlers
+
+import ppl_its as its
+from ppl_its.compiling import float64
+from ppl_its.problem import Problem
+from ppl_its.studies.datasets import Template
+from ppl_its.studies.ranks import band, count_below, rank_of_first
+
+from cases import MAX_Z
+from faulty import BANDIT, DEMOS, GivesUp, IgnoresChoices, TooNarrow, careless
+
+# A shorter warm-up than the default makes the test no easier.
+NUTS = its.NUTS(num_warmup=150)
+
+
+def contextual(expert, **options):
+    """Two experts with changing options and missing rewards, and a history."""
+    rng = np.random.default_rng(0)
+    features, available = rng.standard_normal((6, 3, 2)), np.ones((6, 3), bool)
+    available[::2, 2] = False
+    log = its.Demonstrations(
+        [0] * 6, [0, 1, np.nan, 0, np.nan, 1], expert=expert, features=features, available=available
+    )
+    other = replace(log, expert=its.Expert(beta=1.0, lam=math.inf), available=None)
+    history = its.History([0, 1], [1, 0], features=rng.standard_normal((2, 2)))
+    return its.Bandit.contextual(2, prior_cov=[2.0, 0.5], **options), [log, other], history
+
+
+@pytest.mark.parametrize(
+    ("sampler", "problem"),
+    [
+        (NUTS, contextual(DEMOS.expert)),
+        ("exact", (BANDIT, DEMOS)),
+        (NUTS, (BANDIT, replace(DEMOS, expert=its.Expert()))),
+        (
+            NUTS,
+            (
+                BANDIT.replace(reward="bernoulli", prior_mean=-1.0),
+                replace(DEMOS, rewards=[0] * 6, available=[[1, 1, 0]] * 3 + [[1, 1, 1]] * 3),
+                its.History(list("abc") * 10, [0] * 30),
+            ),
+        ),
+    ],
+    ids=["nuts-contexts", "exact", "nuts-inferred", "nuts-clicks"],
+)
+def test_correct_samplers_pass_over_1000_data_sets(sampler, problem):
+    result = its.calibrate(*problem, sampler=sampler, num_draws=49)
+    assert result.passed, result.verdict
+    assert len(result.ranks) == 1000
+    assert (abs(result.table.coverage - 0.9) < MAX_Z * (0.9 * 0.1 / 1000) ** 0.5).all()
+
+
+@pytest.mark.parametrize("gives_belief", [True, False])
+def test_a_sampler_that_ignores_the_choices_fails_on_the_log_likelihood(gives_belief):
+    demos = replace(DEMOS, rewards=None)
+    sampler = IgnoresChoices(gives_belief=gives_belief)
+    result = its.calibrate(BANDIT, demos, sampler=sampler, num_datasets=300, thin=1)
+    # It returns the prior, under which θ's own ranks are uniform.
+    assert list(result.table.passed) == ["log p" not in name for name in result.table.index]
+    assert result.table.miss["log p(choices | theta)"] == "too low"
+    assert ("log p(choices | belief)" in result.table.index) == gives_belief
+    assert "failed calibration on 300 data sets" in result.verdict
+
+
+def test_a_spread_that_is_a_fifth_too_small_fails():
+    result = its.calibrate(BANDIT, DEMOS, sampler=TooNarrow(), thin=1)
+    assert not result.passed
+    assert list(result.table.miss[:2]) == ["too narrow"] * 2
+    # A Gaussian's 90% interval, shrunk by a fifth, covers 81%.
+    assert (abs(result.table.coverage[:2] - 0.81) < MAX_Z * (0.81 * 0.19 / 1000) ** 0.5).all()
+    figure = its.plot_calibration(result)
+    figure.savefig(io.BytesIO())
+    assert [axes.get_title() for axes in figure.axes] == list(result.table.index)
+    drawn = [abs(axes.lines[-1].get_ydata()).max() for axes in figure.axes]
+    assert drawn == pytest.approx(list(result.table.max_deviation))
+
+
+def test_thinning_follows_the_autocorrelation(compilations):
+    options = {"sampler": IgnoresChoices(memory=0.7), "num_datasets": 203}
+    result = its.calibrate(BANDIT, careless(DEMOS), **options)
+    assert result.passed, result.verdict
+    assert len(result.ranks) == 203
+    assert 0.02 < 0.7**result.thin < 0.15
+    compilations.clear()
+    again = its.calibrate(BANDIT, careless(DEMOS), thin=result.thin, **options)
+    pd.testing.assert_frame_equal(again.ranks, result.ranks)
+    with pytest.warns(its.InferenceWarning, match="Raise thin"):
+        its.calibrate(BANDIT, careless(DEMOS), thin=1, **options)
+    assert not compilations
+
+
+def test_missing_draws_and_divergences_are_reported():
+    options = {"num_datasets": 100, "num_draws": 9, "thin": 2}
+    with pytest.warns(its.InferenceWarning, match="gave no draw on"):
+        result = its.calibrate(BANDIT, careless(DEMOS), sampler=GivesUp(limit=1.0), **options)
+    assert 0 < result.missing == 100 - len(result.ranks)
+    assert not result.passed
+    assert (result.divergences, result.failed_solves) == (1800, 18 * result.missing)
+    assert "1800 of 1800 transitions diverged" in result.verdict
+    with pytest.raises(its.SamplerError, match="could not give a draw"):
+        its.calibrate(BANDIT, DEMOS, sampler=GivesUp(), **options)
+
+
+@pytest.mark.parametrize(("count", "num_draws"), [(1000, 99), (200, 72)])
+def test_uniform_ranks_leave_the_band_as_often_as_it_says(count, num_draws):
+    limit, runs = band(count, num_draws, 0.05), 4000
+    below = count_below(
+        np.random.default_rng(0).integers(num_draws + 1, size=(count, runs)), limit.cuts
+    )
+    left = ((below < limit.low) | (below > limit.high)).any(1).mean()
+    assert abs(left - 0.05) < MAX_Z * (0.05 * 0.95 / runs) ** 0.5
+
+
+def test_ties_fall_at_random():
+    ranks = rank_of_first(np.random.default_rng(0), np.repeat([[1], [0], [1], [1], [2]], 3000, 1))
+    assert abs(np.bincount(ranks) - [0, 1000, 1000, 1000]).max() < MAX_Z * (3000 * 2 / 9) ** 0.5
+
+
+@float64
+def test_data_sets_keep_the_template_and_their_likelihood_is_the_models():
+    bandit, demos, history = contextual(DEMOS.expert, noise_sd=dist.LogNormal())
+    template = Template(Problem.of(bandit, demos, history))
+    parameters = {name: x[0] for name, x in template.parameters(jax.random.key(0), 1).items()}
+    truth, data = template.draw(np.random.default_rng(0), parameters)
+    rewards = np.tile(demos[0].rewards, 2)
+    rewards[~np.isnan(rewards)] = data.rows.rewards[:-2]
+    pairs = zip(demos, data.chosen, rewards.reshape(2, 6), strict=True)
+    demos = [replace(log, arms=arms, rewards=outcomes) for log, arms, outcomes in pairs]
+    history = replace(history, rewards=data.rows.rewards[-2:])
+    np.testing.assert_array_equal(
+        Problem.of(bandit, demos, history).rows.features, data.rows.features
+    )
+
+    errors = {f"error_{j}": 2.0 * (truth["belief"][j] - truth["theta"]) for j in (0, 1)}
+    model = handlers.substitute(its.numpyro_model, errors | truth)
+    sites = handlers.trace(model).get_trace(bandit, demos, history)
+    choices, more, outcomes = (
+        float(sites[name]["fn"].log_prob(sites[name]["value"]).sum())
+        for name in ("choices_0", "choices_1", "rewards")
+    )
+    found = template.quantities(data, truth, {name: x[None] for name, x in truth.items()})
+    assert found["log p(choices | belief)"] == pytest.approx([choices + more] * 2)
+    assert found["log p(rewards | theta)"] == pytest.approx([outcomes] * 2)
+    assert "noise_sd" in found
+
+
+@pytest.mark.parametrize(
+    ("expert", "options", "error", "message"),
+    [
+        (its.Expert(beta="mle", lam=1.0), {}, its.InputError, "no prior to draw data from"),
+        (DEMOS.expert, {"num_datasets": 3}, its.InputError, "num_datasets must be"),
+        (DEMOS.expert, {"thin": 0}, its.InputError, "thin must be"),
+        (DEMOS.expert, {"level": 1.0}, its.InputError, "level must lie"),
+        (its.Expert(beta=1.0), {"sampler": "exact"}, its.SamplerError, "cannot infer lam"),
+    ],
+)
+def test_bad_input(expert, options, error, message):
+    with pytest.raises(error, match=message):
+        its.calibrate(BANDIT, replace(DEMOS, expert=expert), **options)

@@ -1,0 +1,238 @@
+import io
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from scipy.signal import lfilter
+from scipy.spatial.distance import cdist
+from scipy.stats import norm
+
+import ppl_its as its
+from ppl_its.compiling import float64
+from ppl_its.model.build import build_evidence
+from ppl_its.posterior import medians
+from ppl_its.problem import Problem
+from ppl_its.studies.distances import MEASURES, Yardstick, decisions
+
+from cases import MAX_Z
+from faulty import BANDIT, DEMOS, GivesUp, IgnoresChoices, TooNarrow, careless
+
+
+@pytest.fixture(scope="module")
+def table():
+    samplers = ["exact", IgnoresChoices(), TooNarrow(), "nuts", "nuts"]
+    return its.compare(BANDIT, DEMOS, samplers=samplers)
+
+
+def chains(rng, mean, memory=0.0):
+    """Four AR(1) chains of 1000 draws from N(mean, I)."""
+    noise = rng.standard_normal((4, 1100, len(mean)))
+    return mean + lfilter([(1 - memory**2) ** 0.5], [1, -memory], noise, axis=1)[:, 100:]
+
+
+def yardstick(theta):
+    return Yardstick(theta, Problem.of(its.Bandit.independent(theta.shape[-1])))
+
+
+def test_correct_samplers_pass(table):
+    for name in ("exact", "nuts", "nuts (2)"):
+        assert not table.verdict[name].startswith("differs")
+    # The reference's own kind is an independent run, and not the reference again.
+    assert 0 < table.mean_error["nuts"] != table.mean_error["nuts (2)"]
+    assert table.reference_converged.all()
+    assert (table.ess_per_second > 0).all()
+
+
+def test_catches_a_sampler_that_ignores_the_choices(table):
+    assert table.verdict["IgnoresChoices"].startswith("differs: means")
+    assert "chances of being best" in table.verdict["IgnoresChoices"]
+    assert table.under_exploration["IgnoresChoices"] < 0
+
+
+def test_catches_a_spread_that_is_a_fifth_too_small(table):
+    row = table.loc["TooNarrow"]
+    assert row.verdict.startswith("differs")
+    assert "sds" in row.verdict
+    assert abs(row.sd_ratio - 0.8) < MAX_Z * row.sd_error_floor / 2
+    assert row.under_exploration > row.under_exploration_floor
+
+
+def test_columns_follow_their_definitions(table):
+    posteriors, row = table.attrs["posteriors"], table.loc["IgnoresChoices"]
+    truth, other = posteriors["reference"], posteriors["IgnoresChoices"]
+    x, y = truth.theta.reshape(-1, 2), other.theta.reshape(-1, 2)
+    assert row.mean_error == pytest.approx((abs(x.mean(0) - y.mean(0)) / x.std(0)).max())
+    assert row.sd_error == pytest.approx(abs(y.std(0) / x.std(0) - 1).max())
+    assert row.prob_best_tv == pytest.approx(abs(truth.prob_best - other.prob_best).sum() / 2)
+    rare = truth.prob_best < truth.prob_best.max() / 10
+    lost = 1 - other.prob_best[rare].sum() / truth.prob_best[rare].sum()
+    assert row.under_exploration == pytest.approx(lost)
+
+
+@pytest.mark.parametrize("dim", [1, 2, 6])
+def test_energy_distance_matches_the_sum_over_all_pairs(dim):
+    rng = np.random.default_rng(dim)
+    mix = rng.standard_normal((dim, dim)) * np.logspace(-3, 3, dim)
+    x, y = rng.standard_normal((1200, dim)) @ mix, rng.exponential(size=(1200, dim)) @ mix
+    whitener = np.linalg.cholesky(np.linalg.inv(np.atleast_2d(np.cov(x.T))))
+    a, b = x @ whitener, y @ whitener
+    exact = np.sqrt(2 * cdist(a, b).mean() - cdist(a, a).mean() - cdist(b, b).mean())
+    found = yardstick(x[None]).measure(y[None]).values["energy_distance"]
+    assert found == pytest.approx(exact, rel=0.03)  # The error of 64 directions and of the bins.
+
+
+def test_only_the_joint_distance_sees_a_lost_correlation():
+    rng = np.random.default_rng(0)
+    correlated = chains(rng, np.zeros(2)) @ np.linalg.cholesky([[1, 0.7], [0.7, 1]]).T
+    found = yardstick(correlated).measure(chains(rng, np.zeros(2)))
+    above = [x for x in MEASURES if found.values[x] > found.margin * found.floors[x]]
+    assert above == ["energy_distance"]
+
+
+@pytest.mark.parametrize("memories", [(0.0, 0.7), (0.7, 0.0)])
+def test_a_correct_sampler_stays_under_each_floor_95_times_in_100(memories):
+    rng, mean, runs = np.random.default_rng(0), np.array([0.0, -0.5, -2.0]), 150
+    shares = []
+    for _ in range(runs):
+        found = yardstick(chains(rng, mean, memories[0])).measure(chains(rng, mean, memories[1]))
+        shares.append([abs(found.values[x]) / found.floors[x] for x in MEASURES])
+    assert (
+        abs(np.mean(np.array(shares) > 1, 0) - 0.05) < MAX_Z * (0.05 * 0.95 / runs) ** 0.5
+    ).all()
+    # Nor are the floors too high: one number's median size is this share of its 95% point.
+    expected = norm.ppf(0.75) / norm.ppf(0.975)
+    below = np.mean(np.array(shares)[:, -1] < expected)
+    assert abs(below - 0.5) < MAX_Z * 0.5 / runs**0.5
+
+
+def test_contexts_average_over_the_options_that_were_on_offer():
+    rng = np.random.default_rng(0)
+    features, available = rng.standard_normal((8, 4, 2)), np.ones((8, 4), bool)
+    available[::2, 3] = False
+    demos = replace(DEMOS, arms=[0] * 8, rewards=None, features=features, available=available)
+    bandit = its.Bandit.contextual(2)
+    table = its.compare(bandit, demos, samplers=IgnoresChoices(), reference="exact")
+    truth, other = (
+        x.predict(features, available=available) for x in table.attrs["posteriors"].values()
+    )
+    assert table.prob_best_tv.item() == pytest.approx(abs(truth - other).sum(1).mean() / 2)
+    long = its.Demonstrations([0] * 500, features=rng.standard_normal((500, 3, 2)))
+    assert len(decisions(Problem.of(bandit, long))) == 20
+    none = Yardstick(chains(rng, np.zeros(2)), Problem.of(bandit)).measure(chains(rng, np.zeros(2)))
+    assert np.isnan(none.values["prob_best_tv"])
+
+
+def test_the_posteriors_survive_what_pandas_does(table):
+    for derived in (table.iloc[:2], table.round(2), pd.concat([table.iloc[:1], table.iloc[1:]])):
+        assert derived.attrs["posteriors"] is table.attrs["posteriors"]
+    other = its.compare(BANDIT, DEMOS, samplers="exact", seed=1)
+    assert len(pd.concat([table, other])) == len(table) + 1
+    assert "exact" in repr(table)
+    assert list(pd.read_csv(io.StringIO(table.to_csv()), index_col=0)) == list(table)
+
+
+def test_a_problem_of_the_same_shape_compiles_nothing_and_a_seed_repeats(table, compilations):
+    demos = replace(DEMOS, arms=list("bbbcca"), expert=its.Expert(beta=1.0, lam=1.0))
+    first, second = (its.compare(BANDIT, demos, samplers="exact", seed=3) for _ in range(2))
+    assert not compilations
+    pd.testing.assert_frame_equal(first[list(MEASURES)], second[list(MEASURES)])
+
+
+def test_an_unconverged_reference_or_sampler_is_flagged():
+    slow, demos = IgnoresChoices(memory=0.995), careless(DEMOS)
+    with pytest.warns(its.InferenceWarning, match="reference, IgnoresChoices, has not converged"):
+        table = its.compare(BANDIT, demos, samplers="exact", reference=slow)
+    assert not table.reference_converged.item()
+    assert table.verdict.item().startswith("reference not converged")
+    table = its.compare(BANDIT, demos, samplers=slow, reference="exact")
+    assert table.verdict.item().startswith("not converged")
+    assert "effective draws" in " ".join(table.attrs["notes"])
+
+
+def test_a_sampler_without_draws_costs_the_others_nothing():
+    with pytest.warns(its.InferenceWarning, match="No draws from GivesUp"):
+        table = its.compare(BANDIT, DEMOS, samplers=[GivesUp(), "exact"])
+    assert table.mean_error.isna().tolist() == [True, False]
+    assert table.verdict["GivesUp"].startswith("no draws")
+    with pytest.raises(its.SamplerError, match="could not give a draw"):
+        its.compare(BANDIT, DEMOS, samplers=GivesUp())
+
+
+def test_a_model_of_ones_own():
+    def model():
+        numpyro.sample("theta", dist.StudentT(4.0).expand([2]).to_event(1))
+
+    with pytest.warns(its.InferenceWarning, match="model of your own"):
+        table = its.compare(BANDIT, samplers=["bootstrap", "nuts"], model=model, num_draws=2000)
+    assert not table.verdict["nuts"].startswith("differs")
+    assert "smoothed" in its.plot_contours(table).get_suptitle()
+
+
+@float64
+def test_fixing_parameters_keeps_the_model_that_was_inferred():
+    bandit = BANDIT.replace(
+        prior_cov=[4.0, 0.25], prior_mean=dist.Normal(), prior_scale=dist.LogNormal()
+    )
+    experts = [its.Expert(trust=0.7), its.Expert(lam=2.0), its.Expert(beta=1.0, belief_cov=3.0)]
+    demos = [replace(DEMOS, expert=expert) for expert in experts]
+    assert medians.needs_fixed("exact", bandit, demos)
+    assert not medians.needs_fixed("nuts", bandit, demos)
+    assert not medians.needs_fixed("exact", BANDIT, DEMOS)
+
+    problem = Problem.of(bandit, demos)
+    values = {
+        "beta": [0.5, 2.0, 1.0],
+        "lam": [3.0, 2.0, 0.7],
+        "prior_mean": 0.4,
+        "prior_scale": 5.0,
+    }
+    values = {name: np.array(x) for name, x in values.items()}
+    inferred, fixed = build_evidence(problem), build_evidence(medians._fixed(problem, values))
+    assert not fixed.inferred
+    draws = np.random.default_rng(0).standard_normal((3, 4, 2))
+    points = [{"theta": x[0], "belief": x[1:]} for x in draws]
+    gaps = [inferred.log_density(x | values) - fixed.log_density(x) for x in points]
+    assert np.ptp(gaps) < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"samplers": []}, "samplers is empty"),
+        ({"samplers": ["nut"]}, "unknown sampler 'nut'"),
+        ({"samplers": 3}, "a sampler is a name"),
+        ({"num_draws": 5}, "at least 80 draws"),
+        ({"seed": -1}, "seed must be"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(its.InputError, match=message):
+        its.compare(BANDIT, DEMOS, **{"samplers": "exact"} | options)
+
+
+def test_contours_hold_the_share_of_exact_draws_that_they_claim(table):
+    figure = its.plot_contours(table.loc[["exact", "TooNarrow"]])
+    assert [axes.get_title() for axes in figure.axes] == ["exact", "TooNarrow"]
+    assert "from the grid" in figure.get_suptitle()
+    points, contours = figure.axes[0].collections
+    for path, mass in zip(contours.get_paths(), (0.99, 0.9, 0.5), strict=True):
+        inside = path.contains_points(points.get_offsets())
+        assert abs(inside.mean() - mass) < MAX_Z * (mass * (1 - mass) / len(inside)) ** 0.5
+
+
+def test_plots_show_names_as_they_are(table):
+    bandit = BANDIT.replace(feature_names=[r"$\oops{$", "_b"])
+    named = its.compare(bandit, DEMOS, samplers=["exact", IgnoresChoices()])
+    for figure in (its.plot_contours(named), its.plot_marginals(named)):
+        with warnings.catch_warnings(action="error"):
+            figure.savefig(io.BytesIO())
+        assert "oops{$" in figure.axes[0].get_xlabel()
+    x, y = figure.axes[0].lines[0].get_data()
+    assert np.trapezoid(y, x) == pytest.approx(1, abs=0.01)
+    assert "1 worst of 2" in its.plot_marginals(table, max_panels=1).get_suptitle()
+    with pytest.raises(its.InputError, match="no draws to plot"):
+        its.plot_marginals(pd.DataFrame({"mean_error": [0.1]}))
