@@ -2,10 +2,12 @@
 
 import functools
 import os
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -19,6 +21,8 @@ _CACHE_SIZE = 64
 _cache: OrderedDict[Hashable, Any] = OrderedDict()
 # NumPyro's handler stack is shared between threads, so only one of them may trace at a time.
 tracing = threading.RLock()
+_fusing = ContextVar("fusing", default=False)
+_BATCHED_LAPACK = re.compile(r"@lapack_.*: \(tensor<(?:\d+x){3,}")
 
 
 def float64(function: Callable[P, T]) -> Callable[P, T]:
@@ -49,8 +53,12 @@ def compiled(function: Callable[..., Any], static: Hashable, *example: Any) -> A
         if key in _cache:
             _cache.move_to_end(key)
             return _cache[key]
-        lowered = jax.jit(functools.partial(function, static)).lower(*example)
-    program = lowered.compile()
+    try:
+        program = _compile(functools.partial(function, static), example, fuse=_on_cpu())
+    except jax.errors.JaxRuntimeError:
+        # Fusing leans on XLA's internals. A version that refuses it still gives the same answers.
+        jax.clear_caches()
+        program = _compile(functools.partial(function, static), example, fuse=False)
     with tracing:
         _cache[key] = program
         if len(_cache) > _CACHE_SIZE:
@@ -58,13 +66,47 @@ def compiled(function: Callable[..., Any], static: Hashable, *example: Any) -> A
     return program
 
 
+class _OneAtATime:
+    """A program that must not run beside another of its kind.
+
+    jaxlib spreads a batch of LAPACK calls over XLA's thread pool and waits for them inside that
+    pool. As many such programs as cores, run at once, wait for ever.
+    """
+
+    _lock = threading.Lock()
+
+    def __init__(self, program: Any) -> None:
+        self._program, self.out_info = program, program.out_info
+
+    def __call__(self, *args: Any) -> Any:
+        with self._lock:
+            return jax.block_until_ready(self._program(*args))
+
+
+def _compile(function: Callable[..., Any], example: tuple, *, fuse: bool) -> Any:
+    with tracing:
+        token = _fusing.set(fuse)
+        try:
+            lowered = jax.jit(function).lower(*example)
+        finally:
+            _fusing.reset(token)
+    # XLA hands large sums to a library that a fused kernel cannot call.
+    program = lowered.compile({"xla_cpu_experimental_ynn_fusion_type": ""} if fuse else None)
+    return _OneAtATime(program) if _BATCHED_LAPACK.search(lowered.as_text()) else program
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def fused(function: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
     """Ask XLA to compile `function`, loops and all, into one CPU kernel.
 
     Otherwise each operation is dispatched alone, which for small arrays costs five times the
     arithmetic. The function must not call LAPACK, scatter or sort; see `ppl_its.model.linalg`.
+    This has an effect only inside a function that is `compiled`.
     """
-    if not enabled or jax.default_backend() != "cpu":
+    if not (enabled and _fusing.get()):
         return function
 
     def kernel(*args: P.args, **kwargs: P.kwargs) -> T:

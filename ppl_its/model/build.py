@@ -15,6 +15,7 @@ from ppl_its.errors import InferenceWarning
 from ppl_its.model import priors
 from ppl_its.model.choices import Choices, count_choices
 from ppl_its.model.evidence import Evidence
+from ppl_its.model.linalg import SMALL
 from ppl_its.model.rewards import Rewards, no_rewards, with_rows
 from ppl_its.problem import Bandit, Expert, Problem
 from ppl_its.problem.checks import is_prior
@@ -49,6 +50,8 @@ def assemble(
         "follows_prior": np.array([priors.follows_prior(e) for e in experts], dtype=bool),
         "relative_beta": np.array([expert.beta is None for expert in experts], dtype=bool),
         "option_variances": np.zeros((len(experts), 3)),
+        "is_diagonal": bandit.dim > SMALL
+        and not any(np.tril(root, -1).any() for root in (prior_root, *belief_root)),
     }
     return Evidence(rewards=rewards, choices=choices, fixed=fixed, unknowns=unknowns, **arrays)
 

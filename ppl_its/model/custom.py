@@ -55,7 +55,7 @@ class ModelEvidence:
     log_density: Callable[[dict[str, Array]], Array] = static()
     model: Callable[[], None] = static()  # The user's model, bound to its data.
     dim: int = static()
-    is_small = False
+    is_small = is_light = False
     inferred = ()
 
     def frame(self, previous: ModelFrame | None = None) -> ModelFrame:

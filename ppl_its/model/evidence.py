@@ -13,7 +13,16 @@ from ppl_its.model import competence, priors
 from ppl_its.model.choices import Choices
 from ppl_its.model.frames import FixedFrame, Frame
 from ppl_its.model.hierarchical import HierarchicalFrame
-from ppl_its.model.linalg import SMALL, apply, covariance_root, product, pytree, solve
+from ppl_its.model.linalg import (
+    LIGHT,
+    SMALL,
+    apply,
+    covariance_root,
+    product,
+    pytree,
+    solve,
+    static,
+)
 from ppl_its.model.mode import Conditional, Point, find_mode
 from ppl_its.model.priors import Parameters, Unknown
 from ppl_its.model.rewards import ClickRewards, Rewards
@@ -41,6 +50,7 @@ class Evidence:
     option_variances: Array  # (J, 3): see `priors.believed_sd`
     fixed: Parameters  # Entries that are unknown hold a placeholder.
     unknowns: tuple[Unknown, ...]
+    is_diagonal: bool = static()  # Whether the four matrices above are both large and diagonal.
 
     @property
     def dim(self) -> int:
@@ -53,10 +63,16 @@ class Evidence:
         return tuple(dict.fromkeys(unknown.name for unknown in self.unknowns))
 
     @property
+    def is_light(self) -> bool:
+        """Whether its density and gradient are faster `fused`."""
+        rows = len(self.rewards.trials) if isinstance(self.rewards, ClickRewards) else 0
+        rows += self.choices.counts.size + self.dim * (1 + len(self.belief_root))
+        return rows * self.dim <= LIGHT and self.choices.owner is None
+
+    @property
     def is_small(self) -> bool:
-        """Whether its computations call no LAPACK routine, and are faster `fused`."""
-        light = math.prod(self.choices.counts.shape[-3:]) * self.dim <= 20_000
-        return self.dim <= SMALL and light and self.choices.owner is None
+        """Whether its factorisations call no LAPACK routine, and so can be `fused` too."""
+        return self.dim <= SMALL and self.is_light
 
     def log_density(self, sample: Sample) -> Array:
         """log p(sample, data), for a dict with `theta`, `belief` and the `inferred` sites.
@@ -164,7 +180,7 @@ class Evidence:
 
     def log_prior_theta(self, theta: Array, parameters: Parameters) -> Array:
         gap = theta - self.prior_mean - parameters.prior_mean
-        standard = apply(self.prior_whitener, gap) / parameters.prior_scale
+        standard = self._apply(self.prior_whitener, gap) / parameters.prior_scale
         volume = self.dim * jnp.log(parameters.prior_scale) + _log_determinant(self.prior_root)
         return _log_normal(standard) - volume
 
@@ -215,7 +231,12 @@ class Evidence:
 
     def _belief(self, point: Point, parameters: Parameters) -> Array:
         scale = self.error_scale(parameters)[:, None]
-        return point.theta[None, :] + scale * apply(self.belief_root, point.error)
+        return point.theta[None, :] + scale * self._apply(self.belief_root, point.error)
+
+    def _apply(self, matrix: Array, vector: Array) -> Array:
+        if self.is_diagonal:
+            return jnp.diagonal(matrix, axis1=-2, axis2=-1) * vector
+        return apply(matrix, vector)
 
 
 def _log_normal(standard: Array) -> Array:

@@ -19,6 +19,7 @@ from ppl_its.model.linalg import (
     apply,
     apply_transposed,
     covariance_root,
+    each,
     product,
     pytree,
     solve,
@@ -162,7 +163,7 @@ def _observe(evidence: Any) -> Observation:
 
     root, first = evidence.belief_root, evidence.dim - evidence.choices.max_rows
     steepness = product(transpose(root), product(evidence.choices.steepness(weights), root))
-    values, vectors = jnp.linalg.eigh(steepness)
+    values, vectors = each(jnp.linalg.eigh, steepness)
     # Rounding must not turn a direction that the choices cannot see into one that they can.
     values = jnp.where(values > 1e-13 * values[:, -1:], values, 0.0)
     basis = vectors[..., first:]

@@ -4,6 +4,7 @@ A LAPACK call costs more than a 5 by 5 factorisation does, and cannot be part of
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -12,6 +13,8 @@ from jax import Array, lax
 
 # The largest dimension that plain loops serve. Above it, LAPACK and BLAS are faster.
 SMALL = 16
+# The most products in a sum that is still faster inside a fused kernel.
+LIGHT = 200_000
 
 T = TypeVar("T")
 
@@ -33,16 +36,21 @@ def transpose(matrix: Array) -> Array:
 
 def apply(matrix: Array, vector: Array) -> Array:
     """matrix @ vector."""
-    if matrix.shape[-1] > SMALL and matrix.ndim == 2:
+    if _suits_blas(matrix, vector):
         return vector @ matrix.T
     return (matrix * vector[..., None, :]).sum(-1)
 
 
 def apply_transposed(matrix: Array, vector: Array) -> Array:
     """matrixᵀ @ vector."""
-    if matrix.shape[-1] > SMALL and matrix.ndim == 2:
+    if _suits_blas(matrix, vector):
         return vector @ matrix
     return (matrix * vector[..., :, None]).sum(-2)
+
+
+def _suits_blas(matrix: Array, vector: Array) -> bool:
+    large = matrix.size * (vector.size // max(vector.shape[-1], 1)) > LIGHT
+    return matrix.ndim == 2 and matrix.shape[-1] > SMALL and (vector.ndim == 1 or large)
 
 
 def product(left: Array, right: Array) -> Array:
@@ -55,10 +63,9 @@ def product(left: Array, right: Array) -> Array:
 def covariance_root(precision: Array) -> Array:
     """The upper triangular R with R Rᵀ = precision⁻¹, so that R z is a draw for standard z."""
     dim = precision.shape[-1]
-    identity = jnp.broadcast_to(jnp.eye(dim), precision.shape)
     if dim > SMALL:
-        lower = jnp.linalg.cholesky(precision)
-        return transpose(jax.scipy.linalg.solve_triangular(lower, identity, lower=True))
+        return each(_lapack_root, precision)
+    identity = jnp.broadcast_to(jnp.eye(dim), precision.shape)
     rows = jnp.arange(dim)[:, None]
 
     def eliminate(k: Array, both: Array) -> Array:
@@ -71,6 +78,16 @@ def covariance_root(precision: Array) -> Array:
 
     both = lax.fori_loop(0, dim, eliminate, jnp.concatenate([precision, identity], -1))
     return transpose(both[..., dim:])
+
+
+def _lapack_root(precision: Array) -> Array:
+    lower = jnp.linalg.cholesky(precision)
+    return jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(lower)), lower=True).T
+
+
+def each(function: Callable[[Array], Any], matrices: Array) -> Any:
+    """Apply a LAPACK routine to a matrix, or to a stack one by one, so that threads can share it."""
+    return function(matrices) if matrices.ndim == 2 else lax.map(function, matrices)
 
 
 def solve(root: Array, vector: Array) -> Array:

@@ -1,6 +1,5 @@
 """Eqs. 2.1 and 3.1 as a NumPyro model, one row at a time. Everything else is tested against it."""
 
-import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -72,8 +71,7 @@ def _expert(problem: Problem, j: int, theta: Any, prior_scale: Any, observed: bo
     beta = expert.beta
     if beta is None:
         sd = priors.believed_sd(_option_variances(problem, j, root), prior_scale, error_scale)
-        median = math.log(priors.DECISIVENESS_MEDIAN) - jnp.log(sd)
-        beta = dist.LogNormal(median, priors.DECISIVENESS_LOG_SD)
+        beta = priors.default_decisiveness(sd)
     beta = _value(f"beta_{j}", beta)
 
     if len(log):

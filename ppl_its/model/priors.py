@@ -10,16 +10,17 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions.transforms import biject_to
+from scipy.special import gammaincinv
 
 from ppl_its.model.linalg import pytree, static
 from ppl_its.problem import Bandit, Expert
 from ppl_its.problem.checks import is_prior
 
-# The default prior on β is this log-normal on its *decisiveness*: β times the sd of the options'
-# values as the expert believes them. That product has no units, and stays moderate however noisy
-# the belief is. docs/trust.md has the study behind both defaults.
-DECISIVENESS_MEDIAN = 4.0
-DECISIVENESS_LOG_SD = 0.75
+# The default prior on β is this Gamma on its *decisiveness*: β times the sd of the options' values
+# as the expert believes them. That product has no units, and stays moderate however noisy the
+# belief is. A heavier tail would let the softmax become a wall, where NUTS diverges.
+DECISIVENESS_SHAPE = 3.0
+DECISIVENESS_RATE = 0.6
 
 
 def default_lam(trust: float) -> Any:
@@ -27,8 +28,9 @@ def default_lam(trust: float) -> Any:
     return dist.HalfCauchy(math.tan(math.pi * trust / 2))
 
 
-def default_decisiveness() -> Any:
-    return dist.LogNormal(math.log(DECISIVENESS_MEDIAN), DECISIVENESS_LOG_SD)
+def default_decisiveness(believed_sd: Any = 1.0) -> Any:
+    """The default prior on the decisiveness; given `believed_sd`, on β itself."""
+    return dist.Gamma(DECISIVENESS_SHAPE, DECISIVENESS_RATE * believed_sd)
 
 
 def follows_prior(expert: Expert) -> bool:
@@ -133,5 +135,7 @@ def _free_quantiles(prior: Any) -> np.ndarray:
         return np.float64(prior.loc) + np.float64(prior.scale) * np.array([-1.0, 0.0, 1.0])
     if type(prior) is dist.HalfCauchy:  # The defaults are spared the compilation below.
         return np.log(np.float64(prior.scale) * np.tan(np.pi * levels / 2))
+    if type(prior) is dist.Gamma:
+        return np.log(gammaincinv(np.float64(prior.concentration), levels) / np.float64(prior.rate))
     draws = biject_to(prior.support).inv(prior.sample(jax.random.key(0), (1000,)))
     return np.quantile(np.nan_to_num(np.asarray(draws, dtype=np.float64)), levels)

@@ -1,7 +1,7 @@
 """The reward likelihood of Eq. 3.1, on statistics whose size does not grow with the rows."""
 
 import math
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import jax
 import jax.numpy as jnp
@@ -111,7 +111,9 @@ def with_rows(rewards: Rewards, bandit: Bandit, rows: Rows) -> Rewards:
     else:
         design, row_of, counts = rows.features, np.arange(len(rows.arms)), np.ones(len(rows.arms))
     gram = (design.T * counts) @ design
-    origin, old_gram, moment, squares, count = map(np.asarray, vars(rewards).values())
+    origin, old_gram, moment, squares, count = (
+        np.asarray(getattr(rewards, field.name)) for field in fields(rewards)
+    )
     residuals = rows.rewards - (design @ origin)[row_of]
     if residuals @ residuals > 1e6 * squares:
         # These rewards lie far from the origin, so it moves to them first.

@@ -25,7 +25,7 @@ def decision(bandit: Bandit, features: Any, available: Any) -> tuple[np.ndarray,
                 f"features has shape {options.shape}, but one decision needs "
                 f"({bandit.num_arms or 'options'}, {bandit.dim})"
             )
-    offered = _offered(bandit, available, len(options))
+    offered = offered_mask(bandit, available, len(options))
     if not offered.any():
         raise InputError("no arm is available")
     if features is not None:
@@ -33,7 +33,8 @@ def decision(bandit: Bandit, features: Any, available: Any) -> tuple[np.ndarray,
     return options, offered
 
 
-def _offered(bandit: Bandit, available: Any, count: int) -> np.ndarray:
+def offered_mask(bandit: Bandit, available: Any, count: int) -> np.ndarray:
+    """(K,) booleans, from booleans, from a list of arms, or from None for all."""
     if available is None:
         return np.ones(count, bool)
     if isinstance(available, str | bytes) or not hasattr(available, "__iter__"):

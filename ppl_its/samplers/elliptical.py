@@ -61,5 +61,5 @@ class Elliptical:
 
             return lax.fori_loop(0, steps, step, (state.z, jnp.array(0)))
 
-        z, count = fused(run, evidence.is_small)(key, state, evidence)
+        z, count = fused(run, evidence.is_light)(key, state, evidence)
         return State(state.frame, z), count

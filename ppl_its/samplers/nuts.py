@@ -81,11 +81,11 @@ class NUTS:
             (z, tuning), _ = lax.scan(step, (z, tuning), inputs)
             return State(frame, z, tuning.step_size, tuning.inverse_mass_matrix)
 
-        return fused(warm_up, evidence.is_small)(key, evidence.frame(), evidence)
+        return fused(warm_up, evidence.is_light)(key, evidence.frame(), evidence)
 
     def draw(self, key: Array, state: State, evidence: Any) -> tuple[Sample, State, Info]:
         state = state._replace(frame=evidence.frame(state.frame))
-        z, info = fused(self._step, evidence.is_small)(key, state, evidence)
+        z, info = fused(self._step, evidence.is_light)(key, state, evidence)
         return state.frame.sample(z, evidence), state._replace(z=z), info
 
     def online(self) -> "CarriedNUTS":
@@ -133,7 +133,7 @@ class CarriedNUTS:
     ) -> tuple[Sample, Any, Info]:
         chain, warmup = state
         chain = chain._replace(frame=evidence.frame(chain.frame))
-        sample, z, step_size, info = fused(self._run, evidence.is_small)(
+        sample, z, step_size, info = fused(self._run, evidence.is_light)(
             key, chain, warmup, evidence
         )
         return sample, (chain._replace(z=z, step_size=step_size), 0 * warmup), info

@@ -87,9 +87,15 @@ def _start(sampler: Adapter, key: Array, chain: Array, evidence: Any) -> Any:
 def _advance(
     sampler: Adapter, key: Array, chain: Array, piece: Array, state: Any, evidence: Any
 ) -> Any:
+    key = random.fold_in(random.fold_in(key, chain), piece + 1)
+    return scan_draws(sampler, key, state, evidence, _PIECE)
+
+
+def scan_draws(sampler: Adapter, key: Array, state: Any, evidence: Any, count: int) -> Any:
+    """The state after `count` draws on fixed evidence, and their samples and statistics."""
+
     def step(state: Any, key: Array) -> tuple:
         sample, state, info = sampler.draw(key, state, evidence)
         return state, (sample, info)
 
-    key = random.fold_in(random.fold_in(key, chain), piece + 1)
-    return lax.scan(step, state, random.split(key, _PIECE))
+    return lax.scan(step, state, random.split(key, count))

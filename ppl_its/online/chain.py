@@ -1,0 +1,134 @@
+"""A sampler's state, carried from one live decision to the next."""
+
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, random
+
+from ppl_its.compiling import compiled, float64, to_numpy
+from ppl_its.errors import InferenceWarning
+from ppl_its.model.evidence import Evidence
+from ppl_its.online.thompson import HEALTH, Draw, draw_theta
+from ppl_its.samplers.contract import Adapter
+from ppl_its.samplers.running import no_draw_error, scan_draws, seed_key
+
+# Separate streams of random numbers, so that looking at an agent never changes what it does.
+_START, _DECIDE, _LOOK = range(3)
+_PIECE = 100
+
+
+class Chain:
+    """Draw n depends only on the seed, on n, and on the evidence at each draw so far.
+
+    Its owner holds a lock around every call.
+    """
+
+    def __init__(self, sampler: Adapter, seed: int) -> None:
+        self.sampler, self.seed = sampler, seed
+        self.counters = dict.fromkeys(("draws", "rewards_seen", *HEALTH), 0)
+        self.state: Any = None
+        self.last_theta = np.zeros(0)
+
+    @float64
+    def start(self, evidence: Evidence, saved: tuple[str, list[np.ndarray]] | None = None) -> None:
+        """Begin afresh, or from the leaves of a `saved` state if the sampler still has that layout."""
+        self.sampler.check(evidence)
+        key, number = seed_key(self.seed), np.int64(self.counters["draws"])
+        init = compiled(_init, self.sampler, key, number, evidence)
+        step = compiled(
+            _step, self.sampler, key, number, init.out_info, evidence, np.zeros(evidence.dim)
+        )
+        if saved is not None and saved[0] == layout(init.out_info):
+            state = jax.tree.unflatten(jax.tree.structure(init.out_info), saved[1])
+            state = jax.tree.map(_restored, state, init.out_info)
+        else:
+            state = init(key, number, evidence)
+            self.last_theta = np.full(evidence.dim, np.nan)
+            self.counters["rewards_seen"] = int(evidence.rewards.count)
+        self.state, self._key, self._step = state, key, step
+
+    def leaves(self) -> list[np.ndarray]:
+        """The state as plain arrays."""
+        return [
+            np.asarray(random.key_data(x) if _is_key(x) else x) for x in jax.tree.leaves(self.state)
+        ]
+
+    @float64
+    def draw(self, evidence: Evidence) -> np.ndarray:
+        """The next θ."""
+        for _ in range(1 + self._burn_in(evidence)):
+            number = np.int64(self.counters["draws"])
+            self.counters["draws"] += 1
+            draw = self._step(self._key, number, self.state, evidence, self.last_theta)
+            theta = np.asarray(draw.sample["theta"])
+            self._require_finite(theta, draw.info)
+            self.state, self.last_theta = draw.state, theta
+        self.counters["rewards_seen"] = int(evidence.rewards.count)
+        for name, befell in zip(HEALTH, np.asarray(draw.health), strict=True):
+            self.counters[name] += int(befell)
+            if befell and name != "divergences" and self.counters[name].bit_count() == 1:
+                fault = "did not move" if name == "stuck" else "did not converge"
+                warnings.warn(
+                    f"'{self.sampler.name}' {fault} at {self.counters[name]} of "
+                    f"{self.counters['draws']} draws so far, so those were not fresh draws from "
+                    "its target. Check the prior against the rewards, or try another sampler.",
+                    InferenceWarning,
+                    stacklevel=4,
+                )
+        return theta
+
+    @float64
+    def look(self, evidence: Evidence, count: int) -> dict[str, np.ndarray]:
+        """`count` draws from a copy of the chain."""
+        key = random.fold_in(self._key, _LOOK)
+        key = random.fold_in(key, self.counters["draws"] % 2**32)
+        program = compiled(_many, self.sampler, key, np.int64(0), self.state, evidence)
+        skipped = self._burn_in(evidence)
+        state, parts = self.state, []
+        for piece in range(-(-(count + skipped) // _PIECE)):
+            state, (samples, info) = program(key, np.int64(piece), state, evidence)
+            parts.append(to_numpy(samples))
+            self._require_finite(parts[-1]["theta"], info)
+        return jax.tree.map(lambda *xs: np.concatenate(xs)[skipped : skipped + count], *parts)
+
+    def _burn_in(self, evidence: Evidence) -> int:
+        """Draws to discard: none after one reward, more after a batch that may move the posterior."""
+        new = max(int(evidence.rewards.count) - self.counters["rewards_seen"], 1)
+        return 2 * (new.bit_length() - 1)
+
+    def _require_finite(self, theta: np.ndarray, info: dict[str, Array]) -> None:
+        if not np.isfinite(theta).all():
+            raise no_draw_error(self.sampler, {k: np.reshape(x, (1, -1)) for k, x in info.items()})
+
+
+def layout(state: Any) -> str:
+    """The names, shapes and types of a state's arrays."""
+    leaves = jax.tree_util.tree_leaves_with_path(state)
+    return ";".join(f"{jax.tree_util.keystr(path)}:{x.dtype}{x.shape}" for path, x in leaves)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _restored(leaf: np.ndarray, like: Any) -> Array:
+    return random.wrap_key_data(leaf) if _is_key(like) else jax.device_put(leaf)
+
+
+def _stream(key: Array, stream: int, number: Array) -> Array:
+    # fold_in takes 32 bits, and a service may outlive them.
+    return random.fold_in(random.fold_in(random.fold_in(key, stream), number >> 32), number)
+
+
+def _init(sampler: Adapter, key: Array, number: Array, evidence: Evidence) -> Any:
+    return sampler.init(_stream(key, _START, number), evidence)
+
+
+def _step(sampler: Adapter, key: Array, number: Array, *rest: Any) -> Draw:
+    return draw_theta(sampler, _stream(key, _DECIDE, number), *rest)
+
+
+def _many(sampler: Adapter, key: Array, piece: Array, state: Any, evidence: Evidence) -> Any:
+    return scan_draws(sampler, random.fold_in(key, piece), state, evidence, _PIECE)
