@@ -23,7 +23,7 @@ from ppl_its.model.mode import Conditional, Point, find_mode
 from ppl_its.model.rewards import ClickRewards
 from ppl_its.problem import checks
 from ppl_its.samplers.contract import Info, require_fixed, require_statistics
-from ppl_its.samplers.following import has_changed, when
+from ppl_its.samplers.following import when
 
 # A chain's store of work, and what each draw adds to it, in the units of `_cost`. The store carries
 # a run through a few hard decisions, and the allowance bounds the time of a long one.
@@ -40,12 +40,12 @@ class Envelope(NamedTuple):
     slope: Point
     mean: Point
     root: Array
-    fingerprint: Array
 
 
 class State(NamedTuple):
     envelope: Envelope
     proposals_left: Array
+    fingerprint: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +71,8 @@ class Exact:
 
     def init(self, key: Array, evidence: Evidence) -> State:
         envelope = fused(_envelope, evidence.is_small)(evidence, None)
-        return State(envelope, jnp.full((), self.budget * _BURST / _cost(evidence), float))
+        store = jnp.full((), self.budget * _BURST / _cost(evidence), float)
+        return State(envelope, store, evidence.fingerprint())
 
     def draw(self, key: Array, state: State, evidence: Evidence) -> tuple[Sample, State, Info]:
         return fused(self._draw, evidence.is_small)(key, state, evidence)
@@ -91,8 +92,9 @@ class Exact:
         ]
 
     def _draw(self, key: Array, state: State, evidence: Evidence) -> tuple[Sample, State, Info]:
+        fingerprint = evidence.fingerprint()
         envelope = when(
-            has_changed(evidence, state.envelope.fingerprint),
+            jnp.any(fingerprint != state.fingerprint),
             lambda old: _envelope(evidence, old.touch),
             state.envelope,
         )
@@ -100,7 +102,8 @@ class Exact:
         allowed = jnp.minimum(state.proposals_left + rate * _ALLOWANCE, rate * _BURST)
         point, accepted, count = _reject(key, envelope, evidence.conditional(), allowed)
         sample = jax.tree.map(lambda x: jnp.where(accepted, x, jnp.nan), evidence.sample(point))
-        return sample, State(envelope, allowed - count), {"failed": ~accepted, "proposals": count}
+        state = State(envelope, allowed - count, fingerprint)
+        return sample, state, {"failed": ~accepted, "proposals": count}
 
 
 def _envelope(evidence: Evidence, start: Point | None) -> Envelope:
@@ -114,7 +117,7 @@ def _envelope(evidence: Evidence, start: Point | None) -> Envelope:
     centre = conditional.centre
     mean = Point(centre.theta + solve(conditional.root, slope.theta), centre.error + slope.error)
     height = conditional.log_likelihood(touch)
-    return Envelope(touch, height, slope, mean, conditional.root, evidence.fingerprint())
+    return Envelope(touch, height, slope, mean, conditional.root)
 
 
 def _reject(

@@ -1,9 +1,8 @@
 """Keeping work in a sampler's state for as long as the data stay the same."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 T = TypeVar("T")
@@ -16,7 +15,3 @@ def when(condition: Array, update: Callable[[T], T], state: T) -> T:
     XLA can abort if `update` calls a `fused` function, so fuse the caller instead.
     """
     return lax.fori_loop(0, condition.astype(int), lambda _, state: update(state), state)
-
-
-def has_changed(evidence: Any, fingerprint: Array) -> Array:
-    return jnp.any(evidence.fingerprint() != fingerprint)

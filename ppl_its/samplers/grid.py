@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -9,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl_its.compiling import compiled, float64, to_numpy
+from ppl_its.compiling import compiled, float64, fused, to_numpy
 from ppl_its.errors import SamplerError
 from ppl_its.model.evidence import Evidence, Sample
 from ppl_its.model.rewards import ClickRewards
 from ppl_its.problem import checks
 from ppl_its.samplers import lattice
 from ppl_its.samplers.contract import Info, require_fixed, require_statistics
-from ppl_its.samplers.following import has_changed, when
+from ppl_its.samplers.following import when
 from ppl_its.samplers.grid_layouts import OverBelief, OverTheta, errors_are_proportional
-from ppl_its.samplers.lattice import Box
+from ppl_its.samplers.lattice import Box, Masses
 
 MAX_DIM = 3
 MAX_EDGE_MASS = 1e-3
@@ -29,9 +30,10 @@ _MAX_NODES, _MAX_WORK = 2e7, 4e9
 _MAX_LAYINGS = 25
 # A new grid is laid until it has this little at its edge, and kept until it has ten times as much.
 _EDGE_WHEN_LAID = 2e-5
-# It is laid until its cells would shrink by less than this in log volume, and kept until the
-# posterior has shrunk by as much.
+# It is laid until its cells would shrink by less than this in log volume.
 _SHRINKAGE = 0.3
+# It is kept until the mass that it misplaces has doubled, and has reached this.
+_HARMLESS = 0.002
 
 Layout = OverBelief | OverTheta
 
@@ -39,10 +41,10 @@ Layout = OverBelief | OverTheta
 class State(NamedTuple):
     box: Box
     tables: Any
-    masses: Array  # (G, n, ..., n)
+    masses: Masses
     edge_mass: Array
     unresolved_mass: Array
-    log_size: Array  # Of the posterior, when the grid was laid.
+    unresolved_when_laid: Array
     fingerprint: Array
     choices_fingerprint: Array
 
@@ -52,7 +54,7 @@ class Grid:
     """Independent draws for d ≤ 3 and known competence. It measures its own error, and warns.
 
     Args:
-        points: nodes along each axis. By default 1024, 192 or 56 for d = 1, 2 or 3, and fewer online.
+        points: nodes on each axis. By default 1024, 192 or 56 for d = 1, 2 or 3; fewer online.
     """
 
     points: int | None = None
@@ -84,15 +86,19 @@ class Grid:
         _require_proportional(evidence)
 
     def init(self, key: Array, evidence: Evidence) -> State:
-        return _lay(self._layout(evidence), evidence)
+        # The first draw lays the grid, so that laying is compiled once and not twice.
+        return _blank(partial(_lay, self._layout(evidence)), evidence)
 
     def draw(self, key: Array, state: State, evidence: Evidence) -> tuple[Sample, State, Info]:
-        layout = self._layout(evidence)
-        changed = has_changed(evidence, state.fingerprint)
-        state = when(changed, lambda old: _follow(layout, old, evidence), state)
-        theta, belief = layout.draw(
-            key, state.box, state.tables, state.masses, evidence.conditional()
-        )
+        layout, fingerprint = self._layout(evidence), evidence.fingerprint()
+        state, stale = self._follow(layout, state, evidence)
+        state = when(stale, lambda _: _lay(layout, evidence), state)
+        state = state._replace(fingerprint=fingerprint, choices_fingerprint=_of_choices(evidence))
+
+        def draw(key: Array, state: State, evidence: Evidence) -> tuple[Array, Array]:
+            return layout.draw(key, state.box, state.tables, state.masses, evidence.conditional())
+
+        theta, belief = fused(draw, _is_fusable(layout, evidence))(key, state, evidence)
         usable = jnp.isfinite(state.edge_mass)
         if evidence.choices.num_experts > 1:
             usable &= errors_are_proportional(evidence)
@@ -122,6 +128,10 @@ class Grid:
             )
         return problems
 
+    def _follow(self, layout: Layout, state: State, evidence: Evidence) -> tuple[State, Array]:
+        """The state on the same nodes, and whether new ones are needed."""
+        return state, jnp.any(evidence.fingerprint() != state.fingerprint)
+
     def _is_too_rough(self, state: State) -> Array:
         # `diagnose` has better words for it than the count of failed solves has.
         return jnp.array(False)
@@ -138,6 +148,14 @@ class OnlineGrid(Grid):
 
     _DEFAULT_POINTS: ClassVar[tuple[int, ...]] = _ONLINE_POINTS
 
+    def _follow(self, layout: Layout, state: State, evidence: Evidence) -> tuple[State, Array]:
+        weigh = fused(partial(_weighed, layout), _is_fusable(layout, evidence))
+        masses, edge, unresolved = weigh(state.box, state.tables, evidence)
+        fits = jnp.all(_of_choices(evidence) == state.choices_fingerprint)
+        fits &= edge < 10 * _EDGE_WHEN_LAID
+        fits &= unresolved < jnp.maximum(2 * state.unresolved_when_laid, _HARMLESS)
+        return state._replace(masses=masses, edge_mass=edge, unresolved_mass=unresolved), ~fits
+
     def _is_too_rough(self, state: State) -> Array:
         return (state.edge_mass > MAX_EDGE_MASS) | (state.unresolved_mass > 0.05)
 
@@ -151,15 +169,15 @@ def theta_density(evidence: Evidence) -> tuple[np.ndarray, np.ndarray, np.ndarra
     Grid().check(evidence)
     if evidence.dim != 2:
         raise SamplerError(f"a contour plot needs 2 dimensions, and θ has {evidence.dim}")
-    nodes, density = to_numpy(compiled(_density, None, evidence)(evidence))
+    nodes, density = to_numpy(compiled(_density, _POINTS[1], evidence)(evidence))
     return nodes[..., 0], nodes[..., 1], density
 
 
-def _density(_: None, evidence: Evidence) -> tuple[Array, Array]:
-    layout = OverTheta(_POINTS[1])
-    box, _tables, masses, *_rest = _lay(layout, evidence)
+def _density(points: int, evidence: Evidence) -> tuple[Array, Array]:
+    layout = OverTheta(points)
+    box, _, masses = _lay(layout, evidence)[:3]
     cell = jnp.abs(jnp.linalg.det(box.basis)) * box.step[0].prod()
-    return box.nodes(0, layout.points), masses[0] / cell
+    return box.nodes(0, points), masses.nodes[0] / cell
 
 
 def _lay(layout: Layout, evidence: Evidence) -> State:
@@ -169,21 +187,22 @@ def _lay(layout: Layout, evidence: Evidence) -> State:
     def attempt(carry: tuple) -> tuple:
         box, _, _, count = carry
         tables = layout.tabulate(box, setting, evidence)
-        state = _weighed(layout, box, tables, evidence)
+        masses, edge, unresolved = _weighed(layout, box, tables, evidence)
+        marks = evidence.fingerprint(), _of_choices(evidence)
+        state = State(box, tables, masses, edge, unresolved, unresolved, *marks)
         ticks = box.ticks(layout.points)
-        turn = layout.turn(lattice.covariance(state.masses[0], ticks[0]))
+        turn = layout.turn(lattice.covariance(masses.nodes[0], ticks[0]))
         low, step = jax.vmap(lattice.covering, (0, 0, None))(
-            state.masses, ticks, jnp.linalg.inv(turn)
+            masses.nodes, ticks, jnp.linalg.inv(turn)
         )
         tighter = layout.aligned(Box(box.origin, box.basis @ turn, low, step), setting)
         gain = jnp.log(box.step / tighter.step).sum(-1).max() - jnp.linalg.slogdet(turn)[1]
-        spills = state.edge_mass > _EDGE_WHEN_LAID
+        spills = edge > _EDGE_WHEN_LAID
         wider = layout.aligned(box.widened(layout.points), setting)
         box = jax.tree.map(lambda a, b: jnp.where(spills, a, b), wider, tighter)
         return box, state, spills | (gain > _SHRINKAGE), count + 1
 
-    shapes = jax.eval_shape(attempt, (box, None, True, 0))[1]
-    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    blank = _blank(attempt, (box, None, True, 0))[1]
     return lax.while_loop(
         lambda carry: carry[2] & (carry[3] < _MAX_LAYINGS),
         attempt,
@@ -191,28 +210,31 @@ def _lay(layout: Layout, evidence: Evidence) -> State:
     )[1]
 
 
-def _follow(layout: Layout, old: State, evidence: Evidence) -> State:
-    """Weigh the same nodes again, and lay new ones only if the posterior has moved or shrunk."""
-    new = _weighed(layout, old.box, old.tables, evidence)
-    fits = (new.edge_mass < 10 * _EDGE_WHEN_LAID) & (new.log_size > old.log_size - _SHRINKAGE)
-    fits &= jnp.all(new.choices_fingerprint == old.choices_fingerprint)
-    return when(~fits, lambda _: _lay(layout, evidence), new._replace(log_size=old.log_size))
+def _weighed(
+    layout: Layout, box: Box, tables: Any, evidence: Evidence
+) -> tuple[Masses, Array, Array]:
+    """The masses at the nodes, the mass at the edge, and the mass that the cells misplace."""
+    nodes = layout.weigh(box, tables, evidence.conditional())
+    masses = Masses(nodes, jax.vmap(lattice.marginals)(nodes))
+    edge = jax.vmap(lattice.edge_mass)(masses.marginals).max()
+    return masses, edge, jax.vmap(lattice.unresolved_mass)(nodes).max()
 
 
-def _weighed(layout: Layout, box: Box, tables: Any, evidence: Evidence) -> State:
-    masses = layout.weigh(box, tables, evidence.conditional())
-    spread = lattice.covariance(masses[0], box.ticks(layout.points)[0])
-    fingerprint, fixed = evidence.fingerprint(), evidence.fixed
-    return State(
-        box=box,
-        tables=tables,
-        masses=masses,
-        edge_mass=jax.vmap(lattice.edge_mass)(masses).max(),
-        unresolved_mass=jax.vmap(lattice.unresolved_mass)(masses).max(),
-        log_size=0.5 * jnp.log(jnp.linalg.det(spread)),
-        fingerprint=fingerprint,
-        choices_fingerprint=jnp.concatenate([fingerprint[1:], fixed.beta, fixed.lam]),
+def _blank(function: Any, argument: Any) -> Any:
+    """The shape of `function(argument)`, filled with NaN, which equals no fingerprint."""
+    return jax.tree.map(
+        lambda x: jnp.full(x.shape, jnp.nan if x.dtype == float else 0, x.dtype),
+        jax.eval_shape(function, argument),
     )
+
+
+def _of_choices(evidence: Evidence) -> Array:
+    """Numbers that change with whatever the tables depend on."""
+    return jnp.concatenate([evidence.fingerprint()[1:], evidence.fixed.beta, evidence.fixed.lam])
+
+
+def _is_fusable(layout: Layout, evidence: Evidence) -> bool:
+    return isinstance(layout, OverBelief) and evidence.dim < MAX_DIM
 
 
 def _has_clicks(evidence: Evidence) -> bool:

@@ -18,7 +18,7 @@ from ppl_its.model.evidence import Evidence
 from ppl_its.model.linalg import apply, covariance_root, product, transpose
 from ppl_its.model.mode import Conditional, find_mode
 from ppl_its.samplers import lattice
-from ppl_its.samplers.lattice import Box
+from ppl_its.samplers.lattice import Box, Masses
 
 # The first box reaches this many sds of the curvature's Gaussian from the mode.
 _REACH = 6.0
@@ -67,7 +67,7 @@ class OverBelief:
         return lattice.normalised(tables + gaussian)[None]
 
     def draw(
-        self, key: Array, box: Box, tables: Any, masses: Array, conditional: Conditional
+        self, key: Array, box: Box, tables: Any, masses: Masses, conditional: Conditional
     ) -> tuple[Array, Array]:
         node_key, noise_key = random.split(key)
         _, node, move = _first_grid_draw(node_key, box, masses)
@@ -175,7 +175,7 @@ class OverTheta:
         return jnp.concatenate([theta, beliefs])
 
     def draw(
-        self, key: Array, box: Box, tables: Tables, masses: Array, conditional: Conditional
+        self, key: Array, box: Box, tables: Tables, masses: Masses, conditional: Conditional
     ) -> tuple[Array, Array]:
         node_key, belief_key, move_key = random.split(key, 3)
         index, node, move = _first_grid_draw(node_key, box, masses)
@@ -184,7 +184,7 @@ class OverTheta:
         chosen = jax.vmap(lattice.pick)(random.split(belief_key, count), tables.sharp, rows)
         beliefs = box.low[1:] + box.step[1:] * chosen
         own = jax.vmap(lattice.jitter)(
-            random.split(move_key, count), masses[1:], box.ticks(self.points)[1:], beliefs
+            random.split(move_key, count), masses.marginals[1:], box.ticks(self.points)[1:], beliefs
         )
         beliefs += jnp.where(_is_narrow(box, tables.blur), move[None, :], own)
         return box.place(node + move), box.place(beliefs) + tables.blur.shift
@@ -203,7 +203,7 @@ def _error_roots(evidence: Evidence) -> Array:
 
 
 def _isotropic(evidence: Evidence) -> tuple[Array, Array, Array]:
-    """The root of the first belief_cov in use (else the prior's), its inverse, and each error's sd."""
+    """The root of the first belief_cov in use, or the prior's; its inverse; each error's sd."""
     first = jnp.append(evidence.error_scale(evidence.fixed) > 0, True).argmax()
     root = jnp.concatenate([evidence.belief_root, evidence.prior_root[None]])[first]
     whitener = jnp.concatenate([evidence.belief_whitener, evidence.prior_whitener[None]])[first]
@@ -265,10 +265,10 @@ def _log_gaussian(box: Box, points: int, conditional: Conditional, whitener: Arr
     return -0.5 * jnp.asarray(sum((at + lattice.linear(ticks, row)) ** 2 for at, row in rows))
 
 
-def _first_grid_draw(key: Array, box: Box, masses: Array) -> tuple[Array, Array, Array]:
+def _first_grid_draw(key: Array, box: Box, masses: Masses) -> tuple[Array, Array, Array]:
     """A node's indices, its coordinates, and a move within its cell."""
-    ticks = box.ticks(masses.shape[1])[0]
+    ticks = box.ticks(masses.marginals.shape[-1])[0]
     pick_key, move_key = random.split(key)
-    index = lattice.pick(pick_key, masses[0], jnp.ones_like(ticks))
+    index = lattice.pick(pick_key, masses.nodes[0], jnp.ones_like(ticks), masses.marginals[0, 0])
     node = box.low[0] + box.step[0] * index
-    return index, node, lattice.jitter(move_key, masses[0], ticks, node)
+    return index, node, lattice.jitter(move_key, masses.marginals[0], ticks, node)

@@ -12,7 +12,6 @@ from ppl_its.errors import SamplerError
 from ppl_its.model.evidence import Evidence, Sample
 from ppl_its.model.frames import FixedFrame
 from ppl_its.samplers.contract import Info, require_fixed
-from ppl_its.samplers.following import has_changed
 from ppl_its.samplers.pareto import JudgedByRatios, log_standard_normal
 
 # How far the centre may lie from the mode, in posterior sds.
@@ -26,7 +25,7 @@ class State(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Laplace(JudgedByRatios):
-    """Fast independent draws, which are poor where the choices cut the posterior off on one side."""
+    """Fast independent draws, but poor where the choices cut the posterior off on one side."""
 
     name: ClassVar[str] = "laplace"
     approximate: ClassVar[bool] = True
@@ -43,16 +42,16 @@ class Laplace(JudgedByRatios):
         return _fit(evidence, None)
 
     def draw(self, key: Array, state: State, evidence: Any) -> tuple[Sample, State, Info]:
-        changed = has_changed(evidence, state.frame.fingerprint)
+        changed = jnp.any(evidence.fingerprint() != state.frame.fingerprint)
         state = lax.cond(changed, lambda: _fit(evidence, state.frame), lambda: state)
-        sample, log_ratio = fused(_draw, evidence.is_small)(key, state.frame, evidence)
+        sample, log_ratio = fused(_draw, evidence.is_light)(key, state.frame, evidence)
         return sample, state, {"log_ratio": log_ratio, "failed": ~state.converged}
 
 
 def _fit(evidence: Any, previous: Any) -> State:
     built_in = isinstance(evidence, Evidence)
     frame = FixedFrame.fit(evidence, previous, walls=False) if built_in else evidence.frame()
-    return State(frame, fused(_is_centred, evidence.is_small)(frame, evidence))
+    return State(frame, fused(_is_centred, evidence.is_light)(frame, evidence))
 
 
 def _is_centred(frame: Any, evidence: Any) -> Array:

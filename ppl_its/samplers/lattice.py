@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, random
+from jax import Array, lax, random
 
 # Nodes lighter than this share of the heaviest need not be covered: beyond 4.9 sds of a Gaussian.
 _NEGLIGIBLE = math.exp(-12)
@@ -36,6 +36,13 @@ class Box(NamedTuple):
     def widened(self, points: int) -> "Box":
         """Twice as wide, about the same centres."""
         return self._replace(low=self.low - self.step * (points - 1) / 2, step=2 * self.step)
+
+
+class Masses(NamedTuple):
+    """A distribution on each of G grids."""
+
+    nodes: Array  # (G, n, ..., n)
+    marginals: Array  # (G, d, n)
 
 
 def mesh(ticks: Array) -> list[Array]:
@@ -81,9 +88,9 @@ def covering(masses: Array, ticks: Array, turn: Array) -> tuple[Array, Array]:
     return -ends[0] - margin, (ends.sum(0) + 2 * margin) / (ticks.shape[1] - 1)
 
 
-def edge_mass(masses: Array) -> Array:
-    along, depth = marginals(masses), math.ceil(_EDGE * len(masses))
-    return (along[:, :depth].sum() + along[:, -depth:].sum()).clip(max=1.0)
+def edge_mass(marginals: Array) -> Array:
+    depth = math.ceil(_EDGE * marginals.shape[1])
+    return (marginals[:, :depth].sum() + marginals[:, -depth:].sum()).clip(max=1.0)
 
 
 def unresolved_mass(masses: Array) -> Array:
@@ -91,26 +98,36 @@ def unresolved_mass(masses: Array) -> Array:
 
     A fourth difference keeps what changes from one node to the next, and little of what is smooth.
     """
-    return jnp.stack([jnp.abs(jnp.diff(masses, 4, a)).sum() for a in range(masses.ndim)]).max() / 16
+    totals = []
+    for axis in range(masses.ndim):
+        a, b, c, d, e = (
+            lax.slice_in_dim(masses, i, len(masses) - 4 + i, axis=axis) for i in range(5)
+        )
+        totals.append(jnp.abs(a + e - 4 * (b + d) + 6 * c).sum())
+    return jnp.stack(totals).max() / 16
 
 
-def pick(key: Array, table: Array, factors: Array) -> Array:
-    """(d,): a node's indices, drawn in proportion to `table` times `factors` (d, n) on each axis."""
-    levels, points = random.uniform(key, (table.ndim,)), len(table)
+def pick(key: Array, table: Array, factors: Array, first: Array | None = None) -> Array:
+    """(d,): a node's indices, drawn in proportion to `table` times `factors` (d, n) on each axis.
+
+    `first` is the product's marginal on the first axis, where that is known.
+    """
+    levels = random.uniform(key, (table.ndim,))
     indices = []
     for axis in range(len(factors)):
         weights = table
-        for later in factors[:axis:-1]:
-            weights = weights @ later
-        total = jnp.tri(points) @ (weights * factors[axis])
-        indices.append((total <= levels[axis] * total[-1]).sum().clip(max=points - 1))
+        for later in range(len(factors) - 1, axis, -1):
+            weights = jnp.tensordot(weights, factors[later], 1)
+        weights = first if axis == 0 and first is not None else weights * factors[axis]
+        total, sums = lax.scan(lambda total, x: (total + x,) * 2, jnp.zeros(()), weights)
+        indices.append((sums[:-1] <= levels[axis] * total).sum())
         table = table[indices[-1]]
     return jnp.stack(indices)
 
 
-def jitter(key: Array, masses: Array, ticks: Array, node: Array) -> Array:
-    """(d,): a move off `node` that fills its cell and keeps the grid's means and variances."""
-    step, along = ticks[:, 1] - ticks[:, 0], marginals(masses)
+def jitter(key: Array, along: Array, ticks: Array, node: Array) -> Array:
+    """(d,): a move off `node` that fills its cell, and keeps the variances of the marginals."""
+    step = ticks[:, 1] - ticks[:, 0]
     mean = (along * ticks).sum(-1)
     variance = (along * (ticks - mean[:, None]) ** 2).sum(-1)
     moved = node + step * (random.uniform(key, node.shape) - 0.5)

@@ -23,7 +23,6 @@ from ppl_its.model.evidence import Evidence, Sample
 from ppl_its.model.linalg import SMALL, apply, product
 from ppl_its.problem import checks
 from ppl_its.samplers.contract import Info
-from ppl_its.samplers.following import has_changed
 from ppl_its.samplers.pareto import JudgedByRatios, log_standard_normal
 
 MAX_UNKNOWNS = 1000
@@ -49,6 +48,8 @@ class State(NamedTuple):
     frame: Any
     guide: Guide
     converged: Array
+    # The frame has one too, but the same sum can round differently where that is computed.
+    fingerprint: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,22 +83,25 @@ class Variational(JudgedByRatios):
 
     def init(self, key: Array, evidence: Any) -> State:
         frame = evidence.frame()
-        return self._fit(key, frame, _standard(frame.size), evidence)
+        fitted = self._fit(key, frame, _standard(frame.size), evidence)
+        return State(*fitted, evidence.fingerprint())
 
     def draw(self, key: Array, state: State, evidence: Any) -> tuple[Sample, State, Info]:
         fit_key, key = random.split(key)
-        state = lax.cond(
-            has_changed(evidence, state.frame.fingerprint),
+        fingerprint = evidence.fingerprint()
+        frame, guide, converged = lax.cond(
+            jnp.any(fingerprint != state.fingerprint),
             lambda: self._fit(fit_key, evidence.frame(state.frame), state.guide, evidence),
-            lambda: state,
+            lambda: state[:3],
         )
-        sample, log_ratio = _draw(key, state.frame, state.guide, evidence)
-        return sample, state, {"log_ratio": log_ratio, "failed": ~state.converged}
+        sample, log_ratio = _draw(key, frame, guide, evidence)
+        info = {"log_ratio": log_ratio, "failed": ~converged}
+        return sample, State(frame, guide, converged, fingerprint), info
 
     def online(self) -> "CarriedVariational":
         return CarriedVariational(self)
 
-    def _fit(self, key: Array, frame: Any, guide: Guide, evidence: Any) -> State:
+    def _fit(self, key: Array, frame: Any, guide: Guide, evidence: Any) -> tuple:
         """Stages of doubling length and falling rate, until two of their averages agree."""
         allowed = -(-self.max_steps // _ROUND)
 
@@ -116,7 +120,7 @@ class Variational(JudgedByRatios):
             start = (guide, jnp.array(False), jnp.array(0))
             return lax.while_loop(lambda c: ~c[1] & (c[2] < allowed), stage, start)[:2]
 
-        return State(frame, *_fused(run, frame, evidence)(key, frame, guide, evidence))
+        return frame, *_fused(run, frame, evidence)(key, frame, guide, evidence)
 
 
 @dataclass(frozen=True)
@@ -237,4 +241,4 @@ def _standard(size: int) -> Guide:
 
 
 def _fused(function: Callable[..., Any], frame: Any, evidence: Any) -> Callable[..., Any]:
-    return fused(function, evidence.is_small and frame.size <= SMALL)
+    return fused(function, evidence.is_light and frame.size <= SMALL)
