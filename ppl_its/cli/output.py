@@ -28,6 +28,8 @@ _FLAGS = {
     ),
     r"contradict noise_sd =": "contradict a noise sd of",
     r"Give noise_sd (.*?), or infer it": r"Give --noise-sd \1, or leave it out to infer it",
+    r"raise max_tree_depth": "raise --max-tree-depth",
+    r"Exact\(budget=[^)]*\)": r"\g<0>, in Python",
     r"Leave beta out": "Leave --beta out",
 }
 

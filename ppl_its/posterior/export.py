@@ -9,13 +9,13 @@ import numpy as np
 import xarray as xr
 from scipy.special import expit
 
-from ppl_its._version import __version__
 from ppl_its.model.custom import ModelEvidence
 from ppl_its.model.evidence import Evidence
 from ppl_its.posterior.diagnostics import Diagnostics
 from ppl_its.posterior.groups import HUGE, Arrays, built_in_groups, own_model_groups
 from ppl_its.problem import Problem
 from ppl_its.problem.bandit import arm_labels, theta_labels
+from ppl_its.versions import library_versions
 
 FORMAT_VERSION = 1
 _PER_EXPERT = ("belief", "beta", "lam")
@@ -58,8 +58,9 @@ def to_tree(
     groups["sample_stats"] = {name: x.reshape(-1) for name, x in stats.items()}
     attrs = {
         "inference_library": "ppl_its",
-        "inference_library_version": __version__,
-        **{f"{name}_version": version(name) for name in ("numpyro", "jax", "arviz")},
+        "inference_library_version": library_versions()["ppl_its"],
+        **{f"{name}_version": number for name, number in library_versions().items()},
+        "arviz_version": version("arviz"),
         "format_version": FORMAT_VERSION,
         "sampler": sampler,
         "approximate": int(diagnostics.approximate),  # NetCDF has no booleans.

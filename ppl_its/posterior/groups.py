@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 from jax import Array, lax, random
 from numpyro import handlers
 
-from ppl_its.compiling import compiled, float64, to_numpy, tracing
+from ppl_its.compiling import compiled, float64, to_numpy
 from ppl_its.model.custom import ModelEvidence
 from ppl_its.model.evidence import Evidence, Sample
 from ppl_its.model.linalg import apply
@@ -140,11 +140,9 @@ def own_model_groups(
 ) -> tuple[Groups, list[str]]:
     """The same for a user's model, by tracing it."""
     total, notes = len(samples["theta"]), []
-    with tracing:
-        first = {name: x[0] for name, x in samples.items()}
-        sites = _trace(evidence.model, first, random.key(0))
-    observed = {name: np.array(site["value"]) for name, site in _observed(sites).items()}
-    if any(isinstance(site.get("fn"), dist.Unit) for site in sites.values()):
+    first = {name: x[0] for name, x in samples.items()}
+    observed, has_factors = _run(_model_data, evidence.model, first)
+    if has_factors:
         notes.append("The model's factors are in the posterior, and in no other group.")
     rows = _make_pointwise(wanted, total, observed)
     notes += [_ON_REQUEST] * (not rows)
@@ -185,6 +183,12 @@ def _observed(sites: dict[str, Any]) -> dict[str, Any]:
         for name, site in sites.items()
         if site.get("is_observed") and not isinstance(site["fn"], dist.Unit)
     }
+
+
+def _model_data(model: Callable[[], None], sample: Sample) -> tuple[Sample, bool]:
+    sites = _trace(model, sample, random.key(0))
+    observed = {name: jnp.asarray(site["value"]) for name, site in _observed(sites).items()}
+    return observed, any(isinstance(site.get("fn"), dist.Unit) for site in sites.values())
 
 
 def _model_groups(settings: tuple, keys: Array, samples: Sample) -> dict[str, Sample]:

@@ -40,7 +40,7 @@ class Axis:
     @property
     def ticks(self) -> list[tuple[float, str]]:
         # Long numbers leave room for fewer labels.
-        count = 5 if len(rounded(self.high, self.high - self.low)) < 8 else 2
+        count = 7 if len(rounded(self.high, 10 * (self.high - self.low))) < 6 else 3
         values = MaxNLocator(count, steps=[1, 2, 5, 10]).tick_values(self.low, self.high)
         factor, unit = (100, "%") if self.percent else (1, "")
         # `rounded` keeps two digits of its second argument, and a tick needs only the step's first.
@@ -86,8 +86,12 @@ def trace(draws: np.ndarray, *, log: bool) -> str:
     """One line for each chain of draws (chain, draw)."""
     figure = Figure(figsize=(4.2, 0.5))
     axes = figure.add_axes((0, 0, 1, 1))
-    axes.plot((np.log(draws) if log else draws).T, linewidth=0.4, alpha=0.6)
+    values = np.log(draws) if log else draws
+    axes.plot(values.T, linewidth=0.4, alpha=0.6)
     axes.margins(x=0)
+    low, high = np.quantile(values, [0.005, 0.995])
+    if low < high:  # One draw from a heavy tail would flatten all the others.
+        axes.set_ylim(low - (high - low) / 4, high + (high - low) / 4)
     axes.set_axis_off()
     return _embedded(figure)
 
@@ -102,5 +106,5 @@ def _figure(width: float, height: float) -> tuple[Figure, Any]:
 def _embedded(figure: Figure) -> str:
     """A data address. A PNG stays small however many points it holds."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=180, metadata={"Software": None})
+    figure.savefig(buffer, format="png", dpi=160, metadata={"Software": None})
     return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -114,12 +114,12 @@ def _rewards(post: Posterior) -> dict[str, Any]:
 
 def _check(check: Check, shown: pd.DataFrame, *, percent: bool) -> dict[str, Any]:
     rows = _records(shown)
+    factor, unit = (100, "%") if percent else (1, "")
+    step = factor * (shown.high - shown.low).median()
     for row in rows:
-        step = (row["high"] - row["low"]) / 3
-        factor, unit = (100, "%") if percent else (1, "")
         seen, low, high = (factor * row[key] for key in ("observed", "low", "high"))
-        row["seen"] = rounded(seen, factor * step * 10) + unit
-        row["expected"] = between(low, high, factor * step * 10) + unit
+        row["seen"] = rounded(seen, step) + unit
+        row["expected"] = between(low, high, step) + unit
     return {
         "check": check,
         "rows": rows,
@@ -130,7 +130,7 @@ def _check(check: Check, shown: pd.DataFrame, *, percent: bool) -> dict[str, Any
 
 
 def _chains(post: Posterior) -> list[dict[str, Any]]:
-    """For each site, its worst R-hat, and the trace of the entry with the fewest effective draws."""
+    """For each site, its worst R-hat and ESS, and the trace of its slowest entry."""
     entries, experts = theta_labels(post._problem.bandit), post._problem.expert_names
     axes = {"theta": [entries], "belief": [experts, entries], "beta": [experts], "lam": [experts]}
     rows = []

@@ -1,0 +1,305 @@
+"""The export's groups against NumPyro's own on the plain model, and ArviZ's functions on them."""
+
+import math
+import warnings
+from dataclasses import replace
+from functools import partial
+
+import arviz as az
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro import handlers
+from scipy.special import expit, softmax
+from scipy.stats import ks_2samp
+
+import ppl_its as its
+from ppl_its.model.build import build_evidence
+from ppl_its.model.custom import ModelEvidence
+from ppl_its.posterior.fitting import checked_posterior
+from ppl_its.problem import Problem
+from ppl_its.samplers.registry import resolve
+
+from cases import MAX_Z
+
+ARMS = ["$5 off $20", "a/b", 7]
+OLD = az.__version__.startswith("0.")
+
+
+def at_draws(bandit, demos, history, samples, model=None):
+    """A posterior that holds the given draws: densities can be compared at any points."""
+    problem = Problem.of(bandit, demos, history)
+    evidence = build_evidence(problem)
+    if model is not None:  # The export needs only the model, so spare the search for its mode.
+        bound = partial(model, bandit, demos, history)
+        evidence = ModelEvidence(None, None, None, None, bound, bandit.dim)
+    stats = {"n_steps": np.ones(samples["theta"].shape[:2])}
+    return checked_posterior(problem, evidence, resolve("nuts"), samples, stats, 0)
+
+
+def groups(data):
+    return set(data.groups() if OLD else data.children)
+
+
+def sites_of(model, count):
+    """Each site's value and log density, for `count` draws from a model's prior."""
+
+    def one(key):
+        trace = handlers.trace(handlers.seed(model, key)).get_trace()
+        values = {name: site["value"] for name, site in trace.items() if site["type"] != "plate"}
+        sampled = {name: site for name, site in trace.items() if site["type"] == "sample"}
+        return values, {name: site["fn"].log_prob(site["value"]) for name, site in sampled.items()}
+
+    with jax.enable_x64(True):
+        keys = jax.random.split(jax.random.key(1), count)
+        return jax.tree.map(np.array, jax.jit(jax.vmap(one))(keys))
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    """Every kind of expert and of decision, at draws from the plain model's prior."""
+    rng = np.random.default_rng(0)
+    bandit = its.Bandit(
+        rng.normal(size=(3, 2)),
+        names=ARMS,
+        feature_names=["x", "y"],
+        prior_mean=dist.Normal(1.0, 0.5),
+        prior_cov=[[1.0, 0.3], [0.3, 2.0]],
+        prior_scale=dist.LogNormal(0.0, 0.3),
+        noise_sd=dist.Uniform(0.5, 3.0),
+    )
+    offered = [[True, True, False], [True, False, True], [True, True, True]]
+    demos = [
+        its.Demonstrations(["a/b", 7, 7], [0.5, np.nan, 1.0], name=1, available=offered),
+        its.Demonstrations(
+            [7, "a/b"],
+            [0.1, 0.2],
+            name="1",
+            expert=its.Expert(beta=1.5, lam=2.0, belief_cov=[1.0, 3.0]),
+            features=rng.normal(size=(2, 3, 2)),
+        ),
+        its.Demonstrations([7], name="sure", expert=its.Expert(beta=dist.Normal(), lam=math.inf)),
+        its.Demonstrations([7, 7], name="blind", expert=its.Expert(beta=3.0, lam=0.0)),
+    ]
+    arguments = (bandit, demos, its.History(["$5 off $20"], [2.0]))
+    values, densities = sites_of(lambda: its.numpyro_model(*arguments), 2000)
+    names = ("theta", "belief", "beta", "lam", "noise_sd", "prior_mean", "prior_scale")
+    samples = {
+        name: values[name].reshape(2, 1000, *values[name].shape[1:]).copy() for name in names
+    }
+    post = at_draws(*arguments, samples)
+    return post, post.to_arviz(), values, densities
+
+
+def flat(array):
+    return array.values.reshape(-1, *array.shape[2:])
+
+
+def test_log_likelihood_is_numpyros(mixed):
+    _, data, _, densities = mixed
+    choices = np.hstack([densities[f"choices_{j}"] for j in range(4)])
+    np.testing.assert_allclose(flat(data.log_likelihood["choices"]), choices, atol=1e-9)
+    np.testing.assert_allclose(flat(data.log_likelihood["rewards"]), densities["rewards"])
+    assert data.observed_data["choices"].values.tolist() == [1, 2, 2, 2, 1, 2, 2, 2]
+    assert data.observed_data["rewards"].values.tolist() == [0.5, 1.0, 0.1, 0.2, 2.0]
+    assert data.constant_data["expert_index"].values.tolist() == [0, 0, 0, 1, 1, 2, 3, 3]
+    assert data.constant_data["arm_index"].values.tolist() == [1, 2, 2, 1, 0]
+
+
+def test_log_prior_is_numpyros(mixed):
+    post, data, values, densities = mixed
+    expected = {
+        name: densities[name] for name in ("theta", "noise_sd", "prior_mean", "prior_scale")
+    }
+    expected["beta"] = np.stack([densities["beta_0"], densities["beta_2"]], 1)
+    expected["lam"] = densities["lam_0"][:, None]
+    # The plain model has each belief's standard error as its site, so the volumes differ.
+    volume = 2 * np.log(values["prior_scale"] / values["lam_0"])
+    volume += np.linalg.slogdet(post._problem.bandit.prior_cov)[1] / 2
+    second = densities["error_1"] - np.log(3.0) / 2 + 2 * np.log(2.0)
+    expected["belief"] = np.stack([densities["error_0"] - volume, second, 0 * second], 1)
+    assert set(data.log_prior.data_vars) == set(expected)
+    for name, density in expected.items():
+        np.testing.assert_allclose(flat(data.log_prior[name]), density, atol=1e-7, err_msg=name)
+
+
+def test_prior_draws_follow_the_plain_model(mixed):
+    # This "posterior" is the plain model's prior, so its replicas are prior predictive too.
+    _, data, _, _ = mixed
+    pairs = [(data.prior, data.posterior), (data.prior_predictive, data.posterior_predictive)]
+    for ours, plain in pairs:
+        assert set(ours.data_vars) == set(plain.data_vars)
+        for name in plain.data_vars:
+            a, b = (flat(group[name]) for group in (ours, plain))
+            assert ks_2samp(a.reshape(len(a), -1), b.reshape(len(b), -1)).pvalue.min() > 1e-5, name
+    errors = [flat(group["belief"] - group["theta"])[:, 1] for group in pairs[0]]
+    assert ks_2samp(*errors).pvalue.min() > 1e-5
+
+
+def test_replicas_follow_the_likelihood(mixed):
+    post, data, values, densities = mixed
+    replicas = flat(data.posterior_predictive["choices"])
+    assert not (replicas[:, 0] == 2).any()
+    assert not (replicas[:, 1] == 1).any()
+    # A replica repeats the logged choice with the chance that the likelihood gives it.
+    chance = np.exp(np.hstack([densities[f"choices_{j}"] for j in range(4)]))
+    surplus = (replicas == data.observed_data["choices"].values) - chance
+    for weight in (1.0, chance - 0.5):
+        error = np.sqrt((weight**2 * chance * (1 - chance)).sum(0))
+        assert np.abs((weight * surplus).sum(0) / error).max() < MAX_Z
+    means = post._problem.rows.means(post._problem.bandit, values["theta"])
+    scores = (flat(data.posterior_predictive["rewards"]) - means) / values["noise_sd"][:, None]
+    assert abs(scores.mean()) * math.sqrt(scores.size) < MAX_Z
+    assert abs(scores.var() - 1) * math.sqrt(scores.size / 2) < MAX_Z
+
+
+def test_constants_are_left_out_and_the_rest_is_labelled(mixed):
+    post, data, values, _ = mixed
+    draws = data.posterior
+    assert draws["theta"].dims == ("chain", "draw", "feature")
+    assert draws["arm"].values.tolist() == ["$5 off $20", "a/b", "7"]
+    assert draws["belief_expert"].values.tolist() == ["1", "'1'", "'sure'"]
+    assert draws["beta_expert"].values.tolist() == ["1", "'sure'"]
+    assert draws["lam_expert"].values.tolist() == ["1"]
+    actions = post._problem.bandit.actions
+    np.testing.assert_allclose(flat(draws["arm_mean"]), values["theta"] @ actions.T)
+    assert np.isfinite(az.summary(data, round_to="none")[["mean", "sd", "r_hat"]].to_numpy()).all()
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    rng = np.random.default_rng(1)
+    demos = [
+        its.Demonstrations(
+            [ARMS[arm] for arm in rng.choice(3, 20, p=[0.5, 0.3, 0.2])],
+            rng.normal(size=20),
+            expert=its.Expert(beta=1.0, lam=2.0),
+            name=name,
+        )
+        for name in ("<b>", "x/y")
+    ]
+    return its.fit(its.Bandit.independent(ARMS), demos, sampler="bootstrap", num_draws=250)
+
+
+def test_summary_loo_and_plots(fitted):
+    data = fitted.to_arviz()
+    summary = az.summary(data, var_names=["theta"], round_to="none")
+    assert list(summary.index) == [f"theta[{arm}]" for arm in ARMS]
+    np.testing.assert_allclose(summary["mean"], fitted.summary()["mean"])
+    for name in ("choices", "rewards"):
+        loo = az.loo(data, var_name=name)
+        # With 40 rows to a few parameters, leaving one out costs a little, and never gains.
+        within = np.log(np.exp(data.log_likelihood[name]).mean(("chain", "draw"))).sum()
+        assert 0 < within - (loo.elpd_loo if OLD else loo.elpd) < 6
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        az.plot_trace(data, var_names=["theta"])
+        az.plot_rank(data, var_names=["theta"])
+        if OLD:
+            az.plot_ppc(data, num_pp_samples=5)
+            az.plot_ppc(data, num_pp_samples=5, group="prior")
+        else:
+            az.plot_ppc_dist(data, var_names=["rewards"], num_samples=5)
+            az.plot_ppc_dist(data, var_names=["choices"], num_samples=5, group="prior_predictive")
+    figures = [plt.figure(number) for number in plt.get_fignums()]
+    assert len(figures) == 4
+    assert all(any(axes.has_data() for axes in figure.axes) for figure in figures)
+    plt.close("all")
+
+
+def test_netcdf_round_trip(fitted, mixed, tmp_path):
+    for number, data in enumerate([fitted.to_arviz(), mixed[1]]):
+        data.to_netcdf(path := str(tmp_path / f"{number}.nc"))
+        again = az.from_netcdf(path)
+        assert groups(again) == groups(data)
+        for group in groups(data):
+            for name, variable in data[group].variables.items():
+                assert again[group][name].values.tolist() == variable.values.tolist()
+        assert again.attrs["format_version"] == again.posterior.attrs["format_version"] == 1
+        assert again.attrs["approximate"] == (number == 0)
+        assert again.attrs["sampler"] == ["bootstrap", "nuts"][number]
+
+
+def test_the_export_is_repeatable_and_leaves_the_draws_alone(fitted):
+    before, first, second = fitted.theta.copy(), fitted.to_arviz(), fitted.to_arviz()
+    assert first.posterior_predictive["rewards"].equals(second.posterior_predictive["rewards"])
+    assert first.sample_stats["failed"].shape == (4, 250)
+    first.posterior["theta"].values[:] = 0
+    np.testing.assert_array_equal(fitted.theta, before)
+
+
+def test_huge_groups_are_made_on_request_only(fitted):
+    pointwise = {"log_likelihood", "posterior_predictive", "prior_predictive"}
+    assert groups(fitted.to_arviz()) - groups(fitted.to_arviz(pointwise=False)) == pointwise
+    bandit, demos = fitted._problem.bandit, fitted._problem.demos
+    history = its.History(np.full(300_000, 7), np.zeros(300_000))
+    post = at_draws(bandit, demos, history, fitted.samples)
+    data = post.to_arviz()
+    assert not groups(data) & pointwise
+    assert "pointwise=True" in data.attrs["notes"]
+    assert data.observed_data["rewards"].size == 300_040
+    with pytest.raises(its.InputError, match="fewer draws"):
+        post.to_arviz(pointwise=True)
+
+
+def test_rewards_that_were_not_kept_are_noted(fitted):
+    problem = fitted._problem
+    more = Problem.of(problem.bandit, problem.demos, its.History([7, 7], [0.0, 1.0]))
+    data = replace(fitted, _evidence=build_evidence(more)).to_arviz()
+    assert data.log_likelihood["rewards"].shape == (4, 250, 40)
+    assert data.attrs["notes"].startswith("2 more rewards")
+
+
+def test_contextual_clicks():
+    rng = np.random.default_rng(2)
+    features, theta = rng.normal(size=(4, 3, 2)), rng.normal(size=(1, 500, 2))
+    arms, clicks = np.array([0, 2, 1, 1]), np.array([1, 0, 0, 1])
+    expert = its.Expert(beta=2.0, lam=math.inf)
+    demos = its.Demonstrations(arms, clicks, expert=expert, features=features)
+    bandit = its.Bandit.contextual(2, reward="bernoulli")
+    data = at_draws(bandit, demos, None, {"theta": theta, "belief": theta[:, :, None]}).to_arviz()
+    values = np.einsum("nkd,sd->snk", features, theta[0])
+    rate, chance = (x[:, range(4), arms] for x in (expit(values), softmax(2 * values, axis=2)))
+    np.testing.assert_allclose(np.exp(flat(data.log_likelihood["choices"])), chance)
+    np.testing.assert_allclose(np.exp(flat(data.log_likelihood["rewards"])), abs(1 - clicks - rate))
+    surplus = (flat(data.posterior_predictive["rewards"]) - rate) * (rate - 0.5)
+    assert abs(surplus.sum()) / np.sqrt((rate * (1 - rate) * (rate - 0.5) ** 2).sum()) < MAX_Z
+    assert set(data.log_prior.data_vars) == {"theta"}
+
+
+def test_no_data():
+    theta = np.random.default_rng(3).normal(size=(2, 50, 2))
+    data = at_draws(its.Bandit.independent(2), None, None, {"theta": theta}).to_arviz()
+    assert groups(data) == {"posterior", "sample_stats", "prior", "log_prior", "constant_data"}
+    assert data.posterior["arm"].values.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("proper", [True, False])
+def test_a_users_model(fitted, proper):
+    prior = dist.Cauchy(0.0, 1.0).expand([3]).to_event(1)
+
+    def model(bandit, demos, history):
+        flat_prior = dist.ImproperUniform(dist.constraints.real, (), (3,))
+        theta = numpyro.sample("theta", prior if proper else flat_prior)
+        numpyro.factor("penalty", -0.01 * (theta**2).sum())
+        its.likelihood(theta, bandit, demos, history)
+
+    theta, belief = fitted.theta, fitted.samples["belief"]
+    samples = {"theta": theta, "belief": belief, "beta": np.ones((4, 250, 2))}
+    samples |= {f"error_{j}": 2 * (belief[:, :, j] - theta) for j in range(2)}
+    problem = fitted._problem
+    data = at_draws(problem.bandit, problem.demos, None, samples, model).to_arviz()
+    assert set(data.posterior.data_vars) == {"theta", "belief", "error_0", "error_1"}
+    assert set(data.posterior_predictive.data_vars) == {"choices", "rewards"}
+    for name in ("choices", "rewards"):
+        expected = fitted.to_arviz().log_likelihood[name]
+        assert data.log_likelihood[name].dims == expected.dims
+        np.testing.assert_allclose(data.log_likelihood[name], expected)
+    assert ("prior" in groups(data)) == ("prior_predictive" in groups(data)) == proper
+    if proper:
+        np.testing.assert_allclose(data.log_prior["theta"], prior.log_prob(theta), rtol=1e-5)
+        reference = np.random.default_rng(4).standard_cauchy((2000, 3))
+        assert ks_2samp(flat(data.prior["theta"]), reference).pvalue.min() > 1e-5
