@@ -82,7 +82,7 @@ def regret_of(result: Results, *, paired: bool = False) -> xr.DataArray:
     regret = regret.transpose("method", ..., "step", "run")
     failed = regret.isel(step=-1).isnull()
     if count := int(failed.sum()):
-        names = ", ".join(str(name) for name in methods if failed.sel(method=name).any())
+        names = ", ".join(str(name) for name in methods if failed.sel({"method": name}).any())
         warnings.warn(
             f"{count:,} runs of {names} failed. Where one did, no mean regret is given, since a "
             "mean of the others would be biased.",

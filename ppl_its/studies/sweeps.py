@@ -59,6 +59,7 @@ def sweep(
     Returns:
         The variables of `simulate`, with `method` and the swept names as their first dimensions.
         What a method or a setting lacks is NaN. An axis that is not all numbers has text labels.
+        Select with a dict, `result.sel({"method": "nuts"})`: `method=` is a keyword of `sel`.
     """
     num_runs, seed = checks.integer(num_runs, "num_runs"), checks.integer(seed, "seed", 0)
     store = None if out is None else Store(out)
