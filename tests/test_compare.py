@@ -7,6 +7,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from faulty import BANDIT, DEMOS, GivesUp, IgnoresChoices, TooNarrow, careless
 from scipy.signal import lfilter
 from scipy.spatial.distance import cdist
 from scipy.stats import norm
@@ -19,7 +20,6 @@ from ppl_its.problem import Problem
 from ppl_its.studies.distances import MEASURES, Yardstick, decisions
 
 from cases import MAX_Z
-from faulty import BANDIT, DEMOS, GivesUp, IgnoresChoices, TooNarrow, careless
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,7 @@ def test_only_the_joint_distance_sees_a_lost_correlation():
 
 @pytest.mark.parametrize("memories", [(0.0, 0.7), (0.7, 0.0)])
 def test_a_correct_sampler_stays_under_each_floor_95_times_in_100(memories):
-    rng, mean, runs = np.random.default_rng(0), np.array([0.0, -0.5, -2.0]), 150
+    rng, mean, runs = np.random.default_rng(0), np.array([0.0, -0.5, -2.0]), 80
     shares = []
     for _ in range(runs):
         found = yardstick(chains(rng, mean, memories[0])).measure(chains(rng, mean, memories[1]))

@@ -18,7 +18,7 @@ _LEGEND = (
     "sd_error: the largest relative error of an sd.",
     "energy_distance: between the joint distributions, whitened by the reference.",
     "prob_best_tv: the total variation between the arms' chances of being best.",
-    "under_exploration: the share of their pulls that rarely-best arms lose; negative if they gain.",
+    "under_exploration: the share of their pulls that rarely-best arms lose (negative: gain).",
     "In brackets, the noise floor: a correct sampler stays under it 95% of the time.",
 )
 

@@ -126,15 +126,14 @@ def compare(
         report(f"The reference, {judge.name}, is itself an approximation.", warn=False)
 
     yardstick = Yardstick(truth.posterior.theta, problem)
-    posteriors, rows, failures = _Posteriors({REFERENCE: truth.posterior}), {}, []
+    posteriors, rows, failures = _Posteriors({REFERENCE: truth.posterior}), {}, {}
     for done, (name, sampler) in enumerate(adapters.items(), 1):
         try:
             result = run(sampler, int(seeds[done]))
         except SamplerError as error:
-            failures.append(error)
+            failures[name] = error
             if samplers is not None:
                 rows[name] = {"verdict": f"no draws: {error}"}
-            report(f"No draws from {name}: {error}", warn=samplers is not None)
         else:
             posteriors[name] = result.posterior
             rows[name] = _row(result, yardstick.measure(result.posterior.theta), bool(doubts))
@@ -143,7 +142,9 @@ def compare(
         if progress is not None:
             progress(done, len(adapters))
     if len(failures) == len(adapters):
-        raise failures[0]
+        raise next(iter(failures.values()))
+    for name, reason in failures.items():
+        report(f"No draws from {name}: {reason}", warn=samplers is not None)
 
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="sampler"), _COLUMNS)
     table["reference_ess_per_second"] = truth.ess_per_second
