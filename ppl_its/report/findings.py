@@ -57,10 +57,13 @@ class Findings:
 
     @property
     def ranked(self) -> pd.DataFrame:
-        return self.arms.sort_values(["prob_best", "mean"], ascending=False, kind="stable")
+        """The contenders by their chance, then the rest, whose chances are mostly noise, by mean."""
+        chance = self.arms.prob_best
+        contends = chance >= min(0.01, chance.max() / 2)
+        return self.arms.iloc[np.lexsort((-self.arms["mean"], -chance * contends))]
 
     def about_arms(self) -> str:
-        top = self.ranked.prob_best.head(2)
+        top = self.ranked.prob_best.nlargest(2)
         parts = [f"{listed([name])} ({percent(chance)})" for name, chance in top.items() if chance]
         if self.contextual:
             lead = "The best arm depends on the decision. Most often it is"
