@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 from brute_force import DEGENERATE, assert_is_the_posterior, plane
 
+# Every chain would lay the same grid.
+ONE_CHAIN = {"num_chains": 1, "num_draws": 3000}
+
 import ppl_its as its
 from ppl_its.model.build import build_evidence
 from ppl_its.problem import Problem
@@ -17,19 +20,19 @@ import cases
 @pytest.mark.parametrize("name", ["plane", "two_experts_general_prior"])
 def test_the_grid_matches_the_reference_posterior(name):
     problem = cases.problem(name)
-    post = its.fit(*problem, sampler="grid")
+    post = its.fit(*problem, sampler="grid", **ONE_CHAIN)
     cases.assert_matches(post.theta, problem[0].actions, cases.REFERENCE[name]["posterior"])
     assert post.diagnostics.extra["edge_mass"] < 1e-4
 
 
 @pytest.mark.parametrize("name", DEGENERATE)
 def test_any_competence(name):
-    assert_is_the_posterior("grid", plane(**DEGENERATE[name]))
+    assert_is_the_posterior("grid", plane(**DEGENERATE[name]), **ONE_CHAIN)
 
 
 @pytest.mark.parametrize("lams", [(2.0, math.inf), (0.0, 40.0), (0.1, 10.0)])
 def test_two_experts_with_clicks_and_changing_options(lams):
-    assert_is_the_posterior("grid", brute_force.clicks(lams))
+    assert_is_the_posterior(its.Grid(points=64), brute_force.clicks(lams), **ONE_CHAIN)
 
 
 def test_one_dimension_and_no_demonstrations():
@@ -46,7 +49,7 @@ def test_the_grid_finds_a_posterior_far_from_the_prior_and_a_hundred_times_narro
 
 def test_a_wall_is_reported_as_too_sharp_for_the_cells():
     with pytest.warns(its.InferenceWarning, match="too sharp.*'exact'"):
-        its.fit(*brute_force.greedy(), sampler=its.Grid(points=32))
+        its.fit(*brute_force.greedy(), sampler=its.Grid(points=32), **ONE_CHAIN)
 
 
 def test_mass_at_the_edge_is_reported():

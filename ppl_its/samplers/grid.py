@@ -25,7 +25,7 @@ MAX_DIM = 3
 MAX_EDGE_MASS = 1e-3
 MAX_UNRESOLVED_MASS = 0.01
 # Nodes along each axis for d = 1, 2 and 3.
-_POINTS, _ONLINE_POINTS = (1024, 192, 56), (256, 48, 36)
+_POINTS, _ONLINE_POINTS = (1024, 192, 56), (256, 36, 32)
 _MAX_NODES, _MAX_WORK = 2e7, 4e9
 _MAX_LAYINGS = 25
 # A new grid is laid until it has this little at its edge, and kept until it has ten times as much.

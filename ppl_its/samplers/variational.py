@@ -83,8 +83,8 @@ class Variational(JudgedByRatios):
 
     def init(self, key: Array, evidence: Any) -> State:
         frame = evidence.frame()
-        fitted = self._fit(key, frame, _standard(frame.size), evidence)
-        return State(*fitted, evidence.fingerprint())
+        frame, guide, converged = self._fit(key, frame, _standard(frame.size), evidence)
+        return State(frame, guide, converged, evidence.fingerprint())
 
     def draw(self, key: Array, state: State, evidence: Any) -> tuple[Sample, State, Info]:
         fit_key, key = random.split(key)
@@ -205,7 +205,7 @@ def _svi(
         u = mean[None, :] + jnp.concatenate([noise, -noise])
         numpyro.sample("u", dist.Delta(u, divergence, event_dim=2))
 
-    def descend(_: Array, gradient: Any, values: Any) -> Any:
+    def descend(_: Any, gradient: Any, values: Any) -> Any:
         step = jax.tree.map(lambda g: rate * g, gradient)
         return jax.tree.map(jnp.subtract, values, optimizers.clip_grads(step, _LONGEST_STEP))
 
