@@ -57,7 +57,7 @@ class Findings:
 
     @property
     def ranked(self) -> pd.DataFrame:
-        """The contenders by their chance, then the rest, whose chances are mostly noise, by mean."""
+        """The contenders by their chance; then the rest by mean, as their chances are noise."""
         chance = self.arms.prob_best
         contends = chance >= min(0.01, chance.max() / 2)
         return self.arms.iloc[np.lexsort((-self.arms["mean"], -chance * contends))]
