@@ -44,7 +44,9 @@ def cluster(tmp_path_factory):
         while not (folder / "scheduler.json").exists():
             assert scheduler.poll() is None
             time.sleep(0.1)
-        client = stack.enter_context(distributed.Client(scheduler_file=contact[1], timeout=120))
+        # A default client would make xarray lock its files through the scheduler.
+        client = distributed.Client(scheduler_file=contact[1], timeout=120, set_as_default=False)
+        stack.callback(client.close)
         client.wait_for_workers(2, timeout=120)
         yield SimpleNamespace(client=client, address=client.scheduler.address, workers=workers)
 

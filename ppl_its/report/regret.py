@@ -43,7 +43,7 @@ def plot_regret(result: Results, *, x: str | None = None, ax: Axes | None = None
             f"{len(settings):,} settings are too many for one figure (at most {MAX_PANELS}); "
             "choose some with result.sel"
         )
-    panels = _panels(len(settings)) if ax is None else [ax] * len(settings)
+    panels: list[Any] = _panels(len(settings)) if ax is None else [ax] * len(settings)
     y_label = "mean regret" + f" at step {regret['step'][-1].item():,}" * (x is not None)
 
     lines: dict[tuple[Any, str], Any] = {}
