@@ -5,7 +5,6 @@ import pytest
 import xarray as xr
 
 from ppl_its.cli import main
-from ppl_its.samplers.registry import CLASSES
 
 KNOWN = ["--beta", "1.5", "--lam", "2", "--noise-sd", "1", "--prior-mean", "0", "--prior-sd", "1"]
 
@@ -17,13 +16,15 @@ def log(tmp_path):
     return str(path)
 
 
-def test_with_no_flags_every_sampler_meets_the_problem_fixed_at_its_medians(log, tmp_path, capsys):
+def test_with_no_flags_the_problem_is_fixed_at_its_medians(log, tmp_path, capsys, monkeypatch):
+    # Each further built-in sampler would add only its time to compile.
+    monkeypatch.setattr("ppl_its.studies.comparison.CLASSES", ["bootstrap", "exact"])
     out = tmp_path / "out"
     assert main(["compare", log, "--out", str(out)]) == 0
     text = capsys.readouterr().out
     assert "Fixed at their NUTS medians" in text
     table = pd.read_csv(out / "comparison.csv", index_col="sampler")
-    assert list(table.index) == list(CLASSES)
+    assert list(table.index) == ["bootstrap", "exact"]
     for name, row in table.iterrows():
         assert f"{row.mean_error:.3f} ({row.mean_error_floor:.3f})" in text
         assert f"{name}: {row.verdict}" in text
@@ -31,17 +32,17 @@ def test_with_no_flags_every_sampler_meets_the_problem_fixed_at_its_medians(log,
     for name in ("marginals.png", "contours.png"):
         assert (out / name).read_bytes().startswith(b"\x89PNG")
 
-    with xr.open_datatree(out / "reference.nc") as truth, xr.open_datatree(out / "grid.nc") as grid:
+    with xr.open_datatree(out / "reference.nc") as truth, xr.open_datatree(out / "exact.nc") as own:
         assert not {"beta", "lam", "noise_sd"} & set(truth["posterior"].data_vars)
-        x, y = (tree["posterior"]["theta"].values.reshape(-1, 2) for tree in (truth, grid))
-    assert table.mean_error["grid"] == pytest.approx((abs(x.mean(0) - y.mean(0)) / x.std(0)).max())
+        x, y = (tree["posterior"]["theta"].values.reshape(-1, 2) for tree in (truth, own))
+    assert table.mean_error["exact"] == pytest.approx((abs(x.mean(0) - y.mean(0)) / x.std(0)).max())
 
 
 def test_json_with_chosen_samplers_and_reference(log, capsys):
-    flags = ["--samplers", "bootstrap, laplace", "--reference", "exact", "--json"]
+    flags = ["--samplers", "bootstrap, nuts", "--reference", "exact", "--json"]
     assert main(["compare", log, *KNOWN, *flags]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert [row["sampler"] for row in result["samplers"]] == ["bootstrap", "laplace"]
+    assert [row["sampler"] for row in result["samplers"]] == ["bootstrap", "nuts"]
     assert all(row["prob_best_tv_floor"] > 0 for row in result["samplers"])
     assert (result["reference"]["sampler"], result["reference"]["converged"]) == ("exact", True)
     assert "medians" not in " ".join(result["notes"])

@@ -92,7 +92,7 @@ def plot_calibration(result: Calibration, *, max_panels: int = 12) -> Figure:
     shown = _worst((table["max_deviation"] + ~table["passed"]).to_numpy(), max_panels)
     gaps = result._below / count - band.expected
     low, high = band.low / count - band.expected, band.high / count - band.expected
-    reach = 1.1 * max(abs(gaps).max(), high.max(), -low.min())
+    reach = 1.3 * max(abs(gaps).max(), high.max(), -low.min())
     figure, panels = _panels(len(shown), 2.3)
     for axes, at in zip(panels, shown, strict=True):
         miss = table["miss"].iloc[at]
@@ -101,7 +101,7 @@ def plot_calibration(result: Calibration, *, max_panels: int = 12) -> Figure:
         axes.plot(band.expected, gaps[at], color=MISS if miss else MODEL)
         axes.set(xlim=(0, 1), ylim=(-reach, reach))
         axes.set_title(_short(table.index[at]), parse_math=False, fontsize="medium")
-        axes.text(1, 0.02, miss, color=MISS, ha="right", va="bottom", transform=axes.transAxes)
+        axes.text(1, 0.98, miss, color=MISS, ha="right", va="top", transform=axes.transAxes)
     figure.supxlabel("rank of the truth among the draws, as a share", fontsize="medium")
     figure.supylabel("ECDF less uniform", fontsize="medium")
     outcome = "passed" if result.passed else "failed"
