@@ -168,7 +168,7 @@ def _as_json(findings: "Findings", notes: list[str]) -> dict[str, Any]:
     from dataclasses import asdict
 
     checks = findings.posterior.diagnostics
-    tables = {
+    tables: dict[str, Any] = {
         name: [] if table is None else table.reset_index().to_dict("records")
         for name in ("arms", "experts", "coefficients", "parameters")
         for table in [getattr(findings, name)]

@@ -224,7 +224,7 @@ def _make_pointwise(wanted: bool | None, draws: int, observed: Arrays, slow: boo
 
 
 def _keys(rng: np.random.Generator, count: int) -> Array:
-    words = rng.integers(2**32, size=(count, 2), dtype=np.uint32)
+    words: Any = rng.integers(2**32, size=(count, 2), dtype=np.uint32)
     return random.wrap_key_data(words, impl="threefry2x32")
 
 

@@ -132,7 +132,8 @@ def _check(check: Check, shown: pd.DataFrame, *, percent: bool) -> dict[str, Any
 def _chains(post: Posterior) -> list[dict[str, Any]]:
     """For each site, its worst R-hat and ESS, and the trace of its slowest entry."""
     entries, experts = theta_labels(post._problem.bandit), post._problem.expert_names
-    axes = {"theta": [entries], "belief": [experts, entries], "beta": [experts], "lam": [experts]}
+    axes: dict[str, list[Any]] = {"theta": [entries], "belief": [experts, entries]}
+    axes |= {"beta": [experts], "lam": [experts]}
     rows = []
     for site in sorted(post.samples, key=lambda site: site != "theta"):
         values = post.samples[site]
