@@ -133,7 +133,7 @@ def _surface(reference: Posterior, edges: list[np.ndarray]) -> tuple[Any, Any, n
     except SamplerError:
         theta = _flat(reference)
         widths = [_bandwidth(theta[:, i], edges[i]) for i in (0, 1)]
-        density = gaussian_filter(np.histogram2d(*theta.T, bins=edges)[0], widths)
+        density = gaussian_filter(np.histogramdd(theta, bins=edges)[0], widths)
         x, y = ((side[1:] + side[:-1]) / 2 for side in edges)
         return x, y, density.T, "the reference's draws, smoothed"
 
