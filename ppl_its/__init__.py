@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from ppl_its.studies.calibration import Calibration as Calibration, calibrate as calibrate
     from ppl_its.studies.comparison import compare as compare
     from ppl_its.studies.conformance import check_sampler as check_sampler
+    from ppl_its.studies.regret import regret_table as regret_table
     from ppl_its.studies.scenario import Scenario as Scenario
     from ppl_its.studies.simulation import simulate as simulate
     from ppl_its.studies.sweeps import sweep as sweep
@@ -76,6 +77,7 @@ _MODULES = {
     "studies.scenario": ["Scenario"],
     "studies.simulation": ["simulate"],
     "studies.sweeps": ["sweep"],
+    "studies.regret": ["regret_table"],
     "studies.comparison": ["compare"],
     "studies.calibration": ["Calibration", "calibrate"],
     "studies.conformance": ["check_sampler"],

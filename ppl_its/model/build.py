@@ -26,7 +26,7 @@ def build_evidence(problem: Problem) -> Evidence:
     """The evidence of a problem, in NumPy arrays. Estimate β first, by `with_estimates`."""
     rewards = with_rows(no_rewards(problem.bandit), problem.bandit, problem.rows)
     evidence = assemble(problem.bandit, problem.experts, rewards, count_choices(problem))
-    if all(isinstance(expert.beta, float) for expert in problem.experts):
+    if not problem.demos:
         return evidence
     variances: Any = np.array(compiled(_variances, None, evidence)(evidence))
     return replace(evidence, option_variances=variances)

@@ -28,6 +28,8 @@ from ppl_its.model.priors import Parameters, Unknown
 from ppl_its.model.rewards import ClickRewards, Rewards
 
 Sample = dict[str, Array]
+# The decisiveness from which a softmax is more wall than slope.
+_WALL = 30.0
 
 
 @pytree
@@ -203,6 +205,13 @@ class Evidence:
     def effective_beta(self, parameters: Parameters) -> Array:
         """(J,): β, or 0 where λ = 0 and the choices say nothing about θ."""
         return jnp.where(parameters.lam > 0, parameters.beta, 0.0)
+
+    def greediness(self, parameters: Parameters | None = None) -> Array:
+        """(J,): from 0 where an expert's softmax is gentle to 1 where it is a wall."""
+        parameters = self.fixed if parameters is None else parameters
+        scales = parameters.prior_scale, self.error_scale(parameters)
+        sd = priors.believed_sd(self.option_variances, *scales)
+        return 1 - 1 / (1 + (self.effective_beta(parameters) * sd / _WALL) ** 2)
 
     def with_estimated_beta(self, mle: Array, entropy: Array, entropy_scale: Array) -> "Evidence":
         """Line 2 of Algorithm 1, for the experts marked in `mle` and `entropy`, each (J,)."""

@@ -64,7 +64,7 @@ class FixedFrame:
             # A chain needs the centre only roughly, and after one more reward that takes one step.
             rough = {"tolerance": 0.1} if walls and start is not None else {}
             mode = find_mode(conditional, start, **rough).point  # type: ignore[arg-type]
-            curvature = conditional.expand(mode, walls=walls)[1]
+            curvature = conditional.expand(mode, evidence.greediness() if walls else None)[1]
             return cls(mode, curvature, curvature.log_determinant(), evidence.fingerprint())
 
         return fused(build, evidence.is_small)(evidence, previous and previous.mode)

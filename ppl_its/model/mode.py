@@ -86,11 +86,15 @@ class Conditional:
         squares = (theta * apply(self.precision, theta)).sum() + (error**2).sum()
         return self.log_likelihood(point) - 0.5 * squares
 
-    def expand(self, point: Point, *, walls: bool = False) -> tuple[Point, Curvature]:
-        """The gradient and inverse curvature. With `walls`, see `Choices.steepness`."""
+    def expand(self, point: Point, walls: Array | None = None) -> tuple[Point, Curvature]:
+        """The gradient and the inverse Hessian.
+
+        `walls` (J,) is the share of each expert's Hessian to replace by `Choices.steepness`.
+        """
         weights = self.beta[:, None] * self.belief(point)
         slope, hessian = self.choices.expand(weights)
-        hessian = self.choices.steepness(weights) if walls else hessian
+        if walls is not None:
+            hessian += walls[:, None, None] * (self.choices.steepness(weights) - hessian)
         slope, hessian = self.beta[:, None] * slope, self.beta[:, None, None] ** 2 * hessian
         theta = slope.sum(0) - apply(self.precision, point.theta - self.centre.theta)
         error = apply_transposed(self.belief_root, slope) - (point.error - self.centre.error)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ppl_its.compiling import compiled, float64
 from ppl_its.errors import InferenceWarning
 from ppl_its.model.build import build_evidence, with_estimates
 from ppl_its.model.custom import ModelEvidence, model_evidence
@@ -17,9 +18,6 @@ from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
 from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.registry import resolve
 from ppl_its.samplers.running import Progress, run_chains
-
-# From this β times the sd of the draws of θ, the softmax is a wall.
-_GREEDY = 30.0
 
 
 def fit(
@@ -80,13 +78,23 @@ def checked_posterior(
         fixed: Any = evidence.fixed
         if "belief" in samples:
             samples["belief"][:, :, np.asarray(fixed.lam) == 0] = np.nan
-        beta = np.median(samples["beta"], (0, 1)) if "beta" in samples else np.asarray(fixed.beta)
-        spread = samples["theta"].std((0, 1)).max()
-        spread = max(spread, np.diag(evidence.prior_root).min())
-        greedy = bool(np.abs(beta).max(initial=0) * spread > _GREEDY)
+        greedy = _has_greedy_expert(evidence, samples)
         conflicts = find_conflicts(evidence, samples)
     diagnostics = diagnose(sampler, samples, stats, greedy=greedy, conflicts=conflicts)
     return Posterior(samples, stats, sampler.name, diagnostics, problem, evidence, seed)
+
+
+@float64
+def _has_greedy_expert(evidence: Evidence, samples: dict[str, np.ndarray]) -> bool:
+    medians: Any = {
+        name: np.asarray(np.median(samples[name], (0, 1))) for name in evidence.inferred
+    }
+    arguments = (evidence, evidence.parameters(medians))
+    return bool((np.array(compiled(_greediness, None, *arguments)(*arguments)) > 0.5).any())
+
+
+def _greediness(_: None, evidence: Evidence, parameters: Any) -> Any:
+    return evidence.greediness(parameters)
 
 
 def warned(posterior: Posterior) -> Posterior:

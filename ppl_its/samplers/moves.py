@@ -1,9 +1,12 @@
-"""Markov moves in a frame that need no gradient. Each leaves the posterior as it is."""
+"""Markov moves that need no gradient. Each leaves the posterior as it is."""
 
 from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax, random
+
+from ppl_its.model.evidence import Evidence, Sample
+from ppl_its.model.linalg import apply, covariance_root, product, solve, transpose
 
 Density = Callable[[Array], Array]
 _MAX_SHRINKS = 100
@@ -62,3 +65,20 @@ def trust_jumps(
         return jnp.where(accepted, moved, z), jnp.where(accepted, reached, value)
 
     return lax.fori_loop(0, len(targets), jump, (z, log_density(z)))[0]
+
+
+def redraw_theta(key: Array, sample: Sample, evidence: Evidence) -> Array:
+    """A fresh θ given the beliefs, at fixed parameters. The choices bear on θ only through them.
+
+    θ stays as it is where it is not Gaussian given the beliefs (clicks), or is one of them.
+    """
+    factor, scale = evidence.conditional(), evidence.error_scale(evidence.fixed)
+    if factor.clicks is not None:
+        return sample["theta"]
+    whitener = evidence.belief_whitener / jnp.where(scale > 0, scale, 1.0)[:, None, None]
+    precisions = product(transpose(whitener), whitener)
+    root = covariance_root(factor.precision + precisions.sum(0))
+    pull = apply(precisions, sample["belief"] - factor.centre.theta[None, :]).sum(0)
+    noise = apply(root, random.normal(key, pull.shape))
+    fresh = factor.centre.theta + solve(root, pull) + noise
+    return jnp.where((scale > 0).all(), fresh, sample["theta"])

@@ -16,10 +16,10 @@ from numpyro.infer import hmc_util
 from ppl_its.compiling import fused
 from ppl_its.errors import InputError
 from ppl_its.model.evidence import Sample
-from ppl_its.model.frames import Frame
+from ppl_its.model.frames import FixedFrame, Frame
 from ppl_its.problem import checks
 from ppl_its.samplers.contract import Info
-from ppl_its.samplers.moves import elliptical_slice, trust_jumps
+from ppl_its.samplers.moves import elliptical_slice, redraw_theta, trust_jumps
 
 
 class State(NamedTuple):
@@ -27,6 +27,7 @@ class State(NamedTuple):
     z: Array
     step_size: Array
     inverse_mass: Array
+    max_depth: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +35,9 @@ class NUTS:
     """The default sampler, and the reference for the others.
 
     Args:
-        num_warmup: transitions that tune the step size and a diagonal mass matrix.
+        num_warmup: transitions that tune the step size and, if needed, a diagonal mass matrix.
         target_accept: the acceptance rate to tune for; higher gives fewer divergences. By default
-            0.85 where only θ and the beliefs are unknown, else 0.95.
+            0.75 where only θ and the beliefs are unknown, else 0.95.
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along.
     """
@@ -55,8 +56,14 @@ class NUTS:
             raise InputError(f"target_accept must lie between 0 and 1, not {self.target_accept}")
 
     def init(self, key: Array, evidence: Any) -> State:
-        target = self.target_accept or (0.95 if evidence.inferred else 0.85)
-        start, adapt = hmc_util.warmup_adapter(self.num_warmup, target_accept_prob=target)
+        frame, deepest = evidence.frame(), jnp.array(self.max_tree_depth)
+        # That frame is already whitened better than a mass matrix from a short warm-up could be.
+        whitened = isinstance(frame, FixedFrame)
+        start, adapt = hmc_util.warmup_adapter(
+            self.num_warmup,
+            adapt_mass_matrix=not whitened,
+            target_accept_prob=self.target_accept or (0.75 if whitened else 0.95),
+        )
 
         def warm_up(key: Array, frame: Frame, evidence: Any) -> State:
             def log_density(z: Array) -> Array:
@@ -64,9 +71,9 @@ class NUTS:
 
             def step(carry: tuple, inputs: tuple) -> tuple:
                 (z, tuning), (index, key) = carry, inputs
-                state = State(frame, z, tuning.step_size, tuning.inverse_mass_matrix)
+                state = State(frame, z, tuning.step_size, tuning.inverse_mass_matrix, deepest)
                 z, info = self._step(key, state, evidence)
-                return (z, adapt(index, info["acceptance_rate"], (z,), tuning)), None
+                return (z, adapt(index, info["acceptance_rate"], (z,), tuning)), info["tree_depth"]
 
             start_key, tuning_key, key = random.split(key, 3)
             # Chains must start apart for R-hat to mean anything, yet never beyond a wall.
@@ -78,15 +85,22 @@ class NUTS:
             )
             tuning = start((z,), tuning_key, jnp.array(0.5), mass_matrix_size=frame.size)
             inputs = jnp.arange(self.num_warmup), random.split(key, self.num_warmup)
-            (z, tuning), _ = lax.scan(step, (z, tuning), inputs)
-            return State(frame, z, tuning.step_size, tuning.inverse_mass_matrix)
+            (z, tuning), depths = lax.scan(step, (z, tuning), inputs)
+            # In a whitened frame, a doubling past the usual depth mostly retraces the path.
+            usual = depths[self.num_warmup // 2 :].mean().astype(int)
+            depth = usual.clip(min(3, self.max_tree_depth)) if whitened else deepest
+            return State(frame, z, tuning.step_size, tuning.inverse_mass_matrix, depth)
 
-        return fused(warm_up, evidence.is_light)(key, evidence.frame(), evidence)
+        return fused(warm_up, evidence.is_light)(key, frame, evidence)
 
     def draw(self, key: Array, state: State, evidence: Any) -> tuple[Sample, State, Info]:
         state = state._replace(frame=evidence.frame(state.frame))
+        key, theta_key = random.split(key)
         z, info = fused(self._step, evidence.is_light)(key, state, evidence)
-        return state.frame.sample(z, evidence), state._replace(z=z), info
+        sample = state.frame.sample(z, evidence)
+        if isinstance(state.frame, FixedFrame) and evidence.is_small:
+            sample["theta"] = redraw_theta(theta_key, sample, evidence)
+        return sample, state._replace(z=z), info
 
     def online(self) -> "CarriedNUTS":
         depth = min(self.max_tree_depth, 7)
@@ -124,7 +138,13 @@ class CarriedNUTS:
 
     def init(self, key: Array, evidence: Any) -> tuple[State, Array]:
         frame = evidence.frame()
-        state = State(frame, jnp.zeros(frame.size), jnp.array(0.5), jnp.ones(frame.size))
+        state = State(
+            frame,
+            jnp.zeros(frame.size),
+            jnp.array(0.5),
+            jnp.ones(frame.size),
+            jnp.array(self.max_tree_depth),
+        )
         # The first draw does the warm-up, so that NUTS is compiled once and not twice.
         return state, jnp.array(self._WARMUP)
 
@@ -195,7 +215,7 @@ def _transition(key: Array, state: State, evidence: Any, max_tree_depth: int) ->
         state.inverse_mass,
         state.step_size,
         tree_key,
-        max_tree_depth=max_tree_depth,
+        max_tree_depth=(state.max_depth, max_tree_depth),
     )
     return tree.z_proposal, {
         "diverging": tree.diverging,
