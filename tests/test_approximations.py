@@ -2,7 +2,6 @@
 
 import warnings
 
-import brute_force
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -10,12 +9,13 @@ import pytest
 import scipy.differentiate
 import scipy.optimize
 import scipy.stats
-from brute_force import DEGENERATE, assert_is_the_posterior, plane
 
 import ppl_its as its
 from ppl_its.samplers.pareto import pareto_k
 
+import brute_force
 import cases
+from brute_force import DEGENERATE, assert_is_the_posterior, plane
 
 # The best Gaussian's fit is itself only this close, in sds; see `Variational`.
 FIT_ERROR = 0.04

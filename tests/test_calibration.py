@@ -7,7 +7,6 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from faulty import BANDIT, DEMOS, GivesUp, IgnoresChoices, TooNarrow, careless
 from numpyro import handlers
 
 import ppl_its as its
@@ -17,6 +16,7 @@ from ppl_its.studies.datasets import Template
 from ppl_its.studies.ranks import band, count_below, rank_of_first
 
 from cases import MAX_Z
+from faulty import BANDIT, DEMOS, GivesUp, IgnoresChoices, TooNarrow, careless
 
 # A shorter warm-up than the default makes the test no easier.
 NUTS = its.NUTS(num_warmup=150)

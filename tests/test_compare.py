@@ -7,7 +7,6 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from faulty import BANDIT, DEMOS, GivesUp, IgnoresChoices, TooNarrow, careless
 from scipy.signal import lfilter
 from scipy.spatial.distance import cdist
 from scipy.stats import norm
@@ -20,6 +19,7 @@ from ppl_its.problem import Problem
 from ppl_its.studies.distances import MEASURES, Yardstick, decisions
 
 from cases import MAX_Z
+from faulty import BANDIT, DEMOS, GivesUp, IgnoresChoices, TooNarrow, careless
 
 
 @pytest.fixture(scope="module")

@@ -3,11 +3,12 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from faulty import IgnoresChoices
 from jax import random
 
 import ppl_its as its
 from ppl_its.samplers.registry import CLASSES
+
+from faulty import IgnoresChoices
 
 
 @pytest.mark.parametrize("name", CLASSES)

@@ -1,15 +1,15 @@
 from functools import partial
 
-import brute_force
 import numpy as np
 import pytest
-from brute_force import DEGENERATE, assert_is_the_posterior, plane
 
 import ppl_its as its
 from ppl_its.model.mode import find_mode
 from ppl_its.samplers import exact
 
+import brute_force
 import cases
+from brute_force import DEGENERATE, assert_is_the_posterior, plane
 
 
 @pytest.mark.parametrize("name", cases.KNOWN_COMPETENCE)

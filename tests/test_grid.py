@@ -1,17 +1,17 @@
 import math
 from dataclasses import replace
 
-import brute_force
 import numpy as np
 import pytest
-from brute_force import DEGENERATE, assert_is_the_posterior, plane
 
 import ppl_its as its
 from ppl_its.model.build import build_evidence
 from ppl_its.problem import Problem
 from ppl_its.samplers.grid import theta_density
 
+import brute_force
 import cases
+from brute_force import DEGENERATE, assert_is_the_posterior, plane
 
 # Every chain would lay the same grid.
 ONE_CHAIN = {"num_chains": 1, "num_draws": 3000}

@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
@@ -49,8 +48,7 @@ def _app() -> typer.Typer:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
     for name in COMMANDS:
-        if find_spec(f"ppl_its.cli.{name}"):
-            app.command(name)(with_groups(import_module(f"ppl_its.cli.{name}").command))
+        app.command(name)(with_groups(import_module(f"ppl_its.cli.{name}").command))
     return app
 
 

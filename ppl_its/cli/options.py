@@ -137,6 +137,7 @@ class LogFlags:
         expert = self.model.expert()
         log = read_log(self.log or example_log(), **asdict(self.reader))
         known = {key: getattr(self.model, key) for key in ("noise_sd", "prior_mean", "prior_sd")}
+        known["beta"] = expert.beta if isinstance(expert.beta, float) else None
         notes = ["This example log is synthetic: its experts are simulated."] * self.example
         notes += [*log.notes, *log.assumptions(**known), *_competence(expert)]
         return Loaded(log, log.bandit(**known), log.demos(expert), notes)
@@ -145,7 +146,7 @@ class LogFlags:
 def _competence(expert: "Expert") -> list[str]:
     estimates = {"mle": "estimated by maximum likelihood", "entropy": "estimated from the entropy"}
     beta = "inferred" if expert.beta is None else estimates.get(expert.beta)
-    lam = f"inferred, with a prior chance of {expert.trust:g} (--trust) that it is above 1"
+    lam = f"inferred, with a prior chance of {expert.trust:g} (--trust) that it is large"
     if expert.lam is not None:
         lam = f"fixed at {expert.lam:g}" + ", so they know the true values" * math.isinf(expert.lam)
     return [

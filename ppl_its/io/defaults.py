@@ -20,6 +20,7 @@ def default_model(
     noise_sd: float | None,
     prior_mean: float | None,
     prior_sd: float | None,
+    beta: float | None,
 ) -> tuple[dict[str, Any], list[str]]:
     """`Bandit`'s keywords for the prior and the noise, and the same in words."""
     import numpyro.distributions as dist  # Reading a log must not wait for JAX.
@@ -36,7 +37,12 @@ def default_model(
     words = []
     if clicks:
         words.append("Rewards are clicks: an arm's value is the logit of its click rate.")
-    if not len(seen):
+    if not len(seen) and beta:
+        # Clearly preferred options lie a few units of 1/β apart.
+        words.append("No reward is recorded, so the given beta sets the values' scale.")
+        prior_mean, scale = prior_mean or 0.0, 3 / abs(checks.number(beta, "--beta"))
+        centre, width, varied = prior_mean, scale, False
+    elif not len(seen):
         words.append(
             "No reward is recorded, so the values are on an arbitrary scale: "
             "only their order and the ratios of their differences come from the data."

@@ -113,13 +113,17 @@ class Log:
         noise_sd: float | None = None,
         prior_mean: float | None = None,
         prior_sd: float | None = None,
+        beta: float | None = None,
     ) -> Bandit:
         """The default model: what is not given is inferred, under priors in the log's own units.
 
-        `prior_mean` and `prior_sd` describe the arms' values, with or without features.
+        `prior_mean` and `prior_sd` describe the arms' values, with or without features. A known
+        `beta` matters only in a log without rewards, where it gives those values a scale to infer.
         """
         coding, data = self._coding, self._decisions
-        model, _ = default_model(coding, data.rewards, self.reward, noise_sd, prior_mean, prior_sd)
+        model, _ = default_model(
+            coding, data.rewards, self.reward, noise_sd, prior_mean, prior_sd, beta
+        )
         if coding.is_independent:
             return Bandit.independent(self.arms, **model)
         if coding.is_contextual:
@@ -132,10 +136,13 @@ class Log:
         noise_sd: float | None = None,
         prior_mean: float | None = None,
         prior_sd: float | None = None,
+        beta: float | None = None,
     ) -> list[str]:
         """What `bandit` assumes with the same arguments, in sentences."""
         rewards = self._decisions.rewards
-        return default_model(self._coding, rewards, self.reward, noise_sd, prior_mean, prior_sd)[1]
+        return default_model(
+            self._coding, rewards, self.reward, noise_sd, prior_mean, prior_sd, beta
+        )[1]
 
     def _features(self, options: Options, rows: np.ndarray) -> np.ndarray | None:
         return self._coding.encode(options, rows) if self._coding.is_contextual else None

@@ -158,11 +158,9 @@ class Evidence:
             values, part = unknown.constrain(standard[start : start + len(unknown.entries)])
             old = fields[unknown.name]
             if len(unknown.entries) < old.size:
-                place = np.zeros(old.size, int)
-                place[list(unknown.entries)] = np.arange(len(values))
-                values = jnp.where(
-                    np.isin(np.arange(old.size), unknown.entries), values[place], old
-                )
+                # Not by indexing, whose gradient is a scatter and cannot be fused.
+                place = np.arange(old.size)[:, None] == np.array(unknown.entries)[None, :]
+                values = jnp.where(place.any(1), jnp.where(place, values[None, :], 0).sum(1), old)
             fields[unknown.name] = values.reshape(old.shape)
             density, start = density + part, start + len(unknown.entries)
         parameters = Parameters(**fields)

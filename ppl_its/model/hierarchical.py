@@ -149,7 +149,7 @@ def _reward_weight(evidence: Any, parameters: Parameters) -> Array:
 
 
 def _observe(evidence: Any) -> Observation:
-    """Fit the stand-ins to the choices alone, so that they hold whether or not an expert is right."""
+    """Fit the stand-ins to the choices alone, so that they hold even if an expert is wrong."""
     parameters = evidence.typical_parameters()
     # Doubting every expert keeps one's choices from bending the stand-in for another's.
     scale = evidence.error_scale(parameters._replace(lam=jnp.minimum(parameters.lam, 1.0)))

@@ -86,7 +86,7 @@ def _lapack_root(precision: Array) -> Array:
 
 
 def each(function: Callable[[Array], Any], matrices: Array) -> Any:
-    """Apply a LAPACK routine to a matrix, or to a stack one by one, so that threads can share it."""
+    """Apply a LAPACK routine to a matrix, or to a stack one by one, which cannot deadlock."""
     return function(matrices) if matrices.ndim == 2 else lax.map(function, matrices)
 
 

@@ -60,7 +60,7 @@ def likelihood(
 def _expert(problem: Problem, j: int, theta: Any, prior_scale: Any, observed: bool) -> tuple:
     """Eq. 2.1 for expert j. Returns the belief, β and λ."""
     log, expert = problem.demos[j], problem.experts[j]
-    lam = _value(f"lam_{j}", priors.default_lam(expert.trust) if expert.lam is None else expert.lam)
+    lam = _value(f"lam_{j}", priors.TrustPrior(expert.trust) if expert.lam is None else expert.lam)
     # At λ = 0 the belief is free of θ, and so the choices drop out.
     ignorant = isinstance(lam, float) and lam == 0
     error_scale = 0.0 if ignorant else (prior_scale if priors.follows_prior(expert) else 1) / lam
@@ -70,7 +70,7 @@ def _expert(problem: Problem, j: int, theta: Any, prior_scale: Any, observed: bo
 
     beta = expert.beta
     if beta is None:
-        sd = priors.believed_sd(_option_variances(problem, j, root), prior_scale, error_scale)
+        sd = priors.believed_sd(row_option_variances(problem, j, root), prior_scale, error_scale)
         beta = priors.default_decisiveness(sd)
     beta = _value(f"beta_{j}", beta)
 
@@ -84,7 +84,7 @@ def _expert(problem: Problem, j: int, theta: Any, prior_scale: Any, observed: bo
     return belief, jnp.asarray(beta), jnp.asarray(lam)
 
 
-def _option_variances(problem: Problem, j: int, belief_root: np.ndarray) -> np.ndarray:
+def row_option_variances(problem: Problem, j: int, belief_root: np.ndarray) -> np.ndarray:
     """The variance among expert j's options owed to the prior mean, to θ and to the error."""
     bandit, log, options = problem.bandit, problem.demos[j], problem.options(j)
     if not len(log):

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jax.scipy.stats import norm
 from numpyro.distributions.transforms import biject_to
 from scipy.special import gammaincinv
 
@@ -19,13 +20,35 @@ from ppl_its.problem.checks import is_prior
 # The default prior on β is this Gamma on its *decisiveness*: β times the sd of the options' values
 # as the expert believes them. That product has no units, and stays moderate however noisy the
 # belief is. A heavier tail would let the softmax become a wall, where NUTS diverges.
-DECISIVENESS_SHAPE = 3.0
-DECISIVENESS_RATE = 0.6
+DECISIVENESS_SHAPE = 4.0
+DECISIVENESS_RATE = 0.9
 
 
-def default_lam(trust: float) -> Any:
-    """The default prior on λ, under which P(λ > 1) = `trust`."""
-    return dist.HalfCauchy(math.tan(math.pi * trust / 2))
+class TrustPrior(dist.Distribution):
+    """The default prior on λ: an expert is well informed with chance `trust`, else guessing.
+
+    Each case is log-normal. NumPyro's own mixture would do, but it computes as it is built, and so
+    in whatever precision the caller has set.
+    """
+
+    LOG_MEDIANS = (math.log(20.0), math.log(0.4))
+    LOG_SD = 0.8
+    arg_constraints: ClassVar = {"trust": dist.constraints.unit_interval}
+    support = dist.constraints.positive
+
+    def __init__(self, trust: Any) -> None:
+        self.trust = trust
+        super().__init__(batch_shape=np.shape(trust), validate_args=False)
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        shape, (case_key, key) = sample_shape + self.batch_shape, jax.random.split(key)
+        median = jnp.where(jax.random.bernoulli(case_key, self.trust, shape), *self.LOG_MEDIANS)
+        return jnp.exp(median + self.LOG_SD * jax.random.normal(key, shape))
+
+    def log_prob(self, value: Array) -> Array:
+        log = jnp.log(value)
+        good, bad = (norm.logpdf(log, median, self.LOG_SD) for median in self.LOG_MEDIANS)
+        return jnp.logaddexp(jnp.log(self.trust) + good, jnp.log1p(-self.trust) + bad) - log
 
 
 def default_decisiveness(believed_sd: Any = 1.0) -> Any:
@@ -49,7 +72,7 @@ def belief_cov(expert: Expert, bandit: Bandit) -> np.ndarray:
 def believed_sd(variances: Any, prior_scale: Any, error_scale: Any) -> Array:
     """The prior sd of an expert's values a·ϑ among the options.
 
-    `variances` (..., 3) are the parts owed to the prior mean, and at unit scales to θ and the error.
+    `variances` (..., 3) are owed to the prior mean and, at unit scales, to θ and the error.
     """
     total = variances[..., 0] + prior_scale**2 * variances[..., 1]
     total = total + error_scale**2 * variances[..., 2]
@@ -71,13 +94,13 @@ class Unknown:
     """Entries of one field of `Parameters` whose priors are of one family."""
 
     prior: Any  # A distribution whose leaves have a leading axis over the entries.
-    centre: Array  # (n,): the prior's median on the unconstrained scale
+    centre: Array  # (n,): the prior's middle on the unconstrained scale
     spread: Array  # (n,): and roughly its sd there
     name: str = static()
     entries: tuple[int, ...] = static()
 
     def constrain(self, standard: Array) -> tuple[Array, Array]:
-        """Values from coordinates that are about N(0, 1) a priori, and those coordinates' density."""
+        """Values from coordinates that are about N(0, 1) a priori, and the coordinates' prior."""
 
         def one(prior: Any, free: Array) -> tuple[Array, Array]:
             transform = biject_to(prior.support)
@@ -102,7 +125,7 @@ def split_parameters(
     """The fixed values, with placeholders where there are none, and the unknowns."""
     given = {
         "beta": [default_decisiveness() if e.beta is None else e.beta for e in experts],
-        "lam": [default_lam(e.trust) if e.lam is None else e.lam for e in experts],
+        "lam": [TrustPrior(e.trust) if e.lam is None else e.lam for e in experts],
         "noise_sd": [bandit.noise_sd],
         "prior_mean": [bandit.prior_mean if is_prior(bandit.prior_mean) else 0.0],
         "prior_scale": [bandit.prior_scale],
@@ -129,12 +152,12 @@ def _unknown(name: str, entries: list[int], priors: list[Any]) -> Unknown:
 
 
 def _free_quantiles(prior: Any) -> np.ndarray:
-    """The 16%, 50% and 84% points of a prior on the unconstrained scale."""
+    """About the 16%, 50% and 84% points of a prior on the unconstrained scale."""
     levels = np.array([0.1587, 0.5, 0.8413])
     if type(prior) in (dist.Normal, dist.LogNormal):
         return np.float64(prior.loc) + np.float64(prior.scale) * np.array([-1.0, 0.0, 1.0])
-    if type(prior) is dist.HalfCauchy:  # The defaults are spared the compilation below.
-        return np.log(np.float64(prior.scale) * np.tan(np.pi * levels / 2))
+    if type(prior) is TrustPrior:  # Whatever the trust, both modes must be within a jump's reach.
+        return np.array([0.0, 1.5, 3.0])
     if type(prior) is dist.Gamma:
         return np.log(gammaincinv(np.float64(prior.concentration), levels) / np.float64(prior.rate))
     draws = biject_to(prior.support).inv(prior.sample(jax.random.key(0), (1000,)))

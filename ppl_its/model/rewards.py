@@ -128,7 +128,7 @@ def with_rows(rewards: Rewards, bandit: Bandit, rows: Rows) -> Rewards:
 
 
 def _least_squares(gram: np.ndarray, moment: np.ndarray) -> np.ndarray:
-    """A solution that depends on the features' units only as θ does, even where it is not unique."""
+    """A solution that depends on the features' units only as θ does, even if it is not unique."""
     scale = np.sqrt(np.where(np.diag(gram) > 0, np.diag(gram), 1.0))
     ridge = gram / np.outer(scale, scale) + 1e-12 * np.eye(len(gram))
     return np.linalg.solve(ridge, moment / scale) / scale

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from ppl_its.compiling import float64
+from ppl_its.compiling import float64, to_numpy
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.model.build import build_evidence, with_estimates
 from ppl_its.model.evidence import Evidence
@@ -37,7 +37,7 @@ from ppl_its.samplers.running import run_chains
 class Agent:
     """Chooses arms by Thompson sampling from the posterior of Eq. 3.1. It is safe across threads.
 
-    Whatever is inferred, such as a default `Expert`'s competence, stays in the posterior as it plays.
+    Whatever is inferred, such as a default `Expert`'s competence, stays in the posterior.
 
     Args:
         bandit: the arms and the prior.
@@ -119,8 +119,6 @@ class Agent:
             if available is not None:
                 _require_offered(bandit, history, rows.arms, available)
             rewards = with_rows(before, bandit, rows)
-            if not all(np.isfinite(x).all() for x in jax.tree.leaves(rewards)):
-                raise InputError("these rewards are too large to add up; give them in larger units")
             if _outgrown(before, rewards):
                 self._adopt(self._problem, rewards)
             self._evidence, self._draws = replace(self._evidence, rewards=rewards), None
@@ -173,7 +171,7 @@ class Agent:
         An agent keeps sums of its rewards, so the pointwise groups cover the experts' logs only.
         """
         with self._lock:
-            problem, evidence = self._problem, self._evidence
+            problem, evidence = self._problem, to_numpy(self._evidence)
         check_draws(problem, num_draws, num_chains)
         sizes = {"num_draws": num_draws, "num_chains": num_chains}
         samples, stats = run_chains(self._sampler, evidence, **sizes, seed=seed, progress=None)

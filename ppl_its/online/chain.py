@@ -33,7 +33,7 @@ class Chain:
 
     @float64
     def start(self, evidence: Evidence, saved: tuple[str, list[np.ndarray]] | None = None) -> None:
-        """Begin afresh, or from the leaves of a `saved` state if the sampler still has that layout."""
+        """Begin afresh, or from the leaves of a `saved` state if its layout still fits."""
         self.sampler.check(evidence)
         key, number = seed_key(self.seed), np.int64(self.counters["draws"])
         init = compiled(_init, self.sampler, key, number, evidence)
@@ -94,7 +94,7 @@ class Chain:
         return jax.tree.map(lambda *xs: np.concatenate(xs)[skipped : skipped + count], *parts)
 
     def _burn_in(self, evidence: Evidence) -> int:
-        """Draws to discard: none after one reward, more after a batch that may move the posterior."""
+        """Draws to discard: none after one reward, more after a batch, which may surprise."""
         new = max(int(evidence.rewards.count) - self.counters["rewards_seen"], 1)
         return 2 * (new.bit_length() - 1)
 

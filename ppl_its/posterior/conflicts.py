@@ -46,9 +46,9 @@ def find_conflicts(evidence: Evidence, samples: Mapping[str, np.ndarray]) -> tup
     scores = (vectors.T @ root.T @ slope)[seen] ** 2 / (values * (1 + values))[seen]
     if seen.any() and _too_large(scores.sum(), seen.sum()):
         found.append(
-            f"The rewards contradict the prior: they lie {np.sqrt(scores.mean()):.3g} sds from what "
-            "it expects. Give prior_mean and prior_cov in the rewards' units, or infer prior_mean "
-            "and prior_scale."
+            f"The rewards contradict the prior: they lie {np.sqrt(scores.mean()):.3g} sds from "
+            "what it expects. Give prior_mean and prior_cov in the rewards' units, or infer "
+            "prior_mean and prior_scale."
         )
     return tuple(found)
 

@@ -7,7 +7,7 @@ from ppl_its.errors import InputError
 from ppl_its.problem import checks
 
 ESTIMATORS = ("mle", "entropy")
-DEFAULT_TRUST = 0.9
+DEFAULT_TRUST = 0.78
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -20,9 +20,9 @@ class Expert:
         lam: knowledgeability λ. A number from 0 to `math.inf`, a NumPyro distribution, or None
             to infer it under a prior free of units.
         belief_cov: the shape of the belief's error, as a variance, d variances or a matrix. By
-            default the paper's I where λ is a number, and θ's prior covariance where it is inferred.
-        trust: where `lam` is None, the prior chance that λ > 1: that the belief holds more truth
-            than error. Higher gains more from a good expert and loses more to a bad one.
+            default the paper's I where λ is a number, and θ's prior covariance where it is not.
+        trust: where `lam` is None, the prior chance that the expert is well informed. Higher gains
+            more from a good expert and loses more to a bad one.
         entropy_scale: c₀ in β = c₀ / entropy, where `beta` is "entropy".
     """
 

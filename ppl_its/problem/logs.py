@@ -1,6 +1,6 @@
 """Logs of decisions: an expert's demonstrations, and the learner's own history."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ class Demonstrations:
     arms: Any
     rewards: Any = None
     _: KW_ONLY
-    expert: Expert = Expert()
+    expert: Expert = field(default_factory=Expert)
     name: Any = None
     available: Any = None
     features: Any = None
@@ -96,6 +96,8 @@ def _columns(arms: Any, rewards: Any) -> dict[str, np.ndarray]:
     if rewards is None:
         rewards = np.full(len(column), np.nan)
     outcomes = checks.floats(rewards, "rewards", missing=True)
+    if (huge := np.abs(outcomes) > 1e100).any():  # Their squares must add up without overflow.
+        raise InputError(f"rewards[{huge.argmax()}] is too large; give rewards in larger units")
     return {
         "arms": checks.frozen(column),
         "rewards": _shaped(outcomes, "rewards", len(column), (1,)),

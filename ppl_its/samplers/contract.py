@@ -23,7 +23,7 @@ class Sampler(Protocol):
 
     - `name`: for tables and messages.
     - `approximate`: False if its draws follow the posterior itself. The default is True.
-    - `check(evidence)`: raises `SamplerError` if it cannot serve these shapes. Called outside `jit`.
+    - `check(evidence)`: raises `SamplerError` if it cannot serve these shapes. Not under `jit`.
     - `online()`: the sampler to use when every decision takes one draw, which must then be fresh.
     - `diagnose(stats)`: sentences of warning, from every draw's `info` stacked as (chain, draw).
     - `summarise(stats)`: a dict of figures from the same, for `Diagnostics.extra`.

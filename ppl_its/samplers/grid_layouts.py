@@ -40,7 +40,7 @@ class OverBelief:
     def start(self, evidence: Evidence) -> tuple[Box, Any]:
         conditional = evidence.conditional()
         mode = find_mode(conditional, tolerance=1e-3).point
-        curvature = conditional.expand(mode, walls=True)[1]
+        curvature = conditional.expand(mode, evidence.greediness())[1]
         blur = conditional.belief_root
         shared = curvature.theta_root + (blur @ curvature.coupling).sum(0) @ curvature.theta_root
         own = (blur @ curvature.error_root).sum(0)
@@ -121,7 +121,7 @@ class OverTheta:
         conditional = evidence.conditional()
         mode = find_mode(conditional, tolerance=1e-3).point
         root, whitener, sd = _isotropic(evidence)
-        curvature = conditional.expand(mode, walls=True)[1]
+        curvature = conditional.expand(mode, evidence.greediness())[1]
         theta_root = whitener @ curvature.theta_root
         turn = self.turn(theta_root @ theta_root.T)
         errors = turn.T @ whitener @ conditional.belief_root

@@ -16,7 +16,7 @@ from scipy.special import expit
 from ppl_its.compiling import float64
 from ppl_its.errors import InputError
 from ppl_its.model import priors
-from ppl_its.model.plain import _option_variances
+from ppl_its.model.plain import row_option_variances
 from ppl_its.posterior.tables import slices
 from ppl_its.problem import Problem, Rows
 from ppl_its.problem.bandit import theta_labels
@@ -71,12 +71,12 @@ class Template:
         sites = {name: drawn(getattr(problem.bandit, name)) for name in _SHARED}
         sites |= {name: np.zeros((count, len(problem.demos))) for name in ("beta", "lam", "spread")}
         for j, expert in enumerate(problem.experts):
-            lam = drawn(priors.default_lam(expert.trust) if expert.lam is None else expert.lam)
+            lam = drawn(priors.TrustPrior(expert.trust) if expert.lam is None else expert.lam)
             unit = sites["prior_scale"] if priors.follows_prior(expert) else np.ones(count)
             spread = np.divide(unit, lam, out=np.zeros(count), where=lam > 0)
             beta = drawn(priors.default_decisiveness() if expert.beta is None else expert.beta)
             if expert.beta is None:
-                variances = _option_variances(problem, j, self._roots[j])
+                variances = row_option_variances(problem, j, self._roots[j])
                 beta /= np.array(priors.believed_sd(variances, sites["prior_scale"], spread))
             sites["beta"][:, j], sites["lam"][:, j], sites["spread"][:, j] = beta, lam, spread
         return sites

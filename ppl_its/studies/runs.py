@@ -21,6 +21,8 @@ from ppl_its.samplers.running import seed_key
 from ppl_its.studies.scenario import Assume, Scenario, assumed_experts, prior_of
 from ppl_its.studies.worlds import Log, World
 
+# Midway between the two cases of the default prior on λ.
+WELL_INFORMED = 3.0
 BASELINES = ("uninformed", "partial")
 
 
@@ -144,7 +146,7 @@ def _play(
         rewards = rewards.add(arm, options[arm], world.reward(truth[arm], noise))
         gap = world.mean_reward(truth.max()) - world.mean_reward(truth[arm])
         gap = jnp.where(jnp.isfinite(draw.sample["theta"]).all(), gap, jnp.nan)
-        trust += (t >= world.horizon - late) * (now.parameters(draw.sample).lam > 1)
+        trust += (t >= world.horizon - late) * (now.parameters(draw.sample).lam > WELL_INFORMED)
         return (rewards, draw.state, draw.sample["theta"], health + draw.health, trust), gap
 
     shape, num_experts = (world.horizon,), len(evidence.belief_root)

@@ -19,7 +19,7 @@ _PER_EXPERT = ("beta", "lam", "num_demos", "epsilon")
 class Scenario:
     """Each run draws θ ~ N(prior_mean, I), actions, each expert's belief and a log.
 
-    `beta`, `lam`, `num_demos` and `epsilon` each take one value, or a list with one for each expert.
+    `beta`, `lam`, `num_demos` and `epsilon` each take one value, or a list with one per expert.
 
     Args:
         num_arms: K.

@@ -30,7 +30,7 @@ _MEANINGS = {
     "failed_solves": "decisions whose solve did not converge",
     "arms_shown": "distinct arms in the logs, the size of the paper's set U_A",
     "best_shown": "whether the best arm is in the logs",
-    "trust": "share of draws with lam > 1 in the last tenth of the run",
+    "trust": "share of draws with lam > 3 in the last tenth of the run",
     "beta_estimate": "beta by maximum likelihood or entropy",
     "beta_at_bound": "whether that estimate stopped at a bound",
 }
@@ -55,7 +55,7 @@ def simulate(
         assume: the `Expert` that the learner believes in, or one for each. None is the truth.
         num_runs: run i is the same whatever this is.
         seed: for the worlds and the learner.
-        record_steps: the steps (from 1) to keep, or how many to keep, evenly spaced. By default all.
+        record_steps: the steps (from 1) to keep, or how many to keep, evenly spaced; None for all.
         batch_size: runs held in memory at once by each core or device. It changes no result.
         progress: True or False for a bar, or a function of (done, total). By default a bar is
             shown on a terminal.
@@ -135,8 +135,8 @@ def health_problems(result: xr.Dataset, horizon: int) -> list[str]:
     problems = []
     if lost := int(result["regret"].isel(step=-1).isnull().sum()):
         problems.append(
-            f"the sampler had no draw to give in {lost} of {result.sizes['run']} runs. Their regret "
-            "is NaN, and a mean that skips them is biased. Use 'nuts' or 'elliptical' here."
+            f"the sampler had no draw to give in {lost} of {result.sizes['run']} runs. Their "
+            "regret is NaN, and a mean that skips them is biased. Use 'nuts' or 'elliptical' here."
         )
     for name, tolerated in _TOLERATED.items():
         share = float(result[name].mean()) / horizon

@@ -1,0 +1,83 @@
+import math
+
+import cvxpy as cp
+import jax
+import numpy as np
+import pytest
+
+import ppl_its as its
+from ppl_its.model.build import build_evidence
+from ppl_its.problem import Problem
+
+import cases
+
+
+@pytest.mark.parametrize("name", cases.KNOWN_COMPETENCE)
+def test_it_matches_the_reference_bootstrap(name):
+    bandit, demos, history = cases.problem(name)
+    post = its.fit(bandit, demos, history, sampler="bootstrap", num_draws=5000)
+    cases.assert_matches(post.theta, bandit.actions, cases.REFERENCE[name]["bootstrap"])
+    assert post.approximate
+    assert "approximate" in post.diagnostics.verdict
+
+
+def test_single_solves_agree_with_cvxpy():
+    bandit, demos, history = cases.problem("two_experts_general_prior")
+    problem = Problem.of(bandit, demos, history)
+    design, sampler = problem.rows.design(bandit) / bandit.noise_sd, its.Bootstrap()
+    factor = np.linalg.cholesky(np.linalg.inv(bandit.prior_cov) + design.T @ design).T
+    with jax.enable_x64(True):
+        evidence = build_evidence(problem)
+        both = jax.jit(
+            lambda key: (sampler.perturb(key, evidence), sampler.draw(key, (), evidence)[0])
+        )
+        solves = [jax.tree.map(np.array, both(jax.random.key(seed))) for seed in range(3)]
+    for perturbed, sample in solves:
+        theta, belief = cp.Variable(3), cp.Variable((2, 3))
+        loss = cp.sum_squares(factor @ (theta - perturbed.centre.theta))
+        for j, log in enumerate(demos):
+            weights, lam = perturbed.choices.counts[j, 0], log.expert.lam
+            logits = log.expert.beta * bandit.actions @ belief[j]
+            loss += lam**2 * cp.sum_squares(belief[j] - theta - perturbed.centre.error[j] / lam)
+            loss -= 2 * (weights @ logits - weights.sum() * cp.log_sum_exp(logits))
+        cp.Problem(cp.Minimize(loss)).solve(cp.CLARABEL, tol_gap_abs=1e-10, tol_gap_rel=1e-10)
+        np.testing.assert_allclose(sample["theta"], theta.value, atol=1e-4)
+        np.testing.assert_allclose(sample["belief"], belief.value, atol=1e-4)
+
+
+@pytest.mark.parametrize(("as_printed", "variance"), [(False, 1 / 16), (True, 1 / 4)])
+def test_without_data_the_belief_has_its_perturbations_variance(as_printed, variance):
+    demos = its.Demonstrations([0] * 10, expert=its.Expert(beta=0.0, lam=4.0))
+    bandit = cases.problem("choices_only")[0]
+    post = its.fit(bandit, demos, sampler=its.Bootstrap(as_printed=as_printed))
+    error = post.samples["belief"][:, :, 0] - post.theta
+    assert abs(error.var() / variance - 1) < cases.MAX_Z * math.sqrt(2 / error.size)
+
+
+def test_an_almost_greedy_expert_is_solved():
+    bandit, (log,), history = cases.problem("five_arms")
+    demos = its.Demonstrations(log.arms, log.rewards, expert=its.Expert(beta=1e4, lam=3.0))
+    post = its.fit(bandit, demos, history, sampler="bootstrap")
+    # Four arms were chosen, which a greedy expert does only if it believes them equal.
+    assert np.ptp(post.samples["belief"][..., [0, 2, 3, 4]], axis=-1).max() < 0.01
+    assert post.diagnostics.failed_solves == 0
+
+
+def test_solves_that_did_not_converge_are_reported():
+    with pytest.warns(its.InferenceWarning, match="solves did not converge"):
+        post = its.fit(*cases.problem("plane"), sampler=its.Bootstrap(max_steps=1))
+    assert post.diagnostics.failed_solves > 3000
+
+
+def test_each_click_gets_an_exponential_weight():
+    # Under a flat prior the solution is the weighted click rate, which is Beta(clicks, misses).
+    bandit = its.Bandit.independent(1, reward="bernoulli", prior_cov=1e8)
+    history = its.History([0] * 20, [1] * 5 + [0] * 15)
+    theta = its.fit(bandit, history=history, sampler="bootstrap").theta
+    beta_draws = np.random.default_rng(0).beta(5, 15, size=(4, 20000, 1))
+    cases.assert_same_distribution(1 / (1 + np.exp(-theta)), beta_draws)
+
+
+def test_it_refuses_inferred_competence_and_names_nuts():
+    with pytest.raises(its.SamplerError, match=r"cannot infer beta.*'nuts'"):
+        its.fit(*cases.problem("inferred_beta"), sampler="bootstrap")

@@ -1,0 +1,53 @@
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+import ppl_its as its
+
+PACKAGE = Path(its.__file__).parent
+LAYERS = ["problem", "io", "model", "samplers", "posterior", "online", "studies", "report", "cli"]
+
+
+def imports():
+    """Each module of the package, with those of the package that it imports."""
+    graph = {}
+    for path in PACKAGE.rglob("*.py"):
+        name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        graph[name.removesuffix(".__init__")] = {
+            f"{node.module}.{alias.name}"
+            for node in nodes
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("ppl_its")
+            for alias in node.names
+        }
+    del graph["ppl_its"]
+    return {
+        name: {x if x in graph else x.rpartition(".")[0] for x in imported}
+        for name, imported in graph.items()
+    }
+
+
+def test_imports_point_backwards_and_have_no_cycle():
+    def layer(module):
+        part = [*module.split("."), ""][1]
+        return LAYERS.index(part) if part in LAYERS else len(LAYERS) if part == "__main__" else -1
+
+    graph = imports()
+    assert [(a, b) for a in graph for b in graph[a] if layer(b) > layer(a)] == []
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
+
+
+def test_importing_every_public_name_changes_no_global_setting():
+    script = """
+import sys, warnings, jax, matplotlib, numpyro, pandas, scipy.stats, scipy.optimize, xarray
+def settings():
+    return dict(jax.config.values), repr(dict.items(matplotlib.rcParams)), list(warnings.filters)
+before = settings()
+from ppl_its import *
+assert settings() == before
+assert "matplotlib.pyplot" not in sys.modules
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

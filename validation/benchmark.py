@@ -1,0 +1,272 @@
+"""Measure speed and memory, as ratios within one run. Use an idle machine."""
+
+import math
+import multiprocessing
+import resource
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.diagnostics import effective_sample_size
+
+import ppl_its as its
+
+import baselines
+from common import machine, parser, publish
+
+PAGE = "performance.md"
+WORLD = its.Scenario(num_arms=20, dim=5, beta=5, lam=10, num_demos=10, horizon=1000)
+COMPILATIONS: list[str] = []
+
+
+def count_compilations() -> None:
+    def listen(event: str, *_: Any, **__: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            COMPILATIONS.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+
+
+def peak_megabytes() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` in a new process, so that its peak memory is its own."""
+    # A spawned process inherits its parent's peak; one forked from a small server does not.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def speed() -> None:
+    rivals = {
+        "partial": ("", math.nan),
+        "bootstrap": ("CVXPY", baselines.seconds_per_decision(baselines.cvxpy_bootstrap)),
+        "nuts": ("NumPyro refitted", baselines.seconds_per_decision(baselines.numpyro_refit)),
+    }
+    rows = []
+    for method, (rival, theirs) in rivals.items():
+        compile_seconds = its.simulate(WORLD, method=method, num_runs=2).compile_seconds
+        cpu = time.process_time()
+        walls = [its.simulate(WORLD, method=method, seed=seed).run_seconds for seed in range(3)]
+        ours, cpu = np.median(walls) / 1e5, (time.process_time() - cpu) / 3e5
+        rows.append(
+            {
+                "Method": method.replace("partial", "conjugate TS (the floor)"),
+                "Per decision": f"{ours * 1e6:.1f} µs",
+                "CPU time": f"{cpu * 1e6:.1f} µs",
+                "Compiling": f"{compile_seconds:.1f} s",
+                "Beside": rival and f"{rival}, {theirs * 1e3:.1f} ms",
+                "Ratio": rival and f"**{theirs / ours:.0f}×**",
+            }
+        )
+    publish(PAGE, "speed", rows)
+
+
+def efficiency() -> None:
+    def per_1000(theta: Any, gradients: Any) -> float:
+        return 1000 * effective_sample_size(np.array(theta)).min() / np.sum(np.array(gradients))
+
+    rows, later = [], 0
+    for lam in (1.0, 10.0, 100.0, math.inf):
+        rng, ours, plain = np.random.default_rng(0), [], []
+        for index in range(20):
+            _, actions, arms, rewards = baselines.draw_problem(rng, lam)
+            demos = its.Demonstrations(arms, rewards, expert=its.Expert(beta=5, lam=lam))
+            before = len(COMPILATIONS)
+            post = its.fit(its.Bandit(actions), demos, num_draws=2000)
+            later += (len(COMPILATIONS) - before) * bool(rows or index)
+            ours.append(per_1000(post.theta, post.stats["n_steps"]))
+            if index < 5:
+                precision = np.eye(5) + actions[arms].T @ actions[arms]
+                mean = np.linalg.solve(precision, rewards @ actions[arms])
+                data = (actions, 1.0 * np.bincount(arms, minlength=20), mean, precision)
+                with jax.enable_x64(True):
+                    theta, gradients = baselines.compiled_chain(
+                        jax.random.key(0), data, lam, 500, 2000
+                    )
+                    plain.append(per_1000(theta[None], gradients))
+        rows.append(
+            {
+                "λ": f"{lam:g}",
+                "Ours, median of 20 logs": f"{np.median(ours):.0f}",
+                "Ours, worst": f"{min(ours):.0f}",
+                "Plain centred model, median of 5": f"{np.median(plain):.1f}",
+            }
+        )
+    publish(PAGE, "efficiency", rows)
+    publish(PAGE, "recompiles", f"The 79 fits after the first compiled {later} programs.")
+
+
+def _simulated(changes: dict[str, int], num_runs: int) -> list[str]:
+    cells = []
+    for method in ("bootstrap", "nuts"):
+        world = WORLD.replace(**changes)
+        result = its.simulate(world, method=method, num_runs=num_runs, record_steps=100)
+        cells.append(f"{1e6 * result.run_seconds / num_runs / world.horizon:.1f} µs")
+    return [*cells, f"{peak_megabytes():.0f} MB"]
+
+
+def scaling() -> None:
+    settings = {
+        "as above": ({}, 100),
+        "K = 200": ({"num_arms": 200}, 20),
+        "d = 50": ({"dim": 50}, 4),
+        "N = 100": ({"num_demos": 100}, 100),
+        "T = 10,000": ({"horizon": 10_000}, 20),
+        "1000 runs": ({}, 1000),
+    }
+    columns = ("Setting", "bootstrap", "nuts", "Peak memory")
+    rows = [(name, *alone(_simulated, *setting)) for name, setting in settings.items()]
+    publish(PAGE, "scaling", [dict(zip(columns, row, strict=True)) for row in rows])
+
+
+def _fitted(rows: int, arms: int, experts: int) -> list[str]:
+    import pandas as pd
+
+    rng, parts = np.random.default_rng(0), []
+    theta = rng.normal(size=arms)
+    for expert in range(experts):
+        odds = np.exp(rng.uniform(1, 3) * (theta + rng.uniform(0.1, 1) * rng.normal(size=arms)))
+        chosen = rng.choice(arms, rows // experts, p=odds / odds.sum())
+        rewards = rng.normal(theta[chosen])
+        parts.append(pd.DataFrame({"expert": expert, "arm": chosen, "reward": rewards}))
+    started = time.perf_counter()
+    log = its.read_log(pd.concat(parts, ignore_index=True), arms=range(arms))
+    post = its.fit(log.bandit(), log.demos())
+    post.summary(), post.experts(), post.to_arviz()
+    checks = post.diagnostics
+    return [
+        f"{time.perf_counter() - started:.0f} s",
+        f"{post.stats['n_steps'].mean():.0f}",
+        f"{peak_megabytes():.0f} MB",
+        f"{checks.max_rhat:.3f}, {checks.min_ess:.0f}, {checks.divergences}",
+    ]
+
+
+def size() -> None:
+    sizes = [
+        (1000, 10, 3),
+        (10_000, 10, 3),
+        (1000, 100, 3),
+        (1000, 10, 30),
+        (10_000, 100, 10),
+        (10**6, 100, 10),
+    ]
+    columns = (
+        "Rows, arms, experts",
+        "Time",
+        "Gradients a draw",
+        "Peak memory",
+        "R-hat, ESS, divergences",
+    )
+    rows = [(" / ".join(f"{n:,}" for n in size), *alone(_fitted, *size)) for size in sizes]
+    publish(PAGE, "size", [dict(zip(columns, row, strict=True)) for row in rows])
+
+
+def _agent(arms: int, expert: its.Expert) -> Callable[[], None]:
+    rng = np.random.default_rng(0)
+    theta = rng.normal(size=arms)
+    chosen = (5 * theta + rng.gumbel(size=(10, arms))).argmax(1)
+    demos = its.Demonstrations(chosen, rng.normal(theta[chosen]), expert=expert)
+    agent = its.Agent(its.Bandit.independent(arms), demos, seed=0)
+
+    def step() -> None:
+        arm = agent.select()
+        agent.update(arm, rng.normal(theta[arm]))
+
+    return step
+
+
+def _rival_agent() -> Callable[[], None]:
+    from bayesianbandits import Agent, Arm, NormalRegressor, ThompsonSampling
+
+    rng = np.random.default_rng(0)
+    theta = rng.normal(size=5)
+    arms = [Arm(arm, learner=NormalRegressor(alpha=1.0, beta=1.0)) for arm in range(5)]
+    agent = Agent(arms, ThompsonSampling(), random_seed=0)
+
+    def step() -> None:
+        (arm,) = agent.pull()
+        agent.update(np.array([rng.normal(theta[arm])]))
+
+    return step
+
+
+def _latency(step: Callable[[], None], count: int) -> float:
+    step()
+    started = time.perf_counter()
+    for _ in range(count):
+        step()
+    return (time.perf_counter() - started) / count
+
+
+def _long_life() -> str:
+    count_compilations()
+    step = _agent(5, its.Expert(beta=5, lam=10))
+    _latency(step, 10_000)
+    memory, compiled = peak_megabytes(), len(COMPILATIONS)
+    _latency(step, 100_000)
+    return (
+        f"Over 100,000 decisions, {len(COMPILATIONS) - compiled} programs were compiled and peak "
+        f"memory went from {memory:.0f} to {peak_megabytes():.0f} MB."
+    )
+
+
+def agent() -> None:
+    theirs = _latency(_rival_agent(), 2000)
+    rows = [
+        {
+            "Agent": "`bayesianbandits`, conjugate, 5 arms",
+            "Latency": f"{theirs * 1e3:.2f} ms",
+            "Ratio": "1",
+        }
+    ]
+    for arms, count in ((5, 2000), (100, 200), (1000, 10)):
+        for name, expert in (("known", its.Expert(beta=5, lam=10)), ("inferred", its.Expert())):
+            ours = _latency(_agent(arms, expert), count)
+            label = f"NUTS, {name} competence, {arms} arms"
+            rows.append(
+                {"Agent": label, "Latency": f"{ours * 1e3:.2f} ms", "Ratio": f"{ours / theirs:.2f}"}
+            )
+    publish(PAGE, "agent", rows)
+    publish(PAGE, "long life", alone(_long_life))
+
+
+def cluster() -> None:
+    from distributed import Client, LocalCluster
+
+    seconds = []
+    for workers in (1, 2):
+        layout = {"n_workers": workers, "threads_per_worker": 1, "dashboard_address": None}
+        with LocalCluster(host="127.0.0.1", **layout) as local, Client(local) as client:
+            study = {"over": {"beta": [2, 5]}, "methods": ["nuts"], "executor": client}
+            its.sweep(WORLD, num_runs=100, record_steps=10, **study)  # Each worker compiles.
+            started = time.perf_counter()
+            its.sweep(WORLD, num_runs=400, record_steps=10, seed=1, **study)
+            seconds.append(time.perf_counter() - started)
+    one, two = seconds
+    text = f"800 NUTS runs took {one:.1f} s on one worker and {two:.1f} s on two: {one / two:.2f}×."
+    publish(PAGE, "cluster", text)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (speed, efficiency, scaling, size, agent, cluster)}
+    options = parser(__doc__)
+    options.add_argument("--only", action="append", choices=list(parts))
+    chosen = options.parse_args().only or parts
+    count_compilations()
+    warnings.simplefilter("always", its.InferenceWarning)
+    for name in chosen:
+        parts[name]()
+    publish(PAGE, "machine", f"Measured on {machine()}.")
+
+
+if __name__ == "__main__":
+    main()

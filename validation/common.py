@@ -1,0 +1,121 @@
+"""What the validation scripts share: their options, and writing figures and tables into docs/.
+
+A script replaces the text between `<!-- name -->` and `<!-- /name -->` in a docs page, so every
+table there is a script's own output.
+"""
+
+import argparse
+import os
+import platform
+import re
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+import ppl_its as its
+
+DOCS = Path(__file__).parents[1] / "docs"
+COLOURS = {
+    "uninformed": "#999999",
+    "partial": "#000000",
+    "nuts": "#0072B2",
+    "bootstrap": "#D55E00",
+    "as printed": "#E69F00",
+    "exact": "#009E73",
+    "grid": "#56B4E9",
+    "laplace": "#CC79A7",
+    "variational": "#7B3294",
+    "elliptical": "#8C6D31",
+}
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("--keep", type=Path, help="a folder for finished runs, to resume from")
+    return options
+
+
+def machine() -> str:
+    """The hardware and libraries, for the line under a table."""
+    cpuinfo = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return (
+        f"{os.cpu_count()} cores ({found[1] if found else platform.machine()}), Python "
+        f"{platform.python_version()}, JAX {version('jax')}, NumPyro {version('numpyro')}"
+    )
+
+
+def markdown(table: pd.DataFrame) -> str:
+    rows = [table.columns, ["---"] * table.shape[1], *table.to_numpy()]
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in rows)
+
+
+def publish(page: str, name: str, content: Any) -> None:
+    """Print a table or a text, and put it in its place on a docs page."""
+    text = markdown(pd.DataFrame(content)) if isinstance(content, list | pd.DataFrame) else content
+    print(f"\n{text}\n", flush=True)
+    path = DOCS / page
+    before, found, rest = path.read_text(encoding="utf-8").partition(f"<!-- {name} -->")
+    _, closed, after = rest.partition(f"<!-- /{name} -->")
+    if not closed:
+        raise LookupError(f"{path} has no place marked {name!r}")
+    path.write_text(f"{before}{found}\n{text}\n{closed}{after}", encoding="utf-8")
+
+
+def figure(rows: int, columns: int, width: float = 4.2, height: float = 3.2) -> tuple[Figure, Any]:
+    result = Figure(figsize=(width * columns, height * rows), layout="constrained")
+    axes = result.subplots(rows, columns, squeeze=False)
+    for ax in axes.flat:
+        ax.spines[["top", "right"]].set_visible(False)
+    return result, axes
+
+
+def save(picture: Figure, name: str) -> None:
+    (DOCS / "images").mkdir(exist_ok=True)
+    picture.savefig(DOCS / "images" / f"{name}.png", dpi=100)
+
+
+def mean_and_error(values: Any) -> tuple[Any, Any]:
+    """Over the last axis, which is the runs'. A run without a result makes both NaN."""
+    values = np.asarray(values, dtype=float)
+    return values.mean(-1), values.std(-1, ddof=1) / np.sqrt(values.shape[-1])
+
+
+def ratio_and_error(values: Any, baseline: Any) -> tuple[Any, Any]:
+    """The ratio of two means over paired runs, with its standard error by the delta method."""
+    values, baseline = np.asarray(values), np.asarray(baseline)
+    ratio = values.mean(-1) / baseline.mean(-1)
+    return ratio, mean_and_error(values - ratio[..., None] * baseline)[1] / baseline.mean(-1)
+
+
+def plus_minus(value: Any, error: Any, digits: int = 1) -> str:
+    return f"{value:.{digits}f} ± {error:.{digits}f}"
+
+
+def final_regret(world: its.Scenario, **options: Any) -> Any:
+    """The regret at the horizon from a sweep, with the runs on the last axis."""
+    result = its.sweep(world, record_steps=[world.horizon], **options)
+    return result["regret"].isel(step=0, drop=True).transpose(..., "run")
+
+
+@contextmanager
+def timed(page: str, name: str = "run") -> Iterator[None]:
+    """Publish how long a study took, and any warnings that it raised."""
+    started = time.perf_counter()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", its.InferenceWarning)
+        yield
+    doubts = [str(w.message) for w in caught if w.category is its.InferenceWarning]
+    for doubt in doubts:
+        print("warning:", doubt)
+    minutes = (time.perf_counter() - started) / 60
+    note = f"It took {minutes:.1f} minutes on {machine()}, and raised {len(doubts)} warnings."
+    publish(page, name, note)
