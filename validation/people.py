@@ -111,13 +111,14 @@ def report(folder: Path, expert: its.Expert, per_map: int = 4) -> None:
         by_map = [x.reshape(-1, per_map).mean(1) for x in (informed, partial)]
         ratio, error = ratio_and_error(*by_map)
         half = student_t.ppf(0.975, len(by_map[0]) - 1) * error
+        low, high = ratio - half, ratio + half
         who = "one person" if people == 1 else "three people"
         rows.append(
             {
                 "Log": f"{who}, {'with rewards' if rewards else 'choices alone'}",
                 "Partial": plus_minus(*mean_and_error(by_map[1]), 0),
                 "Informed": plus_minus(*mean_and_error(by_map[0]), 0),
-                "Ratio (95% interval)": f"**{ratio:.2f}** ({ratio - half:.2f} to {ratio + half:.2f})",
+                "Ratio (95% interval)": f"**{ratio:.2f}** ({low:.2f} to {high:.2f})",
                 "95th percentiles": " → ".join(
                     f"{np.quantile(x, 0.95):.0f}" for x in (partial, informed)
                 ),

@@ -11,7 +11,7 @@ from jax import Array
 
 from ppl_its.compiling import fused
 from ppl_its.model.linalg import pytree
-from ppl_its.model.mode import Curvature, Point, find_mode
+from ppl_its.model.mode import TOLERANCE, Curvature, Point, find_mode
 
 
 class Frame(Protocol):
@@ -62,12 +62,14 @@ class FixedFrame:
         def build(evidence: Any, start: Point | None) -> "FixedFrame":
             conditional = evidence.conditional()
             # A chain needs the centre only roughly, and after one more reward that takes one step.
-            rough = {"tolerance": 0.1} if walls and start is not None else {}
-            mode = find_mode(conditional, start, **rough).point  # type: ignore[arg-type]
+            tolerance = 0.1 if walls and start is not None else TOLERANCE
+            mode = find_mode(conditional, start, tolerance=tolerance).point
             curvature = conditional.expand(mode, evidence.greediness() if walls else None)[1]
             return cls(mode, curvature, curvature.log_determinant(), evidence.fingerprint())
 
-        return fused(build, evidence.is_small)(evidence, previous and previous.mode)
+        return fused(build, evidence.is_small)(
+            evidence, None if previous is None else previous.mode
+        )
 
     @property
     def size(self) -> int:

@@ -96,7 +96,8 @@ def no_rewards(bandit: Bandit) -> Rewards:
         return GaussianRewards(*_numpy(np.zeros(dim), np.zeros((dim, dim)), np.zeros(dim), 0, 0))
     features = np.zeros((1, dim)) if bandit.actions is None else bandit.actions
     none = np.zeros(len(features))
-    return ClickRewards(*_numpy(features, none, none), per_arm=bandit.actions is not None)
+    features, trials, clicks = _numpy(features, none, none)
+    return ClickRewards(features, trials, clicks, per_arm=bandit.actions is not None)
 
 
 def with_rows(rewards: Rewards, bandit: Bandit, rows: Rows) -> Rewards:
@@ -109,7 +110,7 @@ def with_rows(rewards: Rewards, bandit: Bandit, rows: Rows) -> Rewards:
         pulled, row_of, counts = np.unique(rows.arms, return_inverse=True, return_counts=True)
         design = bandit.actions[pulled]
     else:
-        design, row_of, counts = rows.features, np.arange(len(rows.arms)), np.ones(len(rows.arms))
+        design, row_of, counts = rows.features, np.arange(len(rows.arms)), np.ones_like(rows.arms)
     gram = (design.T * counts) @ design
     origin, old_gram, moment, squares, count = (
         np.asarray(getattr(rewards, field.name)) for field in fields(rewards)
@@ -139,7 +140,8 @@ def _with_clicks(old: ClickRewards, bandit: Bandit, rows: Rows) -> ClickRewards:
     if old.per_arm and rows.features is None:
         trials = trials + np.bincount(rows.arms, minlength=len(trials))
         clicks = clicks + np.bincount(rows.arms, rows.rewards, minlength=len(trials))
-        return replace(old, **dict(zip(("trials", "clicks"), _numpy(trials, clicks), strict=True)))
+        new_trials, new_clicks = _numpy(trials, clicks)
+        return replace(old, trials=new_trials, clicks=new_clicks)
     used = trials > 0
     size = int(used.sum()) + len(rows.arms)
     limits.within(size * bandit.dim, limits.MAX_CELLS, "feature values", "use fewer rows")
@@ -151,7 +153,8 @@ def _with_clicks(old: ClickRewards, bandit: Bandit, rows: Rows) -> ClickRewards:
         np.concatenate([have[used], new, np.zeros((capacity - size, *new.shape[1:]))])
         for have, new in columns
     ]
-    return ClickRewards(*_numpy(*joined), per_arm=False)
+    all_features, all_trials, all_clicks = _numpy(*joined)
+    return ClickRewards(all_features, all_trials, all_clicks, per_arm=False)
 
 
 def _numpy(*values: object) -> tuple:

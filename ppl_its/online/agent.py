@@ -47,6 +47,11 @@ class Agent:
         seed: agents without one explore differently from each other.
     """
 
+    _problem: Problem
+    _evidence: Evidence
+    _retired: set[int]
+    _draws: tuple[int, dict[str, np.ndarray]] | None
+
     def __init__(
         self,
         bandit: Bandit,
@@ -271,7 +276,6 @@ class Agent:
         self._lock = threading.RLock()
         self._sampler, self._retired = sampler, retired
         self._chain = Chain(sampler.online(), checks.integer(seed, "seed", 0))
-        self._draws: tuple[int, dict[str, np.ndarray]] | None = None
 
     @float64
     def _adopt(self, problem: Problem, rewards: Rewards, saved: Any = None) -> None:

@@ -113,7 +113,7 @@ def _is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _restored(leaf: np.ndarray, like: Any) -> Array:
+def _restored(leaf: Any, like: Any) -> Array:
     return random.wrap_key_data(leaf) if _is_key(like) else jax.device_put(leaf)
 
 

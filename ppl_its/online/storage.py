@@ -122,10 +122,11 @@ def _record(arrays: dict[str, Any]) -> Record:
             columns["arms"] = np.array(bandit.names, dtype=object)[columns["arms"]]
         demos.append(Demonstrations(**columns, expert=expert, name=entry["name"]))
     sums = under("rewards/")
+    per_arm = bool(sums.pop("per_arm", False))
     rewards: Rewards = (
         GaussianRewards(**sums)
         if bandit.reward == "gaussian"
-        else ClickRewards(**sums | {"per_arm": bool(sums["per_arm"])})
+        else ClickRewards(**sums, per_arm=per_arm)
     )
     return Record(
         problem=Problem.of(bandit, demos),

@@ -45,7 +45,7 @@ class Bandit:
     @classmethod
     def independent(cls, arms: int | Iterable[Any], **options: Any) -> "Bandit":
         """Arms with one mean each, from their number or their names."""
-        if isinstance(arms, numbers.Number):
+        if not isinstance(arms, Iterable):
             count = checks.integer(arms, "the number of arms")
         else:
             options["names"] = checks.labels(arms, "names")

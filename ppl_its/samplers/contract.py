@@ -62,7 +62,7 @@ class Adapter:
     def draw(self, key: Array, state: Any, evidence: Any) -> tuple[Sample, Any, Info]:
         sample, state, info = self.sampler.draw(key, state, evidence)
         shape = (
-            jnp.shape(sample.get("theta"))
+            jnp.shape(sample["theta"])
             if isinstance(sample, Mapping) and "theta" in sample
             else None
         )

@@ -85,6 +85,7 @@ class NUTS:
             )
             tuning = start((z,), tuning_key, jnp.array(0.5), mass_matrix_size=frame.size)
             inputs = jnp.arange(self.num_warmup), random.split(key, self.num_warmup)
+            depths: Array
             (z, tuning), depths = lax.scan(step, (z, tuning), inputs)
             # In a whitened frame, a doubling past the usual depth mostly retraces the path.
             usual = depths[self.num_warmup // 2 :].mean().astype(int)

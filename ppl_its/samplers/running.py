@@ -21,7 +21,7 @@ Progress = Callable[[int, int], None]
 
 def seed_key(seed: int) -> Array:
     """A key from any whole number of at least 0."""
-    words = np.random.SeedSequence(checks.integer(seed, "seed", 0)).generate_state(2)
+    words: Any = np.random.SeedSequence(checks.integer(seed, "seed", 0)).generate_state(2)
     return random.wrap_key_data(words, impl="threefry2x32")
 
 

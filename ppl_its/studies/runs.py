@@ -157,6 +157,7 @@ def _play(
         random.split(draw_key, shape),
         world.noise(noise_key, shape),
     )
+    gaps: Array
     (*_, health, trust), gaps = lax.scan(step, start, inputs)
 
     shown = (jax.nn.one_hot(log.arms, world.num_arms) * log.real[..., None]).sum((0, 1)) > 0

@@ -120,10 +120,11 @@ class World:
         """The counts of the first `num_experts` logs."""
         counts = (jax.nn.one_hot(log.arms, self.num_arms) * log.real[..., None])[:num_experts]
         features: Any = log.options - log.options.mean(-2, keepdims=True)
+        features = features[:num_experts] if self.contextual else features
         return Choices(
             counts=counts if self.contextual else counts.sum(1, keepdims=True),
             available=None,
-            features=features[:num_experts] if self.contextual else self.dim and features,
+            features=None if self.dim is None else features,
             owner=None,
             num_experts=num_experts,
             max_rows=min(self.max_demos, features.shape[-1]),
