@@ -57,7 +57,6 @@ def compiled(function: Callable[..., Any], static: Hashable, *example: Any) -> A
         program = _compile(functools.partial(function, static), example, fuse=_on_cpu())
     except jax.errors.JaxRuntimeError:
         # Fusing leans on XLA's internals. A version that refuses it still gives the same answers.
-        jax.clear_caches()
         program = _compile(functools.partial(function, static), example, fuse=False)
     with tracing:
         _cache[key] = program
@@ -110,7 +109,8 @@ def fused(function: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
         return function
 
     def kernel(*args: P.args, **kwargs: P.kwargs) -> T:
-        result = jax.jit(function)(*args, **kwargs)
+        # A new wrapper each time, or JAX would reuse a trace made with fusing on when it is off.
+        result = jax.jit(functools.partial(function))(*args, **kwargs)
         return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
 
     return kernel

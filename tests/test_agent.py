@@ -161,6 +161,7 @@ def test_a_linear_bandit_gains_an_arm_by_its_features_and_twins_share_their_chan
     assert_frequencies([agent.select() for _ in range(1000)], range(11), chances)
 
 
+@pytest.mark.slow
 def test_a_contextual_click_agent_learns_from_any_number_of_options(tmp_path):
     rng, theta = np.random.default_rng(0), np.array([2.0, -1.0])
     agent = its.Agent(its.Bandit.contextual(2, reward="bernoulli"), sampler="bootstrap", seed=0)
@@ -198,6 +199,7 @@ def learning_agent(seed=0):
     return its.Agent(its.Bandit.independent(NAMES), log, seed=seed)
 
 
+@pytest.mark.slow
 def test_the_carried_chain_crosses_between_a_right_and_a_wrong_expert():
     """At several times in a run, against independent draws weighted by the choices."""
     agent, rng = learning_agent(), np.random.default_rng(0)

@@ -17,6 +17,8 @@ import brute_force
 import cases
 from brute_force import DEGENERATE, assert_is_the_posterior, plane
 
+pytestmark = pytest.mark.slow
+
 # The best Gaussian's fit is itself only this close, in sds; see `Variational`.
 FIT_ERROR = 0.04
 

@@ -273,7 +273,7 @@ def test_contextual_clicks():
 def test_no_data():
     theta = np.random.default_rng(3).normal(size=(2, 50, 2))
     data = at_draws(its.Bandit.independent(2), None, None, {"theta": theta}).to_arviz()
-    assert groups(data) == {"posterior", "sample_stats", "prior", "log_prior", "constant_data"}
+    assert groups(data) == {"posterior", "sample_stats", "prior", "log_prior"}
     assert data.posterior["arm"].values.tolist() == [0, 1]
 
 

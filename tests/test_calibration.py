@@ -52,6 +52,7 @@ def contextual(expert, **options):
     ],
     ids=["nuts-contexts", "exact", "nuts-inferred", "nuts-clicks"],
 )
+@pytest.mark.slow
 def test_correct_samplers_pass_over_1000_data_sets(sampler, problem):
     result = its.calibrate(*problem, sampler=sampler, num_draws=49)
     assert result.passed, result.verdict

@@ -6,6 +6,8 @@ import xarray as xr
 
 from ppl_its.cli import main
 
+pytestmark = pytest.mark.slow
+
 KNOWN = ["--beta", "1.5", "--lam", "2", "--noise-sd", "1", "--prior-mean", "0", "--prior-sd", "1"]
 
 

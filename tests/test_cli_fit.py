@@ -190,7 +190,8 @@ def test_contextual_clicks_with_changing_options(run, tmp_path):
     }
     pd.DataFrame(columns)[offered.ravel()].to_csv(tmp_path / "log.csv", index=False)
     flags = ["--decision-column", "visit", "--chosen-column", "took", "--features", "price"]
-    flags += [*KNOWN[:4], *KNOWN[6:], "--sampler", "bootstrap", "--json", "--out", tmp_path]
+    truth = ["--beta", "1", "--lam", "inf"]  # As the choices above were drawn.
+    flags += [*truth, *KNOWN[6:], "--sampler", "bootstrap", "--json", "--out", tmp_path]
     out, err = run(tmp_path / "log.csv", *flags)
     assert "they are clicks" in err
     found = strict(out)
@@ -206,6 +207,7 @@ def test_contextual_clicks_with_changing_options(run, tmp_path):
     assert "Coefficients" in Page(tmp_path / "report.html").texts
 
 
+@pytest.mark.slow
 def test_travellers_as_the_file_stands(run):
     flags = ["--decision-column", "individual", "--arm-column", "mode", "--chosen-column", "choice"]
     flags += ["--features", "gc,ttme", "--beta", "1", "--lam", "inf", "--prior-sd", "10", "--json"]

@@ -21,6 +21,8 @@ from ppl_its.studies.distances import MEASURES, Yardstick, decisions
 from cases import MAX_Z
 from faulty import BANDIT, DEMOS, GivesUp, IgnoresChoices, TooNarrow, careless
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def table():

@@ -10,6 +10,8 @@ from ppl_its.samplers.registry import CLASSES
 
 from faulty import IgnoresChoices
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_every_built_in_sampler_conforms(name):

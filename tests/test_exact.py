@@ -29,10 +29,12 @@ def test_any_competence(name):
 
 
 @pytest.mark.parametrize("problem", [brute_force.greedy, brute_force.clicks])
+@pytest.mark.slow
 def test_walls_clicks_and_changing_options(problem):
     assert_is_the_posterior("exact", problem())
 
 
+@pytest.mark.slow
 def test_a_tangent_away_from_the_mode_is_slower_and_still_exact(monkeypatch):
     problem = plane(beta=3.0, lam=5.0)
     usual = its.fit(*problem, sampler="exact").diagnostics.extra["acceptance_rate"]
@@ -42,6 +44,7 @@ def test_a_tangent_away_from_the_mode_is_slower_and_still_exact(monkeypatch):
     assert post.diagnostics.extra["acceptance_rate"] < 0.9 * usual
 
 
+@pytest.mark.slow
 def test_a_hopeless_fit_stops_and_names_a_sampler_that_can_serve():
     expert = its.Expert(beta=1e4, lam=5.0)
     demos = its.Demonstrations(np.arange(1000) % 10, expert=expert)

@@ -89,6 +89,7 @@ def everything_inferred(scale=1.0, shift=0.0):
     return bandit, its.Demonstrations([0, 0, 1, 0, 0], rewards)
 
 
+@pytest.mark.slow
 def test_inferred_competence_noise_and_prior_match_importance_sampling():
     bandit, demos = everything_inferred()
     prior = jax.jit(
@@ -111,6 +112,7 @@ def test_inferred_competence_noise_and_prior_match_importance_sampling():
     cases.assert_matches(quantities(post.samples), np.eye(3, 8), reference)
 
 
+@pytest.mark.slow
 def test_default_competence_is_free_of_the_rewards_units():
     plain, dollars = (its.fit(*everything_inferred(*units)) for units in ((1, 0), (1e4, 3e6)))
     cases.assert_same_distribution((dollars.theta - 3e6) / 1e4, plain.theta)

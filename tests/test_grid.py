@@ -31,14 +31,17 @@ def test_any_competence(name):
 
 
 @pytest.mark.parametrize("lams", [(2.0, math.inf), (0.0, 40.0), (0.1, 10.0)])
+@pytest.mark.slow
 def test_two_experts_with_clicks_and_changing_options(lams):
     assert_is_the_posterior(its.Grid(points=64), brute_force.clicks(lams), **ONE_CHAIN)
 
 
+@pytest.mark.slow
 def test_one_dimension_and_no_demonstrations():
     assert_is_the_posterior("grid", (its.Bandit([[1.0], [-2.0]]), [], its.History([1], [0.5])))
 
 
+@pytest.mark.slow
 def test_the_grid_finds_a_posterior_far_from_the_prior_and_a_hundred_times_narrower():
     bandit, demos, _ = plane(beta=3.0, lam=5.0)
     arms = np.arange(50_000) % 10
@@ -47,6 +50,7 @@ def test_the_grid_finds_a_posterior_far_from_the_prior_and_a_hundred_times_narro
     cases.assert_same_distribution(grid.theta, exact.theta)
 
 
+@pytest.mark.slow
 def test_a_wall_is_reported_as_too_sharp_for_the_cells():
     with pytest.warns(its.InferenceWarning, match="too sharp.*'exact'"):
         its.fit(*brute_force.greedy(), sampler=its.Grid(points=32), **ONE_CHAIN)

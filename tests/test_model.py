@@ -149,6 +149,7 @@ def test_rewards_far_from_zero_lose_no_precision():
     assert rewards.residual_squares(np.full(2, 1e9)) == pytest.approx(noise @ noise, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_plain_model_serves_a_users_own_mcmc():
     bandit, demos, history = cases.problem("plane")
     mcmc = MCMC(NUTS(its.numpyro_model), num_warmup=500, num_samples=8000, progress_bar=False)

@@ -69,6 +69,7 @@ def test_a_run_is_the_same_whatever_the_number_of_runs_or_the_batching():
     assert "numpyro" in json.loads(few.attrs["versions"])
 
 
+@pytest.mark.slow
 def test_the_vectorised_program_of_an_accelerator_plays_the_same_runs():
     steps = np.array([1000])
     runner = Runner(FIVE, "partial", None, seed=0, batch_size=4, vectorised=True)
@@ -121,11 +122,13 @@ def gain(world, num_runs, assume=None):
     return saved.mean() / (saved.std() / math.sqrt(num_runs))
 
 
+@pytest.mark.slow
 def test_choices_help_in_a_contextual_bandit_with_clicks():
     world = its.Scenario(num_arms=4, dim=3, contextual=True, reward="bernoulli", horizon=60)
     assert gain(world, 100) > 3
 
 
+@pytest.mark.slow
 def test_inferred_trust_gains_from_a_good_expert_and_survives_a_contrary_one():
     assert gain(FIVE, 100, its.Expert()) > 3
     contrary = FIVE.replace(beta=-5, lam=math.inf)

@@ -17,7 +17,7 @@ from ppl_its.cli import main
 from ppl_its.studies import executors
 
 distributed = pytest.importorskip("distributed")
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")]
 
 WORLD = its.Scenario(horizon=20)
 STUDY = {"over": {"beta": [1, 2, 5, 10]}, "methods": ["partial"], "num_runs": 250}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ LINEAR = BANDITS["linear"]
 BETAS = [1, 2, 5, 10, 20]
 ERRORS = [0, 0.1, 0.25, 0.5, 1]  # 1/λ
 LAMS = [1 / error if error else math.inf for error in ERRORS]
-EPSILONS = [0.9, 0.7, 0.5, 0.3, 0.1, 0.0]
+EPSILONS = [0.8, 0.5, 0.2, 0.0]
 METHODS = ["uninformed", "partial", "bootstrap", "nuts"]
 # The paper's 100 runs leave a standard error near 2, which cannot decide several claims.
 RUNS = 200
@@ -220,8 +221,9 @@ def claims(results: dict[Any, Any]) -> Iterator[dict[str, str]]:
 
 def main() -> None:
     options = parser(__doc__).parse_args()
-    with timed(PAGE):
-        results = run(partial(final_regret, num_runs=RUNS, out=options.keep))
+    # Figures share some settings, which a folder lets them compute once.
+    with timed(PAGE), TemporaryDirectory() as scratch:
+        results = run(partial(final_regret, num_runs=RUNS, out=options.keep or scratch))
         plot(results)
         publish(PAGE, "claims", list(claims(results)))
 

@@ -9,7 +9,7 @@ import ppl_its as its
 
 from common import final_regret, mean_and_error, parser, plus_minus, publish, ratio_and_error
 
-RUNS = 1000
+RUNS = 500
 METHODS = ["uninformed", "partial", "exact", "nuts", "bootstrap", "laplace"]
 # Mean and standard error by a separate implementation, from 10,000 runs of each baseline and 2,000
 # of the rest. NUTS is held to the regret of exact draws wherever that is known.

@@ -82,7 +82,8 @@ def to_tree(
         }
         if variables:
             nodes[name] = xr.Dataset(variables, attrs=attrs)
-    nodes["constant_data"] = _constants(problem).assign_attrs(attrs)
+    if constants := _constants(problem):  # ArviZ 0.x drops an empty group, and 1.x keeps it.
+        nodes["constant_data"] = constants.assign_attrs(attrs)
     return xr.DataTree.from_dict(nodes)
 
 
