@@ -45,7 +45,8 @@ def test_one_dimension_and_no_demonstrations():
 def test_the_grid_finds_a_posterior_far_from_the_prior_and_a_hundred_times_narrower():
     bandit, demos, _ = plane(beta=3.0, lam=5.0)
     arms = np.arange(50_000) % 10
-    history = its.History(arms, bandit.actions[arms] @ [-2.0, 1.5])
+    rewards = np.random.default_rng(0).normal(bandit.actions[arms] @ [-2.0, 1.5])
+    history = its.History(arms, rewards)
     grid, exact = (its.fit(bandit, demos, history, sampler=name) for name in ("grid", "exact"))
     cases.assert_same_distribution(grid.theta, exact.theta)
 
