@@ -67,9 +67,9 @@ def cvxpy_bootstrap(actions: np.ndarray) -> Callable[..., np.ndarray]:
 
 def centred_model(actions: Any, counts: Any, mean: Any, precision: Any, lam: float = LAM) -> None:
     """Eqs. 2.1 and 3.1 as one would first write them, with the rewards already absorbed."""
-    belief = theta = numpyro.sample(
-        "theta", dist.MultivariateNormal(mean, precision_matrix=precision)
-    )
+    belief = theta = numpyro.sample("theta", dist.Normal().expand([DIM]).to_event(1).mask(False))
+    # Written out, since a MultivariateNormal would factorise the precision at every gradient.
+    numpyro.factor("prior_and_rewards", -0.5 * (theta - mean) @ precision @ (theta - mean))
     if np.isfinite(lam):
         belief = numpyro.sample("belief", dist.Normal(theta, 1 / lam).to_event(1))
     numpyro.factor("choices", counts @ jax.nn.log_softmax(BETA * actions @ belief))

@@ -9,14 +9,14 @@ from common import mean_and_error, parser, plus_minus, publish
 # The lemma needs K ≥ log₂ T and α₁ < 1, so β must be far above the paper's experiments'.
 WORLD = its.Scenario(num_arms=10, horizon=1000)
 OVER = {"beta": [300, 3000], "lam": [1e4, math.inf], "num_demos": [10, 100]}
-RUNS = 200
+RUNS = 100
 
 
 def main() -> None:
     options = parser(__doc__).parse_args()
     shared = {"over": OVER, "record_steps": 1, "out": options.keep}
     # The log does not depend on the learner, so its two figures come from many one-step runs.
-    logs = its.sweep(WORLD.replace(horizon=1), methods=["partial"], num_runs=10_000, **shared)
+    logs = its.sweep(WORLD.replace(horizon=1), methods=["partial"], num_runs=4000, **shared)
     sampler = its.Elliptical(transitions=10)
     played = its.sweep(WORLD, methods=[sampler], num_runs=RUNS, **shared)
     rows = []

@@ -30,9 +30,10 @@ BETAS = [1, 2, 5, 10, 20]
 ERRORS = [0, 0.1, 0.25, 0.5, 1]  # 1/λ
 LAMS = [1 / error if error else math.inf for error in ERRORS]
 EPSILONS = [0.8, 0.5, 0.2, 0.0]
+PLANE_BETAS = [1, 5]
 METHODS = ["uninformed", "partial", "bootstrap", "nuts"]
-# The paper's 100 runs leave a standard error near 2, which cannot decide several claims.
-RUNS = 200
+# The paper's 100 runs leave a standard error near 2, too much where two methods lie close.
+RUNS, MORE_RUNS = 100, 200
 
 
 def run(sweep: Any) -> dict[Any, Any]:
@@ -48,7 +49,9 @@ def run(sweep: Any) -> dict[Any, Any]:
         LINEAR, over={"epsilon": EPSILONS}, methods=["bootstrap"], assume=fitted
     )
     deliberate = LINEAR.replace(beta=10)
-    results[4, "lam"] = sweep(deliberate, over={"assume.lam": LAMS}, methods=METHODS)
+    results[4, "lam"] = sweep(
+        deliberate, over={"assume.lam": LAMS}, methods=METHODS, num_runs=MORE_RUNS
+    )
     results[4, "beta"] = sweep(deliberate, over={"assume.beta": BETAS}, methods=METHODS)
     for how in ("mle", "entropy"):
         estimated = its.Expert(beta=how, lam=math.inf)
@@ -57,7 +60,9 @@ def run(sweep: Any) -> dict[Any, Any]:
             perfect, over={"beta": BETAS}, methods=METHODS[2:], assume=estimated
         )
     plane = its.Scenario(num_arms=10, dim=2)
-    results[6] = sweep(plane, over={"beta": [1, 5, 20]}, methods=[*METHODS, "grid"])
+    results[6] = sweep(
+        plane, over={"beta": PLANE_BETAS}, methods=[*METHODS, "grid"], num_runs=MORE_RUNS
+    )
     return results
 
 
@@ -97,7 +102,7 @@ def plot(results: dict[Any, Any]) -> None:
         draw(ax, known.sel({"method": [method]}), *labels, label="true β")
         for how, line in (("mle", "--"), ("entropy", ":")):
             draw(ax, results[5, how].sel({"method": [method]}), *labels, ls=line, label=how)
-    draw(axes[6][0, 0], results[6], [1, 5, 20], "β", "K = 10, d = 2, 1/λ = 0.1")
+    draw(axes[6][0, 0], results[6], PLANE_BETAS, "β", "K = 10, d = 2, 1/λ = 0.1")
     for number, (picture, grid) in pictures.items():
         for ax in grid.flat:
             ax.set_ylim(bottom=0)

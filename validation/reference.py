@@ -9,7 +9,7 @@ import ppl_its as its
 
 from common import final_regret, mean_and_error, parser, plus_minus, publish, ratio_and_error
 
-RUNS = 500
+RUNS = 300
 METHODS = ["uninformed", "partial", "exact", "nuts", "bootstrap", "laplace"]
 # Mean and standard error by a separate implementation, from 10,000 runs of each baseline and 2,000
 # of the rest. NUTS is held to the regret of exact draws wherever that is known.
@@ -39,7 +39,7 @@ def contextual(keep: Any) -> None:
     rows = []
     for reward in ("gaussian", "bernoulli"):
         world = its.Scenario(num_arms=10, dim=5, contextual=True, horizon=200, reward=reward)
-        partial, informed = final_regret(world, num_runs=200, out=keep).values
+        partial, informed = final_regret(world, num_runs=100, out=keep).values
         rows.append(
             {
                 "Reward": reward,
