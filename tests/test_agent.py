@@ -62,6 +62,7 @@ def test_the_full_posterior_matches_the_reference():
     assert post.to_arviz().posterior["theta"].shape == (4, 5000, 5)
 
 
+@pytest.mark.slow
 def test_probabilities_are_the_chances_of_selection_and_change_no_decision():
     agent, twin = make(), make()
     offer = {"available": [True, True, True, True, False], "k": 2}
@@ -133,6 +134,7 @@ def test_rewards_that_contradict_the_prior_warn():
         make().update(["a"] * 20, np.linspace(400, 600, 20))
 
 
+@pytest.mark.slow
 def test_a_new_arm_keeps_its_prior_and_a_retired_one_is_never_selected():
     agent = with_history(make(sampler="elliptical"))
     assert agent.add_arm("new") == "new"
@@ -152,6 +154,7 @@ def test_a_new_arm_keeps_its_prior_and_a_retired_one_is_never_selected():
     assert "e" in {agent.select() for _ in range(20)}
 
 
+@pytest.mark.slow
 def test_a_linear_bandit_gains_an_arm_by_its_features_and_twins_share_their_chances():
     bandit, demos, history = cases.problem("plane")
     agent = its.Agent(bandit, demos, history, sampler="bootstrap", seed=0)
@@ -279,6 +282,7 @@ class Own(its.Bootstrap):
     name = "own"
 
 
+@pytest.mark.slow
 def test_a_users_own_sampler_is_passed_again(tmp_path):
     agent = make(sampler=Own())
     agent.save(tmp_path / "agent")

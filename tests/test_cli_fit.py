@@ -177,6 +177,7 @@ def test_warnings_name_flags(run, odd_log):
     assert output.with_flags(advice) == "Try --target-accept 0.99, or --sampler elliptical."
 
 
+@pytest.mark.slow
 def test_contextual_clicks_with_changing_options(run, tmp_path):
     rng = np.random.default_rng(1)
     price, offered = rng.normal(size=(60, 3)), rng.random((60, 3)) < [1, 1, 0.5]

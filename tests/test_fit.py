@@ -66,6 +66,7 @@ def test_without_evidence_in_the_choices_the_posterior_is_conjugate(expert):
     np.testing.assert_allclose(post.mode, mean, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_an_almost_greedy_expert_gets_a_warning_whose_advice_works():
     demos = its.Demonstrations([0] * 10, expert=its.Expert(beta=1e4, lam=10.0))
     bandit = its.Bandit.independent(5)
@@ -182,6 +183,7 @@ def test_predict_restricts_to_the_arms_on_offer_and_splits_ties():
     np.testing.assert_allclose(post.predict(twins), [wins / 2] * 2 + [(1 - wins) / 3] * 3)
 
 
+@pytest.mark.slow
 def test_rare_clicks_with_arms_never_clicked_match_quadrature():
     clicks, trials = np.array([0, 0, 1, 3, 6]), 400
     rewards = (np.arange(trials) < clicks[:, None]).ravel()
@@ -197,6 +199,7 @@ def test_rare_clicks_with_arms_never_clicked_match_quadrature():
     np.testing.assert_allclose(post.summary()["mean"], expit(post.theta).mean((0, 1)))
 
 
+@pytest.mark.slow
 def test_greenes_conditional_logit_is_reproduced_from_unscaled_features():
     table = pd.read_csv(cases.shared("modechoice.csv"), sep=";")
     modes = [1.0 * (table["mode"] == mode) for mode in (1, 2, 3)]

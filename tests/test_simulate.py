@@ -106,6 +106,7 @@ def test_the_best_arm_is_shown_as_often_as_the_policy_implies(settings, chance):
     assert abs(shown - chance) < cases.MAX_Z * math.sqrt(chance * (1 - chance) / 1000)
 
 
+@pytest.mark.slow
 def test_an_estimated_beta_is_recorded_with_its_bound():
     result = its.simulate(
         FIVE, method="bootstrap", assume=its.Expert(beta="entropy", lam=10), num_runs=40

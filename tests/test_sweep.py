@@ -162,6 +162,7 @@ def test_other_settings_share_no_piece(change, tmp_path):
     assert counted(out=tmp_path, methods=["bootstrap"], **change)[1] == 12
 
 
+@pytest.mark.slow
 def test_own_samplers_compile_once_and_share_no_piece(tmp_path, monkeypatch):
     compiled, original = [], jax.stages.Lowered.compile
     monkeypatch.setattr(
@@ -214,6 +215,7 @@ def test_a_fingerprint_follows_all_that_a_sampler_uses():
         fingerprint(Guess(threading.Lock()))
 
 
+@pytest.mark.slow
 def test_a_fingerprint_is_the_same_in_a_new_process_and_after_use():
     script = "from ppl_its.studies.fingerprint import fingerprint\n" + SOURCE
     script += "helper(1.0); print(fingerprint(sampler))"

@@ -78,9 +78,11 @@ def figure(rows: int, columns: int, width: float = 4.2, height: float = 3.2) -> 
     return result, axes
 
 
-def save(picture: Figure, name: str) -> None:
+def save(picture: Figure, name: str) -> str:
+    """Write a picture into the docs, and return the Markdown that shows it."""
     (DOCS / "images").mkdir(exist_ok=True)
     picture.savefig(DOCS / "images" / f"{name}.png", dpi=100)
+    return f"![{name}](images/{name}.png)"
 
 
 def mean_and_error(values: Any) -> tuple[Any, Any]:

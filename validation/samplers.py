@@ -145,7 +145,7 @@ def draw_map(results: pd.DataFrame) -> None:
         ax.set_xticks(range(len(SAMPLERS)), list(SAMPLERS), rotation=40, ha="right")
         ax.set_yticks(range(len(AXES)), list(AXES) if column == "worst" else [""] * len(AXES))
         ax.set_title(title, size=11)
-    save(picture, "sampler-map")
+    publish(PAGE, "map", save(picture, "sampler-map"))
 
 
 def draw_cost(results: pd.DataFrame) -> None:
@@ -172,7 +172,7 @@ def draw_cost(results: pd.DataFrame) -> None:
         ylabel="largest error of a mean or an sd",
     )
     picture.legend(loc="outside right center", frameon=False)
-    save(picture, "sampler-cost")
+    publish(PAGE, "cost", save(picture, "sampler-cost"))
 
 
 def calibration() -> None:

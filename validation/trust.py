@@ -97,7 +97,7 @@ def trade_off(sweep: Any, runs: int = 200) -> None:
     )
     ax.set_yticks([1, 2, 5, 10, 20, 40], ["1", "2", "5", "10", "20", "40"])
     ax.legend(frameon=False)
-    save(picture, "trust")
+    publish(PAGE, "curve", save(picture, "trust"))
     rows = [
         {"Learner": name}
         | {who: plus_minus(*cell, 2) for who, cell in zip(EXPERTS, table, strict=True)}
