@@ -9,7 +9,7 @@ import ppl_its as its
 
 from common import final_regret, mean_and_error, parser, plus_minus, publish, ratio_and_error
 
-RUNS = 300
+RUNS, BASELINE_RUNS = 300, 3000
 METHODS = ["uninformed", "partial", "exact", "nuts", "bootstrap", "laplace"]
 # Mean and standard error by a separate implementation, from 10,000 runs of each baseline and 2,000
 # of the rest. NUTS is held to the regret of exact draws wherever that is known.
@@ -57,13 +57,14 @@ def main() -> None:
     rows, worst = [], 0.0
     for world, values in REFERENCE.items():
         known = {method: value for method, value in zip(METHODS, values, strict=True) if value}
-        regret = final_regret(world, methods=list(known), num_runs=RUNS, out=options.keep)
         bandit = "linear" if world.dim else "5 arms"
         row = {"Bandit, β, 1/λ": f"{bandit}, {world.beta:g}, {1 / world.lam:g}"} | dict.fromkeys(
             METHODS, ""
         )
         for method, (expected, their_error) in known.items():
-            mean, error = mean_and_error(regret.sel({"method": method}))
+            runs = BASELINE_RUNS if method in METHODS[:2] else RUNS
+            regret = final_regret(world, methods=[method], num_runs=runs, out=options.keep)
+            mean, error = mean_and_error(regret[0])
             worst = np.maximum(worst, abs(mean - expected) / math.hypot(error, their_error))
             row[method] = f"{plus_minus(mean, error)} ({expected})"
         rows.append(row)
