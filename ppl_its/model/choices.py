@@ -36,7 +36,7 @@ class Choices:
         """The log-likelihood's gradient (J, d) and negative Hessian (J, d, d)."""
         chances = self._chances(weights)
         expected = chances * self.counts.sum(-1, keepdims=True)
-        gradient = self._per_expert(self._weighted_sum(self.counts - expected).sum(1))
+        gradient = self.per_expert(self._weighted_sum(self.counts - expected).sum(1))
         return gradient, self._scatter(expected, chances)
 
     def steepness(self, weights: Array) -> Array:
@@ -51,8 +51,8 @@ class Choices:
         # Where the choices are unlikely, the scores are large but the likelihood is flat.
         offered = self.counts.sum(-1)
         miss = 1 - (chances**2).sum(-1)
-        expected = self._per_expert((offered * miss).sum(1))
-        seen = self._per_expert((offered * (2 - miss) - 2 * (self.counts * chances).sum(-1)).sum(1))
+        expected = self.per_expert((offered * miss).sum(1))
+        seen = self.per_expert((offered * (2 - miss) - 2 * (self.counts * chances).sum(-1)).sum(1))
         return scores * jnp.where(seen > expected, expected / seen, 1.0).clip(0, 1)[:, None, None]
 
     def option_covariance(self) -> Array:
@@ -60,7 +60,7 @@ class Choices:
         offered = self.counts.sum(-1, keepdims=True)
         chances = jnp.ones_like(self.counts) if self.available is None else 1.0 * self.available
         chances = chances / chances.sum(-1, keepdims=True)
-        rows = self._per_expert(offered.sum((1, 2)))
+        rows = self.per_expert(offered.sum((1, 2)))
         return self._scatter(offered * chances, chances) / jnp.maximum(rows, 1)[:, None, None]
 
     def _logits(self, weights: Array) -> tuple[Array, Array]:
@@ -87,7 +87,7 @@ class Choices:
             gaps = self.features - means[:, :, None, :]
             shape = (len(gaps), shares.shape[1] * shares.shape[2], gaps.shape[-1])
             weighted = (gaps * shares[..., None]).reshape(shape)
-            return self._per_expert(product(transpose(weighted), gaps.reshape(shape)))
+            return self.per_expert(product(transpose(weighted), gaps.reshape(shape)))
         # Expanding the square spares a (B, S, K, d) array.
         totals = shares.sum(1)
         if self.features is None:
@@ -96,9 +96,10 @@ class Choices:
             squares = product(self.features.T * totals[:, None, :], self.features)
         half = self._weighted_sum(shares) - 0.5 * shares.sum(-1, keepdims=True) * means
         cross = product(transpose(half), means)
-        return self._per_expert(squares - cross - transpose(cross))
+        return self.per_expert(squares - cross - transpose(cross))
 
-    def _per_expert(self, blocks: Array) -> Array:
+    def per_expert(self, blocks: Array) -> Array:
+        """(J, ...): the sum of `blocks` (B, ...) over each expert's own."""
         if self.owner is None:
             return blocks
         return jnp.zeros((self.num_experts, *blocks.shape[1:])).at[self.owner].add(blocks)

@@ -16,7 +16,7 @@ from ppl_its.compiling import float64, to_numpy
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.model.build import build_evidence, with_estimates
 from ppl_its.model.evidence import Evidence
-from ppl_its.model.rewards import Rewards, with_rows
+from ppl_its.model.rewards import Rewards, no_rewards, with_rows
 from ppl_its.online import storage
 from ppl_its.online.arms import with_arm
 from ppl_its.online.chain import Chain, layout
@@ -63,7 +63,8 @@ class Agent:
     ) -> None:
         problem = with_estimates(Problem.of(bandit, demos, history))
         self._begin(resolve(sampler), secrets.randbits(63) if seed is None else seed, set())
-        self._adopt(Problem.of(bandit, problem.demos), build_evidence(problem).rewards)
+        rewards = with_rows(no_rewards(bandit), bandit, problem.rows)
+        self._adopt(Problem.of(bandit, problem.demos), rewards)
         self._warn_of_conflicts()
 
     @property
