@@ -4,6 +4,7 @@ import cvxpy as cp
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 
 import ppl_its as its
 from ppl_its.model.build import build_evidence
@@ -19,6 +20,21 @@ def test_it_matches_the_reference_bootstrap(name):
     cases.assert_matches(post.theta, bandit.actions, cases.REFERENCE[name]["bootstrap"])
     assert post.approximate
     assert "approximate" in post.diagnostics.verdict
+
+
+def test_the_weights_of_equal_rows_add_up_to_independent_gamma_draws():
+    counts = [1, 2, 0, 7, 100_000]
+    demos = its.Demonstrations(np.repeat(range(5), counts), expert=its.Expert(beta=1, lam=1))
+    with jax.enable_x64(True):
+        evidence = build_evidence(Problem.of(its.Bandit.independent(5), demos, None))
+        keys = jax.random.split(jax.random.key(0), 50_000)
+        perturbed = jax.vmap(lambda key: its.Bootstrap().perturb(key, evidence).choices.counts)
+        weights = np.array(jax.jit(perturbed)(keys))[:, 0, 0]
+    assert not weights[:, 2].any()
+    for arm in np.flatnonzero(counts):
+        assert stats.kstest(weights[:, arm], stats.gamma(counts[arm]).cdf).pvalue > 0.001
+    correlations = np.corrcoef(weights[:, np.flatnonzero(counts)].T)[np.triu_indices(4, 1)]
+    assert np.abs(correlations).max() < 4 / math.sqrt(len(weights))
 
 
 def test_single_solves_agree_with_cvxpy():

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jax import Array, random
+from jax import Array, lax, random
 
 from ppl_its.compiling import fused
 from ppl_its.model.evidence import Evidence, Sample
@@ -79,5 +79,20 @@ class Bootstrap:
 
 
 def _weights(key: Array, counts: Array) -> Array:
-    """Gamma(count) draws, and 0 for a count of 0."""
-    return jnp.where(counts > 0, random.gamma(key, jnp.maximum(counts, 1.0)), 0.0)
+    """Gamma(count) draws for whole counts, by Marsaglia and Tsang (2000), and 0 for a count of 0.
+
+    `random.gamma` runs this method entry by entry, which costs as much as the Newton solve does.
+    """
+    shape = jnp.maximum(counts, 1.0) - 1 / 3
+
+    def propose(carry: tuple) -> tuple:
+        weights, pending, turn = carry
+        normal_key, level_key = random.split(random.fold_in(key, turn))
+        normal = random.normal(normal_key, counts.shape)
+        cube = (1 + normal * lax.rsqrt(9 * shape)) ** 3
+        level = jnp.log(random.uniform(level_key, counts.shape))
+        accepted = (cube > 0) & (level < normal**2 / 2 + shape * (1 - cube + jnp.log(abs(cube))))
+        return jnp.where(pending, shape * cube, weights), pending & ~accepted, turn + 1
+
+    start = (jnp.zeros_like(shape), counts > 0, 0)
+    return lax.while_loop(lambda carry: carry[1].any(), propose, start)[0]
