@@ -1,12 +1,15 @@
 """`ppl-its fit`, as a user runs it: what it prints, what it writes, and how it refuses."""
 
+import ast
 import dataclasses
 import errno
 import inspect
 import json
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import arviz as az
 import numpy as np
@@ -175,6 +178,18 @@ def test_warnings_name_flags(run, odd_log):
     assert "Do not rely on this fit" in out
     advice = "Try sampler=NUTS(target_accept=0.99), or sampler='elliptical'."
     assert output.with_flags(advice) == "Try --target-accept 0.99, or --sampler elliptical."
+
+
+def test_every_phrase_that_becomes_a_flag_is_still_said_by_the_library():
+    def text(node):
+        if isinstance(node, ast.JoinedStr):
+            return "".join(x.value if isinstance(x, ast.Constant) else "1" for x in node.values)
+        return str(node.value) if isinstance(node, ast.Constant) else ""
+
+    sources = [x for x in Path(its.__file__).parent.rglob("*.py") if x.parent.name != "cli"]
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in sources]
+    said = "\n".join(text(node) for tree in trees for node in ast.walk(tree))
+    assert [phrase for phrase in output._FLAGS if not re.search(phrase, said)] == []
 
 
 @pytest.mark.slow

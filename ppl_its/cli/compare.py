@@ -85,24 +85,13 @@ def command(
 
 def _write(folder: Path, table: "pd.DataFrame") -> None:
     from ppl_its.io import write_csv
-    from ppl_its.posterior.export import to_tree
     from ppl_its.report.comparison import plot_contours, plot_marginals
 
     write_csv(table, folder / "comparison.csv")
     plot_marginals(table).savefig(folder / "marginals.png", dpi=150)
     for name, post in table.attrs["posteriors"].items():
         # Pointwise groups for eight posteriors would be large, and say nothing about the samplers.
-        tree = to_tree(
-            post._problem,
-            post._evidence,
-            post.samples,
-            post.stats,
-            sampler=post.sampler,
-            diagnostics=post.diagnostics,
-            seed=post._seed,
-            pointwise=False,
-        )
-        tree.to_netcdf(folder / f"{name}.nc", engine="h5netcdf")
+        post._to_tree(pointwise=False).to_netcdf(folder / f"{name}.nc", engine="h5netcdf")
     if post.theta.shape[-1] == 2:
         plot_contours(table).savefig(folder / "contours.png", dpi=150)
 

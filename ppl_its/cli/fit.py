@@ -87,7 +87,6 @@ def _write(
     folder: Path, title: str, findings: "Findings", notes: list[str], settings: dict[str, Any]
 ) -> None:
     from ppl_its.io import write_csv
-    from ppl_its.posterior.export import to_tree
     from ppl_its.report.page import render
 
     post = findings.posterior
@@ -100,8 +99,7 @@ def _write(
     write_csv(findings.ranked, folder / "arms.csv")
     write_csv(findings.experts, folder / "experts.csv")
     write_csv(post.coefficients(), folder / "coefficients.csv")
-    about = {"sampler": post.sampler, "diagnostics": post.diagnostics, "seed": post._seed}
-    tree = to_tree(post._problem, post._evidence, post.samples, post.stats, **about)  # type: ignore[arg-type]
+    tree = post._to_tree()
     tree.to_netcdf(folder / "posterior.nc", engine="h5netcdf")
     if "notes" in tree.attrs:
         output.tell(f"note: in posterior.nc, {tree.attrs['notes']}")

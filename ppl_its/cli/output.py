@@ -9,11 +9,12 @@ import sys
 import tempfile
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ppl_its.errors import InputError
+from ppl_its.progress import reporting
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -103,32 +104,16 @@ def _strict(value: Any) -> Any:
     return value
 
 
-@contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield a `progress(done, total)` for any thread. Off a terminal, one line says what runs."""
-    from rich import progress
-    from rich.console import Console
+def progress_bar(label: str) -> AbstractContextManager[Callable[[int, int], None]]:
+    """Gives a `progress(done, total)` for any thread. Off a terminal, one line says what runs."""
+    announced: dict[str, object] = {}
 
-    if not sys.stderr.isatty():
-        announced: dict[str, object] = {}
+    def announce(done: int, total: int) -> None:
+        # Only once work is under way, so that bad input still gives a single line.
+        if announced.setdefault(label, token := object()) is token:
+            tell(f"{label}...")
 
-        def announce(done: int, total: int) -> None:
-            # Only once work is under way, so that bad input still gives a single line.
-            if announced.setdefault(label, token := object()) is token:
-                tell(f"{label}...")
-
-        yield announce
-        return
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    console = Console(stderr=True)
-    with progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    return reporting(True if sys.stderr.isatty() else announce, label)
 
 
 @contextmanager

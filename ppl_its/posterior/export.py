@@ -21,9 +21,8 @@ FORMAT_VERSION = 1
 _PER_EXPERT = ("belief", "beta", "lam")
 
 
-def to_arviz(*args: Any, **kwargs: Any) -> Any:
-    """`to_tree`, in the container of the ArviZ that is installed."""
-    tree = to_tree(*args, **kwargs)
+def to_arviz(tree: xr.DataTree) -> Any:
+    """The result of `to_tree`, in the container of the ArviZ that is installed."""
     if not version("arviz").startswith("0."):
         return tree
     import arviz  # It is slow to import, and loads pyplot.

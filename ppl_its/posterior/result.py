@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from ppl_its.compiling import compiled, float64, to_numpy
 from ppl_its.errors import InputError, SamplerError
 from ppl_its.model.custom import ModelEvidence
 from ppl_its.model.evidence import Evidence
 from ppl_its.model.mode import find_mode
-from ppl_its.posterior import tables
+from ppl_its.posterior import export, tables
 from ppl_its.posterior.diagnostics import Diagnostics
 from ppl_its.problem import Problem
 from ppl_its.problem.bandit import theta_labels
@@ -109,9 +110,17 @@ class Posterior:
             pointwise: whether to make the groups with a value for each draw and row
                 (`log_likelihood` and the predictive groups). By default, unless they would be huge.
         """
-        from ppl_its.posterior.export import to_arviz  # ArviZ is slow to import.
+        return export.to_arviz(self._to_tree(pointwise))
 
-        return to_arviz(
+    def __repr__(self) -> str:
+        chains, draws, dim = self.theta.shape
+        kind = "approximate, " * self.approximate + (
+            "no problems found" if self.diagnostics.ok else "has problems"
+        )
+        return f"Posterior({self.sampler}: {chains} chains of {draws} draws, d={dim}, {kind})"
+
+    def _to_tree(self, pointwise: bool | None = None) -> xr.DataTree:
+        return export.to_tree(
             self._problem,
             self._evidence,
             self.samples,
@@ -121,13 +130,6 @@ class Posterior:
             seed=self._seed,
             pointwise=pointwise,
         )
-
-    def __repr__(self) -> str:
-        chains, draws, dim = self.theta.shape
-        kind = "approximate, " * self.approximate + (
-            "no problems found" if self.diagnostics.ok else "has problems"
-        )
-        return f"Posterior({self.sampler}: {chains} chains of {draws} draws, d={dim}, {kind})"
 
     @cached_property
     def _flat(self) -> dict[str, np.ndarray]:
