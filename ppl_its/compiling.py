@@ -47,22 +47,49 @@ def compiled(function: Callable[..., Any], static: Hashable, *example: Any) -> A
     Unlike `jax.jit` this separates compiling from running, so that the result can be called from
     many threads and timed alone, and it forgets old programs, so that memory stays bounded.
     """
+    return _begin(function, static, example)[1]()
+
+
+def compiled_pair(
+    start: Callable[..., Any],
+    step: Callable[..., Any],
+    static: Hashable,
+    example: tuple,
+    step_example: Callable[[Any], tuple],
+) -> tuple[Any, Any]:
+    """Two programs, `compiled` side by side. `step_example` takes the result of `start`."""
+    state, finish_start = _begin(start, static, example)
+    finish_step = _begin(step, static, step_example(state))[1]
+    first, second = in_threads(lambda finish: finish(), (finish_start, finish_step), 2)
+    return first, second
+
+
+def _begin(
+    function: Callable[..., Any], static: Hashable, example: tuple
+) -> tuple[Any, Callable[[], Any]]:
+    """The shapes of a program's result, and a function that does the slow part of compiling it."""
     leaves, structure = jax.tree.flatten(example)
     key = (function, static, structure, tuple((x.shape, x.dtype) for x in leaves))
     with tracing:
-        if key in _cache:
+        if (known := _cache.get(key)) is not None:
             _cache.move_to_end(key)
-            return _cache[key]
-    try:
-        program = _compile(functools.partial(function, static), example, fuse=_on_cpu())
-    except jax.errors.JaxRuntimeError:
-        # Fusing leans on XLA's internals. A version that refuses it still gives the same answers.
-        program = _compile(functools.partial(function, static), example, fuse=False)
-    with tracing:
-        _cache[key] = program
-        if len(_cache) > _CACHE_SIZE:
-            _cache.popitem(last=False)
-    return program
+            return known.out_info, lambda: known
+    bound, fuse = functools.partial(function, static), jax.default_backend() == "cpu"
+    lowered = _lower(bound, example, fuse=fuse)
+
+    def finish() -> Any:
+        try:
+            program = _compile(lowered, fuse=fuse)
+        except jax.errors.JaxRuntimeError:
+            # Fusing leans on XLA's internals. A version that refuses it gives the same answers.
+            program = _compile(_lower(bound, example, fuse=False), fuse=False)
+        with tracing:
+            _cache[key] = program
+            if len(_cache) > _CACHE_SIZE:
+                _cache.popitem(last=False)
+        return program
+
+    return lowered.out_info, finish
 
 
 class _OneAtATime:
@@ -82,20 +109,20 @@ class _OneAtATime:
             return jax.block_until_ready(self._program(*args))
 
 
-def _compile(function: Callable[..., Any], example: tuple, *, fuse: bool) -> Any:
+def _lower(function: Callable[..., Any], example: tuple, *, fuse: bool) -> Any:
     with tracing:
         token = _fusing.set(fuse)
         try:
-            lowered = jax.jit(function).lower(*example)
+            # A new wrapper, or JAX would reuse a trace made with fusing on when it is off.
+            return jax.jit(functools.partial(function)).lower(*example)
         finally:
             _fusing.reset(token)
+
+
+def _compile(lowered: Any, *, fuse: bool) -> Any:
     # XLA hands large sums to a library that a fused kernel cannot call.
     program = lowered.compile({"xla_cpu_experimental_ynn_fusion_type": ""} if fuse else None)
     return _OneAtATime(program) if _BATCHED_LAPACK.search(lowered.as_text()) else program
-
-
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
 
 
 def fused(function: Callable[P, T], enabled: bool = True) -> Callable[P, T]:

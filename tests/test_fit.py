@@ -67,6 +67,12 @@ def test_without_evidence_in_the_choices_the_posterior_is_conjugate(expert):
 
 
 @pytest.mark.slow
+def test_the_most_deliberate_expert_of_the_paper_causes_no_divergence():
+    demos = its.Demonstrations([0] * 10, expert=its.Expert(beta=20, lam=10.0))
+    post = its.fit(its.Bandit.independent(5), demos, num_draws=2000)
+    assert post.diagnostics.divergences == 0
+
+
 def test_an_almost_greedy_expert_gets_a_warning_whose_advice_works():
     demos = its.Demonstrations([0] * 10, expert=its.Expert(beta=1e4, lam=10.0))
     bandit = its.Bandit.independent(5)

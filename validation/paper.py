@@ -1,39 +1,29 @@
 """Rerun Figures 1 to 6 of Hao et al. (2023), and judge each claim of Section 6."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
 import ppl_its as its
 
-from common import (
-    COLOURS,
-    figure,
-    final_regret,
-    mean_and_error,
-    parser,
-    plus_minus,
-    publish,
-    ratio_and_error,
-    save,
-    timed,
+from claims import (
+    BANDITS,
+    BETAS,
+    EPSILONS,
+    ERRORS,
+    LAMS,
+    LINEAR,
+    PLANE,
+    PLANE_BETAS,
+    PLANE_RUNS,
+    RUNS,
+    verdicts,
 )
+from common import COLOURS, figure, final_regret, mean_and_error, parser, publish, save, timed
 
 PAGE = "paper.md"
-BANDITS = {"5 arms": its.Scenario(num_arms=5), "linear": its.Scenario(num_arms=20, dim=5)}
-LINEAR = BANDITS["linear"]
-BETAS = [1, 2, 5, 10, 20]
-ERRORS = [0, 0.1, 0.25, 0.5, 1]  # 1/λ
-LAMS = [1 / error if error else math.inf for error in ERRORS]
-EPSILONS = [0.8, 0.5, 0.2, 0.0]
-PLANE_BETAS = [1, 5]
 METHODS = ["uninformed", "partial", "bootstrap", "nuts"]
-# The paper's 100 runs leave a standard error near 2, too much where two methods lie close.
-RUNS, MORE_RUNS = 100, 200
 
 
 def run(sweep: Any) -> dict[Any, Any]:
@@ -49,9 +39,7 @@ def run(sweep: Any) -> dict[Any, Any]:
         LINEAR, over={"epsilon": EPSILONS}, methods=["bootstrap"], assume=fitted
     )
     deliberate = LINEAR.replace(beta=10)
-    results[4, "lam"] = sweep(
-        deliberate, over={"assume.lam": LAMS}, methods=METHODS, num_runs=MORE_RUNS
-    )
+    results[4, "lam"] = sweep(deliberate, over={"assume.lam": LAMS}, methods=METHODS)
     results[4, "beta"] = sweep(deliberate, over={"assume.beta": BETAS}, methods=METHODS)
     for how in ("mle", "entropy"):
         estimated = its.Expert(beta=how, lam=math.inf)
@@ -59,9 +47,8 @@ def run(sweep: Any) -> dict[Any, Any]:
         results[5, how] = sweep(
             perfect, over={"beta": BETAS}, methods=METHODS[2:], assume=estimated
         )
-    plane = its.Scenario(num_arms=10, dim=2)
     results[6] = sweep(
-        plane, over={"beta": PLANE_BETAS}, methods=[*METHODS, "grid"], num_runs=MORE_RUNS
+        PLANE, over={"beta": PLANE_BETAS}, methods=[*METHODS, "grid"], num_runs=PLANE_RUNS
     )
     return results
 
@@ -113,124 +100,13 @@ def plot(results: dict[Any, Any]) -> None:
         save(picture, f"figure-{number}")
 
 
-def judge(
-    ratios: list[tuple[Any, Any]], low: float = -math.inf, high: float = math.inf
-) -> dict[str, str]:
-    """Whether every paired ratio lies between the limits, allowing two standard errors."""
-    ratio, error = (np.concatenate([np.ravel(pair[i]) for pair in ratios]) for i in range(2))
-    inside = (ratio - 2 * error > low) & (ratio + 2 * error < high)
-    outside = (ratio + 2 * error < low) | (ratio - 2 * error > high)
-    ends = dict.fromkeys(
-        plus_minus(ratio[at], error[at], 2) for at in (ratio.argmin(), ratio.argmax())
-    )
-    verdict = "fails" if outside.any() else "holds" if inside.all() else "unclear"
-    count = f" at {outside.sum()} of {len(ratio)} settings" if outside.any() else ""
-    return {"Measured": " to ".join(ends), "Verdict": f"**{verdict}**{count}"}
-
-
-def claims(results: dict[Any, Any]) -> Iterator[dict[str, str]]:
-    def pick(key: Any, method: str = "bootstrap") -> Any:
-        return results[key].sel({"method": method})
-
-    def against(key: Any, baseline: str, method: str = "bootstrap") -> tuple[Any, Any]:
-        return ratio_and_error(pick(key, method), pick(key, baseline))
-
-    def ends(regret: Any, axis: str) -> tuple[Any, Any]:
-        return ratio_and_error(regret.isel({axis: -1}), regret.isel({axis: 0}))
-
-    first, second = ([(number, name) for name in BANDITS] for number in (1, 2))
-    known = pick((1, "linear")).isel(lam=0)
-    uninformed = pick((1, "linear"), "uninformed").isel(lam=0)
-    estimated = {how: pick((5, how)) for how in ("mle", "entropy")}
-    table = [
-        (
-            "6.1: partially informed TS gains only marginally",
-            "partial / uninformed > 0.75",
-            judge([against(k, "uninformed", "partial") for k in first], low=0.75),
-        ),
-        (
-            "6.1: and nearly regardless of the log's quality",
-            "partial at β = 20 / at β = 1 within 0.8–1.25",
-            judge([ends(pick(k, "partial"), "beta") for k in first], 0.8, 1.25),
-        ),
-        (
-            "6.1: informed TS gains significantly",
-            "informed / partial < 1",
-            judge([against(k, "partial") for k in first], high=1),
-        ),
-        (
-            "6.1: and more as β grows",
-            "informed at β = 20 / at β = 1 < 1",
-            judge([ends(pick(k), "beta") for k in first], high=1),
-        ),
-        (
-            "6.1: and less as λ falls",
-            "informed at 1/λ = 1 / at 0 > 1",
-            judge([ends(pick(k), "lam") for k in second], low=1),
-        ),
-        (
-            "6.2: it wins under an ε-greedy expert (β = 5 assumed)",
-            "informed / partial < 1",
-            judge([against(3, "partial")], high=1),
-        ),
-        (
-            "6.2: the same, with β by MLE",
-            "informed / partial < 1",
-            judge([ratio_and_error(pick((3, "mle")), pick(3, "partial"))], high=1),
-        ),
-        (
-            "6.2: it wins with a wrong λ",
-            "informed / partial < 1",
-            judge([against((4, "lam"), "partial")], high=1),
-        ),
-        (
-            "6.2: it wins with a wrong β",
-            "informed / partial < 1",
-            judge([against((4, "beta"), "partial")], high=1),
-        ),
-        *(
-            (
-                f"6.3: with β by {how} it beats uninformed TS",
-                "informed / uninformed < 1",
-                judge([ratio_and_error(regret, uninformed)], high=1),
-            )
-            for how, regret in estimated.items()
-        ),
-        *(
-            (
-                f"6.3: β by {how} is worse than the true β",
-                "estimated / true, over all β, > 1",
-                judge([ratio_and_error(regret.mean("beta"), known.mean("beta"))], low=1),
-            )
-            for how, regret in estimated.items()
-        ),
-        (
-            "6.3: the MLE does poorly at large β",
-            "MLE / entropy at β = 20 > 1",
-            judge([ratio_and_error(*(x.isel(beta=-1) for x in estimated.values()))], low=1),
-        ),
-        (
-            "6.4: the bootstrap's regret is very close to the grid's",
-            "bootstrap / grid within 0.8–1.25",
-            judge([against(6, "grid")], 0.8, 1.25),
-        ),
-        (
-            "Not in the paper: so is NUTS's",
-            "NUTS / grid within 0.8–1.25",
-            judge([against(6, "grid", "nuts")], 0.8, 1.25),
-        ),
-    ]
-    for claim, test, verdict in table:
-        yield {"Claim": claim, "Test, at every setting": test} | verdict
-
-
 def main() -> None:
     options = parser(__doc__).parse_args()
-    # Figures share some settings, which a folder lets them compute once.
+    # Figures and claims share their runs, which a folder lets them compute once.
     with timed(PAGE), TemporaryDirectory() as scratch:
-        results = run(partial(final_regret, num_runs=RUNS, out=options.keep or scratch))
-        plot(results)
-        publish(PAGE, "claims", list(claims(results)))
+        sweep = partial(final_regret, num_runs=RUNS, out=options.keep or scratch)
+        plot(run(sweep))
+        publish(PAGE, "claims", verdicts(sweep))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ EXPERTS = {
 }
 FIVE, LINEAR = its.Scenario(num_arms=5), its.Scenario(num_arms=20, dim=5)
 DEFAULT = its.Expert().trust
-TRUSTS = sorted({0.4, DEFAULT, 0.95})
+TRUSTS = sorted({0.4, DEFAULT, 0.95, 0.99})
 ON_FAITH = {
     "fixed β = 5, λ = 10": its.Expert(beta=5, lam=10),
     "MLE, λ = 10": its.Expert(beta="mle", lam=10),
@@ -77,16 +77,9 @@ def trade_off(sweep: Any, runs: int = 200) -> None:
         (gain, gain_error), (harm, harm_error) = table[0], table[1 + table[1:, 0].argmax()]
         colour = COLOURS["bootstrap" if name in ON_FAITH else "nuts"]
         ax.errorbar(gain, harm, 2 * harm_error, 2 * gain_error, "o", color=colour, ms=4, lw=1)
-        above = name in ON_FAITH
-        ax.annotate(
-            name,
-            (gain, harm),
-            (5, 5),
-            textcoords="offset points",
-            fontsize=9,
-            rotation=0 if above else 35,
-        )
-        curve += [] if above else [(gain, harm)]
+        offset, side = ((5, 5), "left") if name in ON_FAITH else ((-5, -13), "right")
+        ax.annotate(name, (gain, harm), offset, textcoords="offset points", fontsize=9, ha=side)
+        curve += [] if name in ON_FAITH else [(gain, harm)]
     ax.plot(*zip(*curve, strict=True), color=COLOURS["nuts"], label="inferred (NUTS)")
     ax.plot([], [], "o", color=COLOURS["bootstrap"], label="taken on faith (bootstrap)")
     ax.plot(1, 1, "s", color=COLOURS["partial"], label="choices ignored")

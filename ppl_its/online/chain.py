@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array, random
 
-from ppl_its.compiling import compiled, float64, to_numpy
+from ppl_its.compiling import compiled, compiled_pair, float64, to_numpy
 from ppl_its.errors import InferenceWarning
 from ppl_its.model.evidence import Evidence
 from ppl_its.online.thompson import HEALTH, Draw, draw_theta
@@ -36,9 +36,12 @@ class Chain:
         """Begin afresh, or from the leaves of a `saved` state if its layout still fits."""
         self.sampler.check(evidence)
         key, number = seed_key(self.seed), np.int64(self.counters["draws"])
-        init = compiled(_init, self.sampler, key, number, evidence)
-        step = compiled(
-            _step, self.sampler, key, number, init.out_info, evidence, np.zeros(evidence.dim)
+        init, step = compiled_pair(
+            _init,
+            _step,
+            self.sampler,
+            (key, number, evidence),
+            lambda state: (key, number, state, evidence, np.zeros(evidence.dim)),
         )
         if saved is not None and saved[0] == layout(init.out_info):
             state = jax.tree.unflatten(jax.tree.structure(init.out_info), saved[1])

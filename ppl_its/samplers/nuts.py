@@ -21,6 +21,8 @@ from ppl_its.problem import checks
 from ppl_its.samplers.contract import Info
 from ppl_its.samplers.moves import elliptical_slice, redraw_theta, trust_jumps
 
+_JUMPS = 30
+
 
 class State(NamedTuple):
     frame: Frame
@@ -37,7 +39,7 @@ class NUTS:
     Args:
         num_warmup: transitions that tune the step size and, if needed, a diagonal mass matrix.
         target_accept: the acceptance rate to tune for; higher gives fewer divergences. By default
-            0.75 where only θ and the beliefs are unknown, else 0.95.
+            0.95; where only θ and the beliefs are unknown, 0.75 to 0.98 as an expert gets greedier.
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along.
     """
@@ -59,13 +61,14 @@ class NUTS:
         frame, deepest = evidence.frame(), jnp.array(self.max_tree_depth)
         # That frame is already whitened better than a mass matrix from a short warm-up could be.
         whitened = isinstance(frame, FixedFrame)
-        start, adapt = hmc_util.warmup_adapter(
-            self.num_warmup,
-            adapt_mass_matrix=not whitened,
-            target_accept_prob=self.target_accept or (0.75 if whitened else 0.95),
-        )
 
         def warm_up(key: Array, frame: Frame, evidence: Any) -> State:
+            start, adapt = hmc_util.warmup_adapter(
+                self.num_warmup,
+                adapt_mass_matrix=not whitened,
+                target_accept_prob=self.target_accept or _target(frame, evidence, 0.75, 0.95),
+            )
+
             def log_density(z: Array) -> Array:
                 return frame.log_density(z, evidence)
 
@@ -105,7 +108,7 @@ class NUTS:
 
     def online(self) -> "CarriedNUTS":
         depth = min(self.max_tree_depth, 7)
-        return CarriedNUTS(self.transitions, self.target_accept or 0.8, depth)
+        return CarriedNUTS(self.transitions, self.target_accept, depth)
 
     def diagnose(self, stats: Mapping[str, np.ndarray]) -> list[str]:
         share = (stats["n_steps"] >= 2**self.max_tree_depth - 1).mean()
@@ -118,7 +121,9 @@ class NUTS:
 
     def _step(self, key: Array, state: State, evidence: Any) -> tuple[Array, Info]:
         jump_key, key = random.split(key)
-        state = state._replace(z=_jump(jump_key, state, evidence, rounds=1))
+        # Five rounds do all that jumps can between two transitions; a crowd cannot afford them.
+        rounds = min(5, 1 + _JUMPS // max(1, len(state.frame.trust_coordinates)))
+        state = state._replace(z=_jump(jump_key, state, evidence, rounds))
         return _transition(key, state, evidence, self.max_tree_depth)
 
 
@@ -131,7 +136,7 @@ class CarriedNUTS:
     """
 
     transitions: int
-    target_accept: float
+    target_accept: float | None
     max_tree_depth: int
     name: ClassVar[str] = "nuts"
     approximate: ClassVar[bool] = False
@@ -179,9 +184,10 @@ class CarriedNUTS:
             z, totals = lax.fori_loop(0, self.transitions, transition, (z, nothing))
             # After the warm-up the gain is so low that the step size barely depends on the draw.
             gain = jnp.where(left < warmup, 0.7, 0.05)
-            miss = totals["acceptance_rate"] / self.transitions - self.target_accept
+            miss = totals["acceptance_rate"] / self.transitions - target
             return z, (step_size * jnp.exp(gain * miss)).clip(1e-3, 1.5), totals
 
+        target = self.target_accept or _target(chain.frame, evidence, 0.8, 0.8)
         nothing = {name: jnp.zeros(()) for name in ("acceptance_rate", "diverging", "n_steps")}
         z, step_size, totals = lax.fori_loop(
             0, warmup + 1, sweep, (chain.z, chain.step_size, nothing)
@@ -192,6 +198,15 @@ class CarriedNUTS:
             "stuck": jnp.all(z == chain.z),
         }
         return chain.frame.sample(z, evidence), z, step_size, info
+
+
+def _target(frame: Frame, evidence: Any, gentle: float, otherwise: float) -> Array | float:
+    """The default acceptance rate. The steeper a known softmax, the shorter a step must be."""
+    if not isinstance(frame, FixedFrame):
+        return otherwise
+    greediness = evidence.greediness().max(initial=0.0)
+    # The rate starts to rise at a decisiveness of 7, and is 0.92 at 15 and 0.95 at 30.
+    return 0.98 - (0.98 - gentle) * (0.055 / jnp.maximum(greediness, 0.055))
 
 
 def _jump(key: Array, state: State, evidence: Any, rounds: int) -> Array:

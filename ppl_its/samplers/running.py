@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array, lax, random
 
-from ppl_its.compiling import compiled, float64, in_threads, to_numpy
+from ppl_its.compiling import compiled_pair, float64, in_threads, to_numpy
 from ppl_its.errors import SamplerError
 from ppl_its.problem import checks
 from ppl_its.samplers.contract import Adapter
@@ -30,8 +30,13 @@ def compile_chain(sampler: Adapter, evidence: Any) -> tuple[Callable[..., Any], 
     """The programs that start and advance a chain. Later calls for the same shapes are free."""
     sampler.check(evidence)
     key, index = seed_key(0), np.int64(0)
-    start = compiled(_start, sampler, key, index, evidence)
-    return start, compiled(_advance, sampler, key, index, index, start.out_info, evidence)
+    return compiled_pair(
+        _start,
+        _advance,
+        sampler,
+        (key, index, evidence),
+        lambda state: (key, index, index, state, evidence),
+    )
 
 
 @float64

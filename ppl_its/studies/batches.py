@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array, lax, random
 
-from ppl_its.compiling import compiled, float64, in_threads, to_numpy
+from ppl_its.compiling import compiled_pair, float64, in_threads, to_numpy
 from ppl_its.model.build import build_evidence
 from ppl_its.model.choices import count_choices
 from ppl_its.model.evidence import Evidence
@@ -41,10 +41,14 @@ class Batches:
         cells = sum(np.size(x) for x in jax.tree.leaves(self._evidence)) + len(problem.rows.arms)
         self._size = int(np.clip(_BATCH_CELLS // cells, 1, _MAX_BATCH))
         key, index, evidence = seed_key(0), np.int64(0), self._stacked([problem] * self._size)
-        self._start = compiled(_start, sampler, key, index, evidence)
-        state = self._start.out_info
-        self._advance = compiled(_advance, sampler, key, index, index, state, evidence)
-        self.is_stateless = not jax.tree.leaves(state)
+        self._start, self._advance = compiled_pair(
+            _start,
+            _advance,
+            sampler,
+            (key, index, evidence),
+            lambda state: (key, index, index, state, evidence),
+        )
+        self.is_stateless = not jax.tree.leaves(self._start.out_info)
 
     def run(self, seed: int, count: int, num_draws: int, thin: int) -> Iterator[Chain]:
         """`count` chains in order, each on its own data set, run on every core."""
