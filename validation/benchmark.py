@@ -162,7 +162,7 @@ def size() -> None:
     columns = (
         "Rows, arms, experts",
         "Time",
-        "Gradients a draw",
+        "Gradients a transition",
         "Peak memory",
         "R-hat, ESS, divergences",
     )

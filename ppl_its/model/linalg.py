@@ -4,6 +4,7 @@ A LAPACK call costs more than a 5 by 5 factorisation does, and cannot be part of
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
@@ -37,20 +38,24 @@ def transpose(matrix: Array) -> Array:
 def apply(matrix: Array, vector: Array) -> Array:
     """matrix @ vector."""
     if _suits_blas(matrix, vector):
-        return vector @ matrix.T
+        return jnp.einsum("...ij,...j->...i", matrix, vector)
     return (matrix * vector[..., None, :]).sum(-1)
 
 
 def apply_transposed(matrix: Array, vector: Array) -> Array:
     """matrixᵀ @ vector."""
     if _suits_blas(matrix, vector):
-        return vector @ matrix
+        return jnp.einsum("...ij,...i->...j", matrix, vector)
     return (matrix * vector[..., :, None]).sum(-2)
 
 
 def _suits_blas(matrix: Array, vector: Array) -> bool:
-    large = matrix.size * (vector.size // max(vector.shape[-1], 1)) > LIGHT
-    return matrix.ndim == 2 and matrix.shape[-1] > SMALL and (vector.ndim == 1 or large)
+    """A fused kernel can multiply a matrix by a vector, but not by another matrix."""
+    products = math.prod(jnp.broadcast_shapes(matrix.shape[:-2], vector.shape[:-1]))
+    if products * math.prod(matrix.shape[-2:]) > LIGHT:
+        return True
+    one_vector_each = products == math.prod(matrix.shape[:-2]) > 0
+    return one_vector_each and max(matrix.shape[-2:]) > SMALL
 
 
 def product(left: Array, right: Array) -> Array:

@@ -41,7 +41,8 @@ class NUTS:
         target_accept: the acceptance rate to tune for; higher gives fewer divergences. By default
             0.95; where only θ and the beliefs are unknown, 0.75 to 0.98 as an expert gets greedier.
         max_tree_depth: a transition takes at most 2 to this power gradients.
-        transitions: transitions for each online decision, where the chain is carried along.
+        transitions: transitions for each online decision, where the chain is carried along, and
+            for each draw where a λ is inferred, whose two modes slow the chain.
     """
 
     num_warmup: int = 500
@@ -100,7 +101,8 @@ class NUTS:
     def draw(self, key: Array, state: State, evidence: Any) -> tuple[Sample, State, Info]:
         state = state._replace(frame=evidence.frame(state.frame))
         key, theta_key = random.split(key)
-        z, info = fused(self._step, evidence.is_light)(key, state, evidence)
+        advance = self._steps if state.frame.trust_coordinates else self._step
+        z, info = fused(advance, evidence.is_light)(key, state, evidence)
         sample = state.frame.sample(z, evidence)
         if isinstance(state.frame, FixedFrame) and evidence.is_small:
             sample["theta"] = redraw_theta(theta_key, sample, evidence)
@@ -125,6 +127,17 @@ class NUTS:
         rounds = min(5, 1 + _JUMPS // max(1, len(state.frame.trust_coordinates)))
         state = state._replace(z=_jump(jump_key, state, evidence, rounds))
         return _transition(key, state, evidence, self.max_tree_depth)
+
+    def _steps(self, key: Array, state: State, evidence: Any) -> tuple[Array, Info]:
+        """The statistics are the last transition's, but a divergence in any of them counts."""
+
+        def step(z: Array, key: Array) -> tuple[Array, Info]:
+            return self._step(key, state._replace(z=z), evidence)
+
+        infos: Info
+        z, infos = lax.scan(step, state.z, random.split(key, self.transitions))
+        last = {name: x[-1] for name, x in infos.items()}
+        return z, last | {"diverging": infos["diverging"].any()}
 
 
 @dataclass(frozen=True)
