@@ -1,11 +1,10 @@
-"""How the package runs JAX: in float64, compiled once for each shape, on every core."""
+"""How the package runs JAX: in float64, and compiled once for each shape."""
 
 import functools
-import os
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
@@ -60,8 +59,9 @@ def compiled_pair(
     """Two programs, `compiled` side by side. `step_example` takes the result of `start`."""
     state, finish_start = _begin(start, static, example)
     finish_step = _begin(step, static, step_example(state))[1]
-    first, second = in_threads(lambda finish: finish(), (finish_start, finish_step), 2)
-    return first, second
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(float64(finish_step))
+        return finish_start(), second.result()
 
 
 def _begin(
@@ -141,26 +141,3 @@ def fused(function: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
         return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
 
     return kernel
-
-
-def num_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def in_threads(
-    function: Callable[[Any], T],
-    items: Iterable[Any],
-    threads: int | None = None,
-    *,
-    on_exit: Callable[[], None] = lambda: None,
-) -> Iterator[T]:
-    """`map`, on every core. Compiled programs release the GIL, so threads are enough.
-
-    `on_exit` runs before the threads are waited for, so that it can tell long jobs to stop.
-    """
-    pool = ThreadPoolExecutor(threads or num_cores())
-    try:
-        yield from pool.map(float64(function), items)
-    finally:
-        on_exit()
-        pool.shutdown(cancel_futures=True)

@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from threadpoolctl import threadpool_info, threadpool_limits
+
 import ppl_its as its
+from ppl_its.cores import in_threads
 
 PACKAGE = Path(its.__file__).parent
 LAYERS = ["problem", "io", "model", "samplers", "posterior", "online", "studies", "report", "cli"]
@@ -37,6 +40,20 @@ def test_imports_point_backwards_and_have_no_cycle():
     graph = imports()
     assert [(a, b) for a in graph for b in graph[a] if layer(b) > layer(a)] == []
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
+
+
+def test_blas_is_serial_while_any_work_runs_and_restored_after_the_last():
+    def blas_threads(_=None):
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"):
+        before = blas_threads()
+        first, second = (in_threads(blas_threads, range(2)) for _ in range(2))
+        assert next(first) == next(second) <= {1}
+        first.close()
+        assert blas_threads() <= {1}
+        second.close()
+        assert blas_threads() == before
 
 
 def test_importing_every_public_name_changes_no_global_setting():

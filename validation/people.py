@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from scipy.stats import multivariate_normal, t as student_t
+from threadpoolctl import threadpool_limits
 
 import ppl_its as its
 
@@ -81,7 +82,7 @@ def regret(episode: Episode, expert: its.Expert | None, rewards: bool) -> float:
 
 
 def regrets(played: list[Episode], expert: its.Expert | None, rewards: bool) -> np.ndarray:
-    with ThreadPoolExecutor(2) as pool:
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(2) as pool:
         return np.array(list(pool.map(lambda episode: regret(episode, expert, rewards), played)))
 
 

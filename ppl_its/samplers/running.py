@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jax import Array, lax, random
 
-from ppl_its.compiling import compiled_pair, float64, in_threads, to_numpy
+from ppl_its.compiling import compiled_pair, float64, to_numpy
+from ppl_its.cores import in_threads
 from ppl_its.errors import SamplerError
 from ppl_its.problem import checks
 from ppl_its.samplers.contract import Adapter

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax import Array, lax, random
 
-from ppl_its.compiling import compiled_pair, float64, in_threads, to_numpy
+from ppl_its.compiling import compiled_pair, float64, to_numpy
+from ppl_its.cores import in_threads
 from ppl_its.model.build import build_evidence
 from ppl_its.model.choices import count_choices
 from ppl_its.model.evidence import Evidence

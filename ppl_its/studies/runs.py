@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
 
-from ppl_its.compiling import compiled, float64, in_threads, to_numpy
+from ppl_its.compiling import compiled, float64, to_numpy
+from ppl_its.cores import in_threads
 from ppl_its.errors import InputError
 from ppl_its.model.build import assemble, estimator_masks, option_variances
 from ppl_its.model.evidence import Evidence
