@@ -10,6 +10,7 @@ import platform
 import re
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -116,8 +117,8 @@ def timed(page: str, name: str = "run") -> Iterator[None]:
         warnings.simplefilter("always", its.InferenceWarning)
         yield
     doubts = [str(w.message) for w in caught if w.category is its.InferenceWarning]
-    for doubt in doubts:
-        print("warning:", doubt)
+    for doubt, count in Counter(re.sub(r"\d[\d.]*", "#", x) for x in doubts).items():
+        print(f"{count} × warning: {doubt}")
     minutes = (time.perf_counter() - started) / 60
     note = f"It took {minutes:.1f} minutes on {machine()}, and raised {len(doubts)} warnings."
     publish(page, name, note)

@@ -20,7 +20,9 @@ import ppl_its as its
 from common import mean_and_error, parser, plus_minus, publish, ratio_and_error, timed
 
 PAGE = "trust.md"
-STEPS, NOISE_SD = 50, 2.0
+STEPS, NOISE_SD, PER_MAP = 50, 2.0, 4
+LOGS = {True: "with rewards", False: "choices alone"}
+TRUSTS = (0.1, 0.4, its.Expert().trust)
 CELLS = np.array(list(product(range(8), repeat=2)))
 
 
@@ -42,8 +44,8 @@ def fit_prior(maps: np.ndarray) -> its.Bandit:
     return its.Bandit.independent(64, prior_mean=maps.mean(), prior_cov=best[1], noise_sd=NOISE_SD)
 
 
-def episodes(folder: Path, envs: range, people: int, per_map: int) -> list[Episode]:
-    """For each map, `per_map` logs: trials 11 to 20 of `people` different people."""
+def episodes(folder: Path, envs: range, people: int) -> list[Episode]:
+    """For each map, `PER_MAP` logs: trials 11 to 20 of `people` different people."""
     truth = pd.read_csv(folder / "wu2020_true_means.csv").sort_values(["kind", "env", "x", "y"])
     trials = pd.read_csv(folder / "wu2020_trials.csv").query("round < 10 and 11 <= trial <= 20")
     trials = trials.assign(arm=8 * trials.x + trials.y)
@@ -56,7 +58,7 @@ def episodes(folder: Path, envs: range, people: int, per_map: int) -> list[Episo
                 ["subject", "task", "round"]
             )
             logs = list({key[0]: log for key, log in rounds if len(log) == 10}.values())
-            for _ in range(per_map):
+            for _ in range(PER_MAP):
                 chosen = [logs[i] for i in rng.choice(len(logs), people, replace=False)]
                 result.append(Episode(len(result), bandit, maps[env], chosen))
     return result
@@ -86,46 +88,49 @@ def regrets(played: list[Episode], expert: its.Expert | None, rewards: bool) -> 
         return np.array(list(pool.map(lambda episode: regret(episode, expert, rewards), played)))
 
 
-def choose(folder: Path) -> its.Expert:
-    """The candidate with the lowest mean ratio to partially informed TS on maps 0 to 19."""
-    candidates = {
-        f"`trust={trust}`": its.Expert(trust=trust) for trust in (0.4, its.Expert().trust, 0.95)
+def choose(folder: Path) -> dict[bool, float]:
+    """With and without rewards, the trust that has the least regret on maps 0 to 19."""
+    played, rows, chosen = episodes(folder, range(20), people=1), [], {}
+    for rewards, label in LOGS.items():
+        means = {x: regrets(played, its.Expert(trust=x), rewards).mean() for x in TRUSTS}
+        chosen[rewards] = min(means, key=means.__getitem__)
+        row = {"Log": label, "Partial": f"{regrets(played, None, rewards).mean():.0f}"}
+        for trust, mean in means.items():
+            row[f"trust = {trust}"] = f"{mean:.0f}" + " (chosen)" * (trust == chosen[rewards])
+        rows.append(row)
+    publish(PAGE, "people choice", rows)
+    return chosen
+
+
+def compared(played: list[Episode], trust: float, rewards: bool) -> dict[str, Any]:
+    partial, informed = (regrets(played, x, rewards) for x in (None, its.Expert(trust=trust)))
+    # Episodes on one map are not independent, so the errors are over maps.
+    by_map = [x.reshape(-1, PER_MAP).mean(1) for x in (informed, partial)]
+    ratio, error = ratio_and_error(*by_map)
+    half = student_t.ppf(0.975, len(by_map[0]) - 1) * error
+    who = "one person" if len(played[0].logs) == 1 else "three people"
+    return {
+        "Log": f"{who}, {LOGS[rewards]}",
+        "Trust": trust,
+        "Partial": plus_minus(*mean_and_error(by_map[1]), 0),
+        "Informed": plus_minus(*mean_and_error(by_map[0]), 0),
+        "Ratio (95% interval)": f"**{ratio:.2f}** ({ratio - half:.2f} to {ratio + half:.2f})",
+    } | {
+        name: " → ".join(f"{np.quantile(x, level):.0f}" for x in (partial, informed))
+        for name, level in (("Medians", 0.5), ("95th percentiles", 0.95))
     }
-    played = episodes(folder, range(20), people=1, per_map=2)
-    baselines = {rewards: regrets(played, None, rewards).mean() for rewards in (True, False)}
-    rows: list[dict[str, Any]] = []
-    for name, expert in candidates.items():
-        ratios = [regrets(played, expert, r).mean() / baseline for r, baseline in baselines.items()]
-        rows.append({"Candidate": name, "With rewards": ratios[0], "Choices alone": ratios[1]})
-    table = pd.DataFrame(rows)
-    best = table.set_index("Candidate").mean(axis=1).idxmin()
-    publish(PAGE, "people choice", table.round(2).replace(best, f"{best} (chosen)"))
-    return candidates[best]
 
 
-def report(folder: Path, expert: its.Expert, per_map: int = 4) -> None:
-    rows = []
-    for people, rewards in product((1, 3), (True, False)):
-        played = episodes(folder, range(20, 40), people, per_map)
-        partial, informed = (regrets(played, x, rewards) for x in (None, expert))
-        # Episodes on one map are not independent, so the errors are over maps.
-        by_map = [x.reshape(-1, per_map).mean(1) for x in (informed, partial)]
-        ratio, error = ratio_and_error(*by_map)
-        half = student_t.ppf(0.975, len(by_map[0]) - 1) * error
-        low, high = ratio - half, ratio + half
-        who = "one person" if people == 1 else "three people"
-        rows.append(
-            {
-                "Log": f"{who}, {'with rewards' if rewards else 'choices alone'}",
-                "Partial": plus_minus(*mean_and_error(by_map[1]), 0),
-                "Informed": plus_minus(*mean_and_error(by_map[0]), 0),
-                "Ratio (95% interval)": f"**{ratio:.2f}** ({low:.2f} to {high:.2f})",
-                "95th percentiles": " → ".join(
-                    f"{np.quantile(x, 0.95):.0f}" for x in (partial, informed)
-                ),
-            }
-        )
+def report(folder: Path, chosen: dict[bool, float]) -> None:
+    one, three = (episodes(folder, range(20, 40), people) for people in (1, 3))
+    rows = [compared(played, chosen[x], x) for played, x in product((one, three), LOGS)]
     publish(PAGE, "people", rows)
+    wide = [x._replace(bandit=x.bandit.replace(prior_scale=1.5)) for x in one]
+    rows = [
+        {"Prior sd": label} | compared(played, its.Expert().trust, True)
+        for label, played in (("as fitted", one), ("× 1.5", wide))
+    ]
+    publish(PAGE, "people default", rows)
 
 
 def main() -> None:

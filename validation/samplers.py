@@ -109,6 +109,7 @@ def accuracy() -> None:
         row = {"Sampler": name, "Served": len(table), "Differs": table["differs"].sum()}
         for column in ("mean_error", "sd_error", "prob_best_tv"):
             row[f"`{column}`"] = f"{table[column].median():.3f} ({table[column].max():.2f})"
+        row["`under_exploration`, median"] = f"{table['under_exploration'].median():.2f}"
         rows.append(row | {"Effective draws a second": f"{table['ess_per_second'].median():,.0f}"})
     publish(PAGE, "accuracy", rows)
     total = len(AXES) * LOGS
@@ -233,7 +234,7 @@ def regret(keep: Any) -> None:
     for label, world in worlds.items():
         methods = {name: x for name, x in SAMPLERS.items() if name != "grid" or world.dim}
         if world.beta > 5 or world.num_demos > 10:
-            del methods["exact"]  # It would reject nearly every proposal.
+            del methods["exact"]  # Its cost grows with Nβ², and one run out of budget voids a mean.
         regrets = final_regret(world, methods=methods, num_runs=100, out=keep)
         cells = {
             name: plus_minus(*mean_and_error(regrets.sel({"method": name}))) for name in methods

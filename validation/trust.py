@@ -31,7 +31,7 @@ EXPERTS = {
 }
 FIVE, LINEAR = its.Scenario(num_arms=5), its.Scenario(num_arms=20, dim=5)
 DEFAULT = its.Expert().trust
-TRUSTS = sorted({0.4, DEFAULT, 0.95, 0.99})
+TRUSTS = sorted({0.4, DEFAULT, 0.95})
 ON_FAITH = {
     "fixed β = 5, λ = 10": its.Expert(beta=5, lam=10),
     "MLE, λ = 10": its.Expert(beta="mle", lam=10),
