@@ -3,6 +3,8 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -305,6 +307,28 @@ def format_1_agent():
     agent.retire_arm(8)
     agent.select()
     return agent
+
+
+class GivesUp:
+    def init(self, key, evidence):
+        return {"key": key, "large": np.int64(2**60 + 1), "x": np.arange(6.0).reshape(2, 3)}
+
+    def draw(self, key, state, evidence):
+        intact = (state["large"] == 2**60 + 1) & (state["x"][1, 0] == 3)
+        theta = jax.random.normal(key, (evidence.dim,))
+        usable = intact & (evidence.rewards.count < 2)
+        return {"theta": jnp.where(usable, theta, jnp.nan)}, state, {"seen": evidence.rewards.count}
+
+    def diagnose(self, stats):
+        return [f"It saw {stats['seen'].max():.0f} rewards."]
+
+
+def test_any_state_is_carried_intact_and_a_failed_draw_gives_the_samplers_reason():
+    agent = its.Agent(its.Bandit.independent(3), sampler=GivesUp(), seed=0)
+    for reward in (0.0, 1.0):
+        agent.update(agent.select(), reward)
+    with pytest.raises(its.SamplerError, match="It saw 2 rewards"):
+        agent.select()
 
 
 def test_a_file_of_format_1_opens_whole():

@@ -220,20 +220,20 @@ def _long_life() -> str:
 
 
 def agent() -> None:
-    theirs = _latency(_rival_agent(), 2000)
-    rows = [
-        {
-            "Agent": "`bayesianbandits`, conjugate, 5 arms",
-            "Latency": f"{theirs * 1e3:.2f} ms",
-            "Ratio": "1",
-        }
-    ]
-    for arms, count in ((5, 2000), (100, 200), (1000, 10)):
+    rival, rows = _rival_agent(), []
+    for arms, rounds, count in ((5, 20, 100), (100, 10, 20), (1000, 3, 2)):
         for name, expert in (("known", its.Expert(beta=5, lam=10)), ("inferred", its.Expert())):
-            ours = _latency(_agent(arms, expert), count)
-            label = f"NUTS, {name} competence, {arms} arms"
+            step = _agent(arms, expert)
+            # In turns, so that a slow spell of the machine meets both.
+            times = [(_latency(step, count), _latency(rival, 100)) for _ in range(rounds)]
+            ours, theirs = 1e3 * np.median(times, axis=0)
             rows.append(
-                {"Agent": label, "Latency": f"{ours * 1e3:.2f} ms", "Ratio": f"{ours / theirs:.2f}"}
+                {
+                    "NUTS agent": f"{arms} arms, {name} competence",
+                    "Latency": f"{ours:.2f} ms",
+                    "`bayesianbandits`, 5 arms": f"{theirs:.2f} ms",
+                    "Ratio": f"{ours / theirs:.2f}",
+                }
             )
     publish(PAGE, "agent", rows)
     publish(PAGE, "long life", alone(_long_life))

@@ -19,7 +19,7 @@ LAMS = [1 / error if error else math.inf for error in ERRORS]
 EPSILONS = [0.8, 0.5, 0.2, 0.0]
 RUNS, PLANE_RUNS = 100, 200
 # A ratio that the paper's 100 runs cannot decide gets the next number of runs.
-LADDER = (RUNS, 1000, 3000)
+LADDER = (RUNS, 300, 1000, 3000)
 
 
 class Learner(NamedTuple):

@@ -106,11 +106,11 @@ def with_rows(rewards: Rewards, bandit: Bandit, rows: Rows) -> Rewards:
         return rewards
     if isinstance(rewards, ClickRewards):
         return _with_clicks(rewards, bandit, rows)
-    if rows.features is None:
+    if rows.features is None and len(rows.arms) > 1:
         pulled, row_of, counts = np.unique(rows.arms, return_inverse=True, return_counts=True)
         design = bandit.actions[pulled]
     else:
-        design, row_of, counts = rows.features, np.arange(len(rows.arms)), np.ones_like(rows.arms)
+        design, row_of, counts = rows.design(bandit), np.arange(len(rows.arms)), np.ones(1)
     gram = (design.T * counts) @ design
     origin, old_gram, moment, squares, count = (
         np.asarray(getattr(rewards, field.name)) for field in fields(rewards)

@@ -16,7 +16,7 @@ from ppl_its.compiling import float64, to_numpy
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.model.build import build_evidence, with_estimates
 from ppl_its.model.evidence import Evidence
-from ppl_its.model.rewards import Rewards, no_rewards, with_rows
+from ppl_its.model.rewards import ClickRewards, Rewards, no_rewards, with_rows
 from ppl_its.online import storage
 from ppl_its.online.arms import with_arm
 from ppl_its.online.chain import Chain, layout
@@ -91,7 +91,7 @@ class Agent:
             options, offered = self._decision(features, available, k)
             scores = values(self._chain.draw(self._evidence), options)
             (order,) = np.nonzero(offered)
-            if len(np.unique(scores[order])) < len(order):  # Equal options get equal chances.
+            if len(set(scores[order].tolist())) < len(order):  # Equal options get equal chances.
                 entropy = (self._chain.seed, self._chain.counters["draws"])
                 order = np.random.default_rng(entropy).permutation(order)
             best = order[np.argsort(-scores[order], kind="stable")[: k or 1]]
@@ -310,10 +310,9 @@ class Agent:
 
 def _outgrown(before: Rewards, after: Rewards) -> bool:
     """Whether the statistics have outgrown the compiled program, as clicks with features do."""
-    shapes = [
-        (jax.tree.structure(x), [y.shape for y in jax.tree.leaves(x)]) for x in (before, after)
-    ]
-    return shapes[0] != shapes[1]
+    if not (isinstance(before, ClickRewards) and isinstance(after, ClickRewards)):
+        return False
+    return (before.per_arm, before.trials.shape) != (after.per_arm, after.trials.shape)
 
 
 def _require_offered(bandit: Bandit, history: History, arms: np.ndarray, available: Any) -> None:

@@ -1,17 +1,22 @@
 """A sampler's state, carried from one live decision to the next."""
 
 import warnings
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
+from jax.flatten_util import ravel_pytree
 
 from ppl_its.compiling import compiled, compiled_pair, float64, to_numpy
 from ppl_its.errors import InferenceWarning
 from ppl_its.model.evidence import Evidence
+from ppl_its.online.packing import Packed, pack, unpack
 from ppl_its.online.thompson import HEALTH, Draw, draw_theta
-from ppl_its.samplers.contract import Adapter
+from ppl_its.samplers.contract import Adapter, Info
 from ppl_its.samplers.running import no_draw_error, scan_draws, seed_key
 
 # Separate streams of random numbers, so that looking at an agent never changes what it does.
@@ -22,13 +27,13 @@ _PIECE = 100
 class Chain:
     """Draw n depends only on the seed, on n, and on the evidence at each draw so far.
 
-    Its owner holds a lock around every call.
+    Between two calls of `start`, only the evidence's rewards may change. The chain's owner
+    holds a lock around every call.
     """
 
     def __init__(self, sampler: Adapter, seed: int) -> None:
         self.sampler, self.seed = sampler, seed
         self.counters = dict.fromkeys(("draws", "rewards_seen", *HEALTH), 0)
-        self.state: Any = None
         self.last_theta = np.zeros(0)
 
     @float64
@@ -36,12 +41,17 @@ class Chain:
         """Begin afresh, or from the leaves of a `saved` state if its layout still fits."""
         self.sampler.check(evidence)
         key, number = seed_key(self.seed), np.int64(self.counters["draws"])
+        news = _news(0, np.zeros(evidence.dim), evidence)
         init, step = compiled_pair(
             _init,
             _step,
             self.sampler,
             (key, number, evidence),
-            lambda state: (key, number, state, evidence, np.zeros(evidence.dim)),
+            lambda state: (
+                (key, state, evidence),
+                jax.eval_shape(partial(pack, xp=jnp), state),
+                news,
+            ),
         )
         if saved is not None and saved[0] == layout(init.out_info):
             state = jax.tree.unflatten(jax.tree.structure(init.out_info), saved[1])
@@ -50,7 +60,14 @@ class Chain:
             state = init(key, number, evidence)
             self.last_theta = np.full(evidence.dim, np.nan)
             self.counters["rewards_seen"] = int(evidence.rewards.count)
-        self.state, self._key, self._step = state, key, step
+        self._key, self._step, self._packed = key, step, pack(state, np)
+        self._start = jax.device_put((key, state, evidence))
+
+    @property
+    @float64
+    def state(self) -> Any:
+        """The sampler's state."""
+        return unpack((np.asarray(self._packed[0]), self._packed[1]), self._start[1])
 
     def leaves(self) -> list[np.ndarray]:
         """The state as plain arrays."""
@@ -62,14 +79,17 @@ class Chain:
     def draw(self, evidence: Evidence) -> np.ndarray:
         """The next θ."""
         for _ in range(1 + self._burn_in(evidence)):
-            number = np.int64(self.counters["draws"])
+            news = _news(self.counters["draws"], self.last_theta, evidence)
             self.counters["draws"] += 1
-            draw = self._step(self._key, number, self.state, evidence, self.last_theta)
-            theta = np.asarray(draw.sample["theta"])
-            self._require_finite(theta, draw.info)
-            self.state, self.last_theta = draw.state, theta
+            arguments = (self._start, self._packed, news)
+            packed, result = self._step(*arguments)
+            numbers = np.asarray(result)
+            theta, health = numbers[: -len(HEALTH)], numbers[-len(HEALTH) :].tolist()
+            if not np.isfinite(theta).all():
+                raise self._no_draw(compiled(_reasons, self.sampler, *arguments)(*arguments))
+            self._packed, self.last_theta = packed, theta
         self.counters["rewards_seen"] = int(evidence.rewards.count)
-        for name, befell in zip(HEALTH, np.asarray(draw.health), strict=True):
+        for name, befell in zip(HEALTH, health, strict=True):
             self.counters[name] += int(befell)
             if befell and name != "divergences" and self.counters[name].bit_count() == 1:
                 fault = "did not move" if name == "stuck" else "did not converge"
@@ -93,7 +113,8 @@ class Chain:
         for piece in range(-(-(count + skipped) // _PIECE)):
             state, (samples, info) = program(key, np.int64(piece), state, evidence)
             parts.append(to_numpy(samples))
-            self._require_finite(parts[-1]["theta"], info)
+            if not np.isfinite(parts[-1]["theta"]).all():
+                raise self._no_draw(info)
         return jax.tree.map(lambda *xs: np.concatenate(xs)[skipped : skipped + count], *parts)
 
     def _burn_in(self, evidence: Evidence) -> int:
@@ -101,9 +122,8 @@ class Chain:
         new = max(int(evidence.rewards.count) - self.counters["rewards_seen"], 1)
         return 2 * (new.bit_length() - 1)
 
-    def _require_finite(self, theta: np.ndarray, info: dict[str, Array]) -> None:
-        if not np.isfinite(theta).all():
-            raise no_draw_error(self.sampler, {k: np.reshape(x, (1, -1)) for k, x in info.items()})
+    def _no_draw(self, info: Info) -> Exception:
+        return no_draw_error(self.sampler, {k: np.reshape(x, (1, -1)) for k, x in info.items()})
 
 
 def layout(state: Any) -> str:
@@ -129,8 +149,27 @@ def _init(sampler: Adapter, key: Array, number: Array, evidence: Evidence) -> An
     return sampler.init(_stream(key, _START, number), evidence)
 
 
-def _step(sampler: Adapter, key: Array, number: Array, *rest: Any) -> Draw:
-    return draw_theta(sampler, _stream(key, _DECIDE, number), *rest)
+def _news(number: int, last_theta: np.ndarray, evidence: Evidence) -> np.ndarray:
+    """All that changes between draws, as one array: each transfer costs as much as a draw does."""
+    return np.concatenate([number, last_theta, *jax.tree.leaves(evidence.rewards)], axis=None)
+
+
+def _draw(sampler: Adapter, start: tuple, packed: Packed, news: Array) -> Draw:
+    key, first_state, evidence = start
+    number, last_theta, sums = jnp.split(news, [1, 1 + evidence.dim])
+    evidence = replace(evidence, rewards=ravel_pytree(evidence.rewards)[1](sums))
+    key = _stream(key, _DECIDE, number[0].astype(int))
+    return draw_theta(sampler, key, unpack(packed, first_state), evidence, last_theta)
+
+
+def _step(sampler: Adapter, *arguments: Any) -> tuple[Packed, Array]:
+    draw = _draw(sampler, *arguments)
+    return pack(draw.state, jnp), jnp.concatenate([draw.sample["theta"], draw.health])
+
+
+def _reasons(sampler: Adapter, *arguments: Any) -> Info:
+    """The same draw's statistics, which are worth their transfer only when it has failed."""
+    return _draw(sampler, *arguments).info
 
 
 def _many(sampler: Adapter, key: Array, piece: Array, state: Any, evidence: Evidence) -> Any:

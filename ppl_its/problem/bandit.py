@@ -144,8 +144,9 @@ def theta_labels(bandit: Bandit) -> list[Any]:
 
 def arm_indices(bandit: Bandit, arms: np.ndarray, count: int | None, where: str) -> np.ndarray:
     """The positions of `arms` among `count` options; a `count` of None sets no upper end."""
-    # Logs repeat few arms many times, so each distinct one is looked up once.
-    codes, distinct = pd.factorize(arms, use_na_sentinel=False)
+    # Long logs repeat few arms many times, so each distinct one is looked up once.
+    few = len(arms) <= 1
+    codes, distinct = (slice(None), arms) if few else pd.factorize(arms, use_na_sentinel=False)
     positions = np.array([_position(bandit, arm, count) for arm in distinct], dtype=np.int64)
     indices = positions[codes]
     if (indices < 0).any():
