@@ -75,7 +75,10 @@ def test_an_almost_greedy_expert_is_solved():
     demos = its.Demonstrations(log.arms, log.rewards, expert=its.Expert(beta=1e4, lam=3.0))
     post = its.fit(bandit, demos, history, sampler="bootstrap")
     # Four arms were chosen, which a greedy expert does only if it believes them equal.
-    assert np.ptp(post.samples["belief"][..., [0, 2, 3, 4]], axis=-1).max() < 0.01
+    apart = np.ptp(post.samples["belief"][..., [0, 2, 3, 4]], axis=-1) > 0.01
+    # An arm drops out where its Exp(1) weight is under λ² × its gap / β, at most 1e-3 of the time.
+    assert apart.mean() < 4 * 1e-3
+    assert post.diagnostics.failed_solves == 0
     assert post.diagnostics.failed_solves == 0
 
 

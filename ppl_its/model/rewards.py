@@ -110,7 +110,7 @@ def with_rows(rewards: Rewards, bandit: Bandit, rows: Rows) -> Rewards:
         pulled, row_of, counts = np.unique(rows.arms, return_inverse=True, return_counts=True)
         design = bandit.actions[pulled]
     else:
-        design, row_of, counts = rows.design(bandit), np.arange(len(rows.arms)), np.ones(1)
+        design, row_of, counts = rows.design(bandit), np.arange(len(rows.arms)), np.ones(1, int)
     gram = (design.T * counts) @ design
     origin, old_gram, moment, squares, count = (
         np.asarray(getattr(rewards, field.name)) for field in fields(rewards)
