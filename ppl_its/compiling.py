@@ -17,6 +17,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _CACHE_SIZE = 64
+# Past this many numbers a problem needs the memory that a second compilation would take.
+_LARGE = 200_000
 _cache: OrderedDict[Hashable, Any] = OrderedDict()
 # NumPyro's handler stack is shared between threads, so only one of them may trace at a time.
 tracing = threading.RLock()
@@ -57,6 +59,9 @@ def compiled_pair(
     step_example: Callable[[Any], tuple],
 ) -> tuple[Any, Any]:
     """Two programs, `compiled` side by side. `step_example` takes the result of `start`."""
+    if sum(x.size for x in jax.tree.leaves(example)) > _LARGE:
+        first = compiled(start, static, *example)
+        return first, compiled(step, static, *step_example(first.out_info))
     state, finish_start = _begin(start, static, example)
     finish_step = _begin(step, static, step_example(state))[1]
     with ThreadPoolExecutor(1) as pool:
