@@ -79,15 +79,15 @@ def _begin(
         if (known := _cache.get(key)) is not None:
             _cache.move_to_end(key)
             return known.out_info, lambda: known
-    bound, fuse = functools.partial(function, static), jax.default_backend() == "cpu"
-    lowered = _lower(bound, example, fuse=fuse)
+    fuse = jax.default_backend() == "cpu"
+    lowered = _lower(function, static, example, fuse=fuse)
 
     def finish() -> Any:
         try:
             program = _compile(lowered, fuse=fuse)
         except jax.errors.JaxRuntimeError:
             # Fusing leans on XLA's internals. A version that refuses it gives the same answers.
-            program = _compile(_lower(bound, example, fuse=False), fuse=False)
+            program = _compile(_lower(function, static, example, fuse=False), fuse=False)
         with tracing:
             _cache[key] = program
             if len(_cache) > _CACHE_SIZE:
@@ -114,12 +114,12 @@ class _OneAtATime:
             return jax.block_until_ready(self._program(*args))
 
 
-def _lower(function: Callable[..., Any], example: tuple, *, fuse: bool) -> Any:
+def _lower(function: Callable[..., Any], static: Hashable, example: tuple, *, fuse: bool) -> Any:
     with tracing:
         token = _fusing.set(fuse)
         try:
             # A new wrapper, or JAX would reuse a trace made with fusing on when it is off.
-            return jax.jit(functools.partial(function)).lower(*example)
+            return jax.jit(functools.partial(function, static)).lower(*example)
         finally:
             _fusing.reset(token)
 

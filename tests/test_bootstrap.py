@@ -79,7 +79,6 @@ def test_an_almost_greedy_expert_is_solved():
     # An arm drops out where its Exp(1) weight is under λ² × its gap / β, at most 1e-3 of the time.
     assert apart.mean() < 4 * 1e-3
     assert post.diagnostics.failed_solves == 0
-    assert post.diagnostics.failed_solves == 0
 
 
 def test_solves_that_did_not_converge_are_reported():

@@ -107,9 +107,9 @@ class Chain:
         """`count` draws from a copy of the chain."""
         key = random.fold_in(self._key, _LOOK)
         key = random.fold_in(key, self.counters["draws"] % 2**32)
-        program = compiled(_many, self.sampler, key, np.int64(0), self.state, evidence)
-        skipped = self._burn_in(evidence)
         state, parts = self.state, []
+        program = compiled(_many, self.sampler, key, np.int64(0), state, evidence)
+        skipped = self._burn_in(evidence)
         for piece in range(-(-(count + skipped) // _PIECE)):
             state, (samples, info) = program(key, np.int64(piece), state, evidence)
             parts.append(to_numpy(samples))
