@@ -29,8 +29,8 @@ if TYPE_CHECKING:
         History as History,
         per_arm_features as per_arm_features,
     )
+    from ppl_its.report.calibration import plot_calibration as plot_calibration
     from ppl_its.report.comparison import (
-        plot_calibration as plot_calibration,
         plot_contours as plot_contours,
         plot_marginals as plot_marginals,
     )
@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from ppl_its.studies.comparison import compare as compare
     from ppl_its.studies.conformance import check_sampler as check_sampler
     from ppl_its.studies.regret import regret_table as regret_table
+    from ppl_its.studies.replay import Replay as Replay
     from ppl_its.studies.scenario import Scenario as Scenario
     from ppl_its.studies.simulation import simulate as simulate
     from ppl_its.studies.sweeps import sweep as sweep
@@ -75,6 +76,7 @@ _MODULES = {
     "posterior.result": ["Posterior"],
     "online.agent": ["Agent"],
     "studies.scenario": ["Scenario"],
+    "studies.replay": ["Replay"],
     "studies.simulation": ["simulate"],
     "studies.sweeps": ["sweep"],
     "studies.regret": ["regret_table"],
@@ -83,7 +85,8 @@ _MODULES = {
     "studies.conformance": ["check_sampler"],
     "studies.bound": ["Bound", "informative_set_bound", "regret_bound"],
     "report.regret": ["plot_regret"],
-    "report.comparison": ["plot_calibration", "plot_contours", "plot_marginals"],
+    "report.comparison": ["plot_contours", "plot_marginals"],
+    "report.calibration": ["plot_calibration"],
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOME)

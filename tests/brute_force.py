@@ -58,7 +58,7 @@ def log_likelihood(theta, beliefs, bandit, demos, history):
         for row, arm in enumerate([] if log is None else log.arms):
             options = bandit.actions if log.features is None else log.features[row]
             mean, reward = theta @ options[arm], log.rewards[row]
-            if bandit.reward == "bernoulli":
+            if bandit.reward == "bernoulli" and not np.isnan(reward):
                 total += log_expit((2 * reward - 1) * mean)
             elif not np.isnan(reward):
                 total -= 0.5 * ((reward - mean) / bandit.noise_sd) ** 2

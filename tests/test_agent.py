@@ -78,6 +78,15 @@ def test_probabilities_are_the_chances_of_selection_and_change_no_decision():
     assert agent.experts().iloc[0]["beta"] == 2
 
 
+def test_the_agents_own_rewards_judge_a_log_that_has_none():
+    demos = its.Demonstrations([1, 1], expert=its.Expert(beta=0.0, lam=3.0))
+    agent = its.Agent(its.Bandit.independent(2), demos, sampler="bootstrap", seed=0)
+    assert agent.experts()["gain"].isna().all()
+    agent.update([0, 1] * 100, [2.0, -2.0, 0.0, 0.0] * 50)
+    for table in (agent.experts(), agent.posterior().experts()):
+        assert table[["gain", "guide"]].to_numpy().tolist() == [[pytest.approx(-1), "poor"]]
+
+
 def test_updates_give_one_posterior_singly_batched_or_shuffled():
     rng = np.random.default_rng(0)
     arms = rng.choice(NAMES, 40)

@@ -18,7 +18,7 @@ import pytest
 from scipy.special import expit
 
 import ppl_its as its
-from ppl_its.cli import main, output
+from ppl_its.cli import main, naming
 from ppl_its.cli.options import ReaderFlags
 from ppl_its.report.words import rounded
 
@@ -177,7 +177,7 @@ def test_warnings_name_flags(run, odd_log):
     assert "prior_cov" not in err
     assert "Do not rely on this fit" in out
     advice = "Try sampler=NUTS(target_accept=0.99), or sampler='elliptical'."
-    assert output.with_flags(advice) == "Try --target-accept 0.99, or --sampler elliptical."
+    assert naming.with_flags(advice) == "Try --target-accept 0.99, or --sampler elliptical."
 
 
 def test_every_phrase_that_becomes_a_flag_is_still_said_by_the_library():
@@ -189,7 +189,7 @@ def test_every_phrase_that_becomes_a_flag_is_still_said_by_the_library():
     sources = [x for x in Path(its.__file__).parent.rglob("*.py") if x.parent.name != "cli"]
     trees = [ast.parse(path.read_text(encoding="utf-8")) for path in sources]
     said = "\n".join(text(node) for tree in trees for node in ast.walk(tree))
-    assert [phrase for phrase in output._FLAGS if not re.search(phrase, said)] == []
+    assert [phrase for phrase in naming._FLAGS if not re.search(phrase, said)] == []
 
 
 @pytest.mark.slow

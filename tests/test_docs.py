@@ -1,27 +1,60 @@
 """Every example in the manual runs, and every link leads somewhere."""
 
 import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 import ppl_its as its
+from ppl_its.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+    """Each block's language and text, and for a file the name that ends the line before it."""
+    pattern = r"(?:`([\w.]+)`:\n\n)?^```(\w*)\n(.*?)^```"
+    blocks = re.findall(pattern, page.read_text(encoding="utf-8"), re.S | re.M)
+    # A picture, the Slurm recipe that is marked as not tried, and the commands that CI itself runs.
+    left_out = ("flowchart", "#!/bin/bash\n#SBATCH", "python3 -m venv")
+    return [block for block in blocks if not block[2].startswith(left_out)]
+
+
+def run_commands(text):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        text = text.replace("8786", str(probe.getsockname()[1]))
+    with ExitStack() as background:
+        for line in text.replace("\\\n", "").splitlines():
+            program, *arguments = shlex.split(line, comments=True)
+            if arguments[-1] == "&":
+                path = shutil.which(program, path=Path(sys.executable).parent)
+                process = background.enter_context(subprocess.Popen([path, *arguments[:-1]]))
+                background.callback(process.terminate)
+            else:
+                assert (program, main(arguments)) == ("ppl-its", 0), line
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
 @pytest.mark.slow
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
-    for number, code in enumerate(examples(page), 1):
-        exec(compile(code, f"{page.name}, example {number}", "exec"), namespace)
+    for number, (name, kind, text) in enumerate(examples(page), 1):
+        if kind == "python":
+            exec(compile(text, f"{page.name}, example {number}", "exec"), namespace)
+        elif kind == "sh":
+            run_commands(text)
+        else:
+            assert name, f"example {number} is neither code nor a named file"
+            Path(name).write_text(text, encoding="utf-8")
+    assert "warning:" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

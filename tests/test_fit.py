@@ -181,6 +181,30 @@ def test_an_experts_chance_of_picking_the_best_arm():
     assert post.experts().iloc[0]["lam"] == math.inf
 
 
+def test_an_experts_gain_is_what_the_choices_earn_over_random_ones():
+    means, arms = np.array([2.0, 1.0, 0.0, -1.0, -2.0]), np.arange(50_000) % 5
+    bandit, careless = its.Bandit.independent(5), its.Expert(beta=0.0, lam=3.0)
+    history = its.History(arms, means[arms] + np.tile([-1, 1], 25_000))
+    for chosen, gain, guide in [([0, 0, 0, 1], 0.875, "good"), ([1, 4], -0.25, "poor")]:
+        demos = its.Demonstrations(chosen, expert=careless)
+        row = its.fit(bandit, demos, history).experts().iloc[0]
+        assert (row["gain"], row["guide"]) == (pytest.approx(gain, abs=0.002), guide)
+    for unjudged in ([demos], [its.Demonstrations([], expert=careless), history]):
+        row = its.fit(bandit, *unjudged).experts().iloc[0]
+        assert (math.isnan(row["gain"]), row["guide"]) == (True, "unclear")
+
+
+def test_progress_is_a_bar_or_a_function(capsys):
+    problem, calls = five_arms(beta=2.0, lam=3.0), []
+    quiet = its.fit(*problem, progress=False)
+    assert capsys.readouterr() == ("", "")
+    np.testing.assert_array_equal(its.fit(*problem, progress=True).theta, quiet.theta)
+    its.fit(*problem, progress=lambda done, total: calls.append(done / total))
+    assert 0 < min(calls) < max(calls) == 1
+    with pytest.raises(its.InputError, match="progress must be"):
+        its.fit(*problem, progress="yes")
+
+
 def test_predict_restricts_to_the_arms_on_offer_and_splits_ties():
     post = its.fit(*five_arms(beta=2.0, lam=3.0))
     wins = (post.theta[..., 0] > post.theta[..., 2]).mean()

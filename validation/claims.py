@@ -17,6 +17,10 @@ BETAS, PLANE_BETAS = [1, 2, 5, 10, 20], [1, 5]
 ERRORS = [0, 0.1, 0.25, 0.5, 1]  # 1/λ
 LAMS = [1 / error if error else math.inf for error in ERRORS]
 EPSILONS = [0.8, 0.5, 0.2, 0.0]
+# The softmax nearest an ε-greedy expert is not given, so its β is Figure 2's 5, or else this.
+FITTED = its.Expert(beta="mle", lam=LINEAR.lam)
+DELIBERATE, PERFECT = LINEAR.replace(beta=10), LINEAR.replace(lam=math.inf)
+ESTIMATED = {how: its.Expert(beta=how, lam=PERFECT.lam) for how in ("mle", "entropy")}
 RUNS, PLANE_RUNS = 100, 200
 # A ratio that the paper's 100 runs cannot decide gets the next number of runs.
 LADDER = (RUNS, 300, 1000, 3000)
@@ -92,26 +96,25 @@ def section_6_1() -> list[Claim]:
 
 
 def section_6_2() -> list[Claim]:
-    greedy, deliberate = [LINEAR.replace(epsilon=x) for x in EPSILONS], LINEAR.replace(beta=10)
-    fitted = its.Expert(beta="mle", lam=10)
+    greedy = [LINEAR.replace(epsilon=x) for x in EPSILONS]
     return [
         wins("6.2: it wins under an ε-greedy expert (β = 5 assumed)", list(map(Learner, greedy))),
-        wins("6.2: the same, with β by MLE", [Learner(world, assume=fitted) for world in greedy]),
+        wins("6.2: the same, with β by MLE", [Learner(world, assume=FITTED) for world in greedy]),
         wins(
             "6.2: it wins with a wrong λ",
-            [Learner(deliberate, assume=its.Expert(beta=10, lam=lam)) for lam in LAMS],
+            [Learner(DELIBERATE, assume=its.Expert(beta=DELIBERATE.beta, lam=x)) for x in LAMS],
         ),
         wins(
             "6.2: it wins with a wrong β",
-            [Learner(deliberate, assume=its.Expert(beta=beta, lam=10)) for beta in BETAS],
+            [Learner(DELIBERATE, assume=its.Expert(beta=x, lam=DELIBERATE.lam)) for x in BETAS],
         ),
     ]
 
 
 def section_6_3() -> list[Claim]:
-    worlds = [LINEAR.replace(lam=math.inf, beta=beta) for beta in BETAS]
+    worlds = [PERFECT.replace(beta=beta) for beta in BETAS]
     estimated = {
-        name: [Learner(world, assume=its.Expert(beta=how, lam=math.inf)) for world in worlds]
+        name: [Learner(world, assume=ESTIMATED[how]) for world in worlds]
         for name, how in (("MLE", "mle"), ("entropy", "entropy"))
     }
     return [

@@ -103,7 +103,7 @@ def plus_minus(value: Any, error: Any, digits: int = 1) -> str:
     return f"{value:.{digits}f} ± {error:.{digits}f}"
 
 
-def final_regret(world: its.Scenario, **options: Any) -> Any:
+def final_regret(world: its.Scenario | its.Replay, **options: Any) -> Any:
     """The regret at the horizon from a sweep, with the runs on the last axis."""
     result = its.sweep(world, record_steps=[world.horizon], **options)
     return result["regret"].isel(step=0, drop=True).transpose(..., "run")
@@ -120,5 +120,5 @@ def timed(page: str, name: str = "run") -> Iterator[None]:
     for doubt, count in Counter(re.sub(r"\d[\d.]*", "#", x) for x in doubts).items():
         print(f"{count} × warning: {doubt}")
     minutes = (time.perf_counter() - started) / 60
-    note = f"It took {minutes:.1f} minutes on {machine()}, and raised {len(doubts)} warnings."
-    publish(page, name, note)
+    raised = f"{len(doubts) or 'no'} warning{'s' * (len(doubts) > 1)}"
+    publish(page, name, f"It took {minutes:.1f} minutes on {machine()}, and raised {raised}.")

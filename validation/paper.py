@@ -1,19 +1,20 @@
 """Rerun Figures 1 to 6 of Hao et al. (2023), and judge each claim of Section 6."""
 
-import math
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import ppl_its as its
-
 from claims import (
     BANDITS,
     BETAS,
+    DELIBERATE,
     EPSILONS,
     ERRORS,
+    ESTIMATED,
+    FITTED,
     LAMS,
     LINEAR,
+    PERFECT,
     PLANE,
     PLANE_BETAS,
     PLANE_RUNS,
@@ -32,21 +33,13 @@ def run(sweep: Any) -> dict[Any, Any]:
     for name, world in BANDITS.items():
         results[1, name] = sweep(world, over={"lam": LAMS[:2], "beta": BETAS}, methods=METHODS)
         results[2, name] = sweep(world, over={"lam": LAMS}, methods=METHODS)
-    # The softmax nearest an ε-greedy expert is not given, so its β is the MLE or Figure 2's 5.
-    results[3] = sweep(LINEAR, over={"epsilon": EPSILONS}, methods=METHODS)
-    fitted = its.Expert(beta="mle", lam=10)
-    results[3, "mle"] = sweep(
-        LINEAR, over={"epsilon": EPSILONS}, methods=["bootstrap"], assume=fitted
-    )
-    deliberate = LINEAR.replace(beta=10)
-    results[4, "lam"] = sweep(deliberate, over={"assume.lam": LAMS}, methods=METHODS)
-    results[4, "beta"] = sweep(deliberate, over={"assume.beta": BETAS}, methods=METHODS)
-    for how in ("mle", "entropy"):
-        estimated = its.Expert(beta=how, lam=math.inf)
-        perfect = LINEAR.replace(lam=math.inf)
-        results[5, how] = sweep(
-            perfect, over={"beta": BETAS}, methods=METHODS[2:], assume=estimated
-        )
+    greedy = {"epsilon": EPSILONS}
+    results[3] = sweep(LINEAR, over=greedy, methods=METHODS)
+    results[3, "mle"] = sweep(LINEAR, over=greedy, methods=["bootstrap"], assume=FITTED)
+    results[4, "lam"] = sweep(DELIBERATE, over={"assume.lam": LAMS}, methods=METHODS)
+    results[4, "beta"] = sweep(DELIBERATE, over={"assume.beta": BETAS}, methods=METHODS)
+    for how, expert in ESTIMATED.items():
+        results[5, how] = sweep(PERFECT, over={"beta": BETAS}, methods=METHODS[2:], assume=expert)
     results[6] = sweep(
         PLANE, over={"beta": PLANE_BETAS}, methods=[*METHODS, "grid"], num_runs=PLANE_RUNS
     )

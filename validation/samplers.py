@@ -109,6 +109,8 @@ def accuracy() -> None:
         row = {"Sampler": name, "Served": len(table), "Differs": table["differs"].sum()}
         for column in ("mean_error", "sd_error", "prob_best_tv"):
             row[f"`{column}`"] = f"{table[column].median():.3f} ({table[column].max():.2f})"
+        lost = table["under_exploration"].dropna()
+        row["`under_exploration`"] = f"{lost.median():+.2f}" if len(lost) else ""
         rows.append(row | {"Effective draws a second": f"{table['ess_per_second'].median():,.0f}"})
     publish(PAGE, "accuracy", rows)
     total = len(AXES) * LOGS

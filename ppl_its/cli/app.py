@@ -11,6 +11,7 @@ import typer
 
 from ppl_its._version import __version__
 from ppl_its.cli import output
+from ppl_its.cli.naming import with_flags
 from ppl_its.cli.options import with_groups
 from ppl_its.errors import InferenceWarning, InputError, SamplerError
 
@@ -36,7 +37,7 @@ def main(args: Sequence[str] | None = None) -> int:
     except InputError as error:
         message = str(error)
     except SamplerError as error:
-        message = output.with_flags(str(error))
+        message = with_flags(str(error))
     except OSError as error:
         place = error.filename2 or error.filename
         message = f"{place}: {error.strerror}" if place else str(error)
@@ -78,4 +79,4 @@ class _WarningPrinter:
             self.fallback(message, category, *args, **kwargs)
         elif str(message) not in self.shown:
             self.shown.add(str(message))
-            output.tell(f"warning: {output.with_flags(str(message))}")
+            output.tell(f"warning: {with_flags(str(message))}")

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from ppl_its.cli import output
+from ppl_its.cli.folder import output_folder, write_netcdf
+from ppl_its.cli.naming import with_flags
 from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed
 from ppl_its.errors import InputError
 
@@ -50,7 +52,7 @@ def command(
     if names and len(set(names)) < len(names):
         raise InputError("--samplers names a sampler twice; give each once")
     saved = [f"{name}.nc" for name in (REFERENCE, *CLASSES)]
-    with output.output_folder(out, (*_FILES, *saved), keep=flags.files) as folder:
+    with output_folder(out, (*_FILES, *saved), keep=flags.files) as folder:
         _, bandit, demos, notes = flags.load()
         with output.progress_bar("Comparing the samplers") as progress:
             table = compare(
@@ -63,8 +65,8 @@ def command(
                 num_chains=chains,
                 progress=progress,
             )
-        table["verdict"] = table["verdict"].map(output.with_flags)
-        notes += map(output.with_flags, table.attrs["notes"])
+        table["verdict"] = table["verdict"].map(with_flags)
+        notes += map(with_flags, table.attrs["notes"])
         if folder is not None:
             _write(folder, table)
     if json:
@@ -91,7 +93,7 @@ def _write(folder: Path, table: "pd.DataFrame") -> None:
     plot_marginals(table).savefig(folder / "marginals.png", dpi=150)
     for name, post in table.attrs["posteriors"].items():
         # Pointwise groups for eight posteriors would be large, and say nothing about the samplers.
-        post._to_tree(pointwise=False).to_netcdf(folder / f"{name}.nc", engine="h5netcdf")
+        write_netcdf(post._to_tree(pointwise=False), folder / f"{name}.nc")
     if post.theta.shape[-1] == 2:
         plot_contours(table).savefig(folder / "contours.png", dpi=150)
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from ppl_its.cli import output
+from ppl_its.cli.folder import output_folder, write_netcdf
+from ppl_its.cli.naming import with_flags
 from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed
 from ppl_its.errors import InferenceWarning, InputError, SamplerError
 
@@ -45,7 +47,7 @@ def command(
 
     Whatever the flags leave out is inferred, and the output says what was assumed.
     """
-    with output.output_folder(out, FILES, keep=flags.files) as folder:
+    with output_folder(out, FILES, keep=flags.files) as folder:
         _, bandit, demos, notes = flags.load()
 
         from ppl_its.posterior.fitting import fit
@@ -57,7 +59,7 @@ def command(
             with output.progress_bar(f"Finding the NUTS medians for {sampler}") as progress:
                 bandit, demos, fixed = fix_at_medians(bandit, demos, seed=seed, progress=progress)
             notes.append(f"The sampler '{sampler}' infers only the arms' values and the beliefs.")
-            notes += map(output.with_flags, fixed)
+            notes += map(with_flags, fixed)
         settings = {"sampler": chosen, "num_draws": draws, "num_chains": chains, "seed": seed}
         with output.progress_bar("Sampling") as progress:
             findings = Findings.of(fit(bandit, demos, progress=progress, **settings))
@@ -93,14 +95,14 @@ def _write(
     without, doubts = _without_choices(post, settings)
     for doubt in doubts:
         output.tell(f"warning: in the report's fit without the choices: {doubt}")
-    verdict = output.with_flags(post.diagnostics.verdict)
+    verdict = with_flags(post.diagnostics.verdict)
     page = render(title, findings, without, notes=notes, verdict=verdict, doubts=doubts)
     (folder / "report.html").write_text(page, encoding="utf-8")
     write_csv(findings.ranked, folder / "arms.csv")
     write_csv(findings.experts, folder / "experts.csv")
     write_csv(post.coefficients(), folder / "coefficients.csv")
     tree = post._to_tree()
-    tree.to_netcdf(folder / "posterior.nc", engine="h5netcdf")
+    write_netcdf(tree, folder / "posterior.nc")
     if "notes" in tree.attrs:
         output.tell(f"note: in posterior.nc, {tree.attrs['notes']}")
 
@@ -122,9 +124,9 @@ def _without_choices(
             warnings.simplefilter("ignore", InferenceWarning)
             without = fit(bandit, None, history, progress=bar, **settings)
     except SamplerError as error:  # The main fit is still worth its report.
-        return None, [output.with_flags(str(error))]
+        return None, [with_flags(str(error))]
     news = [text for text in without.diagnostics.problems if text not in post.diagnostics.problems]
-    return without, list(map(output.with_flags, news))
+    return without, list(map(with_flags, news))
 
 
 def _show(title: str, findings: "Findings", notes: list[str]) -> None:
@@ -159,7 +161,7 @@ def _show(title: str, findings: "Findings", notes: list[str]) -> None:
         for sentence in sentences:
             output.say(sentence)
     output.say()
-    output.say(output.with_flags(findings.posterior.diagnostics.verdict))
+    output.say(with_flags(findings.posterior.diagnostics.verdict))
 
 
 def _as_json(findings: "Findings", notes: list[str]) -> dict[str, Any]:
@@ -173,8 +175,8 @@ def _as_json(findings: "Findings", notes: list[str]) -> dict[str, Any]:
     }
     words = {
         "ok": checks.ok,
-        "problems": list(map(output.with_flags, checks.problems)),
-        "verdict": output.with_flags(checks.verdict),
+        "problems": list(map(with_flags, checks.problems)),
+        "verdict": with_flags(checks.verdict),
     }
     return tables | {
         "diagnostics": asdict(checks) | words,

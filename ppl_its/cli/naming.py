@@ -1,10 +1,31 @@
-"""The library's errors name arguments. On the command line they name flags."""
+"""The library's errors and warnings name arguments. On the command line they name flags."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ppl_its.errors import InputError
+
+_FLAGS = {
+    r"sampler=NUTS\(target_accept=([\d.]+)\)": r"--target-accept \1",
+    r"sampler=['\"](\w+)['\"]": r"--sampler \1",
+    r"([Tt]ake more draws)": r"\1 (--draws)",
+    r"Give prior_mean and prior_cov (.*?), or infer prior_mean and prior_scale": (
+        r"Give --prior-mean and --prior-sd \1, or leave them out to infer them"
+    ),
+    r"contradict noise_sd =": "contradict a noise sd of",
+    r"Give noise_sd (.*?), or infer it": r"Give --noise-sd \1, or leave it out to infer it",
+    r"raise max_tree_depth": "raise --max-tree-depth",
+    r"Exact\(budget=[^)]*\)": r"\g<0>, in Python",
+    r"Leave beta out": "Leave --beta out",
+}
+
+
+def with_flags(advice: str) -> str:
+    """The library's advice, in the words of the command line."""
+    for pattern, replacement in _FLAGS.items():
+        advice = re.sub(pattern, replacement, advice)
+    return advice
 
 
 @contextmanager

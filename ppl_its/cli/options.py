@@ -139,7 +139,9 @@ class LogFlags:
         known = {key: getattr(self.model, key) for key in ("noise_sd", "prior_mean", "prior_sd")}
         known["beta"] = expert.beta if isinstance(expert.beta, float) else None
         notes = ["This example log is synthetic: its experts are simulated."] * self.example
-        notes += [*log.notes, *log.assumptions(**known), *_competence(expert)]
+        # The example's place in the package is of no interest, and would be on the report.
+        notes += [x.replace(str(example_log()), example_log().name) for x in log.notes]
+        notes += [*log.assumptions(**known), *_competence(expert)]
         return Loaded(log, log.bandit(**known), log.demos(expert), notes)
 
 

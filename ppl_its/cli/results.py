@@ -1,6 +1,5 @@
 """What `simulate` and `sweep` print and write."""
 
-import io
 import json
 import math
 import warnings
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ppl_its.cli import output
+from ppl_its.cli.folder import write_netcdf
 from ppl_its.errors import InferenceWarning
 
 if TYPE_CHECKING:
@@ -56,9 +56,7 @@ def _write(result: "xr.Dataset", table: "pd.DataFrame", folder: Path) -> None:
     from ppl_its.io import write_csv
     from ppl_its.report.regret import MAX_PANELS, plot_regret
 
-    # Through memory, because HDF5 does not fail cleanly on a full disk.
-    result.to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")  # type: ignore[call-overload]
-    (folder / "result.nc").write_bytes(buffer.getbuffer())
+    write_netcdf(result, folder / "result.nc")
     write_csv(table, folder / "regret.csv")
     swept = {str(dim): result.sizes[dim] for dim in result["regret"].dims[1:-2]}
     x = max(swept, key=swept.__getitem__, default=None)

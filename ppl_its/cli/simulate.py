@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from ppl_its.cli import output, results
+from ppl_its.cli.folder import output_folder
 from ppl_its.cli.naming import as_flags
 from ppl_its.cli.options import Json, Seed
 from ppl_its.errors import InputError
 
 if TYPE_CHECKING:
-    from ppl_its.studies.scenario import Assume, Scenario
+    from ppl_its.studies.scenario import Scenario
+    from ppl_its.studies.settings import Assume
 
 _MAX_RECORDED = 1000
 
@@ -74,7 +76,7 @@ class AssumeFlags:
 
     def assume(self, world: "Scenario") -> "Assume":
         from ppl_its.problem import Expert
-        from ppl_its.studies.plan import changed_experts
+        from ppl_its.studies.settings import changed_experts
 
         if self.assume_lam is not None and self.trust is not None:
             raise InputError(
@@ -117,7 +119,7 @@ def command(
     world = scenario.scenario()
     assume = learner.assume(world)
     names = [name.strip() for each in method or () for name in each.split(",")]
-    with output.output_folder(out, results.FILES) as folder:
+    with output_folder(out, results.FILES) as folder:
         with (
             output.progress_bar("Simulating") as progress,
             as_flags(

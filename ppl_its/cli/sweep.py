@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from ppl_its.cli import output, results
+from ppl_its.cli.folder import output_folder
 from ppl_its.cli.options import Json
 
 
@@ -32,7 +33,7 @@ def command(
 
     arguments, baseline = read_study(study)
     # Only a check: a scratch folder held through the sweep would outlive a killed job.
-    with output.output_folder(out, results.FILES, keep=[study]):
+    with output_folder(out, results.FILES, keep=[study]):
         pass
     counts: list[tuple[int, int]] = []
     try:
@@ -47,7 +48,7 @@ def command(
         kept = f"The finished runs are kept in {out}: run the same command to go on."
         output.tell(f"Stopped. {kept if out else 'With --out, finished runs would be kept.'}")
         raise Exit(130) from None
-    with output.output_folder(out, results.FILES, keep=[study]) as folder:
+    with output_folder(out, results.FILES, keep=[study]) as folder:
         table, baseline = results.summarise(result, baseline, folder)
     results.show(result, table, baseline, as_json=as_json)
     if out is not None:

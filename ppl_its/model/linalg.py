@@ -20,15 +20,15 @@ LIGHT = 200_000
 T = TypeVar("T")
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-def pytree(cls: type[T]) -> type[T]:
-    """Make a frozen dataclass that `jit`, `vmap` and `scan` accept."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
-
-
 def static() -> Any:
     """Mark a field of a `pytree` as a part of its shape, and not an array."""
     return dataclasses.field(metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, static))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a frozen dataclass that `jit`, `vmap` and `scan` accept."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
 def transpose(matrix: Array) -> Array:

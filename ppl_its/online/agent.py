@@ -23,6 +23,7 @@ from ppl_its.online.chain import Chain, layout
 from ppl_its.online.thompson import values
 from ppl_its.posterior import tables
 from ppl_its.posterior.conflicts import find_conflicts
+from ppl_its.posterior.experts import expert_table
 from ppl_its.posterior.fitting import check_draws, checked_posterior, warned
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demos, History, Problem, checks
@@ -169,7 +170,8 @@ class Agent:
         """The experts, as in `Posterior.experts`, from the running chain."""
         with self._lock:
             problem, draws = self._problem, self._look(num_draws)
-        return tables.expert_table(problem, draws)
+            rewarded = bool(self._evidence.rewards.count)
+        return expert_table(problem, draws, rewarded=rewarded)
 
     def posterior(self, *, num_draws: int = 1000, num_chains: int = 4, seed: int = 0) -> Posterior:
         """A full, checked fit to all that the agent has seen, for ArviZ. Decisions go on meanwhile.

@@ -15,9 +15,10 @@ from ppl_its.posterior.conflicts import find_conflicts
 from ppl_its.posterior.diagnostics import diagnose
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
+from ppl_its.progress import Progress, reporting
 from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.registry import resolve
-from ppl_its.samplers.running import Progress, run_chains
+from ppl_its.samplers.running import run_chains
 
 
 def fit(
@@ -30,7 +31,7 @@ def fit(
     num_chains: int = 4,
     seed: int = 0,
     model: Callable[..., None] | None = None,
-    progress: Progress | None = None,
+    progress: Progress = None,
 ) -> Posterior:
     """Sample the posterior of Eq. 3.1. Every reason to doubt it raises an `InferenceWarning`.
 
@@ -45,14 +46,15 @@ def fit(
         seed: the same seed gives the same draws.
         model: a NumPyro model of your own, called as `model(bandit, demos, history)`, with a
             site `theta`.
-        progress: called as `progress(done, total)` from the chains' threads.
+        progress: True or False for a bar, which by default is shown on a terminal; or a function
+            of (done, total), which any thread may call.
     """
     adapter, problem = resolve(sampler), with_estimates(Problem.of(bandit, demos, history))
     check_draws(problem, num_draws, num_chains)
     evidence = build_evidence(problem) if model is None else model_evidence(model, problem)
-    samples, stats = run_chains(
-        adapter, evidence, num_draws=num_draws, num_chains=num_chains, seed=seed, progress=progress
-    )
+    sizes = {"num_draws": num_draws, "num_chains": num_chains}
+    with reporting(progress, "Sampling") as report:
+        samples, stats = run_chains(adapter, evidence, **sizes, seed=seed, progress=report)
     return warned(checked_posterior(problem, evidence, adapter, samples, stats, seed))
 
 

@@ -14,8 +14,9 @@ from ppl_its.posterior.fitting import checked_posterior
 from ppl_its.problem import Bandit, Demonstrations, Demos, Expert, History, Problem
 from ppl_its.problem.checks import is_prior
 from ppl_its.problem.expert import DEFAULT_TRUST
+from ppl_its.progress import Report
 from ppl_its.samplers.registry import resolve
-from ppl_its.samplers.running import Progress, run_chains
+from ppl_its.samplers.running import run_chains
 
 _OF_THE_BANDIT = ("noise_sd", "prior_mean", "prior_scale")
 _MAX_LISTED = 8
@@ -49,7 +50,7 @@ def fix_at_medians(
     history: History | None = None,
     *,
     seed: int = 0,
-    progress: Progress | None = None,
+    progress: Report | None = None,
 ) -> tuple[Bandit, list[Demonstrations], list[str]]:
     """The bandit and logs with all that was inferred fixed at its NUTS median, and notes on that.
 

@@ -15,6 +15,7 @@ from ppl_its.model.evidence import Evidence
 from ppl_its.model.mode import find_mode
 from ppl_its.posterior import export, tables
 from ppl_its.posterior.diagnostics import Diagnostics
+from ppl_its.posterior.experts import expert_table
 from ppl_its.problem import Problem
 from ppl_its.problem.bandit import theta_labels
 from ppl_its.problem.options import decision
@@ -100,8 +101,17 @@ class Posterior:
         return tables.describe(self._flat["theta"], interval).set_axis(index)
 
     def experts(self) -> pd.DataFrame:
-        """One row for each expert: β and λ (median, 90% interval), and `prob_picks_best`."""
-        return tables.expert_table(self._problem, self._flat)
+        """One row for each expert: β and λ (median, 90% interval), and how well they choose.
+
+        `prob_picks_best` is their chance of taking the very best arm. `gain` is 0 if their logged
+        choices pay like random ones, and 1 if like the best arm. `guide` is "good" or "poor" where
+        the gain is 80% sure to lie above or below a half, and else "unclear".
+        """
+        # An agent's own rewards are only in its evidence, and a user's model has only the rows.
+        rewarded = len(self._problem.rows.arms) or (
+            isinstance(self._evidence, Evidence) and self._evidence.rewards.count
+        )
+        return expert_table(self._problem, self._flat, rewarded=bool(rewarded))
 
     def to_arviz(self, *, pointwise: bool | None = None) -> Any:
         """An `InferenceData` on ArviZ 0.x, a `DataTree` on 1.x.

@@ -62,15 +62,15 @@ def decode_expert(data: dict[str, Any]) -> Expert:
     return Expert(**{name: decode(value) for name, value in data.items()})
 
 
+def describe(value: Any) -> Any:
+    """Like `encode`, but any other prior is told apart by a digest of its contents."""
+    try:
+        return encode(value)
+    except InputError:
+        leaves, structure = jax.tree.flatten(value)
+        text = repr([str(structure), *(np.asarray(leaf).tolist() for leaf in leaves)])
+        return {"family": type(value).__name__, "digest": hashlib.sha256(text.encode()).hexdigest()}
+
+
 def describe_expert(expert: Expert) -> dict[str, Any]:
-    """Like `encode_expert`, but any other prior is told apart by a digest of its contents."""
-    description = {}
-    for name, value in vars(expert).items():
-        try:
-            description[name] = encode(value)
-        except InputError:
-            leaves, structure = jax.tree.flatten(value)
-            text = repr([str(structure), *(np.asarray(leaf).tolist() for leaf in leaves)])
-            digest = hashlib.sha256(text.encode()).hexdigest()
-            description[name] = {"family": type(value).__name__, "digest": digest}
-    return description
+    return {name: describe(value) for name, value in vars(expert).items()}

@@ -10,8 +10,8 @@ import pandas as pd
 
 from ppl_its.posterior import pointwise
 from ppl_its.posterior.result import Posterior
+from ppl_its.posterior.tables import spread
 from ppl_its.problem import Rows
-from ppl_its.report.findings import spread
 
 REPLICAS = 400
 MAX_ROWS = 20_000

@@ -13,9 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ppl_its.report.checks import Check
+from ppl_its.report.panels import DATA, MISS, MODEL
 from ppl_its.report.words import rounded
-
-MODEL, DATA, MISS = "#1f66ad", "#1c2430", "#c2410c"
 
 
 @dataclass(frozen=True)

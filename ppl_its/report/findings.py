@@ -1,7 +1,6 @@
 """What a fit of a log says about its arms and its experts, for the terminal and the page alike."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,8 +13,6 @@ from ppl_its.problem import Problem
 from ppl_its.report.words import percent
 
 INTERVAL = 0.9
-# An expert is called a good or a poor guide when this sure that the gain is above or below a half.
-_SURE = 0.8
 _WORK = 200_000_000
 
 
@@ -30,12 +27,14 @@ class Findings:
     @classmethod
     def of(cls, posterior: Posterior) -> "Findings":
         shared = [n for n in ("noise_sd", "prior_mean", "prior_scale") if n in posterior.samples]
-        values = np.reshape([posterior._flat[name] for name in shared], (-1, _count(posterior)))
+        values = np.reshape(
+            [posterior._flat[name] for name in shared], (-1, posterior.theta[..., 0].size)
+        )
         names = pd.Index([name.replace("scale", "sd") for name in shared], name="parameter")
         return cls(
             posterior,
             arm_table(posterior._problem, posterior),
-            posterior.experts().join(_guides(posterior)),
+            posterior.experts(),
             None if posterior._problem.bandit.is_independent else posterior.coefficients(),
             tables.describe(values.T, INTERVAL).set_axis(names),
         )
@@ -99,17 +98,6 @@ class Findings:
         )
 
 
-def _count(posterior: Posterior) -> int:
-    return len(posterior._flat["theta"])
-
-
-def spread(count: int, most: int) -> np.ndarray:
-    """At most `most` of `count` positions. They are random, since a log can be periodic."""
-    if count <= most:
-        return np.arange(count)
-    return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
-
-
 def arm_table(problem: Problem, posterior: Posterior) -> pd.DataFrame:
     """`Posterior.summary()`; where features change, averaged over the decisions of `problem`.
 
@@ -129,7 +117,7 @@ def arm_table(problem: Problem, posterior: Posterior) -> pd.DataFrame:
         if len(offers) and bandit.reward == "gaussian":
             values[:, arm] = theta @ offers.mean(0)
         elif len(offers):
-            offers = offers[spread(len(offers), max(200, _WORK // values.size))]
+            offers = offers[tables.spread(len(offers), max(200, _WORK // values.size))]
             parts = tables.slices(len(offers), len(theta))
             values[:, arm] = sum(expit(theta @ offers[p].T).sum(1) for p in parts) / len(offers)
     table = tables.describe(values, INTERVAL).assign(prob_best=_share_best(problem, theta))
@@ -138,7 +126,7 @@ def arm_table(problem: Problem, posterior: Posterior) -> pd.DataFrame:
 
 def _share_best(problem: Problem, theta: np.ndarray) -> np.ndarray:
     width, decisions = len(problem.bandit.names), sum(map(len, problem.chosen))
-    theta = theta[spread(len(theta), max(50, _WORK // (decisions * width)))]
+    theta = theta[tables.spread(len(theta), max(50, _WORK // (decisions * width)))]
     total = np.zeros(width)
     for j, log in enumerate(problem.demos):
         for part in tables.slices(len(log), len(theta) * width):
@@ -146,36 +134,3 @@ def _share_best(problem: Problem, theta: np.ndarray) -> np.ndarray:
             best = values == values.max(2, keepdims=True)
             total += (best / best.sum(2, keepdims=True)).sum((0, 1))
     return total / total.sum()
-
-
-def _guides(posterior: Posterior) -> pd.DataFrame:
-    """Each expert's gain: 0 if the logged choices paid like random ones, 1 if like the best arm.
-
-    The chance of picking the very best arm would wrong an expert who picks one nearly as good.
-    """
-    problem = posterior._problem
-    theta = posterior._flat["theta"][spread(_count(posterior), 500)]
-    rows: list[dict[str, Any]] = []
-    for j in range(len(problem.demos)):
-        gains = _gains(problem, j, theta) if len(problem.rows.arms) else np.full(1, np.nan)
-        low, gain, high = np.quantile(gains, [1 - _SURE, 0.5, _SURE])
-        guide = "good" if low > 0.5 else "poor" if high < 0.5 else "unclear"
-        rows.append({"gain": gain, "guide": guide})
-    return pd.DataFrame(rows, index=pd.Index(problem.expert_names, name="expert"))
-
-
-def _gains(problem: Problem, j: int, theta: np.ndarray) -> np.ndarray:
-    chosen, width = problem.chosen[j], problem.options(j).shape[-2]
-    changing = pointwise.options_change(problem, j)
-    most = max(1, 10_000_000 // (len(theta) * width)) if changing else 1
-    rows = spread(len(chosen), most)
-    values = pointwise.option_values(problem, j, theta, rows)
-    offered = np.isfinite(values)
-    values = np.where(offered, expit(values) if problem.bandit.reward == "bernoulli" else values, 0)
-    if changing:
-        taken = values[:, np.arange(len(rows)), chosen[rows]].mean(1)
-    else:
-        taken = values[:, 0] @ np.bincount(chosen, minlength=width) / len(chosen)
-    average = (values.sum(2) / offered.sum(2)).mean(1)
-    room = np.where(offered, values, -np.inf).max(2).mean(1) - average
-    return (taken - average) / np.where(room > 0, room, np.nan)

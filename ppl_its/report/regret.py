@@ -12,12 +12,10 @@ from matplotlib.figure import Figure
 
 from ppl_its.errors import InputError
 from ppl_its.io import printable
+from ppl_its.report.panels import line_style
 from ppl_its.studies.regret import Results, mean_and_se, regret_of
 
 MAX_PANELS = 24
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-_DASHES = ("-", "--", ":", "-.")
 _SPREAD = 2  # standard errors to each side
 
 
@@ -52,10 +50,7 @@ def plot_regret(result: Results, *, x: str | None = None, ax: Axes | None = None
         for row, method in enumerate(regret["method"].to_numpy()):
             runs = regret.isel(method=row).sel(setting)
             number = row if ax is None else index * regret.sizes["method"] + row
-            style = {
-                "color": _COLOURS[number % len(_COLOURS)],
-                "linestyle": _DASHES[number // len(_COLOURS) % len(_DASHES)],
-            }
+            style = line_style(number)
             line = _curve(panel, runs, style) if x is None else _points(panel, runs, x, style)
             line.set_label(_text(method) + f", {title}" * bool(ax is not None and title))
             lines[number, line.get_label()] = line

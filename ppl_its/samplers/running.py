@@ -11,13 +11,13 @@ from ppl_its.compiling import compiled_pair, float64, to_numpy
 from ppl_its.cores import in_threads
 from ppl_its.errors import SamplerError
 from ppl_its.problem import checks
+from ppl_its.progress import Report
 from ppl_its.samplers.contract import Adapter
 
 # Chains advance in pieces, so that any number of draws runs the same program and can be stopped.
-_PIECE = 50
+PIECE = 50
 
 Arrays = dict[str, np.ndarray]
-Progress = Callable[[int, int], None]
 
 
 def seed_key(seed: int) -> Array:
@@ -30,10 +30,17 @@ def seed_key(seed: int) -> Array:
 def compile_chain(sampler: Adapter, evidence: Any) -> tuple[Callable[..., Any], ...]:
     """The programs that start and advance a chain. Later calls for the same shapes are free."""
     sampler.check(evidence)
+    return compile_pieces(_start, _advance, sampler, evidence)
+
+
+def compile_pieces(
+    start: Callable[..., Any], advance: Callable[..., Any], sampler: Adapter, evidence: Any
+) -> tuple[Any, ...]:
+    """`start(key, chain, evidence)` and `advance(key, chain, piece, state, evidence)`, compiled."""
     key, index = seed_key(0), np.int64(0)
     return compiled_pair(
-        _start,
-        _advance,
+        start,
+        advance,
         sampler,
         (key, index, evidence),
         lambda state: (key, index, index, state, evidence),
@@ -48,12 +55,12 @@ def run_chains(
     num_draws: int,
     num_chains: int,
     seed: int,
-    progress: Progress | None = None,
+    progress: Report | None = None,
 ) -> tuple[Arrays, Arrays]:
     """The samples and the sampler's statistics, each with leading axes (chain, draw)."""
     key, evidence = seed_key(seed), jax.device_put(evidence)
     start, advance = compile_chain(sampler, evidence)
-    pieces = -(-num_draws // _PIECE)
+    pieces = -(-num_draws // PIECE)
     finished: list[int] = []
     stop: list[bool] = []
 
@@ -94,7 +101,7 @@ def _advance(
     sampler: Adapter, key: Array, chain: Array, piece: Array, state: Any, evidence: Any
 ) -> Any:
     key = random.fold_in(random.fold_in(key, chain), piece + 1)
-    return scan_draws(sampler, key, state, evidence, _PIECE)
+    return scan_draws(sampler, key, state, evidence, PIECE)
 
 
 def scan_draws(sampler: Adapter, key: Array, state: Any, evidence: Any, count: int) -> Any:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array, lax, random
 
-from ppl_its.compiling import compiled_pair, float64, to_numpy
+from ppl_its.compiling import float64, to_numpy
 from ppl_its.cores import in_threads
 from ppl_its.model.build import build_evidence
 from ppl_its.model.choices import count_choices
@@ -16,11 +16,9 @@ from ppl_its.model.evidence import Evidence
 from ppl_its.model.rewards import no_rewards, with_rows
 from ppl_its.problem import Problem
 from ppl_its.samplers.contract import Adapter
-from ppl_its.samplers.running import seed_key
+from ppl_its.samplers.running import PIECE, compile_pieces, scan_draws, seed_key
 from ppl_its.studies.datasets import Sites, Template
 
-# Chains advance in pieces, so that any number of draws and any thinning runs the same program.
-_PIECE = 50
 _MAX_BATCH = 10
 _BATCH_CELLS = 4_000_000
 
@@ -41,14 +39,8 @@ class Batches:
         sampler.check(self._evidence)
         cells = sum(np.size(x) for x in jax.tree.leaves(self._evidence)) + len(problem.rows.arms)
         self._size = int(np.clip(_BATCH_CELLS // cells, 1, _MAX_BATCH))
-        key, index, evidence = seed_key(0), np.int64(0), self._stacked([problem] * self._size)
-        self._start, self._advance = compiled_pair(
-            _start,
-            _advance,
-            sampler,
-            (key, index, evidence),
-            lambda state: (key, index, index, state, evidence),
-        )
+        evidence = self._stacked([problem] * self._size)
+        self._start, self._advance = compile_pieces(_start, _advance, sampler, evidence)
         self.is_stateless = not jax.tree.leaves(self._start.out_info)
 
     def run(self, seed: int, count: int, num_draws: int, thin: int) -> Iterator[Chain]:
@@ -69,12 +61,12 @@ class Batches:
             evidence = jax.device_put(self._stacked([data for _, data in worlds]))
             state, parts = self._start(key, np.int64(number), evidence), []
             complete = np.ones(self._size, bool)
-            for start in range(0, num_draws * thin, _PIECE):
+            for start in range(0, num_draws * thin, PIECE):
                 if stop:
                     return []
                 state, part = self._advance(key, np.int64(number), np.int64(start), state, evidence)
                 samples, stats = to_numpy(part)
-                steps = np.arange(start, min(start + _PIECE, num_draws * thin))
+                steps = np.arange(start, min(start + PIECE, num_draws * thin))
                 complete &= np.isfinite(samples["theta"][:, : len(steps)]).all((1, 2))
                 kept = np.flatnonzero((steps + 1) % thin == 0)
                 parts.append(
@@ -120,11 +112,5 @@ def _start(sampler: Adapter, key: Array, batch: Array, evidence: Evidence) -> An
 def _advance(
     sampler: Adapter, key: Array, batch: Array, start: Array, state: Any, evidence: Evidence
 ) -> Any:
-    def chain(inputs: tuple) -> tuple:
-        def step(state: Any, key: Array) -> tuple:
-            sample, state, info = sampler.draw(key, state, inputs[2])
-            return state, (sample, info)
-
-        return lax.scan(step, inputs[1], random.split(inputs[0], _PIECE))
-
-    return lax.map(chain, (_keys(key, batch, start + 1, evidence), state, evidence))
+    inputs = (_keys(key, batch, start + 1, evidence), state, evidence)
+    return lax.map(lambda x: scan_draws(sampler, x[0], x[1], x[2], PIECE), inputs)

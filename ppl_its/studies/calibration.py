@@ -10,9 +10,10 @@ import pandas as pd
 
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
+from ppl_its.progress import Progress, reporting
 from ppl_its.samplers.contract import Sampler
 from ppl_its.samplers.registry import resolve
-from ppl_its.samplers.running import Progress, no_draw_error
+from ppl_its.samplers.running import no_draw_error
 from ppl_its.studies.batches import Batches
 from ppl_its.studies.ranks import Band, autocorrelation, band, count_below, rank_of_first
 
@@ -121,7 +122,7 @@ def calibrate(
     thin: int | None = None,
     level: float = 0.99,
     seed: int = 0,
-    progress: Progress | None = None,
+    progress: Progress = None,
 ) -> Calibration:
     """Test a sampler on data sets drawn from the prior (Talts et al. 2018).
 
@@ -135,7 +136,7 @@ def calibrate(
         thin: keep one draw in this many. By default a pilot run finds a number that is enough.
         level: the least chance that a correct sampler passes, over all quantities together.
         seed: the same seed gives the same result, and the same data sets for every sampler.
-        progress: called as `progress(done, total)` after each data set.
+        progress: as for `fit`, counting data sets.
     """
     adapter, problem = resolve(sampler), Problem.of(bandit, demos, history)
     count = checks.integer(num_datasets, "num_datasets", 10)
@@ -147,19 +148,20 @@ def calibrate(
     limits.within(count * width, limits.MAX_CELLS, "ranks", "use fewer data sets")
     limits.within(num_draws * width, limits.MAX_CELLS // 20, "numbers a chain", "take fewer draws")
     streams = np.random.SeedSequence(checks.integer(seed, "seed", 0)).generate_state(3).tolist()
-    batches, rng = Batches(adapter, problem), np.random.default_rng(streams[0])
-    thin = thin or _thinning(batches, streams[1])
+    rng = np.random.default_rng(streams[0])
 
     ranks, totals, doubts, correlation = {}, Counter[str](), [], np.zeros(1)
-    for number, chain in enumerate(batches.run(streams[2], count, num_draws, thin)):
-        totals.update({x: int(np.sum(chain.stats.get(x, 0))) for x in _COUNTED})
-        stats = {name: x[None] for name, x in chain.stats.items()}
-        doubts += adapter.diagnose(stats)[:1]
-        if chain.complete:
-            ranks[number] = rank_of_first(rng, chain.values)
-            correlation = correlation + autocorrelation(chain.values[1:], 1)
-        if progress is not None:
-            progress(number + 1, count)
+    with reporting(progress, "Calibrating") as report:
+        batches = Batches(adapter, problem)
+        thin = thin or _thinning(batches, streams[1])
+        for number, chain in enumerate(batches.run(streams[2], count, num_draws, thin)):
+            totals.update({x: int(np.sum(chain.stats.get(x, 0))) for x in _COUNTED})
+            stats = {name: x[None] for name, x in chain.stats.items()}
+            doubts += adapter.diagnose(stats)[:1]
+            if chain.complete:
+                ranks[number] = rank_of_first(rng, chain.values)
+                correlation = correlation + autocorrelation(chain.values[1:], 1)
+            report(number + 1, count)
     if not ranks:
         raise no_draw_error(adapter, stats)
 

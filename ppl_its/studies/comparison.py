@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +19,10 @@ from ppl_its.posterior.fitting import check_draws, checked_posterior
 from ppl_its.posterior.medians import fix_at_medians, needs_fixed
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demos, History, Problem, checks
+from ppl_its.progress import Progress, reporting
 from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.registry import CLASSES, resolve
-from ppl_its.samplers.running import Progress, compile_chain, run_chains
+from ppl_its.samplers.running import compile_chain, run_chains
 from ppl_its.studies.distances import MEASURES, MIN_DRAWS, Distances, Yardstick
 
 REFERENCE = "reference"
@@ -64,7 +66,7 @@ def compare(
     num_draws: int = 1000,
     num_chains: int = 4,
     model: Callable[..., None] | None = None,
-    progress: Progress | None = None,
+    progress: Progress = None,
 ) -> pd.DataFrame:
     """How far each sampler's draws of θ lie from the reference's, beside the Monte Carlo noise.
 
@@ -74,7 +76,7 @@ def compare(
     Args:
         samplers: names or objects. By default, every built-in one that can serve the problem.
         reference: the sampler that is taken as the truth.
-        progress: called as `progress(done, total)` after each sampler.
+        progress: as for `fit`, counting samplers.
         The rest: as for `fit`.
 
     Returns:
@@ -92,28 +94,30 @@ def compare(
         len(adapters) + 1
     )
     notes: list[str] = []
-    given = (problem.bandit, problem.demos, history)
-    if model is None and any(needs_fixed(x, *given) for x in (judge, *adapters.values())):
-        bandit, demos, notes = fix_at_medians(*given, seed=seed)
-        problem = Problem.of(bandit, demos, history)
-    evidence = build_evidence(problem) if model is None else model_evidence(model, problem)
-
-    def run(sampler: Adapter, seed: int) -> _Run:
-        start = time.perf_counter()
-        compile_chain(sampler, evidence)
-        ready = time.perf_counter()
-        draws = run_chains(sampler, evidence, num_draws=num_draws, num_chains=num_chains, seed=seed)
-        seconds = time.perf_counter() - ready
-        return _Run(
-            checked_posterior(problem, evidence, sampler, *draws, seed), seconds, ready - start
-        )
+    results: dict[str, _Run | SamplerError] = {}
+    with reporting(progress, "Comparing the samplers") as tick:
+        given = (problem.bandit, problem.demos, history)
+        if model is None and any(needs_fixed(x, *given) for x in (judge, *adapters.values())):
+            bandit, demos, notes = fix_at_medians(*given, seed=seed)
+            problem = Problem.of(bandit, demos, history)
+        evidence = build_evidence(problem) if model is None else model_evidence(model, problem)
+        run = partial(_run, problem, evidence, num_draws, num_chains)
+        truth = run(judge, int(seeds[0]))
+        for done, (name, sampler) in enumerate(adapters.items(), 1):
+            try:
+                results[name] = run(sampler, int(seeds[done]))
+            except SamplerError as error:
+                results[name] = error
+            tick(done, len(adapters))
+    failures = {name: x for name, x in results.items() if isinstance(x, SamplerError)}
+    if len(failures) == len(adapters):
+        raise next(iter(failures.values()))
 
     def report(note: str, *, warn: bool) -> None:
         notes.append(note)
         if warn:
             warnings.warn(note, InferenceWarning, stacklevel=3)
 
-    truth = run(judge, int(seeds[0]))
     # A conflict between the model and the data is no fault of any sampler's.
     conflicts = _conflicts(truth.posterior)
     doubts = [x for x in truth.posterior.diagnostics.problems if x not in conflicts]
@@ -126,23 +130,15 @@ def compare(
         report(f"The reference, {judge.name}, is itself an approximation.", warn=False)
 
     yardstick = Yardstick(truth.posterior.theta, problem)
-    posteriors, rows, failures = _Posteriors({REFERENCE: truth.posterior}), {}, {}
-    for done, (name, sampler) in enumerate(adapters.items(), 1):
-        try:
-            result = run(sampler, int(seeds[done]))
-        except SamplerError as error:
-            failures[name] = error
-            if samplers is not None:
-                rows[name] = {"verdict": f"no draws: {error}"}
-        else:
+    posteriors, rows = _Posteriors({REFERENCE: truth.posterior}), {}
+    for name, result in results.items():
+        if isinstance(result, _Run):
             posteriors[name] = result.posterior
             rows[name] = _row(result, yardstick.measure(result.posterior.theta), bool(doubts))
             own = _conflicts(result.posterior)
             notes += [f"{name}: {x}" for x in result.posterior.diagnostics.problems if x not in own]
-        if progress is not None:
-            progress(done, len(adapters))
-    if len(failures) == len(adapters):
-        raise next(iter(failures.values()))
+        elif samplers is not None:
+            rows[name] = {"verdict": f"no draws: {result}"}
     for name, reason in failures.items():
         report(f"No draws from {name}: {reason}", warn=samplers is not None)
 
@@ -151,6 +147,17 @@ def compare(
     table["reference_converged"] = not doubts
     table.attrs = {"notes": notes, "posteriors": posteriors}
     return table
+
+
+def _run(
+    problem: Problem, evidence: Any, num_draws: int, num_chains: int, sampler: Adapter, seed: int
+) -> _Run:
+    start = time.perf_counter()
+    compile_chain(sampler, evidence)
+    ready = time.perf_counter()
+    draws = run_chains(sampler, evidence, num_draws=num_draws, num_chains=num_chains, seed=seed)
+    seconds = time.perf_counter() - ready
+    return _Run(checked_posterior(problem, evidence, sampler, *draws, seed), seconds, ready - start)
 
 
 def _named(samplers: Any) -> dict[str, Adapter]:

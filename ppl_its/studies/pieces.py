@@ -16,7 +16,7 @@ import numpy as np
 from ppl_its.errors import InputError
 from ppl_its.files import atomic
 
-# Raise this whenever run i of a seed becomes another run: old pieces are then never met.
+# Part of each folder's digest, so a new format must also look under the digests of the old ones.
 FORMAT = 1
 _NAME = re.compile(r"(\d+)-(\d+)\.([0-9a-f]{32})\.npz")
 

@@ -1,6 +1,5 @@
 """From the arguments of `sweep` to its distinct jobs, all checked before any of them starts."""
 
-import dataclasses
 import itertools
 import json
 import math
@@ -16,17 +15,23 @@ import numpy as np
 from ppl_its.errors import InputError, SamplerError
 from ppl_its.problem import Expert, limits
 from ppl_its.problem.encoding import describe_expert
-from ppl_its.problem.expert import DEFAULT_TRUST
 from ppl_its.samplers.contract import Adapter
 from ppl_its.samplers.registry import CLASSES, describe_sampler, resolve
 from ppl_its.studies.fingerprint import fingerprint
-from ppl_its.studies.runs import BASELINES, Runner
-from ppl_its.studies.scenario import Assume, Scenario, assumed_experts
-from ppl_its.studies.simulation import recorded_steps, settings
-from ppl_its.studies.worlds import World
+from ppl_its.studies.runs import Runner
+from ppl_its.studies.settings import (
+    ASSUMED,
+    BASELINES,
+    Assume,
+    Worlds,
+    changed_experts,
+    describe_runs,
+    describe_worlds,
+    sweepable,
+)
+from ppl_its.studies.simulation import recorded_steps
+from ppl_its.studies.worlds import as_world
 
-SCENARIO_FIELDS = tuple(entry.name for entry in dataclasses.fields(Scenario))
-ASSUMED = ("assume.beta", "assume.lam", "assume.trust")
 _MAX_SETTINGS = 1_000_000
 
 
@@ -49,7 +54,7 @@ class OwnSampler(Adapter):
 class Job:
     """One method in one setting."""
 
-    world: Scenario
+    world: Worlds
     method: Any
     experts: list[Expert]
     seed: int
@@ -68,7 +73,7 @@ class Job:
             for e in self.experts
             if self.method not in BASELINES
         )
-        return self.method, jax.tree.structure(World.of(self.world)), self.world.num_experts, kinds
+        return self.method, jax.tree.structure(as_world(self.world)), self.world.num_experts, kinds
 
 
 @dataclass
@@ -80,7 +85,7 @@ class Plan:
 
 
 def make_plan(
-    world: Scenario,
+    world: Worlds,
     over: Any,
     methods: Any,
     assume: Assume,
@@ -91,9 +96,8 @@ def make_plan(
     stored: bool,
 ) -> Plan:
     """With `stored`, a user's sampler is known by its code and settings, as in a later process."""
-    if not isinstance(world, Scenario):
-        raise InputError(f"the world must be a Scenario, not {type(world).__name__}")
-    axes, named = _axes(over), _methods(methods)
+    fields = sweepable(world)
+    axes, named = _axes(over, fields), _methods(methods)
     described = {name: _describe(method, stored) for name, method in named.items()}
     count = len(named) * math.prod(map(len, axes.values()))
     limits.within(count, _MAX_SETTINGS, "settings", "sweep fewer values")
@@ -107,7 +111,8 @@ def make_plan(
         values = {name: axes[name][label] for name, label in labels.items()}
         at = " at " * bool(axes) + ", ".join(f"{name}={x}" for name, x in labels.items())
         try:
-            scenario = world.replace(**{k: v for k, v in values.items() if k in SCENARIO_FIELDS})
+            changes = {name: value for name, value in values.items() if name in fields}
+            scenario = world.replace(**changes) if changes else world
             experts = changed_experts(scenario, values.get("assume", assume), values)
             own_steps = recorded_steps(record_steps, scenario.horizon)
         except InputError as error:
@@ -122,7 +127,8 @@ def make_plan(
         )
         shared = {"seed": seed, "steps": _brief(steps)}
         for row, (name, method) in enumerate(named.items()):
-            identity = settings(scenario, method, experts) | shared | {"method": described[name]}
+            identity = describe_runs(scenario, method, experts) | shared
+            identity["method"] = described[name]
             text = json.dumps(identity, sort_keys=True)
             job = jobs.setdefault(
                 text, Job(scenario, method, experts, seed, steps, text, name + at)
@@ -142,7 +148,7 @@ def make_plan(
             raise type(error)(f"{job.place}: {error}") from None
 
     summary = {
-        "scenario": dataclasses.asdict(world),
+        "scenario": describe_worlds(world),
         "over": {
             name: _plain(axis if name == "assume" else [*axis.values()])
             for name, axis in axes.items()
@@ -154,14 +160,14 @@ def make_plan(
     return Plan(coords, steps, [job for group in shapes.values() for job in group], summary)
 
 
-def _axes(over: Any) -> dict[str, dict[Any, Any]]:
+def _axes(over: Any, fields: tuple[str, ...]) -> dict[str, dict[Any, Any]]:
     """For each swept name, its values by their labels."""
     over = {} if over is None else over
     if not isinstance(over, Mapping):
         raise InputError(f"over must be a dict such as {{'beta': [1, 5]}}, not {over!r}")
     axes = {}
     for name, values in over.items():
-        if name not in (known := (*SCENARIO_FIELDS, "assume", *ASSUMED)):
+        if name not in (known := (*fields, "assume", *ASSUMED)):
             raise InputError(f"over cannot sweep {name!r}; choose from {', '.join(known)}")
         if name == "assume":
             if not isinstance(values, Mapping):
@@ -240,26 +246,6 @@ def _describe(method: Any, stored: bool) -> dict[str, Any]:
 
 def _without_token(description: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in description.items() if name != "token"}
-
-
-def changed_experts(world: Scenario, assume: Assume, values: dict[str, Any]) -> list[Expert]:
-    """The learner's view of each expert, changed by those `values` whose names are in `ASSUMED`."""
-    swept = {name.removeprefix("assume."): values[name] for name in ASSUMED if name in values}
-    experts = assumed_experts(world, Expert() if assume is None and "trust" in swept else assume)
-    for name, value in swept.items():
-        swept[name] = value if isinstance(value, list | tuple) else [value] * len(experts)
-        if len(swept[name]) != len(experts):
-            raise InputError(
-                f"assume.{name} needs one value, or {len(experts)}, one for each expert"
-            )
-    for index, expert in enumerate(experts):
-        changes = {name: each[index] for name, each in swept.items()}
-        if "trust" in changes and "lam" not in changes and expert.lam is not None:
-            raise InputError("assume.trust has no effect where lam is given; leave lam out")
-        if changes.get("lam") is not None:
-            changes["trust"] = DEFAULT_TRUST
-        experts[index] = dataclasses.replace(expert, **changes)
-    return experts
 
 
 def _brief(steps: np.ndarray) -> Any:

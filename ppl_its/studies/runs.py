@@ -19,12 +19,11 @@ from ppl_its.samplers.conjugate import Conjugate
 from ppl_its.samplers.contract import Adapter
 from ppl_its.samplers.registry import CLASSES, resolve
 from ppl_its.samplers.running import seed_key
-from ppl_its.studies.scenario import Assume, Scenario, assumed_experts, prior_of
-from ppl_its.studies.worlds import Log, World
+from ppl_its.studies.settings import BASELINES, Assume, Worlds, assumed_experts, prior_of
+from ppl_its.studies.worlds import Log, World, as_world
 
 # Midway between the two cases of the default prior on λ.
 WELL_INFORMED = 3.0
-BASELINES = ("uninformed", "partial")
 
 
 class Learner(NamedTuple):
@@ -46,24 +45,23 @@ class Runner:
     @float64
     def __init__(
         self,
-        scenario: Scenario,
+        scenario: Worlds,
         method: Any,
         assume: Assume,
         seed: int,
         batch_size: int | None = None,
         vectorised: bool | None = None,
     ) -> None:
-        if not isinstance(scenario, Scenario):
-            raise InputError(f"the world must be a Scenario, not {type(scenario).__name__}")
-        experts, world = assumed_experts(scenario, assume), World.of(scenario)
+        experts, world = assumed_experts(scenario, assume), as_world(scenario)
         if isinstance(method, str) and method not in (*BASELINES, *CLASSES):
             known = ", ".join((*BASELINES, *CLASSES))
             raise InputError(f"unknown method {method!r}; choose from {known}")
         baseline = isinstance(method, str) and method in BASELINES
-        if baseline:
-            experts, sampler = [], resolve("nuts" if world.clicks else Conjugate())
-        else:
-            sampler = resolve(method)
+        experts = [] if baseline else experts
+        statistics: Any = None  # Each run has its own.
+        template = assemble(prior_of(scenario), experts, statistics, statistics)
+        gaussian = not (world.clicks or template.inferred)
+        sampler = resolve((Conjugate() if gaussian else "nuts") if baseline else method)
         self.name = method if baseline else sampler.name
         self.vectorised = jax.default_backend() != "cpu" if vectorised is None else vectorised
         self.batch_size = batch_size or (512 if self.vectorised else 5)
@@ -72,12 +70,10 @@ class Runner:
             sampler.online(), self.name != "uninformed", estimates, self.vectorised
         )
 
-        statistics: Any = None  # Each run has its own.
-        template = assemble(prior_of(scenario), experts, statistics, statistics)
         arguments = (world, template, estimator_masks(experts), seed_key(seed))
         self.arguments = jax.device_put(arguments)
         self.learner.sampler.check(
-            jax.eval_shape(lambda *xs: _set_up(self.learner, *xs)[0], *self.arguments)
+            jax.eval_shape(lambda *xs: _set_up(self.learner, *xs)[0], *self.arguments, 0)
         )
 
     @float64
@@ -106,9 +102,9 @@ class Runner:
 
 
 def _set_up(
-    learner: Learner, world: World, template: Evidence, masks: tuple, key: Array
+    learner: Learner, world: World, template: Evidence, masks: tuple, key: Array, run: Array
 ) -> tuple[Evidence, Array, Array, Log]:
-    theta, actions, log = world.draw(key)
+    theta, actions, log = world.draw(key, run)
     evidence = replace(
         template,
         rewards=world.reward_statistics(log, actions, used=learner.uses_rewards),
@@ -124,16 +120,16 @@ def _play_many(
     learner: Learner, world: World, template: Evidence, masks: tuple, key: Array, runs: Array
 ) -> Any:
     def play(run: Array) -> dict[str, Array]:
-        return _play(learner, world, template, masks, random.fold_in(key, run))
+        return _play(learner, world, template, masks, random.fold_in(key, run), run)
 
     return jax.vmap(play)(runs) if learner.vectorised else play(runs)
 
 
 def _play(
-    learner: Learner, world: World, template: Evidence, masks: tuple, key: Array
+    learner: Learner, world: World, template: Evidence, masks: tuple, key: Array, run: Array
 ) -> dict[str, Array]:
     world_key, noise_key, context_key, init_key, draw_key = random.split(key, 5)
-    evidence, theta, actions, log = _set_up(learner, world, template, masks, world_key)
+    evidence, theta, actions, log = _set_up(learner, world, template, masks, world_key, run)
     late = max(1, world.horizon // 10)
 
     def step(carry: tuple, inputs: tuple) -> tuple:

@@ -2,16 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ppl_its.errors import InputError
-from ppl_its.problem import Bandit, Expert, checks, limits
+from ppl_its.problem import checks, limits
 
-Assume = Expert | Sequence[Expert] | None
 _PER_EXPERT = ("beta", "lam", "num_demos", "epsilon")
 
 
@@ -81,7 +79,7 @@ class Scenario:
         dim = self.dim or self.num_arms
         limits.within(dim, limits.MAX_DIM, "dimensions", "give a smaller dim")
         limits.within(self.horizon, limits.MAX_ROWS, "steps", "shorten the horizon")
-        logged = self.num_experts * max(self.each("num_demos")) + 1
+        logged = self.num_experts * max(per_expert(self, "num_demos")) + 1
         cells = logged * (self.num_arms * dim if self.contextual else self.num_arms + dim)
         limits.within(
             cells + self.num_arms * dim, limits.MAX_CELLS, "numbers in a world", "shrink it"
@@ -92,14 +90,15 @@ class Scenario:
         values = (getattr(self, name) for name in _PER_EXPERT)
         return max(len(value) if isinstance(value, tuple) else 1 for value in values)
 
-    def each(self, name: str) -> tuple[Any, ...]:
-        """A setting's value for each expert."""
-        value = getattr(self, name)
-        return value if isinstance(value, tuple) else (value,) * self.num_experts
-
     def replace(self, **changes: Any) -> "Scenario":
         """A copy with some settings changed."""
         return dataclasses.replace(self, **changes)
+
+
+def per_expert(world: Scenario, name: str) -> tuple[Any, ...]:
+    """A setting's value for each expert."""
+    value = getattr(world, name)
+    return value if isinstance(value, tuple) else (value,) * world.num_experts
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -112,29 +111,3 @@ def _checked(name: str, value: Any) -> Any:
     return checks.number(
         value, name, minimum=0 if name == "lam" else -math.inf, infinite=name == "lam"
     )
-
-
-def prior_of(world: Scenario) -> Bandit:
-    """What the learner knows before a run's actions are drawn."""
-    return Bandit.contextual(
-        world.dim or world.num_arms,
-        prior_mean=world.prior_mean,
-        noise_sd=world.noise_sd,
-        reward=world.reward,
-    )
-
-
-def assumed_experts(world: Scenario, assume: Assume) -> list[Expert]:
-    """The learner's view of each expert; the truth if `assume` is None."""
-    if assume is None:
-        pairs = zip(world.each("beta"), world.each("lam"), strict=True)
-        return [Expert(beta=beta, lam=lam) for beta, lam in pairs]
-    experts: Any = assume if isinstance(assume, list | tuple) else [assume] * world.num_experts
-    if len(experts) != world.num_experts or not all(isinstance(e, Expert) for e in experts):
-        raise InputError(
-            f"assume must be an Expert, or a list of {world.num_experts}, one for each expert"
-        )
-    for expert in experts:
-        if expert.belief_cov is not None:
-            checks.covariance(expert.belief_cov, "belief_cov", world.dim or world.num_arms)
-    return list(experts)

@@ -1,6 +1,5 @@
 """`simulate`: the regret of one method in one scenario."""
 
-import dataclasses
 import json
 import time
 import warnings
@@ -12,12 +11,9 @@ import xarray as xr
 
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.problem import checks, limits
-from ppl_its.problem.encoding import describe_expert
-from ppl_its.progress import reporting
-from ppl_its.samplers.registry import describe_sampler
-from ppl_its.samplers.running import Progress
-from ppl_its.studies.runs import BASELINES, Runner
-from ppl_its.studies.scenario import Assume, Scenario, assumed_experts
+from ppl_its.progress import Progress, reporting
+from ppl_its.studies.runs import Runner
+from ppl_its.studies.settings import Assume, Worlds, check_runs, describe_runs, run_coords
 from ppl_its.versions import library_versions
 
 FORMAT_VERSION = 1
@@ -37,7 +33,7 @@ _MEANINGS = {
 
 
 def simulate(
-    world: Scenario,
+    world: Worlds,
     *,
     method: Any = "nuts",
     assume: Assume = None,
@@ -45,26 +41,25 @@ def simulate(
     seed: int = 0,
     record_steps: int | Sequence[int] | None = None,
     batch_size: int | None = None,
-    progress: Progress | bool | None = None,
+    progress: Progress = None,
 ) -> xr.Dataset:
-    """Play `num_runs` random worlds. For one seed every method meets the same worlds and noise.
+    """Play `num_runs` runs. For one seed every method meets the same worlds and noise.
 
     Args:
-        world: the scenario.
+        world: a `Scenario` of random worlds, or a `Replay` of given ones.
         method: "uninformed", "partial", or informed TS with any sampler.
         assume: the `Expert` that the learner believes in, or one for each. None is the truth.
         num_runs: run i is the same whatever this is.
         seed: for the worlds and the learner.
         record_steps: the steps (from 1) to keep, or how many to keep, evenly spaced; None for all.
         batch_size: runs held in memory at once by each core or device. It changes no result.
-        progress: True or False for a bar, or a function of (done, total). By default a bar is
-            shown on a terminal.
+        progress: as for `fit`, counting runs.
 
     Returns:
         `regret` (run, step), cumulative, and each run's sampler health. The settings and library
         versions are in `attrs`.
     """
-    num_runs = checks.integer(num_runs, "num_runs")
+    num_runs = check_runs(world, num_runs)
     batch_size = None if batch_size is None else checks.integer(batch_size, "batch_size")
     runner = Runner(world, method, assume, seed, batch_size)
     steps = recorded_steps(record_steps, world.horizon)
@@ -79,12 +74,12 @@ def simulate(
             batches.append(batch)
             done += len(batch["regret"])
             report(done, num_runs)
-    result = as_dataset(batches, range(num_runs), steps)
+    result = as_dataset(batches, steps).assign_coords(run_coords(world, num_runs))
     result.attrs = {
         "format_version": FORMAT_VERSION,
         "method": runner.name,
         "seed": str(seed) if seed >= 2**63 else seed,
-        "settings": json.dumps(settings(world, method, assume)),
+        "settings": json.dumps(describe_runs(world, method, assume)),
         "versions": json.dumps(library_versions()),
         "compile_seconds": ready - started,
         "run_seconds": time.perf_counter() - ready,
@@ -92,17 +87,6 @@ def simulate(
     for problem in health_problems(result, world.horizon):
         warnings.warn(f"{runner.name}: {problem}", InferenceWarning, stacklevel=2)
     return result
-
-
-def settings(world: Scenario, method: Any, assume: Assume) -> dict[str, Any]:
-    """All that the runs depend on beside the seed, as plain data."""
-    baseline = isinstance(method, str) and method in BASELINES
-    experts = [] if baseline else assumed_experts(world, assume)
-    return {
-        "scenario": dataclasses.asdict(world),
-        "method": {"name": method} if baseline else describe_sampler(method),
-        "assume": [describe_expert(expert) for expert in experts],
-    }
 
 
 def recorded_steps(record_steps: Any, horizon: int) -> np.ndarray:
@@ -118,16 +102,14 @@ def recorded_steps(record_steps: Any, horizon: int) -> np.ndarray:
     return steps
 
 
-def as_dataset(
-    batches: Sequence[Mapping[str, np.ndarray]], runs: Sequence[int], steps: np.ndarray
-) -> xr.Dataset:
+def as_dataset(batches: Sequence[Mapping[str, np.ndarray]], steps: np.ndarray) -> xr.Dataset:
     """Label what `Runner.play` gave."""
     variables = {}
     for name in batches[0]:
         data = np.concatenate([batch[name] for batch in batches])
         dims = ("run", "step" if name == "regret" else "expert")[: data.ndim]
         variables[name] = (dims, data, {"description": _MEANINGS[name]})
-    return xr.Dataset(variables, coords={"run": np.array(runs), "step": steps})
+    return xr.Dataset(variables, coords={"step": steps})
 
 
 def health_problems(result: xr.Dataset, horizon: int) -> list[str]:

@@ -10,8 +10,9 @@ from typing import Any
 from ppl_its.errors import InputError, SamplerError
 from ppl_its.problem import Expert, checks
 from ppl_its.samplers.registry import CLASSES, built_in
-from ppl_its.studies.plan import ASSUMED, SCENARIO_FIELDS, make_plan
-from ppl_its.studies.scenario import Assume, Scenario
+from ppl_its.studies.plan import make_plan
+from ppl_its.studies.scenario import Scenario
+from ppl_its.studies.settings import ASSUMED, SCENARIO_FIELDS, Assume
 
 _DEFAULTS: dict[str, Any] = {
     "scenario": {},

@@ -13,12 +13,11 @@ import xarray as xr
 
 from ppl_its.errors import InferenceWarning
 from ppl_its.problem import checks
-from ppl_its.progress import reporting
-from ppl_its.samplers.running import Progress
+from ppl_its.progress import Progress, reporting
 from ppl_its.studies.executors import connected, play_here, play_on_cluster
 from ppl_its.studies.pieces import Piece, Store
 from ppl_its.studies.plan import Job, Plan, make_plan
-from ppl_its.studies.scenario import Assume, Scenario
+from ppl_its.studies.settings import Assume, Worlds, check_runs, run_coords
 from ppl_its.studies.simulation import FORMAT_VERSION, as_dataset, health_problems
 
 # A piece is seconds of work: little to lose, and much more than it costs to send and store.
@@ -28,7 +27,7 @@ _MAX_WARNINGS = 10
 
 
 def sweep(
-    world: Scenario,
+    world: Worlds,
     *,
     over: Mapping[str, Any] | None = None,
     methods: Sequence[Any] | Mapping[str, Any] = ("partial", "nuts"),
@@ -38,12 +37,12 @@ def sweep(
     record_steps: int | Sequence[int] | None = None,
     out: str | os.PathLike[str] | None = None,
     executor: Any = None,
-    progress: Progress | bool | None = None,
+    progress: Progress = None,
 ) -> xr.Dataset:
     """`simulate` each method at every combination of the values in `over`, with the same numbers.
 
     Args:
-        world: the scenario, which gives every setting that is not swept.
+        world: a `Scenario` or a `Replay`, which gives every setting that is not swept.
         over: lists of values, by a field of `Scenario` or by "assume.beta", "assume.lam" or
             "assume.trust"; or under "assume", a dict from labels to values of `assume`.
         methods: names or samplers, or a dict from labels to them.
@@ -54,14 +53,14 @@ def sweep(
         record_steps: the steps (from 1) to keep, or how many to keep, evenly spaced; None for all.
         out: a folder that keeps finished runs, so that a later call plays only what is missing.
         executor: a Dask client or a scheduler's address. By default this machine's cores.
-        progress: True or False for a bar, or a function of (done, total) in runs.
+        progress: as for `fit`, counting runs.
 
     Returns:
         The variables of `simulate`, with `method` and the swept names as their first dimensions.
         What a method or a setting lacks is NaN. An axis that is not all numbers has text labels.
         Select with a dict, `result.sel({"method": "nuts"})`: `method=` is a keyword of `sel`.
     """
-    num_runs, seed = checks.integer(num_runs, "num_runs"), checks.integer(seed, "seed", 0)
+    num_runs, seed = check_runs(world, num_runs), checks.integer(seed, "seed", 0)
     store = None if out is None else Store(out)
     plan = make_plan(
         world, over, methods, assume, num_runs, seed, record_steps, stored=store is not None
@@ -87,7 +86,7 @@ def sweep(
                 done += len(piece.runs)
                 report(done, total)
 
-    result = table.dataset()
+    result = table.dataset().assign_coords(run_coords(world, num_runs))
     result.attrs = {
         "format_version": FORMAT_VERSION,
         "seed": str(seed) if seed >= 2**63 else seed,
@@ -139,12 +138,11 @@ class _Table:
         variables = {}
         for name in sorted(self.arrays, key=lambda name: (name != "regret", name)):
             array = self.arrays[name]
-            like = as_dataset([{name: self.examples[name]}], [0], self.plan.steps)[name]
+            like = as_dataset([{name: self.examples[name]}], self.plan.steps)[name]
             if like.dtype != array.dtype and not np.isnan(array).any():
                 array = array.astype(like.dtype)
             variables[name] = ((*self.plan.coords, *like.dims), array, like.attrs)
-        runs = np.arange(self.num_runs)
-        return xr.Dataset(variables, self.plan.coords | {"run": runs, "step": self.plan.steps})
+        return xr.Dataset(variables, self.plan.coords | {"step": self.plan.steps})
 
 
 def _problems(result: xr.Dataset, plan: Plan, versions: dict[str, set[str]]) -> list[str]:
