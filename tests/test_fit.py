@@ -194,6 +194,19 @@ def test_an_experts_gain_is_what_the_choices_earn_over_random_ones():
         assert (math.isnan(row["gain"]), row["guide"]) == (True, "unclear")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5))
+def test_the_default_model_converges_on_a_short_log_of_similar_arms(seed):
+    """The posterior then reaches down to a tiny prior scale, where a careless frame is a funnel."""
+    rng = np.random.default_rng(seed)
+    means = rng.normal(10, 0.3, 4)
+    arms = (means / 0.15 + rng.gumbel(size=(8, 4))).argmax(1)
+    table = pd.DataFrame({"expert": [*"aaaabbbb"], "arm": arms, "reward": rng.normal(means[arms])})
+    log = its.read_log(table, arms=range(4))
+    diagnostics = its.fit(log.bandit(), log.demos()).diagnostics
+    assert (diagnostics.ok, diagnostics.divergences) == (True, 0)
+
+
 def test_progress_is_a_bar_or_a_function(capsys):
     problem, calls = five_arms(beta=2.0, lam=3.0), []
     quiet = its.fit(*problem, progress=False)

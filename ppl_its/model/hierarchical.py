@@ -44,6 +44,13 @@ class Observation(NamedTuple):
         return 1 + self.precision * (beta * error_scale)[:, None] ** 2
 
 
+class Scaling(NamedTuple):
+    """What θ needs to follow an inferred prior scale. All is at the anchor and along the basis."""
+
+    gap: Array  # (d,): the anchor less the prior mean, in prior scales
+    gram: Array  # (d, d): the rewards' curvature, for a noise sd of 1
+
+
 @pytree
 class HierarchicalFrame:
     """z holds the unknown parameters, then θ, then each expert's error."""
@@ -59,6 +66,7 @@ class HierarchicalFrame:
     reward_terms: Array  # (2, d): the rewards' slope and curvature, for a noise sd of 1
     seen_anchor: Array  # (J, r)
     seen_basis: Array  # (J, r, d)
+    scaling: Scaling | None  # None where the prior's scale is fixed
     log_volume: Array
     fingerprint: Array
     trust_coordinates: tuple[int, ...] = static()
@@ -82,6 +90,11 @@ class HierarchicalFrame:
         rotation = jnp.linalg.eigh(product(root.T, product(data, root)))[1]
         basis = product(root, rotation)
         gaps = jnp.stack([anchor - evidence.prior_mean, jnp.ones_like(anchor)])
+        prior_gap = apply_transposed(rotation, apply(evidence.prior_whitener, gaps))
+        scaling = None
+        if "prior_scale" in names:
+            gap = (prior_gap[0] - parameters.prior_mean * prior_gap[1]) / parameters.prior_scale
+            scaling = Scaling(gap, product(basis.T, product(gram, basis)))
         return cls(
             observation=seen,
             offset=offset,
@@ -89,12 +102,13 @@ class HierarchicalFrame:
             anchor=anchor,
             rotation=rotation,
             basis=basis,
-            prior_gap=apply_transposed(rotation, apply(evidence.prior_whitener, gaps)),
+            prior_gap=prior_gap,
             reward_terms=jnp.stack(
                 [apply_transposed(basis, slope), (basis * product(gram, basis)).sum(0).clip(0)]
             ),
             seen_anchor=apply(seen.projection, anchor),
             seen_basis=product(seen.projection, basis),
+            scaling=scaling,
             log_volume=jnp.log(jnp.diag(root)).sum() + jnp.log(width).sum(),
             fingerprint=evidence.fingerprint(),
             trust_coordinates=tuple(i for i, name in enumerate(names) if name == "lam"),
@@ -116,16 +130,21 @@ class HierarchicalFrame:
 
         # θ, with the errors integrated out and its precision taken as diagonal in the basis.
         prior, weight = parameters.prior_scale**-2, _reward_weight(evidence, parameters)
-        slope = weight * self.reward_terms[0] + apply_transposed(
-            self.seen_basis, pull * surprise
-        ).sum(0)
-        slope -= prior * (self.prior_gap[0] - parameters.prior_mean * self.prior_gap[1])
+        gap = self.prior_gap[0] - parameters.prior_mean * self.prior_gap[1]
         precision = prior + weight * self.reward_terms[1]
         precision += apply_transposed(self.seen_basis**2, pull * beta[:, None]).sum(0)
+        shift, reward_slope, left = jnp.zeros_like(gap), self.reward_terms[0], surprise
+        if self.scaling is not None:
+            # The diagonal errs in proportion to the distance from where it is applied, and under a
+            # small scale the anchor is many sds away. So first shrink what the rewards do not hold.
+            loose = 1 - weight * self.reward_terms[1] / precision
+            shift = loose * (parameters.prior_scale * self.scaling.gap - gap)
+            reward_slope -= apply(self.scaling.gram, shift)
+            left -= beta[:, None] * apply(self.seen_basis, shift)
+        slope = weight * reward_slope + apply_transposed(self.seen_basis, pull * left).sum(0)
+        shift += (slope - prior * (gap + shift)) / precision
         # Rotating z keeps its meaning when the eigenvectors swap order or sign with new data.
-        shift = slope / precision + apply_transposed(self.rotation, noise.theta) * lax.rsqrt(
-            precision
-        )
+        shift += apply_transposed(self.rotation, noise.theta) * lax.rsqrt(precision)
 
         # Each error given θ.
         mean = scale[:, None] * pull * (surprise - beta[:, None] * apply(self.seen_basis, shift))

@@ -38,8 +38,9 @@ class NUTS:
 
     Args:
         num_warmup: transitions that tune the step size and, if needed, a diagonal mass matrix.
-        target_accept: the acceptance rate to tune for; higher gives fewer divergences. By default
-            0.95; where only θ and the beliefs are unknown, 0.75 to 0.98 as an expert gets greedier.
+        target_accept: the acceptance rate to tune for; higher gives fewer divergences. Where only θ
+            and the beliefs are unknown, the default is 0.75 to 0.98 as an expert gets greedier.
+            Otherwise it is 0.98 for a small problem, whose steps cost little, and else 0.95.
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along, and
             for each draw where a λ is inferred, whose two modes slow the chain.
@@ -61,13 +62,13 @@ class NUTS:
     def init(self, key: Array, evidence: Any) -> State:
         frame, deepest = evidence.frame(), jnp.array(self.max_tree_depth)
         # That frame is already whitened better than a mass matrix from a short warm-up could be.
-        whitened = isinstance(frame, FixedFrame)
+        whitened, careful = isinstance(frame, FixedFrame), 0.98 if evidence.is_light else 0.95
 
         def warm_up(key: Array, frame: Frame, evidence: Any) -> State:
             start, adapt = hmc_util.warmup_adapter(
                 self.num_warmup,
                 adapt_mass_matrix=not whitened,
-                target_accept_prob=self.target_accept or _target(frame, evidence, 0.75, 0.95),
+                target_accept_prob=self.target_accept or _target(frame, evidence, 0.75, careful),
             )
 
             def log_density(z: Array) -> Array:
