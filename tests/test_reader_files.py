@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from ppl_its.errors import InputError
+from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.io import example_log, printable, read_log, write_csv
 from ppl_its.problem import limits
 
@@ -161,7 +161,8 @@ def test_names_that_look_the_same_are_the_same(read):
 
 
 def test_names_that_nearly_match_are_pointed_out(read):
-    log = read("arm\ncar\ncar.\nbus\n1\n1.0\n")
+    with pytest.warns(InferenceWarning, match="look alike"):
+        log = read("arm\ncar\ncar.\nbus\n1\n1.0\n")
     assert "kept apart: '1', '1.0', 'car', 'car.'." in " ".join(log.notes)
 
 

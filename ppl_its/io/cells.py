@@ -108,7 +108,10 @@ def _note_lookalikes(table: Table, names: Sequence[str]) -> None:
         plain = " ".join(unicodedata.normalize("NFKC", name).split())
         groups.setdefault(plain.rstrip(".,;:").removesuffix(".0"), []).append(name)
     if alike := [name for group in groups.values() if len(group) > 1 for name in group]:
-        table.notes.append(f"These names look alike, but are kept apart: {listed(alike)}.")
+        table.doubts.append(
+            f"These names look alike, but are kept apart: {listed(alike)}. "
+            "If they are the same, spell them the same."
+        )
 
 
 def first_rows(codes: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`read_log`: from the user's table and options to a `Log`."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_its.errors import InputError
+from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.io import cells, layouts
 from ppl_its.io.coding import Coding
 from ppl_its.io.formats import Format, load
@@ -101,7 +102,9 @@ def read_log(
     table = load(source, form, schema.expected())
     data = layouts.decisions(table, schema)
 
-    notes += table.notes
+    for doubt in dict.fromkeys(table.doubts):
+        warnings.warn(doubt, InferenceWarning, stacklevel=2)
+    notes += table.notes + table.doubts
     rewarded = reward is not None or not np.isnan(data.rewards).all()
     reward = _kind_of_reward(table, data, reward, notes)
     notes += _ignored(table)

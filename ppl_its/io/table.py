@@ -34,6 +34,7 @@ class Table:
     headers: list[str]
     cells: pd.DataFrame  # The index holds the row numbers that the user sees.
     notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # notes that also warn
     delimiter: str | None = None
     short: np.ndarray | None = None  # (rows,): which had fewer cells than the header
     decimal: str | None = None
