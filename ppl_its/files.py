@@ -19,5 +19,9 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
         if target.is_file():
             temporary.chmod(target.stat().st_mode)
         temporary.replace(target)
+    except OSError as error:
+        if error.filename == str(temporary):  # The user never named that file.
+            error.filename, error.filename2 = os.fspath(path), None
+        raise
     finally:
         temporary.unlink(missing_ok=True)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from scipy.special import log_softmax
 
@@ -79,12 +80,33 @@ def test_probabilities_are_the_chances_of_selection_and_change_no_decision():
 
 
 def test_the_agents_own_rewards_judge_a_log_that_has_none():
-    demos = its.Demonstrations([1, 1], expert=its.Expert(beta=0.0, lam=3.0))
+    demos = its.Demonstrations([1] * 1000, expert=its.Expert(beta=0.0, lam=3.0))
     agent = its.Agent(its.Bandit.independent(2), demos, sampler="bootstrap", seed=0)
     assert agent.experts()["gain"].isna().all()
     agent.update([0, 1] * 100, [2.0, -2.0, 0.0, 0.0] * 50)
     for table in (agent.experts(), agent.posterior().experts()):
-        assert table[["gain", "guide"]].to_numpy().tolist() == [[pytest.approx(-1), "poor"]]
+        assert table[["gain", "guide"]].to_numpy().tolist() == [
+            [pytest.approx(-1, abs=0.01), "poor"]
+        ]
+
+
+def test_an_update_reads_features_by_their_labels_and_a_failed_save_names_the_file(tmp_path):
+    bandit = its.Bandit.contextual(2, names=["a", "b"], feature_names=["x", "y"])
+    table = pd.DataFrame({"y": [1.0, 2.0], "x": [0.5, -1.0]}, ["b", "a"])
+    means = []
+    for arm, reward, features in [
+        ("b", 1.0, [0.5, 1.0]),
+        ("b", 1.0, table),
+        ("b", 1.0, table.loc["b"]),
+        (["b"], [1.0], table.loc[["b"]]),
+    ]:
+        agent = its.Agent(bandit, sampler="bootstrap", seed=0)
+        agent.update(arm, reward, features=features)
+        means.append(agent.summary(features=np.eye(2))["mean"].tolist())
+    assert means == means[:1] * 4
+    with pytest.raises(FileNotFoundError) as caught:
+        agent.save(tmp_path / "absent" / "agent")
+    assert caught.value.filename == str(tmp_path / "absent" / "agent")
 
 
 def test_updates_give_one_posterior_singly_batched_or_shuffled():

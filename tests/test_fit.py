@@ -186,9 +186,16 @@ def test_an_experts_gain_is_what_the_choices_earn_over_random_ones():
     bandit, careless = its.Bandit.independent(5), its.Expert(beta=0.0, lam=3.0)
     history = its.History(arms, means[arms] + np.tile([-1, 1], 25_000))
     for chosen, gain, guide in [([0, 0, 0, 1], 0.875, "good"), ([1, 4], -0.25, "poor")]:
-        demos = its.Demonstrations(chosen, expert=careless)
+        demos = its.Demonstrations(chosen * 10_000, expert=careless)
         row = its.fit(bandit, demos, history).experts().iloc[0]
         assert (row["gain"], row["guide"]) == (pytest.approx(gain, abs=0.002), guide)
+    # After n best choices and none other the gain is Beta(n + 1, 1), with the distribution xⁿ⁺¹.
+    for count, guide in [(1, "unclear"), (5, "good")]:
+        demos = its.Demonstrations([0] * count, expert=careless)
+        row = its.fit(bandit, demos, history).experts(interval=0.5).iloc[0]
+        levels = row[["gain_low", "gain", "gain_high"]].to_numpy(float) ** (count + 1)
+        np.testing.assert_allclose(levels, [0.25, 0.5, 0.75], atol=cases.MAX_Z * 0.5 / 500**0.5)
+        assert row["guide"] == guide
     for unjudged in ([demos], [its.Demonstrations([], expert=careless), history]):
         row = its.fit(bandit, *unjudged).experts().iloc[0]
         assert (math.isnan(row["gain"]), row["guide"]) == (True, "unclear")

@@ -7,6 +7,7 @@ import pytest
 
 import ppl_its as its
 from ppl_its.problem import Problem, encoding
+from ppl_its.problem.options import decision
 
 NAMED = its.Bandit.independent(["a", "b", "c"])
 CLICKS = its.Bandit.independent(2, reward="bernoulli")
@@ -103,3 +104,34 @@ def test_a_prior_survives_encoding(prior):
 def test_only_listed_families_are_built_from_data():
     with pytest.raises(its.InputError, match="not a known family"):
         encoding.decode({"family": "Delta", "v": 1.0})
+
+
+def test_a_bandits_pandas_arguments_are_read_by_their_labels():
+    cov = pd.DataFrame([[4.0, 0.5], [0.5, 1.0]], ["b", "a"], ["b", "a"])
+    prior = {"prior_mean": pd.Series({"b": 5.0, "a": 0.0}), "prior_cov": cov}
+    actions = pd.DataFrame([[1.0, 2.0], [3.0, 4.0]], [2, 1], ["b", "a"])
+    linear = its.Bandit(actions, names=["1", "2"], feature_names=["a", "b"], **prior)
+    assert linear.actions.tolist() == [[4, 3], [2, 1]]
+    for bandit in (
+        linear,
+        its.Bandit.independent(["a", "b"], **prior),
+        its.Bandit.contextual(2, feature_names=["a", "b"], **prior),
+    ):
+        assert bandit.prior_mean.tolist() == [0, 5]
+        assert bandit.prior_cov.tolist() == [[1, 0.5], [0.5, 4]]
+    for numbered in (pd.Series([5.0, 0.0]), pd.Series([5.0, 0.0], ["x", "y"])):
+        assert its.Bandit.independent([1, 0], prior_mean=numbered).prior_mean.tolist() == [5, 0]
+    with pytest.raises(its.InputError, match="prior_mean is read by its labels, which lack 'c'"):
+        NAMED.replace(prior_mean=pd.Series({"a": 0.0, "b": 1.0, "d": 2.0}))
+
+
+def test_offers_and_features_are_read_by_their_labels():
+    offers = pd.DataFrame({"c": [True], "a": [True], "b": [False]})
+    (log,) = Problem.of(NAMED, its.Demonstrations(["c"], available=offers)).demos
+    assert log.available.tolist() == [[True, False, True]]
+    bandit = its.Bandit.contextual(2, names=["a", "b", "c"], feature_names=["x", "y"])
+    table = pd.DataFrame({"y": [1.0, 2.0, 3.0], "x": [4.0, 5.0, 6.0]}, ["c", "a", "b"])
+    options, offered = decision(bandit, table, offers.iloc[0])
+    assert (options.tolist(), offered.tolist()) == ([[5, 2], [0, 0], [4, 1]], [True, False, True])
+    history = its.History(["c"], [1.0], features=table.loc[["c"]])
+    assert Problem.of(bandit, None, history).rows.features.tolist() == [[4, 1]]

@@ -3,6 +3,7 @@ import pickle
 
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 import xarray as xr
 from scipy.special import expit
@@ -128,13 +129,29 @@ def test_stored_runs_serve_only_the_same_replay(tmp_path):
         its.regret_table({"a": first, "b": played(others[0])[0]}, baseline="a")
 
 
+def test_arms_and_experts_are_matched_by_name():
+    bandit, truth = its.Bandit.independent(["a", "b"]), pd.DataFrame({"b": [1, 2], "a": [0, -1]})
+    ana, ben = (its.Demonstrations(["a"], name=name) for name in ("ana", "ben"))
+    for thetas in (truth, [row for _, row in truth.iterrows()]):
+        world = its.Replay(bandit, thetas, [[ana, ben], [ben, ana]])
+        assert world.thetas.tolist() == [[0, 1], [-1, 2]]
+        assert world.demos == ((ana, ben), (ana, ben))
+
+
+def test_a_truth_in_the_wrong_units_warns():
+    with pytest.warns(its.InferenceWarning, match="contradict the prior"):
+        replay(thetas=THETAS + 100)
+    with pytest.warns(its.InferenceWarning, match="look like click rates"):
+        replay(ARMS.replace(reward="bernoulli"), [[0.02, 0.05, 0.1]], [[([0], [1])]])
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: replay(its.Bandit.contextual(3)), "not a contextual bandit"),
         (lambda: replay(ARMS.replace(noise_sd=dist.HalfNormal())), "noise_sd must be a number"),
         (lambda: replay(thetas=THETAS[0]), "a row of 3 for each episode"),
-        (lambda: replay(logs=LOGS[:1]), "each of the 2 episodes"),
+        (lambda: replay(logs=LOGS[:1]), r"each row of thetas \(2\)"),
         (lambda: replay(logs=[LOGS[0], [([3], [0])]]), "episode 1: .*unknown arm 3"),
         (lambda: replay(logs=[LOGS[0], []]), "episode 1: there is no log"),
         (lambda: replay(logs=[LOGS[0], LOGS[1][:1]]), "episode 1 has 1 logs"),

@@ -136,7 +136,7 @@ def test_inferred_trust_gains_from_a_good_expert_and_survives_a_contrary_one():
     learned = its.simulate(contrary, assume=its.Expert(), num_runs=30)
     on_faith = final(contrary, "nuts", 30, assume=its.Expert(beta=5, lam=10))
     assert learned["regret"][:, -1].mean() < on_faith.mean() / 10
-    assert learned["trust"].mean() < 0.5
+    assert learned["well_informed"].mean() < 0.5
 
 
 @dataclasses.dataclass(frozen=True)

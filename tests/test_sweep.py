@@ -105,7 +105,7 @@ def test_values_that_are_not_numbers_get_text_labels():
         ({"over": {"beta": []}}, "is empty"),
         ({"over": {"beta": [1, 1.0]}}, "twice"),
         ({"over": {"lam": [1, -1]}}, "lam must be at least 0.*lam=-1"),
-        ({"over": {"horizon": [20, 30]}}, "give record_steps"),
+        ({"over": {"horizon": [20, 30]}}, "play the longest"),
         ({"over": {"assume": [None]}}, "dict from labels"),
         ({"over": {"assume.beta": [[1, 2]]}}, "one for each expert"),
         ({"over": {"assume.trust": [0.9]}, "assume": its.Expert(lam=1)}, "no effect"),

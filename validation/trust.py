@@ -107,7 +107,7 @@ def crowd(keep: Any, runs: int = 100) -> None:
         world, assume=its.Expert(), num_runs=runs, record_steps=1, seed=SEED, out=keep
     )
     baseline, learned = result["regret"].squeeze("step").values
-    trust = result["trust"].sel({"method": "nuts"}).mean("run").values
+    trust = result["well_informed"].sel({"method": "nuts"}).mean("run").values
     shares = ", ".join(f"{share:.2f} ({name})" for name, share in zip(EXPERTS, trust, strict=True))
     ratio = plus_minus(*ratio_and_error(learned, baseline), 2)
     text = (

@@ -37,7 +37,8 @@ class Evidence:
     """The model and its data, as arrays that `jit`, `vmap` and `scan` accept.
 
     A sampler that needs only a density works in `frame()`. One that needs the model's structure
-    works on `conditional()`, or on the statistics themselves.
+    works on `conditional()`, or on the statistics themselves. Only the members that
+    docs/writing-a-sampler.md lists are public.
     """
 
     rewards: Rewards

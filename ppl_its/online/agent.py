@@ -28,8 +28,10 @@ from ppl_its.posterior.fitting import check_draws, checked_posterior, warned
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demos, History, Problem, checks
 from ppl_its.problem.bandit import arm_indices, arm_labels
-from ppl_its.problem.options import decision, offered_mask
+from ppl_its.problem.logs import in_order
+from ppl_its.problem.options import decision, in_bandits_order, offered_mask
 from ppl_its.problem.problem import history_rows
+from ppl_its.progress import Progress, reporting
 from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.registry import built_in, describe_sampler, resolve
 from ppl_its.samplers.running import run_chains
@@ -119,9 +121,12 @@ class Agent:
         ):
             arm, reward = [arm.item() if hasattr(arm, "item") else arm], [reward]
             features, available = (None if x is None else [x] for x in (features, available))
-        history = History(arm, checks.floats(reward, "reward"), features=features)
         with self._lock:
             bandit, before = self._problem.bandit, self._evidence.rewards
+            if isinstance(features, list):
+                features = [in_bandits_order(bandit, each) for each in features]
+            history = History(arm, checks.floats(reward, "reward"), features=features)
+            history = in_order(history, bandit, "update")
             rows = history_rows(bandit, history, "update")
             if available is not None:
                 _require_offered(bandit, history, rows.arms, available)
@@ -166,14 +171,21 @@ class Agent:
             bandit, theta = self._problem.bandit, self._look(num_draws)["theta"]
         return tables.arm_table(bandit, theta, options, offered, interval)
 
-    def experts(self, *, num_draws: int = 1000) -> pd.DataFrame:
+    def experts(self, *, interval: float = 0.9, num_draws: int = 1000) -> pd.DataFrame:
         """The experts, as in `Posterior.experts`, from the running chain."""
         with self._lock:
             problem, draws = self._problem, self._look(num_draws)
             rewarded = bool(self._evidence.rewards.count)
-        return expert_table(problem, draws, rewarded=rewarded)
+        return expert_table(problem, draws, interval, rewarded=rewarded)
 
-    def posterior(self, *, num_draws: int = 1000, num_chains: int = 4, seed: int = 0) -> Posterior:
+    def posterior(
+        self,
+        *,
+        num_draws: int = 1000,
+        num_chains: int = 4,
+        seed: int = 0,
+        progress: Progress = None,
+    ) -> Posterior:
         """A full, checked fit to all that the agent has seen, for ArviZ. Decisions go on meanwhile.
 
         An agent keeps sums of its rewards, so the pointwise groups cover the experts' logs only.
@@ -182,7 +194,10 @@ class Agent:
             problem, evidence = self._problem, to_numpy(self._evidence)
         check_draws(problem, num_draws, num_chains)
         sizes = {"num_draws": num_draws, "num_chains": num_chains}
-        samples, stats = run_chains(self._sampler, evidence, **sizes, seed=seed, progress=None)
+        with reporting(progress, "Sampling") as report:
+            samples, stats = run_chains(
+                self._sampler, evidence, **sizes, seed=seed, progress=report
+            )
         return warned(checked_posterior(problem, evidence, self._sampler, samples, stats, seed))
 
     def add_arm(

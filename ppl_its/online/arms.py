@@ -9,6 +9,7 @@ from scipy.linalg import block_diag
 from ppl_its.errors import InputError
 from ppl_its.model.rewards import ClickRewards, GaussianRewards, Rewards
 from ppl_its.problem import Bandit, Demonstrations, Problem, checks
+from ppl_its.problem.aligning import aligned
 
 
 def with_arm(
@@ -41,7 +42,7 @@ def with_arm(
     else:
         if features is None or np.shape(features) != (old.dim,):
             raise InputError(f"the new arm needs features: {old.dim} numbers")
-        row = checks.floats(features, "features")
+        row = checks.floats(aligned(features, "features", old.feature_names), "features")
         bandit = old.replace(actions=np.vstack([old.actions, row]), names=names)
     grown = bandit.dim - old.dim
     demos = [_not_offered(log, old.num_arms, grown) for log in problem.demos]

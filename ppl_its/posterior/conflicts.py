@@ -44,7 +44,7 @@ def find_conflicts(evidence: Evidence, samples: Mapping[str, np.ndarray]) -> tup
     values, vectors = np.linalg.eigh(root.T @ gram @ root)
     seen = values > 1e-12 * values.max()
     scores = (vectors.T @ root.T @ slope)[seen] ** 2 / (values * (1 + values))[seen]
-    if seen.any() and _too_large(scores.sum(), seen.sum()):
+    if seen.any() and too_large(scores.sum(), seen.sum()):
         found.append(
             f"The rewards contradict the prior: they lie {np.sqrt(scores.mean()):.3g} sds from "
             "what it expects. Give prior_mean and prior_cov in the rewards' units, or infer "
@@ -64,7 +64,7 @@ def _noise_conflict(rewards: Any, noise_sd: float) -> list[str]:
         return []
     score = squares / noise_sd**2
     too_small = chi2.cdf(score, freedom) < _P_VALUE and score < freedom / _FACTOR**2
-    if not (too_small or _too_large(score, freedom)):
+    if not (too_small or too_large(score, freedom)):
         return []
     return [
         f"The rewards contradict noise_sd = {noise_sd:.3g}: they scatter with an sd of "
@@ -72,5 +72,6 @@ def _noise_conflict(rewards: Any, noise_sd: float) -> list[str]:
     ]
 
 
-def _too_large(score: float, freedom: float) -> bool:
+def too_large(score: float, freedom: float) -> bool:
+    """Whether a χ² statistic shows a conflict."""
     return bool(chi2.sf(score, freedom) < _P_VALUE and score > _FACTOR**2 * freedom)

@@ -100,18 +100,18 @@ class Posterior:
         index = pd.Index(theta_labels(self._problem.bandit), name="feature")
         return tables.describe(self._flat["theta"], interval).set_axis(index)
 
-    def experts(self) -> pd.DataFrame:
-        """One row for each expert: β and λ (median, 90% interval), and how well they choose.
+    def experts(self, *, interval: float = 0.9) -> pd.DataFrame:
+        """One row for each expert: `beta`, `lam` and `gain`, as medians with `_low` and `_high`.
 
-        `prob_picks_best` is their chance of taking the very best arm. `gain` is 0 if their logged
-        choices pay like random ones, and 1 if like the best arm. `guide` is "good" or "poor" where
-        the gain is 80% sure to lie above or below a half, and else "unclear".
+        `gain` is 0 if their choices pay like random ones, and 1 if like the best arm on offer.
+        `guide` is "good" or "poor" where it is 80% sure to lie above or below a half, and else
+        "unclear". `prob_picks_best` is their chance of taking the very best arm on offer.
         """
         # An agent's own rewards are only in its evidence, and a user's model has only the rows.
         rewarded = len(self._problem.rows.arms) or (
             isinstance(self._evidence, Evidence) and self._evidence.rewards.count
         )
-        return expert_table(self._problem, self._flat, rewarded=bool(rewarded))
+        return expert_table(self._problem, self._flat, interval, rewarded=bool(rewarded))
 
     def to_arviz(self, *, pointwise: bool | None = None) -> Any:
         """An `InferenceData` on ArviZ 0.x, a `DataTree` on 1.x.

@@ -48,8 +48,6 @@ def arm_table(
     bandit: Bandit, theta: np.ndarray, options: np.ndarray, offered: np.ndarray, interval: float
 ) -> pd.DataFrame:
     """Each option's mean reward (a click rate, for clicks) and its chance of being best."""
-    if not 0 < checks.number(interval, "interval") < 1:
-        raise InputError(f"interval must lie between 0 and 1, not {interval}")
     parts = []
     for part in slices(len(options), len(theta)):
         values = theta @ options[part].T
@@ -58,7 +56,14 @@ def arm_table(
     return table.set_axis(pd.Index(arm_labels(bandit, len(options)), name="arm"))[offered]
 
 
+def ends(interval: float) -> list[float]:
+    """The quantile levels of a central interval."""
+    if not 0 < checks.number(interval, "interval") < 1:
+        raise InputError(f"interval must lie between 0 and 1, not {interval}")
+    return [(1 - interval) / 2, (1 + interval) / 2]
+
+
 def describe(values: np.ndarray, interval: float) -> pd.DataFrame:
     """The mean, sd and central interval of each column of draws."""
-    low, high = np.quantile(values, [(1 - interval) / 2, (1 + interval) / 2], axis=0)
+    low, high = np.quantile(values, ends(interval), axis=0)
     return pd.DataFrame({"mean": values.mean(0), "sd": values.std(0), "low": low, "high": high})

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from ppl_its.errors import InputError
 from ppl_its.problem import checks, limits
+from ppl_its.problem.aligning import aligned
 
 REWARDS = ("gaussian", "bernoulli")
 _FEWER_DIMENSIONS = "describe the arms by fewer features"
@@ -58,7 +59,11 @@ class Bandit:
         """A bandit whose every decision brings `dim` features for each of its options."""
         dim = checks.integer(dim, "dim")
         limits.within(dim, limits.MAX_DIM, "features", _FEWER_DIMENSIONS)
-        options["prior_cov"] = checks.covariance(options.get("prior_cov", 1.0), "prior_cov", dim)
+        entries = options.get("feature_names")
+        if entries is not None:
+            entries = options["feature_names"] = checks.labels(entries, "feature_names", dim)
+        cov = aligned(options.get("prior_cov", 1.0), "prior_cov", entries, entries)
+        options["prior_cov"] = checks.covariance(cov, "prior_cov", dim)
         return cls(None, **options)
 
     def __post_init__(self) -> None:
@@ -68,7 +73,7 @@ class Bandit:
                 raise InputError("actions is None; for changing features use Bandit.contextual")
             count, dim = None, len(self.prior_cov)
         else:
-            actions = fields["actions"] = checks.floats(self.actions, "actions")
+            actions = checks.floats(self.actions, "actions")
             if actions.ndim != 2 or actions.size == 0:
                 raise InputError(
                     f"actions must have shape (arms, features), not {actions.shape}; "
@@ -85,8 +90,14 @@ class Bandit:
             fields["names"] = checks.labels(self.names, "names", count)
         if self.feature_names is not None:
             fields["feature_names"] = checks.labels(self.feature_names, "feature_names", dim)
-        fields["prior_mean"] = _prior_mean(self.prior_mean, dim)
-        fields["prior_cov"] = checks.covariance(self.prior_cov, "prior_cov", dim)
+        names, entries = fields.get("names"), fields.get("feature_names")
+        if self.actions is not None:
+            ordered = aligned(self.actions, "actions", names, entries)
+            actions = fields["actions"] = checks.floats(ordered, "actions")
+            entries = entries or (names if _is_identity(actions) else None)
+        fields["prior_mean"] = _prior_mean(aligned(self.prior_mean, "prior_mean", entries), dim)
+        cov = aligned(self.prior_cov, "prior_cov", entries, entries)
+        fields["prior_cov"] = checks.covariance(cov, "prior_cov", dim)
         fields["prior_scale"] = checks.positive_or_prior(self.prior_scale, "prior_scale")
         fields["noise_sd"] = checks.positive_or_prior(self.noise_sd, "noise_sd")
         for name, value in fields.items():
@@ -107,7 +118,7 @@ class Bandit:
     @cached_property
     def is_independent(self) -> bool:
         """Whether θ is simply the arms' means."""
-        return self.actions is not None and np.array_equal(self.actions, np.eye(self.dim))
+        return self.actions is not None and _is_identity(self.actions)
 
     def replace(self, **changes: Any) -> "Bandit":
         """A copy with some arguments changed."""
@@ -119,6 +130,10 @@ class Bandit:
     @cached_property
     def _positions(self) -> dict[Any, int]:
         return {name: index for index, name in enumerate(self.names)}
+
+
+def _is_identity(actions: np.ndarray) -> bool:
+    return np.array_equal(actions, np.eye(actions.shape[1]))
 
 
 def _prior_mean(value: Any, dim: int) -> Any:
@@ -135,11 +150,14 @@ def arm_labels(bandit: Bandit, count: int) -> list[Any]:
     return list(range(count) if bandit.names is None else bandit.names)
 
 
+def theta_names(bandit: Bandit) -> tuple[Any, ...] | None:
+    """The names of θ's entries, if they have any."""
+    return bandit.feature_names or (bandit.names if bandit.is_independent else None)
+
+
 def theta_labels(bandit: Bandit) -> list[Any]:
     """How users refer to each entry of θ."""
-    if bandit.feature_names is not None:
-        return list(bandit.feature_names)
-    return arm_labels(bandit, bandit.dim) if bandit.is_independent else list(range(bandit.dim))
+    return list(theta_names(bandit) or range(bandit.dim))
 
 
 def arm_indices(bandit: Bandit, arms: np.ndarray, count: int | None, where: str) -> np.ndarray:

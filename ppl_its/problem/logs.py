@@ -1,13 +1,18 @@
 """Logs of decisions: an expert's demonstrations, and the learner's own history."""
 
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 
 from ppl_its.errors import InputError
 from ppl_its.problem import checks, limits
+from ppl_its.problem.aligning import order_of
+from ppl_its.problem.bandit import Bandit
 from ppl_its.problem.expert import Expert
+
+L = TypeVar("L", "Demonstrations", "History")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,17 +35,19 @@ class Demonstrations:
     name: Any = None
     available: Any = None
     features: Any = None
+    _columns: pd.Index | None = field(init=False, default=None)  # of a DataFrame of `available`
 
     def __post_init__(self) -> None:
         if self.expert is None:
             object.__setattr__(self, "expert", Expert())
         if not isinstance(self.expert, Expert):
             raise InputError(f"expert must be an Expert, not {self.expert!r}; name= takes a name")
-        fields = _columns(self.arms, self.rewards)
+        fields = _outcomes(self.arms, self.rewards)
         rows = len(fields["arms"])
         if self.name is not None:
             (fields["name"],) = checks.labels([self.name], "name")
         if self.available is not None:
+            fields["_columns"] = getattr(self.available, "columns", None)
             fields["available"] = _shaped(
                 checks.booleans(self.available, "available"), "available", rows, (2,)
             )
@@ -70,10 +77,12 @@ class History:
     rewards: Any
     _: KW_ONLY
     features: Any = None
+    _columns: pd.Index | None = field(init=False, default=None)  # of a DataFrame of `features`
 
     def __post_init__(self) -> None:
-        fields = _columns(self.arms, self.rewards)
+        fields = _outcomes(self.arms, self.rewards)
         if self.features is not None:
+            fields["_columns"] = getattr(self.features, "columns", None)
             fields["features"] = _features(self.features, None, len(fields["arms"]), (2, 3))
         for name, value in fields.items():
             object.__setattr__(self, name, value)
@@ -85,7 +94,21 @@ class History:
         return f"History({len(self)} pulls)"
 
 
-def _columns(arms: Any, rewards: Any) -> dict[str, np.ndarray]:
+def in_order(log: L, bandit: Bandit, where: str) -> L:
+    """`log` with the columns of a DataFrame in the bandit's order, which only now is known."""
+    name = "available" if isinstance(log, Demonstrations) else "features"
+    names = bandit.names if name == "available" else bandit.feature_names
+    order = order_of(log._columns, names, f"{where}: {name}")
+    if order is None or order == sorted(order):
+        return log
+    if name == "available" and log.features is not None:
+        raise InputError(
+            f"{where}: give the columns of available in the order of the arms, as in features"
+        )
+    return replace(log, **{name: getattr(log, name)[:, order]})
+
+
+def _outcomes(arms: Any, rewards: Any) -> dict[str, Any]:
     if isinstance(arms, str | bytes | set | dict) or not hasattr(arms, "__len__"):
         raise InputError(f"arms must be a list of the arms chosen, not {arms!r}")
     limits.within(len(arms), limits.MAX_ROWS, "rows", "fit a sample of the log")

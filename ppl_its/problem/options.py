@@ -3,9 +3,11 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ppl_its.errors import InputError
 from ppl_its.problem import checks
+from ppl_its.problem.aligning import aligned
 from ppl_its.problem.bandit import Bandit, arm_indices
 
 
@@ -19,7 +21,7 @@ def decision(bandit: Bandit, features: Any, available: Any) -> tuple[np.ndarray,
             raise InputError("a contextual bandit needs features of shape (options, d) for this")
         options = bandit.actions
     else:
-        options = checks.floats(features, "features", missing=True)
+        options = checks.floats(in_bandits_order(bandit, features), "features", missing=True)
         if options.shape[1:] != (bandit.dim,) or bandit.num_arms not in (None, len(options)):
             raise InputError(
                 f"features has shape {options.shape}, but one decision needs "
@@ -31,6 +33,12 @@ def decision(bandit: Bandit, features: Any, available: Any) -> tuple[np.ndarray,
     if features is not None:
         options = checks.floats(np.where(offered[:, None], options, 0.0), "features")
     return options, offered
+
+
+def in_bandits_order(bandit: Bandit, features: Any) -> Any:
+    """One decision's features (K, d), or one option's (d,), by their labels if they have any."""
+    axes = [bandit.names] * isinstance(features, pd.DataFrame) + [bandit.feature_names]
+    return aligned(features, "features", *axes)
 
 
 def offered_mask(bandit: Bandit, available: Any, count: int) -> np.ndarray:
@@ -45,6 +53,8 @@ def offered_mask(bandit: Bandit, available: Any, count: int) -> np.ndarray:
     if len(entries) and all(isinstance(entry, bool | np.bool_) for entry in entries):
         if len(entries) != count:
             raise InputError(f"available has {len(entries)} booleans, but there are {count} arms")
+        if isinstance(available, pd.Series):
+            entries = aligned(available, "available", bandit.names).to_numpy()
         return entries.astype(bool)
     indices = arm_indices(bandit, entries, count, "available")
     if len(set(indices)) < len(indices):

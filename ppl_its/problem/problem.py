@@ -10,7 +10,7 @@ from ppl_its.errors import InputError
 from ppl_its.problem import checks, limits
 from ppl_its.problem.bandit import Bandit, arm_indices
 from ppl_its.problem.expert import Expert
-from ppl_its.problem.logs import Demonstrations, History
+from ppl_its.problem.logs import Demonstrations, History, in_order
 
 Demos = Demonstrations | Sequence[Demonstrations] | None
 
@@ -57,16 +57,18 @@ class Problem:
             "experts × features²",
             "pool experts into groups, or use fewer features",
         )
-        chosen, parts = [], []
+        chosen, parts, ordered = [], [], []
         for name, log in zip(_expert_names(logs), logs, strict=True):
             where = f"demonstrations of {name!r}"
+            ordered.append(log := in_order(log, bandit, where))
             if log.expert.belief_cov is not None:
                 checks.covariance(log.expert.belief_cov, f"{where}: belief_cov", bandit.dim)
             chosen.append(_chosen(bandit, log, where))
             parts.append(_recorded(bandit, log, chosen[-1], where))
         if history is not None:
+            history = in_order(history, bandit, "history")
             parts.append(history_rows(bandit, history))
-        return cls(bandit, logs, history, tuple(chosen), _joined(bandit, parts))
+        return cls(bandit, tuple(ordered), history, tuple(chosen), _joined(bandit, parts))
 
     @property
     def experts(self) -> list[Expert]:

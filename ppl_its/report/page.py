@@ -52,8 +52,12 @@ def render(
         max_rows=MAX_ROWS,
         checks=post.diagnostics,
         arms=_arms(findings, without),
-        experts=_records(experts_in_words(experts).assign(share=experts.gain)),
-        gain_axis=Axis.over(0, 1, experts.gain.clip(-1, 1), percent=True),
+        experts=_records(
+            experts_in_words(experts).assign(
+                share=experts.gain, low=experts.gain_low, high=experts.gain_high
+            )
+        ),
+        gain_axis=Axis.over(0, 1, experts.gain_low.clip(-1, 1), percent=True),
         coefficients=[] if findings.coefficients is None else _described(findings.coefficients),
         parameters=_described(findings.parameters),
         choices=_choices(post),

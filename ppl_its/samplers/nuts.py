@@ -43,7 +43,8 @@ class NUTS:
             Otherwise it is 0.98 for a small problem, whose steps cost little, and else 0.95.
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along, and
-            for each draw where a λ is inferred, whose two modes slow the chain.
+            for each draw where a λ is inferred, whose two modes slow the chain. There a small
+            problem takes twice as many.
     """
 
     num_warmup: int = 500
@@ -62,7 +63,7 @@ class NUTS:
     def init(self, key: Array, evidence: Any) -> State:
         frame, deepest = evidence.frame(), jnp.array(self.max_tree_depth)
         # That frame is already whitened better than a mass matrix from a short warm-up could be.
-        whitened, careful = isinstance(frame, FixedFrame), 0.98 if evidence.is_light else 0.95
+        whitened, careful = isinstance(frame, FixedFrame), 0.98 if evidence.is_small else 0.95
 
         def warm_up(key: Array, frame: Frame, evidence: Any) -> State:
             start, adapt = hmc_util.warmup_adapter(
@@ -136,7 +137,8 @@ class NUTS:
             return self._step(key, state._replace(z=z), evidence)
 
         infos: Info
-        z, infos = lax.scan(step, state.z, random.split(key, self.transitions))
+        count = self.transitions * (2 if evidence.is_small else 1)
+        z, infos = lax.scan(step, state.z, random.split(key, count))
         last = {name: x[-1] for name, x in infos.items()}
         return z, last | {"diverging": infos["diverging"].any()}
 

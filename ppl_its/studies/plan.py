@@ -120,7 +120,7 @@ def make_plan(
         steps = own_steps if steps is None else steps
         if not np.array_equal(steps, own_steps):
             raise InputError(
-                "to sweep the horizon, give record_steps a list that fits the shortest"
+                "no method looks at the horizon; play the longest and give record_steps the rest"
             )
         limits.within(
             count * num_runs * len(steps), 2 * limits.MAX_CELLS, "regrets", "give record_steps"

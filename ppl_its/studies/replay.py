@@ -1,11 +1,17 @@
 """Worlds that the user gives: real logs, in places whose truth is known."""
 
 import dataclasses
+import warnings
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from ppl_its.errors import InputError
-from ppl_its.problem import Bandit, Problem, checks, limits
+import numpy as np
+
+from ppl_its.errors import InferenceWarning, InputError
+from ppl_its.posterior.conflicts import too_large
+from ppl_its.problem import Bandit, Demonstrations, Problem, checks, limits
+from ppl_its.problem.aligning import aligned
+from ppl_its.problem.bandit import theta_names
 from ppl_its.problem.encoding import describe_expert
 
 
@@ -17,9 +23,11 @@ class Replay:
 
     Args:
         bandit: the arms, the learner's prior, and the rewards' kind and noise sd.
-        thetas: (E, d), each episode's true θ; for independent arms, their means.
-        demos: for each episode, a `Demonstrations` or a list with one for each expert. Without
-            `assume`, the learner believes in their `expert`s.
+        thetas: (E, d), each episode's true θ. For independent arms these are their mean rewards,
+            or the logits of their click rates.
+        demos: for each episode, a `Demonstrations` or a list with one for each expert, matched by
+            name if all episodes have the same names, else by position. Without `assume`, the
+            learner believes in their `expert`s.
         horizon: T.
     """
 
@@ -36,14 +44,18 @@ class Replay:
             raise InputError("a replay needs fixed arms, not a contextual bandit")
         if checks.is_prior(bandit.noise_sd):
             raise InputError("a replay draws rewards, so the bandit's noise_sd must be a number")
-        thetas = checks.floats(self.thetas, "thetas")
+        thetas = checks.floats(_by_label(self.thetas, bandit), "thetas")
         if thetas.ndim != 2 or thetas.shape[1] != bandit.dim or not len(thetas):
             raise InputError(
                 f"thetas has shape {thetas.shape}; give a row of {bandit.dim} for each episode"
             )
         if not isinstance(self.demos, list | tuple) or len(self.demos) != len(thetas):
-            raise InputError(f"demos needs one entry for each of the {len(thetas)} episodes")
+            raise InputError(
+                f"demos must be a list with one entry for each row of thetas ({len(thetas)}); "
+                "an episode's several experts go in a list of their own, as in [log.demos()]"
+            )
         problems = tuple(_episode(bandit, logs, at) for at, logs in enumerate(self.demos))
+        problems = _by_name(problems)
         _require_same_experts(problems)
         horizon = checks.integer(self.horizon, "horizon")
         limits.within(horizon, limits.MAX_ROWS, "steps", "shorten the horizon")
@@ -54,6 +66,8 @@ class Replay:
         fields = {"thetas": thetas, "demos": demos, "horizon": horizon, "_problems": problems}
         for name, value in fields.items():
             object.__setattr__(self, name, value)
+        for doubt in _doubts(bandit, thetas):
+            warnings.warn(doubt, InferenceWarning, stacklevel=3)
 
     @property
     def num_experts(self) -> int:
@@ -70,8 +84,45 @@ class Replay:
         return f"Replay({self.bandit}, {len(self)} episodes, horizon={self.horizon})"
 
 
+def _by_label(thetas: Any, bandit: Bandit) -> Any:
+    if isinstance(thetas, list | tuple):
+        return [aligned(row, "thetas", theta_names(bandit)) for row in thetas]
+    return aligned(thetas, "thetas", None, theta_names(bandit))
+
+
+def _by_name(problems: tuple[Problem, ...]) -> tuple[Problem, ...]:
+    names = problems[0].expert_names
+    if any(set(problem.expert_names) != set(names) for problem in problems):
+        return problems
+    return tuple(
+        Problem.of(x.bandit, [x.demos[x.expert_names.index(name)] for name in names])
+        for x in problems
+    )
+
+
+def _doubts(bandit: Bandit, thetas: np.ndarray) -> list[str]:
+    doubts = []
+    clicks = bandit.reward == "bernoulli" and bandit.is_independent
+    if clicks and ((thetas > 0) & (thetas < 1)).all():
+        doubts.append(
+            "thetas look like click rates, but are read as logits, which makes every rate over "
+            "50%. If they are rates, pass scipy.special.logit of them."
+        )
+    if not (checks.is_prior(bandit.prior_mean) or checks.is_prior(bandit.prior_scale)):
+        gaps = (np.unique(thetas, axis=0) - bandit.prior_mean).T / bandit.prior_scale
+        scores = gaps * np.linalg.solve(bandit.prior_cov, gaps)
+        if too_large(scores.sum(), scores.size):
+            doubts.append(
+                f"thetas contradict the prior: they lie {np.sqrt(scores.mean()):.3g} sds from what "
+                "it expects. Give prior_mean and prior_cov in the rewards' units."
+            )
+    return doubts
+
+
 def _episode(bandit: Bandit, logs: Any, number: int) -> Problem:
     try:
+        if not isinstance(logs, Demonstrations | list | tuple):
+            raise InputError(f"give Demonstrations or a list of them, not {type(logs).__name__}")
         problem = Problem.of(bandit, logs)
         if not problem.demos:
             raise InputError("there is no log; give a Demonstrations, which may be empty")
@@ -92,5 +143,5 @@ def _require_same_experts(problems: tuple[Problem, ...]) -> None:
             )
         if experts != first:
             raise InputError(
-                f"the logs of episodes 0 and {number} differ in their expert=; give the same in all"
+                f"the logs of episodes 0 and {number} differ in expert=; give the same, in order"
             )

@@ -162,7 +162,7 @@ def _play(
     if not world.contextual:
         result |= {"arms_shown": shown.sum(), "best_shown": shown[values(theta, actions).argmax()]}
     if "lam" in evidence.inferred:
-        result["trust"] = trust / late
+        result["well_informed"] = trust / late
     if learner.estimates_beta:
         beta = evidence.fixed.beta
         bounded = (masks[0] | masks[1]) & ((beta == 0) | (beta >= evidence.largest_estimate()))

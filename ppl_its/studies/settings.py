@@ -30,8 +30,8 @@ def check_runs(world: Any, num_runs: Any) -> int:
     num_runs = checks.integer(num_runs, "num_runs")
     if isinstance(world, Replay) and num_runs % len(world):
         raise InputError(
-            f"num_runs is {num_runs}; give a multiple of the replay's {len(world)} episodes, "
-            "so that each weighs the same"
+            f"give num_runs a multiple of the replay's {len(world)} episodes, such as "
+            f"{-(-num_runs // len(world)) * len(world)}, so that each weighs the same"
         )
     return num_runs
 
@@ -45,7 +45,7 @@ def run_coords(world: Worlds, num_runs: int) -> dict[str, Any]:
 
 def sweepable(world: Worlds) -> tuple[str, ...]:
     """The names of its own that a sweep may vary."""
-    return ("horizon",) if isinstance(world, Replay) else SCENARIO_FIELDS
+    return () if isinstance(world, Replay) else SCENARIO_FIELDS
 
 
 def prior_of(world: Worlds) -> Bandit:
@@ -81,9 +81,7 @@ def assumed_experts(world: Worlds, assume: Assume) -> list[Expert]:
 def changed_experts(world: Worlds, assume: Assume, values: dict[str, Any]) -> list[Expert]:
     """The learner's view of each expert, changed by those `values` whose names are in `ASSUMED`."""
     swept = {name.removeprefix("assume."): values[name] for name in ASSUMED if name in values}
-    if assume is None and "trust" in swept and isinstance(world, Scenario):
-        assume = Expert()
-    experts = assumed_experts(world, assume)
+    experts = assumed_experts(world, Expert() if assume is None and "trust" in swept else assume)
     for name, value in swept.items():
         swept[name] = value if isinstance(value, list | tuple) else [value] * len(experts)
         if len(swept[name]) != len(experts):

@@ -26,7 +26,7 @@ _MEANINGS = {
     "failed_solves": "decisions whose solve did not converge",
     "arms_shown": "distinct arms in the logs, the size of the paper's set U_A",
     "best_shown": "whether the best arm is in the logs",
-    "trust": "share of draws with lam > 3 in the last tenth of the run",
+    "well_informed": "share of draws with lam > 3 in the last tenth of the run",
     "beta_estimate": "beta by maximum likelihood or entropy",
     "beta_at_bound": "whether that estimate stopped at a bound",
 }
