@@ -85,7 +85,7 @@ def diagnose(
     if min_ess < MIN_ESS:
         problems.append(f"There are only {min_ess:.0f} effective draws, under {MIN_ESS}. {longer}")
     if divergences > MAX_DIVERGENT_SHARE * chains * draws:
-        smaller = "Try sampler=NUTS(target_accept=0.99), or sampler='elliptical'."
+        smaller = "Try sampler=NUTS(target_accept=0.999), or sampler='elliptical' with more draws."
         problems.append(
             f"{divergences} of {chains * draws} transitions diverged, so part of the posterior "
             f"may be missed. {wall if walled else smaller}"

@@ -40,7 +40,7 @@ class NUTS:
         num_warmup: transitions that tune the step size and, if needed, a diagonal mass matrix.
         target_accept: the acceptance rate to tune for; higher gives fewer divergences. Where only θ
             and the beliefs are unknown, the default is 0.75 to 0.98 as an expert gets greedier.
-            Otherwise it is 0.98 for a small problem, whose steps cost little, and else 0.95.
+            Otherwise it is 0.99 for a small problem, whose steps cost little, and else 0.95.
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along, and
             for each draw where a λ is inferred, whose two modes slow the chain. There a small
@@ -63,7 +63,7 @@ class NUTS:
     def init(self, key: Array, evidence: Any) -> State:
         frame, deepest = evidence.frame(), jnp.array(self.max_tree_depth)
         # That frame is already whitened better than a mass matrix from a short warm-up could be.
-        whitened, careful = isinstance(frame, FixedFrame), 0.98 if evidence.is_small else 0.95
+        whitened, careful = isinstance(frame, FixedFrame), 0.99 if evidence.is_small else 0.95
 
         def warm_up(key: Array, frame: Frame, evidence: Any) -> State:
             start, adapt = hmc_util.warmup_adapter(
