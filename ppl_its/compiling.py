@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
@@ -141,8 +142,34 @@ def fused(function: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
         return function
 
     def kernel(*args: P.args, **kwargs: P.kwargs) -> T:
-        # A new wrapper each time, or JAX would reuse a trace made with fusing on when it is off.
-        result = jax.jit(functools.partial(function))(*args, **kwargs)
-        return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
+        # Traced without arguments, all that it reads becomes its constants, closures included.
+        traced, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
+
+        def body(inputs: list[Any]) -> tuple[list[Any], Any]:
+            return jax.core.eval_jaxpr(traced.jaxpr, inputs), _witness(inputs)
+
+        outputs, witness = set_xla_metadata(
+            jax.jit(body)(traced.consts), xla_cpu_small_call="true", inlineable="false"
+        )
+        outputs = [jax.lax.optimization_barrier((x, witness))[0] for x in outputs]
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return kernel
+
+
+def _witness(inputs: list[Any]) -> Any:
+    """A number that depends on every input.
+
+    XLA aborts the process if it simplifies away the last use of a kernel's input, as it does with
+    the arms' features when there is no expert.
+    """
+    total = jnp.zeros(())
+    for x in inputs:
+        if jnp.size(x):
+            x = jax.random.key_data(x) if is_key(x) else x
+            total += jnp.ravel(x)[0].astype(total.dtype)
+    return total
+
+
+def is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)

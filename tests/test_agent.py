@@ -109,6 +109,16 @@ def test_an_update_reads_features_by_their_labels_and_a_failed_save_names_the_fi
     assert caught.value.filename == str(tmp_path / "absent" / "agent")
 
 
+@pytest.mark.parametrize("sampler", ["nuts", "bootstrap"])
+def test_a_linear_bandit_needs_no_log(sampler):
+    """The arms' features are then a dead input of the kernels, on which XLA can abort."""
+    actions = np.array([[1.0, 0.0], [0.0, 1.0], [-1.0, -1.0]])
+    agent = its.Agent(its.Bandit(actions), sampler=sampler, seed=0)
+    theta = np.random.default_rng(0).normal(size=(1_000_000, 2))
+    chances = np.bincount((theta @ actions.T).argmax(1)) / len(theta)
+    assert_frequencies([agent.select() for _ in range(2000)], [0, 1, 2], chances)
+
+
 def test_updates_give_one_posterior_singly_batched_or_shuffled():
     rng = np.random.default_rng(0)
     arms = rng.choice(NAMES, 40)

@@ -117,7 +117,8 @@ def accuracy() -> None:
     publish(
         PAGE,
         "left out",
-        f"Of the {total} problems, {doubtful or 'none'} are left out because the reference was in doubt.",
+        f"Of the {total} problems, {doubtful or 'none'} are left out "
+        "because the reference was in doubt.",
     )
 
 

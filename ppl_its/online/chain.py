@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, random
 from jax.flatten_util import ravel_pytree
 
-from ppl_its.compiling import compiled, compiled_pair, float64, to_numpy
+from ppl_its.compiling import compiled, compiled_pair, float64, fused, is_key, to_numpy
 from ppl_its.errors import InferenceWarning
 from ppl_its.model.evidence import Evidence
 from ppl_its.online.packing import Packed, pack, unpack
@@ -72,7 +72,7 @@ class Chain:
     def leaves(self) -> list[np.ndarray]:
         """The state as plain arrays."""
         return [
-            np.asarray(random.key_data(x) if _is_key(x) else x) for x in jax.tree.leaves(self.state)
+            np.asarray(random.key_data(x) if is_key(x) else x) for x in jax.tree.leaves(self.state)
         ]
 
     @float64
@@ -132,12 +132,8 @@ def layout(state: Any) -> str:
     return ";".join(f"{jax.tree_util.keystr(path)}:{x.dtype}{x.shape}" for path, x in leaves)
 
 
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _restored(leaf: Any, like: Any) -> Array:
-    return random.wrap_key_data(leaf) if _is_key(like) else jax.device_put(leaf)
+    return random.wrap_key_data(leaf) if is_key(like) else jax.device_put(leaf)
 
 
 def _stream(key: Array, stream: int, number: Array) -> Array:
@@ -154,17 +150,27 @@ def _news(number: int, last_theta: np.ndarray, evidence: Evidence) -> np.ndarray
     return np.concatenate([number, last_theta, *jax.tree.leaves(evidence.rewards)], axis=None)
 
 
-def _draw(sampler: Adapter, start: tuple, packed: Packed, news: Array) -> Draw:
+def _unpacked(start: tuple, packed: Packed, news: Array) -> tuple:
     key, first_state, evidence = start
     number, last_theta, sums = jnp.split(news, [1, 1 + evidence.dim])
-    evidence = replace(evidence, rewards=ravel_pytree(evidence.rewards)[1](sums))
     key = _stream(key, _DECIDE, number[0].astype(int))
-    return draw_theta(sampler, key, unpack(packed, first_state), evidence, last_theta)
+    return key, unpack(packed, first_state), ravel_pytree(evidence.rewards)[1](sums), last_theta
 
 
-def _step(sampler: Adapter, *arguments: Any) -> tuple[Packed, Array]:
-    draw = _draw(sampler, *arguments)
-    return pack(draw.state, jnp), jnp.concatenate([draw.sample["theta"], draw.health])
+def _packed(state: Any, theta: Array, health: Array) -> tuple[Packed, Array]:
+    return pack(state, jnp), jnp.concatenate([theta, health])
+
+
+# Unless they are fused, the dozens of slices in packing take a quarter of a small problem's step.
+def _draw(sampler: Adapter, start: tuple, packed: Packed, news: Array) -> Draw:
+    evidence = start[-1]
+    key, state, rewards, last_theta = fused(_unpacked, evidence.is_small)(start, packed, news)
+    return draw_theta(sampler, key, state, replace(evidence, rewards=rewards), last_theta)
+
+
+def _step(sampler: Adapter, start: tuple, packed: Packed, news: Array) -> tuple[Packed, Array]:
+    draw = _draw(sampler, start, packed, news)
+    return fused(_packed, start[-1].is_small)(draw.state, draw.sample["theta"], draw.health)
 
 
 def _reasons(sampler: Adapter, *arguments: Any) -> Info:

@@ -12,6 +12,6 @@ def when(condition: Array, update: Callable[[T], T], state: T) -> T:
     """`update(state)` if `condition`, else `state`.
 
     A loop of one turn or none, since `lax.cond` copies the state, and under `vmap` always updates.
-    XLA can abort if `update` calls a `fused` function, so fuse the caller instead.
+    XLA has aborted where `update` called a `fused` function, so fuse the caller instead.
     """
     return lax.fori_loop(0, condition.astype(int), lambda _, state: update(state), state)

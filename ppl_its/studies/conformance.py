@@ -12,7 +12,7 @@ from jax import Array, lax, random
 from numpyro.diagnostics import effective_sample_size
 from scipy.special import log_softmax, softmax
 
-from ppl_its.compiling import compiled, float64, to_numpy, tracing
+from ppl_its.compiling import compiled, float64, is_key, to_numpy, tracing
 from ppl_its.model.build import build_evidence
 from ppl_its.model.evidence import Evidence
 from ppl_its.problem import Bandit, Demonstrations, Expert, Problem, checks
@@ -220,5 +220,5 @@ def _structure(tree: Any) -> tuple:
 
 def _contents(traced: Any) -> tuple:
     """A traced program and its constants, without the addresses of Python objects."""
-    numbers = [x for x in traced.consts if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)]
+    numbers = [x for x in traced.consts if not is_key(x)]
     return re.sub(r"0x[0-9a-f]+", "", str(traced)), [np.asarray(x).tobytes() for x in numbers]

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl_its.compiling import is_key
 from ppl_its.errors import InputError
 
 # What Python itself keeps in a class, which does not change what its methods compute.
@@ -60,7 +61,7 @@ class _Walk:
         return digest
 
     def parts(self, value: Any) -> list[Any]:
-        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if isinstance(value, jax.Array) and is_key(value):
             value = jax.random.key_data(value)
         if isinstance(value, np.ndarray | np.generic | jax.Array):
             array = np.asarray(value)
