@@ -91,10 +91,10 @@ class HierarchicalFrame:
         basis = product(root, rotation)
         gaps = jnp.stack([anchor - evidence.prior_mean, jnp.ones_like(anchor)])
         prior_gap = apply_transposed(rotation, apply(evidence.prior_whitener, gaps))
-        scaling = None
+        bent, scaling = product(gram, basis), None
         if "prior_scale" in names:
             gap = (prior_gap[0] - parameters.prior_mean * prior_gap[1]) / parameters.prior_scale
-            scaling = Scaling(gap, product(basis.T, product(gram, basis)))
+            scaling = Scaling(gap, product(basis.T, bent))
         return cls(
             observation=seen,
             offset=offset,
@@ -103,9 +103,7 @@ class HierarchicalFrame:
             rotation=rotation,
             basis=basis,
             prior_gap=prior_gap,
-            reward_terms=jnp.stack(
-                [apply_transposed(basis, slope), (basis * product(gram, basis)).sum(0).clip(0)]
-            ),
+            reward_terms=jnp.stack([apply_transposed(basis, slope), (basis * bent).sum(0).clip(0)]),
             seen_anchor=apply(seen.projection, anchor),
             seen_basis=product(seen.projection, basis),
             scaling=scaling,

@@ -24,17 +24,16 @@ from ppl_its.online.thompson import values
 from ppl_its.posterior import tables
 from ppl_its.posterior.conflicts import find_conflicts
 from ppl_its.posterior.experts import expert_table
-from ppl_its.posterior.fitting import check_draws, checked_posterior, warned
+from ppl_its.posterior.fitting import check_draws, sampled, warned
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demos, History, Problem, checks
 from ppl_its.problem.bandit import arm_indices, arm_labels
 from ppl_its.problem.logs import in_order
 from ppl_its.problem.options import decision, in_bandits_order, offered_mask
 from ppl_its.problem.problem import history_rows
-from ppl_its.progress import Progress, reporting
+from ppl_its.progress import Progress
 from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.registry import built_in, describe_sampler, resolve
-from ppl_its.samplers.running import run_chains
 
 
 class Agent:
@@ -194,11 +193,8 @@ class Agent:
             problem, evidence = self._problem, to_numpy(self._evidence)
         check_draws(problem, num_draws, num_chains)
         sizes = {"num_draws": num_draws, "num_chains": num_chains}
-        with reporting(progress, "Sampling") as report:
-            samples, stats = run_chains(
-                self._sampler, evidence, **sizes, seed=seed, progress=report
-            )
-        return warned(checked_posterior(problem, evidence, self._sampler, samples, stats, seed))
+        posterior = sampled(problem, evidence, self._sampler, **sizes, seed=seed, progress=progress)
+        return warned(posterior)
 
     def add_arm(
         self,

@@ -8,12 +8,11 @@ import pandas as pd
 from scipy.special import expit, softmax
 
 from ppl_its.posterior import pointwise
-from ppl_its.posterior.tables import ends, spread
+from ppl_its.posterior.tables import CELLS, ends, spread
 from ppl_its.problem import Problem
 
 # An expert is called a good or a poor guide when this sure that the gain is above or below a half.
 _SURE = 0.8
-_CELLS = 4_000_000
 _MAX_DECISIONS = 200
 _COLUMNS = ["decisions", "beta", "beta_low", "beta_high", "lam", "lam_low", "lam_high"]
 _COLUMNS += ["prob_picks_best", "gain", "gain_low", "gain_high", "guide"]
@@ -48,7 +47,7 @@ def _picks_best(problem: Problem, j: int, theta: np.ndarray, weights: np.ndarray
     """Averaged over the draws and over (a spread of) the decisions that the expert faced."""
     log, options = problem.demos[j], problem.options(j)
     count = min(len(log), _MAX_DECISIONS) if pointwise.options_change(problem, j) else 1
-    every = max(1, len(theta) * count * options.shape[-2] // _CELLS)
+    every = max(1, len(theta) * count * options.shape[-2] // CELLS)
     every = min(every, max(1, len(theta) // 200))
     chances = []
     for row in np.linspace(0, len(log) - 1, count).astype(int):

@@ -53,9 +53,30 @@ def fit(
     check_draws(problem, num_draws, num_chains)
     evidence = build_evidence(problem) if model is None else model_evidence(model, problem)
     sizes = {"num_draws": num_draws, "num_chains": num_chains}
+    return warned(sampled(problem, evidence, adapter, **sizes, seed=seed, progress=progress))
+
+
+def sampled(
+    problem: Problem,
+    evidence: Evidence | ModelEvidence,
+    sampler: Adapter,
+    *,
+    num_draws: int,
+    num_chains: int,
+    seed: int,
+    progress: Progress,
+) -> Posterior:
+    """Run the chains and check their draws. This does not warn."""
     with reporting(progress, "Sampling") as report:
-        samples, stats = run_chains(adapter, evidence, **sizes, seed=seed, progress=report)
-    return warned(checked_posterior(problem, evidence, adapter, samples, stats, seed))
+        samples, stats = run_chains(
+            sampler,
+            evidence,
+            num_draws=num_draws,
+            num_chains=num_chains,
+            seed=seed,
+            progress=report,
+        )
+    return checked_posterior(problem, evidence, sampler, samples, stats, seed)
 
 
 def check_draws(problem: Problem, num_draws: int, num_chains: int) -> None:

@@ -10,12 +10,12 @@ from ppl_its.errors import InputError
 from ppl_its.problem import Bandit, checks
 from ppl_its.problem.bandit import arm_labels
 
-_CELLS = 4_000_000
+CELLS = 4_000_000
 
 
 def slices(count: int, width: int) -> Iterator[slice]:
     """Cut `count` rows of `width` numbers into pieces that fit in memory."""
-    step = max(1, _CELLS // max(width, 1))
+    step = max(1, CELLS // max(width, 1))
     return (slice(start, start + step) for start in range(0, count, step))
 
 

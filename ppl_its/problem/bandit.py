@@ -93,7 +93,9 @@ class Bandit:
         names, entries = fields.get("names"), fields.get("feature_names")
         if self.actions is not None:
             ordered = aligned(self.actions, "actions", names, entries)
-            actions = fields["actions"] = checks.floats(ordered, "actions")
+            if ordered is not self.actions:
+                actions = checks.floats(ordered, "actions")
+            fields["actions"] = actions
             entries = entries or (names if _is_identity(actions) else None)
         fields["prior_mean"] = _prior_mean(aligned(self.prior_mean, "prior_mean", entries), dim)
         cov = aligned(self.prior_cov, "prior_cov", entries, entries)

@@ -95,7 +95,9 @@ def _by_name(problems: tuple[Problem, ...]) -> tuple[Problem, ...]:
     if any(set(problem.expert_names) != set(names) for problem in problems):
         return problems
     return tuple(
-        Problem.of(x.bandit, [x.demos[x.expert_names.index(name)] for name in names])
+        x
+        if x.expert_names == names
+        else Problem.of(x.bandit, [x.demos[x.expert_names.index(name)] for name in names])
         for x in problems
     )
 
