@@ -5,7 +5,7 @@ from decimal import Decimal, localcontext
 import pytest
 
 from ppl_its.errors import InputError
-from ppl_its.studies.bound import informative_set_bound, regret_bound
+from ppl_its.evaluation.bound import informative_set_bound, regret_bound
 
 
 def as_printed(*arguments, power):

@@ -10,10 +10,10 @@ import pytest
 from numpyro import handlers
 
 import ppl_its as its
-from ppl_its.compiling import float64
+from ppl_its.evaluation.datasets import Template
+from ppl_its.evaluation.ranks import band, count_below, rank_of_first
 from ppl_its.problem import Problem
-from ppl_its.studies.datasets import Template
-from ppl_its.studies.ranks import band, count_below, rank_of_first
+from ppl_its.runtime.compiling import float64
 
 from cases import MAX_Z
 from faulty import BANDIT, DEMOS, GivesUp, IgnoresChoices, TooNarrow, careless

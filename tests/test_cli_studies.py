@@ -8,8 +8,8 @@ import xarray as xr
 
 import ppl_its as its
 from ppl_its.cli import main
-from ppl_its.studies.pieces import Store
-from ppl_its.studies.study_file import read_study
+from ppl_its.simulation.pieces import Store
+from ppl_its.simulation.study_file import read_study
 
 STUDY = """
 num_runs = 6

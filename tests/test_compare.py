@@ -12,11 +12,11 @@ from scipy.spatial.distance import cdist
 from scipy.stats import norm
 
 import ppl_its as its
-from ppl_its.compiling import float64
-from ppl_its.model.build import build_evidence
+from ppl_its.evaluation.distances import MEASURES, Yardstick, decisions
+from ppl_its.inference.build import build_evidence
 from ppl_its.posterior import medians
 from ppl_its.problem import Problem
-from ppl_its.studies.distances import MEASURES, Yardstick, decisions
+from ppl_its.runtime.compiling import float64
 
 from cases import MAX_Z
 from faulty import BANDIT, DEMOS, GivesUp, IgnoresChoices, TooNarrow, careless

@@ -15,10 +15,10 @@ from scipy.special import log_softmax
 from scipy.stats import entropy, multivariate_normal, norm
 
 import ppl_its as its
-from ppl_its.model import linalg
-from ppl_its.model.build import build_evidence, with_estimates
-from ppl_its.model.mode import Point
+from ppl_its.inference.build import build_evidence, with_estimates
+from ppl_its.inference.mode import Point
 from ppl_its.problem import Problem
+from ppl_its.runtime import linalg
 
 import cases
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import ppl_its as its
-from ppl_its.cores import in_threads
+from ppl_its.runtime.cores import in_threads
 
 PACKAGE = Path(its.__file__).parent
-LAYERS = ["problem", "io", "model", "samplers", "posterior", "online", "studies", "report", "cli"]
+LAYERS = ["runtime", "problem", "io", "model", "inference", "posterior", "agent", "simulation"]
+LAYERS += ["evaluation", "report", "cli"]
 
 
 def imports():

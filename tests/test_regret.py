@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import ppl_its as its
-from ppl_its.studies.regret import regret_table
+from ppl_its.simulation.regret import regret_table
 
 
 def study(num_runs=400, methods=("base", "new"), betas=(5.0, 1.0), seed=0):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ppl_its as its
-from ppl_its.studies.runs import Runner
+from ppl_its.simulation.runs import Runner
 
 import cases
 

@@ -14,10 +14,10 @@ import pytest
 import xarray as xr
 
 import ppl_its as its
-from ppl_its.studies import executors
-from ppl_its.studies.fingerprint import fingerprint
-from ppl_its.studies.regret import regret_table
-from ppl_its.studies.study_file import read_study
+from ppl_its.runtime.fingerprint import fingerprint
+from ppl_its.simulation import executors
+from ppl_its.simulation.regret import regret_table
+from ppl_its.simulation.study_file import read_study
 
 WORLD = its.Scenario(horizon=20)
 FIXTURE = pathlib.Path(__file__).parent / "fixtures" / "study_v1"
@@ -217,7 +217,7 @@ def test_a_fingerprint_follows_all_that_a_sampler_uses():
 
 @pytest.mark.slow
 def test_a_fingerprint_is_the_same_in_a_new_process_and_after_use():
-    script = "from ppl_its.studies.fingerprint import fingerprint\n" + SOURCE
+    script = "from ppl_its.runtime.fingerprint import fingerprint\n" + SOURCE
     script += "helper(1.0); print(fingerprint(sampler))"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
     assert printed.decode().strip() == fingerprint_of("# A comment.\n" + SOURCE)

@@ -14,7 +14,7 @@ import xarray as xr
 
 import ppl_its as its
 from ppl_its.cli import main
-from ppl_its.studies import executors
+from ppl_its.simulation import executors
 
 distributed = pytest.importorskip("distributed")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")]

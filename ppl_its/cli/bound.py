@@ -11,7 +11,7 @@ from ppl_its.cli.options import Json
 from ppl_its.errors import InputError
 
 if TYPE_CHECKING:
-    from ppl_its.studies.bound import Bound
+    from ppl_its.evaluation.bound import Bound
 
 _ROWS = {
     "f1": "f1: the chance that the log lacks the best arm",
@@ -42,7 +42,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Evaluate the paper's regret bounds, and say whether they apply."""
-    from ppl_its.studies.bound import informative_set_bound, regret_bound
+    from ppl_its.evaluation.bound import informative_set_bound, regret_bound
 
     if (size is None) != (epsilon is None):
         raise InputError("Theorem 4.4 needs both --size and --epsilon")

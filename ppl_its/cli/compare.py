@@ -45,8 +45,8 @@ def command(
 
     If a sampler cannot infer what the flags leave out, that is fixed at its NUTS median for all.
     """
-    from ppl_its.samplers.registry import CLASSES
-    from ppl_its.studies.comparison import REFERENCE, compare
+    from ppl_its.evaluation.comparison import REFERENCE, compare
+    from ppl_its.inference.samplers.registry import CLASSES
 
     names = None if samplers is None else ",".join(samplers).replace(",", " ").split()
     if names and len(set(names)) < len(names):
@@ -99,7 +99,7 @@ def _write(folder: Path, table: "pd.DataFrame") -> None:
 
 
 def _show(table: "pd.DataFrame", notes: list[str]) -> None:
-    from ppl_its.studies.distances import MEASURES
+    from ppl_its.evaluation.distances import MEASURES
 
     for note in notes:
         output.say(note, bullet=True)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from ppl_its.progress import Report, reporting
+from ppl_its.runtime.progress import Report, reporting
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -21,7 +21,7 @@ def summarise(
     result: "xr.Dataset", baseline: str | None, folder: Path | None
 ) -> "tuple[pd.DataFrame, str | None]":
     """The table of final regrets and its baseline, once any files are written to `folder`."""
-    from ppl_its.studies.regret import regret_table
+    from ppl_its.simulation.regret import regret_table
 
     methods = result["method"].to_numpy().tolist()
     if baseline is None and len(methods) > 1:

@@ -13,8 +13,8 @@ from ppl_its.cli.options import Json, Seed
 from ppl_its.errors import InputError
 
 if TYPE_CHECKING:
-    from ppl_its.studies.scenario import Scenario
-    from ppl_its.studies.settings import Assume
+    from ppl_its.simulation.scenario import Scenario
+    from ppl_its.simulation.settings import Assume
 
 _MAX_RECORDED = 1000
 
@@ -46,7 +46,7 @@ class ScenarioFlags:
     prior_mean: Annotated[float, Option(metavar="M", help="The mean of each parameter.")] = 0.0
 
     def scenario(self) -> "Scenario":
-        from ppl_its.studies.scenario import Scenario
+        from ppl_its.simulation.scenario import Scenario
 
         fields = asdict(self)
         for name in ("beta", "lam", "num_demos", "epsilon"):
@@ -76,7 +76,7 @@ class AssumeFlags:
 
     def assume(self, world: "Scenario") -> "Assume":
         from ppl_its.problem import Expert
-        from ppl_its.studies.settings import changed_experts
+        from ppl_its.simulation.settings import changed_experts
 
         if self.assume_lam is not None and self.trust is not None:
             raise InputError(
@@ -114,7 +114,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Compare the regret of methods in simulated worlds."""
-    from ppl_its.studies.sweeps import sweep
+    from ppl_its.simulation.sweeps import sweep
 
     world = scenario.scenario()
     assume = learner.assume(world)

@@ -28,8 +28,8 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Simulate a grid of scenarios and methods."""
-    from ppl_its.studies.study_file import read_study
-    from ppl_its.studies.sweeps import sweep
+    from ppl_its.simulation.study_file import read_study
+    from ppl_its.simulation.sweeps import sweep
 
     arguments, baseline = read_study(study)
     # Only a check: a scratch folder held through the sweep would outlive a killed job.

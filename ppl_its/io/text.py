@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from ppl_its.files import atomic
+from ppl_its.runtime.files import atomic
 
 # Control codes, line separators, the marks that reorder a line, and halves of surrogate pairs.
 _CONTROL = re.compile(

@@ -1,1 +1,1 @@
-"""The NumPyro model, and the same density on sufficient statistics."""
+"""The generative model, as a NumPyro program, and its parts."""

@@ -13,9 +13,9 @@ from jax.scipy.stats import norm
 from numpyro.distributions.transforms import biject_to
 from scipy.special import gammaincinv
 
-from ppl_its.model.linalg import pytree, static
 from ppl_its.problem import Bandit, Expert
 from ppl_its.problem.checks import is_prior
+from ppl_its.runtime.linalg import pytree, static
 
 # The default prior on β is this Gamma on its *decisiveness*: β times the sd of the options' values
 # as the expert believes them. That product has no units, and stays moderate however noisy the

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.stats import chi2
 
-from ppl_its.model.evidence import Evidence
-from ppl_its.model.rewards import ClickRewards
+from ppl_its.inference.evidence import Evidence
+from ppl_its.inference.rewards import ClickRewards
 
 # A conflict must be both this unlikely and this large a factor in sd, so that neither bad luck in
 # a small log nor a slight misfit in a huge one raises it.

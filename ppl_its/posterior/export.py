@@ -9,13 +9,13 @@ import numpy as np
 import xarray as xr
 from scipy.special import expit
 
-from ppl_its.model.custom import ModelEvidence
-from ppl_its.model.evidence import Evidence
+from ppl_its.inference.custom import ModelEvidence
+from ppl_its.inference.evidence import Evidence
 from ppl_its.posterior.diagnostics import Diagnostics
 from ppl_its.posterior.groups import HUGE, Arrays, built_in_groups, own_model_groups
 from ppl_its.problem import Problem
 from ppl_its.problem.bandit import arm_labels, theta_labels
-from ppl_its.versions import library_versions
+from ppl_its.runtime.versions import library_versions
 
 FORMAT_VERSION = 1
 _PER_EXPERT = ("belief", "beta", "lam")

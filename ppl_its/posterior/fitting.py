@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from ppl_its.compiling import compiled, float64
 from ppl_its.errors import InferenceWarning
-from ppl_its.model.build import build_evidence, with_estimates
-from ppl_its.model.custom import ModelEvidence, model_evidence
-from ppl_its.model.evidence import Evidence
+from ppl_its.inference.build import build_evidence, with_estimates
+from ppl_its.inference.custom import ModelEvidence, model_evidence
+from ppl_its.inference.evidence import Evidence
+from ppl_its.inference.samplers.contract import Adapter, Sampler
+from ppl_its.inference.samplers.registry import resolve
+from ppl_its.inference.samplers.running import run_chains
 from ppl_its.posterior.conflicts import find_conflicts
 from ppl_its.posterior.diagnostics import diagnose
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
-from ppl_its.progress import Progress, reporting
-from ppl_its.samplers.contract import Adapter, Sampler
-from ppl_its.samplers.registry import resolve
-from ppl_its.samplers.running import run_chains
+from ppl_its.runtime.compiling import compiled, float64
+from ppl_its.runtime.progress import Progress, reporting
 
 
 def fit(

@@ -13,13 +13,13 @@ import numpyro.distributions as dist
 from jax import Array, lax, random
 from numpyro import handlers
 
-from ppl_its.compiling import compiled, float64, to_numpy
-from ppl_its.model.custom import ModelEvidence
-from ppl_its.model.evidence import Evidence, Sample
-from ppl_its.model.linalg import apply
-from ppl_its.model.mode import Point
+from ppl_its.inference.custom import ModelEvidence
+from ppl_its.inference.evidence import Evidence, Sample
+from ppl_its.inference.mode import Point
 from ppl_its.posterior import pointwise
 from ppl_its.problem import Problem, limits
+from ppl_its.runtime.compiling import compiled, float64, to_numpy
+from ppl_its.runtime.linalg import apply
 
 Arrays = dict[str, np.ndarray]
 Groups = dict[str, Arrays]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, log_softmax
 
-from ppl_its.model.evidence import Evidence
+from ppl_its.inference.evidence import Evidence
 from ppl_its.posterior.tables import slices
 from ppl_its.problem import Bandit, Problem, Rows
 

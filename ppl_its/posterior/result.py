@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ppl_its.compiling import compiled, float64, to_numpy
 from ppl_its.errors import InputError, SamplerError
-from ppl_its.model.custom import ModelEvidence
-from ppl_its.model.evidence import Evidence
-from ppl_its.model.mode import find_mode
+from ppl_its.inference.custom import ModelEvidence
+from ppl_its.inference.evidence import Evidence
+from ppl_its.inference.mode import find_mode
 from ppl_its.posterior import export, tables
 from ppl_its.posterior.diagnostics import Diagnostics
 from ppl_its.posterior.experts import expert_table
 from ppl_its.problem import Problem
 from ppl_its.problem.bandit import theta_labels
 from ppl_its.problem.options import decision
+from ppl_its.runtime.compiling import compiled, float64, to_numpy
 
 
 @dataclass(frozen=True, eq=False, repr=False)

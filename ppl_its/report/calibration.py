@@ -3,8 +3,8 @@
 from matplotlib.figure import Figure
 
 from ppl_its.errors import InputError
+from ppl_its.evaluation.calibration import Calibration
 from ppl_its.report.panels import MISS, MODEL, panel_grid, short, worst
-from ppl_its.studies.calibration import Calibration
 
 
 def plot_calibration(result: Calibration, *, max_panels: int = 12) -> Figure:

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from scipy.ndimage import gaussian_filter, gaussian_filter1d
 
 from ppl_its.errors import InputError, SamplerError
+from ppl_its.evaluation.comparison import REFERENCE
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem.bandit import theta_labels
 from ppl_its.report.panels import DATA, line_style, panel_grid, short, worst
-from ppl_its.studies.comparison import REFERENCE
 
 _MASSES = (0.99, 0.9, 0.5)
 _MAX_POINTS = 1000
@@ -87,7 +87,7 @@ def _posteriors(comparison: pd.DataFrame) -> tuple[Posterior, dict[str, Posterio
 
 def _surface(reference: Posterior, edges: list[np.ndarray]) -> tuple[Any, Any, np.ndarray, str]:
     """θ's density on cells of equal area, in the layout of `Axes.contour`, and its source."""
-    from ppl_its.samplers.grid import theta_density
+    from ppl_its.inference.samplers.grid import theta_density
 
     evidence: Any = reference._evidence  # The grid itself refuses a user's own model.
     try:

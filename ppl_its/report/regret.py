@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from ppl_its.errors import InputError
 from ppl_its.io import printable
 from ppl_its.report.panels import line_style
-from ppl_its.studies.regret import Results, mean_and_se, regret_of
+from ppl_its.simulation.regret import Results, mean_and_se, regret_of
 
 MAX_PANELS = 24
 _SPREAD = 2  # standard errors to each side

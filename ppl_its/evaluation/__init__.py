@@ -1,0 +1,1 @@
+"""Judging samplers: comparison, calibration and conformance; and the paper's bound."""

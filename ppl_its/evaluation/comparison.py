@@ -1,0 +1,210 @@
+"""Samplers against a reference on one problem."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ppl_its.errors import InferenceWarning, InputError, SamplerError
+from ppl_its.evaluation.distances import MEASURES, MIN_DRAWS, Distances, Yardstick
+from ppl_its.inference.build import build_evidence, with_estimates
+from ppl_its.inference.custom import model_evidence
+from ppl_its.inference.evidence import Evidence
+from ppl_its.inference.samplers.contract import Adapter, Sampler
+from ppl_its.inference.samplers.registry import CLASSES, resolve
+from ppl_its.inference.samplers.running import compile_chain, run_chains
+from ppl_its.posterior.conflicts import find_conflicts
+from ppl_its.posterior.diagnostics import MAX_RHAT, MIN_ESS
+from ppl_its.posterior.fitting import check_draws, checked_posterior
+from ppl_its.posterior.medians import fix_at_medians, needs_fixed
+from ppl_its.posterior.result import Posterior
+from ppl_its.problem import Bandit, Demos, History, Problem, checks
+from ppl_its.runtime.progress import Progress, reporting
+
+REFERENCE = "reference"
+_COLUMNS = [
+    *(column for name in MEASURES for column in (name, f"{name}_floor")),
+    "sd_ratio",
+    "ess_per_second",
+    "reference_ess_per_second",
+    "seconds",
+    "compile_seconds",
+    "reference_converged",
+    "verdict",
+]
+
+
+class _Posteriors(dict[str, Posterior]):
+    """pandas copies `attrs` deeply at every operation, and these are large and never change."""
+
+    def __deepcopy__(self, memo: dict) -> "_Posteriors":
+        return self
+
+
+class _Run(NamedTuple):
+    posterior: Posterior
+    seconds: float
+    compile_seconds: float
+
+    @property
+    def ess_per_second(self) -> float:
+        return self.posterior.diagnostics.min_ess / self.seconds
+
+
+def compare(
+    bandit: Bandit,
+    demos: Demos = None,
+    history: History | None = None,
+    *,
+    samplers: Iterable[str | Sampler] | str | Sampler | None = None,
+    reference: str | Sampler = "nuts",
+    seed: int = 0,
+    num_draws: int = 1000,
+    num_chains: int = 4,
+    model: Callable[..., None] | None = None,
+    progress: Progress = None,
+) -> pd.DataFrame:
+    """How far each sampler's draws of θ lie from the reference's, beside the Monte Carlo noise.
+
+    If a sampler cannot infer competence, noise or prior, they are fixed at their NUTS medians for
+    all. A reference in doubt, or a requested sampler that fails, raises an `InferenceWarning`.
+
+    Args:
+        samplers: names or objects. By default, every built-in one that can serve the problem.
+        reference: the sampler that is taken as the truth.
+        progress: as for `fit`, counting samplers.
+        The rest: as for `fit`.
+
+    Returns:
+        One row for each sampler; docs/comparing.md defines the columns. `attrs["notes"]` lists what
+        was fixed, left out or doubted, and `attrs["posteriors"]` holds each row's `Posterior` and
+        the `"reference"`.
+    """
+    judge, adapters = resolve(reference), _named(samplers)
+    problem = with_estimates(Problem.of(bandit, demos, history))
+    check_draws(problem, num_draws, num_chains)
+    if num_draws * num_chains < MIN_DRAWS:
+        raise InputError(f"a comparison needs at least {MIN_DRAWS} draws in all; take more draws")
+    # Each run has its own seed, so that even the reference's own kind is independent of it.
+    seeds = np.random.SeedSequence(checks.integer(seed, "seed", 0)).generate_state(
+        len(adapters) + 1
+    )
+    notes: list[str] = []
+    results: dict[str, _Run | SamplerError] = {}
+    with reporting(progress, "Comparing the samplers") as tick:
+        given = (problem.bandit, problem.demos, history)
+        if model is None and any(needs_fixed(x, *given) for x in (judge, *adapters.values())):
+            bandit, demos, notes = fix_at_medians(*given, seed=seed)
+            problem = Problem.of(bandit, demos, history)
+        evidence = build_evidence(problem) if model is None else model_evidence(model, problem)
+        run = partial(_run, problem, evidence, num_draws, num_chains)
+        truth = run(judge, int(seeds[0]))
+        for done, (name, sampler) in enumerate(adapters.items(), 1):
+            try:
+                results[name] = run(sampler, int(seeds[done]))
+            except SamplerError as error:
+                results[name] = error
+            tick(done, len(adapters))
+    failures = {name: x for name, x in results.items() if isinstance(x, SamplerError)}
+    if len(failures) == len(adapters):
+        raise next(iter(failures.values()))
+
+    def report(note: str, *, warn: bool) -> None:
+        notes.append(note)
+        if warn:
+            warnings.warn(note, InferenceWarning, stacklevel=3)
+
+    # A conflict between the model and the data is no fault of any sampler's.
+    conflicts = _conflicts(truth.posterior)
+    doubts = [x for x in truth.posterior.diagnostics.problems if x not in conflicts]
+    for conflict in conflicts:
+        report(conflict, warn=True)
+    if doubts:
+        lead = f"The reference, {judge.name}, has not converged, so every row is in doubt."
+        report(" ".join([lead, *doubts]), warn=True)
+    if judge.approximate:
+        report(f"The reference, {judge.name}, is itself an approximation.", warn=False)
+
+    yardstick = Yardstick(truth.posterior.theta, problem)
+    posteriors, rows = _Posteriors({REFERENCE: truth.posterior}), {}
+    for name, result in results.items():
+        if isinstance(result, _Run):
+            posteriors[name] = result.posterior
+            rows[name] = _row(result, yardstick.measure(result.posterior.theta), bool(doubts))
+            own = _conflicts(result.posterior)
+            notes += [f"{name}: {x}" for x in result.posterior.diagnostics.problems if x not in own]
+        elif samplers is not None:
+            rows[name] = {"verdict": f"no draws: {result}"}
+    for name, reason in failures.items():
+        report(f"No draws from {name}: {reason}", warn=samplers is not None)
+
+    table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="sampler"), _COLUMNS)
+    table["reference_ess_per_second"] = truth.ess_per_second
+    table["reference_converged"] = not doubts
+    table.attrs = {"notes": notes, "posteriors": posteriors}
+    return table
+
+
+def _run(
+    problem: Problem, evidence: Any, num_draws: int, num_chains: int, sampler: Adapter, seed: int
+) -> _Run:
+    start = time.perf_counter()
+    compile_chain(sampler, evidence)
+    ready = time.perf_counter()
+    draws = run_chains(sampler, evidence, num_draws=num_draws, num_chains=num_chains, seed=seed)
+    seconds = time.perf_counter() - ready
+    return _Run(checked_posterior(problem, evidence, sampler, *draws, seed), seconds, ready - start)
+
+
+def _named(samplers: Any) -> dict[str, Adapter]:
+    if samplers is None:
+        samplers = CLASSES
+    elif isinstance(samplers, str | Sampler) or not isinstance(samplers, Iterable):
+        samplers = [samplers]
+    named: dict[str, Adapter] = {}
+    for adapter in map(resolve, samplers):
+        name, copy = adapter.name, 1
+        while name in named or name == REFERENCE:
+            copy += 1
+            name = f"{adapter.name} ({copy})"
+        named[name] = adapter
+    if not named:
+        raise InputError("samplers is empty; name at least one, or leave it out for all")
+    return named
+
+
+def _conflicts(posterior: Posterior) -> tuple[str, ...]:
+    evidence = posterior._evidence
+    return find_conflicts(evidence, posterior.samples) if isinstance(evidence, Evidence) else ()
+
+
+def _row(run: _Run, distances: Distances, doubtful_reference: bool) -> dict[str, Any]:
+    diagnostics = run.posterior.diagnostics
+    converged = diagnostics.max_rhat <= MAX_RHAT and diagnostics.min_ess >= MIN_ESS
+    return {
+        **distances.values,
+        **{f"{name}_floor": floor for name, floor in distances.floors.items()},
+        "sd_ratio": distances.sd_ratio,
+        "ess_per_second": run.ess_per_second,
+        "seconds": run.seconds,
+        "compile_seconds": run.compile_seconds,
+        "verdict": "reference not converged; " * doubtful_reference
+        + "not converged; " * (not converged)
+        + _verdict(distances),
+    }
+
+
+def _verdict(distances: Distances) -> str:
+    for word, margin in (("differs", distances.margin), ("borderline", 1.0)):
+        above = [
+            about
+            for name, about in MEASURES.items()
+            if abs(distances.values[name]) > margin * distances.floors[name]
+        ]
+        if above:
+            return f"{word}: {', '.join(above)}"
+    return "within noise"

@@ -1,0 +1,1 @@
+"""What a sampler is given, and the samplers."""

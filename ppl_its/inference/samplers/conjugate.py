@@ -1,0 +1,30 @@
+"""Exact draws where there are only Gaussian rewards: the sampler of the paper's two baselines."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from jax import Array, random
+
+from ppl_its.inference.evidence import Evidence, Sample
+from ppl_its.inference.samplers.contract import Info
+from ppl_its.runtime.compiling import fused
+from ppl_its.runtime.linalg import apply
+
+
+@dataclass(frozen=True)
+class Conjugate:
+    """Draws from the Gaussian factor. It is not public, since it would ignore any choices."""
+
+    name: ClassVar[str] = "conjugate"
+    approximate: ClassVar[bool] = False
+
+    def init(self, key: Array, evidence: Evidence) -> tuple[()]:
+        return ()
+
+    def draw(self, key: Array, state: Any, evidence: Evidence) -> tuple[Sample, Any, Info]:
+        return {"theta": fused(_theta, evidence.is_small)(key, evidence)}, state, {}
+
+
+def _theta(key: Array, evidence: Evidence) -> Array:
+    factor = evidence.conditional()
+    return factor.centre.theta + apply(factor.root, random.normal(key, (evidence.dim,)))

@@ -1,0 +1,114 @@
+"""Running any sampler's chains on fixed evidence."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax, random
+
+from ppl_its.errors import SamplerError
+from ppl_its.inference.samplers.contract import Adapter
+from ppl_its.problem import checks
+from ppl_its.runtime.compiling import compiled_pair, float64, to_numpy
+from ppl_its.runtime.cores import in_threads
+from ppl_its.runtime.progress import Report
+
+# Chains advance in pieces, so that any number of draws runs the same program and can be stopped.
+PIECE = 50
+
+Arrays = dict[str, np.ndarray]
+
+
+def seed_key(seed: int) -> Array:
+    """A key from any whole number of at least 0."""
+    words: Any = np.random.SeedSequence(checks.integer(seed, "seed", 0)).generate_state(2)
+    return random.wrap_key_data(words, impl="threefry2x32")
+
+
+@float64
+def compile_chain(sampler: Adapter, evidence: Any) -> tuple[Callable[..., Any], ...]:
+    """The programs that start and advance a chain. Later calls for the same shapes are free."""
+    sampler.check(evidence)
+    return compile_pieces(_start, _advance, sampler, evidence)
+
+
+def compile_pieces(
+    start: Callable[..., Any], advance: Callable[..., Any], sampler: Adapter, evidence: Any
+) -> tuple[Any, ...]:
+    """`start(key, chain, evidence)` and `advance(key, chain, piece, state, evidence)`, compiled."""
+    key, index = seed_key(0), np.int64(0)
+    return compiled_pair(
+        start,
+        advance,
+        sampler,
+        (key, index, evidence),
+        lambda state: (key, index, index, state, evidence),
+    )
+
+
+@float64
+def run_chains(
+    sampler: Adapter,
+    evidence: Any,
+    *,
+    num_draws: int,
+    num_chains: int,
+    seed: int,
+    progress: Report | None = None,
+) -> tuple[Arrays, Arrays]:
+    """The samples and the sampler's statistics, each with leading axes (chain, draw)."""
+    key, evidence = seed_key(seed), jax.device_put(evidence)
+    start, advance = compile_chain(sampler, evidence)
+    pieces = -(-num_draws // PIECE)
+    finished: list[int] = []
+    stop: list[bool] = []
+
+    def chain(number: int) -> tuple[Arrays, Arrays]:
+        state, parts = start(key, np.int64(number), evidence), []
+        for piece in range(pieces):
+            state, part = advance(key, np.int64(number), np.int64(piece), state, evidence)
+            parts.append(to_numpy(part))
+            if not np.isfinite(parts[-1][0]["theta"]).all():
+                stop.append(True)
+            finished.append(piece)
+            if progress is not None:
+                progress(len(finished), pieces * num_chains)
+            if stop:
+                break
+        return jax.tree.map(lambda *xs: np.concatenate(xs)[:num_draws], *parts)
+
+    chains = list(in_threads(chain, range(num_chains), on_exit=lambda: stop.append(True)))
+    for samples, stats in chains:
+        if not np.isfinite(samples["theta"]).all():
+            raise no_draw_error(sampler, {name: x[None] for name, x in stats.items()})
+    return jax.tree.map(lambda *xs: np.stack(xs), *chains)
+
+
+def no_draw_error(sampler: Adapter, stats: Arrays) -> SamplerError:
+    """The error for a sampler that returned NaN, in its own words if it has any."""
+    other = "elliptical" if sampler.name == "nuts" else "nuts"
+    fallback = f"Check the prior and the noise sd against the data, or use sampler='{other}'."
+    reasons = " ".join(sampler.diagnose(stats)) or fallback
+    return SamplerError(f"'{sampler.name}' could not give a draw. {reasons}")
+
+
+def _start(sampler: Adapter, key: Array, chain: Array, evidence: Any) -> Any:
+    return sampler.init(random.fold_in(random.fold_in(key, chain), 0), evidence)
+
+
+def _advance(
+    sampler: Adapter, key: Array, chain: Array, piece: Array, state: Any, evidence: Any
+) -> Any:
+    key = random.fold_in(random.fold_in(key, chain), piece + 1)
+    return scan_draws(sampler, key, state, evidence, PIECE)
+
+
+def scan_draws(sampler: Adapter, key: Array, state: Any, evidence: Any, count: int) -> Any:
+    """The state after `count` draws on fixed evidence, and their samples and statistics."""
+
+    def step(state: Any, key: Array) -> tuple:
+        sample, state, info = sampler.draw(key, state, evidence)
+        return state, (sample, info)
+
+    return lax.scan(step, state, random.split(key, count))

@@ -1,0 +1,1 @@
+"""How the package runs: compiling, cores, progress and files."""

@@ -1,0 +1,149 @@
+"""A digest of a user's sampler that is the same in a new process, and changes with the sampler."""
+
+import dis
+import functools
+import hashlib
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl_its.errors import InputError
+from ppl_its.runtime.compiling import is_key
+
+# What Python itself keeps in a class, which does not change what its methods compute.
+_BOOKKEEPING = {
+    *("__dict__", "__weakref__", "__doc__", "__module__", "__firstlineno__", "__slotnames__"),
+    *("__annotations__", "__annotate_func__", "__annotations_cache__", "_abc_impl", "__repr__"),
+    *("__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "__parameters__"),
+}
+
+
+def fingerprint(sampler: Any) -> str:
+    """Covers its attributes and methods, and the functions, closures and globals that they name.
+
+    Code in another installed package counts by its name and version.
+    """
+    walk = _Walk(type(sampler).__module__.partition(".")[0])
+    try:
+        return hashlib.sha256(walk.text(sampler).encode()).hexdigest()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"out= cannot tell whether {type(sampler).__name__} has changed between two runs "
+            f"({error}); keep only numbers, arrays and functions in it, or leave out= out"
+        ) from None
+
+
+class _Walk:
+    def __init__(self, own_package: str) -> None:
+        self.own_package = own_package
+        self.open: list[int] = []
+        self.definitions: dict[Any, str] = {}
+
+    def text(self, value: Any) -> str:
+        if value is None or type(value) in (bool, int, float, complex, str, bytes):
+            return repr(value)
+        if id(value) in self.open:
+            return f"cycle {self.open.index(id(value))}"
+        is_definition = isinstance(value, type | types.FunctionType)
+        if is_definition and value in self.definitions:
+            return self.definitions[value]
+        self.open.append(id(value))
+        parts = [type(value).__qualname__, *map(self.text, self.parts(value))]
+        self.open.pop()
+        digest = hashlib.sha256(repr(parts).encode()).hexdigest()
+        if is_definition:
+            self.definitions[value] = digest
+        return digest
+
+    def parts(self, value: Any) -> list[Any]:
+        if isinstance(value, jax.Array) and is_key(value):
+            value = jax.random.key_data(value)
+        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            array = np.asarray(value)
+            data = array.tolist() if array.dtype.hasobject else array.tobytes()
+            return [str(array.dtype), array.shape, data]
+        if type(value) in (list, tuple):
+            return list(value)
+        if type(value) in (set, frozenset):
+            return sorted(map(self.text, value))
+        if type(value) in (dict, types.MappingProxyType):
+            return list(value.items())
+        if isinstance(value, types.ModuleType):
+            return [value.__name__, self.installed(value.__name__)]
+        if isinstance(value, types.CodeType):
+            shape = (value.co_argcount, value.co_kwonlyargcount, value.co_varnames)
+            return [value.co_code, value.co_consts, value.co_names, shape]
+        if isinstance(value, types.MethodType):
+            return [value.__func__, value.__self__]
+        if isinstance(value, property):
+            return [value.fget]
+        if isinstance(value, functools.cached_property):
+            return [value.func]
+        if isinstance(value, types.FunctionType):
+            return self.function(value)
+        if isinstance(value, type):
+            if version := self.installed(value.__module__):
+                return [value.__module__, value.__qualname__, version]
+            members = {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING}
+            return [value.__qualname__, value.__bases__, members]
+        if hasattr(value, "__wrapped__"):  # as by `jax.jit` or `staticmethod`
+            return [value.__wrapped__]
+        recipe = value.__reduce_ex__(4)
+        if isinstance(recipe, str):
+            return [recipe]
+        return [type(value), *(list(x) if isinstance(x, Iterator) else x for x in recipe)]
+
+    def function(self, function: types.FunctionType) -> list[Any]:
+        module = function.__globals__.get("__name__", "")
+        closure = [cell.cell_contents for cell in function.__closure__ or ()]
+        if version := self.installed(module):
+            # What a library makes, as `jax.grad` does, may close over the user's code and numbers.
+            return [module, function.__qualname__, version, closure]
+        instructions = list(_instructions(function.__code__))
+        names = {i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+        attributes = {i.argval for i in instructions if i.opcode in dis.hasname}
+        used = _pick(function.__globals__, names)
+        imported = {i.argval for i in instructions if i.opname == "IMPORT_NAME"}
+        if late := sorted(name for name in imported if not self.installed(name)):
+            raise TypeError(f"it imports {late[0] or 'a module'} inside a function")
+        # Of the user's own modules, only what this function names.
+        modules = [x for x in (*used.values(), *closure) if isinstance(x, types.ModuleType)]
+        reached = []
+        for each in modules:
+            if not self.installed(each.__name__):
+                reached.append(found := _pick(vars(each), attributes))
+                modules += [
+                    x
+                    for x in found.values()
+                    if isinstance(x, types.ModuleType) and x not in modules
+                ]
+        defaults = (function.__defaults__, function.__kwdefaults__)
+        return [function.__code__, defaults, closure, used, reached]
+
+    def installed(self, module: str) -> str | None:
+        """The version of an installed package; None for the user's own code."""
+        package = module.partition(".")[0]
+        if package in sys.stdlib_module_names:
+            return "standard"
+        place = Path(getattr(sys.modules.get(package), "__file__", None) or "")
+        if package == "ppl_its":
+            return "ours"  # Each piece records the version.
+        if package != self.own_package and {"site-packages", "dist-packages"} & set(place.parts):
+            return str(getattr(sys.modules[package], "__version__", "installed"))
+        return None
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _pick(namespace: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: namespace[name] for name in sorted(names) if name in namespace}

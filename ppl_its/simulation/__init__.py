@@ -1,0 +1,1 @@
+"""Regret in simulated and replayed worlds."""

@@ -1,0 +1,263 @@
+"""From the arguments of `sweep` to its distinct jobs, all checked before any of them starts."""
+
+import itertools
+import json
+import math
+import numbers
+import uuid
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl_its.errors import InputError, SamplerError
+from ppl_its.inference.samplers.contract import Adapter
+from ppl_its.inference.samplers.registry import CLASSES, describe_sampler, resolve
+from ppl_its.problem import Expert, limits
+from ppl_its.problem.encoding import describe_expert
+from ppl_its.runtime.fingerprint import fingerprint
+from ppl_its.simulation.runs import Runner
+from ppl_its.simulation.settings import (
+    ASSUMED,
+    BASELINES,
+    Assume,
+    Worlds,
+    changed_experts,
+    describe_runs,
+    describe_worlds,
+    sweepable,
+)
+from ppl_its.simulation.simulation import recorded_steps
+from ppl_its.simulation.worlds import as_world
+
+_MAX_SETTINGS = 1_000_000
+
+
+class OwnSampler(Adapter):
+    """A user's sampler that stays equal to itself for one sweep, so that it compiles once.
+
+    That holds on a worker too, which unpickles a new copy for each piece.
+    """
+
+    def __init__(self, sampler: Any, *, is_online: bool = False) -> None:
+        super().__init__(sampler)
+        self._key = self.token = uuid.uuid4().hex
+        self._online = None if is_online else OwnSampler(super().online().sampler, is_online=True)
+
+    def online(self) -> Adapter:
+        return self._online or self
+
+
+@dataclass(eq=False)
+class Job:
+    """One method in one setting."""
+
+    world: Worlds
+    method: Any
+    experts: list[Expert]
+    seed: int
+    steps: np.ndarray
+    identity: str  # all that the runs depend on, as JSON
+    place: str  # for messages
+    cells: list[tuple[int, ...]] = field(default_factory=list)  # where it goes in the result
+
+    def runner(self) -> Runner:
+        return Runner(self.world, self.method, self.experts, self.seed)
+
+    def shape(self) -> Hashable:
+        """Equal for jobs that share a compiled program."""
+        kinds = tuple(
+            tuple("number" if isinstance(x, float) else str(type(x)) for x in (e.beta, e.lam))
+            for e in self.experts
+            if self.method not in BASELINES
+        )
+        return self.method, jax.tree.structure(as_world(self.world)), self.world.num_experts, kinds
+
+
+@dataclass
+class Plan:
+    coords: dict[str, np.ndarray]  # method, then each swept name
+    steps: np.ndarray
+    jobs: list[Job]  # those of one shape are neighbours, since old programs are forgotten
+    settings: dict[str, Any]
+
+
+def make_plan(
+    world: Worlds,
+    over: Any,
+    methods: Any,
+    assume: Assume,
+    num_runs: int,
+    seed: int,
+    record_steps: Any,
+    *,
+    stored: bool,
+) -> Plan:
+    """With `stored`, a user's sampler is known by its code and settings, as in a later process."""
+    fields = sweepable(world)
+    axes, named = _axes(over, fields), _methods(methods)
+    described = {name: _describe(method, stored) for name, method in named.items()}
+    count = len(named) * math.prod(map(len, axes.values()))
+    limits.within(count, _MAX_SETTINGS, "settings", "sweep fewer values")
+    if isinstance(record_steps, Iterable):
+        record_steps = list(record_steps)
+
+    jobs: dict[str, Job] = {}
+    steps = None
+    for position in itertools.product(*(enumerate(axis) for axis in axes.values())):
+        labels = dict(zip(axes, (label for _, label in position), strict=True))
+        values = {name: axes[name][label] for name, label in labels.items()}
+        at = " at " * bool(axes) + ", ".join(f"{name}={x}" for name, x in labels.items())
+        try:
+            changes = {name: value for name, value in values.items() if name in fields}
+            scenario = world.replace(**changes) if changes else world
+            experts = changed_experts(scenario, values.get("assume", assume), values)
+            own_steps = recorded_steps(record_steps, scenario.horizon)
+        except InputError as error:
+            raise InputError(f"{error}{f' (over,{at})' * bool(axes)}") from None
+        steps = own_steps if steps is None else steps
+        if not np.array_equal(steps, own_steps):
+            raise InputError(
+                "no method looks at the horizon; play the longest and give record_steps the rest"
+            )
+        limits.within(
+            count * num_runs * len(steps), 2 * limits.MAX_CELLS, "regrets", "give record_steps"
+        )
+        shared = {"seed": seed, "steps": _brief(steps)}
+        for row, (name, method) in enumerate(named.items()):
+            identity = describe_runs(scenario, method, experts) | shared
+            identity["method"] = described[name]
+            text = json.dumps(identity, sort_keys=True)
+            job = jobs.setdefault(
+                text, Job(scenario, method, experts, seed, steps, text, name + at)
+            )
+            job.cells.append((row, *(index for index, _ in position)))
+    assert steps is not None
+
+    shapes: dict[Hashable, list[Job]] = {}
+    for job in jobs.values():
+        shapes.setdefault(job.shape(), []).append(job)
+    for job, *_ in shapes.values():
+        try:
+            runner = job.runner()
+            if isinstance(job.method, OwnSampler):  # Only tracing shows if it keeps the contract.
+                runner.compile()
+        except (InputError, SamplerError) as error:
+            raise type(error)(f"{job.place}: {error}") from None
+
+    summary = {
+        "scenario": describe_worlds(world),
+        "over": {
+            name: _plain(axis if name == "assume" else [*axis.values()])
+            for name, axis in axes.items()
+        },
+        "methods": {name: _without_token(text) for name, text in described.items()},
+        "assume": _plain(assume),
+    }
+    coords = {name: np.array(list(axis)) for name, axis in ({"method": named} | axes).items()}
+    return Plan(coords, steps, [job for group in shapes.values() for job in group], summary)
+
+
+def _axes(over: Any, fields: tuple[str, ...]) -> dict[str, dict[Any, Any]]:
+    """For each swept name, its values by their labels."""
+    over = {} if over is None else over
+    if not isinstance(over, Mapping):
+        raise InputError(f"over must be a dict such as {{'beta': [1, 5]}}, not {over!r}")
+    axes = {}
+    for name, values in over.items():
+        if name not in (known := (*fields, "assume", *ASSUMED)):
+            raise InputError(f"over cannot sweep {name!r}; choose from {', '.join(known)}")
+        if name == "assume":
+            if not isinstance(values, Mapping):
+                raise InputError("over['assume'] must be a dict from labels to an Expert or None")
+            labels, values = [str(label) for label in values], list(values.values())
+        elif isinstance(values, str | Mapping | set) or not np.iterable(values):
+            raise InputError(f"over[{name!r}] must be a list of values, not {values!r}")
+        else:
+            values = [x.tolist() if hasattr(x, "tolist") else x for x in values]
+            labels = _labels(name, values)
+        if not values:
+            raise InputError(f"over[{name!r}] is empty; give at least one value")
+        _distinct(labels, f"over[{name!r}]")
+        axes[name] = dict(zip(labels, values, strict=True))
+    return axes
+
+
+def _labels(name: str, values: list[Any]) -> list[Any]:
+    """Numbers stay numbers. Any other axis is text, since NetCDF holds no mixed types."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(text, value))}]"
+        if not (value is None or isinstance(value, str | numbers.Real)):
+            raise InputError(
+                f"over[{name!r}] cannot label a {type(value).__name__}; "
+                "to sweep priors use over={'assume': {label: Expert(...)}}"
+            )
+        return str(value).removesuffix(".0")
+
+    numeric = all(isinstance(value, int | float) for value in values)
+    return values if numeric else [text(value) for value in values]
+
+
+def _distinct(labels: list[Any], name: str, advice: str = "give each once") -> None:
+    seen = set()
+    for label in labels:
+        if label in seen:
+            raise InputError(f"{name} has {label!r} twice; {advice}")
+        seen.add(label)
+
+
+def _methods(methods: Any) -> dict[str, Any]:
+    if isinstance(methods, Mapping):
+        labels, resolved = list(map(str, methods)), list(map(_method, methods.values()))
+    else:
+        alone = isinstance(methods, str) or hasattr(methods, "draw") or not np.iterable(methods)
+        resolved = list(map(_method, [methods] if alone else methods))
+        labels = [method if isinstance(method, str) else method.name for method in resolved]
+    if not labels:
+        raise InputError("methods is empty; give at least one, such as 'nuts'")
+    _distinct(labels, "methods", "give a dict from distinct labels to methods")
+    return dict(zip(labels, resolved, strict=True))
+
+
+def _method(method: Any) -> Any:
+    if isinstance(method, str):
+        if method not in (known := (*BASELINES, *CLASSES)):
+            raise InputError(f"methods has the unknown {method!r}; choose from {', '.join(known)}")
+        if method in BASELINES:
+            return method
+    adapter = resolve(method)
+    return OwnSampler(adapter.sampler) if "class" in describe_sampler(adapter) else adapter
+
+
+def _describe(method: Any, stored: bool) -> dict[str, Any]:
+    if isinstance(method, str):
+        return {"name": method}
+    description = describe_sampler(method)
+    if not isinstance(method, OwnSampler):
+        return description
+    return description | (
+        {"code": fingerprint(method.sampler)} if stored else {"token": method.token}
+    )
+
+
+def _without_token(description: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in description.items() if name != "token"}
+
+
+def _brief(steps: np.ndarray) -> Any:
+    """The steps as JSON data, which is short where all are kept."""
+    return {"all": len(steps)} if len(steps) == steps[-1] else steps.tolist()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Expert):
+        return describe_expert(value)
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.item() if isinstance(value, np.generic) else value

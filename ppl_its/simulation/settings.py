@@ -1,0 +1,125 @@
+"""The settings of a run, in a `Scenario` or a `Replay`: what the learner is told, and as data."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ppl_its.errors import InputError
+from ppl_its.inference.samplers.registry import describe_sampler
+from ppl_its.problem import Bandit, Expert, checks
+from ppl_its.problem.encoding import describe, describe_expert
+from ppl_its.problem.expert import DEFAULT_TRUST
+from ppl_its.simulation.replay import Replay
+from ppl_its.simulation.scenario import Scenario, per_expert
+
+Worlds = Scenario | Replay
+Assume = Expert | Sequence[Expert] | None
+BASELINES = ("uninformed", "partial")
+SCENARIO_FIELDS = tuple(entry.name for entry in dataclasses.fields(Scenario))
+ASSUMED = ("assume.beta", "assume.lam", "assume.trust")
+
+
+def check_runs(world: Any, num_runs: Any) -> int:
+    """The number of runs, if `world` can be played that often."""
+    if not isinstance(world, Worlds):
+        raise InputError(f"the world must be a Scenario or a Replay, not {type(world).__name__}")
+    num_runs = checks.integer(num_runs, "num_runs")
+    if isinstance(world, Replay) and num_runs % len(world):
+        raise InputError(
+            f"give num_runs a multiple of the replay's {len(world)} episodes, such as "
+            f"{-(-num_runs // len(world)) * len(world)}, so that each weighs the same"
+        )
+    return num_runs
+
+
+def run_coords(world: Worlds, num_runs: int) -> dict[str, Any]:
+    """A result's labels along its runs."""
+    runs = np.arange(num_runs)
+    episodes = {"episode": ("run", runs % len(world))} if isinstance(world, Replay) else {}
+    return {"run": runs} | episodes
+
+
+def sweepable(world: Worlds) -> tuple[str, ...]:
+    """The names of its own that a sweep may vary."""
+    return () if isinstance(world, Replay) else SCENARIO_FIELDS
+
+
+def prior_of(world: Worlds) -> Bandit:
+    """What the learner knows before a run's actions are drawn."""
+    if isinstance(world, Replay):
+        return world.bandit
+    return Bandit.contextual(
+        world.dim or world.num_arms,
+        prior_mean=world.prior_mean,
+        noise_sd=world.noise_sd,
+        reward=world.reward,
+    )
+
+
+def assumed_experts(world: Worlds, assume: Assume) -> list[Expert]:
+    """The learner's view of each expert. With None, a scenario's truth or a replay's own."""
+    if assume is None and isinstance(world, Replay):
+        return [log.expert for log in world.demos[0]]
+    if assume is None and isinstance(world, Scenario):
+        pairs = zip(per_expert(world, "beta"), per_expert(world, "lam"), strict=True)
+        return [Expert(beta=beta, lam=lam) for beta, lam in pairs]
+    experts: Any = assume if isinstance(assume, list | tuple) else [assume] * world.num_experts
+    if len(experts) != world.num_experts or not all(isinstance(e, Expert) for e in experts):
+        raise InputError(
+            f"assume must be an Expert, or a list of {world.num_experts}, one for each expert"
+        )
+    for expert in experts:
+        if expert.belief_cov is not None:
+            checks.covariance(expert.belief_cov, "belief_cov", prior_of(world).dim)
+    return list(experts)
+
+
+def changed_experts(world: Worlds, assume: Assume, values: dict[str, Any]) -> list[Expert]:
+    """The learner's view of each expert, changed by those `values` whose names are in `ASSUMED`."""
+    swept = {name.removeprefix("assume."): values[name] for name in ASSUMED if name in values}
+    experts = assumed_experts(world, Expert() if assume is None and "trust" in swept else assume)
+    for name, value in swept.items():
+        swept[name] = value if isinstance(value, list | tuple) else [value] * len(experts)
+        if len(swept[name]) != len(experts):
+            raise InputError(
+                f"assume.{name} needs one value, or {len(experts)}, one for each expert"
+            )
+    for index, expert in enumerate(experts):
+        changes = {name: each[index] for name, each in swept.items()}
+        if "trust" in changes and "lam" not in changes and expert.lam is not None:
+            raise InputError("assume.trust has no effect where lam is given; leave lam out")
+        if changes.get("lam") is not None:
+            changes["trust"] = DEFAULT_TRUST
+        experts[index] = dataclasses.replace(expert, **changes)
+    return experts
+
+
+def describe_runs(world: Worlds, method: Any, assume: Assume) -> dict[str, Any]:
+    """All that the runs depend on beside the seed, as plain data."""
+    baseline = isinstance(method, str) and method in BASELINES
+    experts = [] if baseline else assumed_experts(world, assume)
+    return {
+        "scenario": describe_worlds(world),
+        "method": {"name": method} if baseline else describe_sampler(method),
+        "assume": [describe_expert(expert) for expert in experts],
+    }
+
+
+def describe_worlds(world: Worlds) -> dict[str, Any]:
+    """A scenario's fields. A replay is too large for that, and is known by a digest."""
+    if isinstance(world, Scenario):
+        return dataclasses.asdict(world)
+    bandit = world.bandit
+    numbers = [describe(x) for x in (bandit.prior_mean, bandit.prior_scale, bandit.noise_sd)]
+    digest = hashlib.sha256(json.dumps([bandit.reward, numbers]).encode())
+    arrays = [bandit.actions, bandit.prior_cov, world.thetas]
+    for problem in world._problems:
+        # A NaN can have several bit patterns.
+        arrays += [*problem.chosen, *(np.nan_to_num(x.rewards, nan=np.inf) for x in problem.demos)]
+    for array in arrays:
+        digest.update(str(array.shape).encode() + array.astype("<f8").tobytes())
+    return {"episodes": len(world), "horizon": world.horizon, "digest": digest.hexdigest()}

@@ -1,0 +1,130 @@
+"""`simulate`: the regret of one method in one scenario."""
+
+import json
+import time
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ppl_its.errors import InferenceWarning, InputError
+from ppl_its.problem import checks, limits
+from ppl_its.runtime.progress import Progress, reporting
+from ppl_its.runtime.versions import library_versions
+from ppl_its.simulation.runs import Runner
+from ppl_its.simulation.settings import Assume, Worlds, check_runs, describe_runs, run_coords
+
+FORMAT_VERSION = 1
+# Shares of all decisions. A carried chain recovers from a rare divergence by its next slice step.
+_TOLERATED = {"divergences": 0.05, "stuck": 0.01, "failed_solves": 0.0}
+_MEANINGS = {
+    "regret": "cumulative gap in mean reward; NaN once the sampler had no draw to give",
+    "divergences": "decisions with a divergent transition",
+    "stuck": "decisions at which the chain did not move",
+    "failed_solves": "decisions whose solve did not converge",
+    "arms_shown": "distinct arms in the logs, the size of the paper's set U_A",
+    "best_shown": "whether the best arm is in the logs",
+    "well_informed": "share of draws with lam > 3 in the last tenth of the run",
+    "beta_estimate": "beta by maximum likelihood or entropy",
+    "beta_at_bound": "whether that estimate stopped at a bound",
+}
+
+
+def simulate(
+    world: Worlds,
+    *,
+    method: Any = "nuts",
+    assume: Assume = None,
+    num_runs: int = 100,
+    seed: int = 0,
+    record_steps: int | Sequence[int] | None = None,
+    batch_size: int | None = None,
+    progress: Progress = None,
+) -> xr.Dataset:
+    """Play `num_runs` runs. For one seed every method meets the same worlds and noise.
+
+    Args:
+        world: a `Scenario` of random worlds, or a `Replay` of given ones.
+        method: "uninformed", "partial", or informed TS with any sampler.
+        assume: the `Expert` that the learner believes in, or one for each. None is the truth.
+        num_runs: run i is the same whatever this is.
+        seed: for the worlds and the learner.
+        record_steps: the steps (from 1) to keep, or how many to keep, evenly spaced; None for all.
+        batch_size: runs held in memory at once by each core or device. It changes no result.
+        progress: as for `fit`, counting runs.
+
+    Returns:
+        `regret` (run, step), cumulative, and each run's sampler health. The settings and library
+        versions are in `attrs`.
+    """
+    num_runs = check_runs(world, num_runs)
+    batch_size = None if batch_size is None else checks.integer(batch_size, "batch_size")
+    runner = Runner(world, method, assume, seed, batch_size)
+    steps = recorded_steps(record_steps, world.horizon)
+    limits.within(num_runs * len(steps), 2 * limits.MAX_CELLS, "regrets", "give record_steps")
+    batches, done = [], 0
+    with reporting(progress, f"Simulating {runner.name}") as report:
+        report(0, num_runs)
+        started = time.perf_counter()
+        runner.compile()
+        ready = time.perf_counter()
+        for batch in runner.play(range(num_runs), steps):
+            batches.append(batch)
+            done += len(batch["regret"])
+            report(done, num_runs)
+    result = as_dataset(batches, steps).assign_coords(run_coords(world, num_runs))
+    result.attrs = {
+        "format_version": FORMAT_VERSION,
+        "method": runner.name,
+        "seed": str(seed) if seed >= 2**63 else seed,
+        "settings": json.dumps(describe_runs(world, method, assume)),
+        "versions": json.dumps(library_versions()),
+        "compile_seconds": ready - started,
+        "run_seconds": time.perf_counter() - ready,
+    }
+    for problem in health_problems(result, world.horizon):
+        warnings.warn(f"{runner.name}: {problem}", InferenceWarning, stacklevel=2)
+    return result
+
+
+def recorded_steps(record_steps: Any, horizon: int) -> np.ndarray:
+    """The steps to keep, in order."""
+    if record_steps is None:
+        return np.arange(1, horizon + 1)
+    if not isinstance(record_steps, Iterable):
+        count = min(checks.integer(record_steps, "record_steps"), horizon)
+        return np.arange(1, count + 1) * horizon // count
+    steps = np.unique([checks.integer(step, "each of record_steps") for step in record_steps])
+    if not len(steps) or steps[-1] > horizon:
+        raise InputError(f"record_steps must name steps from 1 to the horizon, {horizon}")
+    return steps
+
+
+def as_dataset(batches: Sequence[Mapping[str, np.ndarray]], steps: np.ndarray) -> xr.Dataset:
+    """Label what `Runner.play` gave."""
+    variables = {}
+    for name in batches[0]:
+        data = np.concatenate([batch[name] for batch in batches])
+        dims = ("run", "step" if name == "regret" else "expert")[: data.ndim]
+        variables[name] = (dims, data, {"description": _MEANINGS[name]})
+    return xr.Dataset(variables, coords={"step": steps})
+
+
+def health_problems(result: xr.Dataset, horizon: int) -> list[str]:
+    """Reasons to doubt the runs of one method in one scenario."""
+    problems = []
+    if lost := int(result["regret"].isel(step=-1).isnull().sum()):
+        problems.append(
+            f"the sampler had no draw to give in {lost} of {result.sizes['run']} runs. Their "
+            "regret is NaN, and a mean that skips them is biased. Use 'nuts' or 'elliptical' here."
+        )
+    for name, tolerated in _TOLERATED.items():
+        share = float(result[name].mean()) / horizon
+        if share > tolerated and not lost:
+            problems.append(
+                f"{share:.2%} were {_MEANINGS[name]}, so the regret may not be this method's. "
+                "For an almost greedy expert use 'elliptical'."
+            )
+    return problems

@@ -1,0 +1,135 @@
+"""A study in TOML: the arguments of `sweep`, as data that holds no code."""
+
+import dataclasses
+import tomllib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ppl_its.errors import InputError, SamplerError
+from ppl_its.inference.samplers.registry import CLASSES, built_in
+from ppl_its.problem import Expert, checks
+from ppl_its.simulation.plan import make_plan
+from ppl_its.simulation.scenario import Scenario
+from ppl_its.simulation.settings import ASSUMED, SCENARIO_FIELDS, Assume
+
+_DEFAULTS: dict[str, Any] = {
+    "scenario": {},
+    "over": {},
+    "methods": ["partial", "nuts"],
+    "assume": "truth",
+    "num_runs": 100,
+    "seed": 0,
+    "record_steps": None,
+    "baseline": None,
+}
+
+
+def read_study(path: Path) -> tuple[dict[str, Any], str | None]:
+    """The arguments of `sweep`, checked, and the method to compare the others with, if named."""
+    with _within(str(path)):
+        try:
+            data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except UnicodeDecodeError:
+            raise InputError("a study is a TOML file in UTF-8, and this is not") from None
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise InputError(f"not valid TOML: {error}") from None
+        study = _DEFAULTS | _table(data, _DEFAULTS)
+        with _within("[scenario]"):
+            world = Scenario(**_with_none(_table(study["scenario"], SCENARIO_FIELDS)))
+        with _within("[over]"):
+            over = _over(study["over"])
+        with _within("[assume]"):
+            assume = _assume(study["assume"])
+        arguments = {
+            "world": world,
+            "over": over,
+            "methods": _methods(study["methods"]),
+            "assume": assume,
+            "num_runs": checks.integer(study["num_runs"], "num_runs"),
+            "seed": checks.integer(study["seed"], "seed", 0),
+            "record_steps": study["record_steps"],
+        }
+        methods = make_plan(**arguments, stored=False).coords["method"].tolist()
+        if study["baseline"] not in (None, *methods):
+            raise InputError(f"baseline must be one of the methods: {', '.join(methods)}")
+    return arguments, study["baseline"]
+
+
+@contextmanager
+def _within(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, SamplerError) as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _table(value: Any, keys: Collection[str]) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"must be a table with keys among {', '.join(keys)}, not {value!r}")
+    for key in value:
+        if key not in keys:
+            raise InputError(f"unknown key {key!r}; choose from {', '.join(keys)}")
+    return value
+
+
+def _with_none(value: Any) -> Any:
+    """TOML has no null, so the word "none" stands for it."""
+    if isinstance(value, dict):
+        return {key: _with_none(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_none(item) for item in value]
+    return None if isinstance(value, str) and value.lower() == "none" else value
+
+
+def _over(table: Any) -> dict[str, Any]:
+    over: dict[str, Any] = {}
+    for name, values in _table(table, (*SCENARIO_FIELDS, "assume", *ASSUMED)).items():
+        if name != "assume" or not isinstance(values, dict):
+            over[name] = _with_none(values)
+            continue
+        # Unquoted, assume.beta is a key of the table assume, beside any labelled experts.
+        for key, value in values.items():
+            if f"assume.{key}" in table:
+                raise InputError(f"assume.{key} is given twice")
+            if f"assume.{key}" in ASSUMED:
+                over[f"assume.{key}"] = _with_none(value)
+            else:
+                with _within(f"assume.{key}"):
+                    over.setdefault("assume", {})[key] = _assume(value)
+    return over
+
+
+def _assume(value: Any) -> Assume:
+    if value == "truth":
+        return None
+    keys = [entry.name for entry in dataclasses.fields(Expert)]
+    if isinstance(value, list):
+        return [Expert(**_with_none(_table(each, keys))) for each in value]
+    return Expert(**_with_none(_table(value, keys)))
+
+
+def _methods(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {label: _method(each, f"methods.{label}") for label, each in value.items()}
+    return [_method(each, "methods") for each in (value if isinstance(value, list) else [value])]
+
+
+def _method(value: Any, place: str) -> Any:
+    if isinstance(value, str):
+        return value
+    with _within(place):
+        name = value.get("sampler") if isinstance(value, dict) else None
+        if not isinstance(name, str) or name not in CLASSES:
+            raise InputError(
+                "a method is a name, or a table of settings whose key sampler is one of "
+                + ", ".join(CLASSES)
+            )
+        defaults = {entry.name: entry.default for entry in dataclasses.fields(built_in(name))}
+        given = _with_none(_table(value, ["sampler", *defaults]))
+        del given["sampler"]
+        for key, setting in given.items():
+            if isinstance(defaults[key], bool) and not isinstance(setting, bool):
+                raise InputError(f"{key} must be true or false, not {setting!r}")
+        return built_in(name)(**given)

@@ -1,1 +1,0 @@
-"""Studies of the method: simulated, compared and in theory."""
