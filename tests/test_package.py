@@ -10,8 +10,19 @@ import ppl_its as its
 from ppl_its.runtime.cores import in_threads
 
 PACKAGE = Path(its.__file__).parent
-LAYERS = ["runtime", "problem", "io", "model", "inference", "posterior", "agent", "simulation"]
-LAYERS += ["evaluation", "report", "cli"]
+# A problem is checked against its family of rewards, so those come before the rest of the model.
+LAYERS = ["runtime", "model.parameters", "model.shapes", "model.parts", "model.rewards", "problem"]
+LAYERS += [
+    "io",
+    "model",
+    "inference",
+    "posterior",
+    "agent",
+    "simulation",
+    "evaluation",
+    "report",
+    "cli",
+]
 
 
 def imports():
@@ -35,8 +46,9 @@ def imports():
 
 def test_imports_point_backwards_and_have_no_cycle():
     def layer(module):
-        part = [*module.split("."), ""][1]
-        return LAYERS.index(part) if part in LAYERS else len(LAYERS) if part == "__main__" else -1
+        names = [".".join(module.split(".")[1:end]) for end in (3, 2)]
+        found = [LAYERS.index(name) for name in names if name in LAYERS]
+        return found[0] if found else len(LAYERS) if "__main__" in names else -1
 
     graph = imports()
     assert [(a, b) for a in graph for b in graph[a] if layer(b) > layer(a)] == []

@@ -4,7 +4,7 @@ import os
 import secrets
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -19,11 +19,12 @@ from ppl_its.agent.thompson import values
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.inference.build import build_evidence, with_estimates
 from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.rewards import ClickRewards, Rewards, no_rewards, with_rows
+from ppl_its.inference.rewards import RewardRows, Rewards
 from ppl_its.inference.samplers.contract import Adapter, Sampler
 from ppl_its.inference.samplers.registry import built_in, describe_sampler, resolve
+from ppl_its.model.values import Values
 from ppl_its.posterior import tables
-from ppl_its.posterior.conflicts import find_conflicts
+from ppl_its.posterior.conflicts import find_conflicts, summarise
 from ppl_its.posterior.experts import expert_table
 from ppl_its.posterior.fitting import check_draws, sampled, warned
 from ppl_its.posterior.result import Posterior
@@ -65,8 +66,8 @@ class Agent:
     ) -> None:
         problem = with_estimates(Problem.of(bandit, demos, history))
         self._begin(resolve(sampler), secrets.randbits(63) if seed is None else seed, set())
-        rewards = with_rows(no_rewards(bandit), bandit, problem.rows)
-        self._adopt(Problem.of(bandit, problem.demos), rewards)
+        self._adopt(problem, None)
+        self._problem = Problem.of(bandit, problem.demos)
         self._warn_of_conflicts()
 
     @property
@@ -91,7 +92,9 @@ class Agent:
         """
         with self._lock:
             options, offered = self._decision(features, available, k)
-            scores = values(self._chain.draw(self._evidence), options)
+            sample = self._chain.draw(self._evidence)
+            draw = self._values({name: x[None] for name, x in sample.items()})
+            scores = draw.scores(values(sample["theta"], options)[None])[0]
             (order,) = np.nonzero(offered)
             if len(set(scores[order].tolist())) < len(order):  # Equal options get equal chances.
                 entropy = (self._chain.seed, self._chain.counters["draws"])
@@ -129,7 +132,7 @@ class Agent:
             rows = history_rows(bandit, history, "update")
             if available is not None:
                 _require_offered(bandit, history, rows.arms, available)
-            rewards = with_rows(before, bandit, rows)
+            rewards = before.with_rows(bandit, rows)
             if _outgrown(before, rewards):
                 self._adopt(self._problem, rewards)
             self._evidence, self._draws = replace(self._evidence, rewards=rewards), None
@@ -152,9 +155,9 @@ class Agent:
         """
         with self._lock:
             options, offered = self._decision(features, available, k)
-            theta = self._look(num_draws)["theta"]
-        chances = tables.prob_best(theta, options, offered, k or 1)
-        return (len(theta) * chances + (k or 1) * offered / offered.sum()) / (len(theta) + 1)
+            draws = self._values(self._look(num_draws))
+        chances = tables.prob_best(draws, options, offered, k or 1)
+        return (len(draws) * chances + (k or 1) * offered / offered.sum()) / (len(draws) + 1)
 
     def summary(
         self,
@@ -167,15 +170,14 @@ class Agent:
         """The arms on offer, as in `Posterior.summary`, from the running chain."""
         with self._lock:
             options, offered = self._decision(features, available, None)
-            bandit, theta = self._problem.bandit, self._look(num_draws)["theta"]
-        return tables.arm_table(bandit, theta, options, offered, interval)
+            bandit, draws = self._problem.bandit, self._values(self._look(num_draws))
+        return tables.arm_table(bandit, draws, options, offered, interval)
 
     def experts(self, *, interval: float = 0.9, num_draws: int = 1000) -> pd.DataFrame:
         """The experts, as in `Posterior.experts`, from the running chain."""
         with self._lock:
-            problem, draws = self._problem, self._look(num_draws)
-            rewarded = bool(self._evidence.rewards.count)
-        return expert_table(problem, draws, interval, rewarded=rewarded)
+            problem, evidence, draws = self._problem, self._evidence, self._look(num_draws)
+        return expert_table(problem, evidence, draws, self._values(draws), interval)
 
     def posterior(
         self,
@@ -257,6 +259,10 @@ class Agent:
         *,
         sampler: str | Sampler | None = None,
         seed: int | None = None,
+        prior: Callable[..., Any] | None = None,
+        reward: Callable[..., Any] | None = None,
+        choice: storage.Parts = None,
+        belief: storage.Parts = None,
     ) -> "Agent":
         """The agent that was saved, which goes on exactly as it would have.
 
@@ -264,8 +270,10 @@ class Agent:
             path: a file from `save`.
             sampler: needed if the agent had a sampler of your own; else it changes the sampler.
             seed: a new seed, so that replicas of one file explore differently.
+            prior, reward, choice, belief: the agent's parts, which the file does not hold. The last
+                two serve every expert who had one, or are a dict by the expert's name.
         """
-        record = storage.read(path)
+        record = storage.read(path, prior=prior, reward=reward, choice=choice, belief=belief)
         if sampler is None:
             if "class" in record.sampler:
                 raise InputError(
@@ -292,9 +300,15 @@ class Agent:
         self._chain = Chain(sampler.online(), checks.integer(seed, "seed", 0))
 
     @float64
-    def _adopt(self, problem: Problem, rewards: Rewards, saved: Any = None) -> None:
-        """Take on data of a new shape. If the sampler refuses them, nothing changes."""
-        evidence: Evidence = replace(jax.device_put(build_evidence(problem)), rewards=rewards)
+    def _adopt(self, problem: Problem, rewards: Rewards | None, saved: Any = None) -> None:
+        """Take on data of a new shape. If the sampler refuses them, nothing changes.
+
+        Without `rewards`, they are the problem's own.
+        """
+        built = build_evidence(problem)
+        if isinstance(rewards, RewardRows):
+            rewards = replace(rewards, family=built.model.family)
+        evidence: Evidence = replace(jax.device_put(built), rewards=rewards or built.rewards)
         self._chain.start(evidence, saved)
         self._problem, self._evidence, self._draws = problem, evidence, None
 
@@ -307,6 +321,9 @@ class Agent:
             raise InputError(f"k is {k}, but only {offered.sum()} arms are available")
         return options, offered
 
+    def _values(self, samples: dict[str, np.ndarray]) -> Values:
+        return Values.of(self._evidence.model.family, samples)
+
     def _look(self, num_draws: int) -> dict[str, np.ndarray]:
         """Draws that serve every question until the next update."""
         check_draws(self._problem, num_draws, 1)
@@ -316,16 +333,18 @@ class Agent:
 
     def _warn_of_conflicts(self) -> None:
         evidence = self._evidence
-        if {"noise_sd", "prior_mean", "prior_scale"}.isdisjoint(evidence.inferred):
-            for conflict in find_conflicts(jax.tree.map(np.asarray, evidence), {}):
+        if {*evidence.model.reward_sites, "prior_mean", "prior_scale"}.isdisjoint(
+            evidence.inferred
+        ):
+            for conflict in find_conflicts(evidence, summarise(evidence)):
                 warnings.warn(conflict, InferenceWarning, stacklevel=3)
 
 
 def _outgrown(before: Rewards, after: Rewards) -> bool:
-    """Whether the statistics have outgrown the compiled program, as clicks with features do."""
-    if not (isinstance(before, ClickRewards) and isinstance(after, ClickRewards)):
+    """Whether the rows have outgrown the compiled program."""
+    if not (isinstance(before, RewardRows) and isinstance(after, RewardRows)):
         return False
-    return (before.per_arm, before.trials.shape) != (after.per_arm, after.trials.shape)
+    return (before.per_arm, before.num_rows) != (after.per_arm, after.num_rows)
 
 
 def _require_offered(bandit: Bandit, history: History, arms: np.ndarray, available: Any) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from ppl_its.errors import InputError
-from ppl_its.inference.rewards import ClickRewards, GaussianRewards, Rewards
+from ppl_its.inference.rewards import Rewards
 from ppl_its.problem import Bandit, Demonstrations, Problem, checks
 from ppl_its.problem.aligning import aligned
 
@@ -46,11 +46,13 @@ def with_arm(
         bandit = old.replace(actions=np.vstack([old.actions, row]), names=names)
     grown = bandit.dim - old.dim
     demos = [_not_offered(log, old.num_arms, grown) for log in problem.demos]
-    return Problem.of(bandit, demos), _unpulled(rewards, bandit, grown)
+    return Problem.of(bandit, demos), rewards.with_arm(bandit)
 
 
 def _with_dimension(old: Bandit, names: Any, mean: float | None, sd: float | None) -> Bandit:
     """By default the new arm is a priori like the others, and independent of them."""
+    if old.prior is not None and (mean is not None or sd is not None):
+        raise InputError("the bandit's prior function gives the new arm its prior; leave that out")
     means = old.prior_mean
     if not checks.is_prior(means):
         means = np.append(
@@ -83,18 +85,3 @@ def _not_offered(log: Demonstrations, num_arms: int, grown: int) -> Demonstratio
         expert = replace(expert, belief_cov=block_diag(cov, np.diag(cov).mean()))
     available = np.pad(offered, [(0, 0), (0, 1)])
     return replace(log, expert=expert, available=available, features=features)
-
-
-def _unpulled(rewards: Any, bandit: Bandit, grown: int) -> Rewards:
-    if isinstance(rewards, GaussianRewards):
-        vectors = {
-            name: np.pad(getattr(rewards, name), (0, grown))
-            for name in ("origin", "moment", "gram")
-        }
-        return replace(rewards, **vectors)  # type: ignore[arg-type]
-    assert isinstance(rewards, ClickRewards)
-    changes: dict[str, Any] = {"features": np.pad(rewards.features, [(0, 0), (0, grown)])}
-    if rewards.per_arm:
-        changes = {name: np.append(getattr(rewards, name), 0.0) for name in ("trials", "clicks")}
-        changes["features"] = bandit.actions
-    return replace(rewards, **changes)

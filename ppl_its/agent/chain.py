@@ -1,5 +1,6 @@
 """A sampler's state, carried from one live decision to the next."""
 
+import math
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -16,12 +17,11 @@ from ppl_its.agent.thompson import HEALTH, Draw, draw_theta
 from ppl_its.errors import InferenceWarning
 from ppl_its.inference.evidence import Evidence
 from ppl_its.inference.samplers.contract import Adapter, Info
-from ppl_its.inference.samplers.running import no_draw_error, scan_draws, seed_key
-from ppl_its.runtime.compiling import compiled, compiled_pair, float64, fused, is_key, to_numpy
+from ppl_its.inference.samplers.running import PIECE, in_pieces, no_draw_error, scan_draws, seed_key
+from ppl_its.runtime.compiling import compiled, compiled_pair, float64, fused, is_key
 
 # Separate streams of random numbers, so that looking at an agent never changes what it does.
 _START, _DECIDE, _LOOK = range(3)
-_PIECE = 100
 
 
 class Chain:
@@ -62,6 +62,7 @@ class Chain:
             self.counters["rewards_seen"] = int(evidence.rewards.count)
         self._key, self._step, self._packed = key, step, pack(state, np)
         self._start = jax.device_put((key, state, evidence))
+        self._reward_sites = _reward_sites(evidence)
 
     @property
     @float64
@@ -76,15 +77,15 @@ class Chain:
         ]
 
     @float64
-    def draw(self, evidence: Evidence) -> np.ndarray:
-        """The next θ."""
+    def draw(self, evidence: Evidence) -> dict[str, np.ndarray]:
+        """The next θ, with the parameters of the rewards."""
         for _ in range(1 + self._burn_in(evidence)):
             news = _news(self.counters["draws"], self.last_theta, evidence)
             self.counters["draws"] += 1
             arguments = (self._start, self._packed, news)
             packed, result = self._step(*arguments)
             numbers = np.asarray(result)
-            theta, health = numbers[: -len(HEALTH)], numbers[-len(HEALTH) :].tolist()
+            theta, health = numbers[: evidence.dim], numbers[-len(HEALTH) :].tolist()
             if not np.isfinite(theta).all():
                 raise self._no_draw(compiled(_reasons, self.sampler, *arguments)(*arguments))
             self._packed, self.last_theta = packed, theta
@@ -100,22 +101,31 @@ class Chain:
                     InferenceWarning,
                     stacklevel=4,
                 )
-        return theta
+        sample, start = {"theta": theta}, evidence.dim
+        for name, shape in self._reward_sites:
+            sample[name] = numbers[start : start + math.prod(shape)].reshape(shape)
+            start += math.prod(shape)
+        return sample
 
     @float64
     def look(self, evidence: Evidence, count: int) -> dict[str, np.ndarray]:
         """`count` draws from a copy of the chain."""
         key = random.fold_in(self._key, _LOOK)
         key = random.fold_in(key, self.counters["draws"] % 2**32)
-        state, parts = self.state, []
+        state, skipped = self.state, self._burn_in(evidence)
         program = compiled(_many, self.sampler, key, np.int64(0), state, evidence)
-        skipped = self._burn_in(evidence)
-        for piece in range(-(-(count + skipped) // _PIECE)):
-            state, (samples, info) = program(key, np.int64(piece), state, evidence)
-            parts.append(to_numpy(samples))
-            if not np.isfinite(parts[-1]["theta"]).all():
-                raise self._no_draw(info)
-        return jax.tree.map(lambda *xs: np.concatenate(xs)[skipped : skipped + count], *parts)
+
+        def sound(part: tuple) -> bool:
+            if not np.isfinite(part[0]["theta"]).all():
+                raise self._no_draw(part[1])
+            return True
+
+        def advance(piece: int, state: Any) -> Any:
+            return program(key, np.int64(piece), state, evidence)
+
+        return {
+            k: x[skipped:] for k, x in in_pieces(advance, state, count + skipped, sound)[0].items()
+        }
 
     def _burn_in(self, evidence: Evidence) -> int:
         """Draws to discard: none after one reward, more after a batch, which may surprise."""
@@ -130,6 +140,11 @@ def layout(state: Any) -> str:
     """The names, shapes and types of a state's arrays."""
     leaves = jax.tree_util.tree_leaves_with_path(state)
     return ";".join(f"{jax.tree_util.keystr(path)}:{x.dtype}{x.shape}" for path, x in leaves)
+
+
+def _reward_sites(evidence: Evidence) -> list[tuple[str, tuple[int, ...]]]:
+    model = evidence.model
+    return [(name, model.shared.centres[name].shape) for name in model.reward_sites]
 
 
 def _restored(leaf: Any, like: Any) -> Array:
@@ -157,8 +172,8 @@ def _unpacked(start: tuple, packed: Packed, news: Array) -> tuple:
     return key, unpack(packed, first_state), ravel_pytree(evidence.rewards)[1](sums), last_theta
 
 
-def _packed(state: Any, theta: Array, health: Array) -> tuple[Packed, Array]:
-    return pack(state, jnp), jnp.concatenate([theta, health])
+def _packed(state: Any, sites: list[Array], health: Array) -> tuple[Packed, Array]:
+    return pack(state, jnp), jnp.concatenate([*map(jnp.ravel, sites), health])
 
 
 # Unless they are fused, the dozens of slices in packing take a quarter of a small problem's step.
@@ -170,7 +185,8 @@ def _draw(sampler: Adapter, start: tuple, packed: Packed, news: Array) -> Draw:
 
 def _step(sampler: Adapter, start: tuple, packed: Packed, news: Array) -> tuple[Packed, Array]:
     draw = _draw(sampler, start, packed, news)
-    return fused(_packed, start[-1].is_small)(draw.state, draw.sample["theta"], draw.health)
+    sites = [draw.sample[name] for name in ("theta", *start[-1].model.reward_sites)]
+    return fused(_packed, start[-1].is_small)(draw.state, sites, draw.health)
 
 
 def _reasons(sampler: Adapter, *arguments: Any) -> Info:
@@ -179,4 +195,4 @@ def _reasons(sampler: Adapter, *arguments: Any) -> Info:
 
 
 def _many(sampler: Adapter, key: Array, piece: Array, state: Any, evidence: Evidence) -> Any:
-    return scan_draws(sampler, random.fold_in(key, piece), state, evidence, _PIECE)
+    return scan_draws(sampler, random.fold_in(key, piece), state, evidence, PIECE)

@@ -11,6 +11,7 @@ import io
 import json
 import os
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ from typing import Any
 import numpy as np
 
 from ppl_its.errors import InputError
-from ppl_its.inference.rewards import ClickRewards, GaussianRewards, Rewards
+from ppl_its.inference.rewards import GaussianRewards, RewardRows, Rewards
+from ppl_its.model.parts import name_of
+from ppl_its.model.rewards import family_of
 from ppl_its.problem import Bandit, Demonstrations, Problem, encoding
 from ppl_its.runtime.files import atomic
 from ppl_its.runtime.versions import library_versions
@@ -26,6 +29,7 @@ from ppl_its.runtime.versions import library_versions
 FORMAT_VERSION = 1
 _MAGIC = b"ppl-its agent\n"
 _BANDIT_NUMBERS = ("prior_mean", "prior_scale", "noise_sd")
+Parts = Callable[..., Any] | Mapping[Any, Callable[..., Any]] | None
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,9 @@ def write(path: str | os.PathLike[str], record: Record) -> None:
     arrays = {"prior_cov": bandit.prior_cov, "last_theta": record.last_theta}
     if bandit.actions is not None:
         arrays["actions"] = bandit.actions
-    arrays |= {f"rewards/{name}": x for name, x in vars(rewards).items()}
+    sums = {name: x for name, x in vars(rewards).items() if name != "family"}
+    sums |= sums.pop("sums", {})
+    arrays |= {f"rewards/{name}": x for name, x in sums.items()}
     arrays |= {f"chain/{i}": leaf for i, leaf in enumerate(record.chain)}
     for j, log in enumerate(record.problem.demos):
         columns = {name: getattr(log, name) for name in ("rewards", "available", "features")}
@@ -57,6 +63,11 @@ def write(path: str | os.PathLike[str], record: Record) -> None:
     header = {
         "versions": library_versions(),
         "bandit": {name: getattr(bandit, name) for name in ("names", "feature_names", "reward")}
+        | {
+            name: {"part": name_of(x)}
+            for name in ("prior", "reward")
+            if callable(x := getattr(bandit, name))
+        }
         | {name: encoding.encode(getattr(bandit, name)) for name in _BANDIT_NUMBERS},
         "demos": [
             {
@@ -79,13 +90,45 @@ def write(path: str | os.PathLike[str], record: Record) -> None:
         temporary.write_bytes(_MAGIC + lines.encode() + payload)
 
 
-def read(path: str | os.PathLike[str]) -> Record:
+def read(path: str | os.PathLike[str], **parts: Parts) -> Record:
     payload = _verified(Path(path))
     try:
         with np.load(io.BytesIO(payload), allow_pickle=False) as archive:
-            return _record(dict(archive))
+            return _record(dict(archive), parts)
+    except _WrongParts as error:
+        raise InputError(f"{path} {error}") from None
     except (KeyError, TypeError, ValueError, IndexError) as error:
         raise InputError(f"{path} does not hold a whole agent: {error}") from error
+
+
+class _WrongParts(Exception):
+    """The file is sound, and the call to `load` is not."""
+
+
+def _with_parts(header: dict[str, Any], parts: Mapping[str, Parts]) -> None:
+    """Put each of the user's functions where the header has its name."""
+    owners = [(None, header["bandit"])]
+    for j, entry in enumerate(header["demos"]):
+        owners.append((f"expert {j}" if entry["name"] is None else entry["name"], entry["expert"]))
+    for role, given in parts.items():
+        wanted = [(name, x) for name, x in owners if isinstance(x.get(role), dict)]
+        names = sorted({fields[role]["part"] for _, fields in wanted})
+        if given is not None and not wanted:
+            raise _WrongParts(f"was saved with no {role} function; leave {role}= out")
+        if len(names) > 1 and not isinstance(given, Mapping):
+            raise _WrongParts(
+                f"has experts with different {role} functions ({', '.join(names)}); pass them again "
+                f"as load(path, {role}={{expert's name: function}})"
+            )
+        for name, fields in wanted:
+            function = given.get(name) if isinstance(given, Mapping) else given
+            if function is None:
+                whose = "" if name is None else f" for {name!r}"
+                raise _WrongParts(
+                    f"was saved with your own {role}{whose}, {fields[role]['part']}, and holds no "
+                    f"code; pass it again as load(path, {role}=...)"
+                )
+            fields[role] = function
 
 
 def _verified(path: Path) -> bytes:
@@ -105,11 +148,12 @@ def _verified(path: Path) -> bytes:
     return payload
 
 
-def _record(arrays: dict[str, Any]) -> Record:
+def _record(arrays: dict[str, Any], parts: Mapping[str, Parts]) -> Record:
     def under(prefix: str) -> dict[str, Any]:
         return {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}
 
     header = json.loads(arrays["header"].tobytes())
+    _with_parts(header, parts)
     options = {name: encoding.decode(value) for name, value in header["bandit"].items()}
     bandit = Bandit(arrays.get("actions"), prior_cov=arrays["prior_cov"], **options)
     demos = []
@@ -122,12 +166,12 @@ def _record(arrays: dict[str, Any]) -> Record:
             columns["arms"] = np.array(bandit.names, dtype=object)[columns["arms"]]
         demos.append(Demonstrations(**columns, expert=expert, name=entry["name"]))
     sums = under("rewards/")
-    per_arm = bool(sums.pop("per_arm", False))
-    rewards: Rewards = (
-        GaussianRewards(**sums)
-        if bandit.reward == "gaussian"
-        else ClickRewards(**sums, per_arm=per_arm)
-    )
+    family = family_of(bandit.reward)
+    if family.is_conjugate:
+        rewards: Rewards = GaussianRewards(**sums)
+    else:
+        features, trials, per_arm = map(sums.pop, ("features", "trials", "per_arm"))
+        rewards = RewardRows(features, trials, sums, bool(per_arm), family)
     return Record(
         problem=Problem.of(bandit, demos),
         rewards=rewards,

@@ -11,6 +11,7 @@ from ppl_its.cli.folder import output_folder
 from ppl_its.cli.naming import as_flags
 from ppl_its.cli.options import Json, Seed
 from ppl_its.errors import InputError
+from ppl_its.model.rewards import NAMES
 
 if TYPE_CHECKING:
     from ppl_its.simulation.scenario import Scenario
@@ -41,15 +42,21 @@ class ScenarioFlags:
     contextual: Annotated[
         bool, Option("--contextual", help="Give every decision fresh arms; needs --dim.")
     ] = False
-    reward: Annotated[str, Option(metavar="gaussian|bernoulli", help="The rewards.")] = "gaussian"
+    reward: Annotated[str, Option(metavar="FAMILY", help=f"The rewards: {', '.join(NAMES)}.")] = (
+        "gaussian"
+    )
     noise_sd: Annotated[float, Option(metavar="S", help="The sd of a Gaussian reward.")] = 1.0
     prior_mean: Annotated[float, Option(metavar="M", help="The mean of each parameter.")] = 0.0
+    bias: Annotated[
+        str, Option(metavar="B", help="The size of an error that the experts share.")
+    ] = "0"
+    lapse: Annotated[str, Option(metavar="P", help="Their chance of choosing at random.")] = "0"
 
     def scenario(self) -> "Scenario":
         from ppl_its.simulation.scenario import Scenario
 
         fields = asdict(self)
-        for name in ("beta", "lam", "num_demos", "epsilon"):
+        for name in ("beta", "lam", "num_demos", "epsilon", "bias", "lapse"):
             fields[name] = _values(fields[name])
         with as_flags(*fields):
             return Scenario(**fields)
@@ -65,6 +72,15 @@ class AssumeFlags:
     ] = None
     assume_lam: Annotated[
         str | None, Option(metavar="L", help="The learner's lam; else the truth.")
+    ] = None
+    assume_bias: Annotated[
+        str | None, Option(metavar="B", help="The learner's bias, or infer; else the truth.")
+    ] = None
+    assume_lapse: Annotated[
+        str | None, Option(metavar="P", help="The learner's lapse rate, or infer; else the truth.")
+    ] = None
+    assume_reward: Annotated[
+        str | None, Option(metavar="FAMILY", help="The learner's rewards; else the truth.")
     ] = None
     infer: Annotated[
         bool, Option("--infer", help="Infer whichever of beta and lam is not assumed.")
@@ -88,7 +104,12 @@ class AssumeFlags:
             "assume.trust": self.trust,
         }
         changes = {name: value for name, value in given.items() if value is not None}
-        flags = {"beta": "--assume-beta", "lam": "--assume-lam", "trust": "--trust"}
+        for name in ("bias", "lapse"):
+            text = getattr(self, f"assume_{name}")
+            given_value = getattr(world, name) if text is None else _values(text)
+            changes[f"assume.{name}"] = None if given_value == "infer" else given_value
+        flags = {name: f"--assume-{name}" for name in ("beta", "lam", "bias", "lapse")}
+        flags["trust"] = "--trust"
         with as_flags(**{f"assume.{name}": flag for name, flag in flags.items()} | flags):
             return changed_experts(world, Expert() if self.infer else None, changes)
 
@@ -133,6 +154,7 @@ def command(
                 world,
                 methods=list(dict.fromkeys(names)) or ["uninformed", "partial", "nuts"],
                 assume=assume,
+                assume_bandit={"reward": learner.assume_reward} if learner.assume_reward else None,
                 num_runs=runs,
                 seed=seed,
                 record_steps=_MAX_RECORDED if out else 1,

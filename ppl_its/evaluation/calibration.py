@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +11,7 @@ import pandas as pd
 
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.evaluation.batches import Batches
+from ppl_its.evaluation.datasets import ModelTemplate, Template
 from ppl_its.evaluation.ranks import Band, autocorrelation, band, count_below, rank_of_first
 from ppl_its.inference.samplers.contract import Sampler
 from ppl_its.inference.samplers.registry import resolve
@@ -122,6 +124,7 @@ def calibrate(
     thin: int | None = None,
     level: float = 0.99,
     seed: int = 0,
+    model: Callable[..., None] | None = None,
     progress: Progress = None,
 ) -> Calibration:
     """Test a sampler on data sets drawn from the prior (Talts et al. 2018).
@@ -136,6 +139,8 @@ def calibrate(
         thin: keep one draw in this many. By default a pilot run finds a number that is enough.
         level: the least chance that a correct sampler passes, over all quantities together.
         seed: the same seed gives the same result, and the same data sets for every sampler.
+        model: a whole NumPyro model, as for `fit`. Its observed sites are redrawn, and whatever
+            else it reads from the problem is kept.
         progress: as for `fit`, counting data sets.
     """
     adapter, problem = resolve(sampler), Problem.of(bandit, demos, history)
@@ -152,7 +157,9 @@ def calibrate(
 
     ranks, totals, doubts, correlation = {}, Counter[str](), [], np.zeros(1)
     with reporting(progress, "Calibrating") as report:
-        batches = Batches(adapter, problem)
+        batches = Batches(
+            adapter, Template(problem) if model is None else ModelTemplate(model, problem)
+        )
         thin = thin or _thinning(batches, streams[1])
         for number, chain in enumerate(batches.run(streams[2], count, num_draws, thin)):
             totals.update({x: int(np.sum(chain.stats.get(x, 0))) for x in _COUNTED})

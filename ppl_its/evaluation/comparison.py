@@ -10,14 +10,12 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InferenceWarning, InputError, SamplerError
-from ppl_its.evaluation.distances import MEASURES, MIN_DRAWS, Distances, Yardstick
+from ppl_its.evaluation.distances import MEASURES, MIN_DRAWS, Distances, Scores, Yardstick
 from ppl_its.inference.build import build_evidence, with_estimates
-from ppl_its.inference.custom import model_evidence
-from ppl_its.inference.evidence import Evidence
+from ppl_its.inference.custom import Whole
 from ppl_its.inference.samplers.contract import Adapter, Sampler
 from ppl_its.inference.samplers.registry import CLASSES, resolve
 from ppl_its.inference.samplers.running import compile_chain, run_chains
-from ppl_its.posterior.conflicts import find_conflicts
 from ppl_its.posterior.diagnostics import MAX_RHAT, MIN_ESS
 from ppl_its.posterior.fitting import check_draws, checked_posterior
 from ppl_its.posterior.medians import fix_at_medians, needs_fixed
@@ -100,7 +98,7 @@ def compare(
         if model is None and any(needs_fixed(x, *given) for x in (judge, *adapters.values())):
             bandit, demos, notes = fix_at_medians(*given, seed=seed)
             problem = Problem.of(bandit, demos, history)
-        evidence = build_evidence(problem) if model is None else model_evidence(model, problem)
+        evidence = build_evidence(problem) if model is None else Whole(model, problem).evidence()
         run = partial(_run, problem, evidence, num_draws, num_chains)
         truth = run(judge, int(seeds[0]))
         for done, (name, sampler) in enumerate(adapters.items(), 1):
@@ -129,12 +127,16 @@ def compare(
     if judge.approximate:
         report(f"The reference, {judge.name}, is itself an approximation.", warn=False)
 
-    yardstick = Yardstick(truth.posterior.theta, problem)
+    yardstick = Yardstick(truth.posterior.theta, problem, _scores(truth.posterior))
     posteriors, rows = _Posteriors({REFERENCE: truth.posterior}), {}
     for name, result in results.items():
         if isinstance(result, _Run):
             posteriors[name] = result.posterior
-            rows[name] = _row(result, yardstick.measure(result.posterior.theta), bool(doubts))
+            rows[name] = _row(
+                result,
+                yardstick.measure(result.posterior.theta, _scores(result.posterior)),
+                bool(doubts),
+            )
             own = _conflicts(result.posterior)
             notes += [f"{name}: {x}" for x in result.posterior.diagnostics.problems if x not in own]
         elif samplers is not None:
@@ -177,9 +179,13 @@ def _named(samplers: Any) -> dict[str, Adapter]:
     return named
 
 
+def _scores(posterior: Posterior) -> Scores:
+    draws = posterior._values
+    return lambda options: draws.scores(draws.linear(options))
+
+
 def _conflicts(posterior: Posterior) -> tuple[str, ...]:
-    evidence = posterior._evidence
-    return find_conflicts(evidence, posterior.samples) if isinstance(evidence, Evidence) else ()
+    return posterior.diagnostics.misfits
 
 
 def _row(run: _Run, distances: Distances, doubtful_reference: bool) -> dict[str, Any]:

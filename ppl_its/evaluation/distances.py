@@ -40,6 +40,10 @@ _MIN_RARE_WINS = 10
 _STEP, _REACH = 0.125, 80
 
 
+# Numbers (chain × draw, K) in the order of the mean rewards of options (K, d); None for a·θ.
+Scores = Callable[[np.ndarray], np.ndarray] | None
+
+
 class Distances(NamedTuple):
     values: dict[str, float]
     floors: dict[str, float]
@@ -60,7 +64,7 @@ class _Averages(NamedTuple):
 class Yardstick:
     """A reference's draws of θ (chain, draw, d), ready to measure others against."""
 
-    def __init__(self, theta: np.ndarray, problem: Problem) -> None:
+    def __init__(self, theta: np.ndarray, problem: Problem, scores: Scores = None) -> None:
         # These numbers only integrate, so every comparison may share them.
         self._rng = np.random.default_rng(0)
         self._decisions = decisions(problem)
@@ -70,7 +74,7 @@ class Yardstick:
         standard = (flat - self._mean) / self._sd
         whitener, stretch = _whitening(standard)
         self._projection = whitener @ _directions(self._rng, len(whitener))
-        self._own = self._averages(blocks, stretch.reshape(*blocks.shape[:2], 1))
+        self._own = self._averages(blocks, stretch.reshape(*blocks.shape[:2], 1), scores)
         self._weights = self._rng.standard_normal((_REPLICATES, 2 * len(blocks)))
 
         ends = np.cumsum([len(options) for options in self._decisions], dtype=int)
@@ -79,9 +83,9 @@ class Yardstick:
         self._rare_wins = self._own.wins.mean(0) @ self._rare
         self._enough_rare = self._rare_wins * len(flat) >= _MIN_RARE_WINS
 
-    def measure(self, theta: np.ndarray) -> Distances:
+    def measure(self, theta: np.ndarray, scores: Scores = None) -> Distances:
         """The distances of draws with the same shape as the reference's."""
-        own, other = self._own, self._averages(_blocks(theta), 1.0)
+        own, other = self._own, self._averages(_blocks(theta), 1.0, scores)
         variance = other.variances.mean(0)
         ratio = np.sqrt(variance)
         results = {
@@ -135,16 +139,16 @@ class Yardstick:
         squares = ((self._weights @ (errors @ errors.T)) * self._weights).sum(1)
         return float(np.linalg.norm(first.mean(0) - second.mean(0))), np.sqrt(squares.clip(0))
 
-    def _averages(self, blocks: np.ndarray, stretch: np.ndarray | float) -> _Averages:
+    def _averages(
+        self, blocks: np.ndarray, stretch: np.ndarray | float, scores: Scores
+    ) -> _Averages:
         standard = (blocks - self._mean) / self._sd
         variances = ((standard - standard.mean((0, 1))) ** 2).mean(1)
         places = np.ceil(np.arcsinh((standard * stretch) @ self._projection) / _STEP)
         places = places.clip(-_REACH, _REACH).astype(int) + _REACH
         cdfs = _shares(np.swapaxes(places, 1, 2), 2 * _REACH + 1).cumsum(-1)
-        wins = [
-            _shares(np.stack([(block @ options.T).argmax(1) for block in blocks]), len(options))
-            for options in self._decisions
-        ]
+        values = (blocks @ x.T if scores is None else _blocks(scores(x)) for x in self._decisions)
+        wins = [_shares(x.argmax(2), x.shape[2]) for x in values]
         joined = np.concatenate([np.zeros((len(blocks), 0)), *wins], axis=1)
         return _Averages(standard.mean(1), variances, cdfs, joined)
 

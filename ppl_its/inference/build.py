@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,53 +12,36 @@ from jax import Array
 from ppl_its.errors import InferenceWarning
 from ppl_its.inference.choices import Choices, count_choices
 from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.rewards import Rewards, no_rewards, with_rows
-from ppl_its.model import priors
-from ppl_its.problem import Bandit, Expert, Problem
-from ppl_its.problem.checks import is_prior
-from ppl_its.runtime.compiling import compiled, float64, tracing
-from ppl_its.runtime.linalg import SMALL
+from ppl_its.inference.rewards import no_rewards
+from ppl_its.model.assembly import build_model
+from ppl_its.model.state import Model
+from ppl_its.problem import Expert, Problem
+from ppl_its.runtime.compiling import compiled, float64
 
 
 @float64
 def build_evidence(problem: Problem) -> Evidence:
     """The evidence of a problem, in NumPy arrays. Estimate β first, by `with_estimates`."""
-    rewards = with_rows(no_rewards(problem.bandit), problem.bandit, problem.rows)
-    evidence = assemble(problem.bandit, problem.experts, rewards, count_choices(problem))
-    if not problem.demos:
-        return evidence
-    variances: Any = np.array(compiled(_variances, None, evidence)(evidence))
-    return replace(evidence, option_variances=variances)
+    bandit, choices = problem.bandit, count_choices(problem).choices
+    withheld = choices.available is not None and not choices.available.all()
+    model = build_model(bandit, problem.experts, choices.counts.shape[-1], some_withheld=withheld)
+    if problem.demos:
+        arguments = (choices, model.prior_mean, model.prior_root, model.belief_root)
+        variances: Any = np.array(compiled(_variances, None, *arguments)(*arguments))
+        model = replace(model, option_variances=variances)
+    rewards = no_rewards(bandit, model.family).with_rows(bandit, problem.rows)
+    return Evidence(rewards, choices, model)
 
 
-def assemble(
-    bandit: Bandit, experts: Sequence[Expert], rewards: Rewards, choices: Choices
-) -> Evidence:
-    """Evidence from its statistics, with `option_variances` still to be filled in."""
-    with tracing:
-        fixed, unknowns = priors.split_parameters(bandit, experts)
-    shapes = [priors.belief_cov(expert, bandit) for expert in experts]
-    prior_root = np.linalg.cholesky(bandit.prior_cov)
-    belief_root = np.linalg.cholesky(np.reshape(shapes, (len(experts), bandit.dim, bandit.dim)))
-    arrays: dict[str, Any] = {
-        "prior_mean": np.zeros(bandit.dim) if is_prior(bandit.prior_mean) else bandit.prior_mean,
-        "prior_root": prior_root,
-        "prior_whitener": np.linalg.inv(prior_root),
-        "belief_root": belief_root,
-        "belief_whitener": np.linalg.inv(belief_root),
-        "follows_prior": np.array([priors.follows_prior(e) for e in experts], dtype=bool),
-        "relative_beta": np.array([expert.beta is None for expert in experts], dtype=bool),
-        "option_variances": np.zeros((len(experts), 3)),
-        "is_diagonal": bandit.dim > SMALL
-        and not any(np.tril(root, -1).any() for root in (prior_root, *belief_root)),
-    }
-    return Evidence(rewards=rewards, choices=choices, fixed=fixed, unknowns=unknowns, **arrays)
+def with_option_variances(model: Model, choices: Choices) -> Model:
+    """The same for choices that are being traced."""
+    roots = (model.prior_mean, model.prior_root, model.belief_root)
+    return replace(model, option_variances=_variances(None, choices, *roots))
 
 
-def option_variances(evidence: Evidence) -> Array:
+def _variances(_: None, choices: Choices, mean: Array, prior: Array, belief: Array) -> Array:
     """(J, 3): see `priors.believed_sd`."""
-    spread = evidence.choices.option_covariance()
-    roots = (evidence.prior_mean[None, :, None], evidence.prior_root[None], evidence.belief_root)
+    spread, roots = choices.option_covariance(), (mean[None, :, None], prior[None], belief)
     return jnp.stack([((spread @ root) * root).sum((1, 2)) for root in roots], -1)
 
 
@@ -77,8 +59,7 @@ def with_estimates(problem: Problem) -> Problem:
         return problem
     # Section 5.2 estimates from the demonstrations alone.
     offline = Problem.of(problem.bandit, problem.demos)
-    with jax.ensure_compile_time_eval():
-        arguments = (build_evidence(offline), *estimator_masks(problem.experts))
+    arguments = (build_evidence(offline), *estimator_masks(problem.experts))
     betas, uppers = map(np.array, compiled(_estimates, None, *arguments)(*arguments))
     experts = []
     for name, expert, beta, upper in zip(
@@ -98,10 +79,6 @@ def with_estimates(problem: Problem) -> Problem:
             expert = replace(expert, beta=float(beta))
         experts.append(expert)
     return problem.with_experts(experts)
-
-
-def _variances(_: None, evidence: Evidence) -> Array:
-    return option_variances(evidence)
 
 
 def _estimates(_: None, evidence: Evidence, *masks: Array) -> tuple[Array, Array]:

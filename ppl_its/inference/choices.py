@@ -1,12 +1,15 @@
-"""The action likelihood of Eq. 2.1, on counts for each distinct choice set."""
+"""The choices as counts for each distinct choice set, and the collapsed route's Eq. 2.1."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl_its.problem import Problem, limits
+from ppl_its.errors import SamplerError
+from ppl_its.problem import Expert, Problem, limits
 from ppl_its.runtime.linalg import apply, apply_transposed, product, pytree, static, transpose
 
 
@@ -21,14 +24,20 @@ class Choices:
 
     counts: Array  # (B, S, K)
     available: Array | None  # (B, S, K) booleans; None if everything always was
-    # (B, S, K, d), or (K, d) if shared, or None for independent arms. They are centred, which
-    # leaves the softmax as it is.
+    # (B, S, K, d), or (K, d) if shared, or None for independent arms. For the softmax they are
+    # centred, which leaves it as it is.
     features: Array | None
     owner: Array | None  # (B,) each block's expert; None if block j is expert j's
     num_experts: int = static()
     max_rows: int = static()  # The longest log, or d if less: a bound on the rank of `steepness`.
+    is_softmax: bool = static()  # If not, the derivatives below only guide a frame.
 
     def log_likelihood(self, weights: Array) -> Array:
+        if not self.is_softmax:
+            raise SamplerError(
+                "choices.log_likelihood is the softmax's, and these experts lapse or have a choice "
+                "rule of their own; use the evidence's frame or log_density"
+            )
         logits, odds = self._logits(weights)
         return (self.counts * logits).sum() - (self.counts.sum(-1) * jnp.log(odds.sum(-1))).sum()
 
@@ -64,8 +73,7 @@ class Choices:
         return self._scatter(offered * chances, chances) / jnp.maximum(rows, 1)[:, None, None]
 
     def _logits(self, weights: Array) -> tuple[Array, Array]:
-        weights = weights if self.owner is None else weights[self.owner]
-        logits = weights[:, None, :]
+        logits = self.per_block(weights)[:, None, :]
         if self.features is not None:
             logits = apply(self.features, logits)
         masked = logits if self.available is None else jnp.where(self.available, logits, -jnp.inf)
@@ -98,6 +106,10 @@ class Choices:
         cross = product(transpose(half), means)
         return self.per_expert(squares - cross - transpose(cross))
 
+    def per_block(self, experts: Any) -> Any:
+        """(B, ...): each block's own row of every array (J, ...) in a pytree."""
+        return experts if self.owner is None else jax.tree.map(lambda x: x[self.owner], experts)
+
     def per_expert(self, blocks: Array) -> Array:
         """(J, ...): the sum of `blocks` (B, ...) over each expert's own."""
         if self.owner is None:
@@ -105,13 +117,27 @@ class Choices:
         return jnp.zeros((self.num_experts, *blocks.shape[1:])).at[self.owner].add(blocks)
 
 
-def count_choices(problem: Problem) -> Choices:
+class Counted(NamedTuple):
+    choices: Choices
+    places: list[np.ndarray]  # for each expert (N,): each decision's set among all B × S
+
+
+def is_softmax(experts: Sequence[Expert]) -> bool:
+    return all(x.choice is None and isinstance(x.lapse, float) and not x.lapse for x in experts)
+
+
+def width_of(problem: Problem) -> int:
+    """The most options in any decision."""
+    widths = (problem.options(j).shape[-2] for j in range(len(problem.demos)))
+    return max(problem.bandit.num_arms or 1, *widths, 1)
+
+
+def count_choices(problem: Problem) -> Counted:
     """Reduce every expert's log to counts."""
     bandit, logs = problem.bandit, problem.demos
     changing = bandit.actions is None or any(log.features is not None for log in logs)
-    width = max((problem.options(j).shape[-2] for j in range(len(logs))), default=0)
-    width = max(width, bandit.num_arms or 1)
-    tables = [_sets(problem, j, width, changing) for j in range(len(logs))]
+    width, centred = width_of(problem), all(log.expert.choice is None for log in logs)
+    tables = [_sets(problem, j, width, changing, centred) for j in range(len(logs))]
     sizes = np.array([len(table[0]) for table in tables], dtype=int)
     size = int(sizes.max(initial=1))
     if size * len(logs) > 2 * sizes.sum() + 64:
@@ -120,36 +146,43 @@ def count_choices(problem: Problem) -> Choices:
     cells = int(blocks.sum()) * size * width * (bandit.dim if changing else 1)
     limits.within(cells, limits.MAX_CELLS, "numbers in the choice sets", "fit a sample of the log")
 
+    starts = (np.cumsum(blocks) - blocks) * size
+
     def stacked(column: int, fill: Any, *tail: int) -> Any:
         result = np.full((int(blocks.sum()) * size, width, *tail), fill)
-        for start, table in zip((np.cumsum(blocks) - blocks) * size, tables, strict=True):
+        for start, table in zip(starts, tables, strict=True):
             result[start : start + len(table[column])] = table[column]
         return result.reshape(int(blocks.sum()), size, width, *tail)
 
     features: Any = None
     if changing:
-        features = stacked(2, 0.0, bandit.dim)
+        features = stacked(3, 0.0, bandit.dim)
     elif not bandit.is_independent:
-        features = bandit.actions - bandit.actions.mean(0)
+        features = bandit.actions - centred * bandit.actions.mean(0)
     available = stacked(1, True)
     all_offered = available.all() and all(log.available is None for log in logs)
     owner: Any = None if (blocks == 1).all() else np.repeat(np.arange(len(logs)), blocks)
-    return Choices(
+    choices = Choices(
         counts=stacked(0, 0.0),
         available=None if all_offered else available,
         features=features,
         owner=owner,
         num_experts=len(logs),
         max_rows=min(bandit.dim, max((len(log) for log in logs), default=0)),
+        is_softmax=is_softmax(problem.experts),
     )
+    return Counted(choices, [start + x[2] for start, x in zip(starts, tables, strict=True)])
 
 
-def _sets(problem: Problem, expert: int, width: int, changing: bool) -> tuple[np.ndarray, ...]:
-    """One expert's counts (S, K), options on offer (S, K) and, if changing, features (S, K, d)."""
+def _sets(
+    problem: Problem, expert: int, width: int, changing: bool, centred: bool
+) -> tuple[np.ndarray, ...]:
+    """One expert's counts (S, K), options on offer (S, K), each decision's set (N,) and, if
+    changing, features (S, K, d)."""
     arms, offered = problem.chosen[expert], problem.demos[expert].available
     if not changing:
         if offered is None or not len(arms):
-            return np.bincount(arms, minlength=width)[None], np.ones((1, width), bool)
+            return np.bincount(arms, minlength=width)[None], np.ones((1, width), bool), 0 * arms
         packed = np.ascontiguousarray(np.packbits(offered, axis=1))
         keys = packed.view(f"V{packed.shape[1]}").ravel()
         _, first, set_of = np.unique(keys, return_index=True, return_inverse=True)
@@ -157,7 +190,7 @@ def _sets(problem: Problem, expert: int, width: int, changing: bool) -> tuple[np
             len(first) * width, limits.MAX_CELLS, "numbers in the choice sets", "fit a sample"
         )
         counts = np.bincount(set_of * width + arms, minlength=len(first) * width)
-        return counts.reshape(len(first), width), offered[first]
+        return counts.reshape(len(first), width), offered[first], set_of
     options = problem.options(expert)
     count, dim = options.shape[-2:]
     limits.within(len(arms) * width * dim, limits.MAX_CELLS, "feature values", "use fewer rows")
@@ -167,6 +200,6 @@ def _sets(problem: Problem, expert: int, width: int, changing: bool) -> tuple[np
     features = np.zeros((len(arms), width, dim))
     features[:, :count] = options
     share = available / np.maximum(available.sum(1, keepdims=True), 1)
-    features -= np.einsum("nk,nkd->nd", share, features)[:, None, :]
+    features -= centred * np.einsum("nk,nkd->nd", share, features)[:, None, :]
     features[~available] = 0.0
-    return np.arange(width) == arms[:, None], available, features
+    return np.arange(width) == arms[:, None], available, np.arange(len(arms)), features

@@ -1,4 +1,4 @@
-"""Evidence from a user's own NumPyro model, for the samplers that need only a density."""
+"""Evidence from a user's whole NumPyro model, for the samplers that need only a density."""
 
 import inspect
 from collections.abc import Callable
@@ -7,16 +7,65 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import scipy.optimize
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from numpyro import handlers
 from numpyro.infer import init_to_median
-from numpyro.infer.util import initialize_model, log_density
+from numpyro.infer.util import constrain_fn, initialize_model, log_density, potential_energy
 
 from ppl_its.errors import InputError
+from ppl_its.model.state import Sample
 from ppl_its.problem import Problem
-from ppl_its.runtime.compiling import float64, tracing
+from ppl_its.runtime.compiling import compiled, float64, tracing
 from ppl_its.runtime.linalg import pytree, static
+
+
+class Whole:
+    """A user's model, bound to its problem. `data` replace the values of its observed sites."""
+
+    @float64
+    def __init__(self, model: Callable[..., None], problem: Problem) -> None:
+        if not callable(model):
+            raise InputError(f"model must be a NumPyro model function, not {model!r}")
+        signature, self.dim = inspect.signature(model), problem.bandit.dim
+        arguments = (problem.bandit, list(problem.demos), problem.history)
+        arguments = arguments if signature.parameters else ()  # type: ignore[assignment]
+        try:
+            signature.bind(*arguments)
+        except TypeError:
+            raise InputError("model must take (bandit, demos, history), or no arguments") from None
+        self.function = lambda: model(*arguments)
+        with tracing:
+            info = initialize_model(jax.random.key(0), self.function, init_strategy=init_to_median)
+            start, self._unravel = ravel_pytree(info.param_info.z)
+        sites = info.model_trace
+        if (
+            "theta" not in sites
+            or sites["theta"].get("is_observed")
+            or (np.shape(sites["theta"]["value"]) != (self.dim,))
+        ):
+            raise InputError(f"model must have a latent site named 'theta' of shape ({self.dim},)")
+        self.start = np.array(start, dtype=np.float64)
+        self.latent = tuple(info.param_info.z)
+        self.observed = {k: np.array(x["value"]) for k, x in observed_sites(sites).items()}
+        self.has_factors = any(isinstance(x.get("fn"), dist.Unit) for x in sites.values())
+
+    def given(self, data: Sample) -> Callable[[], None]:
+        return handlers.condition(self.function, data)
+
+    def potential(self, free: Array, data: Sample) -> Array:
+        return potential_energy(self.given(data), (), {}, self._unravel(free))
+
+    def sites(self, free: Array, data: Sample) -> Sample:
+        return constrain_fn(
+            self.given(data), (), {}, self._unravel(free), return_deterministic=True
+        )
+
+    @float64
+    def evidence(self, data: dict[str, Any] | None = None) -> "ModelEvidence":
+        return ModelEvidence(_whiten(self, data or {}), data or {}, self)
 
 
 @pytree
@@ -27,8 +76,7 @@ class ModelFrame:
     root: Array
     log_volume: Array
     fingerprint: Array
-    # Whether the search ended at a true maximum, as Laplace's method needs.
-    is_peak: bool = static()
+    is_peak: Array  # Whether the search ended at a true maximum, as Laplace's method needs.
 
     @property
     def size(self) -> int:
@@ -39,10 +87,10 @@ class ModelFrame:
         return ()
 
     def log_density(self, z: Array, evidence: "ModelEvidence") -> Array:
-        return self.log_volume - evidence.potential(self.mode + self.root @ z)
+        return self.log_volume - evidence.whole.potential(self.mode + self.root @ z, evidence.data)
 
-    def sample(self, z: Array, evidence: "ModelEvidence") -> dict[str, Array]:
-        return evidence.sites(self.mode + self.root @ z)
+    def sample(self, z: Array, evidence: "ModelEvidence") -> Sample:
+        return evidence.whole.sites(self.mode + self.root @ z, evidence.data)
 
 
 @pytree
@@ -50,13 +98,15 @@ class ModelEvidence:
     """Like `Evidence`, with `frame` and `log_density` but none of the statistics."""
 
     whitened: ModelFrame
-    potential: Callable[[Array], Array] = static()
-    sites: Callable[[Array], dict[str, Array]] = static()
-    log_density: Callable[[dict[str, Array]], Array] = static()
-    model: Callable[[], None] = static()  # The user's model, bound to its data.
-    dim: int = static()
+    data: Sample
+    whole: Whole = static()
     is_small = is_light = False
     inferred = ()
+    extras = ("a model of your own",)
+
+    @property
+    def dim(self) -> int:
+        return self.whole.dim
 
     def frame(self, previous: ModelFrame | None = None) -> ModelFrame:
         return self.whitened
@@ -64,63 +114,59 @@ class ModelEvidence:
     def fingerprint(self) -> Array:
         return self.whitened.fingerprint
 
-
-@float64
-def model_evidence(model: Callable[..., None], problem: Problem) -> ModelEvidence:
-    """Trace `model(bandit, demos, history)`, or `model()` if it takes no arguments."""
-    if not callable(model):
-        raise InputError(f"model must be a NumPyro model function, not {model!r}")
-    arguments = (problem.bandit, list(problem.demos), problem.history)
-    signature, dim = inspect.signature(model), problem.bandit.dim
-    try:
-        signature.bind(*(arguments if signature.parameters else ()))
-    except TypeError:
-        raise InputError("model must take (bandit, demos, history), or no arguments") from None
-
-    def bound() -> None:
-        model(*(arguments if signature.parameters else ()))
-
-    with tracing:
-        info = initialize_model(jax.random.key(0), bound, init_strategy=init_to_median)
-        start, unravel = ravel_pytree(info.param_info.z)
-        theta = info.postprocess_fn(info.param_info.z).get("theta")
-        if theta is None or theta.shape != (dim,):
-            raise InputError(f"model must have a latent site named 'theta' of shape ({dim},)")
-
-        def potential(free: Array) -> Array:
-            return info.potential_fn(unravel(free))
-
-        frame = _whiten(potential, np.array(start, dtype=np.float64))
-    return ModelEvidence(
-        whitened=frame,
-        potential=potential,
-        sites=lambda free: info.postprocess_fn(unravel(free)),
-        log_density=lambda sample: log_density(bound, (), {}, sample)[0],
-        model=bound,
-        dim=dim,
-    )
+    def log_density(self, sample: Sample) -> Array:
+        return log_density(self.whole.given(self.data), (), {}, sample)[0]
 
 
-def _whiten(potential: Callable[[Array], Array], start: np.ndarray) -> ModelFrame:
-    slope, hessian = jax.jit(jax.value_and_grad(potential)), jax.jit(jax.hessian(potential))
+def trace_sites(function: Callable[[], None], sample: Any, key: Array) -> dict[str, Any]:
+    """A model's sites at a sample. Those that the sample lacks are drawn from their priors."""
+
+    def latent(site: dict[str, Any]) -> Any:
+        is_latent = site["type"] == "sample" and not site["is_observed"]
+        return sample.get(site["name"]) if is_latent else None
+
+    fixed = handlers.substitute(handlers.seed(function, key), substitute_fn=latent)
+    sites = handlers.trace(fixed).get_trace().items()
+    return {name: site for name, site in sites if site["type"] in ("sample", "deterministic")}
+
+
+def observed_sites(sites: dict[str, Any]) -> dict[str, Any]:
+    """NumPyro counts a `factor` as observed, though it holds no data."""
+    return {
+        name: site
+        for name, site in sites.items()
+        if site.get("is_observed") and not isinstance(site["fn"], dist.Unit)
+    }
+
+
+def _slope(whole: Whole, free: Array, data: Sample) -> tuple[Array, Array]:
+    return jax.value_and_grad(whole.potential)(free, data)
+
+
+def _hessian(whole: Whole, free: Array, data: Sample) -> Array:
+    return jnp.nan_to_num(jax.hessian(whole.potential)(free, data))
+
+
+def _whiten(whole: Whole, data: dict[str, Any]) -> ModelFrame:
+    start = whole.start
+    slope, hessian = (compiled(function, whole, start, data) for function in (_slope, _hessian))
     found = scipy.optimize.minimize(
-        lambda x: tuple(map(np.array, slope(x))),
+        lambda x: tuple(map(np.array, slope(x, data))),
         start,
         jac=True,
-        hess=lambda x: np.nan_to_num(np.array(hessian(x))),
+        hess=lambda x: np.array(hessian(x, data)),
         method="trust-exact",
         options={"maxiter": 200, "gtol": 1e-7},
     )
-    curvature = np.nan_to_num(np.array(hessian(found.x)))
+    curvature = np.array(hessian(found.x, data))
     # Scaling first keeps the small eigenvalues accurate when the sites' units differ widely.
     units = np.sqrt(np.where(np.diag(curvature) > 0, np.diag(curvature), 1.0))
     values, vectors = np.linalg.eigh(curvature / np.outer(units, units))
     peaked = values.min() > 1e-12
     root = (vectors / np.sqrt(values)) @ vectors.T if peaked else np.eye(len(start))
     root = root / units[:, None]
-    is_peak = bool(peaked and np.linalg.norm(root.T @ found.jac) < 1e-2)
-    mode: Any = found.x if is_peak else start
+    is_peak = peaked and np.linalg.norm(root.T @ found.jac) < 1e-2
     # A funnel has no mode, and its neck would be the worst place to whiten at.
-    root = root if is_peak else np.eye(len(start))
-    volume = jnp.asarray(np.linalg.slogdet(root)[1])
-    return ModelFrame(jnp.asarray(mode), jnp.asarray(root), volume, jnp.zeros(2), is_peak)
+    mode, root = (found.x, root) if is_peak else (start, np.eye(len(start)))
+    arrays: Any = (mode, root, np.linalg.slogdet(root)[1], np.zeros(2), is_peak)
+    return ModelFrame(*map(np.asarray, arrays))  # type: ignore[arg-type]

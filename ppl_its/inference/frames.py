@@ -30,7 +30,7 @@ class Frame(Protocol):
 
     @property
     def trust_coordinates(self) -> tuple[int, ...]:
-        """The entries of z that set a λ, along which the posterior can have two modes."""
+        """The entries of z that set a λ, a lapse rate or a bias, which can have two modes."""
 
     def log_density(self, z: Array, evidence: Any) -> Array:
         """The joint log density at z, with the Jacobian of the map."""

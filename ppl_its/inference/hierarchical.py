@@ -1,157 +1,203 @@
-"""The frame for a posterior whose competence, noise or prior is inferred.
+"""The frame for a posterior with inferred parameters, or with parts beyond the paper's.
 
-No fixed whitening fits: 1/λ makes a funnel, and the choices pin down β ϑ and so make a ridge. But
-if each expert's choices are replaced by a Gaussian observation of β ϑ, then θ and the errors are
-Gaussian given the `Parameters`. This frame standardises them by that Gaussian, at the parameters
-in z itself. So it is non-centred where the data are weak, centred where they are strong, and when a
-chain moves λ the beliefs and θ move with it. Fixed bases keep each evaluation free of any
-factorisation.
+No fixed whitening fits such a posterior. A small 1/λ squeezes the belief onto θ, which makes a
+funnel, and the choices fix the product β ϑ, which makes a ridge. But with the Gaussian stand-ins of
+`standins.py` for the choices, and Gaussians for the other parts, θ and the errors are Gaussian
+given the parameters. This frame standardises them by that Gaussian, at the parameters in z itself.
+So when a chain moves λ, the beliefs and θ move with it.
+
+The Gaussian's precision is taken as diagonal in bases that are found once, at the anchor, so that
+an evaluation needs no factorisation.
 """
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ppl_its.inference.frames import as_point
-from ppl_its.inference.mode import Point, find_mode
-from ppl_its.inference.rewards import ClickRewards, GaussianRewards
-from ppl_its.model.priors import Parameters
+from ppl_its.inference.mode import Point
+from ppl_its.inference.standins import Observation, find_anchor, observe
+from ppl_its.model import running
+from ppl_its.model.parameters import Parameters
+from ppl_its.runtime.compiling import fused
 from ppl_its.runtime.linalg import (
     apply,
     apply_transposed,
-    covariance_root,
-    each,
+    eigen,
     product,
     pytree,
-    solve,
     static,
     transpose,
 )
-
-
-class Observation(NamedTuple):
-    """The stand-in for each expert's choices: β `projection` ϑ is seen as `value`, in r entries."""
-
-    basis: Array  # (J, d, r): orthonormal directions of the standardised error
-    projection: Array  # (J, r, d)
-    value: Array  # (J, r)
-    precision: Array  # (J, r)
-
-    def damping(self, beta: Array, error_scale: Array) -> Array:
-        """(J, r): the precision of the error along each direction, given θ."""
-        return 1 + self.precision * (beta * error_scale)[:, None] ** 2
 
 
 class Scaling(NamedTuple):
     """What θ needs to follow an inferred prior scale. All is at the anchor and along the basis."""
 
     gap: Array  # (d,): the anchor less the prior mean, in prior scales
-    gram: Array  # (d, d): the rewards' curvature, for a noise sd of 1
+    gram: Array  # (d, d): the rewards' curvature
+
+
+class Crowds(NamedTuple):
+    """The groups that share an error. Each has axes of its own; see `Anchor`."""
+
+    member: Array  # (G, J): 1 or 0
+    axes: Array  # (G, d, d)
+    turn: Array  # (G, d, d): from θ's basis to those axes
+    seen_axes: Array  # (J, r, d): each expert's projection of the axes of their group
+    shared: Array  # (G, d): the shared error at the anchor, in prior scales
+
+    def total(self, each: Array) -> Array:
+        """(G, d): the sum of (J, d) over each group's members."""
+        return (self.member[:, :, None] * each[None]).sum(1)
+
+    def seen(self, shift: Array) -> Array:
+        """(J, r): what each expert's stand-in sees of their group's row of `shift` (G, d)."""
+        return apply(self.seen_axes, (self.member[:, :, None] * shift[:, None, :]).sum(0))
 
 
 @pytree
 class HierarchicalFrame:
-    """z holds the unknown parameters, then θ, then each expert's error."""
+    """z holds the parameters, then θ, then each expert's error, then each group's."""
 
     observation: Observation
-    offset: Array  # (n,): where z = 0 lies among the standardised unknowns
+    offset: Array  # (n,): where z = 0 lies among the standardised parameters
     width: Array  # (n,)
     anchor: Array  # (d,): a point near θ's posterior mean
+    noise_sd: Array  # at which the rewards' terms were taken
     rotation: Array  # (d, d): the eigenvectors of the data's precision, relative to the prior's
     basis: Array  # (d, d): the same as directions of θ, each of prior sd 1
     # All below are taken at the anchor and along the basis.
     prior_gap: Array  # (2, d): the anchor less the prior mean, and the common mean's direction
-    reward_terms: Array  # (2, d): the rewards' slope and curvature, for a noise sd of 1
+    reward_terms: Array  # (2, d): the rewards' slope and curvature
     seen_anchor: Array  # (J, r)
     seen_basis: Array  # (J, r, d)
     scaling: Scaling | None  # None where the prior's scale is fixed
+    crowds: Crowds | None
     log_volume: Array
     fingerprint: Array
     trust_coordinates: tuple[int, ...] = static()
 
     @classmethod
     def fit(cls, evidence: Any, previous: "HierarchicalFrame | None") -> "HierarchicalFrame":
-        names = [unknown.name for unknown in evidence.unknowns for _ in unknown.entries]
-        seen = _observe(evidence) if previous is None else previous.observation
-        offset, width = jnp.zeros(len(names)), jnp.ones(len(names))
-        if "noise_sd" in names:
-            at = jnp.arange(len(names)) == names.index("noise_sd")
-            start = offset if previous is None else previous.offset
-            centre, scale = _noise_guess(evidence, start, at)
-            offset, width = jnp.where(at, centre, offset), jnp.where(at, scale, width)
-        parameters = evidence.constrain(offset)[0]
-        anchor, choice_precision = _anchor(evidence, seen, parameters, previous)
+        return fused(cls._fit, evidence.is_small and previous is not None)(evidence, previous)
 
-        slope, gram = evidence.rewards.expand(anchor)
-        data = gram * _reward_weight(evidence, parameters) + choice_precision
-        root = evidence.prior_root
-        rotation = jnp.linalg.eigh(product(root.T, product(data, root)))[1]
+    @classmethod
+    def _fit(cls, evidence: Any, previous: "HierarchicalFrame | None") -> "HierarchicalFrame":
+        model, root = evidence.model, evidence.model.prior_root
+        if previous is None:
+            seen, start, near = observe(evidence), jnp.zeros(len(model.places())), None
+        else:
+            seen, start, near = previous.observation, previous.offset, previous.anchor
+        anchor, offset, width = find_anchor(evidence, seen, start, near)
+        parameters = running.constrain(model, offset)[0]
+
+        data = anchor.gram + anchor.choice_precision
+        rotation = eigen(product(root.T, product(data, root)))[1]
         basis = product(root, rotation)
-        gaps = jnp.stack([anchor - evidence.prior_mean, jnp.ones_like(anchor)])
-        prior_gap = apply_transposed(rotation, apply(evidence.prior_whitener, gaps))
-        bent, scaling = product(gram, basis), None
-        if "prior_scale" in names:
+        gaps = jnp.stack([anchor.theta - model.prior_mean, jnp.ones_like(anchor.theta)])
+        prior_gap = apply_transposed(rotation, apply(model.prior_whitener, gaps))
+        bent, scaling, crowds = product(anchor.gram, basis), None, None
+        if "prior_scale" in model.inferred or (model.prior and model.prior.sites):
             gap = (prior_gap[0] - parameters.prior_mean * prior_gap[1]) / parameters.prior_scale
             scaling = Scaling(gap, product(basis.T, bent))
+        if model.num_groups:
+            member = 1.0 * (model.loading > 0)
+            own_axes = (member[:, :, None, None] * product(root, anchor.axes)[:, None]).sum(0)
+            crowds = Crowds(
+                member,
+                anchor.axes,
+                product(transpose(anchor.axes), rotation),
+                product(seen.projection, own_axes),
+                anchor.shared / parameters.prior_scale,
+            )
+        slope = apply_transposed(basis, anchor.slope)
         return cls(
             observation=seen,
             offset=offset,
             width=width,
-            anchor=anchor,
+            anchor=anchor.theta,
+            noise_sd=anchor.noise_sd,
             rotation=rotation,
             basis=basis,
             prior_gap=prior_gap,
-            reward_terms=jnp.stack([apply_transposed(basis, slope), (basis * bent).sum(0).clip(0)]),
-            seen_anchor=apply(seen.projection, anchor),
+            reward_terms=jnp.stack([slope, (basis * bent).sum(0).clip(0)]),
+            seen_anchor=apply(seen.projection, anchor.theta),
             seen_basis=product(seen.projection, basis),
             scaling=scaling,
-            log_volume=jnp.log(jnp.diag(root)).sum() + jnp.log(width).sum(),
+            crowds=crowds,
+            log_volume=jnp.log((root * jnp.eye(len(root))).sum(-1)).sum() + jnp.log(width).sum(),
             fingerprint=evidence.fingerprint(),
-            trust_coordinates=tuple(i for i, name in enumerate(names) if name == "lam"),
+            trust_coordinates=model.places("lam", "lapse", "bias"),
         )
 
     @property
     def size(self) -> int:
-        return self.offset.size + self.anchor.size * (1 + len(self.seen_anchor))
+        groups = 0 if self.crowds is None else len(self.crowds.member)
+        return self.offset.size + self.anchor.size * (1 + len(self.seen_anchor) + groups)
 
     def unfold(self, z: Array, evidence: Any) -> tuple[Point, Parameters, Array]:
         """The point and parameters at z, and the parameters' log prior plus the log Jacobian."""
-        count, seen = self.offset.size, self.observation
-        parameters, log_prior = evidence.constrain(self.offset + self.width * z[:count])
-        noise = as_point(z[count:], self.anchor.size)
-        beta, scale = evidence.effective_beta(parameters), evidence.error_scale(parameters)
-        damping = seen.damping(beta, scale)
-        pull = beta[:, None] * seen.precision / damping
-        surprise = seen.value - beta[:, None] * self.seen_anchor
-
-        # θ, with the errors integrated out and its precision taken as diagonal in the basis.
-        prior, weight = parameters.prior_scale**-2, _reward_weight(evidence, parameters)
-        gap = self.prior_gap[0] - parameters.prior_mean * self.prior_gap[1]
-        precision = prior + weight * self.reward_terms[1]
-        precision += apply_transposed(self.seen_basis**2, pull * beta[:, None]).sum(0)
-        shift, reward_slope, left = jnp.zeros_like(gap), self.reward_terms[0], surprise
-        if self.scaling is not None:
-            # The diagonal errs in proportion to the distance from where it is applied, and under a
-            # small scale the anchor is many sds away. So first shrink what the rewards do not hold.
-            loose = 1 - weight * self.reward_terms[1] / precision
-            shift = loose * (parameters.prior_scale * self.scaling.gap - gap)
-            reward_slope -= apply(self.scaling.gram, shift)
-            left -= beta[:, None] * apply(self.seen_basis, shift)
-        slope = weight * reward_slope + apply_transposed(self.seen_basis, pull * left).sum(0)
-        shift += (slope - prior * (gap + shift)) / precision
-        # Rotating z keeps its meaning when the eigenvectors swap order or sign with new data.
-        shift += apply_transposed(self.rotation, noise.theta) * lax.rsqrt(precision)
-
-        # Each error given θ.
-        mean = scale[:, None] * pull * (surprise - beta[:, None] * apply(self.seen_basis, shift))
-        squeeze = (lax.rsqrt(damping) - 1) * apply_transposed(seen.basis, noise.error)
-        point = Point(
-            self.anchor + apply(self.basis, shift), noise.error + apply(seen.basis, mean + squeeze)
-        )
-        log_volume = self.log_volume - 0.5 * (jnp.log(precision).sum() + jnp.log(damping).sum())
+        count = self.offset.size
+        standard = self.offset + self.width * z[:count]
+        parameters, log_prior = running.constrain(evidence.model, standard)
+        point, log_volume = self.place(z[count:], parameters, evidence)
         return point, parameters, log_prior + log_volume
+
+    def place(self, z: Array, parameters: Parameters, evidence: Any) -> tuple[Point, Array]:
+        """θ and the errors at the rest of z, and the log Jacobian. Each is drawn given the last."""
+        noise, seen, crowds = as_point(z, self.anchor.size), self.observation, self.crowds
+        beta, damping, pull = seen.weights(evidence, parameters)
+        surprise = seen.value - beta * self.seen_anchor
+
+        # θ's precision along the basis: the prior's, the rewards', and that of the choices.
+        prior, weight = parameters.prior_scale**-2, (self.noise_sd / parameters.noise_sd) ** 2
+        direct = pull if crowds is None else pull * (1 - crowds.member.sum(0))[:, None]
+        precision = prior + weight * self.reward_terms[1]
+        precision += apply_transposed(self.seen_basis**2, direct * beta).sum(0)
+        if crowds is not None:
+            size = (parameters.bias * parameters.prior_scale)[:, None]
+            sharpness = crowds.total(apply_transposed(crowds.seen_axes**2, pull * beta))
+            doubt = 1 + size**2 * sharpness  # the precision of the shared error, given θ
+            precision += apply_transposed(crowds.turn**2, sharpness / doubt).sum(0)
+
+        # θ's mean is one Newton step from a first guess. The step errs in proportion to its length,
+        # so the guess shrinks with the prior's scale wherever the rewards do not hold θ in place.
+        gap = self.prior_gap[0] - parameters.prior_mean * self.prior_gap[1]
+        guess, reward_slope, left = jnp.zeros_like(gap), self.reward_terms[0], surprise
+        if self.scaling is not None:
+            loose = 1 - weight * self.reward_terms[1] / precision
+            guess = loose * (parameters.prior_scale * self.scaling.gap - gap)
+            reward_slope -= apply(self.scaling.gram, guess)
+            left -= beta * apply(self.seen_basis, guess)
+        slope = weight * reward_slope - prior * (gap + guess)
+        slope += apply_transposed(self.seen_basis, direct * left).sum(0)
+        if crowds is not None:
+            likely = parameters.prior_scale * crowds.shared
+            left -= beta * crowds.seen(likely)
+            push = (
+                crowds.total(apply_transposed(crowds.seen_axes, pull * left)) + sharpness * likely
+            )
+            slope += apply_transposed(crowds.turn, push / doubt).sum(0)
+        # Rotating z keeps its meaning when the eigenvectors swap order or sign with new data.
+        step = slope / precision + apply_transposed(self.rotation, noise.theta) * lax.rsqrt(
+            precision
+        )
+        left = surprise - beta * apply(self.seen_basis, guess + step)
+        log_volume = self.log_volume - 0.5 * (jnp.log(precision).sum() + jnp.log(damping).sum())
+
+        own, shared = noise.error[: len(left)], noise.error[len(left) :]
+        if crowds is not None:
+            along = size * (push - sharpness * apply(crowds.turn, step)) / doubt
+            along += apply_transposed(crowds.axes, shared) * lax.rsqrt(doubt)
+            shared, left = apply(crowds.axes, along), left - beta * crowds.seen(size * along)
+            log_volume -= 0.5 * jnp.log(doubt).sum()
+
+        mean = evidence.error_scale(parameters)[:, None] * pull * left
+        squeeze = (lax.rsqrt(damping) - 1) * apply_transposed(seen.basis, own)
+        errors = jnp.concatenate([own + apply(seen.basis, mean + squeeze), shared])
+        return Point(self.anchor + apply(self.basis, guess + step), errors), log_volume
 
     def log_density(self, z: Array, evidence: Any) -> Array:
         point, parameters, rest = self.unfold(z, evidence)
@@ -159,86 +205,3 @@ class HierarchicalFrame:
 
     def sample(self, z: Array, evidence: Any) -> dict[str, Array]:
         return evidence.sample(*self.unfold(z, evidence)[:2])
-
-
-def _reward_weight(evidence: Any, parameters: Parameters) -> Array:
-    return jnp.ones(()) if isinstance(evidence.rewards, ClickRewards) else parameters.noise_sd**-2
-
-
-def _observe(evidence: Any) -> Observation:
-    """Fit the stand-ins to the choices alone, so that they hold even if an expert is wrong."""
-    parameters = evidence.typical_parameters()
-    # Doubting every expert keeps one's choices from bending the stand-in for another's.
-    scale = evidence.error_scale(parameters._replace(lam=jnp.minimum(parameters.lam, 1.0)))
-    scale = jnp.where(evidence.follows_prior, scale, evidence.error_scale(parameters))
-    nothing = [jnp.zeros_like(evidence.prior_mean), jnp.zeros_like(evidence.prior_root)]
-    empty = GaussianRewards(nothing[0], nothing[1], nothing[0], jnp.zeros(()), jnp.zeros(()))
-    conditional = replace(evidence, rewards=empty).conditional(parameters)
-    conditional = replace(conditional, belief_root=scale[:, None, None] * evidence.belief_root)
-    mode = find_mode(conditional, tolerance=1e-4).point
-    weights = conditional.beta[:, None] * conditional.belief(mode)
-
-    root, first = evidence.belief_root, evidence.dim - evidence.choices.max_rows
-    steepness = product(transpose(root), product(evidence.choices.steepness(weights), root))
-    values, vectors = each(jnp.linalg.eigh, steepness)
-    # Rounding must not turn a direction that the choices cannot see into one that they can.
-    values = jnp.where(values > 1e-13 * values[:, -1:], values, 0.0)
-    basis = vectors[..., first:]
-    projection = product(transpose(basis), evidence.belief_whitener)
-    return Observation(basis, projection, apply(projection, weights), values[:, first:])
-
-
-def _anchor(
-    evidence: Any, seen: Observation, parameters: Parameters, previous: HierarchicalFrame | None
-) -> tuple[Array, Array]:
-    """θ's mode under the stand-ins, and the precision (d, d) that they add."""
-    beta = evidence.effective_beta(parameters)
-    pull = beta[:, None] * seen.precision / seen.damping(beta, evidence.error_scale(parameters))
-    weighted = transpose(seen.projection * (pull * beta[:, None])[..., None])
-    added = product(weighted, seen.projection).sum(0)
-    base = evidence.conditional(parameters)
-    surprise = seen.value - beta[:, None] * apply(seen.projection, base.centre.theta)
-    root = covariance_root(base.precision + added)
-    mean = base.centre.theta + solve(
-        root, apply_transposed(seen.projection, pull * surprise).sum(0)
-    )
-    if base.clicks is None:
-        return mean, added
-    nobody = jnp.zeros((0, evidence.dim))
-    choices = replace(
-        base.choices, counts=nobody[:, None], available=None, features=None, owner=None
-    )
-    with_clicks = replace(
-        base,
-        centre=Point(mean, nobody),
-        precision=base.precision + added,
-        belief_root=base.belief_root[:0],
-        beta=beta[:0],
-        choices=choices,
-    )
-    start = None if previous is None else Point(previous.anchor, nobody)
-    return find_mode(with_clicks, start, tolerance=1e-4).point.theta, added
-
-
-def _noise_guess(evidence: Any, offset: Array, at: Array) -> tuple[Array, Array]:
-    """Roughly the posterior mean and sd of the noise sd's standardised coordinate.
-
-    With a million rewards that posterior is a thousand times narrower than its prior.
-    """
-    (unknown,) = (u for u in evidence.unknowns if u.name == "noise_sd")
-
-    def refine(carry: tuple) -> tuple:
-        old, _, _, count = carry
-        parameters = evidence.constrain(jnp.where(at, old, offset))[0]
-        fitted = evidence.conditional(parameters)
-        used = (fitted.root * product(evidence.rewards.gram, fitted.root)).sum()
-        freedom = (evidence.rewards.count - used / parameters.noise_sd**2).clip(1e-9)
-        noise_sd = jnp.sqrt(evidence.rewards.residual_squares(fitted.centre.theta) / freedom)
-        guess = unknown.standardise(noise_sd[None])[0]
-        weight = 2 * freedom * unknown.spread[0] ** 2
-        centre = jnp.where(jnp.isfinite(guess), guess * weight / (1 + weight), old)
-        width = lax.rsqrt(1 + weight)
-        return centre, width, jnp.abs(centre - old) / width, count + 1
-
-    start = ((offset * at).sum(), jnp.ones(()), jnp.array(jnp.inf), 0)
-    return lax.while_loop(lambda carry: (carry[2] > 0.5) & (carry[3] < 20), refine, start)[:2]

@@ -5,14 +5,14 @@ e, where ϑ = θ + E e, so that λ = ∞ is simply E = 0. Experts meet only thro
 J + 1 factorisations of size d, and not one of size (J + 1) d.
 """
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ppl_its.inference.choices import Choices
-from ppl_its.inference.rewards import ClickRewards
 from ppl_its.runtime.linalg import (
     apply,
     apply_transposed,
@@ -62,7 +62,7 @@ class Conditional:
     """The posterior at fixed `Parameters`: a Gaussian factor times a log-concave likelihood.
 
     The factor holds the prior and any Gaussian rewards: θ ~ N(centre.theta, precision⁻¹), and
-    e ~ N(centre.error, I). The likelihood holds the choices and any clicks.
+    e ~ N(centre.error, I). The likelihood holds the choices and any other rewards.
     """
 
     centre: Point
@@ -71,14 +71,27 @@ class Conditional:
     belief_root: Array  # (J, d, d): E
     beta: Array  # (J,)
     choices: Choices
-    clicks: ClickRewards | None
+    rewards: Any  # None, or with a `log_likelihood` of θ and its `expand`
 
     def belief(self, point: Point) -> Array:
         return point.theta[None, :] + apply(self.belief_root, point.error)
 
+    def without_experts(self) -> "Conditional":
+        nobody = self.centre.error[:0]
+        choices = replace(
+            self.choices, counts=nobody[:, None], available=None, features=None, owner=None
+        )
+        return replace(
+            self,
+            centre=Point(self.centre.theta, nobody),
+            belief_root=self.belief_root[:0],
+            beta=self.beta[:0],
+            choices=choices,
+        )
+
     def log_likelihood(self, point: Point) -> Array:
         value = self.choices.log_likelihood(self.beta[:, None] * self.belief(point))
-        return value if self.clicks is None else value + self.clicks.log_likelihood(point.theta)
+        return value if self.rewards is None else value + self.rewards.log_likelihood(point.theta)
 
     def log_density(self, point: Point) -> Array:
         """Up to a constant: minus half the loss of Lemma 5.1."""
@@ -103,9 +116,9 @@ class Conditional:
         error_root = covariance_root(jnp.eye(len(theta)) + product(cross, self.belief_root))
         half = product(transpose(error_root), cross)
         precision = self.precision + (hessian - product(transpose(half), half)).sum(0)
-        if self.clicks is not None:
-            click_slope, click_hessian = self.clicks.expand(point.theta)
-            theta, precision = theta + click_slope, precision + click_hessian
+        if self.rewards is not None:
+            reward_slope, reward_hessian = self.rewards.expand(point.theta)
+            theta, precision = theta + reward_slope, precision + reward_hessian
         curvature = Curvature(covariance_root(precision), error_root, -product(error_root, half))
         return Point(theta, error), curvature
 

@@ -1,14 +1,21 @@
-"""Eqs. 2.1 and 3.1 as a NumPyro model, one row at a time. Everything else is tested against it."""
+"""The program with a site for each expert and a row for each datum, for NumPyro's own tools."""
 
+import warnings
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-import numpyro.distributions as dist
+from numpyro import handlers, primitives
 
-from ppl_its.inference.build import with_estimates
-from ppl_its.model import priors
+from ppl_its.errors import InferenceWarning
+from ppl_its.inference.build import build_evidence, with_estimates
+from ppl_its.model import program
+from ppl_its.model.assembly import median_of
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.state import Model
+from ppl_its.model.supply import one_by_one
 from ppl_its.problem import Bandit, Demos, History, Problem
 from ppl_its.problem.checks import is_prior
 
@@ -18,14 +25,12 @@ def numpyro_model(
 ) -> None:
     """The joint distribution of θ, the beliefs, the choices and the rewards.
 
-    Hand it to NumPyro's `MCMC`, or with `observed=False` to `Predictive`. Beside `theta`, and
-    `prior_mean` and `prior_scale` where they are inferred, its sites are those of `likelihood`.
+    Hand it to NumPyro's `MCMC`, or with `observed=False` to `Predictive`. Beside `theta` and the
+    parameters of its prior, its sites are those of `likelihood`.
     """
-    mean = _value("prior_mean", bandit.prior_mean) * jnp.ones(bandit.dim)
-    scale = _value("prior_scale", bandit.prior_scale)
-    root = scale * np.linalg.cholesky(bandit.prior_cov)
-    theta = numpyro.sample("theta", dist.MultivariateNormal(mean, scale_tril=root))
-    likelihood(theta, bandit, demos, history, prior_scale=scale, observed=observed)
+    problem, model = _built(bandit, demos, history)
+    parameters = program.draw_parameters(model, one_by_one)
+    _observe(problem, model, parameters, program.draw_theta(model, parameters), observed)
 
 
 def likelihood(
@@ -34,69 +39,73 @@ def likelihood(
     demos: Demos = None,
     history: History | None = None,
     *,
-    prior_scale: Any = 1.0,
+    prior_scale: Any = None,
     observed: bool = True,
 ) -> None:
     """All of `numpyro_model` that follows θ, for a model with a prior of its own.
 
-    Expert j has the sites `error_j`, `choices_j` and, where inferred, `beta_j` and `lam_j`.
-    `belief`, `beta` and `lam` stack them over the experts. `rewards` holds each expert's recorded
-    rewards in turn and then the history's, and `noise_sd` is a site where it is inferred.
+    Expert j has the sites `error_j`, `choices_j` and, where inferred, `beta_j`, `lam_j`, `lapse_j`
+    and the parameters of their parts; group g has `bias_g`. The same names without a number stack
+    them. `rewards` holds each expert's recorded rewards in turn and then the history's.
+
+    `prior_scale` is the spread of θ's prior, in units of the root of the bandit's `prior_cov`. It is
+    the unit of an inferred competence and of a shared error. By default it is read off the
+    distribution that `theta` was sampled from.
     """
-    problem = with_estimates(Problem.of(bandit, demos, history))
-    experts = [_expert(problem, j, theta, prior_scale, observed) for j in range(len(problem.demos))]
-    for name, values in zip(("belief", "beta", "lam"), zip(*experts, strict=True), strict=False):
-        numpyro.deterministic(name, jnp.stack(values))
+    problem, model = _built(bandit, demos, history)
+    if prior_scale is None:
+        prior_scale = _scale_of(theta, problem, model)
+    parameters = program.draw_parameters(model, one_by_one, prior_scale)
+    _observe(problem, model, parameters, theta, observed)
 
-    noise_sd = _value("noise_sd", bandit.noise_sd)
+
+def _built(bandit: Bandit, demos: Demos, history: History | None) -> tuple[Problem, Model]:
+    with jax.ensure_compile_time_eval():  # The caller may be tracing, and all this is constant.
+        problem = with_estimates(Problem.of(bandit, demos, history))
+        return problem, build_evidence(problem).model
+
+
+def _observe(
+    problem: Problem, model: Model, parameters: Parameters, theta: Any, observed: bool
+) -> None:
+    belief = program.draw_beliefs(model, parameters, theta, one_by_one)
+    if problem.demos:
+        stacks = {"belief": belief, "beta": parameters.beta, "lam": parameters.lam}
+        stacks |= {k: getattr(parameters, k) for k in ("bias", "lapse") if k in model.inferred}
+        for name, values in (stacks | parameters.personal).items():
+            numpyro.deterministic(name, values)
+    cohorts = {j: cohort for cohort in model.experts for j in cohort.members}
+    for j, log in enumerate(problem.demos):
+        if len(log):
+            options = problem.options(j)
+            person = jax.tree.map(lambda x, j=j: x[j], program.people(parameters))
+            offered = np.ones(options.shape[:-1], bool) if log.available is None else log.available
+            fn = program.choice(cohorts[j], person, belief[j], options, jnp.asarray(offered))
+            with numpyro.plate(f"decision_{j}", len(log)):
+                numpyro.sample(f"choices_{j}", fn, obs=problem.chosen[j] if observed else None)
     if len(problem.rows.arms):
-        means = problem.rows.means(bandit, theta)
-        clicks = bandit.reward == "bernoulli"
-        rewards = dist.Bernoulli(logits=means) if clicks else dist.Normal(means, noise_sd)
-        with numpyro.plate("pull", len(means)):
-            numpyro.sample("rewards", rewards, obs=problem.rows.rewards if observed else None)
+        fn = program.reward(model, parameters, problem.rows.means(problem.bandit, theta))
+        with numpyro.plate("pull", len(problem.rows.arms)):
+            numpyro.sample("rewards", fn, obs=problem.rows.rewards if observed else None)
 
 
-def _expert(problem: Problem, j: int, theta: Any, prior_scale: Any, observed: bool) -> tuple:
-    """Eq. 2.1 for expert j. Returns the belief, β and λ."""
-    log, expert = problem.demos[j], problem.experts[j]
-    lam = _value(f"lam_{j}", priors.TrustPrior(expert.trust) if expert.lam is None else expert.lam)
-    # At λ = 0 the belief is free of θ, and so the choices drop out.
-    ignorant = isinstance(lam, float) and lam == 0
-    error_scale = 0.0 if ignorant else (prior_scale if priors.follows_prior(expert) else 1) / lam
-    root = np.linalg.cholesky(priors.belief_cov(expert, problem.bandit))
-    error = numpyro.sample(f"error_{j}", dist.Normal().expand([len(root)]).to_event(1))
-    belief = theta + error_scale * (root @ error)
-
-    beta = expert.beta
-    if beta is None:
-        sd = priors.believed_sd(row_option_variances(problem, j, root), prior_scale, error_scale)
-        beta = priors.default_decisiveness(sd)
-    beta = _value(f"beta_{j}", beta)
-
-    if len(log):
-        logits = (0.0 if ignorant else beta) * (problem.options(j) @ belief)
-        if log.available is not None:
-            logits = jnp.where(log.available, logits, -1e30)
-        with numpyro.plate(f"decision_{j}", len(log)):
-            chosen = problem.chosen[j] if observed else None
-            numpyro.sample(f"choices_{j}", dist.Categorical(logits=logits), obs=chosen)
-    return belief, jnp.asarray(beta), jnp.asarray(lam)
-
-
-def row_option_variances(problem: Problem, j: int, belief_root: np.ndarray) -> np.ndarray:
-    """The variance among expert j's options owed to the prior mean, to θ and to the error."""
-    bandit, log, options = problem.bandit, problem.demos[j], problem.options(j)
-    if not len(log):
-        return np.zeros(3)
-    options = options if options.ndim == 3 else options[None]
-    offered = np.ones(options.shape[:2]) if log.available is None else log.available
-    share = (offered / offered.sum(1, keepdims=True))[..., None]
-    gaps = options - (share * options).sum(1, keepdims=True)
-    mean = np.zeros(bandit.dim) if is_prior(bandit.prior_mean) else bandit.prior_mean
-    roots = (mean[:, None], np.linalg.cholesky(bandit.prior_cov), belief_root)
-    return np.array([(share * (gaps @ root) ** 2).sum((1, 2)).mean() for root in roots])
-
-
-def _value(name: str, value: Any) -> Any:
-    return numpyro.sample(name, value) if is_prior(value) else value
+def _scale_of(theta: Any, problem: Problem, model: Model) -> Any:
+    """From the site that gave `theta`, which every inference method records in a trace."""
+    for handler in reversed(primitives._PYRO_STACK):
+        for site in handler.trace.values() if isinstance(handler, handlers.trace) else ():
+            if site["type"] == "sample" and site["value"] is theta:
+                return program.ratio(site["fn"], model.prior_root)
+    scale = problem.bandit.prior_scale
+    if is_prior(scale):
+        with jax.ensure_compile_time_eval():
+            return median_of(scale)
+    unset = scale == 1 and np.array_equal(model.prior_root, np.eye(model.dim))
+    relative = model.num_groups or any(x.beta is None or x.lam is None for x in problem.experts)
+    if unset and relative:
+        warnings.warn(
+            "likelihood cannot see the prior that theta came from, and takes its sd to be 1, which "
+            "sets the unit of the experts' competence. Pass that sd as prior_scale=.",
+            InferenceWarning,
+            stacklevel=3,
+        )
+    return scale

@@ -7,6 +7,7 @@ import numpy as np
 
 from ppl_its.errors import InputError
 from ppl_its.io.coding import Coding
+from ppl_its.model.rewards import family_of
 from ppl_its.problem import checks
 
 # The variance of the level that all arms share, in units of the prior's scale squared.
@@ -28,15 +29,13 @@ def default_model(
     noise_sd, prior_sd = _positive(noise_sd, "--noise-sd"), _positive(prior_sd, "--prior-sd")
     if prior_mean is not None:
         prior_mean = checks.number(prior_mean, "--prior-mean")
-    seen, clicks = rewards[~np.isnan(rewards)], reward == "bernoulli"
-    if clicks and noise_sd is not None:
+    seen, family = rewards[~np.isnan(rewards)], family_of(reward)
+    if noise_sd is not None and not family.has_noise:
         raise InputError(
-            "the rewards are clicks, which have no noise sd; leave out --noise-sd, "
-            "or use --reward gaussian"
+            f"the rewards are {str(family).removesuffix(' rewards')}, which have no noise sd; leave "
+            "out --noise-sd, or use --reward gaussian"
         )
-    words = []
-    if clicks:
-        words.append("Rewards are clicks: an arm's value is the logit of its click rate.")
+    words = [family.about] if len(seen) or not family.is_conjugate else []
     if not len(seen) and beta:
         # Clearly preferred options lie a few units of 1/β apart.
         words.append("No reward is recorded, so the given beta sets the values' scale.")
@@ -50,14 +49,11 @@ def default_model(
         prior_sd = prior_sd or 1.0
         prior_mean = prior_mean or 0.0
         centre, width, scale, varied = prior_mean, prior_sd, prior_sd, False
-    elif clicks:
-        centre = math.log((seen.sum() + 0.5) / (len(seen) - seen.sum() + 0.5))
-        width, scale, varied = 2.0, 0.5, True
     else:
-        centre, varied = float(seen.mean()), bool(np.ptp(seen) > 0 and seen.std() > 0)
-        scale = float(seen.std(ddof=1)) if varied else prior_sd or noise_sd or abs(centre) or 1.0
-        width = 2 * scale
-        if not varied:
+        centre, width, scale = family.defaults(seen)
+        if not (varied := scale > 0):
+            scale = prior_sd or noise_sd or abs(centre) or 1.0
+            width = 2 * scale
             words.append(f"The rewards never vary, so {scale:.4g} stands in for their sd.")
 
     model: dict[str, Any] = {"reward": reward}
@@ -87,7 +83,7 @@ def default_model(
 
     model["prior_scale"] = prior_sd or dist.LogNormal(math.log(scale), 1.0)
     words.append(f"The sd of the arms' values is {_said(prior_sd, scale)} (--prior-sd).")
-    if not clicks:
+    if family.has_noise:
         if not varied:  # Nothing identifies it, or equal rewards would drive it to 0.
             noise_sd = noise_sd or (scale / 2 if len(seen) else scale)
         model["noise_sd"] = noise_sd or dist.LogNormal(math.log(scale / 2), 1.5)

@@ -1,27 +1,55 @@
-"""Competence, noise and the prior's mean and scale: each is fixed, or unknown under a prior."""
+"""θ's Gaussian prior, and the default priors of the experts, which are free of units."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jax.scipy.special import ndtri
 from jax.scipy.stats import norm
-from numpyro.distributions.transforms import biject_to
-from scipy.special import gammaincinv
+from numpyro.distributions import constraints, transforms
 
-from ppl_its.problem import Bandit, Expert
-from ppl_its.problem.checks import is_prior
-from ppl_its.runtime.linalg import pytree, static
+from ppl_its.model.state import Model
 
 # The default prior on β is this Gamma on its *decisiveness*: β times the sd of the options' values
 # as the expert believes them. That product has no units, and stays moderate however noisy the
 # belief is. A heavier tail would let the softmax become a wall, where NUTS diverges.
 DECISIVENESS_SHAPE = 4.0
 DECISIVENESS_RATE = 0.9
+# At λ = 0 the belief is all error, without a scale. It gets the one at which β makes it this decisive.
+BLIND_DECISIVENESS = 10.0
+
+# A pooled expert's decisiveness, λ and lapse rate each follow from a standard normal score. This
+# share of the scores' variance is common to the population.
+POOLED_SHARE = 0.5
+POPULATION = ("decisiveness", "lam", "lapse")
+
+
+class Gaussian(dist.Distribution):
+    """θ's built-in prior. `MultivariateNormal` would call LAPACK, which a fused kernel cannot."""
+
+    support = constraints.real_vector
+    pytree_data_fields = ("loc", "factor", "model")
+
+    def __init__(self, model: Model, mean: Any, scale: Any) -> None:
+        self.loc, self.factor, self.model = model.prior_mean + mean, scale, model
+        super().__init__(event_shape=(model.dim,), validate_args=False)
+
+    @property
+    def scale_tril(self) -> Array:
+        return self.factor * self.model.prior_root
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        noise = jax.random.normal(key, (*sample_shape, *self.event_shape))
+        return self.loc + self.factor * self.model.stretch(self.model.prior_root, noise)
+
+    def log_prob(self, value: Array) -> Array:
+        standard = self.model.stretch(self.model.prior_whitener, value - self.loc) / self.factor
+        volume = jnp.log(jnp.diagonal(self.model.prior_root)).sum()
+        return norm.logpdf(standard).sum(-1) - self.model.dim * jnp.log(self.factor) - volume
 
 
 class TrustPrior(dist.Distribution):
@@ -33,8 +61,8 @@ class TrustPrior(dist.Distribution):
 
     LOG_MEDIANS = (math.log(20.0), math.log(0.4))
     LOG_SD = 0.8
-    arg_constraints: ClassVar = {"trust": dist.constraints.unit_interval}
-    support = dist.constraints.positive
+    arg_constraints: ClassVar = {"trust": constraints.unit_interval}
+    support = constraints.positive
 
     def __init__(self, trust: Any) -> None:
         self.trust = trust
@@ -51,22 +79,72 @@ class TrustPrior(dist.Distribution):
         return jnp.logaddexp(jnp.log(self.trust) + good, jnp.log1p(-self.trust) + bad) - log
 
 
-def default_decisiveness(believed_sd: Any = 1.0) -> Any:
-    """The default prior on the decisiveness; given `believed_sd`, on β itself."""
-    return dist.Gamma(DECISIVENESS_SHAPE, DECISIVENESS_RATE * believed_sd)
+class Bend(transforms.Transform):
+    """A rising line whose slope changes from `left` to `right` near (`at`, `height`).
+
+    It gives a normal score one long tail, for a rare kind of expert, without a second mode.
+    """
+
+    _ROUNDING = 0.25
+
+    def __init__(self, at: Any, height: float, left: float, right: float) -> None:
+        self.at, self.height, self.left, self.right = at, height, left, right
+        self._mean, self._half = (left + right) / 2, (right - left) / 2
+
+    def __call__(self, x: Any) -> Array:
+        gap = x - self.at
+        return self.height + self._mean * gap + self._half * jnp.sqrt(gap**2 + self._ROUNDING**2)
+
+    def _inverse(self, y: Any) -> Array:
+        rise, product = y - self.height, self.left * self.right
+        root = jnp.sqrt(rise**2 + product * self._ROUNDING**2)
+        return self.at + (self._mean * rise - self._half * root) / product
+
+    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
+        gap = x - self.at
+        return jnp.log(self._mean + self._half * gap / jnp.sqrt(gap**2 + self._ROUNDING**2))
+
+    def tree_flatten(self) -> tuple:
+        return (self.at,), (self.height, self.left, self.right)
+
+    @classmethod
+    def tree_unflatten(cls, settings: tuple, children: tuple) -> "Bend":
+        return cls(*children, *settings)
 
 
-def follows_prior(expert: Expert) -> bool:
-    """Whether the belief's error has the shape and the scale of θ's prior."""
-    return expert.belief_cov is None and not isinstance(expert.lam, float)
+def scores(population: Array | None) -> dict[str, Any]:
+    """The distribution of an expert's scores, given the population's if there is one."""
+    if population is None:
+        return dict.fromkeys(POPULATION, dist.Normal())
+    common, own = math.sqrt(POOLED_SHARE), math.sqrt(1 - POOLED_SHARE)
+    return {name: dist.Normal(common * population[at], own) for at, name in enumerate(POPULATION)}
 
 
-def belief_cov(expert: Expert, bandit: Bandit) -> np.ndarray:
-    """(d, d): the belief's error covariance at λ = 1 and a prior scale of 1."""
-    if expert.belief_cov is None:
-        return bandit.prior_cov if follows_prior(expert) else np.eye(bandit.dim)
-    cov = expert.belief_cov
-    return cov if cov.ndim == 2 else np.diag(np.broadcast_to(cov, bandit.dim))
+def beta_prior(believed_sd: Any, score: Any = None) -> Any:
+    """The default prior on β: a decisiveness over `believed_sd`. A pooled expert has a `score`."""
+    unit = transforms.AffineTransform(0.0, 1 / believed_sd, constraints.positive)
+    if score is None:
+        return dist.TransformedDistribution(dist.Gamma(DECISIVENESS_SHAPE, DECISIVENESS_RATE), unit)
+    steps = [transforms.AffineTransform(math.log(3.0), 0.6), transforms.ExpTransform(), unit]
+    return dist.TransformedDistribution(score, steps)
+
+
+def lam_prior(trust: Any, score: Any = None) -> Any:
+    """The default prior on λ. Either way λ is above 3 with a chance of about `trust`."""
+    if score is None:
+        return TrustPrior(trust)
+    bend = Bend(-ndtri(trust), math.log(4.0), 2.5, 0.7)
+    return dist.TransformedDistribution(score, [bend, transforms.ExpTransform()])
+
+
+def lapse_prior(score: Any) -> Any:
+    """Lapses are mostly rare, but the tail reaches a logger who never looks."""
+    bend = Bend(1.2, -3.0, 1.0, 12.0)
+    return dist.TransformedDistribution(score, [bend, transforms.SigmoidTransform()])
+
+
+def bias_prior() -> Any:
+    return dist.LogNormal(math.log(0.5), 0.9)
 
 
 def believed_sd(variances: Any, prior_scale: Any, error_scale: Any) -> Array:
@@ -79,86 +157,13 @@ def believed_sd(variances: Any, prior_scale: Any, error_scale: Any) -> Array:
     return jnp.sqrt(jnp.where(total > 0, total, 1.0))
 
 
-class Parameters(NamedTuple):
-    """One value of everything but θ and the beliefs."""
-
-    beta: Array  # (J,)
-    lam: Array  # (J,)
-    noise_sd: Array
-    prior_mean: Array  # The common mean that is added to every entry of θ's fixed prior mean.
-    prior_scale: Array
+def error_scale(lam: Array, follows_prior: Array, prior_scale: Any) -> Array:
+    """The factor on `belief_root`, 1/λ. It is 0 at λ = 0, where the belief is not about θ."""
+    scale = jnp.where(follows_prior, prior_scale, 1.0)
+    return jnp.where(lam > 0, scale / jnp.where(lam > 0, lam, 1.0), 0.0)
 
 
-@pytree
-class Unknown:
-    """Entries of one field of `Parameters` whose priors are of one family."""
-
-    prior: Any  # A distribution whose leaves have a leading axis over the entries.
-    centre: Array  # (n,): the prior's middle on the unconstrained scale
-    spread: Array  # (n,): and roughly its sd there
-    name: str = static()
-    entries: tuple[int, ...] = static()
-
-    def constrain(self, standard: Array) -> tuple[Array, Array]:
-        """Values from coordinates that are about N(0, 1) a priori, and the coordinates' prior."""
-
-        def one(prior: Any, free: Array) -> tuple[Array, Array]:
-            transform = biject_to(prior.support)
-            value = transform(free)
-            return value, prior.log_prob(value) + transform.log_abs_det_jacobian(free, value)
-
-        values, densities = jax.vmap(one)(self.prior, self.centre + self.spread * standard)
-        return values, (densities + jnp.log(self.spread)).sum()
-
-    def standardise(self, values: Array) -> Array:
-        """The inverse of `constrain`."""
-        free = jax.vmap(lambda prior, x: biject_to(prior.support).inv(x))(self.prior, values)
-        return (free - self.centre) / self.spread
-
-    def log_prob(self, values: Array) -> Array:
-        return jax.vmap(lambda prior, x: prior.log_prob(x))(self.prior, values)
-
-
-def split_parameters(
-    bandit: Bandit, experts: Sequence[Expert]
-) -> tuple[Parameters, tuple[Unknown, ...]]:
-    """The fixed values, with placeholders where there are none, and the unknowns."""
-    given = {
-        "beta": [default_decisiveness() if e.beta is None else e.beta for e in experts],
-        "lam": [TrustPrior(e.trust) if e.lam is None else e.lam for e in experts],
-        "noise_sd": [bandit.noise_sd],
-        "prior_mean": [bandit.prior_mean if is_prior(bandit.prior_mean) else 0.0],
-        "prior_scale": [bandit.prior_scale],
-    }
-    values: dict[str, Any] = {}
-    unknowns = []
-    for name, entries in given.items():
-        numbers = np.array([x if isinstance(x, float) else 1.0 for x in entries])
-        values[name] = numbers if name in ("beta", "lam") else numbers.reshape(())
-        families: dict[Any, list[int]] = {}
-        for index, entry in enumerate(entries):
-            if is_prior(entry):
-                leaves, structure = jax.tree.flatten(entry)
-                families.setdefault((structure, *map(np.shape, leaves)), []).append(index)
-        unknowns += [_unknown(name, at, [entries[i] for i in at]) for at in families.values()]
-    return Parameters(**values), tuple(unknowns)
-
-
-def _unknown(name: str, entries: list[int], priors: list[Any]) -> Unknown:
-    quantiles: Any = np.array([_free_quantiles(prior) for prior in priors])
-    stacked = jax.tree.map(lambda *leaves: np.array(leaves, dtype=np.float64), *priors)
-    spread = (quantiles[:, 2] - quantiles[:, 0]) / 2
-    return Unknown(stacked, quantiles[:, 1], spread, name, tuple(entries))
-
-
-def _free_quantiles(prior: Any) -> np.ndarray:
-    """About the 16%, 50% and 84% points of a prior on the unconstrained scale."""
-    levels = np.array([0.1587, 0.5, 0.8413])
-    if type(prior) in (dist.Normal, dist.LogNormal):
-        return np.float64(prior.loc) + np.float64(prior.scale) * np.array([-1.0, 0.0, 1.0])
-    if type(prior) is TrustPrior:  # Whatever the trust, both modes must be within a jump's reach.
-        return np.array([0.0, 1.5, 3.0])
-    if type(prior) is dist.Gamma:
-        return np.log(gammaincinv(np.float64(prior.concentration), levels) / np.float64(prior.rate))
-    draws = biject_to(prior.support).inv(prior.sample(jax.random.key(0), (1000,)))
-    return np.quantile(np.nan_to_num(np.asarray(draws, dtype=np.float64)), levels)
+def blind_scale(beta: Array, variances: Any) -> Array:
+    """The factor on `belief_root` at λ = 0."""
+    sd = jnp.sqrt(jnp.where(variances[..., 2] > 0, variances[..., 2], 1.0))
+    return BLIND_DECISIVENESS / (jnp.where(beta == 0, 1.0, jnp.abs(beta)) * sd)

@@ -1,13 +1,16 @@
 """Rewards that plainly contradict the prior or the noise sd, as dollars do N(0, I)."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from scipy.stats import chi2
 
 from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.rewards import ClickRewards
+from ppl_its.inference.mode import find_mode
+from ppl_its.inference.rewards import GaussianRewards
+from ppl_its.runtime.compiling import compiled, float64, to_numpy
 
 # A conflict must be both this unlikely and this large a factor in sd, so that neither bad luck in
 # a small log nor a slight misfit in a huge one raises it.
@@ -15,30 +18,47 @@ _P_VALUE = 1e-5
 _FACTOR = 2.0
 
 
-def find_conflicts(evidence: Evidence, samples: Mapping[str, np.ndarray]) -> tuple[str, ...]:
-    """Sentences of warning. Inferred parameters are taken at their posterior medians."""
-    rewards: Any = evidence.rewards
-    if not np.sum(rewards.trials if isinstance(rewards, ClickRewards) else rewards.count):
+class Summary(NamedTuple):
+    """The evidence at one value of the parameters."""
+
+    parameters: Any
+    greediness: Any  # (J,)
+    # The rewards' log-likelihood as a parabola, fitted at the mode that they give alone.
+    theta: Any
+    slope: Any
+    gram: Any
+
+
+@float64
+def summarise(evidence: Evidence, sample: Mapping[str, np.ndarray] | None = None) -> Summary:
+    """At the parameters in `sample`, or at their prior medians."""
+    return to_numpy(compiled(_summary, None, evidence, sample)(evidence, sample))
+
+
+def _summary(_: None, evidence: Evidence, sample: Any) -> Summary:
+    parameters = evidence.typical_parameters() if sample is None else evidence.parameters(sample)
+    sketch = evidence.sketch(parameters)
+    theta = sketch.centre.theta
+    if sketch.rewards is not None:
+        theta = find_mode(sketch.without_experts(), tolerance=1e-4).point.theta
+    rewards = evidence.outcomes(parameters).expand(theta)
+    return Summary(parameters, evidence.greediness(parameters), theta, *rewards)
+
+
+def find_conflicts(evidence: Evidence, summary: Summary) -> tuple[str, ...]:
+    """Sentences of warning."""
+    model, parameters, found = evidence.model, summary.parameters, []
+    if not evidence.rewards.count:
         return ()
-    noise_sd, mean, scale = (
-        float(np.median(samples[name]) if name in samples else getattr(evidence.fixed, name))
-        for name in ("noise_sd", "prior_mean", "prior_scale")
-    )
-    root, mean_vector = scale * np.asarray(evidence.prior_root), evidence.prior_mean + mean
-    found = []
-    if isinstance(rewards, ClickRewards):
-        if not rewards.per_arm:
-            return ()
-        # Each arm's empirical logit is roughly Gaussian about a·θ.
-        ones, zeros = rewards.clicks + 0.5, rewards.trials - rewards.clicks + 0.5
-        weights = np.where(rewards.trials > 0, ones * zeros / (ones + zeros), 0.0)
-        design = np.asarray(rewards.features)
-        gram = (design.T * weights) @ design
-        slope = design.T @ (weights * (np.log(ones / zeros) - design @ mean_vector))
-    else:
-        found += _noise_conflict(rewards, noise_sd)
-        gram = np.asarray(rewards.gram) / noise_sd**2
-        slope = rewards.moment / noise_sd**2 - gram @ (mean_vector - rewards.origin)
+    if isinstance(evidence.rewards, GaussianRewards):
+        found += _noise_conflict(
+            jax.tree.map(np.asarray, evidence.rewards), float(parameters.noise_sd)
+        )
+    if model.prior is not None:  # A part may have any tails.
+        return tuple(found)
+    root, gram = parameters.prior_scale * np.asarray(model.prior_root), summary.gram
+    gap = summary.theta - np.asarray(model.prior_mean) - parameters.prior_mean
+    slope = summary.slope + gram @ gap
 
     # Under the prior, the slope along each direction that the rewards see has a known variance.
     values, vectors = np.linalg.eigh(root.T @ gram @ root)
@@ -47,7 +67,7 @@ def find_conflicts(evidence: Evidence, samples: Mapping[str, np.ndarray]) -> tup
     if seen.any() and too_large(scores.sum(), seen.sum()):
         found.append(
             f"The rewards contradict the prior: they lie {np.sqrt(scores.mean()):.3g} sds from "
-            "what it expects. Give prior_mean and prior_cov in the rewards' units, or infer "
+            f"what it expects. Give prior_mean and prior_cov in {model.family.unit}, or infer "
             "prior_mean and prior_scale."
         )
     return tuple(found)

@@ -25,6 +25,7 @@ class Diagnostics:
         approximate: whether the sampler follows an approximation, which no check here can see.
         problems: every reason for doubt, each with what to try.
         extra: the sampler's own figures, such as `pareto_k` or `edge_mass`.
+        misfits: those `problems` that lie between the model and the data, and not in the sampler.
     """
 
     max_rhat: float
@@ -34,6 +35,7 @@ class Diagnostics:
     approximate: bool
     problems: tuple[str, ...]
     extra: dict[str, float]
+    misfits: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -104,4 +106,5 @@ def diagnose(
         sampler.approximate,
         tuple(problems),
         sampler.summarise(stats),
+        conflicts,
     )

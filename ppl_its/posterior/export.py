@@ -7,18 +7,21 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy.special import expit
 
 from ppl_its.inference.custom import ModelEvidence
 from ppl_its.inference.evidence import Evidence
+from ppl_its.model.priors import POPULATION
+from ppl_its.model.rewards.family import Family
+from ppl_its.model.values import Values
 from ppl_its.posterior.diagnostics import Diagnostics
-from ppl_its.posterior.groups import HUGE, Arrays, built_in_groups, own_model_groups
+from ppl_its.posterior.groups import HUGE, Arrays, own_model_groups, program_groups
 from ppl_its.problem import Problem
 from ppl_its.problem.bandit import arm_labels, theta_labels
+from ppl_its.problem.expert import groups_of
 from ppl_its.runtime.versions import library_versions
 
 FORMAT_VERSION = 1
-_PER_EXPERT = ("belief", "beta", "lam")
+_PER_EXPERT = ("belief", "beta", "lam", "lapse")
 
 
 def to_arviz(tree: xr.DataTree) -> Any:
@@ -37,6 +40,7 @@ def to_tree(
     samples: Arrays,
     stats: Arrays,
     *,
+    family: Family,
     sampler: str,
     diagnostics: Diagnostics,
     seed: int,
@@ -45,12 +49,11 @@ def to_tree(
     """Every group, without ArviZ. Saved as NetCDF, it is read by both generations."""
     chains, draws = samples["theta"].shape[:2]
     flat = {name: x.reshape(chains * draws, *x.shape[2:]) for name, x in samples.items()}
-    rng = np.random.default_rng(seed)
     if isinstance(evidence, Evidence):
-        groups, notes = built_in_groups(problem, evidence, flat, pointwise, rng)
-        free = _free_entries(problem, evidence)
+        groups, notes = program_groups(problem, evidence, flat, pointwise, seed)
+        free = _free_entries(evidence)
     else:
-        groups, notes = own_model_groups(evidence, flat, pointwise, rng)
+        groups, notes = own_model_groups(evidence, flat, pointwise, seed)
         groups = {name: _one_site_of_choices(problem, group) for name, group in groups.items()}
         free = _varying_entries(problem, flat)
     groups = {"posterior": flat} | groups
@@ -70,7 +73,7 @@ def to_tree(
     nodes = {"/": xr.Dataset(attrs=attrs)}
     for name, group in groups.items():
         if name in ("posterior", "prior") and group:
-            group = group | _arm_values(problem, group["theta"], chains * draws)
+            group = group | _arm_values(problem, Values.of(family, group))
         if name in ("posterior", "prior", "log_prior"):
             group = {site: x for site, x in group.items() if free.get(site, np.True_).any()}
         lead = None if name == "observed_data" else 1 if name.startswith("prior") else chains
@@ -86,13 +89,11 @@ def to_tree(
     return xr.DataTree.from_dict(nodes)
 
 
-def _free_entries(problem: Problem, evidence: Evidence) -> Arrays:
-    """Which experts have a belief, an inferred β and an inferred λ."""
-    free = {name: np.zeros(len(problem.demos), bool) for name in ("beta", "lam")}
-    for unknown in evidence.unknowns:
-        if unknown.name in free:
-            free[unknown.name][list(unknown.entries)] = True
-    return free | {"belief": np.asarray(evidence.fixed.lam) > 0}
+def _free_entries(evidence: Evidence) -> Arrays:
+    """Which experts have a belief, and which experts or groups have each inferred parameter."""
+    model = evidence.model
+    names = {name for cohort in (*model.experts, *model.groups) for name in cohort.centres}
+    return {name: model.has(name) for name in names} | {"belief": np.asarray(model.fixed.lam) > 0}
 
 
 def _varying_entries(problem: Problem, samples: Arrays) -> Arrays:
@@ -116,14 +117,15 @@ def _one_site_of_choices(problem: Problem, group: Arrays) -> Arrays:
     return {"choices": np.concatenate([group[name] for name in sizes], axis=-1)} | rest
 
 
-def _arm_values(problem: Problem, theta: np.ndarray, draws: int) -> Arrays:
+def _arm_values(problem: Problem, draws: Values) -> Arrays:
     """The arms' mean rewards, where they differ from θ."""
     bandit = problem.bandit
-    if bandit.actions is None or draws * len(bandit.actions) > HUGE:
+    if bandit.actions is None or len(draws) * len(bandit.actions) > HUGE:
         return {}
-    if bandit.reward == "bernoulli":
-        return {"arm_mean": expit(theta @ bandit.actions.T)}
-    return {} if bandit.is_independent else {"arm_mean": theta @ bandit.actions.T}
+    means = draws.means(draws.linear(bandit.actions))
+    return (
+        {} if bandit.is_independent and np.array_equal(means, draws.theta) else {"arm_mean": means}
+    )
 
 
 def _labelled(
@@ -136,24 +138,30 @@ def _labelled(
         coords = {"chain": np.arange(chains), "draw": np.arange(values.shape[1])}
     entry = ("arm" if bandit.is_independent else "feature", theta_labels(bandit))
     expert = ("expert", problem.expert_names)
+    group = ("group", ["(none)" if x is None else x for x in groups_of(problem.experts)])
     known: dict[str, list[tuple[str, Any]]] = {
         "theta": [entry],
         "arm_mean": [("arm", arm_labels(bandit, bandit.num_arms or 0))],
         "belief": [expert, entry],
         "beta": [expert],
         "lam": [expert],
+        "lapse": [expert],
+        "bias": [group],
+        "shared_error": [group, entry],
+        "population": [("trait", POPULATION)],
         "choices": [("decision", range(sum(map(len, problem.chosen))))],
         "rewards": [("pull", range(len(problem.rows.arms)))],
     }
-    axes = known.get(site, [])
+    axes = known.get(site, [expert] if free is not None and free.ndim else [])
     for axis, size in enumerate(values.shape[len(coords) :]):
         if axis < len(axes) and len(axes[axis][1]) == size:
             coords[axes[axis][0]] = _labels(axes[axis][1])
         else:
             coords[f"{site}_dim_{axis}".replace("/", "_")] = np.arange(size)
     array = xr.DataArray(values, coords, list(coords))
-    if free is not None and "expert" in coords and not free.all():
-        return array.isel(expert=free).rename(expert=f"{site}_expert")
+    for axis in ("expert", "group"):
+        if free is not None and axis in coords and not free.all():
+            return array.isel({axis: free}).rename({axis: f"{site}_{axis}".replace("/", "_")})
     return array.copy() if site in ("theta", *_PER_EXPERT) else array
 
 

@@ -2,22 +2,21 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from ppl_its.errors import InferenceWarning
 from ppl_its.inference.build import build_evidence, with_estimates
-from ppl_its.inference.custom import ModelEvidence, model_evidence
+from ppl_its.inference.custom import ModelEvidence, Whole
 from ppl_its.inference.evidence import Evidence
 from ppl_its.inference.samplers.contract import Adapter, Sampler
 from ppl_its.inference.samplers.registry import resolve
 from ppl_its.inference.samplers.running import run_chains
-from ppl_its.posterior.conflicts import find_conflicts
+from ppl_its.posterior.conflicts import find_conflicts, summarise
 from ppl_its.posterior.diagnostics import diagnose
+from ppl_its.posterior.mode import medians
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
-from ppl_its.runtime.compiling import compiled, float64
 from ppl_its.runtime.progress import Progress, reporting
 
 
@@ -51,7 +50,7 @@ def fit(
     """
     adapter, problem = resolve(sampler), with_estimates(Problem.of(bandit, demos, history))
     check_draws(problem, num_draws, num_chains)
-    evidence = build_evidence(problem) if model is None else model_evidence(model, problem)
+    evidence = build_evidence(problem) if model is None else Whole(model, problem).evidence()
     sizes = {"num_draws": num_draws, "num_chains": num_chains}
     return warned(sampled(problem, evidence, adapter, **sizes, seed=seed, progress=progress))
 
@@ -98,26 +97,18 @@ def checked_posterior(
     greedy = False
     conflicts: tuple[str, ...] = ()
     if isinstance(evidence, Evidence):
-        fixed: Any = evidence.fixed
         if "belief" in samples:
-            samples["belief"][:, :, np.asarray(fixed.lam) == 0] = np.nan
-        greedy = _has_greedy_expert(evidence, samples)
-        conflicts = find_conflicts(evidence, samples)
+            samples["belief"][:, :, np.asarray(evidence.fixed.lam) == 0] = np.nan
+        if "lam" in samples:  # The frame's stand-in for a belief part is no draw of the model's.
+            samples["lam"][:, :, [x.belief is not None for x in problem.experts]] = np.nan
+        flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in samples.items()}
+        summary = summarise(evidence, medians(evidence, flat))
+        greedy, conflicts = (
+            bool((summary.greediness > 0.5).any()),
+            find_conflicts(evidence, summary),
+        )
     diagnostics = diagnose(sampler, samples, stats, greedy=greedy, conflicts=conflicts)
     return Posterior(samples, stats, sampler.name, diagnostics, problem, evidence, seed)
-
-
-@float64
-def _has_greedy_expert(evidence: Evidence, samples: dict[str, np.ndarray]) -> bool:
-    medians: Any = {
-        name: np.asarray(np.median(samples[name], (0, 1))) for name in evidence.inferred
-    }
-    arguments = (evidence, evidence.parameters(medians))
-    return bool((np.array(compiled(_greediness, None, *arguments)(*arguments)) > 0.5).any())
-
-
-def _greediness(_: None, evidence: Evidence, parameters: Any) -> Any:
-    return evidence.greediness(parameters)
 
 
 def warned(posterior: Posterior) -> Posterior:

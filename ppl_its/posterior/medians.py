@@ -11,7 +11,7 @@ from ppl_its.errors import InferenceWarning, SamplerError
 from ppl_its.inference.build import build_evidence, with_estimates
 from ppl_its.inference.samplers.registry import resolve
 from ppl_its.inference.samplers.running import run_chains
-from ppl_its.model import priors
+from ppl_its.model.assembly import follows_prior
 from ppl_its.posterior.fitting import checked_posterior
 from ppl_its.problem import Bandit, Demonstrations, Demos, Expert, History, Problem
 from ppl_its.problem.checks import is_prior
@@ -20,6 +20,10 @@ from ppl_its.runtime.progress import Report
 
 _OF_THE_BANDIT = ("noise_sd", "prior_mean", "prior_scale")
 _MAX_LISTED = 8
+_LEFT_OUT = (
+    "The shared error and the lapses are left out, so the experts are taken to err independently, "
+    "and their agreement counts for more than it may be worth."
+)
 
 
 def needs_fixed(
@@ -27,7 +31,7 @@ def needs_fixed(
 ) -> bool:
     """Whether `sampler` refuses the problem as it is, but accepts it with its parameters fixed."""
     adapter, problem = resolve(sampler), Problem.of(bandit, demos, history)
-    if not _inferred(problem):
+    if not (_inferred(problem) or _unsure(problem)):
         return False
 
     def accepts(problem: Problem) -> bool:
@@ -40,7 +44,7 @@ def needs_fixed(
     # A sampler's check looks at shapes, so any values will do.
     ones = dict.fromkeys(("beta", "lam"), np.ones(len(problem.demos)))
     return not accepts(problem) and accepts(
-        _fixed(problem, ones | dict.fromkeys(_OF_THE_BANDIT, np.ones(())))
+        _fixed(_independent(problem), ones | dict.fromkeys(_OF_THE_BANDIT, np.ones(())))
     )
 
 
@@ -54,11 +58,13 @@ def fix_at_medians(
 ) -> tuple[Bandit, list[Demonstrations], list[str]]:
     """The bandit and logs with all that was inferred fixed at its NUTS median, and notes on that.
 
-    If the NUTS fit behind the medians is in doubt, a second note and an `InferenceWarning` say so.
+    If the NUTS fit behind the medians is in doubt, a further note and an `InferenceWarning` say so.
     """
     problem = with_estimates(Problem.of(bandit, demos, history))
+    notes = [_LEFT_OUT] * _unsure(problem)
+    problem = _independent(problem)
     if not (inferred := _inferred(problem)):
-        return bandit, list(problem.demos), []
+        return bandit, list(problem.demos), notes
     nuts, evidence = resolve("nuts"), build_evidence(problem)
     samples, stats = run_chains(
         nuts, evidence, num_draws=1000, num_chains=4, seed=seed, progress=progress
@@ -71,7 +77,9 @@ def fix_at_medians(
         for name, j in inferred[:_MAX_LISTED]
     ]
     values += [f"and {len(inferred) - _MAX_LISTED} more"] * (len(inferred) > _MAX_LISTED)
-    notes = [f"Fixed at their NUTS medians, so their uncertainty is left out: {', '.join(values)}."]
+    notes += [
+        f"Fixed at their NUTS medians, so their uncertainty is left out: {', '.join(values)}."
+    ]
     doubts = checked_posterior(problem, evidence, nuts, samples, stats, seed).diagnostics.problems
     if doubts:
         notes.append(" ".join(["The NUTS fit behind these medians is in doubt.", *doubts]))
@@ -87,8 +95,23 @@ def _inferred(problem: Problem) -> list[tuple[str, int | None]]:
         (name, j)
         for j, expert in enumerate(problem.experts)
         for name in ("beta", "lam")
-        if _is_inferred(getattr(expert, name))
+        if _is_inferred(getattr(expert, name)) and expert.belief is None
     ]
+
+
+def _unsure(problem: Problem) -> bool:
+    return any(_is_inferred(x.bias) or _is_inferred(x.lapse) for x in problem.experts)
+
+
+def _independent(problem: Problem) -> Problem:
+    """Without an inferred bias or lapse rate, which these samplers cannot serve even when fixed."""
+    names = ("bias", "lapse")
+    return problem.with_experts(
+        [
+            replace(x, **{k: 0.0 for k in names if _is_inferred(getattr(x, k))})
+            for x in problem.experts
+        ]
+    )
 
 
 def _is_inferred(value: Any) -> bool:
@@ -103,9 +126,9 @@ def _fixed(problem: Problem, values: Mapping[str, np.ndarray]) -> Problem:
         changes: dict[str, Any] = {
             name: float(values[name][j])
             for name in ("beta", "lam")
-            if _is_inferred(getattr(expert, name))
+            if _is_inferred(getattr(expert, name)) and expert.belief is None
         }
-        if priors.follows_prior(expert):
+        if follows_prior(expert):
             # Once λ is a number the default would be I, which is another model.
             changes["belief_cov"] = bandit.prior_scale**2 * bandit.prior_cov
         return replace(expert, trust=DEFAULT_TRUST, **changes)

@@ -8,17 +8,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ppl_its.errors import InputError, SamplerError
+from ppl_its.errors import InputError
 from ppl_its.inference.custom import ModelEvidence
 from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.mode import find_mode
+from ppl_its.model.rewards import family_of
+from ppl_its.model.values import Values
 from ppl_its.posterior import export, tables
 from ppl_its.posterior.diagnostics import Diagnostics
 from ppl_its.posterior.experts import expert_table
+from ppl_its.posterior.mode import mode
 from ppl_its.problem import Problem
 from ppl_its.problem.bandit import theta_labels
 from ppl_its.problem.options import decision
-from ppl_its.runtime.compiling import compiled, float64, to_numpy
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,8 +28,7 @@ class Posterior:
 
     Attributes:
         samples: NumPy arrays of shape (chain, draw, ...) by site: `theta`, `belief` (NaN for an
-            expert with λ = 0), and whichever of `beta`, `lam`, `noise_sd`, `prior_mean` and
-            `prior_scale` were inferred.
+            expert with λ = 0), and whichever parameters were inferred, those of the parts too.
         stats: the sampler's own statistics, each (chain, draw).
         sampler: the sampler's name.
         diagnostics: whether the draws can be trusted.
@@ -66,7 +66,7 @@ class Posterior:
         Inferred competence, noise and prior are held at their posterior medians, since the joint
         mode of a hierarchical model is degenerate.
         """
-        return _mode(self._evidence, self._flat)
+        return mode(self._evidence, self._flat)
 
     def predict(self, features: Any = None, *, available: Any = None) -> np.ndarray:
         """Each option's chance of being the best of those `available`.
@@ -80,7 +80,7 @@ class Posterior:
             rows = [self.predict(f, available=a) for f, a in zip(features, offers, strict=True)]
             return np.reshape(rows, np.shape(features)[:2])
         options, offered = decision(self._problem.bandit, features, available)
-        return tables.prob_best(self._flat["theta"], options, offered)
+        return tables.prob_best(self._values, options, offered)
 
     def summary(
         self, features: Any = None, *, available: Any = None, interval: float = 0.9
@@ -93,7 +93,7 @@ class Posterior:
         if bandit.actions is None and features is None:
             return self.coefficients(interval=interval)
         options, offered = decision(bandit, features, available)
-        return tables.arm_table(bandit, self._flat["theta"], options, offered, interval)
+        return tables.arm_table(bandit, self._values, options, offered, interval)
 
     def coefficients(self, *, interval: float = 0.9) -> pd.DataFrame:
         """One row for each entry of θ: `mean`, `sd`, `low` and `high`."""
@@ -107,11 +107,7 @@ class Posterior:
         `guide` is "good" or "poor" where it is 80% sure to lie above or below a half, and else
         "unclear". `prob_picks_best` is their chance of taking the very best arm on offer.
         """
-        # An agent's own rewards are only in its evidence, and a user's model has only the rows.
-        rewarded = len(self._problem.rows.arms) or (
-            isinstance(self._evidence, Evidence) and self._evidence.rewards.count
-        )
-        return expert_table(self._problem, self._flat, interval, rewarded=bool(rewarded))
+        return expert_table(self._problem, self._evidence, self._flat, self._values, interval)
 
     def to_arviz(self, *, pointwise: bool | None = None) -> Any:
         """An `InferenceData` on ArviZ 0.x, a `DataTree` on 1.x.
@@ -135,6 +131,7 @@ class Posterior:
             self._evidence,
             self.samples,
             self.stats,
+            family=self._values.family,
             sampler=self.sampler,
             diagnostics=self.diagnostics,
             seed=self._seed,
@@ -142,24 +139,15 @@ class Posterior:
         )
 
     @cached_property
+    def _values(self) -> Values:
+        if isinstance(self._evidence, Evidence):
+            return Values.of(self._evidence.model.family, self._flat)
+        # A whole model that does not use the bandit's reward function lacks its parameters.
+        family = family_of(self._problem.bandit.reward)
+        used = family.part is None or set(family.part.names) <= self._flat.keys()
+        return Values.of(family if used else family_of("gaussian"), self._flat)
+
+    @cached_property
     def _flat(self) -> dict[str, np.ndarray]:
         count = self.theta.shape[0] * self.theta.shape[1]
         return {name: x.reshape(count, *x.shape[2:]) for name, x in self.samples.items()}
-
-
-@float64
-def _mode(evidence: Evidence | ModelEvidence, samples: dict[str, np.ndarray]) -> np.ndarray:
-    if isinstance(evidence, ModelEvidence):
-        if not evidence.whitened.is_peak:
-            raise SamplerError("this model's density has no mode; use the draws' mean or median")
-        return np.array(evidence.sites(evidence.whitened.mode)["theta"])
-    medians: Any = {name: np.asarray(np.median(samples[name], 0)) for name in evidence.inferred}
-    arguments = (evidence, evidence.parameters(medians))
-    solution = to_numpy(compiled(_solve, None, *arguments)(*arguments))
-    if not solution.converged:
-        raise SamplerError("the search for the mode did not converge; use the draws' mean")
-    return solution.point.theta
-
-
-def _solve(_: None, evidence: Evidence, parameters: Any) -> Any:
-    return find_mode(evidence.conditional(parameters))

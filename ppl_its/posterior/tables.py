@@ -1,13 +1,13 @@
 """What draws of θ say about the arms."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
 
 from ppl_its.errors import InputError
-from ppl_its.problem import Bandit, checks
+from ppl_its.model.values import Values
+from ppl_its.problem import Bandit, Problem, checks
 from ppl_its.problem.bandit import arm_labels
 
 CELLS = 4_000_000
@@ -26,34 +26,45 @@ def spread(count: int, most: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
 
 
-def prob_best(
-    theta: np.ndarray, options: np.ndarray, offered: np.ndarray, top: int = 1
-) -> np.ndarray:
-    """(K,): each option's chance of being among the `top` best on offer, from draws (n, d).
+def prob_best(draws: Values, options: np.ndarray, offered: np.ndarray, top: int = 1) -> np.ndarray:
+    """(K,): each option's chance of being among the `top` best on offer.
 
     Options with the same features tie, and share their chance equally.
     """
     total = np.zeros(len(options))
     distinct, copy_of = np.unique(options, axis=0, return_inverse=True)
-    for part in slices(len(theta), len(options)):
-        values = np.where(offered, (theta[part] @ distinct.T)[:, copy_of], -np.inf)
+    for part in slices(len(draws), len(options)):
+        some = draws[part]
+        values = np.where(offered, some.scores(some.linear(distinct))[:, copy_of], -np.inf)
         last = np.partition(values, -top, axis=1)[:, -top, None]
         above, tied = values > last, values == last
         places = top - above.sum(1, keepdims=True)
         total += (above + tied * places / tied.sum(1, keepdims=True)).sum(0)
-    return total / len(theta)
+    return total / len(draws)
 
 
 def arm_table(
-    bandit: Bandit, theta: np.ndarray, options: np.ndarray, offered: np.ndarray, interval: float
+    bandit: Bandit, draws: Values, options: np.ndarray, offered: np.ndarray, interval: float
 ) -> pd.DataFrame:
     """Each option's mean reward (a click rate, for clicks) and its chance of being best."""
-    parts = []
-    for part in slices(len(options), len(theta)):
-        values = theta @ options[part].T
-        parts.append(describe(expit(values) if bandit.reward == "bernoulli" else values, interval))
-    table = pd.concat(parts).assign(prob_best=prob_best(theta, options, offered))
+    pieces = slices(len(options), len(draws))
+    parts = [describe(draws.means(draws.linear(options[part])), interval) for part in pieces]
+    table = pd.concat(parts).assign(prob_best=prob_best(draws, options, offered))
     return table.set_axis(pd.Index(arm_labels(bandit, len(options)), name="arm"))[offered]
+
+
+def option_values(
+    problem: Problem,
+    j: int,
+    draws: Values,
+    rows: np.ndarray,
+    worth: Callable[[np.ndarray], np.ndarray],
+) -> np.ndarray:
+    """(draws, rows, K): the `worth` of a·θ at some of expert j's decisions; −∞ if not on offer."""
+    options, available = problem.options(j), problem.demos[j].available
+    values = worth(draws.linear(options[rows] if options.ndim == 3 else options[None]))
+    values = np.broadcast_to(values, (len(draws), len(rows), options.shape[-2]))
+    return values if available is None else np.where(available[rows], values, -np.inf)
 
 
 def ends(interval: float) -> list[float]:

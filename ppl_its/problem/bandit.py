@@ -1,7 +1,7 @@
 """The arms, and what is believed about them before any data."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,10 +11,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ppl_its.errors import InputError
+from ppl_its.model.rewards import check_reward, family_of
 from ppl_its.problem import checks, limits
 from ppl_its.problem.aligning import aligned
 
-REWARDS = ("gaussian", "bernoulli")
 _FEWER_DIMENSIONS = "describe the arms by fewer features"
 
 
@@ -28,9 +28,14 @@ class Bandit:
         prior_mean: a number, d numbers, or a NumPyro distribution over one common mean.
         prior_cov: a variance, d variances or a (d, d) matrix.
         prior_scale: a factor on the prior's sd, or a NumPyro distribution over it.
-        noise_sd: the sd of Gaussian rewards, or a NumPyro distribution over it.
-        reward: "gaussian", or "bernoulli" for clicks with P(1) = sigmoid(a·θ).
+        noise_sd: the sd of Gaussian rewards or the scale of Student-t ones, or a NumPyro
+            distribution over it.
+        reward: "gaussian" or "student_t"; "bernoulli" for clicks with P(1) = sigmoid(a·θ);
+            "poisson", "negative_binomial" or "revenue", whose mean is exp(a·θ); or a function of
+            a·θ that returns a distribution.
         feature_names: d names for the entries of θ.
+        prior: in place of the Gaussian prior and its three arguments, a function of d that returns
+            θ's distribution.
     """
 
     actions: Any
@@ -40,8 +45,9 @@ class Bandit:
     prior_cov: Any = 1.0
     prior_scale: Any = 1.0
     noise_sd: Any = 1.0
-    reward: str = "gaussian"
+    reward: Any = "gaussian"
     feature_names: Any = None
+    prior: Callable[..., Any] | None = None
 
     @classmethod
     def independent(cls, arms: int | Iterable[Any], **options: Any) -> "Bandit":
@@ -82,10 +88,16 @@ class Bandit:
             count, dim = actions.shape
             limits.within(count, limits.MAX_ARMS, "arms", "leave out arms that cannot win")
             limits.within(dim, limits.MAX_DIM, "features", _FEWER_DIMENSIONS)
-        if self.reward not in REWARDS:
-            raise InputError(f"reward must be 'gaussian' or 'bernoulli', not {self.reward!r}")
-        if self.reward == "bernoulli" and checks.is_prior(self.noise_sd):
-            raise InputError("clicks have no noise_sd to infer; leave it out")
+        check_reward(
+            self.reward if isinstance(self.reward, str) else checks.part(self.reward, "reward")
+        )
+        checks.part(self.prior, "prior")
+        if (
+            isinstance(self.reward, str)
+            and checks.is_prior(self.noise_sd)
+            and not self._family.has_noise
+        ):
+            raise InputError(f"there is no noise_sd to infer with {self._family}; leave it out")
         if self.names is not None:
             fields["names"] = checks.labels(self.names, "names", count)
         if self.feature_names is not None:
@@ -130,6 +142,10 @@ class Bandit:
         return f"Bandit(num_arms={self.num_arms}, dim={self.dim}, reward={self.reward!r})"
 
     @cached_property
+    def _family(self) -> Any:
+        return family_of(self.reward)
+
+    @cached_property
     def _positions(self) -> dict[Any, int]:
         return {name: index for index, name in enumerate(self.names)}
 
@@ -145,6 +161,13 @@ def _prior_mean(value: Any, dim: int) -> Any:
     if mean.shape not in ((), (dim,)):
         raise InputError(f"prior_mean has shape {mean.shape}; give one number or {dim}")
     return checks.frozen(np.broadcast_to(mean, (dim,)).copy())
+
+
+def refused_reward(bandit: Bandit, rewards: np.ndarray) -> tuple[int, str] | None:
+    """The position of the first number that cannot be a reward here, and the reason."""
+    if bandit.reward == "gaussian" or not (bad := bandit._family.refuses(rewards)).any():
+        return None
+    return int(bad.argmax()), f"{bandit._family.requirement}, not {rewards[bad.argmax()]:g}"
 
 
 def arm_labels(bandit: Bandit, count: int) -> list[Any]:

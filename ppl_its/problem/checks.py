@@ -47,6 +47,14 @@ def prior(value: Any, name: str, *, positive: bool) -> Any:
     return value
 
 
+def part(value: Any, name: str) -> Any:
+    """Check that a part of the model is a function, or None."""
+    if value is not None and (is_prior(value) or not callable(value)):
+        found = "a distribution" if is_prior(value) else repr(value)
+        raise InputError(f"{name} must be a function that returns a distribution, not {found}")
+    return value
+
+
 def positive_or_prior(value: Any, name: str) -> Any:
     if is_prior(value):
         return prior(value, name, positive=True)

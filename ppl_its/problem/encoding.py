@@ -8,8 +8,10 @@ import numpy as np
 import numpyro.distributions as dist
 
 from ppl_its.errors import InputError
+from ppl_its.model.parts import digest_of, name_of
 from ppl_its.problem.checks import is_prior
 from ppl_its.problem.expert import Expert
+from ppl_its.runtime.ordering import ordered
 
 # Each family that can be stored, with its parameters. Only these are ever built from a file.
 FAMILIES = {
@@ -55,7 +57,17 @@ def decode(data: Any) -> Any:
 
 
 def encode_expert(expert: Expert) -> dict[str, Any]:
-    return {name: encode(value) for name, value in vars(expert).items()}
+    """A part is given by its name alone, since a file holds no code."""
+    return {
+        name: {"part": name_of(value)} if name in ("choice", "belief") else encode(value)
+        for name, value in _stated(expert).items()
+    }
+
+
+def _stated(expert: Expert) -> dict[str, Any]:
+    """Its fields, less those that are off. Stored studies are found by a digest of the rest."""
+    off = {"bias": 0.0, "group": None, "lapse": 0.0, "choice": None, "belief": None}
+    return {k: x for k, x in vars(expert).items() if k not in off or x != off[k]}
 
 
 def decode_expert(data: dict[str, Any]) -> Expert:
@@ -63,14 +75,17 @@ def decode_expert(data: dict[str, Any]) -> Expert:
 
 
 def describe(value: Any) -> Any:
-    """Like `encode`, but any other prior is told apart by a digest of its contents."""
+    """Like `encode`, but a part or any other prior is told apart by a digest of its contents."""
+    if callable(value) and not is_prior(value):
+        digest = digest_of(value)
+        return {"part": name_of(value)} | ({"code": digest} if digest else {"token": id(value)})
     try:
         return encode(value)
     except InputError:
-        leaves, structure = jax.tree.flatten(value)
+        leaves, structure = jax.tree.flatten(ordered(value))
         text = repr([str(structure), *(np.asarray(leaf).tolist() for leaf in leaves)])
         return {"family": type(value).__name__, "digest": hashlib.sha256(text.encode()).hexdigest()}
 
 
 def describe_expert(expert: Expert) -> dict[str, Any]:
-    return {name: describe(value) for name, value in vars(expert).items()}
+    return {name: describe(value) for name, value in _stated(expert).items()}

@@ -1,5 +1,7 @@
 """An expert's competence (Section 2.1): known, estimated, or inferred under a prior."""
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +26,15 @@ class Expert:
         trust: where `lam` is None, the prior chance that the expert is well informed. Higher gains
             more from a good expert and loses more to a bad one.
         entropy_scale: c₀ in β = c₀ / entropy, where `beta` is "entropy".
+        bias: the size of an error that the expert shares with their `group`, in prior sds of θ. A
+            number, a NumPyro distribution, or None to infer it. Experts with None also share a
+            population of competence, so that a short log borrows from the others.
+        group: the name of those who share the error. Experts without one are one group.
+        lapse: the chance that a choice is uniform among the options on offer. A number, a NumPyro
+            distribution, or None to infer it.
+        choice: in place of the softmax and `lapse`, a function of the logits β a·ϑ and of the
+            booleans that say what is on offer, both (..., K), which returns a distribution.
+        belief: in place of `lam`, `belief_cov` and `bias`, a function of θ which returns one.
     """
 
     beta: Any = None
@@ -31,6 +42,11 @@ class Expert:
     belief_cov: Any = None
     trust: float = DEFAULT_TRUST
     entropy_scale: float = 2.5
+    bias: Any = 0.0
+    group: Any = None
+    lapse: Any = 0.0
+    choice: Callable[..., Any] | None = None
+    belief: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         fields: dict[str, Any] = {}
@@ -53,5 +69,51 @@ class Expert:
         if self.lam is not None and fields["trust"] != DEFAULT_TRUST:
             raise InputError("trust sets the default prior for lam; give one of them, not both")
         fields["entropy_scale"] = checks.number(self.entropy_scale, "entropy_scale", minimum=0)
+        if self.group is not None:
+            (fields["group"],) = checks.labels([self.group], "group")
+        for name, most in (("bias", math.inf), ("lapse", 1.0)):
+            fields[name] = _size(getattr(self, name), name, most)
         for name, value in fields.items():
             object.__setattr__(self, name, value)
+        self._check_parts()
+
+    def _check_parts(self) -> None:
+        replaced = {
+            "belief": {"lam": None, "belief_cov": None, "bias": 0.0, "trust": DEFAULT_TRUST},
+            "choice": {"lapse": 0.0},
+        }
+        for role, defaults in replaced.items():
+            if checks.part(getattr(self, role), role) is None:
+                continue
+            for name, default in defaults.items():
+                value = getattr(self, name)
+                if not (value is default or (isinstance(value, float) and value == default)):
+                    raise InputError(
+                        f"{role} takes the place of {name}; give one of them, not both"
+                    )
+        if self.beta == "mle" and (self.choice is not None or self.lapse != 0):
+            raise InputError(
+                "beta 'mle' is the softmax's, without lapses; leave it out to infer it"
+            )
+
+
+def groups_of(experts: Sequence[Expert]) -> dict[Any, list[int]]:
+    """The members of each group that shares an error, by its name."""
+    groups: dict[Any, list[int]] = {}
+    for j, expert in enumerate(experts):
+        if expert.bias != 0:
+            groups.setdefault(expert.group, []).append(j)
+    return groups
+
+
+def _size(value: Any, name: str, most: float) -> Any:
+    if value is None:
+        return None
+    if checks.is_prior(value):
+        checks.prior(value, name, positive=True)
+        if getattr(value.support, "upper_bound", math.inf) > most:
+            raise InputError(f"the prior for {name} must be over 0 to {most:g}, as a Beta is")
+        return value
+    if checks.number(value, name, minimum=0) > most:
+        raise InputError(f"{name} must lie between 0 and {most:g}, not {value}")
+    return float(value)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl_its.errors import InputError
 from ppl_its.problem import checks, limits
-from ppl_its.problem.bandit import Bandit, arm_indices
+from ppl_its.problem.bandit import Bandit, arm_indices, refused_reward
 from ppl_its.problem.expert import Expert
 from ppl_its.problem.logs import Demonstrations, History, in_order
 
@@ -83,6 +83,19 @@ class Problem:
         pairs = zip(self.demos, experts, strict=True)
         return replace(self, demos=tuple(replace(log, expert=expert) for log, expert in pairs))
 
+    def with_decisions(self, rows: Sequence[np.ndarray]) -> "Problem":
+        """Only these decisions of each expert. The recorded rewards stay as they are."""
+
+        def kept(log: Demonstrations, at: np.ndarray) -> Demonstrations:
+            names = ("arms", "rewards", "available", "features")
+            return replace(log, **{k: x[at] for k in names if (x := getattr(log, k)) is not None})
+
+        chosen = tuple(arms[at] for arms, at in zip(self.chosen, rows, strict=True))
+        return replace(self, demos=tuple(map(kept, self.demos, rows)), chosen=chosen)
+
+    def options_change(self, expert: int) -> bool:
+        return self.demos[expert].available is not None or self.options(expert).ndim == 3
+
     def options(self, expert: int) -> np.ndarray:
         """The features that an expert chose among: (K, d) if they never change, else (N, K, d)."""
         features = self.demos[expert].features
@@ -145,9 +158,8 @@ def _chosen(bandit: Bandit, log: Demonstrations | History, where: str) -> np.nda
 def _recorded(bandit: Bandit, log: Demonstrations | History, arms: np.ndarray, where: str) -> Rows:
     (kept,) = np.nonzero(~np.isnan(log.rewards))
     rewards = log.rewards[kept]
-    if bandit.reward == "bernoulli" and (bad := (rewards != 0) & (rewards != 1)).any():
-        row = int(kept[bad.argmax()])
-        raise InputError(f"{where}, row {row}: a click must be 0 or 1, not {log.rewards[row]:g}")
+    if refused := refused_reward(bandit, rewards):
+        raise InputError(f"{where}, row {kept[refused[0]]}: {refused[1]}")
     features = log.features
     if features is not None:
         features = features[kept, arms[kept]] if features.ndim == 3 else features[kept]

@@ -8,7 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ppl_its.posterior import pointwise
+from ppl_its.inference.choices import count_choices
+from ppl_its.inference.evidence import Evidence
+from ppl_its.model.state import Model
+from ppl_its.posterior import predictive
+from ppl_its.posterior.blind import with_blind_beliefs
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread
 from ppl_its.problem import Rows
@@ -31,21 +35,25 @@ class Check(NamedTuple):
 
 def check_choices(posterior: Posterior) -> Check:
     """Each arm's share of each expert's decisions, indexed by (expert, arm)."""
-    problem, samples = posterior._problem, _thinned(posterior)
-    names, rng = problem.bandit.names, np.random.default_rng(posterior._seed)
-    parts, checked = {}, 0
-    for j, (name, chosen) in enumerate(zip(problem.expert_names, problem.chosen, strict=True)):
-        cost = len(names) if pointwise.options_change(problem, j) else 1
+    problem, model, names = posterior._problem, _model(posterior), posterior._problem.bandit.names
+    samples = with_blind_beliefs(problem, model, _thinned(posterior), posterior._seed)[0]
+    kept = []
+    for j, log in enumerate(problem.demos):
+        cost = len(names) if problem.options_change(j) else 1
         most = min(MAX_ROWS, _WORK // (REPLICAS * cost * len(problem.demos)))
-        rows = spread(len(chosen), max(most, 50))
-        weights = pointwise.choice_weights(posterior._evidence, samples, j)  # type: ignore[arg-type]
-        replicas = pointwise.choices(problem, j, weights, rows, rng).replica
-        counts = np.stack([np.bincount(x, minlength=len(names)) for x in (chosen[rows], *replicas)])
-        part = _compared(counts / len(rows), pd.Index(names)).assign(rows=len(rows))
+        kept.append(spread(len(log), max(most, 50)))
+    some, rng = problem.with_decisions(kept), np.random.default_rng(posterior._seed)
+    every = predictive.choices(
+        model, count_choices(some), np.concatenate(some.chosen), samples, rng
+    )
+    each = np.split(every.replica, np.cumsum(list(map(len, kept)))[:-1], axis=1)
+    parts = {}
+    for name, chosen, replicas in zip(problem.expert_names, some.chosen, each, strict=True):
+        counts = np.stack([np.bincount(x, minlength=len(names)) for x in (chosen, *replicas)])
+        part = _compared(counts / len(chosen), pd.Index(names)).assign(rows=len(chosen))
         # An arm that neither the expert nor the replicas take says nothing about the fit.
         parts[name] = part[(part.observed > 0) | (part.high > 0)]
-        checked += len(rows)
-    return Check(pd.concat(parts), checked, sum(map(len, problem.chosen)))
+    return Check(pd.concat(parts), sum(map(len, kept)), sum(map(len, problem.chosen)))
 
 
 def check_rewards(posterior: Posterior) -> tuple[Check, np.ndarray]:
@@ -53,18 +61,20 @@ def check_rewards(posterior: Posterior) -> tuple[Check, np.ndarray]:
     problem = posterior._problem
     kept = spread(len(problem.rows.arms), MAX_ROWS)
     rows = Rows._make(None if column is None else column[kept] for column in problem.rows)
-    replicas = pointwise.rewards(
-        problem.bandit,
-        posterior._evidence,  # type: ignore[arg-type]
-        _thinned(posterior),
-        rows,
-        np.random.default_rng(posterior._seed),
+    rng = np.random.default_rng(posterior._seed)
+    replicas = predictive.rewards(
+        _model(posterior), problem.bandit, rows, _thinned(posterior), rng
     ).replica
     rewards = np.vstack([rows.rewards, replicas])
     arms, arm_of, counts = np.unique(rows.arms, return_inverse=True, return_counts=True)
     means = np.stack([np.bincount(arm_of, x) / counts for x in rewards])
     table = _compared(means, pd.Index([problem.bandit.names[arm] for arm in arms]))
     return Check(table.assign(rows=counts), len(kept), len(problem.rows.arms)), rewards
+
+
+def _model(posterior: Posterior) -> Model:
+    assert isinstance(posterior._evidence, Evidence)
+    return posterior._evidence.model
 
 
 def _thinned(posterior: Posterior) -> dict[str, np.ndarray]:

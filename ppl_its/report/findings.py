@@ -4,16 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
 
 from ppl_its.io.text import counted, listed
-from ppl_its.posterior import pointwise, tables
+from ppl_its.model.values import Values
+from ppl_its.posterior import tables
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Problem
 from ppl_its.report.words import percent
 
 INTERVAL = 0.9
 _WORK = 200_000_000
+_FIRST = ("noise_sd", "prior_mean", "prior_scale")
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,18 @@ class Findings:
     arms: pd.DataFrame  # in the bandit's order
     experts: pd.DataFrame
     coefficients: pd.DataFrame | None  # None where θ is simply the arms' values
-    parameters: pd.DataFrame  # the noise sd and the prior's mean and scale, where inferred
+    parameters: pd.DataFrame  # the inferred numbers that belong to no expert
 
     @classmethod
     def of(cls, posterior: Posterior) -> "Findings":
-        shared = [n for n in ("noise_sd", "prior_mean", "prior_scale") if n in posterior.samples]
+        own = [k for k, x in posterior._flat.items() if x.ndim == 1 and k not in _FIRST]
+        shared = [name for name in _FIRST if name in posterior.samples] + own
         values = np.reshape(
             [posterior._flat[name] for name in shared], (-1, posterior.theta[..., 0].size)
         )
-        names = pd.Index([name.replace("scale", "sd") for name in shared], name="parameter")
+        names = pd.Index(
+            [name.replace("prior_scale", "prior_sd") for name in shared], name="parameter"
+        )
         return cls(
             posterior,
             arm_table(posterior._problem, posterior),
@@ -50,8 +54,7 @@ class Findings:
     @property
     def quantity(self) -> str:
         """What the arms' `mean` is the mean of."""
-        clicks = self.posterior._problem.bandit.reward == "bernoulli"
-        name = "value" if not self.rewarded else "click rate" if clicks else "mean reward"
+        name = self.posterior._values.family.noun if self.rewarded else "value"
         return name + ", averaged over the logged decisions" * self.contextual
 
     @property
@@ -103,10 +106,10 @@ def arm_table(problem: Problem, posterior: Posterior) -> pd.DataFrame:
 
     An arm's mean is then taken over the decisions that offered it, and `prob_best` over them all.
     """
-    bandit, theta = problem.bandit, posterior._flat["theta"]
+    bandit, draws = problem.bandit, posterior._values
     if bandit.actions is not None:
         return posterior.summary(interval=INTERVAL)
-    values = np.full((len(theta), len(bandit.names)), np.nan)
+    values = np.full((len(draws), len(bandit.names)), np.nan)
     for arm in range(len(bandit.names)):
         offers = np.concatenate(
             [
@@ -114,23 +117,25 @@ def arm_table(problem: Problem, posterior: Posterior) -> pd.DataFrame:
                 for log in problem.demos
             ]
         )
-        if len(offers) and bandit.reward == "gaussian":
-            values[:, arm] = theta @ offers.mean(0)
+        if len(offers) and draws.family.is_conjugate:
+            values[:, arm] = draws.linear(offers.mean(0))
         elif len(offers):
             offers = offers[tables.spread(len(offers), max(200, _WORK // values.size))]
-            parts = tables.slices(len(offers), len(theta))
-            values[:, arm] = sum(expit(theta @ offers[p].T).sum(1) for p in parts) / len(offers)
-    table = tables.describe(values, INTERVAL).assign(prob_best=_share_best(problem, theta))
+            parts = (draws.linear(offers[at]) for at in tables.slices(len(offers), len(draws)))
+            values[:, arm] = sum(draws.means(part).sum(1) for part in parts) / len(offers)
+    table = tables.describe(values, INTERVAL).assign(prob_best=_share_best(problem, draws))
     return table.set_axis(pd.Index(bandit.names, name="arm"))
 
 
-def _share_best(problem: Problem, theta: np.ndarray) -> np.ndarray:
+def _share_best(problem: Problem, draws: Values) -> np.ndarray:
     width, decisions = len(problem.bandit.names), sum(map(len, problem.chosen))
-    theta = theta[tables.spread(len(theta), max(50, _WORK // (decisions * width)))]
+    draws = draws[tables.spread(len(draws), max(50, _WORK // (decisions * width)))]
     total = np.zeros(width)
     for j, log in enumerate(problem.demos):
-        for part in tables.slices(len(log), len(theta) * width):
-            values = pointwise.option_values(problem, j, theta, np.arange(len(log))[part])
+        for part in tables.slices(len(log), len(draws) * width):
+            values = tables.option_values(
+                problem, j, draws, np.arange(len(log))[part], draws.scores
+            )
             best = values == values.max(2, keepdims=True)
             total += (best / best.sum(2, keepdims=True)).sum((0, 1))
     return total / total.sum()

@@ -10,6 +10,7 @@ import pandas as pd
 
 from ppl_its._version import __version__
 from ppl_its.io import printable
+from ppl_its.model.priors import POPULATION
 from ppl_its.posterior.convergence import convergence
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem.bandit import theta_labels
@@ -109,7 +110,7 @@ def _choices(post: Posterior) -> dict[str, Any]:
 
 def _rewards(post: Posterior) -> dict[str, Any]:
     check, rewards = check_rewards(post)
-    clicks = post._problem.bandit.reward == "bernoulli"
+    clicks = post._values.family.is_rate
     table = check.table.assign(outside=check.outside)
     table = table.sort_values(["outside", "rows"], ascending=False, kind="stable")
     result = _check(check, table, percent=clicks)
@@ -137,7 +138,7 @@ def _chains(post: Posterior) -> list[dict[str, Any]]:
     """For each site, its worst R-hat and ESS, and the trace of its slowest entry."""
     entries, experts = theta_labels(post._problem.bandit), post._problem.expert_names
     axes: dict[str, list[Any]] = {"theta": [entries], "belief": [experts, entries]}
-    axes |= {"beta": [experts], "lam": [experts]}
+    axes |= {name: [experts] for name in ("beta", "lam", "lapse")} | {"population": [POPULATION]}
     rows = []
     for site in sorted(post.samples, key=lambda site: site != "theta"):
         values = post.samples[site]
@@ -150,10 +151,12 @@ def _chains(post: Posterior) -> list[dict[str, Any]]:
             continue
         slowest = kept[np.nanargmin(ess)]
         place = np.unravel_index(slowest, values.shape[2:])
-        positive = site in ("beta", "lam", "noise_sd", "prior_scale")
+        positive = site not in ("theta", "belief", "prior_mean") and bool(
+            (columns[..., slowest] > 0).all()
+        )
         rows.append(
             {
-                "name": site.replace("scale", "sd"),
+                "name": site.replace("prior_scale", "prior_sd"),
                 "rhat": f"{np.fmax.reduce(table[0]):.3f}",
                 "ess": f"{np.nanmin(ess):,.0f}",
                 "entry": ", ".join(

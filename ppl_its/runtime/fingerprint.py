@@ -1,4 +1,4 @@
-"""A digest of a user's sampler that is the same in a new process, and changes with the sampler."""
+"""A digest of a user's sampler or part: the same in a new process, and changing with the code."""
 
 import dis
 import functools
@@ -23,12 +23,19 @@ _BOOKKEEPING = {
 }
 
 
+# Stored digests name our classes and functions by the modules that first held them.
+_FIRST_HOMES = {"ppl_its.inference.samplers.": "samplers", "ppl_its.inference.": "model"}
+_FIRST_HOMES |= {"ppl_its.agent.": "online", "ppl_its.simulation.": "studies"}
+_FIRST_HOMES |= {"ppl_its.evaluation.": "studies"}
+
+
 def fingerprint(sampler: Any) -> str:
     """Covers its attributes and methods, and the functions, closures and globals that they name.
 
     Code in another installed package counts by its name and version.
     """
-    walk = _Walk(type(sampler).__module__.partition(".")[0])
+    owner = sampler if isinstance(sampler, types.FunctionType) else type(sampler)
+    walk = _Walk(str(owner.__module__).partition(".")[0])
     try:
         return hashlib.sha256(walk.text(sampler).encode()).hexdigest()
     except (TypeError, ValueError, RecursionError) as error:
@@ -88,7 +95,7 @@ class _Walk:
             return self.function(value)
         if isinstance(value, type):
             if version := self.installed(value.__module__):
-                return [value.__module__, value.__qualname__, version]
+                return [_first_home(value.__module__), value.__qualname__, version]
             members = {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING}
             return [value.__qualname__, value.__bases__, members]
         if hasattr(value, "__wrapped__"):  # as by `jax.jit` or `staticmethod`
@@ -103,7 +110,7 @@ class _Walk:
         closure = [cell.cell_contents for cell in function.__closure__ or ()]
         if version := self.installed(module):
             # What a library makes, as `jax.grad` does, may close over the user's code and numbers.
-            return [module, function.__qualname__, version, closure]
+            return [_first_home(module), function.__qualname__, version, closure]
         instructions = list(_instructions(function.__code__))
         names = {i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         attributes = {i.argval for i in instructions if i.opcode in dis.hasname}
@@ -136,6 +143,13 @@ class _Walk:
         if package != self.own_package and {"site-packages", "dist-packages"} & set(place.parts):
             return str(getattr(sys.modules[package], "__version__", "installed"))
         return None
+
+
+def _first_home(module: str) -> str:
+    for prefix, package in _FIRST_HOMES.items():
+        if module.startswith(prefix):
+            return f"ppl_its.{package}.{module.removeprefix(prefix)}"
+    return module
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

@@ -14,6 +14,8 @@ from jax import Array, lax
 
 # The largest dimension that plain loops serve. Above it, LAPACK and BLAS are faster.
 SMALL = 16
+# The largest for which Jacobi's rotations, which can be fused, find eigenvectors sooner than LAPACK.
+_JACOBI = 8
 # The most products in a sum that is still faster inside a fused kernel.
 LIGHT = 200_000
 
@@ -88,6 +90,47 @@ def covariance_root(precision: Array) -> Array:
 def _lapack_root(precision: Array) -> Array:
     lower = jnp.linalg.cholesky(precision)
     return jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(lower)), lower=True).T
+
+
+def eigen(matrix: Array) -> tuple[Array, Array]:
+    """A symmetric matrix's eigenvalues in rising order, and its eigenvectors as columns."""
+    dim = matrix.shape[-1]
+    if dim > _JACOBI or not matrix.size:
+        return each(jnp.linalg.eigh, matrix)
+    index, identity = jnp.arange(dim), jnp.broadcast_to(jnp.eye(dim), matrix.shape)
+
+    # In round k, index i meets k − i. Those pairs are disjoint, so one rotation serves them all.
+    def rotate(k: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
+        matrix, vectors = both
+        pairs = ((index[:, None] + index[None, :]) % dim == k) & (index[:, None] != index[None, :])
+        own = (matrix * identity).sum(-1)
+        off = (pairs * (matrix + transpose(matrix))).sum(-1)
+        gap = apply(1.0 * pairs, own) - own
+        side = jnp.where(gap == 0, jnp.sign((pairs * index).sum(-1) - index), jnp.sign(gap))
+        tangent = side * off / jnp.where(off == 0, 1.0, jnp.abs(gap) + jnp.hypot(gap, off))
+        cosine = lax.rsqrt(1 + tangent**2)
+        rotation = cosine[..., None] * (identity + tangent[..., None] * pairs)
+        return product(transpose(rotation), product(matrix, rotation)), product(vectors, rotation)
+
+    def unfinished(carry: tuple) -> Array:
+        (matrix, _), sweeps = carry
+        sizes = jnp.abs(matrix * identity).sum(-1)
+        floor = 1e-28 * (sizes**2).sum(-1)[..., None, None]
+        coupled = (matrix * (1 - identity)) ** 2 > 1e-20 * sizes[..., None] * sizes[
+            ..., None, :
+        ] + floor
+        return coupled.any() & (sweeps < 20)
+
+    (matrix, vectors), _ = lax.while_loop(
+        unfinished,
+        lambda carry: (lax.fori_loop(0, dim, rotate, carry[0]), carry[1] + 1),
+        ((matrix, identity), 0),
+    )
+    values = (matrix * identity).sum(-1)
+    left, right = values[..., :, None], values[..., None, :]
+    ranks = ((right < left) | ((right == left) & (index[None, :] < index[:, None]))).sum(-1)
+    order = 1.0 * (ranks[..., None] == index)
+    return apply_transposed(order, values), product(vectors, order)
 
 
 def each(function: Callable[[Array], Any], matrices: Array) -> Any:

@@ -14,7 +14,7 @@ from ppl_its.errors import InputError
 from ppl_its.runtime.compiling import tracing
 from ppl_its.runtime.versions import library_versions
 from ppl_its.simulation.pieces import Piece
-from ppl_its.simulation.plan import Job, OwnSampler
+from ppl_its.simulation.plan import Job
 
 Work = Mapping[Job, Sequence[range]]
 Pieces = Generator[tuple[Job, Piece], None, None]
@@ -36,12 +36,13 @@ def play_on_cluster(work: Work, client: Any) -> Pieces:
     """Dask places the pieces, and computes again those that a lost worker held."""
     distributed, versions, name = _distributed(), library_versions(), uuid.uuid4().hex
     _check_workers(client, versions)
-    for method in {job.method for job in work if isinstance(job.method, OwnSampler)}:
+    for job in work:
         try:
-            distributed.protocol.pickle.dumps(method)
+            distributed.protocol.pickle.dumps(job)
         except Exception as error:
             raise InputError(
-                f"{method.name} cannot be sent to the workers ({error}); make it picklable"
+                f"{job.place} cannot be sent to the workers ({error}); make your own sampler and "
+                "parts picklable"
             ) from None
     waiting: dict[Any, Job] = {}
     try:

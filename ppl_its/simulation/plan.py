@@ -9,30 +9,35 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import numpy as np
 
 from ppl_its.errors import InputError, SamplerError
 from ppl_its.inference.samplers.contract import Adapter
 from ppl_its.inference.samplers.registry import CLASSES, describe_sampler, resolve
+from ppl_its.model.parts import name_of
 from ppl_its.problem import Expert, limits
-from ppl_its.problem.encoding import describe_expert
+from ppl_its.problem.checks import is_prior
+from ppl_its.problem.encoding import describe, describe_expert
 from ppl_its.runtime.fingerprint import fingerprint
+from ppl_its.simulation.replay import Replay
 from ppl_its.simulation.runs import Runner
 from ppl_its.simulation.settings import (
     ASSUMED,
     BASELINES,
     Assume,
+    AssumeBandit,
     Worlds,
     changed_experts,
+    describe_changes,
     describe_runs,
     describe_worlds,
+    prior_of,
     sweepable,
 )
 from ppl_its.simulation.simulation import recorded_steps
-from ppl_its.simulation.worlds import as_world
 
 _MAX_SETTINGS = 1_000_000
+_LABELLED = {"assume": "an Expert or None", "assume_bandit": "a dict or None"}
 
 
 class OwnSampler(Adapter):
@@ -57,6 +62,7 @@ class Job:
     world: Worlds
     method: Any
     experts: list[Expert]
+    assume_bandit: AssumeBandit
     seed: int
     steps: np.ndarray
     identity: str  # all that the runs depend on, as JSON
@@ -64,16 +70,33 @@ class Job:
     cells: list[tuple[int, ...]] = field(default_factory=list)  # where it goes in the result
 
     def runner(self) -> Runner:
-        return Runner(self.world, self.method, self.experts, self.seed)
+        return Runner(
+            self.world, self.method, self.experts, self.seed, assume_bandit=self.assume_bandit
+        )
 
     def shape(self) -> Hashable:
         """Equal for jobs that share a compiled program."""
-        kinds = tuple(
-            tuple("number" if isinstance(x, float) else str(type(x)) for x in (e.beta, e.lam))
-            for e in self.experts
-            if self.method not in BASELINES
-        )
-        return self.method, jax.tree.structure(as_world(self.world)), self.world.num_experts, kinds
+        world, bandit = self.world, prior_of(self.world, self.assume_bandit)
+        sizes = {} if isinstance(world, Replay) else vars(world)
+        experts = () if self.method in BASELINES else self.experts
+        settings = [sizes, *map(vars, experts), self.assume_bandit or {}, {"": bandit.reward}]
+        return self.method, world.num_experts, *(tuple(map(_form, x.items())) for x in settings)
+
+
+def _form(setting: tuple[str, Any]) -> Hashable:
+    """What is compiled in of a setting. A float is an argument, but a bias or a lapse of 0 is off."""
+    name, value = setting
+    if isinstance(value, tuple):
+        return tuple(_form((name, x)) for x in value)
+    if isinstance(value, float):
+        return name in ("bias", "lapse") and value == 0
+    return (
+        value
+        if isinstance(value, int | str)
+        else id(value)
+        if callable(value) and not is_prior(value)
+        else type(value)
+    )
 
 
 @dataclass
@@ -92,6 +115,7 @@ def make_plan(
     num_runs: int,
     seed: int,
     record_steps: Any,
+    assume_bandit: AssumeBandit = None,
     *,
     stored: bool,
 ) -> Plan:
@@ -114,6 +138,8 @@ def make_plan(
             changes = {name: value for name, value in values.items() if name in fields}
             scenario = world.replace(**changes) if changes else world
             experts = changed_experts(scenario, values.get("assume", assume), values)
+            learner = values.get("assume_bandit", assume_bandit)
+            prior_of(scenario, learner)
             own_steps = recorded_steps(record_steps, scenario.horizon)
         except InputError as error:
             raise InputError(f"{error}{f' (over,{at})' * bool(axes)}") from None
@@ -127,11 +153,16 @@ def make_plan(
         )
         shared = {"seed": seed, "steps": _brief(steps)}
         for row, (name, method) in enumerate(named.items()):
-            identity = describe_runs(scenario, method, experts) | shared
+            identity = describe_runs(scenario, method, experts, learner) | shared
             identity["method"] = described[name]
             text = json.dumps(identity, sort_keys=True)
+            if stored and '"token"' in text:
+                raise InputError(
+                    "out= cannot tell whether a part has changed between two runs; let it name only "
+                    "numbers, arrays and functions, or leave out= out"
+                )
             job = jobs.setdefault(
-                text, Job(scenario, method, experts, seed, steps, text, name + at)
+                text, Job(scenario, method, experts, learner, seed, steps, text, name + at)
             )
             job.cells.append((row, *(index for index, _ in position)))
     assert steps is not None
@@ -150,12 +181,12 @@ def make_plan(
     summary = {
         "scenario": describe_worlds(world),
         "over": {
-            name: _plain(axis if name == "assume" else [*axis.values()])
+            name: _plain(axis if name in _LABELLED else [*axis.values()])
             for name, axis in axes.items()
         },
         "methods": {name: _without_token(text) for name, text in described.items()},
         "assume": _plain(assume),
-    }
+    } | describe_changes(assume_bandit)
     coords = {name: np.array(list(axis)) for name, axis in ({"method": named} | axes).items()}
     return Plan(coords, steps, [job for group in shapes.values() for job in group], summary)
 
@@ -167,11 +198,11 @@ def _axes(over: Any, fields: tuple[str, ...]) -> dict[str, dict[Any, Any]]:
         raise InputError(f"over must be a dict such as {{'beta': [1, 5]}}, not {over!r}")
     axes = {}
     for name, values in over.items():
-        if name not in (known := (*fields, "assume", *ASSUMED)):
+        if name not in (known := (*fields, *_LABELLED, *ASSUMED)):
             raise InputError(f"over cannot sweep {name!r}; choose from {', '.join(known)}")
-        if name == "assume":
+        if name in _LABELLED:
             if not isinstance(values, Mapping):
-                raise InputError("over['assume'] must be a dict from labels to an Expert or None")
+                raise InputError(f"over[{name!r}] must be a dict from labels to {_LABELLED[name]}")
             labels, values = [str(label) for label in values], list(values.values())
         elif isinstance(values, str | Mapping | set) or not np.iterable(values):
             raise InputError(f"over[{name!r}] must be a list of values, not {values!r}")
@@ -191,6 +222,8 @@ def _labels(name: str, values: list[Any]) -> list[Any]:
     def text(value: Any) -> str:
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(text, value))}]"
+        if callable(value) and not is_prior(value):
+            return name_of(value)
         if not (value is None or isinstance(value, str | numbers.Real)):
             raise InputError(
                 f"over[{name!r}] cannot label a {type(value).__name__}; "
@@ -260,4 +293,4 @@ def _plain(value: Any) -> Any:
         return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    return value.item() if isinstance(value, np.generic) else value
+    return describe(value)

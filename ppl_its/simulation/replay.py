@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ppl_its.errors import InferenceWarning, InputError
+from ppl_its.model.rewards import family_of
 from ppl_its.posterior.conflicts import too_large
 from ppl_its.problem import Bandit, Demonstrations, Problem, checks, limits
 from ppl_its.problem.aligning import aligned
@@ -24,7 +25,7 @@ class Replay:
     Args:
         bandit: the arms, the learner's prior, and the rewards' kind and noise sd.
         thetas: (E, d), each episode's true θ. For independent arms these are their mean rewards,
-            or the logits of their click rates.
+            the logits of their click rates, or the logs of their mean counts or revenue.
         demos: for each episode, a `Demonstrations` or a list with one for each expert, matched by
             name if all episodes have the same names, else by position. Without `assume`, the
             learner believes in their `expert`s.
@@ -104,19 +105,21 @@ def _by_name(problems: tuple[Problem, ...]) -> tuple[Problem, ...]:
 
 def _doubts(bandit: Bandit, thetas: np.ndarray) -> list[str]:
     doubts = []
-    clicks = bandit.reward == "bernoulli" and bandit.is_independent
+    clicks = family_of(bandit.reward).is_rate and bandit.is_independent
     if clicks and ((thetas > 0) & (thetas < 1)).all():
         doubts.append(
             "thetas look like click rates, but are read as logits, which makes every rate over "
             "50%. If they are rates, pass scipy.special.logit of them."
         )
-    if not (checks.is_prior(bandit.prior_mean) or checks.is_prior(bandit.prior_scale)):
+    if not (
+        bandit.prior or checks.is_prior(bandit.prior_mean) or checks.is_prior(bandit.prior_scale)
+    ):
         gaps = (np.unique(thetas, axis=0) - bandit.prior_mean).T / bandit.prior_scale
         scores = gaps * np.linalg.solve(bandit.prior_cov, gaps)
         if too_large(scores.sum(), scores.size):
             doubts.append(
                 f"thetas contradict the prior: they lie {np.sqrt(scores.mean()):.3g} sds from what "
-                "it expects. Give prior_mean and prior_cov in the rewards' units."
+                f"it expects. Give both in {family_of(bandit.reward).unit}."
             )
     return doubts
 

@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 
 from ppl_its.errors import InputError
-from ppl_its.problem import checks, limits
+from ppl_its.model.rewards import check_reward
+from ppl_its.problem import Expert, checks, limits
 
-_PER_EXPERT = ("beta", "lam", "num_demos", "epsilon")
+_PER_EXPERT = ("beta", "lam", "num_demos", "epsilon", "bias", "lapse", "choice", "belief")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scenario:
     """Each run draws θ ~ N(prior_mean, I), actions, each expert's belief and a log.
 
-    `beta`, `lam`, `num_demos` and `epsilon` each take one value, or a list with one per expert.
+    What describes an expert takes one value, or a list with one for each expert. The parameters of
+    the rewards and of the parts are drawn anew for each run.
 
     Args:
         num_arms: K.
@@ -29,9 +31,12 @@ class Scenario:
         epsilon: if given, the expert is ε-greedy (Remark 2.2, whose β is 1 − ε) and not softmax.
             `beta` then gives only the sign, and what a learner assumes by default.
         contextual: whether every decision, the experts' too, has fresh actions.
-        reward: "gaussian" or "bernoulli".
-        noise_sd: of Gaussian rewards.
+        reward: a family's name or a function, as for `Bandit`.
+        noise_sd: the sd of Gaussian rewards, or the scale of Student-t ones.
         prior_mean: of every entry of θ. For independent arms, −3 makes about 5% click.
+        bias, lapse: numbers, as for `Expert`. The experts are one group.
+        prior: in place of N(prior_mean, I), a function as for `Bandit`.
+        choice, belief: functions, as for `Expert`. A belief takes the place of `lam`.
     """
 
     num_arms: int = 5
@@ -42,9 +47,14 @@ class Scenario:
     horizon: int = 1000
     epsilon: Any = None
     contextual: bool = False
-    reward: str = "gaussian"
+    reward: Any = "gaussian"
     noise_sd: float = 1.0
     prior_mean: float = 0.0
+    bias: Any = 0.0
+    lapse: Any = 0.0
+    prior: Any = None
+    choice: Any = None
+    belief: Any = None
 
     def __post_init__(self) -> None:
         fields: dict[str, Any] = {
@@ -72,10 +82,13 @@ class Scenario:
             raise InputError(f"contextual must be True or False, not {self.contextual!r}")
         if self.contextual and self.dim is None:
             raise InputError("a contextual scenario needs dim, the number of features")
-        if self.reward not in ("gaussian", "bernoulli"):
-            raise InputError(f"reward must be 'gaussian' or 'bernoulli', not {self.reward!r}")
+        check_reward(self.reward)
+        checks.part(self.prior, "prior")
         for name, value in fields.items():
             object.__setattr__(self, name, value)
+        for expert, epsilon in zip(true_experts(self), per_expert(self, "epsilon"), strict=True):
+            if epsilon is not None and (expert.lapse or expert.choice is not None):
+                raise InputError("epsilon is a choice rule of its own; leave out lapse and choice")
         dim = self.dim or self.num_arms
         limits.within(dim, limits.MAX_DIM, "dimensions", "give a smaller dim")
         limits.within(self.horizon, limits.MAX_ROWS, "steps", "shorten the horizon")
@@ -101,9 +114,20 @@ def per_expert(world: Scenario, name: str) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,) * world.num_experts
 
 
+def true_experts(world: Scenario) -> list[Expert]:
+    names = ("beta", "lam", "bias", "lapse", "choice", "belief")
+    rows = (
+        dict(zip(names, x, strict=True))
+        for x in zip(*(per_expert(world, k) for k in names), strict=True)
+    )
+    return [Expert(**row if row["belief"] is None else row | {"lam": None}) for row in rows]
+
+
 def _checked(name: str, value: Any) -> Any:
     if name == "num_demos":
         return checks.integer(value, name, 0)
+    if name in ("choice", "belief"):
+        return checks.part(value, name)
     if name == "epsilon":
         if value is not None and checks.number(value, name, minimum=0) > 1:
             raise InputError(f"epsilon must lie between 0 and 1, not {value}")

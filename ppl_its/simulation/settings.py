@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,17 @@ from ppl_its.problem import Bandit, Expert, checks
 from ppl_its.problem.encoding import describe, describe_expert
 from ppl_its.problem.expert import DEFAULT_TRUST
 from ppl_its.simulation.replay import Replay
-from ppl_its.simulation.scenario import Scenario, per_expert
+from ppl_its.simulation.scenario import Scenario, true_experts
 
 Worlds = Scenario | Replay
 Assume = Expert | Sequence[Expert] | None
 BASELINES = ("uninformed", "partial")
 SCENARIO_FIELDS = tuple(entry.name for entry in dataclasses.fields(Scenario))
-ASSUMED = ("assume.beta", "assume.lam", "assume.trust")
+ASSUMED = ("assume.beta", "assume.lam", "assume.trust", "assume.bias", "assume.lapse")
+AssumeBandit = Mapping[str, Any] | None
+_OF_THE_BANDIT = ("reward", "noise_sd", "prior", "prior_mean", "prior_cov", "prior_scale")
+# A scenario's description leaves these out, since stored studies are found by a digest of it.
+_OFF = {"bias": 0.0, "lapse": 0.0, "prior": None, "choice": None, "belief": None}
 
 
 def check_runs(world: Any, num_runs: Any) -> int:
@@ -48,16 +52,17 @@ def sweepable(world: Worlds) -> tuple[str, ...]:
     return () if isinstance(world, Replay) else SCENARIO_FIELDS
 
 
-def prior_of(world: Worlds) -> Bandit:
-    """What the learner knows before a run's actions are drawn."""
+def prior_of(world: Worlds, changes: AssumeBandit = None) -> Bandit:
+    """What the learner knows before a run's actions are drawn: the truth, with any `changes`."""
+    if not isinstance(changes, Mapping | None) or not set(changes or ()) <= set(_OF_THE_BANDIT):
+        raise InputError(
+            f"assume_bandit must be a dict with keys among {', '.join(_OF_THE_BANDIT)}, "
+            f"not {changes!r}"
+        )
     if isinstance(world, Replay):
-        return world.bandit
-    return Bandit.contextual(
-        world.dim or world.num_arms,
-        prior_mean=world.prior_mean,
-        noise_sd=world.noise_sd,
-        reward=world.reward,
-    )
+        return world.bandit.replace(**changes) if changes else world.bandit
+    truth = {name: getattr(world, name) for name in ("prior_mean", "noise_sd", "reward", "prior")}
+    return Bandit.contextual(world.dim or world.num_arms, **truth | dict(changes or {}))
 
 
 def assumed_experts(world: Worlds, assume: Assume) -> list[Expert]:
@@ -65,8 +70,7 @@ def assumed_experts(world: Worlds, assume: Assume) -> list[Expert]:
     if assume is None and isinstance(world, Replay):
         return [log.expert for log in world.demos[0]]
     if assume is None and isinstance(world, Scenario):
-        pairs = zip(per_expert(world, "beta"), per_expert(world, "lam"), strict=True)
-        return [Expert(beta=beta, lam=lam) for beta, lam in pairs]
+        return true_experts(world)
     experts: Any = assume if isinstance(assume, list | tuple) else [assume] * world.num_experts
     if len(experts) != world.num_experts or not all(isinstance(e, Expert) for e in experts):
         raise InputError(
@@ -98,7 +102,9 @@ def changed_experts(world: Worlds, assume: Assume, values: dict[str, Any]) -> li
     return experts
 
 
-def describe_runs(world: Worlds, method: Any, assume: Assume) -> dict[str, Any]:
+def describe_runs(
+    world: Worlds, method: Any, assume: Assume, assume_bandit: AssumeBandit
+) -> dict[str, Any]:
     """All that the runs depend on beside the seed, as plain data."""
     baseline = isinstance(method, str) and method in BASELINES
     experts = [] if baseline else assumed_experts(world, assume)
@@ -106,16 +112,25 @@ def describe_runs(world: Worlds, method: Any, assume: Assume) -> dict[str, Any]:
         "scenario": describe_worlds(world),
         "method": {"name": method} if baseline else describe_sampler(method),
         "assume": [describe_expert(expert) for expert in experts],
-    }
+    } | describe_changes(assume_bandit)
+
+
+def describe_changes(changes: AssumeBandit) -> dict[str, Any]:
+    return {"assume_bandit": {name: describe(x) for name, x in changes.items()}} if changes else {}
 
 
 def describe_worlds(world: Worlds) -> dict[str, Any]:
     """A scenario's fields. A replay is too large for that, and is known by a digest."""
     if isinstance(world, Scenario):
-        return dataclasses.asdict(world)
+        stated = {k: x for k, x in vars(world).items() if k not in _OFF or x != _OFF[k]}
+        return {
+            name: tuple(map(describe, value)) if isinstance(value, tuple) else describe(value)
+            for name, value in stated.items()
+        }
     bandit = world.bandit
     numbers = [describe(x) for x in (bandit.prior_mean, bandit.prior_scale, bandit.noise_sd)]
-    digest = hashlib.sha256(json.dumps([bandit.reward, numbers]).encode())
+    numbers += [] if bandit.prior is None else [describe(bandit.prior)]
+    digest = hashlib.sha256(json.dumps([describe(bandit.reward), numbers]).encode())
     arrays = [bandit.actions, bandit.prior_cov, world.thetas]
     for problem in world._problems:
         # A NaN can have several bit patterns.

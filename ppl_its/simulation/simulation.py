@@ -14,7 +14,14 @@ from ppl_its.problem import checks, limits
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.runtime.versions import library_versions
 from ppl_its.simulation.runs import Runner
-from ppl_its.simulation.settings import Assume, Worlds, check_runs, describe_runs, run_coords
+from ppl_its.simulation.settings import (
+    Assume,
+    AssumeBandit,
+    Worlds,
+    check_runs,
+    describe_runs,
+    run_coords,
+)
 
 FORMAT_VERSION = 1
 # Shares of all decisions. A carried chain recovers from a rare divergence by its next slice step.
@@ -37,6 +44,7 @@ def simulate(
     *,
     method: Any = "nuts",
     assume: Assume = None,
+    assume_bandit: AssumeBandit = None,
     num_runs: int = 100,
     seed: int = 0,
     record_steps: int | Sequence[int] | None = None,
@@ -49,6 +57,8 @@ def simulate(
         world: a `Scenario` of random worlds, or a `Replay` of given ones.
         method: "uninformed", "partial", or informed TS with any sampler.
         assume: the `Expert` that the learner believes in, or one for each. None is the truth.
+        assume_bandit: the keywords of `Bandit` in which the learner's prior and rewards differ from
+            the world's, such as {"reward": "gaussian"}.
         num_runs: run i is the same whatever this is.
         seed: for the worlds and the learner.
         record_steps: the steps (from 1) to keep, or how many to keep, evenly spaced; None for all.
@@ -61,7 +71,7 @@ def simulate(
     """
     num_runs = check_runs(world, num_runs)
     batch_size = None if batch_size is None else checks.integer(batch_size, "batch_size")
-    runner = Runner(world, method, assume, seed, batch_size)
+    runner = Runner(world, method, assume, seed, batch_size, assume_bandit=assume_bandit)
     steps = recorded_steps(record_steps, world.horizon)
     limits.within(num_runs * len(steps), 2 * limits.MAX_CELLS, "regrets", "give record_steps")
     batches, done = [], 0
@@ -79,7 +89,7 @@ def simulate(
         "format_version": FORMAT_VERSION,
         "method": runner.name,
         "seed": str(seed) if seed >= 2**63 else seed,
-        "settings": json.dumps(describe_runs(world, method, assume)),
+        "settings": json.dumps(describe_runs(world, method, assume, assume_bandit)),
         "versions": json.dumps(library_versions()),
         "compile_seconds": ready - started,
         "run_seconds": time.perf_counter() - ready,

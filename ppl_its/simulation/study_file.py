@@ -19,6 +19,7 @@ _DEFAULTS: dict[str, Any] = {
     "over": {},
     "methods": ["partial", "nuts"],
     "assume": "truth",
+    "assume_bandit": None,
     "num_runs": 100,
     "seed": 0,
     "record_steps": None,
@@ -47,6 +48,7 @@ def read_study(path: Path) -> tuple[dict[str, Any], str | None]:
             "over": over,
             "methods": _methods(study["methods"]),
             "assume": assume,
+            "assume_bandit": study["assume_bandit"],
             "num_runs": checks.integer(study["num_runs"], "num_runs"),
             "seed": checks.integer(study["seed"], "seed", 0),
             "record_steps": study["record_steps"],
@@ -85,7 +87,9 @@ def _with_none(value: Any) -> Any:
 
 def _over(table: Any) -> dict[str, Any]:
     over: dict[str, Any] = {}
-    for name, values in _table(table, (*SCENARIO_FIELDS, "assume", *ASSUMED)).items():
+    for name, values in _table(
+        table, (*SCENARIO_FIELDS, "assume", "assume_bandit", *ASSUMED)
+    ).items():
         if name != "assume" or not isinstance(values, dict):
             over[name] = _with_none(values)
             continue

@@ -17,7 +17,7 @@ from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.simulation.executors import connected, play_here, play_on_cluster
 from ppl_its.simulation.pieces import Piece, Store
 from ppl_its.simulation.plan import Job, Plan, make_plan
-from ppl_its.simulation.settings import Assume, Worlds, check_runs, run_coords
+from ppl_its.simulation.settings import Assume, AssumeBandit, Worlds, check_runs, run_coords
 from ppl_its.simulation.simulation import FORMAT_VERSION, as_dataset, health_problems
 
 # A piece is seconds of work: little to lose, and much more than it costs to send and store.
@@ -32,6 +32,7 @@ def sweep(
     over: Mapping[str, Any] | None = None,
     methods: Sequence[Any] | Mapping[str, Any] = ("partial", "nuts"),
     assume: Assume = None,
+    assume_bandit: AssumeBandit = None,
     num_runs: int = 100,
     seed: int = 0,
     record_steps: int | Sequence[int] | None = None,
@@ -43,11 +44,13 @@ def sweep(
 
     Args:
         world: a `Scenario` or a `Replay`, which gives every setting that is not swept.
-        over: lists of values, by a field of `Scenario` or by "assume.beta", "assume.lam" or
-            "assume.trust"; or under "assume", a dict from labels to values of `assume`.
+        over: lists of values, by a field of `Scenario` or by "assume.beta", "assume.lam",
+            "assume.trust", "assume.bias" or "assume.lapse"; or under "assume" or "assume_bandit",
+            a dict from labels to values of that argument.
         methods: names or samplers, or a dict from labels to them.
         assume: the `Expert` that the learner believes in, or one for each. None is the truth,
             or inferred competence where "assume.trust" is swept.
+        assume_bandit: as for `simulate`.
         num_runs: for each method and setting.
         seed: for the worlds and the learner.
         record_steps: the steps (from 1) to keep, or how many to keep, evenly spaced; None for all.
@@ -63,7 +66,15 @@ def sweep(
     num_runs, seed = check_runs(world, num_runs), checks.integer(seed, "seed", 0)
     store = None if out is None else Store(out)
     plan = make_plan(
-        world, over, methods, assume, num_runs, seed, record_steps, stored=store is not None
+        world,
+        over,
+        methods,
+        assume,
+        num_runs,
+        seed,
+        record_steps,
+        assume_bandit,
+        stored=store is not None,
     )
     table = _Table(plan, num_runs)
     with connected(executor) as client, reporting(progress, "Sweeping") as report:

@@ -1,18 +1,32 @@
-"""One run's world and log, in JAX. Nothing here depends on the learner."""
+"""One run's world and log, drawn from the program. Nothing here depends on the learner.
+
+The noise of each choice and reward is drawn apart from its distribution wherever that is possible.
+Other competence, another choice rule and another learner then meet the same luck.
+"""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array, random
 
 from ppl_its.inference.choices import Choices
-from ppl_its.inference.rewards import ClickRewards, GaussianRewards, Rewards
+from ppl_its.inference.rewards import GaussianRewards, RewardRows, Rewards
+from ppl_its.model import program
+from ppl_its.model.assembly import build_model
+from ppl_its.model.choices import log_chances
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.rewards.family import Family
+from ppl_its.model.state import Model, joined
+from ppl_its.model.supply import Supply
 from ppl_its.runtime.linalg import apply, pytree, static
 from ppl_its.simulation.replay import Replay
-from ppl_its.simulation.scenario import Scenario, per_expert
+from ppl_its.simulation.scenario import Scenario, per_expert, true_experts
+from ppl_its.simulation.settings import prior_of
 
 
 class Log(NamedTuple):
@@ -25,58 +39,82 @@ class Log(NamedTuple):
     options: Array  # (K, d), or (J, N, K, d) if contextual
 
 
+class Truth(NamedTuple):
+    theta: Array
+    parameters: Parameters
+    actions: Array
+
+
+class Luck(NamedTuple):
+    """What decides some rewards, whichever arms are pulled."""
+
+    normal: Array
+    logistic: Array
+    key: Array
+
+
+def luck(key: Array, shape: tuple[int, ...]) -> Luck:
+    return Luck(random.normal(key, shape), random.logistic(key, shape), random.split(key, shape))
+
+
 @pytree
 class World(ABC):
     """Settings whose numbers are arrays, so that changing them compiles nothing."""
 
-    noise_sd: Array
+    model: Model
     num_arms: int = static()
     dim: int | None = static()  # None for independent arms
     max_demos: int = static()
     horizon: int = static()
     contextual: bool = static()
-    clicks: bool = static()
 
     @abstractmethod
-    def draw(self, key: Array, run: Array) -> tuple[Array, Array, Log]:
-        """θ, the actions and the log."""
+    def draw(self, key: Array, run: Array) -> tuple[Truth, Log]:
+        """The truth and the log."""
 
     @abstractmethod
     def actions(self, key: Array) -> Array:
         """(K, d): the options of one decision."""
 
-    def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return (random.logistic if self.clicks else random.normal)(key, shape)
+    def reward(self, truth: Truth, value: Array, luck: Luck) -> Array:
+        """One reward of an option whose a·θ is `value`."""
+        fn = program.reward(self.model, truth.parameters, value)
+        if isinstance(fn, dist.Normal):
+            return fn.loc + fn.scale * luck.normal
+        if isinstance(fn, dist.BernoulliLogits):
+            return 1.0 * (fn.logits > luck.logistic)
+        return 1.0 * fn.sample(luck.key)
 
-    def reward(self, value: Array, noise: Array) -> Array:
-        return 1.0 * (value > noise) if self.clicks else value + self.noise_sd * noise
+    def parameters(self, key: Array) -> Parameters:
+        with Supply(key=random.fold_in(key, 1)) as supply:
+            return program.draw_parameters(self.model, supply.each)
 
-    def mean_reward(self, value: Array) -> Array:
-        return jax.nn.sigmoid(value) if self.clicks else value
-
-    def reward_statistics(self, log: Log, actions: Array, *, used: bool) -> Rewards:
+    def reward_statistics(self, family: Family, log: Log, actions: Array, *, used: bool) -> Rewards:
         """Of the logged rewards, or of none unless `used`, with room for the run's own."""
         weight = 1.0 * log.recorded.ravel() * used
         design = _chosen(log.options, log.arms).reshape(weight.size, -1)
         rewards = log.rewards.ravel() * weight
-        if not self.clicks:
+        if family.is_conjugate:
             gram = (design * weight[:, None]).T @ design
             origin = jnp.zeros(design.shape[1])
             return GaussianRewards(origin, gram, rewards @ design, rewards @ rewards, weight.sum())
-        if not self.contextual:
+        sums = {name: weight * x for name, x in family.sums(rewards, jnp).items()}
+        if family.reduces and not self.contextual:
             pulled = jax.nn.one_hot(log.arms.ravel(), self.num_arms)
-            return ClickRewards(actions, weight @ pulled, rewards @ pulled, per_arm=True)
+            trials, sums = jax.tree.map(lambda x: x @ pulled, (weight, sums))
+            return RewardRows(actions, trials, sums, True, family)
         order = jnp.argsort(-weight)  # Spare rows come last.
-        features, trials, clicks = (
-            jnp.concatenate([x[order], jnp.zeros((self.horizon, *x.shape[1:]))])
-            for x in (design, weight, rewards)
+        return jax.tree.map(
+            lambda x: jnp.concatenate([x[order], jnp.zeros((self.horizon, *x.shape[1:]))]),
+            RewardRows(design, weight, sums, False, family),
         )
-        return ClickRewards(features, trials, clicks, per_arm=False)
 
-    def choices(self, log: Log, num_experts: int) -> Choices:
-        """The counts of the first `num_experts` logs."""
+    def choices(self, log: Log, learner: Model) -> Choices:
+        """The counts of the logs, or of none if the learner has no experts."""
+        num_experts = len(learner.belief_root)
+        centred = all(cohort.choice is None for cohort in learner.experts)
         counts = (jax.nn.one_hot(log.arms, self.num_arms) * log.real[..., None])[:num_experts]
-        features: Any = log.options - log.options.mean(-2, keepdims=True)
+        features: Any = log.options - centred * log.options.mean(-2, keepdims=True)
         features = features[:num_experts] if self.contextual else features
         return Choices(
             counts=counts if self.contextual else counts.sum(1, keepdims=True),
@@ -85,6 +123,7 @@ class World(ABC):
             owner=None,
             num_experts=num_experts,
             max_rows=min(self.max_demos, features.shape[-1]),
+            is_softmax=centred and not any(cohort.lapses for cohort in learner.experts),
         )
 
 
@@ -92,51 +131,61 @@ class World(ABC):
 class RandomWorld(World):
     """A `Scenario`."""
 
-    beta: Array  # (J,), as are the next three
-    lam: Array
-    epsilon: Array  # NaN for a softmax expert
-    num_demos: Array
-    prior_mean: Array
+    epsilon: Array  # (J,): NaN for an expert who is not ε-greedy
+    num_demos: Array  # (J,)
 
     @classmethod
     def of(cls, scenario: Scenario) -> "RandomWorld":
         arrays: dict[str, Any] = {
             name: np.array(per_expert(scenario, name), dtype=np.float64)
-            for name in ("beta", "lam", "epsilon", "num_demos")
+            for name in ("epsilon", "num_demos")
         }
-        arrays |= {name: np.float64(getattr(scenario, name)) for name in ("noise_sd", "prior_mean")}
+        # At λ = 0 the error drowns θ.
+        experts = [
+            x if x.lam is None else replace(x, lam=max(x.lam, 1e-8)) for x in true_experts(scenario)
+        ]
         return cls(
             **arrays,
+            model=build_model(prior_of(scenario), experts, scenario.num_arms),
             num_arms=scenario.num_arms,
             dim=scenario.dim,
             max_demos=max(1, *per_expert(scenario, "num_demos")),
             horizon=scenario.horizon,
             contextual=scenario.contextual,
-            clicks=scenario.reward == "bernoulli",
         )
 
-    def draw(self, key: Array, run: Array) -> tuple[Array, Array, Log]:
-        """Other β and λ meet the same random numbers."""
-        keys = random.split(key, 7)
-        shape = (len(self.beta), self.max_demos)
-        theta = self.prior_mean + random.normal(keys[0], (self.dim or self.num_arms,))
-        actions = self.actions(keys[1])
-        options = self.actions(keys[2], shape) if self.contextual else actions
-        # At λ = 0 the error drowns θ.
-        error = random.normal(keys[3], (shape[0], len(theta))) / self.lam.clip(1e-8)[:, None]
-        believed = apply(options, (theta[None, :] + error)[:, None, :])
+    def draw(self, key: Array, run: Array) -> tuple[Truth, Log]:
+        model, keys, parameters = self.model, random.split(key, 7), self.parameters(key)
+        shape = (len(self.epsilon), self.max_demos)
+        theta = program.theta_prior(model, parameters).sample(keys[0])
+        truth = Truth(theta, parameters, self.actions(keys[1]))
+        options = self.actions(keys[2], shape) if self.contextual else truth.actions
+        errors = {"error": random.normal(keys[3], (shape[0], len(theta)))}
+        with Supply(given=errors, key=random.fold_in(key, 2)) as supply:
+            belief = program.draw_beliefs(model, parameters, theta, supply.each)
+
+        offered = jnp.ones((shape[1] if self.contextual else 1, self.num_arms), bool)
+
+        def chances(cohort: Any) -> Array:
+            def one(row: tuple, options: Array) -> Array:
+                return log_chances(program.choice(cohort, *row, options, offered), self.num_arms)
+
+            own = cohort.rows(options) if self.contextual else options
+            rows = cohort.rows((program.people(parameters), belief))
+            return jax.vmap(one, (0, 0 if self.contextual else None))(rows, own)
 
         gumbel = random.gumbel(keys[4], (*shape, self.num_arms))
-        softmax = (self.beta[:, None, None] * believed + gumbel).argmax(-1)
-        greedy = (jnp.where(self.beta < 0, -1, 1)[:, None, None] * believed).argmax(-1)
+        arms = (joined(model.experts, list(map(chances, model.experts))) + gumbel).argmax(-1)
+        # Remark 2.2's ε-greedy expert, who takes only the sign of β.
+        signed = jnp.where(parameters.beta[:, None] < 0, -belief, belief)
         explores = random.uniform(keys[5], shape) < self.epsilon[:, None]
-        arms = jnp.where(explores, gumbel.argmax(-1), greedy)
-        arms = jnp.where(jnp.isnan(self.epsilon)[:, None], softmax, arms)
+        greedy = jnp.where(explores, gumbel.argmax(-1), apply(options, signed[:, None]).argmax(-1))
+        arms = jnp.where(jnp.isnan(self.epsilon)[:, None], arms, greedy)
 
         real = jnp.arange(shape[1])[None, :] < self.num_demos[:, None]
-        means = apply(_chosen(options, arms), theta)
-        rewards = self.reward(means, self.noise(keys[6], shape))
-        return theta, actions, Log(arms, rewards, real, real, options)
+        pay = jax.vmap(jax.vmap(lambda value, luck: self.reward(truth, value, luck)))
+        rewards = pay(apply(_chosen(options, arms), theta), luck(keys[6], shape))
+        return truth, Log(arms, rewards, real, real, options)
 
     def actions(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
         if self.dim is None:
@@ -163,24 +212,24 @@ class ReplayedWorld(World):
             for j, (chosen, log) in enumerate(zip(problem.chosen, problem.demos, strict=True)):
                 arms[episode, j, : len(log)], rewards[episode, j, : len(log)] = chosen, log.rewards
         arrays: dict[str, Any] = {"arms": arms, "rewards": rewards, "thetas": replay.thetas}
-        arrays |= {"options": bandit.actions, "noise_sd": np.float64(bandit.noise_sd)}
+        arrays |= {"options": bandit.actions}
         return cls(
             **arrays,
+            model=build_model(bandit, [], len(bandit.actions)),
             num_arms=len(bandit.actions),
             dim=None if bandit.is_independent else bandit.dim,
             max_demos=shape[-1],
             horizon=replay.horizon,
             contextual=False,
-            clicks=bandit.reward == "bernoulli",
         )
 
-    def draw(self, key: Array, run: Array) -> tuple[Array, Array, Log]:
+    def draw(self, key: Array, run: Array) -> tuple[Truth, Log]:
         episode = run % len(self.thetas)
         arms, rewards = self.arms[episode], self.rewards[episode]
         log = Log(
             arms.clip(0), jnp.nan_to_num(rewards), arms >= 0, ~jnp.isnan(rewards), self.options
         )
-        return self.thetas[episode], self.options, log
+        return Truth(self.thetas[episode], self.parameters(key), self.options), log
 
     def actions(self, key: Array) -> Array:
         return self.options

@@ -1,14 +1,16 @@
 """The paper's Bayesian bootstrap (Eq. 5.1): the minimiser of a randomly perturbed loss."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax, random
 
-from ppl_its.inference.evidence import Evidence, Sample
+from ppl_its.errors import SamplerError
+from ppl_its.inference.evidence import Evidence, Sample, require_collapsed
 from ppl_its.inference.mode import MAX_STEPS, Conditional, Point, find_mode
-from ppl_its.inference.samplers.contract import Info, require_fixed, require_statistics
+from ppl_its.inference.samplers.contract import Info, require_fixed
 from ppl_its.problem import checks
 from ppl_its.runtime.compiling import fused
 from ppl_its.runtime.linalg import apply
@@ -36,8 +38,14 @@ class Bootstrap:
         return "bootstrap (as printed)" if self.as_printed else "bootstrap"
 
     def check(self, evidence: Any) -> None:
-        require_statistics("bootstrap", evidence)
+        require_collapsed("'bootstrap'", evidence)
         require_fixed("bootstrap", evidence)
+        family = evidence.model.family
+        if not (family.is_conjugate or hasattr(family, "reweighted")):
+            raise SamplerError(
+                f"'bootstrap' gives each reward a weight, and {family} are kept only as sums; "
+                "use 'nuts', 'exact' or 'laplace'"
+            )
 
     def init(self, key: Array, evidence: Evidence) -> tuple[()]:
         return ()
@@ -53,23 +61,22 @@ class Bootstrap:
         Gaussian factor, and the Exp(1) weights of c equal rows add up to one Gamma(c) draw.
         """
         loss = evidence.conditional()
-        noise_key, choice_key, click_key = random.split(key, 3)
+        noise_key, choice_key, reward_key = random.split(key, 3)
         noise = random.normal(noise_key, (1 + len(loss.beta), evidence.dim))
         error = noise[1:]
         if self.as_printed:
             lam = evidence.fixed.lam
             error *= jnp.sqrt(jnp.where(jnp.isinf(lam), 1.0, lam))[:, None]
-        clicks = loss.clicks
-        if clicks is not None:
-            ones, zeros = _weights(
-                click_key, jnp.stack([clicks.clicks, clicks.trials - clicks.clicks])
-            )
-            clicks = replace(clicks, clicks=ones, trials=ones + zeros)
+        rewards = loss.rewards
+        if rewards is not None:
+            weigh = partial(_weights, reward_key)
+            trials, sums = rewards.family.reweighted(rewards.trials, rewards.sums, weigh)
+            rewards = replace(rewards, trials=trials, sums=sums)
         return replace(
             loss,
             centre=Point(loss.centre.theta + apply(loss.root, noise[0]), error),
             choices=replace(loss.choices, counts=_weights(choice_key, loss.choices.counts)),
-            clicks=clicks,
+            rewards=rewards,
         )
 
     def _solve(self, key: Array, evidence: Evidence) -> tuple[Sample, Info]:

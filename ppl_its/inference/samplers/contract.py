@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.evidence import Evidence, Sample
+from ppl_its.model.state import Sample
 
 Info = dict[str, Array]
 
@@ -104,15 +104,6 @@ def _is_immutable(sampler: Any) -> bool:
     except TypeError:
         return False
     return frozen or isinstance(sampler, tuple)
-
-
-def require_statistics(name: str, evidence: Any) -> None:
-    """Refuse a user's own model, which has a density and nothing else."""
-    if not isinstance(evidence, Evidence):
-        raise SamplerError(
-            f"'{name}' is built on the Gaussian prior, so it cannot serve a model of your own; "
-            "use 'nuts', 'laplace' or 'variational'"
-        )
 
 
 def require_fixed(name: str, evidence: Any) -> None:

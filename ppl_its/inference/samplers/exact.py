@@ -16,10 +16,9 @@ import numpy as np
 from jax import Array, lax, random
 
 from ppl_its.errors import InputError
-from ppl_its.inference.evidence import Evidence, Sample
+from ppl_its.inference.evidence import Evidence, Sample, require_collapsed
 from ppl_its.inference.mode import Conditional, Point, find_mode
-from ppl_its.inference.rewards import ClickRewards
-from ppl_its.inference.samplers.contract import Info, require_fixed, require_statistics
+from ppl_its.inference.samplers.contract import Info, require_fixed
 from ppl_its.inference.samplers.following import when
 from ppl_its.problem import checks
 from ppl_its.runtime.compiling import fused
@@ -66,7 +65,7 @@ class Exact:
             raise InputError(f"budget must be above 0, not {self.budget}")
 
     def check(self, evidence: Any) -> None:
-        require_statistics(self.name, evidence)
+        require_collapsed(repr(self.name), evidence)
         require_fixed(self.name, evidence)
 
     def init(self, key: Array, evidence: Evidence) -> State:
@@ -86,7 +85,7 @@ class Exact:
             return []
         return [
             "Its budget ran out, because it rejects almost every proposal where the choices or "
-            "clicks say much more than the prior and the Gaussian rewards. Use sampler='nuts' "
+            "clicks or counts say much more than the prior and any Gaussian rewards. Use sampler='nuts' "
             "('elliptical' for an almost greedy expert), or wait longer with "
             f"Exact(budget={10 * self.budget:g})."
         ]
@@ -111,8 +110,8 @@ def _envelope(evidence: Evidence, start: Point | None) -> Envelope:
     touch = find_mode(conditional, start, tolerance=1e-3).point
     beta = conditional.beta[:, None]
     pull = beta * conditional.choices.expand(beta * conditional.belief(touch))[0]
-    clicks = 0.0 if conditional.clicks is None else conditional.clicks.expand(touch.theta)[0]
-    slope = Point(pull.sum(0) + clicks, apply_transposed(conditional.belief_root, pull))
+    rewards = 0.0 if conditional.rewards is None else conditional.rewards.expand(touch.theta)[0]
+    slope = Point(pull.sum(0) + rewards, apply_transposed(conditional.belief_root, pull))
     # The shift comes from the slope and not from the mode, so a rough solve costs only speed.
     centre = conditional.centre
     mean = Point(centre.theta + solve(conditional.root, slope.theta), centre.error + slope.error)
@@ -152,5 +151,4 @@ def _cost(evidence: Evidence) -> float:
     dim, choices, rewards = evidence.dim, evidence.choices, evidence.rewards
     numbers = (1 + choices.num_experts) * dim * (25 + dim / 2)
     options = math.prod(choices.counts.shape) * (10 + (0 if choices.features is None else dim))
-    clicks = len(rewards.trials) * (30 + dim) if isinstance(rewards, ClickRewards) else 0
-    return 100 + numbers + options + clicks
+    return 100 + numbers + options + rewards.num_rows * (30 + dim)

@@ -11,10 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.evidence import Evidence, Sample
-from ppl_its.inference.rewards import ClickRewards
+from ppl_its.inference.evidence import Evidence, Sample, require_collapsed
 from ppl_its.inference.samplers import lattice
-from ppl_its.inference.samplers.contract import Info, require_fixed, require_statistics
+from ppl_its.inference.samplers.contract import Info, require_fixed
 from ppl_its.inference.samplers.following import when
 from ppl_its.inference.samplers.grid_layouts import OverBelief, OverTheta, errors_are_proportional
 from ppl_its.inference.samplers.lattice import Box, Masses
@@ -67,7 +66,7 @@ class Grid:
             checks.integer(self.points, "points", 16)
 
     def check(self, evidence: Any) -> None:
-        require_statistics(self.name, evidence)
+        require_collapsed(repr(self.name), evidence)
         if evidence.dim > MAX_DIM:
             raise SamplerError(
                 f"'grid' serves at most {MAX_DIM} dimensions, and θ has {evidence.dim}; "
@@ -75,7 +74,7 @@ class Grid:
             )
         require_fixed(self.name, evidence)
         points, experts = self._layout(evidence).points, evidence.choices.num_experts
-        rows = len(evidence.rewards.trials) if _has_clicks(evidence) else 0
+        rows = evidence.rewards.num_rows
         nodes = points**evidence.dim
         stored = (1 + experts) * max(nodes, points**2)
         if stored > _MAX_NODES or nodes * (evidence.choices.counts.size + rows) > _MAX_WORK:
@@ -138,7 +137,7 @@ class Grid:
 
     def _layout(self, evidence: Evidence) -> Layout:
         points = self.points or self._DEFAULT_POINTS[evidence.dim - 1]
-        collapses = evidence.choices.num_experts <= 1 and not _has_clicks(evidence)
+        collapses = evidence.choices.num_experts <= 1 and evidence.model.family.is_conjugate
         return OverBelief(points) if collapses else OverTheta(points)
 
 
@@ -237,14 +236,10 @@ def _is_fusable(layout: Layout, evidence: Evidence) -> bool:
     return isinstance(layout, OverBelief) and evidence.dim < MAX_DIM
 
 
-def _has_clicks(evidence: Evidence) -> bool:
-    return isinstance(evidence.rewards, ClickRewards)
-
-
 @float64
 def _require_proportional(evidence: Evidence) -> None:
     """Where only the shapes are known this passes, and `draw` gives NaN instead."""
-    concrete = isinstance(evidence.belief_root, np.ndarray | jax.Array) and not any(
+    concrete = isinstance(evidence.model.belief_root, np.ndarray | jax.Array) and not any(
         isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(evidence)
     )
     if not concrete or evidence.choices.num_experts < 2:

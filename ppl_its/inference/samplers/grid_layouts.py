@@ -109,7 +109,7 @@ class Tables(NamedTuple):
 
 @dataclass(frozen=True)
 class OverTheta:
-    """For several experts, or clicks: a grid over θ, and one over each belief less its shift.
+    """For several experts, or rewards that are not Gaussian: a grid over θ, and one over each belief less its shift.
 
     The axes are ones along which every belief's error is isotropic, so that summing a belief out
     is a blur along one axis at a time.
@@ -166,9 +166,9 @@ class OverTheta:
     def weigh(self, box: Box, tables: Tables, conditional: Conditional) -> Array:
         whitener = conditional.root.T @ conditional.precision
         values = tables.log_likelihood + _log_gaussian(box, self.points, conditional, whitener)
-        if (clicks := conditional.clicks) is not None:
+        if (rewards := conditional.rewards) is not None:
             nodes = box.nodes(0, self.points)
-            values += _at_nodes(clicks.log_likelihood, nodes, len(clicks.trials))
+            values += _at_nodes(rewards.log_likelihood, nodes, rewards.num_rows)
         theta = lattice.normalised(values)[None]
         sources = theta / jnp.maximum(tables.blurred, _TINY)
         beliefs = tables.sharp * jax.vmap(_spread)(sources, transpose(tables.kernels))
@@ -199,14 +199,16 @@ def errors_are_proportional(evidence: Evidence) -> Array:
 
 
 def _error_roots(evidence: Evidence) -> Array:
-    return evidence.error_scale(evidence.fixed)[:, None, None] * evidence.belief_root
+    return evidence.error_scale(evidence.fixed)[:, None, None] * evidence.model.belief_root
 
 
 def _isotropic(evidence: Evidence) -> tuple[Array, Array, Array]:
     """The root of the first belief_cov in use, or the prior's; its inverse; each error's sd."""
     first = jnp.append(evidence.error_scale(evidence.fixed) > 0, True).argmax()
-    root = jnp.concatenate([evidence.belief_root, evidence.prior_root[None]])[first]
-    whitener = jnp.concatenate([evidence.belief_whitener, evidence.prior_whitener[None]])[first]
+    root = jnp.concatenate([evidence.model.belief_root, evidence.model.prior_root[None]])[first]
+    whitener = jnp.concatenate(
+        [evidence.model.belief_whitener, evidence.model.prior_whitener[None]]
+    )[first]
     variances = ((whitener @ _error_roots(evidence)) ** 2).sum((1, 2)) / evidence.dim
     return root, whitener, jnp.sqrt(variances)
 

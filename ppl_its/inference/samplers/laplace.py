@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax, random
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.evidence import Evidence, Sample
+from ppl_its.inference.evidence import Evidence, Sample, require_collapsed
 from ppl_its.inference.frames import FixedFrame
 from ppl_its.inference.samplers.contract import Info, require_fixed
 from ppl_its.inference.samplers.pareto import JudgedByRatios, log_standard_normal
@@ -31,8 +31,10 @@ class Laplace(JudgedByRatios):
     approximate: ClassVar[bool] = True
 
     def check(self, evidence: Any) -> None:
-        require_fixed(self.name, evidence)
-        if not isinstance(evidence, Evidence) and not evidence.frame().is_peak:
+        if isinstance(evidence, Evidence):
+            require_collapsed(repr(self.name), evidence)
+            require_fixed(self.name, evidence)
+        elif not evidence.frame().is_peak:
             raise SamplerError(
                 "'laplace' needs a smooth peak, and found none in this model's density; "
                 "use 'nuts' or 'variational'"

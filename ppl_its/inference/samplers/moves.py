@@ -10,6 +10,7 @@ from ppl_its.runtime.linalg import apply, covariance_root, product, solve, trans
 
 Density = Callable[[Array], Array]
 _MAX_SHRINKS = 100
+_MAX_JUMPS = 60
 
 
 def elliptical_slice(key: Array, z: Array, log_density: Density) -> tuple[Array, Array]:
@@ -42,14 +43,17 @@ def elliptical_slice(key: Array, z: Array, log_density: Density) -> tuple[Array,
 def trust_jumps(
     key: Array, z: Array, log_density: Density, coordinates: tuple[int, ...], rounds: int
 ) -> Array:
-    """Propose each expert's λ afresh, to cross between "is right" and "is wrong".
+    """Propose each λ, lapse rate and bias afresh, to cross between "is right" and "is wrong".
 
-    The frame moves θ and the belief along with λ, so such a jump is often accepted.
+    The frame moves θ and the belief along with them, so such a jump is often accepted.
     """
     if not coordinates:
         return z
+    proposal_key, level_key, turn_key = random.split(key, 3)
     targets = jnp.array(coordinates * rounds)
-    proposal_key, level_key = random.split(key)
+    if len(targets) > _MAX_JUMPS:  # Each costs a whole density, so a crowd takes turns.
+        first = random.randint(turn_key, (), 0, len(targets))
+        targets = lax.dynamic_slice_in_dim(jnp.tile(targets, 2), first, _MAX_JUMPS)
     proposals = random.logistic(proposal_key, targets.shape)
     levels = jnp.log(random.uniform(level_key, targets.shape))
 
@@ -70,12 +74,12 @@ def trust_jumps(
 def redraw_theta(key: Array, sample: Sample, evidence: Evidence) -> Array:
     """A fresh θ given the beliefs, at fixed parameters. The choices bear on θ only through them.
 
-    θ stays as it is where it is not Gaussian given the beliefs (clicks), or is one of them.
+    θ stays as it is where it is not Gaussian given the beliefs, or is one of them.
     """
     factor, scale = evidence.conditional(), evidence.error_scale(evidence.fixed)
-    if factor.clicks is not None:
+    if factor.rewards is not None:
         return sample["theta"]
-    whitener = evidence.belief_whitener / jnp.where(scale > 0, scale, 1.0)[:, None, None]
+    whitener = evidence.model.belief_whitener / jnp.where(scale > 0, scale, 1.0)[:, None, None]
     precisions = product(transpose(whitener), whitener)
     root = covariance_root(factor.precision + precisions.sum(0))
     pull = apply(precisions, sample["belief"] - factor.centre.theta[None, :]).sum(0)

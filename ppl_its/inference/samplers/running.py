@@ -60,29 +60,50 @@ def run_chains(
     """The samples and the sampler's statistics, each with leading axes (chain, draw)."""
     key, evidence = seed_key(seed), jax.device_put(evidence)
     start, advance = compile_chain(sampler, evidence)
-    pieces = -(-num_draws // PIECE)
     finished: list[int] = []
     stop: list[bool] = []
 
     def chain(number: int) -> tuple[Arrays, Arrays]:
-        state, parts = start(key, np.int64(number), evidence), []
-        for piece in range(pieces):
-            state, part = advance(key, np.int64(number), np.int64(piece), state, evidence)
-            parts.append(to_numpy(part))
-            if not np.isfinite(parts[-1][0]["theta"]).all():
-                stop.append(True)
-            finished.append(piece)
+        def step(piece: int, state: Any) -> Any:
+            return advance(key, np.int64(number), np.int64(piece), state, evidence)
+
+        def goes_on(part: Any) -> bool:
+            finished.append(number)
             if progress is not None:
-                progress(len(finished), pieces * num_chains)
-            if stop:
-                break
-        return jax.tree.map(lambda *xs: np.concatenate(xs)[:num_draws], *parts)
+                progress(len(finished), -(-num_draws // PIECE) * num_chains)
+            if not np.isfinite(part[0]["theta"]).all():
+                stop.append(True)
+            return not stop
+
+        return in_pieces(step, start(key, np.int64(number), evidence), num_draws, goes_on)
 
     chains = list(in_threads(chain, range(num_chains), on_exit=lambda: stop.append(True)))
     for samples, stats in chains:
         if not np.isfinite(samples["theta"]).all():
             raise no_draw_error(sampler, {name: x[None] for name, x in stats.items()})
     return jax.tree.map(lambda *xs: np.stack(xs), *chains)
+
+
+def in_pieces(
+    advance: Callable[[int, Any], Any],
+    state: Any,
+    count: int,
+    goes_on: Callable[[Any], bool],
+    every: int = 1,
+) -> tuple[Arrays, Arrays]:
+    """`count` draws and their statistics, from `advance(piece, state)`, which gives `PIECE` of them.
+
+    Only the last of `every` samples is kept. It stops early once `goes_on(piece)` is false.
+    """
+    parts = []
+    for piece, first in enumerate(range(0, count, PIECE)):
+        state, part = advance(piece, state)
+        samples, stats = jax.tree.map(lambda x, end=count - first: x[:end], to_numpy(part))
+        kept = slice((every - 1 - first) % every, None, every)
+        parts.append(({name: x[kept] for name, x in samples.items()}, stats))
+        if not goes_on((samples, stats)):
+            break
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
 
 
 def no_draw_error(sampler: Adapter, stats: Arrays) -> SamplerError:

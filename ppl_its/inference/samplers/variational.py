@@ -72,7 +72,7 @@ class Variational(JudgedByRatios):
 
     def check(self, evidence: Any) -> None:
         if isinstance(evidence, Evidence):
-            size = evidence.dim * (1 + evidence.choices.num_experts)
+            size = evidence.dim * (1 + evidence.choices.num_experts + evidence.model.num_groups)
         else:
             size = evidence.frame().size
         if size > MAX_UNKNOWNS:

@@ -1,0 +1,174 @@
+"""Gaussian stand-ins for the choices, and the point at which a hierarchical frame is anchored.
+
+Choices tell about β ϑ, the logits. Each expert's are replaced by one noisy observation of them.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ppl_its.inference.mode import Point, find_mode
+from ppl_its.model import running
+from ppl_its.model.parameters import Parameters
+from ppl_its.runtime.linalg import (
+    apply,
+    apply_transposed,
+    covariance_root,
+    eigen,
+    product,
+    solve,
+    transpose,
+)
+
+
+class Observation(NamedTuple):
+    """β `projection` ϑ is seen as `value`, in r independent entries for each expert."""
+
+    basis: Array  # (J, d, r): orthonormal directions of the standardised error
+    projection: Array  # (J, r, d)
+    value: Array  # (J, r)
+    precision: Array  # (J, r)
+
+    def weights(self, evidence: Any, parameters: Parameters) -> tuple[Array, Array, Array]:
+        """β (J, 1), and two arrays (J, r) for when the expert's own error is integrated out.
+
+        `damping` is that error's precision given θ. `pull` turns a surprise in `value` into a slope
+        of the log density along `projection`.
+        """
+        beta = evidence.effective_beta(parameters)[:, None]
+        precision = self.precision
+        if any(cohort.lapses for cohort in evidence.model.experts):
+            # An expert who mostly lapses shows little of their belief, and so counts as less keen.
+            beta = beta * (1 - parameters.lapse[:, None])
+        damping = 1 + precision * (beta * evidence.error_scale(parameters)[:, None]) ** 2
+        return beta, damping, beta * precision / damping
+
+
+class Anchor(NamedTuple):
+    """The mode under the stand-ins, at one value of the parameters."""
+
+    theta: Array  # (d,)
+    slope: Array  # (d,): of the rewards' log-likelihood there
+    gram: Array  # (d, d): its curvature
+    choice_precision: Array  # (d, d): what the choices add to θ's precision
+    # For each group, directions along which its choices tell independent things, as orthonormal
+    # columns in the prior's standard coordinates; and its shared error along them.
+    axes: Array  # (G, d, d)
+    shared: Array  # (G, d)
+    noise_sd: Array
+
+
+def observe(evidence: Any) -> Observation:
+    """Fit the stand-ins to the choices alone, so that they hold even if an expert is wrong."""
+    model, parameters = evidence.model, evidence.typical_parameters()
+    # Doubting every expert keeps one's choices from bending the stand-in for another's.
+    scale = evidence.error_scale(parameters._replace(lam=jnp.minimum(parameters.lam, 1.0)))
+    scale = jnp.where(model.follows_prior, scale, evidence.error_scale(parameters))
+    nothing = jax.tree.map(jnp.zeros_like, evidence.rewards)
+    conditional = replace(evidence, rewards=nothing).sketch(parameters)
+    conditional = replace(
+        conditional, belief_root=scale[:, None, None] * model.belief_root, rewards=None
+    )
+    mode = find_mode(conditional, tolerance=1e-4).point
+    weights = conditional.beta[:, None] * conditional.belief(mode)
+
+    root, first = model.belief_root, evidence.dim - evidence.choices.max_rows
+    steepness = product(transpose(root), product(evidence.choices.steepness(weights), root))
+    values, vectors = eigen(steepness)
+    # Rounding must not turn a direction that the choices cannot see into one that they can.
+    values = jnp.where(values > 1e-13 * values[:, -1:], values, 0.0)
+    basis = vectors[..., first:]
+    projection = product(transpose(basis), model.belief_whitener)
+    return Observation(basis, projection, apply(projection, weights), values[:, first:])
+
+
+def find_anchor(
+    evidence: Any, seen: Observation, start: Array, near: Array | None
+) -> tuple[Anchor, Array, Array]:
+    """The anchor, and the posterior mean and sd of each standardised parameter, roughly.
+
+    Only the rewards' parameters leave their prior's N(0, 1). With a million rewards the noise's
+    posterior is a thousand times narrower than that. θ and they are improved in turns.
+    """
+    model = evidence.model
+    moved = model.places(*model.reward_sites) if model.reward_sites else ()
+    if not moved:
+        parameters = running.constrain(model, start)[0]
+        return _anchor(evidence, seen, parameters, near), start, jnp.ones_like(start)
+    spots = 1.0 * (np.array(moved)[:, None] == np.arange(len(start)))
+
+    def turn(carry: tuple) -> tuple:
+        offset, _, last, _, count = carry
+        parameters = running.constrain(model, offset)[0]
+        anchor = _anchor(evidence, seen, parameters, last.theta)
+        whitener = model.prior_whitener / parameters.prior_scale
+        root = covariance_root(
+            product(whitener.T, whitener) + anchor.gram + anchor.choice_precision
+        )
+        # The rewards that θ has absorbed, which would otherwise make the noise look smaller.
+        used = (root * product(anchor.gram, root)).sum()
+
+        def objective(change: Array) -> Array:
+            changed, prior = running.constrain(model, offset + apply_transposed(spots, change))
+            fit = evidence.outcomes(changed).log_likelihood(anchor.theta)
+            return fit + used * jnp.log(changed.noise_sd) + prior
+
+        slope, bend = jax.linearize(jax.grad(objective), jnp.zeros(len(moved)))
+        curvature = -(jax.vmap(bend)(jnp.eye(len(moved))) * jnp.eye(len(moved))).sum(0)
+        curvature = jnp.nan_to_num(curvature).clip(1.0)
+        step = jnp.nan_to_num(slope / curvature).clip(-1, 1)
+        width = 1 + apply_transposed(spots, lax.rsqrt(curvature) - 1)
+        offset = (offset + apply_transposed(spots, step)).clip(-20, 20)
+        return offset, width, anchor, (jnp.abs(step) * jnp.sqrt(curvature)).max(), count + 1
+
+    dim, groups, zeros = evidence.dim, model.num_groups, jnp.zeros
+    centre = model.prior_mean + running.constrain(model, start)[0].prior_mean
+    blank = Anchor(
+        centre if near is None else near,
+        *(zeros(dim), zeros((dim, dim)), zeros((dim, dim))),
+        *(zeros((groups, dim, dim)), zeros((groups, dim)), zeros(())),
+    )
+    offset, width, anchor, *_ = lax.while_loop(
+        lambda carry: (carry[3] > 0.5) & (carry[4] < 30),
+        turn,
+        (start, jnp.ones_like(start), blank, jnp.array(jnp.inf), 0),
+    )
+    return anchor, offset, width
+
+
+def _anchor(evidence: Any, seen: Observation, parameters: Parameters, near: Array | None) -> Anchor:
+    model, base = evidence.model, evidence.sketch(parameters)
+    beta, _, pull = seen.weights(evidence, parameters)
+    precisions = product(transpose(seen.projection * (pull * beta)[..., None]), seen.projection)
+    surprise = seen.value - beta * apply(seen.projection, base.centre.theta)
+    slopes = apply_transposed(seen.projection, pull * surprise)
+
+    # A group's shared error stands between θ and its members' choices, and damps them.
+    member = 1.0 * (model.loading > 0)
+    root, variance = model.prior_root, (parameters.bias * parameters.prior_scale)[:, None] ** 2
+    pooled = (member[:, :, None, None] * precisions[None]).sum(1)
+    sharpness, axes = eigen(product(root.T, product(pooled, root)))
+    sharpness, along = sharpness.clip(0), product(transpose(axes), model.prior_whitener)
+    group_slopes = apply_transposed(product(root, axes), (member[:, :, None] * slopes[None]).sum(1))
+    damping, alone = 1 + variance * sharpness, 1 - member.sum(0)
+    added = product(transpose(along * (sharpness / damping)[..., None]), along).sum(0)
+    added += (alone[:, None, None] * precisions).sum(0)
+    slope = apply_transposed(along, group_slopes / damping).sum(0) + (alone[:, None] * slopes).sum(
+        0
+    )
+
+    theta = base.centre.theta + solve(covariance_root(base.precision + added), slope)
+    if base.rewards is not None:
+        nobody = jnp.zeros((0, evidence.dim))
+        with_rewards = replace(
+            base.without_experts(), centre=Point(theta, nobody), precision=base.precision + added
+        )
+        start = None if near is None else Point(near, nobody)
+        theta = find_mode(with_rewards, start, tolerance=1e-2, max_steps=50).point.theta
+    left = group_slopes - sharpness * apply(along, theta - base.centre.theta)
+    rewards = evidence.outcomes(parameters).expand(theta)
+    return Anchor(theta, *rewards, added, axes, variance * left / damping, parameters.noise_sd)

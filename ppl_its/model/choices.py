@@ -1,0 +1,31 @@
+"""The built-in choice rule, and the chances under any rule."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import Array
+
+
+def softmax(logits: Array, offered: Array, lapse: Array | None = None) -> Any:
+    """Eq. 2.1 among the options on offer. With chance `lapse`, any one of them alike."""
+    logits = jnp.where(offered, logits, -1e30)
+    if lapse is None:
+        return dist.Categorical(logits=logits)
+    anything = offered / offered.sum(-1, keepdims=True)
+    return dist.Categorical(probs=(1 - lapse) * jax.nn.softmax(logits) + lapse * anything)
+
+
+def log_chances(fn: Any, count: int) -> Array:
+    """(..., K): the log chance of each of `count` options.
+
+    A Categorical's `log_prob` gathers, which cannot be fused, and has no gradient at a chance of 0.
+    """
+    if isinstance(fn, dist.CategoricalLogits):
+        return jax.nn.log_softmax(fn.logits)
+    if isinstance(fn, dist.CategoricalProbs):
+        never = fn.probs == 0
+        return jnp.where(never, -jnp.inf, jnp.log(jnp.where(never, 1.0, fn.probs)))
+    options = jnp.arange(count).reshape(-1, *[1] * len(fn.batch_shape))
+    return jnp.moveaxis(fn.log_prob(options), 0, -1)

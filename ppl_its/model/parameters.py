@@ -1,0 +1,24 @@
+"""One value of everything in the model but θ, the shared errors and the beliefs."""
+
+from typing import Any, NamedTuple
+
+# The sites that the program itself may have. Those of expert or group j end in `_j`.
+SITES = ("beta", "lam", "noise_sd", "prior_mean", "prior_scale", "bias", "lapse")
+RESERVED = (*SITES, "theta", "belief", "error", "shared_error", "population")
+RESERVED += ("choices", "rewards", "arm_mean", "chain", "draw", "arm", "feature", "expert")
+RESERVED += ("group", "decision", "pull")
+
+
+class Parameters(NamedTuple):
+    """Where a part has taken a field's place, the field holds the part's nearest equivalent."""
+
+    beta: Any  # (J,)
+    lam: Any  # (J,)
+    noise_sd: Any
+    prior_mean: Any  # The common mean that is added to every entry of θ's fixed prior mean.
+    prior_scale: Any
+    bias: Any  # (G,)
+    lapse: Any  # (J,)
+    level: Any  # A typical a·θ, which gives a reward family's priors their unit.
+    own: dict[str, Any]  # the parameters of the prior, of the reward and of the population
+    personal: dict[str, Any]  # those of the choice rules and the beliefs, each (J, ...)

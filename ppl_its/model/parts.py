@@ -1,0 +1,207 @@
+"""A user's function in the model: calling it, and checking it before anything compiles."""
+
+import re
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.primitives import Messenger
+
+from ppl_its.errors import InputError
+from ppl_its.model import shapes
+from ppl_its.model.parameters import RESERVED
+from ppl_its.runtime.compiling import float64, tracing
+from ppl_its.runtime.fingerprint import fingerprint
+
+_SIGNATURES = {
+    "prior": "prior(dim)",
+    "reward": "reward(value)",
+    "choice": "choice(logits, offered)",
+    "belief": "belief(theta)",
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """Two parts are equal if their code and all that it names are, and then share programs."""
+
+    role: str
+    digest: str
+    function: Callable[..., Any] = field(compare=False, repr=False)
+    sites: tuple[tuple[str, tuple[int, ...]], ...] = ()  # its parameters, with their shapes
+    # The support of each entry, unless that moves with the argument or the parameters.
+    support: Any = field(default=None, compare=False, repr=False)
+    is_bounded: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.sites)
+
+    def draw(self, *arguments: Any) -> tuple[Any, dict[str, Any]]:
+        """Sample its parameters. Returns the distribution, and the parameters by name."""
+        # The arguments only stand in for the real ones, and may not suit the distribution.
+        with _Listener() as listener, numpyro.validation_enabled(False):
+            fn = self.function(*arguments)
+        return fn, {name: message["value"] for name, message in listener.sites}
+
+    def given(self, values: dict[str, Any], *arguments: Any) -> Any:
+        """Its distribution at known parameters. No handler outside sees any site."""
+        own = {name: values[name] for name in self.names}
+        with numpyro.handlers.block(), numpyro.handlers.substitute(data=own):
+            fn = self.function(*arguments)
+        return fn.to_event() if self.role in ("prior", "belief") else fn
+
+    def __str__(self) -> str:
+        return f"the {self.role} {name_of(self.function)}"
+
+
+class _Listener(Messenger):
+    """Notes each sample under the name that the part gave it, and hides the part's other sites."""
+
+    def __enter__(self) -> "_Listener":
+        self.sites: list[tuple[str, dict[str, Any]]] = []
+        self.others: list[str] = []
+        super().__enter__()
+        return self
+
+    def process_message(self, message: dict[str, Any]) -> None:
+        if message["type"] == "sample":
+            self.sites.append((message["name"], message))
+        elif message["type"] in ("deterministic", "param"):
+            self.others.append(message["type"])
+            message["stop"] = True
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
+
+
+def digest_of(function: Any) -> str | None:
+    """None if there is no telling whether the function has changed."""
+    try:
+        return fingerprint(function)
+    except InputError:
+        return None
+
+
+def stand_ins(role: str, size: int, value: Any, lead: tuple[int, ...] = ()) -> tuple:
+    """Arguments for a part, filled with `value`. `size` is d, or for a choice K."""
+    if role == "prior":
+        return (size,)
+    if role == "reward":
+        return (value + jnp.zeros(lead),)
+    if role == "belief":
+        return (value + jnp.zeros(size),)
+    return value + jnp.zeros((*lead, size)), jnp.ones((*lead, size), bool)
+
+
+@float64
+def checked_part(role: str, function: Callable[..., Any], size: int = 0) -> Part:
+    """Trace `function` on shapes alone, and raise an `InputError` if it is not a sound part."""
+    part = Part(role, digest_of(function) or uuid.uuid4().hex, function)
+    leads = [(size + 1, size + 2), ()] if role in ("reward", "choice") else [()]
+    found = [_traced(part, size, lead) for lead in leads]
+    if found[0].sites != found[-1].sites:
+        raise InputError(
+            f"{part} has parameters whose names or shapes change with the number of rows; they are "
+            "drawn once, so give each a fixed shape"
+        )
+    return found[0]
+
+
+def _traced(part: Part, size: int, lead: tuple[int, ...]) -> Part:
+    found = []
+
+    def trace() -> None:
+        key, arguments = jax.random.key(0), stand_ins(part.role, size, 0.5, lead)
+        with numpyro.handlers.block(), numpyro.handlers.seed(rng_seed=key), _Listener() as seen:
+            fn = part.function(*arguments)
+        if "param" in seen.others:
+            raise InputError(
+                f"{part} calls numpyro.param; give the parameter a prior and sample it"
+            )
+        _check_sites(part, seen.sites)
+        _check_result(part, fn, size, lead)
+        support = shapes.entry_support(fn)
+        moves = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(support))
+        sites = tuple((name, np.shape(message["value"])) for name, message in seen.sites)
+        bounded = shapes.is_bounded(fn)
+        found.append(
+            replace(part, sites=sites, support=None if moves else support, is_bounded=bounded)
+        )
+
+    try:
+        with tracing:
+            jax.eval_shape(trace)
+    except InputError:
+        raise
+    except Exception as error:  # A user's code can raise anything.
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{part} failed when called as {_SIGNATURES[part.role]} with JAX arrays of any "
+            f"leading shape: {type(error).__name__}: {reason}"
+        ) from error
+    return found[0]
+
+
+def _check_sites(part: Part, sites: list[tuple[str, dict[str, Any]]]) -> None:
+    names = [name for name, _ in sites]
+    for name, message in sites:
+        if re.sub(r"_\d+$", "", name) in RESERVED:
+            raise InputError(f"{part} has a site {name!r}, a name that the model uses; rename it")
+        if names.count(name) > 1:
+            raise InputError(f"{part} has two sites named {name!r}; rename one")
+        if message["is_observed"]:
+            raise InputError(
+                f"{part} observes data or adds a factor at {name!r}, so no world could be drawn "
+                "from it; put that in the distribution that it returns, or pass a whole model="
+            )
+        if message["fn"].support.is_discrete:
+            raise InputError(
+                f"{part} has the discrete parameter {name!r}, which the samplers cannot move; "
+                "sum it out, as a mixture distribution does"
+            )
+
+
+def _check_result(part: Part, fn: Any, size: int, lead: tuple[int, ...]) -> None:
+    if not isinstance(fn, dist.Distribution):
+        raise InputError(f"{part} must return a NumPyro distribution, not {type(fn).__name__}")
+    if part.role in ("prior", "belief"):
+        if fn.shape() != (size,):
+            raise InputError(
+                f"{part} returns a distribution of shape {fn.shape()}, but theta has shape "
+                f"({size},); end it with .expand([dim]).to_event(1)"
+            )
+        if fn.support.is_discrete or shapes.entry_support(fn).event_dim:
+            raise InputError(
+                f"{part} has the support {fn.support}; each entry must be continuous, on the "
+                "whole line or between bounds of its own"
+            )
+    elif (fn.batch_shape, fn.event_shape) != (lead, ()):
+        given = lead if part.role == "reward" else (*lead, size)
+        raise InputError(
+            f"{part} returns a distribution of batch shape {fn.batch_shape} and event shape "
+            f"{fn.event_shape} for an argument of shape {given}; it needs the batch shape {lead}, "
+            "with one number for each row"
+        )
+    elif part.role == "choice":
+        if not fn.support.is_discrete or getattr(fn.support, "upper_bound", size - 1) != size - 1:
+            raise InputError(
+                f"{part} must return a distribution over the indices of its {size} options, such "
+                "as a Categorical with their shape"
+            )
+    else:
+        try:
+            _ = fn.mean
+        except NotImplementedError:
+            raise InputError(
+                f"{part} returns a {type(fn).__name__}, whose mean NumPyro cannot give. An arm's "
+                "value is its mean reward, so return a subclass with a `mean` property"
+            ) from None
+    jax.eval_shape(fn.sample, jax.random.key(0))

@@ -1,0 +1,27 @@
+"""The families of rewards. Each built-in one is the class `Rewards` in the module of its name."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ppl_its.errors import InputError
+
+if TYPE_CHECKING:
+    from ppl_its.model.rewards.family import Family
+
+NAMES = ("gaussian", "bernoulli", "student_t", "poisson", "negative_binomial", "revenue")
+
+
+def check_reward(reward: Any) -> None:
+    """This imports no family, so that reading a log does not wait for JAX."""
+    if not (reward in NAMES if isinstance(reward, str) else callable(reward)):
+        raise InputError(
+            f"reward must be {', '.join(map(repr, NAMES))} or a function of a·θ that returns a "
+            f"distribution, not {reward!r}"
+        )
+
+
+def family_of(reward: Any) -> "Family":
+    """The family with a name, or that of a user's function."""
+    if isinstance(reward, str):
+        return import_module(f"{__name__}.{reward}").Rewards()
+    return import_module(f"{__name__}.own").Rewards.of(reward)

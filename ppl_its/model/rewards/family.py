@@ -1,0 +1,98 @@
+"""All that the package asks about a kind of reward."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.parts import Part
+
+Sums = dict[str, Any]
+
+
+class Defaults(NamedTuple):
+    """What a log's rewards suggest for the priors, on the scale of a·θ."""
+
+    centre: float  # of the arms' values
+    width: float  # the doubt about that centre
+    scale: float  # a typical sd of the arms' values; 0 if the rewards never vary
+
+
+@dataclass(frozen=True)
+class Family(ABC):
+    """A reward's distribution given the a·θ of its option, which is called its `value`."""
+
+    part: Part | None = None  # the function, if the family is a user's own
+
+    name: ClassVar[str]
+    noun: ClassVar[str] = "mean reward"
+    unit: ClassVar[str] = "the rewards' units"  # of a·θ
+    about: ClassVar[str] = ""  # a sentence for the assumptions of a fit
+    requirement: ClassVar[str] = ""  # what `refuses` enforces
+    has_noise: ClassVar[bool] = False  # whether `noise_sd` applies
+    sites: ClassVar[tuple[str, ...]] = ()  # its other parameters, each normal on some scale
+    # Whether it has no such parameters and a concave log-likelihood, as the mode and `exact` need.
+    log_concave: ClassVar[bool] = False
+    is_conjugate: ClassVar[bool] = False  # whether it is Gaussian, and reduces to a Gram matrix
+    reduces: ClassVar[bool] = False  # whether `sums` add up over the pulls of one arm
+    is_rate: ClassVar[bool] = False  # whether it is 0 or 1, so that its mean is a percentage
+    is_whole: ClassVar[bool] = False
+
+    def draw(self, parameters: Parameters) -> Parameters:
+        """Sample its `sites` into `parameters.own`."""
+        return parameters
+
+    @abstractmethod
+    def distribution(self, value: Array, parameters: Parameters) -> Any: ...
+
+    def mean(self, value: np.ndarray) -> np.ndarray:
+        """The mean reward, which rises with `value`."""
+        return value
+
+    def value(self, mean: np.ndarray) -> np.ndarray:
+        """The inverse of `mean`."""
+        return mean
+
+    def refuses(self, rewards: np.ndarray) -> np.ndarray:
+        """Which of these finite numbers cannot be a reward."""
+        return np.zeros(rewards.shape, bool)
+
+    def defaults(self, rewards: np.ndarray) -> Defaults:
+        """From one or more recorded rewards."""
+        scale = float(rewards.std(ddof=1)) if np.ptp(rewards) > 0 else 0.0
+        return Defaults(float(rewards.mean()), 2 * scale, scale)
+
+    def sums(self, reward: Any, xp: Any) -> Sums:
+        """What is kept of each reward. `xp` is NumPy, or JAX's NumPy."""
+        return {"reward": reward}
+
+    def log_likelihood(self, value: Array, trials: Array, sums: Sums, parameters: Any) -> Array:
+        """Of rows that stand for `trials` pulls each. A row with none must give 0, and no NaN."""
+        fn = self.distribution(value, parameters)
+        reward = jnp.where(trials > 0, sums["reward"], fn.support.feasible_like(value))
+        return trials * jnp.where(trials > 0, fn.log_prob(reward), 0.0)
+
+    def __str__(self) -> str:
+        return f"{self.name} rewards"
+
+
+class LogLink(Family):
+    """A family whose mean is exp(a·θ), so that a change of unit only shifts θ."""
+
+    unit = "logs of the mean reward"
+
+    def mean(self, value: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return np.exp(value)
+
+    def value(self, mean: np.ndarray) -> np.ndarray:
+        return np.log(mean)
+
+    def defaults(self, rewards: np.ndarray) -> Defaults:
+        mean = rewards.mean() if rewards.any() else 0.5 / len(rewards)
+        return Defaults(math.log(mean), 2.0, 0.5)

@@ -1,0 +1,37 @@
+"""Counts with the mean μ = exp(a·θ) and the variance μ + `dispersion` × μ²."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import gammaln
+
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.rewards.family import Sums
+from ppl_its.model.rewards.poisson import Counts
+
+
+class Rewards(Counts):
+    name = "negative_binomial"
+    about = (
+        "Rewards are negative binomial counts, with their dispersion inferred: an arm's value is "
+        "the log of its mean count (--reward)."
+    )
+    sites = ("dispersion",)
+
+    def draw(self, parameters: Parameters) -> Parameters:
+        dispersion = numpyro.sample("dispersion", dist.LogNormal(math.log(0.3), 1.5))
+        return parameters._replace(own=parameters.own | {"dispersion": dispersion})
+
+    def distribution(self, value: Array, parameters: Parameters) -> Any:
+        return dist.NegativeBinomial2(jnp.exp(value), 1 / parameters.own["dispersion"])
+
+    def log_likelihood(self, value: Array, trials: Array, sums: Sums, parameters: Any) -> Array:
+        """Written out, since NumPyro's `log_prob` takes a beta function that is many times slower."""
+        count, shape = sums["reward"], 1 / parameters.own["dispersion"]
+        odds = value - jnp.log(shape)
+        ways = gammaln(count + shape) - gammaln(shape) - gammaln(count + 1)
+        return trials * (ways + count * odds - (count + shape) * jnp.logaddexp(0.0, odds))

@@ -1,0 +1,44 @@
+"""Rewards whose distribution is a user's function of a·θ."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_its.model import shapes
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.parts import Part, checked_part, stand_ins
+from ppl_its.model.rewards.family import Family
+
+
+class Rewards(Family):
+    part: Part
+    name = "own"
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "Rewards":
+        return cls(checked_part("reward", function))
+
+    @property
+    def requirement(self) -> str:  # type: ignore[override]
+        return f"{self.part} needs a number in {self.part.support}"
+
+    def draw(self, parameters: Parameters) -> Parameters:
+        fn, own = self.part.draw(*stand_ins("reward", 0, parameters.level))
+        # The scale may vanish at the stand-in, as one that grows with the value does.
+        scale = shapes.spread(fn) if shapes.is_location_scale(fn) else jnp.ones(())
+        return parameters._replace(
+            own=parameters.own | own, noise_sd=jnp.where(scale > 0, scale, 1)
+        )
+
+    def distribution(self, value: Array, parameters: Parameters) -> Any:
+        return self.part.given(parameters.own, value)
+
+    def refuses(self, rewards: np.ndarray) -> np.ndarray:
+        support = self.part.support
+        return super().refuses(rewards) if support is None else ~np.asarray(support(rewards))
+
+    def __str__(self) -> str:
+        return str(self.part)

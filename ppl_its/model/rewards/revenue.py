@@ -1,0 +1,102 @@
+"""Revenue: mostly 0, and otherwise positive and skewed, with the mean exp(a·θ).
+
+An option that is worth more may sell more often, or for more. Each takes its share of a·θ, and the
+shares are those at which the likelihood's slope is close to (reward − mean), as in a Tweedie model.
+An arm's estimate therefore follows its average revenue even where the arms really differ in another
+mixture of the two, as a rare and large sale does from a frequent and small one.
+"""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import gammaln
+from numpyro.distributions import constraints
+
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.rewards.family import LogLink, Sums
+
+
+class Sale(dist.Distribution):
+    """0, or with the log odds `logits` a Gamma amount with this `shape`."""
+
+    arg_constraints: ClassVar = {
+        "log_mean": constraints.real,
+        "logits": constraints.real,
+        "shape_": constraints.positive,
+    }
+    support = constraints.nonnegative
+
+    def __init__(self, log_mean: Array, logits: Array, shape: Array) -> None:
+        self.log_mean, self.logits, self.shape_ = log_mean, logits, shape
+        super().__init__(jnp.shape(log_mean), validate_args=False)
+
+    @property
+    def mean(self) -> Array:
+        return jnp.exp(self.log_mean)
+
+    @property
+    def log_rate(self) -> Array:
+        return jnp.log(self.shape_) + jax.nn.log_sigmoid(self.logits) - self.log_mean
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
+        (sale_key, key), size = jax.random.split(key), sample_shape + self.batch_shape
+        amount = jnp.exp(jax.random.loggamma(key, self.shape_, size) - self.log_rate)
+        return jnp.where(jax.random.logistic(sale_key, size) < self.logits, amount, 0.0)
+
+    def log_prob(self, value: Array) -> Array:
+        return self.log_likelihood(1.0, _sums(value, jnp))
+
+    def log_likelihood(self, trials: Any, sums: Sums) -> Array:
+        shape, sales = self.shape_, sums["sales"]
+        amounts = sales * (shape * self.log_rate - gammaln(shape)) + (shape - 1) * sums["logs"]
+        amounts -= jnp.exp(self.log_rate) * sums["total"]
+        return sales * self.logits - trials * jax.nn.softplus(self.logits) + amounts
+
+
+class Rewards(LogLink):
+    name, noun = "revenue", "mean revenue"
+    about = (
+        "Rewards are revenue, which is 0 or a Gamma amount: an arm's value is the log of its mean "
+        "revenue, and a better arm sells both more often and for more (--reward)."
+    )
+    requirement = "revenue must be at least 0"
+    sites = ("conversion", "amount_cv")
+    reduces = True
+
+    def draw(self, parameters: Parameters) -> Parameters:
+        rate = dist.TransformedDistribution(
+            dist.Normal(-2.0, 1.5), dist.transforms.SigmoidTransform()
+        )
+        own = {
+            "conversion": numpyro.sample("conversion", rate),  # of an option of typical value
+            "amount_cv": numpyro.sample("amount_cv", dist.LogNormal(-0.3, 0.6)),
+        }
+        return parameters._replace(own=parameters.own | own)
+
+    def distribution(self, value: Array, parameters: Parameters) -> Sale:
+        rate, shape = parameters.own["conversion"], parameters.own["amount_cv"] ** -2
+        share = shape / (1 + shape * (1 - rate))
+        logits = jnp.log(rate) - jnp.log1p(-rate) + share * (value - parameters.level)
+        return Sale(value, logits, shape)
+
+    def refuses(self, rewards: np.ndarray) -> np.ndarray:
+        return rewards < 0
+
+    def sums(self, reward: Any, xp: Any) -> Sums:
+        return _sums(reward, xp)
+
+    def log_likelihood(self, value: Array, trials: Array, sums: Sums, parameters: Any) -> Array:
+        return self.distribution(value, parameters).log_likelihood(trials, sums)
+
+    def __str__(self) -> str:
+        return "revenue"
+
+
+def _sums(reward: Any, xp: Any) -> Sums:
+    sold = reward > 0
+    return {"sales": 1.0 * sold, "total": reward, "logs": xp.log(xp.where(sold, reward, 1.0))}

@@ -1,0 +1,41 @@
+"""Rewards with heavy tails: Student's t about a·θ, with `noise_sd` as its scale."""
+
+import math
+from typing import Any
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions import constraints, transforms
+
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.rewards.family import Defaults, Family
+
+_MAD_TO_SD = 1.4826
+
+
+class Rewards(Family):
+    name = "student_t"
+    about = (
+        "Rewards follow Student's t about each arm's mean, with its degrees of freedom df "
+        "inferred; the noise sd is its scale (--reward)."
+    )
+    has_noise = True
+    sites = ("df",)
+
+    def draw(self, parameters: Parameters) -> Parameters:
+        # Above 1, so that the mean exists.
+        shift = transforms.AffineTransform(1.0, 1.0, constraints.positive)
+        prior = dist.TransformedDistribution(dist.LogNormal(math.log(4.0), 1.0), shift)
+        return parameters._replace(own=parameters.own | {"df": numpyro.sample("df", prior)})
+
+    def distribution(self, value: Array, parameters: Parameters) -> Any:
+        return dist.StudentT(parameters.own["df"], value, parameters.noise_sd)
+
+    def defaults(self, rewards: np.ndarray) -> Defaults:
+        """By medians, so that an outlier does not set the priors."""
+        centre = float(np.median(rewards))
+        gaps = np.abs(rewards - centre)
+        scale = _MAD_TO_SD * float(np.median(gaps[gaps > 0])) if gaps.any() else 0.0
+        return Defaults(centre, 2 * scale, scale)

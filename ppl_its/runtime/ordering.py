@@ -1,0 +1,43 @@
+"""NumPyro distributions as pytrees whose leaves have the same order in every process.
+
+NumPyro takes that order from a set of names. A program with a distribution among its arguments
+would then differ from one process to the next, and so would a digest of the distribution.
+"""
+
+from typing import Any
+
+import jax
+from numpyro.distributions import Distribution
+
+from ppl_its.runtime.linalg import pytree, static
+
+
+@pytree
+class Ordered:
+    """A distribution, taken apart by `ordered`."""
+
+    fields: dict[str, Any]  # JAX flattens a dict in the order of its keys.
+    kind: Any = static()
+    settings: tuple[tuple[str, Any], ...] = static()
+
+    def distribution(self) -> Any:
+        fields = jax.tree.map(
+            lambda x: x.distribution() if isinstance(x, Ordered) else x,
+            self.fields,
+            is_leaf=lambda x: isinstance(x, Ordered),
+        )
+        return self.kind.tree_unflatten(
+            tuple(map(dict(self.settings).get, self.kind.gather_pytree_aux_fields())),
+            tuple(map(fields.get, self.kind.gather_pytree_data_fields())),
+        )
+
+
+def ordered(distribution: Any) -> Ordered:
+    kind, (children, settings) = type(distribution), distribution.tree_flatten()
+    fields = jax.tree.map(
+        lambda x: ordered(x) if isinstance(x, Distribution) else x,
+        dict(zip(kind.gather_pytree_data_fields(), children, strict=True)),
+        is_leaf=lambda x: isinstance(x, Distribution),
+    )
+    named = zip(kind.gather_pytree_aux_fields(), settings, strict=True)
+    return Ordered(fields, kind, tuple(sorted(named)))
