@@ -232,10 +232,16 @@ def test_any_names_and_numbers_come_back_exactly(read, data, delimiter, decimal,
     writer = csv.writer(file, delimiter=delimiter, lineterminator=end, quoting=csv.QUOTE_ALL)
     writer.writerow(["arm", "reward"])
     writer.writerows((a, "" if r is None else repr(r).replace(".", decimal)) for a, r in data)
-    log = read(file.getvalue().encode(encoding), decimal=decimal)
+    log = read(
+        file.getvalue().encode(encoding),
+        decimal=decimal,
+        arms=sorted(dict(data)),
+        missing_reward="unrecorded",
+    )
     assert [row[1:] for row in rows(log)] == data
 
 
+@pytest.mark.filterwarnings("ignore::ppl_its.InferenceWarning")
 @settings(SEEDED, max_examples=200)
 @given(st.sampled_from(list(UNTIDY)), st.floats(0, 1), st.integers(0, 9), st.binary(max_size=4))
 def test_a_damaged_file_is_read_or_refused_in_one_line(read, kind, place, cut, patch):

@@ -68,6 +68,9 @@ class ReaderFlags:
     arm_column: Annotated[str | None, _flag("NAME", "The column of arms.")] = None
     reward_column: Annotated[str | None, _flag("NAME", "The outcomes; '' for none.")] = None
     expert_column: Annotated[str | None, _flag("NAME", "Who decided; '' for one expert.")] = None
+    group_column: Annotated[
+        str | None, _flag("NAME", "Each expert's group, which may share a mistake; '' for none.")
+    ] = None
     decision_column: Annotated[
         str | None, _flag("NAME", "With one row per option: the decision it belongs to.")
     ] = None
@@ -90,6 +93,9 @@ class ReaderFlags:
     layout: Annotated[str | None, _flag("wide|long", "One row per decision, or per option.")] = None
     reward: Annotated[
         str | None, _flag("gaussian|bernoulli", "By default, rewards of 0 and 1 are clicks.")
+    ] = None
+    missing_reward: Annotated[
+        str | None, _flag("zero|unrecorded", "What an empty or NA reward means.")
     ] = None
     case: Annotated[str | None, _flag("merge|keep", "Names that differ only in case.")] = None
     decimal: Annotated[str | None, _flag(".|,", "The decimal mark.")] = None

@@ -1,30 +1,44 @@
-"""A column as names, flags or numbers. What could be read in two ways is refused."""
+"""A column as names or flags. What could be read in two ways is refused."""
 
-import numbers
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ppl_its.io.table import Table, tidy
+from ppl_its.io.table import NOT_TEXT, Table, tidy
 from ppl_its.io.text import counted, listed, quoted
+from ppl_its.problem import limits
 
-MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
-_TRUE, _FALSE = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
-_FLAGS = dict.fromkeys((*_TRUE, "1", "1.0", "1,0", "x"), True)
-_FLAGS |= dict.fromkeys((*_FALSE, "0", "0.0", "0,0", ""), False)
-_UNITS = "[$€£¥₹%]"
-_LARGEST = 1e100  # Sums of squares must stay finite.
+# How programs write that a value is absent, in lower case.
+MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "(null)", "\\n", "none")
+TRUE, FALSE = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
+_FLAGS = dict.fromkeys((*TRUE, "1", "1.0", "1,0", "x"), True)
+_FLAGS |= dict.fromkeys((*FALSE, "0", "0.0", "0,0", ""), False)
 
 
 def as_name(value: Any) -> str:
     """Names are always text, so that a number is the same name in every file format."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
-    return tidy(str(value))
+    return tidy(as_text(value))
+
+
+def as_text(value: Any) -> str:
+    """Some programs store text in Parquet as plain bytes."""
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
+
+
+def require_text(table: Table, texts: Iterable[str], row_of: Callable[[int], Any]) -> None:
+    for at, text in enumerate(texts):
+        if NOT_TEXT.search(text):
+            raise table.error(
+                f"{quoted(text)} holds bytes that are not text; correct it, or name the file's "
+                "encoding with --encoding",
+                row_of(at),
+            )
 
 
 def natural(name: str) -> tuple[list[Any], str]:
@@ -44,6 +58,7 @@ def distinct(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
         header = quoted(table.headers[column])
         raise table.error(f"{header} holds several values; give one in each cell", row) from None
     texts = [as_name(value) for value in values.tolist()] + [""] * bool((codes < 0).any())
+    require_text(table, texts, lambda at: np.argmax(codes == at))
     merged, found = pd.factorize(np.array(texts, dtype=object))
     return merged[codes], found.tolist()
 
@@ -67,6 +82,7 @@ def resolve(
     case: str | None,
 ) -> tuple[np.ndarray, list[str]]:
     """Where each name `found` (first in `rows`) is among the `known` ones, or else in order."""
+    require_text(table, found, rows.__getitem__)
     spellings: dict[str, list[str]] = {}
     for name in sorted(found) if known is None else known:
         spellings.setdefault(name.casefold(), []).append(name)
@@ -106,12 +122,30 @@ def _note_lookalikes(table: Table, names: Sequence[str]) -> None:
     groups: dict[str, list[str]] = {}
     for name in names:
         plain = " ".join(unicodedata.normalize("NFKC", name).split())
-        groups.setdefault(plain.rstrip(".,;:").removesuffix(".0"), []).append(name)
+        plain = re.sub(r"(?<![0-9.,])0+(?=[0-9])", "", plain.rstrip(".,;:"))  # 01 is like 1,
+        plain = re.sub(r"[.,]0{1,2}$|\.0+$", "", plain)  # and so is 1.0.
+        groups.setdefault(plain, []).append(name)
     if alike := [name for group in groups.values() if len(group) > 1 for name in group]:
         table.doubts.append(
             f"These names look alike, but are kept apart: {listed(alike)}. "
             "If they are the same, spell them the same."
         )
+
+
+def names(
+    table: Table, column: int, known: Sequence[str] | None, case: str | None
+) -> tuple[np.ndarray, list[str]]:
+    """Each row's index into the `known` names, or else into the column's own, and those names."""
+    codes, found = filled(table, column)
+    limits.within(
+        len(found),
+        limits.MAX_ARMS,
+        f"names under {quoted(table.headers[column])} in {table.name}",
+        "check that it is the right column",
+    )
+    _note_trimmed(table, column)
+    positions, every = resolve(table, found, first_rows(codes), known, case)
+    return positions[codes], every
 
 
 def first_rows(codes: np.ndarray) -> np.ndarray:
@@ -130,86 +164,7 @@ def flags(table: Table, column: int) -> np.ndarray:
     return np.array([_FLAGS[text.lower()] for text in found])[codes]
 
 
-def floats(table: Table, column: int, needed: np.ndarray | bool, fix: str = "") -> np.ndarray:
-    """A column's numbers, with NaN for what is missing. The `needed` rows must have one."""
-    cells, header = table.take(column), quoted(table.headers[column])
-    if cells.dtype.kind in "biuf":
-        values = cells.to_numpy(float, na_value=np.nan)
-    else:
-        values, typed = np.full(len(cells), np.nan), np.zeros(len(cells), bool)
-        if not isinstance(cells.dtype, pd.StringDtype):
-            # A cell that is a number already has no decimal mark to be in doubt about.
-            objects = cells.to_numpy(object)
-            typed = np.fromiter(map(_is_number, objects), bool, len(cells))
-            values[typed] = objects[typed].astype(float)
-        (rows,) = np.nonzero(~typed & cells.notna().to_numpy())
-        if len(rows):
-            text = cells.iloc[rows].astype(str).astype("string[pyarrow]").set_axis(rows)
-            parsed = _parse(table, header, text, fix)
-            values[parsed.index] = parsed
-    if (bad := np.abs(values) > _LARGEST).any():
-        row = bad.argmax()
-        raise table.error(
-            f"{header} is {values[row]:g}; it must be finite, and within ±{_LARGEST:g}", row
-        )
-    if (bad := np.isnan(values) & needed).any():
-        raise table.error(f"{header} has no value; fill it in{fix}", bad.argmax())
-    return values
-
-
-def _is_number(cell: Any) -> bool:
-    if isinstance(cell, int):
-        return abs(cell) < _LARGEST
-    return isinstance(cell, numbers.Real | np.bool_)
-
-
-def _pattern(decimal: str) -> str:
-    point, group = re.escape(decimal), "[" + ",."[decimal == ","] + " '’\xa0\u202f]"
-    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+)"
-    return rf"[+-]?(?:{whole}(?:{point}[0-9]*)?|{point}[0-9]+|inf|infinity)(?:e[+-]?[0-9]+)?"
-
-
-def _parse(table: Table, header: str, cells: pd.Series, fix: str) -> pd.Series:
-    """The numbers in `cells`, whose index holds positions in the table."""
-    text = cells.str.strip().str.lower().str.replace("−", "-", regex=False)
-    text = text[~text.isin(MISSING)]
-    if text.isin((*_TRUE, *_FALSE, "0", "1")).all():
-        return text.isin((*_TRUE, "1")).astype(float)
-    if unit := re.search(_UNITS, text.iloc[0]):
-        sign = re.escape(unit.group())
-        if text.str.contains(rf"^[+-]?{sign}|{sign}$").all():
-            text = text.str.replace(f"[ \xa0]?{sign}[ \xa0]?", "", regex=True)
-            table.notes.append(f"The {unit.group()} sign in {header} is dropped.")
-    fits = {mark: text.str.fullmatch(_pattern(mark)).to_numpy(bool) for mark in ".,"}
-
-    def refuse(rows: np.ndarray, cause: str) -> Exception:
-        row = text.index[rows.argmax()]
-        return table.error(f"{header} is {quoted(cells[row])}, {cause}", row)
-
-    if not (either := fits["."] | fits[","]).all():
-        raise refuse(~either, f"which is not a number; correct it{fix}")
-    mark = table.decimal or max(fits, key=lambda mark: fits[mark].sum())
-    if not fits[mark].all():
-        source = "--decimal" if table.decimal else "other rows"
-        raise refuse(~fits[mark], f"but by {source} the decimal mark is '{mark}'; use one mark")
-    if table.decimal is None:
-        if fits["."].all() and fits[","].all():
-            doubt = "which may have a decimal or a thousands mark; give --decimal . or --decimal ,"
-            commas, points = (text.str.contains(m, regex=False).to_numpy(bool) for m in ",.")
-            if commas.any() or (points.any() and table.delimiter == ";"):
-                raise refuse(commas | points, doubt)
-            if points.any():
-                table.doubtful_point = refuse(points, doubt)
-        elif mark == ",":
-            table.has_decimal_commas = True
-            table.notes.append(f"{header} is read with decimal commas.")
-        if table.has_decimal_commas and table.doubtful_point:
-            raise table.doubtful_point
-    text = text.str.replace("[" + ",."[mark == ","] + " '’\xa0\u202f+]", "", regex=True)
-    return text.str.replace(",", ".", regex=False).astype("float64[pyarrow]").astype(float)
-
-
-def note_trimmed(table: Table, column: int) -> None:
+def _note_trimmed(table: Table, column: int) -> None:
     """Say so if names were joined that look the same but were spelled differently."""
     raw = [value for value in table.take(column).dropna().unique() if isinstance(value, str)]
     if joined := len(raw) - len(set(map(tidy, raw))):

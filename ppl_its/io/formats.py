@@ -1,52 +1,79 @@
-"""From a file or a DataFrame to a `Table`. No cell is retyped here."""
+"""From a file or a DataFrame to a `Table`: unpack it, and hand it to its format's reader."""
 
-import codecs
-import csv
+import bz2
+import gzip
 import io
-import json
+import lzma
 import os
 import re
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice, zip_longest
-from pathlib import Path
-from typing import Any
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
 
-import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from ppl_its.errors import InputError
-from ppl_its.io.table import Table, drop_idle_rows, header_key, tidy
-from ppl_its.io.text import listed, printable, quoted
-from ppl_its.problem import limits
+from ppl_its.io import columnar, plain, workbooks
+from ppl_its.io.grids import Format, check_bytes, from_frame
+from ppl_its.io.table import Table, drop_idle_rows, header_key
+from ppl_its.io.text import listed, printable
 
-MAX_BYTES = 2_000_000_000
-_HEAD = 100  # rows in which to look for the header
-_CHUNK_CELLS = 100_000  # held as Python objects at a time
-_SAMPLE = "fit a sample of the log"
-_OTHER_FORMATS = {
-    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel file; save it as .xlsx or CSV",
-    b"\x1f\x8b": "compressed; unpack it first",
-    b"%PDF-": "a PDF; export the table as CSV",
+_COMPRESSED: dict[str, Callable[[Path], IO[bytes] | io.BufferedIOBase]] = {
+    ".gz": gzip.open,
+    ".tgz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": pa.input_stream,
+    ".lz4": pa.input_stream,
 }
-
-
-@dataclass(frozen=True)
-class Format:
-    """What the user said about the file; None is left to the reader."""
-
-    decimal: str | None = None
-    delimiter: str | None = None
-    encoding: str | None = None
-    sheet: str | int | None = None
-    header_row: int | None = None
+_WORKBOOK, _ZIP, _TAR = "an .xlsx workbook", "a zip archive", "a tar archive"
+# How each format's bytes begin. Where a text could begin so too, a zero byte must follow.
+_READ = {
+    _ZIP: rb"PK\x03\x04",
+    _TAR: rb".{257}ustar(\0|  \0)",
+    "Parquet": rb"PAR1.*\0",
+    "Feather": rb"ARROW1\0|FEA1\0",
+    "Arrow": rb"\xff{4}...\0",
+    "ORC": rb"ORC(?=.*\0).*ORC.\Z",
+    "Stata": rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01",
+}
+_SAVE = "save the table as CSV"
+_REFUSED = {
+    rb"\xd0\xcf\x11\xe0": "an old or encrypted Excel file; save it as .xlsx or CSV",
+    rb"RD[ABX][23]\n|[ABX]\n\0\0\0[\x02\x03]": "R data; save the table with write.csv",
+    rb"\$FL[23]@": f"SPSS data; {_SAVE}",
+    rb"\0{12}\xc2\xea\x81\x60|HEADER RECORD\*{7}": f"SAS data; {_SAVE}",
+    rb"MATLAB \d\.\d MAT-file": f"MATLAB data; {_SAVE}",
+    rb"\x89HDF": f"HDF5 or NetCDF; {_SAVE}",
+    rb"\x93NUMPY": f"a NumPy array; {_SAVE}",
+    rb"Obj\x01": f"Avro data; {_SAVE}",
+    rb"SQLite format 3\0": f"an SQLite database; {_SAVE}",
+    rb"\x80[\x02-\x05]": f"a Python pickle, which could run code when read; {_SAVE}",
+    rb"%PDF-": f"a PDF; {_SAVE}",
+    rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive; unpack it first",
+    rb"\x1f\x8b": "compressed with gzip; end its name in .gz",
+    rb"BZh\d1AY&SY": "compressed with bzip2; end its name in .bz2",
+    rb"\xfd7zXZ": "compressed with xz; end its name in .xz",
+    rb"\x28\xb5\x2f\xfd": "compressed with Zstandard; end its name in .zst",
+    rb"\x04\x22\x4d\x18": "compressed with LZ4; end its name in .lz4",
+}
+# Formats that are zip archives, by a file that each holds.
+_REFUSED_ZIPS = {
+    "xl/workbook.bin": "an .xlsb workbook; save it as .xlsx or CSV",
+    "content.xml": "an OpenDocument file; save it as .xlsx or CSV",
+    "Index/Document.iwa": "an Apple Numbers file; export it as .xlsx or CSV",
+    "word/document.xml": f"a Word document; {_SAVE}",
+}
 
 
 def load(source: Any, form: Format, expected: Mapping[str, int], what: str = "log") -> Table:
     """Read `source`. The header is the row whose `expected` names weigh most."""
     if isinstance(source, pd.DataFrame):
-        table = _from_frame(f"the {what} DataFrame", source)
+        table = from_frame(f"the {what} DataFrame", source)
     elif isinstance(source, str | os.PathLike):
         keys = {header_key(name): weight for name, weight in expected.items()}
         table = _from_file(Path(source), form, keys, what)
@@ -55,254 +82,96 @@ def load(source: Any, form: Format, expected: Mapping[str, int], what: str = "lo
     table.decimal = form.decimal
     drop_idle_rows(table)
     if not len(table):
-        raise table.error("there are no rows below the header")
+        # Formulas that were never computed look like empty rows.
+        raise next(
+            iter(table.errors_if_read.values()), table.error("there are no rows below the header")
+        )
     return table
 
 
 def _from_file(path: Path, form: Format, keys: dict[str, int], what: str) -> Table:
     name = printable(path)
-    try:
-        limits.within(path.stat().st_size, MAX_BYTES, f"bytes in {name}", _SAMPLE)
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{name}: cannot be read: {error.strerror}") from None
-    for start, kind in _OTHER_FORMATS.items():
-        if data.startswith(start):
-            raise InputError(f"{name}: the file is {kind}")
-    workbook = data.startswith(b"PK\x03\x04")
-    if form.sheet is not None and not workbook:
+    if path.suffix.lower() in (".rds", ".rda", ".rdata"):  # From outside, these look like gzip.
+        raise InputError(f"{name}: the file is R data; save the table with write.csv")
+    data = _contents(name, path)
+    kind = _kind(name, data)
+    if kind in (_ZIP, _TAR):
+        with _reading(name, kind):
+            data = _only_member(name, data, kind)
+        kind = _kind(name, data)
+    if kind in (_ZIP, _TAR):
+        raise InputError(f"{name}: the archive holds another archive; unpack it first")
+    if form.sheet is not None and kind != _WORKBOOK:
         raise InputError(f"{name}: the file is not an Excel workbook; leave out --sheet")
-    if workbook or (data.startswith(b"PAR1") and b"\0" in data):
-        try:
-            return _excel(name, data, form, keys, what) if workbook else _parquet(name, data)
-        except (InputError, MemoryError):
-            raise
-        except Exception as error:  # A damaged file can fail anywhere in these libraries.
-            kind = "an .xlsx workbook" if workbook else "Parquet"
-            raise InputError(f"{name}: cannot be read as {kind}: {printable(error)}") from None
-    lines = max(data.count(b"\n"), data.count(b"\r")) - 1
-    limits.within(lines, limits.MAX_ROWS, f"rows in {name}", _SAMPLE)
-    stream, notes = _text(name, data, form.encoding)
-    start_of_text = stream.read(4096)
-    stream.seek(0)
-    if re.match(r'\s*(\[\s*)?\{\s*["}]', start_of_text):
-        table = _json(name, stream, start_of_text.lstrip().startswith("["))
-    else:
-        table = _delimited(name, stream, form, keys)
-    table.notes[:0] = notes
-    return table
+    if kind is None:
+        return plain.read(name, data, form, keys)
+    with _reading(name, kind):
+        if kind == _WORKBOOK:
+            return workbooks.read(name, data, form, keys, what)
+        return columnar.read(name, data, kind)
 
 
-def _text(name: str, data: bytes, encoding: str | None) -> tuple[io.TextIOWrapper, list[str]]:
-    if encoding is not None:
-        candidates = ["utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        candidates = ["utf-16"]
-    elif b"\0" in data[:2]:
-        candidates = ["utf-16-le" if data[0] else "utf-16-be"]
-    else:
-        candidates = ["utf-8-sig"] + ["cp1252"] * (not data.startswith(codecs.BOM_UTF8))
-    for tried, candidate in enumerate(candidates):
-        try:
-            if "\0" not in data.decode(candidate):
-                note = f"{name} is not UTF-8, so it was read as Windows-1252 (--encoding)."
-                return io.TextIOWrapper(io.BytesIO(data), candidate, newline=""), [note] * tried
-        except LookupError:
-            raise InputError(f"--encoding {quoted(encoding)} is not a known encoding") from None
-        except UnicodeError:
-            continue
-    raise InputError(
-        f"{name}: not text in {printable(encoding or 'UTF-8, UTF-16 or Windows-1252')}; "
-        "name its encoding with --encoding"
-    )
+def _contents(name: str, path: Path) -> bytes:
+    """The file's bytes, unpacked a piece at a time so as to stop at the limit."""
+    suffix, data = path.suffix.lower(), io.BytesIO()
+    with _reading(
+        name, f"the {suffix} file that its name says it is" if suffix in _COMPRESSED else "a file"
+    ):
+        check_bytes(name, path.stat().st_size)
+        with _COMPRESSED.get(suffix, io.FileIO)(path) as file:
+            while piece := file.read(1 << 24):
+                data.write(piece)
+                check_bytes(name, data.tell())
+    return data.getvalue()
 
 
-def _header(
-    head: Sequence[Sequence[Any]], keys: dict[str, int], given: int | None
-) -> tuple[tuple[int, int], int]:
-    """How much the best row looks like a header, and its position."""
-    best = ((0, 0), 0)
-    for at in range(len(head)) if given is None else range(given - 1, min(given, len(head))):
-        filled = [header_key(cell) for cell in head[at] if cell is not None and str(cell).strip()]
-        score = (sum(keys.get(key, 0) for key in set(filled)), len(filled))
-        # Among rows that name nothing, a wider one further down is more likely a faulty row.
-        if score > best[0] and (score[0] or best[0][1] < 2):
-            best = (score, at)
-    return best
+def _kind(name: str, data: bytes) -> str | None:
+    """The format of `data`, or None for text."""
+    for start, refusal in _REFUSED.items():
+        if re.match(start, data, re.DOTALL):
+            raise InputError(f"{name}: the file is {refusal}")
+    kind = next((kind for kind, start in _READ.items() if re.match(start, data, re.DOTALL)), None)
+    if kind != _ZIP:
+        return kind
+    with _reading(name, f"{_WORKBOOK} or {_ZIP}"):
+        archive = zipfile.ZipFile(io.BytesIO(data))
+    # zipfile unpacks no more than the sizes that the archive declares.
+    check_bytes(name, sum(member.file_size for member in archive.infolist()))
+    for part, refusal in _REFUSED_ZIPS.items():
+        if part in archive.namelist():
+            raise InputError(f"{name}: the file is {refusal}")
+    return _WORKBOOK if "[Content_Types].xml" in archive.namelist() else _ZIP
 
 
-def _delimited(name: str, stream: io.TextIOWrapper, form: Format, keys: dict[str, int]) -> Table:
-    lines = list(islice(stream, form.header_row or _HEAD))
-    stream.seek(0)
-    try:
-        found = {
-            mark: _header(
-                list(csv.reader(lines, delimiter=mark, skipinitialspace=True)),
-                keys,
-                form.header_row,
-            )
-            for mark in form.delimiter or ",;\t|"
-        }
-    except csv.Error as error:
-        raise InputError(f"{name}: the first rows are not a table: {error}") from None
-    mark = max(found, key=lambda mark: found[mark][0])
-    (_, width), at = found[mark]
-    if not width:
-        raise _no_header(name, form)
-    header = next(islice(csv.reader(stream, delimiter=mark, skipinitialspace=True), at, None))
-
-    def rows() -> Iterator[list[str]]:
-        # Strictly, or a quote that is never closed would swallow the rest of the file.
-        number = at + 1
-        try:
-            for row in csv.reader(stream, delimiter=mark, skipinitialspace=True, strict=True):
-                number += 1
-                yield row
-        except csv.Error as error:
-            raise InputError(
-                f"{name}, row {number + 1}: a quoted cell does not end properly ({error}); "
-                "close the quote, and double any quote inside the cell"
-            ) from None
-
-    table = _from_rows(name, header, at, rows(), text=True)
-    table.delimiter = mark
-    return table
+def _only_member(name: str, data: bytes, kind: str) -> bytes:
+    if kind == _ZIP:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            files = [member.filename for member in archive.infolist() if not member.is_dir()]
+            return archive.read(_only(name, files))
+    with tarfile.TarFile(fileobj=io.BytesIO(data)) as tar:
+        members = {member.name: member for member in tar if member.isfile()}
+        member = members[_only(name, list(members))]
+        check_bytes(name, member.size)
+        file = tar.extractfile(member)
+        return file.read() if file else b""
 
 
-def _no_header(name: str, form: Format) -> InputError:
-    if form.header_row is None:
-        return InputError(f"{name}: the file is empty")
-    return InputError(f"{name}, row {form.header_row}: the row is empty; check --header-row")
-
-
-def _from_rows(
-    name: str, header: Sequence[Any], at: int, rows: Iterator[Sequence[Any]], *, text: bool
-) -> Table:
-    """The table whose header is at position `at`, and whose other `rows` follow."""
-    headers = [_title(cell) for cell in header]
-    width, first, parts, short = len(headers), at + 2, [], []
-    dtype, beyond = "string[pyarrow]" if text else object, False
-    while chunk := list(islice(rows, _CHUNK_CELLS // width + 1)):
-        total = first + len(chunk) - at - 2
-        limits.within(total * width, limits.MAX_CELLS, f"cells in {name}", _SAMPLE)
-        lengths = np.fromiter(map(len, chunk), int, len(chunk))
-        for row in np.flatnonzero(lengths > width):
-            if any(cell is not None and str(cell).strip() for cell in chunk[row][width:]):
-                if text:  # An unquoted delimiter may have shifted the cells.
-                    raise InputError(
-                        f"{name}, row {first + row}: {lengths[row]} cells, but the header has "
-                        f"{width}; quote cells that hold the delimiter, or check --delimiter "
-                        "and --header-row"
-                    )
-                beyond = True
-        # The header goes first so that there are always `width` columns.
-        columns = islice(zip_longest(headers, *chunk, fillvalue="" if text else None), width)
-        index = pd.RangeIndex(first, first + len(chunk))
-        series = [pd.Series(column[1:], index, dtype) for column in columns]
-        parts.append(pd.concat(series, axis=1))
-        short.append(text & (lengths < width))
-        first += len(chunk)
-    table = Table(name, headers, pd.concat(parts) if parts else pd.DataFrame())
-    table.short = np.concatenate(short) if short else None
-    if beyond:
-        table.notes.append(f"Cells to the right of the header in {name} are ignored.")
-    if at:
-        table.notes.append(f"The header of {name} is row {at + 1}; the rows above it are skipped.")
-    return table
-
-
-def _title(cell: Any) -> str:
-    title = "" if cell is None else tidy(str(cell))
-    return "" if re.fullmatch(r"Unnamed: \d+", title) else title
-
-
-def _excel(name: str, data: bytes, form: Format, keys: dict[str, int], what: str) -> Table:
-    import openpyxl  # Slow to import, and most logs are not workbooks.
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions.
-        book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-        sheets = {sheet.title: sheet for sheet in book.worksheets}
-        found = {}
-        for title, sheet in sheets.items():
-            sheet.reset_dimensions()  # Some programs record a wrong size.
-            head = list(islice(sheet.values, form.header_row or _HEAD))
-            found[title] = _header(head, keys, form.header_row)
-        title = _sheet(name, {title: score for title, (score, _) in found.items()}, form, what)
-        (_, width), at = found[title]
-        if not width:
-            raise _no_header(name, form)
-        rows = islice(sheets[title].values, at, None)
-        place = name if len(sheets) == 1 else f"{name}, sheet {quoted(title)}"
-        table = _from_rows(place, next(rows), at, rows, text=False)
-    if len(sheets) > 1:
-        table.notes.append(f"Of the sheets in {name}, only {quoted(title)} is read.")
-    return table
-
-
-def _sheet(name: str, scores: dict[str, tuple[int, int]], form: Format, what: str) -> str:
-    titles = list(scores)
-    if form.sheet is not None:
-        numbered = {str(at + 1): title for at, title in enumerate(titles)}
-        named = numbered | {title.casefold(): title for title in titles}
-        if (title := named.get(str(form.sheet).casefold())) is None:
-            raise InputError(f"{name}: no sheet {quoted(form.sheet)}; there are {listed(titles)}")
-        return title
-    likely = [t for t in titles if scores[t][0]] or [t for t in titles if scores[t][1]]
-    likely = [t for t in likely if (header_key(t) == "arms") == (what == "arms")] or likely
-    if len(likely) > 1:
-        fix = "name one of them 'arms'" if what == "arms" else "choose one with --sheet"
+def _only(name: str, files: list[str]) -> str:
+    # macOS adds hidden files to each archive that it makes.
+    files = [file for file in files if not PurePosixPath(file).name.startswith(".")]
+    if len(files) != 1:
         raise InputError(
-            f"{name}: the {what} could be in any of the sheets {listed(likely)}; {fix}"
+            f"{name}: the archive holds {listed(files) or 'no file'}; unpack it, and give one file"
         )
-    return (likely or titles)[0]
+    return files[0]
 
 
-def _parquet(name: str, data: bytes) -> Table:
-    import pyarrow.parquet
-
-    file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
-    _check_size(name, file.metadata.num_rows, file.metadata.num_columns)
-    table = _from_frame(name, file.read().to_pandas(integer_object_nulls=True))
-    table.cells.index = pd.RangeIndex(1, len(table) + 1)
-    return table
-
-
-def _json(name: str, stream: io.TextIOWrapper, array: bool) -> Table:
-    def parsed(text: str, number: int) -> Any:
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise InputError(
-                f"{name}, row {number + getattr(error, 'lineno', 1) - 1}: not valid JSON "
-                f"({getattr(error, 'msg', 'too large a value')}); write one object on each line"
-            ) from None
-
-    records: Iterator[tuple[int, Any]]
-    if array:
-        records = enumerate(parsed(stream.read(), 1), 1)
-    else:
-        records = ((n, parsed(line.strip(), n)) for n, line in enumerate(stream, 1) if line.strip())
-    parts, rows = [], 0
-    keys: set[str] = set()
-    while chunk := dict(islice(records, _CHUNK_CELLS // 4)):
-        for number, record in chunk.items():
-            if not isinstance(record, dict):
-                raise InputError(f"{name}, row {number}: not an object with a key for each column")
-            keys.update(record)
-        rows += len(chunk)
-        _check_size(name, rows, len(keys))
-        parts.append(pd.DataFrame(list(chunk.values()), index=list(chunk), dtype=object))
-    return _from_frame(name, pd.concat(parts))
-
-
-def _from_frame(name: str, frame: pd.DataFrame) -> Table:
-    _check_size(name, *frame.shape)
-    levels = [level for level in frame.index.names if level is not None and level not in frame]
-    cells = frame.reset_index(levels).set_axis(frame.index) if levels else frame
-    return Table(name, [_title(header) for header in cells.columns], cells)
-
-
-def _check_size(name: str, rows: int, columns: int) -> None:
-    limits.within(rows, limits.MAX_ROWS, f"rows in {name}", _SAMPLE)
-    limits.within(rows * columns, limits.MAX_CELLS, f"cells in {name}", "leave out unused columns")
+@contextmanager
+def _reading(name: str, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # A damaged file can fail anywhere in these libraries.
+        cause = printable(getattr(error, "strerror", None) or error)
+        raise InputError(f"{name}: cannot be read as {kind}: {cause}") from None

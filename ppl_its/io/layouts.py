@@ -1,14 +1,13 @@
 """From a table's rows to decisions: one row for each (wide), or one for each option (long)."""
 
-import re
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ppl_its.io import cells
+from ppl_its.io import absent, amounts, cells, summaries
+from ppl_its.io.groups import read_groups
 from ppl_its.io.offers import Options, read_options, with_offered
 from ppl_its.io.schema import USUAL, Schema
 from ppl_its.io.table import Table
@@ -16,12 +15,12 @@ from ppl_its.io.text import counted, quoted
 from ppl_its.problem import limits
 
 _LONG_FLAGS = "for one row per option give --decision-column and --chosen-column"
-_SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum|average|mean", re.IGNORECASE)
 
 
 class Decisions(NamedTuple):
     schema: Schema  # with the arms and the layout settled
     experts: tuple[str, ...]
+    groups: tuple[str | None, ...]  # each expert's
     expert: np.ndarray  # (N,) indices
     chosen: np.ndarray  # (N,) indices
     rewards: np.ndarray  # (N,)
@@ -31,13 +30,21 @@ class Decisions(NamedTuple):
 
 def decisions(table: Table, schema: Schema) -> Decisions:
     column = _roles(table, schema)
-    arm, arms = _names(table, column["arm"], schema.arms, schema.case)
-    if schema.arms is None:
-        _refuse_footers(table, arm, arms)
+    values = _rewards(table, column.get("reward"))
+    rivalled = _rivalled(table, column, schema)
+    made = ~absent.missed_trials(table, column["arm"], schema.arms, values, rivalled)
+    table.keep(made)
+    values = values[made]
+    arm, arms = cells.names(table, column["arm"], schema.arms, schema.case)
     expert, experts = np.zeros(len(table), np.int64), ["expert"]
     if "expert" in column:
-        expert, experts = _names(table, column["expert"], None, schema.case)
+        expert, experts = cells.names(table, column["expert"], None, schema.case)
     limits.within(len(experts), limits.MAX_EXPERTS, f"experts in {table.name}", "pool them")
+    if schema.arms is None:
+        summaries.check_arms(table, column["arm"], arm, arms, expert, experts, values)
+    summaries.check_experts(table, expert, experts, arm, arms, values)
+    absent.check_experts(table, expert, experts)
+    groups = read_groups(table, column, expert, experts, schema.case)
     long = _is_long(table, column, expert, schema)
     reads = [role for role in column if long or role not in ("decision", "chosen")]
     table.used = {column[role] for role in reads}
@@ -47,7 +54,7 @@ def decisions(table: Table, schema: Schema) -> Decisions:
         + "."
     )
     if long:
-        group = _groups(table, column["decision"], expert)
+        group = _decision_of_rows(table, column["decision"], expert)
         rows = _chosen_rows(table, column, group)
     else:
         group = rows = np.arange(len(table))
@@ -59,19 +66,19 @@ def decisions(table: Table, schema: Schema) -> Decisions:
         table.require(str(schema.columns["available"]), "--available-column")
     layout = "long" if long else "wide"
     schema = replace(schema, arms=tuple(arms), layout=layout, available_by_arm=by_arm)
+    # The tables read after the log are the learner's own, and the learner is in no group.
+    schema = replace(schema, columns=schema.columns | {"group": ""})
     offer = read_options(table, schema, column.get("available"), group, arm)
     if offer.available is not None and not (ok := offer.available[group[rows], arm[rows]]).all():
         row = rows[ok.argmin()]
         raise table.error(f"the chosen arm {quoted(arms[arm[row]])} was not on offer", row)
-    rewards = np.full(len(rows), np.nan)
+    rewards = values[rows]
+    if others := (~np.isnan(values) & (values != rewards[group])).sum():
+        table.notes.append(f"The rewards of {counted(others, 'option')} not chosen are ignored.")
     if "reward" in column:
-        values = cells.floats(table, column["reward"], False, ", or leave the cell empty")
-        rewards = values[rows]
-        if others := (~np.isnan(values) & (values != rewards[group])).sum():
-            table.notes.append(
-                f"The rewards of {counted(others, 'option')} not chosen are ignored."
-            )
-    return Decisions(schema, tuple(experts), expert[rows], arm[rows], rewards, offer, rows)
+        rewards = _settle_missing(table, rewards, schema.missing_reward)
+    table.warn(stacklevel=3)
+    return Decisions(schema, tuple(experts), groups, expert[rows], arm[rows], rewards, offer, rows)
 
 
 def one_decision(table: Table, schema: Schema) -> Options:
@@ -81,7 +88,7 @@ def one_decision(table: Table, schema: Schema) -> Options:
         column = table.role(schema.columns["arm"], USUAL["arm"], "--arm-column")
         if column is None:
             raise table.error(f"there is no column 'arm'; {table.contents()}")
-        arm, _ = _names(table, column, schema.arms, schema.case)
+        arm, _ = cells.names(table, column, schema.arms, schema.case)
     elif len(table) > 1:
         raise table.error(f"{len(table):,} rows, but in this log one row is one decision")
     given, flag = schema.columns["available"], "--available-column"
@@ -91,6 +98,7 @@ def one_decision(table: Table, schema: Schema) -> Options:
     offer = read_options(table, schema, available, group, arm)
     if offer.available is not None and not offer.available.any():
         raise table.error("no arm is on offer")
+    table.warn(stacklevel=3)
     return offer
 
 
@@ -137,36 +145,36 @@ def _is_long(table: Table, column: dict[str, int], expert: np.ndarray, schema: S
     )
 
 
-def _names(
-    table: Table, column: int, known: Sequence[str] | None, case: str | None
-) -> tuple[np.ndarray, list[str]]:
-    codes, found = cells.filled(table, column)
-    limits.within(
-        len(found),
-        limits.MAX_ARMS,
-        f"names under {quoted(table.headers[column])} in {table.name}",
-        "check that it is the right column",
-    )
-    cells.note_trimmed(table, column)
-    positions, names = cells.resolve(table, found, cells.first_rows(codes), known, case)
-    return positions[codes], names
+def _rewards(table: Table, column: int | None) -> np.ndarray:
+    if column is None:
+        return np.full(len(table), np.nan)
+    return amounts.floats(table, column, False, ", or leave the cell empty")
 
 
-def _refuse_footers(table: Table, arm: np.ndarray, arms: list[str]) -> None:
-    """A total or a remark under the arms' column must not become an arm."""
-    odd = np.zeros(len(arm), bool)
-    if table.short is not None and not table.short.all():
-        odd = ~np.isin(arm, arm[~table.short])
-    odd[-1] |= bool(_SUMMARY.fullmatch(arms[arm[-1]])) and (arm == arm[-1]).sum() == 1
-    if odd.any():
-        raise table.error(
-            f"{quoted(arms[arm[odd.argmax()]])} looks like a remark or a total, not an arm; "
-            "remove the row, or list the arms with --arms",
-            odd.argmax(),
+def _rivalled(table: Table, column: dict[str, int], schema: Schema) -> np.ndarray:
+    """The rows that are one of several options of a decision."""
+    if schema.layout == "wide" or not column.keys() >= {"decision", "chosen"}:
+        return np.zeros(len(table), bool)
+    keys = {r: cells.distinct(table, column[r])[0] for r in ("decision", "expert") if r in column}
+    return pd.DataFrame(keys).duplicated(keep=False).to_numpy()
+
+
+def _settle_missing(table: Table, rewards: np.ndarray, meaning: str | None) -> np.ndarray:
+    """The decisions' rewards, with 0 for those that are missing if that is their `meaning`."""
+    missing = np.isnan(rewards)
+    if meaning == "zero" and missing.any():
+        table.notes.append(f"Read {counted(missing.sum(), 'missing reward')} as 0.")
+        return np.where(missing, 0.0, rewards)
+    if meaning is None and 0 < missing.sum() < len(rewards) and (rewards[~missing] == 1).all():
+        table.doubts.append(
+            f"Every reward in {table.name} is 1 or missing, so all that count are clicks. Give "
+            "--missing-reward zero if a missing one means no click, or else --missing-reward "
+            "unrecorded."
         )
+    return rewards
 
 
-def _groups(table: Table, column: int, expert: np.ndarray) -> np.ndarray:
+def _decision_of_rows(table: Table, column: int, expert: np.ndarray) -> np.ndarray:
     """Each row's decision. Every expert may number theirs from the start."""
     codes, _ = cells.filled(table, column)
     return pd.factorize(codes * (expert.max() + 1) + expert)[0]

@@ -12,7 +12,8 @@ from ppl_its.errors import InputError
 from ppl_its.io import layouts
 from ppl_its.io.coding import Coding
 from ppl_its.io.defaults import default_model
-from ppl_its.io.formats import Format, load
+from ppl_its.io.formats import load
+from ppl_its.io.grids import Format
 from ppl_its.io.layouts import Decisions
 from ppl_its.io.offers import Options
 from ppl_its.io.text import counted, listed

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ppl_its.io import cells
+from ppl_its.io import amounts, cells
 from ppl_its.io.schema import Schema
 from ppl_its.io.table import Table
 from ppl_its.io.text import quoted
@@ -93,11 +93,11 @@ def read_options(
         values = features[name] = np.zeros((count, len(arms)))
         if long:
             column = table.require(name, "--features")
-            values[group, arm] = cells.floats(table, column, live, _leave_out("--features"))
+            values[group, arm] = amounts.floats(table, column, live, _leave_out("--features"))
         else:
             for at, column in enumerate(_arm_columns(table, name, arms, "--features")):
                 needed = True if available is None else available[:, at]
-                values[:, at] = cells.floats(table, column, needed, _leave_out("--features"))
+                values[:, at] = amounts.floats(table, column, needed, _leave_out("--features"))
     context = {name: _context(table, name, group, live) for name in schema.context}
     everything = available is None or available.all()
     return Options(count, None if everything else available, features, context)
@@ -125,7 +125,7 @@ def _arm_columns(table: Table, name: str, arms: Sequence[str], flag: str) -> lis
 
 
 def _context(table: Table, name: str, group: np.ndarray, live: np.ndarray) -> np.ndarray:
-    values = cells.floats(table, table.require(name, "--context"), live, _leave_out("--context"))
+    values = amounts.floats(table, table.require(name, "--context"), live, _leave_out("--context"))
     result = np.zeros(group.max() + 1)
     (rows,) = np.nonzero(live)
     present, first = np.unique(group[rows], return_index=True)

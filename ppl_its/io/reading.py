@@ -1,7 +1,6 @@
 """`read_log`: from the user's table and options to a `Log`."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -10,14 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.io import cells, layouts
+from ppl_its.errors import InputError
+from ppl_its.io import amounts, cells, layouts
 from ppl_its.io.coding import Coding
-from ppl_its.io.formats import Format, load
+from ppl_its.io.formats import load
+from ppl_its.io.grids import Format
 from ppl_its.io.layouts import Decisions
 from ppl_its.io.log import Log, Source
 from ppl_its.io.schema import USUAL, Schema, arm_headers
-from ppl_its.io.table import Table, header_key
+from ppl_its.io.table import Table, header_key, is_empty
 from ppl_its.io.text import counted, listed, quoted
 from ppl_its.problem import checks, limits
 
@@ -34,6 +34,7 @@ def read_log(
     arm_column: str | None = None,
     reward_column: str | None = None,
     expert_column: str | None = None,
+    group_column: str | None = None,
     decision_column: str | None = None,
     chosen_column: str | None = None,
     available_column: str | None = None,
@@ -42,6 +43,7 @@ def read_log(
     constants: bool | None = None,
     layout: str | None = None,
     reward: str | None = None,
+    missing_reward: str | None = None,
     case: str | None = None,
     decimal: str | None = None,
     delimiter: str | None = None,
@@ -49,16 +51,17 @@ def read_log(
     sheet: str | int | None = None,
     header_row: int | None = None,
 ) -> Log:
-    """Read a log from a DataFrame, or from a CSV, TSV, Excel, Parquet or JSON Lines file.
+    """Read a log from a DataFrame, or from a CSV, Excel, Parquet, Feather, Stata or JSON file.
 
     Whatever is left as None is recognised, or refused if it is in doubt. Names are always text.
 
     Args:
         arms: every arm, as names or as a table whose further columns are features.
-        arm_column: the column of arms. Like the next five it is needed only where the header is
+        arm_column: the column of arms. Like the next six it is needed only where the header is
             not a usual one, and "" says that there is no such column.
         reward_column: the outcomes; an empty or NA cell was not recorded.
         expert_column: who decided.
+        group_column: each expert's group, whose members may share a mistake; empty for none.
         decision_column: with one row per option, the decision that the row belongs to.
         chosen_column: with one row per option, a flag on the chosen row, or the chosen arm's name.
         available_column: a flag for each option; or for each decision a list such as a|b|c,
@@ -69,6 +72,7 @@ def read_log(
             all features come from `arms`.
         layout: "wide" for one row per decision, or "long" for one row per option.
         reward: "gaussian" or "bernoulli". By default, rewards that are all 0 or 1 are clicks.
+        missing_reward: "zero" if an empty or NA reward means 0, or "unrecorded", the default.
         case: "merge" or "keep" names that differ only in case.
         decimal: "." or ",".
         delimiter: one character, or "tab".
@@ -78,6 +82,7 @@ def read_log(
     """
     _one_of(layout, "--layout", "wide", "long")
     _one_of(reward, "--reward", "gaussian", "bernoulli")
+    _one_of(missing_reward, "--missing-reward", "zero", "unrecorded")
     _one_of(case, "--case", "merge", "keep")
     _one_of(decimal, "--decimal", ".", ",")
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
@@ -95,15 +100,13 @@ def read_log(
         )
     in_arms = set(map(header_key, fixed))
     in_log = tuple(name for name in wanted if header_key(name) not in in_arms)
-    columns = (arm_column, reward_column, expert_column, decision_column, chosen_column)
-    roles = dict(zip(USUAL, (*columns, available_column), strict=True))
-    schema = Schema(roles, in_log, context, names, layout, case)
+    columns = (arm_column, reward_column, expert_column, group_column, decision_column)
+    roles = dict(zip(USUAL, (*columns, chosen_column, available_column), strict=True))
+    schema = Schema(roles, in_log, context, names, layout, case, missing_reward)
     form = replace(shared, delimiter=delimiter, sheet=sheet, header_row=header_row)
     table = load(source, form, schema.expected())
     data = layouts.decisions(table, schema)
 
-    for doubt in dict.fromkeys(table.doubts):
-        warnings.warn(doubt, InferenceWarning, stacklevel=2)
     notes += table.notes + table.doubts
     rewarded = reward is not None or not np.isnan(data.rewards).all()
     reward = _kind_of_reward(table, data, reward, notes)
@@ -161,15 +164,18 @@ def _read_arms(
     for header in headers:
         table.find(header, flag="--features")  # Refuses one that is there twice.
     fix = ", or name the columns that are features with --features ('' for none)"
-    fixed = {h: cells.floats(table, at, True, fix) for h, at in zip(headers, columns, strict=True)}
+    fixed = {
+        h: amounts.floats(table, at, True, fix) for h, at in zip(headers, columns, strict=True)
+    }
     notes = [f"Features from {table.name}: {listed(fixed)}."] * bool(fixed)
-    return tuple(found), fixed, [*table.notes, *notes, *_ignored(table)]
+    table.warn(stacklevel=3)
+    return tuple(found), fixed, [*table.notes, *table.doubts, *notes, *_ignored(table)]
 
 
 def _ignored(table: Table) -> list[str]:
     names = [listed([table.headers[at] for at in table.unused()])]
     unnamed = [at for at, header in enumerate(table.headers) if not header]
-    if count := sum(table.cells.iloc[:, at].dropna().astype(str).ne("").any() for at in unnamed):
+    if count := sum(not is_empty(table.cells.iloc[:, at]).all() for at in unnamed):
         names.append(counted(count, "unnamed column"))
     ignored = " and ".join(filter(None, names))
     return [f"Ignored in {table.name}: {ignored}."] if ignored else []

@@ -7,6 +7,7 @@ USUAL = {
     "arm": ("arm", "arms", "action", "option", "alternative", "alt", "variant"),
     "reward": ("reward", "rewards", "outcome", "payoff", "click", "clicked"),
     "expert": ("expert", "experts"),
+    "group": ("expert group",),
     "decision": ("decision", "decision id", "chid"),
     "chosen": ("chosen", "choice", "selected", "is chosen"),
     "available": ("available", "availability", "offered"),
@@ -23,12 +24,14 @@ class Schema:
     arms: tuple[str, ...] | None
     layout: str | None
     case: str | None
+    missing_reward: str | None
     available_by_arm: bool = False  # whether availability has a column for each arm
 
     def expected(self) -> dict[str, int]:
         """Names that mark a row as the header. Those that data might hold too weigh least."""
         weights = {name: 1 for names in USUAL.values() for name in names}
-        named = (*USUAL, *filter(None, self.columns.values()), *self.features, *self.context)
+        firsts = (names[0] for names in USUAL.values())
+        named = (*firsts, *filter(None, self.columns.values()), *self.features, *self.context)
         return weights | dict.fromkeys(map(str, named), 10) | arm_headers(self.columns["arm"])
 
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,9 +10,12 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from ppl_its.errors import InputError
+from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.io.text import counted, listed, printable, quoted
 
+UNDECODED = "\uffff"  # Stands for bytes that were not text; Unicode keeps it free for such uses.
+NOT_TEXT = re.compile(f"[\0\ud800-\udfff{UNDECODED}]")
+_PADDING = " \t\r\n\xa0\ufeff"
 _SPACES = str.maketrans("\xa0\u2007\u2009\u202f", "    ")
 _EDGES = re.compile(r"^[\s\ufeff\u200b]+|(?<![\s\ufeff\u200b])[\s\ufeff\u200b]+$")
 
@@ -39,6 +43,9 @@ class Table:
     short: np.ndarray | None = None  # (rows,): which had fewer cells than the header
     decimal: str | None = None
     used: set[int] = field(default_factory=set)
+    # By column: what is wrong with it, which matters only if it is read.
+    errors_if_read: dict[int, InputError] = field(default_factory=dict)
+    doubts_if_read: dict[int, str] = field(default_factory=dict)
     # One column's decimal commas cast doubt on another's 1.234.
     has_decimal_commas: bool = False
     doubtful_point: Exception | None = None
@@ -47,8 +54,18 @@ class Table:
         return len(self.cells)
 
     def take(self, column: int) -> pd.Series:
+        if column in self.errors_if_read:
+            raise self.errors_if_read[column]
+        if column in self.doubts_if_read:
+            self.doubts.append(self.doubts_if_read.pop(column))
         self.used.add(column)
         return self.cells.iloc[:, column]
+
+    def keep(self, rows: np.ndarray) -> None:
+        """Drop all but the flagged `rows`."""
+        if not rows.all():
+            self.cells = self.cells[rows]
+            self.short = None if self.short is None else self.short[rows]
 
     def row(self, position: int | np.integer) -> str:
         return printable(self.cells.index[int(position)])
@@ -56,6 +73,10 @@ class Table:
     def error(self, cause: str, position: int | np.integer | None = None) -> InputError:
         place = "" if position is None else f", row {self.row(position)}"
         return InputError(f"{self.name}{place}: {cause}")
+
+    def warn(self, stacklevel: int) -> None:
+        for doubt in dict.fromkeys(self.doubts):
+            warnings.warn(doubt, InferenceWarning, stacklevel=stacklevel + 1)
 
     def find(self, *names: str, flag: str) -> int | None:
         """The one column with any of these names."""
@@ -109,7 +130,7 @@ def drop_idle_rows(table: Table) -> None:
     for at in named if len(table) else ():
         column = table.cells.iloc[:, at]
         # Each column is looked at only in the rows that no earlier one has ruled out.
-        empty = empty[_equal(column.iloc[empty], "") | column.iloc[empty].isna().to_numpy()]
+        empty = empty[is_empty(column.iloc[empty])]
         repeated = repeated[_equal(column.iloc[repeated], table.headers[at])]
     if not named:
         empty = empty[:0]
@@ -118,9 +139,7 @@ def drop_idle_rows(table: Table) -> None:
         if len(rows):
             keep[rows] = False
             table.notes.append(f"Skipped {counted(len(rows), noun)} in {table.name}.")
-    if not keep.all():
-        table.cells = table.cells[keep]
-        table.short = None if table.short is None else table.short[keep]
+    table.keep(keep)
     if table.short is not None and table.short.any():
         table.notes.append(
             f"Cells are missing at the end of {counted(table.short.sum(), 'row')} in {table.name} "
@@ -128,8 +147,17 @@ def drop_idle_rows(table: Table) -> None:
         )
 
 
+def is_empty(column: pd.Series) -> np.ndarray:
+    return _equal(column, "") | column.isna().to_numpy()
+
+
 def _equal(column: pd.Series, text: str) -> np.ndarray:
     if column.dtype.kind in "biufcmM":
         return np.zeros(len(column), bool)
-    stripped = column.astype(str).str.strip(" \t\r\n\xa0\ufeff")
-    return (stripped == text).to_numpy(bool, na_value=False)
+    if isinstance(column.dtype, pd.StringDtype) and not NOT_TEXT.search(text):
+        return (column.str.strip(_PADDING) == text).to_numpy(bool, na_value=False)
+    # Cell by cell, since bytes and halves of surrogate pairs do not convert to pandas' strings.
+    same = (
+        isinstance(cell, str) and cell.strip(_PADDING) == text for cell in column.to_numpy(object)
+    )
+    return np.fromiter(same, bool, len(column))

@@ -12,7 +12,7 @@ from ppl_its.runtime.files import atomic
 
 # Control codes, line separators, the marks that reorder a line, and halves of surrogate pairs.
 _CONTROL = re.compile(
-    r"[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
+    r"[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff\uffff]"
 )
 # Where the list separator is a semicolon, a spreadsheet starts new cells inside ours.
 _FORMULA = re.compile(r'^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+\-@＝＋－＠])')

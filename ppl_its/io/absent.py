@@ -1,0 +1,63 @@
+"""NA and NULL where a name should be: a trial that was missed, or a real name?"""
+
+import numpy as np
+
+from ppl_its.io import cells
+from ppl_its.io.table import Table
+from ppl_its.io.text import counted, quoted
+
+_PEOPLE = ("NA", "Na", "Nan", "None", "none")  # also initials, names and labels
+
+
+def missed_trials(
+    table: Table,
+    column: int,
+    known: tuple[str, ...] | None,
+    rewards: np.ndarray,
+    rivalled: np.ndarray,
+) -> np.ndarray:
+    """The rows in which no arm was chosen. A `rivalled` row is one of several options."""
+    codes, found = cells.distinct(table, column)
+    marks = [at for at, name in enumerate(found) if name and name.lower() in cells.MISSING]
+    recorded = ~np.isnan(rewards)
+    # Where most trials have a reward, a name that never has one is no arm.
+    others = recorded[~np.isin(codes, marks)]
+    telling = 2 * others.sum() > len(others)
+    missed = np.zeros(len(table), bool)
+    for at in marks:
+        rows, name = codes == at, quoted(found[at])
+        paid = (recorded & (rewards != 0))[rows].any()
+        both = "list the arms with --arms: with it if it is an arm, and without it to skip its rows"
+        if rivalled[rows].any() or found[at].casefold() in map(str.casefold, known or ()):
+            continue
+        if known is None and paid:
+            table.notes.append(f"{name} has rewards, so it is read as an arm; to be sure, {both}.")
+        elif known is None and found[at].lower() == "none":  # The usual name for opting out.
+            table.doubts.append(f"{name} is read as an arm, but may mark a missed trial; {both}.")
+        elif known is None and (recorded[rows].any() or not telling):
+            raise table.error(f"{name} may be an arm or a missed trial; {both}", rows.argmax())
+        else:
+            missed |= rows
+            (table.doubts if paid else table.notes).append(
+                f"Skipped {counted(rows.sum(), 'missed trial')} in {table.name}, whose arm is "
+                f"{name} (first row {table.row(rows.argmax())}); to keep it, list it in --arms."
+            )
+    if missed.all():
+        raise table.error("no row has an arm; check --arm-column and --arms")
+    return missed
+
+
+def check_experts(table: Table, expert: np.ndarray, experts: list[str]) -> None:
+    """The rows of all unknown experts must not pass for one person's."""
+    for at, name in enumerate(experts):
+        if name.lower() not in cells.MISSING:
+            continue
+        row = np.argmax(expert == at)
+        if name not in _PEOPLE:
+            raise table.error(
+                f"the expert is {quoted(name)}, which is no name; fill it in or remove the row", row
+            )
+        table.doubts.append(
+            f"{quoted(name)} is read as one expert's name (first row {table.row(row)}). If it "
+            "means that the expert is unknown, fill it in or remove those rows."
+        )
