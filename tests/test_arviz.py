@@ -3,7 +3,6 @@
 import math
 import warnings
 from dataclasses import replace
-from functools import partial
 
 import arviz as az
 import jax
@@ -18,7 +17,7 @@ from scipy.stats import ks_2samp
 
 import ppl_its as its
 from ppl_its.inference.build import build_evidence
-from ppl_its.inference.custom import ModelEvidence
+from ppl_its.inference.custom import ModelEvidence, Whole
 from ppl_its.inference.samplers.registry import resolve
 from ppl_its.posterior.fitting import checked_posterior
 from ppl_its.problem import Problem
@@ -34,8 +33,7 @@ def at_draws(bandit, demos, history, samples, model=None):
     problem = Problem.of(bandit, demos, history)
     evidence = build_evidence(problem)
     if model is not None:  # The export needs only the model, so spare the search for its mode.
-        bound = partial(model, bandit, demos, history)
-        evidence = ModelEvidence(None, None, None, None, bound, bandit.dim)
+        evidence = ModelEvidence(None, {}, Whole(model, problem))
     stats = {"n_steps": np.ones(samples["theta"].shape[:2])}
     return checked_posterior(problem, evidence, resolve("nuts"), samples, stats, 0)
 

@@ -2,7 +2,6 @@ import io
 import math
 from dataclasses import replace
 
-import jax
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
@@ -130,8 +129,9 @@ def test_ties_fall_at_random():
 def test_data_sets_keep_the_template_and_their_likelihood_is_the_models():
     bandit, demos, history = contextual(DEMOS.expert, noise_sd=dist.LogNormal())
     template = Template(Problem.of(bandit, demos, history))
-    parameters = {name: x[0] for name, x in template.parameters(jax.random.key(0), 1).items()}
-    truth, data = template.draw(np.random.default_rng(0), parameters)
+    rng = np.random.default_rng(0)
+    truth = {name: x[0] for name, x in template.truths(rng, 1).items()}
+    data = template.data(rng, truth)
     rewards = np.tile(demos[0].rewards, 2)
     rewards[~np.isnan(rewards)] = data.rows.rewards[:-2]
     pairs = zip(demos, data.chosen, rewards.reshape(2, 6), strict=True)

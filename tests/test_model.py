@@ -87,7 +87,9 @@ def test_the_frames_density_is_the_plain_models(kind):
     @jax.jit
     def both(z, frame):
         jacobian = jax.jacfwd(lambda z: ravel_pytree(plain_sites(z, frame))[0])(z)
-        plain = log_density(its.numpyro_model, problem, {}, plain_sites(z, frame))[0]
+        plain, sites = log_density(its.numpyro_model, problem, {}, plain_sites(z, frame))
+        # The third expert has λ = 0, and a fit integrates their belief and choices out.
+        plain -= sites["choices_2"]["fn"].log_prob(sites["choices_2"]["value"]).sum()
         return frame.log_density(z, evidence), plain + jnp.linalg.slogdet(jacobian)[1]
 
     frame = jax.jit(lambda evidence: evidence.frame())(evidence)

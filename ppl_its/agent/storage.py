@@ -107,7 +107,7 @@ class _WrongParts(Exception):
 
 def _with_parts(header: dict[str, Any], parts: Mapping[str, Parts]) -> None:
     """Put each of the user's functions where the header has its name."""
-    owners = [(None, header["bandit"])]
+    owners: list[tuple[Any, Any]] = [(None, header["bandit"])]
     for j, entry in enumerate(header["demos"]):
         owners.append((f"expert {j}" if entry["name"] is None else entry["name"], entry["expert"]))
     for role, given in parts.items():
@@ -117,8 +117,8 @@ def _with_parts(header: dict[str, Any], parts: Mapping[str, Parts]) -> None:
             raise _WrongParts(f"was saved with no {role} function; leave {role}= out")
         if len(names) > 1 and not isinstance(given, Mapping):
             raise _WrongParts(
-                f"has experts with different {role} functions ({', '.join(names)}); pass them again "
-                f"as load(path, {role}={{expert's name: function}})"
+                f"has experts with different {role} functions ({', '.join(names)}); pass them "
+                f"again as load(path, {role}={{expert's name: function}})"
             )
         for name, fields in wanted:
             function = given.get(name) if isinstance(given, Mapping) else given

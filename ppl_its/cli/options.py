@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
 from typer import Argument, Option
 
 from ppl_its.errors import InputError
+from ppl_its.model.rewards import NAMES
 
 if TYPE_CHECKING:
     from ppl_its.io import Log
@@ -37,6 +38,10 @@ class ModelFlags:
     trust: Annotated[
         float | None, _flag("P", "Without --lam: the prior chance that an expert knows the arms.")
     ] = None
+    bias: Annotated[
+        float | None, _flag("B", "The size of an error that the experts share, in sds of the arms.")
+    ] = None
+    lapse: Annotated[float | None, _flag("P", "Their chance of choosing at random.")] = None
     noise_sd: Annotated[float | None, _flag("S", "The sd of a reward about its arm's mean.")] = None
     prior_mean: Annotated[float | None, _flag("M", "The prior mean of the arms' values.")] = None
     prior_sd: Annotated[float | None, _flag("S", "The prior sd of the arms' values.")] = None
@@ -52,8 +57,12 @@ class ModelFlags:
                 given["beta"] = self.beta
         if self.lam is not None and self.trust is not None:
             raise InputError("--trust sets the prior for lam; give --trust or --lam, not both")
+        given = {name: value for name, value in given.items() if value is not None}
+        for name in ("bias", "lapse"):  # These are inferred wherever λ is.
+            value = getattr(self, name)
+            given[name] = 0.0 if value is None and self.lam is not None else value
         try:
-            return Expert(**{name: value for name, value in given.items() if value is not None})
+            return Expert(**given)
         except InputError as error:  # Each message starts with its argument's name.
             raise InputError(f"--{error}") from None
 
@@ -92,7 +101,8 @@ class ReaderFlags:
     ] = None
     layout: Annotated[str | None, _flag("wide|long", "One row per decision, or per option.")] = None
     reward: Annotated[
-        str | None, _flag("gaussian|bernoulli", "By default, rewards of 0 and 1 are clicks.")
+        str | None,
+        _flag("FAMILY", f"{', '.join(NAMES)}. By default, rewards of 0 and 1 are clicks."),
     ] = None
     missing_reward: Annotated[
         str | None, _flag("zero|unrecorded", "What an empty or NA reward means.")
@@ -120,7 +130,7 @@ class LogFlags:
         Path | None,
         Argument(
             metavar="LOG",
-            help="CSV, TSV, Excel, Parquet or JSON Lines, with the columns arm, reward and expert.",
+            help="A table (CSV, Excel, Parquet, JSON Lines and more) with the columns arm, reward and expert.",
             show_default=False,
         ),
     ] = None
@@ -151,6 +161,17 @@ class LogFlags:
         return Loaded(log, log.bandit(**known), log.demos(expert), notes)
 
 
+_BIAS = {
+    None: "The experts may share a mistake, whose size is inferred (--bias); without a "
+    "--group-column they all share the same one.",
+    0: "The experts err independently, so their agreement counts as proof (--bias).",
+}
+_LAPSE = {
+    None: "Each expert's chance of choosing at random is inferred (--lapse).",
+    0: "No expert ever chooses at random (--lapse).",
+}
+
+
 def _competence(expert: "Expert") -> list[str]:
     estimates = {"mle": "estimated by maximum likelihood", "entropy": "estimated from the entropy"}
     beta = "inferred" if expert.beta is None else estimates.get(expert.beta)
@@ -160,6 +181,13 @@ def _competence(expert: "Expert") -> list[str]:
     return [
         f"Each expert's deliberateness beta is {beta or f'fixed at {expert.beta:g}'} (--beta).",
         f"Each expert's knowledgeability lam is {lam} (--lam).",
+        _BIAS[expert.bias]
+        if expert.bias in _BIAS
+        else f"The experts of a group share an error of {expert.bias:g} sds of the arms (--bias).",
+        _LAPSE[expert.lapse]
+        if expert.lapse in _LAPSE
+        else f"Each choice is random with a chance of {expert.lapse:g} (--lapse).",
+        "An expert holds one belief throughout the log, and the arms do not change over time.",
     ]
 
 

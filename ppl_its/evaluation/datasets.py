@@ -1,4 +1,4 @@
-"""Data sets that a model's program draws in the shape of a given problem, and what to test on them."""
+"""Data sets that the program draws in the shape of a given problem, and what to test on them."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -50,7 +50,7 @@ class Template:
         problem, one = self.problem, {name: x[None] for name, x in truth.items()}
         chosen, arms, start = list(problem.chosen), problem.rows.arms.copy(), 0
         features = None if problem.rows.features is None else problem.rows.features.copy()
-        table = self._tables(one)[0] if problem.demos else None
+        table: Any = self._tables(one)[0] if problem.demos else None
         for j, (log, places) in enumerate(zip(problem.demos, self._counted.places, strict=True)):
             chosen[j] = predictive.pick(table, places, rng)
             kept, options = np.flatnonzero(~np.isnan(log.rewards)), problem.options(j)
@@ -139,8 +139,8 @@ class ModelTemplate:
             return gathered(over_draws(_joint_draw, self._whole, words, cells=10_000))
         except NotImplementedError:
             raise InputError(
-                "the model has a site that cannot be sampled, such as an improper prior, so no data "
-                "set can be drawn from it"
+                "the model has a site that cannot be sampled, such as an improper prior, so no "
+                "data set can be drawn from it"
             ) from None
 
     def data(self, rng: np.random.Generator, truth: Sites) -> Sites:

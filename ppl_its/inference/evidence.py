@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from ppl_its.errors import SamplerError
@@ -204,7 +203,7 @@ class Evidence:
 
     def typical_parameters(self) -> Parameters:
         """The fixed values, and the prior medians of the rest."""
-        return running.constrain(self.model, np.zeros(len(self.model.places())))[0]
+        return running.constrain(self.model, jnp.zeros(len(self.model.places())))[0]
 
     def _belief(self, point: Point, parameters: Parameters) -> Array:
         error = self.model.stretch(self.model.belief_root, point.error)

@@ -67,7 +67,9 @@ def choice_table(model: Model, parameters: Parameters, belief: Array, choices: C
         def block(
             row: tuple, options: Array | None, offered: Array, first: Cohort = first
         ) -> Array:
-            return log_chances(program.choice(first, *row, options, offered), offered.shape[-1])
+            return log_chances(
+                program.choice(first, row[0], row[1], options, offered), offered.shape[-1]
+            )
 
         rows = jax.tree.map(own_or_first, (program.people(parameters), belief))
         rows, applies = choices.per_block((rows, jnp.asarray(follows)))

@@ -48,8 +48,8 @@ def likelihood(
     and the parameters of their parts; group g has `bias_g`. The same names without a number stack
     them. `rewards` holds each expert's recorded rewards in turn and then the history's.
 
-    `prior_scale` is the spread of θ's prior, in units of the root of the bandit's `prior_cov`. It is
-    the unit of an inferred competence and of a shared error. By default it is read off the
+    `prior_scale` is the spread of θ's prior, in units of the root of the bandit's `prior_cov`. It
+    is the unit of an inferred competence and of a shared error. By default it is read off the
     distribution that `theta` was sampled from.
     """
     problem, model = _built(bandit, demos, history)

@@ -158,7 +158,7 @@ class RewardRows:
 
             sums = jax.tree.map(added, old.sums, self.family.sums(rows.rewards, np))
             return replace(old, trials=added(old.trials, None), sums=sums)
-        trials = np.ones(len(rows.arms))
+        trials: Any = np.ones(len(rows.arms))
         if rows.features is None and not self.family.reduces and len(trials) > _FEWEST_ROWS:
             pairs, counts = np.unique([rows.arms, rows.rewards], axis=1, return_counts=True)
             rows, trials = Rows(pairs[0].astype(int), pairs[1], None), 1.0 * counts
@@ -167,9 +167,8 @@ class RewardRows:
         limits.within(size * bandit.dim, limits.MAX_CELLS, "feature values", "use fewer rows")
         # Room doubles, so that a learner recompiles only log₂ t times.
         spare = max(_FEWEST_ROWS, 1 << (size - 1).bit_length()) - size
-        new = RewardRows(
-            *(rows.design(bandit), trials, self.family.sums(rows.rewards, np)), False, self.family
-        )  # type: ignore[call-overload]
+        design: Any = rows.design(bandit)
+        new = RewardRows(design, trials, self.family.sums(rows.rewards, np), False, self.family)
         return jax.tree.map(
             lambda have, new: np.concatenate([have[used], new, np.zeros((spare, *new.shape[1:]))]),
             replace(old, per_arm=False),

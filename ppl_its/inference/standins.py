@@ -125,13 +125,10 @@ def find_anchor(
         offset = (offset + apply_transposed(spots, step)).clip(-20, 20)
         return offset, width, anchor, (jnp.abs(step) * jnp.sqrt(curvature)).max(), count + 1
 
-    dim, groups, zeros = evidence.dim, model.num_groups, jnp.zeros
+    dim, groups = evidence.dim, model.num_groups
     centre = model.prior_mean + running.constrain(model, start)[0].prior_mean
-    blank = Anchor(
-        centre if near is None else near,
-        *(zeros(dim), zeros((dim, dim)), zeros((dim, dim))),
-        *(zeros((groups, dim, dim)), zeros((groups, dim)), zeros(())),
-    )
+    sizes = [(dim,), (dim, dim), (dim, dim), (groups, dim, dim), (groups, dim), ()]
+    blank = Anchor._make([centre if near is None else near, *map(jnp.zeros, sizes)])
     offset, width, anchor, *_ = lax.while_loop(
         lambda carry: (carry[3] > 0.5) & (carry[4] < 30),
         turn,

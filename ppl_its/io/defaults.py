@@ -32,8 +32,8 @@ def default_model(
     seen, family = rewards[~np.isnan(rewards)], family_of(reward)
     if noise_sd is not None and not family.has_noise:
         raise InputError(
-            f"the rewards are {str(family).removesuffix(' rewards')}, which have no noise sd; leave "
-            "out --noise-sd, or use --reward gaussian"
+            f"the rewards are {str(family).removesuffix(' rewards')}, which have no noise sd; "
+            "leave out --noise-sd, or use --reward gaussian"
         )
     words = [family.about] if len(seen) or not family.is_conjugate else []
     if not len(seen) and beta:

@@ -26,7 +26,7 @@ Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 class Log:
     """A table of decisions, read and checked. `read_log` makes one."""
 
-    reward: str  # "gaussian" or "bernoulli"
+    reward: str  # the name of the rewards' family
     notes: list[str]  # what was recognised or skipped, in sentences
     _decisions: Decisions
     _coding: Coding
@@ -50,7 +50,8 @@ class Log:
     def demos(self, expert: Expert | Mapping[str, Expert] | None = None) -> list[Demonstrations]:
         """One `Demonstrations` for each expert.
 
-        `expert` is the competence of them all, or of some by name. By default it is inferred.
+        `expert` is the competence of them all, or of some by name. The default infers everything:
+        `Expert(bias=None, lapse=None)`. One without a `group` gets theirs from the log.
         """
         given = expert if isinstance(expert, Mapping) else dict.fromkeys(self.experts, expert)
         if unknown := [name for name in given if name not in self.experts]:
@@ -62,12 +63,12 @@ class Log:
             Demonstrations(
                 names[data.chosen[rows]],
                 data.rewards[rows],
-                expert=given.get(name) or Expert(),
+                expert=_in_group(given.get(name) or Expert(bias=None, lapse=None), group),
                 name=name,
                 available=None if data.options.available is None else data.options.available[rows],
                 features=self._features(data.options, rows),
             )
-            for name, rows in zip(self.experts, parts, strict=True)
+            for name, group, rows in zip(self.experts, data.groups, parts, strict=True)
         ]
 
     def history(self, source: Source | None = None) -> History:
@@ -144,3 +145,9 @@ class Log:
 
     def _features(self, options: Options, rows: np.ndarray) -> np.ndarray | None:
         return self._coding.encode(options, rows) if self._coding.is_contextual else None
+
+
+def _in_group(expert: Expert, group: str | None) -> Expert:
+    # Anything else than an Expert is refused by `Demonstrations`.
+    named = group is not None and isinstance(expert, Expert) and expert.group is None
+    return replace(expert, group=group) if named else expert

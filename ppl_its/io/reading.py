@@ -19,6 +19,7 @@ from ppl_its.io.log import Log, Source
 from ppl_its.io.schema import USUAL, Schema, arm_headers
 from ppl_its.io.table import Table, header_key, is_empty
 from ppl_its.io.text import counted, listed, quoted
+from ppl_its.model.rewards import NAMES, family_of
 from ppl_its.problem import checks, limits
 
 
@@ -71,7 +72,8 @@ def read_log(
         constants: whether each arm has a constant beside the features. By default it has, unless
             all features come from `arms`.
         layout: "wide" for one row per decision, or "long" for one row per option.
-        reward: "gaussian" or "bernoulli". By default, rewards that are all 0 or 1 are clicks.
+        reward: "gaussian", "bernoulli", "student_t", "poisson", "negative_binomial" or "revenue".
+            By default, rewards that are all 0 or 1 are clicks, and others Gaussian.
         missing_reward: "zero" if an empty or NA reward means 0, or "unrecorded", the default.
         case: "merge" or "keep" names that differ only in case.
         decimal: "." or ",".
@@ -81,7 +83,7 @@ def read_log(
         header_row: the header's row, counting from 1.
     """
     _one_of(layout, "--layout", "wide", "long")
-    _one_of(reward, "--reward", "gaussian", "bernoulli")
+    _one_of(reward, "--reward", *NAMES)
     _one_of(missing_reward, "--missing-reward", "zero", "unrecorded")
     _one_of(case, "--case", "merge", "keep")
     _one_of(decimal, "--decimal", ".", ",")
@@ -191,10 +193,11 @@ def _kind_of_reward(table: Table, data: Decisions, given: str | None, notes: lis
             f"No reward is recorded for {missing.sum():,} of the {len(missing):,} decisions; "
             "their choices still count."
         )
-    if given == "bernoulli" and other.any():
+    if given is not None and (bad := family_of(given).refuses(np.nan_to_num(data.rewards))).any():
         raise table.error(
-            f"a click must be 0 or 1, not {data.rewards[other.argmax()]:g}; use --reward gaussian",
-            data.rows[other.argmax()],
+            f"{family_of(given).requirement}, not {data.rewards[bad.argmax()]:g}; "
+            "use --reward gaussian",
+            data.rows[bad.argmax()],
         )
     if given is None and not missing.all() and not other.any():
         notes.append("The rewards are all 0 or 1, so they are clicks; --reward gaussian overrides.")

@@ -35,7 +35,7 @@ def build_model(
 ) -> Model:
     """The model, with `option_variances` still to be filled in.
 
-    `width` is the options in a logged decision, and `some_withheld` that not all are always offered.
+    `width` counts a logged decision's options. `some_withheld` says that not all were on offer.
     """
     with tracing:
         return _Builder(bandit, experts, width, some_withheld).model()
@@ -121,7 +121,9 @@ class _Builder:
             "loading": loading,
             "option_variances": np.zeros((len(experts), 3)),
         }
-        groups = [({} if isinstance(x, float) else {"bias": _site(x)}, {}) for x in biases]
+        groups: list[Any] = [
+            ({} if isinstance(x, float) else {"bias": _site(x)}, {}) for x in biases
+        ]
         return Model(
             **arrays,
             fixed=Parameters(**numbers, own={}, personal={}),
@@ -259,7 +261,7 @@ def _site(prior: Any) -> Site:
 def median_of(prior: Any) -> Any:
     if type(prior) is dist.Normal:
         return prior.loc
-    return shapes.from_free(prior, np.float64(_site(prior)[1]))[0]
+    return shapes.from_free(prior, jnp.asarray(_site(prior)[1]))[0]
 
 
 def _gamma(shape: Any, rate: Any) -> tuple[float, float]:

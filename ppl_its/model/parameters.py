@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 # The sites that the program itself may have. Those of expert or group j end in `_j`.
 SITES = ("beta", "lam", "noise_sd", "prior_mean", "prior_scale", "bias", "lapse")
-RESERVED = (*SITES, "theta", "belief", "error", "shared_error", "population")
-RESERVED += ("choices", "rewards", "arm_mean", "chain", "draw", "arm", "feature", "expert")
-RESERVED += ("group", "decision", "pull")
+RESERVED = {*SITES, "theta", "belief", "error", "shared_error", "population", "choices", "rewards"}
+# ArviZ's export has these as variables or dimensions.
+RESERVED |= {"arm_mean", "chain", "draw", "arm", "feature", "expert", "group", "decision", "pull"}
 
 
 class Parameters(NamedTuple):

@@ -19,7 +19,7 @@ from ppl_its.model.state import Model
 # belief is. A heavier tail would let the softmax become a wall, where NUTS diverges.
 DECISIVENESS_SHAPE = 4.0
 DECISIVENESS_RATE = 0.9
-# At λ = 0 the belief is all error, without a scale. It gets the one at which β makes it this decisive.
+# At λ = 0 the belief is all error, and has no scale. It gets the one that is this decisive.
 BLIND_DECISIVENESS = 10.0
 
 # A pooled expert's decisiveness, λ and lapse rate each follow from a standard normal score. This
@@ -163,7 +163,7 @@ def error_scale(lam: Array, follows_prior: Array, prior_scale: Any) -> Array:
     return jnp.where(lam > 0, scale / jnp.where(lam > 0, lam, 1.0), 0.0)
 
 
-def blind_scale(beta: Array, variances: Any) -> Array:
+def blind_scale(beta: Any, variances: Any) -> Array:
     """The factor on `belief_root` at λ = 0."""
     sd = jnp.sqrt(jnp.where(variances[..., 2] > 0, variances[..., 2], 1.0))
     return BLIND_DECISIVENESS / (jnp.where(beta == 0, 1.0, jnp.abs(beta)) * sd)

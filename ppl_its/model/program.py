@@ -39,7 +39,7 @@ def people(parameters: Parameters) -> Person:
 
 def draw_parameters(model: Model, each: Each, prior_scale: Any = None) -> Parameters:
     """With `prior_scale`, θ's prior is the caller's own, and has no sites here."""
-    fixed, shared, own = model.fixed, model.shared, {}
+    fixed, shared, own = model.fixed, model.shared, dict[str, Array]()
     mean, scale = fixed.prior_mean, prior_scale
     if scale is None and model.prior is None:
         mean = _site(shared, "prior_mean", fixed.prior_mean)
@@ -83,14 +83,13 @@ def _with_experts(model: Model, parameters: Parameters, each: Each) -> Parameter
         return Person(beta, lam, lapse, own)
 
     bias = apply_transposed(model.loading, parameters.bias)
-    columns = (people(parameters), model.trust, bias, model.follows_prior)
-    columns += (model.belief_root, model.option_variances)  # type: ignore[assignment]
+    shape = (model.follows_prior, model.belief_root, model.option_variances)
+    columns = (people(parameters), model.trust, bias, *shape)
     drawn = [each(draw, cohort, (cohort, cohort.rows(columns))) for cohort in model.experts]
     names = sorted({name for person in drawn for name in person.own})
-    return parameters._replace(
-        **{k: joined(model.experts, [getattr(x, k) for x in drawn]) for k in Person._fields[:-1]},
-        personal={k: joined(model.experts, [x.own.get(k) for x in drawn]) for k in names},
-    )
+    beta, lam, lapse = (joined(model.experts, [x[at] for x in drawn]) for at in range(3))
+    personal = {name: joined(model.experts, [x.own.get(name) for x in drawn]) for name in names}
+    return parameters._replace(beta=beta, lam=lam, lapse=lapse, personal=personal)
 
 
 def theta_prior(model: Model, parameters: Parameters) -> Any:
@@ -120,8 +119,8 @@ def draw_beliefs(model: Model, parameters: Parameters, theta: Array, each: Each)
     shared = jnp.zeros((0, model.dim))
     if model.num_groups:
         shared = numpyro.sample("shared_error", _standard(model.num_groups, model.dim))
-    columns = (people(parameters), belief_centres(model, parameters, theta, shared))
-    columns += (model.follows_prior, model.belief_root, model.option_variances)  # type: ignore[assignment]
+    shape = (model.follows_prior, model.belief_root, model.option_variances)
+    columns = (people(parameters), belief_centres(model, parameters, theta, shared), *shape)
     return joined(model.experts, [each(draw, x, (x, x.rows(columns))) for x in model.experts])
 
 
@@ -132,9 +131,7 @@ def belief_centres(model: Model, parameters: Parameters, theta: Array, shared: A
     return theta[None, :] + (model.loading[:, :, None] * errors[:, None, :]).sum(0)
 
 
-def choice(
-    cohort: Cohort, person: Person, belief: Array, options: Array | None, offered: Array
-) -> Any:
+def choice(cohort: Cohort, person: Person, belief: Array, options: Any, offered: Any) -> Any:
     """One expert's choice among the options (..., K, d) that are `offered` (..., K).
 
     `options` is None for independent arms.

@@ -34,7 +34,7 @@ def parameters_of(model: Model, sample: Sample) -> tuple[Parameters, Array]:
 
 
 def constrain(model: Model, standard: Array) -> tuple[Parameters, Array]:
-    """The parameters at coordinates that are about N(0, I) a priori, and those coordinates' prior."""
+    """The parameters at coordinates that are about N(0, I) a priori, and the latter's prior."""
     free: dict[Any, Any] = {}
     volume = jnp.zeros(())
     for cohort, name, at in model.coordinates():

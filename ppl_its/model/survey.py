@@ -49,7 +49,7 @@ def _survey(settings: tuple[Part, int], typical: Array) -> Survey:
     part, size = settings
 
     def draw(key: Array) -> dict[str, Array]:
-        frees = {}
+        frees: dict[str, Array] = {}
 
         def supplied(name: str, fn: Any, _: None) -> tuple[Array, Array]:
             frees[name] = shapes.draw_free(fn, random.fold_in(key, len(frees)))

@@ -159,9 +159,9 @@ def _labelled(
         else:
             coords[f"{site}_dim_{axis}".replace("/", "_")] = np.arange(size)
     array = xr.DataArray(values, coords, list(coords))
-    for axis in ("expert", "group"):
-        if free is not None and axis in coords and not free.all():
-            return array.isel({axis: free}).rename({axis: f"{site}_{axis}".replace("/", "_")})
+    for owner in ("expert", "group"):
+        if free is not None and owner in coords and not free.all():
+            return array.isel({owner: free}).rename({owner: f"{site}_{owner}".replace("/", "_")})
     return array.copy() if site in ("theta", *_PER_EXPERT) else array
 
 

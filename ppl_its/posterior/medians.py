@@ -105,13 +105,11 @@ def _unsure(problem: Problem) -> bool:
 
 def _independent(problem: Problem) -> Problem:
     """Without an inferred bias or lapse rate, which these samplers cannot serve even when fixed."""
-    names = ("bias", "lapse")
-    return problem.with_experts(
-        [
-            replace(x, **{k: 0.0 for k in names if _is_inferred(getattr(x, k))})
-            for x in problem.experts
-        ]
-    )
+    experts = []
+    for expert in problem.experts:
+        off: Any = {name: 0.0 for name in ("bias", "lapse") if _is_inferred(getattr(expert, name))}
+        experts.append(replace(expert, **off))
+    return problem.with_experts(experts)
 
 
 def _is_inferred(value: Any) -> bool:

@@ -78,7 +78,7 @@ class Expert:
         self._check_parts()
 
     def _check_parts(self) -> None:
-        replaced = {
+        replaced: dict[str, dict[str, Any]] = {
             "belief": {"lam": None, "belief_cov": None, "bias": 0.0, "trust": DEFAULT_TRUST},
             "choice": {"lapse": 0.0},
         }
@@ -91,10 +91,8 @@ class Expert:
                     raise InputError(
                         f"{role} takes the place of {name}; give one of them, not both"
                     )
-        if self.beta == "mle" and (self.choice is not None or self.lapse != 0):
-            raise InputError(
-                "beta 'mle' is the softmax's, without lapses; leave it out to infer it"
-            )
+        if self.beta == "mle" and self.choice is not None:
+            raise InputError("beta 'mle' is the softmax's, not a choice function's; leave it out")
 
 
 def groups_of(experts: Sequence[Expert]) -> dict[Any, list[int]]:

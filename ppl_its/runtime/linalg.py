@@ -14,7 +14,7 @@ from jax import Array, lax
 
 # The largest dimension that plain loops serve. Above it, LAPACK and BLAS are faster.
 SMALL = 16
-# The largest for which Jacobi's rotations, which can be fused, find eigenvectors sooner than LAPACK.
+# The largest whose eigenvectors come from Jacobi's rotations, which can be fused, and not LAPACK.
 _JACOBI = 8
 # The most products in a sum that is still faster inside a fused kernel.
 LIGHT = 200_000

@@ -83,8 +83,8 @@ class Job:
         return self.method, world.num_experts, *(tuple(map(_form, x.items())) for x in settings)
 
 
-def _form(setting: tuple[str, Any]) -> Hashable:
-    """What is compiled in of a setting. A float is an argument, but a bias or a lapse of 0 is off."""
+def _form(setting: tuple[str, Any]) -> Any:
+    """What is compiled in. A float is an argument, but a bias or a lapse rate of 0 is left out."""
     name, value = setting
     if isinstance(value, tuple):
         return tuple(_form((name, x)) for x in value)
@@ -158,8 +158,8 @@ def make_plan(
             text = json.dumps(identity, sort_keys=True)
             if stored and '"token"' in text:
                 raise InputError(
-                    "out= cannot tell whether a part has changed between two runs; let it name only "
-                    "numbers, arrays and functions, or leave out= out"
+                    "out= cannot tell whether a part has changed between two runs; let it name "
+                    "only numbers, arrays and functions, or leave out= out"
                 )
             job = jobs.setdefault(
                 text, Job(scenario, method, experts, learner, seed, steps, text, name + at)

@@ -168,7 +168,9 @@ class RandomWorld(World):
 
         def chances(cohort: Any) -> Array:
             def one(row: tuple, options: Array) -> Array:
-                return log_chances(program.choice(cohort, *row, options, offered), self.num_arms)
+                return log_chances(
+                    program.choice(cohort, row[0], row[1], options, offered), self.num_arms
+                )
 
             own = cohort.rows(options) if self.contextual else options
             rows = cohort.rows((program.people(parameters), belief))

@@ -85,8 +85,8 @@ class Exact:
             return []
         return [
             "Its budget ran out, because it rejects almost every proposal where the choices or "
-            "clicks or counts say much more than the prior and any Gaussian rewards. Use sampler='nuts' "
-            "('elliptical' for an almost greedy expert), or wait longer with "
+            "clicks or counts say much more than the prior and any Gaussian rewards. Use "
+            "sampler='nuts' ('elliptical' for an almost greedy expert), or wait longer with "
             f"Exact(budget={10 * self.budget:g})."
         ]
 

@@ -109,7 +109,7 @@ class Tables(NamedTuple):
 
 @dataclass(frozen=True)
 class OverTheta:
-    """For several experts, or rewards that are not Gaussian: a grid over θ, and one over each belief less its shift.
+    """For several experts, or other rewards: grids over θ and over each belief less its shift.
 
     The axes are ones along which every belief's error is isotropic, so that summing a belief out
     is a blur along one axis at a time.

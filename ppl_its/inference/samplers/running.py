@@ -91,7 +91,7 @@ def in_pieces(
     goes_on: Callable[[Any], bool],
     every: int = 1,
 ) -> tuple[Arrays, Arrays]:
-    """`count` draws and their statistics, from `advance(piece, state)`, which gives `PIECE` of them.
+    """`count` draws and their statistics. Each `advance(piece, state)` gives `PIECE` of them.
 
     Only the last of `every` samples is kept. It stops early once `goes_on(piece)` is false.
     """

@@ -46,7 +46,7 @@ class Rewards(Family):
     def reweighted(
         self, trials: Array, sums: Sums, weights: Callable[[Array], Array]
     ) -> tuple[Array, Sums]:
-        """For the bootstrap: the sums with each pull weighted, given the `weights` of any counts."""
+        """For the bootstrap: the sums with each pull weighted, given any counts' `weights`."""
         ones, zeros = weights(jnp.stack([sums["clicks"], trials - sums["clicks"]]))
         return ones + zeros, {"clicks": ones}
 

@@ -30,7 +30,7 @@ class Rewards(Counts):
         return dist.NegativeBinomial2(jnp.exp(value), 1 / parameters.own["dispersion"])
 
     def log_likelihood(self, value: Array, trials: Array, sums: Sums, parameters: Any) -> Array:
-        """Written out, since NumPyro's `log_prob` takes a beta function that is many times slower."""
+        """Written out in log odds, where a mean that under- or overflows does no harm."""
         count, shape = sums["reward"], 1 / parameters.own["dispersion"]
         odds = value - jnp.log(shape)
         ways = gammaln(count + shape) - gammaln(shape) - gammaln(count + 1)
