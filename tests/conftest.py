@@ -1,4 +1,6 @@
+import atexit
 import os
+import shutil
 import tempfile
 
 import pytest
@@ -6,6 +8,18 @@ import pytest
 # ArviZ 0.23 writes a stamp file on import, on which parallel workers would race.
 os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="ppl-its-tests-")
 os.environ["MPLBACKEND"] = "Agg"
+# Workers and subprocesses inherit this, so one run compiles each program once.
+if not os.environ.get("PPL_ITS_CACHE"):
+    os.environ["PPL_ITS_CACHE"] = tempfile.mkdtemp(prefix="ppl-its-programs-")
+    atexit.register(shutil.rmtree, os.environ["PPL_ITS_CACHE"], ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def trace_patched_code(request):
+    """The key that skips tracing reads our source files, and so cannot see a patch."""
+    if "monkeypatch" in request.fixturenames:
+        patch = request.getfixturevalue("monkeypatch")
+        patch.setattr("ppl_its.runtime.keys.of_call", lambda *_, **__: None)
 
 
 @pytest.fixture

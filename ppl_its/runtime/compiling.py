@@ -1,30 +1,29 @@
 """How the package runs JAX: in float64, and compiled once for each shape."""
 
 import functools
-import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.experimental.xla_metadata import set_xla_metadata
+
+from ppl_its.runtime import cache, fusing, keys, programs
+from ppl_its.runtime.fusing import fused as fused, is_key as is_key
+from ppl_its.runtime.programs import Program
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_CACHE_SIZE = 64
+_MAX_IN_MEMORY = 64
 # Past this many numbers a problem needs the memory that a second compilation would take.
 _LARGE = 200_000
-_cache: OrderedDict[Hashable, Any] = OrderedDict()
+_in_memory: OrderedDict[Hashable, Program] = OrderedDict()
+_memory_lock = threading.Lock()
 # NumPyro's handler stack is shared between threads, so only one of them may trace at a time.
 tracing = threading.RLock()
-_fusing = ContextVar("fusing", default=False)
-_BATCHED_LAPACK = re.compile(r"@lapack_.*: \(tensor<(?:\d+x){3,}")
 
 
 def float64(function: Callable[P, T]) -> Callable[P, T]:
@@ -47,9 +46,12 @@ def compiled(function: Callable[..., Any], static: Hashable, *example: Any) -> A
     """`function(static, *args)`, compiled for arguments of the shapes of `example`.
 
     Unlike `jax.jit` this separates compiling from running, so that the result can be called from
-    many threads and timed alone, and it forgets old programs, so that memory stays bounded.
+    many threads and timed alone. It forgets old programs, so that memory stays bounded, and keeps
+    them on disk for later processes.
     """
-    return _begin(function, static, example)[1]()
+    job = _Job(function, static, example)
+    job.build()
+    return job.finish()
 
 
 def compiled_pair(
@@ -60,116 +62,89 @@ def compiled_pair(
     step_example: Callable[[Any], tuple],
 ) -> tuple[Any, Any]:
     """Two programs, `compiled` side by side. `step_example` takes the result of `start`."""
+    first = _Job(start, static, example)
     if sum(x.size for x in jax.tree.leaves(example)) > _LARGE:
-        first = compiled(start, static, *example)
-        return first, compiled(step, static, *step_example(first.out_info))
-    state, finish_start = _begin(start, static, example)
-    finish_step = _begin(step, static, step_example(state))[1]
+        first.build()
+        return first.finish(), compiled(step, static, *step_example(first.result))
     with ThreadPoolExecutor(1) as pool:
-        second = pool.submit(float64(finish_step))
-        return finish_start(), second.result()
+        built = pool.submit(float64(first.build))
+        second = _Job(step, static, step_example(first.result))
+        second.build()
+        built.result()
+    return first.finish(), second.finish()
 
 
-def _begin(
-    function: Callable[..., Any], static: Hashable, example: tuple
-) -> tuple[Any, Callable[[], Any]]:
-    """The shapes of a program's result, and a function that does the slow part of compiling it."""
-    leaves, structure = jax.tree.flatten(example)
-    key = (function, static, structure, tuple((x.shape, x.dtype) for x in leaves))
-    with tracing:
-        if (known := _cache.get(key)) is not None:
-            _cache.move_to_end(key)
-            return known.out_info, lambda: known
-    fuse = jax.default_backend() == "cpu"
-    lowered = _lower(function, static, example, fuse=fuse)
+class _Job:
+    """The way to one program: from memory, from disk without tracing, from disk, or from XLA.
 
-    def finish() -> Any:
-        try:
-            program = _compile(lowered, fuse=fuse)
-        except jax.errors.JaxRuntimeError:
-            # Fusing leans on XLA's internals. A version that refuses it gives the same answers.
-            program = _compile(_lower(function, static, example, fuse=False), fuse=False)
-        with tracing:
-            _cache[key] = program
-            if len(_cache) > _CACHE_SIZE:
-                _cache.popitem(last=False)
-        return program
-
-    return lowered.out_info, finish
-
-
-class _OneAtATime:
-    """A program that must not run beside another of its kind.
-
-    jaxlib spreads a batch of LAPACK calls over XLA's thread pool and waits for them inside that
-    pool. As many such programs as cores, run at once, wait for ever.
+    Making a job tells the shapes of its `result`. `build` is the slow part. It never traces, so a
+    thread that holds the tracing lock can hand it to another and wait.
     """
 
-    _lock = threading.Lock()
-
-    def __init__(self, program: Any) -> None:
-        self._program, self.out_info = program, program.out_info
-
-    def __call__(self, *args: Any) -> Any:
-        with self._lock:
-            return jax.block_until_ready(self._program(*args))
-
-
-def _lower(function: Callable[..., Any], static: Hashable, example: tuple, *, fuse: bool) -> Any:
-    with tracing:
-        token = _fusing.set(fuse)
-        try:
-            # A new wrapper, or JAX would reuse a trace made with fusing on when it is off.
-            return jax.jit(functools.partial(function, static)).lower(*example)
-        finally:
-            _fusing.reset(token)
-
-
-def _compile(lowered: Any, *, fuse: bool) -> Any:
-    # XLA hands large sums to a library that a fused kernel cannot call.
-    program = lowered.compile({"xla_cpu_experimental_ynn_fusion_type": ""} if fuse else None)
-    return _OneAtATime(program) if _BATCHED_LAPACK.search(lowered.as_text()) else program
-
-
-def fused(function: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
-    """Ask XLA to compile `function`, loops and all, into one CPU kernel.
-
-    Otherwise each operation is dispatched alone, which for small arrays costs five times the
-    arithmetic. The function must not call LAPACK, scatter or sort; see `ppl_its.runtime.linalg`.
-    This has an effect only inside a function that is `compiled`.
-    """
-    if not (enabled and _fusing.get()):
-        return function
-
-    def kernel(*args: P.args, **kwargs: P.kwargs) -> T:
-        # Traced without arguments, all that it reads becomes its constants, closures included.
-        traced, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
-
-        def body(inputs: list[Any]) -> tuple[list[Any], Any]:
-            return jax.core.eval_jaxpr(traced.jaxpr, inputs), _witness(inputs)
-
-        outputs, witness = set_xla_metadata(
-            jax.jit(body)(traced.consts), xla_cpu_small_call="true", inlineable="false"
+    def __init__(self, function: Callable[..., Any], static: Hashable, example: tuple) -> None:
+        self.function, self.static, self.example = function, static, example
+        self.fuse = fusing.is_wanted()
+        leaves, structure = jax.tree.flatten(example)
+        shapes = tuple((x.shape, x.dtype) for x in leaves)
+        self.memory_key = (function, static, structure, shapes, self.fuse)
+        self.call_key: str | None = None
+        self.program_key: str | None = None
+        with _memory_lock:
+            self.program = _in_memory.get(self.memory_key)
+        uses_disk = self.program is None and cache.folder() is not None
+        if uses_disk:
+            with tracing:  # The key looks at NumPyro's handlers.
+                self.call_key = keys.of_call(function, static, example, fuse=self.fuse)
+            if self.call_key:
+                arguments = jax.tree.structure((example, {}))
+                self.program = programs.load_by_shortcut(self.call_key, arguments)
+        if self.program is None:
+            self._lower()
+            if uses_disk:
+                self.program_key = keys.of_program(self.lowered, self.text, self.options)
+        # Without the devices that only a compiled program names, so that what is traced from these
+        # shapes is the same wherever this program came from.
+        self.result = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type),
+            (self.lowered if self.program is None else self.program.code).out_info,
         )
-        outputs = [jax.lax.optimization_barrier((x, witness))[0] for x in outputs]
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
-    return kernel
+    def build(self) -> None:
+        if self.program is None and self.program_key:
+            trees = self.lowered.in_tree, self.lowered.out_tree
+            self.program = programs.load(self.program_key, *trees)
+        if self.program is None:
+            try:
+                self._compile()
+            except jax.errors.JaxRuntimeError:
+                if not self.fuse:
+                    raise
 
+    def finish(self) -> Any:
+        if self.program is None:
+            # Fusing leans on XLA's internals. A version that refuses it gives the same answers.
+            self.fuse = False
+            self._lower()
+            self._compile()
+        assert self.program is not None
+        if self.call_key and self.program_key:
+            programs.store_shortcut(self.call_key, self.program_key, self.program.code.out_tree)
+        with _memory_lock:
+            _in_memory[self.memory_key] = self.program
+            _in_memory.move_to_end(self.memory_key)
+            if len(_in_memory) > _MAX_IN_MEMORY:
+                _in_memory.popitem(last=False)
+        return self.program.runnable()
 
-def _witness(inputs: list[Any]) -> Any:
-    """A number that depends on every input.
+    def _lower(self) -> None:
+        with tracing, fusing.switched(self.fuse):
+            # A new wrapper, or JAX would reuse a trace made with fusing on when it is off.
+            wrapper = functools.partial(self.function, self.static)
+            self.lowered = jax.jit(wrapper).lower(*self.example)
+        self.text = self.lowered.as_text()
+        self.options = fusing.OPTIONS if self.fuse else {}
 
-    XLA aborts the process if it simplifies away the last use of a kernel's input, as it does with
-    the arms' features when there is no expert.
-    """
-    total = jnp.zeros(())
-    for x in inputs:
-        if jnp.size(x):
-            x = jax.random.key_data(x) if is_key(x) else x
-            total += jnp.ravel(x)[0].astype(total.dtype)
-    return total
-
-
-def is_key(array: Any) -> bool:
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    def _compile(self) -> None:
+        self.program = Program.of(self.lowered.compile(dict(self.options)), self.text)
+        if self.program_key:
+            programs.store(self.program_key, self.program)

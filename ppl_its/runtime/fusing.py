@@ -1,0 +1,79 @@
+"""Compiling a small function, loops and all, into one CPU kernel."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from ppl_its.runtime.cache import is_off
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+VARIABLE = "PPL_ITS_FUSE"
+# XLA hands large sums to a library that a fused kernel cannot call.
+OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_fusing = ContextVar("fusing", default=False)
+
+
+def is_wanted() -> bool:
+    """Whether programs compiled now should be fused."""
+    return jax.default_backend() == "cpu" and not is_off(VARIABLE)
+
+
+@contextmanager
+def switched(on: bool) -> Iterator[None]:
+    """Give `fused` its effect, or none, in what is traced inside."""
+    token = _fusing.set(on)
+    try:
+        yield
+    finally:
+        _fusing.reset(token)
+
+
+def fused(function: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
+    """Ask XLA to compile `function`, loops and all, into one CPU kernel.
+
+    Otherwise each operation is dispatched alone, which for small arrays costs five times the
+    arithmetic. The function must not call LAPACK, scatter or sort; see `ppl_its.runtime.linalg`.
+    This has an effect only inside a function that is `compiled`.
+    """
+    if not (enabled and _fusing.get()):
+        return function
+
+    def kernel(*args: P.args, **kwargs: P.kwargs) -> T:
+        # Traced without arguments, all that it reads becomes its constants, closures included.
+        traced, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
+
+        def body(inputs: list[Any]) -> tuple[list[Any], Any]:
+            return jax.core.eval_jaxpr(traced.jaxpr, inputs), _witness(inputs)
+
+        outputs, witness = set_xla_metadata(
+            jax.jit(body)(traced.consts), xla_cpu_small_call="true", inlineable="false"
+        )
+        outputs = [jax.lax.optimization_barrier((x, witness))[0] for x in outputs]
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return kernel
+
+
+def _witness(inputs: list[Any]) -> Any:
+    """A number that depends on every input.
+
+    XLA aborts the process if it simplifies away the last use of a kernel's input, as it does with
+    the arms' features when there is no expert.
+    """
+    total = jnp.zeros(())
+    for x in inputs:
+        if jnp.size(x):
+            x = jax.random.key_data(x) if is_key(x) else x
+            total += jnp.ravel(x)[0].astype(total.dtype)
+    return total
+
+
+def is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)

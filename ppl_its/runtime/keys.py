@@ -1,0 +1,206 @@
+"""The two keys under which a compiled program is found on disk.
+
+`of_program` digests the traced program, and so is right for anyone's code. `of_call` digests what
+was asked for. It saves the tracing, and exists only where all the code is ours or NumPyro's.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import os
+import platform
+import sys
+import types
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+
+from ppl_its.runtime import IMPORTED_AT
+
+# Raise this when an entry's content changes its meaning.
+_FORMAT = 1
+_PACKAGE = Path(__file__).parent.parent
+_TRUSTED = ("ppl_its", "numpyro")
+# Listed once, since parts of JAX add settings of their own whenever they are first imported.
+_SETTINGS = sorted(jax.config.values)
+
+
+class _Foreign(Exception):
+    """A value whose effect on tracing cannot be told from its description."""
+
+
+def of_program(lowered: jax.stages.Lowered, text: str, options: dict[str, str]) -> str | None:
+    """A key for `lowered`, whose text is `text`. None if it cannot serve another process."""
+    try:
+        # The text leaves out which arguments were dropped as unused and, from JAX 0.12, the
+        # values of large constants. JAX has no public way to ask for either.
+        inner: Any = lowered._lowering
+        details = inner.compile_args
+        if details["host_callbacks"] or details["keepalive"]:
+            return None
+        kept = sorted(details["kept_var_idx"])
+        constants = [_constant(x) for x in inner.const_args]
+        # Nor does it tell a random key from its bits, or say which device an argument is on.
+        names = ("global_in_avals", "global_out_avals", "in_shardings", "out_shardings")
+        signature = [repr(details[name]) for name in names]
+    except (AttributeError, KeyError, TypeError):
+        return None
+    arguments = [(x.shape, str(x.dtype)) for x in jax.tree.leaves(lowered.args_info)]
+    return _digest(text, kept, constants, signature, arguments, options, _surroundings())
+
+
+def of_call(
+    function: Callable[..., Any], static: Hashable, example: tuple, *, fuse: bool
+) -> str | None:
+    """A key for `function(static, *example)`. None if anything in it is the user's."""
+    import numpyro  # It is slow to import, and loaded by now wherever a model is compiled.
+    import scipy
+
+    leaves, structure = jax.tree.flatten(example)
+    call = describe((function, static, structure))
+    # A handler that the user has entered would act on any model that we trace.
+    if call is None or numpyro.primitives._PYRO_STACK or not sources_are_as_imported():
+        return None
+    libraries = (sys.version, np.__version__, scipy.__version__, numpyro.__version__)
+    validates = numpyro.distributions.distribution._VALIDATION_ENABLED
+    arguments = [_argument(x) for x in leaves]
+    return _digest(call, arguments, fuse, _source_digest(), libraries, validates, _surroundings())
+
+
+def describe(value: Any) -> str | None:
+    """Text that is equal, in any process, only for values that trace alike; None if unsure."""
+    try:
+        return repr(_parts(value))
+    except (_Foreign, RecursionError):
+        return None
+
+
+def sources_are_as_imported() -> bool:
+    """False after an edit or an upgrade, when the files may not be the code that is running."""
+    try:
+        changed = [max(x.st_mtime, x.st_ctime) for x in map(Path.stat, _sources())]
+    except OSError:
+        return False
+    return bool(changed) and max(changed) < IMPORTED_AT
+
+
+def _parts(value: Any) -> Any:
+    kind = type(value)
+    if value is None or kind in (bool, int, float, complex, str, bytes):
+        return repr(value)
+    if kind in (tuple, list):
+        return kind.__name__, [_parts(x) for x in value]
+    if kind is dict:
+        return "dict", [_parts(x) for x in value.items()]
+    if kind is frozenset:
+        return "frozenset", sorted(repr(_parts(x)) for x in value)
+    if isinstance(value, np.dtype):
+        return repr(value)
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
+        return kind.__name__, _constant(value)
+    if kind is jax.tree_util.PyTreeDef:
+        return _tree(value)
+    if isinstance(value, type | types.FunctionType):
+        return _name(value)
+    if kind is functools.partial:
+        return "partial", _parts((value.func, value.args, value.keywords))
+    return _name(kind), _parts(_state(value))
+
+
+def _state(value: Any) -> Any:
+    """All that an instance of a trusted class holds."""
+    if isinstance(value, tuple):
+        return tuple(value), getattr(value, "__dict__", None)
+    # A base class of another library, or slots, could hold more than the attributes show.
+    bases = type(value).__mro__[:-1]
+    if not hasattr(value, "__dict__") or any(
+        vars(base).get("__slots__")
+        or base.__module__.partition(".")[0] not in (*_TRUSTED, "abc", "typing")
+        for base in bases
+    ):
+        raise _Foreign
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    state = {field.name: getattr(value, field.name) for field in fields} | vars(value)
+    return sorted(state.items())
+
+
+def _tree(structure: Any) -> Any:
+    if (node := structure.node_data()) is None:
+        return "leaf"
+    kind, static = node
+    name = kind.__name__ if kind in (tuple, list, dict, type(None)) else _name(kind)
+    # A NumPyro distribution lists its fields in an order that varies from process to process.
+    order = [
+        getattr(kind, method)()
+        for method in ("gather_pytree_data_fields", "gather_pytree_aux_fields")
+        if hasattr(kind, method)
+    ]
+    return name, order, _parts(static), [_tree(child) for child in structure.children()]
+
+
+def _name(definition: Any) -> str:
+    """The name of a trusted class or function, if importing that name gives this very object.
+
+    That rules out closures, lambdas, and a user's function that has taken the name of ours.
+    """
+    module = str(definition.__module__)
+    found: Any = sys.modules.get(module)
+    for part in definition.__qualname__.split("."):
+        found = getattr(found, part, None)
+    if found is not definition or module.partition(".")[0] not in _TRUSTED:
+        raise _Foreign
+    return f"{module}:{definition.__qualname__}"
+
+
+def _argument(leaf: Any) -> tuple:
+    is_placed = isinstance(leaf, jax.ShapeDtypeStruct) or getattr(leaf, "committed", False)
+    place = repr(leaf.sharding if is_placed else None)
+    return leaf.shape, str(leaf.dtype), getattr(leaf, "weak_type", False), place
+
+
+def _constant(value: Any) -> tuple:
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    return array.shape, str(array.dtype), hashlib.sha256(array.tobytes()).hexdigest()
+
+
+def _surroundings() -> tuple:
+    """All that turns one program into different machine code, or one call into another program."""
+    values, device = jax.config.values, jax.devices()[0]
+    return (
+        (_FORMAT, jax.__version__, jaxlib.__version__, sys.version_info[:2]),
+        (device.platform, device.device_kind, device.client.platform_version, _processor()),
+        [os.environ.get(name, "").split() for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
+        [(name, repr(values[name])) for name in _SETTINGS],
+        repr(jax.sharding.get_abstract_mesh()),
+    )
+
+
+@functools.cache
+def _processor() -> list[str]:
+    """Its model and its instructions or, where the system does not list them, this very machine."""
+    wanted = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU part", "isa", "cpu")
+    try:
+        lines = set(Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines())
+    except (OSError, ValueError):
+        lines = set()
+    found = sorted(line for line in lines if line.partition(":")[0].strip() in wanted)
+    return [sys.platform, platform.machine(), *(found or [platform.processor(), platform.node()])]
+
+
+def _sources() -> list[Path]:
+    return sorted(_PACKAGE.rglob("*.py"))
+
+
+@functools.cache
+def _source_digest() -> str:
+    return _digest([(x.relative_to(_PACKAGE).parts, x.read_bytes()) for x in _sources()])
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
