@@ -12,7 +12,7 @@ import numpy as np
 
 from ppl_its.runtime import cache, fusing, keys, programs
 from ppl_its.runtime.fusing import fused as fused, is_key as is_key
-from ppl_its.runtime.programs import Program
+from ppl_its.runtime.programs import Program, Shortcut
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -89,31 +89,28 @@ class _Job:
         self.memory_key = (function, static, structure, shapes, self.fuse)
         self.call_key: str | None = None
         self.program_key: str | None = None
+        self.lowered: Any = None
         with _memory_lock:
             self.program = _in_memory.get(self.memory_key)
-        uses_disk = self.program is None and cache.folder() is not None
-        if uses_disk:
+        if self.program is not None:
+            self.result = _shapes(self.program.code.out_info)
+            return
+        self.uses_disk = cache.folder() is not None
+        if self.uses_disk:
             with tracing:  # The key looks at NumPyro's handlers.
                 self.call_key = keys.of_call(function, static, example, fuse=self.fuse)
-            if self.call_key:
-                arguments = jax.tree.structure((example, {}))
-                self.program = programs.load_by_shortcut(self.call_key, arguments)
-        if self.program is None:
-            self._lower()
-            if uses_disk:
-                self.program_key = keys.of_program(self.lowered, self.text, self.options)
-        # Without the devices that only a compiled program names, so that what is traced from these
-        # shapes is the same wherever this program came from.
-        self.result = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type),
-            (self.lowered if self.program is None else self.program.code).out_info,
-        )
+        if self.call_key and (shortcut := programs.load_shortcut(self.call_key)):
+            self.program_key, self.result = shortcut
+        else:
+            self._trace()
 
     def build(self) -> None:
+        """Load the program, or else compile it if it has been traced."""
         if self.program is None and self.program_key:
-            trees = self.lowered.in_tree, self.lowered.out_tree
-            self.program = programs.load(self.program_key, *trees)
-        if self.program is None:
+            arguments = jax.tree.structure((self.example, {}))
+            result = jax.tree.structure(self.result)
+            self.program = programs.load(self.program_key, arguments, result)
+        if self.program is None and self.lowered is not None:
             try:
                 self._compile()
             except jax.errors.JaxRuntimeError:
@@ -121,20 +118,31 @@ class _Job:
                     raise
 
     def finish(self) -> Any:
+        """The program, ready to call."""
+        if self.program is None and self.lowered is None:  # The shortcut outlived its program.
+            self._trace()
+            self.build()
         if self.program is None:
             # Fusing leans on XLA's internals. A version that refuses it gives the same answers.
+            # They are kept under the fused program's key, so that the next process need not try.
             self.fuse = False
             self._lower()
             self._compile()
         assert self.program is not None
-        if self.call_key and self.program_key:
-            programs.store_shortcut(self.call_key, self.program_key, self.program.code.out_tree)
+        if self.call_key and self.program_key and self.lowered is not None:
+            programs.store_shortcut(self.call_key, Shortcut(self.program_key, self.result))
         with _memory_lock:
             _in_memory[self.memory_key] = self.program
             _in_memory.move_to_end(self.memory_key)
             if len(_in_memory) > _MAX_IN_MEMORY:
                 _in_memory.popitem(last=False)
         return self.program.runnable()
+
+    def _trace(self) -> None:
+        self._lower()
+        self.result = _shapes(self.lowered.out_info)
+        if self.uses_disk:
+            self.program_key = keys.of_program(self.lowered, self.text, self.options)
 
     def _lower(self) -> None:
         with tracing, fusing.switched(self.fuse):
@@ -148,3 +156,10 @@ class _Job:
         self.program = Program.of(self.lowered.compile(dict(self.options)), self.text)
         if self.program_key:
             programs.store(self.program_key, self.program)
+
+
+def _shapes(result: Any) -> Any:
+    """Without the devices that a compiled program names, which would change the next one's key."""
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type), result
+    )

@@ -4,7 +4,6 @@
 was asked for. It saves the tracing, and exists only where all the code is ours or NumPyro's.
 """
 
-import dataclasses
 import functools
 import hashlib
 import os
@@ -123,9 +122,7 @@ def _state(value: Any) -> Any:
         for base in bases
     ):
         raise _Foreign
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    state = {field.name: getattr(value, field.name) for field in fields} | vars(value)
-    return sorted(state.items())
+    return sorted(vars(value).items())
 
 
 def _tree(structure: Any) -> Any:

@@ -57,6 +57,12 @@ class _OneAtATime:
 def store(key: str, program: Program) -> None:
     """Keep `program` under a key from `keys.of_program`."""
     with suppress(Exception):
+        from jax._src import compilation_cache
+
+        # The program may have come from JAX's own cache, if the user has that on. Stored a second
+        # time, it would lose its kernels, and fail only when it is run.
+        if compilation_cache._cache is not None:
+            return
         executable: Any = program.code.runtime_executable()
         devices = [device.id for device in executable.local_devices()]
         cache.write(key, pickle.dumps((serialize(program.code)[0], devices, *program[1:])))
@@ -78,26 +84,37 @@ def load(key: str, arguments: PyTreeDef, result: PyTreeDef) -> Program | None:
     return Program(code, calls_lapack, batches_lapack)
 
 
-def store_shortcut(call_key: str, program_key: str, result: PyTreeDef) -> None:
-    """Record what tracing a call has shown: its program, and the structure of its result."""
+class Shortcut(NamedTuple):
+    """What tracing a call has shown."""
+
+    program_key: str
+    result: Any  # A pytree of shapes.
+
+
+def store_shortcut(call_key: str, shortcut: Shortcut) -> None:
+    """Keep `shortcut` under a key from `keys.of_call`, unless its result cannot be rebuilt."""
+    leaves, structure = jax.tree.flatten(shortcut.result)
+    description = keys.describe(structure)
+    # Tracing may have imported a module since the key was made.
+    if description is None or not keys.sources_are_as_imported():
+        return
     with suppress(Exception):
-        # Tracing may have imported a module since the key was made.
-        if (description := keys.describe(result)) and keys.sources_are_as_imported():
-            content = pickle.dumps((program_key, result, description))
-            if pickle.loads(content)[1] == result:
-                cache.write(call_key, content)
+        shapes = [(x.shape, x.dtype, x.weak_type) for x in leaves]
+        content = pickle.dumps((shortcut.program_key, structure, shapes, description))
+        if pickle.loads(content)[1] == structure:
+            cache.write(call_key, content)
 
 
-def load_by_shortcut(call_key: str, arguments: PyTreeDef) -> Program | None:
-    """The program for a key from `keys.of_call`."""
+def load_shortcut(call_key: str) -> Shortcut | None:
     if (content := cache.read(call_key)) is None:
         return None
-    try:
-        program_key, result, description = pickle.loads(content)
-    except Exception:
-        return None
-    # A distribution in the result may order its fields otherwise in this process.
-    return load(program_key, arguments, result) if keys.describe(result) == description else None
+    with suppress(Exception):
+        program_key, structure, shapes, description = pickle.loads(content)
+        # A distribution in the result may order its fields otherwise in this process.
+        if keys.describe(structure) == description:
+            leaves = [jax.ShapeDtypeStruct(*x[:2], weak_type=x[2]) for x in shapes]
+            return Shortcut(program_key, jax.tree.unflatten(structure, leaves))
+    return None
 
 
 @functools.cache
