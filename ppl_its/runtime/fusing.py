@@ -1,5 +1,6 @@
 """Compiling a small function, loops and all, into one CPU kernel."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from ppl_its.runtime.cache import is_off
 
@@ -18,11 +20,20 @@ VARIABLE = "PPL_ITS_FUSE"
 # XLA hands large sums to a library that a fused kernel cannot call.
 OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 _fusing = ContextVar("fusing", default=False)
+# XLA runs these by calling out of the kernel, which a fused one cannot do.
+_CALLS_OUT = {
+    *("sort", "top_k", "approx_top_k", "fft", "select_and_scatter", "select_and_scatter_add"),
+    *("ffi_call", "pure_callback", "io_callback", "debug_callback", "debug_print"),
+    *("cholesky", "cholesky_update", "triangular_solve", "tridiagonal_solve", "lu", "svd"),
+    *("qr", "geqrf", "geqp3", "ormqr", "householder_product"),
+    *("eig", "eigh", "schur", "hessenberg", "tridiagonal"),
+}
 
 
 def is_wanted() -> bool:
-    """Whether programs compiled now should be fused."""
-    return jax.default_backend() == "cpu" and not is_off(VARIABLE)
+    """Whether programs compiled now should be fused. From JAX 0.12 they are as fast without."""
+    gains = jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu"
+    return gains and not is_off(VARIABLE)
 
 
 @contextmanager
@@ -39,8 +50,8 @@ def fused(function: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
     """Ask XLA to compile `function`, loops and all, into one CPU kernel.
 
     Otherwise each operation is dispatched alone, which for small arrays costs five times the
-    arithmetic. The function must not call LAPACK, scatter or sort; see `ppl_its.runtime.linalg`.
-    This has an effect only inside a function that is `compiled`.
+    arithmetic. A function that calls LAPACK, scatters or sorts is left as it is; `linalg.py` has
+    ways round that. This has an effect only inside a function that is `compiled`.
     """
     if not (enabled and _fusing.get()):
         return function
@@ -48,6 +59,9 @@ def fused(function: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
     def kernel(*args: P.args, **kwargs: P.kwargs) -> T:
         # Traced without arguments, all that it reads becomes its constants, closures included.
         traced, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
+        structure = jax.tree.structure(shapes)
+        if not _fits_a_kernel(traced.jaxpr):
+            return jax.tree.unflatten(structure, jax.core.eval_jaxpr(traced.jaxpr, traced.consts))
 
         def body(inputs: list[Any]) -> tuple[list[Any], Any]:
             return jax.core.eval_jaxpr(traced.jaxpr, inputs), _witness(inputs)
@@ -56,9 +70,23 @@ def fused(function: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
             jax.jit(body)(traced.consts), xla_cpu_small_call="true", inlineable="false"
         )
         outputs = [jax.lax.optimization_barrier((x, witness))[0] for x in outputs]
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+        return jax.tree.unflatten(structure, outputs)
 
     return kernel
+
+
+def _fits_a_kernel(jaxpr: Jaxpr) -> bool:
+    return all(
+        not _calls_out(step) and all(map(_fits_a_kernel, jaxprs_in_params(step.params)))
+        for step in jaxpr.eqns
+    )
+
+
+def _calls_out(step: JaxprEqn) -> bool:
+    if step.primitive.name.startswith("scatter"):
+        indices: Any = step.invars[1].aval
+        return math.prod(indices.shape[:-1]) > 1  # XLA turns a write to one place into a slice.
+    return step.primitive.name in _CALLS_OUT
 
 
 def _witness(inputs: list[Any]) -> Any:
