@@ -2,14 +2,18 @@
 
 import io
 import os
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ppl_its.errors import InputError
+from ppl_its.runtime.files import scratch, sync_file, sync_folder
+
+# How `kill`, a scheduler or a closed terminal ends a process. Python cleans up after neither.
+_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 @contextmanager
@@ -32,23 +36,62 @@ def output_folder(
             what = "a folder" if target.is_dir() else "your input"
             raise InputError(f"--out would replace {target}, which is {what}; give another folder")
     made = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
-    scratch = None
-    try:
+    with ExitStack() as cleanup:
+        # A signal that `nohup` or a calling program has taken is left to them.
+        endings = [x for x in _ENDINGS if signal.getsignal(x) is signal.SIG_DFL]
+        cleanup.enter_context(_handling(endings, lambda number: _clean_up_and_end(cleanup, number)))
+        cleanup.callback(_remove_empty, made)
         try:
             path.mkdir(parents=True, exist_ok=True)
-            scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=path))
+            partial = cleanup.enter_context(scratch(path))
         except OSError as error:
             raise InputError(f"--out {path} cannot be written: {error.strerror}") from None
-        yield scratch
-        for file in sorted(scratch.iterdir()):
-            file.replace(path / file.name)
-        made = []
+        yield partial
+        files = sorted(partial.iterdir())
+        for file in files:
+            sync_file(file)
+        with _undisturbed():
+            for file in files:
+                file.replace(path / file.name)
+        for folder in (path, *(folder.parent for folder in made)):
+            sync_folder(folder)
+        made.clear()
+
+
+def _remove_empty(folders: list[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _clean_up_and_end(cleanup: ExitStack, number: int) -> None:
+    """Not by an exception, which would wait for the threads that are compiling or sampling."""
+    cleanup.close()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Put off Ctrl-C and its like, so that old files and new are never left side by side."""
+    received: list[int] = []
+    numbers = [x for x in (*_ENDINGS, signal.SIGINT) if callable(signal.getsignal(x))]
+    try:
+        with _handling(numbers, received.append):
+            yield
     finally:
-        if scratch is not None:
-            shutil.rmtree(scratch, ignore_errors=True)
-        for folder in made:
-            with suppress(OSError):
-                folder.rmdir()
+        for number in received:
+            signal.raise_signal(number)
+
+
+@contextmanager
+def _handling(numbers: list[signal.Signals], action: Callable[[int], None]) -> Iterator[None]:
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+            for number in numbers:
+                previous = signal.signal(number, lambda received, _: action(received))
+                restore.callback(signal.signal, number, previous)
+        yield
 
 
 def write_netcdf(data: Any, path: Path) -> None:
