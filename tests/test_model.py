@@ -88,8 +88,9 @@ def test_the_frames_density_is_the_plain_models(kind):
     def both(z, frame):
         jacobian = jax.jacfwd(lambda z: ravel_pytree(plain_sites(z, frame))[0])(z)
         plain, sites = log_density(its.numpyro_model, problem, {}, plain_sites(z, frame))
-        # The third expert has λ = 0, and a fit integrates their belief and choices out.
+        # The third expert has λ = 0, and in a fit a constant stands for their choices.
         plain -= sites["choices_2"]["fn"].log_prob(sites["choices_2"]["value"]).sum()
+        plain -= np.log(problem[1][2].available.sum(1)).sum()
         return frame.log_density(z, evidence), plain + jnp.linalg.slogdet(jacobian)[1]
 
     frame = jax.jit(lambda evidence: evidence.frame())(evidence)

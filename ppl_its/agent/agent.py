@@ -16,6 +16,7 @@ from ppl_its.agent import storage
 from ppl_its.agent.arms import with_arm
 from ppl_its.agent.chain import Chain, layout
 from ppl_its.agent.thompson import values
+from ppl_its.agent.watch import Watch
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.inference.build import build_evidence, with_estimates
 from ppl_its.inference.evidence import Evidence
@@ -93,6 +94,7 @@ class Agent:
         with self._lock:
             options, offered = self._decision(features, available, k)
             sample = self._chain.draw(self._evidence)
+            self._watch.expect(sample, self._evidence)
             draw = self._values({name: x[None] for name, x in sample.items()})
             scores = draw.scores(values(sample["theta"], options)[None])[0]
             (order,) = np.nonzero(offered)
@@ -137,6 +139,9 @@ class Agent:
                 self._adopt(self._problem, rewards)
             self._evidence, self._draws = replace(self._evidence, rewards=rewards), None
             doubled = int(rewards.count).bit_length() > int(before.count).bit_length()
+            surprise = self._watch.check(bandit, self._evidence, rows)
+        if surprise:
+            warnings.warn(surprise, InferenceWarning, stacklevel=2)
         if doubled:
             self._warn_of_conflicts()
 
@@ -223,6 +228,7 @@ class Agent:
                 return name
             rewards = self._evidence.rewards
             self._adopt(*with_arm(self._problem, rewards, name, features, prior_mean, prior_sd))
+            self._watch.expect(None, self._evidence)
             return self.arms[-1]
 
     def retire_arm(self, arm: Any) -> None:
@@ -295,7 +301,7 @@ class Agent:
         return f"Agent({self._problem.bandit}, sampler={self._sampler.name!r}, {rewards} rewards)"
 
     def _begin(self, sampler: Adapter, seed: int, retired: set[int]) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._watch = threading.RLock(), Watch()
         self._sampler, self._retired = sampler, retired
         self._chain = Chain(sampler.online(), checks.integer(seed, "seed", 0))
 

@@ -13,15 +13,17 @@ from jax import Array, random
 from jax.flatten_util import ravel_pytree
 
 from ppl_its.agent.packing import Packed, pack, unpack
-from ppl_its.agent.thompson import HEALTH, Draw, draw_theta
+from ppl_its.agent.thompson import HEALTH, TOLERATED, Draw, draw_theta
 from ppl_its.errors import InferenceWarning
 from ppl_its.inference.evidence import Evidence
 from ppl_its.inference.samplers.contract import Adapter, Info
 from ppl_its.inference.samplers.running import PIECE, in_pieces, no_draw_error, scan_draws, seed_key
+from ppl_its.model.state import Model
 from ppl_its.runtime.compiling import compiled, compiled_pair, float64, fused, is_key
 
 # Separate streams of random numbers, so that looking at an agent never changes what it does.
 _START, _DECIDE, _LOOK = range(3)
+_FAULTS = {"divergences": "diverged", "stuck": "did not move", "failed_solves": "did not converge"}
 
 
 class Chain:
@@ -62,7 +64,7 @@ class Chain:
             self.counters["rewards_seen"] = int(evidence.rewards.count)
         self._key, self._step, self._packed = key, step, pack(state, np)
         self._start = jax.device_put((key, state, evidence))
-        self._reward_sites = _reward_sites(evidence)
+        self._sites = _sites(evidence.model)
 
     @property
     @float64
@@ -78,7 +80,7 @@ class Chain:
 
     @float64
     def draw(self, evidence: Evidence) -> dict[str, np.ndarray]:
-        """The next θ, with the parameters of the rewards."""
+        """The next θ, with the parameters that predict a reward."""
         for _ in range(1 + self._burn_in(evidence)):
             news = _news(self.counters["draws"], self.last_theta, evidence)
             self.counters["draws"] += 1
@@ -92,17 +94,17 @@ class Chain:
         self.counters["rewards_seen"] = int(evidence.rewards.count)
         for name, befell in zip(HEALTH, health, strict=True):
             self.counters[name] += int(befell)
-            if befell and name != "divergences" and self.counters[name].bit_count() == 1:
-                fault = "did not move" if name == "stuck" else "did not converge"
+            if befell and self.counters[name].bit_count() == 1 and self._matters(name):
+                fault = _FAULTS[name]
                 warnings.warn(
                     f"'{self.sampler.name}' {fault} at {self.counters[name]} of "
-                    f"{self.counters['draws']} draws so far, so those were not fresh draws from "
-                    "its target. Check the prior against the rewards, or try another sampler.",
+                    f"{self.counters['draws']} draws so far, so those may not follow its "
+                    "target. Check the prior against the rewards, or try another sampler.",
                     InferenceWarning,
                     stacklevel=4,
                 )
         sample, start = {"theta": theta}, evidence.dim
-        for name, shape in self._reward_sites:
+        for name, shape in self._sites.items():
             sample[name] = numbers[start : start + math.prod(shape)].reshape(shape)
             start += math.prod(shape)
         return sample
@@ -127,6 +129,11 @@ class Chain:
             k: x[skipped:] for k, x in in_pieces(advance, state, count + skipped, sound)[0].items()
         }
 
+    def _matters(self, fault: str) -> bool:
+        """The next slice step mends a rare divergence."""
+        count = self.counters[fault]
+        return fault != "divergences" or count >= max(32, TOLERATED[fault] * self.counters["draws"])
+
     def _burn_in(self, evidence: Evidence) -> int:
         """Draws to discard: none after one reward, more after a batch, which may surprise."""
         new = max(int(evidence.rewards.count) - self.counters["rewards_seen"], 1)
@@ -142,9 +149,10 @@ def layout(state: Any) -> str:
     return ";".join(f"{jax.tree_util.keystr(path)}:{x.dtype}{x.shape}" for path, x in leaves)
 
 
-def _reward_sites(evidence: Evidence) -> list[tuple[str, tuple[int, ...]]]:
-    model = evidence.model
-    return [(name, model.shared.centres[name].shape) for name in model.reward_sites]
+def _sites(model: Model) -> dict[str, tuple[int, ...]]:
+    """What a decision returns beside θ, with its shapes."""
+    names = (*model.reward_sites, *{"prior_scale"} & model.shared.centres.keys())
+    return {name: model.shared.centres[name].shape for name in names}
 
 
 def _restored(leaf: Any, like: Any) -> Array:
@@ -185,7 +193,7 @@ def _draw(sampler: Adapter, start: tuple, packed: Packed, news: Array) -> Draw:
 
 def _step(sampler: Adapter, start: tuple, packed: Packed, news: Array) -> tuple[Packed, Array]:
     draw = _draw(sampler, start, packed, news)
-    sites = [draw.sample[name] for name in ("theta", *start[-1].model.reward_sites)]
+    sites = [draw.sample[name] for name in ("theta", *_sites(start[-1].model))]
     return fused(_packed, start[-1].is_small)(draw.state, sites, draw.health)
 
 

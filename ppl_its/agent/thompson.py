@@ -12,6 +12,8 @@ from ppl_its.inference.evidence import Evidence, Sample
 from ppl_its.inference.samplers.contract import Adapter, Info
 
 HEALTH = ("divergences", "stuck", "failed_solves")
+# Shares of all decisions. A carried chain recovers from a rare divergence by its next slice step.
+TOLERATED = {"divergences": 0.05, "stuck": 0.01, "failed_solves": 0.0}
 
 
 class Draw(NamedTuple):

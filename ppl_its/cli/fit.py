@@ -176,6 +176,7 @@ def _as_json(findings: "Findings", notes: list[str]) -> dict[str, Any]:
     words = {
         "ok": checks.ok,
         "problems": list(map(with_flags, checks.problems)),
+        "misfits": list(map(with_flags, checks.misfits)),
         "verdict": with_flags(checks.verdict),
     }
     return tables | {

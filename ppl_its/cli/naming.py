@@ -17,6 +17,8 @@ _FLAGS = {
     r"Give noise_sd (.*?), or infer it": r"Give --noise-sd \1, or leave it out to infer it",
     r"raise max_tree_depth": "raise --max-tree-depth",
     r"Exact\(budget=[^)]*\)": r"\g<0>, in Python",
+    r"reward='(\w+)'": r"--reward \1",
+    r"noise_sd=([\d.e+-]*\d)": r"--noise-sd \1",
     r"Leave beta out": "Leave --beta out",
 }
 

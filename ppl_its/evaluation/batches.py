@@ -83,7 +83,7 @@ class Batches:
 
 
 def _stacked(evidence: list[Any]) -> Any:
-    return jax.tree.map(lambda *xs: np.stack(xs), *evidence)
+    return jax.tree.map(lambda *xs: np.stack(xs), *evidence).final()
 
 
 def _column(arrays: Sites, index: int) -> Sites:

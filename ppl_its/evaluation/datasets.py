@@ -11,7 +11,6 @@ from jax import Array, random
 from numpyro import handlers
 
 from ppl_its.errors import InputError
-from ppl_its.evaluation.distances import decisions
 from ppl_its.inference.build import build_evidence
 from ppl_its.inference.choices import count_choices
 from ppl_its.inference.custom import ModelEvidence, Whole, observed_sites, trace_sites
@@ -21,6 +20,7 @@ from ppl_its.model.state import Sample
 from ppl_its.model.values import Values
 from ppl_its.posterior import predictive
 from ppl_its.posterior.predictive import as_key, gathered, key_words, over_draws
+from ppl_its.posterior.tables import decisions
 from ppl_its.problem import Problem, Rows
 from ppl_its.problem.bandit import theta_labels
 from ppl_its.problem.expert import groups_of

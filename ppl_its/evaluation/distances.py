@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
-from ppl_its.posterior.tables import slices
+from ppl_its.posterior.tables import decisions, slices
 from ppl_its.problem import Problem
 
 # Each measure, and what it is about in a verdict.
@@ -32,7 +32,6 @@ MIN_DRAWS = 80
 _BLOCKS = 40
 _REPLICATES = 2000
 _DIRECTIONS = 64
-_MAX_DECISIONS = 20
 # An arm is rarely best if it wins under this share of what the favourite does.
 _RARE = 0.1
 _MIN_RARE_WINS = 10
@@ -151,24 +150,6 @@ class Yardstick:
         wins = [_shares(x.argmax(2), x.shape[2]) for x in values]
         joined = np.concatenate([np.zeros((len(blocks), 0)), *wins], axis=1)
         return _Averages(standard.mean(1), variances, cdfs, joined)
-
-
-def decisions(problem: Problem) -> list[np.ndarray]:
-    """The distinct options (K, d) of each decision over which chances of being best are averaged.
-
-    That is the arms, or where features change, an even spread of the logged decisions.
-    """
-    logs = [log for log in (*problem.demos, problem.history) if log is not None]
-    logs = [log for log in logs if log.features is not None and log.features.ndim == 3]
-    starts = np.cumsum([0, *map(len, logs)])
-    found = []
-    for row in np.linspace(0, starts[-1] - 1, min(starts[-1], _MAX_DECISIONS)).astype(int):
-        at = np.searchsorted(starts, row, side="right") - 1
-        options, offered = logs[at].features[row - starts[at]], getattr(logs[at], "available", None)
-        found.append(options if offered is None else options[offered[row - starts[at]]])
-    if not found and problem.bandit.actions is not None:
-        found = [problem.bandit.actions]
-    return [options for x in found if len(options := np.unique(x, axis=0)) > 1]
 
 
 def _blocks(theta: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from numpyro.infer import init_to_median
 from numpyro.infer.util import constrain_fn, initialize_model, log_density, potential_energy
 
 from ppl_its.errors import InputError
+from ppl_its.inference.frames import Jumps
 from ppl_its.model.state import Sample
 from ppl_its.problem import Problem
 from ppl_its.runtime.compiling import compiled, float64, tracing
@@ -83,7 +84,7 @@ class ModelFrame:
         return self.mode.shape[-1]
 
     @property
-    def trust_coordinates(self) -> tuple[int, ...]:
+    def jumps(self) -> Jumps:
         return ()
 
     def log_density(self, z: Array, evidence: "ModelEvidence") -> Array:
@@ -110,6 +111,9 @@ class ModelEvidence:
 
     def frame(self, previous: ModelFrame | None = None) -> ModelFrame:
         return self.whitened
+
+    def final(self) -> "ModelEvidence":
+        return self
 
     def fingerprint(self) -> Array:
         return self.whitened.fingerprint

@@ -1,7 +1,7 @@
 """What a sampler is given: the joint log density, and the statistics behind it."""
 
 import math
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any
 
 import jax
@@ -37,6 +37,8 @@ class Evidence:
     rewards: Rewards
     choices: Choices
     model: Model
+    # Whether it never changes, as in a fit, so that no code to follow it need be compiled.
+    is_final: bool = field(default=False, metadata={"static": True})
 
     @property
     def dim(self) -> int:
@@ -99,8 +101,13 @@ class Evidence:
         kind: Any = HierarchicalFrame if self.inferred or self.extras else FixedFrame
         if previous is None:
             return kind.fit(self, None)
+        if self.is_final:
+            return previous
         same = jnp.all(self.fingerprint() == previous.fingerprint)
         return jax.lax.cond(same, lambda: previous, lambda: kind.fit(self, previous))
+
+    def final(self) -> "Evidence":
+        return replace(self, is_final=True)
 
     def conditional(self, parameters: Parameters | None = None) -> Conditional:
         """The posterior of θ and the beliefs at `parameters`; by default at the fixed ones."""

@@ -13,6 +13,9 @@ from ppl_its.inference.mode import TOLERANCE, Curvature, Point, find_mode
 from ppl_its.runtime.compiling import fused
 from ppl_its.runtime.linalg import pytree
 
+# Pairs of an entry of z and, if its modes are known to lie at 0 and at one other place, that place.
+Jumps = tuple[tuple[int, float], ...]
+
 
 class Frame(Protocol):
     """A map from an unconstrained vector z to the model's sites.
@@ -29,7 +32,7 @@ class Frame(Protocol):
         """Of the evidence that the frame was fitted to."""
 
     @property
-    def trust_coordinates(self) -> tuple[int, ...]:
+    def jumps(self) -> Jumps:
         """The entries of z that set a λ, a lapse rate or a bias, which can have two modes."""
 
     def log_density(self, z: Array, evidence: Any) -> Array:
@@ -76,7 +79,7 @@ class FixedFrame:
         return self.mode.theta.size + self.mode.error.size
 
     @property
-    def trust_coordinates(self) -> tuple[int, ...]:
+    def jumps(self) -> Jumps:
         return ()
 
     def point(self, z: Array) -> Point:

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ppl_its.inference.frames import as_point
+from ppl_its.inference.frames import Jumps, as_point
 from ppl_its.inference.mode import Point
 from ppl_its.inference.standins import Observation, find_anchor, observe
-from ppl_its.model import running
+from ppl_its.model import priors, running
 from ppl_its.model.parameters import Parameters
 from ppl_its.runtime.compiling import fused
 from ppl_its.runtime.linalg import (
@@ -77,7 +77,7 @@ class HierarchicalFrame:
     crowds: Crowds | None
     log_volume: Array
     fingerprint: Array
-    trust_coordinates: tuple[int, ...] = static()
+    jumps: Jumps = static()
 
     @classmethod
     def fit(cls, evidence: Any, previous: "HierarchicalFrame | None") -> "HierarchicalFrame":
@@ -129,7 +129,7 @@ class HierarchicalFrame:
             crowds=crowds,
             log_volume=jnp.log((root * jnp.eye(len(root))).sum(-1)).sum() + jnp.log(width).sum(),
             fingerprint=evidence.fingerprint(),
-            trust_coordinates=model.places("lam", "lapse", "bias"),
+            jumps=_jumps(model),
         )
 
     @property
@@ -205,3 +205,13 @@ class HierarchicalFrame:
 
     def sample(self, z: Array, evidence: Any) -> dict[str, Array]:
         return evidence.sample(*self.unfold(z, evidence)[:2])
+
+
+def _jumps(model: Any) -> Jumps:
+    gap = (priors.LAPSE_LOGITS[1] - priors.LAPSE_LOGITS[0]) / priors.LAPSE_UNIT
+    return tuple(
+        (entry, gap if name == "lapse" and name not in cohort.priors else 0.0)
+        for cohort, name, at in model.coordinates()
+        if name in ("lam", "lapse", "bias")
+        for entry in range(at.start, at.stop)
+    )

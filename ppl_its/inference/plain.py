@@ -60,7 +60,7 @@ def likelihood(
 
 
 def _built(bandit: Bandit, demos: Demos, history: History | None) -> tuple[Problem, Model]:
-    with jax.ensure_compile_time_eval():  # The caller may be tracing, and all this is constant.
+    with jax.core.eval_context():  # The caller may be tracing, and all this is constant.
         problem = with_estimates(Problem.of(bandit, demos, history))
         return problem, build_evidence(problem).model
 
@@ -97,7 +97,7 @@ def _scale_of(theta: Any, problem: Problem, model: Model) -> Any:
                 return program.ratio(site["fn"], model.prior_root)
     scale = problem.bandit.prior_scale
     if is_prior(scale):
-        with jax.ensure_compile_time_eval():
+        with jax.core.eval_context():
             return median_of(scale)
     unset = scale == 1 and np.array_equal(model.prior_root, np.eye(model.dim))
     relative = model.num_groups or any(x.beta is None or x.lam is None for x in problem.experts)

@@ -152,8 +152,14 @@ def _anchor(evidence: Any, seen: Observation, parameters: Parameters, near: Arra
     sharpness, along = sharpness.clip(0), product(transpose(axes), model.prior_whitener)
     group_slopes = apply_transposed(product(root, axes), (member[:, :, None] * slopes[None]).sum(1))
     damping, alone = 1 + variance * sharpness, 1 - member.sum(0)
-    added = product(transpose(along * (sharpness / damping)[..., None]), along).sum(0)
-    added += (alone[:, None, None] * precisions).sum(0)
+
+    def precision_at(variance: Array) -> Array:
+        shared = product(
+            transpose(along * (sharpness / (1 + variance * sharpness))[..., None]), along
+        )
+        return shared.sum(0) + (alone[:, None, None] * precisions).sum(0)
+
+    added = precision_at(variance)
     slope = apply_transposed(along, group_slopes / damping).sum(0) + (alone[:, None] * slopes).sum(
         0
     )
@@ -168,4 +174,12 @@ def _anchor(evidence: Any, seen: Observation, parameters: Parameters, near: Arra
         theta = find_mode(with_rewards, start, tolerance=1e-2, max_steps=50).point.theta
     left = group_slopes - sharpness * apply(along, theta - base.centre.theta)
     rewards = evidence.outcomes(parameters).expand(theta)
-    return Anchor(theta, *rewards, added, axes, variance * left / damping, parameters.noise_sd)
+    # θ's basis must suit the choices most where the shared error is small, and they weigh most.
+    return Anchor(
+        theta,
+        *rewards,
+        precision_at(variance / 10),
+        axes,
+        variance * left / damping,
+        parameters.noise_sd,
+    )

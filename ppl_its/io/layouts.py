@@ -26,6 +26,7 @@ class Decisions(NamedTuple):
     rewards: np.ndarray  # (N,)
     options: Options
     rows: np.ndarray  # (N,) positions in the table
+    labels: np.ndarray  # (N,) what the table calls those rows
 
 
 def decisions(table: Table, schema: Schema) -> Decisions:
@@ -78,7 +79,10 @@ def decisions(table: Table, schema: Schema) -> Decisions:
     if "reward" in column:
         rewards = _settle_missing(table, rewards, schema.missing_reward)
     table.warn(stacklevel=3)
-    return Decisions(schema, tuple(experts), groups, expert[rows], arm[rows], rewards, offer, rows)
+    labels = table.cells.index[rows].to_numpy()
+    return Decisions(
+        schema, tuple(experts), groups, expert[rows], arm[rows], rewards, offer, rows, labels
+    )
 
 
 def one_decision(table: Table, schema: Schema) -> Options:

@@ -67,6 +67,7 @@ class Log:
                 name=name,
                 available=None if data.options.available is None else data.options.available[rows],
                 features=self._features(data.options, rows),
+                rows=data.labels[rows],
             )
             for name, group, rows in zip(self.experts, data.groups, parts, strict=True)
         ]

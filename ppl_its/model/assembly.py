@@ -164,7 +164,7 @@ class _Builder:
             "beta": _STANDARD if pooled else (None, *_GAMMA),
             # Whatever the trust, both of its modes must be within a jump's reach.
             "lam": _STANDARD if pooled else (None, 1.5, 1.5),
-            "lapse": _STANDARD,
+            "lapse": (None, priors.LAPSE_LOGITS[0], priors.LAPSE_UNIT),
         }
         if belief is not None:
             del defaults["lam"]

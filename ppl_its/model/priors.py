@@ -26,6 +26,8 @@ BLIND_DECISIVENESS = 10.0
 # share of the scores' variance is common to the population.
 POOLED_SHARE = 0.5
 POPULATION = ("decisiveness", "lam", "lapse")
+LAPSE_LOGITS, LAPSE_SD = (-3.9, 10.0), 1.1
+LAPSE_UNIT = 2.0  # in logits, of a sampler's coordinate
 
 
 class Gaussian(dist.Distribution):
@@ -52,31 +54,29 @@ class Gaussian(dist.Distribution):
         return norm.logpdf(standard).sum(-1) - self.model.dim * jnp.log(self.factor) - volume
 
 
-class TrustPrior(dist.Distribution):
-    """The default prior on λ: an expert is well informed with chance `trust`, else guessing.
+class TwoCases(dist.Distribution):
+    """Normal about `first` with chance `share`, and else about `second`.
 
-    Each case is log-normal. NumPyro's own mixture would do, but it computes as it is built, and so
-    in whatever precision the caller has set.
+    NumPyro's own mixture would do, but it computes as it is built, and is slow to trace.
     """
 
-    LOG_MEDIANS = (math.log(20.0), math.log(0.4))
-    LOG_SD = 0.8
-    arg_constraints: ClassVar = {"trust": constraints.unit_interval}
-    support = constraints.positive
+    arg_constraints: ClassVar = dict.fromkeys(("share", "first", "second", "sd"), constraints.real)
+    support = constraints.real
 
-    def __init__(self, trust: Any) -> None:
-        self.trust = trust
-        super().__init__(batch_shape=np.shape(trust), validate_args=False)
+    def __init__(self, share: Any, first: float, second: float, sd: float) -> None:
+        self.share, self.first, self.second, self.sd = share, first, second, sd
+        super().__init__(batch_shape=np.shape(share), validate_args=False)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         shape, (case_key, key) = sample_shape + self.batch_shape, jax.random.split(key)
-        median = jnp.where(jax.random.bernoulli(case_key, self.trust, shape), *self.LOG_MEDIANS)
-        return jnp.exp(median + self.LOG_SD * jax.random.normal(key, shape))
+        is_first = jax.random.bernoulli(case_key, self.share, shape)
+        return jnp.where(is_first, self.first, self.second) + self.sd * jax.random.normal(
+            key, shape
+        )
 
     def log_prob(self, value: Array) -> Array:
-        log = jnp.log(value)
-        good, bad = (norm.logpdf(log, median, self.LOG_SD) for median in self.LOG_MEDIANS)
-        return jnp.logaddexp(jnp.log(self.trust) + good, jnp.log1p(-self.trust) + bad) - log
+        first, second = (norm.logpdf(value, mean, self.sd) for mean in (self.first, self.second))
+        return jnp.logaddexp(jnp.log(self.share) + first, jnp.log1p(-self.share) + second)
 
 
 class Bend(transforms.Transform):
@@ -132,15 +132,22 @@ def beta_prior(believed_sd: Any, score: Any = None) -> Any:
 def lam_prior(trust: Any, score: Any = None) -> Any:
     """The default prior on λ. Either way λ is above 3 with a chance of about `trust`."""
     if score is None:
-        return TrustPrior(trust)
+        cases = TwoCases(trust, math.log(20.0), math.log(0.4), 0.8)
+        return dist.TransformedDistribution(cases, transforms.ExpTransform())
     bend = Bend(-ndtri(trust), math.log(4.0), 2.5, 0.7)
     return dist.TransformedDistribution(score, [bend, transforms.ExpTransform()])
 
 
-def lapse_prior(score: Any) -> Any:
-    """Lapses are mostly rare, but the tail reaches a logger who never looks."""
-    bend = Bend(1.2, -3.0, 1.0, 12.0)
-    return dist.TransformedDistribution(score, [bend, transforms.SigmoidTransform()])
+def lapse_prior(population: Array | None) -> Any:
+    """An expert seldom lapses, or else is a logger who never looks.
+
+    A prior with mass in between would add nothing that a low β does not say, and a curved ridge.
+    """
+    sd, shift = LAPSE_SD, 0.0
+    if population is not None:
+        sd, shift = sd * math.sqrt(1 - POOLED_SHARE), sd * math.sqrt(POOLED_SHARE) * population[2]
+    steps = [transforms.AffineTransform(shift, 1.0), transforms.SigmoidTransform()]
+    return dist.TransformedDistribution(TwoCases(0.9, *LAPSE_LOGITS, sd), steps)
 
 
 def bias_prior() -> Any:

@@ -66,8 +66,8 @@ def _draw_bias(row: tuple[Cohort, Array]) -> Array:
 def _with_experts(model: Model, parameters: Parameters, each: Each) -> Parameters:
     def draw(row: tuple) -> Person:
         cohort, (person, trust, bias, follows_prior, root, variances) = row
-        scores = priors.scores(parameters.own.get("population") if cohort.pooled else None)
-        pooled, own = scores if cohort.pooled else {}, {}
+        population = parameters.own.get("population") if cohort.pooled else None
+        pooled, own = priors.scores(population) if cohort.pooled else {}, {}
         if cohort.belief is None:
             lam = _site(cohort, "lam", person.lam, priors.lam_prior(trust, pooled.get("lam")))
         else:
@@ -77,7 +77,7 @@ def _with_experts(model: Model, parameters: Parameters, each: Each) -> Parameter
         sd = priors.believed_sd(variances, parameters.prior_scale * jnp.sqrt(1 + bias**2), error)
         default = priors.beta_prior(sd, pooled.get("decisiveness"))
         beta = _site(cohort, "beta", person.beta, default, unitless=True)
-        lapse = _site(cohort, "lapse", person.lapse, priors.lapse_prior(scores["lapse"]))
+        lapse = _site(cohort, "lapse", person.lapse, priors.lapse_prior(population))
         if cohort.choice is not None:
             own = own | cohort.choice.draw(*stand_ins("choice", model.width, 0.0))[1]
         return Person(beta, lam, lapse, own)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ppl_its.model import shapes
 from ppl_its.model.parts import Part
 from ppl_its.model.rewards.family import Family
 from ppl_its.runtime.compiling import compiled, float64
@@ -47,7 +48,14 @@ class Values:
         """(n, ...): the mean rewards at those a·θ."""
         if self.family.part is None:
             return self.family.mean(linear)
-        return _own_means(self.family.part, self.own, linear)
+        return _own_moments(self.family.part, self.own, linear)[0]
+
+    def moments(self, linear: np.ndarray, sites: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+        """For one draw: the mean reward at each a·θ, its slope in a·θ, and the reward's spread."""
+        if self.family.part is None:
+            return self.family.moments(linear, sites)
+        mean, slope, spread = _own_moments(self.family.part, self.own, linear[None])[:, 0]
+        return mean, slope, spread
 
     def scores(self, linear: np.ndarray) -> np.ndarray:
         """Numbers in the order of the means. Unlike click rates, they never round to a tie."""
@@ -55,18 +63,22 @@ class Values:
 
 
 @float64
-def _own_means(part: Part, own: dict[str, np.ndarray], linear: np.ndarray) -> np.ndarray:
+def _own_moments(part: Part, own: dict[str, np.ndarray], linear: np.ndarray) -> np.ndarray:
     flat = linear.reshape(len(linear), -1)
     if not flat.size:
-        return linear
+        return np.stack([linear] * 3)
     # Sizes are rounded up to a power of 4, so that few programs serve every question.
     rows, columns = (
         np.arange(4 ** -(-(n - 1).bit_length() // 2)).clip(0, n - 1) for n in flat.shape
     )
     arguments = ({name: x[rows] for name, x in own.items()}, flat[np.ix_(rows, columns)])
-    means = np.asarray(compiled(_means, part, *arguments)(*arguments))
-    return means[: len(flat), : flat.shape[1]].reshape(linear.shape)
+    moments = np.asarray(compiled(_moments, part, *arguments)(*arguments))
+    return moments[:, : len(flat), : flat.shape[1]].reshape(3, *linear.shape)
 
 
-def _means(part: Part, own: dict[str, Array], linear: Array) -> Array:
-    return jax.vmap(lambda own, value: mean_of(part.given(own, value), value))(own, linear)
+def _moments(part: Part, own: dict[str, Array], linear: Array) -> Array:
+    def one(own: dict[str, Array], value: Array) -> Array:
+        mean = jax.jvp(lambda x: mean_of(part.given(own, x), x), (value,), (jnp.ones_like(value),))
+        return jnp.stack([*mean, shapes.spread(part.given(own, value))])
+
+    return jax.vmap(one, out_axes=1)(own, linear)

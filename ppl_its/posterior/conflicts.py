@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy.stats import chi2
+from scipy.special import chdtr, chdtrc
 
 from ppl_its.inference.evidence import Evidence
 from ppl_its.inference.mode import find_mode
@@ -16,6 +16,7 @@ from ppl_its.runtime.compiling import compiled, float64, to_numpy
 # a small log nor a slight misfit in a huge one raises it.
 _P_VALUE = 1e-5
 _FACTOR = 2.0
+NO_NOISE = "The rewards have no noise"
 
 
 class Summary(NamedTuple):
@@ -51,9 +52,7 @@ def find_conflicts(evidence: Evidence, summary: Summary) -> tuple[str, ...]:
     if not evidence.rewards.count:
         return ()
     if isinstance(evidence.rewards, GaussianRewards):
-        found += _noise_conflict(
-            jax.tree.map(np.asarray, evidence.rewards), float(parameters.noise_sd)
-        )
+        found += _noise_conflict(evidence, parameters)
     if model.prior is not None:  # A part may have any tails.
         return tuple(found)
     root, gram = parameters.prior_scale * np.asarray(model.prior_root), summary.gram
@@ -73,7 +72,8 @@ def find_conflicts(evidence: Evidence, summary: Summary) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _noise_conflict(rewards: Any, noise_sd: float) -> list[str]:
+def _noise_conflict(evidence: Evidence, parameters: Any) -> list[str]:
+    rewards, noise_sd = jax.tree.map(np.asarray, evidence.rewards), float(parameters.noise_sd)
     units = np.sqrt(np.where(np.diag(rewards.gram) > 0, np.diag(rewards.gram), 1.0))
     values, vectors = np.linalg.eigh(rewards.gram / np.outer(units, units))
     seen = values > 1e-11
@@ -82,16 +82,29 @@ def _noise_conflict(rewards: Any, noise_sd: float) -> list[str]:
     squares = max(float(rewards.sum_squares - explained), 0.0)
     if freedom < 1:
         return []
+    inferred, root = "noise_sd" in evidence.inferred, np.asarray(evidence.model.prior_root)
+    spread = parameters.prior_scale * np.sqrt(np.sum(root * (rewards.gram @ root)) / rewards.count)
+    # Rounding leaves a little, in proportion to the rewards' size.
+    size = rewards.origin @ rewards.gram @ rewards.origin
+    if freedom >= 3 and squares <= 1e-13 * rewards.sum_squares + 1e-24 * size:
+        if not inferred and noise_sd <= spread / 20:
+            return []
+        return [
+            f"{NO_NOISE}: the same pull always paid the same. A noise sd of 0 cannot be "
+            f"{'inferred' if inferred else 'sampled'}, so give a small one, such as "
+            f"noise_sd={spread / 100:.1g}."
+        ]
     score = squares / noise_sd**2
-    too_small = chi2.cdf(score, freedom) < _P_VALUE and score < freedom / _FACTOR**2
+    too_small = chdtr(freedom, score) < _P_VALUE and score < freedom / _FACTOR**2
     if not (too_small or too_large(score, freedom)):
         return []
+    advice = "Widen its prior." if inferred else "Give noise_sd in the rewards' units, or infer it."
     return [
         f"The rewards contradict noise_sd = {noise_sd:.3g}: they scatter with an sd of "
-        f"{np.sqrt(squares / freedom):.3g}. Give noise_sd in the rewards' units, or infer it."
+        f"{np.sqrt(squares / freedom):.3g}. {advice}"
     ]
 
 
 def too_large(score: float, freedom: float) -> bool:
     """Whether a χ² statistic shows a conflict."""
-    return bool(chi2.sf(score, freedom) < _P_VALUE and score > _FACTOR**2 * freedom)
+    return bool(chdtrc(freedom, score) < _P_VALUE and score > _FACTOR**2 * freedom)

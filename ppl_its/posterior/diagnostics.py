@@ -1,5 +1,6 @@
 """Whether a fit can be trusted, in numbers and in plain words."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -26,6 +27,11 @@ class Diagnostics:
         problems: every reason for doubt, each with what to try.
         extra: the sampler's own figures, such as `pareto_k` or `edge_mass`.
         misfits: those `problems` that lie between the model and the data, and not in the sampler.
+        choice_share: how much of what is known about the gaps between arms comes from the choices:
+            1 less their variance over what it would be on the rewards alone. NaN if not known.
+        evidence: the same in a sentence, with the favoured arm's chance under each.
+        rewards_disagree: whether the choices draw the answer away from what the rewards favour.
+        checked: what the rewards were checked for, in words.
     """
 
     max_rhat: float
@@ -36,6 +42,10 @@ class Diagnostics:
     problems: tuple[str, ...]
     extra: dict[str, float]
     misfits: tuple[str, ...] = ()
+    choice_share: float = math.nan
+    evidence: str = ""
+    rewards_disagree: bool = False
+    checked: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -48,9 +58,14 @@ class Diagnostics:
             f"effective draws, and {self.divergences} diverged."
         )
         if self.problems:
-            lead = " ".join(["Do not rely on this fit yet.", *self.problems])
+            sentences = ["Do not rely on this fit yet.", *self.problems]
+        elif self.rewards_disagree:
+            sentences = [self.evidence, f"The sampler itself is sound: {figures}"]
         else:
-            lead = f"The checks {'found no fault' if self.approximate else 'passed'}: {figures}"
+            found = "found no fault" if self.approximate else "passed"
+            sentences = [f"The sampler's checks {found}: {figures}"]
+            sentences += [f"The rewards {' and '.join(self.checked)}."] * bool(self.checked)
+        lead = " ".join(dict.fromkeys(filter(None, [*sentences, self.evidence])))
         caveat = (
             " These draws are approximate, and independent draws pass R-hat and ESS however wrong "
             "they are; compare them with NUTS to see how far off they are."
@@ -64,9 +79,13 @@ def diagnose(
     stats: Mapping[str, np.ndarray],
     *,
     greedy: bool = False,
-    conflicts: tuple[str, ...] = (),
+    explained: bool = False,
 ) -> Diagnostics:
-    """Judge draws of shape (chain, draw, ...). `greedy` says that some expert's β is huge."""
+    """Judge draws of shape (chain, draw, ...).
+
+    `greedy` says that some expert's β is huge. With `explained`, the model is known to be at fault,
+    and advice on sampling would mislead.
+    """
     chains, draws = samples["theta"].shape[:2]
     columns = np.concatenate([x.reshape(chains, draws, -1) for x in samples.values()], axis=2)
     varies = np.isfinite(columns).all((0, 1)) & (columns != columns[:1, :1]).any((0, 1))
@@ -97,7 +116,9 @@ def diagnose(
             f"{failed} of {chains * draws} solves did not converge. Allow more steps, or use "
             "sampler='nuts'."
         )
-    problems += [*sampler.diagnose(stats), *conflicts]
+    problems += sampler.diagnose(stats)
+    if explained and problems:
+        problems = ["For that reason the sampler did not converge."]
     return Diagnostics(
         max_rhat,
         min_ess,
@@ -106,5 +127,4 @@ def diagnose(
         sampler.approximate,
         tuple(problems),
         sampler.summarise(stats),
-        conflicts,
     )

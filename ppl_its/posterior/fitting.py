@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,10 +13,12 @@ from ppl_its.inference.evidence import Evidence
 from ppl_its.inference.samplers.contract import Adapter, Sampler
 from ppl_its.inference.samplers.registry import resolve
 from ppl_its.inference.samplers.running import run_chains
-from ppl_its.posterior.conflicts import find_conflicts, summarise
-from ppl_its.posterior.diagnostics import diagnose
+from ppl_its.posterior.conflicts import NO_NOISE, find_conflicts, summarise
+from ppl_its.posterior.diagnostics import Diagnostics, diagnose
+from ppl_its.posterior.misfits import find_misfits
 from ppl_its.posterior.mode import medians
 from ppl_its.posterior.result import Posterior
+from ppl_its.posterior.sources import weigh_sources
 from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
 from ppl_its.runtime.progress import Progress, reporting
 
@@ -94,21 +97,45 @@ def checked_posterior(
 ) -> Posterior:
     """Draws with their diagnostics. This does not warn."""
     samples = {name: x for name, x in samples.items() if x.size}
-    greedy = False
-    conflicts: tuple[str, ...] = ()
     if isinstance(evidence, Evidence):
         if "belief" in samples:
             samples["belief"][:, :, np.asarray(evidence.fixed.lam) == 0] = np.nan
         if "lam" in samples:  # The frame's stand-in for a belief part is no draw of the model's.
             samples["lam"][:, :, [x.belief is not None for x in problem.experts]] = np.nan
-        flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in samples.items()}
-        summary = summarise(evidence, medians(evidence, flat))
-        greedy, conflicts = (
-            bool((summary.greediness > 0.5).any()),
-            find_conflicts(evidence, summary),
-        )
-    diagnostics = diagnose(sampler, samples, stats, greedy=greedy, conflicts=conflicts)
+        diagnostics = _with_the_data(problem, evidence, sampler, samples, stats)
+    else:
+        diagnostics = diagnose(sampler, samples, stats)
     return Posterior(samples, stats, sampler.name, diagnostics, problem, evidence, seed)
+
+
+def _with_the_data(
+    problem: Problem,
+    evidence: Evidence,
+    sampler: Adapter,
+    samples: dict[str, np.ndarray],
+    stats: dict[str, np.ndarray],
+) -> Diagnostics:
+    """The checks on the sampler, and those on how the model suits the data."""
+    flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in samples.items()}
+    summary = summarise(evidence, medians(evidence, flat))
+    conflicts = find_conflicts(evidence, summary)
+    misfits = find_misfits(problem, evidence, summary)
+    sources = weigh_sources(problem, evidence, flat, summary)
+    noiseless = "noise_sd" in flat and any(text.startswith(NO_NOISE) for text in conflicts)
+    greedy = bool((summary.greediness > 0.5).any())
+    found = diagnose(sampler, samples, stats, greedy=greedy, explained=noiseless)
+    faults = (*(misfits or ()), *conflicts, *[sources.sentence] * sources.overrule)
+    checked = ["suit the prior"] * bool(evidence.rewards.count and evidence.model.prior is None)
+    checked += ["show no sign of another family or of an outlier"] * (misfits is not None)
+    return replace(
+        found,
+        problems=(*faults, *found.problems),
+        misfits=faults,
+        choice_share=sources.choice_share,
+        evidence=sources.sentence,
+        rewards_disagree=sources.disagree,
+        checked=tuple(checked),
+    )
 
 
 def warned(posterior: Posterior) -> Posterior:

@@ -80,7 +80,9 @@ def fix_at_medians(
     notes += [
         f"Fixed at their NUTS medians, so their uncertainty is left out: {', '.join(values)}."
     ]
-    doubts = checked_posterior(problem, evidence, nuts, samples, stats, seed).diagnostics.problems
+    checks = checked_posterior(problem, evidence, nuts, samples, stats, seed).diagnostics
+    # A misfit to the data is no fault of these medians, and the fit that follows will name it.
+    doubts = [text for text in checks.problems if text not in checks.misfits]
     if doubts:
         notes.append(" ".join(["The NUTS fit behind these medians is in doubt.", *doubts]))
         warnings.warn(notes[-1], InferenceWarning, stacklevel=2)

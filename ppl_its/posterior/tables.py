@@ -11,6 +11,7 @@ from ppl_its.problem import Bandit, Problem, checks
 from ppl_its.problem.bandit import arm_labels
 
 CELLS = 4_000_000
+_MAX_DECISIONS = 20
 
 
 def slices(count: int, width: int) -> Iterator[slice]:
@@ -65,6 +66,24 @@ def option_values(
     values = worth(draws.linear(options[rows] if options.ndim == 3 else options[None]))
     values = np.broadcast_to(values, (len(draws), len(rows), options.shape[-2]))
     return values if available is None else np.where(available[rows], values, -np.inf)
+
+
+def decisions(problem: Problem) -> list[np.ndarray]:
+    """The distinct options (K, d) of each decision over which chances of being best are averaged.
+
+    That is the arms, or where features change, an even spread of the logged decisions.
+    """
+    logs = [log for log in (*problem.demos, problem.history) if log is not None]
+    logs = [log for log in logs if log.features is not None and log.features.ndim == 3]
+    starts = np.cumsum([0, *map(len, logs)])
+    found = []
+    for row in np.linspace(0, starts[-1] - 1, min(starts[-1], _MAX_DECISIONS)).astype(int):
+        at = np.searchsorted(starts, row, side="right") - 1
+        options, offered = logs[at].features[row - starts[at]], getattr(logs[at], "available", None)
+        found.append(options if offered is None else options[offered[row - starts[at]]])
+    if not found and problem.bandit.actions is not None:
+        found = [problem.bandit.actions]
+    return [options for x in found if len(options := np.unique(x, axis=0)) > 1]
 
 
 def ends(interval: float) -> list[float]:

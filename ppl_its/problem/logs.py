@@ -26,6 +26,7 @@ class Demonstrations:
         name: the expert's name in tables and plots.
         available: (N, K) booleans: the arms on offer at each decision.
         features: (N, K, d) each option's features at each decision.
+        rows: (N,) what messages call each decision, such as its row in a file.
     """
 
     arms: Any
@@ -35,6 +36,7 @@ class Demonstrations:
     name: Any = None
     available: Any = None
     features: Any = None
+    rows: Any = None
     _columns: pd.Index | None = field(init=False, default=None)  # of a DataFrame of `available`
 
     def __post_init__(self) -> None:
@@ -44,6 +46,8 @@ class Demonstrations:
             raise InputError(f"expert must be an Expert, not {self.expert!r}; name= takes a name")
         fields = _outcomes(self.arms, self.rewards)
         rows = len(fields["arms"])
+        if self.rows is not None:
+            fields["rows"] = _shaped(np.asarray(self.rows), "rows", rows, (1,))
         if self.name is not None:
             (fields["name"],) = checks.labels([self.name], "name")
         if self.available is not None:

@@ -87,7 +87,7 @@ class Problem:
         """Only these decisions of each expert. The recorded rewards stay as they are."""
 
         def kept(log: Demonstrations, at: np.ndarray) -> Demonstrations:
-            names = ("arms", "rewards", "available", "features")
+            names = ("arms", "rewards", "available", "features", "rows")
             return replace(log, **{k: x[at] for k in names if (x := getattr(log, k)) is not None})
 
         chosen = tuple(arms[at] for arms, at in zip(self.chosen, rows, strict=True))

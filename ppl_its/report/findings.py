@@ -79,7 +79,8 @@ class Findings:
         guide = self.experts.guide
         words = {
             "good": ("a good guide", "good guides", "more than half"),
-            "poor": ("a poor guide", "poor guides", "less than half"),
+            "fair": ("a fair guide", "fair guides", "some, but less than half,"),
+            "poor": ("a poor guide", "poor guides", "less than a quarter"),
         }
         sentences = [
             f"{listed(names)} {f'is {one}' if len(names) == 1 else f'are {many}'}: their choices "

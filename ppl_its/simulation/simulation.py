@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ppl_its.agent.thompson import TOLERATED
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.problem import checks, limits
 from ppl_its.runtime.progress import Progress, reporting
@@ -24,8 +25,6 @@ from ppl_its.simulation.settings import (
 )
 
 FORMAT_VERSION = 1
-# Shares of all decisions. A carried chain recovers from a rare divergence by its next slice step.
-_TOLERATED = {"divergences": 0.05, "stuck": 0.01, "failed_solves": 0.0}
 _MEANINGS = {
     "regret": "cumulative gap in mean reward; NaN once the sampler had no draw to give",
     "divergences": "decisions with a divergent transition",
@@ -130,7 +129,7 @@ def health_problems(result: xr.Dataset, horizon: int) -> list[str]:
             f"the sampler had no draw to give in {lost} of {result.sizes['run']} runs. Their "
             "regret is NaN, and a mean that skips them is biased. Use 'nuts' or 'elliptical' here."
         )
-    for name, tolerated in _TOLERATED.items():
+    for name, tolerated in TOLERATED.items():
         share = float(result[name].mean()) / horizon
         if share > tolerated and not lost:
             problems.append(

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax, random
 
 from ppl_its.inference.evidence import Evidence, Sample
+from ppl_its.inference.frames import Jumps
 from ppl_its.runtime.linalg import apply, covariance_root, product, solve, transpose
 
 Density = Callable[[Array], Array]
@@ -22,53 +23,57 @@ def elliptical_slice(key: Array, z: Array, log_density: Density) -> tuple[Array,
     key, axis_key, level_key = random.split(key, 3)
     axis = random.normal(axis_key, z.shape)
     height, turn = random.uniform(level_key, (2,))
-    level = excess(z) + jnp.log(height)
-
-    def shrink(carry: tuple) -> tuple:
-        _, _, angle, low, high, count = carry
-        proposal = z * jnp.cos(angle) + axis * jnp.sin(angle)
-        low, high = jnp.where(angle < 0, angle, low), jnp.where(angle < 0, high, angle)
-        angle = low + (high - low) * random.uniform(random.fold_in(key, count))
-        return proposal, excess(proposal) > level, angle, low, high, count + 1
-
     angle = 2 * jnp.pi * turn
-    proposal, accepted, *_, count = lax.while_loop(
-        lambda carry: ~carry[1] & (carry[5] < _MAX_SHRINKS),
+
+    # The first turn is at z itself and sets the level, so that the density is compiled only once.
+    def shrink(carry: tuple) -> tuple:
+        _, level, _, angle, low, high, count = carry
+        proposal = jnp.where(count == 0, z, z * jnp.cos(angle) + axis * jnp.sin(angle))
+        value = excess(proposal)
+        low, high = jnp.where(angle < 0, angle, low), jnp.where(angle < 0, high, angle)
+        following = low + (high - low) * random.uniform(random.fold_in(key, count - 1))
+        angle = jnp.where(count == 0, angle, following)
+        level = jnp.where(count == 0, value + jnp.log(height), level)
+        return proposal, level, (count > 0) & (value > level), angle, low, high, count + 1
+
+    proposal, _, accepted, *_, count = lax.while_loop(
+        lambda carry: ~carry[2] & (carry[6] <= _MAX_SHRINKS),
         shrink,
-        (z, jnp.array(False), angle, angle - 2 * jnp.pi, angle, jnp.array(0)),
+        (z, jnp.zeros(()), jnp.array(False), angle, angle - 2 * jnp.pi, angle, jnp.array(0)),
     )
-    return jnp.where(accepted, proposal, z), count + 1
+    return jnp.where(accepted, proposal, z), count
 
 
-def trust_jumps(
-    key: Array, z: Array, log_density: Density, coordinates: tuple[int, ...], rounds: int
-) -> Array:
+def trust_jumps(key: Array, z: Array, log_density: Density, jumps: Jumps, rounds: int) -> Array:
     """Propose each λ, lapse rate and bias afresh, to cross between "is right" and "is wrong".
 
-    The frame moves θ and the belief along with them, so such a jump is often accepted.
+    The frame moves θ and the belief along with them, so such a jump is often accepted. Where the two
+    modes' places are known, the proposal is the mirror image in the other.
     """
-    if not coordinates:
+    if not jumps:
         return z
     proposal_key, level_key, turn_key = random.split(key, 3)
-    targets = jnp.array(coordinates * rounds)
-    if len(targets) > _MAX_JUMPS:  # Each costs a whole density, so a crowd takes turns.
-        first = random.randint(turn_key, (), 0, len(targets))
-        targets = lax.dynamic_slice_in_dim(jnp.tile(targets, 2), first, _MAX_JUMPS)
-    proposals = random.logistic(proposal_key, targets.shape)
-    levels = jnp.log(random.uniform(level_key, targets.shape))
+    targets, mirrors = map(jnp.array, zip(*jumps * rounds, strict=True))
+    count = min(len(targets), _MAX_JUMPS)  # Each costs a whole density, so a crowd takes turns.
+    first = random.randint(turn_key, (), 0, len(targets)) if count < len(targets) else 0
+    proposals = random.logistic(proposal_key, (count,))
+    levels = jnp.log(random.uniform(level_key, (count,)))
 
     def log_proposal(x: Array) -> Array:
         return -x - 2 * jnp.logaddexp(0.0, -x)
 
     def jump(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        z, value = carry
-        moved = jnp.where(jnp.arange(len(z)) == targets[i], proposals[i], z)
+        (z, value), at = carry, (first + i) % len(targets)
+        old, mirrored = z[targets[at]], mirrors[at] > 0
+        new = jnp.where(mirrored, mirrors[at] - old, proposals[i])
+        moved = jnp.where((jnp.arange(len(z)) == targets[at]) & (i >= 0), new, z)
         reached = log_density(moved)
-        gain = reached - value + log_proposal(z[targets[i]]) - log_proposal(proposals[i])
-        accepted = levels[i] < gain
+        gain = reached - value + jnp.where(mirrored, 0.0, log_proposal(old) - log_proposal(new))
+        accepted = (i < 0) | (levels[i] < gain)
         return jnp.where(accepted, moved, z), jnp.where(accepted, reached, value)
 
-    return lax.fori_loop(0, len(targets), jump, (z, log_density(z)))[0]
+    # Turn −1 only finds the density at z, which is then compiled once and not twice.
+    return lax.fori_loop(-1, count, jump, (z, jnp.zeros(())))[0]
 
 
 def redraw_theta(key: Array, sample: Sample, evidence: Evidence) -> Array:

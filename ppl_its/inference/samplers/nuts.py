@@ -77,7 +77,7 @@ class NUTS:
 
             def step(carry: tuple, inputs: tuple) -> tuple:
                 (z, tuning), (index, key) = carry, inputs
-                state = State(frame, z, tuning.step_size, tuning.inverse_mass_matrix, deepest)
+                state = State(frame, z, tuning.step_size, _within_modes(frame, tuning), deepest)
                 z, info = self._step(key, state, evidence)
                 return (z, adapt(index, info["acceptance_rate"], (z,), tuning)), info["tree_depth"]
 
@@ -96,14 +96,14 @@ class NUTS:
             # In a whitened frame, a doubling past the usual depth mostly retraces the path.
             usual = depths[self.num_warmup // 2 :].mean().astype(int)
             depth = usual.clip(min(3, self.max_tree_depth)) if whitened else deepest
-            return State(frame, z, tuning.step_size, tuning.inverse_mass_matrix, depth)
+            return State(frame, z, tuning.step_size, _within_modes(frame, tuning), depth)
 
         return fused(warm_up, evidence.is_light)(key, frame, evidence)
 
     def draw(self, key: Array, state: State, evidence: Any) -> tuple[Sample, State, Info]:
         state = state._replace(frame=evidence.frame(state.frame))
         key, theta_key = random.split(key)
-        advance = self._steps if state.frame.trust_coordinates else self._step
+        advance = self._steps if state.frame.jumps else self._step
         z, info = fused(advance, evidence.is_light)(key, state, evidence)
         sample = state.frame.sample(z, evidence)
         if isinstance(state.frame, FixedFrame) and evidence.is_small:
@@ -126,7 +126,7 @@ class NUTS:
     def _step(self, key: Array, state: State, evidence: Any) -> tuple[Array, Info]:
         jump_key, key = random.split(key)
         # Five rounds do all that jumps can between two transitions; a crowd cannot afford them.
-        rounds = min(5, 1 + _JUMPS // max(1, len(state.frame.trust_coordinates)))
+        rounds = min(5, 1 + _JUMPS // max(1, len(state.frame.jumps)))
         state = state._replace(z=_jump(jump_key, state, evidence, rounds))
         return _transition(key, state, evidence, self.max_tree_depth)
 
@@ -225,11 +225,15 @@ def _target(frame: Frame, evidence: Any, gentle: float, otherwise: float) -> Arr
     return 0.98 - (0.98 - gentle) * (0.055 / jnp.maximum(greediness, 0.055))
 
 
+def _within_modes(frame: Frame, tuning: Any) -> Array:
+    """The tuned variances. Across two distant modes they would be far larger than in either."""
+    split = np.isin(range(frame.size), [entry for entry, gap in frame.jumps if gap])
+    return jnp.minimum(tuning.inverse_mass_matrix, np.where(split, 0.3, np.inf))
+
+
 def _jump(key: Array, state: State, evidence: Any, rounds: int) -> Array:
     frame = state.frame
-    return trust_jumps(
-        key, state.z, lambda z: frame.log_density(z, evidence), frame.trust_coordinates, rounds
-    )
+    return trust_jumps(key, state.z, lambda z: frame.log_density(z, evidence), frame.jumps, rounds)
 
 
 def _transition(key: Array, state: State, evidence: Any, max_tree_depth: int) -> tuple[Array, Info]:

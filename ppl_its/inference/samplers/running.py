@@ -30,7 +30,7 @@ def seed_key(seed: int) -> Array:
 def compile_chain(sampler: Adapter, evidence: Any) -> tuple[Callable[..., Any], ...]:
     """The programs that start and advance a chain. Later calls for the same shapes are free."""
     sampler.check(evidence)
-    return compile_pieces(_start, _advance, sampler, evidence)
+    return compile_pieces(_start, _advance, sampler, evidence.final())
 
 
 def compile_pieces(
@@ -58,7 +58,7 @@ def run_chains(
     progress: Report | None = None,
 ) -> tuple[Arrays, Arrays]:
     """The samples and the sampler's statistics, each with leading axes (chain, draw)."""
-    key, evidence = seed_key(seed), jax.device_put(evidence)
+    key, evidence = seed_key(seed), jax.device_put(evidence.final())
     start, advance = compile_chain(sampler, evidence)
     finished: list[int] = []
     stop: list[bool] = []

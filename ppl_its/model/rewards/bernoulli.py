@@ -1,7 +1,7 @@
 """Clicks: 1 with chance sigmoid(a·θ), and else 0."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from scipy.special import expit, logit
+from scipy.special import expit
 
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.rewards.family import Defaults, Family, Sums
@@ -27,8 +27,9 @@ class Rewards(Family):
     def mean(self, value: np.ndarray) -> np.ndarray:
         return expit(value)
 
-    def value(self, mean: np.ndarray) -> np.ndarray:
-        return logit(mean)
+    def moments(self, value: np.ndarray, sites: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+        variance = expit(value) * expit(-value)
+        return expit(value), variance, np.sqrt(variance)
 
     def refuses(self, rewards: np.ndarray) -> np.ndarray:
         return (rewards != 0) & (rewards != 1)

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -23,6 +24,26 @@ class Defaults(NamedTuple):
     scale: float  # a typical sd of the arms' values; 0 if the rewards never vary
 
 
+class Fitted(NamedTuple):
+    """The recorded rewards, beside the fit that they give without the choices."""
+
+    rewards: np.ndarray
+    value: np.ndarray  # each one's a·θ
+    variance: np.ndarray  # of that estimate
+    parameters: Parameters
+
+
+# A sentence, and the reward that it names as {row} if it names one.
+Misfit = tuple[str, int | None]
+# Each test of fit raises a false alarm this often, at most.
+FALSE_ALARMS = 0.003
+
+
+def outlier(rewards: np.ndarray, row: Any, advice: str) -> Misfit:
+    text = f"The reward {rewards[row]:.6g} in {{row}} is an outlier, and can distort every arm's estimate."
+    return f"{text} Correct it if it is a mistake. {advice}", int(row)
+
+
 @dataclass(frozen=True)
 class Family(ABC):
     """A reward's distribution given the a·θ of its option, which is called its `value`."""
@@ -42,6 +63,7 @@ class Family(ABC):
     reduces: ClassVar[bool] = False  # whether `sums` add up over the pulls of one arm
     is_rate: ClassVar[bool] = False  # whether it is 0 or 1, so that its mean is a percentage
     is_whole: ClassVar[bool] = False
+    has_heavy_tails: ClassVar[bool] = False  # whether its variance may be infinite
 
     def draw(self, parameters: Parameters) -> Parameters:
         """Sample its `sites` into `parameters.own`."""
@@ -54,9 +76,13 @@ class Family(ABC):
         """The mean reward, which rises with `value`."""
         return value
 
-    def value(self, mean: np.ndarray) -> np.ndarray:
-        """The inverse of `mean`."""
-        return mean
+    def moments(self, value: np.ndarray, sites: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+        """The mean, its slope in `value`, and the sd, at one draw of the `sites`."""
+        return value, 1.0, sites["noise_sd"]
+
+    def misfits(self, fitted: Fitted) -> list[Misfit] | None:
+        """The ways in which the rewards are not of this family; None if it has no tests."""
+        return None
 
     def refuses(self, rewards: np.ndarray) -> np.ndarray:
         """Which of these finite numbers cannot be a reward."""
@@ -89,9 +115,6 @@ class LogLink(Family):
     def mean(self, value: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
             return np.exp(value)
-
-    def value(self, mean: np.ndarray) -> np.ndarray:
-        return np.log(mean)
 
     def defaults(self, rewards: np.ndarray) -> Defaults:
         mean = rewards.mean() if rewards.any() else 0.5 / len(rewards)

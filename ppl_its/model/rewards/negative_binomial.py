@@ -1,16 +1,19 @@
 """Counts with the mean μ = exp(a·θ) and the variance μ + `dispersion` × μ²."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import gammaln
+from scipy.special import betainc
 
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.rewards.family import Sums
+from ppl_its.model.rewards.family import FALSE_ALARMS, Fitted, Misfit, Sums, outlier
 from ppl_its.model.rewards.poisson import Counts
 
 
@@ -28,6 +31,20 @@ class Rewards(Counts):
 
     def distribution(self, value: Array, parameters: Parameters) -> Any:
         return dist.NegativeBinomial2(jnp.exp(value), 1 / parameters.own["dispersion"])
+
+    def moments(self, value: np.ndarray, sites: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+        mean = self.mean(value)
+        return mean, mean, np.sqrt(mean + sites["dispersion"] * mean**2)
+
+    def misfits(self, fitted: Fitted) -> list[Misfit] | None:
+        counts, mean = fitted.rewards, self.mean(fitted.value)
+        shape = 1 / fitted.parameters.own["dispersion"]
+        tails = np.where(counts > 0, betainc(counts.clip(1), shape, mean / (mean + shape)), 1.0)
+        if tails.min() * len(counts) >= FALSE_ALARMS:
+            return []
+        return [
+            outlier(counts, tails.argmin(), "Otherwise give a reward function with heavier tails.")
+        ]
 
     def log_likelihood(self, value: Array, trials: Array, sums: Sums, parameters: Any) -> Array:
         """Written out in log odds, where a mean that under- or overflows does no harm."""

@@ -16,6 +16,7 @@ from ppl_its.model.rewards.family import Family
 class Rewards(Family):
     part: Part
     name = "own"
+    has_heavy_tails = True
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Rewards":

@@ -1,5 +1,6 @@
 """Counts whose variance is their mean, exp(a·θ)."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import scipy.special
 from jax import Array
 
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.rewards.family import LogLink, Sums
+from ppl_its.model.rewards.family import FALSE_ALARMS, Fitted, LogLink, Misfit, Sums
 
 
 class Counts(LogLink):
@@ -29,6 +30,24 @@ class Rewards(Counts):
 
     def distribution(self, value: Array, parameters: Parameters) -> Any:
         return dist.Poisson(jnp.exp(value))
+
+    def moments(self, value: np.ndarray, sites: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+        mean = self.mean(value)
+        return mean, mean, np.sqrt(mean)
+
+    def misfits(self, fitted: Fitted) -> list[Misfit] | None:
+        """Dean's (1992) score test for overdispersion, with its correction for the fitted means."""
+        counts, mean = fitted.rewards, self.mean(fitted.value)
+        if counts.sum() < 20:
+            return None
+        leverage = (fitted.variance * mean).clip(0, 1)
+        excess = ((counts - mean) ** 2 - counts + leverage * mean).sum()
+        ratio = 1 + excess / mean.sum()
+        # The score is skewed in a short log, so the normal's bar is raised.
+        if ratio < 1.3 or excess / np.sqrt(2 * mean @ mean) < 1 - scipy.special.ndtri(FALSE_ALARMS):
+            return []
+        text = f"The counts' variance is {ratio:.3g} times a Poisson's, so the intervals are too narrow."
+        return [(f"{text} Use reward='negative_binomial'.", None)]
 
     def sums(self, reward: Any, xp: Any) -> Sums:
         special: Any = scipy.special if xp is np else jax.scipy.special

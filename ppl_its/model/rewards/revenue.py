@@ -6,6 +6,7 @@ An arm's estimate therefore follows its average revenue even where the arms real
 mixture of the two, as a rare and large sale does from a frequent and small one.
 """
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -16,9 +17,10 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
+from scipy.special import expit
 
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.rewards.family import LogLink, Sums
+from ppl_its.model.rewards.family import Fitted, LogLink, Misfit, Sums, outlier
 
 
 class Sale(dist.Distribution):
@@ -79,10 +81,22 @@ class Rewards(LogLink):
         return parameters._replace(own=parameters.own | own)
 
     def distribution(self, value: Array, parameters: Parameters) -> Sale:
-        rate, shape = parameters.own["conversion"], parameters.own["amount_cv"] ** -2
-        share = shape / (1 + shape * (1 - rate))
-        logits = jnp.log(rate) - jnp.log1p(-rate) + share * (value - parameters.level)
-        return Sale(value, logits, shape)
+        logits = _logits(value, parameters.own | {"level": parameters.level}, jnp)
+        return Sale(value, logits, parameters.own["amount_cv"] ** -2)
+
+    def moments(self, value: np.ndarray, sites: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+        mean, rate = self.mean(value), expit(_logits(value, sites, np))
+        return mean, mean, mean * np.sqrt((1 + sites["amount_cv"] ** 2) / rate - 1)
+
+    def misfits(self, fitted: Fitted) -> list[Misfit] | None:
+        """Real amounts have a longer tail than a Gamma's, so only one far beyond that is named."""
+        logs = np.log(np.sort(fitted.rewards[fitted.rewards > 0]))
+        if len(logs) < 10:
+            return None
+        if logs[-1] - logs[:-1].mean() < max(6 * logs[:-1].std(), np.log(len(logs))):
+            return []
+        advice = "Otherwise give a reward function with heavier tails."
+        return [outlier(fitted.rewards, fitted.rewards.argmax(), advice)]
 
     def refuses(self, rewards: np.ndarray) -> np.ndarray:
         return rewards < 0
@@ -95,6 +109,13 @@ class Rewards(LogLink):
 
     def __str__(self) -> str:
         return "revenue"
+
+
+def _logits(value: Any, sites: Mapping[str, Any], xp: Any) -> Any:
+    """The log odds of a sale."""
+    rate, shape = sites["conversion"], sites["amount_cv"] ** -2
+    share = shape / (1 + shape * (1 - rate))
+    return xp.log(rate) - xp.log1p(-rate) + share * (value - sites["level"])
 
 
 def _sums(reward: Any, xp: Any) -> Sums:

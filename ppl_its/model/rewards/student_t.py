@@ -1,6 +1,7 @@
 """Rewards with heavy tails: Student's t about a·θ, with `noise_sd` as its scale."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ class Rewards(Family):
         "Rewards follow Student's t about each arm's mean, with its degrees of freedom df "
         "inferred; the noise sd is its scale (--reward)."
     )
-    has_noise = True
+    has_noise = has_heavy_tails = True
     sites = ("df",)
 
     def draw(self, parameters: Parameters) -> Parameters:
@@ -32,6 +33,10 @@ class Rewards(Family):
 
     def distribution(self, value: Array, parameters: Parameters) -> Any:
         return dist.StudentT(parameters.own["df"], value, parameters.noise_sd)
+
+    def moments(self, value: np.ndarray, sites: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+        df = max(float(sites["df"]), 2.2)  # Below 2 there is no sd.
+        return value, 1.0, sites["noise_sd"] * math.sqrt(df / (df - 2))
 
     def defaults(self, rewards: np.ndarray) -> Defaults:
         """By medians, so that an outlier does not set the priors."""

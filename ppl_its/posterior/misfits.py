@@ -1,0 +1,46 @@
+"""Rewards that do not fit their family. Each family knows its own tests."""
+
+import numpy as np
+
+from ppl_its.inference.evidence import Evidence
+from ppl_its.io.text import printable, quoted
+from ppl_its.model.rewards.family import Fitted
+from ppl_its.posterior.conflicts import Summary
+from ppl_its.posterior.tables import slices
+from ppl_its.problem import Problem
+
+
+def find_misfits(problem: Problem, evidence: Evidence, summary: Summary) -> list[str] | None:
+    """Sentences of warning, or None where nothing was checked."""
+    model, rows, bandit = evidence.model, problem.rows, problem.bandit
+    if not len(rows.arms) or (model.prior is not None and model.prior.is_bounded):
+        return None
+    # Scaling first keeps the small eigenvalues accurate when the features' units differ widely.
+    units = np.sqrt(np.where(np.diag(summary.gram) > 0, np.diag(summary.gram), 1.0))
+    values, vectors = np.linalg.eigh(summary.gram / np.outer(units, units))
+    root = vectors[:, values > 1e-11] / np.sqrt(values[values > 1e-11]) / units[:, None]
+    theta = summary.theta
+    if model.family.is_conjugate:  # Least squares, whose residuals have a known distribution.
+        theta = theta + root @ (root.T @ summary.slope)
+    design = bandit.actions if rows.features is None else rows.features
+    pieces = slices(len(design), bandit.dim)
+    variance = np.concatenate([((design[at] @ root) ** 2).sum(1) for at in pieces])
+    variance = variance[rows.arms] if rows.features is None else variance
+    fitted = Fitted(rows.rewards, rows.means(bandit, theta), variance, summary.parameters)
+    found = model.family.misfits(fitted)
+    if found is None:
+        return None
+    return [text if row is None else text.format(row=_place(problem, row)) for text, row in found]
+
+
+def _place(problem: Problem, row: int) -> str:
+    """Where a recorded reward stands, in the user's terms."""
+    for name, log in zip(problem.expert_names, problem.demos, strict=True):
+        (recorded,) = np.nonzero(~np.isnan(log.rewards))
+        if row < len(recorded):
+            if log.rows is not None:
+                return f"row {printable(log.rows[recorded[row]])}"
+            return f"row {recorded[row]} of the log of {quoted(name)}"
+        row -= len(recorded)
+    assert problem.history is not None
+    return f"row {np.flatnonzero(~np.isnan(problem.history.rewards))[row]} of the history"
