@@ -24,7 +24,8 @@ def build_evidence(problem: Problem) -> Evidence:
     """The evidence of a problem, in NumPy arrays. Estimate β first, by `with_estimates`."""
     bandit, choices = problem.bandit, count_choices(problem).choices
     withheld = choices.available is not None and not choices.available.all()
-    model = build_model(bandit, problem.experts, choices.counts.shape[-1], some_withheld=withheld)
+    sizes = list(map(len, problem.demos)), choices.counts.shape[-1]
+    model = build_model(bandit, problem.experts, *sizes, some_withheld=withheld)
     if problem.demos:
         arguments = (choices, model.prior_mean, model.prior_root, model.belief_root)
         variances: Any = np.array(compiled(_variances, None, *arguments)(*arguments))

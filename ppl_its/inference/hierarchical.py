@@ -209,9 +209,13 @@ class HierarchicalFrame:
 
 def _jumps(model: Any) -> Jumps:
     gap = (priors.LAPSE_LOGITS[1] - priors.LAPSE_LOGITS[0]) / priors.LAPSE_UNIT
+    # A pooled λ has one mode a priori. Only among few experts can it have two a posteriori.
+    few = len(model.belief_root) <= 6
     return tuple(
-        (entry, gap if name == "lapse" and name not in cohort.priors else 0.0)
+        (entry, gap if name == "lapse" and cohort.is_long else 0.0)
         for cohort, name, at in model.coordinates()
-        if name in ("lam", "lapse", "bias")
+        if name == "bias"
+        or (name == "lam" and (few or not cohort.pooled))
+        or (name == "lapse" and (cohort.is_long or name in cohort.priors))
         for entry in range(at.start, at.stop)
     )

@@ -31,14 +31,20 @@ _STANDARD: Site = (None, 0.0, 1.0)
 
 @float64
 def build_model(
-    bandit: Bandit, experts: Sequence[Expert], width: int, *, some_withheld: bool = False
+    bandit: Bandit,
+    experts: Sequence[Expert],
+    lengths: Sequence[int],
+    width: int,
+    *,
+    some_withheld: bool = False,
 ) -> Model:
     """The model, with `option_variances` still to be filled in.
 
-    `width` counts a logged decision's options. `some_withheld` says that not all were on offer.
+    `lengths` counts each expert's decisions, and `width` a decision's options. `some_withheld` says
+    that not all of those were on offer.
     """
     with tracing:
-        return _Builder(bandit, experts, width, some_withheld).model()
+        return _Builder(bandit, experts, width, some_withheld).model(lengths)
 
 
 def follows_prior(expert: Expert) -> bool:
@@ -95,7 +101,7 @@ class _Builder:
         # Changing features are unknown, but the entries that carry the level have a prior mean.
         return float(self.mean[self.mean != 0].mean()) if self.mean.any() else 0.0
 
-    def model(self) -> Model:
+    def model(self, lengths: Sequence[int]) -> Model:
         bandit, experts, dim = self.bandit, self.experts, self.bandit.dim
         roots = np.reshape([self.belief_root(expert) for expert in experts], (-1, dim, dim))
         biases, loading = _biases(experts)
@@ -129,7 +135,7 @@ class _Builder:
             fixed=Parameters(**numbers, own={}, personal={}),
             shared=self.shared(),
             groups=_cohorts("group", groups),
-            experts=_cohorts("expert", [self.expert(expert) for expert in experts]),
+            experts=_cohorts("expert", list(map(self.expert, experts, lengths))),
             prior=self.prior,
             family=self.family,
             width=self.width,
@@ -157,14 +163,14 @@ class _Builder:
             sites["population"] = (None, np.zeros(3), np.ones(3))
         return _cohort("problem", (), _columns(sites), {})
 
-    def expert(self, expert: Expert) -> tuple[dict[str, Site], dict[str, Any]]:
+    def expert(self, expert: Expert, length: int) -> tuple[dict[str, Site], dict[str, Any]]:
         choice, belief = self.part(expert, "choice"), self.part(expert, "belief")
-        pooled = expert.bias is None
+        pooled, is_long = expert.bias is None, expert.lapse is None and length >= priors.LONG_LOG
         defaults = {
             "beta": _STANDARD if pooled else (None, *_GAMMA),
             # Whatever the trust, both of its modes must be within a jump's reach.
             "lam": _STANDARD if pooled else (None, 1.5, 1.5),
-            "lapse": (None, priors.LAPSE_LOGITS[0], priors.LAPSE_UNIT),
+            "lapse": (None, priors.LAPSE_LOGITS[0], priors.LAPSE_UNIT) if is_long else _STANDARD,
         }
         if belief is not None:
             del defaults["lam"]
@@ -174,7 +180,13 @@ class _Builder:
             if (value := getattr(expert, name)) is None or is_prior(value)
         }
         lapses = not (isinstance(expert.lapse, float) and expert.lapse == 0)
-        form = {"choice": choice, "belief": belief, "lapses": lapses, "pooled": pooled}
+        form = {
+            "choice": choice,
+            "belief": belief,
+            "lapses": lapses,
+            "pooled": pooled,
+            "is_long": is_long,
+        }
         return sites | self.own(choice) | self.own(belief), form
 
     def own(self, part: Part | None) -> dict[str, Site]:
@@ -235,7 +247,13 @@ def _columns(sites: dict[str, Site]) -> Any:
 
 
 def _cohort(kind: str, members: tuple[int, ...], columns: Any, form: dict[str, Any]) -> Cohort:
-    plain: dict[str, Any] = {"choice": None, "belief": None, "lapses": False, "pooled": False}
+    plain: dict[str, Any] = {
+        "choice": None,
+        "belief": None,
+        "lapses": False,
+        "pooled": False,
+        "is_long": False,
+    }
     return Cohort(*columns, kind=kind, members=members, **plain | form)  # type: ignore[misc]
 
 

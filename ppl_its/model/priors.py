@@ -27,6 +27,7 @@ BLIND_DECISIVENESS = 10.0
 POOLED_SHARE = 0.5
 POPULATION = ("decisiveness", "lam", "lapse")
 LAPSE_LOGITS, LAPSE_SD = (-3.9, 10.0), 1.1
+LONG_LOG = 30  # decisions
 LAPSE_UNIT = 2.0  # in logits, of a sampler's coordinate
 
 
@@ -138,16 +139,18 @@ def lam_prior(trust: Any, score: Any = None) -> Any:
     return dist.TransformedDistribution(score, [bend, transforms.ExpTransform()])
 
 
-def lapse_prior(population: Array | None) -> Any:
-    """An expert seldom lapses, or else is a logger who never looks.
+def lapse_prior(population: Array | None, is_long: bool) -> Any:
+    """An expert seldom lapses, or else, if the log `is_long`, is a logger who never looks.
 
     A prior with mass in between would add nothing that a low β does not say, and a curved ridge.
+    Nor would the second case in a short log, where a crowd's chains would have to cross to it.
     """
     sd, shift = LAPSE_SD, 0.0
     if population is not None:
         sd, shift = sd * math.sqrt(1 - POOLED_SHARE), sd * math.sqrt(POOLED_SHARE) * population[2]
     steps = [transforms.AffineTransform(shift, 1.0), transforms.SigmoidTransform()]
-    return dist.TransformedDistribution(TwoCases(0.9, *LAPSE_LOGITS, sd), steps)
+    logit = TwoCases(0.9, *LAPSE_LOGITS, sd) if is_long else dist.Normal(LAPSE_LOGITS[0], sd)
+    return dist.TransformedDistribution(logit, steps)
 
 
 def bias_prior() -> Any:

@@ -77,7 +77,7 @@ def _with_experts(model: Model, parameters: Parameters, each: Each) -> Parameter
         sd = priors.believed_sd(variances, parameters.prior_scale * jnp.sqrt(1 + bias**2), error)
         default = priors.beta_prior(sd, pooled.get("decisiveness"))
         beta = _site(cohort, "beta", person.beta, default, unitless=True)
-        lapse = _site(cohort, "lapse", person.lapse, priors.lapse_prior(population))
+        lapse = _site(cohort, "lapse", person.lapse, priors.lapse_prior(population, cohort.is_long))
         if cohort.choice is not None:
             own = own | cohort.choice.draw(*stand_ins("choice", model.width, 0.0))[1]
         return Person(beta, lam, lapse, own)

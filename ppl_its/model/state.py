@@ -37,6 +37,7 @@ class Cohort:
     belief: Part | None = static()
     lapses: bool = static()
     pooled: bool = static()
+    is_long: bool = static()  # whether the lapse rate has the default prior for a long log
 
     @property
     def key(self) -> tuple[str, tuple[int, ...]]:

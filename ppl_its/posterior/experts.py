@@ -18,6 +18,8 @@ from ppl_its.problem.expert import groups_of
 # A label needs this much certainty that the gain is above a half (good), under a quarter (poor),
 # or under a half though above nothing (fair).
 _SURE = 0.8
+# With fewer decisions than this, the label would be the crowd's or the prior's, and not the expert's.
+_FEWEST = 4
 _COLUMNS = ["decisions", "beta", "beta_low", "beta_high", "lam", "lam_low", "lam_high"]
 _COLUMNS += ["prob_picks_best", "gain", "gain_low", "gain_high", "guide"]
 
@@ -51,16 +53,17 @@ def expert_table(
             row |= _named("lam", [np.nan] * 3)
         row |= _named("gain", [np.nan] * 3) | {"guide": "unclear"}
         if j in all_gains:
-            row |= _guide(all_gains[j], levels)
+            row |= _guide(all_gains[j], levels, len(log))
         rows.append(row)
     columns = _COLUMNS + [column for name in extra for column in _named(name, levels)]
     return pd.DataFrame(rows, pd.Index(problem.expert_names, name="expert"), columns)
 
 
-def _guide(draws: np.ndarray, levels: list[float]) -> dict[str, Any]:
+def _guide(draws: np.ndarray, levels: list[float], decisions: int) -> dict[str, Any]:
     low, high, *points = np.quantile(draws, [1 - _SURE, _SURE, *levels])
     labels = {"good": low > 0.5, "poor": high < 0.25, "fair": low > 0 and high < 0.5}
-    return _named("gain", points) | {"guide": next((k for k, x in labels.items() if x), "unclear")}
+    sure = (label for label, holds in labels.items() if holds and decisions >= _FEWEST)
+    return _named("gain", points) | {"guide": next(sure, "unclear")}
 
 
 def _named(name: str, points: Any) -> dict[str, float]:

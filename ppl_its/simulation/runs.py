@@ -29,6 +29,7 @@ from ppl_its.simulation.settings import (
     AssumeBandit,
     Worlds,
     assumed_experts,
+    log_lengths,
     prior_of,
 )
 from ppl_its.simulation.worlds import Log, Truth, World, as_world, luck
@@ -70,7 +71,8 @@ class Runner:
             raise InputError(f"unknown method {method!r}; choose from {known}")
         baseline = isinstance(method, str) and method in BASELINES
         experts = [] if baseline else experts
-        model = build_model(prior_of(scenario, assume_bandit), experts, world.num_arms)
+        bandit = prior_of(scenario, assume_bandit)
+        model = build_model(bandit, experts, log_lengths(scenario), world.num_arms)
         _require_readable(world.model.family, model.family)
         gaussian = model.family.is_conjugate and not (model.inferred or model.extras)
         sampler = resolve((Conjugate() if gaussian else "nuts") if baseline else method)

@@ -14,7 +14,7 @@ from ppl_its.problem import Bandit, Expert, checks
 from ppl_its.problem.encoding import describe, describe_expert
 from ppl_its.problem.expert import DEFAULT_TRUST
 from ppl_its.simulation.replay import Replay
-from ppl_its.simulation.scenario import Scenario, true_experts
+from ppl_its.simulation.scenario import Scenario, per_expert, true_experts
 
 Worlds = Scenario | Replay
 Assume = Expert | Sequence[Expert] | None
@@ -63,6 +63,13 @@ def prior_of(world: Worlds, changes: AssumeBandit = None) -> Bandit:
         return world.bandit.replace(**changes) if changes else world.bandit
     truth = {name: getattr(world, name) for name in ("prior_mean", "noise_sd", "reward", "prior")}
     return Bandit.contextual(world.dim or world.num_arms, **truth | dict(changes or {}))
+
+
+def log_lengths(world: Worlds) -> list[int]:
+    """Each expert's decisions; in a replay, in their longest episode."""
+    if isinstance(world, Scenario):
+        return list(per_expert(world, "num_demos"))
+    return [max(map(len, logs)) for logs in zip(*world.demos, strict=True)]
 
 
 def assumed_experts(world: Worlds, assume: Assume) -> list[Expert]:

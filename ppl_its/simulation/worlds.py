@@ -26,7 +26,7 @@ from ppl_its.model.supply import Supply
 from ppl_its.runtime.linalg import apply, pytree, static
 from ppl_its.simulation.replay import Replay
 from ppl_its.simulation.scenario import Scenario, per_expert, true_experts
-from ppl_its.simulation.settings import prior_of
+from ppl_its.simulation.settings import log_lengths, prior_of
 
 
 class Log(NamedTuple):
@@ -146,7 +146,9 @@ class RandomWorld(World):
         ]
         return cls(
             **arrays,
-            model=build_model(prior_of(scenario), experts, scenario.num_arms),
+            model=build_model(
+                prior_of(scenario), experts, log_lengths(scenario), scenario.num_arms
+            ),
             num_arms=scenario.num_arms,
             dim=scenario.dim,
             max_demos=max(1, *per_expert(scenario, "num_demos")),
@@ -217,7 +219,7 @@ class ReplayedWorld(World):
         arrays |= {"options": bandit.actions}
         return cls(
             **arrays,
-            model=build_model(bandit, [], len(bandit.actions)),
+            model=build_model(bandit, [], [], len(bandit.actions)),
             num_arms=len(bandit.actions),
             dim=None if bandit.is_independent else bandit.dim,
             max_demos=shape[-1],

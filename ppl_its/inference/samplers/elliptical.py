@@ -56,7 +56,7 @@ class Elliptical:
             def step(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
                 slice_key, jump_key = random.split(random.fold_in(key, i))
                 z, count = elliptical_slice(slice_key, carry[0], log_density)
-                z = trust_jumps(jump_key, z, log_density, state.frame.jumps, 1)
+                z = trust_jumps(jump_key, z, log_density, state.frame.jumps)
                 return z, carry[1] + count
 
             return lax.fori_loop(0, steps, step, (state.z, jnp.array(0)))

@@ -11,7 +11,7 @@ from ppl_its.runtime.linalg import apply, covariance_root, product, solve, trans
 
 Density = Callable[[Array], Array]
 _MAX_SHRINKS = 100
-_MAX_JUMPS = 60
+_MAX_JUMPS = 40
 
 
 def elliptical_slice(key: Array, z: Array, log_density: Density) -> tuple[Array, Array]:
@@ -44,36 +44,54 @@ def elliptical_slice(key: Array, z: Array, log_density: Density) -> tuple[Array,
     return jnp.where(accepted, proposal, z), count
 
 
-def trust_jumps(key: Array, z: Array, log_density: Density, jumps: Jumps, rounds: int) -> Array:
-    """Propose each λ, lapse rate and bias afresh, to cross between "is right" and "is wrong".
+class Jumper:
+    """Proposes each λ, lapse rate and bias afresh, to cross between "is right" and "is wrong".
 
     The frame moves θ and the belief along with them, so such a jump is often accepted. Where the two
     modes' places are known, the proposal is the mirror image in the other.
     """
+
+    def __init__(self, key: Array, jumps: Jumps, rounds: int) -> None:
+        proposal_key, level_key, turn_key = random.split(key, 3)
+        entries = jumps * rounds or ((0, 0.0),)
+        self._targets, self._mirrors = map(jnp.array, zip(*entries, strict=True))
+        self.count = min(
+            len(jumps) * rounds, _MAX_JUMPS
+        )  # Each costs a density: crowds take turns.
+        self._first = (
+            random.randint(turn_key, (), 0, len(entries)) if len(entries) > _MAX_JUMPS else 0
+        )
+        self._proposals = random.logistic(proposal_key, (max(1, self.count),))
+        self._levels = jnp.log(random.uniform(level_key, self._proposals.shape))
+
+    def propose(self, turn: Array, z: Array) -> tuple[Array, Array]:
+        """A point, and the gain in log density that it needs. Other turns than 0 to `count` − 1 stay."""
+        at, jumps = (self._first + turn) % len(self._targets), (turn >= 0) & (turn < self.count)
+        old, mirrored = z[self._targets[at]], self._mirrors[at] > 0
+        new = jnp.where(mirrored, self._mirrors[at] - old, self._proposals[turn])
+        moved = jnp.where((jnp.arange(len(z)) == self._targets[at]) & jumps, new, z)
+        unfair = jnp.where(mirrored, 0.0, _log_logistic(new) - _log_logistic(old))
+        return moved, self._levels[turn] + unfair
+
+
+def _log_logistic(x: Array) -> Array:
+    return -x - 2 * jnp.logaddexp(0.0, -x)
+
+
+def trust_jumps(key: Array, z: Array, log_density: Density, jumps: Jumps) -> Array:
+    """One round of the `Jumper`'s proposals."""
     if not jumps:
         return z
-    proposal_key, level_key, turn_key = random.split(key, 3)
-    targets, mirrors = map(jnp.array, zip(*jumps * rounds, strict=True))
-    count = min(len(targets), _MAX_JUMPS)  # Each costs a whole density, so a crowd takes turns.
-    first = random.randint(turn_key, (), 0, len(targets)) if count < len(targets) else 0
-    proposals = random.logistic(proposal_key, (count,))
-    levels = jnp.log(random.uniform(level_key, (count,)))
+    jumper = Jumper(key, jumps, 1)
 
-    def log_proposal(x: Array) -> Array:
-        return -x - 2 * jnp.logaddexp(0.0, -x)
-
-    def jump(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        (z, value), at = carry, (first + i) % len(targets)
-        old, mirrored = z[targets[at]], mirrors[at] > 0
-        new = jnp.where(mirrored, mirrors[at] - old, proposals[i])
-        moved = jnp.where((jnp.arange(len(z)) == targets[at]) & (i >= 0), new, z)
+    def jump(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        moved, needed = jumper.propose(turn, carry[0])
         reached = log_density(moved)
-        gain = reached - value + jnp.where(mirrored, 0.0, log_proposal(old) - log_proposal(new))
-        accepted = (i < 0) | (levels[i] < gain)
-        return jnp.where(accepted, moved, z), jnp.where(accepted, reached, value)
+        accepted = (turn < 0) | (reached - carry[1] > needed)
+        return jnp.where(accepted, moved, carry[0]), jnp.where(accepted, reached, carry[1])
 
     # Turn −1 only finds the density at z, which is then compiled once and not twice.
-    return lax.fori_loop(-1, count, jump, (z, jnp.zeros(())))[0]
+    return lax.fori_loop(-1, jumper.count, jump, (z, jnp.zeros(())))[0]
 
 
 def redraw_theta(key: Array, sample: Sample, evidence: Evidence) -> Array:

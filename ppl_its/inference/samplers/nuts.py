@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
@@ -17,11 +18,15 @@ from ppl_its.errors import InputError
 from ppl_its.inference.evidence import Sample
 from ppl_its.inference.frames import FixedFrame, Frame
 from ppl_its.inference.samplers.contract import Info
-from ppl_its.inference.samplers.moves import elliptical_slice, redraw_theta, trust_jumps
+from ppl_its.inference.samplers.following import when
+from ppl_its.inference.samplers.moves import Jumper, elliptical_slice, redraw_theta
 from ppl_its.problem import checks
 from ppl_its.runtime.compiling import fused
 
-_JUMPS = 30
+_JUMPS = 12
+# The largest frame whose steps are so cheap that it takes short ones, and more of them.
+_SMALL_FRAME = 150
+_HOPELESS = 1e300
 
 
 class State(NamedTuple):
@@ -43,7 +48,7 @@ class NUTS:
             Otherwise it is 0.99 for a small problem, whose steps cost little, and else 0.95.
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along, and
-            for each draw where a λ is inferred, whose two modes slow the chain. There a small
+            for each draw where λ, bias or lapse is inferred, whose modes slow the chain. There a small
             problem takes twice as many.
     """
 
@@ -60,55 +65,36 @@ class NUTS:
         if self.target_accept is not None and not 0 < self.target_accept < 1:
             raise InputError(f"target_accept must lie between 0 and 1, not {self.target_accept}")
 
-    def init(self, key: Array, evidence: Any) -> State:
-        frame, deepest = evidence.frame(), jnp.array(self.max_tree_depth)
-        # That frame is already whitened better than a mass matrix from a short warm-up could be.
-        whitened, careful = isinstance(frame, FixedFrame), 0.99 if evidence.is_small else 0.95
+    def init(self, key: Array, evidence: Any) -> tuple[State, Array]:
+        frame = evidence.frame()
 
-        def warm_up(key: Array, frame: Frame, evidence: Any) -> State:
-            start, adapt = hmc_util.warmup_adapter(
-                self.num_warmup,
-                adapt_mass_matrix=not whitened,
-                target_accept_prob=self.target_accept or _target(frame, evidence, 0.75, careful),
-            )
-
+        def scatter(key: Array, frame: Frame, evidence: Any) -> Array:
             def log_density(z: Array) -> Array:
                 return frame.log_density(z, evidence)
 
-            def step(carry: tuple, inputs: tuple) -> tuple:
-                (z, tuning), (index, key) = carry, inputs
-                state = State(frame, z, tuning.step_size, _within_modes(frame, tuning), deepest)
-                z, info = self._step(key, state, evidence)
-                return (z, adapt(index, info["acceptance_rate"], (z,), tuning)), info["tree_depth"]
+            def move(i: Array, z: Array) -> Array:
+                return elliptical_slice(random.fold_in(key, i), z, log_density)[0]
 
-            start_key, tuning_key, key = random.split(key, 3)
-            # Chains must start apart for R-hat to mean anything, yet never beyond a wall.
-            z = lax.fori_loop(
-                0,
-                10,
-                lambda i, z: elliptical_slice(random.fold_in(start_key, i), z, log_density)[0],
-                jnp.zeros(frame.size),
-            )
-            tuning = start((z,), tuning_key, jnp.array(0.5), mass_matrix_size=frame.size)
-            inputs = jnp.arange(self.num_warmup), random.split(key, self.num_warmup)
-            depths: Array
-            (z, tuning), depths = lax.scan(step, (z, tuning), inputs)
-            # In a whitened frame, a doubling past the usual depth mostly retraces the path.
-            usual = depths[self.num_warmup // 2 :].mean().astype(int)
-            depth = usual.clip(min(3, self.max_tree_depth)) if whitened else deepest
-            return State(frame, z, tuning.step_size, _within_modes(frame, tuning), depth)
+            return lax.fori_loop(0, 10, move, jnp.zeros(frame.size))
 
-        return fused(warm_up, evidence.is_light)(key, frame, evidence)
+        # Chains must start apart for R-hat to mean anything, yet never beyond a wall.
+        z = fused(scatter, evidence.is_light)(key, frame, evidence)
+        state = State(
+            frame, z, jnp.array(0.5), jnp.ones(frame.size), jnp.array(self.max_tree_depth)
+        )
+        # The first draw does the warm-up, so that NUTS is compiled once and not twice.
+        return state, jnp.array(self.num_warmup)
 
-    def draw(self, key: Array, state: State, evidence: Any) -> tuple[Sample, State, Info]:
-        state = state._replace(frame=evidence.frame(state.frame))
-        key, theta_key = random.split(key)
-        advance = self._steps if state.frame.jumps else self._step
-        z, info = fused(advance, evidence.is_light)(key, state, evidence)
-        sample = state.frame.sample(z, evidence)
-        if isinstance(state.frame, FixedFrame) and evidence.is_small:
+    def draw(
+        self, key: Array, state: tuple[State, Array], evidence: Any
+    ) -> tuple[Sample, Any, Info]:
+        chain, warmup = state
+        frame, (key, theta_key) = evidence.frame(chain.frame), random.split(key)
+        run = fused(self._run, evidence.is_light)
+        moved, sample, info = run(key, chain._replace(frame=frame), warmup, evidence)
+        if isinstance(frame, FixedFrame) and evidence.is_small:
             sample["theta"] = redraw_theta(theta_key, sample, evidence)
-        return sample, state._replace(z=z), info
+        return sample, (State(frame, *moved), 0 * warmup), info
 
     def online(self) -> "CarriedNUTS":
         depth = min(self.max_tree_depth, 7)
@@ -123,24 +109,40 @@ class NUTS:
             "If an expert is almost greedy, use sampler='elliptical'; else raise max_tree_depth."
         ]
 
-    def _step(self, key: Array, state: State, evidence: Any) -> tuple[Array, Info]:
-        jump_key, key = random.split(key)
+    def _run(self, key: Array, chain: State, warmup: Array, evidence: Any) -> tuple:
+        """`warmup` transitions that tune, then a draw's. It diverged if any of the latter did."""
+        frame, small = chain.frame, evidence.is_small and chain.frame.size <= _SMALL_FRAME
+        # That frame is already whitened better than a mass matrix from a short warm-up could be.
+        whitened = isinstance(frame, FixedFrame)
+        target = self.target_accept or _target(frame, evidence, 0.75, 0.99 if small else 0.95)
+        start, adapt = hmc_util.warmup_adapter(
+            self.num_warmup, adapt_mass_matrix=not whitened, target_accept_prob=target
+        )
         # Five rounds do all that jumps can between two transitions; a crowd cannot afford them.
-        rounds = min(5, 1 + _JUMPS // max(1, len(state.frame.jumps)))
-        state = state._replace(z=_jump(jump_key, state, evidence, rounds))
-        return _transition(key, state, evidence, self.max_tree_depth)
+        rounds = min(5, 1 + _JUMPS // max(1, len(frame.jumps)))
 
-    def _steps(self, key: Array, state: State, evidence: Any) -> tuple[Array, Info]:
-        """The statistics are the last transition's, but a divergence in any of them counts."""
+        def step(index: Array, carry: tuple) -> tuple:
+            z, tuning, max_depth, depths, last = carry
+            state = State(frame, z, tuning.step_size, _within_modes(frame, tuning), max_depth)
+            z, info = _transition(
+                random.fold_in(key, index), state, evidence, self.max_tree_depth, rounds
+            )
+            rate = info["acceptance_rate"]
+            tuning = when(index < warmup, lambda old: adapt(index, rate, (z,), old), tuning)
+            depths += info["tree_depth"] * (index >= self.num_warmup // 2)
+            if whitened:  # There, a doubling past the usual depth mostly retraces the path.
+                usual = depths // (self.num_warmup - self.num_warmup // 2)
+                usual = usual.clip(min(3, self.max_tree_depth))
+                max_depth = jnp.where(index == warmup - 1, usual, max_depth)
+            info["diverging"] |= last["diverging"] & (index > warmup)
+            return z, tuning, max_depth, depths, info
 
-        def step(z: Array, key: Array) -> tuple[Array, Info]:
-            return self._step(key, state._replace(z=z), evidence)
-
-        infos: Info
-        count = self.transitions * (2 if evidence.is_small else 1)
-        z, infos = lax.scan(step, state.z, random.split(key, count))
-        last = {name: x[-1] for name, x in infos.items()}
-        return z, last | {"diverging": infos["diverging"].any()}
+        tuning = start((chain.z,), key, chain.step_size, chain.inverse_mass)
+        count = self.transitions * (1 + small) if frame.jumps else 1
+        first = (chain.z, tuning, chain.max_depth, jnp.array(0), _no_info())
+        z, tuning, max_depth, _, info = lax.fori_loop(0, warmup + count, step, first)
+        moved = z, tuning.step_size, _within_modes(frame, tuning), max_depth
+        return moved, frame.sample(z, evidence), info
 
 
 @dataclass(frozen=True)
@@ -186,14 +188,13 @@ class CarriedNUTS:
 
         def sweep(left: Array, carry: tuple) -> tuple:
             z, step_size, _ = carry
-            slice_key, jump_key, tree_key = random.split(random.fold_in(key, left), 3)
+            slice_key, _, tree_key = random.split(random.fold_in(key, left), 3)
             z = elliptical_slice(slice_key, z, log_density)[0]
 
             def transition(i: Array, inner: tuple) -> tuple:
                 state = chain._replace(z=inner[0], step_size=step_size)
-                state = state._replace(z=_jump(random.fold_in(jump_key, i), state, evidence, 2))
                 z, info = _transition(
-                    random.fold_in(tree_key, i), state, evidence, self.max_tree_depth
+                    random.fold_in(tree_key, i), state, evidence, self.max_tree_depth, rounds
                 )
                 return z, {name: total + info[name] for name, total in inner[1].items()}
 
@@ -203,7 +204,8 @@ class CarriedNUTS:
             miss = totals["acceptance_rate"] / self.transitions - target
             return z, (step_size * jnp.exp(gain * miss)).clip(1e-3, 1.5), totals
 
-        target = self.target_accept or _target(chain.frame, evidence, 0.8, 0.8)
+        target = self.target_accept or _target(chain.frame, evidence, 0.8, 0.9)
+        rounds = 2 if len(chain.frame.jumps) == 1 else 1
         nothing = {name: jnp.zeros(()) for name in ("acceptance_rate", "diverging", "n_steps")}
         z, step_size, totals = lax.fori_loop(
             0, warmup + 1, sweep, (chain.z, chain.step_size, nothing)
@@ -225,40 +227,66 @@ def _target(frame: Frame, evidence: Any, gentle: float, otherwise: float) -> Arr
     return 0.98 - (0.98 - gentle) * (0.055 / jnp.maximum(greediness, 0.055))
 
 
+def _no_info() -> Info:
+    kinds = {"diverging": bool, "n_steps": int, "tree_depth": int}
+    kinds |= dict.fromkeys(("acceptance_rate", "step_size", "energy", "lp"), float)
+    return {name: jnp.zeros((), kind) for name, kind in kinds.items()}
+
+
 def _within_modes(frame: Frame, tuning: Any) -> Array:
     """The tuned variances. Across two distant modes they would be far larger than in either."""
     split = np.isin(range(frame.size), [entry for entry, gap in frame.jumps if gap])
     return jnp.minimum(tuning.inverse_mass_matrix, np.where(split, 0.3, np.inf))
 
 
-def _jump(key: Array, state: State, evidence: Any, rounds: int) -> Array:
-    frame = state.frame
-    return trust_jumps(key, state.z, lambda z: frame.log_density(z, evidence), frame.jumps, rounds)
-
-
-def _transition(key: Array, state: State, evidence: Any, max_tree_depth: int) -> tuple[Array, Info]:
-    """One NUTS transition, from an energy and a gradient computed on the evidence as it is now."""
+def _transition(
+    key: Array, state: State, evidence: Any, max_tree_depth: int, rounds: int
+) -> tuple[Array, Info]:
+    """Any jumps, then one NUTS transition, all on the evidence as it is now."""
     kinetic = hmc_util.euclidean_kinetic_energy
     start, leapfrog = hmc_util.velocity_verlet(
         lambda z: -state.frame.log_density(z, evidence), kinetic
     )
     momentum_key, tree_key = random.split(key)
     momentum = random.normal(momentum_key, state.z.shape) * lax.rsqrt(state.inverse_mass)
-    tree = hmc_util.build_tree(
-        leapfrog,
-        kinetic,
-        start(state.z, momentum),
-        state.inverse_mass,
-        state.step_size,
-        tree_key,
-        max_tree_depth=(state.max_depth, max_tree_depth),
-    )
-    return tree.z_proposal, {
-        "diverging": tree.diverging,
-        "n_steps": tree.num_proposals,
-        "tree_depth": tree.depth,
-        "acceptance_rate": tree.sum_accept_probs / tree.num_proposals,
-        "step_size": state.step_size,
-        "energy": tree.z_proposal_energy,
-        "lp": -tree.z_proposal_pe,
-    }
+
+    def grow(root: Any, step_size: Array, depth: Array) -> tuple[tuple, Info]:
+        tree = hmc_util.build_tree(
+            leapfrog,
+            kinetic,
+            root,
+            state.inverse_mass,
+            step_size,
+            tree_key,
+            max_tree_depth=(depth, max_tree_depth),
+        )
+        info = {
+            "diverging": tree.diverging,
+            "n_steps": tree.num_proposals,
+            "tree_depth": tree.depth,
+            "acceptance_rate": tree.sum_accept_probs / tree.num_proposals,
+            "step_size": state.step_size,
+            "energy": tree.z_proposal_energy,
+            "lp": -tree.z_proposal_pe,
+        }
+        return (tree.z_proposal, tree.z_proposal_pe, tree.z_proposal_grad), info
+
+    if isinstance(state.frame, FixedFrame):
+        (z, *_), info = grow(start(state.z, momentum), state.step_size, state.max_depth)
+        return z, info
+    # Any other frame's density takes seconds to compile, for each place that calls it. So the tree
+    # builder evaluates the first point and each jump too: a tree of one step of length 0, from a
+    # root of hopeless energy, returns the energy and the gradient at that root.
+    jumper = Jumper(random.fold_in(key, 2), state.frame.jumps, rounds)
+
+    def turn(number: Array, carry: tuple) -> tuple:
+        (z, energy, gradient), is_last = carry[0], number == jumper.count
+        moved, needed = jumper.propose(number, z)
+        root = start(moved, momentum, jnp.where(is_last, energy, _HOPELESS), is_last * gradient)
+        found, info = grow(root, is_last * state.step_size, jnp.where(is_last, state.max_depth, 1))
+        taken = (number < 0) | is_last | (energy - found[1] > needed)
+        return jax.tree.map(lambda new, old: jnp.where(taken, new, old), found, carry[0]), info
+
+    first = ((state.z, jnp.zeros(()), jnp.zeros_like(state.z)), _no_info())
+    (z, *_), info = lax.fori_loop(-1, jumper.count + 1, turn, first)
+    return z, info

@@ -1,0 +1,107 @@
+"""How sure the default model is about crowds that share a mistake, and how right.
+
+The crowds are drawn here in NumPy, and not by the package. The priors were chosen on seed 0, and the
+docs report seed 1.
+"""
+
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations, product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import ppl_its as its
+
+from common import mean_and_error, parser, plus_minus, publish, ratio_and_error, timed
+
+PAGE = "crowds.md"
+SHAPES = ((3, 3), (12, 5), (30, 10), (6, 20))  # experts and arms
+SHARED_ERRORS = (0.0, 0.5, 1.0, 2.0)
+DECISIONS, NOISE_SD = 20, 5.0
+MODELS = {"default": None, "independent": its.Expert()}
+# One short chain for each crowd, whose Monte Carlo error is small beside that between crowds.
+SHORT = {"sampler": its.NUTS(num_warmup=150, target_accept=0.9, transitions=1), "num_chains": 1}
+
+
+def draw_crowd(rng: np.random.Generator, experts: int, arms: int, shared: float) -> tuple:
+    """The arms' means, and the log. Crowds differ in how keen and how well informed they are."""
+    theta = rng.normal(size=arms)
+    common = theta + shared * rng.normal(size=arms)
+    keenness, ignorance = np.exp(rng.uniform(0, np.log(4))), rng.uniform(0.1, 0.7)
+    parts = []
+    for expert in range(experts):
+        belief = common + ignorance * rng.lognormal(0, 0.3) * rng.normal(size=arms)
+        logits = keenness * rng.lognormal(0, 0.3) * belief
+        chosen = (logits + rng.gumbel(size=(DECISIONS, arms))).argmax(1)
+        rewards = rng.normal(theta[chosen], NOISE_SD)
+        parts.append(pd.DataFrame({"expert": expert, "arm": chosen, "reward": rewards}))
+    return theta, its.read_log(pd.concat(parts, ignore_index=True), arms=range(arms))
+
+
+def scores(post: its.Posterior, theta: np.ndarray) -> dict[str, float]:
+    first, second = np.array(list(combinations(range(len(theta)), 2))).T
+    gaps, true = post.theta[0][:, first] - post.theta[0][:, second], theta[first] - theta[second]
+    low, high = np.quantile(gaps, [0.05, 0.95], axis=0)
+    return {
+        "covered": ((low <= true) & (true <= high)).mean(),
+        "missed": float(post.prob_best[theta.argmax()] < 0.02),
+        "error": ((gaps.mean(0) - true) ** 2).mean(),
+        "alarm": float(bool(post.diagnostics.misfits) or post.diagnostics.rewards_disagree),
+    }
+
+
+def judge(seed: int, shape: tuple[int, int], shared: float, number: int) -> list[dict[str, Any]]:
+    rng = np.random.default_rng([seed, *shape, int(10 * shared), number])
+    theta, log = draw_crowd(rng, *shape, shared)
+    options = SHORT | {"num_draws": 400, "seed": number}
+    alone = scores(its.fit(log.bandit(), None, log.history(), **options), theta)["error"]
+    about = {"shape": shape, "shared": shared, "alone": alone}
+    return [
+        about | {"model": name} | scores(its.fit(log.bandit(), log.demos(expert), **options), theta)
+        for name, expert in MODELS.items()
+    ]
+
+
+def summary(rows: pd.DataFrame) -> dict[str, str]:
+    return {
+        "90% intervals cover": plus_minus(*mean_and_error(rows.covered), 2),
+        "Best arm given under 2%": f"{rows.missed.mean():.2f}",
+        "Squared error over rewards alone": plus_minus(*ratio_and_error(rows.error, rows.alone), 2),
+        "Alarms": f"{rows.alarm.mean():.2f}",
+    }
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--seed", type=int, default=1)
+    options.add_argument("--crowds", type=int, default=25, help="for each size and shared error")
+    given = options.parse_args()
+    cases = list(product(SHAPES, SHARED_ERRORS, range(given.crowds)))
+    with timed(PAGE), ThreadPoolExecutor(2) as pool:
+        # Chains this short always have too few effective draws. The other alarms are counted.
+        warnings.simplefilter("ignore", its.InferenceWarning)
+        judge(given.seed, *cases[0])  # Or both threads would compile the same programs.
+        found = pool.map(lambda case: judge(given.seed, *case), cases)
+        table = pd.DataFrame([row for rows in found for row in rows])
+    rows = [
+        {"Shared error": f"{shared:g} sd", "Model": model} | summary(group)
+        for (shared, model), group in table.groupby(["shared", "model"])
+    ]
+    publish(PAGE, "crowds", rows)
+    default = table[table.model == "default"]
+    rows = [
+        {"Experts, arms": f"{experts}, {arms}"}
+        | {f"{x:g} sd": _brief(part) for x, part in group.groupby("shared")}
+        for (experts, arms), group in default.groupby("shape")
+    ]
+    publish(PAGE, "sizes", rows)
+
+
+def _brief(rows: pd.DataFrame) -> str:
+    return f"{rows.covered.mean():.2f} / {rows.error.mean() / rows.alone.mean():.2f}"
+
+
+if __name__ == "__main__":
+    main()
