@@ -19,6 +19,8 @@ REFERENCE = json.loads((Path(__file__).parent / "reference_posteriors.json").rea
 KNOWN_COMPETENCE = [name for name in REFERENCE if name != "inferred_beta"]
 # The suite makes about a thousand such comparisons, so by chance alone one in a hundred runs fails.
 MAX_Z = 4.5
+# A shorter warm-up than the default makes a test of calibration no easier.
+QUICK_CALIBRATION = {"sampler": its.NUTS(num_warmup=150), "num_datasets": 300, "num_draws": 19}
 
 
 def problem(name):
@@ -34,6 +36,19 @@ def problem(name):
         )
         demos.append(its.Demonstrations(log["arms"], log["rewards"], expert=expert))
     return its.Bandit(case["actions"], **options), demos, its.History(**case["history"])
+
+
+def weighted_reference(theta, log_weights, actions):
+    """A reference posterior from importance-weighted draws."""
+    weights = np.exp(log_weights - log_weights.max())
+    weights /= weights.sum()
+    mean = weights @ theta
+    return {
+        "mean": mean,
+        "sd": np.sqrt(weights @ (theta - mean) ** 2),
+        "prob_best": np.bincount((theta @ actions.T).argmax(1), weights, len(actions)),
+        "effective_draws": 1 / (weights @ weights),
+    }
 
 
 def mean_and_error(values):

@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
 from scipy.special import expit, softmax
-from scipy.stats import ks_2samp
+from scipy.stats import gamma, ks_2samp
 
 import ppl_its as its
 from ppl_its.inference.build import build_evidence
@@ -48,6 +48,7 @@ def sites_of(model, count):
     def one(key):
         trace = handlers.trace(handlers.seed(model, key)).get_trace()
         values = {name: site["value"] for name, site in trace.items() if site["type"] != "plate"}
+        values["decisiveness"] = trace["beta_0"]["fn"].transforms[0].inv(values["beta_0"])
         sampled = {name: site for name, site in trace.items() if site["type"] == "sample"}
         return values, {name: site["fn"].log_prob(site["value"]) for name, site in sampled.items()}
 
@@ -98,8 +99,9 @@ def flat(array):
 
 def test_log_likelihood_is_numpyros(mixed):
     _, data, _, densities = mixed
-    choices = np.hstack([densities[f"choices_{j}"] for j in range(4)])
-    np.testing.assert_allclose(flat(data.log_likelihood["choices"]), choices, atol=1e-9)
+    # The last expert has λ = 0, and the export samples their belief afresh.
+    choices = np.hstack([densities[f"choices_{j}"] for j in range(3)])
+    np.testing.assert_allclose(flat(data.log_likelihood["choices"])[:, :6], choices, atol=1e-9)
     np.testing.assert_allclose(flat(data.log_likelihood["rewards"]), densities["rewards"])
     assert data.observed_data["choices"].values.tolist() == [1, 2, 2, 2, 1, 2, 2, 2]
     assert data.observed_data["rewards"].values.tolist() == [0.5, 1.0, 0.1, 0.2, 2.0]
@@ -107,18 +109,14 @@ def test_log_likelihood_is_numpyros(mixed):
     assert data.constant_data["arm_index"].values.tolist() == [1, 2, 2, 1, 0]
 
 
-def test_log_prior_is_numpyros(mixed):
-    post, data, values, densities = mixed
-    expected = {
-        name: densities[name] for name in ("theta", "noise_sd", "prior_mean", "prior_scale")
-    }
-    expected["beta"] = np.stack([densities["beta_0"], densities["beta_2"]], 1)
+def test_log_prior_is_numpyros_and_holds_only_the_top_of_the_hierarchy(mixed):
+    _, data, values, densities = mixed
+    expected = {name: densities[name] for name in ("noise_sd", "prior_mean", "prior_scale")}
+    # The default prior is on the decisiveness, whose unit depends on the other sites.
+    expected["beta"] = np.stack(
+        [gamma.logpdf(values["decisiveness"], 4, scale=1 / 0.9), densities["beta_2"]], 1
+    )
     expected["lam"] = densities["lam_0"][:, None]
-    # The plain model has each belief's standard error as its site, so the volumes differ.
-    volume = 2 * np.log(values["prior_scale"] / values["lam_0"])
-    volume += np.linalg.slogdet(post._problem.bandit.prior_cov)[1] / 2
-    second = densities["error_1"] - np.log(3.0) / 2 + 2 * np.log(2.0)
-    expected["belief"] = np.stack([densities["error_0"] - volume, second, 0 * second], 1)
     assert set(data.log_prior.data_vars) == set(expected)
     for name, density in expected.items():
         np.testing.assert_allclose(flat(data.log_prior[name]), density, atol=1e-7, err_msg=name)
@@ -132,18 +130,19 @@ def test_prior_draws_follow_the_plain_model(mixed):
         assert set(ours.data_vars) == set(plain.data_vars)
         for name in plain.data_vars:
             a, b = (flat(group[name]) for group in (ours, plain))
+            a, b = (a[:, :6], b[:, :6]) if name == "choices" else (a, b)  # but those at λ = 0
             assert ks_2samp(a.reshape(len(a), -1), b.reshape(len(b), -1)).pvalue.min() > 1e-5, name
     errors = [flat(group["belief"] - group["theta"])[:, 1] for group in pairs[0]]
     assert ks_2samp(*errors).pvalue.min() > 1e-5
 
 
 def test_replicas_follow_the_likelihood(mixed):
-    post, data, values, densities = mixed
+    post, data, values, _ = mixed
     replicas = flat(data.posterior_predictive["choices"])
     assert not (replicas[:, 0] == 2).any()
     assert not (replicas[:, 1] == 1).any()
     # A replica repeats the logged choice with the chance that the likelihood gives it.
-    chance = np.exp(np.hstack([densities[f"choices_{j}"] for j in range(4)]))
+    chance = np.exp(flat(data.log_likelihood["choices"]))
     surplus = (replicas == data.observed_data["choices"].values) - chance
     for weight in (1.0, chance - 0.5):
         error = np.sqrt((weight**2 * chance * (1 - chance)).sum(0))

@@ -22,19 +22,6 @@ def five_arms(*, rewards=lambda r: r, bandit=None, **expert):
     return bandit or default, demos, its.History(history.arms, rewards(history.rewards))
 
 
-def weighted_reference(theta, log_weights, actions):
-    """A reference posterior from importance-weighted draws."""
-    weights = np.exp(log_weights - log_weights.max())
-    weights /= weights.sum()
-    mean = weights @ theta
-    return {
-        "mean": mean,
-        "sd": np.sqrt(weights @ (theta - mean) ** 2),
-        "prob_best": np.bincount((theta @ actions.T).argmax(1), weights, len(actions)),
-        "effective_draws": 1 / (weights @ weights),
-    }
-
-
 @pytest.mark.parametrize("name", cases.REFERENCE)
 def test_nuts_matches_the_reference_posterior(name):
     bandit, demos, history = cases.problem(name)
@@ -81,7 +68,7 @@ def test_an_almost_greedy_expert_gets_a_warning_whose_advice_works():
     rng = np.random.default_rng(0)
     theta = rng.normal(size=(400_000, 5))
     belief = theta + rng.normal(size=theta.shape) / 10
-    reference = weighted_reference(theta, 10 * log_softmax(1e4 * belief, 1)[:, 0], np.eye(5))
+    reference = cases.weighted_reference(theta, 10 * log_softmax(1e4 * belief, 1)[:, 0], np.eye(5))
     cases.assert_matches(its.fit(bandit, demos, sampler="elliptical").theta, np.eye(5), reference)
 
 
@@ -114,7 +101,7 @@ def test_inferred_competence_noise_and_prior_match_importance_sampling():
         rest = [draws[name] for name in ("noise_sd", "prior_mean", "prior_scale")]
         return np.concatenate([draws["theta"], np.stack([*logs, *rest], -1)], -1)
 
-    reference = weighted_reference(quantities(prior), log_weights, np.eye(3, 8))
+    reference = cases.weighted_reference(quantities(prior), log_weights, np.eye(3, 8))
     post = its.fit(bandit, demos, num_draws=4000)
     cases.assert_matches(quantities(post.samples), np.eye(3, 8), reference)
 

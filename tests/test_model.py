@@ -1,6 +1,7 @@
 """Every density that was derived by hand, against the plain NumPyro model."""
 
 import math
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,14 @@ from scipy.special import log_softmax
 from scipy.stats import entropy, multivariate_normal, norm
 
 import ppl_its as its
+from ppl_its.inference import general
 from ppl_its.inference.build import build_evidence, with_estimates
 from ppl_its.inference.mode import Point
 from ppl_its.problem import Problem
 from ppl_its.runtime import linalg
 
 import cases
+import parts
 
 
 @pytest.fixture(autouse=True)
@@ -97,6 +100,94 @@ def test_the_frames_density_is_the_plain_models(kind):
     for z in np.random.default_rng(1).normal(size=(3, frame.size)):
         ours, plain = both(z, frame)
         assert float(ours) == pytest.approx(float(plain), rel=1e-10)
+
+
+@pytest.mark.parametrize("kind", ["inferred", "contextual clicks", "counts"])
+def test_the_collapsed_route_is_the_general_one(kind):
+    bandit, demos, history = mixed_problem("clicks" if kind == "counts" else kind)
+    bandit = bandit.replace(reward="poisson") if kind == "counts" else bandit
+    evidence = build_evidence(Problem.of(bandit, demos, history))
+    rng = np.random.default_rng(1)
+    point = Point(rng.normal(size=2), rng.normal(size=(len(demos), 2)))
+
+    @jax.jit
+    def both(evidence):
+        parameters = evidence.typical_parameters()
+        sites, density = general.at_point(evidence.model, point, parameters)
+        return evidence.log_joint(point, parameters), density + evidence._log_likelihood(
+            sites, parameters
+        )
+
+    collapsed, program = map(float, both(evidence))
+    # For the expert at λ = 0, only the collapsed route has a constant.
+    assert collapsed == pytest.approx(program - np.log(demos[2].available.sum(1)).sum(), rel=1e-12)
+
+
+@pytest.mark.parametrize("kind", ["crowd", "contextual parts"])
+def test_the_general_frames_density_is_the_plain_models(kind):
+    bandit, demos, history = mixed_problem(f"inferred {kind}")
+    crowd = its.Expert(bias=None, lapse=None)
+    experts = [
+        crowd,
+        its.Expert(beta=2.0, lam=3.0, bias=0.4, group="b"),
+        crowd,
+        its.Expert(lapse=0.1),
+        crowd,
+    ]
+    bandit = bandit.replace(reward="student_t")
+    if "parts" in kind:
+        bandit = bandit.replace(prior=parts.sparse, reward=parts.heavy)
+        experts[1:4] = [
+            its.Expert(choice=parts.careless),
+            its.Expert(belief=parts.hazy),
+            its.Expert(choice=parts.careless),
+        ]
+    demos = [replace(log, expert=expert) for log, expert in zip(demos, experts, strict=True)]
+    evidence = build_evidence(Problem.of(bandit, demos, history))
+    model = evidence.model
+
+    def plain_sites(z, frame):
+        point, parameters, _ = frame.unfold(z, evidence)
+        sample = evidence.sample(point, parameters)
+        sites = {name: sample[name] for name in ("theta", "shared_error", *model.shared.centres)}
+        for cohort in (*model.experts, *model.groups):
+            sites |= {f"{k}_{j}": sample[k][j] for k in cohort.centres for j in cohort.members}
+        for j, expert in enumerate(experts):
+            sites |= (
+                {f"belief_{j}": sample["belief"][j]}
+                if expert.belief
+                else {f"error_{j}": point.error[j]}
+            )
+        return sites
+
+    @jax.jit
+    def both(z, frame):
+        jacobian = jax.jacfwd(lambda z: ravel_pytree(plain_sites(z, frame))[0])(z)
+        plain = log_density(its.numpyro_model, (bandit, demos, history), {}, plain_sites(z, frame))
+        return frame.log_density(z, evidence), plain[0] + jnp.linalg.slogdet(jacobian)[1]
+
+    frame = jax.jit(lambda evidence: evidence.frame())(evidence)
+    for z in np.random.default_rng(1).normal(size=(3, frame.size)):
+        ours, plain = both(z, frame)
+        assert float(ours) == pytest.approx(float(plain), rel=1e-9)
+
+
+@pytest.mark.parametrize("dim", [1, 2, 5, 8, 9])
+def test_eigen_diagonalises_matrices_of_any_rank_and_scale(dim):
+    factor = np.random.default_rng(5).normal(size=(3, dim, max(1, dim - 2)))
+    scales = np.array([1e-12, 1.0, 1e12])[:, None, None]
+    matrices = np.concatenate(
+        [
+            factor @ factor.transpose(0, 2, 1),
+            [np.eye(dim), np.zeros((dim, dim)), np.ones((dim, dim))],
+        ]
+    )
+    scales = np.concatenate([scales, scales])
+    values, vectors = map(np.array, jax.jit(linalg.eigen)(scales * matrices))
+    values = values / scales[..., 0]
+    np.testing.assert_allclose(values, np.linalg.eigvalsh(matrices), atol=1e-9)
+    np.testing.assert_allclose(matrices @ vectors, vectors * values[:, None], atol=1e-8)
+    np.testing.assert_allclose(vectors @ vectors.transpose(0, 2, 1) - np.eye(dim), 0, atol=1e-12)
 
 
 def test_the_density_of_a_sample_is_equation_3_1():

@@ -164,6 +164,7 @@ def test_other_settings_share_no_piece(change, tmp_path):
 
 @pytest.mark.slow
 def test_own_samplers_compile_once_and_share_no_piece(tmp_path, monkeypatch):
+    monkeypatch.setenv("PPL_ITS_CACHE", "off")
     compiled, original = [], jax.stages.Lowered.compile
     monkeypatch.setattr(
         jax.stages.Lowered, "compile", lambda *xs: compiled.append(1) or original(*xs)

@@ -154,7 +154,7 @@ def lapse_prior(population: Array | None, is_long: bool) -> Any:
 
 
 def bias_prior() -> Any:
-    return dist.LogNormal(math.log(0.5), 0.9)
+    return dist.LogNormal(0.0, 0.6)
 
 
 def believed_sd(variances: Any, prior_scale: Any, error_scale: Any) -> Array:
