@@ -9,7 +9,10 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
+from numpyro.diagnostics import effective_sample_size
 
 import ppl_its as its
 from ppl_its.cli import main
@@ -22,8 +25,8 @@ def examples(page):
     """Each block's language and text, and for a file the name that ends the line before it."""
     pattern = r"(?:`([\w.]+)`:\n\n)?^```(\w*)\n(.*?)^```"
     blocks = re.findall(pattern, page.read_text(encoding="utf-8"), re.S | re.M)
-    # A picture, the Slurm recipe that is marked as not tried, and the commands that CI itself runs.
-    left_out = ("flowchart", "#!/bin/bash\n#SBATCH", "python3 -m venv")
+    # A picture, recipes for Slurm and Docker, and the commands that CI itself runs.
+    left_out = ("flowchart", "#!/bin/bash\n#SBATCH", "USER app", "python3 -m venv")
     return [block for block in blocks if not block[2].startswith(left_out)]
 
 
@@ -55,6 +58,17 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
             assert name, f"example {number} is neither code nor a named file"
             Path(name).write_text(text, encoding="utf-8")
     assert "warning:" not in capsys.readouterr().err
+    if page.name == "model.md":
+        assert_plain_numpyro_agrees(**namespace)
+
+
+def assert_plain_numpyro_agrees(ours, posterior, **_):
+    """On the log and the three pulls that the page's Algorithm 1 has made."""
+    plain = np.array(posterior(jax.random.key(4), 8000))[None]
+    for moment in (1, 2):
+        both = [theta**moment for theta in (ours.theta, plain)]
+        variance = sum(x.var((0, 1)) / effective_sample_size(x) for x in both)
+        assert (np.abs(np.subtract(*(x.mean((0, 1)) for x in both))) < 4 * variance**0.5).all()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

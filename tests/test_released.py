@@ -53,7 +53,8 @@ import jax, numpyro.distributions as dist
 from ppl_its.problem.encoding import describe
 from ppl_its.runtime.ordering import ordered
 prior = dist.FoldedDistribution(dist.StudentT(3.0, 1.0, 2.0))
-print(describe(prior), jax.tree.leaves(ordered(prior)), ordered(prior).distribution().log_prob(1.0) == prior.log_prob(1.0))
+same = ordered(prior).distribution().log_prob(1.0) == prior.log_prob(1.0)
+print(describe(prior), jax.tree.leaves(ordered(prior)), same)
 """
     runs = [
         subprocess.Popen(

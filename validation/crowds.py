@@ -1,13 +1,12 @@
 """How sure the default model is about crowds that share a mistake, and how right.
 
-The crowds are drawn here in NumPy, and not by the package. The priors were chosen on seed 0, and the
-docs report seed 1.
+The crowds are drawn here in NumPy, and not by the package. The priors were chosen on seed 0, and
+the docs report seed 1.
 """
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations, product
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,13 +18,16 @@ from common import mean_and_error, parser, plus_minus, publish, ratio_and_error,
 PAGE = "crowds.md"
 SHAPES = ((3, 3), (12, 5), (30, 10), (6, 20))  # experts and arms
 SHARED_ERRORS = (0.0, 0.5, 1.0, 2.0)
-DECISIONS, NOISE_SD = 20, 5.0
+DECISIONS, NOISE_SD = 20, 2.0
+OTHER_NOISE = (1.0, 4.0)  # tried on the second shape
 MODELS = {"default": None, "independent": its.Expert()}
 # One short chain for each crowd, whose Monte Carlo error is small beside that between crowds.
 SHORT = {"sampler": its.NUTS(num_warmup=150, target_accept=0.9, transitions=1), "num_chains": 1}
 
 
-def draw_crowd(rng: np.random.Generator, experts: int, arms: int, shared: float) -> tuple:
+def draw_crowd(
+    rng: np.random.Generator, experts: int, arms: int, shared: float, noise_sd: float
+) -> tuple:
     """The arms' means, and the log. Crowds differ in how keen and how well informed they are."""
     theta = rng.normal(size=arms)
     common = theta + shared * rng.normal(size=arms)
@@ -35,7 +37,7 @@ def draw_crowd(rng: np.random.Generator, experts: int, arms: int, shared: float)
         belief = common + ignorance * rng.lognormal(0, 0.3) * rng.normal(size=arms)
         logits = keenness * rng.lognormal(0, 0.3) * belief
         chosen = (logits + rng.gumbel(size=(DECISIONS, arms))).argmax(1)
-        rewards = rng.normal(theta[chosen], NOISE_SD)
+        rewards = rng.normal(theta[chosen], noise_sd)
         parts.append(pd.DataFrame({"expert": expert, "arm": chosen, "reward": rewards}))
     return theta, its.read_log(pd.concat(parts, ignore_index=True), arms=range(arms))
 
@@ -52,12 +54,12 @@ def scores(post: its.Posterior, theta: np.ndarray) -> dict[str, float]:
     }
 
 
-def judge(seed: int, shape: tuple[int, int], shared: float, number: int) -> list[dict[str, Any]]:
+def judge(seed: int, shape: tuple[int, int], shared: float, noise: float, number: int) -> list:
     rng = np.random.default_rng([seed, *shape, int(10 * shared), number])
-    theta, log = draw_crowd(rng, *shape, shared)
+    theta, log = draw_crowd(rng, *shape, shared, noise)
     options = SHORT | {"num_draws": 400, "seed": number}
     alone = scores(its.fit(log.bandit(), None, log.history(), **options), theta)["error"]
-    about = {"shape": shape, "shared": shared, "alone": alone}
+    about = {"shape": shape, "shared": shared, "noise": noise, "alone": alone}
     return [
         about | {"model": name} | scores(its.fit(log.bandit(), log.demos(expert), **options), theta)
         for name, expert in MODELS.items()
@@ -78,13 +80,20 @@ def main() -> None:
     options.add_argument("--seed", type=int, default=1)
     options.add_argument("--crowds", type=int, default=25, help="for each size and shared error")
     given = options.parse_args()
-    cases = list(product(SHAPES, SHARED_ERRORS, range(given.crowds)))
+    cases = list(product(SHAPES, SHARED_ERRORS, [NOISE_SD], range(given.crowds)))
+    cases += product(SHAPES[1:2], (0.0, 1.0), OTHER_NOISE, range(2 * given.crowds))
     with timed(PAGE), ThreadPoolExecutor(2) as pool:
         # Chains this short always have too few effective draws. The other alarms are counted.
         warnings.simplefilter("ignore", its.InferenceWarning)
         judge(given.seed, *cases[0])  # Or both threads would compile the same programs.
         found = pool.map(lambda case: judge(given.seed, *case), cases)
         table = pd.DataFrame([row for rows in found for row in rows])
+    others, table = table[table.noise != NOISE_SD], table[table.noise == NOISE_SD]
+    rows = [
+        {"Noise sd": f"{noise:g}", "Shared error": f"{shared:g} sd", "Model": model} | summary(part)
+        for (noise, shared, model), part in others.groupby(["noise", "shared", "model"])
+    ]
+    publish(PAGE, "noise", rows)
     rows = [
         {"Shared error": f"{shared:g} sd", "Model": model} | summary(group)
         for (shared, model), group in table.groupby(["shared", "model"])

@@ -1,7 +1,7 @@
 """Start a learner from real people's searches of an 8 by 8 grid.
 
 The data are from Wu, Schulz, Garvert, Meder and Schuck (2020), PLOS Computational Biology, and are
-not part of this project; docs/trust.md gives the two files' columns. Every modelling choice is made
+not part of this project; docs/crowds.md gives the two files' columns. Modelling choices are made
 on maps 0 to 19, and the result is reported on maps 20 to 39.
 """
 
@@ -18,10 +18,10 @@ import ppl_its as its
 
 from common import final_regret, mean_and_error, parser, plus_minus, publish, ratio_and_error, timed
 
-PAGE = "trust.md"
+PAGE = "crowds.md"
 STEPS, NOISE_SD, PER_MAP, REPEATS = 50, 2.0, 4, 3
 LOGS = {True: "with rewards", False: "choices alone"}
-TRUSTS = (0.1, 0.4, its.Expert().trust)
+MODELS = {"default": its.Expert(bias=None, lapse=None), "independent": its.Expert()}
 CELLS = np.array(list(product(range(8), repeat=2)))
 
 
@@ -58,38 +58,22 @@ def replays(folder: Path, envs: range, people: int, rewards: bool) -> list[its.R
     return result
 
 
-def regrets(worlds: list[its.Replay], trust: float, out: Any) -> np.ndarray:
+def regrets(worlds: list[its.Replay], expert: its.Expert, out: Any) -> np.ndarray:
     """(2, maps, runs): of partially informed TS, then of informed TS."""
     found = []
     for seed, world in enumerate(worlds):
         options = {"num_runs": REPEATS * len(world), "seed": seed, "out": out}
-        regret = final_regret(world, assume=its.Expert(trust=trust), **options)
+        regret = final_regret(world, assume=expert, **options)
         found += [runs.to_numpy() for _, runs in regret.groupby(regret["episode"] // PER_MAP)]
     return np.stack(found, axis=1)
 
 
-def choose(folder: Path, out: Any) -> dict[bool, float]:
-    """With and without rewards, the trust that has the least regret on maps 0 to 19."""
-    rows, chosen = [], {}
-    for rewards, label in LOGS.items():
-        worlds = replays(folder, range(20), 1, rewards)
-        means = {trust: regrets(worlds, trust, out).mean((1, 2)) for trust in TRUSTS}
-        chosen[rewards] = min(TRUSTS, key=lambda trust, means=means: means[trust][1])
-        row = {"Log": label, "Partial": f"{means[TRUSTS[0]][0]:.0f}"}
-        for trust, (_, mean) in means.items():
-            row[f"trust = {trust}"] = f"{mean:.0f}" + " (chosen)" * (trust == chosen[rewards])
-        rows.append(row)
-    publish(PAGE, "people choice", rows)
-    return chosen
-
-
-def compared(worlds: list[its.Replay], trust: float, out: Any) -> dict[str, Any]:
-    both = regrets(worlds, trust, out)
+def compared(worlds: list[its.Replay], expert: its.Expert, out: Any) -> dict[str, Any]:
+    both = regrets(worlds, expert, out)
     partial, informed = both.mean(-1)  # Runs on one map are not independent, so errors are by map.
     ratio, error = ratio_and_error(informed, partial)
     half = student_t.ppf(0.975, len(partial) - 1) * error
     return {
-        "Trust": trust,
         "Partial": plus_minus(*mean_and_error(partial), 0),
         "Informed": plus_minus(*mean_and_error(informed), 0),
         "Ratio (95% interval)": f"**{ratio:.2f}** ({ratio - half:.2f} to {ratio + half:.2f})",
@@ -99,21 +83,16 @@ def compared(worlds: list[its.Replay], trust: float, out: Any) -> dict[str, Any]
     }
 
 
-def report(folder: Path, chosen: dict[bool, float], out: Any) -> None:
-    unseen, groups = range(20, 40), {1: "one person", 3: "three people"}
-    rows = [
-        {"Log": f"{groups[people]}, {LOGS[rewards]}"}
-        | compared(replays(folder, unseen, people, rewards), chosen[rewards], out)
-        for people, rewards in product(groups, LOGS)
-    ]
+def report(folder: Path, maps: range, out: Any) -> None:
+    groups, rows = {1: "one person", 3: "three people"}, []
+    for people, rewards in product(groups, LOGS):
+        worlds = replays(folder, maps, people, rewards)
+        rows += [
+            {"Log": f"{groups[people]}, {LOGS[rewards]}", "Model": name}
+            | compared(worlds, expert, out)
+            for name, expert in MODELS.items()
+        ]
     publish(PAGE, "people", rows)
-    fitted = replays(folder, unseen, 1, rewards=True)
-    wide = [x.replace(bandit=x.bandit.replace(prior_scale=1.5)) for x in fitted]
-    rows = [
-        {"Prior sd": label} | compared(worlds, its.Expert().trust, out)
-        for label, worlds in (("as fitted", fitted), ("× 1.5", wide))
-    ]
-    publish(PAGE, "people default", rows)
 
 
 def main() -> None:
@@ -121,11 +100,11 @@ def main() -> None:
     options.add_argument(
         "folder", type=Path, help="holds wu2020_trials.csv and wu2020_true_means.csv"
     )
+    options.add_argument("--tuning", action="store_true", help="play maps 0 to 19 instead")
     given = options.parse_args()
-    # The tables share their baselines, which a folder lets them compute once.
+    # The rows share their baselines, which a folder lets them compute once.
     with timed(PAGE, "people run"), TemporaryDirectory() as scratch:
-        out = given.keep or scratch
-        report(given.folder, choose(given.folder, out), out)
+        report(given.folder, range(20) if given.tuning else range(20, 40), given.keep or scratch)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ class Watch:
         self._draw, self._known = draw, evidence.rewards
 
     def check(self, bandit: Bandit, evidence: Evidence, rows: Rows) -> str | None:
-        """A sentence of warning, at the first, second, fourth, ... alarm. `evidence` has the rows."""
+        """A warning at the first, second, fourth, ... alarm. `evidence` already has the rows."""
         if self._draw is None or not len(rows.arms):
             return None
         family, alarm = evidence.model.family, None
@@ -54,8 +54,8 @@ class Watch:
             return None
         return (
             f"The latest rewards contradict what the agent has learned: they lie far {alarm} what "
-            "it predicted. If their unit or the arms have changed, its decisions may stay wrong for "
-            "a long time; build a new agent from rewards of one kind."
+            "it predicted. If their unit or the arms have changed, its decisions may stay wrong "
+            "for a long time; build a new agent from rewards of one kind."
         )
 
     def _scores(self, bandit: Bandit, evidence: Evidence, rows: Rows) -> np.ndarray:

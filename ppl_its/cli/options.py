@@ -130,7 +130,7 @@ class LogFlags:
         Path | None,
         Argument(
             metavar="LOG",
-            help="A table (CSV, Excel, Parquet, JSON Lines and more) with the columns arm, reward and expert.",
+            help="A table (CSV, Excel, Parquet and more) with the columns arm, reward and expert.",
             show_default=False,
         ),
     ] = None
@@ -181,12 +181,10 @@ def _competence(expert: "Expert") -> list[str]:
     return [
         f"Each expert's deliberateness beta is {beta or f'fixed at {expert.beta:g}'} (--beta).",
         f"Each expert's knowledgeability lam is {lam} (--lam).",
-        _BIAS[expert.bias]
-        if expert.bias in _BIAS
-        else f"The experts of a group share an error of {expert.bias:g} sds of the arms (--bias).",
-        _LAPSE[expert.lapse]
-        if expert.lapse in _LAPSE
-        else f"Each choice is random with a chance of {expert.lapse:g} (--lapse).",
+        _BIAS.get(expert.bias)
+        or f"The experts of a group share an error of {expert.bias:g} sds of the arms (--bias).",
+        _LAPSE.get(expert.lapse)
+        or f"Each choice is random with a chance of {expert.lapse:g} (--lapse).",
         "An expert holds one belief throughout the log, and the arms do not change over time.",
     ]
 

@@ -160,9 +160,8 @@ def _anchor(evidence: Any, seen: Observation, parameters: Parameters, near: Arra
         return shared.sum(0) + (alone[:, None, None] * precisions).sum(0)
 
     added = precision_at(variance)
-    slope = apply_transposed(along, group_slopes / damping).sum(0) + (alone[:, None] * slopes).sum(
-        0
-    )
+    slope = apply_transposed(along, group_slopes / damping).sum(0)
+    slope += (alone[:, None] * slopes).sum(0)
 
     theta = base.centre.theta + solve(covariance_root(base.precision + added), slope)
     if base.rewards is not None:
@@ -173,11 +172,12 @@ def _anchor(evidence: Any, seen: Observation, parameters: Parameters, near: Arra
         start = None if near is None else Point(near, nobody)
         theta = find_mode(with_rewards, start, tolerance=1e-2, max_steps=50).point.theta
     left = group_slopes - sharpness * apply(along, theta - base.centre.theta)
-    rewards = evidence.outcomes(parameters).expand(theta)
+    reward_slope, gram = evidence.outcomes(parameters).expand(theta)
     # θ's basis must suit the choices most where the shared error is small, and they weigh most.
     return Anchor(
         theta,
-        *rewards,
+        reward_slope,
+        gram,
         precision_at(variance / 10),
         axes,
         variance * left / damping,

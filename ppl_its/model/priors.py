@@ -145,7 +145,8 @@ def lapse_prior(population: Array | None, is_long: bool) -> Any:
     A prior with mass in between would add nothing that a low β does not say, and a curved ridge.
     Nor would the second case in a short log, where a crowd's chains would have to cross to it.
     """
-    sd, shift = LAPSE_SD, 0.0
+    shift: Any = 0.0
+    sd = LAPSE_SD
     if population is not None:
         sd, shift = sd * math.sqrt(1 - POOLED_SHARE), sd * math.sqrt(POOLED_SHARE) * population[2]
     steps = [transforms.AffineTransform(shift, 1.0), transforms.SigmoidTransform()]

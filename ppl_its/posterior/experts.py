@@ -18,7 +18,7 @@ from ppl_its.problem.expert import groups_of
 # A label needs this much certainty that the gain is above a half (good), under a quarter (poor),
 # or under a half though above nothing (fair).
 _SURE = 0.8
-# With fewer decisions than this, the label would be the crowd's or the prior's, and not the expert's.
+# With fewer decisions than this, a label would describe the crowd or the prior, not the expert.
 _FEWEST = 4
 _COLUMNS = ["decisions", "beta", "beta_low", "beta_high", "lam", "lam_low", "lam_high"]
 _COLUMNS += ["prob_picks_best", "gain", "gain_low", "gain_high", "guide"]

@@ -26,7 +26,7 @@ class _Earnings(NamedTuple):
     unit: np.ndarray  # the room in an average decision
     gain: np.ndarray  # unweighted
     squares: np.ndarray  # of the decisions' gains about that
-    count: int
+    decisions: int
 
 
 def gains(problem: Problem, draws: Values) -> dict[int, np.ndarray]:
@@ -73,7 +73,8 @@ def _earnings(problem: Problem, j: int, draws: Values, rng: np.random.Generator)
 def _crowd(experts: list[_Earnings], rng: np.random.Generator) -> tuple[np.ndarray, ...]:
     """For each draw of θ, a draw of the experts' mean gain and of its sd between them; and how many
     decisions that knowledge is worth. This is a normal hierarchy, with the sd on a grid."""
-    counts, observed = np.array([x.count for x in experts]), np.array([x.gain for x in experts]).T
+    counts = np.array([x.decisions for x in experts])
+    observed = np.array([x.gain for x in experts]).T
     # Where nobody decided twice, all the scatter is taken to be within experts.
     within = (sum(x.squares for x in experts) + 2 * observed.var(1)) / (
         counts.sum() - len(counts) + 2

@@ -104,9 +104,9 @@ class Posterior:
         """One row for each expert: `beta`, `lam` and `gain`, as medians with `_low` and `_high`.
 
         `gain` is 0 if their choices pay like random ones, and 1 if like the best arm on offer.
-        `guide` is "good", "fair" or "poor" where it is 80% sure to lie above a half, between 0 and a
-        half, or under a quarter; and else "unclear". `prob_picks_best` is their chance of taking the
-        very best arm on offer. `bias` and `lapse` follow if any expert has them.
+        `guide` is "good", "fair" or "poor" where it is 80% sure to lie above a half, between 0 and
+        a half, or under a quarter; and else "unclear". `prob_picks_best` is their chance of taking
+        the very best arm on offer. `bias` and `lapse` follow if any expert has them.
         """
         return expert_table(self._problem, self._evidence, self._flat, self._values, interval)
 

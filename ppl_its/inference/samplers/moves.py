@@ -47,17 +47,16 @@ def elliptical_slice(key: Array, z: Array, log_density: Density) -> tuple[Array,
 class Jumper:
     """Proposes each λ, lapse rate and bias afresh, to cross between "is right" and "is wrong".
 
-    The frame moves θ and the belief along with them, so such a jump is often accepted. Where the two
-    modes' places are known, the proposal is the mirror image in the other.
+    The frame moves θ and the belief along with them, so such a jump is often accepted. Where the
+    two modes' places are known, the proposal is the mirror image in the other.
     """
 
     def __init__(self, key: Array, jumps: Jumps, rounds: int) -> None:
         proposal_key, level_key, turn_key = random.split(key, 3)
         entries = jumps * rounds or ((0, 0.0),)
         self._targets, self._mirrors = map(jnp.array, zip(*entries, strict=True))
-        self.count = min(
-            len(jumps) * rounds, _MAX_JUMPS
-        )  # Each costs a density: crowds take turns.
+        # Each jump costs a density, so the members of a large crowd take turns.
+        self.count = min(len(jumps) * rounds, _MAX_JUMPS)
         self._first = (
             random.randint(turn_key, (), 0, len(entries)) if len(entries) > _MAX_JUMPS else 0
         )
@@ -65,7 +64,7 @@ class Jumper:
         self._levels = jnp.log(random.uniform(level_key, self._proposals.shape))
 
     def propose(self, turn: Array, z: Array) -> tuple[Array, Array]:
-        """A point, and the gain in log density that it needs. Other turns than 0 to `count` − 1 stay."""
+        """A point and the gain in log density that it needs. Outside `range(count)`, z itself."""
         at, jumps = (self._first + turn) % len(self._targets), (turn >= 0) & (turn < self.count)
         old, mirrored = z[self._targets[at]], self._mirrors[at] > 0
         new = jnp.where(mirrored, self._mirrors[at] - old, self._proposals[turn])

@@ -48,8 +48,8 @@ class NUTS:
             Otherwise it is 0.99 for a small problem, whose steps cost little, and else 0.95.
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along, and
-            for each draw where λ, bias or lapse is inferred, whose modes slow the chain. There a small
-            problem takes twice as many.
+            for each draw where λ, bias or lapse is inferred, whose modes slow the chain. There a
+            small problem takes twice as many.
     """
 
     num_warmup: int = 500

@@ -40,8 +40,10 @@ FALSE_ALARMS = 0.003
 
 
 def outlier(rewards: np.ndarray, row: Any, advice: str) -> Misfit:
-    text = f"The reward {rewards[row]:.6g} in {{row}} is an outlier, and can distort every arm's estimate."
-    return f"{text} Correct it if it is a mistake. {advice}", int(row)
+    return (
+        f"The reward {rewards[row]:.6g} in {{row}} is an outlier, and can distort every arm's "
+        f"estimate. Correct it if it is a mistake. {advice}"
+    ), int(row)
 
 
 @dataclass(frozen=True)

@@ -41,8 +41,8 @@ class Rewards(Family):
 
             scores = residuals[rows] / np.sqrt(slack[rows])
             if kurtosistest(scores, alternative="greater").pvalue < FALSE_ALARMS:
-                text = f"The rewards have heavy tails, with a kurtosis of {kurtosis:.3g} where a Gaussian has 3."
-                return [(f"{text} Use reward='student_t'.", None)]
+                text = f"The rewards have heavy tails, with a kurtosis of {kurtosis:.3g}"
+                return [(f"{text} where a Gaussian has 3. Use reward='student_t'.", None)]
         return []
 
 

@@ -46,8 +46,8 @@ class Rewards(Counts):
         # The score is skewed in a short log, so the normal's bar is raised.
         if ratio < 1.3 or excess / np.sqrt(2 * mean @ mean) < 1 - scipy.special.ndtri(FALSE_ALARMS):
             return []
-        text = f"The counts' variance is {ratio:.3g} times a Poisson's, so the intervals are too narrow."
-        return [(f"{text} Use reward='negative_binomial'.", None)]
+        text = f"The counts' variance is {ratio:.3g} times a Poisson's, so the intervals are"
+        return [(f"{text} too narrow. Use reward='negative_binomial'.", None)]
 
     def sums(self, reward: Any, xp: Any) -> Sums:
         special: Any = scipy.special if xp is np else jax.scipy.special
