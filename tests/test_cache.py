@@ -19,7 +19,7 @@ import pytest
 import ppl_its as its
 from ppl_its.inference.samplers.contract import Adapter
 from ppl_its.runtime import cache, compiling, fusing, keys, linalg, programs
-from ppl_its.runtime.compiling import compiled, compiled_pair, float64, tracing
+from ppl_its.runtime.compiling import compiled, compiled_all, float64, tracing
 from ppl_its.runtime.keys import of_call
 
 X = np.arange(3.0)
@@ -257,7 +257,7 @@ def test_a_pair_compiles_under_the_tracing_lock_even_if_fusing_is_refused(monkey
     monkeypatch.setattr(fusing, "is_wanted", lambda: True)
     monkeypatch.setattr(fusing, "OPTIONS", {"no_such_option": ""})
     with tracing, jax.enable_x64(True):
-        start, step = compiled_pair(scale, lambda n, x: x + n, 2.0, (X,), lambda x: (x,))
+        start, step = compiled_all(scale, 2.0, (X,), lambda x: [(lambda n, x: x + n, (x,))])
         assert step(start(X)).tolist() == [2, 4, 6]
 
 

@@ -112,7 +112,7 @@ def test_the_collapsed_route_is_the_general_one(kind):
 
     @jax.jit
     def both(evidence):
-        parameters = evidence.typical_parameters()
+        parameters = evidence.typical
         sites, density = general.at_point(evidence.model, point, parameters)
         return evidence.log_joint(point, parameters), density + evidence._log_likelihood(
             sites, parameters

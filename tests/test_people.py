@@ -204,7 +204,7 @@ def test_a_log_gives_its_experts_their_groups_and_infers_what_they_share():
     ]
     assert found == [("n", None, None), ("n", 0, 0), ("s", None, None), (None, None, None)]
     assert build_evidence(Problem.of(log.bandit(), log.demos())).model.loading.tolist() == [
-        [1, 0, 0, 0],
+        [1, 1, 0, 0],
         [0, 0, 1, 0],
         [0, 0, 0, 1],
     ]

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.rewards import GaussianRewards
+from ppl_its.agent.knowledge import Knowledge
+from ppl_its.inference.rewards import GaussianRewards, RewardRows, added
 from ppl_its.model.values import Values
-from ppl_its.problem import Bandit, Rows
+from ppl_its.problem import Rows
+from ppl_its.runtime.diagonal import Diagonal, dense
 
 # Logs of winnings. Luck alone reaches the first about once in 10⁷ rewards, and the second keeps
 # any one reward from raising an alarm unless it is off by `_WILD` sds.
@@ -27,19 +28,19 @@ class Watch:
 
     def __init__(self) -> None:
         self.alarms, self._winnings = 0, [0.0] * 5
-        self._draw: dict[str, np.ndarray] | None = None
-        self._known: Any = None  # the rewards that the draw was made from
-        self._model: Any = None
+        self._samples: dict[str, np.ndarray] | None = None
 
-    def expect(self, draw: dict[str, np.ndarray] | None, evidence: Evidence) -> None:
-        self._draw, self._known = draw, evidence.rewards
+    def expect(self, samples: dict[str, np.ndarray] | None, knowledge: Knowledge) -> None:
+        """From the first of some draws (n, ...), which were made from `knowledge`."""
+        self._samples, self._known = samples, knowledge
 
-    def check(self, bandit: Bandit, evidence: Evidence, rows: Rows) -> str | None:
-        """A warning at the first, second, fourth, ... alarm. `evidence` already has the rows."""
-        if self._draw is None or not len(rows.arms):
-            return None
-        family, alarm = evidence.model.family, None
-        for z in self._scores(bandit, evidence, rows).tolist():
+    def check(self, knowledge: Knowledge, rows: Rows) -> list[str]:
+        """A warning at the first, second, fourth, ... alarm. `knowledge` already has the rows."""
+        if self._samples is None or not len(rows.arms):
+            return []
+        family, alarm = knowledge.evidence.model.family, None
+        since = knowledge.observed - self._known.observed
+        for z in _scores(self._known, self._samples, rows, since).tolist():
             # A rare sale or click wins a bold bet nothing, since the many zeros lose it again.
             gains = [_bet(z), _bet(-z), _bet(z, 0.2), _bet(-z, 0.2), math.log(0.5 + 0.5 * z * z)]
             if family.has_heavy_tails:
@@ -51,47 +52,51 @@ class Watch:
                 self._winnings = [0.0] * len(gains)
         self.alarms += alarm is not None
         if alarm is None or self.alarms.bit_count() != 1:
-            return None
-        return (
+            return []
+        return [
             f"The latest rewards contradict what the agent has learned: they lie far {alarm} what "
             "it predicted. If their unit or the arms have changed, its decisions may stay wrong "
-            "for a long time; build a new agent from rewards of one kind."
-        )
+            "for a long time. Give it a half_life, or build a new agent from rewards of one kind."
+        ]
 
-    def _scores(self, bandit: Bandit, evidence: Evidence, rows: Rows) -> np.ndarray:
-        assert self._draw is not None
-        family, design = evidence.model.family, rows.design(bandit)
-        draw = Values.of(family, {name: x[None] for name, x in self._draw.items()})
-        sites = self._fixed(evidence) | self._draw
-        value = design @ self._draw["theta"]
-        mean, slope, sd = draw.moments(value, sites)
-        if isinstance(self._known, GaussianRewards):
-            gram = self._known.gram / sites["noise_sd"] ** 2
-        else:
-            features = self._known.features
-            _, slopes, sds = draw.moments(features @ self._draw["theta"], sites)
-            weights = np.nan_to_num(self._known.trials * (slopes / sds) ** 2)
-            gram = (features.T * weights) @ features
-        # The draw and the truth each stray from the posterior's mean, and alike for every reward
-        # since the draw, so that error counts once for each of them.
-        since = float(evidence.rewards.count - self._known.count)
-        if bandit.is_independent:
-            precision = gram.diagonal() + 1 / (sites["prior_scale"] ** 2 * sites["variances"])
-            doubt = design**2 @ (1 / precision)
-        else:
-            precision = gram + sites["precision"] / sites["prior_scale"] ** 2
-            doubt = (design * np.linalg.solve(precision, design.T).T).sum(1)
-        return np.nan_to_num((rows.rewards - mean) / np.sqrt(sd**2 + 2 * since * slope**2 * doubt))
 
-    def _fixed(self, evidence: Evidence) -> dict[str, Any]:
-        """Copied out of JAX once for each model, since that costs more than the check does."""
-        if self._model is not evidence.model:
-            self._model = model = evidence.model
-            root, whitener = np.asarray(model.prior_root), np.asarray(model.prior_whitener)
-            self._numbers = {"variances": (root**2).sum(1), "precision": whitener.T @ whitener}
-            for name in ("noise_sd", "prior_scale", "level"):
-                self._numbers[name] = float(getattr(model.fixed, name))
-        return self._numbers
+def _scores(known: Knowledge, samples: dict[str, np.ndarray], rows: Rows, since: int) -> np.ndarray:
+    """Each reward's z, `since` rewards after the draw."""
+    model, rewards, bandit = known.evidence.model, known.evidence.rewards, known.problem.bandit
+    draw = Values.of(model.family, {name: x[:1] for name, x in samples.items()})
+    sites = model.fixed._asdict() | {name: x[0] for name, x in samples.items()}
+    theta, whitener = sites["theta"], model.prior_whitener
+    mean, slope, sd = draw.moments(rows.means(bandit, theta), sites)
+    if isinstance(rewards, GaussianRewards):
+        gram, noise = rewards.products, sites["noise_sd"] ** 2
+    else:
+        gram, noise = _information(rewards, draw, sites), 1.0
+    if isinstance(gram, Diagonal) and isinstance(whitener, Diagonal) and rows.features is None:
+        precision = gram.entries[rows.arms] / noise
+        doubt = 1 / (precision + (whitener.entries[rows.arms] / sites["prior_scale"]) ** 2)
+        common = doubt
+    else:
+        design = rows.design(bandit)
+        precision = dense(gram) / noise + dense(whitener.T @ whitener) / sites["prior_scale"] ** 2
+        errors = np.linalg.solve(precision, design.T).T
+        doubt, common = (design * errors).sum(1), design.mean(0) @ errors.mean(0)
+    # The draw and the truth each stray from the posterior's mean. What the rewards since the draw
+    # have in common of that error counts once for each of them.
+    variance = sd**2 + 2 * slope**2 * (doubt + (since - 1) * common)
+    scores = (rows.rewards - mean) / np.sqrt(variance)
+    return np.where(np.isnan(scores), 0.0, scores.clip(-1e100, 1e100))
+
+
+def _information(rewards: RewardRows, draw: Values, sites: dict[str, Any]) -> Any:
+    design, theta = rewards.design, sites["theta"]
+    arms = getattr(design, "columns", slice(None))
+    _, slopes, sds = draw.moments(theta[arms] if rewards.is_separable else design @ theta, sites)
+    weights = np.nan_to_num(rewards.trials * (slopes / sds) ** 2)
+    if rewards.is_separable:
+        gram: Any = Diagonal(np.bincount(np.arange(len(theta))[arms], weights, len(theta)))
+    else:
+        gram = (design.T * weights) @ design
+    return added(gram, rewards.past.products) if rewards.past else gram
 
 
 def _bet(z: float, stake: float = 1.0) -> float:

@@ -14,7 +14,6 @@ from ppl_its.inference.samplers.running import (
     PIECE,
     compile_pieces,
     in_pieces,
-    scan_draws,
     seed_key,
 )
 from ppl_its.runtime.compiling import float64
@@ -104,5 +103,5 @@ def _advance(
     sampler: Adapter, key: Array, batch: Array, piece: Array, state: Any, evidence: Any
 ) -> Any:
     inputs = (_keys(key, batch, piece + 1, evidence), state, evidence)
-    state, draws = lax.map(lambda x: scan_draws(sampler, x[0], x[1], x[2], PIECE), inputs)
+    state, draws = lax.map(lambda x: sampler.draws(x[0], x[1], x[2], PIECE), inputs)
     return state, jax.tree.map(lambda x: x.swapaxes(0, 1), draws)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -20,30 +19,26 @@ from ppl_its.runtime.compiling import compiled, float64
 
 
 @float64
-def build_evidence(problem: Problem) -> Evidence:
-    """The evidence of a problem, in NumPy arrays. Estimate β first, by `with_estimates`."""
-    bandit, choices = problem.bandit, count_choices(problem).choices
+def build_evidence(problem: Problem, weights: Sequence[np.ndarray] | None = None) -> Evidence:
+    """The evidence of a problem, in NumPy arrays. Estimate β first, by `with_estimates`.
+
+    `weights` are those of each expert's choices.
+    """
+    bandit, choices = problem.bandit, count_choices(problem, weights).choices
     withheld = choices.available is not None and not choices.available.all()
     sizes = list(map(len, problem.demos)), choices.counts.shape[-1]
     model = build_model(bandit, problem.experts, *sizes, some_withheld=withheld)
-    if problem.demos:
-        arguments = (choices, model.prior_mean, model.prior_root, model.belief_root)
-        variances: Any = np.array(compiled(_variances, None, *arguments)(*arguments))
-        model = replace(model, option_variances=variances)
+    model = with_option_variances(model, choices, np)
     rewards = no_rewards(bandit, model.family).with_rows(bandit, problem.rows)
     return Evidence(rewards, choices, model)
 
 
-def with_option_variances(model: Model, choices: Choices) -> Model:
-    """The same for choices that are being traced."""
-    roots = (model.prior_mean, model.prior_root, model.belief_root)
-    return replace(model, option_variances=_variances(None, choices, *roots))
-
-
-def _variances(_: None, choices: Choices, mean: Array, prior: Array, belief: Array) -> Array:
-    """(J, 3): see `priors.believed_sd`."""
-    spread, roots = choices.option_covariance(), (mean[None, :, None], prior[None], belief)
-    return jnp.stack([((spread @ root) * root).sum((1, 2)) for root in roots], -1)
+def with_option_variances(model: Model, choices: Choices, xp: Any) -> Model:
+    """See `priors.believed_sd`. `xp` is NumPy, or JAX's NumPy for choices that are being traced."""
+    if not model.num_experts:
+        return model
+    roots = (model.prior_mean[:, None], model.prior_root, model.belief_root)
+    return replace(model, option_variances=xp.stack([choices.variances(x, xp) for x in roots], -1))
 
 
 def estimator_masks(experts: Sequence[Expert]) -> tuple[np.ndarray, ...]:

@@ -1,6 +1,7 @@
 """The choices as counts for each distinct choice set, and the collapsed route's Eq. 2.1."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,31 @@ from jax import Array, lax
 
 from ppl_its.errors import SamplerError
 from ppl_its.problem import Expert, Problem, limits
-from ppl_its.runtime.linalg import apply, apply_transposed, product, pytree, static, transpose
+from ppl_its.runtime.diagonal import Diagonal, dense
+from ppl_its.runtime.linalg import (
+    LIGHT,
+    apply,
+    apply_transposed,
+    product,
+    pytree,
+    static,
+    transpose,
+)
+from ppl_its.runtime.sizes import size_class, widened
+
+
+class Factors(NamedTuple):
+    """Changing features as `basis @ mixing`, where a few columns of a log fill many entries of θ.
+
+    With a context, each option's features are the same few numbers in its own arm's entries.
+    """
+
+    basis: Any  # (..., S, C): the distinct columns
+    mixing: Any  # (C, K, d): 1 where a column goes
+
+    def apply(self, weights: Array) -> Array:
+        """(..., S, K): the logits, from `weights` (..., d)."""
+        return self.basis @ jnp.einsum("ckd,...d->...ck", self.mixing, weights)
 
 
 @pytree
@@ -31,6 +56,22 @@ class Choices:
     num_experts: int = static()
     max_rows: int = static()  # The longest log, or d if less: a bound on the rank of `steepness`.
     is_softmax: bool = static()  # If not, the derivatives below only guide a frame.
+    factors: Factors | None = None  # `features` again, not centred, where that is much cheaper
+
+    @property
+    def features_change(self) -> bool:
+        return self.features is not None and self.features.ndim == 4
+
+    def as_softmax(self) -> "Choices":
+        return replace(self, is_softmax=True)
+
+    def totals(self) -> Array:
+        """(J, K): how often each expert chose each option."""
+        return self.per_expert(self.counts.sum(1))
+
+    def expected(self, weights: Array) -> Array:
+        """(J, K): how often they would on average, in the same decisions."""
+        return self.per_expert((self._chances(weights) * self.counts.sum(-1, keepdims=True)).sum(1))
 
     def log_likelihood(self, weights: Array) -> Array:
         if not self.is_softmax:
@@ -64,17 +105,35 @@ class Choices:
         seen = self.per_expert((offered * (2 - miss) - 2 * (self.counts * chances).sum(-1)).sum(1))
         return scores * jnp.where(seen > expected, expected / seen, 1.0).clip(0, 1)[:, None, None]
 
-    def option_covariance(self) -> Array:
-        """(J, d, d): the covariance of the features among the options, averaged over decisions."""
-        offered = self.counts.sum(-1, keepdims=True)
-        chances = jnp.ones_like(self.counts) if self.available is None else 1.0 * self.available
-        chances = chances / chances.sum(-1, keepdims=True)
-        rows = self.per_expert(offered.sum((1, 2)))
-        return self._scatter(offered * chances, chances) / jnp.maximum(rows, 1)[:, None, None]
+    def variances(self, root: Any, xp: Any) -> Any:
+        """(J,): the mean variance of a·x among a decision's options, for x ~ N(0, root rootᵀ).
+
+        `root` is (d, r), or (J, d, r) with one for each expert. `xp` is NumPy or JAX's NumPy.
+        """
+        shares = xp.ones_like(self.counts) if self.available is None else 1.0 * self.available
+        shares = shares / shares.sum(-1, keepdims=True)
+        root = self.per_block(root) if root.ndim == 3 else root
+        if self.features is None and isinstance(root, Diagonal):
+            sets = (shares * (1 - shares) * root.entries.reshape(-1, 1, root.shape[-1]) ** 2).sum(
+                -1
+            )
+        else:
+            root = dense(root).reshape(-1, 1, *root.shape[-2:])
+            values = root if self.features is None else xp.matmul(self.features, root)
+            values = values - values[..., :1, :]  # A large common part would cost precision.
+            means = xp.matmul(shares[..., None, :], values)[..., 0, :]
+            sets = (shares * (values**2).sum(-1)).sum(-1) - (means**2).sum(-1)
+        rows = self.counts.sum(-1)
+        totals = xp.stack([(rows * sets).sum(1), rows.sum(1)])
+        if self.owner is not None:
+            totals = totals @ (self.owner[:, None] == xp.arange(self.num_experts)[None, :])
+        return totals[0].clip(0) / totals[1].clip(1e-300)
 
     def _logits(self, weights: Array) -> tuple[Array, Array]:
         logits = self.per_block(weights)[:, None, :]
-        if self.features is not None:
+        if self.factors:
+            logits = self.factors.apply(logits[:, 0])
+        elif self.features is not None:
             logits = apply(self.features, logits)
         masked = logits if self.available is None else jnp.where(self.available, logits, -jnp.inf)
         top = lax.stop_gradient(masked.max(-1, keepdims=True))
@@ -91,7 +150,7 @@ class Choices:
     def _scatter(self, shares: Array, chances: Array) -> Array:
         """(J, d, d): Σ share (a − ā)(a − ā)ᵀ, with ā each set's mean under `chances`."""
         means = self._weighted_sum(chances)
-        if self.features is not None and (self.features.ndim == 4 or shares.shape[1] == 1):
+        if self.features is not None and (self.features_change or shares.shape[1] == 1):
             gaps = self.features - means[:, :, None, :]
             shape = (len(gaps), shares.shape[1] * shares.shape[2], gaps.shape[-1])
             weighted = (gaps * shares[..., None]).reshape(shape)
@@ -132,12 +191,12 @@ def width_of(problem: Problem) -> int:
     return max(problem.bandit.num_arms or 1, *widths, 1)
 
 
-def count_choices(problem: Problem) -> Counted:
-    """Reduce every expert's log to counts."""
+def count_choices(problem: Problem, weights: Sequence[np.ndarray] | None = None) -> Counted:
+    """Reduce every expert's log to counts. With `weights`, each decision counts as its own."""
     bandit, logs = problem.bandit, problem.demos
     changing = bandit.actions is None or any(log.features is not None for log in logs)
     width, centred = width_of(problem), all(log.expert.choice is None for log in logs)
-    tables = [_sets(problem, j, width, changing, centred) for j in range(len(logs))]
+    tables = [_sets(problem, j, width, changing) for j in range(len(logs))]
     sizes = np.array([len(table[0]) for table in tables], dtype=int)
     size = int(sizes.max(initial=1))
     if size * len(logs) > 2 * sizes.sum() + 64:
@@ -154,43 +213,46 @@ def count_choices(problem: Problem) -> Counted:
             result[start : start + len(table[column])] = table[column]
         return result.reshape(int(blocks.sum()), size, width, *tail)
 
+    places = [start + table[1] for start, table in zip(starts, tables, strict=True)]
+    available = stacked(0, True)
+    counts = np.zeros(available.shape)
+    for j, (sets, arms) in enumerate(zip(places, problem.chosen, strict=True)):
+        np.add.at(counts.reshape(-1), sets * width + arms, 1.0 if weights is None else weights[j])
     features: Any = None
+    factors = None
     if changing:
-        features = stacked(3, 0.0, bandit.dim)
+        features = stacked(2, 0.0, bandit.dim)
+        factors = _factored(features)
+        shares = available / available.sum(-1, keepdims=True)
+        features -= centred * (shares[..., None, :] @ features)
+        features[~available] = 0.0
     elif not bandit.is_independent:
         features = bandit.actions - centred * bandit.actions.mean(0)
-    available = stacked(1, True)
     all_offered = available.all() and all(log.available is None for log in logs)
     owner: Any = None if (blocks == 1).all() else np.repeat(np.arange(len(logs)), blocks)
     choices = Choices(
-        counts=stacked(0, 0.0),
+        counts=counts,  # type: ignore[arg-type]
         available=None if all_offered else available,
         features=features,
         owner=owner,
         num_experts=len(logs),
         max_rows=min(bandit.dim, max((len(log) for log in logs), default=0)),
         is_softmax=is_softmax(problem.experts),
+        factors=factors,
     )
-    return Counted(choices, [start + x[2] for start, x in zip(starts, tables, strict=True)])
+    return Counted(choices, places)
 
 
-def _sets(
-    problem: Problem, expert: int, width: int, changing: bool, centred: bool
-) -> tuple[np.ndarray, ...]:
-    """One expert's counts (S, K), options on offer (S, K), each decision's set (N,) and, if
-    changing, features (S, K, d)."""
+def _sets(problem: Problem, expert: int, width: int, changing: bool) -> tuple[np.ndarray, ...]:
+    """One expert's options on offer (S, K), each decision's set (N,), and any features (S, K, d)."""
     arms, offered = problem.chosen[expert], problem.demos[expert].available
     if not changing:
         if offered is None or not len(arms):
-            return np.bincount(arms, minlength=width)[None], np.ones((1, width), bool), 0 * arms
+            return np.ones((1, width), bool), 0 * arms
         packed = np.ascontiguousarray(np.packbits(offered, axis=1))
         keys = packed.view(f"V{packed.shape[1]}").ravel()
         _, first, set_of = np.unique(keys, return_index=True, return_inverse=True)
-        limits.within(
-            len(first) * width, limits.MAX_CELLS, "numbers in the choice sets", "fit a sample"
-        )
-        counts = np.bincount(set_of * width + arms, minlength=len(first) * width)
-        return counts.reshape(len(first), width), offered[first], set_of
+        return offered[first], set_of
     options = problem.options(expert)
     count, dim = options.shape[-2:]
     limits.within(len(arms) * width * dim, limits.MAX_CELLS, "feature values", "use fewer rows")
@@ -199,7 +261,19 @@ def _sets(
         available[:, :count] = True if offered is None else offered
     features = np.zeros((len(arms), width, dim))
     features[:, :count] = options
-    share = available / np.maximum(available.sum(1, keepdims=True), 1)
-    features -= centred * np.einsum("nk,nkd->nd", share, features)[:, None, :]
-    features[~available] = 0.0
-    return np.arange(width) == arms[:, None], available, np.arange(len(arms)), features
+    return available, np.arange(len(arms)), features
+
+
+def _factored(features: np.ndarray) -> Factors | None:
+    """Of features (B, S, K, d), if they are many and have few distinct columns."""
+    if features.size <= LIGHT:
+        return None
+    table = features.reshape(-1, features[0, 0].size)
+    marks = (np.random.default_rng(0).random((len(table), 1)) * table).sum(0)
+    _, first, column = np.unique(marks, return_index=True, return_inverse=True)
+    count = size_class(len(first))
+    if 8 * count > table.shape[1] or not np.array_equal(table[:, first[column]], table):
+        return None
+    basis = widened(table[:, first], None, count).reshape(*features.shape[:2], count)
+    mixing = 1.0 * (np.arange(count)[:, None] == column)
+    return Factors(basis, mixing.reshape(count, *features.shape[2:]))

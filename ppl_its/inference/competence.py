@@ -33,7 +33,7 @@ def maximum_likelihood(choices: Choices, theta: Array, upper: Array) -> Array:
 
 def by_entropy(choices: Choices, scale: Array, upper: Array) -> Array:
     """(J,): c₀ / H, with H the entropy of the arms that each expert chose, at most `upper`."""
-    counts = choices.per_expert(choices.counts.sum(1))
+    counts = choices.totals()
     total = counts.sum(-1)
     entropy = entr(counts / jnp.maximum(total, 1)[:, None]).sum(-1)
     beta = jnp.where(entropy * upper > scale, scale / entropy, upper)

@@ -10,19 +10,33 @@ from jax import Array
 
 from ppl_its.errors import SamplerError
 from ppl_its.inference import competence, general
+from ppl_its.inference.armwise import ArmwiseFrame
 from ppl_its.inference.choices import Choices
 from ppl_its.inference.frames import FixedFrame, Frame
 from ppl_its.inference.hierarchical import HierarchicalFrame
 from ppl_its.inference.mode import Conditional, Point, find_mode
-from ppl_its.inference.rewards import GaussianRewards, Rewards
+from ppl_its.inference.rewards import GaussianRewards, RewardRows, Rewards
 from ppl_its.model import priors, program, running
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.state import Model, Sample
 from ppl_its.model.supply import Supply
-from ppl_its.runtime.linalg import LIGHT, SMALL, covariance_root, product, pytree, solve
+from ppl_its.runtime.diagonal import MAX_DENSE, Diagonal, dense
+from ppl_its.runtime.linalg import (
+    LIGHT,
+    SMALL,
+    apply,
+    covariance_root,
+    log_determinant,
+    product,
+    pytree,
+    solve,
+)
 
 # The decisiveness from which a softmax is more wall than slope.
 _WALL = 30.0
+# The most arms for which a dense frame is worth refitting after every reward.
+_MOST_TO_REFIT = 32
+_ARMWISE_COST = 8  # in products, for each row
 
 
 @pytree
@@ -37,7 +51,8 @@ class Evidence:
     rewards: Rewards
     choices: Choices
     model: Model
-    # Whether it never changes, as in a fit, so that no code to follow it need be compiled.
+    # True in a fit, where no reward arrives between draws. A sampler's call to `frame(previous)`
+    # then returns `previous`, and the code that would refit the frame is not compiled.
     is_final: bool = field(default=False, metadata={"static": True})
 
     @property
@@ -65,12 +80,29 @@ class Evidence:
         """Whether its density and gradient are faster `fused`."""
         rows = self.rewards.num_rows + self.choices.counts.size
         rows += self.dim * (1 + self.choices.num_experts + self.model.num_groups)
-        return rows * self.dim <= LIGHT and self.choices.owner is None
+        cells = rows * (_ARMWISE_COST if self._is_armwise else self.dim)
+        return cells <= LIGHT and self.choices.owner is None
 
     @property
     def is_small(self) -> bool:
         """Whether its factorisations call no LAPACK routine, and so can be `fused` too."""
         return self.dim <= SMALL and self.is_light
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether the prior and the rewards tell of each arm alone."""
+        diagonal = isinstance(self.model.prior_root, Diagonal) and self.model.prior is None
+        return diagonal and self.rewards.is_separable and self.choices.features is None
+
+    @property
+    def _is_armwise(self) -> bool:
+        """Whether the frame has no matrices. A dense one fits walls and varying offers better."""
+        if not self.is_separable:
+            return False
+        if self.dim > (MAX_DENSE if self.is_final else _MOST_TO_REFIT):
+            return True
+        few = self.model.num_experts <= max(8, self.dim // 2)
+        return bool(self.inferred or self.extras) and few and self.choices.counts.shape[1] == 1
 
     def log_density(self, sample: Sample) -> Array:
         """log p(sample, data), for a dict with `theta`, `belief` and the `inferred` sites.
@@ -84,11 +116,11 @@ class Evidence:
         scale = self.error_scale(parameters)
         safe = jnp.where(scale > 0, scale, 1.0)
         belief = jnp.where(scale[:, None] > 0, sample.get("belief", centres), centres)
-        error = model.stretch(model.belief_whitener, belief - centres) / safe[:, None]
+        error = apply(model.belief_whitener, belief - centres) / safe[:, None]
         given = dict(sample) | {"belief": belief, "error": error}
         sites, fields = general.run(model, parameters, Supply(given=given))
         # The program's site is a Gaussian belief's standardised error, and not the belief.
-        volume = self.dim * jnp.log(safe) + _log_determinant(model.belief_root)
+        volume = self.dim * jnp.log(safe) + log_determinant(model.belief_root)
         change = jnp.where(scale > 0, -volume, 0.5 * self.dim * math.log(2 * math.pi))
         density += sum(x.rows(change).sum() for x in model.experts if x.belief is None)
         return density + fields + self._log_likelihood(sites, parameters)
@@ -99,6 +131,7 @@ class Evidence:
         Given the frame of earlier evidence this costs less, and nothing if the data are the same.
         """
         kind: Any = HierarchicalFrame if self.inferred or self.extras else FixedFrame
+        kind = ArmwiseFrame if self._is_armwise else kind
         if previous is None:
             return kind.fit(self, None)
         if self.is_final:
@@ -117,7 +150,7 @@ class Evidence:
     def sketch(self, parameters: Parameters) -> Conditional:
         """`conditional`, with a Gaussian or a softmax in the place of any other part."""
         model, outcomes = self.model, self.outcomes(parameters)
-        whitener = model.prior_whitener / parameters.prior_scale
+        whitener = dense(model.prior_whitener) / parameters.prior_scale
         precision, mean = product(whitener.T, whitener), model.prior_mean + parameters.prior_mean
         slope, rest = jnp.zeros(self.dim), outcomes
         if isinstance(self.rewards, GaussianRewards) and not (
@@ -125,14 +158,20 @@ class Evidence:
         ):
             slope, gram = self.rewards.expand(mean, parameters)
             precision, rest = precision + gram, None
+        elif isinstance(rest, RewardRows) and (past := rest.past):
+            slope, precision, rest = (
+                past.slope(mean),
+                precision + past.gram,
+                replace(rest, past=None),
+            )
         root = covariance_root(precision)
         return Conditional(
-            Point(mean + solve(root, slope), jnp.zeros(model.belief_root.shape[:2])),
+            Point(mean + solve(root, slope), jnp.zeros((model.num_experts, self.dim))),
             precision,
             root,
-            self.error_scale(parameters)[:, None, None] * model.belief_root,
+            self.error_scale(parameters)[:, None, None] * dense(model.belief_root),
             self.effective_beta(parameters),
-            replace(self.choices, is_softmax=True),
+            self.choices.as_softmax(),
             rest,
         )
 
@@ -179,6 +218,11 @@ class Evidence:
         """(J,): the factor on `belief_root`, 1/λ. At λ = 0 the belief is unused, and it is 0."""
         return priors.error_scale(parameters.lam, self.model.follows_prior, parameters.prior_scale)
 
+    def doubting_scale(self, parameters: Parameters) -> Array:
+        """`error_scale`, with each inferred λ at most 1."""
+        doubting = self.error_scale(parameters._replace(lam=jnp.minimum(parameters.lam, 1.0)))
+        return jnp.where(self.model.follows_prior, doubting, self.error_scale(parameters))
+
     def effective_beta(self, parameters: Parameters) -> Array:
         """(J,): β, or 0 where λ = 0 and the choices say nothing about θ."""
         return jnp.where(parameters.lam > 0, parameters.beta, 0.0)
@@ -192,7 +236,7 @@ class Evidence:
 
     def with_estimated_beta(self, mle: Array, entropy: Array, entropy_scale: Array) -> "Evidence":
         """Line 2 of Algorithm 1, for the experts marked in `mle` and `entropy`, each (J,)."""
-        parameters = self.typical_parameters()
+        parameters = self.typical
         ridge = find_mode(self.sketch(parameters).without_experts()).point.theta
         ridge = general.Outcomes(self.model, self.rewards, parameters).theta(ridge)
         upper = self.largest_estimate()
@@ -204,16 +248,17 @@ class Evidence:
 
     def largest_estimate(self) -> Array:
         """(J,): the upper bound on an estimate of β."""
-        scale = self.typical_parameters().prior_scale
+        scale = self.typical.prior_scale
         sd = priors.believed_sd(self.model.option_variances, scale, 0.0)
         return competence.MAX_DECISIVENESS / sd
 
-    def typical_parameters(self) -> Parameters:
+    @property
+    def typical(self) -> Parameters:
         """The fixed values, and the prior medians of the rest."""
         return running.constrain(self.model, jnp.zeros(len(self.model.places())))[0]
 
     def _belief(self, point: Point, parameters: Parameters) -> Array:
-        error = self.model.stretch(self.model.belief_root, point.error)
+        error = apply(self.model.belief_root, point.error)
         return point.theta[None, :] + self.error_scale(parameters)[:, None] * error
 
     def _log_likelihood(self, sites: Sample, parameters: Parameters) -> Array:
@@ -233,7 +278,3 @@ def require_collapsed(name: str, evidence: Any) -> None:
             f"{name} is built on the Gaussian prior and a log-concave likelihood, so it cannot "
             f"serve {' or '.join(evidence.extras)}; use {others} or 'variational'"
         )
-
-
-def _log_determinant(root: Array) -> Array:
-    return jnp.log(jnp.diagonal(root, axis1=-2, axis2=-1)).sum(-1)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_its.inference.choices import Choices
+from ppl_its.inference.choices import Choices, Factors
 from ppl_its.inference.mode import Point
 from ppl_its.model import program, shapes
 from ppl_its.model.choices import log_chances
@@ -23,7 +23,7 @@ def at_point(model: Model, point: Point, parameters: Parameters) -> tuple[Sample
     The rows of `point.error` are the experts' standardised errors, then the groups'.
     """
     free: dict[Any, Any] = {"theta": point.theta}
-    free["shared_error"] = point.error[len(model.belief_root) :]
+    free["shared_error"] = point.error[model.num_experts :]
     for cohort in model.experts:
         free[cohort.key] = {
             "error" if cohort.belief is None else "belief": cohort.rows(point.error)
@@ -53,7 +53,8 @@ def choice_table(model: Model, parameters: Parameters, belief: Array, choices: C
     """(B, S, K): the log chance of each option in each of the `choices`' sets."""
     table = jnp.zeros(choices.counts.shape)
     offered = jnp.ones(table.shape, bool) if choices.available is None else choices.available
-    shared = choices.features is None or choices.features.ndim == 2
+    options = choices.factors or choices.features
+    axes = Factors(0, None) if choices.factors else 0 if choices.features_change else None
     rules: dict[Any, list[Cohort]] = {}
     for cohort in model.experts:
         rules.setdefault((cohort.choice, cohort.lapses), []).append(cohort)
@@ -73,7 +74,7 @@ def choice_table(model: Model, parameters: Parameters, belief: Array, choices: C
 
         rows = jax.tree.map(own_or_first, (program.people(parameters), belief))
         rows, applies = choices.per_block((rows, jnp.asarray(follows)))
-        found = jax.vmap(block, (0, None if shared else 0, 0))(rows, choices.features, offered)
+        found = jax.vmap(block, (0, axes, 0))(rows, options, offered)
         table = jnp.where(applies[:, None, None], found, table)
     return table
 

@@ -18,9 +18,11 @@ from jax import Array, lax
 from ppl_its.inference.frames import Jumps, as_point
 from ppl_its.inference.mode import Point
 from ppl_its.inference.standins import Observation, find_anchor, observe
-from ppl_its.model import priors, running
+from ppl_its.inference.unfolding import Unfolding, jumps_of
+from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
 from ppl_its.runtime.compiling import fused
+from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.linalg import (
     apply,
     apply_transposed,
@@ -58,12 +60,12 @@ class Crowds(NamedTuple):
 
 
 @pytree
-class HierarchicalFrame:
+class HierarchicalFrame(Unfolding):
     """z holds the parameters, then θ, then each expert's error, then each group's."""
 
     observation: Observation
-    offset: Array  # (n,): where z = 0 lies among the standardised parameters
-    width: Array  # (n,)
+    offset: Array
+    width: Array
     anchor: Array  # (d,): a point near θ's posterior mean
     noise_sd: Array  # at which the rewards' terms were taken
     rotation: Array  # (d, d): the eigenvectors of the data's precision, relative to the prior's
@@ -85,7 +87,7 @@ class HierarchicalFrame:
 
     @classmethod
     def _fit(cls, evidence: Any, previous: "HierarchicalFrame | None") -> "HierarchicalFrame":
-        model, root = evidence.model, evidence.model.prior_root
+        model, root = evidence.model, dense(evidence.model.prior_root)
         if previous is None:
             seen, start, near = observe(evidence), jnp.zeros(len(model.places())), None
         else:
@@ -127,9 +129,9 @@ class HierarchicalFrame:
             seen_basis=product(seen.projection, basis),
             scaling=scaling,
             crowds=crowds,
-            log_volume=jnp.log((root * jnp.eye(len(root))).sum(-1)).sum() + jnp.log(width).sum(),
+            log_volume=jnp.log((root * jnp.eye(len(root))).sum(-1)).sum(),
             fingerprint=evidence.fingerprint(),
-            jumps=_jumps(model),
+            jumps=jumps_of(model),
         )
 
     @property
@@ -137,16 +139,8 @@ class HierarchicalFrame:
         groups = 0 if self.crowds is None else len(self.crowds.member)
         return self.offset.size + self.anchor.size * (1 + len(self.seen_anchor) + groups)
 
-    def unfold(self, z: Array, evidence: Any) -> tuple[Point, Parameters, Array]:
-        """The point and parameters at z, and the parameters' log prior plus the log Jacobian."""
-        count = self.offset.size
-        standard = self.offset + self.width * z[:count]
-        parameters, log_prior = running.constrain(evidence.model, standard)
-        point, log_volume = self.place(z[count:], parameters, evidence)
-        return point, parameters, log_prior + log_volume
-
     def place(self, z: Array, parameters: Parameters, evidence: Any) -> tuple[Point, Array]:
-        """θ and the errors at the rest of z, and the log Jacobian. Each is drawn given the last."""
+        """θ is drawn first, then the groups' errors given θ, then the experts' given both."""
         noise, seen, crowds = as_point(z, self.anchor.size), self.observation, self.crowds
         beta, damping, pull = seen.weights(evidence, parameters)
         surprise = seen.value - beta * self.seen_anchor
@@ -198,24 +192,3 @@ class HierarchicalFrame:
         squeeze = (lax.rsqrt(damping) - 1) * apply_transposed(seen.basis, own)
         errors = jnp.concatenate([own + apply(seen.basis, mean + squeeze), shared])
         return Point(self.anchor + apply(self.basis, guess + step), errors), log_volume
-
-    def log_density(self, z: Array, evidence: Any) -> Array:
-        point, parameters, rest = self.unfold(z, evidence)
-        return evidence.log_joint(point, parameters) + rest
-
-    def sample(self, z: Array, evidence: Any) -> dict[str, Array]:
-        return evidence.sample(*self.unfold(z, evidence)[:2])
-
-
-def _jumps(model: Any) -> Jumps:
-    gap = (priors.LAPSE_LOGITS[1] - priors.LAPSE_LOGITS[0]) / priors.LAPSE_UNIT
-    # A pooled λ has one mode a priori. Only among few experts can it have two a posteriori.
-    few = len(model.belief_root) <= 6
-    return tuple(
-        (entry, gap if name == "lapse" and cohort.is_long else 0.0)
-        for cohort, name, at in model.coordinates()
-        if name == "bias"
-        or (name == "lam" and (few or not cohort.pooled))
-        or (name == "lapse" and (cohort.is_long or name in cohort.priors))
-        for entry in range(at.start, at.stop)
-    )

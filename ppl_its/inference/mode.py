@@ -79,7 +79,12 @@ class Conditional:
     def without_experts(self) -> "Conditional":
         nobody = self.centre.error[:0]
         choices = replace(
-            self.choices, counts=nobody[:, None], available=None, features=None, owner=None
+            self.choices,
+            counts=nobody[:, None],
+            available=None,
+            features=None,
+            factors=None,
+            owner=None,
         )
         return replace(
             self,
@@ -130,13 +135,13 @@ class Solution(NamedTuple):
 
 
 def find_mode(
-    conditional: Conditional,
+    conditional: Any,
     start: Point | None = None,
     *,
     tolerance: float = TOLERANCE,
     max_steps: int = MAX_STEPS,
 ) -> Solution:
-    """Maximise the density by Newton steps, each halved until it gains enough."""
+    """Maximise a `Conditional`, or its like, by Newton steps halved until they gain enough."""
 
     def newton(carry: tuple) -> tuple:
         point, value, _, count = carry

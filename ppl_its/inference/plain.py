@@ -18,6 +18,7 @@ from ppl_its.model.state import Model
 from ppl_its.model.supply import one_by_one
 from ppl_its.problem import Bandit, Demos, History, Problem
 from ppl_its.problem.checks import is_prior
+from ppl_its.runtime.linalg import row_squares
 
 
 def numpyro_model(
@@ -99,7 +100,7 @@ def _scale_of(theta: Any, problem: Problem, model: Model) -> Any:
     if is_prior(scale):
         with jax.core.eval_context():
             return median_of(scale)
-    unset = scale == 1 and np.array_equal(model.prior_root, np.eye(model.dim))
+    unset = scale == 1 and (row_squares(model.prior_root) == 1).all()
     relative = model.num_groups or any(x.beta is None or x.lam is None for x in problem.experts)
     if unset and relative:
         warnings.warn(

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from ppl_its.inference.mode import Point, find_mode
-from ppl_its.model import running
+from ppl_its.inference.unfolding import find_offset, keenness
 from ppl_its.model.parameters import Parameters
+from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.linalg import (
     apply,
     apply_transposed,
@@ -31,7 +31,7 @@ class Observation(NamedTuple):
     basis: Array  # (J, d, r): orthonormal directions of the standardised error
     projection: Array  # (J, r, d)
     value: Array  # (J, r)
-    precision: Array  # (J, r)
+    precision: Array  # (J, r), for each decision of the log
 
     def weights(self, evidence: Any, parameters: Parameters) -> tuple[Array, Array, Array]:
         """β (J, 1), and two arrays (J, r) for when the expert's own error is integrated out.
@@ -39,11 +39,8 @@ class Observation(NamedTuple):
         `damping` is that error's precision given θ. `pull` turns a surprise in `value` into a slope
         of the log density along `projection`.
         """
-        beta = evidence.effective_beta(parameters)[:, None]
-        precision = self.precision
-        if any(cohort.lapses for cohort in evidence.model.experts):
-            # An expert who mostly lapses shows little of their belief, and so counts as less keen.
-            beta = beta * (1 - parameters.lapse[:, None])
+        beta = keenness(evidence, parameters)
+        precision = self.precision * evidence.choices.totals().sum(-1, keepdims=True)
         damping = 1 + precision * (beta * evidence.error_scale(parameters)[:, None]) ** 2
         return beta, damping, beta * precision / damping
 
@@ -64,80 +61,45 @@ class Anchor(NamedTuple):
 
 def observe(evidence: Any) -> Observation:
     """Fit the stand-ins to the choices alone, so that they hold even if an expert is wrong."""
-    model, parameters = evidence.model, evidence.typical_parameters()
-    # Doubting every expert keeps one's choices from bending the stand-in for another's.
-    scale = evidence.error_scale(parameters._replace(lam=jnp.minimum(parameters.lam, 1.0)))
-    scale = jnp.where(model.follows_prior, scale, evidence.error_scale(parameters))
+    model, parameters = evidence.model, evidence.typical
+    scale, root = evidence.doubting_scale(parameters), dense(model.belief_root)
     nothing = jax.tree.map(jnp.zeros_like, evidence.rewards)
     conditional = replace(evidence, rewards=nothing).sketch(parameters)
-    conditional = replace(
-        conditional, belief_root=scale[:, None, None] * model.belief_root, rewards=None
-    )
+    conditional = replace(conditional, belief_root=scale[:, None, None] * root, rewards=None)
     mode = find_mode(conditional, tolerance=1e-4).point
     weights = conditional.beta[:, None] * conditional.belief(mode)
 
-    root, first = model.belief_root, evidence.dim - evidence.choices.max_rows
+    first = evidence.dim - evidence.choices.max_rows
     steepness = product(transpose(root), product(evidence.choices.steepness(weights), root))
     values, vectors = eigen(steepness)
     # Rounding must not turn a direction that the choices cannot see into one that they can.
     values = jnp.where(values > 1e-13 * values[:, -1:], values, 0.0)
     basis = vectors[..., first:]
-    projection = product(transpose(basis), model.belief_whitener)
-    return Observation(basis, projection, apply(projection, weights), values[:, first:])
+    projection = product(transpose(basis), dense(model.belief_whitener))
+    precision = values[:, first:] / evidence.choices.totals().sum(-1, keepdims=True).clip(1e-300)
+    return Observation(basis, projection, apply(projection, weights), precision)
 
 
 def find_anchor(
     evidence: Any, seen: Observation, start: Array, near: Array | None
 ) -> tuple[Anchor, Array, Array]:
-    """The anchor, and the posterior mean and sd of each standardised parameter, roughly.
+    """The anchor, and the posterior mean and sd of each standardised parameter, roughly."""
+    model, typical = evidence.model, evidence.typical
 
-    Only the rewards' parameters leave their prior's N(0, 1). With a million rewards the noise's
-    posterior is a thousand times narrower than that. θ and they are improved in turns.
-    """
-    model = evidence.model
-    moved = model.places(*model.reward_sites) if model.reward_sites else ()
-    if not moved:
-        parameters = running.constrain(model, start)[0]
-        return _anchor(evidence, seen, parameters, near), start, jnp.ones_like(start)
-    spots = 1.0 * (np.array(moved)[:, None] == np.arange(len(start)))
-
-    def turn(carry: tuple) -> tuple:
-        offset, _, last, _, count = carry
-        parameters = running.constrain(model, offset)[0]
-        anchor = _anchor(evidence, seen, parameters, last.theta)
-        whitener = model.prior_whitener / parameters.prior_scale
-        root = covariance_root(
-            product(whitener.T, whitener) + anchor.gram + anchor.choice_precision
-        )
-        # The rewards that θ has absorbed, which would otherwise make the noise look smaller.
-        used = (root * product(anchor.gram, root)).sum()
-
-        def objective(change: Array) -> Array:
-            changed, prior = running.constrain(model, offset + apply_transposed(spots, change))
-            fit = evidence.outcomes(changed).log_likelihood(anchor.theta)
-            return fit + used * jnp.log(changed.noise_sd) + prior
-
-        slope, bend = jax.linearize(jax.grad(objective), jnp.zeros(len(moved)))
-        curvature = -(jax.vmap(bend)(jnp.eye(len(moved))) * jnp.eye(len(moved))).sum(0)
-        curvature = jnp.nan_to_num(curvature).clip(1.0)
-        step = jnp.nan_to_num(slope / curvature).clip(-1, 1)
-        width = 1 + apply_transposed(spots, lax.rsqrt(curvature) - 1)
-        offset = (offset + apply_transposed(spots, step)).clip(-20, 20)
-        return offset, width, anchor, (jnp.abs(step) * jnp.sqrt(curvature)).max(), count + 1
+    def locate(shared: Parameters, near: Array) -> tuple[Anchor, Array]:
+        parameters = typical._replace(noise_sd=shared.noise_sd, own=shared.own)
+        anchor = _anchor(evidence, seen, parameters, near)
+        whitener = dense(model.prior_whitener) / parameters.prior_scale
+        data = anchor.gram + anchor.choice_precision
+        root = covariance_root(product(whitener.T, whitener) + data)
+        return anchor, (root * product(anchor.gram, root)).sum()
 
     dim, groups = evidence.dim, model.num_groups
-    centre = model.prior_mean + running.constrain(model, start)[0].prior_mean
-    sizes = [(dim,), (dim, dim), (dim, dim), (groups, dim, dim), (groups, dim), ()]
-    blank = Anchor._make([centre if near is None else near, *map(jnp.zeros, sizes)])
-    offset, width, anchor, *_ = lax.while_loop(
-        lambda carry: (carry[3] > 0.5) & (carry[4] < 30),
-        turn,
-        (start, jnp.ones_like(start), blank, jnp.array(jnp.inf), 0),
-    )
-    return anchor, offset, width
+    sizes = [(dim,), (dim,), (dim, dim), (dim, dim), (groups, dim, dim), (groups, dim), ()]
+    return find_offset(evidence, start, near, locate, Anchor._make(map(jnp.zeros, sizes)))
 
 
-def _anchor(evidence: Any, seen: Observation, parameters: Parameters, near: Array | None) -> Anchor:
+def _anchor(evidence: Any, seen: Observation, parameters: Parameters, near: Array) -> Anchor:
     model, base = evidence.model, evidence.sketch(parameters)
     beta, _, pull = seen.weights(evidence, parameters)
     precisions = product(transpose(seen.projection * (pull * beta)[..., None]), seen.projection)
@@ -146,10 +108,11 @@ def _anchor(evidence: Any, seen: Observation, parameters: Parameters, near: Arra
 
     # A group's shared error stands between θ and its members' choices, and damps them.
     member = 1.0 * (model.loading > 0)
-    root, variance = model.prior_root, (parameters.bias * parameters.prior_scale)[:, None] ** 2
+    root, whitener = dense(model.prior_root), dense(model.prior_whitener)
+    variance = (parameters.bias * parameters.prior_scale)[:, None] ** 2
     pooled = (member[:, :, None, None] * precisions[None]).sum(1)
     sharpness, axes = eigen(product(root.T, product(pooled, root)))
-    sharpness, along = sharpness.clip(0), product(transpose(axes), model.prior_whitener)
+    sharpness, along = sharpness.clip(0), product(transpose(axes), whitener)
     group_slopes = apply_transposed(product(root, axes), (member[:, :, None] * slopes[None]).sum(1))
     damping, alone = 1 + variance * sharpness, 1 - member.sum(0)
 
@@ -169,7 +132,7 @@ def _anchor(evidence: Any, seen: Observation, parameters: Parameters, near: Arra
         with_rewards = replace(
             base.without_experts(), centre=Point(theta, nobody), precision=base.precision + added
         )
-        start = None if near is None else Point(near, nobody)
+        start = Point(near, nobody)
         theta = find_mode(with_rewards, start, tolerance=1e-2, max_steps=50).point.theta
     left = group_slopes - sharpness * apply(along, theta - base.centre.theta)
     reward_slope, gram = evidence.outcomes(parameters).expand(theta)

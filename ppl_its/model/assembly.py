@@ -16,12 +16,12 @@ from ppl_its.model.parts import Part, checked_part
 from ppl_its.model.rewards import family_of
 from ppl_its.model.state import Cohort, Model
 from ppl_its.model.survey import LEVELS, Survey, survey
-from ppl_its.problem import Bandit, Expert
+from ppl_its.problem import Bandit, Expert, limits
 from ppl_its.problem.checks import is_prior
 from ppl_its.problem.encoding import describe
 from ppl_its.problem.expert import groups_of
 from ppl_its.runtime.compiling import float64, tracing
-from ppl_its.runtime.linalg import SMALL
+from ppl_its.runtime.diagonal import Diagonal, compact, dense
 from ppl_its.runtime.ordering import ordered
 
 # A parameter's prior if the user gave one, its middle, and its rough sd.
@@ -72,7 +72,7 @@ class _Builder:
 
         self.surveys: dict[Part, Survey] = {}
         self.mean = np.zeros(dim) if is_prior(bandit.prior_mean) else bandit.prior_mean
-        self.root = np.linalg.cholesky(bandit.prior_cov)
+        self.root = _root(bandit.prior_cov)
         if self.prior is not None:
             found = self.survey(self.prior, 0.0)
             self.mean, self.root = found.location, found.root
@@ -103,7 +103,15 @@ class _Builder:
 
     def model(self, lengths: Sequence[int]) -> Model:
         bandit, experts, dim = self.bandit, self.experts, self.bandit.dim
-        roots = np.reshape([self.belief_root(expert) for expert in experts], (-1, dim, dim))
+        root, roots = self.root, [self.belief_root(expert) for expert in experts]
+        if all(isinstance(x, Diagonal) for x in (root, *roots)):
+            stack: Any = Diagonal(np.reshape([x.entries for x in roots], (-1, dim)))
+        else:
+            cells, advice = len(roots) * dim**2, "pool experts into groups, or use fewer features"
+            limits.within(cells, limits.MAX_CELLS // 4, "experts × features²", advice)
+            root, stack = dense(root), np.reshape(list(map(dense, roots)), (-1, dim, dim))
+        pairs = zip(experts, lengths, strict=True)
+        is_long = np.array([x.lapse is None and n >= priors.LONG_LOG for x, n in pairs], bool)
         biases, loading = _biases(experts)
         numbers: dict[str, Any] = {
             name: np.array([_number(getattr(expert, name), 1.0) for expert in experts])
@@ -118,10 +126,11 @@ class _Builder:
         }
         arrays: dict[str, Any] = {
             "prior_mean": self.mean,
-            "prior_root": self.root,
-            "prior_whitener": np.linalg.inv(self.root),
-            "belief_root": roots,
-            "belief_whitener": np.linalg.inv(roots),
+            "prior_root": root,
+            "prior_whitener": _inverse(root),
+            "belief_root": stack,
+            "belief_whitener": _inverse(stack),
+            "has_long_log": is_long,
             "follows_prior": np.array([follows_prior(expert) for expert in experts], bool),
             "trust": np.array([expert.trust for expert in experts]),
             "loading": loading,
@@ -135,21 +144,20 @@ class _Builder:
             fixed=Parameters(**numbers, own={}, personal={}),
             shared=self.shared(),
             groups=_cohorts("group", groups),
-            experts=_cohorts("expert", list(map(self.expert, experts, lengths))),
+            experts=_cohorts("expert", [self.expert(x, bool(is_long.any())) for x in experts]),
             prior=self.prior,
             family=self.family,
             width=self.width,
-            is_diagonal=dim > SMALL and not any(np.tril(x, -1).any() for x in (self.root, *roots)),
         )
 
-    def belief_root(self, expert: Expert) -> np.ndarray:
+    def belief_root(self, expert: Expert) -> Any:
         """(d, d): the root of the belief's error covariance at λ = 1 and a prior scale of 1."""
         cov, dim = expert.belief_cov, self.bandit.dim
         if (part := self.part(expert, "belief")) is not None:
-            return np.diag(np.linalg.norm(self.surveys[part].root, axis=1))
+            return Diagonal(np.linalg.norm(self.surveys[part].root, axis=1))
         if cov is None:
-            return self.root if follows_prior(expert) else np.eye(dim)
-        return np.linalg.cholesky(cov if cov.ndim == 2 else np.diag(np.broadcast_to(cov, dim)))
+            return self.root if follows_prior(expert) else Diagonal(np.ones(dim))
+        return _root(cov if cov.ndim == 2 else Diagonal(np.broadcast_to(cov, dim)))
 
     def shared(self) -> Cohort:
         names = ["noise_sd"] * self.family.has_noise
@@ -163,9 +171,9 @@ class _Builder:
             sites["population"] = (None, np.zeros(3), np.ones(3))
         return _cohort("problem", (), _columns(sites), {})
 
-    def expert(self, expert: Expert, length: int) -> tuple[dict[str, Site], dict[str, Any]]:
+    def expert(self, expert: Expert, any_long: bool) -> tuple[dict[str, Site], dict[str, Any]]:
         choice, belief = self.part(expert, "choice"), self.part(expert, "belief")
-        pooled, is_long = expert.bias is None, expert.lapse is None and length >= priors.LONG_LOG
+        pooled, is_long = expert.bias is None, expert.lapse is None and any_long
         defaults = {
             "beta": _STANDARD if pooled else (None, *_GAMMA),
             # Whatever the trust, both of its modes must be within a jump's reach.
@@ -185,7 +193,7 @@ class _Builder:
             "belief": belief,
             "lapses": lapses,
             "pooled": pooled,
-            "is_long": is_long,
+            "has_long_logs": is_long,
         }
         return sites | self.own(choice) | self.own(belief), form
 
@@ -194,6 +202,15 @@ class _Builder:
             return {}
         found = self.surveys[part]
         return {name: (None, found.centres[name], found.spreads[name]) for name in part.names}
+
+
+def _root(cov: Any) -> Any:
+    cov = compact(cov)
+    return Diagonal(np.sqrt(cov.entries)) if isinstance(cov, Diagonal) else np.linalg.cholesky(cov)
+
+
+def _inverse(root: Any) -> Any:
+    return Diagonal(1 / root.entries) if isinstance(root, Diagonal) else np.linalg.inv(root)
 
 
 def _require_distinct_names(parts: list[Part | None], family: Any) -> None:
@@ -252,7 +269,7 @@ def _cohort(kind: str, members: tuple[int, ...], columns: Any, form: dict[str, A
         "belief": None,
         "lapses": False,
         "pooled": False,
-        "is_long": False,
+        "has_long_logs": False,
     }
     return Cohort(*columns, kind=kind, members=members, **plain | form)  # type: ignore[misc]
 

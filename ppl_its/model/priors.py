@@ -13,6 +13,8 @@ from jax.scipy.stats import norm
 from numpyro.distributions import constraints, transforms
 
 from ppl_its.model.state import Model
+from ppl_its.runtime.diagonal import dense
+from ppl_its.runtime.linalg import apply, log_determinant
 
 # The default prior on β is this Gamma on its *decisiveness*: β times the sd of the options' values
 # as the expert believes them. That product has no units, and stays moderate however noisy the
@@ -43,15 +45,15 @@ class Gaussian(dist.Distribution):
 
     @property
     def scale_tril(self) -> Array:
-        return self.factor * self.model.prior_root
+        return self.factor * dense(self.model.prior_root)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         noise = jax.random.normal(key, (*sample_shape, *self.event_shape))
-        return self.loc + self.factor * self.model.stretch(self.model.prior_root, noise)
+        return self.loc + self.factor * apply(self.model.prior_root, noise)
 
     def log_prob(self, value: Array) -> Array:
-        standard = self.model.stretch(self.model.prior_whitener, value - self.loc) / self.factor
-        volume = jnp.log(jnp.diagonal(self.model.prior_root)).sum()
+        standard = apply(self.model.prior_whitener, value - self.loc) / self.factor
+        volume = log_determinant(self.model.prior_root)
         return norm.logpdf(standard).sum(-1) - self.model.dim * jnp.log(self.factor) - volume
 
 
@@ -71,9 +73,8 @@ class TwoCases(dist.Distribution):
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         shape, (case_key, key) = sample_shape + self.batch_shape, jax.random.split(key)
         is_first = jax.random.bernoulli(case_key, self.share, shape)
-        return jnp.where(is_first, self.first, self.second) + self.sd * jax.random.normal(
-            key, shape
-        )
+        noise = jax.random.normal(key, shape)
+        return jnp.where(is_first, self.first, self.second) + self.sd * noise
 
     def log_prob(self, value: Array) -> Array:
         first, second = (norm.logpdf(value, mean, self.sd) for mean in (self.first, self.second))
@@ -139,7 +140,7 @@ def lam_prior(trust: Any, score: Any = None) -> Any:
     return dist.TransformedDistribution(score, [bend, transforms.ExpTransform()])
 
 
-def lapse_prior(population: Array | None, is_long: bool) -> Any:
+def lapse_prior(population: Array | None, is_long: Array | None) -> Any:
     """An expert seldom lapses, or else, if the log `is_long`, is a logger who never looks.
 
     A prior with mass in between would add nothing that a low β does not say, and a curved ridge.
@@ -150,7 +151,9 @@ def lapse_prior(population: Array | None, is_long: bool) -> Any:
     if population is not None:
         sd, shift = sd * math.sqrt(1 - POOLED_SHARE), sd * math.sqrt(POOLED_SHARE) * population[2]
     steps = [transforms.AffineTransform(shift, 1.0), transforms.SigmoidTransform()]
-    logit = TwoCases(0.9, *LAPSE_LOGITS, sd) if is_long else dist.Normal(LAPSE_LOGITS[0], sd)
+    logit = dist.Normal(LAPSE_LOGITS[0], sd)
+    if is_long is not None:
+        logit = TwoCases(jnp.where(is_long, 0.9, 1.0), *LAPSE_LOGITS, sd)
     return dist.TransformedDistribution(logit, steps)
 
 

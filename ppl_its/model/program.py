@@ -21,7 +21,7 @@ from ppl_its.model.parameters import Parameters
 from ppl_its.model.parts import stand_ins
 from ppl_its.model.state import Cohort, Model, joined
 from ppl_its.model.supply import Each
-from ppl_its.runtime.linalg import apply, apply_transposed
+from ppl_its.runtime.linalg import apply, apply_transposed, row_squares
 
 
 class Person(NamedTuple):
@@ -65,7 +65,7 @@ def _draw_bias(row: tuple[Cohort, Array]) -> Array:
 
 def _with_experts(model: Model, parameters: Parameters, each: Each) -> Parameters:
     def draw(row: tuple) -> Person:
-        cohort, (person, trust, bias, follows_prior, root, variances) = row
+        cohort, (person, trust, is_long, bias, follows_prior, root, variances) = row
         population = parameters.own.get("population") if cohort.pooled else None
         pooled, own = priors.scores(population) if cohort.pooled else {}, {}
         if cohort.belief is None:
@@ -77,14 +77,15 @@ def _with_experts(model: Model, parameters: Parameters, each: Each) -> Parameter
         sd = priors.believed_sd(variances, parameters.prior_scale * jnp.sqrt(1 + bias**2), error)
         default = priors.beta_prior(sd, pooled.get("decisiveness"))
         beta = _site(cohort, "beta", person.beta, default, unitless=True)
-        lapse = _site(cohort, "lapse", person.lapse, priors.lapse_prior(population, cohort.is_long))
+        default = priors.lapse_prior(population, is_long if cohort.has_long_logs else None)
+        lapse = _site(cohort, "lapse", person.lapse, default)
         if cohort.choice is not None:
             own = own | cohort.choice.draw(*stand_ins("choice", model.width, 0.0))[1]
         return Person(beta, lam, lapse, own)
 
     bias = apply_transposed(model.loading, parameters.bias)
     shape = (model.follows_prior, model.belief_root, model.option_variances)
-    columns = (people(parameters), model.trust, bias, *shape)
+    columns = (people(parameters), model.trust, model.has_long_log, bias, *shape)
     drawn = [each(draw, cohort, (cohort, cohort.rows(columns))) for cohort in model.experts]
     names = sorted({name for person in drawn for name in person.own})
     beta, lam, lapse = (joined(model.experts, [x[at] for x in drawn]) for at in range(3))
@@ -109,7 +110,7 @@ def draw_beliefs(model: Model, parameters: Parameters, theta: Array, each: Each)
         cohort, (person, centre, follows_prior, root, variances) = row
         if cohort.belief is not None:
             return numpyro.sample("belief", cohort.belief.given(person.own, theta))
-        error = model.stretch(root, numpyro.sample("error", _standard(model.dim)))
+        error = apply(root, numpyro.sample("error", _standard(model.dim)))
         scale = priors.error_scale(person.lam, follows_prior, parameters.prior_scale)
         blind = priors.blind_scale(person.beta, variances) * error
         return jnp.where(person.lam > 0, centre + scale * error, blind)
@@ -127,7 +128,7 @@ def draw_beliefs(model: Model, parameters: Parameters, theta: Array, each: Each)
 def belief_centres(model: Model, parameters: Parameters, theta: Array, shared: Array) -> Array:
     """(J, d): θ plus each expert's share of the groups' standardised errors (G, d)."""
     sizes = parameters.prior_scale * parameters.bias[:, None]
-    errors = sizes * model.stretch(model.prior_root, shared)
+    errors = sizes * apply(model.prior_root, shared)
     return theta[None, :] + (model.loading[:, :, None] * errors[:, None, :]).sum(0)
 
 
@@ -150,9 +151,9 @@ def reward(model: Model, parameters: Parameters, value: Array) -> Any:
     return model.family.distribution(value, parameters)
 
 
-def ratio(fn: Any, root: Array) -> Array:
+def ratio(fn: Any, root: Any) -> Array:
     """How many times wider `fn` is than the Gaussian with the Cholesky factor `root`."""
-    return jnp.exp(jnp.log(shapes.spread(fn) / jnp.sqrt((root**2).sum(-1))).mean())
+    return jnp.exp(jnp.log(shapes.spread(fn) / jnp.sqrt(row_squares(root))).mean())
 
 
 def _site(cohort: Cohort, name: str, fixed: Any, default: Any = None, **infer: Any) -> Any:

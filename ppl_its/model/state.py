@@ -11,7 +11,7 @@ from jax import Array
 
 from ppl_its.model.parameters import SITES, Parameters
 from ppl_its.model.parts import Part
-from ppl_its.runtime.linalg import apply, pytree, static
+from ppl_its.runtime.linalg import pytree, static
 from ppl_its.runtime.ordering import Ordered
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Cohort:
     belief: Part | None = static()
     lapses: bool = static()
     pooled: bool = static()
-    is_long: bool = static()  # whether the lapse rate has the default prior for a long log
+    has_long_logs: bool = static()  # whether any member may be a logger who never looks
 
     @property
     def key(self) -> tuple[str, tuple[int, ...]]:
@@ -73,13 +73,15 @@ class Model:
     """A bandit and its J experts in G groups, without any data."""
 
     # Where a part has taken their place, the next five describe a Gaussian of about its size.
+    # Its four matrices are each a `Diagonal` if they all can be.
     prior_mean: Array  # (d,), without the common mean where that is inferred
-    prior_root: Array  # (d, d): the Cholesky factor of prior_cov
-    prior_whitener: Array  # (d, d): its inverse
-    belief_root: Array  # (J, d, d): the Cholesky factor of each belief_cov
-    belief_whitener: Array  # (J, d, d): their inverses
+    prior_root: Any  # (d, d): the Cholesky factor of prior_cov
+    prior_whitener: Any  # (d, d): its inverse
+    belief_root: Any  # (J, d, d): the Cholesky factor of each belief_cov
+    belief_whitener: Any  # (J, d, d): their inverses
     follows_prior: Array  # (J,): whether the belief's error scales with the prior
     trust: Array  # (J,)
+    has_long_log: Array  # (J,): see `priors.lapse_prior`
     loading: Array  # (G, J): the share of each group's bias that each expert has
     option_variances: Array  # (J, 3): see `priors.believed_sd`
     fixed: Parameters  # Entries that are inferred hold a placeholder.
@@ -89,11 +91,20 @@ class Model:
     prior: Part | None = static()
     family: "Family" = static()
     width: int = static()  # K, the options in each decision of a log
-    is_diagonal: bool = static()  # Whether the four matrices above are both large and diagonal.
 
     @property
     def dim(self) -> int:
         return self.prior_mean.shape[-1]
+
+    @property
+    def num_experts(self) -> int:
+        return self.loading.shape[-1]
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether any of it is a user's code."""
+        personal = (part for cohort in self.experts for part in (cohort.choice, cohort.belief))
+        return any((self.prior, self.family.part, *personal))
 
     @property
     def num_groups(self) -> int:
@@ -146,9 +157,3 @@ class Model:
         for cohort in cohorts:
             found[list(cohort.members)] = name in cohort.centres
         return found
-
-    def stretch(self, matrix: Array, vector: Array) -> Array:
-        """matrix @ vector, for one of the model's roots or whiteners."""
-        if self.is_diagonal:
-            return jnp.diagonal(matrix, axis1=-2, axis2=-1) * vector
-        return apply(matrix, vector)

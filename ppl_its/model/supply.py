@@ -95,7 +95,8 @@ def prior_terms(fn: Any, value: Array, infer: Mapping[str, Any]) -> Array:
         for transform in reversed(fn.transforms):
             value = transform.inv(value)
         fn = fn.base_dist
-    mark = sum(jnp.nan_to_num(jnp.arcsinh(1.0 * x)).sum() for x in jax.tree.leaves(fn))
+    sizes = (jnp.arcsinh(jnp.asarray(x, float)) for x in jax.tree.leaves(fn))
+    mark = sum(jnp.where(jnp.isfinite(x), x, 0.0).sum() for x in sizes)
     return jnp.stack([fn.log_prob(value).sum(), mark + jnp.zeros(())])
 
 

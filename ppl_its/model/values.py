@@ -13,6 +13,7 @@ from ppl_its.model import shapes
 from ppl_its.model.parts import Part
 from ppl_its.model.rewards.family import Family
 from ppl_its.runtime.compiling import compiled, float64
+from ppl_its.runtime.diagonal import Diagonal
 
 
 def mean_of(fn: Any, value: Array) -> Array:
@@ -40,8 +41,10 @@ class Values:
     def __getitem__(self, draws: Any) -> "Values":
         return Values(self.family, self.theta[draws], {k: x[draws] for k, x in self.own.items()})
 
-    def linear(self, options: np.ndarray) -> np.ndarray:
+    def linear(self, options: Any) -> np.ndarray:
         """(n, ...): a·θ for options of shape (..., d)."""
+        if isinstance(options, Diagonal):
+            return self.theta @ options
         return np.tensordot(self.theta, options, (1, -1))
 
     def means(self, linear: np.ndarray) -> np.ndarray:

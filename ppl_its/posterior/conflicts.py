@@ -7,10 +7,13 @@ import jax
 import numpy as np
 from scipy.special import chdtr, chdtrc
 
+from ppl_its.inference.armwise import fit_parabola
 from ppl_its.inference.evidence import Evidence
 from ppl_its.inference.mode import find_mode
-from ppl_its.inference.rewards import GaussianRewards
+from ppl_its.inference.rewards import GaussianRewards, equilibrated
+from ppl_its.inference.sizes import more_experts, padded
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
+from ppl_its.runtime.diagonal import Diagonal, spectrum
 
 # A conflict must be both this unlikely and this large a factor in sd, so that neither bad luck in
 # a small log nor a slight misfit in a huge one raises it.
@@ -27,17 +30,31 @@ class Summary(NamedTuple):
     # The rewards' log-likelihood as a parabola, fitted at the mode that they give alone.
     theta: Any
     slope: Any
-    gram: Any
+    gram: Any  # a `Diagonal` where the arms are separable
 
 
 @float64
 def summarise(evidence: Evidence, sample: Mapping[str, np.ndarray] | None = None) -> Summary:
     """At the parameters in `sample`, or at their prior medians."""
-    return to_numpy(compiled(_summary, None, evidence, sample)(evidence, sample))
+    sized, personal = padded(evidence), ("beta", "lam", "lapse")
+    count, dim = evidence.model.num_experts, evidence.dim
+    if sample is not None:
+        sample = {name: x for name, x in sample.items() if name != "shared_error"}
+        own = {name: sample[name] for name in personal if name in sample}
+        sample |= more_experts(own, sized.model.num_experts - count)
+    found = to_numpy(compiled(_summary, None, sized, sample)(sized, sample))
+    parameters = found.parameters._replace(
+        **{name: getattr(found.parameters, name)[:count] for name in personal}
+    )
+    parabola = jax.tree.map(lambda x: x[(slice(dim),) * x.ndim], found[2:])
+    return Summary(parameters, found.greediness[:count], *parabola)
 
 
 def _summary(_: None, evidence: Evidence, sample: Any) -> Summary:
-    parameters = evidence.typical_parameters() if sample is None else evidence.parameters(sample)
+    parameters = evidence.typical if sample is None else evidence.parameters(sample)
+    if evidence.is_separable:
+        theta, slope, bends, _ = fit_parabola(evidence, parameters)
+        return Summary(parameters, evidence.greediness(parameters), theta, slope, Diagonal(bends))
     sketch = evidence.sketch(parameters)
     theta = sketch.centre.theta
     if sketch.rewards is not None:
@@ -55,14 +72,14 @@ def find_conflicts(evidence: Evidence, summary: Summary) -> tuple[str, ...]:
         found += _noise_conflict(evidence, parameters)
     if model.prior is not None:  # A part may have any tails.
         return tuple(found)
-    root, gram = parameters.prior_scale * np.asarray(model.prior_root), summary.gram
+    root, gram = jax.tree.map(lambda x: parameters.prior_scale * x, model.prior_root), summary.gram
     gap = summary.theta - np.asarray(model.prior_mean) - parameters.prior_mean
     slope = summary.slope + gram @ gap
 
     # Under the prior, the slope along each direction that the rewards see has a known variance.
-    values, vectors = np.linalg.eigh(root.T @ gram @ root)
+    values, vectors = spectrum(root.T @ gram @ root)
     seen = values > 1e-12 * values.max()
-    scores = (vectors.T @ root.T @ slope)[seen] ** 2 / (values * (1 + values))[seen]
+    scores = (slope @ root @ vectors)[seen] ** 2 / (values * (1 + values))[seen]
     if seen.any() and too_large(scores.sum(), seen.sum()):
         found.append(
             f"The rewards contradict the prior: they lie {np.sqrt(scores.mean()):.3g} sds from "
@@ -74,18 +91,18 @@ def find_conflicts(evidence: Evidence, summary: Summary) -> tuple[str, ...]:
 
 def _noise_conflict(evidence: Evidence, parameters: Any) -> list[str]:
     rewards, noise_sd = jax.tree.map(np.asarray, evidence.rewards), float(parameters.noise_sd)
-    units = np.sqrt(np.where(np.diag(rewards.gram) > 0, np.diag(rewards.gram), 1.0))
-    values, vectors = np.linalg.eigh(rewards.gram / np.outer(units, units))
+    values, vectors = equilibrated(rewards.products)
     seen = values > 1e-11
-    explained = ((vectors.T @ (rewards.moment / units))[seen] ** 2 / values[seen]).sum()
+    explained = ((rewards.moment @ vectors)[seen] ** 2 / values[seen]).sum()
     freedom = float(rewards.count - seen.sum())
     squares = max(float(rewards.sum_squares - explained), 0.0)
     if freedom < 1:
         return []
-    inferred, root = "noise_sd" in evidence.inferred, np.asarray(evidence.model.prior_root)
-    spread = parameters.prior_scale * np.sqrt(np.sum(root * (rewards.gram @ root)) / rewards.count)
+    inferred, root = "noise_sd" in evidence.inferred, evidence.model.prior_root
+    variance = (root.T @ rewards.products @ root).diagonal().sum() / rewards.count
+    spread = parameters.prior_scale * np.sqrt(variance)
     # Rounding leaves a little, in proportion to the rewards' size.
-    size = rewards.origin @ rewards.gram @ rewards.origin
+    size = rewards.origin @ rewards.products @ rewards.origin
     if freedom >= 3 and squares <= 1e-13 * rewards.sum_squares + 1e-24 * size:
         if not inferred and noise_sd <= spread / 20:
             return []

@@ -3,11 +3,14 @@
 import numpy as np
 
 from ppl_its.inference.evidence import Evidence
+from ppl_its.inference.rewards import equilibrated
 from ppl_its.io.text import printable, quoted
 from ppl_its.model.rewards.family import Fitted
 from ppl_its.posterior.conflicts import Summary
 from ppl_its.posterior.tables import slices
 from ppl_its.problem import Problem
+from ppl_its.runtime.diagonal import Diagonal
+from ppl_its.runtime.linalg import row_squares
 
 
 def find_misfits(problem: Problem, evidence: Evidence, summary: Summary) -> list[str] | None:
@@ -15,16 +18,17 @@ def find_misfits(problem: Problem, evidence: Evidence, summary: Summary) -> list
     model, rows, bandit = evidence.model, problem.rows, problem.bandit
     if not len(rows.arms) or (model.prior is not None and model.prior.is_bounded):
         return None
-    # Scaling first keeps the small eigenvalues accurate when the features' units differ widely.
-    units = np.sqrt(np.where(np.diag(summary.gram) > 0, np.diag(summary.gram), 1.0))
-    values, vectors = np.linalg.eigh(summary.gram / np.outer(units, units))
-    root = vectors[:, values > 1e-11] / np.sqrt(values[values > 1e-11]) / units[:, None]
+    values, vectors = equilibrated(summary.gram)
+    root = vectors @ Diagonal(np.where(values > 1e-11, values, np.inf) ** -0.5)
     theta = summary.theta
     if model.family.is_conjugate:  # Least squares, whose residuals have a known distribution.
         theta = theta + root @ (root.T @ summary.slope)
-    design = bandit.actions if rows.features is None else rows.features
-    pieces = slices(len(design), bandit.dim)
-    variance = np.concatenate([((design[at] @ root) ** 2).sum(1) for at in pieces])
+    design = bandit._options if rows.features is None else rows.features
+    if isinstance(design, Diagonal):
+        variance = row_squares(root)
+    else:
+        pieces = slices(len(design), bandit.dim)
+        variance = np.concatenate([row_squares(design[at] @ root) for at in pieces])
     variance = variance[rows.arms] if rows.features is None else variance
     fitted = Fitted(rows.rewards, rows.means(bandit, theta), variance, summary.parameters)
     found = model.family.misfits(fitted)

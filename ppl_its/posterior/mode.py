@@ -14,6 +14,7 @@ from ppl_its.inference.evidence import Evidence
 from ppl_its.inference.mode import find_mode
 from ppl_its.model.state import Sample
 from ppl_its.runtime.compiling import compiled, float64, to_numpy, tracing
+from ppl_its.runtime.diagonal import MAX_DENSE
 
 
 def medians(evidence: Evidence, samples: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def mode(evidence: Evidence | ModelEvidence, samples: Mapping[str, np.ndarray]) 
         with tracing:
             return np.array(evidence.whole.sites(evidence.whitened.mode, evidence.data)["theta"])
     arguments = (evidence, medians(evidence, samples))
-    if evidence.extras:
+    if evidence.extras or evidence.dim > MAX_DENSE:
         theta, converged = _climb(*arguments)
     else:
         (theta, _), converged, _ = to_numpy(compiled(_newton, None, *arguments)(*arguments))
@@ -44,7 +45,7 @@ def _newton(_: None, evidence: Evidence, sample: Sample) -> Any:
 
 def _climb(evidence: Evidence, sample: Sample) -> tuple[np.ndarray, bool]:
     """The peak nearest the frame's centre. Without log-concavity there may be others."""
-    frame = compiled(_frame, None, evidence)(evidence)
+    frame = compiled(_frame, None, evidence.final())(evidence.final())
     start = np.zeros(frame.size - frame.offset.size)
     program = compiled(_descent, None, start, frame, evidence, sample)
 

@@ -66,7 +66,7 @@ def as_key(words: Array) -> Array:
 
 
 def prior_draws(model: Model, rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
-    cells = model.dim * (1 + len(model.belief_root))
+    cells = model.dim * (1 + model.num_experts)
     return gathered(over_draws(_prior_draw, None, key_words(rng, count), model, cells=cells))
 
 
@@ -116,7 +116,7 @@ def rewards(
     """The recorded rewards in `rows`. Without `rng` there are no replicas."""
     needed = {name: samples[name] for name in ("theta", *model.inferred)}
     words = None if rng is None else key_words(rng, len(samples["theta"]))
-    actions = bandit.actions if rows.features is None else None
+    actions = bandit._options if rows.features is None else None
     cells = len(rows.arms) + (0 if actions is None else len(actions))
     return gathered(over_draws(_rewards, None, (needed, words), model, rows, actions, cells=cells))
 

@@ -5,7 +5,7 @@ rewards' likelihood is a parabola, and its parameters are the full posterior's.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,10 @@ from ppl_its.posterior.conflicts import Summary
 from ppl_its.posterior.tables import decisions, prob_best, spread
 from ppl_its.problem import Problem
 from ppl_its.problem.bandit import arm_labels
+from ppl_its.runtime.diagonal import Diagonal, spectrum
 
 _DRAWS = 2000
+_DRAWN = 0.1  # the least that the choices add to an arm's chance, for that to be worth a word
 
 
 class Sources(NamedTuple):
@@ -47,8 +49,7 @@ def weigh_sources(
 
     cases = [_favourites(both, alone, x) for x in options]
     sure, without, rival = np.mean([case[2:] for case in cases], axis=0)
-    drawn = sure - without >= 0.2
-    disagree = bool(drawn and rival >= max(0.5, 3 * without))
+    disagree = bool(sure - without >= _DRAWN and rival >= max(0.5, 3 * without))
     arm, other = (
         ("the favoured arm", "another") if len(cases) > 1 else _names(problem, options[0], cases[0])
     )
@@ -58,13 +59,13 @@ def weigh_sources(
     if disagree:
         return Sources(
             share,
-            f"The answer rests on the choices, and the rewards disagree: {change}, which favour "
-            f"{other} ({rival:.0%}). The experts may share a mistake; more rewards for those arms "
-            "would settle it.",
+            f"The answer {'partly ' * bool(sure < 0.5)}rests on the choices, and the rewards "
+            f"disagree: {change}, which favour {other} ({rival:.0%}). The experts may share a "
+            "mistake; more rewards for those arms would settle it.",
             disagree=True,
             overrule=bool(sure >= 0.8),
         )
-    if drawn and sure >= 3 * without:
+    if sure - without >= 2 * _DRAWN and sure >= 3 * without:
         return Sources(share, f"{lead}, and the rewards do not bear them out yet: {change}.")
     return Sources(share, f"{lead}: {change}.")
 
@@ -78,8 +79,8 @@ def _rewards_alone(
         np.broadcast_to(samples.get(name, getattr(typical, name)), count)[:, None]
         for name in ("prior_mean", "prior_scale", "noise_sd")
     )
-    root = np.asarray(model.prior_root)
-    curvatures, rotation = np.linalg.eigh(root.T @ summary.gram @ root)
+    root = model.prior_root
+    curvatures, rotation = spectrum(root.T @ summary.gram @ root)
     basis, centre = root @ rotation, np.asarray(model.prior_mean) + mean
     weight = (typical.noise_sd / noise_sd) ** 2
     slope = weight * (summary.slope + (summary.theta - centre) @ summary.gram) @ basis
@@ -88,9 +89,11 @@ def _rewards_alone(
     return centre + (slope / precision + noise / np.sqrt(precision)) @ basis.T
 
 
-def _gap_variance(draws: Values, options: np.ndarray) -> float:
-    gaps = (options - options.mean(0))[spread(len(options), 1000)]
-    return float(draws.linear(gaps).var(0).mean())
+def _gap_variance(draws: Values, options: Any) -> float:
+    values = draws.linear(
+        options if isinstance(options, Diagonal) else options[spread(len(options), 1000)]
+    )
+    return float((values - values.mean(1, keepdims=True)).var(0).mean())
 
 
 def _favourites(both: Values, alone: Values, options: np.ndarray) -> tuple:
@@ -98,16 +101,18 @@ def _favourites(both: Values, alone: Values, options: np.ndarray) -> tuple:
     first one's chance with and without the choices, and the second one's without."""
     offered = np.ones(len(options), bool)
     chances, without = (prob_best(draws, options, offered) for draws in (both, alone))
-    arm = (chances - without if (chances - without).max() >= 0.2 else chances).argmax()
+    arm = (chances - without if (chances - without).max() >= _DRAWN else chances).argmax()
     other = np.where(np.arange(len(options)) == arm, -1, without).argmax()
     return arm, other, chances[arm], without[arm], without[other]
 
 
 def _names(problem: Problem, options: np.ndarray, case: tuple) -> tuple[str, str]:
-    actions = problem.bandit.actions
-    matches = [] if actions is None else [(actions == options[at]).all(1) for at in case[:2]]
-    if not matches or not all(match.any() for match in matches):
-        return "the favoured arm", "another"
+    actions, arms = problem.bandit.actions, case[:2]
+    if not isinstance(options, Diagonal):
+        matches = [] if actions is None else [(actions == options[at]).all(1) for at in arms]
+        if not matches or not all(match.any() for match in matches):
+            return "the favoured arm", "another"
+        arms = tuple(match.argmax() for match in matches)
     labels = arm_labels(problem.bandit, len(actions))
-    first, second = (labels[match.argmax()] for match in matches)
-    return tuple(quoted(x) if isinstance(x, str) else f"arm {x}" for x in (first, second))  # type: ignore[return-value]
+    first, second = (quoted(x) if isinstance(x := labels[at], str) else f"arm {x}" for at in arms)
+    return first, second

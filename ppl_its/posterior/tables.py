@@ -1,6 +1,7 @@
 """What draws of θ say about the arms."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from ppl_its.errors import InputError
 from ppl_its.model.values import Values
 from ppl_its.problem import Bandit, Problem, checks
 from ppl_its.problem.bandit import arm_labels
+from ppl_its.runtime.diagonal import Diagonal
 
 CELLS = 4_000_000
 _MAX_DECISIONS = 20
@@ -27,29 +29,41 @@ def spread(count: int, most: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
 
 
-def prob_best(draws: Values, options: np.ndarray, offered: np.ndarray, top: int = 1) -> np.ndarray:
-    """(K,): each option's chance of being among the `top` best on offer.
-
-    Options with the same features tie, and share their chance equally.
-    """
-    total = np.zeros(len(options))
+def scores(draws: Values, options: Any) -> np.ndarray:
+    """(n, K): numbers in the order of the options' mean rewards, and equal for equal options."""
+    if isinstance(options, Diagonal):
+        return draws.scores(draws.linear(options))
     distinct, copy_of = np.unique(options, axis=0, return_inverse=True)
+    return draws.scores(draws.linear(distinct))[:, copy_of]
+
+
+def among_best(values: np.ndarray, top: int = 1) -> np.ndarray:
+    """(..., K): 1 for the `top` largest values, and else 0. Ties share their places equally."""
+    last = np.partition(values, -top, axis=-1)[..., -top, None]
+    above, tied = values > last, values == last
+    return above + tied * ((top - above.sum(-1, keepdims=True)) / tied.sum(-1, keepdims=True))
+
+
+def prob_best(draws: Values, options: Any, offered: np.ndarray, top: int = 1) -> np.ndarray:
+    """(K,): each option's chance of being among the `top` best on offer."""
+    total = np.zeros(len(options))
     for part in slices(len(draws), len(options)):
-        some = draws[part]
-        values = np.where(offered, some.scores(some.linear(distinct))[:, copy_of], -np.inf)
-        last = np.partition(values, -top, axis=1)[:, -top, None]
-        above, tied = values > last, values == last
-        places = top - above.sum(1, keepdims=True)
-        total += (above + tied * places / tied.sum(1, keepdims=True)).sum(0)
+        total += among_best(np.where(offered, scores(draws[part], options), -np.inf), top).sum(0)
     return total / len(draws)
 
 
 def arm_table(
-    bandit: Bandit, draws: Values, options: np.ndarray, offered: np.ndarray, interval: float
+    bandit: Bandit, draws: Values, options: Any, offered: np.ndarray, interval: float
 ) -> pd.DataFrame:
     """Each option's mean reward (a click rate, for clicks) and its chance of being best."""
+
+    def linear(part: slice) -> np.ndarray:
+        return (
+            draws.theta[:, part] if isinstance(options, Diagonal) else draws.linear(options[part])
+        )
+
     pieces = slices(len(options), len(draws))
-    parts = [describe(draws.means(draws.linear(options[part])), interval) for part in pieces]
+    parts = [describe(draws.means(linear(part)), interval) for part in pieces]
     table = pd.concat(parts).assign(prob_best=prob_best(draws, options, offered))
     return table.set_axis(pd.Index(arm_labels(bandit, len(options)), name="arm"))[offered]
 
@@ -63,7 +77,10 @@ def option_values(
 ) -> np.ndarray:
     """(draws, rows, K): the `worth` of a·θ at some of expert j's decisions; −∞ if not on offer."""
     options, available = problem.options(j), problem.demos[j].available
-    values = worth(draws.linear(options[rows] if options.ndim == 3 else options[None]))
+    if options.ndim == 3:
+        values = worth(draws.linear(options[rows]))
+    else:
+        values = worth(draws.linear(problem.bandit._options))[:, None]
     values = np.broadcast_to(values, (len(draws), len(rows), options.shape[-2]))
     return values if available is None else np.where(available[rows], values, -np.inf)
 
@@ -81,6 +98,8 @@ def decisions(problem: Problem) -> list[np.ndarray]:
         at = np.searchsorted(starts, row, side="right") - 1
         options, offered = logs[at].features[row - starts[at]], getattr(logs[at], "available", None)
         found.append(options if offered is None else options[offered[row - starts[at]]])
+    if not found and problem.bandit.is_independent:
+        return [problem.bandit._options] * (problem.bandit.dim > 1)
     if not found and problem.bandit.actions is not None:
         found = [problem.bandit.actions]
     return [options for x in found if len(options := np.unique(x, axis=0)) > 1]

@@ -14,6 +14,7 @@ from ppl_its.errors import InputError
 from ppl_its.model.rewards import check_reward, family_of
 from ppl_its.problem import checks, limits
 from ppl_its.problem.aligning import aligned
+from ppl_its.runtime.diagonal import Diagonal
 
 _FEWER_DIMENSIONS = "describe the arms by fewer features"
 
@@ -51,14 +52,17 @@ class Bandit:
 
     @classmethod
     def independent(cls, arms: int | Iterable[Any], **options: Any) -> "Bandit":
-        """Arms with one mean each, from their number or their names."""
+        """Arms with one mean each, from their number or their names.
+
+        Past 2,000 of them, `actions` and `prior_cov` are not arrays, but have a `diagonal()`.
+        """
         if not isinstance(arms, Iterable):
             count = checks.integer(arms, "the number of arms")
         else:
             options["names"] = checks.labels(arms, "names")
             count = len(options["names"])
-        limits.within(count, limits.MAX_DIM, "independent arms", _FEWER_DIMENSIONS)
-        return cls(np.eye(count), **options)
+        limits.within(count, limits.MAX_ARMS, "independent arms", "leave out arms that cannot win")
+        return cls(Diagonal(np.ones(count)), **options)
 
     @classmethod
     def contextual(cls, dim: int, **options: Any) -> "Bandit":
@@ -78,6 +82,9 @@ class Bandit:
             if np.ndim(self.prior_cov) != 2:
                 raise InputError("actions is None; for changing features use Bandit.contextual")
             count, dim = None, len(self.prior_cov)
+        elif isinstance(self.actions, Diagonal):
+            count = dim = len(self.actions)
+            actions = self.actions if dim > limits.MAX_DIM else checks.frozen(self.actions.dense())
         else:
             actions = checks.floats(self.actions, "actions")
             if actions.ndim != 2 or actions.size == 0:
@@ -146,12 +153,17 @@ class Bandit:
         return family_of(self.reward)
 
     @cached_property
+    def _options(self) -> Any:
+        """`actions`, in the form that is cheapest to multiply."""
+        return Diagonal(np.ones(self.dim)) if self.is_independent else self.actions
+
+    @cached_property
     def _positions(self) -> dict[Any, int]:
         return {name: index for index, name in enumerate(self.names)}
 
 
-def _is_identity(actions: np.ndarray) -> bool:
-    return np.array_equal(actions, np.eye(actions.shape[1]))
+def _is_identity(actions: Any) -> bool:
+    return isinstance(actions, Diagonal) or np.array_equal(actions, np.eye(actions.shape[1]))
 
 
 def _prior_mean(value: Any, dim: int) -> Any:

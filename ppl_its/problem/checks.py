@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
+from ppl_its.runtime.diagonal import MAX_DENSE, Diagonal, compact
 
 
 def is_prior(value: Any) -> bool:
@@ -92,20 +93,27 @@ def booleans(value: Any, name: str) -> np.ndarray:
     return frozen(array.astype(bool, copy=False))
 
 
-def covariance(value: Any, name: str, dim: int) -> np.ndarray:
-    """A (dim, dim) positive definite matrix from a scalar, a diagonal or a matrix."""
-    array = floats(value, name)
+def covariance(value: Any, name: str, dim: int) -> Any:
+    """A (dim, dim) positive definite matrix from a scalar, a diagonal or a matrix.
+
+    It is a `Diagonal` if it is too large to write out.
+    """
+    array: Any = floats(value.entries if isinstance(value, Diagonal) else value, name)
     if array.shape in ((), (dim,)):
-        array = np.diag(np.broadcast_to(array, (dim,)))
+        array = Diagonal(np.broadcast_to(array, (dim,)))
     if array.shape != (dim, dim):
         raise InputError(
             f"{name} has shape {array.shape}; give a number, {dim} variances "
             f"or a {dim} by {dim} matrix"
         )
-    variances = np.diag(array)
+    variances = array.diagonal()
     if (variances <= 0).any():
         at = int(np.argmax(variances <= 0))
         raise InputError(f"{name} is not positive definite: variance {at} is {variances[at]:g}")
+    if isinstance(array := compact(array), Diagonal):
+        return array if dim > MAX_DENSE else frozen(array.dense())
+    if dim > MAX_DENSE:
+        raise InputError(f"past {MAX_DENSE:,} arms, {name} must be a number or their variances")
     gap = np.abs(array - array.T) / np.sqrt(np.outer(variances, variances))
     if gap.max() > 1e-6:
         row, column = np.unravel_index(gap.argmax(), gap.shape)

@@ -1,9 +1,10 @@
 """The sizes past which a problem is refused, before anything is allocated for it."""
 
 from ppl_its.errors import InputError
+from ppl_its.runtime.diagonal import MAX_DENSE
 
-MAX_DIM = 2_000
-MAX_ARMS = 100_000
+MAX_DIM = MAX_DENSE
+MAX_ARMS = 1_000_000
 MAX_EXPERTS = 2_000
 MAX_ROWS = 20_000_000
 # Numbers in any one array: 800 MB of float64.

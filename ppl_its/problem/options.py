@@ -11,7 +11,7 @@ from ppl_its.problem.aligning import aligned
 from ppl_its.problem.bandit import Bandit, arm_indices
 
 
-def decision(bandit: Bandit, features: Any, available: Any) -> tuple[np.ndarray, np.ndarray]:
+def decision(bandit: Bandit, features: Any, available: Any) -> tuple[Any, np.ndarray]:
     """Each option's features (K, d), and whether it is on offer (K,).
 
     `available` is K booleans or a list of arms.
@@ -19,7 +19,7 @@ def decision(bandit: Bandit, features: Any, available: Any) -> tuple[np.ndarray,
     if features is None:
         if bandit.actions is None:
             raise InputError("a contextual bandit needs features of shape (options, d) for this")
-        options = bandit.actions
+        options = bandit._options
     else:
         options = checks.floats(in_bandits_order(bandit, features), "features", missing=True)
         if options.shape[1:] != (bandit.dim,) or bandit.num_arms not in (None, len(options)):
@@ -47,6 +47,8 @@ def offered_mask(bandit: Bandit, available: Any, count: int) -> np.ndarray:
         return np.ones(count, bool)
     if isinstance(available, str | bytes) or not hasattr(available, "__iter__"):
         raise InputError(f"available must be {count} booleans or a list of arms, not {available!r}")
+    if type(available) is np.ndarray and (available.dtype, available.shape) == (bool, (count,)):
+        return available.copy()
     entries = np.array(list(available), dtype=object)
     if entries.ndim != 1:
         raise InputError(f"available must be {count} booleans or a flat list of arms")

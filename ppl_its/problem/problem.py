@@ -29,7 +29,7 @@ class Rows(NamedTuple):
     def means(self, bandit: Bandit, theta: Any) -> Any:
         """(..., n): a·θ for each row, from θ of shape (..., d)."""
         if self.features is None:
-            return (theta @ bandit.actions.T)[..., self.arms]
+            return (theta if bandit.is_independent else theta @ bandit.actions.T)[..., self.arms]
         return theta @ self.features.T
 
 
@@ -51,10 +51,11 @@ class Problem:
         if history is not None and not isinstance(history, History):
             raise InputError(f"history must be a History, not {type(history).__name__}")
         limits.within(len(logs), limits.MAX_EXPERTS, "experts", "pool experts into groups")
+        cells, what = (1, "arms") if bandit.is_independent else (bandit.dim, "features²")
         limits.within(
-            len(logs) * bandit.dim**2,
+            len(logs) * bandit.dim * cells,
             limits.MAX_CELLS // 4,
-            "experts × features²",
+            f"experts × {what}",
             "pool experts into groups, or use fewer features",
         )
         chosen, parts, ordered = [], [], []

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from ppl_its.runtime import cache, fusing, keys, programs
+from ppl_its.runtime import cache, forks, fusing, keys, programs
 from ppl_its.runtime.fusing import fused as fused, is_key as is_key
 from ppl_its.runtime.programs import Program, Shortcut
 
@@ -31,6 +31,7 @@ def float64(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        forks.enter()
         with jax.enable_x64(True):
             return function(*args, **kwargs)
 
@@ -54,24 +55,26 @@ def compiled(function: Callable[..., Any], static: Hashable, *example: Any) -> A
     return job.finish()
 
 
-def compiled_pair(
+def compiled_all(
     start: Callable[..., Any],
-    step: Callable[..., Any],
     static: Hashable,
     example: tuple,
-    step_example: Callable[[Any], tuple],
-) -> tuple[Any, Any]:
-    """Two programs, `compiled` side by side. `step_example` takes the result of `start`."""
-    first = _Job(start, static, example)
-    if sum(x.size for x in jax.tree.leaves(example)) > _LARGE:
-        first.build()
-        return first.finish(), compiled(step, static, *step_example(first.result))
-    with ThreadPoolExecutor(1) as pool:
-        built = pool.submit(float64(first.build))
-        second = _Job(step, static, step_example(first.result))
-        second.build()
-        built.result()
-    return first.finish(), second.finish()
+    others: Callable[[Any], list[tuple[Callable[..., Any], tuple]]],
+) -> list[Any]:
+    """Several programs, `compiled` side by side.
+
+    `others` takes the shapes of the result of `start`, and lists functions with their examples.
+    """
+    jobs = [_Job(start, static, example)]
+    large = sum(x.size for x in jax.tree.leaves(example)) > _LARGE
+    with ThreadPoolExecutor(1 if large else 2) as pool:
+        built = [pool.submit(float64(jobs[0].build))]
+        for function, arguments in others(jobs[0].result):
+            jobs.append(_Job(function, static, arguments))
+            built.append(pool.submit(float64(jobs[-1].build)))
+        for future in built:
+            future.result()
+    return [job.finish() for job in jobs]
 
 
 class _Job:

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ppl_its.runtime.diagonal import Diagonal
+
 # The largest dimension that plain loops serve. Above it, LAPACK and BLAS are faster.
 SMALL = 16
 # The largest whose eigenvectors come from Jacobi's rotations, which can be fused, and not LAPACK.
@@ -33,19 +35,26 @@ def pytree(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
+jax.tree_util.register_dataclass(Diagonal)
+
+
 def transpose(matrix: Array) -> Array:
     return jnp.swapaxes(matrix, -1, -2)
 
 
-def apply(matrix: Array, vector: Array) -> Array:
-    """matrix @ vector."""
+def apply(matrix: Any, vector: Array) -> Array:
+    """matrix @ vector. A matrix that is stored by its structure knows how."""
+    if hasattr(matrix, "apply"):
+        return matrix.apply(vector)
     if _suits_blas(matrix, vector):
         return jnp.einsum("...ij,...j->...i", matrix, vector)
     return (matrix * vector[..., None, :]).sum(-1)
 
 
-def apply_transposed(matrix: Array, vector: Array) -> Array:
+def apply_transposed(matrix: Any, vector: Array) -> Array:
     """matrixᵀ @ vector."""
+    if hasattr(matrix, "apply_transposed"):
+        return matrix.apply_transposed(vector)
     if _suits_blas(matrix, vector):
         return jnp.einsum("...ij,...i->...j", matrix, vector)
     return (matrix * vector[..., :, None]).sum(-2)
@@ -70,6 +79,8 @@ def product(left: Array, right: Array) -> Array:
 def covariance_root(precision: Array) -> Array:
     """The upper triangular R with R Rᵀ = precision⁻¹, so that R z is a draw for standard z."""
     dim = precision.shape[-1]
+    if not dim:
+        return precision
     if dim > SMALL:
         return each(_lapack_root, precision)
     identity = jnp.broadcast_to(jnp.eye(dim), precision.shape)
@@ -141,3 +152,14 @@ def each(function: Callable[[Array], Any], matrices: Array) -> Any:
 def solve(root: Array, vector: Array) -> Array:
     """precision⁻¹ @ vector, given `covariance_root(precision)`."""
     return apply(root, apply_transposed(root, vector))
+
+
+def row_squares(root: Any) -> Any:
+    """(..., d): the variances, from a covariance's root."""
+    return root.entries**2 if isinstance(root, Diagonal) else (root**2).sum(-1)
+
+
+def log_determinant(triangle: Any) -> Array:
+    if isinstance(triangle, Diagonal):
+        return jnp.log(triangle.entries).sum(-1)
+    return jnp.log(jnp.diagonal(triangle, axis1=-2, axis2=-1)).sum(-1)

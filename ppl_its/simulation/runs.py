@@ -128,7 +128,7 @@ def _set_up(
     truth, log = world.draw(key, run)
     rewards = world.reward_statistics(model.family, log, truth.actions, used=learner.uses_rewards)
     choices = world.choices(log, model)
-    evidence = Evidence(rewards, choices, with_option_variances(model, choices))
+    evidence = Evidence(rewards, choices, with_option_variances(model, choices, jnp))
     if learner.estimates_beta:
         evidence = evidence.with_estimated_beta(*masks)
     return evidence, truth, log
@@ -171,7 +171,7 @@ def _play(
             trust += (t >= world.horizon - late) * (draw.sample["lam"] > WELL_INFORMED)
         return (rewards, draw.state, draw.sample["theta"], health + draw.health, trust), gap
 
-    shape, num_experts = (world.horizon,), len(model.belief_root)
+    shape, num_experts = (world.horizon,), model.num_experts
     state = learner.sampler.init(init_key, evidence)
     start = (evidence.rewards, state, jnp.nan * theta, jnp.zeros(3, int), jnp.zeros(num_experts))
     inputs = (

@@ -15,7 +15,7 @@ import numpyro.distributions as dist
 from jax import Array, random
 
 from ppl_its.inference.choices import Choices
-from ppl_its.inference.rewards import GaussianRewards, RewardRows, Rewards
+from ppl_its.inference.rewards import GaussianRewards, OneHot, RewardRows, Rewards
 from ppl_its.model import program
 from ppl_its.model.assembly import build_model
 from ppl_its.model.choices import log_chances
@@ -23,6 +23,7 @@ from ppl_its.model.parameters import Parameters
 from ppl_its.model.rewards.family import Family
 from ppl_its.model.state import Model, joined
 from ppl_its.model.supply import Supply
+from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.linalg import apply, pytree, static
 from ppl_its.simulation.replay import Replay
 from ppl_its.simulation.scenario import Scenario, per_expert, true_experts
@@ -96,22 +97,25 @@ class World(ABC):
         rewards = log.rewards.ravel() * weight
         if family.is_conjugate:
             gram = (design * weight[:, None]).T @ design
+            gram = Diagonal(gram.diagonal()) if self.dim is None else gram
             origin = jnp.zeros(design.shape[1])
             return GaussianRewards(origin, gram, rewards @ design, rewards @ rewards, weight.sum())
         sums = {name: weight * x for name, x in family.sums(rewards, jnp).items()}
         if family.reduces and not self.contextual:
             pulled = jax.nn.one_hot(log.arms.ravel(), self.num_arms)
             trials, sums = jax.tree.map(lambda x: x @ pulled, (weight, sums))
-            return RewardRows(actions, trials, sums, True, family)
+            design = Diagonal(jnp.ones(self.num_arms)) if self.dim is None else actions
+            return RewardRows(design, trials, sums, True, family)
+        design = OneHot(log.arms.ravel(), self.num_arms) if self.dim is None else design
         order = jnp.argsort(-weight)  # Spare rows come last.
         return jax.tree.map(
-            lambda x: jnp.concatenate([x[order], jnp.zeros((self.horizon, *x.shape[1:]))]),
+            lambda x: jnp.concatenate([x[order], jnp.zeros((self.horizon, *x.shape[1:]), x.dtype)]),
             RewardRows(design, weight, sums, False, family),
         )
 
     def choices(self, log: Log, learner: Model) -> Choices:
         """The counts of the logs, or of none if the learner has no experts."""
-        num_experts = len(learner.belief_root)
+        num_experts = learner.num_experts
         centred = all(cohort.choice is None for cohort in learner.experts)
         counts = (jax.nn.one_hot(log.arms, self.num_arms) * log.real[..., None])[:num_experts]
         features: Any = log.options - centred * log.options.mean(-2, keepdims=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import jax.numpy as jnp
 from jax import Array, random
 
 from ppl_its.inference.evidence import Evidence, Sample
@@ -22,9 +23,12 @@ class Conjugate:
         return ()
 
     def draw(self, key: Array, state: Any, evidence: Evidence) -> tuple[Sample, Any, Info]:
-        return {"theta": fused(_theta, evidence.is_small)(key, evidence)}, state, {}
+        return {"theta": fused(_theta, evidence.is_small)(key, evidence, ())}, state, {}
+
+    def many(self, key: Array, state: Any, evidence: Evidence, count: int) -> tuple:
+        return state, ({"theta": fused(_theta, evidence.is_small)(key, evidence, (count,))}, {})
 
 
-def _theta(key: Array, evidence: Evidence) -> Array:
-    factor = evidence.conditional()
-    return factor.centre.theta + apply(factor.root, random.normal(key, (evidence.dim,)))
+def _theta(key: Array, evidence: Evidence, shape: tuple[int, ...]) -> Array:
+    factor, noise = evidence.conditional(), random.normal(key, (*shape, evidence.dim))
+    return jnp.broadcast_to(factor.centre.theta, noise.shape) + apply(factor.root, noise)

@@ -6,9 +6,10 @@ from typing import Any, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax, random
 
 from ppl_its.errors import SamplerError
+from ppl_its.inference.sizes import padded
 from ppl_its.model.state import Sample
 
 Info = dict[str, Array]
@@ -47,6 +48,10 @@ class Adapter:
         self.sampler = sampler
         self.name = str(getattr(sampler, "name", type(sampler).__name__))
         self.approximate = bool(getattr(sampler, "approximate", True))
+        # Some of our own samplers have more members, which are no part of the contract.
+        self._is_ours = type(sampler).__module__.startswith("ppl_its.")
+        self.takes_padding = self._is_ours and hasattr(sampler, "takes_padding")
+        self.has_frame = self._is_ours and hasattr(sampler, "position")
         # Settings are compiled in, so a sampler that can change must never meet an old program.
         self._key = (type(sampler), sampler) if _is_immutable(sampler) else object()
 
@@ -74,18 +79,30 @@ class Adapter:
             raise SamplerError(
                 f"{self.name} does not infer {', '.join(missing)}; give numbers, or use 'nuts'"
             )
-        fields = info._asdict() if hasattr(info, "_asdict") else info or {}
-        scalars = {
-            name: jnp.asarray(value)
-            for name, value in fields.items()
-            if isinstance(value, Array | np.ndarray | np.generic | int | float)
-            and not jnp.shape(value)
-        }
-        return dict(sample), state, scalars
+        return dict(sample), state, scalars(info)
+
+    def draws(self, key: Array, state: Any, evidence: Any, count: int) -> Any:
+        """The state after `count` draws on fixed evidence, and their samples and statistics."""
+        if self._is_ours and hasattr(self.sampler, "many"):
+            return self.sampler.many(key, state, evidence, count)
+
+        def step(state: Any, key: Array) -> tuple:
+            sample, state, info = self.draw(key, state, evidence)
+            return state, (sample, info)
+
+        return lax.scan(step, state, random.split(key, count))
+
+    def position(self, state: Any) -> tuple[Any, Array]:
+        """For a sampler that `has_frame`: that frame, and the chain's z in it."""
+        return self.sampler.position(state)  # type: ignore[attr-defined]
 
     def check(self, evidence: Any) -> None:
         if hasattr(self.sampler, "check"):
             self.sampler.check(evidence)
+
+    def sized(self, evidence: Any, *, spare_arms: int = 0) -> Any:
+        """The evidence as the sampler is given it. `sizes.trimmed` undoes that in its draws."""
+        return padded(evidence, spare_arms=spare_arms) if self.takes_padding else evidence
 
     def online(self) -> "Adapter":
         return Adapter(self.sampler.online()) if hasattr(self.sampler, "online") else self
@@ -95,6 +112,16 @@ class Adapter:
 
     def summarise(self, stats: Mapping[str, np.ndarray]) -> dict[str, float]:
         return dict(self.sampler.summarise(stats)) if hasattr(self.sampler, "summarise") else {}
+
+
+def scalars(info: Any) -> Info:
+    """Those among a dict or a named tuple of statistics."""
+    fields = info._asdict() if hasattr(info, "_asdict") else info or {}
+    return {
+        name: jnp.asarray(value)
+        for name, value in fields.items()
+        if isinstance(value, Array | np.ndarray | np.generic | int | float) and not jnp.shape(value)
+    }
 
 
 def _is_immutable(sampler: Any) -> bool:

@@ -48,6 +48,9 @@ class Elliptical:
         info = {"n_evaluations": count, "stuck": jnp.all(state.z == start.z)}
         return state.frame.sample(state.z, evidence), state, info
 
+    def position(self, state: State) -> tuple[Frame, Array]:
+        return state
+
     def _advance(self, key: Array, state: State, evidence: Any, steps: int) -> tuple[State, Array]:
         def run(key: Array, state: State, evidence: Any) -> tuple[Array, Array]:
             def log_density(z: Array) -> Array:

@@ -239,7 +239,7 @@ def _is_fusable(layout: Layout, evidence: Evidence) -> bool:
 @float64
 def _require_proportional(evidence: Evidence) -> None:
     """Where only the shapes are known this passes, and `draw` gives NaN instead."""
-    concrete = isinstance(evidence.model.belief_root, np.ndarray | jax.Array) and not any(
+    concrete = isinstance(evidence.model.prior_mean, np.ndarray | jax.Array) and not any(
         isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(evidence)
     )
     if not concrete or evidence.choices.num_experts < 2:

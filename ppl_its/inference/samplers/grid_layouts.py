@@ -18,6 +18,7 @@ from ppl_its.inference.evidence import Evidence
 from ppl_its.inference.mode import Conditional, find_mode
 from ppl_its.inference.samplers import lattice
 from ppl_its.inference.samplers.lattice import Box, Masses
+from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.linalg import apply, covariance_root, product, transpose
 
 # The first box reaches this many sds of the curvature's Gaussian from the mode.
@@ -199,15 +200,17 @@ def errors_are_proportional(evidence: Evidence) -> Array:
 
 
 def _error_roots(evidence: Evidence) -> Array:
-    return evidence.error_scale(evidence.fixed)[:, None, None] * evidence.model.belief_root
+    return evidence.error_scale(evidence.fixed)[:, None, None] * dense(evidence.model.belief_root)
 
 
 def _isotropic(evidence: Evidence) -> tuple[Array, Array, Array]:
     """The root of the first belief_cov in use, or the prior's; its inverse; each error's sd."""
     first = jnp.append(evidence.error_scale(evidence.fixed) > 0, True).argmax()
-    root = jnp.concatenate([evidence.model.belief_root, evidence.model.prior_root[None]])[first]
+    root = jnp.concatenate(
+        [dense(evidence.model.belief_root), dense(evidence.model.prior_root)[None]]
+    )[first]
     whitener = jnp.concatenate(
-        [evidence.model.belief_whitener, evidence.model.prior_whitener[None]]
+        [dense(evidence.model.belief_whitener), dense(evidence.model.prior_whitener)[None]]
     )[first]
     variances = ((whitener @ _error_roots(evidence)) ** 2).sum((1, 2)) / evidence.dim
     return root, whitener, jnp.sqrt(variances)

@@ -7,6 +7,7 @@ from jax import Array, lax, random
 
 from ppl_its.inference.evidence import Evidence, Sample
 from ppl_its.inference.frames import Jumps
+from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.linalg import apply, covariance_root, product, solve, transpose
 
 Density = Callable[[Array], Array]
@@ -101,7 +102,9 @@ def redraw_theta(key: Array, sample: Sample, evidence: Evidence) -> Array:
     factor, scale = evidence.conditional(), evidence.error_scale(evidence.fixed)
     if factor.rewards is not None:
         return sample["theta"]
-    whitener = evidence.model.belief_whitener / jnp.where(scale > 0, scale, 1.0)[:, None, None]
+    whitener = (
+        dense(evidence.model.belief_whitener) / jnp.where(scale > 0, scale, 1.0)[:, None, None]
+    )
     precisions = product(transpose(whitener), whitener)
     root = covariance_root(factor.precision + precisions.sum(0))
     pull = apply(precisions, sample["belief"] - factor.centre.theta[None, :]).sum(0)

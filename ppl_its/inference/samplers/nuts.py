@@ -58,6 +58,7 @@ class NUTS:
     transitions: int = 2
     name: ClassVar[str] = "nuts"
     approximate: ClassVar[bool] = False
+    takes_padding: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         for name in ("num_warmup", "max_tree_depth", "transitions"):
@@ -158,6 +159,7 @@ class CarriedNUTS:
     max_tree_depth: int
     name: ClassVar[str] = "nuts"
     approximate: ClassVar[bool] = False
+    takes_padding: ClassVar[bool] = True
     _WARMUP: ClassVar[int] = 30
 
     def init(self, key: Array, evidence: Any) -> tuple[State, Array]:
@@ -181,6 +183,9 @@ class CarriedNUTS:
             key, chain, warmup, evidence
         )
         return sample, (chain._replace(z=z, step_size=step_size), 0 * warmup), info
+
+    def position(self, state: tuple[State, Array]) -> tuple[Frame, Array]:
+        return state[0].frame, state[0].z
 
     def _run(self, key: Array, chain: State, warmup: Array, evidence: Any) -> tuple:
         def log_density(z: Array) -> Array:

@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, lax, random
+from jax import Array, random
 
 from ppl_its.errors import SamplerError
 from ppl_its.inference.samplers.contract import Adapter
+from ppl_its.inference.sizes import trimmed
 from ppl_its.problem import checks
-from ppl_its.runtime.compiling import compiled_pair, float64, to_numpy
+from ppl_its.runtime.compiling import compiled_all, float64, to_numpy
 from ppl_its.runtime.cores import in_threads
 from ppl_its.runtime.progress import Report
 
@@ -27,23 +28,22 @@ def seed_key(seed: int) -> Array:
 
 
 @float64
-def compile_chain(sampler: Adapter, evidence: Any) -> tuple[Callable[..., Any], ...]:
+def compile_chain(sampler: Adapter, evidence: Any) -> list[Any]:
     """The programs that start and advance a chain. Later calls for the same shapes are free."""
     sampler.check(evidence)
-    return compile_pieces(_start, _advance, sampler, evidence.final())
+    return compile_pieces(_start, _advance, sampler, sampler.sized(evidence).final())
 
 
 def compile_pieces(
     start: Callable[..., Any], advance: Callable[..., Any], sampler: Adapter, evidence: Any
-) -> tuple[Any, ...]:
+) -> list[Any]:
     """`start(key, chain, evidence)` and `advance(key, chain, piece, state, evidence)`, compiled."""
     key, index = seed_key(0), np.int64(0)
-    return compiled_pair(
+    return compiled_all(
         start,
-        advance,
         sampler,
         (key, index, evidence),
-        lambda state: (key, index, index, state, evidence),
+        lambda state: [(advance, (key, index, index, state, evidence))],
     )
 
 
@@ -58,14 +58,14 @@ def run_chains(
     progress: Report | None = None,
 ) -> tuple[Arrays, Arrays]:
     """The samples and the sampler's statistics, each with leading axes (chain, draw)."""
-    key, evidence = seed_key(seed), jax.device_put(evidence.final())
     start, advance = compile_chain(sampler, evidence)
+    key, sized = seed_key(seed), jax.device_put(sampler.sized(evidence).final())
     finished: list[int] = []
     stop: list[bool] = []
 
     def chain(number: int) -> tuple[Arrays, Arrays]:
         def step(piece: int, state: Any) -> Any:
-            return advance(key, np.int64(number), np.int64(piece), state, evidence)
+            return advance(key, np.int64(number), np.int64(piece), state, sized)
 
         def goes_on(part: Any) -> bool:
             finished.append(number)
@@ -75,12 +75,13 @@ def run_chains(
                 stop.append(True)
             return not stop
 
-        return in_pieces(step, start(key, np.int64(number), evidence), num_draws, goes_on)
+        return in_pieces(step, start(key, np.int64(number), sized), num_draws, goes_on)
 
     chains = list(in_threads(chain, range(num_chains), on_exit=lambda: stop.append(True)))
     for samples, stats in chains:
         if not np.isfinite(samples["theta"]).all():
             raise no_draw_error(sampler, {name: x[None] for name, x in stats.items()})
+    chains = [(trimmed(samples, evidence), stats) for samples, stats in chains]
     return jax.tree.map(lambda *xs: np.stack(xs), *chains)
 
 
@@ -122,14 +123,4 @@ def _advance(
     sampler: Adapter, key: Array, chain: Array, piece: Array, state: Any, evidence: Any
 ) -> Any:
     key = random.fold_in(random.fold_in(key, chain), piece + 1)
-    return scan_draws(sampler, key, state, evidence, PIECE)
-
-
-def scan_draws(sampler: Adapter, key: Array, state: Any, evidence: Any, count: int) -> Any:
-    """The state after `count` draws on fixed evidence, and their samples and statistics."""
-
-    def step(state: Any, key: Array) -> tuple:
-        sample, state, info = sampler.draw(key, state, evidence)
-        return state, (sample, info)
-
-    return lax.scan(step, state, random.split(key, count))
+    return sampler.draws(key, state, evidence, PIECE)

@@ -1,0 +1,93 @@
+"""What a decision rule is given, and what the built-in ones share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_its.errors import InputError
+from ppl_its.problem import checks
+
+NUM_DRAWS = 128
+
+
+class Outlook(NamedTuple):
+    """The posterior at one decision, as a rule sees it.
+
+    Attributes:
+        values: (draws, K): each arm's mean reward.
+        weights: (draws,), summing to 1.
+        offered: (K,) booleans.
+        step: the decisions made so far.
+        steps_left: those still to make, this one included.
+    """
+
+    values: Array
+    weights: Array
+    offered: Array
+    step: Array
+    steps_left: Array
+
+    def average(self, draws: Array) -> Array:
+        """(K,): the posterior mean of any quantity (draws, K)."""
+        return (self.weights[:, None] * draws).sum(0)
+
+    def best(self) -> Array:
+        """(draws, K): 1 for the best arm on offer in each draw."""
+        return winners(self.values, self.offered)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule(ABC):
+    """Called with a key and an `Outlook`, it gives one score an arm. The best on offer is played.
+
+    Args:
+        num_draws: in the outlook.
+        floor: the chance of playing an arm at random instead, so that no propensity is 0.
+    """
+
+    num_draws: int = NUM_DRAWS
+    floor: float = 0.0
+    name: ClassVar[str]
+    is_deterministic: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_settings(self.num_draws, self.floor)
+
+    @abstractmethod
+    def __call__(self, key: Array, outlook: Outlook) -> Any: ...
+
+    def chances(self, key: Array, outlook: Outlook) -> Array:
+        """(K,): of playing each arm."""
+        return winners(self(key, outlook), outlook.offered)
+
+
+def check_settings(num_draws: Any, floor: Any) -> None:
+    checks.integer(num_draws, "a rule's num_draws")
+    require_share(floor, "floor")
+
+
+def require_share(value: Any, name: str) -> None:
+    if checks.number(value, name, minimum=0) > 1:
+        raise InputError(f"{name} must lie between 0 and 1, not {value}")
+
+
+def winners(scores: Array, offered: Array) -> Array:
+    """(..., K): 1 for the highest score on offer, shared equally in a tie."""
+    offered = jnp.broadcast_to(offered, scores.shape)
+    scores = jnp.where(offered, scores, -jnp.inf)
+    top = (offered & (scores == scores.max(-1, keepdims=True))).astype(float)
+    return top / top.sum(-1, keepdims=True)
+
+
+def pick(uniform: Array, chances: Array) -> Array:
+    """An index with these relative chances, from one uniform number."""
+    sums = chances.cumsum()
+    return (sums > uniform * sums[-1]).argmax()
+
+
+def first(arm: Array, scores: Array) -> Array:
+    """`scores`, with `arm` ahead of all the others."""
+    return jnp.where(jnp.arange(len(scores)) == arm, jnp.inf, scores)

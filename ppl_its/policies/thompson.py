@@ -1,0 +1,25 @@
+"""Thompson sampling (Section 3): play the best arm of one draw."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from jax import Array, random
+
+from ppl_its.policies.rule import Outlook, Rule, pick
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thompson(Rule):
+    """The default. With one draw, that is a fresh one from the sampler at every decision."""
+
+    num_draws: int = 1
+    name: ClassVar[str] = "thompson"
+    is_deterministic: ClassVar[bool] = False
+
+    def __call__(self, key: Array, outlook: Outlook) -> Array:
+        if len(outlook.values) == 1:
+            return outlook.values[0]
+        return outlook.values[pick(random.uniform(key), outlook.weights)]
+
+    def chances(self, key: Array, outlook: Outlook) -> Array:
+        return outlook.average(outlook.best())

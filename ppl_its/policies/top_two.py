@@ -1,0 +1,49 @@
+"""Top-two Thompson sampling (Russo 2016), which finds the best arm in few pulls."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array, random
+
+from ppl_its.policies.rule import Outlook, Rule, first, pick, require_share, winners
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopTwo(Rule):
+    """Draws a leader as Thompson sampling would, and plays it or a challenger. Its regret is linear.
+
+    The challenger is the best arm of a draw in which the leader is not. Where the leader wins every
+    draw, it is the arm that is fewest sds behind.
+
+    Args:
+        leader: the chance of playing the leader.
+    """
+
+    leader: float = 0.5
+    name: ClassVar[str] = "top_two"
+    is_deterministic: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_share(self.leader, "leader")
+
+    def __call__(self, key: Array, outlook: Outlook) -> Array:
+        arm = pick(random.uniform(key), self.chances(key, outlook))
+        return first(arm, outlook.average(outlook.values))
+
+    def chances(self, key: Array, outlook: Outlook) -> Array:
+        best = outlook.average(outlook.best())
+        top = jnp.arange(len(best)) == best.argmax()
+        others = jnp.where(top, 0.0, best)
+        # An arm challenges each other leader in proportion to its own chance of being the best.
+        odds = others / (1 - others)
+        challenger = best * (odds.sum() - odds)
+
+        gaps = outlook.values - outlook.values[:, best.argmax()][:, None]
+        mean = outlook.average(gaps)
+        behind = mean / jnp.sqrt(outlook.average((gaps - mean[None, :]) ** 2)).clip(1e-150)
+        rivals = outlook.offered & ~top
+        closest = jnp.where(rivals.any(), winners(behind, rivals), best)
+        challenger += best.max() * jnp.where(others.sum() > 0, others / others.sum(), closest)
+        return self.leader * best + (1 - self.leader) * challenger

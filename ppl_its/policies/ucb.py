@@ -1,0 +1,45 @@
+"""Bayes-UCB (Kaufmann, Cappé and Garivier 2012): play the arm with the highest upper quantile."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import ndtri
+
+from ppl_its.errors import InputError
+from ppl_its.policies.rule import Outlook, Rule
+from ppl_its.problem import checks
+
+_HALVINGS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class UCB(Rule):
+    """Past the last two draws, a Gaussian tail with the draws' sd extends them.
+
+    Args:
+        quantile: a fixed level. By default it is 1 − 1 / (step + 2).
+    """
+
+    quantile: float | None = None
+    name: ClassVar[str] = "ucb"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.quantile is not None and not 0 < checks.number(self.quantile, "quantile") < 1:
+            raise InputError(f"quantile must lie strictly between 0 and 1, not {self.quantile}")
+
+    def __call__(self, key: Array, outlook: Outlook) -> Array:
+        values, mean = outlook.values, outlook.average(outlook.values)
+        tail = 1 / (outlook.step + 2) if self.quantile is None else 1 - self.quantile
+        seen = jnp.maximum(tail, jnp.minimum(0.5, 2 * (outlook.weights**2).sum()))
+
+        def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (ends[0] + ends[1]) / 2
+            low = outlook.average(jnp.where(values > middle[None, :], 1.0, 0.0)) > seen
+            return jnp.where(low, middle, ends[0]), jnp.where(low, ends[1], middle)
+
+        quantile = lax.fori_loop(0, _HALVINGS, halve, (values.min(0), values.max(0)))[1]
+        sd = jnp.sqrt(outlook.average((values - mean[None, :]) ** 2))
+        return quantile + sd * (ndtri(seen) - ndtri(tail))
