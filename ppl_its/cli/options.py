@@ -89,8 +89,20 @@ class ReaderFlags:
     available_column: Annotated[
         str | None, _flag("NAME", "What was on offer: a flag, or a list such as a|b|c.")
     ] = None
+    rank_column: Annotated[
+        str | None, _flag("NAME", "With one row per option: its rank, the lowest preferred.")
+    ] = None
+    propensity_column: Annotated[
+        str | None, _flag("NAME", "The chance that the chosen arm had, if it was logged.")
+    ] = None
     features: Annotated[str | None, _flag("A,B", "Columns that describe an option.")] = None
     context: Annotated[str | None, _flag("A,B", "Columns that describe a decision.")] = None
+    categories: Annotated[
+        str | None, _flag("A,B", "Features or context whose numbers are codes, not amounts.")
+    ] = None
+    none_option: Annotated[
+        str | None, _flag("NAME", "The name for choosing none of the options.")
+    ] = None
     constants: Annotated[
         bool | None,
         Option(
@@ -99,7 +111,10 @@ class ReaderFlags:
             show_default=False,
         ),
     ] = None
-    layout: Annotated[str | None, _flag("wide|long", "One row per decision, or per option.")] = None
+    layout: Annotated[
+        str | None,
+        _flag("wide|long|pairs", "One row per decision, per option, or per a, b and winner."),
+    ] = None
     reward: Annotated[
         str | None,
         _flag("FAMILY", f"{', '.join(NAMES)}. By default, rewards of 0 and 1 are clicks."),

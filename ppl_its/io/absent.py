@@ -1,24 +1,29 @@
-"""NA and NULL where a name should be: a trial that was missed, or a real name?"""
+"""NA and None where a name should be: a trial that was missed, opting out, or a real name?"""
 
 import numpy as np
 
 from ppl_its.io import cells
-from ppl_its.io.table import Table
+from ppl_its.io.schema import Schema, spellings
+from ppl_its.io.table import Table, header_key
 from ppl_its.io.text import counted, quoted
 
 _PEOPLE = ("NA", "Na", "Nan", "None", "none")  # also initials, names and labels
+_OPTING_OUT = {"none", "none of these", "none of the above", "neither", "nothing", "opt out"}
+_OPTING_OUT |= {"no choice", "no purchase", "no offer", "outside", "outside option"}
 
 
 def missed_trials(
     table: Table,
     column: int,
-    known: tuple[str, ...] | None,
+    schema: Schema,
     rewards: np.ndarray,
     rivalled: np.ndarray,
 ) -> np.ndarray:
     """The rows in which no arm was chosen. A `rivalled` row is one of several options."""
     codes, found = cells.distinct(table, column)
+    known = schema.arms
     marks = [at for at, name in enumerate(found) if name and name.lower() in cells.MISSING]
+    marks = [at for at in marks if found[at] != schema.none]
     recorded = ~np.isnan(rewards)
     # Where most trials have a reward, a name that never has one is no arm.
     others = recorded[~np.isin(codes, marks)]
@@ -45,6 +50,26 @@ def missed_trials(
     if missed.all():
         raise table.error("no row has an arm; check --arm-column and --arms")
     return missed
+
+
+def featureless(table: Table, schema: Schema, arm: np.ndarray) -> str | None:
+    """The arm that is called "none" or the like, if the table gives it no features."""
+    for at, name in enumerate(schema.arms or ()):
+        if not schema.features or header_key(name) not in _OPTING_OUT:
+            continue
+        long = schema.layout == "long"
+        headers = [(x,) if long else spellings(x, name) for x in schema.features]
+        columns = [table.find(*names, flag="--features") for names in headers]
+        read = [cells.distinct(table, column) for column in columns if column is not None]
+        texts = {
+            found[k] for codes, found in read for k in set(codes[arm == at] if long else codes)
+        }
+        if all(text.lower() in cells.MISSING for text in texts):
+            table.notes.append(
+                f"{quoted(name)} has no features, so it has a constant in their place."
+            )
+            return name
+    return None
 
 
 def check_experts(table: Table, expert: np.ndarray, experts: list[str]) -> None:

@@ -52,7 +52,8 @@ def distinct(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
     """Each row's index into the column's distinct texts. An empty cell is ""."""
     cells = table.take(column)
     try:
-        codes, values = pd.factorize(cells)
+        # Live decisions come a row at a time, where pandas' own arrays are slow.
+        codes, values = pd.factorize(cells if len(cells) > 100 else cells.to_numpy(object))
     except (TypeError, NotImplementedError):
         row = int(np.argmin([pd.api.types.is_scalar(cell) for cell in cells]))
         header = quoted(table.headers[column])

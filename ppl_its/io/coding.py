@@ -1,12 +1,21 @@
 """How the columns of a log become the entries of θ, the same way for every decision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from ppl_its.io.offers import Options
+from ppl_its.io.schema import Schema
+from ppl_its.io.terms import Term, term_of
 from ppl_its.io.text import quoted
-from ppl_its.problem import limits
+from ppl_its.problem import Bandit, limits
+
+# The variance of the level that all arms share, in units of the prior's scale squared.
+LEVEL_VARIANCE = 25.0
+# The variance of what a context does to all arms alike, over that of what it does to one alone.
+# Every reward speaks to the first, so a wide prior costs little; and the choices cannot see it.
+SHARED_VARIANCE = 4.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,13 +26,14 @@ class Coding:
     constants: bool
     intercept: bool
     fixed: dict[str, np.ndarray]  # (K,) each: the features in the table of arms
-    features: dict[str, tuple[float, float]]  # the mean and variance of each, fixed or not
-    context: dict[str, tuple[float, float]]
+    features: tuple[Term, ...]  # fixed or not
+    context: tuple[Term, ...]
+    none: str | None  # the arm that has no features, and so always has a constant
 
     @classmethod
     def of(
         cls,
-        arms: tuple[str, ...],
+        schema: Schema,
         fixed: dict[str, np.ndarray],
         options: Options,
         *,
@@ -31,27 +41,37 @@ class Coding:
         rewarded: bool,
         notes: list[str],
     ) -> "Coding":
-        offered = slice(None) if options.available is None else options.available
-        columns = fixed | {name: values[offered] for name, values in options.features.items()}
-        features, context = _moments(columns, notes), _moments(options.context, notes)
-        for name in filter(features.__contains__, options.features):
+        arms = schema.arms or ()
+        described = np.array([arm != schema.none for arm in arms])
+        offered = _described(options, described)
+        columns = {name: values[described] for name, values in fixed.items()}
+        columns |= {name: values[offered] for name, values in options.features.items()}
+        features, context = (
+            tuple(filter(None, (term_of(name, x, schema.case, notes) for name, x in part.items())))
+            for part in (columns, options.context)
+        )
+        changing = [term.name for term in features if term.name not in fixed]
+        for name in changing:
             values = options.features[name]
-            if options.available is not None:
-                values = np.where(options.available, values, np.nan)
-            if (np.nanmin(values, axis=1) == np.nanmax(values, axis=1)).all():
+            first = np.take_along_axis(values, offered.argmax(1)[:, None], axis=1)
+            if (values == first)[offered].all():
                 notes.append(
                     f"{quoted(name)} is the same for all options of a decision, so it cannot "
                     "explain a choice; --context would give it a coefficient for each arm."
                 )
         if constants is None or not (features or context):
-            constants = bool(context) or not features or not features.keys() <= fixed.keys()
-        coding = cls(arms, constants, rewarded and not constants, fixed, features, context)
-        advice = "describe the arms by --features, with --no-constants and few --context columns"
-        limits.within(coding.dim, limits.MAX_DIM, "arms' constants and coefficients", advice)
-        count = (options.decisions if coding.is_contextual else 1) * len(arms) * coding.dim
-        what = "feature values (decisions × arms × coefficients)"
-        limits.within(count, limits.MAX_CELLS, what, "fit a sample of the log, or fewer features")
+            constants = bool(context or changing) or not features
+        intercept = rewarded and not constants
+        coding = cls(arms, constants, intercept, fixed, features, context, schema.none)
+        coding.check_size(options.decisions)
         return coding
+
+    def check_size(self, decisions: int) -> None:
+        advice = "describe the arms by --features, with --no-constants and few --context columns"
+        limits.within(self.dim, limits.MAX_DIM, "arms' constants and coefficients", advice)
+        count = (decisions if self.is_contextual else 1) * len(self.arms) * self.dim
+        what = "feature values (decisions × arms × coefficients)"
+        limits.within(count, limits.MAX_CELLS, what, "take a sample of the rows, or fewer features")
 
     @property
     def is_independent(self) -> bool:
@@ -59,54 +79,88 @@ class Coding:
 
     @property
     def is_contextual(self) -> bool:
-        return bool(self.context) or not self.features.keys() <= self.fixed.keys()
+        return bool(self.context) or any(term.name not in self.fixed for term in self.features)
 
     @property
     def levels(self) -> int:
         """How many entries of θ, at its start, carry the rewards' level."""
         return len(self.arms) if self.constants else int(self.intercept)
 
-    @property
+    @cached_property
     def dim(self) -> int:
-        return self.levels + len(self.features) + len(self.context) * len(self.arms)
+        shared, own = (sum(len(x.labels()) for x in part) for part in (self.features, self.context))
+        return self.levels + self._lone_constant + shared + own * len(self.arms)
+
+    @property
+    def _lone_constant(self) -> bool:
+        return self.none is not None and not self.constants
 
     def names(self) -> list[str]:
         names = [f"constant[{arm}]" for arm in self.arms] * self.constants
-        names += ["(intercept)"] * self.intercept + list(self.features)
-        return names + [f"{name}[{arm}]" for name in self.context for arm in self.arms]
+        names += ["(intercept)"] * self.intercept + [f"constant[{self.none}]"] * self._lone_constant
+        names += [label for term in self.features for label in term.labels()]
+        labels = [label for term in self.context for label in term.labels()]
+        return names + [f"{label}[{arm}]" for label in labels for arm in self.arms]
 
-    def variances(self) -> np.ndarray:
-        """(d,): prior variances under which each term adds as much, and all add up to 1."""
-        terms = self.constants + len(self.features) + len(self.context)
-        spreads = [1.0] * self.levels + [variance for _, variance in self.features.values()]
-        spreads += [variance for _, variance in self.context.values() for _ in self.arms]
-        return 1 / (terms * np.array(spreads))
+    def prior(self, centre: float, *, known: bool) -> tuple[np.ndarray, np.ndarray]:
+        """θ's mean and covariance, where the arms' level is near `centre`, or `known` to be it.
 
-    def encode(self, options: Options, rows: np.ndarray) -> np.ndarray:
-        """(len(rows), K, d): the centred features of some decisions."""
-        arms = np.arange(len(self.arms))
-        result = np.zeros((len(rows), len(arms), self.dim))
+        Each column adds as much to the variance of the arms' values, and all add up to 1.
+        """
+        from scipy.linalg import block_diag  # SciPy is slow to import.
+
+        among_arms = np.eye(len(self.arms)) + SHARED_VARIANCE
+        cov = block_diag(
+            np.eye(self.levels + self._lone_constant),
+            *(term.covariance() for term in self.features),
+            *(np.kron(term.covariance(), among_arms) for term in self.context),
+        ) / (self.constants + len(self.features) + len(self.context))
+        mean = np.zeros(self.dim)
+        mean[: self.levels] = centre
+        if not known:
+            cov[: self.levels, : self.levels] += LEVEL_VARIANCE
+        return mean, cov
+
+    def encode(self, options: Options) -> np.ndarray:
+        """(N, K, d): the centred features of each option."""
+        count, arms = options.decisions, np.arange(len(self.arms))
+        described = np.array([arm != self.none for arm in self.arms])
+        result = np.zeros((count, len(arms), self.dim))
         if self.levels:
             result[:, arms, arms if self.constants else 0] = 1
         at = self.levels
-        for name, (mean, _) in self.features.items():
-            values = self.fixed[name] if name in self.fixed else options.features[name][rows]
-            result[:, :, at] = values - mean
+        if self._lone_constant:
+            result[:, ~described, at] = 1
             at += 1
-        for name, (mean, _) in self.context.items():
-            result[:, arms, at + arms] = options.context[name][rows, None] - mean
-            at += len(arms)
+        offered = _described(options, described)
+        for term in self.features:
+            end = at + len(term.labels())
+            if term.name in self.fixed:
+                result[:, described, at:end] = term.encode(self.fixed[term.name][described])
+            else:
+                result[offered, at:end] = term.encode(options.features[term.name][offered])
+            at = end
+        if self.context:
+            shared = np.hstack([term.encode(options.context[term.name]) for term in self.context])
+            for arm in arms:
+                result[:, arm, at + arm :: len(arms)] = shared
         if self.is_contextual and options.available is not None:
-            result[~options.available[rows]] = 0
+            result[~options.available] = 0
         return result
 
+    def actions(self) -> np.ndarray:
+        """(K, d): the arms' features, where they are the same at every decision."""
+        return self.encode(Options(1, None, {}, {}))[0]
 
-def _moments(columns: dict[str, np.ndarray], notes: list[str]) -> dict[str, tuple[float, float]]:
-    moments = {}
-    for name, values in columns.items():
-        # Below this, a difference is rounding error, which scaling would blow up.
-        if values.std() > max(1e-13 * np.abs(values).max(), 1e-100):
-            moments[name] = (float(values.mean()), float(values.var()))
-        else:
-            notes.append(f"{quoted(name)} never varies, so it is left out.")
-    return moments
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CodedBandit(Bandit):
+    """A log's bandit. It knows what its θ means, so that a fit can be applied to another log."""
+
+    coding: Coding | None = field(default=None, kw_only=True)
+
+
+def _described(options: Options, described: np.ndarray) -> np.ndarray:
+    """(N, K): the options that are on offer and have features."""
+    everywhere = np.broadcast_to(described, (options.decisions, len(described)))
+    return everywhere if options.available is None else everywhere & options.available

@@ -10,9 +10,6 @@ from ppl_its.io.coding import Coding
 from ppl_its.model.rewards import family_of
 from ppl_its.problem import checks
 
-# The variance of the level that all arms share, in units of the prior's scale squared.
-LEVEL_VARIANCE = 25.0
-
 
 def default_model(
     coding: Coding,
@@ -62,10 +59,8 @@ def default_model(
         level = f"inferred, from a prior of {centre:.4g} ± {width:.4g}"
     else:
         # One inferred mean for every entry of θ would tie the coefficients to the rewards' level.
-        mean, cov, n = np.zeros(coding.dim), np.diag(coding.variances()), coding.levels
-        mean[:n] = centre if prior_mean is None else prior_mean
-        if prior_mean is None:
-            cov[:n, :n] += LEVEL_VARIANCE
+        level_is_known = prior_mean is not None
+        mean, cov = coding.prior(centre if prior_mean is None else prior_mean, known=level_is_known)
         model |= {"prior_mean": mean, "prior_cov": cov, "feature_names": coding.names()}
         level = f"inferred, from a wide prior around {centre:.4g}"
         terms = ["a constant of its own"] * coding.constants + ["an intercept"] * coding.intercept
@@ -74,6 +69,8 @@ def default_model(
         words.append(
             f"An arm's value is {' plus '.join(terms)}. "
             "Each coefficient's prior is scaled to its column, so units do not matter."
+            + " A context may also move all arms alike."
+            * bool(coding.context)
         )
     if prior_mean is not None:
         level = f"{prior_mean:.4g} a priori"

@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import pandas as pd
 import pyarrow as pa
@@ -21,6 +21,8 @@ from ppl_its.io import columnar, plain, workbooks
 from ppl_its.io.grids import Format, check_bytes, from_frame
 from ppl_its.io.table import Table, drop_idle_rows, header_key
 from ppl_its.io.text import listed, printable
+
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 _COMPRESSED: dict[str, Callable[[Path], IO[bytes] | io.BufferedIOBase]] = {
     ".gz": gzip.open,

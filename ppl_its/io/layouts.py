@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ppl_its.io import absent, amounts, cells, summaries
+from ppl_its.io import absent, amounts, cells, journals, pairs, rankings, sources, summaries
 from ppl_its.io.groups import read_groups
 from ppl_its.io.offers import Options, read_options, with_offered
 from ppl_its.io.schema import USUAL, Schema
-from ppl_its.io.table import Table
+from ppl_its.io.table import Table, header_key
 from ppl_its.io.text import counted, quoted
 from ppl_its.problem import limits
 
@@ -18,22 +18,31 @@ _LONG_FLAGS = "for one row per option give --decision-column and --chosen-column
 
 
 class Decisions(NamedTuple):
-    schema: Schema  # with the arms and the layout settled
-    experts: tuple[str, ...]
+    """N choices. A ranking or a tie is several."""
+
+    schema: Schema  # settled
+    experts: tuple[str, ...]  # with `journals.POLICY` if a policy decided some
     groups: tuple[str | None, ...]  # each expert's
     expert: np.ndarray  # (N,) indices
     chosen: np.ndarray  # (N,) indices
     rewards: np.ndarray  # (N,)
+    propensities: np.ndarray  # (N,) NaN where none was logged
+    played: np.ndarray  # (N,) whether it is a decision's sole first choice
     options: Options
     rows: np.ndarray  # (N,) positions in the table
     labels: np.ndarray  # (N,) what the table calls those rows
 
 
-def decisions(table: Table, schema: Schema) -> Decisions:
+def decisions(table: Table, given: Schema) -> Decisions:
+    own, paired = journals.policy_rows(table), _is_paired(table, given)
+    schema = journals.aligned(table, given, own)
+    headers = sources.headers(table, replace(schema, layout="pairs")) if paired else {}
+    if paired:
+        schema = pairs.as_options(table, schema, own)
     column = _roles(table, schema)
     values = _rewards(table, column.get("reward"))
     rivalled = _rivalled(table, column, schema)
-    made = ~absent.missed_trials(table, column["arm"], schema.arms, values, rivalled)
+    made = ~absent.missed_trials(table, column["arm"], schema, values, rivalled)
     table.keep(made)
     values = values[made]
     arm, arms = cells.names(table, column["arm"], schema.arms, schema.case)
@@ -41,69 +50,110 @@ def decisions(table: Table, schema: Schema) -> Decisions:
     if "expert" in column:
         expert, experts = cells.names(table, column["expert"], None, schema.case)
     limits.within(len(experts), limits.MAX_EXPERTS, f"experts in {table.name}", "pool them")
-    if schema.arms is None:
+    if schema.arms is None and not paired:
         summaries.check_arms(table, column["arm"], arm, arms, expert, experts, values)
     summaries.check_experts(table, expert, experts, arm, arms, values)
     absent.check_experts(table, expert, experts)
     groups = read_groups(table, column, expert, experts, schema.case)
     long = _is_long(table, column, expert, schema)
-    reads = [role for role in column if long or role not in ("decision", "chosen")]
-    table.used = {column[role] for role in reads}
-    table.notes.append(
-        f"One row is one {'option of a decision' if long else 'decision'}. Columns: "
-        + ", ".join(f"{role} {quoted(table.headers[column[role]])}" for role in reads)
-        + "."
-    )
-    if long:
-        group = _decision_of_rows(table, column["decision"], expert)
-        rows = _chosen_rows(table, column, group)
-    else:
-        group = rows = np.arange(len(table))
-        if "available" in column and schema.arms is None:
-            arm, arms = with_offered(table, column["available"], arm, arms, schema.case)
+    _note_columns(table, column, "pairs" if paired else "long" if long else "wide")
+    group = _decision_of_rows(table, column["decision"], expert) if long else np.arange(len(table))
+    if not long and "available" in column and schema.arms is None:
+        arm, arms = with_offered(table, column["available"], arm, arms, schema.case)
+    if schema.none is not None and schema.none not in arms:
+        arms.append(schema.none)
     limits.within(len(arms), limits.MAX_ARMS, f"arms in {table.name}", "check --arm-column")
     by_arm = bool(schema.columns["available"]) and "available" not in column
     if by_arm and long:
         table.require(str(schema.columns["available"]), "--available-column")
     layout = "long" if long else "wide"
     schema = replace(schema, arms=tuple(arms), layout=layout, available_by_arm=by_arm)
-    # The tables read after the log are the learner's own, and the learner is in no group.
-    schema = replace(schema, columns=schema.columns | {"group": ""})
+    if schema.none is None and not schema.settled:
+        schema = replace(schema, none=absent.featureless(table, schema, arm))
     offer = read_options(table, schema, column.get("available"), group, arm)
-    if offer.available is not None and not (ok := offer.available[group[rows], arm[rows]]).all():
-        row = rows[ok.argmin()]
-        raise table.error(f"the chosen arm {quoted(arms[arm[row]])} was not on offer", row)
-    rewards = values[rows]
-    if others := (~np.isnan(values) & (values != rewards[group])).sum():
+    own = (np.array(experts) == journals.POLICY)[expert]
+    picks = rankings.Picks(group, arm, offer.available, np.ones(len(table), bool))
+    if long:
+        picks = rankings.picks(table, column, schema, group, arm, offer.available, own)
+    rows, chosen = picks.rows, picks.chosen
+    if len(rows) != offer.decisions:
+        offer = offer.take(group[rows])._replace(available=picks.available)
+    if offer.available is not None and not (ok := offer.available[range(len(rows)), chosen]).all():
+        name = quoted(arms[chosen[ok.argmin()]])
+        raise table.error(f"the chosen arm {name} was not on offer", rows[ok.argmin()])
+    rewards = _of_picks(values, picks, group, arm)
+    earned = np.full(group.max() + 1, np.nan)
+    earned[group[rows[picks.played]]] = rewards[picks.played]
+    if others := not paired and (~np.isnan(values) & (values != earned[group])).sum():
         table.notes.append(f"The rewards of {counted(others, 'option')} not chosen are ignored.")
-    if "reward" in column:
-        rewards = _settle_missing(table, rewards, schema.missing_reward)
+    if "reward" in column:  # A policy's missing reward is one that has not come yet.
+        due = picks.played & ~own[rows]
+        rewards[due] = _settle_missing(table, rewards[due], schema.missing_reward)
+    chances = _propensities(table, column.get("propensity"), picks, group, arm)
     table.warn(stacklevel=3)
-    labels = table.cells.index[rows].to_numpy()
+    kinds = (offer.features | offer.context).items()
+    settled = replace(
+        schema,
+        layout="pairs" if paired else layout,
+        columns=given.columns,
+        categories=tuple(name for name, x in kinds if x.dtype == object),
+        headers=headers or sources.headers(table, schema),
+        settled=True,
+    )
     return Decisions(
-        schema, tuple(experts), groups, expert[rows], arm[rows], rewards, offer, rows, labels
+        schema=given if given.settled else settled,
+        experts=tuple(experts),
+        groups=groups,
+        expert=expert[rows],
+        chosen=chosen,
+        rewards=rewards,
+        propensities=chances,
+        played=picks.played,
+        options=offer,
+        rows=rows,
+        labels=table.cells.index[rows].to_numpy(),
     )
 
 
-def one_decision(table: Table, schema: Schema) -> Options:
-    """The options of a decision that is yet to be made, laid out as in the log."""
-    group = arm = np.zeros(len(table), np.int64)
-    if schema.layout == "long":
-        column = table.role(schema.columns["arm"], USUAL["arm"], "--arm-column")
-        if column is None:
-            raise table.error(f"there is no column 'arm'; {table.contents()}")
-        arm, _ = cells.names(table, column, schema.arms, schema.case)
-    elif len(table) > 1:
-        raise table.error(f"{len(table):,} rows, but in this log one row is one decision")
-    given, flag = schema.columns["available"], "--available-column"
-    available = (
-        table.find(given, flag=flag) if given else table.role(given, USUAL["available"], flag)
-    )
-    offer = read_options(table, schema, available, group, arm)
-    if offer.available is not None and not offer.available.any():
-        raise table.error("no arm is on offer")
-    table.warn(stacklevel=3)
-    return offer
+def _is_paired(table: Table, schema: Schema) -> bool:
+    if schema.layout is not None or schema.columns["arm"]:
+        return schema.layout == "pairs"
+    return pairs.holds_pairs(table) and set(map(header_key, table.headers)).isdisjoint(USUAL["arm"])
+
+
+def _note_columns(table: Table, column: dict[str, int], layout: str) -> None:
+    reads = [role for role in column if layout != "wide" or role not in ("decision", "chosen")]
+    table.used = {column[role] for role in reads}
+    if (marker := table.find(journals.MARKER, flag="")) is not None:
+        table.used.add(marker)
+    row = {"wide": "decision", "long": "option of a decision", "pairs": "pair"}[layout]
+    shown = [role for role in reads if layout != "pairs" or role not in ("arm", "decision", "rank")]
+    names = ", ".join(f"{role} {quoted(table.headers[column[role]])}" for role in shown)
+    table.notes.append(f"One row is one {row}." + f" Columns: {names}." * bool(names))
+
+
+def _of_picks(
+    values: np.ndarray, picks: rankings.Picks, group: np.ndarray, arm: np.ndarray
+) -> np.ndarray:
+    """What each played option's row holds. One without a row has what all the others agree on."""
+    result, rowless = values[picks.rows], arm[picks.rows] != picks.chosen
+    if rowless.any():
+        agreed = np.bincount(group, values != values[cells.first_rows(group)][group]) == 0
+        result[rowless & ~agreed[group[picks.rows]]] = np.nan
+    return np.where(picks.played, result, np.nan)
+
+
+def _propensities(
+    table: Table, column: int | None, picks: rankings.Picks, group: np.ndarray, arm: np.ndarray
+) -> np.ndarray:
+    chances = _of_picks(_rewards(table, column), picks, group, arm)
+    if column is not None and (bad := (chances <= 0) | (chances > 1 + 1e-9)).any():
+        raise table.error(
+            f"{quoted(table.headers[column])} is {chances[bad.argmax()]:g}; the chance of a choice "
+            "that was made must be above 0 and at most 1",
+            picks.rows[bad.argmax()],
+        )
+    return chances
 
 
 def _roles(table: Table, schema: Schema) -> dict[str, int]:
@@ -115,6 +165,8 @@ def _roles(table: Table, schema: Schema) -> dict[str, int]:
         given, flag = schema.columns[role], f"--{role}-column"
         if role == "available" and given and table.find(given, flag=flag) is None:
             continue  # It may have a column for each arm.
+        if role == "chosen" and schema.columns["rank"]:
+            continue
         at = table.role(given, USUAL[role], flag)
         if at in table.used:
             raise table.error(f"{quoted(table.headers[at])} is named by two flags; give it one")
@@ -130,6 +182,13 @@ def _roles(table: Table, schema: Schema) -> dict[str, int]:
 
 
 def _is_long(table: Table, column: dict[str, int], expert: np.ndarray, schema: Schema) -> bool:
+    if "rank" in column:
+        if schema.layout == "wide" or "decision" not in column:
+            raise table.error(
+                "a ranking has one row per option, so --rank-column needs --decision-column; "
+                + table.contents()
+            )
+        return True
     present = [role for role in ("decision", "chosen") if role in column]
     if schema.layout == "wide" or (schema.layout is None and not present):
         return False
@@ -157,7 +216,11 @@ def _rewards(table: Table, column: int | None) -> np.ndarray:
 
 def _rivalled(table: Table, column: dict[str, int], schema: Schema) -> np.ndarray:
     """The rows that are one of several options of a decision."""
-    if schema.layout == "wide" or not column.keys() >= {"decision", "chosen"}:
+    if (
+        schema.layout == "wide"
+        or "decision" not in column
+        or not column.keys() & {"chosen", "rank"}
+    ):
         return np.zeros(len(table), bool)
     keys = {r: cells.distinct(table, column[r])[0] for r in ("decision", "expert") if r in column}
     return pd.DataFrame(keys).duplicated(keep=False).to_numpy()
@@ -182,28 +245,3 @@ def _decision_of_rows(table: Table, column: int, expert: np.ndarray) -> np.ndarr
     """Each row's decision. Every expert may number theirs from the start."""
     codes, _ = cells.filled(table, column)
     return pd.factorize(codes * (expert.max() + 1) + expert)[0]
-
-
-def _chosen_rows(table: Table, column: dict[str, int], group: np.ndarray) -> np.ndarray:
-    first = cells.first_rows(group)
-    codes, found = cells.distinct(table, column["chosen"])
-    arm_codes, arms = cells.distinct(table, column["arm"])
-    same_throughout = (codes == codes[first][group]).all() and len(first) < len(group)
-    if same_throughout and set(found) <= set(arms):  # Each row names the arm that was chosen.
-        chosen = pd.Index(arms).get_indexer(found)[codes] == arm_codes
-    else:
-        chosen = cells.flags(table, column["chosen"])
-    (rows,) = np.nonzero(chosen)
-    counts = np.bincount(group[rows], minlength=len(first))
-    if (counts != 1).any():
-        bad = np.argmax(counts != 1)
-        name = quoted(cells.as_name(table.take(column["decision"]).iloc[first[bad]]))
-        if not counts[bad]:
-            raise table.error(f"decision {name} has no chosen row; mark exactly one", first[bad])
-        one, two = rows[group[rows] == bad][:2]
-        raise table.error(
-            f"decision {name} has a chosen row already (row {table.row(one)}); mark exactly one, "
-            "or name --expert-column if each expert numbers their own decisions",
-            two,
-        )
-    return rows[np.argsort(group[rows])]

@@ -1,25 +1,21 @@
 """A log that has been read, and the problem that it poses."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
-from ppl_its.io import layouts
-from ppl_its.io.coding import Coding
+from ppl_its.io.coding import CodedBandit
 from ppl_its.io.defaults import default_model
-from ppl_its.io.formats import load
-from ppl_its.io.grids import Format
+from ppl_its.io.encoding import Encoding
+from ppl_its.io.formats import Source
+from ppl_its.io.journals import POLICY
 from ppl_its.io.layouts import Decisions
-from ppl_its.io.offers import Options
 from ppl_its.io.text import counted, listed
 from ppl_its.problem import Bandit, Demonstrations, Expert, History
-
-Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,16 +25,15 @@ class Log:
     reward: str  # the name of the rewards' family
     notes: list[str]  # what was recognised or skipped, in sentences
     _decisions: Decisions
-    _coding: Coding
-    _format: Format
+    _encoding: Encoding
 
     @property
     def arms(self) -> tuple[str, ...]:
-        return self._coding.arms
+        return self._encoding.arms
 
     @property
     def experts(self) -> tuple[str, ...]:
-        return self._decisions.experts
+        return tuple(name for name in self._decisions.experts if name != POLICY)
 
     def __len__(self) -> int:
         return len(self._decisions.chosen)
@@ -52,10 +47,13 @@ class Log:
 
         `expert` is the competence of them all, or of some by name. The default infers everything:
         `Expert(bias=None, lapse=None)`. One without a `group` gets theirs from the log.
+
+        A journal's rows come as one more, named "(policy)", whose choices count for nothing.
         """
         given = expert if isinstance(expert, Mapping) else dict.fromkeys(self.experts, expert)
         if unknown := [name for name in given if name not in self.experts]:
             raise InputError(f"no expert {listed(unknown)}; the experts are {listed(self.experts)}")
+        given = {**given, POLICY: Expert(beta=0.0, lam=0.0)}
         data, names = self._decisions, np.array(self.arms, dtype=object)
         order = np.argsort(data.expert, kind="stable")
         parts = np.split(order, np.cumsum(np.bincount(data.expert))[:-1])
@@ -66,20 +64,19 @@ class Log:
                 expert=_in_group(given.get(name) or Expert(bias=None, lapse=None), group),
                 name=name,
                 available=None if data.options.available is None else data.options.available[rows],
-                features=self._features(data.options, rows),
+                features=self._encoding.features(data.options.take(rows)),
                 rows=data.labels[rows],
             )
-            for name, group, rows in zip(self.experts, data.groups, parts, strict=True)
+            for name, group, rows in zip(data.experts, data.groups, parts, strict=True)
         ]
 
     def history(self, source: Source | None = None) -> History:
         """This log, or another table with its columns and arms, as the learner's own pulls."""
         data = self._decisions
         if source is not None:
-            schema = replace(data.schema, columns=data.schema.columns | {"expert": ""})
-            data = layouts.decisions(load(source, self._format, schema.expected()), schema)
+            data = self._encoding.decisions(self._encoding.load(source), by_experts=False)
         rows = np.arange(len(data.chosen))
-        features = self._features(data.options, rows)
+        features = self._encoding.features(data.options)
         return History(
             np.array(self.arms, dtype=object)[data.chosen],
             data.rewards,
@@ -92,19 +89,15 @@ class Log:
         They have the shapes (K, d) and (K,), and each is None where the bandit needs none.
         """
         if isinstance(source, Mapping | pd.Series):
-            wide = self._decisions.schema.layout == "wide"
+            wide = self._decisions.schema.layout != "long"
             try:
                 source = pd.DataFrame([dict(source)] if wide else dict(source))
             except ValueError:
                 raise InputError("the options need a list of one length for each column") from None
-        schema = self._decisions.schema
-        offer = layouts.one_decision(
-            load(source, self._format, schema.expected(), "options"), schema
-        )
-        features = self._features(offer, np.arange(1))
+        features, available, _ = self._encoding.encode(source, single=True)
         return {
             "features": None if features is None else features[0],
-            "available": None if offer.available is None else offer.available[0],
+            "available": None if available is None else available[0],
         }
 
     def bandit(
@@ -120,15 +113,14 @@ class Log:
         `prior_mean` and `prior_sd` describe the arms' values, with or without features. A known
         `beta` matters only in a log without rewards, where it gives those values a scale to infer.
         """
-        coding, data = self._coding, self._decisions
+        coding, data = self._encoding.coding, self._decisions
         model, _ = default_model(
             coding, data.rewards, self.reward, noise_sd, prior_mean, prior_sd, beta
         )
         if coding.is_independent:
             return Bandit.independent(self.arms, **model)
-        if coding.is_contextual:
-            return Bandit.contextual(coding.dim, names=self.arms, **model)
-        return Bandit(coding.encode(data.options, np.arange(1))[0], names=self.arms, **model)
+        actions = None if coding.is_contextual else coding.actions()
+        return CodedBandit(actions, names=self.arms, coding=coding, **model)
 
     def assumptions(
         self,
@@ -141,11 +133,8 @@ class Log:
         """What `bandit` assumes with the same arguments, in sentences."""
         rewards = self._decisions.rewards
         return default_model(
-            self._coding, rewards, self.reward, noise_sd, prior_mean, prior_sd, beta
+            self._encoding.coding, rewards, self.reward, noise_sd, prior_mean, prior_sd, beta
         )[1]
-
-    def _features(self, options: Options, rows: np.ndarray) -> np.ndarray | None:
-        return self._coding.encode(options, rows) if self._coding.is_contextual else None
 
 
 def _in_group(expert: Expert, group: str | None) -> Expert:

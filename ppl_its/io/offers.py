@@ -6,20 +6,25 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ppl_its.io import amounts, cells
-from ppl_its.io.schema import Schema
-from ppl_its.io.table import Table
+from ppl_its.io import amounts, cells, levels
+from ppl_its.io.schema import Schema, spellings
+from ppl_its.io.table import Table, header_key
 from ppl_its.io.text import quoted
 from ppl_its.problem import limits
 
 
 class Options(NamedTuple):
-    """What was on offer at N decisions, in the user's units."""
+    """What was on offer at N decisions, in the user's units. Levels are text."""
 
     decisions: int  # N
     available: np.ndarray | None  # (N, K)
     features: dict[str, np.ndarray]  # each (N, K)
     context: dict[str, np.ndarray]  # each (N,)
+
+    def take(self, rows: np.ndarray) -> "Options":
+        features, context = ({k: x[rows] for k, x in d.items()} for d in self[2:])
+        available = None if self.available is None else self.available[rows]
+        return Options(len(rows), available, features, context)
 
 
 def _lists(table: Table, column: int) -> tuple[np.ndarray, np.ndarray, list[str], np.ndarray]:
@@ -41,8 +46,8 @@ def _lists(table: Table, column: int) -> tuple[np.ndarray, np.ndarray, list[str]
         limits.within(entries, limits.MAX_ROWS, f"listed arms in {table.name}", "fit a sample")
         lists[text] = texts.str.split(mark, regex=False)
     entries = lists.explode().fillna("")
-    spelling, spellings = pd.factorize(entries)
-    names = np.array([cells.as_name(name) for name in spellings], dtype=object)[spelling]
+    spelling, spelled = pd.factorize(entries)
+    names = np.array([cells.as_name(name) for name in spelled], dtype=object)[spelling]
     owner = entries.index.to_numpy()[names != ""]
     return codes, owner, names[names != ""].tolist(), cells.first_rows(codes)[owner]
 
@@ -76,6 +81,8 @@ def read_options(
             raise table.error(f"{name} is in this decision twice; keep one row", again.argmax())
         live = live if offered is None else cells.flags(table, offered)
         available = np.zeros((count, len(arms)), bool)
+        if schema.none_implied:
+            available[:, arms.index(str(schema.none))] = True
         available[group, arm] = live
     elif offered is not None:
         codes, owner, names, rows = _lists(table, offered)
@@ -84,34 +91,68 @@ def read_options(
         positions, _ = cells.resolve(table, found.tolist(), places, arms, schema.case)
         sets = np.zeros((codes.max() + 1, len(arms)), bool)
         sets[owner, positions[entry]] = True
+        if schema.none_implied:
+            sets[:, arms.index(str(schema.none))] = True
         available = sets[codes]
     elif schema.available_by_arm:
-        columns = _arm_columns(table, str(schema.columns["available"]), arms, "--available-column")
-        available = np.stack([cells.flags(table, column) for column in columns], axis=1)
+        flagged = [name for name in arms if not (schema.none_implied and name == schema.none)]
+        name = str(schema.columns["available"])
+        available = np.ones((count, len(arms)), bool)
+        for at, column in _arm_columns(table, name, arms, flagged, "--available-column").items():
+            available[:, at] = cells.flags(table, column)
     features = {}
     for name in schema.features:
-        values = features[name] = np.zeros((count, len(arms)))
         if long:
-            column = table.require(name, "--features")
-            values[group, arm] = amounts.floats(table, column, live, _leave_out("--features"))
+            needed = live & (arm != (arms.index(schema.none) if schema.none else -1))
+            found = _values(
+                table, schema, name, [table.require(name, "--features")], needed[:, None]
+            )
+            features[name] = np.zeros((count, len(arms)), found.dtype)
+            features[name][group, arm] = found[:, 0]
         else:
-            for at, column in enumerate(_arm_columns(table, name, arms, "--features")):
-                needed = True if available is None else available[:, at]
-                values[:, at] = amounts.floats(table, column, needed, _leave_out("--features"))
-    context = {name: _context(table, name, group, live) for name in schema.context}
+            described = [other for other in arms if other != schema.none]
+            columns = _arm_columns(table, name, arms, described, "--features")
+            needed = np.ones((count, len(arms)), bool) if available is None else available
+            found = _values(table, schema, name, list(columns.values()), needed[:, list(columns)])
+            features[name] = np.zeros((count, len(arms)), found.dtype)
+            features[name][:, list(columns)] = found
+    context = {name: _context(table, schema, name, group, live) for name in schema.context}
     everything = available is None or available.all()
     return Options(count, None if everything else available, features, context)
 
 
-def _leave_out(flag: str) -> str:
-    return f", or leave the column out of {flag}"
+def _values(
+    table: Table,
+    schema: Schema,
+    name: str,
+    columns: list[int],
+    needed: np.ndarray | None,
+    repeats: float = 1.0,
+) -> np.ndarray:
+    """(rows, columns) of numbers or levels. A feature is `needed` somewhere; a context is not."""
+    flag = "--context" if needed is None else "--features"
+    category = header_key(name) in map(header_key, schema.categories)
+    if category if schema.settled else levels.is_category(table, columns, category, flag, repeats):
+        values = np.stack([levels.read(table, column) for column in columns], axis=1)
+        if schema.settled:
+            return values
+        return levels.one_spelling(table, values, np.indices(values.shape)[0], schema.case)
+    fix = f", or leave the column out of {flag}, or name it in --categories" * (not schema.settled)
+    if needed is None:
+        return amounts.floats(table, columns[0], False, fix)[:, None]
+    if schema.none is None and not schema.settled:
+        fix += "; for an option that has no features, give --none-option"
+    numbers = [amounts.floats(table, at, needed[:, k], fix) for k, at in enumerate(columns)]
+    return np.stack(numbers, axis=1)
 
 
-def _arm_columns(table: Table, name: str, arms: Sequence[str], flag: str) -> list[int]:
+def _arm_columns(
+    table: Table, name: str, arms: Sequence[str], wanted: Sequence[str], flag: str
+) -> dict[int, int]:
     """In the wide layout a feature has a column for each arm, such as price_air."""
-    found = []
-    for arm in arms:
-        column = table.find(f"{name}_{arm}", f"{arm}_{name}", f"{name}{arm}", flag=flag)
+    found = {}
+    for arm in wanted:
+        column = table.find(*spellings(name, arm), flag=flag)
         if column is None:
             hint = "; use --context for a column that describes the decision"
             raise table.error(
@@ -120,17 +161,25 @@ def _arm_columns(table: Table, name: str, arms: Sequence[str], flag: str) -> lis
                 + hint
                 * (flag == "--features")
             )
-        found.append(column)
+        found[arms.index(arm)] = column
     return found
 
 
-def _context(table: Table, name: str, group: np.ndarray, live: np.ndarray) -> np.ndarray:
-    values = amounts.floats(table, table.require(name, "--context"), live, _leave_out("--context"))
-    result = np.zeros(group.max() + 1)
-    (rows,) = np.nonzero(live)
+def _context(
+    table: Table, schema: Schema, name: str, group: np.ndarray, live: np.ndarray
+) -> np.ndarray:
+    """A decision's value may stand in any of its rows, and be missing from the others."""
+    column, repeats = table.require(name, "--context"), len(group) / (group.max() + 1)
+    values = _values(table, schema, name, [column], None, repeats)[:, 0]
+    if schema.layout != "long":
+        return values
+    missing = levels.MISSING if values.dtype == object else np.nan
+    result = np.full(group.max() + 1, missing, values.dtype)
+    given = live & (values != missing) & ~pd.isna(values)
+    (rows,) = np.nonzero(given)
     present, first = np.unique(group[rows], return_index=True)
     result[present] = values[rows[first]]
-    if (bad := live & (values != result[group])).any():
+    if (bad := given & (values != result[group])).any():
         raise table.error(
             f"{quoted(name)} changes within a decision; name it in --features, not --context",
             bad.argmax(),

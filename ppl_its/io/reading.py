@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
-from ppl_its.io import amounts, cells, layouts
+from ppl_its.io import absent, amounts, cells, layouts, levels
 from ppl_its.io.coding import Coding
-from ppl_its.io.formats import load
+from ppl_its.io.encoding import Encoding
+from ppl_its.io.formats import Source, load
 from ppl_its.io.grids import Format
 from ppl_its.io.layouts import Decisions
-from ppl_its.io.log import Log, Source
+from ppl_its.io.log import Log
 from ppl_its.io.schema import USUAL, Schema, arm_headers
 from ppl_its.io.table import Table, header_key, is_empty
 from ppl_its.io.text import counted, listed, quoted
@@ -39,8 +40,12 @@ def read_log(
     decision_column: str | None = None,
     chosen_column: str | None = None,
     available_column: str | None = None,
+    rank_column: str | None = None,
+    propensity_column: str | None = None,
     features: str | Iterable[str] | None = None,
     context: str | Iterable[str] | None = None,
+    categories: str | Iterable[str] | None = None,
+    none_option: str | None = None,
     constants: bool | None = None,
     layout: str | None = None,
     reward: str | None = None,
@@ -67,11 +72,18 @@ def read_log(
         chosen_column: with one row per option, a flag on the chosen row, or the chosen arm's name.
         available_column: a flag for each option; or for each decision a list such as a|b|c,
             or flags in a column for each arm, such as available_a.
+        rank_column: with one row per option, its rank in place of a chosen flag. The lowest is
+            preferred, equal ranks tie, and an empty cell comes after all ranks.
+        propensity_column: the chance that the chosen arm had, where it was logged.
         features: columns that describe an option, as a list or separated by commas.
         context: columns that describe a decision. Each gets a coefficient for each arm.
+        categories: those of the features and context whose numbers are codes. Text needs no naming.
+        none_option: the name for choosing none of the options. It is always on offer, has no
+            features, and is the choice of a decision without a chosen row.
         constants: whether each arm has a constant beside the features. By default it has, unless
             all features come from `arms`.
-        layout: "wide" for one row per decision, or "long" for one row per option.
+        layout: "wide" for one row per decision, "long" for one row per option, or "pairs" for the
+            columns a, b and winner.
         reward: "gaussian", "bernoulli", "student_t", "poisson", "negative_binomial" or "revenue".
             By default, rewards that are all 0 or 1 are clicks, and others Gaussian.
         missing_reward: "zero" if an empty or NA reward means 0, or "unrecorded", the default.
@@ -82,7 +94,7 @@ def read_log(
         sheet: a workbook's sheet, by name or counting from 1.
         header_row: the header's row, counting from 1.
     """
-    _one_of(layout, "--layout", "wide", "long")
+    _one_of(layout, "--layout", "wide", "long", "pairs")
     _one_of(reward, "--reward", *NAMES)
     _one_of(missing_reward, "--missing-reward", "zero", "unrecorded")
     _one_of(case, "--case", "merge", "keep")
@@ -93,18 +105,23 @@ def read_log(
     if header_row is not None:
         header_row = min(checks.integer(header_row, "--header-row"), limits.MAX_ROWS)
     wanted, context = _columns(features, "--features"), _columns(context, "--context")
+    coded = _columns(categories, "--categories")
     shared = Format(decimal=decimal, encoding=encoding)
+    none = None if none_option is None else cells.as_name(none_option) or None
+    people = (expert_column, group_column)
+    options = (decision_column, chosen_column, available_column, rank_column)
+    columns = (arm_column, reward_column, *people, *options, propensity_column)
+    roles = dict(zip(USUAL, columns, strict=True))
+    schema = Schema(
+        roles, wanted, context, None, layout, case, missing_reward, coded, none, none is not None
+    )
 
-    names, fixed, notes = None, dict[str, np.ndarray](), list[str]()
+    fixed, notes = dict[str, np.ndarray](), list[str]()
     if arms is not None:
-        names, fixed, notes = _read_arms(
-            arms, shared, arm_column, None if features is None else wanted
-        )
-    in_arms = set(map(header_key, fixed))
-    in_log = tuple(name for name in wanted if header_key(name) not in in_arms)
-    columns = (arm_column, reward_column, expert_column, group_column, decision_column)
-    roles = dict(zip(USUAL, (*columns, chosen_column, available_column), strict=True))
-    schema = Schema(roles, in_log, context, names, layout, case, missing_reward)
+        schema, fixed, notes = _read_arms(arms, shared, schema, features is None)
+    described = set(map(header_key, (*wanted, *context, *fixed)))
+    if stray := [name for name in coded if header_key(name) not in described]:
+        raise InputError(f"--categories names {listed(stray)}; put it in --context or --features")
     form = replace(shared, delimiter=delimiter, sheet=sheet, header_row=header_row)
     table = load(source, form, schema.expected())
     data = layouts.decisions(table, schema)
@@ -115,17 +132,29 @@ def read_log(
     notes += _ignored(table)
     if arms is None:
         lists = data.options.available is not None and not data.schema.available_by_arm
-        verb = "was offered" if lists or data.schema.layout == "long" else "chose"
+        verb = "was offered" if lists or data.schema.layout != "wide" else "chose"
         notes.append(f"Arms that nobody {verb} are unknown to the fit; list every arm with --arms.")
     coding = Coding.of(
-        data.schema.arms or (),
+        data.schema,
         fixed,
         data.options,
         constants=constants,
         rewarded=rewarded,
         notes=notes,
     )
-    return Log(reward, list(dict.fromkeys(notes)), data, coding, shared)
+    return Log(
+        reward, list(dict.fromkeys(notes)), data, Encoding(data.schema, coding, shared, reward)
+    )
+
+
+def read_with(encoding: Encoding, source: Source) -> Log:
+    """A newer table of decisions, with an earlier log's arms, family of rewards and θ."""
+    table = encoding.load(source)
+    data = encoding.decisions(table)
+    encoding.coding.check_size(len(data.chosen))
+    notes = table.notes + table.doubts
+    _kind_of_reward(table, data, encoding.reward, notes)
+    return Log(encoding.reward, list(dict.fromkeys(notes + _ignored(table))), data, encoding)
 
 
 def _one_of(value: Any, flag: str, *allowed: str) -> None:
@@ -142,8 +171,10 @@ def _columns(names: str | Iterable[str] | None, flag: str) -> tuple[str, ...]:
 
 
 def _read_arms(
-    arms: Any, form: Format, arm_column: str | None, wanted: tuple[str, ...] | None
-) -> tuple[tuple[str, ...], dict[str, np.ndarray], list[str]]:
+    arms: Any, form: Format, schema: Schema, every_column: bool
+) -> tuple[Schema, dict[str, np.ndarray], list[str]]:
+    """The schema with these arms, their features, and notes."""
+    arm_column = schema.columns["arm"]
     if not isinstance(arms, str | os.PathLike | pd.DataFrame):
         if not (names := checks.labels(arms, "arms")):
             raise InputError("arms is empty; list every arm, or leave it out")
@@ -159,24 +190,38 @@ def _read_arms(
         name = quoted(found[codes[again.argmax()]])
         raise table.error(f"the arm {name} is listed twice; keep one row", again.argmax())
     columns = table.unused()
-    if wanted is not None:
-        keys = set(map(header_key, wanted))
+    if not every_column:
+        keys = set(map(header_key, schema.features))
         columns = [at for at in columns if header_key(table.headers[at]) in keys]
     headers = [table.headers[at] for at in columns]
     for header in headers:
         table.find(header, flag="--features")  # Refuses one that is there twice.
+    schema = replace(schema, arms=tuple(found))
+    if schema.none is None:
+        own = replace(schema, features=tuple(headers), layout="long")
+        schema = replace(schema, none=absent.featureless(table, own, codes))
+    needed, fixed = np.array([name != schema.none for name in found]), {}
     fix = ", or name the columns that are features with --features ('' for none)"
-    fixed = {
-        h: amounts.floats(table, at, True, fix) for h, at in zip(headers, columns, strict=True)
-    }
+    for header, at in zip(headers, columns, strict=True):
+        coded = header_key(header) in map(header_key, schema.categories)
+        # Text that nobody named is more likely a description than a category.
+        if coded or (not every_column and levels.is_category(table, [at], False, "--features")):
+            fixed[header] = levels.one_spelling(table, levels.read(table, at), codes, schema.case)
+        else:
+            fixed[header] = amounts.floats(table, at, needed, fix)
+    if schema.none is not None and needed.all():
+        schema = replace(schema, arms=(*found, schema.none))
+        fixed = {name: np.append(values, values[:1]) for name, values in fixed.items()}
+    in_log = [x for x in schema.features if header_key(x) not in map(header_key, fixed)]
+    schema = replace(schema, features=tuple(in_log))
     notes = [f"Features from {table.name}: {listed(fixed)}."] * bool(fixed)
     table.warn(stacklevel=3)
-    return tuple(found), fixed, [*table.notes, *table.doubts, *notes, *_ignored(table)]
+    return schema, fixed, [*table.notes, *table.doubts, *notes, *_ignored(table)]
 
 
 def _ignored(table: Table) -> list[str]:
     names = [listed([table.headers[at] for at in table.unused()])]
-    unnamed = [at for at, header in enumerate(table.headers) if not header]
+    unnamed = [at for at, x in enumerate(table.headers) if not x and at not in table.merged]
     if count := sum(not is_empty(table.cells.iloc[:, at]).all() for at in unnamed):
         names.append(counted(count, "unnamed column"))
     ignored = " and ".join(filter(None, names))
@@ -184,8 +229,8 @@ def _ignored(table: Table) -> list[str]:
 
 
 def _kind_of_reward(table: Table, data: Decisions, given: str | None, notes: list[str]) -> str:
-    missing = np.isnan(data.rewards)
-    other = ~missing & (data.rewards != 0) & (data.rewards != 1)
+    missing = np.isnan(data.rewards[data.played])
+    other = ~np.isnan(data.rewards) & (data.rewards != 0) & (data.rewards != 1)
     if missing.all():
         notes.append("No rewards were found (--reward-column), so only the choices are evidence.")
     elif missing.any():

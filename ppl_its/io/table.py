@@ -5,10 +5,11 @@ import unicodedata
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.io.text import counted, listed, printable, quoted
@@ -25,6 +26,7 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", _EDGES.sub("", text.translate(_SPACES)))
 
 
+@lru_cache(maxsize=4096, typed=True)
 def header_key(header: object) -> str:
     """What is left of a header without its case and its choice of word separator."""
     return re.sub(r"[\s_.\-]+", " ", tidy(str(header)).casefold()).strip()
@@ -43,6 +45,7 @@ class Table:
     short: np.ndarray | None = None  # (rows,): which had fewer cells than the header
     decimal: str | None = None
     used: set[int] = field(default_factory=set)
+    merged: set[int] = field(default_factory=set)
     # By column: what is wrong with it, which matters only if it is read.
     errors_if_read: dict[int, InputError] = field(default_factory=dict)
     doubts_if_read: dict[int, str] = field(default_factory=dict)
@@ -59,7 +62,20 @@ class Table:
         if column in self.doubts_if_read:
             self.doubts.append(self.doubts_if_read.pop(column))
         self.used.add(column)
-        return self.cells.iloc[:, column]
+        labels = self.cells.columns  # By label is several times faster, which one live row feels.
+        return self.cells[labels[column]] if labels.is_unique else self.cells.iloc[:, column]
+
+    def retire(self, column: int) -> None:
+        """Take a column's header away, since its cells have gone into another."""
+        self.headers[column] = ""
+        self.merged.add(column)
+        self.__dict__.pop("_keys", None)
+
+    def append(self, header: str, values: ArrayLike) -> None:
+        self.cells = self.cells.set_axis(range(len(self.headers)), axis=1)
+        self.cells.insert(len(self.headers), len(self.headers), values)
+        self.headers.append(header)
+        self.__dict__.pop("_keys", None)
 
     def keep(self, rows: np.ndarray) -> None:
         """Drop all but the flagged `rows`."""

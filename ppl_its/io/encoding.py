@@ -1,0 +1,290 @@
+"""What a log settled about its columns, so that every later table is read in the same way."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from ppl_its.errors import InputError
+from ppl_its.io import cells, formats, journals, layouts, levels, pairs, sources
+from ppl_its.io.coding import LEVEL_VARIANCE, CodedBandit, Coding
+from ppl_its.io.formats import Source
+from ppl_its.io.grids import Format, from_frame
+from ppl_its.io.offers import Options, read_options
+from ppl_its.io.schema import USUAL, Schema
+from ppl_its.io.table import Table, is_empty
+from ppl_its.io.terms import term_from
+from ppl_its.io.text import listed, quoted
+from ppl_its.problem import Bandit, checks
+
+
+class Encoded(NamedTuple):
+    """N decisions that are yet to be made."""
+
+    features: np.ndarray | None  # (N, K, d); None where they are the bandit's actions
+    available: np.ndarray | None  # (N, K); None where every arm is on offer
+    index: pd.Index  # type: ignore[assignment]  # the rows' labels, or the decisions' if long
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """From raw rows to features, and from a policy's decisions back to rows."""
+
+    schema: Schema
+    coding: Coding
+    form: Format
+    reward: str  # the name of the rewards' family
+
+    @property
+    def arms(self) -> tuple[str, ...]:
+        return self.coding.arms
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The columns that `encode` reads, as the log heads them."""
+        return tuple(dict.fromkeys(self.schema.headers.values()))
+
+    def encode(self, source: Source, *, single: bool = False) -> Encoded:
+        """Rows laid out as the log was, without the outcome. They may be a `single` decision's."""
+        if isinstance(source, pd.DataFrame):  # A row of missing values is still a decision.
+            table = from_frame("the rows", source)
+            table.decimal = self.form.decimal
+        else:
+            table = self.load(source, "rows")
+        if not len(table):
+            raise table.error("there are none")
+        schema, index = self.schema, table.cells.index
+        if schema.layout == "pairs":
+            schema = pairs.as_options(table, replace(schema, columns=self._for_pairs), None)
+        column = sources.locate(table, schema)
+        spare = {"decision", "available"} if single or schema.layout == "long" else set()
+        needed = {} if self.schema.layout == "pairs" else schema.headers
+        if absent := [x for key, x in needed.items() if key not in column and key not in spare]:
+            raise table.error(
+                f"there is no column {listed(absent)}, which the log had; {table.contents()}"
+            )
+        group = arm = np.arange(len(table))
+        if schema.layout == "long":
+            arm, _ = cells.names(table, column["arm"], schema.arms, schema.case)
+            group, labels = self._groups(table, column)
+            index = index if self.schema.layout == "pairs" else labels
+        if single and len(index) > 1:
+            what = "decisions" if self.schema.layout == "long" else "rows, each a decision"
+            raise table.error(f"{len(index):,} {what}; give one")
+        self.coding.check_size(len(index))
+        offer = read_options(table, schema, column.get("available"), group, arm)
+        if offer.available is not None and not (some := offer.available.any(1)).all():
+            raise table.error("no arm is on offer", np.argmax(group == some.argmin()))
+        table.warn(stacklevel=3)
+        return Encoded(self.features(offer), offer.available, index)
+
+    def features(self, options: Options) -> np.ndarray | None:
+        return self.coding.encode(options) if self.coding.is_contextual else None
+
+    def load(self, source: Source, what: str = "log") -> Table:
+        return formats.load(source, self.form, self.schema.expected(), what)
+
+    def decisions(self, table: Table, *, by_experts: bool = True) -> layouts.Decisions:
+        """A later table with outcomes. It need not have the log's groups or propensities."""
+        columns = self.schema.columns | ({} if by_experts else {"expert": "", "group": ""})
+        for role in ("group", "propensity"):
+            if (given := columns[role]) and table.find(given, flag=f"--{role}-column") is None:
+                columns[role] = None
+        return layouts.decisions(table, replace(self.schema, columns=columns))
+
+    def with_arm(
+        self, name: Any, features: Mapping[str, Any] | None = None
+    ) -> tuple["Encoding", np.ndarray]:
+        """With one more arm, and where the entries of the old θ are in the new one.
+
+        `features` are the arm's values for the columns of the log's table of arms, if it had any.
+        """
+        name, old, given = cells.as_name(name), self.coding, dict(features or {})
+        if not name or name in self.arms:
+            raise InputError(f"a new arm needs a name of its own, not {quoted(name)}")
+        read = {term.name for term in old.features} & old.fixed.keys()
+        if not read <= given.keys() <= old.fixed.keys():
+            wanted = listed(old.fixed) or "none, since the log had no table of arms"
+            raise InputError(f"a new arm's features are {wanted}, not {listed(given) or 'none'}")
+        fixed = {}
+        for key, values in old.fixed.items():
+            value = given.get(key, values[0])
+            if values.dtype == object:
+                value = levels.level_of(cells.as_name(value))
+            elif key in given:
+                value = checks.number(float(value) if isinstance(value, bool) else value, key)
+            fixed[key] = np.append(values, np.array([value], values.dtype))
+        coding = replace(old, arms=(*self.arms, name), fixed=fixed)
+        coding.check_size(1)
+        schema = replace(self.schema, arms=coding.arms)
+        added = {k: x[0] for k, x in sources.wanted(schema).items() if k not in schema.headers}
+        grown = replace(self, schema=replace(schema, headers=schema.headers | added), coding=coding)
+        return grown, pd.Index(coding.names()).get_indexer(old.names())
+
+    def bandit(self, like: Bandit) -> Bandit:
+        """The default bandit `like` of an earlier encoding, with the arms added since then.
+
+        Its old entries keep their prior, and the new ones are tied to them as those are together.
+        """
+        coding = self.coding
+        kept = {key: getattr(like, key) for key in ("prior_scale", "noise_sd", "reward")}
+        if coding.is_independent:
+            mean = like.prior_mean if checks.is_prior(like.prior_mean) else like.prior_mean[0]
+            return Bandit.independent(self.arms, prior_mean=mean, **kept)
+        known = like.prior_cov[0, 0] < LEVEL_VARIANCE
+        mean, cov = coding.prior(like.prior_mean[0], known=known)
+        actions = None if coding.is_contextual else coding.actions()
+        kept |= {"prior_mean": mean, "prior_cov": cov, "feature_names": coding.names()}
+        return CodedBandit(actions, names=self.arms, coding=coding, **kept)
+
+    def journal(
+        self,
+        rows: pd.DataFrame | Sequence[pd.DataFrame] | None,
+        decision_id: ArrayLike,
+        arm: ArrayLike,
+        propensity: ArrayLike,
+        reward: ArrayLike,
+        *,
+        num_arms: ArrayLike | None = None,
+    ) -> pd.DataFrame:
+        """A policy's N decisions as a table that `read_log` takes.
+
+        Args:
+            rows: what each call of `encode` was given, in turn; None if nothing describes them.
+            arm: (N,) names. A `reward` that has not come is NaN.
+            num_arms: (N,) how many of the arms there were at each decision, if some came later.
+        """
+        ids, names = (
+            np.asarray(decision_id),
+            np.array(list(map(cells.as_name, np.ravel(arm))), object),
+        )
+        frames = [] if rows is None else [rows] if isinstance(rows, pd.DataFrame) else list(rows)
+        layout, header = self.schema.layout, journals.HEADERS
+        if not frames:
+            layout = "wide" if len(ids) else layout
+            described = pd.DataFrame(index=range(len(ids)), columns=self._blank * (not len(ids)))
+            group = np.arange(len(ids))
+        else:
+            described, group = self._described(frames)
+        if group.max(initial=-1) + 1 != len(ids):
+            raise InputError(f"the rows hold {group.max() + 1:,} decisions, not {len(ids):,}")
+        if layout == "wide":
+            counts = np.broadcast_to(len(self.arms) if num_arms is None else num_arms, len(ids))
+            self._list_arms(described, counts)
+        made: dict[str, Any] = {}
+        played = np.ones(len(group), bool)
+        if layout == "long":
+            played = described[header["arm"]].to_numpy() == names[group]
+            made[header["chosen"]] = played.astype(int)
+            if (bare := np.bincount(group, played, len(ids)) == 0).any():  # It chose none of them.
+                played |= bare[group]
+        else:
+            made[self._winner if layout == "pairs" else header["arm"]] = names
+        for role, values in (("propensity", propensity), ("reward", reward)):
+            made[header[role]] = np.where(played, np.asarray(values, float)[group], np.nan)
+        if clash := [x for x in (*made, header["decision"], journals.MARKER) if x in described]:
+            raise InputError(f"a journal has a column {listed(clash)} of its own; rename the log's")
+        described.insert(0, header["decision"], ids[group])
+        return described.assign(**made, **{journals.MARKER: True})
+
+    def to_data(self) -> dict[str, Any]:
+        """Plain data that JSON can hold."""
+        fixed = {
+            name: [None if pd.isna(x) else x for x in values.tolist()]
+            for name, values in self.coding.fixed.items()
+        }
+        data = asdict(self)
+        return data | {"coding": data["coding"] | {"fixed": fixed}}
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> "Encoding":
+        try:
+            schema, coding = _with_tuples(data["schema"]), _with_tuples(data["coding"])
+            coding["fixed"] = {
+                name: np.array(x, object if isinstance(x[0], str) else float)
+                for name, x in coding["fixed"].items()
+            }
+            coding |= {k: tuple(map(term_from, coding[k])) for k in ("features", "context")}
+            return cls(Schema(**schema), Coding(**coding), Format(**data["form"]), data["reward"])
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InputError(f"the stored encoding of the log is damaged: {error!r}") from None
+
+    @property
+    def _for_pairs(self) -> dict[str, str | None]:
+        return self.schema.columns | {"expert": "", "available": ""}
+
+    @property
+    def _winner(self) -> str:
+        return self.schema.columns["chosen"] or pairs.WINNER[0]
+
+    @property
+    def _blank(self) -> list[str]:
+        """The journal's headers for what describes a decision."""
+        return [self._header(key) for key in self.schema.headers if key != "decision"]
+
+    def _header(self, key: str) -> str:
+        return key if key == "arm" else self.schema.headers.get(key, key)
+
+    def _groups(self, table: Table, column: dict[str, int]) -> tuple[np.ndarray, pd.Index]:
+        """With one row per option: each row's decision, and the decisions' labels."""
+        if "decision" not in column:
+            return np.zeros(len(table), np.int64), pd.RangeIndex(1)
+        group, _ = cells.filled(table, column["decision"])
+        given = self.schema.columns["expert"]
+        expert = None if given == "" else table.find(given or USUAL["expert"][0], flag="")
+        if expert is not None:  # Each may number their decisions from the start.
+            group = pd.factorize(cells.distinct(table, expert)[0] * len(table) + group)[0]
+        labels = table.take(column["decision"]).iloc[cells.first_rows(group)]
+        return group, pd.Index(labels, name=table.headers[column["decision"]])
+
+    def _described(self, frames: list[pd.DataFrame]) -> tuple[pd.DataFrame, np.ndarray]:
+        """The columns that `encode` read, under the log's headers, and each row's decision."""
+        long, parts, groups, count = self.schema.layout == "long", [], [], 0
+        if not long:  # One at a time is slow, and only options can be told apart by their call.
+            runs = groupby(frames, lambda frame: (*frame.columns, *frame.index.names))
+            frames = [pd.concat(list(run)) for _, run in runs]
+        for frame in frames:
+            table = from_frame("the rows", frame)
+            column = sources.locate(table, self.schema)
+            group = self._groups(table, column)[0] if long else np.arange(len(table))
+            part = {self._header(key): table.take(at).array for key, at in column.items()}
+            if long:
+                part.pop(self._header("decision"), None)
+                arm, _ = cells.names(table, column["arm"], self.arms, self.schema.case)
+                part["arm"] = np.array(self.arms, object)[arm]
+                part.setdefault(self._header("available"), True)
+            parts.append(pd.DataFrame(part, index=range(len(table))))
+            groups.append(count + group)
+            count += group.max(initial=-1) + 1
+        described = pd.concat(parts, ignore_index=True)
+        if (
+            long
+            and "available" not in self.schema.headers
+            and described["available"].eq(True).all()
+        ):
+            del described["available"]
+        return described, np.concatenate(groups)
+
+    def _list_arms(self, described: pd.DataFrame, counts: np.ndarray) -> None:
+        """Say what was on offer where the rows did not, if that was not every arm."""
+        header = self._header("available")
+        if self.schema.available_by_arm:
+            for name in self.columns:
+                described[name] = described.get(name)
+        elif "available" in self.schema.headers:
+            return
+        elif header in described or (counts < len(self.arms)).any():
+            plain = not any("|" in arm for arm in self.arms)
+            lists = {k: "|".join(self.arms[:k]) if plain else self.arms[:k] for k in set(counts)}
+            given = described.get(header, pd.Series(None, described.index, object))
+            described[header] = given.astype(object).mask(
+                is_empty(given), pd.Series(counts).map(lists)
+            )
+
+
+def _with_tuples(data: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(x) if isinstance(x, list) else x for key, x in data.items()}

@@ -1,0 +1,99 @@
+"""Reading a policy's rows, alone or among people's. Its choices are no evidence about the arms."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from ppl_its.io import cells
+from ppl_its.io.schema import USUAL, Schema
+from ppl_its.io.table import Table, header_key, is_empty
+from ppl_its.io.text import counted
+
+MARKER = "by_policy"
+POLICY = "(policy)"  # stands for the expert in those rows
+HEADERS = {role: role for role in ("arm", "reward", "chosen", "available", "propensity")}
+HEADERS["decision"] = "decision_id"
+
+
+def policy_rows(table: Table) -> np.ndarray:
+    """Which rows a policy decided."""
+    column = table.find(MARKER, flag="a header of its own")
+    if column is None:
+        return np.zeros(len(table), bool)
+    flags = cells.flags(table, column)
+    table.used.discard(column)
+    return flags
+
+
+def aligned(table: Table, schema: Schema, own: np.ndarray) -> Schema:
+    """Move the policy's `own` rows under people's headers, and return the schema for both."""
+    if not own.any():
+        return schema
+    columns = dict(schema.columns)
+    described = {header_key(name) for name in (*schema.features, *schema.context)}
+    flagged = columns["rank"] or HEADERS["chosen"] in table.headers
+    wide = schema.layout == "wide" or not (schema.layout or flagged)
+    for role, header in HEADERS.items():
+        if header not in table.headers or header_key(header) in described or columns[role] == "":
+            continue
+        ours = table.headers.index(header)
+        theirs = _peoples(table, columns[role], USUAL[role], ours, described)
+        if role == "chosen" and columns["rank"]:
+            if (theirs := table.find(columns["rank"], flag="--rank-column")) is None:
+                columns["rank"] = None
+        elif role == "decision" and wide:
+            columns[role] = ""  # People's rows may have no id.
+            continue
+        if theirs is None:
+            by_arm = role == "available" and columns[role]
+            columns[role] = columns[role] if by_arm else header
+            continue
+        values = table.cells.iloc[:, ours].to_numpy(object)
+        if role == "chosen":
+            values = _flags_or_ranks(table, ours, bool(columns["rank"]))
+        _fill(table, theirs, own & is_empty(table.cells.iloc[:, theirs]), values)
+        table.retire(ours)
+
+    given = columns["expert"]
+    experts = None if given == "" else _peoples(table, given, USUAL["expert"], -1, described)
+    if experts is None and given and not own.all():
+        table.require(given, "--expert-column")
+    marker = table.require(MARKER, "")
+    if experts is None:
+        _fill(table, experts := marker, ~own, "expert")
+    _fill(table, experts, own, POLICY)
+    columns["expert"] = table.headers[experts]
+    if own.all():
+        columns["group"] = ""
+    table.notes.append(
+        f"A policy decided {counted(own.sum(), 'row')} ({MARKER}), so only their rewards are "
+        "evidence."
+    )
+    return replace(schema, columns=columns)
+
+
+def _peoples(
+    table: Table, given: str | None, usual: tuple[str, ...], ours: int, described: set[str]
+) -> int | None:
+    """The column that people's rows have for a role, if it is not `ours` too."""
+    keys = list(map(header_key, table.headers))
+    for names in [(header_key(given),)] if given else [usual[:1], usual[1:]]:
+        for at, key in enumerate(keys):
+            if key in names and key not in described and at != ours:
+                return at
+    return None
+
+
+def _flags_or_ranks(table: Table, ours: int, ranked: bool) -> np.ndarray:
+    codes, found = cells.distinct(table, ours)
+    chosen = np.isin(codes, [at for at, x in enumerate(found) if x.lower() in ("1", "1.0", "true")])
+    return np.where(chosen, 1, np.nan if ranked else 0)
+
+
+def _fill(table: Table, column: int, rows: np.ndarray, values: object) -> None:
+    merged = np.where(
+        rows, np.asarray(values, object), table.cells.iloc[:, column].to_numpy(object)
+    )
+    table.cells = table.cells.copy(deep=False)
+    table.cells.isetitem(column, pd.Series(merged, table.cells.index, object))

@@ -1,0 +1,112 @@
+"""With one row per option: the choices that flags or ranks stand for.
+
+A ranking is a sequence of choices, each among the options not yet placed (Plackett–Luce). Options
+that tie are each chosen from the same set (Breslow's rule), and those without a rank come last.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ppl_its.io import amounts, cells
+from ppl_its.io.schema import Schema
+from ppl_its.io.table import Table
+from ppl_its.io.text import counted, quoted
+from ppl_its.problem import limits
+
+
+class Picks(NamedTuple):
+    """M choices, in the order of their decisions."""
+
+    rows: np.ndarray  # (M,) positions in the table
+    chosen: np.ndarray  # (M,) indices of arms
+    available: np.ndarray | None  # (M, K)
+    played: np.ndarray  # (M,) whether it is a decision's sole first choice, which has its reward
+
+
+def picks(
+    table: Table,
+    column: dict[str, int],
+    schema: Schema,
+    group: np.ndarray,
+    arm: np.ndarray,
+    available: np.ndarray | None,
+    by_policy: np.ndarray,
+) -> Picks:
+    """`group` and `arm` are each row's decision and option, and `available` is (N, K)."""
+    arms, first = schema.arms or (), cells.first_rows(group)
+    if "rank" in column:
+        ranks = amounts.floats(table, column["rank"], False, ", or leave the cell empty")
+    else:
+        ranks = np.where(_chosen(table, column, schema, group, by_policy), 1.0, np.nan)
+    (rows,) = np.nonzero(~np.isnan(ranks))
+    chosen, rank = arm[rows], ranks[rows]
+    if len(open_ := np.setdiff1d(np.arange(len(first)), group[rows])):
+        if not schema.none_implied:
+            what = "ranked row; rank one" if "rank" in column else "chosen row; mark exactly one"
+            raise table.error(
+                f"decision {_name(table, column, first[open_[0]])} has no {what}, or give "
+                "--none-option a name for choosing none",
+                first[open_[0]],
+            )
+        rows, rank = np.append(rows, first[open_]), np.append(rank, np.ones(len(open_)))
+        chosen = np.append(chosen, np.full(len(open_), arms.index(str(schema.none))))
+    order = np.lexsort((chosen, rank, group[rows]))
+    rows, chosen, rank, decision = rows[order], chosen[order], rank[order], group[rows[order]]
+    if len(rows) == len(first):
+        return Picks(rows, chosen, available, np.ones(len(rows), bool))
+
+    what = f"values (ranks × arms) in {table.name}"
+    limits.within(len(rows) * len(arms), limits.MAX_CELLS, what, "fit a sample of the log")
+    places = np.full((len(first), len(arms)), np.inf)
+    places[decision, chosen] = rank
+    left = places[decision] >= rank[:, None]
+    top = rank == places.min(1)[decision]
+    tied = (places[decision] == rank[:, None]).sum(1) > 1
+    if tied.any():
+        table.notes.append(
+            f"Ties in {counted(len(set(decision[tied])), 'decision')}: each tied option counts as "
+            "chosen once, and a tie for first place has no reward."
+        )
+    if available is not None:
+        left &= available[decision]
+    # The last of a full ranking is no choice. An option that was not on offer stays, to be refused.
+    kept = top | (left.sum(1) > 1) | ~left[np.arange(len(rows)), chosen]
+    return Picks(rows[kept], chosen[kept], left[kept], (top & ~tied)[kept])
+
+
+def _chosen(
+    table: Table, column: dict[str, int], schema: Schema, group: np.ndarray, by_policy: np.ndarray
+) -> np.ndarray:
+    first, people = cells.first_rows(group), ~by_policy
+    codes, found = cells.distinct(table, column["chosen"])
+    arm_codes, arms = cells.distinct(table, column["arm"])
+    same_throughout = (codes == codes[first][group])[people].all()
+    named = {found[at] for at in np.unique(codes[people])} <= {*arms, schema.none}
+    if not (same_throughout and named and people[first].sum() < people.sum()):
+        chosen = cells.flags(table, column["chosen"])
+    else:  # Each row names the arm that was chosen, though a journal's have flags.
+        chosen = pd.Index(arms).get_indexer(found)[codes] == arm_codes
+        chosen[by_policy] = (np.array(found) == "1")[codes[by_policy]]
+        some = np.array([name != schema.none for name in found])[codes] & people
+        if (lost := some & (np.bincount(group, chosen) == 0)[group]).any():
+            row = int(lost.argmax())
+            raise table.error(
+                f"decision {_name(table, column, row)} has no chosen row: none is for "
+                f"{quoted(found[codes[row]])}",
+                row,
+            )
+    if (again := np.bincount(group, chosen) > 1).any():
+        one, two = np.flatnonzero(chosen & (group == again.argmax()))[:2]
+        raise table.error(
+            f"decision {_name(table, column, one)} has a chosen row already (row "
+            f"{table.row(one)}); mark exactly one, or name --expert-column if each expert numbers "
+            "their own decisions",
+            two,
+        )
+    return chosen
+
+
+def _name(table: Table, column: dict[str, int], row: int) -> str:
+    return quoted(cells.as_name(table.take(column["decision"]).iloc[row]))
