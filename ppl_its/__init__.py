@@ -35,6 +35,13 @@ if TYPE_CHECKING:
     from ppl_its.inference.samplers.nuts import NUTS as NUTS
     from ppl_its.inference.samplers.variational import Variational as Variational
     from ppl_its.io import Log as Log, example_log as example_log, read_log as read_log
+    from ppl_its.policies.gittins import Gittins as Gittins
+    from ppl_its.policies.greedy import Greedy as Greedy
+    from ppl_its.policies.ids import IDS as IDS
+    from ppl_its.policies.rule import Outlook as Outlook
+    from ppl_its.policies.thompson import Thompson as Thompson
+    from ppl_its.policies.top_two import TopTwo as TopTwo
+    from ppl_its.policies.ucb import UCB as UCB
     from ppl_its.posterior.diagnostics import Diagnostics as Diagnostics
     from ppl_its.posterior.fitting import fit as fit
     from ppl_its.posterior.result import Posterior as Posterior
@@ -45,6 +52,7 @@ if TYPE_CHECKING:
         History as History,
         per_arm_features as per_arm_features,
     )
+    from ppl_its.report.along import plot_along as plot_along
     from ppl_its.report.calibration import plot_calibration as plot_calibration
     from ppl_its.report.comparison import (
         plot_contours as plot_contours,
@@ -71,6 +79,13 @@ _MODULES = {
     "inference.samplers.exact": ["Exact"],
     "inference.samplers.laplace": ["Laplace"],
     "inference.samplers.variational": ["Variational"],
+    "policies.rule": ["Outlook"],
+    "policies.thompson": ["Thompson"],
+    "policies.greedy": ["Greedy"],
+    "policies.ucb": ["UCB"],
+    "policies.ids": ["IDS"],
+    "policies.gittins": ["Gittins"],
+    "policies.top_two": ["TopTwo"],
     "posterior.diagnostics": ["Diagnostics"],
     "posterior.fitting": ["fit"],
     "posterior.result": ["Posterior"],
@@ -84,6 +99,7 @@ _MODULES = {
     "evaluation.calibration": ["Calibration", "calibrate"],
     "evaluation.conformance": ["check_sampler"],
     "evaluation.bound": ["Bound", "informative_set_bound", "regret_bound"],
+    "report.along": ["plot_along"],
     "report.regret": ["plot_regret"],
     "report.comparison": ["plot_contours", "plot_marginals"],
     "report.calibration": ["plot_calibration"],

@@ -264,7 +264,7 @@ def test_the_carried_chain_crosses_between_a_right_and_a_wrong_expert():
         belief = theta + rng.normal(size=(count, 5)) / lam[:, None]
         weights = np.exp(10 * log_softmax(beta[:, None] * belief, 1)[:, 0])
         weights /= weights.sum()
-        draws = agent._look(6000)
+        draws = agent._learner.look(6000)
         for ours, theirs in [
             (draws["lam"][:, 0] > 2, lam > 2),
             (draws["theta"][:, 4], theta[:, 4]),
@@ -298,7 +298,7 @@ def test_a_cut_altered_newer_or_foreign_file_gets_a_clear_error(tmp_path):
     ]
     for content, message in [
         *((content, "cut short or altered") for content in damaged),
-        (whole.replace(b"format 1", b"format 2", 1), "newer ppl_its"),
+        (whole.replace(b"format 2", b"format 3", 1), "newer ppl_its"),
         (b"arm,reward\n", "not a saved agent"),
     ]:
         path.write_bytes(content)
@@ -378,7 +378,7 @@ def test_a_file_of_format_1_opens_whole():
     assert loaded.health["draws"] == fresh.health["draws"]
     assert loaded.summary().index.tolist() == ["red", "7"]
     assert loaded.experts()["decisions"].to_dict() == {"Ana": 3, "expert 1": 1}
-    draws = [agent._look(4000) for agent in (loaded, fresh)]
+    draws = [agent._learner.look(4000) for agent in (loaded, fresh)]
     cases.assert_same_distribution(
         *(np.column_stack([x["theta"], np.log(x["noise_sd"])])[None] for x in draws)
     )

@@ -15,6 +15,7 @@ import ppl_its as its
 from ppl_its.evaluation.distances import MEASURES, Yardstick, decisions
 from ppl_its.inference.build import build_evidence
 from ppl_its.posterior import medians
+from ppl_its.posterior.tables import decisions
 from ppl_its.problem import Problem
 from ppl_its.runtime.compiling import float64
 
@@ -37,7 +38,7 @@ def chains(rng, mean, memory=0.0):
 
 
 def yardstick(theta):
-    return Yardstick(theta, Problem.of(its.Bandit.independent(theta.shape[-1])))
+    return Yardstick(theta, decisions(Problem.of(its.Bandit.independent(theta.shape[-1]))))
 
 
 def test_correct_samplers_pass(table):
@@ -124,7 +125,9 @@ def test_contexts_average_over_the_options_that_were_on_offer():
     assert table.prob_best_tv.item() == pytest.approx(abs(truth - other).sum(1).mean() / 2)
     long = its.Demonstrations([0] * 500, features=rng.standard_normal((500, 3, 2)))
     assert len(decisions(Problem.of(bandit, long))) == 20
-    none = Yardstick(chains(rng, np.zeros(2)), Problem.of(bandit)).measure(chains(rng, np.zeros(2)))
+    none = Yardstick(chains(rng, np.zeros(2)), decisions(Problem.of(bandit))).measure(
+        chains(rng, np.zeros(2))
+    )
     assert np.isnan(none.values["prob_best_tv"])
 
 

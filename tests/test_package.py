@@ -17,6 +17,7 @@ LAYERS += [
     "model",
     "inference",
     "posterior",
+    "policies",
     "agent",
     "simulation",
     "evaluation",

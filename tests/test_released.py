@@ -43,7 +43,7 @@ def test_a_released_agent_makes_the_decisions_that_it_would_have():
 @pytest.mark.slow
 def test_a_released_click_agent_keeps_its_counts():
     loaded, fresh = its.Agent.load(released.FOLDER / "clicks.its"), released.agents()["clicks"][0]
-    assert loaded._evidence.rewards.clicks.tolist() == [2, 1, 0]
+    assert loaded._learner.knowledge.evidence.rewards.clicks.tolist() == [2, 1, 0]
     np.testing.assert_allclose(loaded.posterior().mode, fresh.posterior().mode, atol=1e-9)
 
 

@@ -70,6 +70,7 @@ def test_workers_give_the_same_numbers_and_compile_once_for_each_shape(cluster):
     def count_compilations(dask_worker):
         original, calls = jax.stages.Lowered.compile, []
         dask_worker.compilations = calls
+        os.environ["PPL_ITS_CACHE"] = "off"
         jax.stages.Lowered.compile = lambda *xs: calls.append(1) or original(*xs)
 
     cluster.client.run(count_compilations)

@@ -1,27 +1,98 @@
 """Giving a learner one more arm, which no expert passed over because none was offered it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+import pandas as pd
 from scipy.linalg import block_diag
 
+from ppl_its.agent.knowledge import Knowledge
 from ppl_its.errors import InputError
-from ppl_its.inference.rewards import Rewards
+from ppl_its.inference.rewards import GaussianRewards, Rewards
+from ppl_its.io.encoding import Encoding
 from ppl_its.problem import Bandit, Demonstrations, Problem, checks
 from ppl_its.problem.aligning import aligned
+from ppl_its.runtime.diagonal import Diagonal, compact
+from ppl_its.runtime.sizes import widened
+
+
+class Grown(NamedTuple):
+    knowledge: Knowledge
+    encoding: Encoding | None
+    places: np.ndarray  # of the old θ's entries in the new one
 
 
 def with_arm(
-    problem: Problem,
-    rewards: Rewards,
+    known: Knowledge,
+    encoding: Encoding | None,
     name: Any,
     features: Any,
     prior_mean: float | None,
     prior_sd: float | None,
-) -> tuple[Problem, Rewards]:
-    """The problem and the reward statistics with a new last arm. See `Agent.add_arm`."""
-    old = problem.bandit
+) -> Grown:
+    """With a new last arm. See `Agent.add_arm`."""
+    old, rewards = known.problem.bandit, known.evidence.rewards
+    places, is_plain = np.arange(old.dim), prior_mean is None and prior_sd is None
+    if encoding is not None and name is not None and isinstance(features, Mapping | None):
+        encoding, places = encoding.with_arm(name, features)
+        name = encoding.arms[-1]
+    else:  # An arm that is given by its encoded features has no raw columns.
+        encoding = None
+    if encoding is not None and not old.is_independent and is_plain:
+        bandit = encoding.bandit(old)
+    else:
+        bandit = _with_arm(old, name, features, prior_mean, prior_sd)
+    demos = [_not_offered(log, bandit, places) for log in known.problem.demos]
+    rewards = _moved(rewards, bandit, places)
+    state = (known.weights, known.fade, known.observed)
+    return Grown(Knowledge.of(Problem.of(bandit, demos), rewards, *state), encoding, places)
+
+
+def as_of_now(encoding: Encoding | None, features: Any, available: Any) -> tuple[Any, Any]:
+    """Arrays from `Log.options`, which knows only the log's arms, with the arms added since.
+
+    A new arm is on offer if its features follow from the others', as they do from a context.
+    """
+    if encoding is None or (features is None and not isinstance(available, np.ndarray)):
+        return features, available
+    coding, count = encoding.coding, len(encoding.arms)
+    if isinstance(available, np.ndarray) and available.dtype == bool and available.ndim == 1:
+        available = widened(available, max(count, len(available)))
+    if not isinstance(features, np.ndarray) or features.shape[-1:] >= (coding.dim,):
+        if (
+            getattr(features, "ndim", 0) == 2
+            and available is not None
+            and len(features) < count == len(available)
+        ):
+            return widened(features, count), available
+        return features, available
+    earlier = (replace(coding, arms=coding.arms[:n]) for n in range(count - 1, 0, -1))
+    if (old := next((x for x in earlier if x.dim == features.shape[-1]), None)) is None:
+        return features, available
+    names, rows = (
+        pd.Index(coding.names()),
+        features.ndim > 1 and features.shape[-2] == len(old.arms),
+    )
+    shape = (*features.shape[:-2], count) if rows else features.shape[:-1]
+    grown = np.zeros((*shape, coding.dim))
+    grown[(..., *[slice(len(old.arms))] * rows, names.get_indexer(old.names()))] = features
+    if rows and available is None and coding.features:
+        available = np.arange(count) < len(old.arms) if features.ndim == 2 else None
+    elif rows and available is None:
+        first = f"[{old.arms[0]}]"
+        stems = [name.removesuffix(first) for name in old.names() if name.endswith(first)]
+        context = grown[..., 0, names.get_indexer([stem + first for stem in stems])]
+        for at, arm in enumerate(coding.arms[len(old.arms) :], len(old.arms)):
+            grown[..., at, names.get_indexer([f"{stem}[{arm}]" for stem in stems])] = context
+    return grown, available
+
+
+def _with_arm(
+    old: Bandit, name: Any, features: Any, prior_mean: float | None, prior_sd: float | None
+) -> Bandit:
     if old.num_arms is None:
         raise InputError(
             "this bandit has no list of arms; pass the new option's features to select"
@@ -44,9 +115,7 @@ def with_arm(
             raise InputError(f"the new arm needs features: {old.dim} numbers")
         row = checks.floats(aligned(features, "features", old.feature_names), "features")
         bandit = old.replace(actions=np.vstack([old.actions, row]), names=names)
-    grown = bandit.dim - old.dim
-    demos = [_not_offered(log, old.num_arms, grown) for log in problem.demos]
-    return Problem.of(bandit, demos), rewards.with_arm(bandit)
+    return bandit
 
 
 def _with_dimension(old: Bandit, names: Any, mean: float | None, sd: float | None) -> Bandit:
@@ -60,28 +129,54 @@ def _with_dimension(old: Bandit, names: Any, mean: float | None, sd: float | Non
         )
     elif mean is not None:
         raise InputError("the arms' common mean is inferred, so leave prior_mean out")
-    variance = np.diag(old.prior_cov).mean()
+    variance = old.prior_cov.diagonal().mean()
     if sd is not None:
         if checks.is_prior(old.prior_scale):
             raise InputError("the prior's scale is inferred, so leave prior_sd out")
         checks.positive_or_prior(checks.number(sd, "prior_sd"), "prior_sd")
         variance = (sd / old.prior_scale) ** 2
     return old.replace(
-        actions=np.eye(old.dim + 1),
+        actions=Diagonal(np.ones(old.dim + 1)),
         names=names,
         prior_mean=means,
-        prior_cov=block_diag(old.prior_cov, variance),
+        prior_cov=_extended(old.prior_cov, variance),
         feature_names=None,
     )
 
 
-def _not_offered(log: Demonstrations, num_arms: int, grown: int) -> Demonstrations:
-    offered = np.ones((len(log), num_arms), bool) if log.available is None else log.available
-    features, expert = log.features, log.expert
+def _extended(cov: Any, variance: float) -> Any:
+    """A covariance, or a vector of variances, with one more entry that is independent."""
+    cov = cov if cov.ndim == 1 else compact(cov)
+    if isinstance(cov, np.ndarray) and cov.ndim == 2:
+        return block_diag(cov, variance)
+    return np.append(cov if cov.ndim == 1 else cov.diagonal(), variance)
+
+
+def _not_offered(log: Demonstrations, bandit: Bandit, places: np.ndarray) -> Demonstrations:
+    count, features, expert = bandit.num_arms or 1, log.features, log.expert
+    offered = np.ones((len(log), count - 1), bool) if log.available is None else log.available
     if features is not None:
-        features = np.pad(features, [(0, 0), (0, 1), (0, grown)])
-    if grown and np.ndim(expert.belief_cov):
-        cov = expert.belief_cov if expert.belief_cov.ndim == 2 else np.diag(expert.belief_cov)
-        expert = replace(expert, belief_cov=block_diag(cov, np.diag(cov).mean()))
-    available = np.pad(offered, [(0, 0), (0, 1)])
-    return replace(log, expert=expert, available=available, features=features)
+        features = np.zeros((len(log), count, bandit.dim))
+        features[:, :-1, places] = log.features
+    if len(places) < bandit.dim and np.ndim(cov := expert.belief_cov):
+        variance = (cov if cov.ndim == 1 else cov.diagonal()).mean()
+        for _ in range(bandit.dim - len(places)):
+            cov = _extended(cov, variance)
+        expert = replace(expert, belief_cov=cov[np.ix_(*[_order(places, bandit.dim)] * cov.ndim)])
+    return replace(log, expert=expert, available=widened(offered, None, count), features=features)
+
+
+def _moved(rewards: Any, bandit: Bandit, places: np.ndarray) -> Rewards:
+    rewards, order = rewards.widened(bandit.num_arms, bandit.dim), _order(places, bandit.dim)
+    if isinstance(rewards, GaussianRewards):
+        return jax.tree.map(lambda x: x[np.ix_(*[order] * x.ndim)] if np.ndim(x) else x, rewards)
+    if rewards.is_separable:
+        return rewards
+    past = rewards.past and _moved(rewards.past, bandit, places)
+    design = bandit.actions if rewards.per_arm else rewards.design[:, order]
+    return replace(rewards, design=design, past=past)
+
+
+def _order(places: np.ndarray, dim: int) -> np.ndarray:
+    """For each entry of the new θ, its place in the old one with the new entries at its end."""
+    return np.argsort(np.concatenate([places, np.setdiff1d(np.arange(dim), places)]))

@@ -17,7 +17,6 @@ from ppl_its.runtime.compiling import compiled, float64, to_numpy
 from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.sizes import widened
 
-FEWEST_ROWS = 512
 _KEPT = 0.75  # of the rows, after folding
 
 
@@ -26,7 +25,7 @@ def with_room(rewards: Rewards) -> Rewards:
     if not isinstance(rewards, RewardRows) or rewards.per_arm:
         return rewards
     past = rewards.past or GaussianRewards.empty(_dim(rewards), separable=rewards.is_separable)
-    return replace(_rows(rewards, slice(None), max(FEWEST_ROWS, rewards.num_rows)), past=past)
+    return replace(rewards, past=past)
 
 
 @float64

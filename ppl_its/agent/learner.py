@@ -11,7 +11,7 @@ from ppl_its.agent.folding import folded, with_room
 from ppl_its.agent.health import HEALTH
 from ppl_its.agent.knowledge import Knowledge
 from ppl_its.agent.watch import Watch
-from ppl_its.inference.rewards import RewardRows
+from ppl_its.inference.rewards import RewardRows, Rewards
 from ppl_its.inference.samplers.contract import Adapter
 from ppl_its.model.values import Values
 from ppl_its.policies.registry import Policy, steps_left
@@ -52,10 +52,15 @@ class Learner:
         counters = dict.fromkeys(("draws", "rewards_seen", "decisions", *HEALTH), 0) | (
             counters or {}
         )
-        self.decisions = counters.pop("decisions")
+        self.decisions, self._has_checked = counters.pop("decisions"), False
         size = None if self.policy.is_thompson else self.policy.num_draws
         self.chain = Chain(settings.sampler.online(), settings.seed, size)
         self._start(knowledge, counters, saved)
+        if (
+            not self.policy.is_thompson
+            and (options := knowledge.problem.bandit._options) is not None
+        ):
+            self._try_rule(options)
 
     @property
     def counters(self) -> dict[str, int]:
@@ -73,9 +78,7 @@ class Learner:
         """From more outcomes. Returns warnings."""
         before, after = self.knowledge, self.knowledge.after(rows, self.settings.half_life)
         old, new = before.evidence.rewards, after.evidence.rewards
-        if old.is_separable != new.is_separable or getattr(old, "per_arm", 0) != getattr(
-            new, "per_arm", 0
-        ):
+        if _form(old) != _form(new):
             self.adopt(after)  # Fixed arms have come with features of their own.
         elif isinstance(old, RewardRows) and new.num_rows > old.num_rows:
             draws = self.chain.look(before, _CENTRE_DRAWS)
@@ -138,6 +141,20 @@ class Learner:
         # `choose` may play an arm that wins in none of these draws, so one more is spread evenly.
         return self._floored(found, offered, top, 1 / (len(draws.weights) + 1))
 
+    def certainty(self, options: Any, offered: np.ndarray) -> list[str]:
+        """A warning, the first time that the chances of a deterministic rule are asked for."""
+        if self._has_checked or self.policy.floor or self.policy.is_thompson or offered.sum() < 2:
+            return []
+        self._has_checked = True
+        certain = getattr(self.policy.rule, "is_deterministic", None)
+        if certain is None:
+            tries = self._judge(self.chain.preview(self.knowledge)).scores(options, offered, 256)
+            certain = (tries == tries[:1]).all()
+        return [
+            f"The rule {self.policy.name} is deterministic, so its propensities are 0 or 1, and its "
+            "log cannot evaluate another policy. Give the rule a floor, as in Gittins(floor=0.05)."
+        ] * bool(certain)
+
     def look(self, num_draws: int) -> dict[str, np.ndarray]:
         """Fresh draws of every site, which serve every question until the next update."""
         check_draws(self.knowledge.problem, num_draws, 1)
@@ -154,6 +171,14 @@ class Learner:
         self.knowledge = knowledge
         self._seen: tuple[Knowledge, int, dict[str, np.ndarray]] | None = None
         self._watch.expect(None, knowledge)
+
+    def _try_rule(self, options: Any) -> None:
+        """Compile it now, and show a fault in it before any decision."""
+        judge, offered = (
+            self._judge(self.chain.preview(self.knowledge)),
+            np.ones(len(options), bool),
+        )
+        judge.scores(options, offered), judge.chances(options, offered, 1)
 
     def _judge(self, draws: Draws) -> deciding.Judge:
         step = np.int64(self.decisions)
@@ -176,3 +201,7 @@ class Learner:
     def _floored(self, chances: np.ndarray, offered: np.ndarray, top: int, least: float = 0) -> Any:
         share = 1 - (1 - self.policy.floor) * (1 - least)
         return (1 - share) * chances + share * top * offered / offered.sum(1, keepdims=True)
+
+
+def _form(rewards: Rewards) -> tuple[bool, bool]:
+    return rewards.is_separable, isinstance(rewards, RewardRows) and rewards.per_arm

@@ -51,6 +51,12 @@ class ScenarioFlags:
         str, Option(metavar="B", help="The size of an error that the experts share.")
     ] = "0"
     lapse: Annotated[str, Option(metavar="P", help="Their chance of choosing at random.")] = "0"
+    drift: Annotated[
+        float, Option(metavar="D", help="How far the truth moves at each step, in prior sds.")
+    ] = 0.0
+    jump: Annotated[
+        int | None, Option(metavar="T", help="A step at which the truth is drawn afresh.")
+    ] = None
 
     def scenario(self) -> "Scenario":
         from ppl_its.simulation.scenario import Scenario
@@ -114,9 +120,48 @@ class AssumeFlags:
             return changed_experts(world, Expert() if self.infer else None, changes)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ConductFlags:
+    """How the learner decides, and what is kept."""
+
+    policy: Annotated[
+        str,
+        Option(
+            metavar="RULE",
+            help="thompson, greedy, ucb, ids, gittins or top_two; a list compares several.",
+        ),
+    ] = "thompson"
+    floor: Annotated[float, Option(metavar="P", help="The rule's chance of a random arm.")] = 0.0
+    half_life: Annotated[
+        float | None, Option(metavar="N", help="Rewards after which evidence counts half.")
+    ] = None
+    assume_horizon: Annotated[
+        int | None, Option(metavar="T", help="The horizon that the rule is told; else the truth.")
+    ] = None
+    record: Annotated[
+        str | None,
+        Option(metavar="NAMES", help="More to keep in result.nc, such as arm,simple_regret."),
+    ] = None
+
+    def arguments(self) -> dict[str, Any]:
+        from ppl_its.policies.registry import built_in
+
+        names = dict.fromkeys(name.strip() for name in self.policy.split(","))
+        with as_flags("floor", "policy"):
+            rules = [built_in(name)(floor=self.floor) for name in names]
+        found: dict[str, Any] = {"over": {"policy": rules}} if rules[1:] else {"policy": rules[0]}
+        record = self.record and [name.strip() for name in self.record.split(",")]
+        return found | {
+            "record": record,
+            "half_life": self.half_life,
+            "assume_horizon": self.assume_horizon,
+        }
+
+
 def command(
     scenario: ScenarioFlags,
     learner: AssumeFlags,
+    conduct: ConductFlags,
     method: Annotated[
         list[str] | None,
         Option(
@@ -159,11 +204,59 @@ def command(
                 seed=seed,
                 record_steps=_MAX_RECORDED if out else 1,
                 progress=progress,
+                **conduct.arguments(),
             )
         table, baseline = results.summarise(result, None, folder)
+    if not as_json:
+        for line in _described(world, assume, learner.assume_reward, conduct):
+            output.say(line)
+        output.say()
     results.show(result, table, baseline, as_json=as_json)
     if out is not None:
         output.tell(f"Wrote {', '.join(results.FILES)} to {out}.")
+
+
+def _described(
+    world: "Scenario", assume: Any, reward: str | None, conduct: ConductFlags
+) -> list[str]:
+    from ppl_its.simulation.scenario import per_expert, true_experts
+
+    def said(expert: Any) -> str:
+        values = {name: getattr(expert, name) for name in ("beta", "lam", "bias", "lapse")}
+        values = {k: x for k, x in values.items() if k in ("beta", "lam") or x != 0}
+        values |= {"trust": expert.trust} if expert.lam is None else {}
+        words = {
+            k: f"{x:g}" if isinstance(x, float) else x or "inferred" for k, x in values.items()
+        }
+        return ", ".join(f"{name} {word}" for name, word in words.items())
+
+    arms = "independent arms" if world.dim is None else f"arms with {world.dim} features"
+    facts = [f"{world.num_arms} {arms}" + ", fresh at each step" * world.contextual]
+    facts.append(
+        f"{world.reward} rewards"
+        + f" with a noise sd of {world.noise_sd:g}" * (world.reward in ("gaussian", "student_t"))
+    )
+    facts += [
+        f"{k.replace('_', ' ')} {x:g}"
+        for k in ("prior_mean", "drift", "jump")
+        if (x := getattr(world, k))
+    ]
+    lines = [f"World: {'; '.join(facts)}; {world.horizon:,} steps."]
+    logs = zip(
+        true_experts(world),
+        assume,
+        per_expert(world, "num_demos"),
+        per_expert(world, "epsilon"),
+        strict=True,
+    )
+    for number, (truth, assumed, count, epsilon) in enumerate(logs, 1):
+        rule = "" if epsilon is None else f", greedy with epsilon {epsilon:g}"
+        lines.append(
+            f"Expert {number}: {count} decisions; {said(truth)}{rule}. "
+            f"The learner assumes {said(assumed)}."
+        )
+    given = asdict(conduct) | {"record": None, "assumed reward": reward}
+    return [*lines, f"Learner: {', '.join(f'{k} {x}' for k, x in given.items() if x)}."]
 
 
 def _values(text: str | None) -> Any:

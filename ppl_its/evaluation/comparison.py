@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import pandas as pd
 
 from ppl_its.errors import InferenceWarning, InputError, SamplerError
 from ppl_its.evaluation.distances import MEASURES, MIN_DRAWS, Distances, Scores, Yardstick
+from ppl_its.evaluation.following import compare_along
 from ppl_its.inference.build import build_evidence, with_estimates
 from ppl_its.inference.custom import Whole
 from ppl_its.inference.samplers.contract import Adapter, Sampler
@@ -20,8 +21,10 @@ from ppl_its.posterior.diagnostics import MAX_RHAT, MIN_ESS
 from ppl_its.posterior.fitting import check_draws, checked_posterior
 from ppl_its.posterior.medians import fix_at_medians, needs_fixed
 from ppl_its.posterior.result import Posterior
+from ppl_its.posterior.tables import decisions
 from ppl_its.problem import Bandit, Demos, History, Problem, checks
 from ppl_its.runtime.progress import Progress, reporting
+from ppl_its.simulation.settings import Assume, Worlds
 
 REFERENCE = "reference"
 _COLUMNS = [
@@ -54,17 +57,20 @@ class _Run(NamedTuple):
 
 
 def compare(
-    bandit: Bandit,
+    bandit: Bandit | Worlds,
     demos: Demos = None,
     history: History | None = None,
     *,
-    samplers: Iterable[str | Sampler] | str | Sampler | None = None,
+    samplers: Iterable[str | Sampler] | Mapping[str, str | Sampler] | str | Sampler | None = None,
     reference: str | Sampler = "nuts",
     seed: int = 0,
     num_draws: int = 1000,
     num_chains: int = 4,
     model: Callable[..., None] | None = None,
     progress: Progress = None,
+    steps: int | Iterable[int] | None = None,
+    num_runs: int = 20,
+    assume: Assume = None,
 ) -> pd.DataFrame:
     """How far each sampler's draws of θ lie from the reference's, beside the Monte Carlo noise.
 
@@ -72,21 +78,40 @@ def compare(
     all. A reference in doubt, or a requested sampler that fails, raises an `InferenceWarning`.
 
     Args:
-        samplers: names or objects. By default, every built-in one that can serve the problem.
+        bandit: with its logs, one problem. A `Scenario` or a `Replay` instead follows runs.
+        samplers: names or objects, or a dict of them by label. By default, every built-in one that
+            can serve the problem; along runs, 'nuts' and 'bootstrap'.
         reference: the sampler that is taken as the truth.
         progress: as for `fit`, counting samplers.
+        steps: along runs, those to compare at, or how many. By default four, on a log scale.
+        num_runs, assume: along runs, as for `simulate`.
         The rest: as for `fit`.
 
     Returns:
         One row for each sampler; docs/comparing.md defines the columns. `attrs["notes"]` lists what
         was fixed, left out or doubted, and `attrs["posteriors"]` holds each row's `Posterior` and
-        the `"reference"`.
+        the `"reference"`. Along runs, one row for each sampler and step, with means over the runs.
     """
+    if (
+        checks.integer(num_draws, "num_draws") * checks.integer(num_chains, "num_chains")
+        < MIN_DRAWS
+    ):
+        raise InputError(f"a comparison needs at least {MIN_DRAWS} draws in all; take more draws")
+    if isinstance(bandit, Worlds):
+        if any(x is not None for x in (demos, history, model)):
+            raise InputError("a Scenario or a Replay has its own logs and model; leave those out")
+        named = _named(("nuts", "bootstrap") if samplers is None else samplers)
+        options: Any = {"steps": steps, "num_runs": num_runs, "assume": assume, "seed": seed}
+        sizes = {"num_draws": num_draws, "num_chains": num_chains}
+        with reporting(progress, "Comparing along runs") as tick:
+            return compare_along(
+                bandit, named, resolve(reference), **options, sizes=sizes, tick=tick
+            )
+    if steps is not None or assume is not None:
+        raise InputError("steps and assume are for a Scenario or a Replay, in place of the bandit")
     judge, adapters = resolve(reference), _named(samplers)
     problem = with_estimates(Problem.of(bandit, demos, history))
     check_draws(problem, num_draws, num_chains)
-    if num_draws * num_chains < MIN_DRAWS:
-        raise InputError(f"a comparison needs at least {MIN_DRAWS} draws in all; take more draws")
     # Each run has its own seed, so that even the reference's own kind is independent of it.
     seeds = np.random.SeedSequence(checks.integer(seed, "seed", 0)).generate_state(
         len(adapters) + 1
@@ -127,7 +152,7 @@ def compare(
     if judge.approximate:
         report(f"The reference, {judge.name}, is itself an approximation.", warn=False)
 
-    yardstick = Yardstick(truth.posterior.theta, problem, _scores(truth.posterior))
+    yardstick = Yardstick(truth.posterior.theta, decisions(problem), _scores(truth.posterior))
     posteriors, rows = _Posteriors({REFERENCE: truth.posterior}), {}
     for name, result in results.items():
         if isinstance(result, _Run):
@@ -164,15 +189,17 @@ def _run(
 
 def _named(samplers: Any) -> dict[str, Adapter]:
     if samplers is None:
-        samplers = CLASSES
+        samplers = list(CLASSES)
     elif isinstance(samplers, str | Sampler) or not isinstance(samplers, Iterable):
         samplers = [samplers]
     named: dict[str, Adapter] = {}
-    for adapter in map(resolve, samplers):
-        name, copy = adapter.name, 1
+    pairs = samplers.items() if isinstance(samplers, Mapping) else [(None, x) for x in samplers]
+    for label, sampler in pairs:
+        adapter = resolve(sampler)
+        name, copy = (stem := adapter.name if label is None else str(label)), 1
         while name in named or name == REFERENCE:
             copy += 1
-            name = f"{adapter.name} ({copy})"
+            name = f"{stem} ({copy})"
         named[name] = adapter
     if not named:
         raise InputError("samplers is empty; name at least one, or leave it out for all")

@@ -13,8 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
-from ppl_its.posterior.tables import decisions, slices
-from ppl_its.problem import Problem
+from ppl_its.posterior.tables import slices
 
 # Each measure, and what it is about in a verdict.
 MEASURES = {
@@ -63,10 +62,11 @@ class _Averages(NamedTuple):
 class Yardstick:
     """A reference's draws of θ (chain, draw, d), ready to measure others against."""
 
-    def __init__(self, theta: np.ndarray, problem: Problem, scores: Scores = None) -> None:
+    def __init__(self, theta: np.ndarray, decisions: list[Any], scores: Scores = None) -> None:
+        """`decisions` holds the options (K, d) over which chances of being best are averaged."""
         # These numbers only integrate, so every comparison may share them.
         self._rng = np.random.default_rng(0)
-        self._decisions = decisions(problem)
+        self._decisions = decisions
         blocks = _blocks(theta)
         flat = blocks.reshape(-1, theta.shape[-1])
         self._mean, self._sd = flat.mean(0), np.where(flat.std(0) > 0, flat.std(0), 1.0)

@@ -10,7 +10,7 @@ from jax import Array
 from ppl_its.inference.choices import Choices, Factors
 from ppl_its.inference.mode import Point
 from ppl_its.model import program, shapes
-from ppl_its.model.choices import log_chances
+from ppl_its.model.choices import log_chance_of, log_chances
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.running import as_sample
 from ppl_its.model.state import Cohort, Model, Sample
@@ -49,10 +49,17 @@ def _from_frame(name: str, fn: Any, x: Array) -> tuple[Array, Array]:
     return value, fn.log_prob(value) + volume + bending
 
 
-def choice_table(model: Model, parameters: Parameters, belief: Array, choices: Choices) -> Array:
-    """(B, S, K): the log chance of each option in each of the `choices`' sets."""
-    table = jnp.zeros(choices.counts.shape)
-    offered = jnp.ones(table.shape, bool) if choices.available is None else choices.available
+def choice_table(
+    model: Model, parameters: Parameters, belief: Array, choices: Choices, *, chosen: bool = False
+) -> Array:
+    """(B, S, K): the log chance of each option in each of the `choices`' sets.
+
+    With `chosen`, each set is one decision, and the last axis has only the option that was taken.
+    """
+    table = jnp.zeros(())
+    offered = (
+        jnp.ones(choices.counts.shape, bool) if choices.available is None else choices.available
+    )
     options = choices.factors or choices.features
     axes = Factors(0, None) if choices.factors else 0 if choices.features_change else None
     rules: dict[Any, list[Cohort]] = {}
@@ -66,15 +73,14 @@ def choice_table(model: Model, parameters: Parameters, belief: Array, choices: C
             return jnp.where(follows.reshape(-1, *[1] * (x.ndim - 1)), x, x[first.members[0]][None])
 
         def block(
-            row: tuple, options: Array | None, offered: Array, first: Cohort = first
+            row: tuple, options: Any, offered: Array, counts: Array, first: Cohort = first
         ) -> Array:
-            return log_chances(
-                program.choice(first, row[0], row[1], options, offered), offered.shape[-1]
-            )
+            fn = program.choice(first, row[0], row[1], options, offered)
+            return log_chance_of(fn, counts > 0) if chosen else log_chances(fn, offered.shape[-1])
 
         rows = jax.tree.map(own_or_first, (program.people(parameters), belief))
         rows, applies = choices.per_block((rows, jnp.asarray(follows)))
-        found = jax.vmap(block, (0, axes, 0))(rows, options, offered)
+        found = jax.vmap(block, (0, axes, 0, 0))(rows, options, offered, choices.counts)
         table = jnp.where(applies[:, None, None], found, table)
     return table
 
@@ -84,7 +90,8 @@ def choice_log_likelihood(
 ) -> Array:
     """Without the experts whose λ is 0, whose choices bear on nothing that is sampled."""
     counts = choices.counts * choices.per_block(parameters.lam > 0)[:, None, None]
-    table = choice_table(model, parameters, belief, choices)
+    table = choice_table(model, parameters, belief, choices, chosen=choices.features_change)
+    counts = counts.sum(-1, keepdims=True) if choices.features_change else counts
     return (counts * jnp.where(counts > 0, table, 0.0)).sum()
 
 

@@ -49,6 +49,7 @@ class Crowds(NamedTuple):
     turn: Array  # (G, d, d): from θ's basis to those axes
     seen_axes: Array  # (J, r, d): each expert's projection of the axes of their group
     shared: Array  # (G, d): the shared error at the anchor, in prior scales
+    seen_shared: Array  # (J, r): what each expert's stand-in sees of it
 
     def total(self, each: Array) -> Array:
         """(G, d): the sum of (J, d) over each group's members."""
@@ -113,7 +114,9 @@ class HierarchicalFrame(Unfolding):
                 product(transpose(anchor.axes), rotation),
                 product(seen.projection, own_axes),
                 anchor.shared / parameters.prior_scale,
+                seen.value,
             )
+            crowds = crowds._replace(seen_shared=crowds.seen(crowds.shared))
         slope = apply_transposed(basis, anchor.slope)
         return cls(
             observation=seen,
@@ -147,9 +150,12 @@ class HierarchicalFrame(Unfolding):
 
         # θ's precision along the basis: the prior's, the rewards', and that of the choices.
         prior, weight = parameters.prior_scale**-2, (self.noise_sd / parameters.noise_sd) ** 2
+        # The choices of an expert in a group reach θ through the shared error, and the others' directly.
         direct = pull if crowds is None else pull * (1 - crowds.member.sum(0))[:, None]
+        any_direct = not all(cohort.pooled for cohort in evidence.model.experts)
         precision = prior + weight * self.reward_terms[1]
-        precision += apply_transposed(self.seen_basis**2, direct * beta).sum(0)
+        if any_direct:
+            precision += apply_transposed(self.seen_basis**2, direct * beta).sum(0)
         if crowds is not None:
             size = (parameters.bias * parameters.prior_scale)[:, None]
             sharpness = crowds.total(apply_transposed(crowds.seen_axes**2, pull * beta))
@@ -166,10 +172,11 @@ class HierarchicalFrame(Unfolding):
             reward_slope -= apply(self.scaling.gram, guess)
             left -= beta * apply(self.seen_basis, guess)
         slope = weight * reward_slope - prior * (gap + guess)
-        slope += apply_transposed(self.seen_basis, direct * left).sum(0)
+        if any_direct:
+            slope += apply_transposed(self.seen_basis, direct * left).sum(0)
         if crowds is not None:
             likely = parameters.prior_scale * crowds.shared
-            left -= beta * crowds.seen(likely)
+            left -= beta * parameters.prior_scale * crowds.seen_shared
             push = (
                 crowds.total(apply_transposed(crowds.seen_axes, pull * left)) + sharpness * likely
             )

@@ -122,7 +122,7 @@ class GaussianRewards:
 
     def widened(self, arms: int, dim: int) -> "GaussianRewards":
         """The same pulls, with more entries of θ that they do not touch."""
-        return jax.tree.map(lambda x: widened(x, *[dim] * x.ndim) if x.ndim else x, self)
+        return jax.tree.map(lambda x: widened(x, *[dim] * x.ndim) if np.ndim(x) else x, self)
 
 
 @pytree

@@ -1,6 +1,7 @@
 """The rules that have a name, and any rule as the rest of the package uses it."""
 
 import json
+import uuid
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -41,7 +42,9 @@ class Policy:
         self.is_thompson = self.is_built_in and self.name == "thompson" and self.num_draws == 1
         self.code = None if self.is_built_in else digest_of(rule)
         self._key = (
-            rule if self.is_built_in else (self.code or object(), self.num_draws, self.floor)
+            rule
+            if self.is_built_in
+            else (self.code or uuid.uuid4().hex, self.num_draws, self.floor)
         )
 
     def __hash__(self) -> int:

@@ -4,9 +4,9 @@ ArviZ has the same, but importing it takes seconds and loads pyplot, which a ser
 """
 
 import numpy as np
+import pandas as pd
 from numpyro.diagnostics import effective_sample_size, gelman_rubin
 from scipy.special import ndtri
-from scipy.stats import rankdata
 
 # Fewer draws than this in a chain cannot be judged.
 MIN_DRAWS = 8
@@ -43,4 +43,5 @@ def _ess(draws: np.ndarray) -> np.ndarray:
 
 def _normal_scores(draws: np.ndarray) -> np.ndarray:
     flat = draws.reshape(-1, draws.shape[2])
-    return ndtri((rankdata(flat, axis=0) - 0.375) / (len(flat) + 0.25)).reshape(draws.shape)
+    ranks = pd.DataFrame(flat).rank().to_numpy()  # SciPy's would take half a second to import.
+    return ndtri((ranks - 0.375) / (len(flat) + 0.25)).reshape(draws.shape)

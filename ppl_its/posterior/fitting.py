@@ -48,8 +48,9 @@ def fit(
         seed: the same seed gives the same draws.
         model: a NumPyro model of your own, called as `model(bandit, demos, history)`, with a
             site `theta`.
-        progress: True or False for a bar, which by default is shown on a terminal; or a function
-            of (done, total), which any thread may call.
+        progress: True for a bar, False for silence, or a function of (done, total), which any
+            thread may call. By default a terminal gets the bar, and anything else a line on
+            standard error now and then in a long wait.
     """
     adapter, problem = resolve(sampler), with_estimates(Problem.of(bandit, demos, history))
     check_draws(problem, num_draws, num_chains)

@@ -202,7 +202,7 @@ def arm_indices(bandit: Bandit, arms: np.ndarray, count: int | None, where: str)
     # Long logs repeat few arms many times, so each distinct one is looked up once.
     few = len(arms) <= 1
     codes, distinct = (slice(None), arms) if few else pd.factorize(arms, use_na_sentinel=False)
-    positions = np.array([_position(bandit, arm, count) for arm in distinct], dtype=np.int64)
+    positions = np.array([arm_position(bandit, arm, count) for arm in distinct], dtype=np.int64)
     indices = positions[codes]
     if (indices < 0).any():
         row = int(np.argmax(indices < 0))
@@ -215,13 +215,16 @@ def arm_indices(bandit: Bandit, arms: np.ndarray, count: int | None, where: str)
     return indices
 
 
-def _position(bandit: Bandit, arm: Any, count: int | None) -> int:
-    if bandit.names is not None:
-        return bandit._positions.get(arm, -1)
-    if isinstance(arm, bool | np.bool_) or not isinstance(arm, numbers.Real):
+def arm_position(bandit: Bandit, arm: Any, count: int | None) -> int:
+    """−1 if there is no such arm. A log's names are text, so 7 also names the arm "7"."""
+    if bandit.names is not None and arm in bandit._positions:
+        return bandit._positions[arm]
+    is_number = isinstance(arm, numbers.Real) and not isinstance(arm, bool)
+    if not (is_number and float(arm).is_integer()):
         return -1
-    value = float(arm)
-    return int(value) if value.is_integer() and 0 <= value < (count or limits.MAX_ARMS) else -1
+    if bandit.names is not None:
+        return bandit._positions.get(str(int(arm)), -1)
+    return int(arm) if 0 <= int(arm) < (count or limits.MAX_ARMS) else -1
 
 
 def per_arm_features(context: ArrayLike, num_arms: int, *, intercept: bool = True) -> np.ndarray:

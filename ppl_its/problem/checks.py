@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Hashable, Iterable
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,18 @@ def number(value: Any, name: str, *, minimum: float = -math.inf, infinite: bool 
     if result < minimum:
         raise InputError(f"{name} must be at least {minimum:g}, not {result:g}")
     return result
+
+
+def seconds(value: Any, name: str) -> float:
+    """From a number of them, a timedelta, or a text such as "3 days"."""
+    if isinstance(value, timedelta | np.timedelta64) or (
+        isinstance(value, str) and any(map(str.isalpha, value))
+    ):
+        try:
+            value = pd.Timedelta(value).total_seconds()
+        except ValueError:
+            raise InputError(f"{name} must be a duration such as '3 days', not {value!r}") from None
+    return number(value, name, minimum=0)
 
 
 def prior(value: Any, name: str, *, positive: bool) -> Any:

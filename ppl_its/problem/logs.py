@@ -13,6 +13,7 @@ from ppl_its.problem.bandit import Bandit
 from ppl_its.problem.expert import Expert
 
 L = TypeVar("L", "Demonstrations", "History")
+LARGEST_REWARD = 1e100  # Their squares must add up without overflow.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -123,7 +124,7 @@ def _outcomes(arms: Any, rewards: Any) -> dict[str, Any]:
     if rewards is None:
         rewards = np.full(len(column), np.nan)
     outcomes = checks.floats(rewards, "rewards", missing=True)
-    if (huge := np.abs(outcomes) > 1e100).any():  # Their squares must add up without overflow.
+    if (huge := np.abs(outcomes) > LARGEST_REWARD).any():
         raise InputError(f"rewards[{huge.argmax()}] is too large; give rewards in larger units")
     return {
         "arms": checks.frozen(column),

@@ -20,6 +20,8 @@ T = TypeVar("T")
 _MAX_IN_MEMORY = 64
 # Past this many numbers a problem needs the memory that a second compilation would take.
 _LARGE = 200_000
+# LLVM's higher levels take half as long again, and give these programs nothing.
+_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_backend_optimization_level": 1}}
 _in_memory: OrderedDict[Hashable, Program] = OrderedDict()
 _memory_lock = threading.Lock()
 # NumPyro's handler stack is shared between threads, so only one of them may trace at a time.
@@ -153,7 +155,9 @@ class _Job:
             wrapper = functools.partial(self.function, self.static)
             self.lowered = jax.jit(wrapper).lower(*self.example)
         self.text = self.lowered.as_text()
-        self.options = fusing.OPTIONS if self.fuse else {}
+        self.options = (fusing.OPTIONS if self.fuse else {}) | _OPTIONS.get(
+            jax.default_backend(), {}
+        )
 
     def _compile(self) -> None:
         self.program = Program.of(self.lowered.compile(dict(self.options)), self.text)

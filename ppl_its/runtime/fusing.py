@@ -31,9 +31,8 @@ _CALLS_OUT = {
 
 
 def is_wanted() -> bool:
-    """Whether programs compiled now should be fused. From JAX 0.12 they are as fast without."""
-    gains = jax.__version_info__ < (0, 12) and jax.default_backend() == "cpu"
-    return gains and not is_off(VARIABLE)
+    """Whether programs compiled now should be fused."""
+    return jax.default_backend() == "cpu" and not is_off(VARIABLE)
 
 
 @contextmanager

@@ -15,10 +15,13 @@ from ppl_its.errors import InputError, SamplerError
 from ppl_its.inference.samplers.contract import Adapter
 from ppl_its.inference.samplers.registry import CLASSES, describe_sampler, resolve
 from ppl_its.model.parts import name_of
+from ppl_its.policies import registry as policies
+from ppl_its.policies.registry import Policy
 from ppl_its.problem import Expert, limits
 from ppl_its.problem.checks import is_prior
 from ppl_its.problem.encoding import describe, describe_expert
 from ppl_its.runtime.fingerprint import fingerprint
+from ppl_its.simulation.conduct import SWEPT, Conduct, require_recorded
 from ppl_its.simulation.replay import Replay
 from ppl_its.simulation.runs import Runner
 from ppl_its.simulation.settings import (
@@ -63,6 +66,7 @@ class Job:
     method: Any
     experts: list[Expert]
     assume_bandit: AssumeBandit
+    conduct: Conduct
     seed: int
     steps: np.ndarray
     identity: str  # all that the runs depend on, as JSON
@@ -70,9 +74,8 @@ class Job:
     cells: list[tuple[int, ...]] = field(default_factory=list)  # where it goes in the result
 
     def runner(self) -> Runner:
-        return Runner(
-            self.world, self.method, self.experts, self.seed, assume_bandit=self.assume_bandit
-        )
+        learner: Any = {"assume_bandit": self.assume_bandit, "conduct": self.conduct}
+        return Runner(self.world, self.method, self.experts, self.seed, **learner)
 
     def shape(self) -> Hashable:
         """Equal for jobs that share a compiled program."""
@@ -80,7 +83,13 @@ class Job:
         sizes = {} if isinstance(world, Replay) else vars(world)
         experts = () if self.method in BASELINES else self.experts
         settings = [sizes, *map(vars, experts), self.assume_bandit or {}, {"": bandit.reward}]
-        return self.method, world.num_experts, *(tuple(map(_form, x.items())) for x in settings)
+        rule = (self.conduct.policy, self.conduct.half_life is None)
+        return (
+            self.method,
+            rule,
+            world.num_experts,
+            *(tuple(map(_form, x.items())) for x in settings),
+        )
 
 
 def _form(setting: tuple[str, Any]) -> Any:
@@ -89,14 +98,10 @@ def _form(setting: tuple[str, Any]) -> Any:
     if isinstance(value, tuple):
         return tuple(_form((name, x)) for x in value)
     if isinstance(value, float):
-        return name in ("bias", "lapse") and value == 0
-    return (
-        value
-        if isinstance(value, int | str)
-        else id(value)
-        if callable(value) and not is_prior(value)
-        else type(value)
-    )
+        return name in ("bias", "lapse", "drift") and value == 0
+    if isinstance(value, int | str):
+        return value
+    return id(value) if callable(value) and not is_prior(value) else type(value)
 
 
 @dataclass
@@ -118,8 +123,12 @@ def make_plan(
     assume_bandit: AssumeBandit = None,
     *,
     stored: bool,
+    **conduct: Any,
 ) -> Plan:
-    """With `stored`, a user's sampler is known by its code and settings, as in a later process."""
+    """With `stored`, a user's sampler is known by its code and settings, as in a later process.
+
+    `conduct` has the arguments of `Conduct.of`.
+    """
     fields = sweepable(world)
     axes, named = _axes(over, fields), _methods(methods)
     described = {name: _describe(method, stored) for name, method in named.items()}
@@ -128,6 +137,7 @@ def make_plan(
     if isinstance(record_steps, Iterable):
         record_steps = list(record_steps)
 
+    given = Conduct.of(**conduct)
     jobs: dict[str, Job] = {}
     steps = None
     for position in itertools.product(*(enumerate(axis) for axis in axes.values())):
@@ -140,29 +150,31 @@ def make_plan(
             experts = changed_experts(scenario, values.get("assume", assume), values)
             learner = values.get("assume_bandit", assume_bandit)
             prior_of(scenario, learner)
+            own = Conduct.of(**vars(given) | {k: x for k, x in values.items() if k in SWEPT})
             own_steps = recorded_steps(record_steps, scenario.horizon)
         except InputError as error:
             raise InputError(f"{error}{f' (over,{at})' * bool(axes)}") from None
         steps = own_steps if steps is None else steps
         if not np.array_equal(steps, own_steps):
             raise InputError(
-                "no method looks at the horizon; play the longest and give record_steps the rest"
+                "to sweep the horizon, give record_steps a list of steps that every horizon has; or "
+                "unless a rule plans for it, play the longest and give record_steps the rest"
             )
         limits.within(
             count * num_runs * len(steps), 2 * limits.MAX_CELLS, "regrets", "give record_steps"
         )
-        shared = {"seed": seed, "steps": _brief(steps)}
+        shared = {"seed": seed, "steps": _brief(steps)} | own.describe()
         for row, (name, method) in enumerate(named.items()):
             identity = describe_runs(scenario, method, experts, learner) | shared
             identity["method"] = described[name]
             text = json.dumps(identity, sort_keys=True)
             if stored and '"token"' in text:
                 raise InputError(
-                    "out= cannot tell whether a part has changed between two runs; let it name "
+                    "out= cannot tell whether a part or a rule has changed between two runs; let it name "
                     "only numbers, arrays and functions, or leave out= out"
                 )
             job = jobs.setdefault(
-                text, Job(scenario, method, experts, learner, seed, steps, text, name + at)
+                text, Job(scenario, method, experts, learner, own, seed, steps, text, name + at)
             )
             job.cells.append((row, *(index for index, _ in position)))
     assert steps is not None
@@ -170,13 +182,17 @@ def make_plan(
     shapes: dict[Hashable, list[Job]] = {}
     for job in jobs.values():
         shapes.setdefault(job.shape(), []).append(job)
+    recorded: set[str] = set()
     for job, *_ in shapes.values():
         try:
             runner = job.runner()
-            if isinstance(job.method, OwnSampler):  # Only tracing shows if it keeps the contract.
-                runner.compile()
+            # Only tracing shows whether a user's code keeps its contract, and what info there is.
+            own_code = isinstance(job.method, OwnSampler) or not job.conduct.policy.is_built_in
+            if own_code or given.of_info:
+                recorded |= set(runner.compile().out_info)
         except (InputError, SamplerError) as error:
             raise type(error)(f"{job.place}: {error}") from None
+    require_recorded(given.of_info, recorded)
 
     summary = {
         "scenario": describe_worlds(world),
@@ -186,7 +202,8 @@ def make_plan(
         },
         "methods": {name: _without_token(text) for name, text in described.items()},
         "assume": _plain(assume),
-    } | describe_changes(assume_bandit)
+    }
+    summary |= describe_changes(assume_bandit) | given.describe()
     coords = {name: np.array(list(axis)) for name, axis in ({"method": named} | axes).items()}
     return Plan(coords, steps, [job for group in shapes.values() for job in group], summary)
 
@@ -198,9 +215,11 @@ def _axes(over: Any, fields: tuple[str, ...]) -> dict[str, dict[Any, Any]]:
         raise InputError(f"over must be a dict such as {{'beta': [1, 5]}}, not {over!r}")
     axes = {}
     for name, values in over.items():
-        if name not in (known := (*fields, *_LABELLED, *ASSUMED)):
+        if name not in (known := (*fields, *_LABELLED, *ASSUMED, *SWEPT)):
             raise InputError(f"over cannot sweep {name!r}; choose from {', '.join(known)}")
-        if name in _LABELLED:
+        if name == "policy":
+            labels, values = _policies(values)
+        elif name in _LABELLED:
             if not isinstance(values, Mapping):
                 raise InputError(f"over[{name!r}] must be a dict from labels to {_LABELLED[name]}")
             labels, values = [str(label) for label in values], list(values.values())
@@ -211,9 +230,16 @@ def _axes(over: Any, fields: tuple[str, ...]) -> dict[str, dict[Any, Any]]:
             labels = _labels(name, values)
         if not values:
             raise InputError(f"over[{name!r}] is empty; give at least one value")
-        _distinct(labels, f"over[{name!r}]")
+        _distinct(labels, f"over[{name!r}]", "give each once" + ", or a dict" * (name == "policy"))
         axes[name] = dict(zip(labels, values, strict=True))
     return axes
+
+
+def _policies(given: Any) -> tuple[list[str], list[Policy]]:
+    if isinstance(given, str) or not np.iterable(given):
+        raise InputError(f"over['policy'] must be a list or a dict of rules, not {given!r}")
+    found = list(map(policies.resolve, given.values() if isinstance(given, Mapping) else given))
+    return list(map(str, given if isinstance(given, Mapping) else [x.name for x in found])), found
 
 
 def _labels(name: str, values: list[Any]) -> list[Any]:
@@ -287,6 +313,8 @@ def _brief(steps: np.ndarray) -> Any:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Policy):
+        return _without_token(value.describe())
     if isinstance(value, Expert):
         return describe_expert(value)
     if isinstance(value, Mapping):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ppl_its.errors import InferenceWarning, InputError
+from ppl_its.inference.choices import width_of
 from ppl_its.model.rewards import family_of
 from ppl_its.posterior.conflicts import too_large
 from ppl_its.problem import Bandit, Demonstrations, Problem, checks, limits
@@ -21,6 +22,8 @@ class Replay:
     """E episodes, which `simulate` and `sweep` play in place of a `Scenario`'s random worlds.
 
     Run i starts from the logs of episode i mod E, and draws its own rewards from that episode's θ.
+    Where the logs have `available` or `features`, each of its decisions is one of those that the
+    episode's experts faced, drawn at random.
 
     Args:
         bandit: the arms, the learner's prior, and the rewards' kind and noise sd.
@@ -41,8 +44,6 @@ class Replay:
 
     def __post_init__(self) -> None:
         bandit = Problem.of(self.bandit).bandit
-        if bandit.actions is None:
-            raise InputError("a replay needs fixed arms, not a contextual bandit")
         if checks.is_prior(bandit.noise_sd):
             raise InputError("a replay draws rewards, so the bandit's noise_sd must be a number")
         thetas = checks.floats(_by_label(self.thetas, bandit), "thetas")
@@ -61,7 +62,10 @@ class Replay:
         horizon = checks.integer(self.horizon, "horizon")
         limits.within(horizon, limits.MAX_ROWS, "steps", "shorten the horizon")
         longest = max(len(log) for problem in problems for log in problem.demos)
-        cells = len(problems[0].demos) * longest * (len(thetas) + sum(bandit.actions.shape))
+        width, logs = max(map(width_of, problems)), [x for one in problems for x in one.demos]
+        each = width * bandit.dim if any(x.features is not None for x in logs) else 1
+        each += width * any(x.available is not None for x in logs)
+        cells = len(problems[0].demos) * longest * (len(thetas) * each + width + bandit.dim)
         limits.within(cells, limits.MAX_CELLS, "numbers in a replay", "shorten the logs")
         demos = tuple(problem.demos for problem in problems)
         fields = {"thetas": thetas, "demos": demos, "horizon": horizon, "_problems": problems}
@@ -115,7 +119,7 @@ def _doubts(bandit: Bandit, thetas: np.ndarray) -> list[str]:
         bandit.prior or checks.is_prior(bandit.prior_mean) or checks.is_prior(bandit.prior_scale)
     ):
         gaps = (np.unique(thetas, axis=0) - bandit.prior_mean).T / bandit.prior_scale
-        scores = gaps * np.linalg.solve(bandit.prior_cov, gaps)
+        scores = gaps * np.linalg.solve(np.asarray(bandit.prior_cov), gaps)
         if too_large(scores.sum(), scores.size):
             doubts.append(
                 f"thetas contradict the prior: they lie {np.sqrt(scores.mean()):.3g} sds from what "
@@ -131,8 +135,8 @@ def _episode(bandit: Bandit, logs: Any, number: int) -> Problem:
         problem = Problem.of(bandit, logs)
         if not problem.demos:
             raise InputError("there is no log; give a Demonstrations, which may be empty")
-        if any(log.features is not None or log.available is not None for log in problem.demos):
-            raise InputError("a replay takes logs without features= and available=")
+        if bandit.actions is None and not any(map(len, problem.demos)):
+            raise InputError("the logs are empty, so a contextual learner has no decision to face")
     except InputError as error:
         raise InputError(f"episode {number}: {error}") from None
     return problem

@@ -37,6 +37,8 @@ class Scenario:
         bias, lapse: numbers, as for `Expert`. The experts are one group.
         prior: in place of N(prior_mean, I), a function as for `Bandit`.
         choice, belief: functions, as for `Expert`. A belief takes the place of `lam`.
+        drift: how far θ moves at each step, in prior sds. Its distribution stays the prior.
+        jump: a step, from 1, at which θ is drawn afresh.
     """
 
     num_arms: int = 5
@@ -55,6 +57,8 @@ class Scenario:
     prior: Any = None
     choice: Any = None
     belief: Any = None
+    drift: float = 0.0
+    jump: int | None = None
 
     def __post_init__(self) -> None:
         fields: dict[str, Any] = {
@@ -65,7 +69,11 @@ class Scenario:
                 checks.number(self.noise_sd, "noise_sd"), "noise_sd"
             ),
             "prior_mean": checks.number(self.prior_mean, "prior_mean"),
+            "drift": checks.number(self.drift, "drift", minimum=0),
+            "jump": None if self.jump is None else checks.integer(self.jump, "jump"),
         }
+        if fields["drift"] > 1 or (fields["drift"] and self.prior is not None):
+            raise InputError("drift must lie between 0 and 1, and needs the Gaussian prior")
         for name in _PER_EXPERT:
             value = getattr(self, name)
             several = isinstance(value, list | tuple) or np.ndim(value) == 1

@@ -25,6 +25,7 @@ AssumeBandit = Mapping[str, Any] | None
 _OF_THE_BANDIT = ("reward", "noise_sd", "prior", "prior_mean", "prior_cov", "prior_scale")
 # A scenario's description leaves these out, since stored studies are found by a digest of it.
 _OFF = {"bias": 0.0, "lapse": 0.0, "prior": None, "choice": None, "belief": None}
+_OFF |= {"drift": 0.0, "jump": None}
 
 
 def check_runs(world: Any, num_runs: Any) -> int:
@@ -138,10 +139,11 @@ def describe_worlds(world: Worlds) -> dict[str, Any]:
     numbers = [describe(x) for x in (bandit.prior_mean, bandit.prior_scale, bandit.noise_sd)]
     numbers += [] if bandit.prior is None else [describe(bandit.prior)]
     digest = hashlib.sha256(json.dumps([describe(bandit.reward), numbers]).encode())
-    arrays = [bandit.actions, bandit.prior_cov, world.thetas]
+    arrays = [x for x in (bandit.actions, bandit.prior_cov, world.thetas) if x is not None]
     for problem in world._problems:
         # A NaN can have several bit patterns.
         arrays += [*problem.chosen, *(np.nan_to_num(x.rewards, nan=np.inf) for x in problem.demos)]
-    for array in arrays:
+        arrays += [y for x in problem.demos for y in (x.available, x.features) if y is not None]
+    for array in map(np.asarray, arrays):
         digest.update(str(array.shape).encode() + array.astype("<f8").tobytes())
     return {"episodes": len(world), "horizon": world.horizon, "digest": digest.hexdigest()}

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ppl_its.agent.thompson import TOLERATED
+from ppl_its.agent.health import TOLERATED
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.problem import checks, limits
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.runtime.versions import library_versions
-from ppl_its.simulation.runs import Runner
+from ppl_its.simulation.conduct import RECORDS, Conduct, require_recorded
+from ppl_its.simulation.runs import Runner, dims_of
 from ppl_its.simulation.settings import (
     Assume,
     AssumeBandit,
@@ -35,7 +36,8 @@ _MEANINGS = {
     "well_informed": "share of draws with lam > 3 in the last tenth of the run",
     "beta_estimate": "beta by maximum likelihood or entropy",
     "beta_at_bound": "whether that estimate stopped at a bound",
-}
+    "theta_path": "the true theta at each step",
+} | RECORDS
 
 
 def simulate(
@@ -49,12 +51,16 @@ def simulate(
     record_steps: int | Sequence[int] | None = None,
     batch_size: int | None = None,
     progress: Progress = None,
+    policy: Any = "thompson",
+    record: Sequence[str] | None = None,
+    half_life: float | None = None,
+    assume_horizon: int | None = None,
 ) -> xr.Dataset:
     """Play `num_runs` runs. For one seed every method meets the same worlds and noise.
 
     Args:
         world: a `Scenario` of random worlds, or a `Replay` of given ones.
-        method: "uninformed", "partial", or informed TS with any sampler.
+        method: "uninformed", "partial", or an informed learner with any sampler.
         assume: the `Expert` that the learner believes in, or one for each. None is the truth.
         assume_bandit: the keywords of `Bandit` in which the learner's prior and rewards differ from
             the world's, such as {"reward": "gaussian"}.
@@ -63,6 +69,11 @@ def simulate(
         record_steps: the steps (from 1) to keep, or how many to keep, evenly spaced; None for all.
         batch_size: runs held in memory at once by each core or device. It changes no result.
         progress: as for `fit`, counting runs.
+        policy, half_life: as for `Agent`.
+        record: more to keep, among "arm", "reward", "theta", "recommended", "simple_regret",
+            "confidence", "information_ratio", the scalars in a sampler's or a rule's `info` by
+            their names, and "info" for all of those. It changes no decision.
+        assume_horizon: the horizon that the rule is told, if not the world's.
 
     Returns:
         `regret` (run, step), cumulative, and each run's sampler health. The settings and library
@@ -70,14 +81,17 @@ def simulate(
     """
     num_runs = check_runs(world, num_runs)
     batch_size = None if batch_size is None else checks.integer(batch_size, "batch_size")
-    runner = Runner(world, method, assume, seed, batch_size, assume_bandit=assume_bandit)
+    conduct = Conduct.of(policy, record, half_life, assume_horizon)
+    learner: Any = {"assume_bandit": assume_bandit, "conduct": conduct}
+    runner = Runner(world, method, assume, seed, batch_size, **learner)
     steps = recorded_steps(record_steps, world.horizon)
-    limits.within(num_runs * len(steps), 2 * limits.MAX_CELLS, "regrets", "give record_steps")
+    cells = num_runs * len(steps) * (1 + len(conduct.record))
+    limits.within(cells, 2 * limits.MAX_CELLS, "regrets", "give record_steps")
     batches, done = [], 0
     with reporting(progress, f"Simulating {runner.name}") as report:
         report(0, num_runs)
         started = time.perf_counter()
-        runner.compile()
+        require_recorded(conduct.of_info, runner.compile().out_info)
         ready = time.perf_counter()
         for batch in runner.play(range(num_runs), steps):
             batches.append(batch)
@@ -88,7 +102,9 @@ def simulate(
         "format_version": FORMAT_VERSION,
         "method": runner.name,
         "seed": str(seed) if seed >= 2**63 else seed,
-        "settings": json.dumps(describe_runs(world, method, assume, assume_bandit)),
+        "settings": json.dumps(
+            describe_runs(world, method, assume, assume_bandit) | conduct.describe()
+        ),
         "versions": json.dumps(library_versions()),
         "compile_seconds": ready - started,
         "run_seconds": time.perf_counter() - ready,
@@ -116,8 +132,8 @@ def as_dataset(batches: Sequence[Mapping[str, np.ndarray]], steps: np.ndarray) -
     variables = {}
     for name in batches[0]:
         data = np.concatenate([batch[name] for batch in batches])
-        dims = ("run", "step" if name == "regret" else "expert")[: data.ndim]
-        variables[name] = (dims, data, {"description": _MEANINGS[name]})
+        meaning = _MEANINGS.get(name, "from the sampler's or the rule's info")
+        variables[name] = (dims_of(name), data, {"description": meaning})
     return xr.Dataset(variables, coords={"step": steps})
 
 

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ppl_its.errors import InputError, SamplerError
-from ppl_its.inference.samplers.registry import CLASSES, built_in
+from ppl_its.inference.samplers import registry as samplers
+from ppl_its.policies import registry as policies
 from ppl_its.problem import Expert, checks
+from ppl_its.simulation.conduct import SWEPT
 from ppl_its.simulation.plan import make_plan
 from ppl_its.simulation.scenario import Scenario
 from ppl_its.simulation.settings import ASSUMED, SCENARIO_FIELDS, Assume
@@ -24,6 +26,10 @@ _DEFAULTS: dict[str, Any] = {
     "seed": 0,
     "record_steps": None,
     "baseline": None,
+    "policy": "thompson",
+    "record": None,
+    "half_life": None,
+    "assume_horizon": None,
 }
 
 
@@ -46,13 +52,15 @@ def read_study(path: Path) -> tuple[dict[str, Any], str | None]:
         arguments = {
             "world": world,
             "over": over,
-            "methods": _methods(study["methods"]),
+            "methods": _several(study["methods"], "methods", samplers),
             "assume": assume,
             "assume_bandit": study["assume_bandit"],
             "num_runs": checks.integer(study["num_runs"], "num_runs"),
             "seed": checks.integer(study["seed"], "seed", 0),
-            "record_steps": study["record_steps"],
+            "policy": _built(study["policy"], "policy", policies),
         }
+        plain = ("record_steps", "record", "half_life", "assume_horizon")
+        arguments |= {name: study[name] for name in plain}
         methods = make_plan(**arguments, stored=False).coords["method"].tolist()
         if study["baseline"] not in (None, *methods):
             raise InputError(f"baseline must be one of the methods: {', '.join(methods)}")
@@ -87,9 +95,11 @@ def _with_none(value: Any) -> Any:
 
 def _over(table: Any) -> dict[str, Any]:
     over: dict[str, Any] = {}
-    for name, values in _table(
-        table, (*SCENARIO_FIELDS, "assume", "assume_bandit", *ASSUMED)
-    ).items():
+    keys = (*SCENARIO_FIELDS, "assume", "assume_bandit", *ASSUMED, *SWEPT)
+    for name, values in _table(table, keys).items():
+        if name == "policy":
+            over[name] = _several(values, name, policies)
+            continue
         if name != "assume" or not isinstance(values, dict):
             over[name] = _with_none(values)
             continue
@@ -114,26 +124,28 @@ def _assume(value: Any) -> Assume:
     return Expert(**_with_none(_table(value, keys)))
 
 
-def _methods(value: Any) -> Any:
+def _several(value: Any, place: str, kinds: Any) -> Any:
     if isinstance(value, dict):
-        return {label: _method(each, f"methods.{label}") for label, each in value.items()}
-    return [_method(each, "methods") for each in (value if isinstance(value, list) else [value])]
+        return {label: _built(each, f"{place}.{label}", kinds) for label, each in value.items()}
+    return [_built(each, place, kinds) for each in (value if isinstance(value, list) else [value])]
 
 
-def _method(value: Any, place: str) -> Any:
+def _built(value: Any, place: str, kinds: Any) -> Any:
+    """A sampler or a rule, as `kinds` is the registry of the one or the other."""
     if isinstance(value, str):
         return value
+    noun, tag = ("method", "sampler") if kinds is samplers else ("policy", "rule")
     with _within(place):
-        name = value.get("sampler") if isinstance(value, dict) else None
-        if not isinstance(name, str) or name not in CLASSES:
+        name = value.get(tag) if isinstance(value, dict) else None
+        if not isinstance(name, str) or name not in kinds.CLASSES:
             raise InputError(
-                "a method is a name, or a table of settings whose key sampler is one of "
-                + ", ".join(CLASSES)
+                f"a {noun} is a name, or a table of settings whose key {tag} is one of "
+                + ", ".join(kinds.CLASSES)
             )
-        defaults = {entry.name: entry.default for entry in dataclasses.fields(built_in(name))}
-        given = _with_none(_table(value, ["sampler", *defaults]))
-        del given["sampler"]
+        defaults = {entry.name: entry.default for entry in dataclasses.fields(kinds.built_in(name))}
+        given = _with_none(_table(value, [tag, *defaults]))
+        del given[tag]
         for key, setting in given.items():
             if isinstance(defaults[key], bool) and not isinstance(setting, bool):
                 raise InputError(f"{key} must be true or false, not {setting!r}")
-        return built_in(name)(**given)
+        return kinds.built_in(name)(**given)

@@ -17,7 +17,15 @@ from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.simulation.executors import connected, play_here, play_on_cluster
 from ppl_its.simulation.pieces import Piece, Store
 from ppl_its.simulation.plan import Job, Plan, make_plan
-from ppl_its.simulation.settings import Assume, AssumeBandit, Worlds, check_runs, run_coords
+from ppl_its.simulation.runs import dims_of
+from ppl_its.simulation.settings import (
+    Assume,
+    AssumeBandit,
+    Worlds,
+    check_runs,
+    prior_of,
+    run_coords,
+)
 from ppl_its.simulation.simulation import FORMAT_VERSION, as_dataset, health_problems
 
 # A piece is seconds of work: little to lose, and much more than it costs to send and store.
@@ -39,14 +47,19 @@ def sweep(
     out: str | os.PathLike[str] | None = None,
     executor: Any = None,
     progress: Progress = None,
+    policy: Any = "thompson",
+    record: Sequence[str] | None = None,
+    half_life: float | None = None,
+    assume_horizon: int | None = None,
 ) -> xr.Dataset:
     """`simulate` each method at every combination of the values in `over`, with the same numbers.
 
     Args:
         world: a `Scenario` or a `Replay`, which gives every setting that is not swept.
         over: lists of values, by a field of `Scenario` or by "assume.beta", "assume.lam",
-            "assume.trust", "assume.bias" or "assume.lapse"; or under "assume" or "assume_bandit",
-            a dict from labels to values of that argument.
+            "assume.trust", "assume.bias", "assume.lapse", "policy", "half_life" or
+            "assume_horizon"; or under "assume", "assume_bandit" or "policy", a dict from labels to
+            values of that argument.
         methods: names or samplers, or a dict from labels to them.
         assume: the `Expert` that the learner believes in, or one for each. None is the truth,
             or inferred competence where "assume.trust" is swept.
@@ -57,6 +70,7 @@ def sweep(
         out: a folder that keeps finished runs, so that a later call plays only what is missing.
         executor: a Dask client or a scheduler's address. By default this machine's cores.
         progress: as for `fit`, counting runs.
+        policy, record, half_life, assume_horizon: as for `simulate`.
 
     Returns:
         The variables of `simulate`, with `method` and the swept names as their first dimensions.
@@ -74,6 +88,10 @@ def sweep(
         seed,
         record_steps,
         assume_bandit,
+        policy=policy,
+        record=record,
+        half_life=half_life,
+        assume_horizon=assume_horizon,
         stored=store is not None,
     )
     table = _Table(plan, num_runs)
@@ -115,7 +133,11 @@ class _Table:
     def __init__(self, plan: Plan, num_runs: int) -> None:
         self.plan, self.num_runs = plan, num_runs
         self.shape = (*map(len, plan.coords.values()), num_runs)
-        self.num_experts = max(job.world.num_experts for job in plan.jobs)
+        self.sizes = {
+            "step": len(plan.steps),
+            "expert": max(job.world.num_experts for job in plan.jobs),
+            "entry": max(prior_of(job.world).dim for job in plan.jobs),
+        }
         self.filled = {job: np.zeros(num_runs, bool) for job in plan.jobs}
         self.arrays: dict[str, np.ndarray] = {}
         self.examples: dict[str, np.ndarray] = {}
@@ -128,8 +150,8 @@ class _Table:
             self.versions.setdefault(name, set()).add(version)
         for name, array in piece.arrays.items():
             if name not in self.arrays:
-                width = len(self.plan.steps) if name == "regret" else self.num_experts
-                self.arrays[name] = np.full(self.shape + (width,) * (array.ndim - 1), np.nan)
+                tail = tuple(self.sizes[dim] for dim in dims_of(name)[1:])
+                self.arrays[name] = np.full(self.shape + tail, np.nan)
                 self.examples[name] = array[:1]
             within = (runs, *map(slice, array.shape[1:]))
             for cell in job.cells:

@@ -14,7 +14,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array, random
 
-from ppl_its.inference.choices import Choices
+from ppl_its.inference.choices import Choices, width_of
 from ppl_its.inference.rewards import GaussianRewards, OneHot, RewardRows, Rewards
 from ppl_its.model import program
 from ppl_its.model.assembly import build_model
@@ -23,7 +23,8 @@ from ppl_its.model.parameters import Parameters
 from ppl_its.model.rewards.family import Family
 from ppl_its.model.state import Model, joined
 from ppl_its.model.supply import Supply
-from ppl_its.runtime.diagonal import Diagonal
+from ppl_its.policies.rule import pick
+from ppl_its.runtime.diagonal import Diagonal, dense
 from ppl_its.runtime.linalg import apply, pytree, static
 from ppl_its.simulation.replay import Replay
 from ppl_its.simulation.scenario import Scenario, per_expert, true_experts
@@ -38,6 +39,7 @@ class Log(NamedTuple):
     real: Array  # (J, N): False for padding
     recorded: Array  # (J, N): False for padding and where there is no reward
     options: Array  # (K, d), or (J, N, K, d) if contextual
+    available: Array | None = None  # (J, N, K)
 
 
 class Truth(NamedTuple):
@@ -68,14 +70,19 @@ class World(ABC):
     max_demos: int = static()
     horizon: int = static()
     contextual: bool = static()
+    changes: bool = static()  # whether θ does
 
     @abstractmethod
     def draw(self, key: Array, run: Array) -> tuple[Truth, Log]:
         """The truth and the log."""
 
     @abstractmethod
-    def actions(self, key: Array) -> Array:
-        """(K, d): the options of one decision."""
+    def offer(self, key: Array, truth: Truth, log: Log) -> tuple[Array, Array]:
+        """The options (K, d) of one decision, and which of them are on offer."""
+
+    def moved(self, truth: Truth, theta: Array, t: Array, key: Array) -> Array:
+        """θ at step t, from 0, given the last step's."""
+        return theta
 
     def reward(self, truth: Truth, value: Array, luck: Luck) -> Array:
         """One reward of an option whose a·θ is `value`."""
@@ -117,12 +124,13 @@ class World(ABC):
         """The counts of the logs, or of none if the learner has no experts."""
         num_experts = learner.num_experts
         centred = all(cohort.choice is None for cohort in learner.experts)
+        by_row = self.contextual or log.available is not None
         counts = (jax.nn.one_hot(log.arms, self.num_arms) * log.real[..., None])[:num_experts]
         features: Any = log.options - centred * log.options.mean(-2, keepdims=True)
         features = features[:num_experts] if self.contextual else features
         return Choices(
-            counts=counts if self.contextual else counts.sum(1, keepdims=True),
-            available=None,
+            counts=counts if by_row else counts.sum(1, keepdims=True),
+            available=None if log.available is None else log.available[:num_experts],
             features=None if self.dim is None else features,
             owner=None,
             num_experts=num_experts,
@@ -137,6 +145,8 @@ class RandomWorld(World):
 
     epsilon: Array  # (J,): NaN for an expert who is not ε-greedy
     num_demos: Array  # (J,)
+    drift: Array
+    jump: Array  # 0 for none
 
     @classmethod
     def of(cls, scenario: Scenario) -> "RandomWorld":
@@ -144,6 +154,7 @@ class RandomWorld(World):
             name: np.array(per_expert(scenario, name), dtype=np.float64)
             for name in ("epsilon", "num_demos")
         }
+        arrays |= {"drift": np.float64(scenario.drift), "jump": np.int64(scenario.jump or 0)}
         # At λ = 0 the error drowns θ.
         experts = [
             x if x.lam is None else replace(x, lam=max(x.lam, 1e-8)) for x in true_experts(scenario)
@@ -158,6 +169,7 @@ class RandomWorld(World):
             max_demos=max(1, *per_expert(scenario, "num_demos")),
             horizon=scenario.horizon,
             contextual=scenario.contextual,
+            changes=bool(scenario.drift or scenario.jump),
         )
 
     def draw(self, key: Array, run: Array) -> tuple[Truth, Log]:
@@ -195,6 +207,19 @@ class RandomWorld(World):
         rewards = pay(apply(_chosen(options, arms), theta), luck(keys[6], shape))
         return truth, Log(arms, rewards, real, real, options)
 
+    def offer(self, key: Array, truth: Truth, log: Log) -> tuple[Array, Array]:
+        return self.actions(key) if self.contextual else truth.actions, jnp.ones(
+            self.num_arms, bool
+        )
+
+    def moved(self, truth: Truth, theta: Array, t: Array, key: Array) -> Array:
+        if not self.changes:
+            return theta
+        prior = program.theta_prior(self.model, truth.parameters)
+        fresh, mean = prior.sample(random.fold_in(random.fold_in(key, 3), t)), self.model.prior_mean
+        share = jnp.where(t + 1 == self.jump, 1.0, self.drift)
+        return mean + jnp.sqrt(1 - share**2) * (theta - mean) + share * (fresh - mean)
+
     def actions(self, key: Array, shape: tuple[int, ...] = ()) -> Array:
         if self.dim is None:
             return jnp.eye(self.num_arms)
@@ -206,7 +231,8 @@ class RandomWorld(World):
 class ReplayedWorld(World):
     """A `Replay`."""
 
-    options: Array  # (K, d)
+    options: Array  # (K, d), or (E, J, N, K, d) if contextual
+    available: Array | None  # (E, J, N, K)
     thetas: Array  # (E, d)
     arms: Array  # (E, J, N): −1 for padding
     rewards: Array  # (E, J, N): NaN where there is none
@@ -216,31 +242,46 @@ class ReplayedWorld(World):
         bandit, longest = replay.bandit, max(len(log) for logs in replay.demos for log in logs)
         shape = (len(replay), replay.num_experts, max(1, longest))
         arms, rewards = np.full(shape, -1), np.full(shape, np.nan)
+        width, logs = max(map(width_of, replay._problems)), [x for xs in replay.demos for x in xs]
+        contextual = any(log.features is not None for log in logs)
+        options = np.zeros((*shape, width, bandit.dim)) if contextual else dense(bandit.actions)
+        available = np.ones((*shape, width), bool)
         for episode, problem in enumerate(replay._problems):
             for j, (chosen, log) in enumerate(zip(problem.chosen, problem.demos, strict=True)):
-                arms[episode, j, : len(log)], rewards[episode, j, : len(log)] = chosen, log.rewards
+                rows, count = (episode, j, slice(len(log))), problem.options(j).shape[-2]
+                arms[rows], rewards[rows] = chosen, log.rewards
+                if len(log) and log.available is not None:
+                    available[rows][:, :count] = log.available
+                available[rows][:, count:] = False
+                if contextual:
+                    options[rows][:, :count] = problem.options(j)
         arrays: dict[str, Any] = {"arms": arms, "rewards": rewards, "thetas": replay.thetas}
-        arrays |= {"options": bandit.actions}
+        arrays |= {"options": options, "available": None if available.all() else available}
         return cls(
             **arrays,
-            model=build_model(bandit, [], [], len(bandit.actions)),
-            num_arms=len(bandit.actions),
-            dim=None if bandit.is_independent else bandit.dim,
+            model=build_model(bandit, [], [], width),
+            num_arms=width,
+            dim=None if bandit.is_independent and not contextual else bandit.dim,
             max_demos=shape[-1],
             horizon=replay.horizon,
-            contextual=False,
+            contextual=contextual,
+            changes=False,
         )
 
     def draw(self, key: Array, run: Array) -> tuple[Truth, Log]:
         episode = run % len(self.thetas)
         arms, rewards = self.arms[episode], self.rewards[episode]
-        log = Log(
-            arms.clip(0), jnp.nan_to_num(rewards), arms >= 0, ~jnp.isnan(rewards), self.options
-        )
-        return Truth(self.thetas[episode], self.parameters(key), self.options), log
+        options = self.options[episode] if self.contextual else self.options
+        available = None if self.available is None else self.available[episode]
+        recorded = ~jnp.isnan(rewards)
+        log = Log(arms.clip(0), jnp.nan_to_num(rewards), arms >= 0, recorded, options, available)
+        actions = options[0, 0] if self.contextual else options
+        return Truth(self.thetas[episode], self.parameters(key), actions), log
 
-    def actions(self, key: Array) -> Array:
-        return self.options
+    def offer(self, key: Array, truth: Truth, log: Log) -> tuple[Array, Array]:
+        row = jnp.divmod(pick(random.uniform(key), log.real.ravel().astype(float)), self.max_demos)
+        offered = jnp.ones(self.num_arms, bool) if log.available is None else log.available[row]
+        return log.options[row] if self.contextual else log.options, offered
 
 
 def as_world(source: Scenario | Replay) -> World:

@@ -23,12 +23,20 @@ class Conjugate:
         return ()
 
     def draw(self, key: Array, state: Any, evidence: Evidence) -> tuple[Sample, Any, Info]:
-        return {"theta": fused(_theta, evidence.is_small)(key, evidence, ())}, state, {}
+        return {"theta": fused(_one, evidence.is_small)(key, evidence)}, state, {}
 
     def many(self, key: Array, state: Any, evidence: Evidence, count: int) -> tuple:
-        return state, ({"theta": fused(_theta, evidence.is_small)(key, evidence, (count,))}, {})
+        return state, ({"theta": fused(_many, evidence.is_small)(key, evidence, count)}, {})
 
 
-def _theta(key: Array, evidence: Evidence, shape: tuple[int, ...]) -> Array:
-    factor, noise = evidence.conditional(), random.normal(key, (*shape, evidence.dim))
-    return jnp.broadcast_to(factor.centre.theta, noise.shape) + apply(factor.root, noise)
+def _one(key: Array, evidence: Evidence) -> Array:
+    factor = evidence.conditional()
+    return factor.centre.theta + apply(factor.root, random.normal(key, (evidence.dim,)))
+
+
+def _many(key: Array, evidence: Evidence, count: int) -> Array:
+    """In mirrored pairs of single precision, since the random numbers are most of the cost."""
+    factor = evidence.conditional()
+    noise = random.normal(key, (-(-count // 2), evidence.dim), jnp.float32).astype(float)
+    shifts = apply(factor.root[None], noise)
+    return factor.centre.theta[None, :] + jnp.concatenate([shifts, -shifts])[:count]

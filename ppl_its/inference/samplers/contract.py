@@ -51,6 +51,7 @@ class Adapter:
         # Some of our own samplers have more members, which are no part of the contract.
         self._is_ours = type(sampler).__module__.startswith("ppl_its.")
         self.takes_padding = self._is_ours and hasattr(sampler, "takes_padding")
+        self.is_own_online = not self._is_ours and hasattr(sampler, "online")
         self.has_frame = self._is_ours and hasattr(sampler, "position")
         # Settings are compiled in, so a sampler that can change must never meet an old program.
         self._key = (type(sampler), sampler) if _is_immutable(sampler) else object()

@@ -20,12 +20,13 @@ from ppl_its.inference.frames import FixedFrame, Frame
 from ppl_its.inference.samplers.contract import Info
 from ppl_its.inference.samplers.following import when
 from ppl_its.inference.samplers.moves import Jumper, elliptical_slice, redraw_theta
+from ppl_its.inference.unfolding import Unfolding
 from ppl_its.problem import checks
 from ppl_its.runtime.compiling import fused
 
 _JUMPS = 12
 # The largest frame whose steps are so cheap that it takes short ones, and more of them.
-_SMALL_FRAME = 150
+_SMALL_FRAME = 400
 _HOPELESS = 1e300
 
 
@@ -45,11 +46,11 @@ class NUTS:
         num_warmup: transitions that tune the step size and, if needed, a diagonal mass matrix.
         target_accept: the acceptance rate to tune for; higher gives fewer divergences. Where only θ
             and the beliefs are unknown, the default is 0.75 to 0.98 as an expert gets greedier.
-            Otherwise it is 0.99 for a small problem, whose steps cost little, and else 0.95.
+            Otherwise it is 0.98 for a small problem, whose steps cost little, and else 0.9.
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along, and
             for each draw where λ, bias or lapse is inferred, whose modes slow the chain. There a
-            small problem takes twice as many.
+            large problem takes half as many.
     """
 
     num_warmup: int = 500
@@ -78,8 +79,14 @@ class NUTS:
 
             return lax.fori_loop(0, 10, move, jnp.zeros(frame.size))
 
-        # Chains must start apart for R-hat to mean anything, yet never beyond a wall.
-        z = fused(scatter, evidence.is_light)(key, frame, evidence)
+        # Chains must start apart for R-hat to mean anything, yet never beyond a wall. Slice steps
+        # see to both. They would take seconds to compile in a frame with parameters, which gets a
+        # random point instead, nearer to its centre as an expert is greedier.
+        if isinstance(frame, Unfolding):
+            gentleness = 1 - evidence.greediness(evidence.typical).max(initial=0.0)
+            z = 0.7 * gentleness**4 * random.normal(key, (frame.size,))
+        else:
+            z = fused(scatter, evidence.is_light)(key, frame, evidence)
         state = State(
             frame, z, jnp.array(0.5), jnp.ones(frame.size), jnp.array(self.max_tree_depth)
         )
@@ -112,10 +119,10 @@ class NUTS:
 
     def _run(self, key: Array, chain: State, warmup: Array, evidence: Any) -> tuple:
         """`warmup` transitions that tune, then a draw's. It diverged if any of the latter did."""
-        frame, small = chain.frame, evidence.is_small and chain.frame.size <= _SMALL_FRAME
+        frame, small = chain.frame, evidence.is_light and chain.frame.size <= _SMALL_FRAME
         # That frame is already whitened better than a mass matrix from a short warm-up could be.
         whitened = isinstance(frame, FixedFrame)
-        target = self.target_accept or _target(frame, evidence, 0.75, 0.99 if small else 0.95)
+        target = self.target_accept or _target(frame, evidence, 0.75, 0.98 if small else 0.9)
         start, adapt = hmc_util.warmup_adapter(
             self.num_warmup, adapt_mass_matrix=not whitened, target_accept_prob=target
         )
@@ -139,7 +146,7 @@ class NUTS:
             return z, tuning, max_depth, depths, info
 
         tuning = start((chain.z,), key, chain.step_size, chain.inverse_mass)
-        count = self.transitions * (1 + small) if frame.jumps else 1
+        count = max(1, self.transitions // (1 if small else 2)) if frame.jumps else 1
         first = (chain.z, tuning, chain.max_depth, jnp.array(0), _no_info())
         z, tuning, max_depth, _, info = lax.fori_loop(0, warmup + count, step, first)
         moved = z, tuning.step_size, _within_modes(frame, tuning), max_depth

@@ -24,8 +24,8 @@ class Rewards(Family):
     def distribution(self, value: Array, parameters: Parameters) -> Any:
         return dist.Bernoulli(logits=value)
 
-    def mean(self, value: np.ndarray) -> np.ndarray:
-        return expit(value)
+    def mean(self, value: Any, xp: Any = np) -> Any:
+        return expit(value) if xp is np else jax.nn.sigmoid(value)
 
     def moments(self, value: np.ndarray, sites: Mapping[str, Any]) -> tuple[Any, Any, Any]:
         variance = expit(value) * expit(-value)

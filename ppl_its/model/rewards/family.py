@@ -74,8 +74,8 @@ class Family(ABC):
     @abstractmethod
     def distribution(self, value: Array, parameters: Parameters) -> Any: ...
 
-    def mean(self, value: np.ndarray) -> np.ndarray:
-        """The mean reward, which rises with `value`."""
+    def mean(self, value: Any, xp: Any = np) -> Any:
+        """The mean reward, which rises with `value`. `xp` is NumPy, or JAX's NumPy."""
         return value
 
     def moments(self, value: np.ndarray, sites: Mapping[str, Any]) -> tuple[Any, Any, Any]:
@@ -114,9 +114,9 @@ class LogLink(Family):
 
     unit = "logs of the mean reward"
 
-    def mean(self, value: np.ndarray) -> np.ndarray:
+    def mean(self, value: Any, xp: Any = np) -> Any:
         with np.errstate(over="ignore"):
-            return np.exp(value)
+            return xp.exp(value)
 
     def defaults(self, rewards: np.ndarray) -> Defaults:
         mean = rewards.mean() if rewards.any() else 0.5 / len(rewards)

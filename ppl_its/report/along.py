@@ -1,0 +1,45 @@
+"""The plot of a comparison along runs."""
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from ppl_its.errors import InputError
+from ppl_its.report.panels import line_style, panel_grid, short
+
+# Each panel's title, and where a correct sampler lies in it.
+_PANELS = {
+    "energy_distance": ("Energy distance", None),
+    "sd_ratio": ("Sd over the reference's", 1.0),
+    "under_exploration": ("Under-exploration", 0.0),
+    "regret": ("Regret", None),
+}
+
+
+def plot_along(comparison: pd.DataFrame) -> Figure:
+    """Each sampler's distance from the reference by step, and its regret, ± two standard errors."""
+    if not (isinstance(comparison, pd.DataFrame) and comparison.index.names == ["sampler", "step"]):
+        raise InputError("pass the table that compare returned for a Scenario or a Replay")
+    figure, panels = panel_grid(len(_PANELS), 2.8)
+    rows = dict(list(comparison.groupby("sampler", sort=False)))
+    for axes, (name, (title, level)) in zip(panels, _PANELS.items(), strict=True):
+        lines = [
+            axes.errorbar(
+                x.index.get_level_values("step"),
+                x[name],
+                2 * x[f"{name}_se"],
+                marker="o",
+                markersize=3,
+                **line_style(number),
+            )
+            for number, x in enumerate(rows.values())
+        ]
+        if level is not None:
+            axes.axhline(level, color="0.6", linewidth=0.8, zorder=0)
+        axes.set(title=title, xlabel="step", xscale="log")
+    floor = comparison["energy_distance_floor"].groupby("step").mean()
+    lines.append(panels[0].fill_between(floor.index, floor, color="0.88", zorder=0))
+    names = [*map(short, rows), "Monte Carlo noise"]
+    legend = figure.legend(lines, names, loc="outside lower center", ncols=6, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return figure
