@@ -1,6 +1,7 @@
 """A real scheduler and two worker processes, on the loopback address."""
 
 import json
+import os
 import signal
 import subprocess
 import sys

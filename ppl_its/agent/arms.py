@@ -78,7 +78,9 @@ def as_of_now(encoding: Encoding | None, features: Any, available: Any) -> tuple
     )
     shape = (*features.shape[:-2], count) if rows else features.shape[:-1]
     grown = np.zeros((*shape, coding.dim))
-    grown[(..., *[slice(len(old.arms))] * rows, names.get_indexer(old.names()))] = features
+    (grown[..., : len(old.arms), :] if rows else grown)[..., names.get_indexer(old.names())] = (
+        features
+    )
     if rows and available is None and coding.features:
         available = np.arange(count) < len(old.arms) if features.ndim == 2 else None
     elif rows and available is None:

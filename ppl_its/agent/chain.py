@@ -24,7 +24,7 @@ _MOST_DRAWS, _FEWER_DRAWS, _FEWEST_DRAWS, _POOL_CELLS = 1000, 256, 32, 4_000_000
 
 
 class Place(NamedTuple):
-    """Where a chain stands. It never changes, so a question can go on from it and leave no trace."""
+    """Where a chain stands. It is immutable, so a question can go on from it unnoticed."""
 
     packed: Packed
     last_theta: np.ndarray

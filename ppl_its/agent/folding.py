@@ -44,7 +44,7 @@ def folded(evidence: Evidence, room: int, known: int, sample: dict[str, np.ndarr
 
     def parabola(first: int, last: int, theta: np.ndarray) -> tuple:
         """The log-likelihood of some rows, its slope and its curvature; then the prior's scale."""
-        total = None
+        total: Any = None
         for start in range(first, max(last, first + 1), room):
             rows = _rows(rewards, slice(start, min(start + room, last)), room)
             arguments = (replace(evidence, rewards=rows, model=shared), sites, theta)
@@ -52,7 +52,7 @@ def folded(evidence: Evidence, room: int, known: int, sample: dict[str, np.ndarr
             total = part if total is None else jax.tree.map(np.add, total, part)
         return *total, scale
 
-    # A large batch moves the posterior. Damped Newton steps follow it, from a Gaussian for the rest.
+    # A large batch moves the posterior. Damped Newton steps follow it, with the rest as a Gaussian.
     *_, gram, scale = parabola(0, known, centre)
     whitener = jax.tree.map(lambda x: x / scale, model.prior_whitener)
     before = added(added(whitener.T @ whitener, gram), rewards.past.products)

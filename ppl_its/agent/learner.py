@@ -40,6 +40,7 @@ class Settings:
 
 class Learner:
     knowledge: Knowledge
+    _seen: tuple[Knowledge, int, dict[str, np.ndarray]] | None
 
     def __init__(
         self,
@@ -151,8 +152,8 @@ class Learner:
             tries = self._judge(self.chain.preview(self.knowledge)).scores(options, offered, 256)
             certain = (tries == tries[:1]).all()
         return [
-            f"The rule {self.policy.name} is deterministic, so its propensities are 0 or 1, and its "
-            "log cannot evaluate another policy. Give the rule a floor, as in Gittins(floor=0.05)."
+            f"The rule {self.policy.name} is deterministic, so its propensities are 0 or 1, and "
+            "its log cannot evaluate another policy. Give it a floor, as in Gittins(floor=0.05)."
         ] * bool(certain)
 
     def look(self, num_draws: int) -> dict[str, np.ndarray]:
@@ -169,7 +170,7 @@ class Learner:
         knowledge = knowledge.with_rewards(with_room(knowledge.evidence.rewards))
         self.chain.start(knowledge, counters, saved)
         self.knowledge = knowledge
-        self._seen: tuple[Knowledge, int, dict[str, np.ndarray]] | None = None
+        self._seen = None
         self._watch.expect(None, knowledge)
 
     def _try_rule(self, options: Any) -> None:

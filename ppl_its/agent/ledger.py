@@ -134,8 +134,9 @@ class Ledger:
         if self.lost.bit_length() == before.bit_length():
             return []
         return [
-            f"{self.lost:,} decisions were dropped before their outcome came, since the agent keeps "
-            f"only {self.limit:,}. If silence means no reward, call expire; else raise max_decisions."
+            f"{self.lost:,} decisions were dropped before their outcome came, since the agent "
+            f"keeps only {self.limit:,}. If silence means no reward, call expire; else raise "
+            "max_decisions."
         ]
 
     def match(self, ids: list[Any], rewards: np.ndarray) -> Outcomes:

@@ -49,7 +49,8 @@ _DEFAULTS = {"fade": 1.0, "policy": {"name": "thompson", "settings": {}}}
 def write(path: str | os.PathLike[str], record: Record) -> None:
     bandit, chain = record.problem.bandit, record.chain
     cov, is_square = compact(bandit.prior_cov), bandit.actions is None
-    arrays = {"last_theta": chain.last_theta} | _reward_arrays("rewards", record.rewards)
+    arrays = _reward_arrays("rewards", record.rewards)
+    arrays["last_theta"] = chain.last_theta
     arrays["prior_cov"] = bandit.prior_cov if is_square else getattr(cov, "entries", cov)
     if bandit.actions is not None and not bandit.is_independent:
         arrays["actions"] = bandit.actions
@@ -213,8 +214,8 @@ def _record(arrays: dict[str, Any], parts: Mapping[str, Parts], digest: str) -> 
     ledger = Ledger(origin=digest)  # Every agent from one file of format 1 is its replica.
     if "ledger" in header:
         about = header["ledger"]
-        books = (book_from_data(about[k], under(f"{k}/")) for k in ("decisions", "updates"))
-        ledger = Ledger(about["limit"], about["origin"], *books)
+        made, told = (book_from_data(about[k], under(f"{k}/")) for k in ("decisions", "updates"))
+        ledger = Ledger(about["limit"], about["origin"], made, told)
     leaves, pool = [arrays[f"chain/{i}"] for i in range(header["chain_length"])], under("pool/")
     plain = {name: header.get(name, _DEFAULTS.get(name)) for name in _PLAIN}
     return Record(

@@ -5,8 +5,8 @@ import math
 import shutil
 import sys
 import textwrap
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ppl_its.runtime.progress import Report, reporting
@@ -77,13 +77,17 @@ def _strict(value: Any) -> Any:
     return value
 
 
-def progress_bar(label: str) -> AbstractContextManager[Report]:
-    """Gives a `progress(done, total)` for any thread. Off a terminal, one line says what runs."""
+@contextmanager
+def progress_bar(label: str) -> Iterator[Report]:
+    """Gives a `progress(done, total)` for any thread. Off a terminal, lines say what runs."""
     announced: dict[str, object] = {}
 
-    def announce(done: int, total: int) -> None:
-        # Only once work is under way, so that bad input still gives a single line.
-        if announced.setdefault(label, token := object()) is token:
-            tell(f"{label}...")
+    with reporting(True if sys.stderr.isatty() else None, label) as report:
 
-    return reporting(True if sys.stderr.isatty() else announce, label)
+        def announce(done: int, total: int) -> None:
+            # Only once work is under way, so that bad input still gives a single line.
+            if announced.setdefault(label, token := object()) is token and not sys.stderr.isatty():
+                tell(f"{label}...")
+            report(done, total)
+
+        yield announce

@@ -8,7 +8,7 @@ both sides followed one distribution (a Gaussian multiplier bootstrap on batch m
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import gammaln

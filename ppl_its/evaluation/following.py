@@ -41,7 +41,7 @@ def compare_along(
     num_runs: int,
     assume: Any,
     seed: int,
-    sizes: dict[str, int],
+    sizes: dict[str, Any],
     tick: Report,
 ) -> pd.DataFrame:
     """See `compare`. The histories are those that the reference plays by Thompson sampling."""
@@ -112,7 +112,7 @@ def _scores(evidence: Evidence, samples: dict[str, np.ndarray]) -> Any:
     return lambda options: draws.scores(draws.linear(options))
 
 
-def _carried(runner: Runner, history: tuple, steps: np.ndarray, sizes: dict[str, int]) -> Any:
+def _carried(runner: Runner, history: tuple, steps: np.ndarray, sizes: dict[str, Any]) -> Any:
     """Samples (chains, steps, ...). Each chain meets the history pull by pull, as in a run."""
     arguments = (runner.setting, *history, steps - 1)
     program = compiled(_follow, runner.learner, *arguments, np.int64(0))

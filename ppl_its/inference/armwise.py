@@ -166,11 +166,12 @@ def fit_parabola(evidence: Any, parameters: Parameters, near: Array | None = Non
         start = Point(mean if near is None else near, nobody)
         found = find_mode(_Concave(start, log_density, expand), tolerance=1e-3, max_steps=50)
         theta = found.point.theta
-    return Parabola(theta, *rewards.expand_armwise(theta, parameters), parameters.noise_sd)
+    slope, curvature = rewards.expand_armwise(theta, parameters)
+    return Parabola(theta, slope, curvature, parameters.noise_sd)
 
 
 def observe(evidence: Any) -> Logits:
-    """Fit each expert's logits to their own choices, so that they hold even if that one is wrong."""
+    """Fit each expert's logits to their own choices, so that they hold for a wrong one too."""
     model, choices, parameters = evidence.model, evidence.choices.as_softmax(), evidence.typical
     if not model.num_experts:
         return Logits(*[jnp.zeros((0, evidence.dim))] * 2)

@@ -244,7 +244,7 @@ def count_choices(problem: Problem, weights: Sequence[np.ndarray] | None = None)
 
 
 def _sets(problem: Problem, expert: int, width: int, changing: bool) -> tuple[np.ndarray, ...]:
-    """One expert's options on offer (S, K), each decision's set (N,), and any features (S, K, d)."""
+    """One expert's offers (S, K), each decision's set (N,), and any features (S, K, d)."""
     arms, offered = problem.chosen[expert], problem.demos[expert].available
     if not changing:
         if offered is None or not len(arms):

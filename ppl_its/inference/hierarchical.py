@@ -150,7 +150,7 @@ class HierarchicalFrame(Unfolding):
 
         # θ's precision along the basis: the prior's, the rewards', and that of the choices.
         prior, weight = parameters.prior_scale**-2, (self.noise_sd / parameters.noise_sd) ** 2
-        # The choices of an expert in a group reach θ through the shared error, and the others' directly.
+        # A group's choices reach θ through its shared error. Any other expert's reach it directly.
         direct = pull if crowds is None else pull * (1 - crowds.member.sum(0))[:, None]
         any_direct = not all(cohort.pooled for cohort in evidence.model.experts)
         precision = prior + weight * self.reward_terms[1]

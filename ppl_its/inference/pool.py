@@ -66,9 +66,9 @@ def refresh(
     """The next state and pool, `count` samples, their weights, and the last draw's statistics."""
     names = ("theta", *(x for x in evidence.inferred if x in ("lam", *evidence.model.reward_sites)))
     if pool is None:
-        state, (samples, info) = sampler.draws(key, state, evidence, count)
+        state, (drawn, info) = sampler.draws(key, state, evidence, count)
         last = {name: x[-1] for name, x in info.items()}
-        return state, None, {k: samples[k] for k in names}, jnp.full(count, 1 / count), last
+        return state, None, {k: drawn[k] for k in names}, jnp.full(count, 1 / count), last
 
     def draw(_: Array, carry: tuple) -> tuple:
         state, pool, _ = carry

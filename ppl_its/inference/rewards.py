@@ -238,7 +238,7 @@ class RewardRows:
         old, used, past = self.design, self.trials > 0, self.past
         size = int(used.sum()) + len(trials)
         if isinstance(old, OneHot) and rows.features is None:
-            design = OneHot(rows.arms, old.dim)
+            design: Any = OneHot(rows.arms, old.dim)
         else:
             limits.within(size * bandit.dim, limits.MAX_CELLS, "feature values", "use fewer rows")
             old, design = self.features, rows.design(bandit)
@@ -264,7 +264,7 @@ class RewardRows:
         """The same pulls, with more arms and entries of θ that they do not touch."""
         rows, design = arms if self.per_arm else None, self.design
         if isinstance(design, Diagonal | OneHot):
-            design = Diagonal(np.ones(dim)) if self.per_arm else replace(design, dim=dim)
+            design = Diagonal(np.ones(dim)) if self.per_arm else OneHot(self.design.columns, dim)
         else:
             design = widened(design, rows, dim)
         trials, sums = jax.tree.map(lambda x: widened(x, rows), (self.trials, self.sums))

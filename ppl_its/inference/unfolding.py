@@ -19,11 +19,17 @@ from ppl_its.runtime.linalg import apply_transposed
 
 # A pooled λ has one mode a priori. Only among this few experts can it have two a posteriori.
 _FEW = 8
+# For each trait, its place in the population, and the entries of a belief that tell half of it.
+_HALF_HELD = {"beta": (0, 6.0), "lam": (1, 40.0)}
 
 
 class Unfolding(ABC):
     offset: Array  # (n,): where z = 0 lies among the standardised parameters
     width: Array  # (n,): their rough posterior sds
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
 
     @abstractmethod
     def place(self, z: Array, parameters: Parameters, evidence: Any) -> tuple[Point, Array]:
@@ -32,7 +38,7 @@ class Unfolding(ABC):
     def unfold(self, z: Array, evidence: Any) -> tuple[Point, Parameters, Array]:
         """The point and parameters at z, and the parameters' log prior plus the log Jacobian."""
         count = self.offset.size
-        standard = self.offset + self.width * z[:count]
+        standard = _centred(self.offset + self.width * z[:count], evidence)
         parameters, log_prior = running.constrain(evidence.model, standard)
         point, log_volume = self.place(z[count:], parameters, evidence)
         return point, parameters, log_prior + log_volume + jnp.log(self.width).sum()
@@ -43,6 +49,25 @@ class Unfolding(ABC):
 
     def sample(self, z: Array, evidence: Any) -> dict[str, Array]:
         return evidence.sample(*self.unfold(z, evidence)[:2])
+
+
+def _centred(standard: Array, evidence: Any) -> Array:
+    """Let the population move without its members, as far as their own choices hold them.
+
+    A member's score is the population's plus one of their own. Where the data fix that sum, the two
+    form a narrow ridge. This shear, whose Jacobian is 1, lays the ridge along an axis.
+    """
+    model = evidence.model
+    if "population" not in model.shared.centres:
+        return standard
+    population, parts = standard[model.places("population")[0] :], []
+    known = jnp.minimum(evidence.choices.totals().sum(-1) / 2, model.dim)  # entries of each belief
+    for cohort, name, at in model.coordinates():
+        parts.append(standard[at])
+        if cohort.pooled and name in _HALF_HELD and name not in cohort.priors:
+            trait, needed = _HALF_HELD[name]
+            parts[-1] -= cohort.rows(known / (known + needed)) * population[trait]
+    return jnp.concatenate(parts)
 
 
 def keenness(evidence: Any, parameters: Parameters) -> Array:

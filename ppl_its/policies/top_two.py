@@ -11,7 +11,7 @@ from ppl_its.policies.rule import Outlook, Rule, first, pick, require_share, win
 
 @dataclass(frozen=True, kw_only=True)
 class TopTwo(Rule):
-    """Draws a leader as Thompson sampling would, and plays it or a challenger. Its regret is linear.
+    """Plays a leader, drawn as by Thompson sampling, or a challenger. Its regret is linear.
 
     The challenger is the best arm of a draw in which the leader is not. Where the leader wins every
     draw, it is the arm that is fewest sds behind.

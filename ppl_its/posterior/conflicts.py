@@ -53,7 +53,7 @@ def summarise(evidence: Evidence, sample: Mapping[str, np.ndarray] | None = None
 def _summary(_: None, evidence: Evidence, sample: Any) -> Summary:
     parameters = evidence.typical if sample is None else evidence.parameters(sample)
     if evidence.is_separable:
-        theta, slope, bends, _ = fit_parabola(evidence, parameters)
+        theta, slope, bends = fit_parabola(evidence, parameters)[:3]
         return Summary(parameters, evidence.greediness(parameters), theta, slope, Diagonal(bends))
     sketch = evidence.sketch(parameters)
     theta = sketch.centre.theta

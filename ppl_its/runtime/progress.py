@@ -11,7 +11,7 @@ from ppl_its.errors import InputError
 Report = Callable[[int, int], None]
 Progress = Report | bool | None
 _QUIET, _BETWEEN = 4.0, 10.0  # seconds before the first line, and between lines
-_COMPILING = "compiling, which usually takes 5 to 20 s, once for each size of problem"
+_COMPILING = "compiling and warming up; a new size of problem takes 5 to 20 s to compile"
 
 
 @contextmanager

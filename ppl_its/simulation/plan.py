@@ -157,8 +157,8 @@ def make_plan(
         steps = own_steps if steps is None else steps
         if not np.array_equal(steps, own_steps):
             raise InputError(
-                "to sweep the horizon, give record_steps a list of steps that every horizon has; or "
-                "unless a rule plans for it, play the longest and give record_steps the rest"
+                "to sweep the horizon, give record_steps a list of steps that every horizon has; "
+                "or, unless a rule plans for it, play the longest and give record_steps the rest"
             )
         limits.within(
             count * num_runs * len(steps), 2 * limits.MAX_CELLS, "regrets", "give record_steps"
@@ -170,8 +170,8 @@ def make_plan(
             text = json.dumps(identity, sort_keys=True)
             if stored and '"token"' in text:
                 raise InputError(
-                    "out= cannot tell whether a part or a rule has changed between two runs; let it name "
-                    "only numbers, arrays and functions, or leave out= out"
+                    "out= cannot tell whether a part or a rule has changed between two runs; let "
+                    "it name only numbers, arrays and functions, or leave out= out"
                 )
             job = jobs.setdefault(
                 text, Job(scenario, method, experts, learner, own, seed, steps, text, name + at)

@@ -133,8 +133,9 @@ def play(learner: Learner, setting: Setting, run: Array) -> dict[str, Array]:
 
         found = {"arm": arm, "reward": reward}
         if watches:
+            (state, pool), own_key = carry["second"], random.fold_in(key, 2**31 + 2)
             *carry["second"], samples, weights, _ = pools.refresh(
-                sampler, random.fold_in(key, 2**31 + 2), *carry["second"], now, NUM_DRAWS
+                sampler, own_key, state, pool, now, NUM_DRAWS
             )
         if not set(learner.record).isdisjoint(OF_THE_POSTERIOR):
             found |= _of_the_posterior(policy, key, outlook_of(samples, weights), means)
@@ -156,6 +157,7 @@ def play(learner: Learner, setting: Setting, run: Array) -> dict[str, Array]:
         "health": jnp.zeros(3, int),
         "trust": jnp.zeros(evidence.model.num_experts),
     }
+    result: dict[str, Array]
     shape = (world.horizon,)
     keys = random.split(start.keys["draw"], shape)
     carry, result = lax.scan(

@@ -100,10 +100,10 @@ class World(ABC):
     def reward_statistics(self, family: Family, log: Log, actions: Array, *, used: bool) -> Rewards:
         """Of the logged rewards, or of none unless `used`, with room for the run's own."""
         weight = 1.0 * log.recorded.ravel() * used
-        design = _chosen(log.options, log.arms).reshape(weight.size, -1)
+        design: Any = _chosen(log.options, log.arms).reshape(weight.size, -1)
         rewards = log.rewards.ravel() * weight
         if family.is_conjugate:
-            gram = (design * weight[:, None]).T @ design
+            gram: Any = (design * weight[:, None]).T @ design
             gram = Diagonal(gram.diagonal()) if self.dim is None else gram
             origin = jnp.zeros(design.shape[1])
             return GaussianRewards(origin, gram, rewards @ design, rewards @ rewards, weight.sum())
