@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ppl_its.evaluation.calibration import Calibration as Calibration, calibrate as calibrate
     from ppl_its.evaluation.comparison import compare as compare
     from ppl_its.evaluation.conformance import check_sampler as check_sampler
+    from ppl_its.evaluation.offpolicy import evaluate as evaluate
     from ppl_its.inference.evidence import Evidence as Evidence
     from ppl_its.inference.plain import likelihood as likelihood, numpyro_model as numpyro_model
     from ppl_its.inference.samplers.bootstrap import Bootstrap as Bootstrap
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
         plot_marginals as plot_marginals,
     )
     from ppl_its.report.regret import plot_regret as plot_regret
+    from ppl_its.report.writing import write_report as write_report
     from ppl_its.simulation.regret import regret_table as regret_table
     from ppl_its.simulation.replay import Replay as Replay
     from ppl_its.simulation.scenario import Scenario as Scenario
@@ -100,6 +102,8 @@ _MODULES = {
     "evaluation.conformance": ["check_sampler"],
     "evaluation.bound": ["Bound", "informative_set_bound", "regret_bound"],
     "report.along": ["plot_along"],
+    "evaluation.offpolicy": ["evaluate"],
+    "report.writing": ["write_report"],
     "report.regret": ["plot_regret"],
     "report.comparison": ["plot_contours", "plot_marginals"],
     "report.calibration": ["plot_calibration"],

@@ -1,6 +1,5 @@
 """`ppl-its fit`."""
 
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,10 +9,9 @@ from ppl_its.cli import output
 from ppl_its.cli.folder import output_folder, write_netcdf
 from ppl_its.cli.naming import with_flags
 from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed
-from ppl_its.errors import InferenceWarning, InputError, SamplerError
+from ppl_its.errors import InputError
 
 if TYPE_CHECKING:
-    from ppl_its.posterior.result import Posterior
     from ppl_its.report.findings import Findings
 
 FILES = ("posterior.nc", "arms.csv", "experts.csv", "coefficients.csv", "report.html")
@@ -48,7 +46,7 @@ def command(
     Whatever the flags leave out is inferred, and the output says what was assumed.
     """
     with output_folder(out, FILES, keep=flags.files) as folder:
-        _, bandit, demos, notes = flags.load()
+        log, bandit, demos, notes = flags.load()
 
         from ppl_its.posterior.fitting import fit
         from ppl_its.posterior.medians import fix_at_medians, needs_fixed
@@ -62,8 +60,8 @@ def command(
             notes += map(with_flags, fixed)
         settings = {"sampler": chosen, "num_draws": draws, "num_chains": chains, "seed": seed}
         with output.progress_bar("Sampling") as progress:
-            findings = Findings.of(fit(bandit, demos, progress=progress, **settings))
-        title = "the synthetic example log" if flags.log is None else flags.log.name
+            findings = Findings.of(log, fit(bandit, demos, progress=progress, **settings))
+        title = flags.title
         if folder is not None:
             _write(folder, title, findings, notes, settings)
     if json:
@@ -90,13 +88,16 @@ def _write(
 ) -> None:
     from ppl_its.io import write_csv
     from ppl_its.report.page import render
+    from ppl_its.report.writing import without_choices
 
     post = findings.posterior
-    without, doubts = _without_choices(post, settings)
+    with output.progress_bar("Sampling without the choices") as progress:
+        without, doubts = without_choices(post, settings | {"progress": progress})
+    doubts = list(map(with_flags, doubts))
     for doubt in doubts:
         output.tell(f"warning: in the report's fit without the choices: {doubt}")
     verdict = with_flags(post.diagnostics.verdict)
-    page = render(title, findings, without, notes=notes, verdict=verdict, doubts=doubts)
+    page = render(title, findings, without, notes=notes, verdict=verdict, doubts=doubts, files=True)
     (folder / "report.html").write_text(page, encoding="utf-8")
     write_csv(findings.ranked, folder / "arms.csv")
     write_csv(findings.experts, folder / "experts.csv")
@@ -107,30 +108,8 @@ def _write(
         output.tell(f"note: in posterior.nc, {tree.attrs['notes']}")
 
 
-def _without_choices(
-    post: "Posterior", settings: dict[str, Any]
-) -> tuple["Posterior | None", list[str]]:
-    """The same bandit with the rewards as the learner's own, and the reasons to doubt that fit."""
-    import numpy as np
-
-    from ppl_its.posterior.fitting import fit
-    from ppl_its.problem import History
-
-    bandit, rows = post._problem.bandit, post._problem.rows
-    arms = np.array(bandit.names, dtype=object)[rows.arms]
-    history = History(arms, rows.rewards, features=rows.features)
-    try:
-        with output.progress_bar("Sampling without the choices") as bar, warnings.catch_warnings():
-            warnings.simplefilter("ignore", InferenceWarning)
-            without = fit(bandit, None, history, progress=bar, **settings)
-    except SamplerError as error:  # The main fit is still worth its report.
-        return None, [with_flags(str(error))]
-    news = [text for text in without.diagnostics.problems if text not in post.diagnostics.problems]
-    return without, list(map(with_flags, news))
-
-
 def _show(title: str, findings: "Findings", notes: list[str]) -> None:
-    from ppl_its.report.words import experts_in_words, in_words
+    from ppl_its.report.words import experts_in_words, in_words, segments_in_words
 
     output.say(f"Fit of {title}: {findings.about_fit()}")
     for note in notes:
@@ -140,7 +119,7 @@ def _show(title: str, findings: "Findings", notes: list[str]) -> None:
         (
             f"Arms: {findings.quantity}",
             in_words(findings.ranked, alike=True),
-            [findings.about_arms()],
+            [findings.about_arms(), *findings.about_lift()],
         ),
         (
             "Experts: medians, with 90% intervals",
@@ -148,6 +127,10 @@ def _show(title: str, findings: "Findings", notes: list[str]) -> None:
             findings.about_experts(),
         ),
     ]
+    if findings.segments is not None and len(findings.segments.by_context):
+        sections.insert(
+            2, ("Segments", segments_in_words(findings.segments.by_context, findings.unit), [])
+        )
     if findings.coefficients is not None:
         sections.insert(1, ("Coefficients", in_words(findings.coefficients), []))
     for heading, table, sentences in sections:
@@ -173,6 +156,19 @@ def _as_json(findings: "Findings", notes: list[str]) -> dict[str, Any]:
         for name in ("arms", "experts", "coefficients", "parameters")
         for table in [getattr(findings, name)]
     }
+    segments = findings.segments
+    by_context = segments.by_context if segments is not None and len(segments.by_context) else None
+    tables["segments"] = (
+        []
+        if by_context is None
+        else by_context.reset_index(names=["column", "level"]).to_dict("records")
+    )
+    lift = segments is not None and findings.rewarded
+    tables["lift"] = (
+        segments.overall[["logged", "mean", "sd", "low", "high"]].to_dict()
+        if segments and lift
+        else None
+    )
     words = {
         "ok": checks.ok,
         "problems": list(map(with_flags, checks.problems)),

@@ -160,6 +160,10 @@ class LogFlags:
         """The user's own files, which no output may replace."""
         return [path for path in (self.log, self.reader.arms) if path is not None]
 
+    @property
+    def title(self) -> str:
+        return "the synthetic example log" if self.log is None else self.log.name
+
     def load(self) -> Loaded:
         from ppl_its.io import example_log, read_log
 

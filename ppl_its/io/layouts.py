@@ -27,10 +27,16 @@ class Decisions(NamedTuple):
     chosen: np.ndarray  # (N,) indices
     rewards: np.ndarray  # (N,)
     propensities: np.ndarray  # (N,) NaN where none was logged
+    decision: np.ndarray  # (N,) indices, which the choices of one ranking share
     played: np.ndarray  # (N,) whether it is a decision's sole first choice
     options: Options
     rows: np.ndarray  # (N,) positions in the table
     labels: np.ndarray  # (N,) what the table calls those rows
+
+    def by_expert(self) -> list[np.ndarray]:
+        """The positions of each expert's choices."""
+        order = np.argsort(self.expert, kind="stable")
+        return np.split(order, np.cumsum(np.bincount(self.expert))[:-1])
 
 
 def decisions(table: Table, given: Schema) -> Decisions:
@@ -108,6 +114,7 @@ def decisions(table: Table, given: Schema) -> Decisions:
         chosen=chosen,
         rewards=rewards,
         propensities=chances,
+        decision=group[rows],
         played=picks.played,
         options=offer,
         rows=rows,

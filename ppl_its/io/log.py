@@ -55,8 +55,6 @@ class Log:
             raise InputError(f"no expert {listed(unknown)}; the experts are {listed(self.experts)}")
         given = {**given, POLICY: Expert(beta=0.0, lam=0.0)}
         data, names = self._decisions, np.array(self.arms, dtype=object)
-        order = np.argsort(data.expert, kind="stable")
-        parts = np.split(order, np.cumsum(np.bincount(data.expert))[:-1])
         return [
             Demonstrations(
                 names[data.chosen[rows]],
@@ -67,7 +65,7 @@ class Log:
                 features=self._encoding.features(data.options.take(rows)),
                 rows=data.labels[rows],
             )
-            for name, group, rows in zip(data.experts, data.groups, parts, strict=True)
+            for name, group, rows in zip(data.experts, data.groups, data.by_expert(), strict=True)
         ]
 
     def history(self, source: Source | None = None) -> History:

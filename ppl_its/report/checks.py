@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from ppl_its.evaluation.worth import with_beliefs
 from ppl_its.inference.choices import count_choices
 from ppl_its.inference.evidence import Evidence
+from ppl_its.io.journals import POLICY
 from ppl_its.model.state import Model
 from ppl_its.posterior import predictive
-from ppl_its.posterior.blind import with_blind_beliefs
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread
 from ppl_its.problem import Rows
@@ -36,7 +37,7 @@ class Check(NamedTuple):
 def check_choices(posterior: Posterior) -> Check:
     """Each arm's share of each expert's decisions, indexed by (expert, arm)."""
     problem, model, names = posterior._problem, _model(posterior), posterior._problem.bandit.names
-    samples = with_blind_beliefs(problem, model, _thinned(posterior), posterior._seed)[0]
+    samples = with_beliefs(posterior, _thinned(posterior))[0]
     kept = []
     for j, log in enumerate(problem.demos):
         cost = len(names) if problem.options_change(j) else 1
@@ -53,7 +54,10 @@ def check_choices(posterior: Posterior) -> Check:
         part = _compared(counts / len(chosen), pd.Index(names)).assign(rows=len(chosen))
         # An arm that neither the expert nor the replicas take says nothing about the fit.
         parts[name] = part[(part.observed > 0) | (part.high > 0)]
-    return Check(pd.concat(parts), sum(map(len, kept)), sum(map(len, problem.chosen)))
+    people = [j for j, name in enumerate(problem.expert_names) if name != POLICY]
+    sizes = (sum(len(rows[j]) for j in people) for rows in (kept, problem.chosen))
+    parts.pop(POLICY, None)
+    return Check(pd.concat(parts), *sizes)
 
 
 def check_rewards(posterior: Posterior) -> tuple[Check, np.ndarray]:

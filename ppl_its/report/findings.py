@@ -5,12 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ppl_its.io.text import counted, listed
+from ppl_its.evaluation.worth import chances_of_being_best
+from ppl_its.io import Log
+from ppl_its.io.journals import POLICY
+from ppl_its.io.text import counted, listed, quoted
 from ppl_its.model.values import Values
 from ppl_its.posterior import tables
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Problem
-from ppl_its.report.words import percent
+from ppl_its.report.segments import Segments
+from ppl_its.report.words import Unit, percent
 
 INTERVAL = 0.9
 _WORK = 200_000_000
@@ -24,9 +28,10 @@ class Findings:
     experts: pd.DataFrame
     coefficients: pd.DataFrame | None  # None where θ is simply the arms' values
     parameters: pd.DataFrame  # the inferred numbers that belong to no expert
+    segments: Segments | None
 
     @classmethod
-    def of(cls, posterior: Posterior) -> "Findings":
+    def of(cls, log: Log, posterior: Posterior) -> "Findings":
         own = [k for k, x in posterior._flat.items() if x.ndim == 1 and k not in _FIRST]
         shared = [name for name in _FIRST if name in posterior.samples] + own
         values = np.reshape(
@@ -38,9 +43,10 @@ class Findings:
         return cls(
             posterior,
             arm_table(posterior._problem, posterior),
-            posterior.experts(),
+            posterior.experts().drop(POLICY, errors="ignore"),
             None if posterior._problem.bandit.is_independent else posterior.coefficients(),
             tables.describe(values.T, INTERVAL).set_axis(names),
+            Segments.of(log, posterior, INTERVAL),
         )
 
     @property
@@ -64,6 +70,37 @@ class Findings:
         contends = chance >= min(0.01, chance.max() / 2)
         return self.arms.iloc[np.lexsort((-self.arms["mean"], -chance * contends))]
 
+    @property
+    def unit(self) -> Unit:
+        if self.segments is None or not self.rewarded:
+            return Unit(1.0, "", np.nan)
+        step = max(self.segments.overall["sd"], self.arms.sd.min())
+        return (
+            Unit(100.0, "%", step) if self.posterior._values.family.is_rate else Unit(1.0, "", step)
+        )
+
+    def about_lift(self) -> list[str]:
+        if self.segments is None or not self.rewarded:
+            return []
+        whole, unit, worst = self.segments.overall, self.unit, self.segments.shortfalls
+        whose = "the experts' choices" if len(self.experts) else "the logged choices"
+        sentences = [
+            f"By the model, taking the best arm at each decision would move the "
+            f"{self.posterior._values.family.noun} from {unit(whole.logged)} under {whose} to "
+            f"{unit(whole.logged + whole['mean'])}: a lift of {unit.gain(whole['mean'])}"
+            f"{unit.of_gains} (90% interval {unit.gain(whole.low)} to {unit.gain(whole.high)})."
+        ]
+        if whole.low <= 0:
+            sentences.append("So the log does not show that there is anything to gain.")
+        elif len(worst):
+            (column, level), row = worst.index[0], worst.iloc[0]
+            sentences.append(
+                f"Most is left on the table where {column} is {quoted(level)}: "
+                f"{unit.gain(row['mean'])}{unit.of_gains} in each of "
+                f"{counted(row.decisions, 'decision')}."
+            )
+        return sentences
+
     def about_arms(self) -> str:
         top = self.ranked.prob_best.nlargest(2)
         parts = [f"{listed([name])} ({percent(chance)})" for name, chance in top.items() if chance]
@@ -74,6 +111,8 @@ class Findings:
         return f"{lead} {', then '.join(parts)}."
 
     def about_experts(self) -> list[str]:
+        if not len(self.experts):
+            return []
         if not self.rewarded:
             return ["With no rewards in the log, nothing shows whether the experts choose well."]
         guide = self.experts.guide
@@ -94,9 +133,11 @@ class Findings:
 
     def about_fit(self) -> str:
         problem, (chains, draws) = self.posterior._problem, self.posterior.theta.shape[:2]
+        who = [counted(len(self.experts), "expert")] * bool(len(self.experts))
+        who += ["a policy"] * (POLICY in problem.expert_names)
         return (
             f"{counted(sum(map(len, problem.chosen)), 'decision')} by "
-            f"{counted(len(problem.demos), 'expert')} among {counted(len(self.arms), 'arm')}, with "
+            f"{' and '.join(who)} among {counted(len(self.arms), 'arm')}, with "
             f"{counted(len(problem.rows.arms), 'reward')}. Sampler: {self.posterior.sampler}, "
             f"{counted(chains, 'chain')} of {counted(draws, 'draw')}."
         )
@@ -132,11 +173,7 @@ def _share_best(problem: Problem, draws: Values) -> np.ndarray:
     width, decisions = len(problem.bandit.names), sum(map(len, problem.chosen))
     draws = draws[tables.spread(len(draws), max(50, _WORK // (decisions * width)))]
     total = np.zeros(width)
-    for j, log in enumerate(problem.demos):
-        for part in tables.slices(len(log), len(draws) * width):
-            values = tables.option_values(
-                problem, j, draws, np.arange(len(log))[part], draws.scores
-            )
-            best = values == values.max(2, keepdims=True)
-            total += (best / best.sum(2, keepdims=True)).sum((0, 1))
+    for log in problem.demos:
+        offered = np.ones((len(log), width), bool) if log.available is None else log.available
+        total += chances_of_being_best(draws, problem.bandit, log.features, offered).sum(0)
     return total / total.sum()

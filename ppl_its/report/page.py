@@ -18,9 +18,18 @@ from ppl_its.report import figures
 from ppl_its.report.checks import Check, check_choices, check_rewards
 from ppl_its.report.figures import Axis
 from ppl_its.report.findings import Findings, arm_table
-from ppl_its.report.words import between, experts_in_words, in_words, percent, rounded
+from ppl_its.report.words import (
+    COMPETENCE,
+    between,
+    experts_in_words,
+    in_words,
+    percent,
+    rounded,
+    segments_in_words,
+)
 
 MAX_ROWS = 500
+_SHORTFALLS = 8
 
 
 def render(
@@ -31,8 +40,12 @@ def render(
     notes: Sequence[str],
     verdict: str,
     doubts: Sequence[str],
+    files: bool = False,
 ) -> str:
-    """The page. `without` is the fit to the rewards alone, and `doubts` are about that one."""
+    """The page. `without` is the fit to the rewards alone, and `doubts` are about that one.
+
+    `files` says that the draws and the tables lie beside it.
+    """
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -49,6 +62,9 @@ def render(
         notes=notes,
         verdict=verdict,
         doubts=doubts,
+        files=files,
+        segments=_segments(findings),
+        competence=[name for name in COMPETENCE if name in experts],
         version=__version__,
         max_rows=MAX_ROWS,
         checks=post.diagnostics,
@@ -61,7 +77,7 @@ def render(
         gain_axis=Axis.over(0, 1, experts.gain_low.clip(-1, 1), percent=True),
         coefficients=[] if findings.coefficients is None else _described(findings.coefficients),
         parameters=_described(findings.parameters),
-        choices=_choices(post),
+        choices=_choices(post) if len(experts) else None,
         rewards=_rewards(post) if findings.rewarded else None,
         chains=_chains(post),
     )
@@ -93,6 +109,27 @@ def _arms(findings: Findings, without: Posterior | None) -> dict[str, Any]:
         for at, name in enumerate(both[0].index)
     ]
     return {"rows": rows, "axis": Axis.over(*(table[["low", "high"]] for table in both))}
+
+
+def _segments(findings: Findings) -> dict[str, Any]:
+    if (segments := findings.segments) is None:
+        return {"rows": [], "worst": []}
+    unit, ends = findings.unit, ["low", "high"]
+    worst = segments.shortfalls.head(_SHORTFALLS * findings.rewarded)
+
+    def rows(table: pd.DataFrame) -> list[dict[str, Any]]:
+        if not len(table):
+            return []
+        return _records(
+            segments_in_words(table, unit).assign(**unit.factor * table[["mean", *ends]])
+        )
+
+    return {
+        "rows": rows(segments.by_context),
+        "total": len(segments.by_context),
+        "worst": rows(worst),
+        "axis": Axis.over(0, unit.factor * worst[ends]) if len(worst) else None,
+    }
 
 
 def _choices(post: Posterior) -> dict[str, Any]:

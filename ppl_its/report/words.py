@@ -1,9 +1,32 @@
 """Numbers and tables as text, with no more digits than they deserve."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+
+COMPETENCE = ("beta", "lam", "bias", "lapse")
+
+
+class Unit(NamedTuple):
+    """How mean rewards are written."""
+
+    factor: float
+    sign: str
+    step: float  # a typical sd, which sets the decimals; NaN where the values have no scale
+
+    def __call__(self, value: float) -> str:
+        return rounded(self.factor * value, self.factor * self.step) + self.sign
+
+    def gain(self, value: float) -> str:
+        """A difference, which for rates is in points."""
+        text = rounded(self.factor * value, self.factor * self.step)
+        return "+" * bool(value > 0 and text.strip("0.")) + text
+
+    @property
+    def of_gains(self) -> str:
+        return " points" * bool(self.sign)
 
 
 def percent(chance: float) -> str:
@@ -43,14 +66,34 @@ def in_words(table: pd.DataFrame, *, alike: bool = False) -> pd.DataFrame:
 
 def experts_in_words(table: pd.DataFrame) -> pd.DataFrame:
     text = pd.DataFrame({"decisions": table.decisions.map("{:,}".format)})
-    for name in ("beta", "lam"):
+    for name in filter(table.__contains__, COMPETENCE):
+        say = percent if name == "lapse" else rounded
         text[name] = [
-            f"{rounded(median)} ({between(low, high)})" if low < high else rounded(median)
+            f"{say(median)} ({say(low)} to {say(high)})"
+            if low < high
+            else say(median)
+            if median
+            else "0"
             for median, low, high in table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
         ]
     gains = ["-" if math.isnan(gain) else f"{round(100 * gain)}%" for gain in table.gain]
     chances = table.prob_picks_best.map(percent)
     return text.assign(**{"picks best": chances, "gain": gains, "guide": table.guide})
+
+
+def segments_in_words(table: pd.DataFrame, unit: Unit) -> pd.DataFrame:
+    """Of any table of `Segments`. Without a scale, it has only the arms."""
+    text = pd.DataFrame({"decisions": table.decisions.map("{:,}".format)})
+    scaled = not math.isnan(unit.step)
+    if "best" in table:
+        text["best arm"], text["chance best"] = table.best, table.chance.map(percent)
+        if scaled:
+            text["its value"] = table.value.map(unit)
+    text["chosen most"], text["how often"] = table.usual, table.share.map("{:.0%}".format)
+    if scaled:
+        text["value as chosen"], text["lift"] = table.logged.map(unit), table["mean"].map(unit.gain)
+        text["90% interval"] = table.low.map(unit.gain) + " to " + table.high.map(unit.gain)
+    return text
 
 
 def between(low: float, high: float, sd: float = math.nan) -> str:

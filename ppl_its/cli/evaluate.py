@@ -1,0 +1,94 @@
+"""`ppl-its evaluate`."""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from ppl_its.cli import output
+from ppl_its.cli.naming import with_flags
+from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed
+from ppl_its.errors import InferenceWarning, InputError
+
+if TYPE_CHECKING:
+    from ppl_its.evaluation.offpolicy import Evaluation
+
+
+def command(
+    policy: Annotated[
+        str | None,
+        Option(metavar="P", help="An arm's name; or informed, the default: what the log teaches."),
+    ] = None,
+    agent: Annotated[
+        Path | None, Option(metavar="FILE", help="A saved agent, in place of --policy.")
+    ] = None,
+    folds: Annotated[
+        int, Option(min=2, metavar="N", help="For informed: the parts that are left out in turn.")
+    ] = 5,
+    json: Json = False,
+    seed: Seed = 0,
+    draws: Draws = 1000,
+    chains: Chains = 4,
+    *,
+    flags: LogFlags,
+) -> None:
+    """Estimate what a policy would have earned on a log's decisions.
+
+    Where the log has no propensities, the model of its experts supplies them.
+    """
+    if policy is not None and agent is not None:
+        raise InputError("give --policy or --agent, not both")
+    log, bandit, demos, notes = flags.load()
+
+    from ppl_its.agent.agent import Agent
+    from ppl_its.evaluation.offpolicy import evaluation
+
+    name = "informed" if policy is None else policy
+    target = name if agent is None else Agent.load(agent)
+    with output.progress_bar("Sampling") as progress:
+        settings = {"num_draws": draws, "num_chains": chains, "seed": seed, "progress": progress}
+        found = evaluation(log, target, bandit, demos, None, 0.9, folds, settings)
+    for doubt in found.doubts:
+        warnings.warn(doubt, InferenceWarning, stacklevel=1)
+    name, notes = name if agent is None else agent.name, notes + found.notes
+    if not json:
+        _show(f"The policy '{name}' on {flags.title}", found, notes)
+        return
+    for note in notes:
+        output.tell(f"note: {note}")
+    tables = {"estimates": found.values, "lifts": found.lifts.drop("logged")}
+    output.print_json(
+        {key: table.reset_index().to_dict("records") for key, table in tables.items()}
+        | {"policy": name, "ok": not found.doubts}
+        | {"warnings": list(map(with_flags, found.doubts)), "notes": notes}
+    )
+
+
+def _show(title: str, found: "Evaluation", notes: list[str]) -> None:
+    import pandas as pd
+
+    from ppl_its.report.words import between, rounded
+
+    output.say(title)
+    for note in notes:
+        output.say(note, bullet=True)
+    step, rows = (found.values.high - found.values.low).min() / 4, []
+    for value, lift in zip(found.values.itertuples(), found.lifts.itertuples(), strict=True):
+        cells = [[rounded(x.value, step), between(x.low, x.high, step)] for x in (value, lift)]
+        rows.append([*cells[0], *(["", ""] if value.Index == "logged" else cells[1])])
+        rows[-1].append(f"{value.ess:,.0f}")
+    headers = ["mean reward", "90% interval", "lift", "90% interval", "effective rows"]
+    output.say()
+    output.print_table(pd.DataFrame(rows, found.values.index, headers))
+    output.say()
+    lift = found.lifts.loc["dr"]
+    if found.doubts:
+        output.say("Do not rely on these estimates without reading the warnings.")
+    elif lift.low > 0 or lift.high < 0:
+        more = "more" if lift.low > 0 else "less"
+        output.say(f"By the doubly robust estimate, the policy earns {more} than the log did.")
+    else:
+        output.say(
+            "By the doubly robust estimate, the log does not show which of the two earns more."
+        )

@@ -1,0 +1,80 @@
+"""A policy's value from logged rewards: the estimators and their intervals, in plain NumPy.
+
+Each estimate is a mean over decisions of base + slope × reward. With w = π(a) / p(a) for the logged
+arm a, and the model's mean reward q:
+
+    logged  r                      snips  Σ w r / Σ w
+    model   Σₖ π(k) q(k)           dr     Σₖ π(k) q(k) + w (r − q(a))      (Dudík et al. 2011)
+    ips     w r
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtri, stdtrit
+
+NAMES = ("logged", "model", "ips", "snips", "dr")
+
+
+class Scored(NamedTuple):
+    """N decisions under S posterior draws."""
+
+    rewards: np.ndarray  # (N,)
+    weights: np.ndarray  # (S, N), or (1, N) if the propensities are known
+    taken: np.ndarray  # (S, N): the model's mean reward of the logged arm
+    direct: np.ndarray  # (S, N): the same of the policy
+    noise: np.ndarray  # (N,): the model's variance of each reward
+    # From 0 to 1: how far a cross-fitted policy still moves with the rewards of the other folds.
+    unsettled: float = 0.0
+
+
+def effective_size(weights: np.ndarray) -> float:
+    """Kish's: the number of equally weighted rows that would be as precise."""
+    return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
+
+
+def estimates(scored: Scored, level: float, *, lift: bool = False) -> pd.DataFrame:
+    """Each estimator's `value`, or its `lift` over the logged one, with `low`, `high` and `ess`.
+
+    `level` is the interval's upper quantile. The interval adds the variance of sampling these
+    decisions to the variance of the estimate across the posterior's draws.
+    """
+    r, count = scored.rewards, len(scored.rewards)
+    # The posterior mean of 1/p is one over the chance predicted without that choice itself.
+    w, q, direct = (x.mean(0) for x in (scored.weights, scored.taken, scored.direct))
+    size, zero = effective_size(w), np.zeros(count)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        share, snips = w / w.mean(), w @ r / w.sum()
+        snips_draws = scored.weights @ r / scored.weights.sum(1)
+    model_draws = scored.direct.mean(1)
+    corrections = (scored.weights * (r - scored.taken)).mean(1)
+    terms = {
+        "logged": (zero, zero + 1, zero[:1]),
+        "model": (direct, zero, model_draws),
+        "ips": (zero, w, scored.weights @ r / count),
+        "snips": (snips * (1 - share), share, snips_draws),
+        "dr": (direct - w * q, w, model_draws + corrections),
+    }
+    rows = {}
+    for name, (base, slope, draws) in terms.items():
+        weighted = name not in ("logged", "model")
+        # Each fold's rewards shape the other folds' policies, which can double the lift's variance.
+        folded = weighted * scored.unsettled * np.mean((slope - 1) ** 2 * scored.noise)
+        if lift and name == "model":
+            base, draws = base - q, draws - scored.taken.mean(1)
+        elif lift:
+            slope = slope - 1
+        scores = base + slope * r
+        # A few heavy rows whose rewards happen to be alike would make the first far too small.
+        expected = np.var(base + slope * q) + np.mean(slope**2 * scored.noise)
+        sampling = (max(np.var(scores), expected) + folded) / max(count - 1, 1)
+        ess = size if weighted else float(count)
+        half = np.hypot(
+            stdtrit(max(ess - 1, 1), level) * np.sqrt(sampling), ndtri(level) * np.std(draws)
+        )
+        if name == "ips" and not size:
+            half = np.inf
+        rows[name] = (scores.mean(), scores.mean() - half, scores.mean() + half, ess)
+    table = pd.DataFrame.from_dict(rows, orient="index", columns=["value", "low", "high", "ess"])
+    return table.rename_axis("estimator")

@@ -1,0 +1,263 @@
+"""`evaluate`: what a policy would have earned on a log's decisions."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import chdtrc
+
+from ppl_its.agent.agent import Agent
+from ppl_its.errors import InferenceWarning, InputError
+from ppl_its.evaluation import targets, worth
+from ppl_its.evaluation.estimators import Scored, effective_size, estimates
+from ppl_its.evaluation.targets import Policy, Target
+from ppl_its.inference.choices import count_choices
+from ppl_its.inference.evidence import Evidence
+from ppl_its.inference.samplers.contract import Sampler
+from ppl_its.io import Log, read_log, read_with
+from ppl_its.io.formats import Source
+from ppl_its.io.journals import POLICY
+from ppl_its.io.text import counted, listed, quoted
+from ppl_its.model.values import Values
+from ppl_its.posterior import predictive, tables
+from ppl_its.posterior.fitting import fit
+from ppl_its.posterior.result import Posterior
+from ppl_its.problem import Bandit, Demonstrations, checks, limits
+from ppl_its.runtime.progress import Progress
+
+_DRAWS, _FEWEST_DRAWS = 1000, 100
+_FEWEST_ROWS = 30  # effective ones
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Both tables of `evaluate`."""
+
+    values: pd.DataFrame
+    lifts: pd.DataFrame
+    notes: list[str]
+    doubts: list[str]
+
+
+def evaluate(
+    log: Log | Source,
+    policy: Policy,
+    *,
+    seed: int = 0,
+    interval: float = 0.9,
+    lift: bool = False,
+    folds: int = 5,
+    posterior: Posterior | None = None,
+    sampler: str | Sampler = "nuts",
+    num_draws: int = 1000,
+    num_chains: int = 4,
+    progress: Progress = None,
+) -> pd.DataFrame:
+    """A policy's mean reward on decisions like a log's, beside the log's own.
+
+    The rows are `logged`, `model`, `ips`, `snips` and `dr`, and the columns `value`, `low`, `high`
+    and `ess`. `attrs["notes"]` says what was assumed. Every reason to doubt the table raises an
+    `InferenceWarning`. Where the log has no propensities the expert model supplies them, and
+    experts who knew more than the log's columns show will then bias every estimate.
+
+    Args:
+        log: from `read_log`; or a table that needs no options, or that an `Agent` can read.
+        policy: an arm's name, chances of shape (N, K) in the order of `log.arms`, a `Posterior`, an
+            `Agent`, or "informed": what this log teaches, judged on rows that it was not fitted to.
+        interval: the intervals' chance.
+        lift: whether to give differences from the logged value, with intervals of their own.
+        folds: for "informed", the parts that are left out in turn. Each costs a fit of one chain.
+        posterior: a fit to `log.demos()`, to serve as the model. By default one is made.
+        sampler: with the remaining options as for `fit`.
+    """
+    if not isinstance(log, Log):
+        encoding = getattr(policy, "_encoding", None)
+        log = read_log(log) if encoding is None else read_with(encoding, log)
+    bandit, demos = log.bandit(), log.demos()
+    if posterior is not None:
+        worth.check_fitted_to(log, posterior)
+        bandit, demos = posterior._problem.bandit, list(posterior._problem.demos)
+    settings: dict[str, Any] = {"sampler": sampler, "seed": seed, "progress": progress}
+    settings |= {"num_draws": num_draws, "num_chains": num_chains}
+    found = evaluation(log, policy, bandit, demos, posterior, interval, folds, settings)
+    for doubt in found.doubts:
+        warnings.warn(doubt, InferenceWarning, stacklevel=2)
+    table = found.lifts if lift else found.values
+    table.attrs["notes"] = found.notes
+    return table
+
+
+def evaluation(
+    log: Log,
+    policy: Policy,
+    bandit: Bandit,
+    demos: Sequence[Demonstrations],
+    posterior: Posterior | None,
+    interval: float,
+    folds: int,
+    settings: dict[str, Any],
+) -> Evaluation:
+    """`settings` are keywords of `fit`. This does not warn."""
+    data, level = log._decisions, tables.ends(interval)[1]
+    checks.integer(folds, "folds", minimum=2)
+    checks.integer(settings["seed"], "seed", minimum=0)
+    limits.within(len(log) * len(log.arms), limits.MAX_CELLS, "decisions × arms", "use fewer rows")
+    (rows,) = np.nonzero(~np.isnan(data.rewards))
+    if len(rows) < 2:
+        raise InputError("the log needs at least two rewards to value a policy by")
+    own = (np.array(data.experts) == POLICY)[data.expert[rows]]
+    if (bad := own & np.isnan(data.propensities[rows])).any():
+        row = quoted(data.labels[rows[bad.argmax()]])
+        raise InputError(f"row {row} is a policy's, and so needs its propensity; fill it in")
+    target = None if targets.is_informed(log, policy) else targets.target_of(log, policy)
+
+    def fitted(some: Sequence[Demonstrations], **changes: Any) -> Posterior:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", InferenceWarning)
+            return fit(bandit, list(some), **settings | changes)
+
+    if target is None:
+        target = targets.cross_fitted(
+            log, bandit, demos, folds, settings["seed"], lambda some: fitted(some, num_chains=1)
+        )
+    doubts = list(target.doubts)
+    if posterior is None:
+        posterior = fitted(demos)
+        doubts += posterior.diagnostics.problems
+    scored = _scored(log, rows, target, posterior, doubts)
+    values, lifts = (estimates(scored, level, lift=lift) for lift in (False, True))
+    if posterior._values.family.is_rate:
+        values["low"], values["high"] = (
+            values.low.clip(0),
+            values.high.clip(None, values.value.clip(1)),
+        )
+    doubts += _about_overlap(log, rows, target.chances[rows], scored.weights.mean(0))
+    return Evaluation(values, lifts, _notes(log, rows, policy, folds), doubts + _about_gaps(log))
+
+
+def _scored(
+    log: Log, rows: np.ndarray, target: Target, posterior: Posterior, doubts: list[str]
+) -> Scored:
+    data, bandit = log._decisions, posterior._problem.bandit
+    most = np.clip(tables.CELLS // len(log), _FEWEST_DRAWS, _DRAWS)
+    kept = tables.spread(len(posterior._values), most)
+    chances, chosen, draws = target.chances[rows], data.chosen[rows], posterior._values[kept]
+    propensities = data.propensities[None, rows]
+    if np.isnan(propensities).any():
+        modelled = _expert_chances(log, posterior, kept, doubts)[:, rows]
+        propensities = np.where(np.isnan(propensities), modelled, propensities)
+    weights = chances[range(len(rows)), chosen] / propensities
+    features = log._encoding.features(data.options.take(rows))
+    taken, direct = np.empty((2, len(draws), len(rows)))
+    for part, means in worth.pieces(draws, bandit, features, draws.means):
+        taken[:, part] = worth.at_arms(means, chosen[part])
+        direct[:, part] = np.einsum("snk,nk->sn", means, chances[part])
+    if (idle := ~chances.any(1)).any():
+        weights[:, idle], direct[:, idle] = 1.0, taken[:, idle]
+        doubts.append(
+            f"In {counted(idle.sum(), 'decision')} the policy's arms were not on offer; there it "
+            "is taken to choose as the log did."
+        )
+    noise = _noise(posterior, features, chosen)
+    return Scored(data.rewards[rows], weights, taken, direct, noise, target.unsettled)
+
+
+def _expert_chances(
+    log: Log, posterior: Posterior, kept: np.ndarray, doubts: list[str]
+) -> np.ndarray:
+    """(draws, N): the chance of each logged choice, for the expert who made it."""
+    problem, evidence = posterior._problem, posterior._evidence
+    if not isinstance(evidence, Evidence) or "belief" not in posterior.samples:
+        raise InputError(
+            "the fit has no experts' beliefs to give propensities; use another sampler or model, "
+            "or name the logged ones with --propensity-column"
+        )
+    samples, more = worth.with_beliefs(posterior, {k: x[kept] for k, x in posterior._flat.items()})
+    doubts += more
+    counted_choices, rng = count_choices(problem), np.random.default_rng(0)
+    chosen = np.concatenate(problem.chosen)
+    found = predictive.choices(evidence.model, counted_choices, chosen, samples, rng).log_likelihood
+    return np.exp(found.clip(-200))[:, np.argsort(np.concatenate(log._decisions.by_expert()))]
+
+
+def _noise(posterior: Posterior, features: np.ndarray | None, chosen: np.ndarray) -> np.ndarray:
+    """(N,): the variance of each logged reward, at the posterior's medians."""
+    bandit, draws = posterior._problem.bandit, posterior._values
+    middle = {name: np.median(x, axis=0) for name, x in posterior._flat.items() if name != "belief"}
+    draw = Values.of(draws.family, {name: x[None] for name, x in middle.items()})
+    linear = np.empty(len(chosen))
+    for part, values in worth.pieces(draw, bandit, features, np.asarray):
+        linear[part] = worth.at_arms(values, chosen[part])[0]
+    spread = draw.moments(linear, {"noise_sd": bandit.noise_sd} | middle)[2]
+    return np.broadcast_to(np.square(spread), linear.shape)
+
+
+def _about_overlap(
+    log: Log, rows: np.ndarray, chances: np.ndarray, weights: np.ndarray
+) -> list[str]:
+    """Whether the policy plays what the log did not. The weights' mean is the share that it did."""
+    size, mean = effective_size(weights), weights.mean()
+    error = weights.std() / np.sqrt(len(weights))
+    shares = chances.mean(0)
+    shares[log._decisions.chosen[rows]] = 0
+    if shares.sum() > 0.02:
+        never = np.array(log.arms)[shares > 0.1 * shares.max()]
+        cause = f"{shares.sum():.0%} of its choices are {listed(never)}, with no logged reward"
+    elif 1 - mean > max(0.05, 3 * error):
+        cause = f"the log has the like of only about {mean:.0%} of its choices"
+    elif size < min(_FEWEST_ROWS, len(rows) / 2):
+        cause = f"its choices match the equivalent of only {size:.1f} of the {len(rows):,} rewards"
+    elif mean - 1 > max(0.2, 3 * error):
+        return [
+            f"The weights average {mean:.2f} and not 1, so the propensities do not fit the "
+            "choices. Do not rely on ips."
+        ]
+    else:
+        return []
+    return [
+        f"The log cannot tell what this policy is worth, because it plays what the experts did "
+        f"not: {cause}. The weighted estimates are unreliable, and the model's rests on its prior."
+    ]
+
+
+def _about_gaps(log: Log) -> list[str]:
+    """Leaving out the decisions without a reward is harmless only if all arms lose alike."""
+    data = log._decisions
+    arms, missing = data.chosen[data.played], np.isnan(data.rewards[data.played])
+    pulls, lost, rate = np.bincount(arms), np.bincount(arms, missing), missing.mean()
+    if not rate or (tried := pulls > 0).sum() < 2:
+        return []
+    excess = (lost - rate * pulls)[tried] / np.sqrt(rate * (1 - rate) * pulls[tried])
+    if chdtrc(tried.sum() - 1, excess @ excess) > 0.001:
+        return []
+    worst = quoted(log.arms[np.flatnonzero(tried)[excess.argmax()]])
+    return [
+        f"Rewards are missing more often for some arms, such as {worst}, which biases the weighted "
+        "estimates. If a missing reward means 0, give --missing-reward zero."
+    ]
+
+
+def _notes(log: Log, rows: np.ndarray, policy: Policy, folds: int) -> list[str]:
+    data, notes = log._decisions, []
+    if targets.is_informed(log, policy):
+        notes.append(
+            f"The policy is Thompson sampling from this log. Each of {folds} parts of the log is "
+            "played by a fit to the others."
+        )
+    if isinstance(policy, Agent) and POLICY in data.experts:
+        notes.append("If this agent has learned from the journal's rewards, its value is too high.")
+    if left := data.played.sum() - len(rows):
+        notes.append(f"{counted(left, 'decision')} without a reward: left out.")
+    modelled = np.isnan(data.propensities[rows]).sum()
+    if modelled < len(rows):
+        notes.append(f"The propensities of {counted(len(rows) - modelled, 'decision')} are logged.")
+    if modelled:
+        notes.append(
+            f"The propensities of {counted(modelled, 'decision')} come from the expert model, with "
+            "its uncertainty. Experts who knew more than the log's columns show will bias every "
+            "estimate, and nothing in the log can reveal that."
+        )
+    return notes

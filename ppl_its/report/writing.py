@@ -1,0 +1,79 @@
+"""`write_report`: the page of `ppl-its fit --out`, from Python."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ppl_its.errors import InferenceWarning, InputError, SamplerError
+from ppl_its.evaluation.worth import check_fitted_to
+from ppl_its.inference.evidence import Evidence
+from ppl_its.inference.samplers.contract import Sampler
+from ppl_its.io import Log
+from ppl_its.posterior.fitting import fit
+from ppl_its.posterior.result import Posterior
+from ppl_its.problem import History
+from ppl_its.report.findings import Findings
+from ppl_its.report.page import render
+from ppl_its.runtime.files import atomic
+from ppl_its.runtime.progress import Progress
+
+
+def write_report(
+    log: Log,
+    path: str | os.PathLike[str],
+    *,
+    posterior: Posterior | None = None,
+    title: str = "the log",
+    sampler: str | Sampler = "nuts",
+    num_draws: int = 1000,
+    num_chains: int = 4,
+    seed: int = 0,
+    progress: Progress = None,
+) -> Posterior:
+    """Write one HTML page about a log's arms, segments and experts, and return the fit behind it.
+
+    Args:
+        posterior: a fit to `log.demos()`. By default the log's own model is fitted.
+        title: what the heading calls the log.
+        sampler: with the remaining options as for `fit`, which also fits the rewards alone.
+    """
+    if not isinstance(log, Log):
+        raise InputError(f"log must be what read_log returns, not {type(log).__name__}")
+    if Path(path).is_dir() or not Path(path).parent.is_dir():
+        raise InputError(f"{path} cannot be written; name a file in a folder that exists")
+    settings: dict[str, Any] = {"sampler": sampler, "seed": seed, "progress": progress}
+    settings |= {"num_draws": num_draws, "num_chains": num_chains}
+    if posterior is None:
+        posterior = fit(log.bandit(), log.demos(), **settings)
+        notes = log.notes + log.assumptions()
+    else:
+        check_fitted_to(log, posterior)
+        if not isinstance(posterior._evidence, Evidence):
+            raise InputError("the report cannot check a whole model of your own; use to_arviz()")
+        notes = [*log.notes, "The priors and the experts' competence are those of the given fit."]
+    without, doubts = without_choices(posterior, settings)
+    verdict = posterior.diagnostics.verdict
+    findings = Findings.of(log, posterior)
+    page = render(title, findings, without, notes=notes, verdict=verdict, doubts=doubts)
+    with atomic(path) as temporary:
+        temporary.write_text(page, encoding="utf-8")
+    return posterior
+
+
+def without_choices(
+    post: Posterior, settings: dict[str, Any]
+) -> tuple[Posterior | None, list[str]]:
+    """The same bandit with the rewards as the learner's own, and the reasons to doubt that fit."""
+    bandit, rows = post._problem.bandit, post._problem.rows
+    arms = np.array(bandit.names, dtype=object)[rows.arms]
+    history = History(arms, rows.rewards, features=rows.features)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", InferenceWarning)
+            without = fit(bandit, None, history, **settings)
+    except SamplerError as error:  # The main fit is still worth its report.
+        return None, [str(error)]
+    return without, [x for x in without.diagnostics.problems if x not in post.diagnostics.problems]

@@ -1,0 +1,77 @@
+"""The report's segments and lift, and writing it from Python."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ppl_its as its
+from ppl_its.report.findings import Findings
+from ppl_its.report.words import experts_in_words
+
+from segmented import ARMS, EXPERT, KNOWN, QUICK, draw_table, fitted, read
+
+
+def test_the_segments_and_the_lift_follow_from_the_draws():
+    table = draw_table(0)
+    log = read(table)
+    posterior = fitted(log)
+    values = {
+        name: posterior.theta[0] @ log.options({"segment": name})["features"].T
+        for name in ("new", "old")
+    }
+    gaps = np.array(
+        [
+            values[row.segment][:, values[row.segment].mean(0).argmax()]
+            - values[row.segment][:, ARMS.index(row.arm)]
+            for row in table.itertuples()
+        ]
+    )
+    found = Findings.of(log, posterior).segments
+    # The report takes half of the draws.
+    error = 4 * gaps.mean(0).std() / np.sqrt(500)
+    assert found.overall["mean"] == pytest.approx(gaps.mean(), abs=error)
+    assert found.overall["low"] == pytest.approx(np.quantile(gaps.mean(0), 0.05), abs=2 * error)
+    segments = found.by_context.loc["segment"]
+    assert segments.best.to_dict() == {"new": "a", "old": "b"}
+    assert segments.decisions.to_dict() == table.segment.value_counts().to_dict()
+    for name, rows in (*table.groupby("segment"), *table.groupby("expert")):
+        part = segments if name in values else found.by_expert
+        assert part["mean"][name] == pytest.approx(gaps[rows.index].mean(), abs=2 * error)
+
+
+def test_python_writes_the_report_with_segments_as_text(tmp_path):
+    log = read(draw_table(0).replace({"segment": {"new": "<b>new"}}))
+    posterior = fitted(log)
+    assert its.write_report(log, tmp_path / "page.html", posterior=posterior, **QUICK) is posterior
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "&lt;b&gt;new" in page and "<b>" not in page and "posterior.nc" not in page
+    for words in ("The best arm for each segment", "a lift of +0.", "left on the table"):
+        assert words in page
+    with pytest.raises(its.InputError, match="a fit to this log"):
+        its.write_report(read(draw_table(1)), tmp_path / "page.html", posterior=posterior)
+    with pytest.raises(its.InputError, match="cannot be written"):
+        its.write_report(log, tmp_path / "absent" / "page.html")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("people", [0, 100])
+def test_a_policy_is_not_reported_as_an_expert(people, tmp_path):
+    table = draw_table(0)
+    own = table[people:]
+    journal = read(table)._encoding.journal(own, own.index, own.arm, own.p, own.reward)
+    log = read(pd.concat([table[:people], journal]))
+    posterior = its.fit(log.bandit(**KNOWN), log.demos(EXPERT), **QUICK)
+    its.write_report(log, tmp_path / "page.html", posterior=posterior, **QUICK)
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "(policy)" not in page and "a policy among 3 arms" in page
+    assert ("<h2>Experts</h2>" in page) == bool(people)
+
+
+def test_bias_and_lapse_are_shown_where_the_model_has_them():
+    row = {"decisions": 5, "gain": 0.5, "prob_picks_best": 0.5, "guide": "fair"}
+    for name, value in (("beta", 2.0), ("lam", 4.0), ("bias", 0.5), ("lapse", 0.02)):
+        row |= {name: value, f"{name}_low": value / 2, f"{name}_high": 2 * value}
+    table = pd.DataFrame([row])
+    words = experts_in_words(table).iloc[0]
+    assert (words.bias, words.lapse) == ("0.5 (0.25 to 1)", "2.0% (1.0% to 4.0%)")
+    assert "bias" not in experts_in_words(table.drop(columns="bias"))
