@@ -12,6 +12,7 @@ import pandas as pd
 from scipy.special import expit, softmax
 
 import ppl_its as its
+from ppl_its.report.segments import Segments
 
 from common import parser, publish, timed
 
@@ -20,7 +21,7 @@ ARMS, EXPERTS, ROWS = 4, 3, 600
 SEGMENTS, SHARES = np.array(["small", "mid", "large"]), np.array([0.5, 0.3, 0.2])
 ESTIMATORS = ["model", "ips", "snips", "dr"]
 SHORT = {
-    "sampler": its.NUTS(100, target_accept=0.8, transitions=1),
+    "sampler": its.NUTS(num_warmup=100, target_accept=0.8, transitions=1),
     "num_chains": 1,
     "num_draws": 150,
 }
@@ -52,6 +53,11 @@ def read(world: World, **options: str) -> its.Log:
     return its.read_log(world.table, context="segment", arms=range(ARMS), **options)
 
 
+def fitted(log: its.Log, seed: int) -> its.Posterior:
+    with warnings.catch_warnings(action="ignore"):  # One short chain never has 400 effective draws.
+        return its.fit(log.bandit(), log.demos(), seed=seed, **SHORT)
+
+
 def coverage(seed: int, clicks: bool, number: int) -> list[dict]:
     """Three policies on one log, with the expert model's propensities and with the true ones."""
     rng = np.random.default_rng([seed, clicks, number])
@@ -62,9 +68,7 @@ def coverage(seed: int, clicks: bool, number: int) -> list[dict]:
         "random chances": rng.dirichlet(np.ones(ARMS), len(SEGMENTS)),
     }
     logs = {"expert model": read(world), "logged": read(world, propensity_column="p")}
-    log = logs["logged"]
-    with warnings.catch_warnings(action="ignore"):
-        posterior = its.fit(log.bandit(), log.demos(), seed=number, **SHORT)
+    posterior = fitted(logs["logged"], number)
     rows = []
     for source, log in logs.items():
         for chances in policies.values():
@@ -80,9 +84,12 @@ def coverage(seed: int, clicks: bool, number: int) -> list[dict]:
 def noise(seed: int, number: int) -> pd.Series:
     """Whether each estimator's interval for the lift lies above 0, where no arm is better."""
     log = read(draw(np.random.default_rng([seed, 2, number]), clicks=False, signal=False))
+    posterior = fitted(log, number)
+    options = {"posterior": posterior, "lift": True, "folds": 3, "seed": number}
     with warnings.catch_warnings(action="ignore"):
-        lifts = its.evaluate(log, "informed", lift=True, folds=3, seed=number, **SHORT)
-    return lifts.low[ESTIMATORS] > 0
+        lifts = its.evaluate(log, "informed", **options, **SHORT)
+    report = Segments.of(log, posterior, 0.9).overall
+    return pd.Series({**lifts.low[ESTIMATORS], "the report": report.low}) > 0
 
 
 def main() -> None:

@@ -114,6 +114,9 @@ def _show(title: str, findings: "Findings", notes: list[str]) -> None:
     output.say(f"Fit of {title}: {findings.about_fit()}")
     for note in notes:
         output.say(note, bullet=True)
+    experts = experts_in_words(findings.experts)
+    for name in experts.columns.intersection(["bias", "lapse"]):  # A terminal has no room for more.
+        experts[name] = [text.partition(" ")[0] for text in experts[name]]
     sections = [
         ("Inferred", in_words(findings.parameters), []),
         (
@@ -123,14 +126,14 @@ def _show(title: str, findings: "Findings", notes: list[str]) -> None:
         ),
         (
             "Experts: medians, with 90% intervals",
-            experts_in_words(findings.experts),
+            experts,
             findings.about_experts(),
         ),
     ]
     if findings.segments is not None and len(findings.segments.by_context):
-        sections.insert(
-            2, ("Segments", segments_in_words(findings.segments.by_context, findings.unit), [])
-        )
+        table = segments_in_words(findings.segments.by_context, findings.unit)
+        table = table.drop(columns=["its value", "how often", "value as chosen"], errors="ignore")
+        sections.insert(2, ("Segments: the best arm on average", table, []))
     if findings.coefficients is not None:
         sections.insert(1, ("Coefficients", in_words(findings.coefficients), []))
     for heading, table, sentences in sections:

@@ -75,6 +75,10 @@ def estimates(scored: Scored, level: float, *, lift: bool = False) -> pd.DataFra
         )
         if name == "ips" and not size:
             half = np.inf
-        rows[name] = (scores.mean(), scores.mean() - half, scores.mean() + half, ess)
+        value = scores.mean()
+        # The model's own interval knows nothing of its prior's pull, or of what it leaves out. Its
+        # weighted residuals measure both, so the interval reaches as far as they would move it.
+        moved = value + (np.mean(share * (r - q)) if name == "model" and size else 0.0)
+        rows[name] = (value, min(value, moved) - half, max(value, moved) + half, ess)
     table = pd.DataFrame.from_dict(rows, orient="index", columns=["value", "low", "high", "ess"])
     return table.rename_axis("estimator")
