@@ -52,16 +52,23 @@ def distinct(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
     """Each row's index into the column's distinct texts. An empty cell is ""."""
     cells = table.take(column)
     try:
-        # Live decisions come a row at a time, where pandas' own arrays are slow.
-        codes, values = pd.factorize(cells if len(cells) > 100 else cells.to_numpy(object))
+        codes, values = factorized(cells)
     except (TypeError, NotImplementedError):
         row = int(np.argmin([pd.api.types.is_scalar(cell) for cell in cells]))
         header = quoted(table.headers[column])
         raise table.error(f"{header} holds several values; give one in each cell", row) from None
-    texts = [as_name(value) for value in values.tolist()] + [""] * bool((codes < 0).any())
+    texts = [as_name(value) for value in values] + [""] * bool((codes < 0).any())
     require_text(table, texts, lambda at: np.argmax(codes == at))
-    merged, found = pd.factorize(np.array(texts, dtype=object))
-    return merged[codes], found.tolist()
+    merged, found = factorized(np.array(texts, dtype=object))
+    return merged[codes], found
+
+
+def factorized(values: pd.Series | np.ndarray) -> tuple[np.ndarray, list[Any]]:
+    """As `pandas.factorize`, which is slow for the single row of a live decision."""
+    if len(values) == 1 and isinstance(text := values.tolist()[0], str):
+        return np.zeros(1, np.int64), [text]
+    codes, found = pd.factorize(values)
+    return codes, found.tolist()
 
 
 def filled(table: Table, column: int) -> tuple[np.ndarray, list[str]]:

@@ -73,8 +73,9 @@ class Category:
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         """(n, labels) from (n,)."""
-        codes, found = pd.factorize(values, use_na_sentinel=False)
+        codes, found = cells.factorized(values)
         names = [levels.level_of(cells.as_name(value)) for value in found]
+        names += [levels.MISSING] * bool((codes < 0).any())
         places = np.array([self._position(name) for name in names], dtype=np.int64)
         if unseen := [x for x, at in zip(names, places, strict=True) if at == len(self.levels)]:
             _warn(
