@@ -14,7 +14,7 @@ from scipy.special import expit, softmax
 import ppl_its as its
 from ppl_its.report.segments import Segments
 
-from common import parser, publish, timed
+from common import markdown, parser, publish, timed
 
 PAGE = "evaluating.md"
 ARMS, EXPERTS, ROWS = 4, 3, 600
@@ -71,13 +71,15 @@ def coverage(seed: int, clicks: bool, number: int) -> list[dict]:
     posterior = fitted(logs["logged"], number)
     rows = []
     for source, log in logs.items():
-        for chances in policies.values():
+        for name, chances in policies.items():
             with warnings.catch_warnings(record=True, action="always") as caught:
                 table = its.evaluate(log, chances[world.segment], posterior=posterior)
             truth = SHARES @ (chances * world.values).sum(1)
             held = ((table.low <= truth) & (truth <= table.high))[ESTIMATORS]
             about = {"rewards": "clicks" if clicks else "numbers", "propensities": source}
-            rows.append(about | {"log": number, "warned": bool(caught)} | held.to_dict())
+            rows.append(
+                about | {"policy": name, "log": number, "warned": bool(caught)} | held.to_dict()
+            )
     return rows
 
 
@@ -92,10 +94,18 @@ def noise(seed: int, number: int) -> pd.Series:
     return pd.Series({**lifts.low[ESTIMATORS], "the report": report.low}) > 0
 
 
+def summary(found: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    """The policies on one log share its luck, so the standard errors are over logs."""
+    keys = list(dict.fromkeys([*by, "rewards", "log"]))
+    by_log = found.groupby(keys, sort=False)[[*ESTIMATORS, "warned"]].mean()
+    groups = by_log.groupby(level=by, sort=False)
+    return (groups.mean().map("{:.2f}".format) + groups.sem().map(" ± {:.2f}".format)).reset_index()
+
+
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--seed", type=int, default=1)
-    options.add_argument("--logs", type=int, default=60)
+    options.add_argument("--logs", type=int, default=40)
     given = options.parse_args()
     with timed(PAGE):
         found = pd.DataFrame(
@@ -104,11 +114,8 @@ def main() -> None:
             for number in range(given.logs)
             for row in coverage(given.seed, clicks, number)
         )
-        # A log's three policies share its luck, so the errors are over logs.
-        by_log = found.groupby(["rewards", "propensities", "log"], sort=False).mean()
-        groups = by_log.groupby(level=[0, 1], sort=False)
-        text = groups.mean().map("{:.2f}".format) + groups.sem().map(" ± {:.2f}".format)
-        publish(PAGE, "coverage", text[[*ESTIMATORS, "warned"]].reset_index())
+        tables = [summary(found, ["rewards", "propensities"]), summary(found, ["policy"])]
+        publish(PAGE, "coverage", "\n\n".join(map(markdown, tables)))
         count = given.logs // 2
         lifted = sum(noise(given.seed, number) for number in range(count))
         publish(PAGE, "noise", [{name: f"{k} of {count}" for name, k in lifted.items()}])

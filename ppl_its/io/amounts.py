@@ -21,7 +21,8 @@ def floats(table: Table, column: int, needed: np.ndarray | bool, fix: str = "") 
     """A column's numbers, with NaN for what is missing. The `needed` rows must have one."""
     cells, header = table.take(column), quoted(table.headers[column])
     if cells.dtype.kind in "biuf":
-        values = cells.to_numpy(float, na_value=np.nan)
+        plain = isinstance(cells.dtype, np.dtype)  # Looking for pandas' own NA takes time.
+        values = cells.to_numpy(float) if plain else cells.to_numpy(float, na_value=np.nan)
     else:
         values, typed = np.full(len(cells), np.nan), np.zeros(len(cells), bool)
         if not isinstance(cells.dtype, pd.StringDtype):

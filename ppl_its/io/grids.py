@@ -95,7 +95,7 @@ def from_frame(name: str, frame: pd.DataFrame) -> Table:
     check_size(name, *frame.shape)
     levels = [level for level in frame.index.names if level is not None and level not in frame]
     cells = frame.reset_index(levels).set_axis(frame.index) if levels else frame
-    return Table(name, [_title(header) for header in cells.columns], cells)
+    return Table(name, [_title(header) for header in cells.columns.tolist()], cells)
 
 
 def check_size(name: str, rows: int, columns: int) -> None:

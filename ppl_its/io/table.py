@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -62,20 +63,22 @@ class Table:
         if column in self.doubts_if_read:
             self.doubts.append(self.doubts_if_read.pop(column))
         self.used.add(column)
-        labels = self.cells.columns  # By label is several times faster, which one live row feels.
-        return self.cells[labels[column]] if labels.is_unique else self.cells.iloc[:, column]
+        return (
+            self.cells.iloc[:, column] if self._labels is None else self.cells[self._labels[column]]
+        )
 
     def retire(self, column: int) -> None:
         """Take a column's header away, since its cells have gone into another."""
         self.headers[column] = ""
         self.merged.add(column)
-        self.__dict__.pop("_keys", None)
+        vars(self).pop("_keys", None)
 
     def append(self, header: str, values: ArrayLike) -> None:
         self.cells = self.cells.set_axis(range(len(self.headers)), axis=1)
         self.cells.insert(len(self.headers), len(self.headers), values)
         self.headers.append(header)
-        self.__dict__.pop("_keys", None)
+        for name in ("_keys", "_labels"):
+            vars(self).pop(name, None)
 
     def keep(self, rows: np.ndarray) -> None:
         """Drop all but the flagged `rows`."""
@@ -133,6 +136,11 @@ class Table:
     def unused(self) -> list[int]:
         """The named columns that nothing has read."""
         return [at for at, header in enumerate(self.headers) if header and at not in self.used]
+
+    @cached_property
+    def _labels(self) -> list[Any] | None:
+        """A column is found faster by its label, which a single live row feels."""
+        return self.cells.columns.tolist() if self.cells.columns.is_unique else None
 
     @cached_property
     def _keys(self) -> list[str]:
