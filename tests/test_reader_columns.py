@@ -77,14 +77,14 @@ def test_the_prior_is_that_of_exchangeable_levels_with_an_effect_that_the_arms_s
     # Written directly: one effect for each level and arm, less their mean over the log.
     shares = np.append(table.segment.value_counts(normalize=True)[["small", "mid", "large"]], 0)
     centring = np.eye(4) - shares
-    expected = np.kron(centring @ centring.T, np.eye(3) + 4) / (1 - shares @ shares) / 2
+    expected = np.kron(centring @ centring.T, np.eye(3) + 1) / (1 - shares @ shares) / 2
     cov = log.bandit().prior_cov[3:, 3:]
     np.testing.assert_allclose(design @ cov @ design.T, expected, atol=1e-12)
     # However much is learned about the levels that were seen, the new one keeps its prior.
     seen = design[:9]
     learned = np.linalg.inv(np.linalg.inv(cov) + 1e6 * seen.T @ seen)
     doubt = np.diag(design @ learned @ design.T)
-    assert doubt[:9].max() < 1e-5 and doubt[9:].min() >= 5 / (1 - shares @ shares) / 2
+    assert doubt[:9].max() < 1e-5 and doubt[9:].min() >= 2 / (1 - shares @ shares) / 2
 
 
 def test_missing_values_have_coefficients_of_their_own():

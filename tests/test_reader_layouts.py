@@ -77,7 +77,7 @@ def test_every_layout_gives_the_same_features(table):
         [[1, 0, 0, 2, 10, 0, 0], [0, 0, 0, 0, 0, 0, 0], [0, 0, 1, -2, 0, 0, 10]],
     ]
     assert np.diag(log.bandit(prior_mean=0).prior_cov) == pytest.approx(
-        np.array([1, 1, 1, 1 / 2, 5 / 100, 5 / 100, 5 / 100]) / 3
+        np.array([1, 1, 1, 1 / 2, 2 / 100, 2 / 100, 2 / 100]) / 3
     )
     assert len(Problem.of(log.bandit(), log.demos(), log.history()).rows.arms) == 4
 

@@ -1,13 +1,15 @@
 """Whether a sales export with few conversions teaches the rate of each offer in each segment.
 
 The exports are drawn here in NumPy, and not by the package: 2,000 rows, 12 reps, 8 offers, two text
-columns and three numbers, and about 160 conversions.
+columns and three numbers, and about 160 conversions. The prior was chosen on seed 0, and the docs
+report seed 1.
 """
 
 import warnings
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import brentq
 from scipy.special import expit
 
 import ppl_its as its
@@ -17,10 +19,11 @@ from common import mean_and_error, parser, plus_minus, publish, timed
 PAGE = "files.md"
 ROWS, REPS, OFFERS, SEGMENTS, REGIONS = 2000, 12, 8, 4, 5
 NUMBERS = ["age", "tenure", "spend"]
+SHARED = (1.0, 2.0)  # factors on what the columns do to all offers alike
 SHORT = {"sampler": its.NUTS(num_warmup=100, target_accept=0.8, transitions=1), "num_chains": 1}
 
 
-def draw(rng: np.random.Generator) -> tuple[pd.DataFrame, np.ndarray]:
+def draw(rng: np.random.Generator, shared: float) -> tuple[pd.DataFrame, np.ndarray]:
     """The export, and each row's true rates (N, K). Only the segment changes the best offer."""
     segment, region = rng.integers(SEGMENTS, size=ROWS), rng.integers(REGIONS, size=ROWS)
     numbers, rep = rng.normal(size=(ROWS, len(NUMBERS))), np.arange(ROWS) % REPS
@@ -30,16 +33,17 @@ def draw(rng: np.random.Generator) -> tuple[pd.DataFrame, np.ndarray]:
     errors = rng.uniform(0.1, 0.8, (REPS, 1, 1)) * rng.normal(size=(REPS, *merits.shape))
     logits = (rng.uniform(0.5, 3.0, (REPS, 1, 1)) * (merits + errors))[rep, segment]
     offer = (logits + rng.gumbel(size=logits.shape)).argmax(1)
-    linear = merits[segment] + common[:, None]
-    rates = expit(linear - linear[range(ROWS), offer].mean() - 2.7)
+    linear = merits[segment] + shared * common[:, None]
+    level = brentq(lambda x: expit(x + linear[range(ROWS), offer]).mean() - 0.08, -20, 20)
+    rates = expit(level + linear)
     table = pd.DataFrame(numbers, columns=NUMBERS).assign(
         segment=[f"s{k}" for k in segment], region=[f"r{k}" for k in region], expert=rep, arm=offer
     )
     return table.assign(reward=rng.binomial(1, rates[range(ROWS), offer])), rates
 
 
-def judge(seed: int, number: int) -> dict[str, float]:
-    table, rates = draw(np.random.default_rng([seed, number]))
+def judge(seed: int, shared: float, number: int) -> dict[str, float]:
+    table, rates = draw(np.random.default_rng([seed, number]), shared)
     log = its.read_log(table, context=["segment", "region", *NUMBERS], arms=range(OFFERS))
     with warnings.catch_warnings(action="ignore"):  # One short chain never has 400 effective draws.
         theta = its.fit(log.bandit(), log.demos(), num_draws=200, seed=number, **SHORT).theta[0]
@@ -57,14 +61,16 @@ def judge(seed: int, number: int) -> dict[str, float]:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--seed", type=int, default=1)
-    options.add_argument("--logs", type=int, default=8)
+    options.add_argument("--logs", type=int, default=6)
     given = options.parse_args()
     with timed(PAGE):
-        found = pd.DataFrame(judge(given.seed, number) for number in range(given.logs))
-        row = {
-            k: plus_minus(*mean_and_error(x), 2 * (k != "conversions")) for k, x in found.items()
-        }
-        publish(PAGE, "segments", [{"exports": given.logs} | row])
+        rows = []
+        for shared in SHARED:
+            found = pd.DataFrame(judge(given.seed, shared, number) for number in range(given.logs))
+            rows.append({"shared effects": f"× {shared:g}", "exports": given.logs})
+            for name, values in found.items():
+                rows[-1][name] = plus_minus(*mean_and_error(values), 2 * (name != "conversions"))
+        publish(PAGE, "segments", rows)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,9 @@ from ppl_its.problem import Bandit, limits
 # The variance of the level that all arms share, in units of the prior's scale squared.
 LEVEL_VARIANCE = 25.0
 # The variance of what a context does to all arms alike, over that of what it does to one alone.
-# Every reward speaks to the first, so a wide prior costs little; and the choices cannot see it.
-SHARED_VARIANCE = 4.0
+# Wider is not safer: the rewards measure these effects well, so they would pull the prior's scale
+# down, and with it the differences between the arms.
+SHARED_VARIANCE = 1.0
 
 
 @dataclass(frozen=True, eq=False)
