@@ -151,6 +151,19 @@ def test_an_agent_is_worth_what_its_posterior_is(table, posterior):
 
 
 @pytest.mark.slow
+def test_an_agents_journal_is_evaluated_as_it_is(table):
+    agent = its.Agent.from_log(read(table), expert=EXPERT, sampler="bootstrap", seed=0, **KNOWN)
+    rows = draw_table(2)[["segment"]]
+    made = agent.decide(rows)
+    means = [VALUES[x][ARMS.index(arm)] for x, arm in zip(rows.segment, made.arm, strict=True)]
+    agent.observe(made.decision_id, np.random.default_rng(0).normal(means))
+    log = its.read_log(agent.journal(), context="segment", arms=ARMS)
+    found = its.evaluate(log, agent, posterior=fitted(log))
+    assert found.ess["ips"] > 0.9 * ROWS and abs(found.value["dr"] - 1) < MAX_Z / ROWS**0.5
+    assert "300 decisions are logged" in " ".join(found.attrs["notes"])
+
+
+@pytest.mark.slow
 def test_informed_is_judged_on_rows_that_it_has_not_seen(table, posterior):
     log = read(table)
     found = its.evaluate(log, "informed", posterior=posterior, folds=2, **QUICK)

@@ -64,7 +64,7 @@ def evaluate(
     experts who knew more than the log's columns show will then bias every estimate.
 
     Args:
-        log: from `read_log`; or a table that needs no options, or that an `Agent` can read.
+        log: from `read_log`; or a table that needs no options, or is laid out as the policy's was.
         policy: an arm's name, chances of shape (N, K) in the order of `log.arms`, a `Posterior`, an
             `Agent`, or "informed": what this log teaches, judged on rows that it was not fitted to.
         interval: the intervals' chance.
@@ -74,7 +74,7 @@ def evaluate(
         sampler: with the remaining options as for `fit`.
     """
     if not isinstance(log, Log):
-        encoding = getattr(policy, "_encoding", None)
+        encoding = targets.encoding_of(policy)
         log = read_log(log) if encoding is None else read_with(encoding, log)
     bandit, demos = log.bandit(), log.demos()
     if posterior is not None:

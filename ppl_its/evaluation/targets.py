@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ppl_its.agent.agent import Agent
 from ppl_its.errors import InputError
 from ppl_its.evaluation.worth import chances_of_being_best
-from ppl_its.io import Log
+from ppl_its.io import Encoding, Log
 from ppl_its.io.cells import as_name
 from ppl_its.io.coding import Coding
 from ppl_its.io.offers import Options
@@ -40,6 +40,13 @@ def is_informed(log: Log, policy: Policy) -> bool:
     if INFORMED in log.arms:
         raise InputError(f"an arm is called '{INFORMED}' too; rename it")
     return True
+
+
+def encoding_of(policy: Policy) -> Encoding | None:
+    """That of the log from which a policy was learned, if it is known."""
+    if isinstance(policy, Posterior):
+        return getattr(policy._problem.bandit, "encoding", None)
+    return policy._encoding if isinstance(policy, Agent) else None
 
 
 def target_of(log: Log, policy: Policy) -> Target:
@@ -130,9 +137,8 @@ def _thompson(posterior: Posterior, features: np.ndarray | None, offered: np.nda
 
 
 def _of_learner(log: Log, policy: Posterior | Agent) -> Target:
-    problem, options = policy._problem, log._decisions.options
-    bandit, encoding = problem.bandit, getattr(policy, "_encoding", None)
-    coding = getattr(bandit, "coding", None) if encoding is None else encoding.coding
+    problem = policy._learner.knowledge.problem if isinstance(policy, Agent) else policy._problem
+    bandit, options, encoding = problem.bandit, log._decisions.options, encoding_of(policy)
     names = list(map(as_name, arm_labels(bandit, bandit.num_arms or len(log.arms))))
     if bandit.names is None and len(names) == len(log.arms) and set(names) != set(log.arms):
         names = list(log.arms)
@@ -147,15 +153,15 @@ def _of_learner(log: Log, policy: Posterior | Agent) -> Target:
     (rows,) = np.nonzero(offered.any(1))
     options, offered = options.take(rows), offered[rows]
     features = None
-    if bandit.actions is None and coding is not None:
-        features = _recoded(coding, options, places, offered)
+    if bandit.actions is None and encoding is not None:
+        features = _recoded(encoding.coding, options, places, offered)
     elif bandit.actions is None:
         features = _own_features(log, problem)[rows][:, places]
     if isinstance(policy, Posterior):
         found = _thompson(policy, features, offered)
     else:
         available = None if offered.all() else offered
-        found = policy._chances(features, available, count=len(rows))  # type: ignore[attr-defined]
+        found = policy._chances(features, available, count=len(rows))
     chances = np.zeros((len(log), len(log.arms)))
     chances[np.ix_(rows, places[places >= 0])] = found[:, places >= 0]
     if _has_seen(problem, log):

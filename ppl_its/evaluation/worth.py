@@ -10,7 +10,7 @@ from ppl_its.io import Log
 from ppl_its.model.values import Values
 from ppl_its.posterior.blind import with_blind_beliefs
 from ppl_its.posterior.result import Posterior
-from ppl_its.posterior.tables import slices
+from ppl_its.posterior.tables import among_best, slices
 from ppl_its.problem import Bandit
 
 
@@ -25,8 +25,7 @@ def pieces(
     Without `features` (N, K, d), one row stands for all the decisions.
     """
     if features is None:
-        linear = draws.theta if bandit.is_independent else draws.linear(bandit.actions)
-        yield slice(None), worth(linear[:, None])
+        yield slice(None), worth(draws.linear(bandit._options)[:, None])
         return
     for part in slices(len(features), len(draws) * features.shape[1]):
         yield part, worth(draws.linear(features[part]))
@@ -42,9 +41,7 @@ def chances_of_being_best(
     for part, scores in pieces(draws, bandit, features, draws.scores):
         offered, found = available[part], result[part]
         for some in slices(len(offered), len(draws) * available.shape[1]):
-            values = np.where(offered[some], scores, -np.inf)
-            best = values == values.max(2, keepdims=True)
-            found[some] = (best / best.sum(2, keepdims=True)).mean(0)
+            found[some] = among_best(np.where(offered[some], scores, -np.inf)).mean(0)
     return result[copy_of.ravel()] if features is None else result
 
 

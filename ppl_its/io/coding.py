@@ -1,6 +1,6 @@
 """How the columns of a log become the entries of θ, the same way for every decision."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +9,7 @@ from ppl_its.io.offers import Options
 from ppl_its.io.schema import Schema
 from ppl_its.io.terms import Term, term_of
 from ppl_its.io.text import quoted
-from ppl_its.problem import Bandit, limits
+from ppl_its.problem import limits
 
 # The variance of the level that all arms share, in units of the prior's scale squared.
 LEVEL_VARIANCE = 25.0
@@ -152,13 +152,6 @@ class Coding:
     def actions(self) -> np.ndarray:
         """(K, d): the arms' features, where they are the same at every decision."""
         return self.encode(Options(1, None, {}, {}))[0]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class CodedBandit(Bandit):
-    """A log's bandit. It knows what its θ means, so that a fit can be applied to another log."""
-
-    coding: Coding | None = field(default=None, kw_only=True)
 
 
 def _described(options: Options, described: np.ndarray) -> np.ndarray:

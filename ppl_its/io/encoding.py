@@ -1,7 +1,7 @@
 """What a log settled about its columns, so that every later table is read in the same way."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from ppl_its.errors import InputError
 from ppl_its.io import cells, formats, journals, layouts, levels, pairs, sources
-from ppl_its.io.coding import LEVEL_VARIANCE, CodedBandit, Coding
+from ppl_its.io.coding import LEVEL_VARIANCE, Coding
 from ppl_its.io.formats import Source
 from ppl_its.io.grids import Format, from_frame
 from ppl_its.io.offers import Options, read_options
@@ -139,7 +139,7 @@ class Encoding:
         mean, cov = coding.prior(like.prior_mean[0], known=known)
         actions = None if coding.is_contextual else coding.actions()
         kept |= {"prior_mean": mean, "prior_cov": cov, "feature_names": coding.names()}
-        return CodedBandit(actions, names=self.arms, coding=coding, **kept)
+        return LogBandit(actions, names=self.arms, encoding=self, **kept)
 
     def journal(
         self,
@@ -284,6 +284,13 @@ class Encoding:
             described[header] = given.astype(object).mask(
                 is_empty(given), pd.Series(counts).map(lists)
             )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LogBandit(Bandit):
+    """A log's bandit. It knows what its θ means, so that a fit can be applied to other rows."""
+
+    encoding: Encoding | None = field(default=None, kw_only=True)
 
 
 def _with_tuples(data: Mapping[str, Any]) -> dict[str, Any]:

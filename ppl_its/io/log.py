@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
-from ppl_its.io.coding import CodedBandit
 from ppl_its.io.defaults import default_model
-from ppl_its.io.encoding import Encoding
+from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.io.formats import Source
 from ppl_its.io.journals import POLICY
 from ppl_its.io.layouts import Decisions
@@ -118,7 +117,7 @@ class Log:
         if coding.is_independent:
             return Bandit.independent(self.arms, **model)
         actions = None if coding.is_contextual else coding.actions()
-        return CodedBandit(actions, names=self.arms, coding=coding, **model)
+        return LogBandit(actions, names=self.arms, encoding=self._encoding, **model)
 
     def assumptions(
         self,
