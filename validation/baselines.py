@@ -24,24 +24,30 @@ def draw_problem(rng: np.random.Generator, lam: float = LAM) -> tuple[np.ndarray
     return theta, actions, arms, actions[arms] @ theta + rng.normal(size=NUM_DEMOS)
 
 
-def seconds_per_decision(make: Callable[..., Any], runs: int = 5, steps: int = 60) -> float:
-    """Play with `make(actions)(rng, counts, mean, precision) -> θ`, leaving out each first call.
+def seconds_per_decision(
+    make: Callable[..., Any], runs: int = 5, horizon: int = 1000, every: int = 20
+) -> float:
+    """The mean time of `make(actions)(rng, counts, mean, precision) -> θ`, less each first call.
 
-    Both baselines work on sufficient statistics, so later steps cost the same as these.
+    It is timed at steps spread through whole runs. Conjugate Thompson sampling plays those between.
     """
-    rng, spent = np.random.default_rng(0), 0.0
+    rng, seconds = np.random.default_rng(0), []
     for _ in range(runs):
         theta, actions, arms, rewards = draw_problem(rng)
         counts, sample = 1.0 * np.bincount(arms, minlength=NUM_ARMS), make(actions)
         precision, moment = np.eye(DIM) + actions[arms].T @ actions[arms], rewards @ actions[arms]
-        for step in range(steps + 1):
-            started = time.perf_counter()
-            draw = sample(rng, counts, np.linalg.solve(precision, moment), precision)
-            spent += (step > 0) * (time.perf_counter() - started)
+        sample(rng, counts, np.linalg.solve(precision, moment), precision)
+        for step in range(horizon):
+            mean = np.linalg.solve(precision, moment)
+            if step % every == every // 2:
+                started = time.perf_counter()
+                sample(rng, counts, mean, precision)
+                seconds.append(time.perf_counter() - started)
+            draw = rng.multivariate_normal(mean, np.linalg.inv(precision))
             action = actions[(actions @ draw).argmax()]
             precision = precision + np.outer(action, action)
             moment = moment + action * (action @ theta + rng.normal())
-    return spent / (runs * steps)
+    return float(np.mean(seconds))
 
 
 def cvxpy_bootstrap(actions: np.ndarray) -> Callable[..., np.ndarray]:
@@ -100,3 +106,39 @@ def numpyro_refit(actions: np.ndarray) -> Callable[..., np.ndarray]:
             return np.array(compiled_chain(key, (actions, *statistics), LAM, 200, 1)[0][0])
 
     return sample
+
+
+def seconds_per_refit(horizon: int, **parts: Any) -> float:
+    """The same for five independent arms and a user's parts, with a row for each reward."""
+
+    def model(counts: Any, arms: Any, rewards: Any, seen: Any) -> None:
+        prior = parts["prior"](5) if "prior" in parts else dist.Normal().expand([5]).to_event(1)
+        theta = numpyro.sample("theta", prior)
+        held = parts.get("belief", lambda theta: dist.Normal(theta, 1 / LAM).to_event(1))
+        logits, offered = BETA * numpyro.sample("belief", held(theta)), np.ones(5, bool)
+        rule = parts.get("choice", lambda logits, _: dist.Categorical(logits=logits))
+        numpyro.factor("choices", counts @ rule(logits, offered).log_prob(np.arange(5)))
+        pay = parts.get("reward", dist.Normal)(theta[arms])
+        numpyro.sample("rewards", pay.mask(seen), obs=rewards)
+
+    @jax.jit
+    def refit(key: Any, *data: Any) -> Any:
+        kernel = NUTS(model)
+        state = kernel.init(key, 200, model_args=data, model_kwargs={})
+        return jax.lax.fori_loop(0, 201, lambda _, x: kernel.sample(x, data, {}), state).z["theta"]
+
+    rng, seconds = np.random.default_rng(0), []
+    for _ in range(5):
+        theta = rng.normal(size=5)
+        shown = (BETA * theta + rng.gumbel(size=(NUM_DEMOS, 5))).argmax(1)
+        # A learner's pulls go mostly to the best arms.
+        arms = np.append(shown, (2 * theta + rng.gumbel(size=(horizon, 5))).argmax(1))
+        data = (1.0 * np.bincount(shown, minlength=5), arms, rng.normal(theta[arms]))
+        for step in range(horizon // 10, horizon, horizon // 5):
+            with jax.enable_x64(True):
+                started = time.perf_counter()
+                np.array(
+                    refit(jax.random.key(step), *data, np.arange(len(arms)) < NUM_DEMOS + step)
+                )
+            seconds.append(time.perf_counter() - started)
+    return float(np.mean(seconds[1:]))

@@ -1,47 +1,25 @@
 """Measure speed and memory, as ratios within one run. Use an idle machine."""
 
 import math
-import multiprocessing
-import resource
-import sys
 import time
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 from numpyro.diagnostics import effective_sample_size
 
 import ppl_its as its
 
 import baselines
-from common import machine, parser, publish
+import serving
+import waits
+from common import COMPILATIONS, alone, count_compilations, machine, parser, peak_megabytes, publish
 
 PAGE = "performance.md"
 WORLD = its.Scenario(num_arms=20, dim=5, beta=5, lam=10, num_demos=10, horizon=1000)
-COMPILATIONS: list[str] = []
-
-
-def count_compilations() -> None:
-    def listen(event: str, *_: Any, **__: Any) -> None:
-        if event.endswith("backend_compile_duration"):
-            COMPILATIONS.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-
-
-def peak_megabytes() -> float:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (1e6 if sys.platform == "darwin" else 1e3)
-
-
-def alone(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `function` in a new process, so that its peak memory is its own."""
-    # A spawned process inherits its parent's peak; one forked from a small server does not.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def speed() -> None:
@@ -170,73 +148,67 @@ def size() -> None:
     publish(PAGE, "size", [dict(zip(columns, row, strict=True)) for row in rows])
 
 
-def _agent(arms: int, expert: its.Expert) -> Callable[[], None]:
-    rng = np.random.default_rng(0)
-    theta = rng.normal(size=arms)
-    chosen = (5 * theta + rng.gumbel(size=(10, arms))).argmax(1)
-    demos = its.Demonstrations(chosen, rng.normal(theta[chosen]), expert=expert)
-    agent = its.Agent(its.Bandit.independent(arms), demos, seed=0)
-
-    def step() -> None:
-        arm = agent.select()
-        agent.update(arm, rng.normal(theta[arm]))
-
-    return step
-
-
-def _rival_agent() -> Callable[[], None]:
-    from bayesianbandits import Agent, Arm, NormalRegressor, ThompsonSampling
-
-    rng = np.random.default_rng(0)
-    theta = rng.normal(size=5)
-    arms = [Arm(arm, learner=NormalRegressor(alpha=1.0, beta=1.0)) for arm in range(5)]
-    agent = Agent(arms, ThompsonSampling(), random_seed=0)
-
-    def step() -> None:
-        (arm,) = agent.pull()
-        agent.update(np.array([rng.normal(theta[arm])]))
-
-    return step
-
-
-def _latency(step: Callable[[], None], count: int) -> float:
-    step()
-    started = time.perf_counter()
-    for _ in range(count):
-        step()
-    return (time.perf_counter() - started) / count
-
-
-def _long_life() -> str:
-    count_compilations()
-    step = _agent(5, its.Expert(beta=5, lam=10))
-    _latency(step, 10_000)
-    memory, compiled = peak_megabytes(), len(COMPILATIONS)
-    _latency(step, 100_000)
-    return (
-        f"Over 100,000 decisions, {len(COMPILATIONS) - compiled} programs were compiled and peak "
-        f"memory went from {memory:.0f} to {peak_megabytes():.0f} MB."
+def _careless(logits: Any, offered: Any) -> Any:
+    slip, anything = (
+        numpyro.sample("slip", dist.Beta(1.0, 9.0)),
+        offered / offered.sum(-1, keepdims=True),
+    )
+    return dist.Categorical(
+        probs=(1 - slip) * jax.nn.softmax(logits, where=offered) + slip * anything
     )
 
 
-def agent() -> None:
-    rival, rows = _rival_agent(), []
-    for arms, rounds, count in ((5, 20, 100), (100, 10, 20), (1000, 3, 2)):
-        for name, expert in (("known", its.Expert(beta=5, lam=10)), ("inferred", its.Expert())):
-            step = _agent(arms, expert)
-            # In turns, so that a slow spell of the machine meets both.
-            times = [(_latency(step, count), _latency(rival, 100)) for _ in range(rounds)]
-            ours, theirs = 1e3 * np.median(times, axis=0)
-            rows.append(
-                {
-                    "NUTS agent": f"{arms} arms, {name} competence",
-                    "Latency": f"{ours:.2f} ms",
-                    "`bayesianbandits`, 5 arms": f"{theirs:.2f} ms",
-                    "Ratio": f"{ours / theirs:.2f}",
-                }
-            )
-    publish(PAGE, "agent", rows)
-    publish(PAGE, "long life", alone(_long_life))
+def _heavy(value: Any) -> Any:
+    return dist.StudentT(3.0, value, numpyro.sample("spread", dist.HalfNormal(1.0)))
+
+
+def _sparse(dim: int) -> Any:
+    return (
+        dist.Laplace(0.0, numpyro.sample("scale", dist.HalfCauchy(1.0))).expand([dim]).to_event(1)
+    )
+
+
+def _hazy(theta: Any) -> Any:
+    return dist.StudentT(4.0, theta, 0.3).to_event(1)
+
+
+def _per_decision(world: its.Scenario, **options: Any) -> float:
+    runs = (its.simulate(world, num_runs=60, seed=seed, **options) for seed in range(3))
+    return float(np.median([result.run_seconds for result in runs])) / 60 / world.horizon
+
+
+def parts() -> None:
+    paper = its.Scenario(num_arms=5, horizon=200)
+    own = {"choice": _careless, "belief": _hazy, "prior": _sparse, "reward": _heavy}
+    cases = {"the paper's": {}} | {f"`{k}`": {k: x} for k, x in own.items()} | {"all four": own}
+    rows, collapsed = [], _per_decision(paper)
+    for name, changes in cases.items():
+        ours = _per_decision(paper.replace(**changes)) if changes else collapsed
+        refit = baselines.seconds_per_refit(paper.horizon, **changes)
+        rows.append(
+            {
+                "Model": name,
+                "Per decision": f"{ours * 1e6:.0f} µs",
+                "Over the collapsed route": f"{ours / collapsed:.1f}×",
+                "NumPyro refitted": f"{refit * 1e3:.0f} ms",
+                "Ratio": f"**{refit / ours:.0f}×**",
+            }
+        )
+    publish(PAGE, "parts", rows)
+
+
+def rules() -> None:
+    world, rows = its.Scenario(num_arms=5), []
+    learners = {"inferred": {"assume": its.Expert()}, "known": {}, "unused": {"method": "partial"}}
+    for name, learner in learners.items():
+        thompson, index = (
+            _per_decision(world, policy=x, **learner) for x in ("thompson", "gittins")
+        )
+        times = {"`thompson`": f"{thompson * 1e6:.1f} µs", "`gittins`": f"{index * 1e6:.1f} µs"}
+        rows.append(
+            {"The expert's competence": name} | times | {"Ratio": f"**{index / thompson:.1f}**"}
+        )
+    publish(PAGE, "rules", rows)
 
 
 def cluster() -> None:
@@ -257,14 +229,16 @@ def cluster() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, efficiency, scaling, size, agent, cluster)}
+    every = [waits.waits, waits.real_sizes, speed, parts, rules, efficiency, scaling, size, cluster]
+    every += [serving.agent, serving.propensities, serving.batches, serving.long_life]
+    named = {part.__name__: part for part in every}
     options = parser(__doc__)
-    options.add_argument("--only", action="append", choices=list(parts))
-    chosen = options.parse_args().only or parts
+    options.add_argument("--only", action="append", choices=list(named))
+    chosen = options.parse_args().only or named
     count_compilations()
     warnings.simplefilter("always", its.InferenceWarning)
     for name in chosen:
-        parts[name]()
+        named[name]()
     publish(PAGE, "machine", f"Measured on {machine()}.")
 
 

@@ -5,13 +5,17 @@ table there is a script's own output.
 """
 
 import argparse
+import multiprocessing
 import os
 import platform
 import re
+import resource
+import sys
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -122,3 +126,28 @@ def timed(page: str, name: str = "run") -> Iterator[None]:
     minutes = (time.perf_counter() - started) / 60
     raised = f"{len(doubts) or 'no'} warning{'s' * (len(doubts) > 1)}"
     publish(page, name, f"It took {minutes:.1f} minutes on {machine()}, and raised {raised}.")
+
+
+COMPILATIONS: list[str] = []
+
+
+def count_compilations() -> None:
+    import jax
+
+    def listen(event: str, *_: Any, **__: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            COMPILATIONS.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+
+
+def peak_megabytes() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function` in a new process, so that its peak memory is its own."""
+    # A spawned process inherits its parent's peak; one forked from a small server does not.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *arguments).result()

@@ -58,18 +58,17 @@ def replays(folder: Path, envs: range, people: int, rewards: bool) -> list[its.R
     return result
 
 
-def regrets(worlds: list[its.Replay], expert: its.Expert, out: Any) -> np.ndarray:
-    """(2, maps, runs): of partially informed TS, then of informed TS."""
+def regrets(worlds: list[its.Replay], out: Any, repeats: int, **options: Any) -> np.ndarray:
+    """(methods, maps, runs): by default of partially informed TS, then of informed TS."""
     found = []
     for seed, world in enumerate(worlds):
-        options = {"num_runs": REPEATS * len(world), "seed": seed, "out": out}
-        regret = final_regret(world, assume=expert, **options)
+        regret = final_regret(world, num_runs=repeats * len(world), seed=seed, out=out, **options)
         found += [runs.to_numpy() for _, runs in regret.groupby(regret["episode"] // PER_MAP)]
     return np.stack(found, axis=1)
 
 
 def compared(worlds: list[its.Replay], expert: its.Expert, out: Any) -> dict[str, Any]:
-    both = regrets(worlds, expert, out)
+    both = regrets(worlds, out, REPEATS, assume=expert)
     partial, informed = both.mean(-1)  # Runs on one map are not independent, so errors are by map.
     ratio, error = ratio_and_error(informed, partial)
     half = student_t.ppf(0.975, len(partial) - 1) * error

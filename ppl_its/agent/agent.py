@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.agent import storage, tables as raw
-from ppl_its.agent.arms import Grown, as_of_now, with_arm
+from ppl_its.agent.arms import Grown, as_of_now, encoding_of, with_arm
 from ppl_its.agent.demos import with_choices
 from ppl_its.agent.health import HEALTH
 from ppl_its.agent.knowledge import Knowledge
@@ -77,7 +77,7 @@ class Agent:
         settings = Settings(resolve(sampler), policies.resolve(policy), seed, horizon, half_life)
         self._ledger = Ledger(checks.integer(max_decisions, "max_decisions"))
         knowledge = Knowledge.of(with_estimates(Problem.of(bandit, demos, history)))
-        self._encoding, self._retired = getattr(bandit, "encoding", None), frozenset[int]()
+        self._encoding, self._retired = encoding_of(bandit), frozenset[int]()
         self._begin(settings, knowledge)
         _warn(self._learner.conflicts())
 

@@ -12,7 +12,7 @@ from scipy.linalg import block_diag
 from ppl_its.agent.knowledge import Knowledge
 from ppl_its.errors import InputError
 from ppl_its.inference.rewards import GaussianRewards, Rewards
-from ppl_its.io.encoding import Encoding
+from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.problem import Bandit, Demonstrations, Problem, checks
 from ppl_its.problem.aligning import aligned
 from ppl_its.runtime.diagonal import Diagonal, compact
@@ -35,16 +35,18 @@ def with_arm(
 ) -> Grown:
     """With a new last arm. See `Agent.add_arm`."""
     old, rewards = known.problem.bandit, known.evidence.rewards
+    before = encoding
     places, is_plain = np.arange(old.dim), prior_mean is None and prior_sd is None
     if encoding is not None and name is not None and isinstance(features, Mapping | None):
         encoding, places = encoding.with_arm(name, features)
         name = encoding.arms[-1]
     else:  # An arm that is given by its encoded features has no raw columns.
         encoding = None
-    if encoding is not None and not old.is_independent and is_plain:
-        bandit = encoding.bandit(old)
+    if before and encoding and not old.is_independent and is_plain:
+        bandit = _with_columns(old, before, encoding, places)
     else:
         bandit = _with_arm(old, name, features, prior_mean, prior_sd)
+        bandit = bandit.replace(encoding=encoding) if isinstance(bandit, LogBandit) else bandit
     demos = [_not_offered(log, bandit, places) for log in known.problem.demos]
     rewards = _moved(rewards, bandit, places)
     state = (known.weights, known.fade, known.observed)
@@ -90,6 +92,27 @@ def as_of_now(encoding: Encoding | None, features: Any, available: Any) -> tuple
         for at, arm in enumerate(coding.arms[len(old.arms) :], len(old.arms)):
             grown[..., at, names.get_indexer([f"{stem}[{arm}]" for stem in stems])] = context
     return grown, available
+
+
+def encoding_of(bandit: Bandit) -> Encoding | None:
+    """That of a log's bandit, unless its arms or its θ have been replaced."""
+    encoding = bandit.encoding if isinstance(bandit, LogBandit) else None
+    fits = encoding and (encoding.arms, encoding.coding.dim) == (bandit.names, bandit.dim)
+    return encoding if fits else None
+
+
+def _with_columns(old: Bandit, before: Encoding, after: Encoding, places: np.ndarray) -> Bandit:
+    """The log's default prior. If the user has changed it, the new entries are independent."""
+    is_inferred = checks.is_prior(old.prior_mean)
+    like = old.replace(prior_mean=0.0) if is_inferred else old
+    default, bandit = before.bandit(like), after.bandit(like)
+    mean, cov = bandit.prior_mean.copy(), bandit.prior_cov.copy()
+    mean[places] = like.prior_mean
+    if not np.allclose(default.prior_cov, old.prior_cov, rtol=1e-9, atol=0):
+        cov[places], cov[:, places] = 0.0, 0.0
+        cov[np.ix_(places, places)] = old.prior_cov
+    mean = old.prior_mean if is_inferred else mean
+    return bandit.replace(prior_mean=mean, prior_cov=cov, prior=old.prior)
 
 
 def _with_arm(

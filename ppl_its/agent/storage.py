@@ -28,7 +28,7 @@ from ppl_its.inference.pool import Pool
 from ppl_its.inference.rewards import GaussianRewards, OneHot, RewardRows, Rewards
 from ppl_its.inference.samplers import registry as samplers
 from ppl_its.io.cells import as_text
-from ppl_its.io.encoding import Encoding
+from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.model.parts import name_of
 from ppl_its.model.rewards import family_of
 from ppl_its.policies import registry as policies
@@ -201,7 +201,11 @@ def _record(arrays: dict[str, Any], parts: Mapping[str, Parts], digest: str) -> 
     options = {name: encoding.decode(value) for name, value in header["bandit"].items()}
     cov, coded = arrays["prior_cov"], header.get("encoding")
     actions = Diagonal(np.ones(len(cov))) if header.get("independent") else arrays.get("actions")
-    bandit = Bandit(actions, prior_cov=cov, **options)
+    columns_read = Encoding.from_data(coded) if coded else None
+    if columns_read is None or header["independent"]:
+        bandit = Bandit(actions, prior_cov=cov, **options)
+    else:
+        bandit = LogBandit(actions, prior_cov=cov, encoding=columns_read, **options)
     demos = []
     for j, entry in enumerate(header["demos"]):
         columns = under(f"demos/{j}/")
@@ -229,7 +233,7 @@ def _record(arrays: dict[str, Any], parts: Mapping[str, Parts], digest: str) -> 
             header["chain_layout"], leaves, arrays["last_theta"], Pool(**pool) if pool else None
         ),
         ledger=ledger,
-        encoding=coded and Encoding.from_data(coded),
+        encoding=columns_read,
         **plain,
     )
 

@@ -29,8 +29,11 @@ def asked(rows: Any, bandit: Bandit, encoding: Encoding | None) -> Asked:
     is_count = isinstance(rows, numbers.Integral)
     if not (is_count or isinstance(rows, pd.DataFrame)):
         raise InputError(f"decide takes a DataFrame or a count, not a {type(rows).__name__}")
-    if encoding is None and bandit.actions is None:
-        raise InputError("to decide on raw rows, make the agent by Agent.from_log; or use select")
+    if encoding is None and (bandit.actions is None or not (is_count or rows.columns.empty)):
+        raise InputError(
+            "to decide on raw rows, make the agent by Agent.from_log; else use select, or for fixed "
+            "arms decide(count)"
+        )
     if is_count and encoding is not None and bandit.actions is None:
         raise InputError(f"decide needs a DataFrame with the columns {list(encoding.columns)}")
     if is_count or encoding is None or not len(rows):

@@ -21,7 +21,7 @@ class Gittins(Rule):
             arm to explore. Noise and other arms call for less.
     """
 
-    patience: float = 0.1
+    patience: float = 0.2
     name: ClassVar[str] = "gittins"
 
     def __post_init__(self) -> None:

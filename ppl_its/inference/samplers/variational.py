@@ -136,7 +136,8 @@ class CarriedVariational(JudgedByRatios):
 
     def init(self, key: Array, evidence: Evidence) -> tuple[Any, Guide, Array]:
         frame = evidence.frame()
-        # The first draw sees an endless batch of news, so that SVI is compiled once and not twice.
+        # `draw` refits for longer the more rewards are new. With −∞ as the count so far, the first
+        # draw does a full fit, and `init` need not compile a second copy of the optimiser.
         return frame, _standard(frame.size), jnp.full((), -jnp.inf, float)
 
     def draw(self, key: Array, state: tuple, evidence: Evidence) -> tuple[Sample, Any, Info]:

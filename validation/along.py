@@ -1,0 +1,44 @@
+"""Where in a run the bootstrap and the carried chain leave the posterior, and at what cost."""
+
+import pandas as pd
+
+import ppl_its as its
+
+from common import final_regret, parser, plus_minus, publish, ratio_and_error, save, timed
+
+PAGE = "comparing.md"
+WORLD = its.Scenario(num_arms=5, horizon=300)
+SAMPLERS = {"carried NUTS": "nuts", "bootstrap": "bootstrap"}
+SETTINGS = {
+    "β = 5, λ = 10, N = 10": WORLD,
+    "β = 5, λ = 1, N = 10": WORLD.replace(lam=1.0),
+    "β = 1, λ = 10, N = 10": WORLD.replace(beta=1.0),
+    "β = 5, λ = 10, N = 2": WORLD.replace(num_demos=2),
+}
+
+
+def cell(row: pd.Series, name: str) -> str:
+    return plus_minus(row[name], row[f"{name}_se"], 2)
+
+
+def main() -> None:
+    out, rows = parser(__doc__).parse_args().keep, []
+    with timed(PAGE, "along run"):
+        for label, world in SETTINGS.items():
+            samplers = SAMPLERS if world is WORLD else {"bootstrap": "bootstrap"}
+            steps = [1, 10, 50, 300]
+            table = its.compare(world, samplers=samplers, steps=steps, num_draws=500, seed=1)
+            if world is WORLD:
+                publish(PAGE, "along plot", save(its.plot_along(table), "along"))
+            methods = ["nuts", "bootstrap"]
+            nuts, bootstrap = final_regret(world, methods=methods, num_runs=1000, seed=1, out=out)
+            for name in samplers:
+                row = {"Expert": label, "Sampler": name}
+                row |= {f"Step {t}": cell(table.loc[name, t], "under_exploration") for t in steps}
+                ratio = plus_minus(*ratio_and_error(bootstrap, nuts), 2)
+                rows.append(row | {"Regret over NUTS's": ratio if name == "bootstrap" else ""})
+        publish(PAGE, "along", rows)
+
+
+if __name__ == "__main__":
+    main()
