@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ppl_its.agent.deciding import thompson_chances
 from ppl_its.errors import InputError
 from ppl_its.inference.evidence import Evidence
 from ppl_its.io import Log
 from ppl_its.model.values import Values
 from ppl_its.posterior.blind import with_blind_beliefs
 from ppl_its.posterior.result import Posterior
-from ppl_its.posterior.tables import among_best, slices
+from ppl_its.posterior.tables import slices
 from ppl_its.problem import Bandit
 
 
@@ -35,14 +36,11 @@ def chances_of_being_best(
     draws: Values, bandit: Bandit, features: np.ndarray | None, available: np.ndarray
 ) -> np.ndarray:
     """(N, K): how often Thompson sampling would play each of the `available` options."""
-    if features is None:  # Many decisions have the same options.
-        available, copy_of = np.unique(available, axis=0, return_inverse=True)
-    result = np.zeros(available.shape)
-    for part, scores in pieces(draws, bandit, features, draws.scores):
-        offered, found = available[part], result[part]
-        for some in slices(len(offered), len(draws) * available.shape[1]):
-            found[some] = among_best(np.where(offered[some], scores, -np.inf)).mean(0)
-    return result[copy_of.ravel()] if features is None else result
+    weights = np.full(len(draws), 1 / len(draws))
+    if features is not None:
+        return thompson_chances(draws, weights, features, available, 1)
+    offers, copy_of = np.unique(available, axis=0, return_inverse=True)
+    return thompson_chances(draws, weights, bandit._options, offers, 1)[copy_of.ravel()]
 
 
 def at_arms(means: np.ndarray, arms: np.ndarray) -> np.ndarray:
