@@ -67,7 +67,7 @@ def in_words(table: pd.DataFrame, *, alike: bool = False) -> pd.DataFrame:
 def experts_in_words(table: pd.DataFrame) -> pd.DataFrame:
     text = pd.DataFrame({"decisions": table.decisions.map("{:,}".format)})
     for name in filter(table.__contains__, COMPETENCE):
-        say = percent if name == "lapse" else rounded
+        say = _share if name == "lapse" else rounded
         text[name] = [
             f"{say(median)} ({say(low)} to {say(high)})"
             if low < high
@@ -79,6 +79,10 @@ def experts_in_words(table: pd.DataFrame) -> pd.DataFrame:
     gains = ["-" if math.isnan(gain) else f"{round(100 * gain)}%" for gain in table.gain]
     chances = table.prob_picks_best.map(percent)
     return text.assign(**{"picks best": chances, "gain": gains, "guide": table.guide})
+
+
+def _share(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.095 else percent(share)
 
 
 def segments_in_words(table: pd.DataFrame, unit: Unit) -> pd.DataFrame:
