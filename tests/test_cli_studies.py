@@ -151,3 +151,22 @@ def test_bound_gives_the_librarys_numbers_and_says_when_they_mean_nothing(run):
     assert "does not apply" in run("bound")[0]
     assert json.loads(run("bound --json")[0])["printed"]["regret"] is None
     assert "vacuous" in run("bound --arms 20 --beta 1000 --lam 1")[0]
+
+
+def test_rules_and_records_come_from_flags_and_from_a_study_file(run, tmp_path):
+    out, _ = run(
+        "simulate --horizon 20 --runs 6 --method partial --policy thompson,greedy --floor 0.1 "
+        "--record arm --infer --out here"
+    )
+    assert "World: 5 independent arms" in out
+    assert "beta 5, lam 10. The learner assumes beta inferred" in " ".join(out.split())
+    options = {"method": "partial", "num_runs": 6, "record": ["arm"]}
+    expected = its.simulate(its.Scenario(horizon=20), policy=its.Greedy(floor=0.1), **options)
+    found = xr.load_dataset("here/result.nc").sel(policy="greedy").isel(method=0)
+    np.testing.assert_array_equal(found["arm"], expected["arm"])
+    (tmp_path / "study.toml").write_text(
+        'methods = ["partial"]\nnum_runs = 6\nrecord = ["arm"]\n[scenario]\nhorizon = 20\n'
+        '[over.policy]\nwary = {rule = "greedy", floor = 0.1}\n'
+    )
+    study = its.sweep(**read_study(tmp_path / "study.toml")[0])
+    np.testing.assert_array_equal(study["arm"].sel(policy="wary")[0], expected["arm"])

@@ -201,10 +201,11 @@ def test_a_bad_rule_is_refused_when_the_agent_starts(policy, message):
 
 def test_a_record_tells_what_happened_and_changes_nothing():
     names = ["arm", "reward", "theta", "recommended", "simple_regret", "confidence"]
+    world = WORLD.replace(num_demos=0)  # With no choices to ignore, the posterior is the true one.
     result = its.simulate(
-        WORLD, method="partial", num_runs=400, record=[*names, "information_ratio"]
+        world, method="partial", num_runs=400, record=[*names, "information_ratio"]
     )
-    plain = its.simulate(WORLD, method="partial", num_runs=400)
+    plain = its.simulate(world, method="partial", num_runs=400)
     np.testing.assert_allclose(result.regret, plain.regret, atol=1e-12)
     gaps = result.theta.max("entry") - result.theta
     np.testing.assert_allclose(
@@ -261,7 +262,7 @@ def test_a_drifting_truth_keeps_its_prior_and_forgetting_follows_a_jump():
 @pytest.mark.slow
 def test_a_comparison_along_runs_finds_the_bootstrap_narrow_and_the_carried_chain_sound():
     samplers = {"carried": "nuts", "paper": its.Bootstrap()}
-    table = its.compare(WORLD, samplers=samplers, steps=[1, 20], num_runs=6, num_draws=400)
+    table = its.compare(WORLD, samplers=samplers, steps=[1, 20], num_runs=6)
     assert table.index.tolist() == [("carried", 1), ("carried", 20), ("paper", 1), ("paper", 20)]
     assert (table.energy_distance < table.energy_distance_floor).tolist() == [True] * 2 + [
         False

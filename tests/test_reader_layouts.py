@@ -146,7 +146,11 @@ def test_a_table_of_arms_gives_order_and_features():
         (LONG.drop(columns="chosen"), {}, "--chosen-column.*--layout wide"),
         (LONG, {"arms": ["b", "b "]}, "twice"),
         (LONG, {"arm_column": "arm", "expert_column": "arm"}, "two flags"),
-        (pd.DataFrame({"arm": range(2001)}), {}, "past the limit"),
+        (
+            pd.DataFrame({"arm": range(2001), "x": range(2001)}),
+            {"context": ["x"]},
+            "past the limit",
+        ),
         (pd.DataFrame({"arm": range(500), "x": range(500)}), {"context": "x"}, "past the limit"),
     ],
 )

@@ -6,7 +6,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import xarray as xr
-from scipy.special import expit
+from scipy.special import expit, log_softmax
 
 import ppl_its as its
 
@@ -148,7 +148,7 @@ def test_a_truth_in_the_wrong_units_warns():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: replay(its.Bandit.contextual(3)), "not a contextual bandit"),
+        (lambda: replay(its.Bandit.contextual(3)), "a contextual bandit needs features="),
         (lambda: replay(ARMS.replace(noise_sd=dist.HalfNormal())), "noise_sd must be a number"),
         (lambda: replay(thetas=THETAS[0]), "a row of 3 for each episode"),
         (lambda: replay(logs=LOGS[:1]), r"each row of thetas \(2\)"),
@@ -160,8 +160,8 @@ def test_a_truth_in_the_wrong_units_warns():
             "episodes 0 and 1 differ",
         ),
         (
-            lambda: its.Replay(ARMS, THETAS[:1], [its.Demonstrations([0], available=[[1, 0, 1]])]),
-            "without features= and available=",
+            lambda: its.Replay(its.Bandit.contextual(3), THETAS[:1], [its.Demonstrations([])]),
+            "no decision to face",
         ),
         (lambda: its.simulate(replay(), num_runs=3), "multiple of the replay's 2 episodes"),
         (lambda: its.sweep(replay(), num_runs=3), "multiple of the replay's 2 episodes"),
@@ -171,3 +171,31 @@ def test_a_truth_in_the_wrong_units_warns():
 def test_bad_input_is_named(make, message):
     with pytest.raises(its.InputError, match=message):
         make()
+
+
+def test_a_learner_faces_the_offers_and_contexts_that_the_experts_did():
+    """Before its first pull it knows only the choices, which the reference weighs by hand."""
+    rng, theta = np.random.default_rng(0), np.array([1.0, -0.5])
+    features, chosen = rng.normal(size=(3, 3, 2)), np.array([0, 2, 1])
+    offered = np.array([[1, 1, 0], [1, 0, 1], [1, 1, 1]], bool)
+    expert = its.Expert(beta=2.0, lam=math.inf)
+    log = its.Demonstrations(chosen, features=features, available=offered, expert=expert)
+    world = its.Replay(its.Bandit.contextual(2), [theta], [log], horizon=1)
+    regret = its.simulate(world, method="exact", num_runs=3000).regret.values.ravel()
+
+    values = np.where(
+        offered, np.einsum("nkd,sd->snk", features, rng.normal(size=(200_000, 2))), -np.inf
+    )
+    weights = np.exp(log_softmax(2 * values, 2)[:, np.arange(3), chosen].sum(1))
+    true = np.where(offered, features @ theta, -np.inf)
+    gaps = (true.max(1) - true[np.arange(3), values.argmax(2)]).mean(1)
+    error = regret.std() / math.sqrt(len(regret))
+    assert abs(regret.mean() - np.average(gaps, weights=weights)) < cases.MAX_Z * error
+
+
+def test_an_arm_that_the_experts_were_never_offered_is_never_played():
+    log = its.Demonstrations([0, 2], available=[[1, 0, 1]] * 2, expert=EXPERT)
+    world = its.Replay(ARMS, THETAS[:1], [log], horizon=30)
+    result = its.simulate(world, method="partial", num_runs=20, record=["arm"])
+    assert set(result.arm.values.ravel()) == {0, 2}
+    np.testing.assert_array_equal(result.regret, (result.arm == 0).cumsum("step"))

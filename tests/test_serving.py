@@ -185,8 +185,8 @@ def test_strangers_and_replicas_that_have_parted_too_far_are_refused():
     with pytest.raises(its.InputError, match="different origins"):
         its.Agent.merge([first, stranger])
     replicas = [copy.deepcopy(first) for _ in range(2)]
-    for replica in replicas * 3:
-        replica.update(0, 0.1)
+    for number, replica in enumerate(replicas * 3):
+        replica.update(0, math.sin(number))
     with pytest.raises(its.InputError, match="merge them more often"):
         its.Agent.merge(replicas)
 
@@ -219,14 +219,16 @@ def test_an_agent_in_a_forked_child_raises_at_once():
 
 
 def test_a_half_life_weighs_rewards_and_choices_by_their_age():
-    demos = its.Demonstrations([0] * 8, [1.0] * 8, expert=its.Expert(beta=2.0, lam=3.0))
+    demos = its.Demonstrations([0] * 8, [1.0, -1.0] * 4, expert=its.Expert(beta=2.0, lam=3.0))
     agent = its.Agent(its.Bandit.independent(3), demos, seed=0, half_life=2)
     agent.update(1, 0.5)
     agent.update([2, 1, 1], [0.3, -0.2, 0.1])
     evidence = agent._learner.knowledge.whole()
     np.testing.assert_allclose(evidence.rewards.gram.diagonal(), [2, 0.5**1.5 + 0.5**0.5 + 1, 0.5])
     assert evidence.choices.counts.sum() == pytest.approx(2)
-    agent.update([1] * 100, np.zeros(100))  # All is forgotten, so arms 0 and 2 are alike again.
+    agent.update(
+        [1] * 100, np.tile([1.0, -1.0], 50)
+    )  # All is forgotten, so arms 0 and 2 are alike again.
     chances = agent.probabilities(num_draws=4000)
     assert abs(chances[0] - chances[2]) < MAX_Z / math.sqrt(4000)
 

@@ -27,7 +27,7 @@ def main() -> None:
         for label, world in SETTINGS.items():
             samplers = SAMPLERS if world is WORLD else {"bootstrap": "bootstrap"}
             steps = [1, 10, 50, 300]
-            table = its.compare(world, samplers=samplers, steps=steps, num_draws=500, seed=1)
+            table = its.compare(world, samplers=samplers, steps=steps, seed=1)
             if world is WORLD:
                 publish(PAGE, "along plot", save(its.plot_along(table), "along"))
             methods = ["nuts", "bootstrap"]

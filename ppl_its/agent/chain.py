@@ -105,6 +105,7 @@ class Chain:
         """Many weighted draws, for a decision."""
         found = self.preview(knowledge)
         self._commit(found.place)
+        self._next = found if found.place.pool else None
         return found
 
     def preview(self, knowledge: Knowledge) -> Draws:
@@ -133,7 +134,9 @@ class Chain:
             samples = {name: table[:, at] for name, at in self._shared.items()}
             return Draws(samples, np.full(count, 1 / count), place, knowledge)
         pool = place.pool or Pool.empty(count, len(programs.sites["_z"]), np)
-        fresh = 1 if place.pool else count
+        fresh = int(place.counters.get("pool_seen") != knowledge.observed) if place.pool else count
+        if not fresh:  # Nothing has been learned since the pool was weighted.
+            samples = programs.revisit(place.packed, knowledge, pool.z)[0]
         while fresh:
             place, table = self._advance(place, knowledge, fresh, stream)
             z = pool.z.copy()
@@ -141,9 +144,10 @@ class Chain:
             samples, log_density = programs.revisit(place.packed, knowledge, z)
             pool = pool._replace(z=z, drawn=pool.drawn + fresh).reweighted(log_density, fresh, np)
             fresh = int(pool.shortfall(np))
-        return Draws(
-            samples, pool.weights / pool.weights.sum(), place._replace(pool=pool), knowledge
+        place = place._replace(
+            pool=pool, counters=place.counters | {"pool_seen": knowledge.observed}
         )
+        return Draws(samples, pool.weights / pool.weights.sum(), place, knowledge)
 
     def _advance(
         self, place: Place, knowledge: Knowledge, count: int, stream: int
@@ -169,17 +173,20 @@ class Chain:
             "draws": counters["draws"] + total,
             "rewards_seen": knowledge.observed,
         }
-        for name, befell in zip(HEALTH, table[:, programs.sites["_health"]].sum(0), strict=True):
-            counters[name] += int(befell)
+        if (faults := table[:, programs.sites["_health"]]).any():
+            counters |= {
+                k: counters[k] + int(n) for k, n in zip(HEALTH, faults.sum(0), strict=True)
+            }
         return Place(packed, theta, counters, pool), table[total - count :]
 
     def _commit(self, place: Place) -> None:
         before, self.place, self._next = self.place.counters, place, None
         for name, fault in _FAULTS.items():
             count, draws = place.counters[name], place.counters["draws"]
+            if count.bit_length() == before[name].bit_length():
+                continue
             # The next slice step mends a rare divergence.
-            matters = name != "divergences" or count >= max(32, TOLERATED[name] * draws)
-            if matters and count.bit_length() > before[name].bit_length():
+            if name != "divergences" or count >= max(32, TOLERATED[name] * draws):
                 warnings.warn(
                     f"'{self.sampler.name}' {fault} at {count} of {draws} draws so far, so those "
                     "may not follow its target. Check the prior against the rewards, or try "

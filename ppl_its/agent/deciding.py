@@ -29,34 +29,45 @@ def scores_of(draws: Values, options: Any) -> np.ndarray:
 
 def best_first(scores: np.ndarray, offered: np.ndarray, count: int, entropy: Any) -> np.ndarray:
     """The `count` best arms on offer. Equal ones get equal chances."""
-    (arms,) = np.nonzero(offered)
-    scores = scores[arms]
-    arms, scores = (x[scores >= np.partition(scores, -count)[-count]] for x in (arms, scores))
+    rivals = scores[offered]
+    least = rivals.max() if count == 1 else np.partition(rivals, -count)[-count]
+    (arms,) = (offered & (scores >= least)).nonzero()
     if len(arms) == 1:
         return arms
-    order = np.random.default_rng(entropy).permutation(len(arms))
-    return arms[order[np.argsort(-scores[order], kind="stable")[:count]]]
+    arms = np.random.default_rng(entropy).permutation(arms)
+    return arms[np.argsort(-scores[arms], kind="stable")[:count]]
 
 
 def thompson_chances(
     draws: Values, weights: np.ndarray, options: Any, offered: np.ndarray, top: int
 ) -> np.ndarray:
     """(N, K), for options (N, K, d) or (K, d) and what is `offered` (N, K)."""
-    result = np.empty(offered.shape)
+    result, single = np.empty(offered.shape), weights.astype(np.float32)
     fixed = None if options.ndim == 3 else draws.scores(draws.linear(options)).T[None]
     # Pieces that fit in a processor's cache are twice as fast as large ones.
-    for at in slices(len(offered), 16 * offered.shape[1] * len(draws)):
-        values = fixed
-        if values is None:
-            values = draws.scores((options[at].reshape(-1, options.shape[2]) @ draws.theta.T).T).T
-            values = values.reshape(*offered[at].shape, -1)
+    for at in slices(len(offered), 8 * offered.shape[1] * len(draws)):
+        values = _many_scores(draws, options[at]) if fixed is None else fixed
         if not offered[at].all():
             values = np.where(offered[at, :, None], values, -np.inf)
         wins: Any = values == values.max(1, keepdims=True)
         if top > 1 or np.count_nonzero(wins) > wins[:, 0].size:
             wins = among_best(values.transpose(0, 2, 1), top).transpose(0, 2, 1)
-        result[at] = (wins.reshape(-1, len(weights)) @ weights).reshape(wins.shape[:2])
-    return result
+        result[at] = (wins.reshape(-1, len(weights)) @ single).reshape(wins.shape[:2])
+    return result * (top / result.sum(1, keepdims=True))
+
+
+def _many_scores(draws: Values, options: np.ndarray) -> np.ndarray:
+    """(N, K, n): numbers in the order of each decision's mean rewards."""
+    flat, shape = options.reshape(-1, options.shape[2]), (*options.shape[:2], -1)
+    if draws.family.part is not None:
+        return draws.scores(draws.linear(flat)).T.reshape(shape)
+    # Single precision is twice as fast, and is enough for the gaps and the scatter about a mean.
+    mean = draws.theta.mean(0)
+    gaps = (flat @ mean).reshape(shape)
+    scatter = np.ascontiguousarray((draws.theta - mean).T, np.float32)
+    values = (flat.astype(np.float32) @ scatter).reshape(shape)
+    values += (gaps - gaps.max(1, keepdims=True)).astype(np.float32)
+    return values
 
 
 class Judge:

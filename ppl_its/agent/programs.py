@@ -4,6 +4,7 @@ Each array that crosses into or out of a program costs about as much as a small 
 changes between calls travels as one vector, and what comes back is one table.
 """
 
+from ppl_its.runtime.linalg import pytree, static
 import math
 from dataclasses import replace
 from functools import partial
@@ -28,6 +29,14 @@ from ppl_its.runtime.compiling import compiled, compiled_all, float64, fused
 START, DECIDE, LOOK = range(3)
 _HEADER = 4  # the stream, the first draw's number, the count of draws, and the choices' weight
 _MOST_DRAWS, _MOST_CELLS = 50, 8192  # in one table
+
+
+@pytree
+class Table:
+    """A row for each draw, which holds its sites one after another."""
+
+    rows: Array
+    columns: tuple[tuple[str, tuple[int, ...]], ...] = static()  # each site's name and shape
 
 
 class Programs:
@@ -56,9 +65,8 @@ class Programs:
             _init, sampler, (key, np.int64(0), sized), others
         )
         self._revisit = rest[0] if rest else None
-        shapes = self._advance.out_info[2]
-        columns = {name: x.shape[1:] for name, x in sorted(shapes.items())}
-        self.piece = self._advance.out_info[1].shape[0]
+        table = self._advance.out_info[1]
+        self.piece, columns = table.rows.shape[0], dict(table.columns)
         # Where each site's real entries lie in a row of the table.
         sizes = list(map(math.prod, columns.values()))
         spans = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
@@ -83,8 +91,8 @@ class Programs:
     @float64
     def advance(self, packed: Packed, news: np.ndarray) -> tuple[Packed, np.ndarray]:
         """The next state, and a row for each draw, which `sites` indexes."""
-        packed, table, _ = self._advance(self._start, packed, news)
-        return packed, np.asarray(table)[: int(news[2])]
+        packed, table = self._advance(self._start, packed, news)
+        return packed, np.asarray(table.rows)[: int(news[2])]
 
     @float64
     def revisit(self, packed: Packed, knowledge: Knowledge, z: np.ndarray) -> tuple:
@@ -146,7 +154,6 @@ def _now(start: tuple, packed: Packed, news: Array) -> tuple[Any, Evidence, Arra
 
 
 def _advance(sampler: Adapter, start: tuple, packed: Packed, news: Array) -> tuple:
-    """The third result has no entries. Its shapes tell what the table's columns are."""
     (state, evidence, last), (stream, number, count) = (
         _now(start, packed, news),
         news[:3].astype(int),
@@ -171,8 +178,8 @@ def _advance(sampler: Adapter, start: tuple, packed: Packed, news: Array) -> tup
 
     table = jnp.zeros((min(_MOST_DRAWS, max(1, _MOST_CELLS // width)), width))
     state, _, table = lax.fori_loop(0, count, step, (state, last, table))
-    columns = {name: jnp.zeros((0, *x.shape)) for name, x in shapes[1].items()}
-    return fused(pack, small)(state, jnp), table, columns
+    columns = tuple((name, x.shape) for name, x in sorted(shapes[1].items()))
+    return fused(pack, small)(state, jnp), Table(table, columns)
 
 
 def _revisit(sampler: Adapter, start: tuple, packed: Packed, news: Array, z: Array) -> tuple:

@@ -42,7 +42,7 @@ class Watch:
         since = knowledge.observed - self._known.observed
         for z in _scores(self._known, self._samples, rows, since).tolist():
             # A rare sale or click wins a bold bet nothing, since the many zeros lose it again.
-            gains = [_bet(z), _bet(-z), _bet(z, 0.2), _bet(-z, 0.2), math.log(0.5 + 0.5 * z * z)]
+            gains = [*_bets(z, 1.0), *_bets(z, 0.2), math.log(0.5 + 0.5 * z * z)]
             if family.has_heavy_tails:
                 gains[2:] = [0.0] * 3
             pairs = zip(self._winnings, gains, strict=True)
@@ -64,7 +64,8 @@ def _scores(known: Knowledge, samples: dict[str, np.ndarray], rows: Rows, since:
     """Each reward's z, `since` rewards after the draw."""
     model, rewards, bandit = known.evidence.model, known.evidence.rewards, known.problem.bandit
     draw = Values.of(model.family, {name: x[:1] for name, x in samples.items()})
-    sites = model.fixed._asdict() | {name: x[0] for name, x in samples.items()}
+    sites = {name: getattr(model.fixed, name) for name in ("noise_sd", "prior_scale", "level")}
+    sites |= {name: x[0] for name, x in samples.items()}
     theta, whitener = sites["theta"], model.prior_whitener
     mean, slope, sd = draw.moments(rows.means(bandit, theta), sites)
     if isinstance(rewards, GaussianRewards):
@@ -83,8 +84,7 @@ def _scores(known: Knowledge, samples: dict[str, np.ndarray], rows: Rows, since:
     # The draw and the truth each stray from the posterior's mean. What the rewards since the draw
     # have in common of that error counts once for each of them.
     variance = sd**2 + 2 * slope**2 * (doubt + (since - 1) * common)
-    scores = (rows.rewards - mean) / np.sqrt(variance)
-    return np.where(np.isnan(scores), 0.0, scores.clip(-1e100, 1e100))
+    return (rows.rewards - mean) / np.sqrt(variance + 1e-200)
 
 
 def _information(rewards: RewardRows, draw: Values, sites: dict[str, Any]) -> Any:
@@ -99,6 +99,8 @@ def _information(rewards: RewardRows, draw: Values, sites: dict[str, Any]) -> An
     return added(gram, rewards.past.products) if rewards.past else gram
 
 
-def _bet(z: float, stake: float = 1.0) -> float:
-    x = stake * z
-    return math.copysign(math.log1p(abs(x) + 0.5 * x * x), x) - 0.5 * stake**2
+def _bets(z: float, stake: float) -> tuple[float, float]:
+    """The log winnings of a bet that z is above 0, and of one that it is below."""
+    x, price = stake * z, 0.5 * stake * stake
+    gain = math.copysign(math.log1p(abs(x) + 0.5 * x * x), x)
+    return gain - price, -gain - price

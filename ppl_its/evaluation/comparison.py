@@ -100,6 +100,7 @@ def compare(
     if isinstance(bandit, Worlds):
         if any(x is not None for x in (demos, history, model)):
             raise InputError("a Scenario or a Replay has its own logs and model; leave those out")
+        checks.integer(num_draws, "along runs, num_draws", MIN_DRAWS)
         named = _named(("nuts", "bootstrap") if samplers is None else samplers)
         options: Any = {"steps": steps, "num_runs": num_runs, "assume": assume, "seed": seed}
         sizes = {"num_draws": num_draws, "num_chains": num_chains}

@@ -83,7 +83,7 @@ class Yardstick:
         self._enough_rare = self._rare_wins * len(flat) >= _MIN_RARE_WINS
 
     def measure(self, theta: np.ndarray, scores: Scores = None) -> Distances:
-        """The distances of draws with the same shape as the reference's."""
+        """The distances of other draws (chain, draw, d)."""
         own, other = self._own, self._averages(_blocks(theta), 1.0, scores)
         variance = other.variances.mean(0)
         ratio = np.sqrt(variance)

@@ -116,7 +116,7 @@ def _carried(runner: Runner, history: tuple, steps: np.ndarray, sizes: dict[str,
     """Samples (chains, steps, ...). Each chain meets the history pull by pull, as in a run."""
     arguments = (runner.setting, *history, steps - 1)
     program = compiled(_follow, runner.learner, *arguments, np.int64(0))
-    chains = range(sizes["num_draws"] * sizes["num_chains"])
+    chains = range(sizes["num_draws"])
     found = in_threads(lambda chain: to_numpy(program(*arguments, np.int64(chain))), chains)
     return jax.tree.map(lambda *xs: np.stack(xs), *found)
 

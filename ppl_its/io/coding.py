@@ -68,6 +68,9 @@ class Coding:
         return coding
 
     def check_size(self, decisions: int) -> None:
+        if self.is_independent:
+            limits.within(self.dim, limits.MAX_ARMS, "arms", "leave out arms that cannot win")
+            return
         advice = "describe the arms by --features, with --no-constants and few --context columns"
         limits.within(self.dim, limits.MAX_DIM, "arms' constants and coefficients", advice)
         count = (decisions if self.is_contextual else 1) * len(self.arms) * self.dim

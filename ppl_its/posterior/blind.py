@@ -29,6 +29,10 @@ def with_blind_beliefs(
     (blind,) = np.nonzero(np.asarray(model.fixed.lam) == 0)
     if not len(blind) or "belief" not in samples:
         return samples, []
+    if all(
+        (x.beta, x.lapse, x.choice) == (0, 0, None) for x in map(problem.experts.__getitem__, blind)
+    ):
+        return samples | {"belief": np.nan_to_num(samples["belief"])}, []  # No choice reads them.
     # With β = 1, an error of this size makes each belief the β ϑ of the model itself.
     sizes = np.array(priors.blind_scale(np.ones(len(blind)), model.option_variances[blind]))
     demos = []
