@@ -36,3 +36,11 @@ def compilations():
     monitoring.register_event_duration_secs_listener(listen)
     yield events
     monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture(autouse=True)
+def no_news_of_waits():
+    """Whether a wait is long enough for a line on standard error depends on the machine."""
+    from ppl_its.runtime import progress
+
+    progress._QUIET = 3600.0

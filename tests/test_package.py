@@ -2,11 +2,16 @@ import ast
 import graphlib
 import subprocess
 import sys
+import time
+import types
 from pathlib import Path
 
+import jax
+from numpyro.infer import Predictive
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import ppl_its as its
+from ppl_its.runtime import progress
 from ppl_its.runtime.cores import in_threads
 
 PACKAGE = Path(its.__file__).parent
@@ -82,3 +87,28 @@ assert "matplotlib.pyplot" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_users_strict_jax_settings_are_no_obstacle_and_stay_as_they_are():
+    bandit, demos = its.Bandit.independent(3), its.Demonstrations([0, 0, 1], [1.0, 0.2, -0.4])
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        agent = its.Agent(bandit, demos, seed=0)
+        agent.update(agent.select(), 0.5)
+        assert agent.experts().decisions.tolist() == [3]
+        sites = Predictive(its.numpyro_model, num_samples=2)(jax.random.key(0), bandit, demos)
+        assert sites["belief"].shape == (2, 1, 3)
+        assert jax.config.jax_numpy_rank_promotion == "raise"
+
+
+def test_a_long_wait_off_a_terminal_says_how_long_is_left(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_QUIET", 0.0)
+    ticks = iter([10.0, 14.0])
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: next(ticks)))
+    with progress.reporting(None, "Sampling") as report:
+        while not (line := capsys.readouterr().err):
+            time.sleep(0.01)
+        report(1, 10), report(3, 10)
+        assert (line[:28], report._news()) == (
+            "ppl_its: Sampling: compiling",
+            "30% done, about 14 s left",
+        )

@@ -4,7 +4,6 @@ Each array that crosses into or out of a program costs about as much as a small 
 changes between calls travels as one vector, and what comes back is one table.
 """
 
-from ppl_its.runtime.linalg import pytree, static
 import math
 from dataclasses import replace
 from functools import partial
@@ -24,6 +23,7 @@ from ppl_its.inference.pool import revisit
 from ppl_its.inference.samplers.contract import Adapter, Info
 from ppl_its.inference.sizes import trimmed
 from ppl_its.runtime.compiling import compiled, compiled_all, float64, fused
+from ppl_its.runtime.linalg import pytree, static
 
 # Separate streams of random numbers, so that looking at an agent never changes what it does.
 START, DECIDE, LOOK = range(3)

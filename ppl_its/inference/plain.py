@@ -18,9 +18,11 @@ from ppl_its.model.state import Model
 from ppl_its.model.supply import one_by_one
 from ppl_its.problem import Bandit, Demos, History, Problem
 from ppl_its.problem.checks import is_prior
+from ppl_its.runtime.compiling import lenient
 from ppl_its.runtime.linalg import row_squares
 
 
+@lenient()
 def numpyro_model(
     bandit: Bandit, demos: Demos = None, history: History | None = None, *, observed: bool = True
 ) -> None:
@@ -34,6 +36,7 @@ def numpyro_model(
     _observe(problem, model, parameters, program.draw_theta(model, parameters), observed)
 
 
+@lenient()
 def likelihood(
     theta: Any,
     bandit: Bandit,

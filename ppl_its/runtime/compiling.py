@@ -3,8 +3,9 @@
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -28,13 +29,20 @@ _memory_lock = threading.Lock()
 tracing = threading.RLock()
 
 
+@contextmanager
+def lenient() -> Iterator[None]:
+    """NumPy's rules for broadcasting and for mixing types, which a user may have made stricter."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def float64(function: Callable[P, T]) -> Callable[P, T]:
-    """Run `function` with JAX in float64, and leave the user's own setting alone."""
+    """Run `function` with JAX in float64 and `lenient`, and leave the user's settings alone."""
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
         forks.enter()
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), lenient():
             return function(*args, **kwargs)
 
     return wrapped

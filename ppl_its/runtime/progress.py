@@ -72,7 +72,8 @@ class _Lines:
         wait = _QUIET
         while not self._over.wait(wait) and sys.stderr is not None:
             with suppress(OSError, ValueError):  # A closed stream must not stop the work.
-                print(f"ppl_its: {self._label}: {self._news()}", file=sys.stderr, flush=True)
+                sys.stderr.write(f"ppl_its: {self._label}: {self._news()}\n")
+                sys.stderr.flush()
             wait = max(_BETWEEN, min(60.0, 1.5 * wait))
 
     def _news(self) -> str:
