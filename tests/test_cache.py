@@ -92,7 +92,7 @@ def test_a_numpyro_handler_or_a_jax_setting_rules_out_the_shortcut(traces):
     ours()
     with numpyro.handlers.scale(scale=2.0):
         ours()
-    with jax.numpy_rank_promotion("warn"):
+    with jax.default_matmul_precision("highest"):
         ours()
     assert len(traces) == 3
 

@@ -273,7 +273,7 @@ def test_folded_clicks_keep_their_size_and_nearly_the_exact_posterior(batch):
     sd = np.sqrt(np.diag(np.linalg.inv((features.T * rates * (1 - rates)) @ features + np.eye(2))))
     table = agent.summary(features=np.eye(2), num_draws=4000)
     logits = agent._learner.look(4000)["theta"]
-    # The docs state these bounds on the error of folding.
+    # Folding is an approximation, so these bound its bias.
     assert (np.abs(logits.mean(0) - mode) < 0.5 * sd).all()
     np.testing.assert_allclose(logits.std(0), sd, rtol=0.1)
     np.testing.assert_allclose(table["mean"], expit(logits).mean(0))

@@ -21,6 +21,8 @@ def plot_along(comparison: pd.DataFrame) -> Figure:
         raise InputError("pass the table that compare returned for a Scenario or a Replay")
     figure, panels = panel_grid(len(_PANELS), 2.8)
     rows = dict(list(comparison.groupby("sampler", sort=False)))
+    steps = comparison.index.get_level_values("step")
+    limits = (steps.min() / 1.3, steps.max() * 1.3)  # A panel may have no values to take them from.
     for axes, (name, (title, level)) in zip(panels, _PANELS.items(), strict=True):
         lines = [
             axes.errorbar(
@@ -35,7 +37,7 @@ def plot_along(comparison: pd.DataFrame) -> Figure:
         ]
         if level is not None:
             axes.axhline(level, color="0.6", linewidth=0.8, zorder=0)
-        axes.set(title=title, xlabel="step", xscale="log")
+        axes.set(title=title, xlabel="step", xlim=limits, xscale="log")
     floor = comparison["energy_distance_floor"].groupby("step").mean()
     lines.append(panels[0].fill_between(floor.index, floor, color="0.88", zorder=0))
     names = [*map(short, rows), "Monte Carlo noise"]
