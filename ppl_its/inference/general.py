@@ -57,9 +57,8 @@ def choice_table(
     With `chosen`, each set is one decision, and the last axis has only the option that was taken.
     """
     table = jnp.zeros(())
-    offered = (
-        jnp.ones(choices.counts.shape, bool) if choices.available is None else choices.available
-    )
+    available = True if choices.available is None else choices.available
+    offered = jnp.broadcast_to(available, choices.counts.shape)
     options = choices.factors or choices.features
     axes = Factors(0, None) if choices.factors else 0 if choices.features_change else None
     rules: dict[Any, list[Cohort]] = {}

@@ -74,7 +74,8 @@ class Supply(Messenger):
         given = cohort.rows({k: x for k, x in self.given.items() if k in cohort.sites})
         count = len(cohort.members)
         keys = None if self.key is None else random.split(self._next_key(), count)
-        arguments = (rows, given, self.free.get(cohort.key, {}), keys)
+        # JAX 0.12 fails when a NumPy array goes through `vmap` to a function with its own gradient.
+        arguments = jax.tree.map(jnp.asarray, (rows, given, self.free.get(cohort.key, {}), keys))
         result, densities, terms = jax.vmap(member, axis_size=count)(*arguments)
         self.log_density += densities.sum()
         self.terms += [(cohort, name, x) for name, x in terms.items()]
