@@ -2,6 +2,7 @@
 
 import math
 import tracemalloc
+import warnings
 from dataclasses import replace
 
 import jax
@@ -115,6 +116,21 @@ def test_factored_features_give_the_softmax_of_the_dense_ones():
     assert choices.factors.basis.shape[-1] == 8
     expected = log_softmax(features @ weights[0], 1)[np.arange(1500), chosen].sum()
     assert float(jax.jit(type(choices).log_likelihood)(choices, weights)) == pytest.approx(expected)
+
+
+def test_playing_the_best_of_many_arms_raises_no_alarm():
+    rng = np.random.default_rng(0)
+    theta = rng.normal(size=1000)
+    best = np.argsort(theta)[-10:]
+    history = its.History(best, rng.normal(theta[best]))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", its.InferenceWarning)
+        agent = its.Agent(its.Bandit.independent(1000), None, history, seed=0)
+        for _ in range(400):
+            agent.update(arm := agent.select(), rng.normal(theta[arm]))
+    assert [x.message for x in caught if x.category is its.InferenceWarning] == []
+    with pytest.warns(its.InferenceWarning, match="contradict the prior"):
+        its.Agent(its.Bandit.independent(1000), None, its.History(best, 5 + history.rewards))
 
 
 @pytest.mark.slow

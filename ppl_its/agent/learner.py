@@ -105,10 +105,11 @@ class Learner:
         if self.policy.is_thompson:
             samples = self.chain.draw(self.knowledge)
             scores = deciding.scores_of(self.values(samples), options)
+            self._watch.expect_after(samples, self.knowledge)
         else:
-            samples = (draws := self.chain.draws(self.knowledge)).samples
+            draws = self.chain.draws(self.knowledge)
             scores = self._judge(draws).scores(options, offered)[0]
-        self._watch.expect(samples, self.knowledge)
+            self._watch.expect(draws.samples, self.knowledge)
         entropy = (self.settings.seed, self.decisions)
         self.decisions += 1
         if self.policy.floor and np.random.default_rng((*entropy, 1)).random() < self.policy.floor:

@@ -31,8 +31,8 @@ def asked(rows: Any, bandit: Bandit, encoding: Encoding | None) -> Asked:
         raise InputError(f"decide takes a DataFrame or a count, not a {type(rows).__name__}")
     if encoding is None and (bandit.actions is None or not (is_count or rows.columns.empty)):
         raise InputError(
-            "to decide on raw rows, make the agent by Agent.from_log; else use select, or for fixed "
-            "arms decide(count)"
+            "to decide on raw rows, make the agent by Agent.from_log; else use select, or for "
+            "fixed arms decide(count)"
         )
     if is_count and encoding is not None and bandit.actions is None:
         raise InputError(f"decide needs a DataFrame with the columns {list(encoding.columns)}")

@@ -1,6 +1,6 @@
 """Noticing when new rewards stop looking like the ones that the agent has learned from.
 
-Each reward gets a score z, its distance from the last draw's prediction in sds. Several bets are
+Each reward gets a score z, its distance from a recent draw's prediction in sds. Several bets are
 made on z, each fair or worse whenever z has mean 0 and variance 1, whatever its distribution. An
 alarm is raised when some stretch of rewards has won one of them far more than luck could (Page's
 CUSUM, with the bets of Catoni 2012).
@@ -29,10 +29,16 @@ class Watch:
     def __init__(self) -> None:
         self.alarms, self._winnings = 0, [0.0] * 5
         self._samples: dict[str, np.ndarray] | None = None
+        self._played: tuple[dict[str, np.ndarray], Knowledge] | None = None
 
     def expect(self, samples: dict[str, np.ndarray] | None, knowledge: Knowledge) -> None:
         """From the first of some draws (n, ...), which were made from `knowledge`."""
-        self._samples, self._known = samples, knowledge
+        self._samples, self._known, self._played = samples, knowledge, None
+
+    def expect_after(self, played: dict[str, np.ndarray], knowledge: Knowledge) -> None:
+        """From the draw before the one that was `played`, which overrates the arm that it chose."""
+        self.expect(*(self._played or (played, knowledge)))
+        self._played = (played, knowledge)
 
     def check(self, knowledge: Knowledge, rows: Rows) -> list[str]:
         """A warning at the first, second, fourth, ... alarm. `knowledge` already has the rows."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy.special import chdtr, chdtrc
+from scipy.special import betaln, chdtr, chdtrc
 
 from ppl_its.inference.armwise import fit_parabola
 from ppl_its.inference.evidence import Evidence
@@ -80,13 +80,23 @@ def find_conflicts(evidence: Evidence, summary: Summary) -> tuple[str, ...]:
     values, vectors = spectrum(root.T @ gram @ root)
     seen = values > 1e-12 * values.max()
     scores = (slope @ root @ vectors)[seen] ** 2 / (values * (1 + values))[seen]
-    if seen.any() and too_large(scores.sum(), seen.sum()):
+    if seen.any() and too_large(scores.sum(), seen.sum()) and _beyond_picking(scores, len(seen)):
         found.append(
             f"The rewards contradict the prior: they lie {np.sqrt(scores.mean()):.3g} sds from "
             f"what it expects. Give prior_mean and prior_cov in {model.family.unit}, or infer "
             "prior_mean and prior_scale."
         )
     return tuple(found)
+
+
+def _beyond_picking(scores: np.ndarray, dim: int) -> bool:
+    """Whether no pick of so many directions among `dim` should score this high.
+
+    Experts and agents play the best arms, and the best of thousands lie far out in the prior.
+    """
+    count, mean = len(scores), scores.mean()
+    log_picks = -np.log(dim + 1) - betaln(count + 1, dim - count + 1)
+    return bool(count / 2 * (mean - 1 - np.log(mean)) > log_picks)  # Chernoff's bound
 
 
 def _noise_conflict(evidence: Evidence, parameters: Any) -> list[str]:
