@@ -4,6 +4,7 @@ The rule and its trust were chosen between the settings of `--only tuning`, whos
 those that the docs report.
 """
 
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -35,11 +36,11 @@ def three(sweep: Any, world: Any, runs: int, **options: Any) -> tuple[np.ndarray
 
 
 def tuning(sweep: Any) -> None:
-    for patience, trust in ((0.1, 0.15), (0.1, 0.4), (0.1, 0.7), (0.3, 0.25)):
+    for patience, trust in product((0.1, 0.2), (0.2, 0.35, 0.5)):
         options = {"policy": its.Gittins(patience=patience), "assume": its.Expert(trust=trust)}
         found = (
-            three(partial(sweep, seed=0), FIVE.replace(**EXPERTS[name]), 100, **options)
-            for name in ("good", "confident and ignorant", "contrary")
+            three(partial(sweep, seed=0), FIVE.replace(**EXPERTS[name]), 300, **options)
+            for name in ("good", "random", "contrary")
         )
         print(patience, trust, [(ratio(x[2], x[0]), ratio(x[1], x[0])) for x in found], flush=True)
 
@@ -144,7 +145,7 @@ def main() -> None:
     options.add_argument("--people", type=Path, help="the folder that people.py takes")
     given = options.parse_args()
     chosen = given.only or [*parts, "people"]
-    with timed(PAGE), TemporaryDirectory() as scratch:
+    with nullcontext() if given.only else timed(PAGE), TemporaryDirectory() as scratch:
         sweep = partial(final_regret, seed=1, out=given.keep or scratch)
         for name, part in (parts | {"tuning": tuning}).items():
             if name in chosen:
