@@ -72,7 +72,7 @@ def refresh(
 
     def draw(_: Array, carry: tuple) -> tuple:
         state, pool, _ = carry
-        _, state, info = sampler.draw(random.fold_in(key, pool.drawn), state, evidence)
+        state, info = sampler.draw(random.fold_in(key, pool.drawn), state, evidence)[1:]
         z = lax.dynamic_update_index_in_dim(
             pool.z, sampler.position(state)[1], pool.drawn % count, 0
         )
