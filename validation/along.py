@@ -9,11 +9,15 @@ from common import final_regret, parser, plus_minus, publish, ratio_and_error, s
 PAGE = "comparing.md"
 WORLD = its.Scenario(num_arms=5, horizon=300)
 SAMPLERS = {"carried NUTS": "nuts", "bootstrap": "bootstrap"}
-SETTINGS = {
-    "β = 5, λ = 10, N = 10": WORLD,
-    "β = 5, λ = 1, N = 10": WORLD.replace(lam=1.0),
-    "β = 1, λ = 10, N = 10": WORLD.replace(beta=1.0),
-    "β = 5, λ = 10, N = 2": WORLD.replace(num_demos=2),
+SETTINGS = {  # the world, and what the learner assumes if not the truth
+    "β = 5, λ = 10, N = 10": (WORLD, None),
+    "β = 5, λ = 1, N = 10": (WORLD.replace(lam=1.0), None),
+    "β = 1, λ = 10, N = 10": (WORLD.replace(beta=1.0), None),
+    "β = 5, λ = 10, N = 2": (WORLD.replace(num_demos=2), None),
+    "β = 5, λ = 1 but taken for 10, N = 2": (
+        WORLD.replace(lam=1.0, num_demos=2),
+        its.Expert(beta=5.0, lam=10.0),
+    ),
 }
 
 
@@ -24,14 +28,15 @@ def cell(row: pd.Series, name: str) -> str:
 def main() -> None:
     out, rows = parser(__doc__).parse_args().keep, []
     with timed(PAGE, "along run"):
-        for label, world in SETTINGS.items():
+        for label, (world, assume) in SETTINGS.items():
             samplers = SAMPLERS if world is WORLD else {"bootstrap": "bootstrap"}
             steps = [1, 10, 50, 300]
-            table = its.compare(world, samplers=samplers, steps=steps, seed=1)
+            table = its.compare(world, samplers=samplers, steps=steps, assume=assume, seed=1)
             if world is WORLD:
                 publish(PAGE, "along plot", save(its.plot_along(table), "along"))
-            methods = ["nuts", "bootstrap"]
-            nuts, bootstrap = final_regret(world, methods=methods, num_runs=1000, seed=1, out=out)
+            nuts, bootstrap = final_regret(
+                world, methods=["nuts", "bootstrap"], assume=assume, num_runs=1000, seed=1, out=out
+            )
             for name in samplers:
                 row = {"Expert": label, "Sampler": name}
                 row |= {f"Step {t}": cell(table.loc[name, t], "under_exploration") for t in steps}

@@ -36,7 +36,8 @@ def in_turns(rounds: int, *steps: tuple[Step, int]) -> list[np.ndarray]:
 
 
 def said(seconds: np.ndarray) -> str:
-    return f"{1e3 * seconds.mean():.3g} ({1e3 * np.quantile(seconds, 0.99):.3g})"
+    mean, tail = (float(f"{1e3 * x:.3g}") for x in (seconds.mean(), np.quantile(seconds, 0.99)))
+    return f"{mean:,g} ({tail:,g})"
 
 
 def ours(arms: int, *, asks: bool = False) -> Step:
