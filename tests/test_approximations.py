@@ -6,7 +6,6 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-import scipy.differentiate
 import scipy.optimize
 import scipy.stats
 
@@ -50,8 +49,13 @@ def log_density(problem, log_prior=None):
 
 def scipy_laplace(density, size):
     mode = scipy.optimize.minimize(lambda x: -density(x), np.zeros(size)).x
-    hessian = scipy.differentiate.hessian(density, mode, initial_step=0.02, maxiter=1).ddf
-    return mode, np.linalg.inv(-hessian)
+
+    def curvature(a, b):
+        ahead = density(mode + a + b) - density(mode + a - b)
+        return (ahead - density(mode - a + b) + density(mode - a - b)) / 4e-6
+
+    steps = 1e-3 * np.eye(size)
+    return mode, np.linalg.inv([[-curvature(a, b) for a in steps] for b in steps])
 
 
 def scipy_variational(density, size):
