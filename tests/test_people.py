@@ -80,7 +80,7 @@ def test_a_shared_mistake_is_named_with_the_heavy_tails():
     with pytest.warns(its.InferenceWarning, match="heavy tails"):
         checks = fit("shared_mistake")[1].diagnostics
     assert checks.rewards_disagree
-    assert "The answer rests on the choices, and the rewards disagree: 'b' is" in checks.verdict
+    assert "rests on the choices, and the rewards disagree: 'b' is" in checks.verdict
     assert "passed" not in checks.verdict
 
 

@@ -53,7 +53,12 @@ def test_a_two_line_prior_in_the_rewards_units_agrees_with_the_same_prior_as_a_p
     log = its.read_log(table.assign(reward=100 * table.reward))
     whole = its.fit(log.bandit(), log.demos(), model=two_lines(1000.0, 300.0))
     bandit = log.bandit().replace(prior=lambda dim: dist.StudentT(4.0, 1000.0, 300.0).expand([dim]))
-    cases.assert_same_distribution(whole.theta, its.fit(bandit, log.demos()).theta)
+    part = its.fit(bandit, log.demos())
+    cases.assert_same_distribution(whole.theta, part.theta)
+    # The first expert may be a random logger, a mode that a chain reaches only by a jump.
+    at_random = [1.0 * (x.samples["lapse"][..., :1] > 0.5) for x in (whole, part)]
+    assert 0.1 < at_random[1].mean() < 0.9
+    cases.assert_same_distribution(*at_random)
     assert np.ptp(whole.summary()["mean"]) > 300
 
 
@@ -72,7 +77,7 @@ def test_a_whole_models_own_choice_rule_decides_who_picks_best():
 @pytest.mark.slow
 def test_a_whole_model_is_calibrated_and_a_wrong_sampler_is_caught():
     options = cases.QUICK_CALIBRATION | {"model": two_lines(0.0, 1.0)}
-    result = its.calibrate(BANDIT, DEMOS, **options)
+    result = its.calibrate(BANDIT, DEMOS, **options | {"num_datasets": 1000})
     assert result.passed, result.verdict
     assert {"log p(choices_0)", "log p(rewards)"} < set(result.table.index)
 

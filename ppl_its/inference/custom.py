@@ -17,6 +17,7 @@ from numpyro.infer.util import constrain_fn, initialize_model, log_density, pote
 
 from ppl_its.errors import InputError
 from ppl_its.inference.frames import Jumps
+from ppl_its.model.priors import LAPSE_LOGITS, TwoCases
 from ppl_its.model.state import Sample
 from ppl_its.problem import Problem
 from ppl_its.runtime.compiling import compiled, float64, tracing
@@ -50,6 +51,9 @@ class Whole:
             raise InputError(f"model must have a latent site named 'theta' of shape ({self.dim},)")
         self.start = np.array(start, dtype=np.float64)
         self.latent = tuple(info.param_info.z)
+        # The coordinates of the default lapse rates that have a second mode, far from the first.
+        places = self._unravel(jnp.arange(len(start), dtype=start.dtype))
+        self.split = tuple(int(places[k]) for k in self.latent if _has_two_modes(k, sites[k]["fn"]))
         self.observed = {k: np.array(x["value"]) for k, x in observed_sites(sites).items()}
         self.has_factors = any(isinstance(x.get("fn"), dist.Unit) for x in sites.values())
 
@@ -78,6 +82,8 @@ class ModelFrame:
     log_volume: Array
     fingerprint: Array
     is_peak: Array  # Whether the search ended at a true maximum, as Laplace's method needs.
+    gaps: Array  # For each entry of `split`, where in z its other mode lies.
+    split: tuple[int, ...] = static()
 
     @property
     def size(self) -> int:
@@ -85,7 +91,7 @@ class ModelFrame:
 
     @property
     def jumps(self) -> Jumps:
-        return ()
+        return tuple(zip(self.split, self.gaps, strict=True))
 
     def log_density(self, z: Array, evidence: "ModelEvidence") -> Array:
         return self.log_volume - evidence.whole.potential(self.mode + self.root @ z, evidence.data)
@@ -143,6 +149,21 @@ def observed_sites(sites: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _has_two_modes(name: str, fn: Any) -> bool:
+    return name.startswith("lapse_") and isinstance(getattr(fn, "base_dist", None), TwoCases)
+
+
+def _aligned(mode: np.ndarray, root: np.ndarray, split: list[int]) -> np.ndarray:
+    """A root of the same covariance, where each of `split` moves alone, to its other mode."""
+    if not split:
+        return root
+    order = [at for at in range(len(mode)) if at not in split] + split
+    aligned = np.empty_like(root)
+    aligned[np.ix_(order, order)] = np.linalg.cholesky(root[order] @ root[order].T)
+    aligned[:, split] *= np.where(mode[split] < np.mean(LAPSE_LOGITS), 1, -1)
+    return aligned
+
+
 def _slope(whole: Whole, free: Array, data: Sample) -> tuple[Array, Array]:
     return jax.value_and_grad(whole.potential)(free, data)
 
@@ -172,5 +193,8 @@ def _whiten(whole: Whole, data: dict[str, Any]) -> ModelFrame:
     is_peak = peaked and np.linalg.norm(root.T @ found.jac) < 1e-2
     # A funnel has no mode, and its neck would be the worst place to whiten at.
     mode, root = (found.x, root) if is_peak else (start, np.eye(len(start)))
-    arrays: Any = (mode, root, np.linalg.slogdet(root)[1], np.zeros(2), is_peak)
-    return ModelFrame(*map(np.asarray, arrays))  # type: ignore[arg-type]
+    split = list(whole.split)
+    root = _aligned(mode, root, split)
+    gaps = np.ptp(LAPSE_LOGITS) / np.abs(root[split, split])
+    arrays: Any = (mode, root, np.linalg.slogdet(root)[1], np.zeros(2), is_peak, gaps)
+    return ModelFrame(*map(np.asarray, arrays), split=whole.split)  # type: ignore[misc, arg-type]

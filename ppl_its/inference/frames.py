@@ -14,7 +14,7 @@ from ppl_its.runtime.compiling import fused
 from ppl_its.runtime.linalg import pytree
 
 # Pairs of an entry of z and, if its modes are known to lie at 0 and at one other place, that place.
-Jumps = tuple[tuple[int, float], ...]
+Jumps = tuple[tuple[int, float | Array | None], ...]
 
 
 class Frame(Protocol):

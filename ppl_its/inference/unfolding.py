@@ -132,7 +132,7 @@ def find_offset(
 def jumps_of(model: Model) -> Jumps:
     gap = (priors.LAPSE_LOGITS[1] - priors.LAPSE_LOGITS[0]) / priors.LAPSE_UNIT
     return tuple(
-        (entry, gap if name == "lapse" and cohort.has_long_logs else 0.0)
+        (entry, gap if name == "lapse" and cohort.has_long_logs else None)
         for cohort, name, at in model.coordinates()
         if name == "bias"
         or (name == "lam" and (model.num_experts <= _FEW or not cohort.pooled))

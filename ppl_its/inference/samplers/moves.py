@@ -54,7 +54,7 @@ class Jumper:
 
     def __init__(self, key: Array, jumps: Jumps, rounds: int) -> None:
         proposal_key, level_key, turn_key = random.split(key, 3)
-        entries = jumps * rounds or ((0, 0.0),)
+        entries = [(at, 0.0 if gap is None else gap) for at, gap in jumps] * rounds or [(0, 0.0)]
         self._targets, self._mirrors = map(jnp.array, zip(*entries, strict=True))
         # Each jump costs a density, so the members of a large crowd take turns.
         self.count = min(len(jumps) * rounds, _MAX_JUMPS)

@@ -46,7 +46,8 @@ class NUTS:
         num_warmup: transitions that tune the step size and, if needed, a diagonal mass matrix.
         target_accept: the acceptance rate to tune for; higher gives fewer divergences. Where only θ
             and the beliefs are unknown, the default is 0.75 to 0.98 as an expert gets greedier.
-            Otherwise it is 0.98 for a small problem, whose steps cost little, and else 0.9.
+            Otherwise it is 0.98 for a small problem, whose steps cost little, and else 0.9. A
+            carried chain aims at 0.9, or at 0.95 where experts are pooled.
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along, and
             for each draw where λ, bias or lapse is inferred, whose modes slow the chain. There a
@@ -216,7 +217,9 @@ class CarriedNUTS:
             miss = totals["acceptance_rate"] / self.transitions - target
             return z, (step_size * jnp.exp(gain * miss)).clip(1e-3, 1.5), totals
 
-        target = self.target_accept or _target(chain.frame, evidence, 0.8, 0.9)
+        # A pooled expert's β and λ have long tails, where longer steps diverge.
+        steep = 0.95 if "population" in evidence.inferred else 0.9
+        target = self.target_accept or _target(chain.frame, evidence, 0.8, steep)
         rounds = 2 if len(chain.frame.jumps) == 1 else 1
         nothing = {name: jnp.zeros(()) for name in ("acceptance_rate", "diverging", "n_steps")}
         z, step_size, totals = lax.fori_loop(
@@ -247,7 +250,7 @@ def _no_info() -> Info:
 
 def _within_modes(frame: Frame, tuning: Any) -> Array:
     """The tuned variances. Across two distant modes they would be far larger than in either."""
-    split = np.isin(range(frame.size), [entry for entry, gap in frame.jumps if gap])
+    split = np.isin(range(frame.size), [entry for entry, gap in frame.jumps if gap is not None])
     return jnp.minimum(tuning.inverse_mass_matrix, np.where(split, 0.3, np.inf))
 
 
