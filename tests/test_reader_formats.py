@@ -135,6 +135,14 @@ def test_one_accent_at_the_end_tells_the_encoding(read, encoding, rows):
     assert read(content.encode(encoding))[-1] == ("£", 3)
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("name", ["a", "é"])
+def test_utf_8_gets_no_note_on_its_encoding(tmp_path, name, ending):
+    path = tmp_path / "log.csv"
+    path.write_bytes(ending.join(["arm,reward", *["b,2"] * 30, f"{name},3"]).encode())
+    assert "--encoding" not in " ".join(read_log(path).notes)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -63,7 +63,7 @@ def read(name: str, data: bytes, form: Format, keys: dict[str, int]) -> Table:
             table = _delimited(name, stream, form, keys)
         finally:
             csv.field_size_limit(usual)
-    if form.encoding is None and not encoding.lower().startswith("utf"):
+    if form.encoding is None and not (data.isascii() or encoding.lower().startswith("utf")):
         table.notes.insert(0, f"{name} is not UTF-8, so it was read as {encoding} (--encoding).")
     return table
 
