@@ -49,6 +49,20 @@ def test_only_the_function_that_a_kernel_cannot_hold_is_left_unfused(name):
     assert kernels((HELD | NOT_HELD)[name]) == (2 if name in HELD else 1)
 
 
+@float64
+def test_a_kernel_in_a_loop_may_read_a_large_constant():
+    limits = np.linspace(0, 1, 2000)
+
+    def grow(x):
+        return lax.fori_loop(0, 3, lambda _, y: jnp.minimum(2 * y, limits), x)
+
+    def twice(_, x):
+        return lax.scan(lambda x, _: (fused(grow)(x), None), x, length=2)[0]
+
+    x = np.full(2000, 0.01)
+    np.testing.assert_allclose(compiled(twice, None, x)(x), np.minimum(0.64, limits))
+
+
 def test_the_switch_leaves_no_kernel(monkeypatch):
     assert kernels(jnp.cos) == 2
     monkeypatch.setenv("PPL_ITS_FUSE", "off")
