@@ -19,7 +19,7 @@ import pytest
 import ppl_its as its
 from ppl_its.inference.samplers.contract import Adapter
 from ppl_its.runtime import cache, compiling, fusing, keys, linalg, programs
-from ppl_its.runtime.compiling import compiled, compiled_all, float64, tracing
+from ppl_its.runtime.compiling import compiled, compiled_all, float64, result_shapes, tracing
 from ppl_its.runtime.keys import of_call
 
 X = np.arange(3.0)
@@ -62,6 +62,37 @@ def ours():
 
 
 TRANSPOSED = [[0, 2], [1, 3]]
+
+
+@float64
+def test_a_long_running_program_is_optimised_in_full_and_kept_apart(monkeypatch):
+    levels, original = [], jax.stages.Lowered.compile
+
+    def compile_and_note(lowered, options):
+        levels.append(options.get("xla_backend_optimization_level"))
+        return original(lowered, options)
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_and_note)
+    for _ in range(2):
+        restart()
+        for long_running in (False, True):
+            compiled(linalg.each, linalg.transpose, np.eye(2), long_running=long_running)
+    assert levels == [1 if jax.default_backend() == "cpu" else None, None]
+
+
+@float64
+def test_shapes_are_traced_once_for_each_shape_and_setting():
+    calls = []
+
+    def repeat(times, x):
+        calls.append(times)
+        return jnp.tile(x, times)
+
+    asked = [(2, X), (2, X + 1), (3, X), (2, X[:2]), (2, X.astype(int))]
+    found = [result_shapes(repeat, times, x) for times, x in asked]
+    assert [x.size for x in found] == [6, 6, 9, 4, 6]
+    assert found[-1].dtype == np.int64
+    assert calls == [2, 3, 2, 2]
 
 
 def test_a_users_program_is_traced_again_and_not_compiled(compilations, traces):

@@ -21,8 +21,8 @@ T = TypeVar("T")
 _MAX_IN_MEMORY = 64
 # Past this many numbers a problem needs the memory that a second compilation would take.
 _LARGE = 200_000
-# LLVM's higher levels take half as long again, and give these programs nothing.
-_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_backend_optimization_level": 1}}
+# XLA's own level runs a tenth faster, and takes up to half as long again to compile.
+_QUICKLY: dict[str, dict[str, Any]] = {"cpu": {"xla_backend_optimization_level": 1}}
 _in_memory: OrderedDict[Hashable, Program] = OrderedDict()
 _memory_lock = threading.Lock()
 # NumPyro's handler stack is shared between threads, so only one of them may trace at a time.
@@ -53,16 +53,33 @@ def to_numpy(tree: T) -> T:
     return jax.tree.map(np.array, tree)
 
 
-def compiled(function: Callable[..., Any], static: Hashable, *example: Any) -> Any:
+def compiled(
+    function: Callable[..., Any], static: Hashable, *example: Any, long_running: bool = False
+) -> Any:
     """`function(static, *args)`, compiled for arguments of the shapes of `example`.
 
     Unlike `jax.jit` this separates compiling from running, so that the result can be called from
     many threads and timed alone. It forgets old programs, so that memory stays bounded, and keeps
-    them on disk for later processes.
+    them on disk for later processes. Only a `long_running` program is optimised in full, since
+    the wait for any other is mostly its compilation.
     """
-    job = _Job(function, static, example)
+    job = _Job(function, static, example, long_running=long_running)
     job.build()
     return job.finish()
+
+
+def result_shapes(function: Callable[..., Any], static: Hashable, *example: Any) -> Any:
+    """The shapes of `function(static, *example)`, traced once for arguments of these shapes."""
+    leaves, structure = jax.tree.flatten(example)
+    return _traced_shapes(function, static, structure, _shapes(tuple(map(jax.typeof, leaves))))
+
+
+@functools.lru_cache(_MAX_IN_MEMORY)
+def _traced_shapes(
+    function: Callable[..., Any], static: Hashable, structure: Any, leaves: tuple
+) -> Any:
+    with tracing:
+        return jax.eval_shape(functools.partial(function, static), *structure.unflatten(leaves))
 
 
 def compiled_all(
@@ -94,12 +111,21 @@ class _Job:
     thread that holds the tracing lock can hand it to another and wait.
     """
 
-    def __init__(self, function: Callable[..., Any], static: Hashable, example: tuple) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static: Hashable,
+        example: tuple,
+        *,
+        long_running: bool = False,
+    ) -> None:
         self.function, self.static, self.example = function, static, example
         self.fuse = fusing.is_wanted()
+        self.level = {} if long_running else _QUICKLY.get(jax.default_backend(), {})
+        variant = (static, long_running)
         leaves, structure = jax.tree.flatten(example)
         shapes = tuple((x.shape, x.dtype) for x in leaves)
-        self.memory_key = (function, static, structure, shapes, self.fuse)
+        self.memory_key = (function, variant, structure, shapes, self.fuse)
         self.call_key: str | None = None
         self.program_key: str | None = None
         self.lowered: Any = None
@@ -111,7 +137,7 @@ class _Job:
         self.uses_disk = cache.folder() is not None
         if self.uses_disk:
             with tracing:  # The key looks at NumPyro's handlers.
-                self.call_key = keys.of_call(function, static, example, fuse=self.fuse)
+                self.call_key = keys.of_call(function, variant, example, fuse=self.fuse)
         if self.call_key and (shortcut := programs.load_shortcut(self.call_key)):
             self.program_key, self.result = shortcut
         else:
@@ -163,9 +189,7 @@ class _Job:
             wrapper = functools.partial(self.function, self.static)
             self.lowered = jax.jit(wrapper).lower(*self.example)
         self.text = self.lowered.as_text()
-        self.options = (fusing.OPTIONS if self.fuse else {}) | _OPTIONS.get(
-            jax.default_backend(), {}
-        )
+        self.options = (fusing.OPTIONS if self.fuse else {}) | self.level
 
     def _compile(self) -> None:
         self.program = Program.of(self.lowered.compile(dict(self.options)), self.text)

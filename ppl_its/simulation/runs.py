@@ -14,7 +14,7 @@ from ppl_its.inference.samplers.conjugate import Conjugate
 from ppl_its.inference.samplers.registry import CLASSES, resolve
 from ppl_its.inference.samplers.running import seed_key
 from ppl_its.model.assembly import build_model
-from ppl_its.runtime.compiling import compiled, float64, to_numpy, tracing
+from ppl_its.runtime.compiling import compiled, float64, result_shapes, to_numpy
 from ppl_its.runtime.cores import in_threads
 from ppl_its.simulation.conduct import Conduct
 from ppl_its.simulation.playing import PER_EXPERT, PER_RUN, Learner, Setting, play, set_up
@@ -78,14 +78,12 @@ class Runner:
         told: Any = np.int64(conduct.assume_horizon or scenario.horizon)
         setting = Setting(world, model, estimator_masks(experts), kept, told, seed_key(seed))
         self.setting = jax.device_put(setting)
-        with tracing:
-            shapes = jax.eval_shape(partial(set_up, self.learner), self.setting, 0).evidence
-        self.learner.sampler.check(shapes)
+        self.learner.sampler.check(result_shapes(set_up, self.learner, self.setting, 0).evidence)
 
     @float64
     def compile(self) -> Any:
         first = np.zeros(self.batch_size if self.vectorised else (), np.int64)
-        return compiled(_play_many, self.learner, self.setting, first)
+        return compiled(_play_many, self.learner, self.setting, first, long_running=True)
 
     def play(
         self, runs: Sequence[int], steps: np.ndarray, threads: int | None = None
