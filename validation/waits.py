@@ -72,7 +72,8 @@ def written(folder: Path, name: str, *sizes: int) -> Path:
     return path
 
 
-def waits() -> None:
+def _round() -> dict[str, float]:
+    """The seconds of each process, from an empty cache, with the baseline's first."""
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
         first, other = (
@@ -88,15 +89,15 @@ def waits() -> None:
             "The same from a saved agent": process(folder, AGENT, folder / "first.csv.its")[0],
         }
         after = process(folder, PLAIN, first)[0]
+    return {"Plain NumPyro, before and after": (before + after) / 2} | seconds
+
+
+def waits() -> None:
+    seconds = pd.DataFrame([_round() for _ in range(5)])
+    ratios = seconds.iloc[:, 1:].div(seconds.iloc[:, 0], axis=0)
+    cells = {k: f"**{x.median():.2f}** ({x.min():.2f} to {x.max():.2f})" for k, x in ratios.items()}
     rows = [
-        {
-            "Process": "Plain NumPyro, before and after",
-            "Time": f"{before:.1f} and {after:.1f} s",
-            "Ratio": "",
-        }
-    ]
-    rows += [
-        {"Process": name, "Time": f"{x:.1f} s", "Ratio": f"**{2 * x / (before + after):.2f}**"}
+        {"Process": name, "Time": f"{x.median():.1f} s", "Ratio": cells.get(name, "")}
         for name, x in seconds.items()
     ]
     publish(PAGE, "waits", rows)
