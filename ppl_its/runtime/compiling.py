@@ -21,7 +21,7 @@ T = TypeVar("T")
 _MAX_IN_MEMORY = 64
 # Past this many numbers a problem needs the memory that a second compilation would take.
 _LARGE = 200_000
-# XLA's own level runs a tenth faster, and takes up to half as long again to compile.
+# XLA's own level runs a tenth faster, and takes up to 1.6 times as long to compile.
 _QUICKLY: dict[str, dict[str, Any]] = {"cpu": {"xla_backend_optimization_level": 1}}
 _in_memory: OrderedDict[Hashable, Program] = OrderedDict()
 _memory_lock = threading.Lock()
