@@ -10,7 +10,7 @@ import scipy.optimize
 import scipy.stats
 
 import ppl_its as its
-from ppl_its.inference.samplers.pareto import pareto_k
+from ppl_its.samplers.pareto import pareto_k
 
 import brute_force
 import cases

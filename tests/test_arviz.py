@@ -16,11 +16,11 @@ from scipy.special import expit, softmax
 from scipy.stats import gamma, ks_2samp
 
 import ppl_its as its
-from ppl_its.inference.build import build_evidence
-from ppl_its.inference.custom import ModelEvidence, Whole
-from ppl_its.inference.samplers.registry import resolve
+from ppl_its.inference.fast.building import build_evidence
+from ppl_its.inference.model_target import ModelEvidence, Whole
 from ppl_its.posterior.fitting import checked_posterior
 from ppl_its.problem import Problem
+from ppl_its.samplers.registry import resolve
 
 from cases import MAX_Z
 

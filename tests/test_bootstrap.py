@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import ppl_its as its
-from ppl_its.inference.build import build_evidence
+from ppl_its.inference.fast.building import build_evidence
 from ppl_its.problem import Problem
 
 import cases

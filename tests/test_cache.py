@@ -17,10 +17,10 @@ import numpyro.distributions as dist
 import pytest
 
 import ppl_its as its
-from ppl_its.inference.samplers.contract import Adapter
-from ppl_its.runtime import cache, compiling, fusing, keys, linalg, programs
+from ppl_its.runtime import cache, compiling, executables, fusing, keys, linalg
 from ppl_its.runtime.compiling import compiled, compiled_all, float64, result_shapes, tracing
 from ppl_its.runtime.keys import of_call
+from ppl_its.samplers.contract import Adapter
 
 X = np.arange(3.0)
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
@@ -297,7 +297,7 @@ def test_a_loaded_batch_of_lapack_calls_still_runs_one_at_a_time(compilations):
     for _ in range(2):
         restart()
         program = compiled(lambda _, x: jnp.linalg.cholesky(x), None, stack)
-        assert isinstance(program, programs._OneAtATime)
+        assert isinstance(program, executables._OneAtATime)
     assert len(compilations) == 1
 
 

@@ -9,8 +9,8 @@ import pytest
 from numpyro import handlers
 
 import ppl_its as its
-from ppl_its.evaluation.datasets import Template
-from ppl_its.evaluation.ranks import band, count_below, rank_of_first
+from ppl_its.laboratory.datasets import Template
+from ppl_its.laboratory.ranks import band, count_below, rank_of_first
 from ppl_its.problem import Problem
 from ppl_its.runtime.compiling import float64
 

@@ -20,7 +20,7 @@ def log(tmp_path):
 
 def test_with_no_flags_the_problem_is_fixed_at_its_medians(log, tmp_path, capsys, monkeypatch):
     # Each further built-in sampler would add only its time to compile.
-    monkeypatch.setattr("ppl_its.evaluation.comparison.CLASSES", ["bootstrap", "exact"])
+    monkeypatch.setattr("ppl_its.laboratory.comparison.CLASSES", ["bootstrap", "exact"])
     out = tmp_path / "out"
     assert main(["compare", log, "--out", str(out)]) == 0
     text = capsys.readouterr().out

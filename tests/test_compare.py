@@ -12,8 +12,8 @@ from scipy.spatial.distance import cdist
 from scipy.stats import norm
 
 import ppl_its as its
-from ppl_its.evaluation.distances import MEASURES, Yardstick
-from ppl_its.inference.build import build_evidence
+from ppl_its.inference.fast.building import build_evidence
+from ppl_its.laboratory.distances import MEASURES, Yardstick
 from ppl_its.posterior import medians
 from ppl_its.posterior.tables import decisions
 from ppl_its.problem import Problem

@@ -6,7 +6,7 @@ import pytest
 from jax import random
 
 import ppl_its as its
-from ppl_its.inference.samplers.registry import CLASSES
+from ppl_its.samplers.registry import CLASSES
 
 from faulty import IgnoresChoices
 

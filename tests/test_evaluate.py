@@ -10,7 +10,7 @@ from scipy.special import expit, softmax
 
 import ppl_its as its
 from ppl_its.cli import main
-from ppl_its.evaluation import targets
+from ppl_its.evaluation import target_policy
 from ppl_its.evaluation.estimators import Scored, estimates
 
 from cases import MAX_Z
@@ -65,7 +65,7 @@ def test_a_cross_fitted_policy_shows_no_lift_on_noise():
             pulls, sums = np.bincount(arm[~held]), np.bincount(arm[~held], rewards[~held])
             draws = rng.normal(sums / pulls, pulls**-0.5, (100, arms))
             chances[held] = np.bincount(draws.argmax(1), minlength=arms) / 100
-        unsettled = targets.unsettled(chances, np.ones(chances.shape, bool))
+        unsettled = target_policy.unsettled(chances, np.ones(chances.shape, bool))
         for at, share in enumerate((unsettled, 0.0)):
             known = np.zeros((1, arms)), np.ones(count)
             scored = scored_with(chances, arm, 1 / arms, rewards, *known, share)
@@ -174,7 +174,7 @@ def test_informed_is_judged_on_rows_that_it_has_not_seen(table, posterior):
         seen.append(np.concatenate([x.rows for x in demos]))
         return posterior
 
-    targets.cross_fitted(log, log.bandit(), log.demos(), 3, 0, fit)
+    target_policy.cross_fitted(log, log.bandit(), log.demos(), 3, 0, fit)
     assert np.bincount(np.concatenate(seen)).tolist() == [2] * ROWS
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import ppl_its as its
-from ppl_its.inference.mode import find_mode
-from ppl_its.inference.samplers import exact
+from ppl_its.inference.fast.newton import find_mode
+from ppl_its.samplers import exact
 
 import brute_force
 import cases

@@ -9,8 +9,8 @@ from scipy import stats
 from scipy.special import expit
 
 import ppl_its as its
-from ppl_its.inference.build import build_evidence
-from ppl_its.model import program
+from ppl_its.inference.fast.building import build_evidence
+from ppl_its.model import model as program
 from ppl_its.problem import Problem
 
 import cases

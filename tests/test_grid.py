@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import ppl_its as its
-from ppl_its.inference.build import build_evidence
-from ppl_its.inference.samplers.grid import theta_density
+from ppl_its.inference.fast.building import build_evidence
 from ppl_its.problem import Problem
+from ppl_its.samplers.grid import theta_density
 
 import brute_force
 import cases

@@ -16,9 +16,9 @@ from scipy.special import log_softmax
 from scipy.stats import entropy, multivariate_normal, norm
 
 import ppl_its as its
-from ppl_its.inference import general
-from ppl_its.inference.build import build_evidence, with_estimates
-from ppl_its.inference.mode import Point
+from ppl_its.inference.fast import any_parts
+from ppl_its.inference.fast.building import build_evidence, with_estimates
+from ppl_its.inference.fast.newton import Point
 from ppl_its.problem import Problem
 from ppl_its.runtime import linalg
 
@@ -113,7 +113,7 @@ def test_the_collapsed_route_is_the_general_one(kind):
     @jax.jit
     def both(evidence):
         parameters = evidence.typical
-        sites, density = general.at_point(evidence.model, point, parameters)
+        sites, density = any_parts.at_point(evidence.model, point, parameters)
         return evidence.log_joint(point, parameters), density + evidence._log_likelihood(
             sites, parameters
         )

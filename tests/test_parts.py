@@ -118,7 +118,7 @@ def test_agents_and_runs_play_the_best_mean_and_not_the_largest_theta():
 
 
 def test_a_changed_part_is_never_served_by_an_old_program():
-    from ppl_its.inference.build import build_evidence
+    from ppl_its.inference.fast.building import build_evidence
     from ppl_its.problem import Problem
 
     settings = {"centre": 0.0}

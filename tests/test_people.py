@@ -10,9 +10,9 @@ import pytest
 from scipy.special import log_softmax
 
 import ppl_its as its
-from ppl_its.inference.build import build_evidence
+from ppl_its.inference.fast.building import build_evidence
+from ppl_its.model.arm_values import Values
 from ppl_its.model.rewards import family_of
-from ppl_its.model.values import Values
 from ppl_its.posterior.conflicts import find_conflicts, summarise
 from ppl_its.posterior.gains import gains
 from ppl_its.posterior.misfits import find_misfits

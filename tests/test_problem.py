@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import ppl_its as its
-from ppl_its.problem import Problem, encoding
+from ppl_its.problem import Problem, serialising
 from ppl_its.problem.options import decision
 
 NAMED = its.Bandit.independent(["a", "b", "c"])
@@ -96,14 +96,14 @@ def test_per_arm_features_give_each_arm_its_own_block():
     ],
 )
 def test_a_prior_survives_encoding(prior):
-    again = encoding.decode(encoding.encode(prior))
+    again = serialising.decode(serialising.encode(prior))
     assert type(again) is type(prior)
     assert again.log_prob(0.7) == pytest.approx(prior.log_prob(0.7))
 
 
 def test_only_listed_families_are_built_from_data():
     with pytest.raises(its.InputError, match="not a known family"):
-        encoding.decode({"family": "Delta", "v": 1.0})
+        serialising.decode({"family": "Delta", "v": 1.0})
 
 
 def test_a_bandits_pandas_arguments_are_read_by_their_labels():

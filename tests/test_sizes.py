@@ -14,12 +14,12 @@ from jax.flatten_util import ravel_pytree
 from scipy.special import log_softmax
 
 import ppl_its as its
-from ppl_its.inference.armwise import ArmwiseFrame
-from ppl_its.inference.build import build_evidence
-from ppl_its.inference.mode import Point
-from ppl_its.inference.sizes import padded
+from ppl_its.inference.fast.armwise_frame import ArmwiseFrame
+from ppl_its.inference.fast.building import build_evidence
+from ppl_its.inference.fast.newton import Point
+from ppl_its.inference.fast.padding import padded
 from ppl_its.problem import Problem
-from ppl_its.runtime.sizes import size_class
+from ppl_its.runtime.size_classes import size_class
 
 import cases
 

@@ -23,9 +23,7 @@ from ppl_its.agent.merging import merged
 from ppl_its.agent.outcomes import outcome_rows
 from ppl_its.agent.record import Record
 from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.inference.build import with_estimates
-from ppl_its.inference.samplers.contract import Sampler
-from ppl_its.inference.samplers.registry import describe_sampler, resolve
+from ppl_its.inference.fast.building import with_estimates
 from ppl_its.io import Log
 from ppl_its.io.journals import POLICY
 from ppl_its.io.reading import read_with
@@ -39,6 +37,8 @@ from ppl_its.problem.bandit import arm_indices, arm_labels, arm_position, refuse
 from ppl_its.problem.options import decision
 from ppl_its.runtime import forks
 from ppl_its.runtime.progress import Progress, reporting
+from ppl_its.samplers.contract import Sampler
+from ppl_its.samplers.registry import describe_sampler, resolve
 
 
 class Agent:

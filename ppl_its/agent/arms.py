@@ -11,12 +11,12 @@ from scipy.linalg import block_diag
 
 from ppl_its.agent.knowledge import Knowledge
 from ppl_its.errors import InputError
-from ppl_its.inference.rewards import GaussianRewards, Rewards
+from ppl_its.inference.fast.reward_statistics import GaussianRewards, Rewards
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.problem import Bandit, Demonstrations, Problem, checks
 from ppl_its.problem.aligning import aligned
 from ppl_its.runtime.diagonal import Diagonal, compact
-from ppl_its.runtime.sizes import widened
+from ppl_its.runtime.size_classes import widened
 
 
 class Grown(NamedTuple):

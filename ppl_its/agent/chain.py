@@ -13,9 +13,9 @@ from ppl_its.agent.packing import Packed, pack
 from ppl_its.agent.programs import DECIDE, LOOK, Programs
 from ppl_its.errors import InferenceWarning
 from ppl_its.inference.pool import Pool
-from ppl_its.inference.samplers.contract import Adapter
-from ppl_its.inference.samplers.running import no_draw_error, seed_key
 from ppl_its.runtime.compiling import float64, is_key
+from ppl_its.samplers.chains import no_draw_error, seed_key
+from ppl_its.samplers.contract import Adapter
 
 Arrays = dict[str, np.ndarray]
 _FAULTS = {"divergences": "diverged", "stuck": "did not move", "failed_solves": "did not converge"}

@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array, random
 
 from ppl_its.errors import InputError
-from ppl_its.model.values import Values
+from ppl_its.model.arm_values import Values
 from ppl_its.policies.registry import Policy
 from ppl_its.policies.rule import Outlook
 from ppl_its.posterior.tables import among_best, slices
 from ppl_its.runtime.compiling import compiled, float64
 from ppl_its.runtime.diagonal import Diagonal
-from ppl_its.runtime.sizes import size_class, widened
+from ppl_its.runtime.size_classes import size_class, widened
 
 _TRIES = 256  # of a rule that is asked for several arms
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppl_its.agent.knowledge import Knowledge
-from ppl_its.inference.build import with_estimates
+from ppl_its.inference.fast.building import with_estimates
 from ppl_its.problem import Bandit, Demonstrations, Problem
 
 

@@ -11,11 +11,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.rewards import GaussianRewards, RewardRows, Rewards, added, least_squares
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.fast.reward_statistics import (
+    GaussianRewards,
+    RewardRows,
+    Rewards,
+    added,
+    least_squares,
+)
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
 from ppl_its.runtime.diagonal import Diagonal
-from ppl_its.runtime.sizes import widened
+from ppl_its.runtime.size_classes import widened
 
 _KEPT = 0.75  # of the rows, after folding
 

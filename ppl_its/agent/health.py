@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_its.inference.samplers.contract import Info
+from ppl_its.samplers.contract import Info
 
 HEALTH = ("divergences", "stuck", "failed_solves")
 # Shares of all decisions. A carried chain recovers from a rare divergence by its next slice step.

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ppl_its.inference.build import build_evidence
-from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.rewards import RewardRows, Rewards
+from ppl_its.inference.fast.building import build_evidence
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.fast.reward_statistics import RewardRows, Rewards
 from ppl_its.problem import Problem, Rows
 
 # Choices that weigh less than this are as good as forgotten, and would only underflow.

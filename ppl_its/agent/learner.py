@@ -11,13 +11,13 @@ from ppl_its.agent.folding import folded, with_room
 from ppl_its.agent.health import HEALTH
 from ppl_its.agent.knowledge import Knowledge
 from ppl_its.agent.watch import Watch
-from ppl_its.inference.rewards import RewardRows, Rewards
-from ppl_its.inference.samplers.contract import Adapter
-from ppl_its.model.values import Values
+from ppl_its.inference.fast.reward_statistics import RewardRows, Rewards
+from ppl_its.model.arm_values import Values
 from ppl_its.policies.registry import Policy, steps_left
 from ppl_its.posterior.conflicts import find_conflicts, summarise
 from ppl_its.posterior.fitting import check_draws
 from ppl_its.problem import Rows, checks
+from ppl_its.samplers.contract import Adapter
 
 _CENTRE_DRAWS = 20
 

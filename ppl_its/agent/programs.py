@@ -18,12 +18,12 @@ from jax.flatten_util import ravel_pytree
 from ppl_its.agent.health import faults
 from ppl_its.agent.knowledge import Knowledge
 from ppl_its.agent.packing import Packed, pack, unpack
-from ppl_its.inference.evidence import Evidence
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.fast.padding import trimmed
 from ppl_its.inference.pool import revisit
-from ppl_its.inference.samplers.contract import Adapter, Info
-from ppl_its.inference.sizes import trimmed
 from ppl_its.runtime.compiling import compiled, compiled_all, float64, fused
 from ppl_its.runtime.linalg import pytree, static
+from ppl_its.samplers.contract import Adapter, Info
 
 # Separate streams of random numbers, so that looking at an agent never changes what it does.
 START, DECIDE, LOOK = range(3)

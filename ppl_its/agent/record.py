@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl_its.agent.chain import Saved
 from ppl_its.agent.ledger import Ledger
-from ppl_its.inference.rewards import Rewards
+from ppl_its.inference.fast.reward_statistics import Rewards
 from ppl_its.io.encoding import Encoding
 from ppl_its.problem import Problem
 

@@ -24,18 +24,18 @@ from ppl_its.agent.chain import Saved
 from ppl_its.agent.ledger import Ledger, book_from_data, book_to_data
 from ppl_its.agent.record import Record
 from ppl_its.errors import InputError
+from ppl_its.inference.fast.reward_statistics import GaussianRewards, OneHot, RewardRows, Rewards
 from ppl_its.inference.pool import Pool
-from ppl_its.inference.rewards import GaussianRewards, OneHot, RewardRows, Rewards
-from ppl_its.inference.samplers import registry as samplers
 from ppl_its.io.cells import as_text
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.model.parts import name_of
 from ppl_its.model.rewards import family_of
 from ppl_its.policies import registry as policies
-from ppl_its.problem import Bandit, Demonstrations, Problem, encoding
+from ppl_its.problem import Bandit, Demonstrations, Problem, serialising
 from ppl_its.runtime.diagonal import Diagonal, compact
 from ppl_its.runtime.files import atomic
 from ppl_its.runtime.versions import library_versions
+from ppl_its.samplers import registry as samplers
 
 FORMAT_VERSION = 2
 _MAGIC = b"ppl-its agent\n"
@@ -73,11 +73,11 @@ def write(path: str | os.PathLike[str], record: Record) -> None:
             for name in ("prior", "reward")
             if callable(x := getattr(bandit, name))
         }
-        | {name: encoding.encode(getattr(bandit, name)) for name in _BANDIT_NUMBERS},
+        | {name: serialising.encode(getattr(bandit, name)) for name in _BANDIT_NUMBERS},
         "demos": [
             {
                 "name": log.name,
-                "expert": encoding.encode_expert(replace(log.expert, belief_cov=None)),
+                "expert": serialising.encode_expert(replace(log.expert, belief_cov=None)),
             }
             for log in record.problem.demos
         ],
@@ -198,7 +198,7 @@ def _record(arrays: dict[str, Any], parts: Mapping[str, Parts], digest: str) -> 
 
     header = json.loads(arrays["header"].tobytes())
     _with_parts(header, parts)
-    options = {name: encoding.decode(value) for name, value in header["bandit"].items()}
+    options = {name: serialising.decode(value) for name, value in header["bandit"].items()}
     cov, coded = arrays["prior_cov"], header.get("encoding")
     actions = Diagonal(np.ones(len(cov))) if header.get("independent") else arrays.get("actions")
     columns_read = Encoding.from_data(coded) if coded else None
@@ -209,7 +209,7 @@ def _record(arrays: dict[str, Any], parts: Mapping[str, Parts], digest: str) -> 
     demos = []
     for j, entry in enumerate(header["demos"]):
         columns = under(f"demos/{j}/")
-        expert = encoding.decode_expert(
+        expert = serialising.decode_expert(
             entry["expert"] | {"belief_cov": columns.pop("belief_cov", None)}
         )
         if bandit.names is not None:

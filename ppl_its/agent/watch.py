@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ppl_its.agent.knowledge import Knowledge
-from ppl_its.inference.rewards import GaussianRewards, RewardRows, added
-from ppl_its.model.values import Values
+from ppl_its.inference.fast.reward_statistics import GaussianRewards, RewardRows, added
+from ppl_its.model.arm_values import Values
 from ppl_its.problem import Rows
 from ppl_its.runtime.diagonal import Diagonal, dense
 

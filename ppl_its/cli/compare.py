@@ -45,8 +45,8 @@ def command(
 
     If a sampler cannot infer what the flags leave out, that is fixed at its NUTS median for all.
     """
-    from ppl_its.evaluation.comparison import REFERENCE, compare
-    from ppl_its.inference.samplers.registry import CLASSES
+    from ppl_its.laboratory.comparison import REFERENCE, compare
+    from ppl_its.samplers.registry import CLASSES
 
     names = None if samplers is None else ",".join(samplers).replace(",", " ").split()
     if names and len(set(names)) < len(names):
@@ -87,7 +87,7 @@ def command(
 
 def _write(folder: Path, table: "pd.DataFrame") -> None:
     from ppl_its.io import write_csv
-    from ppl_its.report.comparison import plot_contours, plot_marginals
+    from ppl_its.report.comparison_plots import plot_contours, plot_marginals
 
     write_csv(table, folder / "comparison.csv")
     plot_marginals(table).savefig(folder / "marginals.png", dpi=150)
@@ -99,7 +99,7 @@ def _write(folder: Path, table: "pd.DataFrame") -> None:
 
 
 def _show(table: "pd.DataFrame", notes: list[str]) -> None:
-    from ppl_its.evaluation.distances import MEASURES
+    from ppl_its.laboratory.distances import MEASURES
 
     for note in notes:
         output.say(note, bullet=True)

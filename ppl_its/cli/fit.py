@@ -75,7 +75,7 @@ def command(
 
 
 def _sampler(name: str, **options: Any) -> Any:
-    from ppl_its.inference.samplers.registry import built_in, resolve
+    from ppl_its.samplers.registry import built_in, resolve
 
     given = {key: value for key, value in options.items() if value is not None}
     if given and name != "nuts":

@@ -54,7 +54,7 @@ def show(
 
 def _write(result: "xr.Dataset", table: "pd.DataFrame", folder: Path) -> None:
     from ppl_its.io import write_csv
-    from ppl_its.report.regret import MAX_PANELS, plot_regret
+    from ppl_its.report.regret_plot import MAX_PANELS, plot_regret
 
     write_netcdf(result, folder / "result.nc")
     write_csv(table, folder / "regret.csv")

@@ -1,1 +1,1 @@
-"""Judging samplers: comparison, calibration and conformance; and the paper's bound."""
+"""What a policy is worth on a log, and the paper's bound on regret."""

@@ -11,22 +11,22 @@ from scipy.special import chdtrc
 
 from ppl_its.agent.agent import Agent
 from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.evaluation import targets, worth
+from ppl_its.evaluation import option_values, target_policy
 from ppl_its.evaluation.estimators import Scored, effective_size, estimates
-from ppl_its.evaluation.targets import Policy, Target
-from ppl_its.inference.choices import count_choices
-from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.samplers.contract import Sampler
+from ppl_its.evaluation.target_policy import Policy, Target
+from ppl_its.inference.fast.choice_counts import count_choices
+from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.io import Log, read_log, read_with
 from ppl_its.io.formats import Source
 from ppl_its.io.journals import POLICY
 from ppl_its.io.text import counted, listed, quoted
-from ppl_its.model.values import Values
+from ppl_its.model.arm_values import Values
 from ppl_its.posterior import predictive, tables
 from ppl_its.posterior.fitting import fit
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demonstrations, checks, limits
 from ppl_its.runtime.progress import Progress
+from ppl_its.samplers.contract import Sampler
 
 _DRAWS, _FEWEST_DRAWS = 1000, 100
 _FEWEST_ROWS = 30  # effective ones
@@ -74,11 +74,11 @@ def evaluate(
         sampler: with the remaining options as for `fit`.
     """
     if not isinstance(log, Log):
-        encoding = targets.encoding_of(policy)
+        encoding = target_policy.encoding_of(policy)
         log = read_log(log) if encoding is None else read_with(encoding, log)
     bandit, demos = log.bandit(), log.demos()
     if posterior is not None:
-        worth.check_fitted_to(log, posterior)
+        option_values.check_fitted_to(log, posterior)
         bandit, demos = posterior._problem.bandit, list(posterior._problem.demos)
     settings: dict[str, Any] = {"sampler": sampler, "seed": seed, "progress": progress}
     settings |= {"num_draws": num_draws, "num_chains": num_chains}
@@ -112,7 +112,9 @@ def evaluation(
     if (bad := own & np.isnan(data.propensities[rows])).any():
         row = quoted(data.labels[rows[bad.argmax()]])
         raise InputError(f"row {row} is a policy's, and so needs its propensity; fill it in")
-    target = None if targets.is_informed(log, policy) else targets.target_of(log, policy)
+    target = (
+        None if target_policy.is_informed(log, policy) else target_policy.target_of(log, policy)
+    )
 
     def fitted(some: Sequence[Demonstrations], **changes: Any) -> Posterior:
         with warnings.catch_warnings():
@@ -120,7 +122,7 @@ def evaluation(
             return fit(bandit, list(some), **settings | changes)
 
     if target is None:
-        target = targets.cross_fitted(
+        target = target_policy.cross_fitted(
             log, bandit, demos, folds, settings["seed"], lambda some: fitted(some, num_chains=1)
         )
     doubts = list(target.doubts)
@@ -152,8 +154,8 @@ def _scored(
     weights = chances[range(len(rows)), chosen] / propensities
     features = log._encoding.features(data.options.take(rows))
     taken, direct = np.empty((2, len(draws), len(rows)))
-    for part, means in worth.pieces(draws, bandit, features, draws.means):
-        taken[:, part] = worth.at_arms(means, chosen[part])
+    for part, means in option_values.pieces(draws, bandit, features, draws.means):
+        taken[:, part] = option_values.at_arms(means, chosen[part])
         direct[:, part] = np.einsum("snk,nk->sn", means, chances[part])
     if (idle := ~chances.any(1)).any():
         weights[:, idle], direct[:, idle] = 1.0, taken[:, idle]
@@ -175,7 +177,9 @@ def _expert_chances(
             "the fit has no experts' beliefs to give propensities; use another sampler or model, "
             "or name the logged ones with --propensity-column"
         )
-    samples, more = worth.with_beliefs(posterior, {k: x[kept] for k, x in posterior._flat.items()})
+    samples, more = option_values.with_beliefs(
+        posterior, {k: x[kept] for k, x in posterior._flat.items()}
+    )
     doubts += more
     counted_choices, rng = count_choices(problem), np.random.default_rng(0)
     chosen = np.concatenate(problem.chosen)
@@ -189,8 +193,8 @@ def _noise(posterior: Posterior, features: np.ndarray | None, chosen: np.ndarray
     middle = {name: np.median(x, axis=0) for name, x in posterior._flat.items() if name != "belief"}
     draw = Values.of(draws.family, {name: x[None] for name, x in middle.items()})
     linear = np.empty(len(chosen))
-    for part, values in worth.pieces(draw, bandit, features, np.asarray):
-        linear[part] = worth.at_arms(values, chosen[part])[0]
+    for part, values in option_values.pieces(draw, bandit, features, np.asarray):
+        linear[part] = option_values.at_arms(values, chosen[part])[0]
     spread = draw.moments(linear, {"noise_sd": bandit.noise_sd} | middle)[2]
     return np.broadcast_to(np.square(spread), linear.shape)
 
@@ -242,7 +246,7 @@ def _about_gaps(log: Log) -> list[str]:
 
 def _notes(log: Log, rows: np.ndarray, policy: Policy, folds: int) -> list[str]:
     data, notes = log._decisions, []
-    if targets.is_informed(log, policy):
+    if target_policy.is_informed(log, policy):
         notes.append(
             f"The policy is Thompson sampling from this log. Each of {folds} parts of the log is "
             "played by a fit to the others."

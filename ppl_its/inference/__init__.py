@@ -1,1 +1,1 @@
-"""What a sampler is given, and the samplers."""
+"""What a sampler is given: the `Target` protocol, and the two routes that provide one."""

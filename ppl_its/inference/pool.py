@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax, random
 
-from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.samplers.contract import Adapter
-from ppl_its.model.state import Sample
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.model.spec import Sample
 from ppl_its.runtime.compiling import fused
+from ppl_its.samplers.contract import Adapter
 
 
 class Pool(NamedTuple):

@@ -13,13 +13,13 @@ from ppl_its.errors import InputError
 from ppl_its.model import priors, shapes
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.parts import Part, checked_part
+from ppl_its.model.prior_quantiles import LEVELS, Survey, survey
 from ppl_its.model.rewards import family_of
-from ppl_its.model.state import Cohort, Model
-from ppl_its.model.survey import LEVELS, Survey, survey
+from ppl_its.model.spec import Cohort, Model
 from ppl_its.problem import Bandit, Expert, limits
 from ppl_its.problem.checks import is_prior
-from ppl_its.problem.encoding import describe
 from ppl_its.problem.expert import groups_of
+from ppl_its.problem.serialising import describe
 from ppl_its.runtime.compiling import float64, tracing
 from ppl_its.runtime.diagonal import Diagonal, compact, dense
 from ppl_its.runtime.ordering import ordered

@@ -12,7 +12,7 @@ from jax.scipy.special import ndtri
 from jax.scipy.stats import norm
 from numpyro.distributions import constraints, transforms
 
-from ppl_its.model.state import Model
+from ppl_its.model.spec import Model
 from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.linalg import apply, log_determinant
 

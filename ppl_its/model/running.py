@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_its.model import program
+from ppl_its.model import model as program
+from ppl_its.model.handlers import Supply
 from ppl_its.model.parameters import SITES, Parameters
-from ppl_its.model.state import Model, Sample, joined
-from ppl_its.model.supply import Supply
+from ppl_its.model.spec import Model, Sample, joined
 
 
 def as_sample(model: Model, parameters: Parameters, **fields: Any) -> Sample:

@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array, random
 
 from ppl_its.errors import InputError
-from ppl_its.inference.samplers.contract import Info, scalars
 from ppl_its.model.parts import digest_of, name_of
 from ppl_its.policies.rule import NUM_DRAWS, Outlook, Rule, check_settings, winners
+from ppl_its.samplers.contract import Info, scalars
 
 # Each lives in the module of its name.
 CLASSES = {

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from scipy.special import betaln, chdtr, chdtrc
 
-from ppl_its.inference.armwise import fit_parabola
-from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.mode import find_mode
-from ppl_its.inference.rewards import GaussianRewards, equilibrated
-from ppl_its.inference.sizes import more_experts, padded
+from ppl_its.inference.fast.armwise_frame import fit_parabola
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.fast.newton import find_mode
+from ppl_its.inference.fast.padding import more_experts, padded
+from ppl_its.inference.fast.reward_statistics import GaussianRewards, equilibrated
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
 from ppl_its.runtime.diagonal import Diagonal, spectrum
 

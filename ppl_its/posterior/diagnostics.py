@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppl_its.inference.samplers.contract import Adapter
 from ppl_its.posterior.convergence import convergence
+from ppl_its.samplers.contract import Adapter
 
 MAX_RHAT = 1.01
 MIN_ESS = 400

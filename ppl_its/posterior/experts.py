@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_its.inference.custom import ModelEvidence
-from ppl_its.inference.evidence import Evidence
-from ppl_its.model.values import Values
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.model_target import ModelEvidence
+from ppl_its.model.arm_values import Values
 from ppl_its.posterior.gains import gains
-from ppl_its.posterior.picks import picks_best
+from ppl_its.posterior.prob_picks_best import picks_best
 from ppl_its.posterior.tables import ends, spread
 from ppl_its.problem import Problem
 from ppl_its.problem.expert import groups_of

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ppl_its.inference.custom import ModelEvidence
-from ppl_its.inference.evidence import Evidence
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.model_target import ModelEvidence
+from ppl_its.model.arm_values import Values
 from ppl_its.model.priors import POPULATION
 from ppl_its.model.rewards.family import Family
-from ppl_its.model.values import Values
+from ppl_its.posterior.arviz_groups import HUGE, Arrays, own_model_groups, program_groups
 from ppl_its.posterior.diagnostics import Diagnostics
-from ppl_its.posterior.groups import HUGE, Arrays, own_model_groups, program_groups
 from ppl_its.problem import Problem
 from ppl_its.problem.bandit import arm_labels, theta_labels
 from ppl_its.problem.expert import groups_of

@@ -7,20 +7,20 @@ from dataclasses import replace
 import numpy as np
 
 from ppl_its.errors import InferenceWarning
-from ppl_its.inference.build import build_evidence, with_estimates
-from ppl_its.inference.custom import ModelEvidence, Whole
-from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.samplers.contract import Adapter, Sampler
-from ppl_its.inference.samplers.registry import resolve
-from ppl_its.inference.samplers.running import run_chains
+from ppl_its.inference.fast.building import build_evidence, with_estimates
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.model_target import ModelEvidence, Whole
+from ppl_its.posterior.choice_share import weigh_sources
 from ppl_its.posterior.conflicts import NO_NOISE, find_conflicts, summarise
 from ppl_its.posterior.diagnostics import Diagnostics, diagnose
 from ppl_its.posterior.misfits import find_misfits
 from ppl_its.posterior.mode import medians
 from ppl_its.posterior.result import Posterior
-from ppl_its.posterior.sources import weigh_sources
 from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
 from ppl_its.runtime.progress import Progress, reporting
+from ppl_its.samplers.chains import run_chains
+from ppl_its.samplers.contract import Adapter, Sampler
+from ppl_its.samplers.registry import resolve
 
 
 def fit(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from ppl_its.model.values import Values
+from ppl_its.model.arm_values import Values
 from ppl_its.posterior.tables import option_values, spread
 from ppl_its.problem import Problem
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from ppl_its.errors import InferenceWarning, SamplerError
-from ppl_its.inference.build import build_evidence, with_estimates
-from ppl_its.inference.samplers.registry import resolve
-from ppl_its.inference.samplers.running import run_chains
+from ppl_its.inference.fast.building import build_evidence, with_estimates
 from ppl_its.model.assembly import follows_prior
 from ppl_its.posterior.fitting import checked_posterior
 from ppl_its.problem import Bandit, Demonstrations, Demos, Expert, History, Problem
 from ppl_its.problem.checks import is_prior
 from ppl_its.problem.expert import DEFAULT_TRUST
 from ppl_its.runtime.progress import Report
+from ppl_its.samplers.chains import run_chains
+from ppl_its.samplers.registry import resolve
 
 _OF_THE_BANDIT = ("noise_sd", "prior_mean", "prior_scale")
 _MAX_LISTED = 8

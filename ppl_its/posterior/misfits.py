@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.rewards import equilibrated
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.fast.reward_statistics import equilibrated
 from ppl_its.io.text import printable, quoted
 from ppl_its.model.rewards.family import Fitted
 from ppl_its.posterior.conflicts import Summary

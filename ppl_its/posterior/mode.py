@@ -9,10 +9,10 @@ import scipy.optimize
 from jax import Array
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.custom import ModelEvidence
-from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.mode import find_mode
-from ppl_its.model.state import Sample
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.fast.newton import find_mode
+from ppl_its.inference.model_target import ModelEvidence
+from ppl_its.model.spec import Sample
 from ppl_its.runtime.compiling import compiled, float64, to_numpy, tracing
 from ppl_its.runtime.diagonal import MAX_DENSE
 

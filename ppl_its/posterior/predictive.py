@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 
-from ppl_its.inference.choices import Choices, Counted
-from ppl_its.inference.general import choice_table
-from ppl_its.model import program, running
-from ppl_its.model.state import Model, Sample
+from ppl_its.inference.fast.any_parts import choice_table
+from ppl_its.inference.fast.choice_counts import Choices, Counted
+from ppl_its.model import model as program, running
+from ppl_its.model.spec import Model, Sample
 from ppl_its.posterior.tables import CELLS
 from ppl_its.problem import Bandit, Rows
 from ppl_its.runtime.compiling import compiled, float64, to_numpy

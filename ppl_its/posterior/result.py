@@ -9,10 +9,10 @@ import pandas as pd
 import xarray as xr
 
 from ppl_its.errors import InputError
-from ppl_its.inference.custom import ModelEvidence
-from ppl_its.inference.evidence import Evidence
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.model_target import ModelEvidence
+from ppl_its.model.arm_values import Values
 from ppl_its.model.rewards import family_of
-from ppl_its.model.values import Values
 from ppl_its.posterior import export, tables
 from ppl_its.posterior.diagnostics import Diagnostics
 from ppl_its.posterior.experts import expert_table

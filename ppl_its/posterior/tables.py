@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
-from ppl_its.model.values import Values
+from ppl_its.model.arm_values import Values
 from ppl_its.problem import Bandit, Problem, checks
 from ppl_its.problem.bandit import arm_labels
 from ppl_its.runtime.diagonal import Diagonal

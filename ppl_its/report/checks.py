@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ppl_its.evaluation.worth import with_beliefs
-from ppl_its.inference.choices import count_choices
-from ppl_its.inference.evidence import Evidence
+from ppl_its.evaluation.option_values import with_beliefs
+from ppl_its.inference.fast.choice_counts import count_choices
+from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.io.journals import POLICY
-from ppl_its.model.state import Model
+from ppl_its.model.spec import Model
 from ppl_its.posterior import predictive
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ppl_its.evaluation.worth import chances_of_being_best
+from ppl_its.evaluation.option_values import chances_of_being_best
 from ppl_its.io import Log
 from ppl_its.io.journals import POLICY
 from ppl_its.io.text import counted, listed, quoted
-from ppl_its.model.values import Values
+from ppl_its.model.arm_values import Values
 from ppl_its.posterior import tables
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Problem

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ppl_its.evaluation import worth
+from ppl_its.evaluation import option_values
 from ppl_its.io import Log
 from ppl_its.io.cells import natural
 from ppl_its.io.journals import POLICY
@@ -62,12 +62,12 @@ class Segments:
         member = np.hstack([np.zeros((len(rows), 0)), *members])  # (N, segments)
         taken, gaps = np.empty((2, len(draws), len(rows)))
         sums = np.zeros((len(draws), member.shape[1], len(log.arms)))
-        for part, means in worth.pieces(
+        for part, means in option_values.pieces(
             draws, bandit, log._encoding.features(options), draws.means
         ):
             best = np.where(offered[part], means.mean(0), -np.inf).argmax(1)
-            taken[:, part] = worth.at_arms(means, chosen[part])
-            gaps[:, part] = worth.at_arms(means, best) - taken[:, part]
+            taken[:, part] = option_values.at_arms(means, chosen[part])
+            gaps[:, part] = option_values.at_arms(means, best) - taken[:, part]
             if splits:
                 sums += member[part].T @ (means * offered[part])
 

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from ppl_its.errors import InferenceWarning, InputError, SamplerError
-from ppl_its.evaluation.worth import check_fitted_to
-from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.samplers.contract import Sampler
+from ppl_its.evaluation.option_values import check_fitted_to
+from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.io import Log
 from ppl_its.posterior.fitting import fit
 from ppl_its.posterior.result import Posterior
@@ -19,6 +18,7 @@ from ppl_its.report.findings import Findings
 from ppl_its.report.page import render
 from ppl_its.runtime.files import atomic
 from ppl_its.runtime.progress import Progress
+from ppl_its.samplers.contract import Sampler
 
 
 def write_report(

@@ -11,9 +11,9 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from ppl_its.runtime import cache, forks, fusing, keys, programs
+from ppl_its.runtime import cache, executables, forks, fusing, keys
+from ppl_its.runtime.executables import Program, Shortcut
 from ppl_its.runtime.fusing import fused as fused, is_key as is_key
-from ppl_its.runtime.programs import Program, Shortcut
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -138,7 +138,7 @@ class _Job:
         if self.uses_disk:
             with tracing:  # The key looks at NumPyro's handlers.
                 self.call_key = keys.of_call(function, variant, example, fuse=self.fuse)
-        if self.call_key and (shortcut := programs.load_shortcut(self.call_key)):
+        if self.call_key and (shortcut := executables.load_shortcut(self.call_key)):
             self.program_key, self.result = shortcut
         else:
             self._trace()
@@ -148,7 +148,7 @@ class _Job:
         if self.program is None and self.program_key:
             arguments = jax.tree.structure((self.example, {}))
             result = jax.tree.structure(self.result)
-            self.program = programs.load(self.program_key, arguments, result)
+            self.program = executables.load(self.program_key, arguments, result)
         if self.program is None and self.lowered is not None:
             try:
                 self._compile()
@@ -169,7 +169,7 @@ class _Job:
             self._compile()
         assert self.program is not None
         if self.call_key and self.program_key and self.lowered is not None:
-            programs.store_shortcut(self.call_key, Shortcut(self.program_key, self.result))
+            executables.store_shortcut(self.call_key, Shortcut(self.program_key, self.result))
         with _memory_lock:
             _in_memory[self.memory_key] = self.program
             _in_memory.move_to_end(self.memory_key)
@@ -194,7 +194,7 @@ class _Job:
     def _compile(self) -> None:
         self.program = Program.of(self.lowered.compile(dict(self.options)), self.text)
         if self.program_key:
-            programs.store(self.program_key, self.program)
+            executables.store(self.program_key, self.program)
 
 
 def _shapes(result: Any) -> Any:

@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 
 from ppl_its.errors import InputError, SamplerError
-from ppl_its.inference.samplers.contract import Adapter
-from ppl_its.inference.samplers.registry import CLASSES, describe_sampler, resolve
 from ppl_its.model.parts import name_of
 from ppl_its.policies import registry as policies
 from ppl_its.policies.registry import Policy
 from ppl_its.problem import Expert, limits
 from ppl_its.problem.checks import is_prior
-from ppl_its.problem.encoding import describe, describe_expert
+from ppl_its.problem.serialising import describe, describe_expert
 from ppl_its.runtime.fingerprint import fingerprint
-from ppl_its.simulation.conduct import SWEPT, Conduct, require_recorded
+from ppl_its.samplers.contract import Adapter
+from ppl_its.samplers.registry import CLASSES, describe_sampler, resolve
 from ppl_its.simulation.replay import Replay
+from ppl_its.simulation.run_options import SWEPT, Conduct, require_recorded
 from ppl_its.simulation.runs import Runner
 from ppl_its.simulation.settings import (
     ASSUMED,

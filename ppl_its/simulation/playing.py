@@ -9,18 +9,18 @@ from jax import Array, lax, random
 
 from ppl_its.agent.health import HEALTH, faults
 from ppl_its.inference import pool as pools
-from ppl_its.inference.build import with_option_variances
-from ppl_its.inference.evidence import Evidence
-from ppl_its.inference.samplers.contract import Adapter
-from ppl_its.model import program
-from ppl_its.model.state import Model, Sample
-from ppl_its.model.values import mean_of
+from ppl_its.inference.fast.building import with_option_variances
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.model import model as program
+from ppl_its.model.arm_values import mean_of
+from ppl_its.model.spec import Model, Sample
 from ppl_its.policies.ids import information_ratio
 from ppl_its.policies.registry import Policy, steps_left
 from ppl_its.policies.rule import NUM_DRAWS, Outlook, pick
 from ppl_its.runtime.compiling import fused
 from ppl_its.runtime.linalg import apply
-from ppl_its.simulation.conduct import OF_THE_POSTERIOR
+from ppl_its.samplers.contract import Adapter
+from ppl_its.simulation.run_options import OF_THE_POSTERIOR
 from ppl_its.simulation.worlds import Log, Truth, World, luck
 
 # Midway between the two cases of the default prior on λ.

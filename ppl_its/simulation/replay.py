@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.inference.choices import width_of
+from ppl_its.inference.fast.choice_counts import width_of
 from ppl_its.model.rewards import family_of
 from ppl_its.posterior.conflicts import too_large
 from ppl_its.problem import Bandit, Demonstrations, Problem, checks, limits
 from ppl_its.problem.aligning import aligned
 from ppl_its.problem.bandit import theta_names
-from ppl_its.problem.encoding import describe_expert
+from ppl_its.problem.serialising import describe_expert
 
 
 @dataclass(frozen=True, eq=False, repr=False)

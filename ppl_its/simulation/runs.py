@@ -9,15 +9,15 @@ import numpy as np
 from jax import Array
 
 from ppl_its.errors import InputError
-from ppl_its.inference.build import estimator_masks
-from ppl_its.inference.samplers.conjugate import Conjugate
-from ppl_its.inference.samplers.registry import CLASSES, resolve
-from ppl_its.inference.samplers.running import seed_key
+from ppl_its.inference.fast.building import estimator_masks
 from ppl_its.model.assembly import build_model
 from ppl_its.runtime.compiling import compiled, float64, result_shapes, to_numpy
 from ppl_its.runtime.cores import in_threads
-from ppl_its.simulation.conduct import Conduct
+from ppl_its.samplers.chains import seed_key
+from ppl_its.samplers.conjugate import Conjugate
+from ppl_its.samplers.registry import CLASSES, resolve
 from ppl_its.simulation.playing import PER_EXPERT, PER_RUN, Learner, Setting, play, set_up
+from ppl_its.simulation.run_options import Conduct
 from ppl_its.simulation.settings import (
     BASELINES,
     Assume,

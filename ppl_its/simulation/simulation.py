@@ -14,7 +14,7 @@ from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.problem import checks, limits
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.runtime.versions import library_versions
-from ppl_its.simulation.conduct import RECORDS, Conduct, require_recorded
+from ppl_its.simulation.run_options import RECORDS, Conduct, require_recorded
 from ppl_its.simulation.runs import Runner, dims_of
 from ppl_its.simulation.settings import (
     Assume,

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ppl_its.errors import InputError, SamplerError
-from ppl_its.inference.samplers import registry as samplers
 from ppl_its.policies import registry as policies
 from ppl_its.problem import Expert, checks
-from ppl_its.simulation.conduct import SWEPT
+from ppl_its.samplers import registry as samplers
 from ppl_its.simulation.plan import make_plan
+from ppl_its.simulation.run_options import SWEPT
 from ppl_its.simulation.scenario import Scenario
 from ppl_its.simulation.settings import ASSUMED, SCENARIO_FIELDS, Assume
 

@@ -14,15 +14,15 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array, random
 
-from ppl_its.inference.choices import Choices, width_of
-from ppl_its.inference.rewards import GaussianRewards, OneHot, RewardRows, Rewards
-from ppl_its.model import program
+from ppl_its.inference.fast.choice_counts import Choices, width_of
+from ppl_its.inference.fast.reward_statistics import GaussianRewards, OneHot, RewardRows, Rewards
+from ppl_its.model import model as program
 from ppl_its.model.assembly import build_model
-from ppl_its.model.choices import log_chances
+from ppl_its.model.choice_rules import log_chances
+from ppl_its.model.handlers import Supply
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.rewards.family import Family
-from ppl_its.model.state import Model, joined
-from ppl_its.model.supply import Supply
+from ppl_its.model.spec import Model, joined
 from ppl_its.policies.rule import pick
 from ppl_its.runtime.diagonal import Diagonal, dense
 from ppl_its.runtime.linalg import apply, pytree, static

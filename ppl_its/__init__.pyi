@@ -1,0 +1,58 @@
+from .agent.agent import Agent as Agent
+from .errors import (
+    InferenceWarning as InferenceWarning,
+    InputError as InputError,
+    SamplerError as SamplerError,
+)
+from .evaluation.bound import (
+    Bound as Bound,
+    informative_set_bound as informative_set_bound,
+    regret_bound as regret_bound,
+)
+from .evaluation.offpolicy import evaluate as evaluate
+from .inference.fast.evidence import Evidence as Evidence
+from .inference.numpyro_api import likelihood as likelihood, numpyro_model as numpyro_model
+from .io import Log as Log, example_log as example_log, read_log as read_log
+from .laboratory.calibration import Calibration as Calibration, calibrate as calibrate
+from .laboratory.comparison import compare as compare
+from .laboratory.conformance import check_sampler as check_sampler
+from .policies.gittins import Gittins as Gittins
+from .policies.greedy import Greedy as Greedy
+from .policies.ids import IDS as IDS
+from .policies.rule import Outlook as Outlook
+from .policies.thompson import Thompson as Thompson
+from .policies.top_two import TopTwo as TopTwo
+from .policies.ucb import UCB as UCB
+from .posterior.diagnostics import Diagnostics as Diagnostics
+from .posterior.fitting import fit as fit
+from .posterior.result import Posterior as Posterior
+from .problem import (
+    Bandit as Bandit,
+    Demonstrations as Demonstrations,
+    Expert as Expert,
+    History as History,
+    per_arm_features as per_arm_features,
+)
+from .report.calibration_plot import plot_calibration as plot_calibration
+from .report.comparison_plots import (
+    plot_contours as plot_contours,
+    plot_marginals as plot_marginals,
+)
+from .report.online_plot import plot_along as plot_along
+from .report.regret_plot import plot_regret as plot_regret
+from .report.writing import write_report as write_report
+from .samplers.bootstrap import Bootstrap as Bootstrap
+from .samplers.contract import Sampler as Sampler
+from .samplers.elliptical import Elliptical as Elliptical
+from .samplers.exact import Exact as Exact
+from .samplers.grid import Grid as Grid
+from .samplers.laplace import Laplace as Laplace
+from .samplers.nuts import NUTS as NUTS
+from .samplers.variational import Variational as Variational
+from .simulation.regret import regret_table as regret_table
+from .simulation.replay import Replay as Replay
+from .simulation.scenario import Scenario as Scenario
+from .simulation.simulation import simulate as simulate
+from .simulation.sweeps import sweep as sweep
+
+__version__: str

@@ -1,0 +1,220 @@
+"""The policy to be evaluated, as its chance of playing each arm at each of a log's decisions."""
+
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from ppl_its.agent.agent import Agent
+from ppl_its.errors import InputError
+from ppl_its.evaluation.option_values import chances_of_being_best
+from ppl_its.io import Encoding, Log
+from ppl_its.io.cells import as_name
+from ppl_its.io.coding import Coding
+from ppl_its.io.offers import Options
+from ppl_its.io.table import header_key
+from ppl_its.io.text import counted, listed, quoted
+from ppl_its.posterior.result import Posterior
+from ppl_its.posterior.tables import spread
+from ppl_its.problem import Bandit, Demonstrations, History, Problem, checks
+from ppl_its.problem.aligning import aligned
+from ppl_its.problem.bandit import arm_labels
+
+Policy: TypeAlias = ArrayLike | pd.DataFrame | Posterior | Agent
+INFORMED = "informed"
+_DRAWS = 1000
+
+
+class Target(NamedTuple):
+    chances: np.ndarray  # (N, K); a row of zeros where the policy has nothing to play
+    doubts: list[str]
+    unsettled: float = 0.0  # see `Scored`
+
+
+def is_informed(log: Log, policy: Policy) -> bool:
+    if not (isinstance(policy, str) and policy == INFORMED):
+        return False
+    if INFORMED in log.arms:
+        raise InputError(f"an arm is called '{INFORMED}' too; rename it")
+    return True
+
+
+def encoding_of(policy: Policy) -> Encoding | None:
+    """That of the log from which a policy was learned, if it is known."""
+    if isinstance(policy, Posterior):
+        return getattr(policy._problem.bandit, "encoding", None)
+    return policy._encoding if isinstance(policy, Agent) else None
+
+
+def target_of(log: Log, policy: Policy) -> Target:
+    """Of any policy that is given, and not learned here."""
+    if isinstance(policy, Posterior | Agent):
+        return _of_learner(log, policy)
+    offered = _offered(log)
+    if isinstance(policy, str | Real):
+        if (name := as_name(policy)) not in log.arms:
+            raise InputError(
+                f"the policy {quoted(name)} is neither '{INFORMED}' nor an arm; the arms are "
+                + listed(log.arms)
+            )
+        return Target(1.0 * offered * (np.array(log.arms) == name), [])
+    axes = [None] * isinstance(policy, pd.DataFrame) + [log.arms]
+    chances, played = (
+        checks.floats(aligned(policy, "policy", *axes), "policy"),
+        log._decisions.played,
+    )
+    if chances.shape == (played.sum(), len(log.arms)):  # One row for each ranking.
+        chances = chances[np.maximum(np.cumsum(played) - 1, 0)]
+    if chances.shape not in (offered.shape, offered.shape[1:]):
+        raise InputError(
+            f"policy has shape {chances.shape}, but the log needs ({played.sum()}, {len(log.arms)})"
+            ": for each decision, a chance for each of log.arms"
+        )
+    chances = np.broadcast_to(chances, offered.shape)
+    faults = {
+        "must be at least 0, and add up to 1": (chances < 0).any(1)
+        | (abs(chances.sum(1) - 1) > 1e-4),
+        "must be 0 for an arm that was not on offer": (chances * ~offered).any(1),
+    }
+    for rule, rows in faults.items():
+        if (rows & played).any():
+            row = (rows[played]).argmax()
+            raise InputError(f"policy, row {row}: the chances {rule}")
+    return Target(chances, [])
+
+
+def cross_fitted(
+    log: Log,
+    bandit: Bandit,
+    demos: Sequence[Demonstrations],
+    folds: int,
+    seed: int,
+    fit: Callable[[list[Demonstrations]], Posterior],
+) -> Target:
+    """Thompson sampling at each decision, from a fit to the folds that do not hold it."""
+    data, rng = log._decisions, np.random.default_rng(seed)
+    _, first, decision = np.unique(data.decision, return_index=True, return_inverse=True)
+    if len(first) < folds:
+        raise InputError(f"{counted(len(first), 'decision')} cannot fill {folds} folds")
+    # Dealt out expert by expert, so that every fit knows them all.
+    order = np.lexsort((rng.random(len(first)), data.expert[first]))
+    fold = (np.argsort(order) % folds)[decision]
+    problem, offered = Problem.of(bandit, list(demos)), _offered(log)
+    chances, worst = np.zeros(offered.shape), 1.0
+    for held in (fold == k for k in range(folds)):
+        kept = [np.flatnonzero(~held[rows]) for rows in data.by_expert()]
+        posterior = fit(list(problem.with_decisions(kept).demos))
+        features = log._encoding.features(data.options.take(np.flatnonzero(held)))
+        chances[held] = _thompson(posterior, features, offered[held])
+        worst = np.fmax(worst, posterior.diagnostics.max_rhat)
+    doubts = [
+        f"The fit to one set of folds is far from converged (R-hat {worst:.2f}), so the policy "
+        "that was judged may not be the one that the log teaches. Take more draws."
+    ] * bool(worst > 1.2)
+    return Target(chances, doubts, unsettled(chances, offered))
+
+
+def unsettled(chances: np.ndarray, offered: np.ndarray) -> float:
+    """0 if Thompson sampling is sure of the best arm everywhere, and 1 if it follows noise.
+
+    Between two equal arms its chance is uniform, and it mixes 2/3 as much as random play does.
+    """
+    most = 2 / 3 * (1 - 1 / offered.sum(1)).sum()
+    return min(1.0, float((1 - (chances**2).sum(1)).sum() / most)) if most else 0.0
+
+
+def _offered(log: Log) -> np.ndarray:
+    available = log._decisions.options.available
+    return np.ones((len(log), len(log.arms)), bool) if available is None else available
+
+
+def _thompson(posterior: Posterior, features: np.ndarray | None, offered: np.ndarray) -> np.ndarray:
+    draws = posterior._values[spread(len(posterior._values), _DRAWS)]
+    return chances_of_being_best(draws, posterior._problem.bandit, features, offered)
+
+
+def _of_learner(log: Log, policy: Posterior | Agent) -> Target:
+    problem = policy._learner.knowledge.problem if isinstance(policy, Agent) else policy._problem
+    bandit, options, encoding = problem.bandit, log._decisions.options, encoding_of(policy)
+    names = list(map(as_name, arm_labels(bandit, bandit.num_arms or len(log.arms))))
+    if bandit.names is None and len(names) == len(log.arms) and set(names) != set(log.arms):
+        names = list(log.arms)
+    places = pd.Index(log.arms).get_indexer(names)
+    if (places < 0).all():
+        raise InputError(f"the policy's arms are {listed(names)}, and the log's {listed(log.arms)}")
+    doubts = [
+        f"The log has no {listed(np.array(names)[places < 0])}, so the policy is judged as if it "
+        "could play only the log's arms."
+    ] * bool((places < 0).any())
+    offered = _offered(log)[:, places] & (places >= 0)
+    (rows,) = np.nonzero(offered.any(1))
+    options, offered = options.take(rows), offered[rows]
+    features = None
+    if bandit.actions is None and encoding is not None:
+        features = _recoded(encoding.coding, options, places, offered)
+    elif bandit.actions is None:
+        features = _own_features(log, problem)[rows][:, places]
+    if isinstance(policy, Posterior):
+        found = _thompson(policy, features, offered)
+    else:
+        available = None if offered.all() else offered
+        found = policy._chances(features, available, count=len(rows))
+    chances = np.zeros((len(log), len(log.arms)))
+    chances[np.ix_(rows, places[places >= 0])] = found[:, places >= 0]
+    if _has_seen(problem, log):
+        doubts.append(
+            "The policy has learned from this log, so its luck on these rows counts as skill and "
+            f"the estimates are too high. Use a newer log, or the policy '{INFORMED}'."
+        )
+    return Target(chances, doubts)
+
+
+def _recoded(
+    coding: Coding, options: Options, places: np.ndarray, offered: np.ndarray
+) -> np.ndarray:
+    """A log's raw columns with the centring, levels and arms of the log that a policy came from."""
+    found = []
+    for terms, columns, flag in (
+        ([x for x in coding.features if x.name not in coding.fixed], options.features, "features"),
+        (coding.context, options.context, "context"),
+    ):
+        keyed = {header_key(name): values for name, values in columns.items()}
+        if absent := [term.name for term in terms if header_key(term.name) not in keyed]:
+            raise InputError(f"the policy needs {listed(absent)}; name it in the log's --{flag}")
+        found.append({term.name: keyed[header_key(term.name)] for term in terms})
+    features = {name: values[:, places] for name, values in found[0].items()}
+    coding.check_size(options.decisions)
+    return coding.encode(Options(options.decisions, offered, features, found[1]))
+
+
+def _own_features(log: Log, problem: Problem) -> np.ndarray:
+    """The log's features, for a bandit made by hand, if that was fitted to features coded alike."""
+    features = log._encoding.features(log._decisions.options)
+    fitted = [x.features for x in (*problem.demos, problem.history) if x is not None and len(x)]
+    if features is not None and fitted and problem.bandit.names in (None, log.arms):
+        rows = {row.tobytes() for row in features.reshape(-1, features.shape[-1])}
+        samples = (x[:20].reshape(-1, x.shape[-1]) for x in fitted)
+        if all(row.tobytes() in rows for sample in samples for row in sample):
+            return features
+    raise InputError(
+        "the policy's bandit does not come from a log's bandit(), so how it turns columns into "
+        "features is unknown; give its chances as an array of shape (decisions, arms)"
+    )
+
+
+def _has_seen(problem: Problem, log: Log) -> bool:
+    """Whether the policy's data and the log begin with the same arms and rewards."""
+    ours, shared = {x.name: x for x in log.demos()}, 0
+    pairs: list[tuple[Demonstrations | History, ...]]
+    pairs = [(x, ours[x.name]) for x in problem.demos if x.name in ours]
+    if problem.history is not None:
+        pairs.append((problem.history, log.history()))
+    for one, other in pairs:
+        count = min(len(one), len(other))
+        same = np.array_equal(one.rewards[:count], other.rewards[:count], equal_nan=True)
+        if same and np.array_equal(one.arms[:count], other.arms[:count]):
+            shared += count
+    return shared >= min(20, len(log))

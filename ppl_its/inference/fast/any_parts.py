@@ -1,0 +1,115 @@
+"""The general route: the joint density as the NumPyro program gives it, for any parts."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_its.inference.fast.choice_counts import Choices, Factors
+from ppl_its.inference.fast.newton import Point
+from ppl_its.model import model as program, shapes
+from ppl_its.model.choice_rules import log_chance_of, log_chances
+from ppl_its.model.handlers import Supply
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.running import as_sample
+from ppl_its.model.spec import Cohort, Model, Sample
+
+
+def at_point(model: Model, point: Point, parameters: Parameters) -> tuple[Sample, Array]:
+    """The sites at a frame's point, and the point's log prior density given the parameters.
+
+    The rows of `point.error` are the experts' standardised errors, then the groups'.
+    """
+    free: dict[Any, Any] = {"theta": point.theta}
+    free["shared_error"] = point.error[model.num_experts :]
+    for cohort in model.experts:
+        free[cohort.key] = {
+            "error" if cohort.belief is None else "belief": cohort.rows(point.error)
+        }
+    return run(model, parameters, Supply(free=free, convert=_from_frame))
+
+
+def run(model: Model, parameters: Parameters, supply: Supply) -> tuple[Sample, Array]:
+    with supply:
+        theta = program.draw_theta(model, parameters)
+        belief = program.draw_beliefs(model, parameters, theta, supply.each)
+    shared = supply.values.get("shared_error")
+    sample = as_sample(model, parameters, theta=theta, belief=belief, shared_error=shared)
+    return sample, supply.log_density
+
+
+def _from_frame(name: str, fn: Any, x: Array) -> tuple[Array, Array]:
+    volume = jnp.zeros(())
+    if name == "belief":
+        width = shapes.spread(fn)
+        x, volume = shapes.location(fn) + width * x, jnp.log(width).sum()
+    value, bending = shapes.onto(fn, x)
+    return value, fn.log_prob(value) + volume + bending
+
+
+def choice_table(
+    model: Model, parameters: Parameters, belief: Array, choices: Choices, *, chosen: bool = False
+) -> Array:
+    """(B, S, K): the log chance of each option in each of the `choices`' sets.
+
+    With `chosen`, each set is one decision, and the last axis has only the option that was taken.
+    """
+    table = jnp.zeros(())
+    available = True if choices.available is None else choices.available
+    offered = jnp.broadcast_to(available, choices.counts.shape)
+    options = choices.factors or choices.features
+    axes = Factors(0, None) if choices.factors else 0 if choices.features_change else None
+    rules: dict[Any, list[Cohort]] = {}
+    for cohort in model.experts:
+        rules.setdefault((cohort.choice, cohort.lapses), []).append(cohort)
+    for first, *others in rules.values():
+        follows = np.isin(range(len(belief)), [j for x in (first, *others) for j in x.members])
+
+        def own_or_first(x: Array, follows: Any = follows, first: Cohort = first) -> Array:
+            # The others lack this rule's parameters, and NaN would spoil the gradient.
+            return jnp.where(follows.reshape(-1, *[1] * (x.ndim - 1)), x, x[first.members[0]][None])
+
+        def block(
+            row: tuple, options: Any, offered: Array, counts: Array, first: Cohort = first
+        ) -> Array:
+            fn = program.choice(first, row[0], row[1], options, offered)
+            return log_chance_of(fn, counts > 0) if chosen else log_chances(fn, offered.shape[-1])
+
+        rows = jax.tree.map(own_or_first, (program.people(parameters), belief))
+        rows, applies = choices.per_block((rows, jnp.asarray(follows)))
+        found = jax.vmap(block, (0, axes, 0, 0))(rows, options, offered, choices.counts)
+        table = jnp.where(applies[:, None, None], found, table)
+    return table
+
+
+def choice_log_likelihood(
+    model: Model, parameters: Parameters, belief: Array, choices: Choices
+) -> Array:
+    """Without the experts whose λ is 0, whose choices bear on nothing that is sampled."""
+    counts = choices.counts * choices.per_block(parameters.lam > 0)[:, None, None]
+    table = choice_table(model, parameters, belief, choices, chosen=choices.features_change)
+    counts = counts.sum(-1, keepdims=True) if choices.features_change else counts
+    return (counts * jnp.where(counts > 0, table, 0.0)).sum()
+
+
+class Outcomes:
+    """The rewards' likelihood at fixed parameters, in a frame's unbounded coordinates for θ."""
+
+    def __init__(self, model: Model, rewards: Any, parameters: Parameters) -> None:
+        self.model, self.rewards, self.parameters = model, rewards, parameters
+
+    def theta(self, x: Array) -> Array:
+        if self.model.prior is None or not self.model.prior.is_bounded:
+            return x
+        return shapes.onto(program.theta_prior(self.model, self.parameters), x)[0]
+
+    def log_likelihood(self, x: Array) -> Array:
+        return self.rewards.log_likelihood(self.theta(x), self.parameters)
+
+    def expand(self, x: Array) -> tuple[Array, Array]:
+        """The gradient, and a positive semi-definite stand-in for the negative Hessian."""
+        theta, slopes = jax.jvp(self.theta, (x,), (jnp.ones_like(x),))
+        gradient, curvature = self.rewards.expand(theta, self.parameters)
+        return slopes * gradient, slopes[:, None] * curvature * slopes[None, :]

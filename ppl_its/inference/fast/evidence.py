@@ -1,0 +1,282 @@
+"""What a sampler is given: the joint log density, and the statistics behind it."""
+
+import math
+from dataclasses import field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ppl_its.errors import SamplerError
+from ppl_its.inference.fast import any_parts, beta_estimates
+from ppl_its.inference.fast.armwise_frame import ArmwiseFrame
+from ppl_its.inference.fast.choice_counts import Choices
+from ppl_its.inference.fast.hierarchical_frame import HierarchicalFrame
+from ppl_its.inference.fast.mode_frame import FixedFrame, Frame
+from ppl_its.inference.fast.newton import Conditional, Point, find_mode
+from ppl_its.inference.fast.reward_statistics import GaussianRewards, RewardRows, Rewards
+from ppl_its.model import model as program, priors, running
+from ppl_its.model.handlers import Supply
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.spec import Model, Sample
+from ppl_its.runtime.diagonal import MAX_DENSE, Diagonal, dense
+from ppl_its.runtime.linalg import (
+    LIGHT,
+    SMALL,
+    apply,
+    covariance_root,
+    log_determinant,
+    product,
+    pytree,
+    solve,
+)
+
+# The decisiveness from which a softmax is more wall than slope.
+_WALL = 30.0
+# The most arms for which a dense frame is worth refitting after every reward.
+_MOST_TO_REFIT = 32
+_ARMWISE_COST = 8  # in products, for each row
+
+
+@pytree
+class Evidence:
+    """The model and its data, as arrays that `jit`, `vmap` and `scan` accept.
+
+    A sampler that needs only a density works in `frame()`. One that needs the model's structure
+    works on `conditional()`, or on the statistics themselves. Only the members that
+    docs/writing-a-sampler.md lists are public.
+    """
+
+    rewards: Rewards
+    choices: Choices
+    model: Model
+    # True in a fit, where no reward arrives between draws. A sampler's call to `frame(previous)`
+    # then returns `previous`, and the code that would refit the frame is not compiled.
+    is_final: bool = field(default=False, metadata={"static": True})
+
+    @property
+    def dim(self) -> int:
+        """d, the length of θ."""
+        return self.model.dim
+
+    @property
+    def inferred(self) -> tuple[str, ...]:
+        """The sites beside `theta` and `belief` that a sample must have."""
+        return self.model.inferred
+
+    @property
+    def fixed(self) -> Parameters:
+        """The known parameters. Entries that are inferred hold a placeholder."""
+        return self.model.fixed
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """In words, the parts that rule out `conditional()`, and with it the collapsed route."""
+        return self.model.extras
+
+    @property
+    def is_light(self) -> bool:
+        """Whether its density and gradient are faster `fused`."""
+        rows = self.rewards.num_rows + self.choices.counts.size
+        rows += self.dim * (1 + self.choices.num_experts + self.model.num_groups)
+        cells = rows * (_ARMWISE_COST if self._is_armwise else self.dim)
+        return cells <= LIGHT and self.choices.owner is None
+
+    @property
+    def is_small(self) -> bool:
+        """Whether its factorisations call no LAPACK routine, and so can be `fused` too."""
+        return self.dim <= SMALL and self.is_light
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether the prior and the rewards tell of each arm alone."""
+        diagonal = isinstance(self.model.prior_root, Diagonal) and self.model.prior is None
+        return diagonal and self.rewards.is_separable and self.choices.features is None
+
+    @property
+    def _is_armwise(self) -> bool:
+        """Whether the frame has no matrices. A dense one fits walls and varying offers better."""
+        if not self.is_separable:
+            return False
+        if self.dim > (MAX_DENSE if self.is_final else _MOST_TO_REFIT):
+            return True
+        few = self.model.num_experts <= max(8, self.dim // 2)
+        return bool(self.inferred or self.extras) and few and self.choices.counts.shape[1] == 1
+
+    def log_density(self, sample: Sample) -> Array:
+        """log p(sample, data), for a dict with `theta`, `belief` and the `inferred` sites.
+
+        An expert's `belief` is not read where λ is 0 or ∞.
+        """
+        model, theta = self.model, sample["theta"]
+        parameters, density = running.parameters_of(model, sample)
+        shared = sample.get("shared_error", jnp.zeros((0, self.dim)))
+        centres = program.belief_centres(model, parameters, theta, shared)
+        scale = self.error_scale(parameters)
+        safe = jnp.where(scale > 0, scale, 1.0)
+        belief = jnp.where(scale[:, None] > 0, sample.get("belief", centres), centres)
+        error = apply(model.belief_whitener, belief - centres) / safe[:, None]
+        given = dict(sample) | {"belief": belief, "error": error}
+        sites, fields = any_parts.run(model, parameters, Supply(given=given))
+        # The program's site is a Gaussian belief's standardised error, and not the belief.
+        volume = self.dim * jnp.log(safe) + log_determinant(model.belief_root)
+        change = jnp.where(scale > 0, -volume, 0.5 * self.dim * math.log(2 * math.pi))
+        density += sum(x.rows(change).sum() for x in model.experts if x.belief is None)
+        return density + fields + self._log_likelihood(sites, parameters)
+
+    def frame(self, previous: Frame | None = None) -> Frame:
+        """Coordinates in which the posterior is close to a standard normal.
+
+        Given the frame of earlier evidence this costs less, and nothing if the data are the same.
+        """
+        kind: Any = HierarchicalFrame if self.inferred or self.extras else FixedFrame
+        kind = ArmwiseFrame if self._is_armwise else kind
+        if previous is None:
+            return kind.fit(self, None)
+        if self.is_final:
+            return previous
+        same = jnp.all(self.fingerprint() == previous.fingerprint)
+        return jax.lax.cond(same, lambda: previous, lambda: kind.fit(self, previous))
+
+    def final(self) -> "Evidence":
+        return replace(self, is_final=True)
+
+    def conditional(self, parameters: Parameters | None = None) -> Conditional:
+        """The posterior of θ and the beliefs at `parameters`; by default at the fixed ones."""
+        require_collapsed("conditional()", self)
+        return self.sketch(self.fixed if parameters is None else parameters)
+
+    def sketch(self, parameters: Parameters) -> Conditional:
+        """`conditional`, with a Gaussian or a softmax in the place of any other part."""
+        model, outcomes = self.model, self.outcomes(parameters)
+        whitener = dense(model.prior_whitener) / parameters.prior_scale
+        precision, mean = product(whitener.T, whitener), model.prior_mean + parameters.prior_mean
+        slope, rest = jnp.zeros(self.dim), outcomes
+        if isinstance(self.rewards, GaussianRewards) and not (
+            model.prior and model.prior.is_bounded
+        ):
+            slope, gram = self.rewards.expand(mean, parameters)
+            precision, rest = precision + gram, None
+        elif isinstance(rest, RewardRows) and (past := rest.past):
+            slope, precision, rest = (
+                past.slope(mean),
+                precision + past.gram,
+                replace(rest, past=None),
+            )
+        root = covariance_root(precision)
+        return Conditional(
+            Point(mean + solve(root, slope), jnp.zeros((model.num_experts, self.dim))),
+            precision,
+            root,
+            self.error_scale(parameters)[:, None, None] * dense(model.belief_root),
+            self.effective_beta(parameters),
+            self.choices.as_softmax(),
+            rest,
+        )
+
+    def outcomes(self, parameters: Parameters) -> Any:
+        """The rewards as a likelihood of θ alone."""
+        if not self.extras and not isinstance(self.rewards, GaussianRewards):
+            return self.rewards
+        return any_parts.Outcomes(self.model, self.rewards, parameters)
+
+    def fingerprint(self) -> Array:
+        """A few numbers that change with the data, for a sampler that keeps work in its state."""
+        beta, lam, *shared = self.fixed[:5]
+        numbers = (*self.rewards.marks, beta, 1 / (1 + lam), *shared, self.model.prior_mean)
+        values = jnp.concatenate([x.ravel() for x in numbers])
+        counts = self.choices.counts.sum((0, 1))
+        return jnp.stack([(x * jnp.sqrt(2.0 + jnp.arange(len(x)))).sum() for x in (values, counts)])
+
+    def parameters(self, sample: Sample) -> Parameters:
+        """The fixed values, with those of `sample` where they are inferred."""
+        return running.parameters_of(self.model, sample)[0]
+
+    def sample(self, point: Point, parameters: Parameters | None = None) -> Sample:
+        """The model's sites at a point."""
+        parameters = self.fixed if parameters is None else parameters
+        if self.extras:
+            return any_parts.at_point(self.model, point, parameters)[0]
+        belief = self._belief(point, parameters)
+        return running.as_sample(self.model, parameters, theta=point.theta, belief=belief)
+
+    def log_joint(self, point: Point, parameters: Parameters) -> Array:
+        """log p(θ, errors, data | parameters): Eq. 3.1, with each belief kept beside θ."""
+        if self.extras:
+            sites, density = any_parts.at_point(self.model, point, parameters)
+            return density + self._log_likelihood(sites, parameters)
+        weights = self.effective_beta(parameters)[:, None] * self._belief(point, parameters)
+        return (
+            program.theta_prior(self.model, parameters).log_prob(point.theta)
+            - 0.5 * ((point.error**2).sum() + point.error.size * math.log(2 * math.pi))
+            + self.choices.log_likelihood(weights)
+            + self.rewards.log_likelihood(point.theta, parameters)
+        )
+
+    def error_scale(self, parameters: Parameters) -> Array:
+        """(J,): the factor on `belief_root`, 1/λ. At λ = 0 the belief is unused, and it is 0."""
+        return priors.error_scale(parameters.lam, self.model.follows_prior, parameters.prior_scale)
+
+    def doubting_scale(self, parameters: Parameters) -> Array:
+        """`error_scale`, with each inferred λ at most 1."""
+        doubting = self.error_scale(parameters._replace(lam=jnp.minimum(parameters.lam, 1.0)))
+        return jnp.where(self.model.follows_prior, doubting, self.error_scale(parameters))
+
+    def effective_beta(self, parameters: Parameters) -> Array:
+        """(J,): β, or 0 where λ = 0 and the choices say nothing about θ."""
+        return jnp.where(parameters.lam > 0, parameters.beta, 0.0)
+
+    def greediness(self, parameters: Parameters | None = None) -> Array:
+        """(J,): from 0 where an expert's softmax is gentle to 1 where it is a wall."""
+        parameters = self.fixed if parameters is None else parameters
+        scales = parameters.prior_scale, self.error_scale(parameters)
+        sd = priors.believed_sd(self.model.option_variances, *scales)
+        return 1 - 1 / (1 + (self.effective_beta(parameters) * sd / _WALL) ** 2)
+
+    def with_estimated_beta(self, mle: Array, entropy: Array, entropy_scale: Array) -> "Evidence":
+        """Line 2 of Algorithm 1, for the experts marked in `mle` and `entropy`, each (J,)."""
+        parameters = self.typical
+        ridge = find_mode(self.sketch(parameters).without_experts()).point.theta
+        ridge = any_parts.Outcomes(self.model, self.rewards, parameters).theta(ridge)
+        upper = self.largest_estimate()
+        beta = jnp.where(
+            mle, beta_estimates.maximum_likelihood(self.choices, ridge, upper), self.fixed.beta
+        )
+        beta = jnp.where(
+            entropy, beta_estimates.by_entropy(self.choices, entropy_scale, upper), beta
+        )
+        return replace(self, model=replace(self.model, fixed=self.fixed._replace(beta=beta)))
+
+    def largest_estimate(self) -> Array:
+        """(J,): the upper bound on an estimate of β."""
+        scale = self.typical.prior_scale
+        sd = priors.believed_sd(self.model.option_variances, scale, 0.0)
+        return beta_estimates.MAX_DECISIVENESS / sd
+
+    @property
+    def typical(self) -> Parameters:
+        """The fixed values, and the prior medians of the rest."""
+        return running.constrain(self.model, jnp.zeros(len(self.model.places())))[0]
+
+    def _belief(self, point: Point, parameters: Parameters) -> Array:
+        error = apply(self.model.belief_root, point.error)
+        return point.theta[None, :] + self.error_scale(parameters)[:, None] * error
+
+    def _log_likelihood(self, sites: Sample, parameters: Parameters) -> Array:
+        choices = any_parts.choice_log_likelihood(
+            self.model, parameters, sites["belief"], self.choices
+        )
+        return choices + self.rewards.log_likelihood(sites["theta"], parameters)
+
+
+def require_collapsed(name: str, evidence: Any) -> None:
+    """Refuse any model that is not a Gaussian factor times a log-concave likelihood."""
+    if evidence.extras:
+        others = (
+            "'nuts', 'laplace'" if not isinstance(evidence, Evidence) else "'nuts', 'elliptical'"
+        )
+        raise SamplerError(
+            f"{name} is built on the Gaussian prior and a log-concave likelihood, so it cannot "
+            f"serve {' or '.join(evidence.extras)}; use {others} or 'variational'"
+        )

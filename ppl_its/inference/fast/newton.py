@@ -1,0 +1,174 @@
+"""Damped Newton steps on the loss of Lemma 5.1, for any number of experts.
+
+With `Parameters` fixed the loss is convex. It is written in θ and each belief's standardised error
+e, where ϑ = θ + E e, so that λ = ∞ is simply E = 0. Experts meet only through θ, so a step costs
+J + 1 factorisations of size d, and not one of size (J + 1) d.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ppl_its.inference.fast.choice_counts import Choices
+from ppl_its.runtime.linalg import (
+    apply,
+    apply_transposed,
+    covariance_root,
+    product,
+    pytree,
+    solve,
+    transpose,
+)
+
+# On the squared Newton decrement, which is the squared distance to the solution in posterior sds.
+TOLERANCE = 1e-8
+MAX_STEPS = 200
+
+
+class Point(NamedTuple):
+    theta: Array  # (d,)
+    error: Array  # (J, d)
+
+
+class Curvature(NamedTuple):
+    """A Gaussian over a `Point`, as θ's marginal and each error's conditional given θ."""
+
+    theta_root: Array  # (d, d)
+    error_root: Array  # (J, d, d)
+    coupling: Array  # (J, d, d): how each error's conditional mean moves with θ
+
+    def spread(self, noise: Point) -> Point:
+        """A draw about zero, from standard normal `noise`."""
+        theta = apply(self.theta_root, noise.theta)
+        return Point(theta, apply(self.coupling, theta) + apply(self.error_root, noise.error))
+
+    def solve(self, gradient: Point) -> Point:
+        """The covariance times `gradient`."""
+        reduced = gradient.theta + apply_transposed(self.coupling, gradient.error).sum(0)
+        theta = solve(self.theta_root, reduced)
+        return Point(theta, apply(self.coupling, theta) + solve(self.error_root, gradient.error))
+
+    def log_determinant(self) -> Array:
+        """Of `spread`."""
+        roots = jnp.concatenate([self.theta_root[None], self.error_root])
+        return jnp.log((roots * jnp.eye(roots.shape[-1])).sum(-1)).sum()
+
+
+@pytree
+class Conditional:
+    """The posterior at fixed `Parameters`: a Gaussian factor times a log-concave likelihood.
+
+    The factor holds the prior and any Gaussian rewards: θ ~ N(centre.theta, precision⁻¹), and
+    e ~ N(centre.error, I). The likelihood holds the choices and any other rewards.
+    """
+
+    centre: Point
+    precision: Array  # (d, d)
+    root: Array  # (d, d): root rootᵀ = precision⁻¹
+    belief_root: Array  # (J, d, d): E
+    beta: Array  # (J,)
+    choices: Choices
+    rewards: Any  # None, or with a `log_likelihood` of θ and its `expand`
+
+    def belief(self, point: Point) -> Array:
+        return point.theta[None, :] + apply(self.belief_root, point.error)
+
+    def without_experts(self) -> "Conditional":
+        nobody = self.centre.error[:0]
+        choices = replace(
+            self.choices,
+            counts=nobody[:, None],
+            available=None,
+            features=None,
+            factors=None,
+            owner=None,
+        )
+        return replace(
+            self,
+            centre=Point(self.centre.theta, nobody),
+            belief_root=self.belief_root[:0],
+            beta=self.beta[:0],
+            choices=choices,
+        )
+
+    def log_likelihood(self, point: Point) -> Array:
+        value = self.choices.log_likelihood(self.beta[:, None] * self.belief(point))
+        return value if self.rewards is None else value + self.rewards.log_likelihood(point.theta)
+
+    def log_density(self, point: Point) -> Array:
+        """Up to a constant: minus half the loss of Lemma 5.1."""
+        theta, error = jax.tree.map(jnp.subtract, point, self.centre)
+        squares = (theta * apply(self.precision, theta)).sum() + (error**2).sum()
+        return self.log_likelihood(point) - 0.5 * squares
+
+    def expand(self, point: Point, walls: Array | None = None) -> tuple[Point, Curvature]:
+        """The gradient and the inverse Hessian.
+
+        `walls` (J,) is the share of each expert's Hessian to replace by `Choices.steepness`.
+        """
+        weights = self.beta[:, None] * self.belief(point)
+        slope, hessian = self.choices.expand(weights)
+        if walls is not None:
+            hessian += walls[:, None, None] * (self.choices.steepness(weights) - hessian)
+        slope, hessian = self.beta[:, None] * slope, self.beta[:, None, None] ** 2 * hessian
+        theta = slope.sum(0) - apply(self.precision, point.theta - self.centre.theta)
+        error = apply_transposed(self.belief_root, slope) - (point.error - self.centre.error)
+
+        cross = product(transpose(self.belief_root), hessian)
+        error_root = covariance_root(jnp.eye(len(theta)) + product(cross, self.belief_root))
+        half = product(transpose(error_root), cross)
+        precision = self.precision + (hessian - product(transpose(half), half)).sum(0)
+        if self.rewards is not None:
+            reward_slope, reward_hessian = self.rewards.expand(point.theta)
+            theta, precision = theta + reward_slope, precision + reward_hessian
+        curvature = Curvature(covariance_root(precision), error_root, -product(error_root, half))
+        return Point(theta, error), curvature
+
+
+class Solution(NamedTuple):
+    point: Point
+    converged: Array
+    num_steps: Array
+
+
+def find_mode(
+    conditional: Any,
+    start: Point | None = None,
+    *,
+    tolerance: float = TOLERANCE,
+    max_steps: int = MAX_STEPS,
+) -> Solution:
+    """Maximise a `Conditional`, or its like, by Newton steps halved until they gain enough."""
+
+    def newton(carry: tuple) -> tuple:
+        point, value, _, count = carry
+        gradient, curvature = conditional.expand(point)
+        step = curvature.solve(gradient)
+        decrement = (gradient.theta * step.theta).sum() + (gradient.error * step.error).sum()
+
+        def moved(length: Array) -> Point:
+            return jax.tree.map(lambda x, dx: x + length * dx, point, step)
+
+        def gains_too_little(search: tuple) -> Array:
+            length, reached = search
+            rounding = 1e-13 * jnp.abs(value)
+            enough = reached >= value + 0.1 * length * decrement - rounding
+            return ~enough & (length > 1e-12) & (decrement > tolerance)
+
+        def halve(search: tuple) -> tuple:
+            return search[0] / 2, conditional.log_density(moved(search[0] / 2))
+
+        # The search starts from a failed step of length 2, so the density is compiled only once.
+        length, reached = lax.while_loop(gains_too_little, halve, (jnp.array(2.0), -jnp.inf))
+        return moved(jnp.minimum(length, 1.0)), reached, decrement, count + 1
+
+    start = conditional.centre if start is None else start
+    point, _, decrement, count = lax.while_loop(
+        lambda carry: (carry[2] > tolerance) & (carry[3] < max_steps),
+        newton,
+        (start, conditional.log_density(start), jnp.array(jnp.inf), jnp.array(0)),
+    )
+    return Solution(point, jnp.abs(decrement) <= tolerance, count)

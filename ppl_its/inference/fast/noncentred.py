@@ -1,0 +1,141 @@
+"""What the frames with inferred parameters share. z holds those first, and the rest given them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ppl_its.inference.fast.mode_frame import Jumps
+from ppl_its.inference.fast.newton import Point
+from ppl_its.model import priors, running
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.spec import Model
+from ppl_its.runtime.linalg import apply_transposed
+
+# A pooled λ has one mode a priori. Only among this few experts can it have two a posteriori.
+_FEW = 8
+# For each trait, its place in the population, and the entries of a belief that tell half of it.
+_HALF_HELD = {"beta": (0, 6.0), "lam": (1, 40.0)}
+
+
+class Unfolding(ABC):
+    offset: Array  # (n,): where z = 0 lies among the standardised parameters
+    width: Array  # (n,): their rough posterior sds
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def place(self, z: Array, parameters: Parameters, evidence: Any) -> tuple[Point, Array]:
+        """θ and the errors at the rest of z, and the log Jacobian."""
+
+    def unfold(self, z: Array, evidence: Any) -> tuple[Point, Parameters, Array]:
+        """The point and parameters at z, and the parameters' log prior plus the log Jacobian."""
+        count = self.offset.size
+        standard = _centred(self.offset + self.width * z[:count], evidence)
+        parameters, log_prior = running.constrain(evidence.model, standard)
+        point, log_volume = self.place(z[count:], parameters, evidence)
+        return point, parameters, log_prior + log_volume + jnp.log(self.width).sum()
+
+    def log_density(self, z: Array, evidence: Any) -> Array:
+        point, parameters, rest = self.unfold(z, evidence)
+        return evidence.log_joint(point, parameters) + rest
+
+    def sample(self, z: Array, evidence: Any) -> dict[str, Array]:
+        return evidence.sample(*self.unfold(z, evidence)[:2])
+
+
+def _centred(standard: Array, evidence: Any) -> Array:
+    """Let the population move without its members, as far as their own choices hold them.
+
+    A member's score is the population's plus one of their own. Where the data fix that sum, the two
+    form a narrow ridge. This shear, whose Jacobian is 1, lays the ridge along an axis.
+    """
+    model = evidence.model
+    if "population" not in model.shared.centres:
+        return standard
+    population, parts = standard[model.places("population")[0] :], []
+    known = jnp.minimum(evidence.choices.totals().sum(-1) / 2, model.dim)  # entries of each belief
+    for cohort, name, at in model.coordinates():
+        parts.append(standard[at])
+        if cohort.pooled and name in _HALF_HELD and name not in cohort.priors:
+            trait, needed = _HALF_HELD[name]
+            parts[-1] -= cohort.rows(known / (known + needed)) * population[trait]
+    return jnp.concatenate(parts)
+
+
+def keenness(evidence: Any, parameters: Parameters) -> Array:
+    """(J, 1): β for the stand-ins. An expert who mostly lapses shows little of their belief."""
+    beta = evidence.effective_beta(parameters)[:, None]
+    lapses = any(cohort.lapses for cohort in evidence.model.experts)
+    return beta * (1 - parameters.lapse[:, None]) if lapses else beta
+
+
+def find_offset(
+    evidence: Any,
+    start: Array,
+    near: Array | None,
+    locate: Callable[[Parameters, Array], tuple[Any, Array]],
+    blank: Any,
+) -> tuple[Any, Array, Array]:
+    """A frame's anchor for θ, and its `offset` and `width`.
+
+    Only the rewards' parameters leave their prior's N(0, 1): with a million rewards the noise's
+    posterior is a thousand times narrower than that. θ and they are improved in turns.
+
+    `locate(parameters, near)` gives an anchor like `blank`, and the number of rewards that its θ
+    has absorbed. The parameters that it gets have only the sites that belong to no expert.
+    """
+    model: Model = replace(evidence.model, experts=(), groups=())
+    first = len(start) - len(model.places())
+    others, start = start[:first], start[first:]
+    moved = model.places(*model.reward_sites) if model.reward_sites else ()
+    if near is None:
+        near = model.prior_mean + running.constrain(model, start)[0].prior_mean
+    if not moved:
+        anchor = locate(running.constrain(model, start)[0], near)[0]
+        return anchor, jnp.concatenate([others, start]), jnp.ones(first + len(start))
+    spots = 1.0 * (np.array(moved)[:, None] == np.arange(len(start)))
+
+    def turn(carry: tuple) -> tuple:
+        offset, _, last, _, count = carry
+        anchor, absorbed = locate(running.constrain(model, offset)[0], last.theta)
+
+        def objective(change: Array) -> Array:
+            changed, prior = running.constrain(model, offset + apply_transposed(spots, change))
+            fit = evidence.outcomes(changed).log_likelihood(anchor.theta)
+            # Without the absorbed rewards, the noise would look smaller than it is.
+            return fit + absorbed * jnp.log(changed.noise_sd) + prior
+
+        slope, bend = jax.linearize(jax.grad(objective), jnp.zeros(len(moved)))
+        curvature = -(jax.vmap(bend)(jnp.eye(len(moved))) * jnp.eye(len(moved))).sum(0)
+        curvature = jnp.nan_to_num(curvature).clip(1.0)
+        step = jnp.nan_to_num(slope / curvature).clip(-1, 1)
+        width = 1 + apply_transposed(spots, lax.rsqrt(curvature) - 1)
+        offset = (offset + apply_transposed(spots, step)).clip(-20, 20)
+        return offset, width, anchor, (jnp.abs(step) * jnp.sqrt(curvature)).max(), count + 1
+
+    offset, width, anchor, *_ = lax.while_loop(
+        lambda carry: (carry[3] > 0.5) & (carry[4] < 30),
+        turn,
+        (start, jnp.ones_like(start), blank._replace(theta=near), jnp.array(jnp.inf), 0),
+    )
+    return anchor, jnp.concatenate([others, offset]), jnp.concatenate([jnp.ones(first), width])
+
+
+def jumps_of(model: Model) -> Jumps:
+    gap = (priors.LAPSE_LOGITS[1] - priors.LAPSE_LOGITS[0]) / priors.LAPSE_UNIT
+    return tuple(
+        (entry, gap if name == "lapse" and cohort.has_long_logs else None)
+        for cohort, name, at in model.coordinates()
+        if name == "bias"
+        or (name == "lam" and (model.num_experts <= _FEW or not cohort.pooled))
+        or (name == "lapse" and (cohort.has_long_logs or name in cohort.priors))
+        for entry in range(at.start, at.stop)
+    )

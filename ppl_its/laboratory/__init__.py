@@ -1,0 +1,1 @@
+"""Judging samplers against MCMC: comparison, calibration and conformance."""

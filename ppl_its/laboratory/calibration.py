@@ -1,0 +1,213 @@
+"""Simulation-based calibration: is the truth's rank among a sampler's draws uniform?"""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from ppl_its.errors import InferenceWarning, InputError
+from ppl_its.laboratory.batches import Batches
+from ppl_its.laboratory.datasets import ModelTemplate, Template
+from ppl_its.laboratory.ranks import Band, autocorrelation, band, count_below, rank_of_first
+from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
+from ppl_its.runtime.progress import Progress, reporting
+from ppl_its.samplers.chains import no_draw_error
+from ppl_its.samplers.contract import Sampler
+from ppl_its.samplers.registry import resolve
+
+_PILOT_DATASETS, _PILOT_DRAWS = 30, 200
+_MAX_THIN = 30
+# The autocorrelation to thin down to, and the one at which it starts to bend the ranks.
+_TARGET, _TOO_CORRELATED = 0.06, 0.2
+_MAX_LISTED = 4
+_COUNTED = {
+    "diverging": "transitions diverged",
+    "failed": "solves did not converge",
+    "stuck": "transitions did not move",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Calibration:
+    """The result of `calibrate`.
+
+    Attributes:
+        sampler: the sampler's name.
+        ranks: for each data set and test quantity, how many draws lay below the truth.
+        num_draws: the draws behind each rank.
+        thin: one in this many of the sampler's draws was kept.
+        level: the least chance that a correct sampler passes.
+        divergences: divergent transitions, over all data sets.
+        failed_solves: optimisations that did not converge.
+        missing: data sets on which the sampler did not give every draw. They have no ranks.
+        problems: what else was wrong with the sampler's runs, in sentences.
+    """
+
+    sampler: str
+    ranks: pd.DataFrame
+    num_draws: int
+    thin: int
+    level: float
+    divergences: int
+    failed_solves: int
+    missing: int
+    problems: tuple[str, ...]
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """One row for each quantity: `max_deviation`, `coverage`, `passed` and `miss`."""
+        limit, count = self._band, len(self.ranks)
+        gaps = self._below / count - limit.expected
+        passed = ((self._below >= limit.low) & (self._below <= limit.high)).all(1)
+        # Each rank stands for a stretch of quantiles, of which this much is in the central 90%.
+        ends = np.array([self.ranks, self.ranks + 1]) / (self.num_draws + 1)
+        coverage = np.diff(ends.clip(0.05, 0.95), axis=0)[0].mean(0) * (self.num_draws + 1)
+        shift, spread = gaps.sum(1), gaps @ np.sign(0.5 - limit.expected)
+        miss = np.where(
+            abs(shift) > abs(spread),
+            np.where(shift > 0, "too high", "too low"),
+            np.where(spread > 0, "too narrow", "too wide"),
+        )
+        columns = {"max_deviation": abs(gaps).max(1), "coverage": coverage, "passed": passed}
+        return pd.DataFrame(columns | {"miss": np.where(passed, "", miss)}, self.ranks.columns)
+
+    @property
+    def passed(self) -> bool:
+        """Whether every quantity stayed in its band, and no data set is missing."""
+        return bool(self.table["passed"].all()) and not self.missing
+
+    @property
+    def verdict(self) -> str:
+        table = self.table.sort_values("max_deviation", ascending=False)
+        failed = table[~table["passed"]]
+        word = "passed" if self.passed else "failed"
+        lead = f"{self.sampler} {word} calibration on {len(self.ranks) + self.missing} data sets:"
+        if len(failed):
+            listed = ", ".join(f"{x} ({miss})" for x, miss in failed["miss"][:_MAX_LISTED].items())
+            found = (
+                f"the ranks of {len(failed)} of {len(table)} quantities are not uniform: {listed}"
+                f"{', ...' * (len(failed) > _MAX_LISTED)}. Their ECDFs are off by up to "
+                f"{failed['max_deviation'].max():.3f}."
+            )
+        else:
+            width = (self._band.high / len(self.ranks) - self._band.expected).max()
+            found = (
+                f"the ranks of all {len(table)} quantities stay in their bands, which allow an "
+                f"ECDF to be off by up to {width:.3f}."
+            )
+        return " ".join([lead, found, *self.problems])
+
+    def __repr__(self) -> str:
+        return f"Calibration({self.verdict})"
+
+    @property
+    def _band(self) -> Band:
+        return band(len(self.ranks), self.num_draws, (1 - self.level) / self.ranks.shape[1])
+
+    @cached_property
+    def _below(self) -> np.ndarray:
+        return count_below(self.ranks.to_numpy(), self._band.cuts)
+
+
+def calibrate(
+    bandit: Bandit,
+    demos: Demos = None,
+    history: History | None = None,
+    *,
+    sampler: str | Sampler = "nuts",
+    num_datasets: int = 1000,
+    num_draws: int = 99,
+    thin: int | None = None,
+    level: float = 0.99,
+    seed: int = 0,
+    model: Callable[..., None] | None = None,
+    progress: Progress = None,
+) -> Calibration:
+    """Test a sampler on data sets drawn from the prior (Talts et al. 2018).
+
+    The problem is a template. Each data set keeps its experts, their options, the history's arms
+    and which rewards are missing, and redraws θ, all that is inferred, the choices and the rewards.
+
+    Args:
+        sampler: a name or an object, as for `fit`.
+        num_datasets: data sets, each with one chain.
+        num_draws: draws kept from each chain.
+        thin: keep one draw in this many. By default a pilot run finds a number that is enough.
+        level: the least chance that a correct sampler passes, over all quantities together.
+        seed: the same seed gives the same result, and the same data sets for every sampler.
+        model: a whole NumPyro model, as for `fit`. Its observed sites are redrawn, and whatever
+            else it reads from the problem is kept.
+        progress: as for `fit`, counting data sets.
+    """
+    adapter, problem = resolve(sampler), Problem.of(bandit, demos, history)
+    count = checks.integer(num_datasets, "num_datasets", 10)
+    num_draws = checks.integer(num_draws, "num_draws", 4)
+    thin = None if thin is None else checks.integer(thin, "thin")
+    if not 0.5 <= checks.number(level, "level") <= 0.9999:
+        raise InputError(f"level must lie between 0.5 and 0.9999, not {level}")
+    width = bandit.dim * (1 + len(problem.demos))
+    limits.within(count * width, limits.MAX_CELLS, "ranks", "use fewer data sets")
+    limits.within(num_draws * width, limits.MAX_CELLS // 20, "numbers a chain", "take fewer draws")
+    streams = np.random.SeedSequence(checks.integer(seed, "seed", 0)).generate_state(3).tolist()
+    rng = np.random.default_rng(streams[0])
+
+    ranks, totals, doubts, correlation = {}, Counter[str](), [], np.zeros(1)
+    with reporting(progress, "Calibrating") as report:
+        batches = Batches(
+            adapter, Template(problem) if model is None else ModelTemplate(model, problem)
+        )
+        thin = thin or _thinning(batches, streams[1])
+        for number, chain in enumerate(batches.run(streams[2], count, num_draws, thin)):
+            totals.update({x: int(np.sum(chain.stats.get(x, 0))) for x in _COUNTED})
+            stats = {name: x[None] for name, x in chain.stats.items()}
+            doubts += adapter.diagnose(stats)[:1]
+            if chain.complete:
+                ranks[number] = rank_of_first(rng, chain.values)
+                correlation = correlation + autocorrelation(chain.values[1:], 1)
+            report(number + 1, count)
+    if not ranks:
+        raise no_draw_error(adapter, stats)
+
+    problems, missing, steps = [], count - len(ranks), count * num_draws * thin
+    if missing:
+        problems.append(
+            f"{adapter.name} gave no draw on {missing} of {count} data sets, which have no ranks."
+        )
+    if (worst := correlation.max() / len(ranks)) > _TOO_CORRELATED:
+        problems.append(
+            f"Draws {thin} apart still have an autocorrelation of {worst:.2f}, which can fail a "
+            "correct sampler. Raise thin."
+        )
+    for sentence in problems:
+        warnings.warn(sentence, InferenceWarning, stacklevel=2)
+    problems += [f"{totals[x]} of {steps} {what}." for x, what in _COUNTED.items() if totals[x]]
+    if doubts:
+        problems.append(f"The sampler warned on {len(doubts)} data sets, first with: {doubts[0]}")
+    index, columns = pd.Index(list(ranks), name="dataset"), pd.Index(chain.names, name="quantity")
+    return Calibration(
+        sampler=adapter.name,
+        ranks=pd.DataFrame(np.stack(list(ranks.values())), index, columns),
+        num_draws=num_draws,
+        thin=thin,
+        level=float(level),
+        divergences=totals["diverging"],
+        failed_solves=totals["failed"],
+        missing=missing,
+        problems=tuple(problems),
+    )
+
+
+def _thinning(batches: Batches, seed: int) -> int:
+    """The first lag at which no quantity's draws are correlated, averaged over pilot data sets."""
+    if batches.is_stateless:
+        return 1
+    pilot = batches.run(seed, _PILOT_DATASETS, _PILOT_DRAWS, 1)
+    found = [autocorrelation(chain.values[1:], _MAX_THIN) for chain in pilot if chain.complete]
+    if not found:
+        return 1
+    low = np.abs(np.mean(found, axis=0)).max(1) < _TARGET
+    return int(low.argmax()) + 1 if low.any() else _MAX_THIN

@@ -1,0 +1,164 @@
+"""Samplers against a reference along the same runs."""
+
+import warnings
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array, lax, random
+
+from ppl_its.errors import InferenceWarning, InputError
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.laboratory.distances import MEASURES, Yardstick
+from ppl_its.model.arm_values import Values
+from ppl_its.posterior.diagnostics import diagnose
+from ppl_its.runtime.compiling import compiled, float64, to_numpy
+from ppl_its.runtime.cores import in_threads
+from ppl_its.runtime.progress import Report
+from ppl_its.samplers.chains import run_chains
+from ppl_its.samplers.contract import Adapter
+from ppl_its.simulation.playing import Learner, Setting, offer, set_up
+from ppl_its.simulation.regret import mean_and_se
+from ppl_its.simulation.run_options import Conduct
+from ppl_its.simulation.runs import Runner
+from ppl_its.simulation.settings import Worlds, check_runs
+from ppl_its.simulation.simulation import recorded_steps
+
+_FIGURES = (*MEASURES, "sd_ratio", "regret")
+
+
+@float64
+def compare_along(
+    world: Worlds,
+    samplers: dict[str, Adapter],
+    reference: Adapter,
+    *,
+    steps: Any,
+    num_runs: int,
+    assume: Any,
+    seed: int,
+    sizes: dict[str, Any],
+    tick: Report,
+) -> pd.DataFrame:
+    """See `compare`. The histories are those that the reference plays by Thompson sampling."""
+    num_runs, first = check_runs(world, num_runs), np.geomspace(1, world.horizon, 4).round()
+    steps = recorded_steps(first.astype(int) if steps is None else steps, world.horizon)
+    leader = Runner(world, reference, assume, seed, conduct=Conduct.of(record=("arm", "reward")))
+    runners = {name: Runner(world, sampler, assume, seed) for name, sampler in samplers.items()}
+    histories = _played(leader, num_runs, np.arange(1, world.horizon + 1))
+    rows, doubted = [], 0
+    for run in range(num_runs):
+        history = (np.int64(run), histories["arm"][run], histories["reward"][run])
+        seeds = np.random.SeedSequence((seed, run)).generate_state(1 + len(samplers)).tolist()
+        carried = {
+            name: _carried(runners[name], history, steps, sizes)
+            for name, sampler in samplers.items()
+            if sampler.online().has_frame or sampler.is_own_online
+        }
+        for at, step in enumerate(steps):
+            arguments = (leader.setting, *history, step - 1)
+            evidence, options, offered = to_numpy(
+                compiled(_after, leader.learner, *arguments)(*arguments)
+            )
+            truth, stats = run_chains(reference, evidence, seed=seeds[0], **sizes)
+            doubted += not diagnose(reference, truth, stats).ok
+            scores = partial(_scores, evidence)
+            decisions = [x for x in [np.unique(options[offered], axis=0)] if len(x) > 1]
+            yardstick = Yardstick(truth["theta"], decisions, scores(truth))
+            for (name, sampler), own in zip(samplers.items(), seeds[1:], strict=True):
+                if name in carried:
+                    draws = {site: x[None, :, at] for site, x in carried[name].items()}
+                else:
+                    draws = run_chains(sampler.online(), evidence, seed=own, **sizes)[0]
+                found = yardstick.measure(draws["theta"], scores(draws))
+                floors = {f"{measure}_floor": x for measure, x in found.floors.items()}
+                rows.append(
+                    {"sampler": name, "step": step, "sd_ratio": found.sd_ratio}
+                    | found.values
+                    | floors
+                )
+        tick(run + 1, num_runs)
+
+    groups = pd.DataFrame(rows).groupby(["sampler", "step"], sort=False)
+    table = groups.mean().join(groups.sem().add_suffix("_se")).sort_index(sort_remaining=True)
+    table = table.reindex(pd.MultiIndex.from_product([samplers, steps], names=["sampler", "step"]))
+    regrets = [_played(runner, num_runs, steps)["regret"].T for runner in runners.values()]
+    table["regret"], table["regret_se"] = mean_and_se(np.concatenate(regrets))
+    ends = ("", "_se", "_floor")
+    table = table[[name + end for name in _FIGURES for end in ends if name + end in table]]
+    table.attrs["notes"] = [
+        f"The reference, {reference.name}, had not converged in {doubted} of its "
+        f"{num_runs * len(steps)} fits, so the distances are in doubt. Take more draws."
+    ] * bool(doubted)
+    for note in table.attrs["notes"]:
+        warnings.warn(note, InferenceWarning, stacklevel=4)
+    return table
+
+
+def _played(runner: Runner, num_runs: int, steps: np.ndarray) -> dict[str, np.ndarray]:
+    found = jax.tree.map(lambda *xs: np.concatenate(xs), *runner.play(range(num_runs), steps))
+    if runner.learner.record and np.isnan(found["regret"]).any():
+        raise InputError(f"the reference, {runner.name}, had no draw to give; use 'nuts'")
+    return found
+
+
+def _scores(evidence: Evidence, samples: dict[str, np.ndarray]) -> Any:
+    flat = {name: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for name, x in samples.items()}
+    draws = Values.of(evidence.model.family, flat)
+    return lambda options: draws.scores(draws.linear(options))
+
+
+def _carried(runner: Runner, history: tuple, steps: np.ndarray, sizes: dict[str, Any]) -> Any:
+    """Samples (chains, steps, ...). Each chain meets the history pull by pull, as in a run."""
+    arguments = (runner.setting, *history, steps - 1)
+    program = compiled(_follow, runner.learner, *arguments, np.int64(0))
+    chains = range(sizes["num_draws"])
+    found = in_threads(lambda chain: to_numpy(program(*arguments, np.int64(chain))), chains)
+    return jax.tree.map(lambda *xs: np.stack(xs), *found)
+
+
+def _after(
+    learner: Learner, setting: Setting, run: Array, arms: Array, rewards: Array, count: Array
+) -> tuple[Evidence, Array, Array]:
+    """The evidence after `count` pulls, and the next decision."""
+    start = set_up(learner, setting, run)
+
+    def add(t: Array, sums: Any) -> Any:
+        return sums.add(arms[t], offer(setting.world, start, t)[0][arms[t]], rewards[t])
+
+    sums = lax.fori_loop(0, count, add, start.evidence.rewards)
+    return replace(start.evidence, rewards=sums), *offer(setting.world, start, count)
+
+
+def _follow(
+    learner: Learner,
+    setting: Setting,
+    run: Array,
+    arms: Array,
+    rewards: Array,
+    counts: Array,
+    chain: Array,
+) -> dict[str, Array]:
+    start, sampler = set_up(learner, setting, run), learner.sampler
+    key, part = random.fold_in(start.keys["init"], chain + 1), setting.model.family.part
+    names = ("theta", *(() if part is None else part.names))
+
+    def step(t: Array, carry: tuple) -> tuple:
+        state, sums, found = carry
+        now = replace(start.evidence, rewards=sums)
+        sample, state, _ = sampler.draw(random.fold_in(key, t + 1), state, now)
+        found = {k: x.at[(counts < t).sum()].set(sample[k]) for k, x in found.items()}
+        return (
+            state,
+            sums.add(arms[t], offer(setting.world, start, t)[0][arms[t]], rewards[t]),
+            found,
+        )
+
+    shapes = {"theta": (start.evidence.dim,)} | dict(() if part is None else part.sites)
+    blank = {name: jnp.zeros((len(counts), *shapes[name])) for name in names}
+    first = (sampler.init(random.fold_in(key, 0), start.evidence), start.evidence.rewards, blank)
+    return lax.fori_loop(0, counts[-1] + 1, step, first)[2]

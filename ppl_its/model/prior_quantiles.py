@@ -1,0 +1,78 @@
+"""What draws from a part's own prior show: where its parameters lie, and where it then lies."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, random
+
+from ppl_its.errors import InputError
+from ppl_its.model import shapes
+from ppl_its.model.choice_rules import log_chances
+from ppl_its.model.handlers import Supply
+from ppl_its.model.parts import Part, stand_ins
+from ppl_its.runtime.compiling import compiled, float64, to_numpy
+
+_DRAWS = 1000
+LEVELS = np.array([0.1587, 0.5, 0.8413])  # A normal's mean, and one sd to each side.
+
+
+class Survey(NamedTuple):
+    centres: dict[str, Any]  # each parameter's middle, in the coordinates of `shapes.from_free`
+    spreads: dict[str, Any]  # and roughly its sd there
+    location: Any  # (d,), for a prior or a belief whose parameters are at their middles
+    root: Any  # (d, d): the Cholesky factor of a covariance of about its size
+    leak: Any  # a choice rule's chance of taking an option that is not on offer
+    total: Any  # and of taking any option
+
+
+@float64
+def survey(part: Part, size: int, typical: Any) -> Survey:
+    """`typical` stands for the part's argument."""
+    typical = np.asarray(typical, np.float64)
+    found: Survey = to_numpy(compiled(_survey, (part, size), typical)(typical))
+    for name, spread in found.spreads.items():
+        if not (np.isfinite(spread) & (spread > 0)).all():
+            raise InputError(
+                f"{part} has the parameter {name!r}, whose prior gives no usable draws. It must "
+                "be proper, have valid arguments, and not depend on the part's own argument"
+            )
+    if not (np.isfinite(found.root).all() and (np.diag(found.root) > 0).all()):
+        raise InputError(f"{part} returns a distribution without a finite, positive spread")
+    if not abs(found.total - 1) < 1e-5:
+        raise InputError(f"the chances of {part} add up to {found.total:.6g}, and not to 1")
+    return found
+
+
+def _survey(settings: tuple[Part, int], typical: Array) -> Survey:
+    part, size = settings
+
+    def draw(key: Array) -> dict[str, Array]:
+        frees: dict[str, Array] = {}
+
+        def supplied(name: str, fn: Any, _: None) -> tuple[Array, Array]:
+            frees[name] = shapes.draw_free(fn, random.fold_in(key, len(frees)))
+            return shapes.from_free(fn, frees[name])
+
+        # A prior that leans on the argument then gives NaN.
+        with Supply(free=dict.fromkeys(part.names), convert=supplied) as supply:
+            part.draw(*stand_ins(part.role, size, jnp.nan))
+        return {name: x + 0 * supply.values[name].sum() for name, x in frees.items()}
+
+    frees = jax.vmap(draw)(random.split(random.key(0), _DRAWS))
+    points = {name: jnp.quantile(x, LEVELS, axis=0) for name, x in frees.items()}
+    centres = {name: x[1] for name, x in points.items()}
+    spreads = {name: (x[2] - x[0]) / 2 for name, x in points.items()}
+    with Supply(free=centres):
+        fn, own = part.draw(*stand_ins(part.role, size, typical))
+    found = Survey(centres, spreads, jnp.zeros(1), jnp.ones((1, 1)), 0.0, 1.0)
+    if part.role in ("prior", "belief"):
+        root = getattr(shapes.unwrapped(fn), "scale_tril", jnp.diag(shapes.spread(fn)))
+        return found._replace(location=shapes.location(fn), root=root)
+    if part.role == "choice":
+        logits, offered = jnp.linspace(-1, 1, size), jnp.arange(size) < max(1, size - 1)
+        chances = jnp.exp(log_chances(part.given(own, logits, offered), size))
+        everything = jnp.exp(log_chances(part.given(own, logits, offered | True), size))
+        return found._replace(leak=(chances * ~offered).sum(), total=everything.sum())
+    return found

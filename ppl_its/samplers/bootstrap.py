@@ -1,0 +1,105 @@
+"""The paper's Bayesian bootstrap (Eq. 5.1): the minimiser of a randomly perturbed loss."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array, lax, random
+
+from ppl_its.errors import SamplerError
+from ppl_its.inference.fast.evidence import Evidence, Sample, require_collapsed
+from ppl_its.inference.fast.newton import MAX_STEPS, Conditional, Point, find_mode
+from ppl_its.problem import checks
+from ppl_its.runtime.compiling import fused
+from ppl_its.runtime.linalg import apply
+from ppl_its.samplers.contract import Info, require_fixed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bootstrap:
+    """Independent draws from an approximation that explores less than the posterior does.
+
+    Args:
+        as_printed: perturb each belief by N(0, I/λ), as Section 5.1 prints it. The default is
+            N(0, I/λ²), which alone returns the belief's prior when there are no data.
+        max_steps: Newton steps after which a solve counts as failed.
+    """
+
+    as_printed: bool = False
+    max_steps: int = MAX_STEPS
+    approximate: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        checks.integer(self.max_steps, "max_steps")
+
+    @property
+    def name(self) -> str:
+        return "bootstrap (as printed)" if self.as_printed else "bootstrap"
+
+    def check(self, evidence: Any) -> None:
+        require_collapsed("'bootstrap'", evidence)
+        require_fixed("bootstrap", evidence)
+        family = evidence.model.family
+        if not (family.is_conjugate or hasattr(family, "reweighted")):
+            raise SamplerError(
+                f"'bootstrap' gives each reward a weight, and {family} are kept only as sums; "
+                "use 'nuts', 'exact' or 'laplace'"
+            )
+
+    def init(self, key: Array, evidence: Evidence) -> tuple[()]:
+        return ()
+
+    def draw(self, key: Array, state: Any, evidence: Evidence) -> tuple[Sample, Any, Info]:
+        sample, info = fused(self._solve, evidence.is_small)(key, evidence)
+        return sample, state, info
+
+    def perturb(self, key: Array, evidence: Evidence) -> Conditional:
+        """The loss of Eq. 5.1, on sufficient statistics.
+
+        The perturbations of the prior and of every Gaussian reward add up to one draw from the
+        Gaussian factor, and the Exp(1) weights of c equal rows add up to one Gamma(c) draw.
+        """
+        loss = evidence.conditional()
+        noise_key, choice_key, reward_key = random.split(key, 3)
+        noise = random.normal(noise_key, (1 + len(loss.beta), evidence.dim))
+        error = noise[1:]
+        if self.as_printed:
+            lam = evidence.fixed.lam
+            error *= jnp.sqrt(jnp.where(jnp.isinf(lam), 1.0, lam))[:, None]
+        rewards = loss.rewards
+        if rewards is not None:
+            weigh = partial(_weights, reward_key)
+            trials, sums = rewards.family.reweighted(rewards.trials, rewards.sums, weigh)
+            rewards = replace(rewards, trials=trials, sums=sums)
+        return replace(
+            loss,
+            centre=Point(loss.centre.theta + apply(loss.root, noise[0]), error),
+            choices=replace(loss.choices, counts=_weights(choice_key, loss.choices.counts)),
+            rewards=rewards,
+        )
+
+    def _solve(self, key: Array, evidence: Evidence) -> tuple[Sample, Info]:
+        solution = find_mode(self.perturb(key, evidence), tolerance=1e-6, max_steps=self.max_steps)
+        info = {"failed": ~solution.converged, "newton_steps": solution.num_steps}
+        return evidence.sample(solution.point), info
+
+
+def _weights(key: Array, counts: Array) -> Array:
+    """Gamma(count) draws for whole counts, by Marsaglia and Tsang (2000), and 0 for a count of 0.
+
+    `random.gamma` runs this method entry by entry, which costs as much as the Newton solve does.
+    """
+    shape = jnp.maximum(counts, 1.0) - 1 / 3
+
+    def propose(carry: tuple) -> tuple:
+        weights, pending, turn = carry
+        normal_key, level_key = random.split(random.fold_in(key, turn))
+        normal = random.normal(normal_key, counts.shape)
+        cube = (1 + normal * lax.rsqrt(9 * shape)) ** 3
+        level = jnp.log(random.uniform(level_key, counts.shape))
+        accepted = (cube > 0) & (level < normal**2 / 2 + shape * (1 - cube + jnp.log(abs(cube))))
+        return jnp.where(pending, shape * cube, weights), pending & ~accepted, turn + 1
+
+    start = (jnp.zeros_like(shape), counts > 0, 0)
+    return lax.while_loop(lambda carry: carry[1].any(), propose, start)[0]

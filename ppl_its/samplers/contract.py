@@ -1,0 +1,143 @@
+"""The contract between a sampler and `fit`, `Agent` and `simulate`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax, random
+
+from ppl_its.errors import SamplerError
+from ppl_its.inference.fast.padding import padded
+from ppl_its.model.spec import Sample
+
+Info = dict[str, Array]
+
+
+@runtime_checkable
+class Sampler(Protocol):
+    """A pure pair of functions, which `jit`, `vmap` and `scan` accept.
+
+    The evidence may gain rewards between two calls of `draw`, but keeps its shapes. A sampler may
+    also have any of these:
+
+    - `name`: for tables and messages.
+    - `approximate`: False if its draws follow the posterior itself. The default is True.
+    - `check(evidence)`: raises `SamplerError` if it cannot serve these shapes. Not under `jit`.
+    - `online()`: the sampler to use when every decision takes one draw, which must then be fresh.
+    - `diagnose(stats)`: sentences of warning, from every draw's `info` stacked as (chain, draw).
+    - `summarise(stats)`: a dict of figures from the same, for `Diagnostics.extra`.
+    """
+
+    def init(self, key: Array, evidence: Any) -> Any:
+        """The state before the first draw: any pytree of arrays."""
+
+    def draw(self, key: Array, state: Any, evidence: Any) -> tuple[Sample, Any, Any]:
+        """One sample by the model's site names, the next state, and a dict or tuple of statistics.
+
+        The statistics `diverging`, `stuck` and `failed` (a solve that did not converge) are counted
+        and reported. A sampler that has no draw to give returns NaN.
+        """
+
+
+class Adapter:
+    """Any sampler, with the optional parts filled in, and hashable so that it compiles once."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+        self.name = str(getattr(sampler, "name", type(sampler).__name__))
+        self.approximate = bool(getattr(sampler, "approximate", True))
+        # Some of our own samplers have more members, which are no part of the contract.
+        self._is_ours = type(sampler).__module__.startswith("ppl_its.")
+        self.takes_padding = self._is_ours and hasattr(sampler, "takes_padding")
+        self.is_own_online = not self._is_ours and hasattr(sampler, "online")
+        self.has_frame = self._is_ours and hasattr(sampler, "position")
+        # Settings are compiled in, so a sampler that can change must never meet an old program.
+        self._key = (type(sampler), sampler) if _is_immutable(sampler) else object()
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Adapter) and self._key == other._key
+
+    def init(self, key: Array, evidence: Any) -> Any:
+        return self.sampler.init(key, evidence)
+
+    def draw(self, key: Array, state: Any, evidence: Any) -> tuple[Sample, Any, Info]:
+        sample, state, info = self.sampler.draw(key, state, evidence)
+        shape = (
+            jnp.shape(sample["theta"])
+            if isinstance(sample, Mapping) and "theta" in sample
+            else None
+        )
+        if shape != (evidence.dim,):
+            raise SamplerError(
+                f"{self.name}.draw must return a dict with 'theta' of shape ({evidence.dim},) first"
+            )
+        if missing := [name for name in evidence.inferred if name not in sample]:
+            raise SamplerError(
+                f"{self.name} does not infer {', '.join(missing)}; give numbers, or use 'nuts'"
+            )
+        return dict(sample), state, scalars(info)
+
+    def draws(self, key: Array, state: Any, evidence: Any, count: int) -> Any:
+        """The state after `count` draws on fixed evidence, and their samples and statistics."""
+        if self._is_ours and hasattr(self.sampler, "many"):
+            return self.sampler.many(key, state, evidence, count)
+
+        def step(state: Any, key: Array) -> tuple:
+            sample, state, info = self.draw(key, state, evidence)
+            return state, (sample, info)
+
+        return lax.scan(step, state, random.split(key, count))
+
+    def position(self, state: Any) -> tuple[Any, Array]:
+        """For a sampler that `has_frame`: that frame, and the chain's z in it."""
+        return self.sampler.position(state)  # type: ignore[attr-defined]
+
+    def check(self, evidence: Any) -> None:
+        if hasattr(self.sampler, "check"):
+            self.sampler.check(evidence)
+
+    def sized(self, evidence: Any, *, spare_arms: int = 0) -> Any:
+        """The evidence as the sampler is given it. `sizes.trimmed` undoes that in its draws."""
+        return padded(evidence, spare_arms=spare_arms) if self.takes_padding else evidence
+
+    def online(self) -> "Adapter":
+        return Adapter(self.sampler.online()) if hasattr(self.sampler, "online") else self
+
+    def diagnose(self, stats: Mapping[str, np.ndarray]) -> list[str]:
+        return list(self.sampler.diagnose(stats)) if hasattr(self.sampler, "diagnose") else []
+
+    def summarise(self, stats: Mapping[str, np.ndarray]) -> dict[str, float]:
+        return dict(self.sampler.summarise(stats)) if hasattr(self.sampler, "summarise") else {}
+
+
+def scalars(info: Any) -> Info:
+    """Those among a dict or a named tuple of statistics."""
+    fields = info._asdict() if hasattr(info, "_asdict") else info or {}
+    return {
+        name: jnp.asarray(value)
+        for name, value in fields.items()
+        if isinstance(value, Array | np.ndarray | np.generic | int | float) and not jnp.shape(value)
+    }
+
+
+def _is_immutable(sampler: Any) -> bool:
+    frozen = dataclasses.is_dataclass(sampler) and sampler.__dataclass_params__.frozen  # type: ignore[union-attr]
+    try:
+        hash(sampler)
+    except TypeError:
+        return False
+    return frozen or isinstance(sampler, tuple)
+
+
+def require_fixed(name: str, evidence: Any) -> None:
+    """Refuse a problem with inferred competence, noise or prior."""
+    if evidence.inferred:
+        raise SamplerError(
+            f"'{name}' cannot infer {', '.join(evidence.inferred)}; give numbers instead, "
+            "or use 'nuts'"
+        )

@@ -1,0 +1,68 @@
+"""Elliptical slice sampling: MCMC for an almost greedy expert, whose softmax is a wall."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax, random
+
+from ppl_its.inference.fast.evidence import Sample
+from ppl_its.inference.fast.mode_frame import Frame
+from ppl_its.problem import checks
+from ppl_its.runtime.compiling import fused
+from ppl_its.samplers.contract import Info
+from ppl_its.samplers.moves import elliptical_slice, trust_jumps
+
+
+class State(NamedTuple):
+    frame: Frame
+    z: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Elliptical:
+    """Needs no gradient and no step size, but mixes more slowly than NUTS as d grows.
+
+    Args:
+        transitions: slice steps for each draw.
+        num_warmup: draws discarded at the start.
+    """
+
+    transitions: int = 30
+    num_warmup: int = 100
+    name: ClassVar[str] = "elliptical"
+    approximate: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        checks.integer(self.transitions, "transitions")
+        checks.integer(self.num_warmup, "num_warmup", 0)
+
+    def init(self, key: Array, evidence: Any) -> State:
+        frame = evidence.frame()
+        state = State(frame, jnp.zeros(frame.size))
+        return self._advance(key, state, evidence, self.num_warmup * self.transitions)[0]
+
+    def draw(self, key: Array, state: State, evidence: Any) -> tuple[Sample, State, Info]:
+        start = State(evidence.frame(state.frame), state.z)
+        state, count = self._advance(key, start, evidence, self.transitions)
+        info = {"n_evaluations": count, "stuck": jnp.all(state.z == start.z)}
+        return state.frame.sample(state.z, evidence), state, info
+
+    def position(self, state: State) -> tuple[Frame, Array]:
+        return state
+
+    def _advance(self, key: Array, state: State, evidence: Any, steps: int) -> tuple[State, Array]:
+        def run(key: Array, state: State, evidence: Any) -> tuple[Array, Array]:
+            def log_density(z: Array) -> Array:
+                return state.frame.log_density(z, evidence)
+
+            def step(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+                slice_key, jump_key = random.split(random.fold_in(key, i))
+                z, count = elliptical_slice(slice_key, carry[0], log_density)
+                z = trust_jumps(jump_key, z, log_density, state.frame.jumps)
+                return z, carry[1] + count
+
+            return lax.fori_loop(0, steps, step, (state.z, jnp.array(0)))
+
+        z, count = fused(run, evidence.is_light)(key, state, evidence)
+        return State(state.frame, z), count

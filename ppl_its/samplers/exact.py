@@ -1,0 +1,154 @@
+"""Independent draws from the posterior itself, by rejection.
+
+A concave log-likelihood lies under each of its tangents. The Gaussian factor times the exponential
+of a tangent is that Gaussian with its mean shifted, so it serves as an envelope. Any tangent gives
+exact draws; the one at the mode wastes the fewest proposals.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax, random
+
+from ppl_its.errors import InputError
+from ppl_its.inference.fast.evidence import Evidence, Sample, require_collapsed
+from ppl_its.inference.fast.newton import Conditional, Point, find_mode
+from ppl_its.problem import checks
+from ppl_its.runtime.compiling import fused
+from ppl_its.runtime.linalg import apply, apply_transposed, solve
+from ppl_its.runtime.loops import when
+from ppl_its.samplers.contract import Info, require_fixed
+
+# A chain's store of work, and what each draw adds to it, in the units of `_cost`. The store carries
+# a run through a few hard decisions, and the allowance bounds the time of a long one.
+_BURST = 4e9
+_ALLOWANCE = 4e6
+_BLOCK = 8
+
+
+class Envelope(NamedTuple):
+    """The log-likelihood's tangent at `touch`, and the Gaussian to propose from."""
+
+    touch: Point
+    height: Array
+    slope: Point
+    mean: Point
+    root: Array
+
+
+class State(NamedTuple):
+    envelope: Envelope
+    proposals_left: Array
+    fingerprint: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exact:
+    """The ground truth for known competence, while choices and clicks are few.
+
+    Args:
+        budget: a factor on the work allowed, which by default is some seconds for a chain of 1000
+            draws. Past it the sampler gives no draw, and says so.
+    """
+
+    budget: float = 1.0
+    name: ClassVar[str] = "exact"
+    approximate: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if checks.number(self.budget, "budget") <= 0:
+            raise InputError(f"budget must be above 0, not {self.budget}")
+
+    def check(self, evidence: Any) -> None:
+        require_collapsed(repr(self.name), evidence)
+        require_fixed(self.name, evidence)
+
+    def init(self, key: Array, evidence: Evidence) -> State:
+        envelope = fused(_envelope, evidence.is_small)(evidence, None)
+        store = jnp.full((), self.budget * _BURST / _cost(evidence), float)
+        return State(envelope, store, evidence.fingerprint())
+
+    def draw(self, key: Array, state: State, evidence: Evidence) -> tuple[Sample, State, Info]:
+        return fused(self._draw, evidence.is_small)(key, state, evidence)
+
+    def summarise(self, stats: Mapping[str, np.ndarray]) -> dict[str, float]:
+        accepted = np.sum(np.logical_not(stats["failed"]))
+        return {"acceptance_rate": float(accepted / max(np.sum(stats["proposals"]), 1))}
+
+    def diagnose(self, stats: Mapping[str, np.ndarray]) -> list[str]:
+        if not np.any(stats["failed"]):
+            return []
+        return [
+            "Its budget ran out, because it rejects almost every proposal where the choices or "
+            "clicks or counts say much more than the prior and any Gaussian rewards. Use "
+            "sampler='nuts' ('elliptical' for an almost greedy expert), or wait longer with "
+            f"Exact(budget={10 * self.budget:g})."
+        ]
+
+    def _draw(self, key: Array, state: State, evidence: Evidence) -> tuple[Sample, State, Info]:
+        fingerprint = evidence.fingerprint()
+        envelope = when(
+            jnp.any(fingerprint != state.fingerprint),
+            lambda old: _envelope(evidence, old.touch),
+            state.envelope,
+        )
+        rate = self.budget / _cost(evidence)
+        allowed = jnp.minimum(state.proposals_left + rate * _ALLOWANCE, rate * _BURST)
+        point, accepted, count = _reject(key, envelope, evidence.conditional(), allowed)
+        sample = jax.tree.map(lambda x: jnp.where(accepted, x, jnp.nan), evidence.sample(point))
+        state = State(envelope, allowed - count, fingerprint)
+        return sample, state, {"failed": ~accepted, "proposals": count}
+
+
+def _envelope(evidence: Evidence, start: Point | None) -> Envelope:
+    conditional = evidence.conditional()
+    touch = find_mode(conditional, start, tolerance=1e-3).point
+    beta = conditional.beta[:, None]
+    pull = beta * conditional.choices.expand(beta * conditional.belief(touch))[0]
+    rewards = 0.0 if conditional.rewards is None else conditional.rewards.expand(touch.theta)[0]
+    slope = Point(pull.sum(0) + rewards, apply_transposed(conditional.belief_root, pull))
+    # The shift comes from the slope and not from the mode, so a rough solve costs only speed.
+    centre = conditional.centre
+    mean = Point(centre.theta + solve(conditional.root, slope.theta), centre.error + slope.error)
+    height = conditional.log_likelihood(touch)
+    return Envelope(touch, height, slope, mean, conditional.root)
+
+
+def _reject(
+    key: Array, envelope: Envelope, conditional: Conditional, allowed: Array
+) -> tuple[Point, Array, Array]:
+    """The first proposal accepted, whether there was one, and how many were needed."""
+    mean, touch, slope = envelope.mean, envelope.touch, envelope.slope
+
+    def propose(noise: Array) -> tuple[Point, Array]:
+        point = Point(mean.theta + apply(envelope.root, noise[0]), mean.error + noise[1:])
+        rise = sum((g * (x - at)).sum() for g, x, at in zip(slope, point, touch, strict=True))
+        return point, conditional.log_likelihood(point) - envelope.height - rise
+
+    def attempt(carry: tuple) -> tuple:
+        key, _, _, count = carry
+        key, noise_key, level_key = random.split(key, 3)
+        noise = random.normal(noise_key, (_BLOCK, 1 + len(mean.error), len(mean.theta)))
+        points, log_chances = jax.vmap(propose)(noise)
+        passed = random.uniform(level_key, (_BLOCK,)) < jnp.exp(log_chances)
+        first = jnp.where(passed, jnp.arange(_BLOCK), _BLOCK - 1).min()
+        return key, jax.tree.map(lambda x: x[first], points), passed.any(), count + first + 1
+
+    return lax.while_loop(
+        lambda carry: ~carry[2] & (carry[3] < allowed),
+        attempt,
+        (key, mean, jnp.array(False), jnp.array(0)),
+    )[1:]
+
+
+def _cost(evidence: Evidence) -> float:
+    """Roughly the nanoseconds of one proposal. A count, unlike a clock, keeps draws repeatable."""
+    dim, choices, rewards = evidence.dim, evidence.choices, evidence.rewards
+    numbers = (1 + choices.num_experts) * dim * (25 + dim / 2)
+    options = math.prod(choices.counts.shape) * (10 + (0 if choices.features is None else dim))
+    return 100 + numbers + options + rewards.num_rows * (30 + dim)

@@ -1,0 +1,255 @@
+"""Grid-TS (Section 6.4): the posterior by brute force, on a grid that follows it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ppl_its.errors import SamplerError
+from ppl_its.inference.fast.evidence import Evidence, Sample, require_collapsed
+from ppl_its.problem import checks
+from ppl_its.runtime.compiling import compiled, float64, fused, to_numpy
+from ppl_its.runtime.loops import when
+from ppl_its.samplers import lattice
+from ppl_its.samplers.contract import Info, require_fixed
+from ppl_its.samplers.grid_layouts import OverBelief, OverTheta, errors_are_proportional
+from ppl_its.samplers.lattice import Box, Masses
+
+MAX_DIM = 3
+MAX_EDGE_MASS = 1e-3
+MAX_UNRESOLVED_MASS = 0.01
+# Nodes along each axis for d = 1, 2 and 3.
+_POINTS, _ONLINE_POINTS = (1024, 192, 56), (256, 36, 32)
+_MAX_NODES, _MAX_WORK = 2e7, 4e9
+_MAX_LAYINGS = 25
+# A new grid is laid until it has this little at its edge, and kept until it has ten times as much.
+_EDGE_WHEN_LAID = 2e-5
+# It is laid until its cells would shrink by less than this in log volume.
+_SHRINKAGE = 0.3
+# It is kept until the mass that it misplaces has doubled, and has reached this.
+_HARMLESS = 0.002
+
+Layout = OverBelief | OverTheta
+
+
+class State(NamedTuple):
+    box: Box
+    tables: Any
+    masses: Masses
+    edge_mass: Array
+    unresolved_mass: Array
+    unresolved_when_laid: Array
+    fingerprint: Array
+    choices_fingerprint: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grid:
+    """Independent draws for d ≤ 3 and known competence. It measures its own error, and warns.
+
+    Args:
+        points: nodes on each axis. By default 1024, 192 or 56 for d = 1, 2 or 3; fewer online.
+    """
+
+    points: int | None = None
+    name: ClassVar[str] = "grid"
+    approximate: ClassVar[bool] = False
+    _DEFAULT_POINTS: ClassVar[tuple[int, ...]] = _POINTS
+
+    def __post_init__(self) -> None:
+        if self.points is not None:
+            checks.integer(self.points, "points", 16)
+
+    def check(self, evidence: Any) -> None:
+        require_collapsed(repr(self.name), evidence)
+        if evidence.dim > MAX_DIM:
+            raise SamplerError(
+                f"'grid' serves at most {MAX_DIM} dimensions, and θ has {evidence.dim}; "
+                "use 'nuts' or 'exact'"
+            )
+        require_fixed(self.name, evidence)
+        points, experts = self._layout(evidence).points, evidence.choices.num_experts
+        rows = evidence.rewards.num_rows
+        nodes = points**evidence.dim
+        stored = (1 + experts) * max(nodes, points**2)
+        if stored > _MAX_NODES or nodes * (evidence.choices.counts.size + rows) > _MAX_WORK:
+            raise SamplerError(
+                f"'grid' cannot afford {nodes:,} nodes for this many experts and distinct rows; "
+                "use 'nuts', or a Grid with fewer points"
+            )
+        _require_proportional(evidence)
+
+    def init(self, key: Array, evidence: Evidence) -> State:
+        # The first draw lays the grid, so that laying is compiled once and not twice.
+        return _blank(partial(_lay, self._layout(evidence)), evidence)
+
+    def draw(self, key: Array, state: State, evidence: Evidence) -> tuple[Sample, State, Info]:
+        layout, fingerprint = self._layout(evidence), evidence.fingerprint()
+        state, stale = self._follow(layout, state, evidence)
+        state = when(stale, lambda _: _lay(layout, evidence), state)
+        state = state._replace(fingerprint=fingerprint, choices_fingerprint=_of_choices(evidence))
+
+        def draw(key: Array, state: State, evidence: Evidence) -> tuple[Array, Array]:
+            return layout.draw(key, state.box, state.tables, state.masses, evidence.conditional())
+
+        theta, belief = fused(draw, _is_fusable(layout, evidence))(key, state, evidence)
+        usable = jnp.isfinite(state.edge_mass)
+        if evidence.choices.num_experts > 1:
+            usable &= errors_are_proportional(evidence)
+        info = {"edge_mass": state.edge_mass, "unresolved_mass": state.unresolved_mass}
+        sample = {"theta": jnp.where(usable, theta, jnp.nan), "belief": belief}
+        return sample, state, {**info, "failed": ~usable | self._is_too_rough(state)}
+
+    def online(self) -> "Grid":
+        return OnlineGrid(points=self.points)
+
+    def summarise(self, stats: Mapping[str, np.ndarray]) -> dict[str, float]:
+        return {name: float(np.max(stats[name])) for name in ("edge_mass", "unresolved_mass")}
+
+    def diagnose(self, stats: Mapping[str, np.ndarray]) -> list[str]:
+        edge, unresolved = self.summarise(stats).values()
+        problems = []
+        if edge > MAX_EDGE_MASS:
+            problems.append(
+                f"{edge:.1%} of the mass lies at the grid's edge, so more may lie beyond it. "
+                "Use sampler='nuts'."
+            )
+        if unresolved > MAX_UNRESOLVED_MASS:
+            problems.append(
+                f"The posterior is too sharp for the grid's cells, which misplace about "
+                f"{unresolved:.1%} of its mass. Give Grid more points, or use sampler='exact' "
+                "or 'elliptical'."
+            )
+        return problems
+
+    def _follow(self, layout: Layout, state: State, evidence: Evidence) -> tuple[State, Array]:
+        """The state on the same nodes, and whether new ones are needed."""
+        return state, jnp.any(evidence.fingerprint() != state.fingerprint)
+
+    def _is_too_rough(self, state: State) -> Array:
+        # `diagnose` has better words for it than the count of failed solves has.
+        return jnp.array(False)
+
+    def _layout(self, evidence: Evidence) -> Layout:
+        points = self.points or self._DEFAULT_POINTS[evidence.dim - 1]
+        collapses = evidence.choices.num_experts <= 1 and evidence.model.family.is_conjugate
+        return OverBelief(points) if collapses else OverTheta(points)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineGrid(Grid):
+    """A coarser grid, on which a draw counts as `failed` where a twentieth of the mass is amiss."""
+
+    _DEFAULT_POINTS: ClassVar[tuple[int, ...]] = _ONLINE_POINTS
+
+    def _follow(self, layout: Layout, state: State, evidence: Evidence) -> tuple[State, Array]:
+        weigh = fused(partial(_weighed, layout), _is_fusable(layout, evidence))
+        masses, edge, unresolved = weigh(state.box, state.tables, evidence)
+        fits = jnp.all(_of_choices(evidence) == state.choices_fingerprint)
+        fits &= edge < 10 * _EDGE_WHEN_LAID
+        fits &= unresolved < jnp.maximum(2 * state.unresolved_when_laid, _HARMLESS)
+        return state._replace(masses=masses, edge_mass=edge, unresolved_mass=unresolved), ~fits
+
+    def _is_too_rough(self, state: State) -> Array:
+        return (state.edge_mass > MAX_EDGE_MASS) | (state.unresolved_mass > 0.05)
+
+
+@float64
+def theta_density(evidence: Evidence) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """θ's two entries and its posterior density, as three meshes for a contour plot.
+
+    The meshes lie along the posterior's own axes, so they are not parallel to θ's.
+    """
+    Grid().check(evidence)
+    if evidence.dim != 2:
+        raise SamplerError(f"a contour plot needs 2 dimensions, and θ has {evidence.dim}")
+    nodes, density = to_numpy(compiled(_density, _POINTS[1], evidence)(evidence))
+    return nodes[..., 0], nodes[..., 1], density
+
+
+def _density(points: int, evidence: Evidence) -> tuple[Array, Array]:
+    layout = OverTheta(points)
+    box, _, masses = _lay(layout, evidence)[:3]
+    cell = jnp.abs(jnp.linalg.det(box.basis)) * box.step[0].prod()
+    return box.nodes(0, points), masses.nodes[0] / cell
+
+
+def _lay(layout: Layout, evidence: Evidence) -> State:
+    """Start at the mode, then move the box to the mass that it finds: walls fool the curvature."""
+    box, setting = layout.start(evidence)
+
+    def attempt(carry: tuple) -> tuple:
+        box, _, _, count = carry
+        tables = layout.tabulate(box, setting, evidence)
+        masses, edge, unresolved = _weighed(layout, box, tables, evidence)
+        marks = evidence.fingerprint(), _of_choices(evidence)
+        state = State(box, tables, masses, edge, unresolved, unresolved, *marks)
+        ticks = box.ticks(layout.points)
+        turn = layout.turn(lattice.covariance(masses.nodes[0], ticks[0]))
+        low, step = jax.vmap(lattice.covering, (0, 0, None))(
+            masses.nodes, ticks, jnp.linalg.inv(turn)
+        )
+        tighter = layout.aligned(Box(box.origin, box.basis @ turn, low, step), setting)
+        gain = jnp.log(box.step / tighter.step).sum(-1).max() - jnp.linalg.slogdet(turn)[1]
+        spills = edge > _EDGE_WHEN_LAID
+        wider = layout.aligned(box.widened(layout.points), setting)
+        box = jax.tree.map(lambda a, b: jnp.where(spills, a, b), wider, tighter)
+        return box, state, spills | (gain > _SHRINKAGE), count + 1
+
+    blank = _blank(attempt, (box, None, True, 0))[1]
+    return lax.while_loop(
+        lambda carry: carry[2] & (carry[3] < _MAX_LAYINGS),
+        attempt,
+        (box, blank, jnp.array(True), jnp.array(0)),
+    )[1]
+
+
+def _weighed(
+    layout: Layout, box: Box, tables: Any, evidence: Evidence
+) -> tuple[Masses, Array, Array]:
+    """The masses at the nodes, the mass at the edge, and the mass that the cells misplace."""
+    nodes = layout.weigh(box, tables, evidence.conditional())
+    masses = Masses(nodes, jax.vmap(lattice.marginals)(nodes))
+    edge = jax.vmap(lattice.edge_mass)(masses.marginals).max()
+    return masses, edge, jax.vmap(lattice.unresolved_mass)(nodes).max()
+
+
+def _blank(function: Any, argument: Any) -> Any:
+    """The shape of `function(argument)`, filled with NaN, which equals no fingerprint."""
+    return jax.tree.map(
+        lambda x: jnp.full(x.shape, jnp.nan if x.dtype == float else 0, x.dtype),
+        jax.eval_shape(function, argument),
+    )
+
+
+def _of_choices(evidence: Evidence) -> Array:
+    """Numbers that change with whatever the tables depend on."""
+    return jnp.concatenate([evidence.fingerprint()[1:], evidence.fixed.beta, evidence.fixed.lam])
+
+
+def _is_fusable(layout: Layout, evidence: Evidence) -> bool:
+    return isinstance(layout, OverBelief) and evidence.dim < MAX_DIM
+
+
+@float64
+def _require_proportional(evidence: Evidence) -> None:
+    """Where only the shapes are known this passes, and `draw` gives NaN instead."""
+    concrete = isinstance(evidence.model.prior_mean, np.ndarray | jax.Array) and not any(
+        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(evidence)
+    )
+    if not concrete or evidence.choices.num_experts < 2:
+        return
+    if not compiled(_proportional, None, evidence)(evidence):
+        raise SamplerError(
+            "'grid' needs the experts' belief_cov to be multiples of one another; "
+            "use 'nuts' or 'exact'"
+        )
+
+
+def _proportional(_: None, evidence: Evidence) -> Array:
+    return errors_are_proportional(evidence)

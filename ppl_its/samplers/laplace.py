@@ -1,0 +1,67 @@
+"""Laplace's method (Remark 5.3): the Gaussian with the posterior's mode and Hessian."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax, random
+
+from ppl_its.errors import SamplerError
+from ppl_its.inference.fast.evidence import Evidence, Sample, require_collapsed
+from ppl_its.inference.fast.mode_frame import FixedFrame
+from ppl_its.runtime.compiling import fused
+from ppl_its.samplers.contract import Info, require_fixed
+from ppl_its.samplers.pareto import JudgedByRatios, log_standard_normal
+
+# How far the centre may lie from the mode, in posterior sds.
+_TOLERANCE = 0.02
+
+
+class State(NamedTuple):
+    frame: Any
+    converged: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Laplace(JudgedByRatios):
+    """Fast independent draws, but poor where the choices cut the posterior off on one side."""
+
+    name: ClassVar[str] = "laplace"
+    approximate: ClassVar[bool] = True
+
+    def check(self, evidence: Any) -> None:
+        if isinstance(evidence, Evidence):
+            require_collapsed(repr(self.name), evidence)
+            require_fixed(self.name, evidence)
+        elif not evidence.frame().is_peak:
+            raise SamplerError(
+                "'laplace' needs a smooth peak, and found none in this model's density; "
+                "use 'nuts' or 'variational'"
+            )
+
+    def init(self, key: Array, evidence: Any) -> State:
+        return _fit(evidence, None)
+
+    def draw(self, key: Array, state: State, evidence: Any) -> tuple[Sample, State, Info]:
+        changed = jnp.any(evidence.fingerprint() != state.frame.fingerprint)
+        state = lax.cond(changed, lambda: _fit(evidence, state.frame), lambda: state)
+        sample, log_ratio = fused(_draw, evidence.is_light)(key, state.frame, evidence)
+        return sample, state, {"log_ratio": log_ratio, "failed": ~state.converged}
+
+
+def _fit(evidence: Any, previous: Any) -> State:
+    built_in = isinstance(evidence, Evidence)
+    frame = FixedFrame.fit(evidence, previous, walls=False) if built_in else evidence.frame()
+    return State(frame, fused(_is_centred, evidence.is_light)(frame, evidence))
+
+
+def _is_centred(frame: Any, evidence: Any) -> Array:
+    # Where the Hessian is the identity, the gradient is the Newton step.
+    step = jax.grad(frame.log_density)(jnp.zeros(frame.size), evidence)
+    return (step**2).sum() < _TOLERANCE**2
+
+
+def _draw(key: Array, frame: Any, evidence: Any) -> tuple[Sample, Array]:
+    z = random.normal(key, (frame.size,))
+    return frame.sample(z, evidence), frame.log_density(z, evidence) - log_standard_normal(z)

@@ -1,0 +1,307 @@
+"""NumPyro's No-U-Turn sampler, run in the evidence's frame.
+
+This calls NumPyro's tree builder and warm-up directly. Its `hmc` kernel keeps the last energy and
+gradient, with which a chain freezes as soon as the data change, and `MCMC` compiles on every run.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax, random
+from numpyro.infer import hmc_util
+
+from ppl_its.errors import InputError
+from ppl_its.inference.fast.evidence import Sample
+from ppl_its.inference.fast.mode_frame import FixedFrame, Frame
+from ppl_its.inference.fast.noncentred import Unfolding
+from ppl_its.problem import checks
+from ppl_its.runtime.compiling import fused
+from ppl_its.runtime.loops import when
+from ppl_its.samplers.contract import Info
+from ppl_its.samplers.moves import Jumper, elliptical_slice, redraw_theta
+
+_JUMPS = 12
+# The largest frame whose steps are so cheap that it takes short ones, and more of them.
+_SMALL_FRAME = 400
+_HOPELESS = 1e300
+
+
+class State(NamedTuple):
+    frame: Frame
+    z: Array
+    step_size: Array
+    inverse_mass: Array
+    max_depth: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class NUTS:
+    """The default sampler, and the reference for the others.
+
+    Args:
+        num_warmup: transitions that tune the step size and, if needed, a diagonal mass matrix.
+        target_accept: the acceptance rate to tune for; higher gives fewer divergences. Where only θ
+            and the beliefs are unknown, the default is 0.75 to 0.98 as an expert gets greedier.
+            Otherwise it is 0.98 for a small problem, whose steps cost little, and else 0.9. A
+            carried chain aims at 0.9, or at 0.95 where experts are pooled.
+        max_tree_depth: a transition takes at most 2 to this power gradients.
+        transitions: transitions for each online decision, where the chain is carried along, and
+            for each draw where λ, bias or lapse is inferred, whose modes slow the chain. There a
+            large problem takes half as many.
+    """
+
+    num_warmup: int = 500
+    target_accept: float | None = None
+    max_tree_depth: int = 10
+    transitions: int = 2
+    name: ClassVar[str] = "nuts"
+    approximate: ClassVar[bool] = False
+    takes_padding: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        for name in ("num_warmup", "max_tree_depth", "transitions"):
+            checks.integer(getattr(self, name), name)
+        if self.target_accept is not None and not 0 < self.target_accept < 1:
+            raise InputError(f"target_accept must lie between 0 and 1, not {self.target_accept}")
+
+    def init(self, key: Array, evidence: Any) -> tuple[State, Array]:
+        frame = evidence.frame()
+
+        def scatter(key: Array, frame: Frame, evidence: Any) -> Array:
+            def log_density(z: Array) -> Array:
+                return frame.log_density(z, evidence)
+
+            def move(i: Array, z: Array) -> Array:
+                return elliptical_slice(random.fold_in(key, i), z, log_density)[0]
+
+            return lax.fori_loop(0, 10, move, jnp.zeros(frame.size))
+
+        # Chains must start apart for R-hat to mean anything, yet never beyond a wall. Slice steps
+        # see to both. They would take seconds to compile in a frame with parameters, which gets a
+        # random point instead, nearer to its centre as an expert is greedier.
+        if isinstance(frame, Unfolding):
+            gentleness = 1 - evidence.greediness(evidence.typical).max(initial=0.0)
+            z = 0.7 * gentleness**4 * random.normal(key, (frame.size,))
+        else:
+            z = fused(scatter, evidence.is_light)(key, frame, evidence)
+        state = State(
+            frame, z, jnp.array(0.5), jnp.ones(frame.size), jnp.array(self.max_tree_depth)
+        )
+        # The first draw does the warm-up, so that NUTS is compiled once and not twice.
+        return state, jnp.array(self.num_warmup)
+
+    def draw(
+        self, key: Array, state: tuple[State, Array], evidence: Any
+    ) -> tuple[Sample, Any, Info]:
+        chain, warmup = state
+        frame, (key, theta_key) = evidence.frame(chain.frame), random.split(key)
+        run = fused(self._run, evidence.is_light)
+        moved, sample, info = run(key, chain._replace(frame=frame), warmup, evidence)
+        if isinstance(frame, FixedFrame) and evidence.is_small:
+            sample["theta"] = redraw_theta(theta_key, sample, evidence)
+        return sample, (State(frame, *moved), 0 * warmup), info
+
+    def online(self) -> "CarriedNUTS":
+        depth = min(self.max_tree_depth, 7)
+        return CarriedNUTS(self.transitions, self.target_accept, depth)
+
+    def diagnose(self, stats: Mapping[str, np.ndarray]) -> list[str]:
+        share = (stats["n_steps"] >= 2**self.max_tree_depth - 1).mean()
+        if share < 0.2:
+            return []
+        return [
+            f"{share:.0%} of NUTS's paths were cut short at max_tree_depth, so it explored slowly. "
+            "If an expert is almost greedy, use sampler='elliptical'; else raise max_tree_depth."
+        ]
+
+    def _run(self, key: Array, chain: State, warmup: Array, evidence: Any) -> tuple:
+        """`warmup` transitions that tune, then a draw's. It diverged if any of the latter did."""
+        frame, small = chain.frame, evidence.is_light and chain.frame.size <= _SMALL_FRAME
+        # That frame is already whitened better than a mass matrix from a short warm-up could be.
+        whitened = isinstance(frame, FixedFrame)
+        target = self.target_accept or _target(frame, evidence, 0.75, 0.98 if small else 0.9)
+        start, adapt = hmc_util.warmup_adapter(
+            self.num_warmup, adapt_mass_matrix=not whitened, target_accept_prob=target
+        )
+        # Five rounds do all that jumps can between two transitions; a crowd cannot afford them.
+        rounds = min(5, 1 + _JUMPS // max(1, len(frame.jumps)))
+
+        def step(index: Array, carry: tuple) -> tuple:
+            z, tuning, max_depth, depths, last = carry
+            state = State(frame, z, tuning.step_size, _within_modes(frame, tuning), max_depth)
+            z, info = _transition(
+                random.fold_in(key, index), state, evidence, self.max_tree_depth, rounds
+            )
+            rate = info["acceptance_rate"]
+            tuning = when(index < warmup, lambda old: adapt(index, rate, (z,), old), tuning)
+            depths += info["tree_depth"] * (index >= self.num_warmup // 2)
+            if whitened:  # There, a doubling past the usual depth mostly retraces the path.
+                usual = depths // (self.num_warmup - self.num_warmup // 2)
+                usual = usual.clip(min(3, self.max_tree_depth))
+                max_depth = jnp.where(index == warmup - 1, usual, max_depth)
+            info["diverging"] |= last["diverging"] & (index > warmup)
+            return z, tuning, max_depth, depths, info
+
+        tuning = start((chain.z,), key, chain.step_size, chain.inverse_mass)
+        count = max(1, self.transitions // (1 if small else 2)) if frame.jumps else 1
+        first = (chain.z, tuning, chain.max_depth, jnp.array(0), _no_info())
+        z, tuning, max_depth, _, info = lax.fori_loop(0, warmup + count, step, first)
+        moved = z, tuning.step_size, _within_modes(frame, tuning), max_depth
+        return moved, frame.sample(z, evidence), info
+
+
+@dataclass(frozen=True)
+class CarriedNUTS:
+    """NUTS for a posterior that changes a little before every draw.
+
+    The frame follows the posterior and takes the chain with it. Each draw begins with a slice step,
+    which always moves, even from beyond a wall, and ends by nudging the step size.
+    """
+
+    transitions: int
+    target_accept: float | None
+    max_tree_depth: int
+    name: ClassVar[str] = "nuts"
+    approximate: ClassVar[bool] = False
+    takes_padding: ClassVar[bool] = True
+    _WARMUP: ClassVar[int] = 30
+
+    def init(self, key: Array, evidence: Any) -> tuple[State, Array]:
+        frame = evidence.frame()
+        state = State(
+            frame,
+            jnp.zeros(frame.size),
+            jnp.array(0.5),
+            jnp.ones(frame.size),
+            jnp.array(self.max_tree_depth),
+        )
+        # The first draw does the warm-up, so that NUTS is compiled once and not twice.
+        return state, jnp.array(self._WARMUP)
+
+    def draw(
+        self, key: Array, state: tuple[State, Array], evidence: Any
+    ) -> tuple[Sample, Any, Info]:
+        chain, warmup = state
+        chain = chain._replace(frame=evidence.frame(chain.frame))
+        sample, z, step_size, info = fused(self._run, evidence.is_light)(
+            key, chain, warmup, evidence
+        )
+        return sample, (chain._replace(z=z, step_size=step_size), 0 * warmup), info
+
+    def position(self, state: tuple[State, Array]) -> tuple[Frame, Array]:
+        return state[0].frame, state[0].z
+
+    def _run(self, key: Array, chain: State, warmup: Array, evidence: Any) -> tuple:
+        def log_density(z: Array) -> Array:
+            return chain.frame.log_density(z, evidence)
+
+        def sweep(left: Array, carry: tuple) -> tuple:
+            z, step_size, _ = carry
+            slice_key, _, tree_key = random.split(random.fold_in(key, left), 3)
+            z = elliptical_slice(slice_key, z, log_density)[0]
+
+            def transition(i: Array, inner: tuple) -> tuple:
+                state = chain._replace(z=inner[0], step_size=step_size)
+                z, info = _transition(
+                    random.fold_in(tree_key, i), state, evidence, self.max_tree_depth, rounds
+                )
+                return z, {name: total + info[name] for name, total in inner[1].items()}
+
+            z, totals = lax.fori_loop(0, self.transitions, transition, (z, nothing))
+            # After the warm-up the gain is so low that the step size barely depends on the draw.
+            gain = jnp.where(left < warmup, 0.7, 0.05)
+            miss = totals["acceptance_rate"] / self.transitions - target
+            return z, (step_size * jnp.exp(gain * miss)).clip(1e-3, 1.5), totals
+
+        # A pooled expert's β and λ have long tails, where longer steps diverge.
+        steep = 0.95 if "population" in evidence.inferred else 0.9
+        target = self.target_accept or _target(chain.frame, evidence, 0.8, steep)
+        rounds = 2 if len(chain.frame.jumps) == 1 else 1
+        nothing = {name: jnp.zeros(()) for name in ("acceptance_rate", "diverging", "n_steps")}
+        z, step_size, totals = lax.fori_loop(
+            0, warmup + 1, sweep, (chain.z, chain.step_size, nothing)
+        )
+        info = {
+            "diverging": totals["diverging"] > 0,
+            "n_steps": totals["n_steps"],
+            "stuck": jnp.all(z == chain.z),
+        }
+        return chain.frame.sample(z, evidence), z, step_size, info
+
+
+def _target(frame: Frame, evidence: Any, gentle: float, otherwise: float) -> Array | float:
+    """The default acceptance rate. The steeper a known softmax, the shorter a step must be."""
+    if not isinstance(frame, FixedFrame):
+        return otherwise
+    greediness = evidence.greediness().max(initial=0.0)
+    # The rate starts to rise at a decisiveness of 7, and is 0.92 at 15 and 0.95 at 30.
+    return 0.98 - (0.98 - gentle) * (0.055 / jnp.maximum(greediness, 0.055))
+
+
+def _no_info() -> Info:
+    kinds = {"diverging": bool, "n_steps": int, "tree_depth": int}
+    kinds |= dict.fromkeys(("acceptance_rate", "step_size", "energy", "lp"), float)
+    return {name: jnp.zeros((), kind) for name, kind in kinds.items()}
+
+
+def _within_modes(frame: Frame, tuning: Any) -> Array:
+    """The tuned variances. Across two distant modes they would be far larger than in either."""
+    split = np.isin(range(frame.size), [entry for entry, gap in frame.jumps if gap is not None])
+    return jnp.minimum(tuning.inverse_mass_matrix, np.where(split, 0.3, np.inf))
+
+
+def _transition(
+    key: Array, state: State, evidence: Any, max_tree_depth: int, rounds: int
+) -> tuple[Array, Info]:
+    """Any jumps, then one NUTS transition, all on the evidence as it is now."""
+    kinetic = hmc_util.euclidean_kinetic_energy
+    start, leapfrog = hmc_util.velocity_verlet(
+        lambda z: -state.frame.log_density(z, evidence), kinetic
+    )
+    momentum_key, tree_key = random.split(key)
+    momentum = random.normal(momentum_key, state.z.shape) * lax.rsqrt(state.inverse_mass)
+
+    def grow(root: Any, step_size: Array, depth: Array) -> tuple[tuple, Info]:
+        tree = hmc_util.build_tree(
+            leapfrog,
+            kinetic,
+            root,
+            state.inverse_mass,
+            step_size,
+            tree_key,
+            max_tree_depth=(depth, max_tree_depth),
+        )
+        info = {
+            "diverging": tree.diverging,
+            "n_steps": tree.num_proposals,
+            "tree_depth": tree.depth,
+            "acceptance_rate": tree.sum_accept_probs / tree.num_proposals,
+            "step_size": state.step_size,
+            "energy": tree.z_proposal_energy,
+            "lp": -tree.z_proposal_pe,
+        }
+        return (tree.z_proposal, tree.z_proposal_pe, tree.z_proposal_grad), info
+
+    if isinstance(state.frame, FixedFrame):
+        (z, *_), info = grow(start(state.z, momentum), state.step_size, state.max_depth)
+        return z, info
+    # Any other frame's density takes seconds to compile, for each place that calls it. So the tree
+    # builder evaluates the first point and each jump too: a tree of one step of length 0, from a
+    # root of hopeless energy, returns the energy and the gradient at that root.
+    jumper = Jumper(random.fold_in(key, 2), state.frame.jumps, rounds)
+
+    def turn(number: Array, carry: tuple) -> tuple:
+        (z, energy, gradient), is_last = carry[0], number == jumper.count
+        moved, needed = jumper.propose(number, z)
+        root = start(moved, momentum, jnp.where(is_last, energy, _HOPELESS), is_last * gradient)
+        found, info = grow(root, is_last * state.step_size, jnp.where(is_last, state.max_depth, 1))
+        taken = (number < 0) | is_last | (energy - found[1] > needed)
+        return jax.tree.map(lambda new, old: jnp.where(taken, new, old), found, carry[0]), info
+
+    first = ((state.z, jnp.zeros(()), jnp.zeros_like(state.z)), _no_info())
+    (z, *_), info = lax.fori_loop(-1, jumper.count + 1, turn, first)
+    return z, info
