@@ -12,6 +12,7 @@ from .evaluation.bound import (
 from .evaluation.offpolicy import evaluate as evaluate
 from .inference.fast.evidence import Evidence as Evidence
 from .inference.numpyro_api import likelihood as likelihood, numpyro_model as numpyro_model
+from .inference.target import Frame as Frame, Target as Target
 from .io import Log as Log, example_log as example_log, read_log as read_log
 from .laboratory.calibration import Calibration as Calibration, calibrate as calibrate
 from .laboratory.comparison import compare as compare
@@ -41,6 +42,7 @@ from .report.comparison_plots import (
 from .report.online_plot import plot_along as plot_along
 from .report.regret_plot import plot_regret as plot_regret
 from .report.writing import write_report as write_report
+from .runtime.fusing import fused as fused
 from .samplers.bootstrap import Bootstrap as Bootstrap
 from .samplers.contract import Sampler as Sampler
 from .samplers.elliptical import Elliptical as Elliptical

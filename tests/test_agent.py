@@ -219,7 +219,7 @@ def test_a_contextual_click_agent_learns_from_any_number_of_options(tmp_path):
         right.append(arm == (features @ theta).argmax())
     assert np.mean(right[-100:]) > 0.8
     agent.save(tmp_path / "agent")
-    again = its.Agent.load(tmp_path / "agent")
+    again = its.Agent.load(tmp_path / "agent", resume=True)
     np.testing.assert_array_equal(*(x.probabilities(features=features) for x in (agent, again)))
 
 
@@ -264,7 +264,7 @@ def test_the_carried_chain_crosses_between_a_right_and_a_wrong_expert():
         belief = theta + rng.normal(size=(count, 5)) / lam[:, None]
         weights = np.exp(10 * log_softmax(beta[:, None] * belief, 1)[:, 0])
         weights /= weights.sum()
-        draws = agent._learner.look(6000)
+        draws = agent._decider.fresh_draws(6000)
         for ours, theirs in [
             (draws["lam"][:, 0] > 2, lam > 2),
             (draws["theta"][:, 4], theta[:, 4]),
@@ -281,7 +281,7 @@ def test_the_carried_chain_crosses_between_a_right_and_a_wrong_expert():
 def test_saving_and_loading_after_every_step_changes_no_decision(start, tmp_path):
     def reload(agent):
         agent.save(tmp_path / "agent")
-        return its.Agent.load(tmp_path / "agent")
+        return its.Agent.load(tmp_path / "agent", resume=True)
 
     assert play(start(), 20, reload) == play(start(), 20)
     replicas = [play(its.Agent.load(tmp_path / "agent", seed=seed), 20) for seed in (1, 2)]
@@ -298,7 +298,7 @@ def test_a_cut_altered_newer_or_foreign_file_gets_a_clear_error(tmp_path):
     ]
     for content, message in [
         *((content, "cut short or altered") for content in damaged),
-        (whole.replace(b"format 2", b"format 3", 1), "newer ppl_its"),
+        (whole.replace(b"format 3", b"format 4", 1), "newer ppl_its"),
         (b"arm,reward\n", "not a saved agent"),
     ]:
         path.write_bytes(content)
@@ -330,8 +330,8 @@ def test_a_users_own_sampler_is_passed_again(tmp_path):
     agent = make(sampler=Own())
     agent.save(tmp_path / "agent")
     with pytest.raises(its.InputError, match="pass it again"):
-        its.Agent.load(tmp_path / "agent")
-    assert play(its.Agent.load(tmp_path / "agent", sampler=Own()), 10) == play(agent, 10)
+        its.Agent.load(tmp_path / "agent", resume=True)
+    assert play(its.Agent.load(tmp_path / "agent", sampler=Own(), resume=True), 10) == play(agent, 10)
 
 
 def format_1_agent():
@@ -378,7 +378,7 @@ def test_a_file_of_format_1_opens_whole():
     assert loaded.health["draws"] == fresh.health["draws"]
     assert loaded.summary().index.tolist() == ["red", "7"]
     assert loaded.experts()["decisions"].to_dict() == {"Ana": 3, "expert 1": 1}
-    draws = [agent._learner.look(4000) for agent in (loaded, fresh)]
+    draws = [agent._decider.fresh_draws(4000) for agent in (loaded, fresh)]
     cases.assert_same_distribution(
         *(np.column_stack([x["theta"], np.log(x["noise_sd"])])[None] for x in draws)
     )

@@ -6,7 +6,8 @@ from jax import lax
 
 import ppl_its as its
 from ppl_its.runtime import fusing
-from ppl_its.runtime.compiling import compiled, float64, fused
+from ppl_its.runtime.compiling import compiled, float64
+from ppl_its.runtime.fusing import fused
 
 X = np.array([[2.0, 1.0, 0.0], [1.0, 3.0, 1.0], [0.0, 1.0, 4.0]], np.float32)
 pytestmark = pytest.mark.skipif(not fusing.is_wanted(), reason="nothing is fused here")

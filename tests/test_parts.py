@@ -82,7 +82,7 @@ def test_arviz_has_the_parts_parameters_and_likelihoods(fitted):
 @pytest.mark.slow
 def test_an_agent_follows_its_parts_and_takes_them_again_when_loaded(reference, tmp_path):
     agent, path = its.Agent(BANDIT, DEMOS, seed=0), tmp_path / "agent"
-    draws = {name: x[None] for name, x in agent._learner.look(8000).items()}
+    draws = {name: x[None] for name, x in agent._decider.fresh_draws(8000).items()}
     cases.assert_matches(quantities(draws), np.eye(3, 6), reference[0])
     agent.update(agent.select(), 0.3)
     agent.save(path)

@@ -36,14 +36,14 @@ def test_new_runs_meet_the_released_worlds_and_noise(name):
 
 
 def test_a_released_agent_makes_the_decisions_that_it_would_have():
-    agent = its.Agent.load(released.FOLDER / "contexts.its")
+    agent = its.Agent.load(released.FOLDER / "contexts.its", resume=True)
     assert [agent.select(features=released.FEATURES) for _ in range(40)] == EXPECTED["contexts.its"]
 
 
 @pytest.mark.slow
 def test_a_released_click_agent_keeps_its_counts():
     loaded, fresh = its.Agent.load(released.FOLDER / "clicks.its"), released.agents()["clicks"][0]
-    assert loaded._learner.knowledge.evidence.rewards.clicks.tolist() == [2, 1, 0]
+    assert loaded._memory.knowledge.evidence.rewards.clicks.tolist() == [2, 1, 0]
     np.testing.assert_allclose(loaded.posterior().mode, fresh.posterior().mode, atol=1e-9)
 
 

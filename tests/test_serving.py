@@ -51,7 +51,7 @@ def agent(log):
 
 
 def sums(agent):
-    rewards = agent._learner.knowledge.evidence.rewards
+    rewards = agent._memory.knowledge.evidence.rewards
     return np.concatenate(
         [rewards.gram, rewards.slope(0 * rewards.origin), rewards.count], axis=None
     )
@@ -223,7 +223,7 @@ def test_a_half_life_weighs_rewards_and_choices_by_their_age():
     agent = its.Agent(its.Bandit.independent(3), demos, seed=0, half_life=2)
     agent.update(1, 0.5)
     agent.update([2, 1, 1], [0.3, -0.2, 0.1])
-    evidence = agent._learner.knowledge.whole()
+    evidence = agent._memory.knowledge.target()
     np.testing.assert_allclose(evidence.rewards.gram.diagonal(), [2, 0.5**1.5 + 0.5**0.5 + 1, 0.5])
     assert evidence.choices.counts.sum() == pytest.approx(2)
     agent.update(
@@ -263,7 +263,7 @@ def test_folded_clicks_keep_their_size_and_nearly_the_exact_posterior(batch):
     agent = its.Agent(its.Bandit.contextual(2, reward="bernoulli"), sampler="bootstrap", seed=0)
     for at in np.arange(6000).reshape(-1, batch):
         agent.update(0 * at, clicks[at], features=features[at])
-    assert agent._learner.knowledge.evidence.rewards.num_rows == 256
+    assert agent._memory.knowledge.evidence.rewards.num_rows == 256
 
     def loss(x):
         return np.logaddexp(0, features @ x).sum() - clicks @ features @ x + x @ x / 2
@@ -272,7 +272,7 @@ def test_folded_clicks_keep_their_size_and_nearly_the_exact_posterior(batch):
     rates = expit(features @ mode)
     sd = np.sqrt(np.diag(np.linalg.inv((features.T * rates * (1 - rates)) @ features + np.eye(2))))
     table = agent.summary(features=np.eye(2), num_draws=4000)
-    logits = agent._learner.look(4000)["theta"]
+    logits = agent._decider.fresh_draws(4000)["theta"]
     # Folding is an approximation, so these bound its bias.
     assert (np.abs(logits.mean(0) - mode) < 0.5 * sd).all()
     np.testing.assert_allclose(logits.std(0), sd, rtol=0.1)

@@ -143,7 +143,7 @@ def test_an_agent_with_many_arms_has_the_posterior_of_importance_sampling():
     theta = rng.normal(sums / (1 + pulls), (1 + pulls) ** -0.5, (1_000_000, 40))
     log_weights = log_softmax(theta + rng.normal(size=theta.shape) / 2, 1)[:, chosen].sum(1)
     reference = cases.weighted_reference(theta, log_weights, np.eye(40))
-    cases.assert_matches(agent._learner.look(8000)["theta"][None], np.eye(40), reference)
+    cases.assert_matches(agent._decider.fresh_draws(8000)["theta"][None], np.eye(40), reference)
 
 
 @pytest.mark.slow

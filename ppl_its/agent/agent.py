@@ -7,44 +7,50 @@ import time
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ppl_its.agent import storage, tables as raw
-from ppl_its.agent.arms import Grown, as_of_now, encoding_of, with_arm
-from ppl_its.agent.demos import with_choices
-from ppl_its.agent.health import HEALTH
-from ppl_its.agent.knowledge import Knowledge
-from ppl_its.agent.learner import Learner, Settings
-from ppl_its.agent.ledger import MAX_DECISIONS, Ledger, Outcomes, as_rows, settle
-from ppl_its.agent.merging import merged
-from ppl_its.agent.outcomes import outcome_rows
+from ppl_its.agent import expert_logs, storage, tables as raw
+from ppl_its.agent.arms import AddedArm, Arms, as_of_now, encoding_of
+from ppl_its.agent.book import objects
+from ppl_its.agent.deciding import Decider, Settings
+from ppl_its.agent.experience import MAX_DECISIONS, Archive, Experience
+from ppl_its.agent.expert_logs import LogBatch
+from ppl_its.agent.memory import Memory
+from ppl_its.agent.merging import merged, with_arms
+from ppl_its.agent.outcomes import for_each_id, outcome_rows
 from ppl_its.agent.record import Record
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.inference.fast.building import with_estimates
+from ppl_its.inference.fast.reward_statistics import statistics_of
 from ppl_its.io import Log
+from ppl_its.io.encoding import Encoding
 from ppl_its.io.journals import POLICY
 from ppl_its.io.reading import read_with
 from ppl_its.policies import registry as policies
 from ppl_its.posterior import tables
+from ppl_its.posterior.conflicts import find_conflicts, summarise
 from ppl_its.posterior.experts import expert_table
 from ppl_its.posterior.fitting import check_draws, sampled, warned
 from ppl_its.posterior.result import Posterior
-from ppl_its.problem import Bandit, Demonstrations, Demos, History, Problem, checks
-from ppl_its.problem.bandit import arm_indices, arm_labels, arm_position, refused_reward
+from ppl_its.problem import Bandit, Demonstrations, Demos, History, Problem, Rows, checks
+from ppl_its.problem.bandit import arm_indices, arm_position, refused_reward
 from ppl_its.problem.options import decision
 from ppl_its.runtime import forks
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.samplers.contract import Sampler
+from ppl_its.samplers.health import HEALTH
 from ppl_its.samplers.registry import describe_sampler, resolve
 
 
 class Agent:
     """Chooses arms from the posterior of Eq. 3.1. It is safe across threads.
 
-    Whatever is inferred, such as a default `Expert`'s competence, stays in the posterior.
+    Its belief follows from its logs and from its decisions with their outcomes, in whatever order
+    it is told them. What is inferred, such as a default `Expert`'s competence, stays inferred.
 
     Args:
         bandit: the arms and the prior.
@@ -56,7 +62,7 @@ class Agent:
             with settings; or a function of `(key, outlook)` that scores the arms.
         horizon: how many decisions it will make, for a rule that plans. With None, and past the
             horizon, it expects as many again as it has made.
-        half_life: the number of rewards after which a reward or a choice counts half.
+        half_life: the number of decisions and updates after which evidence counts half.
         max_decisions: how many decisions of `decide` it keeps, for their outcomes and `journal`.
     """
 
@@ -73,13 +79,19 @@ class Agent:
         half_life: float | None = None,
         max_decisions: int = MAX_DECISIONS,
     ) -> None:
-        seed = secrets.randbits(63) if seed is None else seed
-        settings = Settings(resolve(sampler), policies.resolve(policy), seed, horizon, half_life)
-        self._ledger = Ledger(checks.integer(max_decisions, "max_decisions"))
-        knowledge = Knowledge.of(with_estimates(Problem.of(bandit, demos, history)))
-        self._encoding, self._retired = encoding_of(bandit), frozenset[int]()
-        self._begin(settings, knowledge)
-        _warn(self._learner.conflicts())
+        settings = Settings(resolve(sampler), policies.resolve(policy), _seed(seed), horizon)
+        if half_life is not None:
+            half_life = checks.number(half_life, "half_life", minimum=1)
+        limit = checks.integer(max_decisions, "max_decisions")
+        problem = with_estimates(Problem.of(bandit, demos, history))
+        rewards = statistics_of(bandit, bandit.family, problem.rows)
+        archive = Archive(rewards, 0.0, len(problem.rows.arms), {})
+        arms, logs = (
+            Arms.of(bandit, encoding_of(bandit)),
+            LogBatch("first", 0.0, 0.0, problem.demos),
+        )
+        self._begin(settings, Memory(Experience(arms, (logs,), archive, half_life, limit)), {})
+        _warn(self._conflicts())
 
     @classmethod
     def from_log(cls, log: Log, *, expert: Any = None, **options: Any) -> "Agent":
@@ -94,18 +106,18 @@ class Agent:
             raise InputError(f"from_log takes what read_log returns, not a {type(log).__name__}")
         known = {k: options.pop(k, None) for k in ("noise_sd", "prior_mean", "prior_sd", "beta")}
         agent = cls(log.bandit(**known), log.demos(expert), **options)
-        agent._encoding = log._encoding
+        agent._experience.arms = Arms.of(agent._bandit, log._encoding)
         return agent
 
     @property
     def arms(self) -> list[Any]:
         """Every arm, retired ones too, in the order of masks, features and `probabilities`."""
-        return arm_labels(self._bandit, self._bandit.num_arms or 0)
+        return list(self._experience.arms.labels)
 
     @property
     def health(self) -> dict[str, int]:
         """Counts of `draws`, and of `divergences`, `stuck` draws and `failed_solves` among them."""
-        counters = self._learner.counters
+        counters = self._decider.counters
         return {name: counters[name] for name in ("draws", *HEALTH)}
 
     def select(self, *, available: Any = None, features: Any = None, k: int | None = None) -> Any:
@@ -117,7 +129,7 @@ class Agent:
             k: how many arms to return.
         """
         with self._lock():
-            best = self._learner.choose(*self._decision(features, available, k), k or 1)
+            best = self._decider.choose(*self._decision(features, available, k), k or 1)
             names = self._bandit.names
         chosen = [arm if names is None else names[arm] for arm in best.tolist()]
         return chosen[0] if k is None else chosen
@@ -137,8 +149,10 @@ class Agent:
         with self._lock():
             features, available = as_of_now(self._encoding, features, available)
             rows = outcome_rows(self._bandit, arm, reward, features, available)
-            doubts = self._learner.learn(rows)
-            self._ledger.updated(rows)
+            if not len(rows.arms):
+                return
+            self._memory.learn_updates(self._experience.add_updates(rows), rows)
+            doubts = self._doubts(rows) + self._memory.trim()
         _warn(doubts)
 
     def probabilities(
@@ -157,73 +171,108 @@ class Agent:
         """
         with self._lock():
             options, offered = self._decision(features, available, k)
-            chances = self._learner.chances(options, offered[None], k or 1, num_draws)[0]
-            doubts = self._learner.certainty(options, offered)
+            chances = self._decider.chances(options, offered[None], k or 1, num_draws)[0]
+            doubts = self._decider.certainty(options, offered)
         _warn(doubts)
         return chances
 
-    def decide(self, rows: pd.DataFrame | int) -> pd.DataFrame:
+    def decide(
+        self, rows: pd.DataFrame | int, *, ids: Any = None, k: int = 1, keep: Any = None
+    ) -> pd.DataFrame:
         """Decide for each of many raw rows, and keep the decisions for `observe` and `journal`.
 
         Args:
-            rows: laid out as the log was, without the outcome. With no context, a count.
+            rows: laid out as the log was, without the outcome. With no context, a count. With one
+                row for each option, an option that the log never showed becomes a new arm.
+            ids: your own id for each decision, or the name of their column. An id that the journal
+                has gets the same decision again, so a request can be retried.
+            k: how many arms to give for each row. Above 1, each has a `position` from 1, an id that
+                ends in "/" and that position, and as its propensity the chance of being among them.
+            keep: the names of further columns of `rows` for the journal.
 
         Returns:
             `decision_id`, `arm` and `propensity`, with the index of `rows`.
         """
+        k = checks.integer(k, "k")
+        if self._encoding and isinstance(rows, pd.DataFrame) and self._encoding.candidates(rows):
+            self._add_candidates(rows, ids, keep)
         with self._lock():
-            features, available, index, kept = raw.asked(rows, self._bandit, self._encoding)
-            made: dict[str, Any] = {"decision_id": [], "arm": [], "propensity": np.zeros(0)}
-            doubts = []
-            if len(index):
-                options, offered = self._decisions(features, available, len(index))
-                first = options if features is None else features[0]
-                doubts = self._learner.certainty(first, offered[0])
-                arms, propensities = self._learner.choose_many(options, offered)
-                played = None if features is None else features[np.arange(len(arms)), arms]
-                batch = self._ledger.decided(
-                    arms, propensities, features=played, num_arms=offered.shape[1], **kept
-                )
-                names = arms if self._bandit.names is None else np.array(self.arms, object)[arms]
-                made = {"decision_id": batch.ids(), "arm": names, "propensity": propensities}
-            doubts += self._ledger.trim()
+            asked = raw.asked(rows, self._experience.arms, ids, keep)
+            names = asked.ids
+            if names is not None and k > 1:
+                names = [f"{name}/{position}" for name in names for position in range(1, k + 1)]
+            places, doubts = self._decided(asked, names, k)
+            book = self._experience.decisions
+            made = {"decision_id": book["id"][places].tolist(), "arm": book["arm"][places]}
+            made["propensity"] = book["propensity"][places]
+            made |= {"position": book["position"][places]} if k > 1 else {}
+            if self._bandit.names is not None:
+                made["arm"] = objects(self._bandit.names)[made["arm"]]
+            doubts += self._memory.trim()
         _warn(doubts)
-        return pd.DataFrame(made, index)
+        return pd.DataFrame(made, asked.labels.repeat(k) if k > 1 else asked.labels)
 
-    def observe(self, decision_id: Any, reward: Any) -> None:
-        """Learn the outcomes of some of `decide`'s decisions, however late and in any order.
+    def observe(
+        self, decision_id: Any, reward: Any, *, arm: Any = None, replace: bool = False
+    ) -> None:
+        """Take the outcomes of some of `decide`'s decisions, however late and in any order.
 
         A repeat counts once. An unknown id or a repeat with another reward raises, and then nothing
-        changes. One reward may stand for all the decisions.
+        changes. An outcome takes the place of what `expire` presumed.
+
+        Args:
+            decision_id: one id, or many.
+            reward: one for all, one for each, or a Series or a dict by id.
+            arm: likewise, the arms that were played where a person overruled the agent.
+            replace: whether these correct earlier outcomes, as a refund does.
         """
-        ids, rewards = raw.paired(decision_id, reward)
+        ids = list(decision_id) if np.ndim(decision_id) == 1 else [decision_id]
+        rewards = checks.floats(for_each_id(decision_id, reward, "reward"), "reward")
         with self._lock():
+            experience, bandit = self._experience, self._bandit
             self._check_rewards(rewards)
-            doubts = self._settle(self._ledger.match(ids, rewards))
+            places, book = experience.places_of(ids), experience.decisions
+            played = book["played"][places]
+            if arm is not None:
+                played = arm_indices(
+                    bandit, for_each_id(decision_id, arm, "arm"), bandit.num_arms, "arm"
+                )
+            new = experience.news_among(places, rewards, played, replace=replace)
+            places, columns = places[new], {"reward": rewards[new], "played": played[new]}
+            changes = (book["reward"][places] != rewards[new]) | (
+                book["played"][places] != played[new]
+            )
+            if "features" in book:
+                columns["features"] = raw.features_of(book, places, played[new], experience.arms)
+            corrected = bool((changes & book["learned"][places]).any())
+            experience.set_outcomes(places, **columns)
+            doubts = self._doubts(self._memory.learn_outcomes(corrected=corrected))
         _warn(doubts)
 
     def expire(self, older_than: Any, *, reward: float = 0.0) -> int:
-        """Observe `reward` for each decision that has waited this long, and return their number.
+        """Presume `reward` for each decision that has waited this long, and return their number.
 
         `older_than` is in seconds, or is a timedelta or a text such as "3 days".
         """
-        before = time.time() - checks.seconds(older_than, "older_than")
+        wait = checks.seconds(older_than, "older_than")
         with self._lock():
-            self._check_rewards(np.array([checks.number(reward, "reward")]))
-            outcomes = self._ledger.awaited(before, reward)
-            doubts = self._settle(outcomes)
+            self._check_rewards(np.array([reward := checks.number(reward, "reward")]))
+            experience = self._experience
+            places, experience.silence = experience.awaited(time.time() - wait), reward
+            experience.set_outcomes(places, presumed=True, reward=reward)
+            doubts = self._doubts(self._memory.learn_outcomes())
         _warn(doubts)
-        return sum(len(rows) for _, rows, _ in outcomes)
+        return len(places)
 
     def journal(self) -> pd.DataFrame:
-        """The decisions of `decide` with their contexts, for `read_log` and `evaluate`.
+        """The decisions of `decide` with their contexts and times, for `read_log` and `evaluate`.
 
-        A reward that has not come is NaN. The column `by_policy` keeps the choices from being taken
-        for an expert's.
+        A reward that has not come is NaN, and so is the propensity where a person overruled the
+        agent. The column `by_policy` keeps the choices from being taken for an expert's.
         """
         with self._lock():
-            book, arms, encoding = self._ledger.decisions.copy(), self.arms, self._encoding
-        return raw.journal(book, arms, encoding)
+            rows, arms = self._experience.decisions.rows(), self._experience.arms
+        return raw.journal(rows, arms)
 
     def summary(
         self,
@@ -236,16 +285,15 @@ class Agent:
         """The arms on offer, as in `Posterior.summary`, from the running chain."""
         with self._lock():
             options, offered = self._decision(features, available, None)
-            bandit, draws = self._bandit, self._learner.values(self._learner.look(num_draws))
+            bandit, draws = self._bandit, self._decider.values(self._decider.fresh_draws(num_draws))
         return tables.arm_table(bandit, draws, options, offered, interval)
 
     def experts(self, *, interval: float = 0.9, num_draws: int = 1000) -> pd.DataFrame:
         """The experts, as in `Posterior.experts`, from the running chain."""
         with self._lock():
-            known, draws = self._learner.knowledge, self._learner.look(num_draws)
-        return expert_table(
-            known.problem, known.whole(), draws, self._learner.values(draws), interval
-        )
+            problem, evidence = self._memory.problem, self._memory.knowledge.target()
+            values = self._decider.values(draws := self._decider.fresh_draws(num_draws))
+        return expert_table(problem, evidence, draws, values, interval)
 
     def posterior(
         self,
@@ -259,13 +307,12 @@ class Agent:
 
         An agent keeps sums of its rewards, so the pointwise groups cover the experts' logs only.
         """
-        known, sampler = self._learner.knowledge, self._learner.settings.sampler
-        check_draws(known.problem, num_draws, num_chains)
+        with self._lock():
+            problem, evidence = self._memory.problem, self._memory.knowledge.target()
+        check_draws(problem, num_draws, num_chains)
         sizes = {"num_draws": num_draws, "num_chains": num_chains}
-        found = sampled(
-            known.problem, known.whole(), sampler, **sizes, seed=seed, progress=progress
-        )
-        return warned(found)
+        sampler = self._decider.settings.sampler
+        return warned(sampled(problem, evidence, sampler, **sizes, seed=seed, progress=progress))
 
     def add_arm(
         self,
@@ -288,24 +335,14 @@ class Agent:
         """
         with self._lock():
             arm = arm_position(self._bandit, name, self._bandit.num_arms)
-            if arm in self._retired:
+            if arm in self._experience.arms.retired:
                 if any(x is not None for x in (features, prior_mean, prior_sd)):
                     raise InputError(f"{name!r} is a retired arm; bring it back by its name alone")
-                self._retired -= {arm}
+                self._experience.arms = self._experience.arms.turned(arm)
                 return name
-
-        def grow() -> Grown:
-            known = self._learner.knowledge
-            return with_arm(known, self._encoding, name, features, prior_mean, prior_sd)
-
-        self._prepare(grow().knowledge)
-        with self._lock():
-            knowledge, encoding, places = grow()
-            self._learner.adopt(knowledge)
-            self._encoding = encoding
-            if len(places) < self._bandit.dim:
-                self._ledger.move_features(places, self._bandit.dim)
-            return self.arms[-1]
+        new = AddedArm(time.time(), name, features, prior_mean, prior_sd)
+        self._change(lambda old: with_arms(old, old.arms.with_arm(new)))
+        return self.arms[-1]
 
     def retire_arm(self, arm: Any) -> None:
         """Never select `arm` again. Its data still count, as do its late outcomes."""
@@ -314,7 +351,8 @@ class Agent:
             if bandit.num_arms is None:
                 raise InputError("this bandit has no list of arms; leave the option out of select")
             (index,) = arm_indices(bandit, History([arm], None).arms, bandit.num_arms, "retire_arm")
-            self._retired |= {int(index)}
+            if index not in self._experience.arms.retired:
+                self._experience.arms = self._experience.arms.turned(index)
 
     def add_demos(self, demos: Any, *, expert: Any = None) -> None:
         """Learn from people's newer decisions, which must not repeat those that it has.
@@ -330,25 +368,37 @@ class Agent:
         new = Problem.of(self._bandit, demos)
         if POLICY in new.expert_names:
             raise InputError("add_demos takes people's decisions; leave the journal's rows out")
-        self._prepare(with_choices(self._learner.knowledge, new))
-        with self._lock():
-            new = Problem.of(self._bandit, demos)
-            doubts = self._learner.learn(new.rows)
-            self._learner.adopt(with_choices(self._learner.knowledge, new))
-        _warn(doubts)
+
+        def change(old: Experience) -> Experience:
+            new = Problem.of(old.arms.bandit, demos)
+            batch = LogBatch(expert_logs.name_of(new, old.logs), time.time(), old.clock, new.demos)
+            return replace(old.replica(), logs=(*old.logs, batch))
+
+        self._change(change)
+        _warn(self._conflicts())
 
     @classmethod
-    def merge(cls, agents: Iterable["Agent"]) -> "Agent":
-        """A new agent that has seen, once each, all that some replicas of one agent have."""
+    def merge(cls, agents: Iterable["Agent"], *, seed: int | None = None) -> "Agent":
+        """A new agent that has seen, once each, all that some replicas of one agent have.
+
+        It is the same in any order and grouping, and has fresh randomness unless given a `seed`.
+        """
         agents = list(agents) if isinstance(agents, Iterable) else []
         if not agents or not all(isinstance(agent, Agent) for agent in agents):
             raise InputError("merge takes a list of one or more agents")
-        record, news = merged([agent._record() for agent in agents])
-        settings = agents[0]._learner.settings
-        agent = cls._restored(record, settings.sampler.sampler, settings.policy.rule)
-        for rows in news:
-            _warn(agent._learner.learn(rows))
-        _warn(agent._ledger.trim())
+        records = [agent._record() for agent in agents]
+        experience = merged([record.experience for record in records])
+        if any((x.sampler, x.policy) != (records[0].sampler, records[0].policy) for x in records):
+            raise InputError("these replicas have different samplers or rules; load them alike")
+        counters = {name: max(x.counters[name] for x in records) for name in records[0].counters}
+        selected = max(
+            x.counters["decisions"] - sum(x.experience.decided.values()) for x in records
+        )
+        counters["decisions"] = max(selected, 0) + sum(experience.decided.values())
+        agent, memory = cls.__new__(cls), Memory(experience)
+        doubts, settings = memory.trim(), replace(agents[0]._decider.settings, seed=_seed(seed))
+        agent._begin(settings, memory, counters, seed_for_questions=0)
+        _warn(doubts)
         return agent
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -364,87 +414,132 @@ class Agent:
         *,
         sampler: str | Sampler | None = None,
         seed: int | None = None,
+        resume: bool = False,
         policy: str | Callable[..., Any] | None = None,
         prior: Callable[..., Any] | None = None,
         reward: Callable[..., Any] | None = None,
         choice: storage.Parts = None,
         belief: storage.Parts = None,
     ) -> "Agent":
-        """The agent that was saved, which goes on exactly as it would have.
+        """The agent that was saved, with fresh randomness.
 
         Args:
             path: a file from `save`.
             sampler: needed if the agent had a sampler of your own; else it changes the sampler.
-            seed: a new seed, so that replicas of one file explore differently.
+            seed: for that randomness.
+            resume: keep the saved randomness instead, and so make exactly the decisions that the
+                saved agent would have made.
             policy: needed if the agent had a rule of your own; else it changes the rule.
             prior, reward, choice, belief: the agent's parts, which the file does not hold. The last
                 two serve every expert who had one, or are a dict by the expert's name.
         """
+        if resume and seed is not None:
+            raise InputError("resume=True keeps the saved seed; give one of them, not both")
         record = storage.read(path, prior=prior, reward=reward, choice=choice, belief=belief)
         code = storage.code_of(path, record, sampler, policy)
-        return cls._restored(record if seed is None else replace(record, seed=seed), *code)
+        return cls._restored(record, *code, record.seed if resume else seed)
 
     def __reduce__(self) -> tuple:
-        """A pickle or a copy is a replica, as a loaded agent is."""
-        settings = self._learner.settings
+        """A pickle or a copy is a replica with fresh randomness, as a loaded agent is."""
+        settings = self._decider.settings
         return self._restored, (self._record(), settings.sampler.sampler, settings.policy.rule)
 
     def __repr__(self) -> str:
-        sampler, rewards = self._learner.settings.sampler.name, self._learner.knowledge.observed
+        sampler, rewards = self._decider.settings.sampler.name, self._memory.observed
         return f"Agent({self._bandit}, sampler={sampler!r}, {rewards} rewards)"
 
     @classmethod
-    def _restored(cls, record: Record, sampler: Any, policy: Any) -> "Agent":
-        agent = cls.__new__(cls)
-        agent._ledger, agent._encoding = record.ledger.replica(), record.encoding
-        agent._retired = frozenset(record.retired)
-        code = resolve(sampler), policies.resolve(policy)
-        settings = Settings(*code, record.seed, record.horizon, record.half_life)
-        knowledge = Knowledge.of(
-            record.problem, record.rewards, record.weights, record.fade, record.observed
-        )
+    def _restored(
+        cls, record: Record, sampler: Any, policy: Any, seed: int | None = None
+    ) -> "Agent":
+        agent, memory = cls.__new__(cls), Memory(record.experience.replica(), record.snapshot)
+        settings = Settings(resolve(sampler), policies.resolve(policy), _seed(seed), record.horizon)
         same = describe_sampler(settings.sampler)["name"] == record.sampler["name"]
-        agent._begin(settings, knowledge, record.counters, record.chain if same else None)
+        agent._begin(settings, memory, record.counters, record.chain if same else None)
         return agent
 
     def _record(self) -> Record:
         with self._lock():
-            known, settings = self._learner.knowledge, self._learner.settings
-            return Record(
-                problem=known.problem,
-                rewards=known.evidence.rewards,
-                weights=known.weights,
-                fade=known.fade,
-                observed=known.observed,
-                retired=tuple(sorted(self._retired)),
-                sampler=describe_sampler(settings.sampler),
-                policy=settings.policy.describe(),
-                seed=settings.seed,
-                horizon=settings.horizon,
-                half_life=settings.half_life,
-                counters=self._learner.counters,
-                chain=self._learner.chain.saved(),
-                ledger=self._ledger.replica(),
-                encoding=self._encoding,
-            )
+            decider, settings = self._decider, self._decider.settings
+            snapshot = self._memory.snapshot()
+            code = describe_sampler(settings.sampler), settings.policy.describe()
+            state = self._experience.replica(), snapshot, decider.saved(), decider.counters
+            return Record(*state, *code, settings.seed, settings.horizon)
 
-    def _begin(self, settings: Settings, *state: Any) -> None:
+    def _begin(self, *arguments: Any, **options: Any) -> None:
         self._mutex, self._saving = threading.RLock(), threading.Lock()
         with reporting(None, "Starting the agent"):
-            self._learner = Learner(settings, *state)
+            self._decider = Decider(*arguments, **options)
 
-    def _prepare(self, knowledge: Knowledge) -> None:
-        """Compile for a new size, if need be, while other threads go on deciding."""
-        with reporting(None, "Resizing the agent"):
-            self._learner.prepare(knowledge)
+    def _change(self, change: Callable[[Experience], Experience]) -> None:
+        """Go on with other arms or logs. If that fails, nothing changes."""
+        with self._lock():
+            changed = change(self._experience)
+        with reporting(None, "Resizing the agent"):  # Other threads go on deciding meanwhile.
+            self._decider.prepare(Memory(changed))
+        with self._lock():
+            changed = change(self._experience)
+            changed.writer = self._experience.writer
+            self._decider.adopt(Memory(changed))
+
+    def _add_candidates(self, rows: pd.DataFrame, ids: Any, keep: Any) -> None:
+        def change(old: Experience) -> Experience:
+            names = old.arms.encoding.candidates(rows) if old.arms.encoding else []
+            arms = reduce(Arms.with_arm, (AddedArm(time.time(), x) for x in names), old.arms)
+            raw.asked(rows, arms, ids, keep)  # Rows that are refused must add no arm.
+            return with_arms(old, arms)
+
+        self._change(change)
 
     def _lock(self) -> Any:
         forks.enter()
         return self._mutex
 
     @property
+    def _memory(self) -> Memory:
+        return self._decider.memory
+
+    @property
+    def _experience(self) -> Experience:
+        return self._decider.memory.experience
+
+    @property
     def _bandit(self) -> Bandit:
-        return self._learner.knowledge.problem.bandit
+        return self._experience.arms.bandit
+
+    @property
+    def _encoding(self) -> Encoding | None:
+        return self._experience.arms.encoding
+
+    def _decided(
+        self, asked: raw.Asked, ids: list[Any] | None, k: int
+    ) -> tuple[np.ndarray, list[str]]:
+        """Where the journal has each decision, after making those that are new; and warnings."""
+        experience, count = self._experience, len(asked.labels)
+        places = raw.retried(experience.decisions, asked, ids, k)
+        (new,) = (places[:, 0] < 0).nonzero()
+        if not len(new):
+            return places.ravel(), []
+        at = slice(None) if len(new) == count else new
+        features, available = (x if x is None else x[at] for x in asked[:2])
+        options, offered = self._decisions(features, available, len(new))
+        if k > (fewest := offered.sum(1).min()):
+            raise InputError(f"k is {k}, but a decision has only {fewest} arms available")
+        doubts = self._decider.certainty(options if features is None else options[0], offered[0])
+        arms, propensities = self._decider.choose_many(options, offered, k)
+        rows = np.arange(len(new)).repeat(k)
+        added = experience.add_decisions(
+            ids and objects(ids).reshape(count, k)[at].ravel().tolist(),
+            arms.ravel(),
+            features=None if features is None else features[rows, arms.ravel()],
+            propensity=propensities.ravel(),
+            position=np.tile(np.arange(1, k + 1), len(new)) if k > 1 else 0,
+            num_arms=offered.shape[1],
+            headers=objects([asked.headers]),
+            cells=asked.cells[at][rows],
+        )
+        places[at] = np.arange(added.start, added.stop).reshape(-1, k)
+        return places.ravel(), doubts
 
     def _decision(self, features: Any, available: Any, k: int | None) -> tuple[Any, np.ndarray]:
         options, offered = decision(self._bandit, *as_of_now(self._encoding, features, available))
@@ -454,13 +549,13 @@ class Agent:
         return options, offered
 
     def _decisions(self, features: Any, available: Any, count: int) -> tuple[Any, np.ndarray]:
-        options = self._bandit._options if features is None else features
+        options = self._bandit.options if features is None else features
         offered = np.ones((count, options.shape[-2]), bool) if available is None else available
         return options, self._active(np.array(offered))
 
     def _active(self, offered: np.ndarray) -> np.ndarray:
-        if self._retired:
-            offered[..., list(self._retired)] = False
+        if retired := self._experience.arms.retired:
+            offered[..., retired] = False
             if not offered.any(-1).all():
                 raise InputError("every available arm is retired")
         return offered
@@ -468,19 +563,31 @@ class Agent:
     def _chances(self, features: Any, available: Any, count: int) -> np.ndarray:
         """(N, K): the policy in many decisions, for `evaluate`."""
         with self._lock():
-            return self._learner.chances(*self._decisions(features, available, count))
+            return self._decider.chances(*self._decisions(features, available, count))
 
     def _check_rewards(self, rewards: np.ndarray) -> None:
         checked = History(np.zeros(len(rewards), int), rewards).rewards
         if refused := refused_reward(self._bandit, checked):
             raise InputError(f"reward {refused[0]}: {refused[1]}")
 
-    def _settle(self, outcomes: Outcomes) -> list[str]:
-        if not outcomes:
+    def _doubts(self, rows: Rows) -> list[str]:
+        """About outcomes that have just been learned."""
+        memory, count = self._memory, len(rows.arms)
+        # An agent that forgets is meant for rewards that change.
+        found = [] if self._experience.half_life else self._decider.watch.check(memory, rows)
+        has_doubled = memory.observed.bit_length() > (memory.observed - count).bit_length()
+        return found + (self._conflicts() if has_doubled else [])
+
+    def _conflicts(self) -> list[str]:
+        """With a prior or a noise that is fixed. One that is inferred would follow the rewards."""
+        evidence = self._memory.knowledge.evidence
+        if {*evidence.model.reward_sites, "prior_mean", "prior_scale"} & {*evidence.inferred}:
             return []
-        doubts = self._learner.learn(as_rows(outcomes, self._bandit.actions))
-        settle(outcomes)
-        return doubts
+        return list(find_conflicts(evidence, summarise(evidence)))
+
+
+def _seed(seed: int | None) -> int:
+    return secrets.randbits(63) if seed is None else seed
 
 
 def _warn(doubts: list[str]) -> None:

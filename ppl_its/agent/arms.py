@@ -1,56 +1,96 @@
-"""Giving a learner one more arm, which no expert passed over because none was offered it."""
+"""An agent's arms over time. No expert was offered one that is added, so none passed it over."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag
 
-from ppl_its.agent.knowledge import Knowledge
 from ppl_its.errors import InputError
-from ppl_its.inference.fast.reward_statistics import GaussianRewards, Rewards
 from ppl_its.io.encoding import Encoding, LogBandit
-from ppl_its.problem import Bandit, Demonstrations, Problem, checks
+from ppl_its.problem import Bandit, checks
 from ppl_its.problem.aligning import aligned
+from ppl_its.problem.bandit import arm_labels
 from ppl_its.runtime.diagonal import Diagonal, compact
 from ppl_its.runtime.size_classes import widened
 
 
-class Grown(NamedTuple):
-    knowledge: Knowledge
+class AddedArm(NamedTuple):
+    """A call of `Agent.add_arm`, as plain data."""
+
+    time: float
+    name: Any
+    features: dict[str, Any] | list[float] | None = None
+    prior_mean: float | None = None
+    prior_sd: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Arms:
+    bandit: Bandit
     encoding: Encoding | None
-    places: np.ndarray  # of the old θ's entries in the new one
+    first: tuple[Bandit, Encoding | None]  # those two before any arm was added
+    added: tuple[AddedArm, ...] = ()
+    # How often each arm has been retired or brought back, so that it is retired if that is odd.
+    turns: dict[Any, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, bandit: Bandit, encoding: Encoding | None) -> "Arms":
+        return cls(bandit, encoding, (bandit, encoding))
+
+    @cached_property
+    def labels(self) -> list[Any]:
+        return arm_labels(self.bandit, self.bandit.num_arms or 0)
+
+    @cached_property
+    def retired(self) -> list[int]:
+        return [self.labels.index(arm) for arm, turns in self.turns.items() if turns % 2]
+
+    def turned(self, arm: int) -> "Arms":
+        """With an active arm retired, or a retired one brought back."""
+        label = self.labels[arm]
+        return replace(self, turns=self.turns | {label: self.turns.get(label, 0) + 1})
+
+    def with_arm(self, arm: AddedArm) -> "Arms":
+        """With a new last arm."""
+        old, before, name, features = self.bandit, self.encoding, arm.name, arm.features
+        encoding = None  # An arm that is given by its encoded features has no raw columns.
+        if before is not None and name is not None and isinstance(features, Mapping | None):
+            encoding, places = before.with_arm(name, features)
+            name = encoding.arms[-1]
+        is_plain = arm.prior_mean is None and arm.prior_sd is None
+        if before and encoding and not old.is_independent and is_plain:
+            bandit = _with_columns(old, before, encoding, places)
+        else:
+            bandit = _with_arm(old, name, features, arm.prior_mean, arm.prior_sd)
+            bandit = bandit.replace(encoding=encoding) if isinstance(bandit, LogBandit) else bandit
+        if features is not None and not isinstance(features, Mapping):
+            features = bandit.actions[-1].tolist()
+        added = (*self.added, arm._replace(name=name, features=features))
+        return replace(self, bandit=bandit, encoding=encoding, added=added)
 
 
-def with_arm(
-    known: Knowledge,
-    encoding: Encoding | None,
-    name: Any,
-    features: Any,
-    prior_mean: float | None,
-    prior_sd: float | None,
-) -> Grown:
-    """With a new last arm. See `Agent.add_arm`."""
-    old, rewards = known.problem.bandit, known.evidence.rewards
-    before = encoding
-    places, is_plain = np.arange(old.dim), prior_mean is None and prior_sd is None
-    if encoding is not None and name is not None and isinstance(features, Mapping | None):
-        encoding, places = encoding.with_arm(name, features)
-        name = encoding.arms[-1]
-    else:  # An arm that is given by its encoded features has no raw columns.
-        encoding = None
-    if before and encoding and not old.is_independent and is_plain:
-        bandit = _with_columns(old, before, encoding, places)
-    else:
-        bandit = _with_arm(old, name, features, prior_mean, prior_sd)
-        bandit = bandit.replace(encoding=encoding) if isinstance(bandit, LogBandit) else bandit
-    demos = [_not_offered(log, bandit, places) for log in known.problem.demos]
-    rewards = _moved(rewards, bandit, places)
-    state = (known.weights, known.fade, known.observed)
-    return Grown(Knowledge.of(Problem.of(bandit, demos), rewards, *state), encoding, places)
+def merged_arms(replicas: Sequence[Arms]) -> Arms:
+    """Every replica's arms, in the order in which they were first added."""
+    first, calls = replicas[0].first[0], dict[Any, AddedArm]()
+    for arms in replicas:
+        bandit = arms.first[0]
+        if (bandit.names, bandit.num_arms, bandit.dim) != (first.names, first.num_arms, first.dim):
+            raise InputError("these replicas were saved in an earlier format, with different arms")
+        for at, arm in enumerate(arms.added):
+            other = calls.setdefault(label := at if arm.name is None else arm.name, arm)
+            if other[1:] != arm[1:]:
+                label = first.num_arms + at if arm.name is None else label  # type: ignore[operator]
+                raise InputError(f"two replicas added the arm {label!r}, each with other arguments")
+            calls[label] = min(other, arm, key=lambda x: x.time)
+    added = list(calls.values())
+    if first.names is not None:
+        added.sort(key=lambda x: x.time)
+    turns = sorted((x for arms in replicas for x in arms.turns.items()), key=lambda x: x[1])
+    return replace(reduce(Arms.with_arm, added, Arms.of(*replicas[0].first)), turns=dict(turns))
 
 
 def as_of_now(encoding: Encoding | None, features: Any, available: Any) -> tuple[Any, Any]:
@@ -164,44 +204,14 @@ def _with_dimension(old: Bandit, names: Any, mean: float | None, sd: float | Non
         actions=Diagonal(np.ones(old.dim + 1)),
         names=names,
         prior_mean=means,
-        prior_cov=_extended(old.prior_cov, variance),
+        prior_cov=extended(old.prior_cov, variance),
         feature_names=None,
     )
 
 
-def _extended(cov: Any, variance: float) -> Any:
+def extended(cov: Any, variance: float) -> Any:
     """A covariance, or a vector of variances, with one more entry that is independent."""
     cov = cov if cov.ndim == 1 else compact(cov)
     if isinstance(cov, np.ndarray) and cov.ndim == 2:
         return block_diag(cov, variance)
     return np.append(cov if cov.ndim == 1 else cov.diagonal(), variance)
-
-
-def _not_offered(log: Demonstrations, bandit: Bandit, places: np.ndarray) -> Demonstrations:
-    count, features, expert = bandit.num_arms or 1, log.features, log.expert
-    offered = np.ones((len(log), count - 1), bool) if log.available is None else log.available
-    if features is not None:
-        features = np.zeros((len(log), count, bandit.dim))
-        features[:, :-1, places] = log.features
-    if len(places) < bandit.dim and np.ndim(cov := expert.belief_cov):
-        variance = (cov if cov.ndim == 1 else cov.diagonal()).mean()
-        for _ in range(bandit.dim - len(places)):
-            cov = _extended(cov, variance)
-        expert = replace(expert, belief_cov=cov[np.ix_(*[_order(places, bandit.dim)] * cov.ndim)])
-    return replace(log, expert=expert, available=widened(offered, None, count), features=features)
-
-
-def _moved(rewards: Any, bandit: Bandit, places: np.ndarray) -> Rewards:
-    rewards, order = rewards.widened(bandit.num_arms, bandit.dim), _order(places, bandit.dim)
-    if isinstance(rewards, GaussianRewards):
-        return jax.tree.map(lambda x: x[np.ix_(*[order] * x.ndim)] if np.ndim(x) else x, rewards)
-    if rewards.is_separable:
-        return rewards
-    past = rewards.past and _moved(rewards.past, bandit, places)
-    design = bandit.actions if rewards.per_arm else rewards.design[:, order]
-    return replace(rewards, design=design, past=past)
-
-
-def _order(places: np.ndarray, dim: int) -> np.ndarray:
-    """For each entry of the new θ, its place in the old one with the new entries at its end."""
-    return np.argsort(np.concatenate([places, np.setdiff1d(np.arange(dim), places)]))

@@ -1,10 +1,12 @@
-"""The arguments of `Agent.update`, as checked rows."""
+"""The arguments of `Agent.update` and `Agent.observe`, checked."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from ppl_its.agent.book import key_of
 from ppl_its.errors import InputError
 from ppl_its.problem import Bandit, History, Rows, checks
 from ppl_its.problem.bandit import arm_position, refused_reward
@@ -32,6 +34,58 @@ def outcome_rows(bandit: Bandit, arm: Any, reward: Any, features: Any, available
     if available is not None:
         _require_offered(bandit, history, rows.arms, available)
     return rows
+
+
+def for_each_id(ids: Any, values: Any, name: str) -> np.ndarray:
+    """One value for each decision, from one for all, from as many as there are ids, or by label.
+
+    The labels of a Series or a dict are ids, or else those of a Series of ids.
+    """
+    names = list(ids) if np.ndim(ids) == 1 else [ids]
+    values = pd.Series(values) if isinstance(values, dict) else values
+    if isinstance(values, pd.Series):
+        return values.to_numpy()[_places(ids, names, values.index, name)]
+    found = np.asarray(values) if hasattr(values, "dtype") else np.array(values, object)
+    if found.shape not in ((), (len(names),)):
+        raise InputError(
+            f"give one {name} for each of the {len(names)} decisions, not {found.size}"
+        )
+    return np.broadcast_to(found, len(names))
+
+
+def _places(ids: Any, names: list[Any], labels: pd.Index, name: str) -> np.ndarray:
+    readings, count, keys = [], len(names), pd.Index(list(map(key_of, labels)), object)
+    wanted = pd.Index(list(map(key_of, names)), object)
+    if keys.is_unique and keys.isin(wanted).all() and wanted.isin(keys).all():
+        readings.append(keys.get_indexer(wanted))
+        if labels.name == "decision_id":
+            return readings[0]
+    is_numbering = isinstance(labels, pd.RangeIndex) and labels.equals(pd.RangeIndex(count))
+    if isinstance(ids, pd.Series) and ids.index.equals(labels):
+        readings.append(np.arange(count))
+    elif (
+        isinstance(ids, pd.Series)
+        and labels.is_unique
+        and len(labels) == count
+        and ids.index.isin(labels).all()
+    ):
+        readings.append(labels.get_indexer(ids.index))
+    elif len(labels) == count and (
+        is_numbering
+        or not (isinstance(ids, pd.Series) or labels.dtype.kind != "i" or keys.isin(wanted).any())
+    ):  # Such labels only number the rows of some table.
+        readings.append(np.arange(count))
+    if not readings:
+        raise InputError(
+            f"the labels of {name} are neither these ids nor the labels of their Series; give each "
+            "id once, or pass .to_numpy() to go by position"
+        )
+    if not np.array_equal(readings[0], readings[-1]):
+        raise InputError(
+            f"the labels of {name} could be ids or row numbers; name its index 'decision_id', or "
+            "pass .to_numpy() to go by position"
+        )
+    return readings[0]
 
 
 def _plain(bandit: Bandit, arm: Any, reward: Any) -> Rows | None:

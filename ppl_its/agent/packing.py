@@ -4,31 +4,35 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-Packed = tuple[Any, list[Any]]
+from ppl_its.runtime.linalg import pytree, static
 
 
-def pack(state: Any, xp: Any) -> Packed:
-    """The float64 leaves as one vector, and the other leaves. `xp` is NumPy or JAX's NumPy."""
-    leaves = jax.tree.leaves(state)
-    floats = [xp.ravel(xp.asarray(leaf)) for leaf in leaves if _is_float(leaf)]
-    return xp.concatenate([xp.zeros(0), *floats]), [x for x in leaves if not _is_float(x)]
+@pytree
+class Packed:
+    floats: Any  # the float64 leaves, one after another
+    others: list[Any]
+    structure: Any = static()
+    sizes: tuple[tuple[int, ...] | None, ...] = static()  # each leaf's shape, if it is a float
+
+    def tree(self) -> Any:
+        others, start, leaves = iter(self.others), 0, []
+        for shape in self.sizes:
+            first, start = start, start + (0 if shape is None else math.prod(shape))
+            leaves.append(
+                next(others) if shape is None else self.floats[first:start].reshape(shape)
+            )
+        return self.structure.unflatten(leaves)
+
+    def shapes(self) -> Any:
+        return jax.eval_shape(Packed.tree, self)
 
 
-def unpack(packed: Packed, like: Any) -> Any:
-    """The inverse of `pack`, given any state of the same shapes."""
-    floats, others, start = packed[0], iter(packed[1]), 0
-
-    def next_leaf(leaf: Any) -> Any:
-        nonlocal start
-        if not _is_float(leaf):
-            return next(others)
-        first, start = start, start + math.prod(leaf.shape)
-        return floats[first:start].reshape(leaf.shape)
-
-    return jax.tree.map(next_leaf, like)
-
-
-def _is_float(leaf: Any) -> bool:
-    return bool(jax.typeof(leaf).dtype == np.float64)
+def pack(state: Any, xp: Any = jnp) -> Packed:
+    leaves, structure = jax.tree.flatten(state)
+    sizes = tuple(np.shape(x) if jax.typeof(x).dtype == np.float64 else None for x in leaves)
+    floats = [xp.ravel(x) for x, shape in zip(leaves, sizes, strict=True) if shape is not None]
+    others = [x for x, shape in zip(leaves, sizes, strict=True) if shape is None]
+    return Packed(xp.concatenate([xp.zeros(0), *floats]), others, structure, sizes)

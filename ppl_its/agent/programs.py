@@ -1,4 +1,4 @@
-"""An agent's compiled programs: one starts its chain, one advances it, and one revisits a pool.
+"""The learner for a live agent: its methods that need JAX, as compiled programs.
 
 Each array that crosses into or out of a program costs about as much as a small draw does. So what
 changes between calls travels as one vector, and what comes back is one table.
@@ -6,117 +6,190 @@ changes between calls travels as one vector, and what comes back is one table.
 
 import math
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax, random
+from jax import Array, random
 from jax.flatten_util import ravel_pytree
 
-from ppl_its.agent.health import faults
-from ppl_its.agent.knowledge import Knowledge
-from ppl_its.agent.packing import Packed, pack, unpack
+from ppl_its.agent.packing import Packed, pack
+from ppl_its.errors import InputError
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.fast.padding import trimmed
-from ppl_its.inference.pool import revisit
-from ppl_its.runtime.compiling import compiled, compiled_all, float64, fused
+from ppl_its.inference.pool import Pool, revisit
+from ppl_its.learner import Belief, Chain, Knowledge, Learner, Offer, outlook, rule_key
+from ppl_its.model.arm_values import linear_values
+from ppl_its.model.rewards.family import Family
+from ppl_its.model.spec import Sample
+from ppl_its.policies.registry import Policy, resolve
+from ppl_its.runtime.compiling import compiled, compiled_all, float64
+from ppl_its.runtime.executables import Program
+from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import pytree, static
+from ppl_its.runtime.size_classes import size_class
+from ppl_its.samplers.chains import Drawn, no_draw_error
 from ppl_its.samplers.contract import Adapter, Info
 
-# Separate streams of random numbers, so that looking at an agent never changes what it does.
-START, DECIDE, LOOK = range(3)
-_HEADER = 4  # the stream, the first draw's number, the count of draws, and the choices' weight
+# Separate streams of random numbers, so that asking an agent never changes what it does.
+START, DECIDE, ASK = range(3)
+_HEADER = 6  # a key's three words, the first draw's number, the count, and the choices' weight
 _MOST_DRAWS, _MOST_CELLS = 50, 8192  # in one table
+# A pool for Thompson sampling: this many draws of a small problem, and fewer where they are dear.
+_LARGE_POOL, _SMALL_POOL, _SMALLEST_POOL, _POOL_CELLS = 1000, 256, 32, 4_000_000
+
+Key = tuple[int, int, int]  # two words from a seed, and a stream
+
+
+class Carried(NamedTuple):
+    """An agent's `Chain.state`."""
+
+    packed: Packed  # the sampler's
+    observed: int  # the rewards that it has met
 
 
 @pytree
-class Table:
-    """A row for each draw, which holds its sites one after another."""
+class DrawTable:
+    """The chain's new faults, and then a row for each draw with its sites one after another."""
 
-    rows: Array
+    numbers: Array
     columns: tuple[tuple[str, tuple[int, ...]], ...] = static()  # each site's name and shape
 
 
-class Programs:
-    """For one shape of evidence. Between calls only its rewards and its choices' weight change."""
+class CompiledLearner(Learner):
+    """For one model and one shape of rewards. Call it in `float64`, with `observed` up to date."""
 
     @float64
-    def __init__(
-        self, sampler: Adapter, key: Array, evidence: Evidence, sized: Evidence, pool_size: int
-    ) -> None:
-        """`sized` is the evidence as the sampler is given it."""
+    def __init__(self, sampler: Adapter, policy: Policy, evidence: Evidence) -> None:
+        super().__init__(sampler, policy)
         sampler.check(evidence)
-        self.sampler, self.pool_size, self._key, self._real = sampler, pool_size, key, evidence
-        self._evidence = jax.device_put(sized)
+        self.evidence, sized = evidence, sampler.sized(evidence, spare_arms=1)
+        self.observed, self._sized = 0, jax.device_put(sized)
         self._blank, self._places = _layout(evidence, sized)
-        news = self._blank
+        self._rules: dict[tuple, Program] = {}
+        self.beliefs: dict[int, tuple[Chain, Knowledge, Chain, Belief]] = {}  # each stream's last
+        self.pool_size = policy.num_draws
+        if policy.num_draws == 1:
+            cells = sized.dim * (1 + sized.model.num_experts + sized.model.num_groups)
+            size = _LARGE_POOL if sized.is_small or not sampler.has_frame else _SMALL_POOL
+            self.pool_size = max(_SMALLEST_POOL, min(size, _POOL_CELLS // cells))
 
-        def others(state: Any) -> list[tuple]:
-            start, packed = (key, state, sized), jax.eval_shape(partial(pack, xp=jnp), state)
-            found: list[tuple] = [(_advance, (start, packed, news))]
+        def others(packed: Packed) -> list[tuple]:
+            found: list[tuple] = [(_advance, (sized, packed, self._blank))]
             if sampler.has_frame:
-                z = np.zeros((pool_size, *sampler.position(state)[1].shape))
-                found.append((_revisit, (start, packed, news, z)))
+                z = np.zeros((self.pool_size, *sampler.position(packed.shapes())[1].shape))
+                found.append((_revisit, (sized, packed, self._blank, z)))
             return found
 
-        self._init, self._advance, *rest = compiled_all(
-            _init, sampler, (key, np.int64(0), sized), others
+        self._init, self._advance, *self._revisit = compiled_all(
+            _init, sampler, (sized, self._blank), others
         )
-        self._revisit = rest[0] if rest else None
         table = self._advance.out_info[1]
-        self.piece, columns = table.rows.shape[0], dict(table.columns)
-        # Where each site's real entries lie in a row of the table.
-        sizes = list(map(math.prod, columns.values()))
-        spans = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-        pairs = zip(columns.items(), spans, strict=True)
-        self.sites = trimmed({name: at.reshape(shape) for (name, shape), at in pairs}, evidence)
+        sizes = [math.prod(shape) for _, shape in table.columns]
+        self._width, spans = sum(sizes), np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+        self._piece = (table.numbers.size - 3) // self._width
+        # Where each site's entries lie in a row, with and without the padding.
+        self._columns = {
+            k: at.reshape(shape) for (k, shape), at in zip(table.columns, spans, strict=True)
+        }
+        sites = {name: at for name, at in self._columns.items() if "/" not in name}
+        self._sites = trimmed(sites, evidence)
 
-    @float64
-    def begin(self, number: int) -> Any:
-        """The sampler's first state, after `number` draws under other programs."""
-        state = self._init(self._key, np.int64(number), self._evidence)
-        self._start = (self._key, state, self._evidence)
-        return state
+    def init(self, key: Key, knowledge: Knowledge, pool_size: int = 0) -> Chain:
+        nowhere = np.full(self._sized.dim, np.nan)
+        packed = self._init(self._sized, self._news(key, knowledge, 0, 0, nowhere))
+        pool = None
+        if self.sampler.has_frame:
+            pool = Pool.empty(self.pool_size, self._columns["chain/z"].size, np)
+        return Chain(Carried(packed, self.observed), 0, nowhere, np.zeros(3, int), pool)
 
-    def news(
-        self, knowledge: Knowledge, stream: int, number: int, count: int, last_theta: np.ndarray
+    def believe(
+        self, key: Key, chain: Chain, knowledge: Knowledge, count: int
+    ) -> tuple[Chain, Belief]:
+        """A pool that is up to date is used again, and so is the answer to a repeated question."""
+        if count > 1 and (last := self.beliefs.get(key[2])) and last[1] is knowledge:
+            if chain is last[0]:
+                return last[2:]
+            if chain.pool is not None and chain.pool is last[2].pool:
+                return chain, last[3]
+        found = super().believe(key, chain, knowledge, count)
+        if count > 1:
+            self.beliefs[key[2]] = (chain, knowledge, *found)
+        return found
+
+    def advance(
+        self, key: Key, chain: Chain, knowledge: Knowledge, count: Any, most: int | None = None
+    ) -> tuple[Chain, Drawn]:
+        (packed, observed), number, last, health, pool = chain
+        # A batch of rewards may be a surprise, so some draws after one are discarded.
+        total = int(count) + 2 * (max(abs(self.observed - observed), 1).bit_length() - 1)
+        tables = []
+        for done in range(0, total, self._piece):
+            size = min(self._piece, total - done)
+            news = self._news(key, knowledge, number + done, size, last)
+            packed, table = self._advance(self._sized, packed, news)
+            numbers = np.asarray(table.numbers)
+            tables.append(numbers[3 : 3 + size * self._width].reshape(size, -1))
+            thetas = tables[-1][:, self._columns["theta"]]
+            if not np.isfinite(thetas).all():
+                stats = {k: tables[-1][None, :, at] for k, at in self._columns.items() if "/" in k}
+                raise no_draw_error(
+                    self.sampler, {k.removeprefix("info/"): x for k, x in stats.items()}
+                )
+            last, health = thetas[-1], health + numbers[:3].astype(int)
+        rows = (tables[0] if len(tables) == 1 else np.concatenate(tables))[total - count :]
+        z = rows[:, self._columns["chain/z"]] if most else None
+        drawn = Drawn({name: rows[:, at] for name, at in self._sites.items()}, {}, z)
+        return Chain(Carried(packed, self.observed), number + total, last, health, pool), drawn
+
+    def reweigh(
+        self, state: Carried, knowledge: Knowledge, pool: Pool, z: Any, fresh: Any
+    ) -> tuple[Pool, Sample]:
+        def evaluate(z: np.ndarray) -> tuple[Sample, np.ndarray]:
+            news = self._news((0, 0, 0), knowledge, 0, 0, np.zeros(self._sized.dim))
+            found = self._revisit[0](self._sized, state.packed, news, z)
+            samples, log_density = jax.tree.map(np.asarray, found)
+            return trimmed(samples, self.evidence), log_density
+
+        return pool.refreshed(z, fresh, evaluate)
+
+    def choose(
+        self, key: Key, knowledge: Knowledge, belief: Belief, offer: Offer, top: int
+    ) -> tuple[Any, Any, Info]:
+        found = self.rule("choose" if top == 1 else "rank", key, belief, offer)
+        if not found[0]:
+            raise InputError(f"the rule {self.policy.name} gave NaN for an arm that is on offer")
+        return found[1 : 1 + top], True, {}
+
+    def rule(self, task: str, key: Key, belief: Belief, offer: Offer) -> np.ndarray:
+        """What `_rule` gives, for any number of options."""
+        family, count = self.evidence.model.family, len(offer.offered)
+        # A user's rule may count the arms, and so sees no padding.
+        width = size_class(count + 1) if self.policy.is_built_in else count
+        table = np.zeros((len(belief.weights) + 1, width + 1))
+        table[0, :count], table[1:, width] = offer.offered, belief.weights
+        table[1:, :count] = linear_values(belief.samples["theta"], offer.options)
+        news = np.concatenate([(*key, offer.step, offer.steps_left), table], axis=None)
+        own = {} if family.part is None else {k: belief.samples[k] for k in family.part.names}
+        if (program := self._rules.get((task, table.shape))) is None:
+            program = compiled(_rule, (self.policy, family, task, table.shape), news, own)
+            self._rules[task, table.shape] = program
+        return np.asarray(program(news, own))
+
+    def _news(
+        self, key: Key, knowledge: Knowledge, number: int, count: int, last_theta: np.ndarray
     ) -> np.ndarray:
         news, rewards = self._blank.copy(), jax.tree.leaves(knowledge.evidence.rewards)
-        header = (stream, number, count, knowledge.fade)
+        header = (*key, number, count, knowledge.choice_weight)
         news[self._places] = np.concatenate([header, last_theta, *rewards], axis=None)
         return news
-
-    @float64
-    def advance(self, packed: Packed, news: np.ndarray) -> tuple[Packed, np.ndarray]:
-        """The next state, and a row for each draw, which `sites` indexes."""
-        packed, table = self._advance(self._start, packed, news)
-        return packed, np.asarray(table.rows)[: int(news[2])]
-
-    @float64
-    def revisit(self, packed: Packed, knowledge: Knowledge, z: np.ndarray) -> tuple:
-        """As `pool.revisit`, in the frame of a state that has met this knowledge."""
-        assert self._revisit is not None
-        news = self.news(knowledge, 0, 0, 0, np.zeros(self._real.dim))
-        samples, log_density = jax.tree.map(np.asarray, self._revisit(self._start, packed, news, z))
-        return trimmed(samples, self._real), log_density
-
-    @float64
-    def reasons(self, packed: Packed, news: np.ndarray) -> Info:
-        """A draw's statistics, which are worth their transfer only when it has failed."""
-        arguments = (self._start, packed, news)
-        return compiled(_reasons, self.sampler, *arguments)(*arguments)
-
-    @float64
-    def unpacked(self, packed: Packed) -> Any:
-        return unpack((np.asarray(packed[0]), packed[1]), self._start[1])
 
 
 def _layout(real: Evidence, sized: Evidence) -> tuple[np.ndarray, np.ndarray]:
     """The news at the padded sizes, and the places in it of the real entries."""
-    wholes = [np.zeros(_HEADER), np.full(sized.dim, np.nan), *jax.tree.leaves(sized.rewards)]
-    parts = [np.zeros(_HEADER), np.zeros(real.dim), *jax.tree.leaves(real.rewards)]
+    header = np.zeros(_HEADER + sized.dim)
+    wholes, parts = ([header, *jax.tree.leaves(x.rewards)] for x in (sized, real))
     places, start = [], 0
     for whole, part in zip(wholes, parts, strict=True):
         index = start + np.arange(np.size(whole)).reshape(np.shape(whole))
@@ -125,69 +198,75 @@ def _layout(real: Evidence, sized: Evidence) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(wholes, axis=None), np.concatenate(places, axis=None)
 
 
-def _stream(key: Array, stream: Any, number: Array) -> Array:
-    # fold_in takes 32 bits, and a service may outlive them.
-    return random.fold_in(random.fold_in(random.fold_in(key, stream), number >> 32), number)
+def stream_key(words: Array, number: Any) -> Array:
+    """The JAX key for a `Key`. `fold_in` counts to 2³², and a service may outlive that."""
+    key = random.wrap_key_data(words[:2].astype(jnp.uint32), impl="threefry2x32")
+    return random.fold_in(random.fold_in(key, words[2].astype(int)), number >> 32)
 
 
-def _init(sampler: Adapter, key: Array, number: Array, evidence: Evidence) -> Any:
-    return sampler.init(_stream(key, START, number), evidence)
+def _opened(evidence: Evidence, packed: Packed | None, news: Array) -> tuple:
+    """The key, the chain, the count of draws and the knowledge."""
 
+    def unpacked() -> tuple:
+        header, last, sums = jnp.split(news, [_HEADER, _HEADER + evidence.dim])
+        number, count = header[3:5].astype(int)
+        chain = Chain(packed and packed.tree(), number, last, jnp.zeros(3, int))
+        rewards = ravel_pytree(evidence.rewards)[1](sums)
+        return (
+            stream_key(header, number),
+            chain,
+            count,
+            rewards,
+            header[5] * evidence.choices.counts,
+        )
 
-def _opened(start: tuple, packed: Packed, news: Array) -> tuple:
-    """The state, the rewards, the choices' counts, and the last θ."""
-    _, like, evidence = start
-    header, last, sums = jnp.split(news, [_HEADER, _HEADER + evidence.dim])
-    rewards = ravel_pytree(evidence.rewards)[1](sums)
-    return unpack(packed, like), rewards, header[3] * evidence.choices.counts, last
-
-
-def _now(start: tuple, packed: Packed, news: Array) -> tuple[Any, Evidence, Array]:
-    evidence = start[-1]
     # Unless they are fused, the dozens of slices take a quarter of a small problem's step.
-    state, rewards, counts, last = fused(_opened, evidence.is_small)(start, packed, news)
-    return (
-        state,
-        replace(evidence, rewards=rewards, choices=replace(evidence.choices, counts=counts)),
-        last,
-    )
+    *rest, rewards, counts = fused(unpacked, evidence.is_small)()
+    choices = replace(evidence.choices, counts=counts)
+    return *rest, Knowledge(replace(evidence, rewards=rewards, choices=choices))
 
 
-def _advance(sampler: Adapter, start: tuple, packed: Packed, news: Array) -> tuple:
-    (state, evidence, last), (stream, number, count) = (
-        _now(start, packed, news),
-        news[:3].astype(int),
-    )
-    small = evidence.is_small
-
-    def draw(state: Any, last: Array, at: Array) -> tuple[Any, dict[str, Array]]:
-        key = fused(_stream, small)(start[0], stream, number + at)
-        sample, state, info = sampler.draw(key, state, evidence)
-        sample["_health"] = faults(info, sample["theta"], last)
-        return state, sample | ({"_z": sampler.position(state)[1]} if sampler.has_frame else {})
-
-    # Traced once, since the loop below needs the shapes of what it gives.
-    traced, shapes = jax.make_jaxpr(draw, return_shape=True)(state, last, count)
-    width = sum(x.size for x in shapes[1].values())
-
-    def step(at: Array, carry: tuple) -> tuple:
-        flat = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *jax.tree.leaves((*carry[:2], at)))
-        state, sample = jax.tree.unflatten(jax.tree.structure(shapes), flat)
-        row = jnp.concatenate([sample[name].astype(float).ravel() for name in sorted(sample)])
-        return state, sample["theta"], lax.dynamic_update_index_in_dim(carry[2], row, at, 0)
-
-    table = jnp.zeros((min(_MOST_DRAWS, max(1, _MOST_CELLS // width)), width))
-    state, _, table = lax.fori_loop(0, count, step, (state, last, table))
-    columns = tuple((name, x.shape) for name, x in sorted(shapes[1].items()))
-    return fused(pack, small)(state, jnp), Table(table, columns)
+def _init(sampler: Adapter, evidence: Evidence, news: Array) -> Packed:
+    key, _, _, knowledge = _opened(evidence, None, news)
+    return pack(Learner(sampler, resolve("thompson")).init(random.fold_in(key, 0), knowledge).state)
 
 
-def _revisit(sampler: Adapter, start: tuple, packed: Packed, news: Array, z: Array) -> tuple:
-    state, evidence, _ = _now(start, packed, news)
-    names = ("theta", *(x for x in evidence.inferred if x in evidence.model.shared.centres))
-    return revisit(sampler.position(state)[0], z, evidence, names)
+def _advance(sampler: Adapter, evidence: Evidence, packed: Packed, news: Array) -> tuple:
+    key, chain, count, knowledge = _opened(evidence, packed, news)
+    cells = 2 * evidence.dim * (1 + evidence.model.num_experts + evidence.model.num_groups)
+    most = min(_MOST_DRAWS, max(1, _MOST_CELLS // cells))
+    chain, drawn = Learner(sampler, resolve("thompson")).advance(key, chain, knowledge, count, most)
+    columns = drawn.samples | {f"info/{name}": x for name, x in drawn.info.items()}
+    columns |= {} if drawn.z is None else {"chain/z": drawn.z}
+
+    def results() -> tuple[Packed, Array]:
+        rows = [x.reshape(most, math.prod(x.shape[1:])) for x in columns.values()]
+        numbers = jnp.concatenate([chain.health, jnp.concatenate(rows, 1, float).ravel()])
+        return pack(chain.state), numbers
+
+    packed, numbers = fused(results, evidence.is_small)()
+    return packed, DrawTable(numbers, tuple((name, x.shape[1:]) for name, x in columns.items()))
 
 
-def _reasons(sampler: Adapter, start: tuple, packed: Packed, news: Array) -> Info:
-    state, evidence, _ = _now(start, packed, news)
-    return sampler.draw(_stream(start[0], *news[:2].astype(int)), state, evidence)[2]
+def _revisit(sampler: Adapter, evidence: Evidence, packed: Packed, news: Array, z: Array) -> tuple:
+    _, chain, _, knowledge = _opened(evidence, packed, news)
+    return revisit(sampler.position(chain.state)[0], z, knowledge.evidence)
+
+
+def _rule(static: tuple[Policy, Family, str, tuple[int, int]], news: Array, own: Sample) -> Array:
+    """A flag and the arms, to "choose" or "rank"; the arms' "chances"; or "tries" and weights."""
+    policy, family, task, shape = static
+
+    def run() -> Array:
+        table, step = news[5:].reshape(shape), news[3].astype(int)
+        offer = Offer(None, table[0, :-1] > 0, step, news[4])
+        view = outlook(policy, family, table[1:, :-1], Belief(own, table[1:, -1], {}), offer)
+        key = rule_key(stream_key(news, step), step)
+        if task == "chances":
+            return policy.chances(key, view)
+        if task == "tries":
+            return jnp.column_stack(policy.tries(key, view))
+        arms, is_sound, _ = policy.choose(key, view, 1 if task == "choose" else shape[1] - 1)
+        return jnp.concatenate([is_sound[None], arms], dtype=int)
+
+    return fused(run, task == "choose" and shape[0] == 2 and shape[1] < 1000)()

@@ -3,31 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from ppl_its.agent.chain import Saved
-from ppl_its.agent.ledger import Ledger
-from ppl_its.inference.fast.reward_statistics import Rewards
-from ppl_its.io.encoding import Encoding
-from ppl_its.problem import Problem
+from ppl_its.agent.deciding import SavedChain
+from ppl_its.agent.experience import Experience
+from ppl_its.agent.memory import Snapshot
 
 
 @dataclass(frozen=True)
 class Record:
     """Everything that an agent's future decisions depend on, less any code."""
 
-    problem: Problem
-    rewards: Rewards
-    weights: tuple[np.ndarray, ...] | None  # These three are as in `Knowledge`.
-    fade: float
-    observed: int | None
-    retired: tuple[int, ...]
+    experience: Experience
+    snapshot: Snapshot | None  # None to work the belief out from the experience
+    chain: SavedChain | None
+    counters: dict[str, int]
     sampler: dict[str, Any]  # See `describe_sampler`.
     policy: dict[str, Any]  # See `Policy.describe`.
     seed: int
     horizon: int | None
-    half_life: float | None
-    counters: dict[str, int]
-    chain: Saved
-    ledger: Ledger
-    encoding: Encoding | None

@@ -1,7 +1,7 @@
 """An agent's file: data only, versioned and checksummed.
 
 ppl-its agent
-format 2
+format 3
 <the SHA-256 of all that follows, in hex>
 <a NumPy .npz archive, whose entry `header` is JSON>
 """
@@ -13,23 +13,27 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
-from ppl_its.agent.chain import Saved
-from ppl_its.agent.ledger import Ledger, book_from_data, book_to_data
+from ppl_its.agent.arms import AddedArm, Arms
+from ppl_its.agent.book import DECISION_COLUMNS, OUTCOME_COLUMNS, Book, objects
+from ppl_its.agent.deciding import SavedChain
+from ppl_its.agent.experience import Archive, Experience
+from ppl_its.agent.expert_logs import LogBatch
+from ppl_its.agent.memory import Snapshot
 from ppl_its.agent.record import Record
+from ppl_its.agent.stored_rewards import Arrays, read_rewards, reward_arrays, under
+from ppl_its.agent.upgrading import upgraded
 from ppl_its.errors import InputError
-from ppl_its.inference.fast.reward_statistics import GaussianRewards, OneHot, RewardRows, Rewards
 from ppl_its.inference.pool import Pool
 from ppl_its.io.cells import as_text
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.model.parts import name_of
-from ppl_its.model.rewards import family_of
 from ppl_its.policies import registry as policies
 from ppl_its.problem import Bandit, Demonstrations, Problem, serialising
 from ppl_its.runtime.diagonal import Diagonal, compact
@@ -37,57 +41,30 @@ from ppl_its.runtime.files import atomic
 from ppl_its.runtime.versions import library_versions
 from ppl_its.samplers import registry as samplers
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MAGIC = b"ppl-its agent\n"
-_BANDIT_NUMBERS = ("prior_mean", "prior_scale", "noise_sd")
 Parts = Callable[..., Any] | Mapping[Any, Callable[..., Any]] | None
-_PLAIN = ("fade", "observed", "retired", "sampler", "policy", "seed", "horizon", "half_life")
-# What format 1 lacks.
-_DEFAULTS = {"fade": 1.0, "policy": {"name": "thompson", "settings": {}}}
+_OF_THE_RECORD = ("counters", "sampler", "policy", "seed", "horizon")
+_OF_THE_EXPERIENCE = ("half_life", "limit", "origin", "decided", "updated", "told", "silence")
+_BOOKS = {"decisions": DECISION_COLUMNS, "updates": OUTCOME_COLUMNS}
 
 
 def write(path: str | os.PathLike[str], record: Record) -> None:
-    bandit, chain = record.problem.bandit, record.chain
-    cov, is_square = compact(bandit.prior_cov), bandit.actions is None
-    arrays = _reward_arrays("rewards", record.rewards)
-    arrays["last_theta"] = chain.last_theta
-    arrays["prior_cov"] = bandit.prior_cov if is_square else getattr(cov, "entries", cov)
-    if bandit.actions is not None and not bandit.is_independent:
-        arrays["actions"] = bandit.actions
+    experience, snapshot, chain = record.experience, record.snapshot, record.chain
+    assert snapshot is not None and chain is not None
+    arrays: Arrays = {"last_theta": chain.last_theta}
+    header = {"versions": library_versions()} | _problem_data(experience, arrays)
+    header |= {name: getattr(record, name) for name in _OF_THE_RECORD}
+    header |= {name: getattr(experience, name) for name in _OF_THE_EXPERIENCE}
+    header |= {name: _book_data(name, getattr(experience, name), arrays) for name in _BOOKS}
+    header |= {"archive": experience.archive[1:], "now": snapshot.now, "added": snapshot.added}
+    arrays |= reward_arrays("archive", experience.archive.rewards)
+    arrays |= reward_arrays("rewards", snapshot.rewards)
+    arrays |= {k: x for k in ("centre", "settled") if (x := getattr(snapshot, k)) is not None}
+    header |= {"chain_layout": chain.layout, "pool_is_current": chain.pool_is_current}
     arrays |= {f"chain/{i}": leaf for i, leaf in enumerate(chain.leaves)}
     arrays |= {f"pool/{k}": x for k, x in chain.pool._asdict().items()} if chain.pool else {}
-    books = {}
-    for name in ("decisions", "updates"):
-        books[name], found = book_to_data(getattr(record.ledger, name))
-        arrays |= {f"{name}/{key}": x for key, x in found.items()}
-    arrays |= {f"weights/{j}": x for j, x in enumerate(record.weights or ())}
-    for j, log in enumerate(record.problem.demos):
-        columns = {name: getattr(log, name) for name in ("rewards", "available", "features")}
-        columns |= {"arms": record.problem.chosen[j], "belief_cov": log.expert.belief_cov}
-        arrays |= {f"demos/{j}/{name}": x for name, x in columns.items() if x is not None}
-    header = {
-        "versions": library_versions(),
-        "bandit": {name: getattr(bandit, name) for name in ("names", "feature_names", "reward")}
-        | {
-            name: {"part": name_of(x)}
-            for name in ("prior", "reward")
-            if callable(x := getattr(bandit, name))
-        }
-        | {name: serialising.encode(getattr(bandit, name)) for name in _BANDIT_NUMBERS},
-        "demos": [
-            {
-                "name": log.name,
-                "expert": serialising.encode_expert(replace(log.expert, belief_cov=None)),
-            }
-            for log in record.problem.demos
-        ],
-        "independent": bandit.is_independent,
-        "chain_length": len(chain.leaves),
-        "chain_layout": chain.layout,
-        "counters": record.counters,
-        "ledger": {"limit": record.ledger.limit, "origin": record.ledger.origin} | books,
-        "encoding": record.encoding and record.encoding.to_data(),
-    } | {name: getattr(record, name) for name in _PLAIN}
+
     archive = io.BytesIO()
     arrays["header"] = np.frombuffer(json.dumps(header, default=_plain).encode(), np.uint8)
     np.savez_compressed(archive, **arrays)
@@ -97,6 +74,55 @@ def write(path: str | os.PathLike[str], record: Record) -> None:
         temporary.write_bytes(_MAGIC + lines.encode() + payload)
 
 
+def _problem_data(experience: Experience, arrays: Arrays) -> dict[str, Any]:
+    """The first bandit, the arms added since, and the logs. This adds to `arrays`."""
+    arms, demos = experience.arms, list[Any]()
+    bandit, encoding = arms.first
+    cov = compact(bandit.prior_cov)
+    arrays["prior_cov"] = (
+        bandit.prior_cov if bandit.actions is None else getattr(cov, "entries", cov)
+    )
+    if bandit.actions is not None and not bandit.is_independent:
+        arrays["actions"] = bandit.actions
+    fields = {name: getattr(bandit, name) for name in ("names", "feature_names", "reward")}
+    parts = {name: x for name in ("prior", "reward") if callable(x := getattr(bandit, name))}
+    fields |= {name: {"part": name_of(x)} for name, x in parts.items()}
+    for name in ("prior_mean", "prior_scale", "noise_sd"):
+        fields[name] = serialising.encode(getattr(bandit, name))
+    for batch in experience.logs:
+        chosen = Problem.of(arms.bandit, batch.demos).chosen
+        for j, log in enumerate(batch.demos):
+            columns = {name: getattr(log, name) for name in ("rewards", "available", "features")}
+            columns |= {"arms": chosen[j], "belief_cov": log.expert.belief_cov}
+            prefix = f"demos/{len(demos)}"
+            arrays |= {f"{prefix}/{name}": x for name, x in columns.items() if x is not None}
+            arrays |= {} if batch.ages is None else {f"ages/{len(demos)}": batch.ages[j]}
+            expert = serialising.encode_expert(replace(log.expert, belief_cov=None))
+            demos.append({"name": log.name, "expert": expert})
+    return {
+        "bandit": fields,
+        "independent": bandit.is_independent,
+        "encoding": encoding and encoding.to_data(),
+        "added_arms": arms.added,
+        "turns": list(arms.turns.items()),
+        "demos": demos,
+        "log_batches": [(*batch[:3], len(batch.demos)) for batch in experience.logs],
+    }
+
+
+def _book_data(name: str, book: Book, arrays: Arrays) -> dict[str, Any]:
+    """Its columns of text and raw cells. This adds the others to `arrays`."""
+    data = {}
+    for column, values in book.rows().items():
+        if column in ("writer", "teller", "headers"):  # These repeat.
+            arrays[f"{name}/{column}"], values = pd.factorize(values)
+        if values.dtype == object:
+            data[column] = values.tolist()
+        else:
+            arrays[f"{name}/{column}"] = values
+    return data
+
+
 def _plain(value: Any) -> Any:
     """A cell of a raw row, or a NumPy number, as JSON data."""
     if pd.isna(value) is True:
@@ -104,18 +130,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | set | frozenset):
         return list(value) if isinstance(value, set | frozenset) else value.tolist()
     return as_text(value)
-
-
-def _reward_arrays(prefix: str, rewards: Rewards) -> dict[str, Any]:
-    """A matrix for independent arms is a vector: its diagonal, or the arm of each row."""
-    if isinstance(rewards, GaussianRewards):
-        arrays = {k: x for k, x in vars(rewards).items() if k != "products"}
-        (arrays["gram"],) = jax.tree.leaves(rewards.products)
-    else:
-        arrays = {"trials": rewards.trials, "per_arm": rewards.per_arm} | rewards.sums
-        (arrays["features"],) = jax.tree.leaves(rewards.design)
-    past = _reward_arrays("past", rewards.past) if getattr(rewards, "past", None) else {}  # type: ignore[union-attr, arg-type]
-    return {f"{prefix}/{name}": x for name, x in arrays.items()} | past
 
 
 def code_of(path: Any, record: Record, sampler: Any, policy: Any) -> list[Any]:
@@ -192,68 +206,66 @@ def _verified(path: Path) -> bytes:
     return payload
 
 
-def _record(arrays: dict[str, Any], parts: Mapping[str, Parts], digest: str) -> Record:
-    def under(prefix: str) -> dict[str, Any]:
-        return {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}
-
+def _record(arrays: Arrays, parts: Mapping[str, Parts], digest: str) -> Record:
     header = json.loads(arrays["header"].tobytes())
     _with_parts(header, parts)
+    added = (AddedArm(*x) for x in header.get("added_arms", ()))
+    arms = reduce(Arms.with_arm, added, _first_arms(header, arrays))
+    demos = [
+        _log(arms.bandit, x, under(arrays, f"demos/{j}/")) for j, x in enumerate(header["demos"])
+    ]
+    leaves, pool = under(arrays, "chain/"), under(arrays, "pool/")
+    chain = SavedChain(
+        header["chain_layout"],
+        [leaves[str(i)] for i in range(len(leaves))],
+        arrays["last_theta"],
+        Pool(**pool) if pool else None,
+        header.get("pool_is_current", False),
+    )
+    if "log_batches" not in header:
+        return upgraded(header, arrays, arms, demos, chain, digest)
+    batches, first = [], 0
+    for name, time, tick, count in header["log_batches"]:
+        ages = tuple(arrays[k] for j in range(first, first + count) if (k := f"ages/{j}") in arrays)
+        batches.append(
+            LogBatch(name, time, tick, tuple(demos[first : first + count]), ages or None)
+        )
+        first += count
+    experience = Experience(
+        replace(arms, turns=dict(header["turns"])),
+        tuple(batches),
+        Archive(read_rewards(arms.bandit, arrays, "archive"), *header["archive"]),
+        **{name: header[name] for name in _OF_THE_EXPERIENCE}
+        | {name: _book(name, header[name], arrays) for name in _BOOKS},
+    )
+    rewards = read_rewards(arms.bandit, arrays, "rewards")
+    centres = arrays.get("centre"), arrays.get("settled")
+    snapshot = Snapshot(rewards, header["now"], *centres, header["added"])
+    return Record(experience, snapshot, chain, **{name: header[name] for name in _OF_THE_RECORD})
+
+
+def _first_arms(header: dict[str, Any], arrays: Arrays) -> Arms:
     options = {name: serialising.decode(value) for name, value in header["bandit"].items()}
     cov, coded = arrays["prior_cov"], header.get("encoding")
     actions = Diagonal(np.ones(len(cov))) if header.get("independent") else arrays.get("actions")
-    columns_read = Encoding.from_data(coded) if coded else None
-    if columns_read is None or header["independent"]:
-        bandit = Bandit(actions, prior_cov=cov, **options)
-    else:
-        bandit = LogBandit(actions, prior_cov=cov, encoding=columns_read, **options)
-    demos = []
-    for j, entry in enumerate(header["demos"]):
-        columns = under(f"demos/{j}/")
-        expert = serialising.decode_expert(
-            entry["expert"] | {"belief_cov": columns.pop("belief_cov", None)}
-        )
-        if bandit.names is not None:
-            columns["arms"] = np.array(bandit.names, dtype=object)[columns["arms"]]
-        demos.append(Demonstrations(**columns, expert=expert, name=entry["name"]))
-    ledger = Ledger(origin=digest)  # Every agent from one file of format 1 is its replica.
-    if "ledger" in header:
-        about = header["ledger"]
-        made, told = (book_from_data(about[k], under(f"{k}/")) for k in ("decisions", "updates"))
-        ledger = Ledger(about["limit"], about["origin"], made, told)
-    leaves, pool = [arrays[f"chain/{i}"] for i in range(header["chain_length"])], under("pool/")
-    plain = {name: header.get(name, _DEFAULTS.get(name)) for name in _PLAIN}
-    return Record(
-        problem=Problem.of(bandit, demos),
-        rewards=_rewards(bandit, under("rewards/"), under("past/")),
-        weights=tuple(arrays[f"weights/{j}"] for j in range(len(demos)))
-        if under("weights/")
-        else None,
-        counters={"decisions": header["counters"]["draws"]} | header["counters"],
-        chain=Saved(
-            header["chain_layout"], leaves, arrays["last_theta"], Pool(**pool) if pool else None
-        ),
-        ledger=ledger,
-        encoding=columns_read,
-        **plain,
-    )
+    encoding = Encoding.from_data(coded) if coded else None
+    if encoding is None or header["independent"]:
+        return Arms.of(Bandit(actions, prior_cov=cov, **options), encoding)
+    return Arms.of(LogBandit(actions, prior_cov=cov, encoding=encoding, **options), encoding)
 
 
-def _rewards(bandit: Bandit, sums: dict[str, Any], past: dict[str, Any]) -> Rewards:
-    def gaussian(gram: Any, **sums: Any) -> GaussianRewards:
-        if gram.ndim == 1:
-            gram = Diagonal(gram)
-        elif bandit.is_independent and family.is_conjugate:  # Format 1 wrote every matrix out.
-            gram = compact(gram)
-        return GaussianRewards(products=gram, **sums)
+def _log(bandit: Bandit, entry: dict[str, Any], columns: Arrays) -> Demonstrations:
+    fields = entry["expert"] | {"belief_cov": columns.pop("belief_cov", None)}
+    if bandit.names is not None:
+        columns["arms"] = objects(bandit.names)[columns["arms"]]
+    return Demonstrations(**columns, expert=serialising.decode_expert(fields), name=entry["name"])
 
-    family = family_of(bandit.reward)
-    if family.is_conjugate:
-        return gaussian(**sums)
-    design, trials, per_arm = map(sums.pop, ("features", "trials", "per_arm"))
-    if per_arm:
-        design = bandit._options
-    elif design.ndim == 1:
-        design = OneHot(design, bandit.dim)
-    return RewardRows(
-        design, trials, sums, bool(per_arm), family, gaussian(**past) if past else None
-    )
+
+def _book(name: str, data: dict[str, list[Any]], arrays: Arrays) -> Book:
+    columns = under(arrays, f"{name}/")
+    for column, values in data.items():
+        values = list(map(tuple, values)) if column == "headers" else values
+        # A code of −1 stands for None.
+        repeated = column in columns
+        columns[column] = objects([*values, None])[columns[column] if repeated else slice(-1)]
+    return Book(_BOOKS[name], columns)

@@ -1,19 +1,23 @@
 """An agent's tables: the raw rows that it decides on, and its journal."""
 
 import numbers
+from collections.abc import Iterable
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ppl_its.agent.ledger import ARM, PROPENSITY, REWARD, Book
+from ppl_its.agent.arms import Arms
+from ppl_its.agent.book import Book, Columns, key_of, objects
 from ppl_its.errors import InputError
 from ppl_its.io.encoding import Encoding
 from ppl_its.io.journals import MARKER
-from ppl_its.io.schema import USUAL
-from ppl_its.io.table import header_key
-from ppl_its.problem import Bandit, checks, limits
+from ppl_its.io.text import listed
+from ppl_its.problem import checks, limits
+
+_OWN = ("decision_id", "arm", "propensity", "reward", "time", "position", MARKER)
+_KEPT = "kept:"  # before the header of a column that is only carried along
 
 
 class Asked(NamedTuple):
@@ -22,67 +26,158 @@ class Asked(NamedTuple):
     features: np.ndarray | None  # (N, K, d)
     available: np.ndarray | None  # (N, K)
     labels: pd.Index
-    raw: dict[str, Any]  # the `columns` and `cells` to keep for the journal
+    ids: list[Any] | None
+    headers: tuple[str, ...]
+    cells: np.ndarray  # (N,): for the journal, each decision's raw rows as a list of lists
 
 
-def asked(rows: Any, bandit: Bandit, encoding: Encoding | None) -> Asked:
+def asked(rows: Any, arms: Arms, ids: Any, keep: Any) -> Asked:
+    bandit, encoding = arms.bandit, arms.encoding
+    keep = [keep] if isinstance(keep, str) else list(keep or ())
     is_count = isinstance(rows, numbers.Integral)
     if not (is_count or isinstance(rows, pd.DataFrame)):
         raise InputError(f"decide takes a DataFrame or a count, not a {type(rows).__name__}")
-    if encoding is None and (bandit.actions is None or not (is_count or rows.columns.empty)):
+    table = pd.DataFrame(index=range(checks.integer(rows, "the count", 0))) if is_count else rows
+    named = [*keep, ids] if isinstance(ids, str) and ids in table else keep
+    if encoding is None and (bandit.actions is None or not table.columns.isin(named).all()):
         raise InputError(
             "to decide on raw rows, make the agent by Agent.from_log; else use select, or for "
             "fixed arms decide(count)"
         )
     if is_count and encoding is not None and bandit.actions is None:
         raise InputError(f"decide needs a DataFrame with the columns {list(encoding.columns)}")
-    if is_count or encoding is None or not len(rows):
-        index = pd.RangeIndex(checks.integer(rows, "the count", 0)) if is_count else rows.index
+    if absent := [name for name in keep if name not in table]:
+        raise InputError(f"keep names {listed(absent)}, which the rows lack")
+    features, available, index, read, group = None, None, table.index, None, np.arange(len(table))
+    if is_count or encoding is None or not len(table):
         cells = len(index) * (bandit.num_arms or 1)
         limits.within(cells, limits.MAX_CELLS, "decisions × arms", "decide in smaller batches")
-        return Asked(None, None, index, {})
-    encoded = encoding.encode(rows)
-    rows = rows.reset_index(allow_duplicates=True) if any(rows.index.names) else rows
-    # The journal keeps only what was read, where the headers show plainly what that is.
-    keys, read = [header_key(str(x)) for x in rows], {header_key(x) for x in encoding.columns}
-    if encoding.schema.layout == "wide" and read <= set(keys):
-        rows = rows.loc[:, [key in read or key in USUAL["available"] for key in keys]]
-    return Asked(*encoded, {"columns": tuple(map(str, rows)), "cells": rows.to_numpy(object, True)})
+    else:
+        features, available, index, read, group = encoding.encode(rows)
+    headers = () if read is None else tuple(read.columns)
+    keep = [name for name in keep if name not in headers]
+    if clash := [name for name in keep if name in _OWN]:
+        raise InputError(f"the journal has a column {listed(clash)} of its own; rename yours")
+    parts = [x.to_numpy(object) for x in (read, table[keep] if keep else None) if x is not None]
+    headers += tuple(f"{_KEPT}{name}" for name in keep)
+    cells = by_decision(np.hstack(parts), group) if headers else np.full(len(index), None)
+    return Asked(features, available, index, _ids(ids, table, index, group), headers, cells)
 
 
-def journal(book: Book, arms: list[Any], encoding: Encoding | None) -> pd.DataFrame:
-    batches = list(book.batches)
-    table = np.concatenate([np.zeros((0, 3)), *(batch.numbers for batch in batches)])
-    columns = {
-        "decision_id": np.array([name for batch in batches for name in batch.ids()], object),
-        "arm": np.array(arms, object)[table[:, ARM].astype(int)],
-        "propensity": table[:, PROPENSITY],
-        "reward": table[:, REWARD],
-    }
-    if encoding is None:
-        return pd.DataFrame(columns | {MARKER: True})
-    # With one row for each option, only the calls tell whose decision a row is.
-    apart, frames = encoding.schema.layout == "long", []
-    for _, found in groupby(batches, lambda x: (x.columns, x.cells is None, apart and id(x))):
-        run = list(found)
-        cells = [np.empty((len(x.numbers), 0)) if x.cells is None else x.cells for x in run]
-        frames.append(pd.DataFrame(np.concatenate(cells), columns=run[0].columns).infer_objects())
-    counts = np.repeat([x.num_arms for x in batches], [len(x.numbers) for x in batches])
-    described = frames if any(frame.shape[1] for frame in frames) else None
-    return encoding.journal(described, **columns, num_arms=counts.astype(int))
+def by_decision(cells: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """The rows of each decision, as a list of lists."""
+    found: list[list[Any]] = [[] for _ in range(group.max(initial=-1) + 1)]
+    for decision, row in zip(group.tolist(), cells.tolist(), strict=True):
+        found[decision].append(row)
+    return objects(found)
 
 
-def paired(ids: Any, rewards: Any) -> tuple[list[Any], np.ndarray]:
-    """One id and one reward, or as many of each. Two Series with the same labels go by those."""
-    if isinstance(ids, pd.Series) and isinstance(rewards, pd.Series):
-        same = (
-            ids.index.is_unique and len(ids) == len(rewards) and ids.index.isin(rewards.index).all()
-        )
-        rewards = rewards.loc[ids.index] if same else rewards
-    names = list(ids) if np.ndim(ids) == 1 else [ids]
-    values = checks.floats(rewards, "reward")
-    if values.shape not in ((), (len(names),)):
+def _ids(ids: Any, table: pd.DataFrame, labels: pd.Index, group: np.ndarray) -> list[Any] | None:
+    """One for each decision, from a column's name, or one for each decision or each raw row."""
+    if ids is None:
+        return None
+    if isinstance(ids, str) and ids in table:
+        ids = table[ids]
+    elif isinstance(ids, pd.Series) and ids.index.is_unique and not ids.index.equals(table.index):
+        wanted = labels if len(ids) == len(labels) else table.index
+        ids = ids.loc[wanted] if len(ids) == len(wanted) and wanted.isin(ids.index).all() else ids
+    found = objects([ids] if isinstance(ids, str) or not isinstance(ids, Iterable) else ids)
+    if len(found) == len(group) != len(labels):
+        each, found = found, found[np.unique(group, return_index=True)[1]]
+        if (each != found[group]).any():
+            raise InputError("ids must be the same for all the rows of one decision")
+    if len(found) != len(labels):
+        raise InputError(f"ids has {len(found)} entries, but there are {len(labels)} decisions")
+    plain = [x.item() if isinstance(x, np.generic) else x for x in found]
+    if any(pd.isna(x) is True or not key_of(x) for x in plain):
+        raise InputError("ids has a missing entry")
+    plain = [x if isinstance(x, str | int) else key_of(x) for x in plain]
+    if (again := pd.Index(list(map(key_of, plain)), object).duplicated()).any():
+        raise InputError(f"ids has {plain[again.argmax()]!r} twice; give each decision its own")
+    return plain
+
+
+def retried(book: Book, asked: Asked, ids: list[Any] | None, k: int) -> np.ndarray:
+    """(N, k): where the journal has each decision already, or −1."""
+    if ids is None or asked.ids is None:
+        return np.full((len(asked.labels), k), -1)
+    places = book.find(ids).reshape(-1, k)
+    is_other = (places < 0).any(1) & (places >= 0).any(1)
+    for name in (asked.ids if k > 1 else None, [f"{x}/{k + 1 if k > 1 else 1}" for x in asked.ids]):
+        is_other |= name is not None and book.find(name) >= 0
+    (known,) = (places[:, 0] >= 0).nonzero()
+    if asked.features is not None and len(known):
+        first = places[known, 0]
+        now = asked.features[known, book["played"][first]]
+        is_other[known] |= ~np.isclose(now, book["features"][first]).all(1)
+    if is_other.any():
         raise InputError(
-            f"give one reward for each of the {len(names)} decisions, not {values.size}"
+            f"the id {asked.ids[is_other.argmax()]!r} was used for another row or another k; give "
+            "each decision its own"
         )
-    return names, np.broadcast_to(values, len(names))
+    return places
+
+
+def features_of(book: Book, places: np.ndarray, played: np.ndarray, arms: Arms) -> np.ndarray:
+    """Of the arms `played` at some of the journal's decisions."""
+    features = book["features"][places]
+    if not (other := played != book["played"][places]).any():
+        return features
+    assert arms.encoding is not None
+    found = []
+    for frame in frames(
+        arms.encoding, book["headers"][places[other]], book["cells"][places[other]]
+    ):
+        options, available, *_ = arms.encoding.encode(frame)
+        assert options is not None
+        rows = np.arange(len(options)), played[other][len(found) :][: len(options)]
+        if available is not None and not (offered := available[rows]).all():
+            name = book["id"][places[other][len(found) + offered.argmin()]]
+            raise InputError(
+                f"that arm was not on offer at the decision {name!r}; nothing was observed"
+            )
+        found += list(options[rows])
+    features[other] = found
+    return features
+
+
+def frames(encoding: Encoding | None, headers: np.ndarray, cells: np.ndarray) -> list[pd.DataFrame]:
+    """The raw rows of some decisions, in one frame for each stretch that has the same columns."""
+    found = []
+    for names, run in groupby(zip(headers, cells, strict=True), lambda x: x[0] or ()):
+        decisions = [rows or [[]] for _, rows in run]
+        frame = pd.DataFrame([row for rows in decisions for row in rows], columns=list(names))
+        if encoding is not None and encoding.schema.layout == "long":
+            header = encoding.schema.headers.get("decision", "decision")
+            frame[header] = np.repeat(np.arange(len(decisions)), list(map(len, decisions)))
+        found.append(frame)
+    return found
+
+
+def journal(book: Columns, arms: Arms) -> pd.DataFrame:
+    columns = {
+        "decision_id": pd.Series(book["id"]).infer_objects().to_numpy(),
+        "arm": objects(arms.labels)[book["played"]],
+        "propensity": np.where(book["played"] == book["arm"], book["propensity"], np.nan),
+        "reward": book["reward"],
+    }
+    raw, encoding = frames(arms.encoding, book["headers"], book["cells"]), arms.encoding
+    kept = [frame.loc[:, [x.startswith(_KEPT) for x in frame]] for frame in raw]
+    if encoding is None:
+        table = pd.DataFrame(columns | {MARKER: True})
+    else:
+        read = [frame.drop(columns=own.columns) for frame, own in zip(raw, kept, strict=True)]
+        described = read if any(frame.shape[1] for frame in read) else None
+        table = encoding.journal(described, **columns, num_arms=book["num_arms"])
+    decision = np.repeat(np.arange(len(book["id"])), [len(x or [0]) for x in book["cells"]])
+    # A log may have a context of that name.
+    name = "decision_time" if "time" in table else "time"
+    table[name] = pd.to_datetime(
+        (book["time"][decision] * 1e6).astype(np.int64), unit="us", utc=True
+    )
+    if book["position"].any():
+        table["position"] = np.where(book["position"] > 0, book["position"], np.nan)[decision]
+    if any(frame.shape[1] for frame in kept):
+        carried = pd.concat(kept, ignore_index=True)
+        table = table.assign(**{x.removeprefix(_KEPT): carried[x] for x in carried})
+    return table

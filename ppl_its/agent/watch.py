@@ -7,14 +7,15 @@ CUSUM, with the bets of Catoni 2012).
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl_its.agent.knowledge import Knowledge
+from ppl_its.agent.memory import Memory
+from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.fast.reward_statistics import GaussianRewards, RewardRows, added
 from ppl_its.model.arm_values import Values
-from ppl_its.problem import Rows
+from ppl_its.problem import Bandit, Rows
 from ppl_its.runtime.diagonal import Diagonal, dense
 
 # Logs of winnings. Luck alone reaches the first about once in 10⁷ rewards, and the second keeps
@@ -23,30 +24,38 @@ _ALARM, _MOST = 16.0, 8.0
 _WILD = 50.0
 
 
+class _Expectation(NamedTuple):
+    samples: dict[str, Any]
+    evidence: Evidence
+    observed: int
+
+
 class Watch:
     """It changes no decision, and is not saved."""
 
     def __init__(self) -> None:
         self.alarms, self._winnings = 0, [0.0] * 5
-        self._samples: dict[str, np.ndarray] | None = None
-        self._played: tuple[dict[str, np.ndarray], Knowledge] | None = None
+        self.forget()
 
-    def expect(self, samples: dict[str, np.ndarray] | None, knowledge: Knowledge) -> None:
-        """From the first of some draws (n, ...), which were made from `knowledge`."""
-        self._samples, self._known, self._played = samples, knowledge, None
+    def forget(self) -> None:
+        self._expected: _Expectation | None = None
+        self._played: _Expectation | None = None
 
-    def expect_after(self, played: dict[str, np.ndarray], knowledge: Knowledge) -> None:
-        """From the draw before the one that was `played`, which overrates the arm that it chose."""
-        self.expect(*(self._played or (played, knowledge)))
-        self._played = (played, knowledge)
+    def expect(self, samples: dict[str, Any], memory: Memory, *, was_played: bool) -> None:
+        """From the first of some draws (n, ...), which were made from what `memory` now knows.
 
-    def check(self, knowledge: Knowledge, rows: Rows) -> list[str]:
-        """A warning at the first, second, fourth, ... alarm. `knowledge` already has the rows."""
-        if self._samples is None or not len(rows.arms):
+        A draw that `was_played` overrates the arm that it chose, so the one before it is used.
+        """
+        now = _Expectation(samples, memory.knowledge.evidence, memory.observed)
+        self._expected, self._played = (self._played or now, now) if was_played else (now, None)
+
+    def check(self, memory: Memory, rows: Rows) -> list[str]:
+        """A warning at the first, second, fourth, ... alarm. `memory` already has the rows."""
+        if self._expected is None or not len(rows.arms):
             return []
-        family, alarm = knowledge.evidence.model.family, None
-        since = knowledge.observed - self._known.observed
-        for z in _scores(self._known, self._samples, rows, since).tolist():
+        family, alarm = self._expected.evidence.model.family, None
+        since = max(1, memory.observed - self._expected.observed)
+        for z in _scores(self._expected, memory.problem.bandit, rows, since).tolist():
             # A rare sale or click wins a bold bet nothing, since the many zeros lose it again.
             gains = [*_bets(z, 1.0), *_bets(z, 0.2), math.log(0.5 + 0.5 * z * z)]
             if family.has_heavy_tails:
@@ -66,9 +75,9 @@ class Watch:
         ]
 
 
-def _scores(known: Knowledge, samples: dict[str, np.ndarray], rows: Rows, since: int) -> np.ndarray:
+def _scores(known: _Expectation, bandit: Bandit, rows: Rows, since: int) -> np.ndarray:
     """Each reward's z, `since` rewards after the draw."""
-    model, rewards, bandit = known.evidence.model, known.evidence.rewards, known.problem.bandit
+    model, rewards, samples = known.evidence.model, known.evidence.rewards, known.samples
     draw = Values.of(model.family, {name: x[:1] for name, x in samples.items()})
     sites = {name: getattr(model.fixed, name) for name in ("noise_sd", "prior_scale", "level")}
     sites |= {name: x[0] for name, x in samples.items()}
@@ -80,16 +89,16 @@ def _scores(known: Knowledge, samples: dict[str, np.ndarray], rows: Rows, since:
         gram, noise = _information(rewards, draw, sites), 1.0
     if isinstance(gram, Diagonal) and isinstance(whitener, Diagonal) and rows.features is None:
         precision = gram.entries[rows.arms] / noise
-        doubt = 1 / (precision + (whitener.entries[rows.arms] / sites["prior_scale"]) ** 2)
-        common = doubt
+        theta_variance = 1 / (precision + (whitener.entries[rows.arms] / sites["prior_scale"]) ** 2)
+        common = theta_variance
     else:
         design = rows.design(bandit)
         precision = dense(gram) / noise + dense(whitener.T @ whitener) / sites["prior_scale"] ** 2
         errors = np.linalg.solve(precision, design.T).T
-        doubt, common = (design * errors).sum(1), design.mean(0) @ errors.mean(0)
+        theta_variance, common = (design * errors).sum(1), design.mean(0) @ errors.mean(0)
     # The draw and the truth each stray from the posterior's mean. What the rewards since the draw
     # have in common of that error counts once for each of them.
-    variance = sd**2 + 2 * slope**2 * (doubt + (since - 1) * common)
+    variance = sd**2 + 2 * slope**2 * (theta_variance + (since - 1) * common)
     return (rows.rewards - mean) / np.sqrt(variance + 1e-200)
 
 
@@ -102,7 +111,7 @@ def _information(rewards: RewardRows, draw: Values, sites: dict[str, Any]) -> An
         gram: Any = Diagonal(np.bincount(np.arange(len(theta))[arms], weights, len(theta)))
     else:
         gram = (design.T * weights) @ design
-    return added(gram, rewards.past.products) if rewards.past else gram
+    return added(gram, rewards.folded.in_theta.products) if rewards.folded else gram
 
 
 def _bets(z: float, stake: float) -> tuple[float, float]:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ppl_its.agent.deciding import thompson_chances
 from ppl_its.errors import InputError
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.io import Log
 from ppl_its.model.arm_values import Values
+from ppl_its.policies.batches import thompson_chances
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import slices
 from ppl_its.posterior.uninformative_experts import with_blind_beliefs
@@ -26,7 +26,7 @@ def pieces(
     Without `features` (N, K, d), one row stands for all the decisions.
     """
     if features is None:
-        yield slice(None), worth(draws.linear(bandit._options)[:, None])
+        yield slice(None), worth(draws.linear(bandit.options)[:, None])
         return
     for part in slices(len(features), len(draws) * features.shape[1]):
         yield part, worth(draws.linear(features[part]))
@@ -40,7 +40,7 @@ def chances_of_being_best(
     if features is not None:
         return thompson_chances(draws, weights, features, available, 1)
     offers, copy_of = np.unique(available, axis=0, return_inverse=True)
-    return thompson_chances(draws, weights, bandit._options, offers, 1)[copy_of.ravel()]
+    return thompson_chances(draws, weights, bandit.options, offers, 1)[copy_of.ravel()]
 
 
 def at_arms(means: np.ndarray, arms: np.ndarray) -> np.ndarray:

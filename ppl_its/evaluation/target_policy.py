@@ -137,7 +137,7 @@ def _thompson(posterior: Posterior, features: np.ndarray | None, offered: np.nda
 
 
 def _of_learner(log: Log, policy: Posterior | Agent) -> Target:
-    problem = policy._learner.knowledge.problem if isinstance(policy, Agent) else policy._problem
+    problem = policy._memory.problem if isinstance(policy, Agent) else policy._problem
     bandit, options, encoding = problem.bandit, log._decisions.options, encoding_of(policy)
     names = list(map(as_name, arm_labels(bandit, bandit.num_arms or len(log.arms))))
     if bandit.names is None and len(names) == len(log.arms) and set(names) != set(log.arms):

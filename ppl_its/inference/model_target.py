@@ -1,4 +1,4 @@
-"""Evidence from a user's whole NumPyro model, for the samplers that need only a density."""
+"""The general route's `Target`: any NumPyro model, with the density that NumPyro gives it."""
 
 import inspect
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from numpyro.infer import init_to_median
 from numpyro.infer.util import constrain_fn, initialize_model, log_density, potential_energy
 
 from ppl_its.errors import InputError
-from ppl_its.inference.fast.mode_frame import Jumps
+from ppl_its.inference.target import Jumps
 from ppl_its.model.priors import LAPSE_LOGITS, TwoCases
 from ppl_its.model.spec import Sample
 from ppl_its.problem import Problem
@@ -84,6 +84,7 @@ class ModelFrame:
     is_peak: Array  # Whether the search ended at a true maximum, as Laplace's method needs.
     gaps: Array  # For each entry of `split`, where in z its other mode lies.
     split: tuple[int, ...] = static()
+    is_log_concave = False
 
     @property
     def size(self) -> int:
@@ -102,7 +103,7 @@ class ModelFrame:
 
 @pytree
 class ModelEvidence:
-    """Like `Evidence`, with `frame` and `log_density` but none of the statistics."""
+    """A `Target` that has a density and no statistics."""
 
     whitened: ModelFrame
     data: Sample
@@ -117,6 +118,8 @@ class ModelEvidence:
 
     def frame(self, previous: ModelFrame | None = None) -> ModelFrame:
         return self.whitened
+
+    mode_frame = frame
 
     def final(self) -> "ModelEvidence":
         return self

@@ -1,25 +1,24 @@
-"""The program with a site for each expert and a row for each datum, for NumPyro's own tools."""
+"""The model on a user's logs, with a row for each datum, for NumPyro's own tools."""
 
 import warnings
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro
-from numpyro import handlers, primitives
+from numpyro import handlers
 
 from ppl_its.errors import InferenceWarning
 from ppl_its.inference.fast.building import build_evidence, with_estimates
-from ppl_its.model import model as program
 from ppl_its.model.assembly import median_of
-from ppl_its.model.handlers import one_by_one
-from ppl_its.model.parameters import Parameters
-from ppl_its.model.spec import Model
+from ppl_its.model.hyperpriors import draw_parameters, relative_spread
+from ppl_its.model.model import Data, Decisions, model
+from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import Bandit, Demos, History, Problem
 from ppl_its.problem.checks import is_prior
 from ppl_its.runtime.compiling import lenient
 from ppl_its.runtime.linalg import row_squares
+from ppl_its.runtime.private_names import active_handlers
 
 
 @lenient()
@@ -31,9 +30,8 @@ def numpyro_model(
     Hand it to NumPyro's `MCMC`, or with `observed=False` to `Predictive`. Beside `theta` and the
     parameters of its prior, its sites are those of `likelihood`.
     """
-    problem, model = _built(bandit, demos, history)
-    parameters = program.draw_parameters(model, one_by_one)
-    _observe(problem, model, parameters, program.draw_theta(model, parameters), observed)
+    problem, spec = _built(bandit, demos, history)
+    run_model(spec, data_of(problem, observed=observed))
 
 
 @lenient()
@@ -56,55 +54,58 @@ def likelihood(
     is the unit of an inferred competence and of a shared error. By default it is read off the
     distribution that `theta` was sampled from.
     """
-    problem, model = _built(bandit, demos, history)
+    problem, spec = _built(bandit, demos, history)
     if prior_scale is None:
-        prior_scale = _scale_of(theta, problem, model)
-    parameters = program.draw_parameters(model, one_by_one, prior_scale)
-    _observe(problem, model, parameters, theta, observed)
+        prior_scale = _scale_of(theta, problem, spec)
+    run_model(spec, data_of(problem, observed=observed), theta, prior_scale)
 
 
-def _built(bandit: Bandit, demos: Demos, history: History | None) -> tuple[Problem, Model]:
+def _built(bandit: Bandit, demos: Demos, history: History | None) -> tuple[Problem, ModelSpec]:
     with jax.core.eval_context():  # The caller may be tracing, and all this is constant.
         problem = with_estimates(Problem.of(bandit, demos, history))
         return problem, build_evidence(problem).model
 
 
-def _observe(
-    problem: Problem, model: Model, parameters: Parameters, theta: Any, observed: bool
-) -> None:
-    belief = program.draw_beliefs(model, parameters, theta, one_by_one)
-    if problem.demos:
+def run_model(spec: ModelSpec, data: Data, theta: Any = None, prior_scale: Any = None) -> None:
+    """The model, with each of the experts' and groups' sites also stacked under its bare name."""
+    parameters = draw_parameters(spec, prior_scale)
+    belief = model(spec, data, parameters, theta)["belief"]
+    if spec.experts:
         stacks = {"belief": belief, "beta": parameters.beta, "lam": parameters.lam}
-        stacks |= {k: getattr(parameters, k) for k in ("bias", "lapse") if k in model.inferred}
+        stacks |= {k: getattr(parameters, k) for k in ("bias", "lapse") if k in spec.inferred}
         for name, values in (stacks | parameters.personal).items():
             numpyro.deterministic(name, values)
-    cohorts = {j: cohort for cohort in model.experts for j in cohort.members}
+
+
+def data_of(problem: Problem, *, observed: bool = True) -> Data:
+    # Arrays of objects, since the logs differ in length.
+    decisions, rows = Decisions(*np.full((3, len(problem.demos)), None)), problem.rows
     for j, log in enumerate(problem.demos):
-        if len(log):
-            options = problem.options(j)
-            person = jax.tree.map(lambda x, j=j: x[j], program.people(parameters))
-            offered = np.ones(options.shape[:-1], bool) if log.available is None else log.available
-            fn = program.choice(cohorts[j], person, belief[j], options, jnp.asarray(offered))
-            with numpyro.plate(f"decision_{j}", len(log)):
-                numpyro.sample(f"choices_{j}", fn, obs=problem.chosen[j] if observed else None)
-    if len(problem.rows.arms):
-        fn = program.reward(model, parameters, problem.rows.means(problem.bandit, theta))
-        with numpyro.plate("pull", len(problem.rows.arms)):
-            numpyro.sample("rewards", fn, obs=problem.rows.rewards if observed else None)
+        options, shape = problem.options(j), (len(log), problem.options(j).shape[-2])
+        decisions.options[j] = options if options.ndim == 3 else None
+        decisions.offered[j] = np.ones(shape, bool) if log.available is None else log.available
+        decisions.chosen[j] = problem.chosen[j] if observed else None
+    data = Data(problem.bandit.options, decisions)
+    if not len(rows.arms):
+        return data
+    return data._replace(
+        pull_values=lambda theta, _: rows.means(problem.bandit, theta),
+        rewards=rows.rewards if observed else None,
+    )
 
 
-def _scale_of(theta: Any, problem: Problem, model: Model) -> Any:
+def _scale_of(theta: Any, problem: Problem, spec: ModelSpec) -> Any:
     """From the site that gave `theta`, which every inference method records in a trace."""
-    for handler in reversed(primitives._PYRO_STACK):
+    for handler in active_handlers():
         for site in handler.trace.values() if isinstance(handler, handlers.trace) else ():
             if site["type"] == "sample" and site["value"] is theta:
-                return program.ratio(site["fn"], model.prior_root)
+                return relative_spread(site["fn"], spec.prior_root)
     scale = problem.bandit.prior_scale
     if is_prior(scale):
         with jax.core.eval_context():
             return median_of(scale)
-    unset = scale == 1 and (row_squares(model.prior_root) == 1).all()
-    relative = model.num_groups or any(x.beta is None or x.lam is None for x in problem.experts)
+    unset = scale == 1 and (row_squares(spec.prior_root) == 1).all()
+    relative = spec.num_groups or any(x.beta is None or x.lam is None for x in problem.experts)
     if unset and relative:
         warnings.warn(
             "likelihood cannot see the prior that theta came from, and takes its sd to be 1, which "

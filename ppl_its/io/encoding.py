@@ -28,6 +28,8 @@ class Encoded(NamedTuple):
     features: np.ndarray | None  # (N, K, d); None where they are the bandit's actions
     available: np.ndarray | None  # (N, K); None where every arm is on offer
     index: pd.Index  # type: ignore[assignment]  # the rows' labels, or the decisions' if long
+    read: pd.DataFrame  # the columns that were read, less the one that only groups the rows
+    group: np.ndarray  # each raw row's decision
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,9 +60,12 @@ class Encoding:
         if not len(table):
             raise table.error("there are none")
         schema, index = self.schema, table.cells.index
+        column = sources.locate(table, schema)
+        used = sorted({at for key, at in column.items() if key != "decision"})
+        read = table.cells.iloc[:, used].set_axis([table.headers[at] for at in used], axis=1)
         if schema.layout == "pairs":
             schema = pairs.as_options(table, replace(schema, columns=self._for_pairs), None)
-        column = sources.locate(table, schema)
+            column = sources.locate(table, schema)
         spare = {"decision", "available"} if single or schema.layout == "long" else set()
         needed = {} if self.schema.layout == "pairs" else schema.headers
         if absent := [x for key, x in needed.items() if key not in column and key not in spare]:
@@ -80,7 +85,18 @@ class Encoding:
         if offer.available is not None and not (some := offer.available.any(1)).all():
             raise table.error("no arm is on offer", np.argmax(group == some.argmin()))
         table.warn(stacklevel=3)
-        return Encoded(self.features(offer), offer.available, index)
+        group = group if self.schema.layout == "long" else np.arange(len(read))
+        return Encoded(self.features(offer), offer.available, index, read, group)
+
+    def candidates(self, rows: pd.DataFrame) -> list[str]:
+        """The arms in `rows` that the log never showed, if their rows there describe them."""
+        if self.schema.layout != "long" or not self.schema.features or self.coding.fixed:
+            return []
+        table = from_frame("the rows", rows)
+        if (column := sources.locate(table, self.schema).get("arm")) is None:
+            return []
+        known = set(map(str.casefold, self.arms))
+        return [x for x in cells.filled(table, column)[1] if x.casefold() not in known]
 
     def features(self, options: Options) -> np.ndarray | None:
         return self.coding.encode(options) if self.coding.is_contextual else None

@@ -2,20 +2,23 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.laboratory.batches import Batches
-from ppl_its.laboratory.datasets import ModelTemplate, Template
+from ppl_its.inference.fast.padding import trimmed
+from ppl_its.laboratory.datasets import ModelTemplate, Sites, Template
 from ppl_its.laboratory.ranks import Band, autocorrelation, band, count_below, rank_of_first
 from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
+from ppl_its.runtime.compiling import float64
+from ppl_its.runtime.cores import in_threads
 from ppl_its.runtime.progress import Progress, reporting
-from ppl_its.samplers.chains import no_draw_error
+from ppl_its.samplers.chains import CompiledChain, no_draw_error, seed_key
 from ppl_its.samplers.contract import Sampler
 from ppl_its.samplers.registry import resolve
 
@@ -157,11 +160,11 @@ def calibrate(
 
     ranks, totals, doubts, correlation = {}, Counter[str](), [], np.zeros(1)
     with reporting(progress, "Calibrating") as report:
-        batches = Batches(
-            adapter, Template(problem) if model is None else ModelTemplate(model, problem)
-        )
-        thin = thin or _thinning(batches, streams[1])
-        for number, chain in enumerate(batches.run(streams[2], count, num_draws, thin)):
+        template = Template(problem) if model is None else ModelTemplate(model, problem)
+        program = CompiledChain(adapter, template.example)
+        thin = thin or _thinning(program, template, streams[1])
+        chains = _replications(program, template, streams[2], count, num_draws, thin)
+        for number, chain in enumerate(chains):
             totals.update({x: int(np.sum(chain.stats.get(x, 0))) for x in _COUNTED})
             stats = {name: x[None] for name, x in chain.stats.items()}
             doubts += adapter.diagnose(stats)[:1]
@@ -201,11 +204,53 @@ def calibrate(
     )
 
 
-def _thinning(batches: Batches, seed: int) -> int:
+class _Replication(NamedTuple):
+    """One chain on one data set."""
+
+    names: tuple[str, ...]
+    values: np.ndarray  # (1 + draws, q): the test quantities at the truth, then at each draw kept
+    stats: Sites  # each (draws × thin,)
+    complete: bool  # whether the sampler gave every draw, kept or not
+
+
+@float64
+def _replications(
+    program: CompiledChain,
+    template: Template | ModelTemplate,
+    seed: int,
+    count: int,
+    num_draws: int,
+    thin: int,
+) -> Iterator[_Replication]:
+    """`count` of them in order, each on its own data set from the prior, run on every core."""
+    truths, key = template.truths(np.random.default_rng(seed), count), seed_key(seed)
+    stop: list[bool] = []
+
+    def replicate(row: int) -> _Replication:
+        truth, is_finite = {name: x[row] for name, x in truths.items()}, []
+        data: Any = template.data(np.random.default_rng([seed, 1 + row]), truth)
+        evidence = template.evidence(data)
+
+        def goes_on(samples: Sites) -> bool:
+            is_finite.append(np.isfinite(samples["theta"]).all())
+            return not stop
+
+        prepared = program.prepared(evidence)
+        samples, stats = program.run(key, row, prepared, num_draws * thin, goes_on, thin)
+        with np.errstate(all="ignore"):  # A chain without draws is counted as incomplete.
+            found = template.quantities(data, truth, trimmed(samples, evidence))
+        values = np.stack(list(found.values()), axis=1)
+        complete = all(is_finite) and not np.isnan(values).any()
+        return _Replication(tuple(found), values, stats, complete)
+
+    return in_threads(replicate, range(count), on_exit=lambda: stop.append(True))
+
+
+def _thinning(program: CompiledChain, template: Template | ModelTemplate, seed: int) -> int:
     """The first lag at which no quantity's draws are correlated, averaged over pilot data sets."""
-    if batches.is_stateless:
+    if program.is_stateless:
         return 1
-    pilot = batches.run(seed, _PILOT_DATASETS, _PILOT_DRAWS, 1)
+    pilot = _replications(program, template, seed, _PILOT_DATASETS, _PILOT_DRAWS, 1)
     found = [autocorrelation(chain.values[1:], _MAX_THIN) for chain in pilot if chain.complete]
     if not found:
         return 1

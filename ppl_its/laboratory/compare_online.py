@@ -1,7 +1,6 @@
 """Samplers against a reference along the same runs."""
 
 import warnings
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,16 +13,18 @@ from jax import Array, lax, random
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.laboratory.distances import MEASURES, Yardstick
+from ppl_its.learner import Knowledge
 from ppl_its.model.arm_values import Values
 from ppl_its.posterior.diagnostics import diagnose
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
 from ppl_its.runtime.cores import in_threads
+from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.progress import Report
 from ppl_its.samplers.chains import run_chains
 from ppl_its.samplers.contract import Adapter
-from ppl_its.simulation.playing import Learner, Setting, offer, set_up
+from ppl_its.simulation.playing import Player, Setting, set_up
 from ppl_its.simulation.regret import mean_and_se
-from ppl_its.simulation.run_options import Conduct
+from ppl_its.simulation.run_options import RunOptions
 from ppl_its.simulation.runs import Runner
 from ppl_its.simulation.settings import Worlds, check_runs
 from ppl_its.simulation.simulation import recorded_steps
@@ -47,7 +48,9 @@ def compare_along(
     """See `compare`. The histories are those that the reference plays by Thompson sampling."""
     num_runs, first = check_runs(world, num_runs), np.geomspace(1, world.horizon, 4).round()
     steps = recorded_steps(first.astype(int) if steps is None else steps, world.horizon)
-    leader = Runner(world, reference, assume, seed, conduct=Conduct.of(record=("arm", "reward")))
+    leader = Runner(
+        world, reference, assume, seed, run_options=RunOptions.of(record=("arm", "reward"))
+    )
     runners = {name: Runner(world, sampler, assume, seed) for name, sampler in samplers.items()}
     histories = _played(leader, num_runs, np.arange(1, world.horizon + 1))
     rows, doubted = [], 0
@@ -57,12 +60,12 @@ def compare_along(
         carried = {
             name: _carried(runners[name], history, steps, sizes)
             for name, sampler in samplers.items()
-            if sampler.online().has_frame or sampler.is_own_online
+            if sampler.has_frame or sampler.online() is not sampler
         }
         for at, step in enumerate(steps):
             arguments = (leader.setting, *history, step - 1)
             evidence, options, offered = to_numpy(
-                compiled(_after, leader.learner, *arguments)(*arguments)
+                compiled(_after, leader.player, *arguments)(*arguments)
             )
             truth, stats = run_chains(reference, evidence, seed=seeds[0], **sizes)
             doubted += not diagnose(reference, truth, stats).ok
@@ -101,7 +104,7 @@ def compare_along(
 
 def _played(runner: Runner, num_runs: int, steps: np.ndarray) -> dict[str, np.ndarray]:
     found = jax.tree.map(lambda *xs: np.concatenate(xs), *runner.play(range(num_runs), steps))
-    if runner.learner.record and np.isnan(found["regret"]).any():
+    if runner.player.record and np.isnan(found["regret"]).any():
         raise InputError(f"the reference, {runner.name}, had no draw to give; use 'nuts'")
     return found
 
@@ -115,50 +118,44 @@ def _scores(evidence: Evidence, samples: dict[str, np.ndarray]) -> Any:
 def _carried(runner: Runner, history: tuple, steps: np.ndarray, sizes: dict[str, Any]) -> Any:
     """Samples (chains, steps, ...). Each chain meets the history pull by pull, as in a run."""
     arguments = (runner.setting, *history, steps - 1)
-    program = compiled(_follow, runner.learner, *arguments, np.int64(0))
+    program = compiled(_follow, runner.player, *arguments, np.int64(0))
     chains = range(sizes["num_draws"])
     found = in_threads(lambda chain: to_numpy(program(*arguments, np.int64(chain))), chains)
     return jax.tree.map(lambda *xs: np.stack(xs), *found)
 
 
 def _after(
-    learner: Learner, setting: Setting, run: Array, arms: Array, rewards: Array, count: Array
+    player: Player, setting: Setting, number: Array, arms: Array, rewards: Array, count: Array
 ) -> tuple[Evidence, Array, Array]:
     """The evidence after `count` pulls, and the next decision."""
-    start = set_up(learner, setting, run)
+    run = set_up(player, setting, number)
 
-    def add(t: Array, sums: Any) -> Any:
-        return sums.add(arms[t], offer(setting.world, start, t)[0][arms[t]], rewards[t])
+    def learn(t: Array, knowledge: Knowledge) -> Knowledge:
+        return run.learn(knowledge, run.offer(t), arms[t], rewards[t])
 
-    sums = lax.fori_loop(0, count, add, start.evidence.rewards)
-    return replace(start.evidence, rewards=sums), *offer(setting.world, start, count)
+    options, offered, *_ = run.offer(count)
+    return lax.fori_loop(0, count, learn, run.knowledge).evidence, dense(options), offered
 
 
 def _follow(
-    learner: Learner,
+    player: Player,
     setting: Setting,
-    run: Array,
+    number: Array,
     arms: Array,
     rewards: Array,
     counts: Array,
-    chain: Array,
+    replica: Array,
 ) -> dict[str, Array]:
-    start, sampler = set_up(learner, setting, run), learner.sampler
-    key, part = random.fold_in(start.keys["init"], chain + 1), setting.model.family.part
-    names = ("theta", *(() if part is None else part.names))
+    run, learner, part = set_up(player, setting, number), player.learner, setting.model.family.part
+    init_key, key = random.split(random.fold_in(run.keys["init"], replica))
 
     def step(t: Array, carry: tuple) -> tuple:
-        state, sums, found = carry
-        now = replace(start.evidence, rewards=sums)
-        sample, state, _ = sampler.draw(random.fold_in(key, t + 1), state, now)
-        found = {k: x.at[(counts < t).sum()].set(sample[k]) for k, x in found.items()}
-        return (
-            state,
-            sums.add(arms[t], offer(setting.world, start, t)[0][arms[t]], rewards[t]),
-            found,
-        )
+        chain, knowledge, found = carry
+        chain, belief = learner.believe(key, chain, knowledge, 1)
+        found = {k: x.at[(counts < t).sum()].set(belief.samples[k][0]) for k, x in found.items()}
+        return chain, run.learn(knowledge, run.offer(t), arms[t], rewards[t]), found
 
-    shapes = {"theta": (start.evidence.dim,)} | dict(() if part is None else part.sites)
-    blank = {name: jnp.zeros((len(counts), *shapes[name])) for name in names}
-    first = (sampler.init(random.fold_in(key, 0), start.evidence), start.evidence.rewards, blank)
+    shapes = {"theta": (setting.model.dim,)} | dict(() if part is None else part.sites)
+    blank = {name: jnp.zeros((len(counts), *shape)) for name, shape in shapes.items()}
+    first = (learner.init(init_key, run.knowledge), run.knowledge, blank)
     return lax.fori_loop(0, counts[-1] + 1, step, first)[2]

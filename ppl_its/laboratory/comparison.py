@@ -12,6 +12,7 @@ import pandas as pd
 from ppl_its.errors import InferenceWarning, InputError, SamplerError
 from ppl_its.inference.fast.building import build_evidence, with_estimates
 from ppl_its.inference.model_target import Whole
+from ppl_its.inference.target import Target
 from ppl_its.laboratory.compare_online import compare_along
 from ppl_its.laboratory.distances import MEASURES, MIN_DRAWS, Distances, Scores, Yardstick
 from ppl_its.posterior.diagnostics import MAX_RHAT, MIN_ESS
@@ -21,7 +22,7 @@ from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import decisions
 from ppl_its.problem import Bandit, Demos, History, Problem, checks
 from ppl_its.runtime.progress import Progress, reporting
-from ppl_its.samplers.chains import compile_chain, run_chains
+from ppl_its.samplers.chains import CompiledChain, run_chains
 from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.registry import CLASSES, resolve
 from ppl_its.simulation.settings import Assume, Worlds
@@ -178,10 +179,10 @@ def compare(
 
 
 def _run(
-    problem: Problem, evidence: Any, num_draws: int, num_chains: int, sampler: Adapter, seed: int
+    problem: Problem, evidence: Target, num_draws: int, num_chains: int, sampler: Adapter, seed: int
 ) -> _Run:
     start = time.perf_counter()
-    compile_chain(sampler, evidence)
+    CompiledChain(sampler, evidence)
     ready = time.perf_counter()
     draws = run_chains(sampler, evidence, num_draws=num_draws, num_chains=num_chains, seed=seed)
     seconds = time.perf_counter() - ready

@@ -14,8 +14,9 @@ from scipy.special import log_softmax, softmax
 
 from ppl_its.inference.fast.building import build_evidence
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.problem import Bandit, Demonstrations, Expert, Problem, checks
-from ppl_its.runtime.compiling import compiled, float64, is_key, to_numpy, tracing
+from ppl_its.problem import Bandit, Demonstrations, Expert, Problem, Rows, checks
+from ppl_its.runtime.compiling import compiled, float64, to_numpy, tracing
+from ppl_its.runtime.fusing import is_key
 from ppl_its.samplers.chains import run_chains, seed_key
 from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.registry import resolve
@@ -168,7 +169,8 @@ def _stream(adapter: Adapter, key: Array, evidence: Evidence, times: Array) -> A
         now = replace(evidence, rewards=rewards)
         sample, state, _ = adapter.draw(random.fold_in(draw_key, time), state, now)
         arm = jnp.asarray(_PULLED)[time]
-        more = rewards.add(arm, jnp.asarray(_ACTIONS)[arm], jnp.asarray(_REWARDS)[time])
+        pull = Rows(arm[None], jnp.asarray(_REWARDS)[time][None], None)  # type: ignore[arg-type]
+        more = rewards.add(pull, jnp.asarray(_ACTIONS))
         rewards = jax.tree.map(lambda a, b: jnp.where(time < len(_PULLED), a, b), more, rewards)
         return (state, rewards), sample["theta"]
 

@@ -1,4 +1,4 @@
-"""Data sets that the program draws in the shape of a given problem, and what to test on them."""
+"""Data sets that the model draws in the shape of a given problem, and what to test on them."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from ppl_its.errors import InputError
 from ppl_its.inference.fast.building import build_evidence
 from ppl_its.inference.fast.choice_counts import count_choices
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.fast.reward_statistics import RewardRows, no_rewards
+from ppl_its.inference.fast.reward_statistics import no_rewards
 from ppl_its.inference.model_target import ModelEvidence, Whole, observed_sites, trace_sites
 from ppl_its.model.arm_values import Values
 from ppl_its.model.spec import Sample
@@ -65,13 +65,10 @@ class Template:
         return replace(problem, chosen=tuple(chosen), rows=rows)
 
     def evidence(self, data: Problem) -> Evidence:
-        empty, rows = no_rewards(data.bandit, self._model.family), data.rows
-        if isinstance(empty, RewardRows) and not empty.per_arm:
-            # Equal pulls would share a row, and the data sets would then differ in shape.
-            rows = rows._replace(features=rows.design(data.bandit))
-        return Evidence(
-            empty.with_rows(data.bandit, rows), count_choices(data).choices, self._model
-        )
+        # Equal pulls are not merged, since the data sets would then differ in shape.
+        actions, rewards = data.bandit.options, data.rows
+        empty = no_rewards(self._model.family, actions, data.bandit.dim)
+        return Evidence(empty.add(rewards, actions), count_choices(data).choices, self._model)
 
     def quantities(self, data: Problem, truth: Sites, draws: Mapping[str, np.ndarray]) -> Sites:
         """Each test quantity at the truth and then at each of a sampler's draws (n, ...)."""

@@ -14,12 +14,30 @@ from ppl_its.model.parts import Part
 from ppl_its.model.rewards.family import Family
 from ppl_its.runtime.compiling import compiled, float64
 from ppl_its.runtime.diagonal import Diagonal
+from ppl_its.runtime.linalg import apply
 
 
 def mean_of(fn: Any, value: Array) -> Array:
     """A reward's mean. One that has none, as a Cauchy has not, is valued at its a·θ."""
     mean = jnp.broadcast_to(fn.mean, jnp.shape(value))
     return jnp.where(jnp.isfinite(mean), mean, value)
+
+
+def linear_values(theta: Any, options: Any) -> Any:
+    """(n, K): a·θ. Equal options get exactly equal values from a single draw."""
+    if isinstance(options, Diagonal):
+        return theta
+    if len(theta) == 1:
+        return (options * theta).sum(-1)[None]
+    return apply(options[None], theta) if isinstance(theta, Array) else theta @ options.T
+
+
+def mean_rewards(family: Family, linear: Array, samples: Mapping[str, Any]) -> Array:
+    """(n, K), in JAX. `samples` has the n draws of the parameters of a user's reward."""
+    if (part := family.part) is None:
+        return family.mean(linear, jnp)
+    own = {name: samples[name] for name in part.names}
+    return jax.vmap(lambda own, x: mean_of(part.given(own, x), x))(own, linear)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""From a `Bandit` and its `Expert`s to the `Model` that the program runs on."""
+"""From a `Bandit` and its `Expert`s to the `ModelSpec` that the model runs on."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from ppl_its.model.parameters import Parameters
 from ppl_its.model.parts import Part, checked_part
 from ppl_its.model.prior_quantiles import LEVELS, Survey, survey
 from ppl_its.model.rewards import family_of
-from ppl_its.model.spec import Cohort, Model
+from ppl_its.model.spec import Cohort, ModelSpec
 from ppl_its.problem import Bandit, Expert, limits
 from ppl_its.problem.checks import is_prior
 from ppl_its.problem.expert import groups_of
@@ -37,7 +37,7 @@ def build_model(
     width: int,
     *,
     some_withheld: bool = False,
-) -> Model:
+) -> ModelSpec:
     """The model, with `option_variances` still to be filled in.
 
     `lengths` counts each expert's decisions, and `width` a decision's options. `some_withheld` says
@@ -101,7 +101,7 @@ class _Builder:
         # Changing features are unknown, but the entries that carry the level have a prior mean.
         return float(self.mean[self.mean != 0].mean()) if self.mean.any() else 0.0
 
-    def model(self, lengths: Sequence[int]) -> Model:
+    def model(self, lengths: Sequence[int]) -> ModelSpec:
         bandit, experts, dim = self.bandit, self.experts, self.bandit.dim
         root, roots = self.root, [self.belief_root(expert) for expert in experts]
         if all(isinstance(x, Diagonal) for x in (root, *roots)):
@@ -139,7 +139,7 @@ class _Builder:
         groups: list[Any] = [
             ({} if isinstance(x, float) else {"bias": _site(x)}, {}) for x in biases
         ]
-        return Model(
+        return ModelSpec(
             **arrays,
             fixed=Parameters(**numbers, own={}, personal={}),
             shared=self.shared(),
@@ -187,11 +187,10 @@ class _Builder:
             for name, default in defaults.items()
             if (value := getattr(expert, name)) is None or is_prior(value)
         }
-        lapses = not (isinstance(expert.lapse, float) and expert.lapse == 0)
         form = {
             "choice": choice,
             "belief": belief,
-            "lapses": lapses,
+            "lapses": expert.lapses,
             "pooled": pooled,
             "has_long_logs": is_long,
         }

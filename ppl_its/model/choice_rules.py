@@ -1,4 +1,4 @@
-"""The built-in choice rule, and the chances under any rule."""
+"""The chance of each option under any choice rule."""
 
 from typing import Any
 
@@ -6,15 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import Array
-
-
-def softmax(logits: Array, offered: Array, lapse: Array | None = None) -> Any:
-    """Eq. 2.1 among the options on offer. With chance `lapse`, any one of them alike."""
-    logits = jnp.where(offered, logits, -1e30)
-    if lapse is None:
-        return dist.Categorical(logits=logits)
-    anything = offered / offered.sum(-1, keepdims=True)
-    return dist.Categorical(probs=(1 - lapse) * jax.nn.softmax(logits) + lapse * anything)
 
 
 def log_chances(fn: Any, count: int) -> Array:

@@ -1,19 +1,60 @@
-"""The handlers under which the package runs the program, and its two loops over experts."""
+"""The model's loop over experts, and the effect handler under which the package runs the model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, random
-from numpyro.primitives import Messenger
+from numpyro.primitives import Messenger, apply_stack
 
 from ppl_its.model import shapes
-from ppl_its.model.spec import Cohort
+from ppl_its.model.spec import Cohort, Sample, joined
 
-# Calls `function(row)` for each member of a cohort, and stacks the results.
-Each = Callable[[Callable[[Any], Any], Cohort, Any], Any]
 Convert = Callable[[str, Any, Any], tuple[Array, Array]]
+
+
+def for_each(cohorts: Sequence[Cohort], function: Callable[..., Sample], *rows: Any) -> Sample:
+    """A plate over experts, or groups: `function(cohort, *row)` for each, with the results stacked.
+
+    `numpyro.plate` cannot serve, since they may differ in their priors, their choice rules and the
+    lengths of their logs. Under NumPyro's own handlers this is a loop, and member j's sites end in
+    `_j`. Under `Supply` it is a `vmap` over each cohort, so a crowd compiles as fast as one expert.
+    """
+    message = {"type": "for_each", "fn": _one_by_one, "kwargs": {}, "value": None}
+    return apply_stack(message | {"args": (cohorts, function, rows)})["value"]
+
+
+def _one_by_one(cohorts: Sequence[Cohort], function: Callable[..., Sample], rows: tuple) -> Sample:
+    members = sorted((j, at, x) for x in cohorts for at, j in enumerate(x.members))
+    results = []
+    for j, at, cohort in members:
+        with _Suffix(f"_{j}"):
+            results.append(function(_row(cohort, at), *_row(rows, j)))
+    stacked = {}
+    for name in sorted({name for result in results for name in result}):
+        found = [result.get(name) for result in results]
+        # Logs of different lengths cannot be stacked.
+        if len(sizes := {jnp.shape(x) for x in found if x is not None}) == 1:
+            missing = jnp.full(sizes.pop(), jnp.nan)
+            stacked[name] = jnp.stack([missing if x is None else x for x in found])
+    return stacked
+
+
+def _row(tree: Any, at: int) -> Any:
+    return jax.tree.map(lambda x: x[at], tree)
+
+
+class _Suffix(Messenger):
+    def __init__(self, suffix: str) -> None:
+        super().__init__()
+        self.suffix = suffix
+
+    def process_message(self, message: dict[str, Any]) -> None:
+        if message["type"] in ("sample", "plate"):
+            message["name"] += self.suffix
+            plates = message["cond_indep_stack"]
+            plates[:] = [plate._replace(name=plate.name + self.suffix) for plate in plates]
 
 
 def _from_free(name: str, fn: Any, free: Array) -> tuple[Array, Array]:
@@ -25,8 +66,8 @@ class Supply(Messenger):
 
     Args:
         given: values by site. Those of a cohort's sites have a row for every expert or group.
-        free: coordinates by site, which `convert` turns into a value and a log density. Those of
-            a cohort's sites are under its `key`, with a row for each member.
+        free: coordinates by site, which `convert` turns into a value and a log density. They are
+            laid out as `given` is, or stand under a cohort's `key` with a row for each member.
         key: draws whatever is neither given nor free.
     """
 
@@ -51,6 +92,8 @@ class Supply(Messenger):
 
     def process_message(self, message: dict[str, Any]) -> None:
         message["stop"] = True
+        if message["type"] == "for_each":
+            message["fn"] = self._all_at_once
         if message["type"] != "sample":
             return
         name, fn = message["name"], message["fn"].expand_by(message["kwargs"]["sample_shape"])
@@ -63,23 +106,30 @@ class Supply(Messenger):
         message["value"] = self.values[name] = value
         self.log_density += density
 
-    def each(self, function: Callable[[Any], Any], cohort: Cohort, rows: Any) -> Any:
-        """All members at once, so that a crowd compiles as fast as one expert does."""
-
-        def member(row: Any, given: Any, free: Any, key: Array | None) -> tuple:
+    def _all_at_once(
+        self, cohorts: Sequence[Cohort], function: Callable[..., Sample], rows: tuple
+    ) -> Sample:
+        def member(cohort: Cohort, row: tuple, given: Any, free: Any, key: Array | None) -> tuple:
             with Supply(given=given, free=free, convert=self.convert, key=key) as inner:
-                result = function(row)
+                result = function(cohort, *row)
             return result, inner.log_density, {name: x for _, name, x in inner.terms}
 
-        given = cohort.rows({k: x for k, x in self.given.items() if k in cohort.sites})
-        count = len(cohort.members)
-        keys = None if self.key is None else random.split(self._next_key(), count)
-        # JAX 0.12 fails when a NumPy array goes through `vmap` to a function with its own gradient.
-        arguments = jax.tree.map(jnp.asarray, (rows, given, self.free.get(cohort.key, {}), keys))
-        result, densities, terms = jax.vmap(member, axis_size=count)(*arguments)
-        self.log_density += densities.sum()
-        self.terms += [(cohort, name, x) for name, x in terms.items()]
-        return result
+        results = []
+        for cohort in cohorts:
+            given, free = (
+                cohort.rows({name: x for name, x in values.items() if name in cohort.sites})
+                for values in (self.given, self.free)
+            )
+            free, count = free | self.free.get(cohort.key, {}), len(cohort.members)
+            keys = None if self.key is None else random.split(self._next_key(), count)
+            # JAX 0.12 fails if `vmap` hands a NumPy array to a function with its own gradient.
+            arguments = jax.tree.map(jnp.asarray, (cohort, cohort.rows(rows), given, free, keys))
+            result, densities, terms = jax.vmap(member, axis_size=count)(*arguments)
+            self.log_density += densities.sum()
+            self.terms += [(cohort, name, x) for name, x in terms.items()]
+            results.append(result)
+        names = sorted({name for result in results for name in result})
+        return {name: joined(cohorts, [x.get(name) for x in results]) for name in names}
 
     def _next_key(self) -> Array:
         assert self.key is not None, "a site has no value"
@@ -99,22 +149,3 @@ def prior_terms(fn: Any, value: Array, infer: Mapping[str, Any]) -> Array:
     sizes = (jnp.arcsinh(jnp.asarray(x, float)) for x in jax.tree.leaves(fn))
     mark = sum(jnp.where(jnp.isfinite(x), x, 0.0).sum() for x in sizes)
     return jnp.stack([fn.log_prob(value).sum(), mark + jnp.zeros(())])
-
-
-def one_by_one(function: Callable[[Any], Any], cohort: Cohort, rows: Any) -> Any:
-    """Each member in turn, with sites of its own that any NumPyro handler can see."""
-    results = []
-    for at, member in enumerate(cohort.members):
-        with _Suffix(f"_{member}"):
-            results.append(function(jax.tree.map(lambda x, at=at: x[at], rows)))
-    return jax.tree.map(lambda *xs: jnp.stack(xs), *results)
-
-
-class _Suffix(Messenger):
-    def __init__(self, suffix: str) -> None:
-        super().__init__()
-        self.suffix = suffix
-
-    def process_message(self, message: dict[str, Any]) -> None:
-        if message["type"] == "sample":
-            message["name"] += self.suffix

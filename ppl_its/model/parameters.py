@@ -2,11 +2,22 @@
 
 from typing import Any, NamedTuple
 
-# The sites that the program itself may have. Those of expert or group j end in `_j`.
+# The sites that the model itself may have. Those of expert or group j end in `_j`.
 SITES = ("beta", "lam", "noise_sd", "prior_mean", "prior_scale", "bias", "lapse")
 RESERVED = {*SITES, "theta", "belief", "error", "shared_error", "population", "choices", "rewards"}
 # ArviZ's export has these as variables or dimensions.
 RESERVED |= {"arm_mean", "chain", "draw", "arm", "feature", "expert", "group", "decision", "pull"}
+
+
+class Person(NamedTuple):
+    """What one expert believes and chooses by, or with a leading axis every expert."""
+
+    beta: Any
+    lam: Any
+    lapse: Any
+    error_scale: Any  # 1/λ, in the units of θ
+    error_root: Any  # (d, d): the Cholesky factor of belief_cov
+    own: dict[str, Any]  # the parameters of their choice rule and their belief
 
 
 class Parameters(NamedTuple):

@@ -1,8 +1,7 @@
 """A user's function in the model: calling it, and checking it before anything compiles."""
 
 import re
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +15,7 @@ from numpyro.primitives import Messenger
 from ppl_its.errors import InputError
 from ppl_its.model import shapes
 from ppl_its.model.parameters import RESERVED
+from ppl_its.runtime import keys
 from ppl_its.runtime.compiling import float64, tracing
 from ppl_its.runtime.fingerprint import fingerprint
 
@@ -29,10 +29,10 @@ _SIGNATURES = {
 
 @dataclass(frozen=True)
 class Part:
-    """Two parts are equal if their code and all that it names are, and then share programs."""
+    """A user's function in one of the model's four roles."""
 
     role: str
-    digest: str
+    identity: Hashable  # see `keys.identity`
     function: Callable[..., Any] = field(compare=False, repr=False)
     sites: tuple[tuple[str, tuple[int, ...]], ...] = ()  # its parameters, with their shapes
     # The support of each entry, unless that moves with the argument or the parameters.
@@ -45,9 +45,14 @@ class Part:
 
     def draw(self, *arguments: Any) -> tuple[Any, dict[str, Any]]:
         """Sample its parameters. Returns the distribution, and the parameters by name."""
-        # The arguments only stand in for the real ones, and may not suit the distribution.
-        with _Listener() as listener, numpyro.validation_enabled(False):
-            fn = self.function(*arguments)
+        with _Listener() as listener:
+            try:
+                fn = self.function(*arguments)
+            except ValueError:
+                # These two get a stand-in for their argument, which their distribution may refuse.
+                if self.role not in ("reward", "choice") or len(listener.sites) < len(self.sites):
+                    raise
+                fn = dist.Normal()
         return fn, {name: message["value"] for name, message in listener.sites}
 
     def given(self, values: dict[str, Any], *arguments: Any) -> Any:
@@ -104,7 +109,7 @@ def stand_ins(role: str, size: int, value: Any, lead: tuple[int, ...] = ()) -> t
 @float64
 def checked_part(role: str, function: Callable[..., Any], size: int = 0) -> Part:
     """Trace `function` on shapes alone, and raise an `InputError` if it is not a sound part."""
-    part = Part(role, digest_of(function) or uuid.uuid4().hex, function)
+    part = Part(role, keys.identity(function), function)
     leads = [(size + 1, size + 2), ()] if role in ("reward", "choice") else [()]
     found = [_traced(part, size, lead) for lead in leads]
     if found[0].sites != found[-1].sites:

@@ -12,7 +12,7 @@ from jax.scipy.special import ndtri
 from jax.scipy.stats import norm
 from numpyro.distributions import constraints, transforms
 
-from ppl_its.model.spec import Model
+from ppl_its.model.spec import ModelSpec
 from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.linalg import apply, log_determinant
 
@@ -39,7 +39,7 @@ class Gaussian(dist.Distribution):
     support = constraints.real_vector
     pytree_data_fields = ("loc", "factor", "model")
 
-    def __init__(self, model: Model, mean: Any, scale: Any) -> None:
+    def __init__(self, model: ModelSpec, mean: Any, scale: Any) -> None:
         self.loc, self.factor, self.model = model.prior_mean + mean, scale, model
         super().__init__(event_shape=(model.dim,), validate_args=False)
 

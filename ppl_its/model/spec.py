@@ -1,4 +1,4 @@
-"""The numbers and the parts that the program runs on, in a form that `jit` accepts."""
+"""The numbers and the parts that the model runs on, in a form that `jit` accepts."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -45,7 +45,7 @@ class Cohort:
 
     @property
     def sites(self) -> tuple[str, ...]:
-        return (*self.centres, *("error", "belief") * (self.kind == "expert"))
+        return (*self.centres, *("error", "belief", "choices") * (self.kind == "expert"))
 
     def rows(self, tree: Any) -> Any:
         """The members' rows of each array. A slice where one will do, since that can be fused."""
@@ -69,7 +69,7 @@ def joined(cohorts: Sequence[Cohort], parts: Sequence[Any]) -> Array:
 
 
 @pytree
-class Model:
+class ModelSpec:
     """A bandit and its J experts in G groups, without any data."""
 
     # Where a part has taken their place, the next five describe a Gaussian of about its size.

@@ -1,7 +1,6 @@
 """The rules that have a name, and any rule as the rest of the package uses it."""
 
 import json
-import uuid
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -13,7 +12,8 @@ from jax import Array, random
 
 from ppl_its.errors import InputError
 from ppl_its.model.parts import digest_of, name_of
-from ppl_its.policies.rule import NUM_DRAWS, Outlook, Rule, check_settings, winners
+from ppl_its.policies.rule import NUM_DRAWS, Outlook, Rule, check_settings, pick, winners
+from ppl_its.runtime import keys
 from ppl_its.samplers.contract import Info, scalars
 
 # Each lives in the module of its name.
@@ -39,13 +39,8 @@ class Policy:
         self.floor: float = getattr(rule, "floor", 0.0)
         check_settings(self.num_draws, self.floor)
         self.is_built_in = self.name in CLASSES and type(rule) is built_in(self.name)
-        self.is_thompson = self.is_built_in and self.name == "thompson" and self.num_draws == 1
-        self.code = None if self.is_built_in else digest_of(rule)
-        self._key = (
-            rule
-            if self.is_built_in
-            else (self.code or uuid.uuid4().hex, self.num_draws, self.floor)
-        )
+        self.needs_only_order = self.is_built_in and self.name == "thompson"
+        self._key = keys.identity(rule)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -54,8 +49,24 @@ class Policy:
         return isinstance(other, Policy) and self._key == other._key
 
     @property
-    def is_default(self) -> bool:
-        return self.is_thompson and not self.floor
+    def is_thompson(self) -> bool:
+        """Whether it is the paper's rule, but for any `floor`."""
+        return self.needs_only_order and self.num_draws == 1
+
+    def choose(self, key: Array, outlook: Outlook, top: int = 1) -> tuple[Array, Array, Info]:
+        """The `top` best arms on offer, whether no score was NaN, and the rule's scalars.
+
+        Arms with equal scores have equal chances.
+        """
+        rule_key, own_key = random.split(key)
+        scores, info = self.scores(rule_key, outlook)
+        is_sound = ~(outlook.offered & (jnp.isnan(scores) | jnp.isnan(outlook.values[0]))).any()
+        explores, among_equals = random.uniform(own_key, (2,))
+        scores = jnp.where(explores < self.floor, 0.0, scores) if self.floor else scores
+        if top == 1:
+            return pick(among_equals, winners(scores, outlook.offered))[None], is_sound, info
+        shuffled = random.uniform(random.fold_in(own_key, 0), scores.shape)
+        return jnp.lexsort((shuffled, -scores, ~outlook.offered))[:top], is_sound, info
 
     def scores(self, key: Array, outlook: Outlook) -> tuple[Array, Info]:
         """(K,), and the scalars that the rule returns beside them. Both are before any `floor`."""
@@ -70,17 +81,37 @@ class Policy:
 
     def chances(self, key: Array, outlook: Outlook) -> Array:
         """(K,): of playing each arm, before any `floor`."""
-        if self.is_built_in and isinstance(self.rule, Rule):
+        if self.is_built_in and isinstance(self.rule, Rule) and self.num_draws > 1:
             return self.rule.chances(key, outlook)
-        tries = jax.vmap(lambda key: self.scores(key, outlook)[0])(random.split(key, _TRIES))
-        return winners(tries, outlook.offered).mean(0)
+        tries, weights = self.tries(key, outlook)
+        return (weights[:, None] * winners(tries, outlook.offered)).sum(0)
+
+    def tries(self, key: Array, outlook: Outlook) -> tuple[Array, Array]:
+        """Scores (n, K) that the rule might give, and their chances (n,).
+
+        A rule that takes one draw is tried on each of the outlook's, and any other with many keys.
+        """
+        if self.num_draws > 1:
+            scores = jax.vmap(lambda key: self.scores(key, outlook)[0])(random.split(key, _TRIES))
+            return scores, jnp.full(_TRIES, 1 / _TRIES)
+
+        def on_one(key: Array, values: Array) -> Array:
+            return self.scores(key, outlook._replace(values=values[None], weights=jnp.ones(1)))[0]
+
+        each = random.split(key, len(outlook.values))
+        return jax.vmap(on_one)(each, outlook.values), outlook.weights
+
+    def floored(self, chances: Any, offered: Any, top: int = 1, least: float = 0.0) -> Any:
+        """`chances` (..., K) of being among the `top`, after the floor and `least` more."""
+        share = 1 - (1 - self.floor) * (1 - least)
+        return (1 - share) * chances + share * top * offered / offered.sum(-1, keepdims=True)
 
     def describe(self) -> dict[str, Any]:
         """A built-in rule's name and settings, or a digest of a user's code, as plain data."""
         if self.is_built_in:
             settings = json.dumps(vars(self.rule), default=lambda scalar: scalar.item())
             return {"name": self.name, "settings": json.loads(settings)}
-        code = {"code": self.code} if self.code else {"token": id(self.rule)}
+        code = {"code": digest} if (digest := digest_of(self.rule)) else {"token": id(self.rule)}
         return {"name": self.name, "num_draws": self.num_draws, "floor": self.floor} | code
 
 

@@ -15,7 +15,7 @@ from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.model_target import ModelEvidence, observed_sites, trace_sites
 from ppl_its.model import running
 from ppl_its.model.handlers import prior_terms
-from ppl_its.model.spec import Model, Sample
+from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.posterior import predictive
 from ppl_its.posterior.predictive import as_key, gathered, key_words, over_draws
 from ppl_its.posterior.uninformative_experts import with_blind_beliefs
@@ -75,7 +75,7 @@ def program_groups(
     return groups, notes
 
 
-def _prior_terms(_: None, sample: Sample, model: Model) -> Sample:
+def _prior_terms(_: None, sample: Sample, model: ModelSpec) -> Sample:
     return running.prior_terms(model, sample)
 
 

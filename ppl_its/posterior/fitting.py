@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ppl_its.errors import InferenceWarning
 from ppl_its.inference.fast.building import build_evidence, with_estimates
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.model_target import ModelEvidence, Whole
+from ppl_its.inference.numpyro_api import data_of, run_model
 from ppl_its.posterior.choice_share import weigh_sources
 from ppl_its.posterior.conflicts import NO_NOISE, find_conflicts, summarise
 from ppl_its.posterior.diagnostics import Diagnostics, diagnose
@@ -34,6 +36,7 @@ def fit(
     seed: int = 0,
     model: Callable[..., None] | None = None,
     progress: Progress = None,
+    fast: bool = True,
 ) -> Posterior:
     """Sample the posterior of Eq. 3.1. Every reason to doubt it raises an `InferenceWarning`.
 
@@ -51,12 +54,16 @@ def fit(
         progress: True for a bar, False for silence, or a function of (done, total), which any
             thread may call. By default a terminal gets the bar, and anything else a line on
             standard error now and then in a long wait.
+        fast: with False, the sampler gets `numpyro_model` itself, row by row, and no sufficient
+            statistics or structured frames. The posterior is the same.
     """
     adapter, problem = resolve(sampler), with_estimates(Problem.of(bandit, demos, history))
     check_draws(problem, num_draws, num_chains)
     evidence = build_evidence(problem) if model is None else Whole(model, problem).evidence()
     sizes = {"num_draws": num_draws, "num_chains": num_chains}
-    return warned(sampled(problem, evidence, adapter, **sizes, seed=seed, progress=progress))
+    return warned(
+        sampled(problem, evidence, adapter, **sizes, seed=seed, progress=progress, fast=fast)
+    )
 
 
 def sampled(
@@ -68,17 +75,24 @@ def sampled(
     num_chains: int,
     seed: int,
     progress: Progress,
+    fast: bool = True,
 ) -> Posterior:
     """Run the chains and check their draws. This does not warn."""
     with reporting(progress, "Sampling") as report:
+        target = evidence
+        if isinstance(evidence, Evidence) and not fast:
+            model = partial(run_model, evidence.model, data_of(problem))
+            target = Whole(lambda: model(), problem).evidence()
         samples, stats = run_chains(
             sampler,
-            evidence,
+            target,
             num_draws=num_draws,
             num_chains=num_chains,
             seed=seed,
             progress=report,
         )
+    if target is not evidence:  # Its sites for single experts are also in their stacks.
+        samples = {k: x for k, x in samples.items() if k in ("theta", "belief", *evidence.inferred)}
     return checked_posterior(problem, evidence, sampler, samples, stats, seed)
 
 

@@ -23,7 +23,7 @@ def find_misfits(problem: Problem, evidence: Evidence, summary: Summary) -> list
     theta = summary.theta
     if model.family.is_conjugate:  # Least squares, whose residuals have a known distribution.
         theta = theta + root @ (root.T @ summary.slope)
-    design = bandit._options if rows.features is None else rows.features
+    design = bandit.options if rows.features is None else rows.features
     if isinstance(design, Diagonal):
         variance = row_squares(root)
     else:

@@ -1,4 +1,4 @@
-"""The program's choices and rewards at given draws: each row's log-likelihood, and a replica of it.
+"""The model's choices and rewards at given draws: each row's log-likelihood, and a replica of it.
 
 `samples` hold draws with one leading axis, and so does every result.
 """
@@ -13,8 +13,8 @@ from jax import Array, random
 
 from ppl_its.inference.fast.any_parts import choice_table
 from ppl_its.inference.fast.choice_counts import Choices, Counted
-from ppl_its.model import model as program, running
-from ppl_its.model.spec import Model, Sample
+from ppl_its.model import running
+from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.posterior.tables import CELLS
 from ppl_its.problem import Bandit, Rows
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
@@ -65,29 +65,33 @@ def as_key(words: Array) -> Array:
     return random.wrap_key_data(words, impl="threefry2x32")
 
 
-def prior_draws(model: Model, rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
+def prior_draws(model: ModelSpec, rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
     cells = model.dim * (1 + model.num_experts)
     return gathered(over_draws(_prior_draw, None, key_words(rng, count), model, cells=cells))
 
 
-def _prior_draw(_: None, words: Array, model: Model) -> Sample:
+def _prior_draw(_: None, words: Array, model: ModelSpec) -> Sample:
     return running.draw_prior(model, as_key(words))
 
 
-def choice_tables(model: Model, choices: Choices, samples: Samples) -> Iterator[np.ndarray]:
+def choice_tables(model: ModelSpec, choices: Choices, samples: Samples) -> Iterator[np.ndarray]:
     """In pieces (draws, sets, K): each option's log chance in each set of options."""
     needed = {name: samples[name] for name in ("belief", *model.inferred)}
     cells = choices.counts.size * (1 if choices.features is None else model.dim)
     return over_draws(_choice_table, None, needed, model, choices, cells=cells)
 
 
-def _choice_table(_: None, sample: Sample, model: Model, choices: Choices) -> Array:
+def _choice_table(_: None, sample: Sample, model: ModelSpec, choices: Choices) -> Array:
     table = choice_table(model, running.parameters_of(model, sample)[0], sample["belief"], choices)
     return table.reshape(-1, table.shape[-1])
 
 
 def choices(
-    model: Model, counted: Counted, chosen: np.ndarray, samples: Samples, rng: np.random.Generator
+    model: ModelSpec,
+    counted: Counted,
+    chosen: np.ndarray,
+    samples: Samples,
+    rng: np.random.Generator,
 ) -> Pointwise:
     """All decisions, each expert's in turn. The replicas are indices of arms."""
     places = np.concatenate(counted.places)
@@ -111,21 +115,23 @@ def pick(table: np.ndarray, places: np.ndarray, rng: np.random.Generator) -> np.
 
 
 def rewards(
-    model: Model, bandit: Bandit, rows: Rows, samples: Samples, rng: np.random.Generator | None
+    model: ModelSpec, bandit: Bandit, rows: Rows, samples: Samples, rng: np.random.Generator | None
 ) -> Pointwise:
     """The recorded rewards in `rows`. Without `rng` there are no replicas."""
     needed = {name: samples[name] for name in ("theta", *model.inferred)}
     words = None if rng is None else key_words(rng, len(samples["theta"]))
-    actions = bandit._options if rows.features is None else None
+    actions = bandit.options if rows.features is None else None
     cells = len(rows.arms) + (0 if actions is None else len(actions))
     return gathered(over_draws(_rewards, None, (needed, words), model, rows, actions, cells=cells))
 
 
-def _rewards(_: None, draw: tuple, model: Model, rows: Rows, actions: Array | None) -> Pointwise:
+def _rewards(
+    _: None, draw: tuple, model: ModelSpec, rows: Rows, actions: Array | None
+) -> Pointwise:
     sample, words = draw
     theta: Any = sample["theta"]
     values = rows.features @ theta if actions is None else (actions @ theta)[rows.arms]
-    fn = program.reward(model, running.parameters_of(model, sample)[0], values)
+    fn = model.family.distribution(values, running.parameters_of(model, sample)[0])
     replica: Any = None if words is None else fn.sample(as_key(words))
     if replica is not None and fn.support.is_discrete:
         replica = replica.astype(jnp.int32 if model.family.is_rate else int)

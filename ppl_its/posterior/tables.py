@@ -80,7 +80,7 @@ def option_values(
     if options.ndim == 3:
         values = worth(draws.linear(options[rows]))
     else:
-        values = worth(draws.linear(problem.bandit._options))[:, None]
+        values = worth(draws.linear(problem.bandit.options))[:, None]
     values = np.broadcast_to(values, (len(draws), len(rows), options.shape[-2]))
     return values if available is None else np.where(available[rows], values, -np.inf)
 
@@ -99,7 +99,7 @@ def decisions(problem: Problem) -> list[np.ndarray]:
         options, offered = logs[at].features[row - starts[at]], getattr(logs[at], "available", None)
         found.append(options if offered is None else options[offered[row - starts[at]]])
     if not found and problem.bandit.is_independent:
-        return [problem.bandit._options] * (problem.bandit.dim > 1)
+        return [problem.bandit.options] * (problem.bandit.dim > 1)
     if not found and problem.bandit.actions is not None:
         found = [problem.bandit.actions]
     return [options for x in found if len(options := np.unique(x, axis=0)) > 1]

@@ -10,7 +10,7 @@ import numpy as np
 
 from ppl_its.inference.fast.building import build_evidence
 from ppl_its.model import priors
-from ppl_its.model.spec import Model
+from ppl_its.model.spec import ModelSpec
 from ppl_its.posterior.diagnostics import diagnose
 from ppl_its.problem import Expert, Problem
 from ppl_its.runtime.compiling import float64
@@ -23,7 +23,7 @@ _CHAINS = 4
 
 @float64
 def with_blind_beliefs(
-    problem: Problem, model: Model, samples: Arrays, seed: int
+    problem: Problem, model: ModelSpec, samples: Arrays, seed: int
 ) -> tuple[Arrays, list[str]]:
     """Draws (n, ...) with those beliefs filled in, and any doubts about them."""
     (blind,) = np.nonzero(np.asarray(model.fixed.lam) == 0)

@@ -102,9 +102,9 @@ class Bandit:
         if (
             isinstance(self.reward, str)
             and checks.is_prior(self.noise_sd)
-            and not self._family.has_noise
+            and not self.family.has_noise
         ):
-            raise InputError(f"there is no noise_sd to infer with {self._family}; leave it out")
+            raise InputError(f"there is no noise_sd to infer with {self.family}; leave it out")
         if self.names is not None:
             fields["names"] = checks.labels(self.names, "names", count)
         if self.feature_names is not None:
@@ -149,12 +149,12 @@ class Bandit:
         return f"Bandit(num_arms={self.num_arms}, dim={self.dim}, reward={self.reward!r})"
 
     @cached_property
-    def _family(self) -> Any:
+    def family(self) -> Any:
         return family_of(self.reward)
 
     @cached_property
-    def _options(self) -> Any:
-        """`actions`, in the form that is cheapest to multiply."""
+    def options(self) -> Any:
+        """`actions` in the form that is cheapest to multiply."""
         return Diagonal(np.ones(self.dim)) if self.is_independent else self.actions
 
     @cached_property
@@ -177,9 +177,9 @@ def _prior_mean(value: Any, dim: int) -> Any:
 
 def refused_reward(bandit: Bandit, rewards: np.ndarray) -> tuple[int, str] | None:
     """The position of the first number that cannot be a reward here, and the reason."""
-    if bandit.reward == "gaussian" or not (bad := bandit._family.refuses(rewards)).any():
+    if bandit.reward == "gaussian" or not (bad := bandit.family.refuses(rewards)).any():
         return None
-    return int(bad.argmax()), f"{bandit._family.requirement}, not {rewards[bad.argmax()]:g}"
+    return int(bad.argmax()), f"{bandit.family.requirement}, not {rewards[bad.argmax()]:g}"
 
 
 def arm_labels(bandit: Bandit, count: int) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Hashable, Iterable
 from datetime import timedelta
 from typing import Any
@@ -43,6 +44,11 @@ def seconds(value: Any, name: str) -> float:
     if isinstance(value, timedelta | np.timedelta64) or (
         isinstance(value, str) and any(map(str.isalpha, value))
     ):
+        # pandas misreads these: "P1M" as a minute, and "1,5 days" as 15.
+        if isinstance(value, str) and re.search(r"^P[^T]*[YM]|^P.*\.\d+[^\dS]|\d,\d", value):
+            raise InputError(
+                f"{name} is {value!r}, which is ambiguous; give a duration such as '30 days'"
+            )
         try:
             value = pd.Timedelta(value).total_seconds()
         except ValueError:

@@ -77,6 +77,11 @@ class Expert:
             object.__setattr__(self, name, value)
         self._check_parts()
 
+    @property
+    def lapses(self) -> bool:
+        """Whether any of their choices may be at random."""
+        return not (isinstance(self.lapse, float) and self.lapse == 0)
+
     def _check_parts(self) -> None:
         replaced: dict[str, dict[str, Any]] = {
             "belief": {"lam": None, "belief_cov": None, "bias": 0.0, "trust": DEFAULT_TRUST},

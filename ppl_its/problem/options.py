@@ -19,7 +19,7 @@ def decision(bandit: Bandit, features: Any, available: Any) -> tuple[Any, np.nda
     if features is None:
         if bandit.actions is None:
             raise InputError("a contextual bandit needs features of shape (options, d) for this")
-        options = bandit._options
+        options = bandit.options
     else:
         options = checks.floats(in_bandits_order(bandit, features), "features", missing=True)
         if options.shape[1:] != (bandit.dim,) or bandit.num_arms not in (None, len(options)):

@@ -21,6 +21,7 @@ class Rows(NamedTuple):
     arms: np.ndarray  # (n,) indices
     rewards: np.ndarray  # (n,)
     features: np.ndarray | None  # (n, d) of the arm pulled; None where they are the actions'
+    weights: np.ndarray | None = None  # (n,): how many pulls each counts for; None for 1
 
     def design(self, bandit: Bandit) -> np.ndarray:
         """(n, d): the features behind each reward."""

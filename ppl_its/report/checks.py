@@ -12,7 +12,7 @@ from ppl_its.evaluation.option_values import with_beliefs
 from ppl_its.inference.fast.choice_counts import count_choices
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.io.journals import POLICY
-from ppl_its.model.spec import Model
+from ppl_its.model.spec import ModelSpec
 from ppl_its.posterior import predictive
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread
@@ -76,7 +76,7 @@ def check_rewards(posterior: Posterior) -> tuple[Check, np.ndarray]:
     return Check(table.assign(rows=counts), len(kept), len(problem.rows.arms)), rewards
 
 
-def _model(posterior: Posterior) -> Model:
+def _model(posterior: Posterior) -> ModelSpec:
     assert isinstance(posterior._evidence, Evidence)
     return posterior._evidence.model
 

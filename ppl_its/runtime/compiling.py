@@ -2,7 +2,6 @@
 
 import functools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,21 +9,19 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from numpyro import handlers
 
-from ppl_its.runtime import cache, executables, forks, fusing, keys
-from ppl_its.runtime.executables import Program, Shortcut
-from ppl_its.runtime.fusing import fused as fused, is_key as is_key
+from ppl_its.runtime import executables, forks, fusing, keys
+from ppl_its.runtime.executables import Executable, Program, Recent
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_MAX_IN_MEMORY = 64
 # Past this many numbers a problem needs the memory that a second compilation would take.
 _LARGE = 200_000
 # XLA's own level runs a tenth faster, and takes up to 1.6 times as long to compile.
 _QUICKLY: dict[str, dict[str, Any]] = {"cpu": {"xla_backend_optimization_level": 1}}
-_in_memory: OrderedDict[Hashable, Program] = OrderedDict()
-_memory_lock = threading.Lock()
+_programs = Recent[Program]()
 # NumPyro's handler stack is shared between threads, so only one of them may trace at a time.
 tracing = threading.RLock()
 
@@ -55,7 +52,7 @@ def to_numpy(tree: T) -> T:
 
 def compiled(
     function: Callable[..., Any], static: Hashable, *example: Any, long_running: bool = False
-) -> Any:
+) -> Program:
     """`function(static, *args)`, compiled for arguments of the shapes of `example`.
 
     Unlike `jax.jit` this separates compiling from running, so that the result can be called from
@@ -74,11 +71,11 @@ def result_shapes(function: Callable[..., Any], static: Hashable, *example: Any)
     return _traced_shapes(function, static, structure, _shapes(tuple(map(jax.typeof, leaves))))
 
 
-@functools.lru_cache(_MAX_IN_MEMORY)
+@functools.lru_cache(Recent.SIZE)
 def _traced_shapes(
     function: Callable[..., Any], static: Hashable, structure: Any, leaves: tuple
 ) -> Any:
-    with tracing:
+    with tracing, handlers.block():
         return jax.eval_shape(functools.partial(function, static), *structure.unflatten(leaves))
 
 
@@ -87,7 +84,7 @@ def compiled_all(
     static: Hashable,
     example: tuple,
     others: Callable[[Any], list[tuple[Callable[..., Any], tuple]]],
-) -> list[Any]:
+) -> list[Program]:
     """Several programs, `compiled` side by side.
 
     `others` takes the shapes of the result of `start`, and lists functions with their examples.
@@ -105,7 +102,7 @@ def compiled_all(
 
 
 class _Job:
-    """The way to one program: from memory, from disk without tracing, from disk, or from XLA.
+    """The way to one program: from memory, from the cache without tracing, from it, or from XLA.
 
     Making a job tells the shapes of its `result`. `build` is the slow part. It never traces, so a
     thread that holds the tracing lock can hand it to another and wait.
@@ -119,86 +116,65 @@ class _Job:
         *,
         long_running: bool = False,
     ) -> None:
-        self.function, self.static, self.example = function, static, example
-        self.fuse = fusing.is_wanted()
+        self.function, self.fuse = functools.partial(function, static), fusing.is_wanted()
         self.level = {} if long_running else _QUICKLY.get(jax.default_backend(), {})
-        variant = (static, long_running)
-        leaves, structure = jax.tree.flatten(example)
-        shapes = tuple((x.shape, x.dtype) for x in leaves)
-        self.memory_key = (function, variant, structure, shapes, self.fuse)
-        self.call_key: str | None = None
-        self.program_key: str | None = None
-        self.lowered: Any = None
-        with _memory_lock:
-            self.program = _in_memory.get(self.memory_key)
+        self.leaves, self.structure = jax.tree.flatten(example)
+        self.call = (function, static, long_running, self.fuse, self.structure)
+        self.memory_key = (self.call, tuple((x.shape, x.dtype) for x in self.leaves))
+        self.executable: Executable | None = None
+        self.lowered: jax.stages.Lowered | None = None
+        self.program = _programs.get(self.memory_key)
         if self.program is not None:
-            self.result = _shapes(self.program.code.out_info)
+            self.result = self.program.out_info
             return
-        self.uses_disk = cache.folder() is not None
-        if self.uses_disk:
-            with tracing:  # The key looks at NumPyro's handlers.
-                self.call_key = keys.of_call(function, variant, example, fuse=self.fuse)
-        if self.call_key and (shortcut := executables.load_shortcut(self.call_key)):
+        self.call_key = keys.of_call(self.call, self.leaves)
+        if shortcut := executables.load_shortcut(self.call_key):
             self.program_key, self.result = shortcut
         else:
             self._trace()
 
     def build(self) -> None:
-        """Load the program, or else compile it if it has been traced."""
-        if self.program is None and self.program_key:
-            arguments = jax.tree.structure((self.example, {}))
-            result = jax.tree.structure(self.result)
-            self.program = executables.load(self.program_key, arguments, result)
-        if self.program is None and self.lowered is not None:
+        """Load the executable, or else compile it if the function has been traced."""
+        if self.program is not None:
+            return
+        outputs = len(jax.tree.leaves(self.result))
+        self.executable = executables.load(self.program_key, len(self.leaves), outputs)
+        if self.executable is None and self.lowered is not None:
             try:
-                self._compile()
+                self.executable = executables.compile(self.program_key, self.lowered, self.options)
             except jax.errors.JaxRuntimeError:
                 if not self.fuse:
                     raise
 
-    def finish(self) -> Any:
-        """The program, ready to call."""
-        if self.program is None and self.lowered is None:  # The shortcut outlived its program.
+    def finish(self) -> Program:
+        if self.program is not None:
+            return self.program
+        while self.executable is None:
+            # Either a shortcut outlived its executable, or this version of XLA refuses to fuse.
+            self.fuse = self.fuse and self.lowered is None
             self._trace()
             self.build()
-        if self.program is None:
-            # Fusing leans on XLA's internals. A version that refuses it gives the same answers.
-            # They are kept under the fused program's key, so that the next process need not try.
-            self.fuse = False
-            self._lower()
-            self._compile()
-        assert self.program is not None
-        if self.call_key and self.program_key and self.lowered is not None:
-            executables.store_shortcut(self.call_key, Shortcut(self.program_key, self.result))
-        with _memory_lock:
-            _in_memory[self.memory_key] = self.program
-            _in_memory.move_to_end(self.memory_key)
-            if len(_in_memory) > _MAX_IN_MEMORY:
-                _in_memory.popitem(last=False)
-        return self.program.runnable()
+        if self.lowered is not None:
+            executables.store_shortcut(self.call_key, self.program_key, self.result)
+        return _programs.put(self.memory_key, Program(self.executable, self.result))
 
     def _trace(self) -> None:
-        self._lower()
-        self.result = _shapes(self.lowered.out_info)
-        if self.uses_disk:
-            self.program_key = keys.of_program(self.lowered, self.text, self.options)
+        def flat(*leaves: Any) -> tuple:
+            result = self.function(*self.structure.unflatten(leaves))
+            self.result = _shapes(jax.tree.map(jax.typeof, result))
+            return tuple(jax.tree.leaves(result))
 
-    def _lower(self) -> None:
-        with tracing, fusing.switched(self.fuse):
-            # A new wrapper, or JAX would reuse a trace made with fusing on when it is off.
-            wrapper = functools.partial(self.function, self.static)
-            self.lowered = jax.jit(wrapper).lower(*self.example)
-        self.text = self.lowered.as_text()
+        # `block` keeps any handler that the user has entered from acting on our model.
+        with tracing, handlers.block(), fusing.switched(self.fuse):
+            traced = jax.jit(flat, keep_unused=True).trace(*self.leaves)
+        self.lowered = traced.lower()
         self.options = (fusing.OPTIONS if self.fuse else {}) | self.level
-
-    def _compile(self) -> None:
-        self.program = Program.of(self.lowered.compile(dict(self.options)), self.text)
-        if self.program_key:
-            executables.store(self.program_key, self.program)
+        self.program_key = keys.of_program(
+            traced, self.lowered.as_text(), self.leaves, self.options
+        )
 
 
 def _shapes(result: Any) -> Any:
-    """Without the devices that a compiled program names, which would change the next one's key."""
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type), result
     )

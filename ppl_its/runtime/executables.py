@@ -1,119 +1,135 @@
-"""A compiled program as an entry of the cache, and back."""
+"""Machine code for a traced function: compiled once, then found in memory or on disk."""
 
 import functools
 import pickle
 import re
 import threading
+from collections import OrderedDict
+from collections.abc import Hashable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
-from jax.tree_util import PyTreeDef
 
 from ppl_its.runtime import cache, keys
 
+T = TypeVar("T")
 _BATCHED_LAPACK = re.compile(r"@lapack_.*: \(tensor<(?:\d+x){3,}")
+# jaxlib spreads a batch of LAPACK calls over XLA's thread pool and waits for them inside that pool.
+# As many such programs as cores, run at once, would wait for ever.
+_one_at_a_time = threading.Lock()
 
 
-class Program(NamedTuple):
-    """Machine code, and what must be known to run it."""
+class Recent(Generic[T]):
+    """The values that were used last."""
+
+    SIZE = 64
+
+    def __init__(self) -> None:
+        self.values, self._lock = OrderedDict[Hashable, T](), threading.Lock()
+
+    def get(self, key: Hashable) -> T | None:
+        with self._lock:
+            if (value := self.values.pop(key, None)) is not None:
+                self.values[key] = value
+            return value
+
+    def put(self, key: Hashable, value: T) -> T:
+        with self._lock:
+            self.values[key] = value
+            if len(self.values) > self.SIZE:
+                self.values.popitem(last=False)
+        return value
+
+
+class Executable(NamedTuple):
+    """It takes arrays, and gives a tuple of them."""
 
     code: jax.stages.Compiled
     calls_lapack: bool
     batches_lapack: bool
 
-    @classmethod
-    def of(cls, code: jax.stages.Compiled, text: str) -> "Program":
-        return cls(code, "@lapack_" in text, bool(_BATCHED_LAPACK.search(text)))
 
-    def runnable(self) -> Any:
-        return _OneAtATime(self.code) if self.batches_lapack else self.code
+class Program:
+    """An executable, as a function of pytrees."""
+
+    def __init__(self, executable: Executable, out_info: Any) -> None:
+        self.executable, self.out_info = executable, out_info
+        self._result = jax.tree.structure(out_info)
+
+    def __call__(self, *arguments: Any) -> Any:
+        code, _, batches_lapack = self.executable
+        if not batches_lapack:
+            return self._result.unflatten(code(*jax.tree.leaves(arguments)))
+        with _one_at_a_time:
+            return self._result.unflatten(jax.block_until_ready(code(*jax.tree.leaves(arguments))))
 
 
-class _OneAtATime:
-    """A program that must not run beside another of its kind.
-
-    jaxlib spreads a batch of LAPACK calls over XLA's thread pool and waits for them inside that
-    pool. As many such programs as cores, run at once, wait for ever.
-    """
-
-    _lock = threading.Lock()
-
-    def __init__(self, program: Any) -> None:
-        self._program, self.out_info = program, program.out_info
-
-    def __call__(self, *args: Any) -> Any:
-        with self._lock:
-            return jax.block_until_ready(self._program(*args))
-
+_executables = Recent[Executable]()
 
 # JAX does not say what it raises for a program that it cannot store or load. Whatever that is,
 # compiling gives the same answers, so each function below takes any error for a missing entry.
 
 
-def store(key: str, program: Program) -> None:
-    """Keep `program` under a key from `keys.of_program`."""
-    with suppress(Exception):
-        from jax._src import compilation_cache
+def compile(key: str | None, lowered: jax.stages.Lowered, options: dict[str, Any]) -> Executable:
+    """Compile, and keep the result under a key from `keys.of_program`."""
+    text, code = lowered.as_text(), lowered.compile(dict(options))
+    executable = Executable(code, "@lapack_" in text, bool(_BATCHED_LAPACK.search(text)))
+    if key is None:
+        return executable
+    # Code that came from JAX's own cache loses its kernels if it is stored a second time.
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        with suppress(Exception):
+            loaded: Any = code.runtime_executable()
+            devices = [device.id for device in loaded.local_devices()]
+            cache.write(key, pickle.dumps((serialize(code)[0], devices, *executable[1:])))
+    return _executables.put(key, executable)
 
-        # The program may have come from JAX's own cache, if the user has that on. Stored a second
-        # time, it would lose its kernels, and fail only when it is run.
-        if compilation_cache._cache is not None:
-            return
-        executable: Any = program.code.runtime_executable()
-        devices = [device.id for device in executable.local_devices()]
-        cache.write(key, pickle.dumps((serialize(program.code)[0], devices, *program[1:])))
 
-
-def load(key: str, arguments: PyTreeDef, result: PyTreeDef) -> Program | None:
-    """The program under `key`, for arguments and a result of these structures."""
-    if (content := cache.read(key)) is None:
+def load(key: str | None, inputs: int, outputs: int) -> Executable | None:
+    """The executable under `key`, which takes and gives so many arrays."""
+    if key is None:
         return None
+    if (found := _executables.get(key)) or (content := cache.read(key)) is None:
+        return found
     try:
         serialised, ids, calls_lapack, batches_lapack = pickle.loads(content)
         if calls_lapack:
             _prepare_lapack()
         # By default JAX would load it for all devices, and then ask for arguments on each.
         devices = [device for i in ids for device in jax.devices() if device.id == i]
-        code = deserialize_and_load(serialised, arguments, result, execution_devices=devices)
+        takes, gives = map(jax.tree.structure, (((0,) * inputs, {}), (0,) * outputs))
+        code = deserialize_and_load(serialised, takes, gives, execution_devices=devices)
     except Exception:
         return None
-    return Program(code, calls_lapack, batches_lapack)
+    return _executables.put(key, Executable(code, calls_lapack, batches_lapack))
 
 
-class Shortcut(NamedTuple):
-    """What tracing a call has shown."""
-
-    program_key: str
-    result: Any  # A pytree of shapes.
-
-
-def store_shortcut(call_key: str, shortcut: Shortcut) -> None:
-    """Keep `shortcut` under a key from `keys.of_call`, unless its result cannot be rebuilt."""
-    leaves, structure = jax.tree.flatten(shortcut.result)
+def store_shortcut(call_key: str | None, program_key: str | None, result: Any) -> None:
+    """Note what tracing a call has shown: its executable's key, and the shapes of its result."""
+    leaves, structure = jax.tree.flatten(result)
     description = keys.describe(structure)
     # Tracing may have imported a module since the key was made.
-    if description is None or not keys.sources_are_as_imported():
-        return
-    with suppress(Exception):
-        shapes = [(x.shape, x.dtype, x.weak_type) for x in leaves]
-        content = pickle.dumps((shortcut.program_key, structure, shapes, description))
-        if pickle.loads(content)[1] == structure:
-            cache.write(call_key, content)
+    if call_key and program_key and description and keys.sources_are_as_imported():
+        with suppress(Exception):
+            shapes = [(x.shape, x.dtype, x.weak_type) for x in leaves]
+            content = pickle.dumps((program_key, structure, shapes, description))
+            if pickle.loads(content)[1] == structure:
+                cache.write(call_key, content)
 
 
-def load_shortcut(call_key: str) -> Shortcut | None:
-    if (content := cache.read(call_key)) is None:
+def load_shortcut(call_key: str | None) -> tuple[str | None, Any] | None:
+    if call_key is None or (content := cache.read(call_key)) is None:
         return None
     with suppress(Exception):
         program_key, structure, shapes, description = pickle.loads(content)
         # A distribution in the result may order its fields otherwise in this process.
         if keys.describe(structure) == description:
             leaves = [jax.ShapeDtypeStruct(*x[:2], weak_type=x[2]) for x in shapes]
-            return Shortcut(program_key, jax.tree.unflatten(structure, leaves))
+            return program_key, jax.tree.unflatten(structure, leaves)
     return None
 
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from ppl_its.errors import InputError
-from ppl_its.runtime.compiling import is_key
+from ppl_its.runtime.fusing import is_key
 
 # What Python itself keeps in a class, which does not change what its methods compute.
 _BOOKKEEPING = {
@@ -24,9 +24,12 @@ _BOOKKEEPING = {
 
 
 # Stored digests name our classes and functions by the modules that first held them.
-_FIRST_HOMES = {"ppl_its.inference.samplers.": "samplers", "ppl_its.inference.": "model"}
-_FIRST_HOMES |= {"ppl_its.agent.": "online", "ppl_its.simulation.": "studies"}
-_FIRST_HOMES |= {"ppl_its.evaluation.": "studies"}
+_FIRST_HOMES = {
+    "inference.fast.evidence": "model.evidence",
+    "inference.numpyro_api": "model.plain",
+    "agent.": "online.",
+    **dict.fromkeys(("simulation.", "evaluation.", "laboratory."), "studies."),
+}
 
 
 def fingerprint(sampler: Any) -> str:
@@ -146,9 +149,9 @@ class _Walk:
 
 
 def _first_home(module: str) -> str:
-    for prefix, package in _FIRST_HOMES.items():
-        if module.startswith(prefix):
-            return f"ppl_its.{package}.{module.removeprefix(prefix)}"
+    for now, then in _FIRST_HOMES.items():
+        if module.startswith(f"ppl_its.{now}"):
+            return module.replace(now, then, 1)
     return module
 
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 VARIABLE = "PPL_ITS_FUSE"
 # XLA hands large sums to a library that a fused kernel cannot call.
 OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
-_MOST_IN_SIGHT = 1000  # entries, each of at most 8 bytes
+_MOST_BYTES_IN_SIGHT = 8000
 _fusing = ContextVar("fusing", default=False)
 # XLA runs these by calling out of the kernel, which a fused one cannot do.
 _CALLS_OUT = {
@@ -96,7 +96,8 @@ def _hidden(x: Any) -> Any:
     XLA would copy a constant into the kernel and leave the input unused, even by `_witness`. It
     survives that only for a constant of under 10,000 bytes.
     """
-    return jax.lax.optimization_barrier(x) if jnp.size(x) > _MOST_IN_SIGHT else x
+    size = jnp.size(x) * jax.typeof(x).dtype.itemsize
+    return jax.lax.optimization_barrier(x) if size > _MOST_BYTES_IN_SIGHT else x
 
 
 def _witness(inputs: list[Any]) -> Any:
@@ -109,7 +110,7 @@ def _witness(inputs: list[Any]) -> Any:
     for x in inputs:
         if jnp.size(x):
             x = jax.random.key_data(x) if is_key(x) else x
-            total += jnp.ravel(x)[0].astype(total.dtype)
+            total += jnp.ravel(x)[0].real.astype(total.dtype)
     return total
 
 

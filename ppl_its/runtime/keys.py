@@ -1,4 +1,4 @@
-"""The two keys under which a compiled program is found on disk.
+"""The two keys under which a compiled program is found.
 
 `of_program` digests the traced program, and so is right for anyone's code. `of_call` digests what
 was asked for. It saves the tracing, and exists only where all the code is ours or NumPyro's.
@@ -8,21 +8,27 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import sys
 import types
-from collections.abc import Callable, Hashable
+import uuid
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib
 import numpy as np
+import numpyro
+import scipy
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from ppl_its.runtime import IMPORTED_AT
 
 # Raise this when an entry's content changes its meaning.
-_FORMAT = 1
+_FORMAT = 2
 _PACKAGE = Path(__file__).parent.parent
+_CALLBACK = re.compile(r"custom_call @\w*callback")
 _TRUSTED = ("ppl_its", "numpyro")
 # Listed once, since parts of JAX add settings of their own whenever they are first imported.
 _SETTINGS = sorted(jax.config.values)
@@ -32,42 +38,33 @@ class _Foreign(Exception):
     """A value whose effect on tracing cannot be told from its description."""
 
 
-def of_program(lowered: jax.stages.Lowered, text: str, options: dict[str, str]) -> str | None:
-    """A key for `lowered`, whose text is `text`. None if it cannot serve another process."""
-    try:
-        # The text leaves out which arguments were dropped as unused and, from JAX 0.12, the
-        # values of large constants. JAX has no public way to ask for either.
-        inner: Any = lowered._lowering
-        details = inner.compile_args
-        if details["host_callbacks"] or details["keepalive"]:
-            return None
-        kept = sorted(details["kept_var_idx"])
-        constants = [_constant(x) for x in inner.const_args]
-        # Nor does it tell a random key from its bits, or say which device an argument is on.
-        names = ("global_in_avals", "global_out_avals", "in_shardings", "out_shardings")
-        signature = [repr(details[name]) for name in names]
-    except (AttributeError, KeyError, TypeError):
+def of_program(traced: Any, text: str, leaves: list[Any], options: dict[str, Any]) -> str | None:
+    """A key for a traced function. None if what it does cannot be told from its text."""
+    constants = list(map(_constant, _constants(traced.jaxpr)))
+    # From JAX 0.12, the text leaves out the values of large constants, and marks their places.
+    if _CALLBACK.search(text) or text.count("jax.const = true") > len(constants):
         return None
-    arguments = [(x.shape, str(x.dtype)) for x in jax.tree.leaves(lowered.args_info)]
-    return _digest(text, kept, constants, signature, arguments, options, _surroundings())
+    # The text does not tell a random key from its bits, or say which device an argument is on.
+    signature = repr(traced.jaxpr.out_avals), list(map(_argument, leaves))
+    return _digest(text, constants, signature, options, _surroundings())
 
 
-def of_call(
-    function: Callable[..., Any], static: Hashable, example: tuple, *, fuse: bool
-) -> str | None:
-    """A key for `function(static, *example)`. None if anything in it is the user's."""
-    import numpyro  # It is slow to import, and loaded by now wherever a model is compiled.
-    import scipy
-
-    leaves, structure = jax.tree.flatten(example)
-    call = describe((function, static, structure))
-    # A handler that the user has entered would act on any model that we trace.
-    if call is None or numpyro.primitives._PYRO_STACK or not sources_are_as_imported():
+def of_call(call: tuple, leaves: list[Any]) -> str | None:
+    """A key for a function, its settings and its arguments. None if any of it is the user's."""
+    if (text := describe(call)) is None or not sources_are_as_imported():
         return None
     libraries = (sys.version, np.__version__, scipy.__version__, numpyro.__version__)
-    validates = numpyro.distributions.distribution._VALIDATION_ENABLED
-    arguments = [_argument(x) for x in leaves]
-    return _digest(call, arguments, fuse, _source_digest(), libraries, validates, _surroundings())
+    arguments = list(map(_argument, leaves))
+    return _digest(text, arguments, _source_digest(), libraries, _surroundings())
+
+
+def identity(code: Any) -> Hashable:
+    """Equal only for objects that are sure to trace alike, and unchanged by pickling.
+
+    A user's code may read anything, such as a file, so it is traced again on each call of `fit`,
+    `Agent` or `simulate`. It is compiled again only if that gives another program.
+    """
+    return describe(code) or uuid.uuid4()
 
 
 def describe(value: Any) -> str | None:
@@ -159,8 +156,20 @@ def _argument(leaf: Any) -> tuple:
     return leaf.shape, str(leaf.dtype), getattr(leaf, "weak_type", False), place
 
 
+def _constants(value: Any) -> Iterator[Any]:
+    """The arrays that a jaxpr, or any jaxpr inside it, closes over."""
+    if isinstance(value, ClosedJaxpr | Jaxpr):
+        yield from getattr(value, "consts", ())
+        jaxpr: Any = getattr(value, "jaxpr", value)
+        value = [jaxpr.outvars, *((x.invars, *x.params.values()) for x in jaxpr.eqns)]
+    if isinstance(value, Literal) and np.ndim(value.val):
+        yield value.val
+    for item in value if isinstance(value, tuple | list) else ():
+        yield from _constants(item)
+
+
 def _constant(value: Any) -> tuple:
-    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     array = np.asarray(value)
     return array.shape, str(array.dtype), hashlib.sha256(array.tobytes()).hexdigest()

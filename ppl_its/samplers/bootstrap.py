@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax, random
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.fast.evidence import Evidence, Sample, require_collapsed
-from ppl_its.inference.fast.newton import MAX_STEPS, Conditional, Point, find_mode
+from ppl_its.inference.fast.evidence import Evidence, require_collapsed
+from ppl_its.inference.fast.newton import MAX_STEPS, Conditional, Point
+from ppl_its.inference.target import Target
+from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
-from ppl_its.runtime.compiling import fused
+from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import apply
 from ppl_its.samplers.contract import Info, require_fixed
 
@@ -37,10 +39,9 @@ class Bootstrap:
     def name(self) -> str:
         return "bootstrap (as printed)" if self.as_printed else "bootstrap"
 
-    def check(self, evidence: Any) -> None:
-        require_collapsed("'bootstrap'", evidence)
+    def check(self, evidence: Target) -> None:
+        family = require_collapsed("'bootstrap'", evidence).model.family
         require_fixed("bootstrap", evidence)
-        family = evidence.model.family
         if not (family.is_conjugate or hasattr(family, "reweighted")):
             raise SamplerError(
                 f"'bootstrap' gives each reward a weight, and {family} are kept only as sums; "
@@ -80,7 +81,7 @@ class Bootstrap:
         )
 
     def _solve(self, key: Array, evidence: Evidence) -> tuple[Sample, Info]:
-        solution = find_mode(self.perturb(key, evidence), tolerance=1e-6, max_steps=self.max_steps)
+        solution = self.perturb(key, evidence).mode(tolerance=1e-6, max_steps=self.max_steps)
         info = {"failed": ~solution.converged, "newton_steps": solution.num_steps}
         return evidence.sample(solution.point), info
 

@@ -1,24 +1,75 @@
-"""Running any sampler's chains on fixed evidence."""
+"""Running any sampler's chains: the one loop over draws, and the programs of a fit."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array, random
+from jax import Array, lax, random
 
 from ppl_its.errors import SamplerError
 from ppl_its.inference.fast.padding import trimmed
+from ppl_its.inference.target import Target
+from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
 from ppl_its.runtime.compiling import compiled_all, float64, to_numpy
 from ppl_its.runtime.cores import in_threads
+from ppl_its.runtime.fusing import fused
+from ppl_its.runtime.loops import traced_once
 from ppl_its.runtime.progress import Report
-from ppl_its.samplers.contract import Adapter
+from ppl_its.samplers.contract import Adapter, Info
 
 # Chains advance in pieces, so that any number of draws runs the same program and can be stopped.
 PIECE = 50
 
 Arrays = dict[str, np.ndarray]
+
+
+class Drawn(NamedTuple):
+    """Each array has a row for each draw."""
+
+    samples: Sample
+    info: Info
+    z: Any = None  # the chain's positions, if the sampler has a frame
+
+
+def draws(
+    sampler: Adapter,
+    key: Array,
+    state: Any,
+    evidence: Target,
+    count: Any,
+    *,
+    first: Any = 0,
+    rows: int | None = None,
+) -> tuple[Any, Drawn]:
+    """The state after `count` draws, and those draws. Draw n takes the key `fold_in(key, n)`.
+
+    Where `count` is traced, the result has `rows` rows, and those after the draws are zeros.
+    """
+    if rows is None and count > 1 and hasattr(sampler.sampler, "draw_many"):
+        state, found = sampler.sampler.draw_many(random.fold_in(key, first), state, evidence, count)
+        return state, Drawn(*found)
+
+    def draw(state: Any, at: Any) -> tuple[Any, Drawn]:
+        own_key = fused(random.fold_in, evidence.is_small)(key, first + at)
+        sample, state, info = sampler.draw(own_key, state, evidence)
+        return state, Drawn(sample, info, sampler.position(state)[1] if sampler.has_frame else None)
+
+    if rows is None and count == 1:
+        state, drawn = draw(state, 0)
+        return state, jax.tree.map(lambda x: x[None], drawn)
+    replay, (_, zeros) = traced_once(draw, state, np.int64(0))
+
+    def step(at: Array, carry: tuple[Any, Drawn]) -> tuple[Any, Drawn]:
+        state, drawn = replay(carry[0], at.astype(int))
+        rows = jax.tree.map(
+            lambda xs, x: lax.dynamic_update_index_in_dim(xs, x, at, 0), carry[1], drawn
+        )
+        return state, rows
+
+    table = jax.tree.map(lambda x: lax.broadcast(x, (rows or count,)), zeros)
+    return lax.fori_loop(0, count, step, (state, table))
 
 
 def seed_key(seed: int) -> Array:
@@ -27,30 +78,54 @@ def seed_key(seed: int) -> Array:
     return random.wrap_key_data(words, impl="threefry2x32")
 
 
-@float64
-def compile_chain(sampler: Adapter, evidence: Any) -> list[Any]:
-    """The programs that start and advance a chain. Later calls for the same shapes are free."""
-    sampler.check(evidence)
-    return compile_pieces(_start, _advance, sampler, sampler.sized(evidence).final())
+class CompiledChain:
+    """A sampler's two programs for evidence of one shape. Making it again compiles nothing."""
 
+    @float64
+    def __init__(self, sampler: Adapter, evidence: Target) -> None:
+        sampler.check(evidence)
+        self.sampler, key, index = sampler, seed_key(0), np.int64(0)
+        sized = sampler.sized(evidence).final()
+        self._start, self._advance = compiled_all(
+            _start,
+            sampler,
+            (key, index, sized),
+            lambda state: [(_advance, (key, index, index, state, sized))],
+        )
+        self.is_stateless = not jax.tree.leaves(self._start.out_info)
 
-def compile_pieces(
-    start: Callable[..., Any], advance: Callable[..., Any], sampler: Adapter, evidence: Any
-) -> list[Any]:
-    """`start(key, chain, evidence)` and `advance(key, chain, piece, state, evidence)`, compiled."""
-    key, index = seed_key(0), np.int64(0)
-    return compiled_all(
-        start,
-        sampler,
-        (key, index, evidence),
-        lambda state: [(advance, (key, index, index, state, evidence))],
-    )
+    def prepared(self, evidence: Target) -> Target:
+        """As `run` takes it."""
+        return jax.device_put(self.sampler.sized(evidence).final())
+
+    def run(
+        self,
+        key: Array,
+        chain: int,
+        evidence: Target,
+        count: int,
+        goes_on: Callable[[Arrays], bool],
+        thin: int = 1,
+    ) -> tuple[Arrays, Arrays]:
+        """One sample in `thin` of `count` draws, and every draw's statistics.
+
+        It stops early once `goes_on` is false for the samples of a piece.
+        """
+        state, parts = self._start(key, np.int64(chain), evidence), []
+        for piece, first in enumerate(range(0, count, PIECE)):
+            state, part = self._advance(key, np.int64(chain), np.int64(piece), state, evidence)
+            samples, stats = jax.tree.map(lambda x, end=count - first: x[:end], to_numpy(part))
+            kept = slice((thin - 1 - first) % thin, None, thin)
+            parts.append(({name: x[kept] for name, x in samples.items()}, stats))
+            if not goes_on(samples):
+                break
+        return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
 
 
 @float64
 def run_chains(
     sampler: Adapter,
-    evidence: Any,
+    evidence: Target,
     *,
     num_draws: int,
     num_chains: int,
@@ -58,24 +133,21 @@ def run_chains(
     progress: Report | None = None,
 ) -> tuple[Arrays, Arrays]:
     """The samples and the sampler's statistics, each with leading axes (chain, draw)."""
-    start, advance = compile_chain(sampler, evidence)
-    key, sized = seed_key(seed), jax.device_put(sampler.sized(evidence).final())
-    finished: list[int] = []
+    program = CompiledChain(sampler, evidence)
+    key, prepared = seed_key(seed), program.prepared(evidence)
+    finished: list[bool] = []
     stop: list[bool] = []
 
+    def goes_on(samples: Arrays) -> bool:
+        finished.append(True)
+        if progress is not None:
+            progress(len(finished), -(-num_draws // PIECE) * num_chains)
+        if not np.isfinite(samples["theta"]).all():
+            stop.append(True)
+        return not stop
+
     def chain(number: int) -> tuple[Arrays, Arrays]:
-        def step(piece: int, state: Any) -> Any:
-            return advance(key, np.int64(number), np.int64(piece), state, sized)
-
-        def goes_on(part: Any) -> bool:
-            finished.append(number)
-            if progress is not None:
-                progress(len(finished), -(-num_draws // PIECE) * num_chains)
-            if not np.isfinite(part[0]["theta"]).all():
-                stop.append(True)
-            return not stop
-
-        return in_pieces(step, start(key, np.int64(number), sized), num_draws, goes_on)
+        return program.run(key, number, prepared, num_draws, goes_on)
 
     chains = list(in_threads(chain, range(num_chains), on_exit=lambda: stop.append(True)))
     for samples, stats in chains:
@@ -83,28 +155,6 @@ def run_chains(
             raise no_draw_error(sampler, {name: x[None] for name, x in stats.items()})
     chains = [(trimmed(samples, evidence), stats) for samples, stats in chains]
     return jax.tree.map(lambda *xs: np.stack(xs), *chains)
-
-
-def in_pieces(
-    advance: Callable[[int, Any], Any],
-    state: Any,
-    count: int,
-    goes_on: Callable[[Any], bool],
-    every: int = 1,
-) -> tuple[Arrays, Arrays]:
-    """`count` draws and their statistics. Each `advance(piece, state)` gives `PIECE` of them.
-
-    Only the last of `every` samples is kept. It stops early once `goes_on(piece)` is false.
-    """
-    parts = []
-    for piece, first in enumerate(range(0, count, PIECE)):
-        state, part = advance(piece, state)
-        samples, stats = jax.tree.map(lambda x, end=count - first: x[:end], to_numpy(part))
-        kept = slice((every - 1 - first) % every, None, every)
-        parts.append(({name: x[kept] for name, x in samples.items()}, stats))
-        if not goes_on((samples, stats)):
-            break
-    return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
 
 
 def no_draw_error(sampler: Adapter, stats: Arrays) -> SamplerError:
@@ -115,12 +165,13 @@ def no_draw_error(sampler: Adapter, stats: Arrays) -> SamplerError:
     return SamplerError(f"'{sampler.name}' could not give a draw. {reasons}")
 
 
-def _start(sampler: Adapter, key: Array, chain: Array, evidence: Any) -> Any:
+def _start(sampler: Adapter, key: Array, chain: Array, evidence: Target) -> Any:
     return sampler.init(random.fold_in(random.fold_in(key, chain), 0), evidence)
 
 
 def _advance(
-    sampler: Adapter, key: Array, chain: Array, piece: Array, state: Any, evidence: Any
+    sampler: Adapter, key: Array, chain: Array, piece: Array, state: Any, evidence: Target
 ) -> Any:
     key = random.fold_in(random.fold_in(key, chain), piece + 1)
-    return sampler.draws(key, state, evidence, PIECE)
+    state, drawn = draws(sampler, key, state, evidence, PIECE)
+    return state, (drawn.samples, drawn.info)

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array, random
 
-from ppl_its.inference.fast.evidence import Evidence, Sample
-from ppl_its.runtime.compiling import fused
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.model.spec import Sample
+from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import apply
 from ppl_its.samplers.contract import Info
 
@@ -25,7 +26,7 @@ class Conjugate:
     def draw(self, key: Array, state: Any, evidence: Evidence) -> tuple[Sample, Any, Info]:
         return {"theta": fused(_one, evidence.is_small)(key, evidence)}, state, {}
 
-    def many(self, key: Array, state: Any, evidence: Evidence, count: int) -> tuple:
+    def draw_many(self, key: Array, state: Any, evidence: Evidence, count: int) -> tuple:
         return state, ({"theta": fused(_many, evidence.is_small)(key, evidence, count)}, {})
 
 

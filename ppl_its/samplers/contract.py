@@ -1,17 +1,19 @@
 """The contract between a sampler and `fit`, `Agent` and `simulate`."""
 
-import dataclasses
 from collections.abc import Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax, random
+from jax import Array
 
 from ppl_its.errors import SamplerError
 from ppl_its.inference.fast.padding import padded
+from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
+from ppl_its.runtime import keys
 
+T = TypeVar("T", bound=Target)
 Info = dict[str, Array]
 
 
@@ -28,12 +30,16 @@ class Sampler(Protocol):
     - `online()`: the sampler to use when every decision takes one draw, which must then be fresh.
     - `diagnose(stats)`: sentences of warning, from every draw's `info` stacked as (chain, draw).
     - `summarise(stats)`: a dict of figures from the same, for `Diagnostics.extra`.
+    - `frame_position(state)`: the chain's frame and its z there. A pool of its draws then follows
+      new rewards by importance weights, and need not be drawn afresh.
+    - `draw_many(key, state, evidence, count)`: `(state, (samples, info))`, if that beats a loop.
+    - `takes_padding`: True to get evidence padded to a class of size, which then share programs.
     """
 
-    def init(self, key: Array, evidence: Any) -> Any:
+    def init(self, key: Array, evidence: Target) -> Any:
         """The state before the first draw: any pytree of arrays."""
 
-    def draw(self, key: Array, state: Any, evidence: Any) -> tuple[Sample, Any, Any]:
+    def draw(self, key: Array, state: Any, evidence: Target) -> tuple[Sample, Any, Any]:
         """One sample by the model's site names, the next state, and a dict or tuple of statistics.
 
         The statistics `diverging`, `stuck` and `failed` (a solve that did not converge) are counted
@@ -44,17 +50,14 @@ class Sampler(Protocol):
 class Adapter:
     """Any sampler, with the optional parts filled in, and hashable so that it compiles once."""
 
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: Sampler, *, is_online: bool = False) -> None:
         self.sampler = sampler
         self.name = str(getattr(sampler, "name", type(sampler).__name__))
         self.approximate = bool(getattr(sampler, "approximate", True))
-        # Some of our own samplers have more members, which are no part of the contract.
-        self._is_ours = type(sampler).__module__.startswith("ppl_its.")
-        self.takes_padding = self._is_ours and hasattr(sampler, "takes_padding")
-        self.is_own_online = not self._is_ours and hasattr(sampler, "online")
-        self.has_frame = self._is_ours and hasattr(sampler, "position")
-        # Settings are compiled in, so a sampler that can change must never meet an old program.
-        self._key = (type(sampler), sampler) if _is_immutable(sampler) else object()
+        self.has_frame = hasattr(sampler, "frame_position")
+        self._key = keys.identity(sampler)
+        online = None if is_online else getattr(sampler, "online", None)
+        self._online = online and Adapter(online(), is_online=True)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -62,10 +65,10 @@ class Adapter:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Adapter) and self._key == other._key
 
-    def init(self, key: Array, evidence: Any) -> Any:
+    def init(self, key: Array, evidence: Target) -> Any:
         return self.sampler.init(key, evidence)
 
-    def draw(self, key: Array, state: Any, evidence: Any) -> tuple[Sample, Any, Info]:
+    def draw(self, key: Array, state: Any, evidence: Target) -> tuple[Sample, Any, Info]:
         sample, state, info = self.sampler.draw(key, state, evidence)
         shape = (
             jnp.shape(sample["theta"])
@@ -82,31 +85,21 @@ class Adapter:
             )
         return dict(sample), state, scalars(info)
 
-    def draws(self, key: Array, state: Any, evidence: Any, count: int) -> Any:
-        """The state after `count` draws on fixed evidence, and their samples and statistics."""
-        if self._is_ours and hasattr(self.sampler, "many"):
-            return self.sampler.many(key, state, evidence, count)
-
-        def step(state: Any, key: Array) -> tuple:
-            sample, state, info = self.draw(key, state, evidence)
-            return state, (sample, info)
-
-        return lax.scan(step, state, random.split(key, count))
-
-    def position(self, state: Any) -> tuple[Any, Array]:
+    def position(self, state: Any) -> tuple[Frame, Array]:
         """For a sampler that `has_frame`: that frame, and the chain's z in it."""
-        return self.sampler.position(state)  # type: ignore[attr-defined]
+        return self.sampler.frame_position(state)  # type: ignore[attr-defined]
 
-    def check(self, evidence: Any) -> None:
+    def check(self, evidence: Target) -> None:
         if hasattr(self.sampler, "check"):
             self.sampler.check(evidence)
 
-    def sized(self, evidence: Any, *, spare_arms: int = 0) -> Any:
-        """The evidence as the sampler is given it. `sizes.trimmed` undoes that in its draws."""
-        return padded(evidence, spare_arms=spare_arms) if self.takes_padding else evidence
+    def sized(self, evidence: T, *, spare_arms: int = 0) -> T:
+        """The evidence as the sampler is given it. `padding.trimmed` undoes that in its draws."""
+        takes_padding = getattr(self.sampler, "takes_padding", False)
+        return padded(evidence, spare_arms=spare_arms) if takes_padding else evidence
 
     def online(self) -> "Adapter":
-        return Adapter(self.sampler.online()) if hasattr(self.sampler, "online") else self
+        return self._online or self
 
     def diagnose(self, stats: Mapping[str, np.ndarray]) -> list[str]:
         return list(self.sampler.diagnose(stats)) if hasattr(self.sampler, "diagnose") else []
@@ -125,16 +118,7 @@ def scalars(info: Any) -> Info:
     }
 
 
-def _is_immutable(sampler: Any) -> bool:
-    frozen = dataclasses.is_dataclass(sampler) and sampler.__dataclass_params__.frozen  # type: ignore[union-attr]
-    try:
-        hash(sampler)
-    except TypeError:
-        return False
-    return frozen or isinstance(sampler, tuple)
-
-
-def require_fixed(name: str, evidence: Any) -> None:
+def require_fixed(name: str, evidence: Target) -> None:
     """Refuse a problem with inferred competence, noise or prior."""
     if evidence.inferred:
         raise SamplerError(

@@ -1,20 +1,20 @@
 """Elliptical slice sampling: MCMC for an almost greedy expert, whose softmax is a wall."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax, random
 
-from ppl_its.inference.fast.evidence import Sample
-from ppl_its.inference.fast.mode_frame import Frame
+from ppl_its.inference.target import Frame, Target
+from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
-from ppl_its.runtime.compiling import fused
+from ppl_its.runtime.fusing import fused
 from ppl_its.samplers.contract import Info
 from ppl_its.samplers.moves import elliptical_slice, trust_jumps
 
 
-class State(NamedTuple):
+class SliceState(NamedTuple):
     frame: Frame
     z: Array
 
@@ -37,22 +37,26 @@ class Elliptical:
         checks.integer(self.transitions, "transitions")
         checks.integer(self.num_warmup, "num_warmup", 0)
 
-    def init(self, key: Array, evidence: Any) -> State:
+    def init(self, key: Array, evidence: Target) -> SliceState:
         frame = evidence.frame()
-        state = State(frame, jnp.zeros(frame.size))
+        state = SliceState(frame, jnp.zeros(frame.size))
         return self._advance(key, state, evidence, self.num_warmup * self.transitions)[0]
 
-    def draw(self, key: Array, state: State, evidence: Any) -> tuple[Sample, State, Info]:
-        start = State(evidence.frame(state.frame), state.z)
+    def draw(
+        self, key: Array, state: SliceState, evidence: Target
+    ) -> tuple[Sample, SliceState, Info]:
+        start = SliceState(evidence.frame(state.frame), state.z)
         state, count = self._advance(key, start, evidence, self.transitions)
         info = {"n_evaluations": count, "stuck": jnp.all(state.z == start.z)}
         return state.frame.sample(state.z, evidence), state, info
 
-    def position(self, state: State) -> tuple[Frame, Array]:
+    def frame_position(self, state: SliceState) -> tuple[Frame, Array]:
         return state
 
-    def _advance(self, key: Array, state: State, evidence: Any, steps: int) -> tuple[State, Array]:
-        def run(key: Array, state: State, evidence: Any) -> tuple[Array, Array]:
+    def _advance(
+        self, key: Array, state: SliceState, evidence: Target, steps: int
+    ) -> tuple[SliceState, Array]:
+        def run(key: Array, state: SliceState, evidence: Target) -> tuple[Array, Array]:
             def log_density(z: Array) -> Array:
                 return state.frame.log_density(z, evidence)
 
@@ -65,4 +69,4 @@ class Elliptical:
             return lax.fori_loop(0, steps, step, (state.z, jnp.array(0)))
 
         z, count = fused(run, evidence.is_light)(key, state, evidence)
-        return State(state.frame, z), count
+        return SliceState(state.frame, z), count

@@ -8,7 +8,7 @@ exact draws; the one at the mode wastes the fewest proposals.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,12 @@ import numpy as np
 from jax import Array, lax, random
 
 from ppl_its.errors import InputError
-from ppl_its.inference.fast.evidence import Evidence, Sample, require_collapsed
-from ppl_its.inference.fast.newton import Conditional, Point, find_mode
+from ppl_its.inference.fast.evidence import Evidence, require_collapsed
+from ppl_its.inference.fast.newton import Conditional, Point
+from ppl_its.inference.target import Target
+from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
-from ppl_its.runtime.compiling import fused
+from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import apply, apply_transposed, solve
 from ppl_its.runtime.loops import when
 from ppl_its.samplers.contract import Info, require_fixed
@@ -41,7 +43,7 @@ class Envelope(NamedTuple):
     root: Array
 
 
-class State(NamedTuple):
+class RejectionState(NamedTuple):
     envelope: Envelope
     proposals_left: Array
     fingerprint: Array
@@ -64,16 +66,18 @@ class Exact:
         if checks.number(self.budget, "budget") <= 0:
             raise InputError(f"budget must be above 0, not {self.budget}")
 
-    def check(self, evidence: Any) -> None:
+    def check(self, evidence: Target) -> None:
         require_collapsed(repr(self.name), evidence)
         require_fixed(self.name, evidence)
 
-    def init(self, key: Array, evidence: Evidence) -> State:
+    def init(self, key: Array, evidence: Evidence) -> RejectionState:
         envelope = fused(_envelope, evidence.is_small)(evidence, None)
         store = jnp.full((), self.budget * _BURST / _cost(evidence), float)
-        return State(envelope, store, evidence.fingerprint())
+        return RejectionState(envelope, store, evidence.fingerprint())
 
-    def draw(self, key: Array, state: State, evidence: Evidence) -> tuple[Sample, State, Info]:
+    def draw(
+        self, key: Array, state: RejectionState, evidence: Evidence
+    ) -> tuple[Sample, RejectionState, Info]:
         return fused(self._draw, evidence.is_small)(key, state, evidence)
 
     def summarise(self, stats: Mapping[str, np.ndarray]) -> dict[str, float]:
@@ -90,7 +94,9 @@ class Exact:
             f"Exact(budget={10 * self.budget:g})."
         ]
 
-    def _draw(self, key: Array, state: State, evidence: Evidence) -> tuple[Sample, State, Info]:
+    def _draw(
+        self, key: Array, state: RejectionState, evidence: Evidence
+    ) -> tuple[Sample, RejectionState, Info]:
         fingerprint = evidence.fingerprint()
         envelope = when(
             jnp.any(fingerprint != state.fingerprint),
@@ -101,13 +107,13 @@ class Exact:
         allowed = jnp.minimum(state.proposals_left + rate * _ALLOWANCE, rate * _BURST)
         point, accepted, count = _reject(key, envelope, evidence.conditional(), allowed)
         sample = jax.tree.map(lambda x: jnp.where(accepted, x, jnp.nan), evidence.sample(point))
-        state = State(envelope, allowed - count, fingerprint)
+        state = RejectionState(envelope, allowed - count, fingerprint)
         return sample, state, {"failed": ~accepted, "proposals": count}
 
 
 def _envelope(evidence: Evidence, start: Point | None) -> Envelope:
     conditional = evidence.conditional()
-    touch = find_mode(conditional, start, tolerance=1e-3).point
+    touch = conditional.mode(start, tolerance=1e-3).point
     beta = conditional.beta[:, None]
     pull = beta * conditional.choices.expand(beta * conditional.belief(touch))[0]
     rewards = 0.0 if conditional.rewards is None else conditional.rewards.expand(touch.theta)[0]

@@ -11,9 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.fast.evidence import Evidence, Sample, require_collapsed
+from ppl_its.inference.fast.evidence import Evidence, require_collapsed
+from ppl_its.inference.target import Target
+from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
-from ppl_its.runtime.compiling import compiled, float64, fused, to_numpy
+from ppl_its.runtime.compiling import compiled, float64, to_numpy
+from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.loops import when
 from ppl_its.samplers import lattice
 from ppl_its.samplers.contract import Info, require_fixed
@@ -37,7 +40,7 @@ _HARMLESS = 0.002
 Layout = OverBelief | OverTheta
 
 
-class State(NamedTuple):
+class GridState(NamedTuple):
     box: Box
     tables: Any
     masses: Masses
@@ -65,8 +68,8 @@ class Grid:
         if self.points is not None:
             checks.integer(self.points, "points", 16)
 
-    def check(self, evidence: Any) -> None:
-        require_collapsed(repr(self.name), evidence)
+    def check(self, evidence: Target) -> None:
+        evidence = require_collapsed(repr(self.name), evidence)
         if evidence.dim > MAX_DIM:
             raise SamplerError(
                 f"'grid' serves at most {MAX_DIM} dimensions, and θ has {evidence.dim}; "
@@ -84,17 +87,19 @@ class Grid:
             )
         _require_proportional(evidence)
 
-    def init(self, key: Array, evidence: Evidence) -> State:
+    def init(self, key: Array, evidence: Evidence) -> GridState:
         # The first draw lays the grid, so that laying is compiled once and not twice.
         return _blank(partial(_lay, self._layout(evidence)), evidence)
 
-    def draw(self, key: Array, state: State, evidence: Evidence) -> tuple[Sample, State, Info]:
+    def draw(
+        self, key: Array, state: GridState, evidence: Evidence
+    ) -> tuple[Sample, GridState, Info]:
         layout, fingerprint = self._layout(evidence), evidence.fingerprint()
         state, stale = self._follow(layout, state, evidence)
         state = when(stale, lambda _: _lay(layout, evidence), state)
         state = state._replace(fingerprint=fingerprint, choices_fingerprint=_of_choices(evidence))
 
-        def draw(key: Array, state: State, evidence: Evidence) -> tuple[Array, Array]:
+        def draw(key: Array, state: GridState, evidence: Evidence) -> tuple[Array, Array]:
             return layout.draw(key, state.box, state.tables, state.masses, evidence.conditional())
 
         theta, belief = fused(draw, _is_fusable(layout, evidence))(key, state, evidence)
@@ -127,11 +132,13 @@ class Grid:
             )
         return problems
 
-    def _follow(self, layout: Layout, state: State, evidence: Evidence) -> tuple[State, Array]:
+    def _follow(
+        self, layout: Layout, state: GridState, evidence: Evidence
+    ) -> tuple[GridState, Array]:
         """The state on the same nodes, and whether new ones are needed."""
         return state, jnp.any(evidence.fingerprint() != state.fingerprint)
 
-    def _is_too_rough(self, state: State) -> Array:
+    def _is_too_rough(self, state: GridState) -> Array:
         # `diagnose` has better words for it than the count of failed solves has.
         return jnp.array(False)
 
@@ -147,7 +154,9 @@ class OnlineGrid(Grid):
 
     _DEFAULT_POINTS: ClassVar[tuple[int, ...]] = _ONLINE_POINTS
 
-    def _follow(self, layout: Layout, state: State, evidence: Evidence) -> tuple[State, Array]:
+    def _follow(
+        self, layout: Layout, state: GridState, evidence: Evidence
+    ) -> tuple[GridState, Array]:
         weigh = fused(partial(_weighed, layout), _is_fusable(layout, evidence))
         masses, edge, unresolved = weigh(state.box, state.tables, evidence)
         fits = jnp.all(_of_choices(evidence) == state.choices_fingerprint)
@@ -155,7 +164,7 @@ class OnlineGrid(Grid):
         fits &= unresolved < jnp.maximum(2 * state.unresolved_when_laid, _HARMLESS)
         return state._replace(masses=masses, edge_mass=edge, unresolved_mass=unresolved), ~fits
 
-    def _is_too_rough(self, state: State) -> Array:
+    def _is_too_rough(self, state: GridState) -> Array:
         return (state.edge_mass > MAX_EDGE_MASS) | (state.unresolved_mass > 0.05)
 
 
@@ -179,7 +188,7 @@ def _density(points: int, evidence: Evidence) -> tuple[Array, Array]:
     return box.nodes(0, points), masses.nodes[0] / cell
 
 
-def _lay(layout: Layout, evidence: Evidence) -> State:
+def _lay(layout: Layout, evidence: Evidence) -> GridState:
     """Start at the mode, then move the box to the mass that it finds: walls fool the curvature."""
     box, setting = layout.start(evidence)
 
@@ -188,7 +197,7 @@ def _lay(layout: Layout, evidence: Evidence) -> State:
         tables = layout.tabulate(box, setting, evidence)
         masses, edge, unresolved = _weighed(layout, box, tables, evidence)
         marks = evidence.fingerprint(), _of_choices(evidence)
-        state = State(box, tables, masses, edge, unresolved, unresolved, *marks)
+        state = GridState(box, tables, masses, edge, unresolved, unresolved, *marks)
         ticks = box.ticks(layout.points)
         turn = layout.turn(lattice.covariance(masses.nodes[0], ticks[0]))
         low, step = jax.vmap(lattice.covering, (0, 0, None))(

@@ -15,7 +15,7 @@ from jax import Array, lax, random
 
 from ppl_its.inference.fast.choice_counts import Choices
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.fast.newton import Conditional, find_mode
+from ppl_its.inference.fast.newton import Conditional
 from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.linalg import apply, covariance_root, product, transpose
 from ppl_its.samplers import lattice
@@ -40,7 +40,7 @@ class OverBelief:
 
     def start(self, evidence: Evidence) -> tuple[Box, Any]:
         conditional = evidence.conditional()
-        mode = find_mode(conditional, tolerance=1e-3).point
+        mode = conditional.mode(tolerance=1e-3).point
         curvature = conditional.expand(mode, evidence.greediness())[1]
         blur = conditional.belief_root
         shared = curvature.theta_root + (blur @ curvature.coupling).sum(0) @ curvature.theta_root
@@ -120,7 +120,7 @@ class OverTheta:
 
     def start(self, evidence: Evidence) -> tuple[Box, Blur]:
         conditional = evidence.conditional()
-        mode = find_mode(conditional, tolerance=1e-3).point
+        mode = conditional.mode(tolerance=1e-3).point
         root, whitener, sd = _isotropic(evidence)
         curvature = conditional.expand(mode, evidence.greediness())[1]
         theta_root = whitener @ curvature.theta_root

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax, random
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.fast.evidence import Evidence, Sample, require_collapsed
-from ppl_its.inference.fast.mode_frame import FixedFrame
-from ppl_its.runtime.compiling import fused
+from ppl_its.inference.fast.evidence import Evidence, require_collapsed
+from ppl_its.inference.target import Frame, Target
+from ppl_its.model.spec import Sample
+from ppl_its.runtime.fusing import fused
 from ppl_its.samplers.contract import Info, require_fixed
 from ppl_its.samplers.pareto import JudgedByRatios, log_standard_normal
 
@@ -18,8 +19,8 @@ from ppl_its.samplers.pareto import JudgedByRatios, log_standard_normal
 _TOLERANCE = 0.02
 
 
-class State(NamedTuple):
-    frame: Any
+class LaplaceState(NamedTuple):
+    frame: Frame
     converged: Array
 
 
@@ -30,38 +31,39 @@ class Laplace(JudgedByRatios):
     name: ClassVar[str] = "laplace"
     approximate: ClassVar[bool] = True
 
-    def check(self, evidence: Any) -> None:
+    def check(self, evidence: Target) -> None:
         if isinstance(evidence, Evidence):
             require_collapsed(repr(self.name), evidence)
             require_fixed(self.name, evidence)
-        elif not evidence.frame().is_peak:
+        elif not getattr(evidence.mode_frame(), "is_peak", True):
             raise SamplerError(
                 "'laplace' needs a smooth peak, and found none in this model's density; "
                 "use 'nuts' or 'variational'"
             )
 
-    def init(self, key: Array, evidence: Any) -> State:
+    def init(self, key: Array, evidence: Target) -> LaplaceState:
         return _fit(evidence, None)
 
-    def draw(self, key: Array, state: State, evidence: Any) -> tuple[Sample, State, Info]:
+    def draw(
+        self, key: Array, state: LaplaceState, evidence: Target
+    ) -> tuple[Sample, LaplaceState, Info]:
         changed = jnp.any(evidence.fingerprint() != state.frame.fingerprint)
         state = lax.cond(changed, lambda: _fit(evidence, state.frame), lambda: state)
         sample, log_ratio = fused(_draw, evidence.is_light)(key, state.frame, evidence)
         return sample, state, {"log_ratio": log_ratio, "failed": ~state.converged}
 
 
-def _fit(evidence: Any, previous: Any) -> State:
-    built_in = isinstance(evidence, Evidence)
-    frame = FixedFrame.fit(evidence, previous, walls=False) if built_in else evidence.frame()
-    return State(frame, fused(_is_centred, evidence.is_light)(frame, evidence))
+def _fit(evidence: Target, previous: Any) -> LaplaceState:
+    frame = evidence.mode_frame(previous)
+    return LaplaceState(frame, fused(_is_centred, evidence.is_light)(frame, evidence))
 
 
-def _is_centred(frame: Any, evidence: Any) -> Array:
+def _is_centred(frame: Frame, evidence: Target) -> Array:
     # Where the Hessian is the identity, the gradient is the Newton step.
     step = jax.grad(frame.log_density)(jnp.zeros(frame.size), evidence)
     return (step**2).sum() < _TOLERANCE**2
 
 
-def _draw(key: Array, frame: Any, evidence: Any) -> tuple[Sample, Array]:
+def _draw(key: Array, frame: Frame, evidence: Target) -> tuple[Sample, Array]:
     z = random.normal(key, (frame.size,))
     return frame.sample(z, evidence), frame.log_density(z, evidence) - log_standard_normal(z)

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax, random
 
-from ppl_its.inference.fast.evidence import Evidence, Sample
-from ppl_its.inference.fast.mode_frame import Jumps
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.target import Jumps
+from ppl_its.model.spec import Sample
 from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.linalg import apply, covariance_root, product, solve, transpose
 

@@ -15,11 +15,11 @@ from jax import Array, lax, random
 from numpyro.infer import hmc_util
 
 from ppl_its.errors import InputError
-from ppl_its.inference.fast.evidence import Sample
-from ppl_its.inference.fast.mode_frame import FixedFrame, Frame
-from ppl_its.inference.fast.noncentred import Unfolding
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.target import Frame, Target
+from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
-from ppl_its.runtime.compiling import fused
+from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.loops import when
 from ppl_its.samplers.contract import Info
 from ppl_its.samplers.moves import Jumper, elliptical_slice, redraw_theta
@@ -30,7 +30,7 @@ _SMALL_FRAME = 400
 _HOPELESS = 1e300
 
 
-class State(NamedTuple):
+class NUTSState(NamedTuple):
     frame: Frame
     z: Array
     step_size: Array
@@ -68,10 +68,10 @@ class NUTS:
         if self.target_accept is not None and not 0 < self.target_accept < 1:
             raise InputError(f"target_accept must lie between 0 and 1, not {self.target_accept}")
 
-    def init(self, key: Array, evidence: Any) -> tuple[State, Array]:
+    def init(self, key: Array, evidence: Target) -> tuple[NUTSState, Array]:
         frame = evidence.frame()
 
-        def scatter(key: Array, frame: Frame, evidence: Any) -> Array:
+        def scatter(key: Array, frame: Frame, evidence: Target) -> Array:
             def log_density(z: Array) -> Array:
                 return frame.log_density(z, evidence)
 
@@ -83,27 +83,27 @@ class NUTS:
         # Chains must start apart for R-hat to mean anything, yet never beyond a wall. Slice steps
         # see to both. They would take seconds to compile in a frame with parameters, which gets a
         # random point instead, nearer to its centre as an expert is greedier.
-        if isinstance(frame, Unfolding):
+        if isinstance(evidence, Evidence) and not frame.is_log_concave:
             gentleness = 1 - evidence.greediness(evidence.typical).max(initial=0.0)
             z = 0.7 * gentleness**4 * random.normal(key, (frame.size,))
         else:
             z = fused(scatter, evidence.is_light)(key, frame, evidence)
-        state = State(
+        state = NUTSState(
             frame, z, jnp.array(0.5), jnp.ones(frame.size), jnp.array(self.max_tree_depth)
         )
         # The first draw does the warm-up, so that NUTS is compiled once and not twice.
         return state, jnp.array(self.num_warmup)
 
     def draw(
-        self, key: Array, state: tuple[State, Array], evidence: Any
+        self, key: Array, state: tuple[NUTSState, Array], evidence: Target
     ) -> tuple[Sample, Any, Info]:
         chain, warmup = state
         frame, (key, theta_key) = evidence.frame(chain.frame), random.split(key)
         run = fused(self._run, evidence.is_light)
         moved, sample, info = run(key, chain._replace(frame=frame), warmup, evidence)
-        if isinstance(frame, FixedFrame) and evidence.is_small:
+        if isinstance(evidence, Evidence) and frame.is_log_concave and evidence.is_small:
             sample["theta"] = redraw_theta(theta_key, sample, evidence)
-        return sample, (State(frame, *moved), 0 * warmup), info
+        return sample, (NUTSState(frame, *moved), 0 * warmup), info
 
     def online(self) -> "CarriedNUTS":
         depth = min(self.max_tree_depth, 7)
@@ -118,11 +118,11 @@ class NUTS:
             "If an expert is almost greedy, use sampler='elliptical'; else raise max_tree_depth."
         ]
 
-    def _run(self, key: Array, chain: State, warmup: Array, evidence: Any) -> tuple:
+    def _run(self, key: Array, chain: NUTSState, warmup: Array, evidence: Target) -> tuple:
         """`warmup` transitions that tune, then a draw's. It diverged if any of the latter did."""
         frame, small = chain.frame, evidence.is_light and chain.frame.size <= _SMALL_FRAME
         # That frame is already whitened better than a mass matrix from a short warm-up could be.
-        whitened = isinstance(frame, FixedFrame)
+        whitened = frame.is_log_concave
         target = self.target_accept or _target(frame, evidence, 0.75, 0.98 if small else 0.9)
         start, adapt = hmc_util.warmup_adapter(
             self.num_warmup, adapt_mass_matrix=not whitened, target_accept_prob=target
@@ -132,7 +132,7 @@ class NUTS:
 
         def step(index: Array, carry: tuple) -> tuple:
             z, tuning, max_depth, depths, last = carry
-            state = State(frame, z, tuning.step_size, _within_modes(frame, tuning), max_depth)
+            state = NUTSState(frame, z, tuning.step_size, _within_modes(frame, tuning), max_depth)
             z, info = _transition(
                 random.fold_in(key, index), state, evidence, self.max_tree_depth, rounds
             )
@@ -170,9 +170,9 @@ class CarriedNUTS:
     takes_padding: ClassVar[bool] = True
     _WARMUP: ClassVar[int] = 30
 
-    def init(self, key: Array, evidence: Any) -> tuple[State, Array]:
+    def init(self, key: Array, evidence: Target) -> tuple[NUTSState, Array]:
         frame = evidence.frame()
-        state = State(
+        state = NUTSState(
             frame,
             jnp.zeros(frame.size),
             jnp.array(0.5),
@@ -183,7 +183,7 @@ class CarriedNUTS:
         return state, jnp.array(self._WARMUP)
 
     def draw(
-        self, key: Array, state: tuple[State, Array], evidence: Any
+        self, key: Array, state: tuple[NUTSState, Array], evidence: Target
     ) -> tuple[Sample, Any, Info]:
         chain, warmup = state
         chain = chain._replace(frame=evidence.frame(chain.frame))
@@ -192,10 +192,10 @@ class CarriedNUTS:
         )
         return sample, (chain._replace(z=z, step_size=step_size), 0 * warmup), info
 
-    def position(self, state: tuple[State, Array]) -> tuple[Frame, Array]:
+    def frame_position(self, state: tuple[NUTSState, Array]) -> tuple[Frame, Array]:
         return state[0].frame, state[0].z
 
-    def _run(self, key: Array, chain: State, warmup: Array, evidence: Any) -> tuple:
+    def _run(self, key: Array, chain: NUTSState, warmup: Array, evidence: Target) -> tuple:
         def log_density(z: Array) -> Array:
             return chain.frame.log_density(z, evidence)
 
@@ -233,9 +233,9 @@ class CarriedNUTS:
         return chain.frame.sample(z, evidence), z, step_size, info
 
 
-def _target(frame: Frame, evidence: Any, gentle: float, otherwise: float) -> Array | float:
+def _target(frame: Frame, evidence: Target, gentle: float, otherwise: float) -> Array | float:
     """The default acceptance rate. The steeper a known softmax, the shorter a step must be."""
-    if not isinstance(frame, FixedFrame):
+    if not (isinstance(evidence, Evidence) and frame.is_log_concave):
         return otherwise
     greediness = evidence.greediness().max(initial=0.0)
     # The rate starts to rise at a decisiveness of 7, and is 0.92 at 15 and 0.95 at 30.
@@ -255,7 +255,7 @@ def _within_modes(frame: Frame, tuning: Any) -> Array:
 
 
 def _transition(
-    key: Array, state: State, evidence: Any, max_tree_depth: int, rounds: int
+    key: Array, state: NUTSState, evidence: Target, max_tree_depth: int, rounds: int
 ) -> tuple[Array, Info]:
     """Any jumps, then one NUTS transition, all on the evidence as it is now."""
     kinetic = hmc_util.euclidean_kinetic_energy
@@ -286,7 +286,7 @@ def _transition(
         }
         return (tree.z_proposal, tree.z_proposal_pe, tree.z_proposal_grad), info
 
-    if isinstance(state.frame, FixedFrame):
+    if state.frame.is_log_concave:
         (z, *_), info = grow(start(state.z, momentum), state.step_size, state.max_depth)
         return z, info
     # Any other frame's density takes seconds to compile, for each place that calls it. So the tree

@@ -18,9 +18,11 @@ from jax.example_libraries import optimizers
 from numpyro.infer import SVI, Trace_ELBO
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.fast.evidence import Evidence, Sample
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.target import Frame, Target
+from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
-from ppl_its.runtime.compiling import fused
+from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import SMALL, apply, product
 from ppl_its.samplers.contract import Info
 from ppl_its.samplers.pareto import JudgedByRatios, log_standard_normal
@@ -44,8 +46,8 @@ class Guide(NamedTuple):
     root: Array
 
 
-class State(NamedTuple):
-    frame: Any
+class GuideState(NamedTuple):
+    frame: Frame
     guide: Guide
     converged: Array
     # The frame has one too, but the same sum can round differently where that is computed.
@@ -70,7 +72,7 @@ class Variational(JudgedByRatios):
         for name in ("max_steps", "online_steps"):
             checks.integer(getattr(self, name), name)
 
-    def check(self, evidence: Any) -> None:
+    def check(self, evidence: Target) -> None:
         if isinstance(evidence, Evidence):
             size = evidence.dim * (1 + evidence.choices.num_experts + evidence.model.num_groups)
         else:
@@ -81,12 +83,14 @@ class Variational(JudgedByRatios):
                 f"and there are {size:,}; use 'nuts'"
             )
 
-    def init(self, key: Array, evidence: Any) -> State:
+    def init(self, key: Array, evidence: Target) -> GuideState:
         frame = evidence.frame()
         frame, guide, converged = self._fit(key, frame, _standard(frame.size), evidence)
-        return State(frame, guide, converged, evidence.fingerprint())
+        return GuideState(frame, guide, converged, evidence.fingerprint())
 
-    def draw(self, key: Array, state: State, evidence: Any) -> tuple[Sample, State, Info]:
+    def draw(
+        self, key: Array, state: GuideState, evidence: Target
+    ) -> tuple[Sample, GuideState, Info]:
         fit_key, key = random.split(key)
         fingerprint = evidence.fingerprint()
         frame, guide, converged = lax.cond(
@@ -96,16 +100,16 @@ class Variational(JudgedByRatios):
         )
         sample, log_ratio = _draw(key, frame, guide, evidence)
         info = {"log_ratio": log_ratio, "failed": ~converged}
-        return sample, State(frame, guide, converged, fingerprint), info
+        return sample, GuideState(frame, guide, converged, fingerprint), info
 
     def online(self) -> "CarriedVariational":
         return CarriedVariational(self)
 
-    def _fit(self, key: Array, frame: Any, guide: Guide, evidence: Any) -> tuple:
+    def _fit(self, key: Array, frame: Frame, guide: Guide, evidence: Target) -> tuple:
         """Stages of doubling length and falling rate, until two of their averages agree."""
         allowed = -(-self.max_steps // _ROUND)
 
-        def run(key: Array, frame: Any, guide: Guide, evidence: Any) -> tuple[Guide, Array]:
+        def run(key: Array, frame: Frame, guide: Guide, evidence: Target) -> tuple[Guide, Array]:
             def stage(carry: tuple) -> tuple:
                 guide, _, done = carry
                 rounds = jnp.minimum(done + _FIRST_STAGE, allowed - done)
@@ -131,7 +135,7 @@ class CarriedVariational(JudgedByRatios):
     name: ClassVar[str] = "variational"
     approximate: ClassVar[bool] = True
 
-    def check(self, evidence: Any) -> None:
+    def check(self, evidence: Target) -> None:
         self.settings.check(evidence)
 
     def init(self, key: Array, evidence: Evidence) -> tuple[Any, Guide, Array]:
@@ -146,7 +150,7 @@ class CarriedVariational(JudgedByRatios):
         news = jnp.abs(count - seen).clip(1, _CATCH_UP).astype(int)
         rounds = news * -(-self.settings.online_steps // _ROUND)
 
-        def run(key: Array, frame: Any, guide: Guide, rounds: Array, evidence: Any) -> tuple:
+        def run(key: Array, frame: Frame, guide: Guide, rounds: Array, evidence: Target) -> tuple:
             fit_key, key = random.split(key)
             guide, _, moved = _improve(fit_key, frame, guide, evidence, rounds, _RATE)
             return guide, moved, *_draw(key, frame, guide, evidence)
@@ -158,7 +162,7 @@ class CarriedVariational(JudgedByRatios):
 
 
 def _improve(
-    key: Array, frame: Any, guide: Guide, evidence: Any, rounds: Array, rate: Any
+    key: Array, frame: Frame, guide: Guide, evidence: Target, rounds: Array, rate: Any
 ) -> tuple[Guide, Guide, Array]:
     """The guide after `rounds`, its average over them, and whether most steps could be taken."""
 
@@ -220,7 +224,7 @@ def _svi(
     return as_guide(**svi.get_params(state)), count
 
 
-def _draw(key: Array, frame: Any, guide: Guide, evidence: Any) -> tuple[Sample, Array]:
+def _draw(key: Array, frame: Frame, guide: Guide, evidence: Target) -> tuple[Sample, Array]:
     noise = random.normal(key, guide.mean.shape)
     z = guide.mean + apply(guide.root, noise)
     log_guide = log_standard_normal(noise) - _log_volume(guide.root)
@@ -241,5 +245,5 @@ def _standard(size: int) -> Guide:
     return Guide(jnp.zeros(size), jnp.eye(size))
 
 
-def _fused(function: Callable[..., Any], frame: Any, evidence: Any) -> Callable[..., Any]:
+def _fused(function: Callable[..., Any], frame: Frame, evidence: Target) -> Callable[..., Any]:
     return fused(function, evidence.is_light and frame.size <= SMALL)

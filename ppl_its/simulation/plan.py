@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import numbers
-import uuid
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,7 +21,7 @@ from ppl_its.runtime.fingerprint import fingerprint
 from ppl_its.samplers.contract import Adapter
 from ppl_its.samplers.registry import CLASSES, describe_sampler, resolve
 from ppl_its.simulation.replay import Replay
-from ppl_its.simulation.run_options import SWEPT, Conduct, require_recorded
+from ppl_its.simulation.run_options import SWEPT, RunOptions, require_recorded
 from ppl_its.simulation.runs import Runner
 from ppl_its.simulation.settings import (
     ASSUMED,
@@ -43,21 +42,6 @@ _MAX_SETTINGS = 1_000_000
 _LABELLED = {"assume": "an Expert or None", "assume_bandit": "a dict or None"}
 
 
-class OwnSampler(Adapter):
-    """A user's sampler that stays equal to itself for one sweep, so that it compiles once.
-
-    That holds on a worker too, which unpickles a new copy for each piece.
-    """
-
-    def __init__(self, sampler: Any, *, is_online: bool = False) -> None:
-        super().__init__(sampler)
-        self._key = self.token = uuid.uuid4().hex
-        self._online = None if is_online else OwnSampler(super().online().sampler, is_online=True)
-
-    def online(self) -> Adapter:
-        return self._online or self
-
-
 @dataclass(eq=False)
 class Job:
     """One method in one setting."""
@@ -66,7 +50,7 @@ class Job:
     method: Any
     experts: list[Expert]
     assume_bandit: AssumeBandit
-    conduct: Conduct
+    run_options: RunOptions
     seed: int
     steps: np.ndarray
     identity: str  # all that the runs depend on, as JSON
@@ -74,7 +58,7 @@ class Job:
     cells: list[tuple[int, ...]] = field(default_factory=list)  # where it goes in the result
 
     def runner(self) -> Runner:
-        learner: Any = {"assume_bandit": self.assume_bandit, "conduct": self.conduct}
+        learner: Any = {"assume_bandit": self.assume_bandit, "run_options": self.run_options}
         return Runner(self.world, self.method, self.experts, self.seed, **learner)
 
     def shape(self) -> Hashable:
@@ -83,7 +67,7 @@ class Job:
         sizes = {} if isinstance(world, Replay) else vars(world)
         experts = () if self.method in BASELINES else self.experts
         settings = [sizes, *map(vars, experts), self.assume_bandit or {}, {"": bandit.reward}]
-        rule = (self.conduct.policy, self.conduct.half_life is None)
+        rule = (self.run_options.policy, self.run_options.half_life is None)
         return (
             self.method,
             rule,
@@ -123,11 +107,11 @@ def make_plan(
     assume_bandit: AssumeBandit = None,
     *,
     stored: bool,
-    **conduct: Any,
+    **run_options: Any,
 ) -> Plan:
     """With `stored`, a user's sampler is known by its code and settings, as in a later process.
 
-    `conduct` has the arguments of `Conduct.of`.
+    `run_options` has the arguments of `RunOptions.of`.
     """
     fields = sweepable(world)
     axes, named = _axes(over, fields), _methods(methods)
@@ -137,7 +121,7 @@ def make_plan(
     if isinstance(record_steps, Iterable):
         record_steps = list(record_steps)
 
-    given = Conduct.of(**conduct)
+    given = RunOptions.of(**run_options)
     jobs: dict[str, Job] = {}
     steps = None
     for position in itertools.product(*(enumerate(axis) for axis in axes.values())):
@@ -150,7 +134,7 @@ def make_plan(
             experts = changed_experts(scenario, values.get("assume", assume), values)
             learner = values.get("assume_bandit", assume_bandit)
             prior_of(scenario, learner)
-            own = Conduct.of(**vars(given) | {k: x for k, x in values.items() if k in SWEPT})
+            own = RunOptions.of(**vars(given) | {k: x for k, x in values.items() if k in SWEPT})
             own_steps = recorded_steps(record_steps, scenario.horizon)
         except InputError as error:
             raise InputError(f"{error}{f' (over,{at})' * bool(axes)}") from None
@@ -187,7 +171,7 @@ def make_plan(
         try:
             runner = job.runner()
             # Only tracing shows whether a user's code keeps its contract, and what info there is.
-            own_code = isinstance(job.method, OwnSampler) or not job.conduct.policy.is_built_in
+            own_code = _is_own(job.method) or not job.run_options.policy.is_built_in
             if own_code or given.of_info:
                 recorded |= set(runner.compile().out_info)
         except (InputError, SamplerError) as error:
@@ -288,18 +272,21 @@ def _method(method: Any) -> Any:
             raise InputError(f"methods has the unknown {method!r}; choose from {', '.join(known)}")
         if method in BASELINES:
             return method
-    adapter = resolve(method)
-    return OwnSampler(adapter.sampler) if "class" in describe_sampler(adapter) else adapter
+    return resolve(method)
+
+
+def _is_own(method: str | Adapter) -> bool:
+    return not isinstance(method, str) and "class" in describe_sampler(method)
 
 
 def _describe(method: Any, stored: bool) -> dict[str, Any]:
     if isinstance(method, str):
         return {"name": method}
     description = describe_sampler(method)
-    if not isinstance(method, OwnSampler):
+    if not _is_own(method):
         return description
     return description | (
-        {"code": fingerprint(method.sampler)} if stored else {"token": method.token}
+        {"code": fingerprint(method.sampler)} if stored else {"token": id(method)}
     )
 
 

@@ -23,7 +23,7 @@ OF_THE_POSTERIOR = ("recommended", "simple_regret", "confidence", "information_r
 
 
 @dataclass(frozen=True)
-class Conduct:
+class RunOptions:
     policy: Policy
     record: tuple[str, ...]
     half_life: float | None
@@ -36,7 +36,7 @@ class Conduct:
         record: Any = None,
         half_life: Any = None,
         assume_horizon: Any = None,
-    ) -> "Conduct":
+    ) -> "RunOptions":
         names = [record] if isinstance(record, str) else () if record is None else record
         names = list(names) if isinstance(names, Iterable) else [names]
         if not all(isinstance(name, str) for name in names):
@@ -55,7 +55,8 @@ class Conduct:
 
     def describe(self) -> dict[str, Any]:
         """Less the defaults, since stored studies are found by a digest of their settings."""
-        policy = None if self.policy.is_default else self.policy.describe()
+        is_default = self.policy.is_thompson and not self.policy.floor
+        policy = None if is_default else self.policy.describe()
         fields = vars(self) | {"policy": policy, "record": list(self.record)}
         return {name: value for name, value in fields.items() if value}
 

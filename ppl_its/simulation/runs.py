@@ -10,14 +10,15 @@ from jax import Array
 
 from ppl_its.errors import InputError
 from ppl_its.inference.fast.building import estimator_masks
+from ppl_its.learner import Learner
 from ppl_its.model.assembly import build_model
 from ppl_its.runtime.compiling import compiled, float64, result_shapes, to_numpy
 from ppl_its.runtime.cores import in_threads
 from ppl_its.samplers.chains import seed_key
 from ppl_its.samplers.conjugate import Conjugate
 from ppl_its.samplers.registry import CLASSES, resolve
-from ppl_its.simulation.playing import PER_EXPERT, PER_RUN, Learner, Setting, play, set_up
-from ppl_its.simulation.run_options import Conduct
+from ppl_its.simulation.playing import PER_EXPERT, PER_RUN, Player, Setting, play, set_up
+from ppl_its.simulation.run_options import RunOptions
 from ppl_its.simulation.settings import (
     BASELINES,
     Assume,
@@ -47,9 +48,9 @@ class Runner:
         batch_size: int | None = None,
         vectorised: bool | None = None,
         assume_bandit: AssumeBandit = None,
-        conduct: Conduct | None = None,
+        run_options: RunOptions | None = None,
     ) -> None:
-        conduct = conduct or Conduct.of()
+        run_options = run_options or RunOptions.of()
         experts, world = assumed_experts(scenario, assume), as_world(scenario)
         if isinstance(method, str) and method not in (*BASELINES, *CLASSES):
             known = ", ".join((*BASELINES, *CLASSES))
@@ -65,25 +66,26 @@ class Runner:
         self.vectorised = jax.default_backend() != "cpu" if vectorised is None else vectorised
         self.batch_size = batch_size or (512 if self.vectorised else 5)
         estimates = any(isinstance(expert.beta, str) for expert in experts)
-        self.learner = Learner(
-            sampler=sampler.online(),
-            policy=conduct.policy,
-            record=conduct.record,
+        self.player = Player(
+            learner=Learner(sampler.online(), run_options.policy),
+            record=run_options.record,
             uses_rewards=self.name != "uninformed",
             estimates_beta=estimates,
-            forgets=conduct.half_life is not None,
+            forgets=run_options.half_life is not None,
             vectorised=self.vectorised,
         )
-        kept: Any = np.float64(0.5 ** (1 / (conduct.half_life or np.inf)))
-        told: Any = np.int64(conduct.assume_horizon or scenario.horizon)
+        kept: Any = np.float64(0.5 ** (1 / (run_options.half_life or np.inf)))
+        told: Any = np.int64(run_options.assume_horizon or scenario.horizon)
         setting = Setting(world, model, estimator_masks(experts), kept, told, seed_key(seed))
         self.setting = jax.device_put(setting)
-        self.learner.sampler.check(result_shapes(set_up, self.learner, self.setting, 0).evidence)
+        sampler.online().check(
+            result_shapes(set_up, self.player, self.setting, 0).knowledge.evidence
+        )
 
     @float64
     def compile(self) -> Any:
         first = np.zeros(self.batch_size if self.vectorised else (), np.int64)
-        return compiled(_play_many, self.learner, self.setting, first, long_running=True)
+        return compiled(_play_many, self.player, self.setting, first, long_running=True)
 
     def play(
         self, runs: Sequence[int], steps: np.ndarray, threads: int | None = None
@@ -119,6 +121,6 @@ def dims_of(name: str) -> tuple[str, ...]:
     return "run", *known.get(name, ("step",))
 
 
-def _play_many(learner: Learner, setting: Setting, runs: Array) -> Any:
-    one = partial(play, learner, setting)
-    return jax.vmap(one)(runs) if learner.vectorised else one(runs)
+def _play_many(player: Player, setting: Setting, runs: Array) -> Any:
+    one = partial(play, player, setting)
+    return jax.vmap(one)(runs) if player.vectorised else one(runs)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ppl_its.agent.health import TOLERATED
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.problem import checks, limits
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.runtime.versions import library_versions
-from ppl_its.simulation.run_options import RECORDS, Conduct, require_recorded
+from ppl_its.samplers.health import TOLERATED
+from ppl_its.simulation.run_options import RECORDS, RunOptions, require_recorded
 from ppl_its.simulation.runs import Runner, dims_of
 from ppl_its.simulation.settings import (
     Assume,
@@ -81,17 +81,17 @@ def simulate(
     """
     num_runs = check_runs(world, num_runs)
     batch_size = None if batch_size is None else checks.integer(batch_size, "batch_size")
-    conduct = Conduct.of(policy, record, half_life, assume_horizon)
-    learner: Any = {"assume_bandit": assume_bandit, "conduct": conduct}
+    run_options = RunOptions.of(policy, record, half_life, assume_horizon)
+    learner: Any = {"assume_bandit": assume_bandit, "run_options": run_options}
     runner = Runner(world, method, assume, seed, batch_size, **learner)
     steps = recorded_steps(record_steps, world.horizon)
-    cells = num_runs * len(steps) * (1 + len(conduct.record))
+    cells = num_runs * len(steps) * (1 + len(run_options.record))
     limits.within(cells, 2 * limits.MAX_CELLS, "regrets", "give record_steps")
     batches, done = [], 0
     with reporting(progress, f"Simulating {runner.name}") as report:
         report(0, num_runs)
         started = time.perf_counter()
-        require_recorded(conduct.of_info, runner.compile().out_info)
+        require_recorded(run_options.of_info, runner.compile().out_info)
         ready = time.perf_counter()
         for batch in runner.play(range(num_runs), steps):
             batches.append(batch)
@@ -103,7 +103,7 @@ def simulate(
         "method": runner.name,
         "seed": str(seed) if seed >= 2**63 else seed,
         "settings": json.dumps(
-            describe_runs(world, method, assume, assume_bandit) | conduct.describe()
+            describe_runs(world, method, assume, assume_bandit) | run_options.describe()
         ),
         "versions": json.dumps(library_versions()),
         "compile_seconds": ready - started,

@@ -1,9 +1,10 @@
-"""One run's world and log, drawn from the program. Nothing here depends on the learner.
+"""One run's world and log, drawn from the model. Nothing here depends on the learner.
 
 The noise of each choice and reward is drawn apart from its distribution wherever that is possible.
 Other competence, another choice rule and another learner then meet the same luck.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,16 +15,21 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array, random
 
-from ppl_its.inference.fast.choice_counts import Choices, width_of
-from ppl_its.inference.fast.reward_statistics import GaussianRewards, OneHot, RewardRows, Rewards
-from ppl_its.model import model as program
+from ppl_its.inference.fast.building import with_option_variances
+from ppl_its.inference.fast.choice_counts import tally, width_of
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.fast.reward_statistics import (
+    no_rewards,
+)
 from ppl_its.model.assembly import build_model
 from ppl_its.model.choice_rules import log_chances
 from ppl_its.model.handlers import Supply
+from ppl_its.model.hyperpriors import draw_parameters, theta_prior
+from ppl_its.model.model import Data, Decisions, model
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.rewards.family import Family
-from ppl_its.model.spec import Model, joined
+from ppl_its.model.spec import ModelSpec
 from ppl_its.policies.rule import pick
+from ppl_its.problem import Rows
 from ppl_its.runtime.diagonal import Diagonal, dense
 from ppl_its.runtime.linalg import apply, pytree, static
 from ppl_its.simulation.replay import Replay
@@ -31,7 +37,7 @@ from ppl_its.simulation.scenario import Scenario, per_expert, true_experts
 from ppl_its.simulation.settings import log_lengths, prior_of
 
 
-class Log(NamedTuple):
+class Logs(NamedTuple):
     """J logs, padded to the longest."""
 
     arms: Array  # (J, N)
@@ -60,11 +66,31 @@ def luck(key: Array, shape: tuple[int, ...]) -> Luck:
     return Luck(random.normal(key, shape), random.logistic(key, shape), random.split(key, shape))
 
 
+def paid(fn: Any, luck: Luck) -> Array:
+    """Rewards from their distribution."""
+    if isinstance(fn, dist.Normal):
+        return fn.loc + fn.scale * luck.normal
+    if isinstance(fn, dist.BernoulliLogits):
+        return 1.0 * (fn.logits > luck.logistic)
+    return 1.0 * fn.sample(luck.key)
+
+
+def _from_noise(name: str, fn: Any, noise: Any) -> tuple[Array, Array]:
+    """A site's value, from noise that does not depend on its distribution."""
+    if name != "choices":
+        return paid(fn, noise) if name == "rewards" else fn.sample(noise), jnp.zeros(())
+    gumbel, explores, is_greedy = noise
+    logits = log_chances(fn, gumbel.shape[-1])
+    # Remark 2.2's ε-greedy expert takes the likeliest option, or else any.
+    greedy = jnp.where(explores[:, None], gumbel, logits)
+    return jnp.where(is_greedy, greedy, logits + gumbel).argmax(-1), jnp.zeros(())
+
+
 @pytree
 class World(ABC):
     """Settings whose numbers are arrays, so that changing them compiles nothing."""
 
-    model: Model
+    model: ModelSpec
     num_arms: int = static()
     dim: int | None = static()  # None for independent arms
     max_demos: int = static()
@@ -73,69 +99,54 @@ class World(ABC):
     changes: bool = static()  # whether θ does
 
     @abstractmethod
-    def draw(self, key: Array, run: Array) -> tuple[Truth, Log]:
+    def draw(self, key: Array, run: Array) -> tuple[Truth, Logs]:
         """The truth and the log."""
 
     @abstractmethod
-    def offer(self, key: Array, truth: Truth, log: Log) -> tuple[Array, Array]:
+    def offer(self, key: Array, truth: Truth, log: Logs) -> tuple[Array, Array]:
         """The options (K, d) of one decision, and which of them are on offer."""
 
     def moved(self, truth: Truth, theta: Array, t: Array, key: Array) -> Array:
         """θ at step t, from 0, given the last step's."""
         return theta
 
-    def reward(self, truth: Truth, value: Array, luck: Luck) -> Array:
-        """One reward of an option whose a·θ is `value`."""
-        fn = program.reward(self.model, truth.parameters, value)
-        if isinstance(fn, dist.Normal):
-            return fn.loc + fn.scale * luck.normal
-        if isinstance(fn, dist.BernoulliLogits):
-            return 1.0 * (fn.logits > luck.logistic)
-        return 1.0 * fn.sample(luck.key)
-
     def parameters(self, key: Array) -> Parameters:
-        with Supply(key=random.fold_in(key, 1)) as supply:
-            return program.draw_parameters(self.model, supply.each)
+        with Supply(key=random.fold_in(key, 1)):
+            return draw_parameters(self.model)
 
-    def reward_statistics(self, family: Family, log: Log, actions: Array, *, used: bool) -> Rewards:
-        """Of the logged rewards, or of none unless `used`, with room for the run's own."""
-        weight = 1.0 * log.recorded.ravel() * used
-        design: Any = _chosen(log.options, log.arms).reshape(weight.size, -1)
-        rewards = log.rewards.ravel() * weight
-        if family.is_conjugate:
-            gram: Any = (design * weight[:, None]).T @ design
-            gram = Diagonal(gram.diagonal()) if self.dim is None else gram
-            origin = jnp.zeros(design.shape[1])
-            return GaussianRewards(origin, gram, rewards @ design, rewards @ rewards, weight.sum())
-        sums = {name: weight * x for name, x in family.sums(rewards, jnp).items()}
-        if family.reduces and not self.contextual:
-            pulled = jax.nn.one_hot(log.arms.ravel(), self.num_arms)
-            trials, sums = jax.tree.map(lambda x: x @ pulled, (weight, sums))
-            design = Diagonal(jnp.ones(self.num_arms)) if self.dim is None else actions
-            return RewardRows(design, trials, sums, True, family)
-        design = OneHot(log.arms.ravel(), self.num_arms) if self.dim is None else design
-        order = jnp.argsort(-weight)  # Spare rows come last.
-        return jax.tree.map(
-            lambda x: jnp.concatenate([x[order], jnp.zeros((self.horizon, *x.shape[1:]), x.dtype)]),
-            RewardRows(design, weight, sums, False, family),
+    def fixed_actions(self, truth: Truth) -> Any:
+        """The arms' features in their cheapest form, or None if they change."""
+        if self.dim is None:
+            return Diagonal(np.ones(self.num_arms))
+        return None if self.contextual else truth.actions
+
+    def evidence(self, learner: ModelSpec, truth: Truth, log: Logs, *, rewarded: bool) -> Evidence:
+        """What the logs tell a learner, with room for the rewards of a run."""
+        actions, features = self.fixed_actions(truth), None
+        if self.contextual:
+            features = _chosen(log.options, log.arms).reshape(log.arms.size, -1)
+        weights = 1.0 * log.recorded.ravel() * rewarded
+        rows: Any = (log.arms.ravel(), log.rewards.ravel(), features, weights)
+        room = log.arms.size + self.horizon
+        empty = jax.tree.map(jnp.asarray, no_rewards(learner.family, actions, learner.dim, room))
+        rewards = empty.add(Rows(*rows), actions)
+
+        count = learner.num_experts  # A baseline has none.
+        sets = self.max_demos if self.contextual or log.available is not None else 1
+        shape = (count, sets, self.num_arms)
+        places = sets * np.arange(count)[:, None] + np.arange(self.max_demos)[None, :] % sets
+        choices = tally(
+            [cohort for cohort in learner.experts for _ in cohort.members],
+            jnp.ones(shape, bool) if log.available is None else log.available[:count],
+            log.options[:count] if self.contextual else None if self.dim is None else log.options,
+            *(x[:count].ravel() for x in (places, log.arms, 1.0 * log.real)),
+            max_rows=min(self.max_demos, learner.dim),
         )
-
-    def choices(self, log: Log, learner: Model) -> Choices:
-        """The counts of the logs, or of none if the learner has no experts."""
-        num_experts = learner.num_experts
-        centred = all(cohort.choice is None for cohort in learner.experts)
-        by_row = self.contextual or log.available is not None
-        counts = (jax.nn.one_hot(log.arms, self.num_arms) * log.real[..., None])[:num_experts]
-        features: Any = log.options - centred * log.options.mean(-2, keepdims=True)
-        features = features[:num_experts] if self.contextual else features
-        return Choices(
-            counts=counts if by_row else counts.sum(1, keepdims=True),
-            available=None if log.available is None else log.available[:num_experts],
-            features=None if self.dim is None else features,
-            owner=None,
-            num_experts=num_experts,
-            max_rows=min(self.max_demos, features.shape[-1]),
-            is_softmax=centred and not any(cohort.lapses for cohort in learner.experts),
+        choices = replace(choices, available=None) if log.available is None else choices
+        return Evidence(
+            rewards,
+            choices,
+            with_option_variances(learner, choices, jnp),
         )
 
 
@@ -159,6 +170,8 @@ class RandomWorld(World):
         experts = [
             x if x.lam is None else replace(x, lam=max(x.lam, 1e-8)) for x in true_experts(scenario)
         ]
+        for j in np.flatnonzero(~np.isnan(arrays["epsilon"])):  # Only the sign of β counts there.
+            experts[j] = replace(experts[j], beta=-1.0 if experts[j].beta < 0 else 1.0)
         return cls(
             **arrays,
             model=build_model(
@@ -172,42 +185,30 @@ class RandomWorld(World):
             changes=bool(scenario.drift or scenario.jump),
         )
 
-    def draw(self, key: Array, run: Array) -> tuple[Truth, Log]:
-        model, keys, parameters = self.model, random.split(key, 7), self.parameters(key)
-        shape = (len(self.epsilon), self.max_demos)
-        theta = program.theta_prior(model, parameters).sample(keys[0])
-        truth = Truth(theta, parameters, self.actions(keys[1]))
-        options = self.actions(keys[2], shape) if self.contextual else truth.actions
-        errors = {"error": random.normal(keys[3], (shape[0], len(theta)))}
-        with Supply(given=errors, key=random.fold_in(key, 2)) as supply:
-            belief = program.draw_beliefs(model, parameters, theta, supply.each)
-
-        offered = jnp.ones((shape[1] if self.contextual else 1, self.num_arms), bool)
-
-        def chances(cohort: Any) -> Array:
-            def one(row: tuple, options: Array) -> Array:
-                return log_chances(
-                    program.choice(cohort, row[0], row[1], options, offered), self.num_arms
-                )
-
-            own = cohort.rows(options) if self.contextual else options
-            rows = cohort.rows((program.people(parameters), belief))
-            return jax.vmap(one, (0, 0 if self.contextual else None))(rows, own)
-
-        gumbel = random.gumbel(keys[4], (*shape, self.num_arms))
-        arms = (joined(model.experts, list(map(chances, model.experts))) + gumbel).argmax(-1)
-        # Remark 2.2's ε-greedy expert, who takes only the sign of β.
-        signed = jnp.where(parameters.beta[:, None] < 0, -belief, belief)
+    def draw(self, key: Array, run: Array) -> tuple[Truth, Logs]:
+        keys, parameters = random.split(key, 7), self.parameters(key)
+        shape, actions = (len(self.epsilon), self.max_demos), self.actions(keys[1])
+        options = self.actions(keys[2], shape) if self.contextual else actions
+        offered = jnp.ones((*shape, self.num_arms), bool)
+        data = Data(
+            actions,
+            Decisions(options if self.contextual else None, offered, None),
+            lambda theta, chosen: apply(_chosen(options, chosen), theta).ravel(),
+        )
         explores = random.uniform(keys[5], shape) < self.epsilon[:, None]
-        greedy = jnp.where(explores, gumbel.argmax(-1), apply(options, signed[:, None]).argmax(-1))
-        arms = jnp.where(jnp.isnan(self.epsilon)[:, None], arms, greedy)
-
+        noise = {
+            "theta": keys[0],
+            "choices": (random.gumbel(keys[4], offered.shape), explores, ~jnp.isnan(self.epsilon)),
+            "rewards": luck(keys[6], (math.prod(shape),))._replace(key=keys[6]),
+        }
+        errors = {"error": random.normal(keys[3], (shape[0], self.model.dim))}
+        with Supply(given=errors, free=noise, convert=_from_noise, key=random.fold_in(key, 2)):
+            sites = model(self.model, data, parameters)
         real = jnp.arange(shape[1])[None, :] < self.num_demos[:, None]
-        pay = jax.vmap(jax.vmap(lambda value, luck: self.reward(truth, value, luck)))
-        rewards = pay(apply(_chosen(options, arms), theta), luck(keys[6], shape))
-        return truth, Log(arms, rewards, real, real, options)
+        logs = Logs(sites["choices"], sites["rewards"].reshape(shape), real, real, options)
+        return Truth(sites["theta"], parameters, actions), logs
 
-    def offer(self, key: Array, truth: Truth, log: Log) -> tuple[Array, Array]:
+    def offer(self, key: Array, truth: Truth, log: Logs) -> tuple[Array, Array]:
         return self.actions(key) if self.contextual else truth.actions, jnp.ones(
             self.num_arms, bool
         )
@@ -215,7 +216,7 @@ class RandomWorld(World):
     def moved(self, truth: Truth, theta: Array, t: Array, key: Array) -> Array:
         if not self.changes:
             return theta
-        prior = program.theta_prior(self.model, truth.parameters)
+        prior = theta_prior(self.model, truth.parameters)
         fresh, mean = prior.sample(random.fold_in(random.fold_in(key, 3), t)), self.model.prior_mean
         share = jnp.where(t + 1 == self.jump, 1.0, self.drift)
         return mean + jnp.sqrt(1 - share**2) * (theta - mean) + share * (fresh - mean)
@@ -268,17 +269,17 @@ class ReplayedWorld(World):
             changes=False,
         )
 
-    def draw(self, key: Array, run: Array) -> tuple[Truth, Log]:
+    def draw(self, key: Array, run: Array) -> tuple[Truth, Logs]:
         episode = run % len(self.thetas)
         arms, rewards = self.arms[episode], self.rewards[episode]
         options = self.options[episode] if self.contextual else self.options
         available = None if self.available is None else self.available[episode]
         recorded = ~jnp.isnan(rewards)
-        log = Log(arms.clip(0), jnp.nan_to_num(rewards), arms >= 0, recorded, options, available)
+        log = Logs(arms.clip(0), jnp.nan_to_num(rewards), arms >= 0, recorded, options, available)
         actions = options[0, 0] if self.contextual else options
         return Truth(self.thetas[episode], self.parameters(key), actions), log
 
-    def offer(self, key: Array, truth: Truth, log: Log) -> tuple[Array, Array]:
+    def offer(self, key: Array, truth: Truth, log: Logs) -> tuple[Array, Array]:
         row = jnp.divmod(pick(random.uniform(key), log.real.ravel().astype(float)), self.max_demos)
         offered = jnp.ones(self.num_arms, bool) if log.available is None else log.available[row]
         return log.options[row] if self.contextual else log.options, offered

@@ -1,4 +1,4 @@
-"""The general route: the joint density as the NumPyro program gives it, for any parts."""
+"""The density on counts and sums where the model has parts beyond the paper's."""
 
 from typing import Any
 
@@ -9,35 +9,26 @@ from jax import Array
 
 from ppl_its.inference.fast.choice_counts import Choices, Factors
 from ppl_its.inference.fast.newton import Point
-from ppl_its.model import model as program, shapes
+from ppl_its.model import shapes
 from ppl_its.model.choice_rules import log_chance_of, log_chances
 from ppl_its.model.handlers import Supply
+from ppl_its.model.hyperpriors import theta_prior
+from ppl_its.model.model import choice, people
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.running import as_sample
-from ppl_its.model.spec import Cohort, Model, Sample
+from ppl_its.model.running import latent_sites
+from ppl_its.model.spec import Cohort, ModelSpec, Sample
 
 
-def at_point(model: Model, point: Point, parameters: Parameters) -> tuple[Sample, Array]:
+def at_point(model: ModelSpec, point: Point, parameters: Parameters) -> tuple[Sample, Array]:
     """The sites at a frame's point, and the point's log prior density given the parameters.
 
     The rows of `point.error` are the experts' standardised errors, then the groups'.
     """
-    free: dict[Any, Any] = {"theta": point.theta}
+    errors = point.error[: model.num_experts]
+    free = {"theta": point.theta, "error": errors, "belief": errors}
     free["shared_error"] = point.error[model.num_experts :]
-    for cohort in model.experts:
-        free[cohort.key] = {
-            "error" if cohort.belief is None else "belief": cohort.rows(point.error)
-        }
-    return run(model, parameters, Supply(free=free, convert=_from_frame))
-
-
-def run(model: Model, parameters: Parameters, supply: Supply) -> tuple[Sample, Array]:
-    with supply:
-        theta = program.draw_theta(model, parameters)
-        belief = program.draw_beliefs(model, parameters, theta, supply.each)
-    shared = supply.values.get("shared_error")
-    sample = as_sample(model, parameters, theta=theta, belief=belief, shared_error=shared)
-    return sample, supply.log_density
+    supply = Supply(free=free, convert=_from_frame)
+    return latent_sites(model, parameters, supply), supply.log_density
 
 
 def _from_frame(name: str, fn: Any, x: Array) -> tuple[Array, Array]:
@@ -50,7 +41,12 @@ def _from_frame(name: str, fn: Any, x: Array) -> tuple[Array, Array]:
 
 
 def choice_table(
-    model: Model, parameters: Parameters, belief: Array, choices: Choices, *, chosen: bool = False
+    model: ModelSpec,
+    parameters: Parameters,
+    belief: Array,
+    choices: Choices,
+    *,
+    chosen: bool = False,
 ) -> Array:
     """(B, S, K): the log chance of each option in each of the `choices`' sets.
 
@@ -74,10 +70,10 @@ def choice_table(
         def block(
             row: tuple, options: Any, offered: Array, counts: Array, first: Cohort = first
         ) -> Array:
-            fn = program.choice(first, row[0], row[1], options, offered)
+            fn = choice(first, row[0], row[1], options, offered)
             return log_chance_of(fn, counts > 0) if chosen else log_chances(fn, offered.shape[-1])
 
-        rows = jax.tree.map(own_or_first, (program.people(parameters), belief))
+        rows = jax.tree.map(own_or_first, (people(model, parameters), belief))
         rows, applies = choices.per_block((rows, jnp.asarray(follows)))
         found = jax.vmap(block, (0, axes, 0, 0))(rows, options, offered, choices.counts)
         table = jnp.where(applies[:, None, None], found, table)
@@ -85,7 +81,7 @@ def choice_table(
 
 
 def choice_log_likelihood(
-    model: Model, parameters: Parameters, belief: Array, choices: Choices
+    model: ModelSpec, parameters: Parameters, belief: Array, choices: Choices
 ) -> Array:
     """Without the experts whose λ is 0, whose choices bear on nothing that is sampled."""
     counts = choices.counts * choices.per_block(parameters.lam > 0)[:, None, None]
@@ -97,13 +93,13 @@ def choice_log_likelihood(
 class Outcomes:
     """The rewards' likelihood at fixed parameters, in a frame's unbounded coordinates for θ."""
 
-    def __init__(self, model: Model, rewards: Any, parameters: Parameters) -> None:
+    def __init__(self, model: ModelSpec, rewards: Any, parameters: Parameters) -> None:
         self.model, self.rewards, self.parameters = model, rewards, parameters
 
     def theta(self, x: Array) -> Array:
         if self.model.prior is None or not self.model.prior.is_bounded:
             return x
-        return shapes.onto(program.theta_prior(self.model, self.parameters), x)[0]
+        return shapes.onto(theta_prior(self.model, self.parameters), x)[0]
 
     def log_likelihood(self, x: Array) -> Array:
         return self.rewards.log_likelihood(self.theta(x), self.parameters)

@@ -11,17 +11,21 @@ normalised Gaussian for them, so that integrating them out leaves the posterior 
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ppl_its.inference.fast.mode_frame import Jumps, as_point
+from ppl_its.inference.fast.mode_frame import as_point
 from ppl_its.inference.fast.newton import Point, find_mode
 from ppl_its.inference.fast.noncentred import Unfolding, find_offset, jumps_of, keenness
+from ppl_its.inference.target import Jumps
 from ppl_its.model.parameters import Parameters
-from ppl_its.runtime.compiling import fused
+from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import apply, covariance_root, product, pytree, solve, static
+
+if TYPE_CHECKING:
+    from ppl_its.inference.fast.evidence import Evidence
 
 
 class Logits(NamedTuple):
@@ -53,11 +57,11 @@ class ArmwiseFrame(Unfolding):
     jumps: Jumps = static()
 
     @classmethod
-    def fit(cls, evidence: Any, previous: "ArmwiseFrame | None") -> "ArmwiseFrame":
+    def fit(cls, evidence: "Evidence", previous: "ArmwiseFrame | None") -> "ArmwiseFrame":
         return fused(cls._fit, evidence.is_light)(evidence, previous)
 
     @classmethod
-    def _fit(cls, evidence: Any, previous: "ArmwiseFrame | None") -> "ArmwiseFrame":
+    def _fit(cls, evidence: "Evidence", previous: "ArmwiseFrame | None") -> "ArmwiseFrame":
         model, zeros = evidence.model, jnp.zeros(evidence.dim)
         if previous is None:
             logits, start, near = observe(evidence), jnp.zeros(len(model.places())), None
@@ -79,7 +83,7 @@ class ArmwiseFrame(Unfolding):
         experts, arms = self.logits.value.shape
         return self.offset.size + experts + arms * (1 + experts + self.num_groups)
 
-    def place(self, z: Array, parameters: Parameters, evidence: Any) -> tuple[Point, Array]:
+    def place(self, z: Array, parameters: Parameters, evidence: "Evidence") -> tuple[Point, Array]:
         model, anchor, count = evidence.model, self.parabola.theta, len(self.logits.value)
         noise = as_point(z[count:], len(anchor))
         own, shared = noise.error[:count], noise.error[count:]
@@ -144,7 +148,9 @@ class _Bend(NamedTuple):
     solve: Callable[[Point], Point]
 
 
-def fit_parabola(evidence: Any, parameters: Parameters, near: Array | None = None) -> Parabola:
+def fit_parabola(
+    evidence: "Evidence", parameters: Parameters, near: Array | None = None
+) -> Parabola:
     """Where the rewards are not Gaussian, the search for the mode starts `near`."""
     model, rewards = evidence.model, evidence.rewards
     mean = model.prior_mean + parameters.prior_mean
@@ -170,7 +176,7 @@ def fit_parabola(evidence: Any, parameters: Parameters, near: Array | None = Non
     return Parabola(theta, slope, curvature, parameters.noise_sd)
 
 
-def observe(evidence: Any) -> Logits:
+def observe(evidence: "Evidence") -> Logits:
     """Fit each expert's logits to their own choices, so that they hold for a wrong one too."""
     model, choices, parameters = evidence.model, evidence.choices.as_softmax(), evidence.typical
     if not model.num_experts:

@@ -11,9 +11,9 @@ from jax import Array
 from ppl_its.errors import InferenceWarning
 from ppl_its.inference.fast.choice_counts import Choices, count_choices
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.fast.reward_statistics import no_rewards
+from ppl_its.inference.fast.reward_statistics import statistics_of
 from ppl_its.model.assembly import build_model
-from ppl_its.model.spec import Model
+from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import Expert, Problem
 from ppl_its.runtime.compiling import compiled, float64
 
@@ -29,11 +29,11 @@ def build_evidence(problem: Problem, weights: Sequence[np.ndarray] | None = None
     sizes = list(map(len, problem.demos)), choices.counts.shape[-1]
     model = build_model(bandit, problem.experts, *sizes, some_withheld=withheld)
     model = with_option_variances(model, choices, np)
-    rewards = no_rewards(bandit, model.family).with_rows(bandit, problem.rows)
+    rewards = statistics_of(bandit, model.family, problem.rows)
     return Evidence(rewards, choices, model)
 
 
-def with_option_variances(model: Model, choices: Choices, xp: Any) -> Model:
+def with_option_variances(model: ModelSpec, choices: Choices, xp: Any) -> ModelSpec:
     """See `priors.believed_sd`. `xp` is NumPy, or JAX's NumPy for choices that are being traced."""
     if not model.num_experts:
         return model

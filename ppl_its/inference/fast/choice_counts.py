@@ -1,4 +1,4 @@
-"""The choices as counts for each distinct choice set, and the collapsed route's Eq. 2.1."""
+"""The choices as counts for each distinct choice set, and the softmax's derivatives on them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from ppl_its.errors import SamplerError
-from ppl_its.problem import Expert, Problem, limits
+from ppl_its.problem import Problem, limits
 from ppl_its.runtime.diagonal import Diagonal, dense
 from ppl_its.runtime.linalg import (
     LIGHT,
@@ -21,6 +21,7 @@ from ppl_its.runtime.linalg import (
     static,
     transpose,
 )
+from ppl_its.runtime.loops import namespace, sum_by
 from ppl_its.runtime.size_classes import size_class, widened
 
 
@@ -64,6 +65,15 @@ class Choices:
 
     def as_softmax(self) -> "Choices":
         return replace(self, is_softmax=True)
+
+    def of_first(self, count: int) -> "Choices":
+        """Without the later options, where features change and those were never on offer."""
+        counts, available = (
+            x if x is None else x[..., :count] for x in (self.counts, self.available)
+        )
+        factors = self.factors and self.factors._replace(mixing=self.factors.mixing[:, :count])
+        features = None if self.features is None else self.features[:, :, :count]
+        return replace(self, counts=counts, available=available, features=features, factors=factors)  # type: ignore[arg-type]
 
     def totals(self) -> Array:
         """(J, K): how often each expert chose each option."""
@@ -181,8 +191,36 @@ class Counted(NamedTuple):
     places: list[np.ndarray]  # for each expert (N,): each decision's set among all B × S
 
 
-def is_softmax(experts: Sequence[Expert]) -> bool:
-    return all(x.choice is None and isinstance(x.lapse, float) and not x.lapse for x in experts)
+def tally(
+    experts: Sequence[Any],
+    available: Any,
+    features: Any,
+    places: Any,
+    chosen: Any,
+    weights: Any,
+    *,
+    max_rows: int,
+    owner: Any = None,
+) -> Choices:
+    """Count decisions, in NumPy for a user's log and while JAX traces for a simulated one.
+
+    Args:
+        experts: for each, anything with their `choice` and whether they have `lapses`.
+        available: (B, S, K), for every set of options.
+        features: as in `Choices`, before they are centred.
+        places, chosen, weights: (N,): each decision's set among all B × S, its option, its weight.
+    """
+    xp, is_centred = namespace(chosen), all(x.choice is None for x in experts)
+    counts = sum_by(places * available.shape[-1] + chosen, weights, available.size)
+    if features is not None and features.ndim == 4:
+        shares = available / available.sum(-1, keepdims=True)
+        features = features - is_centred * (shares[..., None, :] @ features)
+        features = xp.where(available[..., None], features, 0.0)
+    elif features is not None:
+        features = features - is_centred * features.mean(0)
+    is_softmax = is_centred and not any(x.lapses for x in experts)
+    counts = 1.0 * counts.reshape(available.shape)
+    return Choices(counts, available, features, owner, len(experts), max_rows, is_softmax)
 
 
 def width_of(problem: Problem) -> int:
@@ -195,7 +233,7 @@ def count_choices(problem: Problem, weights: Sequence[np.ndarray] | None = None)
     """Reduce every expert's log to counts. With `weights`, each decision counts as its own."""
     bandit, logs = problem.bandit, problem.demos
     changing = bandit.actions is None or any(log.features is not None for log in logs)
-    width, centred = width_of(problem), all(log.expert.choice is None for log in logs)
+    width = width_of(problem)
     tables = [_sets(problem, j, width, changing) for j in range(len(logs))]
     sizes = np.array([len(table[0]) for table in tables], dtype=int)
     size = int(sizes.max(initial=1))
@@ -215,32 +253,21 @@ def count_choices(problem: Problem, weights: Sequence[np.ndarray] | None = None)
 
     places = [start + table[1] for start, table in zip(starts, tables, strict=True)]
     available = stacked(0, True)
-    counts = np.zeros(available.shape)
-    for j, (sets, arms) in enumerate(zip(places, problem.chosen, strict=True)):
-        np.add.at(counts.reshape(-1), sets * width + arms, 1.0 if weights is None else weights[j])
-    features: Any = None
-    factors = None
-    if changing:
-        features = stacked(2, 0.0, bandit.dim)
-        factors = _factored(features)
-        shares = available / available.sum(-1, keepdims=True)
-        features -= centred * (shares[..., None, :] @ features)
-        features[~available] = 0.0
-    elif not bandit.is_independent:
-        features = bandit.actions - centred * bandit.actions.mean(0)
-    all_offered = available.all() and all(log.available is None for log in logs)
-    owner: Any = None if (blocks == 1).all() else np.repeat(np.arange(len(logs)), blocks)
-    choices = Choices(
-        counts=counts,  # type: ignore[arg-type]
-        available=None if all_offered else available,
-        features=features,
-        owner=owner,
-        num_experts=len(logs),
+    features = None if bandit.is_independent else bandit.actions
+    features = stacked(2, 0.0, bandit.dim) if changing else features
+    rows = [np.concatenate([np.zeros(0, np.int64), *x]) for x in (places, problem.chosen)]
+    choices = tally(
+        problem.experts,
+        available,
+        features,
+        *rows,
+        np.concatenate([[], *weights]) if weights else np.ones(len(rows[0])),
         max_rows=min(bandit.dim, max((len(log) for log in logs), default=0)),
-        is_softmax=is_softmax(problem.experts),
-        factors=factors,
+        owner=None if (blocks == 1).all() else np.repeat(np.arange(len(logs)), blocks),
     )
-    return Counted(choices, places)
+    if available.all() and all(log.available is None for log in logs):
+        choices = replace(choices, available=None)
+    return Counted(replace(choices, factors=_factored(features) if changing else None), places)
 
 
 def _sets(problem: Problem, expert: int, width: int, changing: bool) -> tuple[np.ndarray, ...]:

@@ -1,4 +1,4 @@
-"""What a sampler is given: the joint log density, and the statistics behind it."""
+"""The fast route's `Target`: the model, with its data as sufficient statistics."""
 
 import math
 from dataclasses import field, replace
@@ -13,13 +13,16 @@ from ppl_its.inference.fast import any_parts, beta_estimates
 from ppl_its.inference.fast.armwise_frame import ArmwiseFrame
 from ppl_its.inference.fast.choice_counts import Choices
 from ppl_its.inference.fast.hierarchical_frame import HierarchicalFrame
-from ppl_its.inference.fast.mode_frame import FixedFrame, Frame
+from ppl_its.inference.fast.mode_frame import FixedFrame
 from ppl_its.inference.fast.newton import Conditional, Point, find_mode
 from ppl_its.inference.fast.reward_statistics import GaussianRewards, RewardRows, Rewards
-from ppl_its.model import model as program, priors, running
+from ppl_its.inference.target import Frame, Target
+from ppl_its.model import priors, running
 from ppl_its.model.handlers import Supply
+from ppl_its.model.hyperpriors import theta_prior
+from ppl_its.model.model import belief_centres
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.spec import Model, Sample
+from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.runtime.diagonal import MAX_DENSE, Diagonal, dense
 from ppl_its.runtime.linalg import (
     LIGHT,
@@ -32,8 +35,8 @@ from ppl_its.runtime.linalg import (
     solve,
 )
 
-# The decisiveness from which a softmax is more wall than slope.
-_WALL = 30.0
+# Above this decisiveness, the softmax is nearly an argmax.
+_NEARLY_ARGMAX = 30.0
 # The most arms for which a dense frame is worth refitting after every reward.
 _MOST_TO_REFIT = 32
 _ARMWISE_COST = 8  # in products, for each row
@@ -44,13 +47,12 @@ class Evidence:
     """The model and its data, as arrays that `jit`, `vmap` and `scan` accept.
 
     A sampler that needs only a density works in `frame()`. One that needs the model's structure
-    works on `conditional()`, or on the statistics themselves. Only the members that
-    docs/writing-a-sampler.md lists are public.
+    works on `conditional()`, or on the statistics themselves. See docs/writing-a-sampler.md.
     """
 
     rewards: Rewards
     choices: Choices
-    model: Model
+    model: ModelSpec
     # True in a fit, where no reward arrives between draws. A sampler's call to `frame(previous)`
     # then returns `previous`, and the code that would refit the frame is not compiled.
     is_final: bool = field(default=False, metadata={"static": True})
@@ -72,7 +74,7 @@ class Evidence:
 
     @property
     def extras(self) -> tuple[str, ...]:
-        """In words, the parts that rule out `conditional()`, and with it the collapsed route."""
+        """In words, the parts that rule out `conditional()`."""
         return self.model.extras
 
     @property
@@ -112,18 +114,18 @@ class Evidence:
         model, theta = self.model, sample["theta"]
         parameters, density = running.parameters_of(model, sample)
         shared = sample.get("shared_error", jnp.zeros((0, self.dim)))
-        centres = program.belief_centres(model, parameters, theta, shared)
+        centres = belief_centres(model, parameters, theta, shared)
         scale = self.error_scale(parameters)
         safe = jnp.where(scale > 0, scale, 1.0)
         belief = jnp.where(scale[:, None] > 0, sample.get("belief", centres), centres)
         error = apply(model.belief_whitener, belief - centres) / safe[:, None]
-        given = dict(sample) | {"belief": belief, "error": error}
-        sites, fields = any_parts.run(model, parameters, Supply(given=given))
-        # The program's site is a Gaussian belief's standardised error, and not the belief.
+        supply = Supply(given=dict(sample) | {"belief": belief, "error": error})
+        sites = running.latent_sites(model, parameters, supply)
+        # The model's site is a Gaussian belief's standardised error, and not the belief.
         volume = self.dim * jnp.log(safe) + log_determinant(model.belief_root)
         change = jnp.where(scale > 0, -volume, 0.5 * self.dim * math.log(2 * math.pi))
         density += sum(x.rows(change).sum() for x in model.experts if x.belief is None)
-        return density + fields + self._log_likelihood(sites, parameters)
+        return density + supply.log_density + self._log_likelihood(sites, parameters)
 
     def frame(self, previous: Frame | None = None) -> Frame:
         """Coordinates in which the posterior is close to a standard normal.
@@ -138,6 +140,9 @@ class Evidence:
             return previous
         same = jnp.all(self.fingerprint() == previous.fingerprint)
         return jax.lax.cond(same, lambda: previous, lambda: kind.fit(self, previous))
+
+    def mode_frame(self, previous: FixedFrame | None = None) -> FixedFrame:
+        return FixedFrame.fit(self, previous, walls=False)
 
     def final(self) -> "Evidence":
         return replace(self, is_final=True)
@@ -158,12 +163,9 @@ class Evidence:
         ):
             slope, gram = self.rewards.expand(mean, parameters)
             precision, rest = precision + gram, None
-        elif isinstance(rest, RewardRows) and (past := rest.past):
-            slope, precision, rest = (
-                past.slope(mean),
-                precision + past.gram,
-                replace(rest, past=None),
-            )
+        elif isinstance(rest, RewardRows) and (folded := rest.folded):
+            slope, precision = folded.in_theta.slope(mean), precision + folded.in_theta.gram
+            rest = replace(rest, folded=None)
         root = covariance_root(precision)
         return Conditional(
             Point(mean + solve(root, slope), jnp.zeros((model.num_experts, self.dim))),
@@ -208,7 +210,7 @@ class Evidence:
             return density + self._log_likelihood(sites, parameters)
         weights = self.effective_beta(parameters)[:, None] * self._belief(point, parameters)
         return (
-            program.theta_prior(self.model, parameters).log_prob(point.theta)
+            theta_prior(self.model, parameters).log_prob(point.theta)
             - 0.5 * ((point.error**2).sum() + point.error.size * math.log(2 * math.pi))
             + self.choices.log_likelihood(weights)
             + self.rewards.log_likelihood(point.theta, parameters)
@@ -228,11 +230,11 @@ class Evidence:
         return jnp.where(parameters.lam > 0, parameters.beta, 0.0)
 
     def greediness(self, parameters: Parameters | None = None) -> Array:
-        """(J,): from 0 where an expert's softmax is gentle to 1 where it is a wall."""
+        """(J,): from 0 where an expert's softmax is gentle to 1 where it is nearly an argmax."""
         parameters = self.fixed if parameters is None else parameters
         scales = parameters.prior_scale, self.error_scale(parameters)
         sd = priors.believed_sd(self.model.option_variances, *scales)
-        return 1 - 1 / (1 + (self.effective_beta(parameters) * sd / _WALL) ** 2)
+        return 1 - 1 / (1 + (self.effective_beta(parameters) * sd / _NEARLY_ARGMAX) ** 2)
 
     def with_estimated_beta(self, mle: Array, entropy: Array, entropy_scale: Array) -> "Evidence":
         """Line 2 of Algorithm 1, for the experts marked in `mle` and `entropy`, each (J,)."""
@@ -270,7 +272,7 @@ class Evidence:
         return choices + self.rewards.log_likelihood(sites["theta"], parameters)
 
 
-def require_collapsed(name: str, evidence: Any) -> None:
+def require_collapsed(name: str, evidence: Target) -> Evidence:
     """Refuse any model that is not a Gaussian factor times a log-concave likelihood."""
     if evidence.extras:
         others = (
@@ -280,3 +282,5 @@ def require_collapsed(name: str, evidence: Any) -> None:
             f"{name} is built on the Gaussian prior and a log-concave likelihood, so it cannot "
             f"serve {' or '.join(evidence.extras)}; use {others} or 'variational'"
         )
+    assert isinstance(evidence, Evidence)
+    return evidence

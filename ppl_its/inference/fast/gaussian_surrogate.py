@@ -4,7 +4,7 @@ Choices tell about β ϑ, the logits. Each expert's are replaced by one noisy ob
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,9 @@ from ppl_its.runtime.linalg import (
     transpose,
 )
 
+if TYPE_CHECKING:
+    from ppl_its.inference.fast.evidence import Evidence
+
 
 class Observation(NamedTuple):
     """β `projection` ϑ is seen as `value`, in r independent entries for each expert."""
@@ -33,7 +36,7 @@ class Observation(NamedTuple):
     value: Array  # (J, r)
     precision: Array  # (J, r), for each decision of the log
 
-    def weights(self, evidence: Any, parameters: Parameters) -> tuple[Array, Array, Array]:
+    def weights(self, evidence: "Evidence", parameters: Parameters) -> tuple[Array, Array, Array]:
         """β (J, 1), and two arrays (J, r) for when the expert's own error is integrated out.
 
         `damping` is that error's precision given θ. `pull` turns a surprise in `value` into a slope
@@ -59,7 +62,7 @@ class Anchor(NamedTuple):
     noise_sd: Array
 
 
-def observe(evidence: Any) -> Observation:
+def observe(evidence: "Evidence") -> Observation:
     """Fit the stand-ins to the choices alone, so that they hold even if an expert is wrong."""
     model, parameters = evidence.model, evidence.typical
     scale, root = evidence.doubting_scale(parameters), dense(model.belief_root)
@@ -81,7 +84,7 @@ def observe(evidence: Any) -> Observation:
 
 
 def find_anchor(
-    evidence: Any, seen: Observation, start: Array, near: Array | None
+    evidence: "Evidence", seen: Observation, start: Array, near: Array | None
 ) -> tuple[Anchor, Array, Array]:
     """The anchor, and the posterior mean and sd of each standardised parameter, roughly."""
     model, typical = evidence.model, evidence.typical
@@ -99,7 +102,7 @@ def find_anchor(
     return find_offset(evidence, start, near, locate, Anchor._make(map(jnp.zeros, sizes)))
 
 
-def _anchor(evidence: Any, seen: Observation, parameters: Parameters, near: Array) -> Anchor:
+def _anchor(evidence: "Evidence", seen: Observation, parameters: Parameters, near: Array) -> Anchor:
     model, base = evidence.model, evidence.sketch(parameters)
     beta, _, pull = seen.weights(evidence, parameters)
     precisions = product(transpose(seen.projection * (pull * beta)[..., None]), seen.projection)

@@ -10,19 +10,20 @@ The Gaussian's precision is taken as diagonal in bases that are found once, at t
 an evaluation needs no factorisation.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ppl_its.inference.fast.gaussian_surrogate import Observation, find_anchor, observe
-from ppl_its.inference.fast.mode_frame import Jumps, as_point
+from ppl_its.inference.fast.mode_frame import as_point
 from ppl_its.inference.fast.newton import Point
 from ppl_its.inference.fast.noncentred import Unfolding, jumps_of
+from ppl_its.inference.target import Jumps
 from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
-from ppl_its.runtime.compiling import fused
 from ppl_its.runtime.diagonal import dense
+from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import (
     apply,
     apply_transposed,
@@ -32,6 +33,9 @@ from ppl_its.runtime.linalg import (
     static,
     transpose,
 )
+
+if TYPE_CHECKING:
+    from ppl_its.inference.fast.evidence import Evidence
 
 
 class Scaling(NamedTuple):
@@ -83,11 +87,13 @@ class HierarchicalFrame(Unfolding):
     jumps: Jumps = static()
 
     @classmethod
-    def fit(cls, evidence: Any, previous: "HierarchicalFrame | None") -> "HierarchicalFrame":
+    def fit(cls, evidence: "Evidence", previous: "HierarchicalFrame | None") -> "HierarchicalFrame":
         return fused(cls._fit, evidence.is_small and previous is not None)(evidence, previous)
 
     @classmethod
-    def _fit(cls, evidence: Any, previous: "HierarchicalFrame | None") -> "HierarchicalFrame":
+    def _fit(
+        cls, evidence: "Evidence", previous: "HierarchicalFrame | None"
+    ) -> "HierarchicalFrame":
         model, root = evidence.model, dense(evidence.model.prior_root)
         if previous is None:
             seen, start, near = observe(evidence), jnp.zeros(len(model.places())), None
@@ -142,7 +148,7 @@ class HierarchicalFrame(Unfolding):
         groups = 0 if self.crowds is None else len(self.crowds.member)
         return self.offset.size + self.anchor.size * (1 + len(self.seen_anchor) + groups)
 
-    def place(self, z: Array, parameters: Parameters, evidence: Any) -> tuple[Point, Array]:
+    def place(self, z: Array, parameters: Parameters, evidence: "Evidence") -> tuple[Point, Array]:
         """θ is drawn first, then the groups' errors given θ, then the experts' given both."""
         noise, seen, crowds = as_point(z, self.anchor.size), self.observation, self.crowds
         beta, damping, pull = seen.weights(evidence, parameters)

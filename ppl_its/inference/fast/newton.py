@@ -73,6 +73,16 @@ class Conditional:
     choices: Choices
     rewards: Any  # None, or with a `log_likelihood` of θ and its `expand`
 
+    def mode(
+        self,
+        start: Point | None = None,
+        *,
+        tolerance: float = TOLERANCE,
+        max_steps: int = MAX_STEPS,
+    ) -> "Solution":
+        """The minimiser of Lemma 5.1's loss."""
+        return find_mode(self, start, tolerance=tolerance, max_steps=max_steps)
+
     def belief(self, point: Point) -> Array:
         return point.theta[None, :] + apply(self.belief_root, point.error)
 

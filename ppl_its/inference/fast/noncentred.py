@@ -3,19 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl_its.inference.fast.mode_frame import Jumps
 from ppl_its.inference.fast.newton import Point
+from ppl_its.inference.target import Jumps
 from ppl_its.model import priors, running
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.spec import Model
+from ppl_its.model.spec import ModelSpec
 from ppl_its.runtime.linalg import apply_transposed
+
+if TYPE_CHECKING:
+    from ppl_its.inference.fast.evidence import Evidence
 
 # A pooled λ has one mode a priori. Only among this few experts can it have two a posteriori.
 _FEW = 8
@@ -26,16 +29,17 @@ _HALF_HELD = {"beta": (0, 6.0), "lam": (1, 40.0)}
 class Unfolding(ABC):
     offset: Array  # (n,): where z = 0 lies among the standardised parameters
     width: Array  # (n,): their rough posterior sds
+    is_log_concave = False
 
     @property
     @abstractmethod
     def size(self) -> int: ...
 
     @abstractmethod
-    def place(self, z: Array, parameters: Parameters, evidence: Any) -> tuple[Point, Array]:
+    def place(self, z: Array, parameters: Parameters, evidence: "Evidence") -> tuple[Point, Array]:
         """θ and the errors at the rest of z, and the log Jacobian."""
 
-    def unfold(self, z: Array, evidence: Any) -> tuple[Point, Parameters, Array]:
+    def unfold(self, z: Array, evidence: "Evidence") -> tuple[Point, Parameters, Array]:
         """The point and parameters at z, and the parameters' log prior plus the log Jacobian."""
         count = self.offset.size
         standard = _centred(self.offset + self.width * z[:count], evidence)
@@ -43,15 +47,15 @@ class Unfolding(ABC):
         point, log_volume = self.place(z[count:], parameters, evidence)
         return point, parameters, log_prior + log_volume + jnp.log(self.width).sum()
 
-    def log_density(self, z: Array, evidence: Any) -> Array:
+    def log_density(self, z: Array, evidence: "Evidence") -> Array:
         point, parameters, rest = self.unfold(z, evidence)
         return evidence.log_joint(point, parameters) + rest
 
-    def sample(self, z: Array, evidence: Any) -> dict[str, Array]:
+    def sample(self, z: Array, evidence: "Evidence") -> dict[str, Array]:
         return evidence.sample(*self.unfold(z, evidence)[:2])
 
 
-def _centred(standard: Array, evidence: Any) -> Array:
+def _centred(standard: Array, evidence: "Evidence") -> Array:
     """Let the population move without its members, as far as their own choices hold them.
 
     A member's score is the population's plus one of their own. Where the data fix that sum, the two
@@ -70,7 +74,7 @@ def _centred(standard: Array, evidence: Any) -> Array:
     return jnp.concatenate(parts)
 
 
-def keenness(evidence: Any, parameters: Parameters) -> Array:
+def keenness(evidence: "Evidence", parameters: Parameters) -> Array:
     """(J, 1): β for the stand-ins. An expert who mostly lapses shows little of their belief."""
     beta = evidence.effective_beta(parameters)[:, None]
     lapses = any(cohort.lapses for cohort in evidence.model.experts)
@@ -78,7 +82,7 @@ def keenness(evidence: Any, parameters: Parameters) -> Array:
 
 
 def find_offset(
-    evidence: Any,
+    evidence: "Evidence",
     start: Array,
     near: Array | None,
     locate: Callable[[Parameters, Array], tuple[Any, Array]],
@@ -92,7 +96,7 @@ def find_offset(
     `locate(parameters, near)` gives an anchor like `blank`, and the number of rewards that its θ
     has absorbed. The parameters that it gets have only the sites that belong to no expert.
     """
-    model: Model = replace(evidence.model, experts=(), groups=())
+    model: ModelSpec = replace(evidence.model, experts=(), groups=())
     first = len(start) - len(model.places())
     others, start = start[:first], start[first:]
     moved = model.places(*model.reward_sites) if model.reward_sites else ()
@@ -129,7 +133,7 @@ def find_offset(
     return anchor, jnp.concatenate([others, offset]), jnp.concatenate([jnp.ones(first), width])
 
 
-def jumps_of(model: Model) -> Jumps:
+def jumps_of(model: ModelSpec) -> Jumps:
     gap = (priors.LAPSE_LOGITS[1] - priors.LAPSE_LOGITS[0]) / priors.LAPSE_UNIT
     return tuple(
         (entry, gap if name == "lapse" and cohort.has_long_logs else None)

@@ -5,17 +5,19 @@ its prior and touches no data, so the posterior of all the rest is exactly what 
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from ppl_its.inference.fast.choice_counts import Choices
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.model.spec import Model
+from ppl_its.inference.target import Target
+from ppl_its.model.spec import ModelSpec
 from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.size_classes import size_class, widened
 
+T = TypeVar("T", bound=Target)
 _PER_EXPERT = ("beta", "lam", "lapse")
 
 
@@ -25,7 +27,7 @@ class Sizes(NamedTuple):
     dim: int
 
 
-def padded(evidence: Any, *, spare_arms: int = 0) -> Any:
+def padded(evidence: T, *, spare_arms: int = 0) -> T:
     """`evidence` in NumPy arrays of its class, unless a user's code would see the difference."""
     if not isinstance(evidence, Evidence) or evidence.model.has_parts:
         return evidence
@@ -46,7 +48,7 @@ def padded(evidence: Any, *, spare_arms: int = 0) -> Any:
     )
 
 
-def trimmed(samples: dict[str, Any], evidence: Any) -> dict[str, Any]:
+def trimmed(samples: dict[str, Any], evidence: Target) -> dict[str, Any]:
     """Draws from the padded `evidence`, with any leading axes, less what the padding added."""
     if not isinstance(evidence, Evidence):
         return samples
@@ -61,7 +63,7 @@ def more_experts(values: Any, count: int) -> Any:
     return jax.tree.map(lambda x: widened(x, len(x) + count, mode="edge"), values)
 
 
-def _model(model: Model, sizes: Sizes) -> Model:
+def _model(model: ModelSpec, sizes: Sizes) -> ModelSpec:
     last, count = model.num_experts - 1, sizes.experts - model.num_experts
     cohorts = tuple(
         replace(more_experts(x, count), members=(*x.members, *range(last + 1, sizes.experts)))

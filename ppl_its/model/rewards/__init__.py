@@ -1,4 +1,4 @@
-"""The families of rewards. Each built-in one is the class `Rewards` in the module of its name."""
+"""The families of rewards. "student_t" is the class `StudentTFamily` in `student_t.py`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -23,5 +23,6 @@ def check_reward(reward: Any) -> None:
 def family_of(reward: Any) -> "Family":
     """The family with a name, or that of a user's function."""
     if isinstance(reward, str):
-        return import_module(f"{__name__}.{reward}").Rewards()
-    return import_module(f"{__name__}.own").Rewards.of(reward)
+        module = import_module(f"{__name__}.{reward}")
+        return getattr(module, f"{reward.title().replace('_', '')}Family")()
+    return import_module(f"{__name__}.own").OwnFamily.of(reward)

@@ -15,7 +15,7 @@ from ppl_its.model.parameters import Parameters
 from ppl_its.model.rewards.family import Defaults, Family, Sums
 
 
-class Rewards(Family):
+class BernoulliFamily(Family):
     name, noun, unit = "bernoulli", "click rate", "logits"
     about = "Rewards are clicks: an arm's value is the logit of its click rate."
     requirement = "a click must be 0 or 1"

@@ -71,6 +71,16 @@ class Family(ABC):
         """Sample its `sites` into `parameters.own`."""
         return parameters
 
+    def coordinates(self, parameters: Parameters) -> Any:
+        """(p,): all its parameters, on a scale where their log-likelihood is nearly quadratic."""
+        values = [parameters.noise_sd] if self.has_noise else []
+        values += [parameters.own[name] for name in self.sites]
+        return jnp.log(jnp.stack(values)) if values else np.zeros(0)
+
+    @property
+    def num_coordinates(self) -> int:
+        return self.has_noise + len(self.sites)
+
     @abstractmethod
     def distribution(self, value: Array, parameters: Parameters) -> Any: ...
 
@@ -85,6 +95,10 @@ class Family(ABC):
     def misfits(self, fitted: Fitted) -> list[Misfit] | None:
         """The ways in which the rewards are not of this family; None if it has no tests."""
         return None
+
+    def often_pays_nothing(self, rewards: np.ndarray) -> bool:
+        """Whether 0 is a usual reward, given some that were reported."""
+        return self.is_rate
 
     def refuses(self, rewards: np.ndarray) -> np.ndarray:
         """Which of these finite numbers cannot be a reward."""

@@ -11,7 +11,7 @@ from ppl_its.model.parameters import Parameters
 from ppl_its.model.rewards.family import FALSE_ALARMS, Family, Fitted, Misfit, outlier
 
 
-class Rewards(Family):
+class GaussianFamily(Family):
     name = "gaussian"
     about = "Rewards are Gaussian, with the same noise for every arm (--reward)."
     has_noise = log_concave = is_conjugate = True

@@ -17,7 +17,7 @@ from ppl_its.model.rewards.family import FALSE_ALARMS, Fitted, Misfit, Sums, out
 from ppl_its.model.rewards.poisson import Counts
 
 
-class Rewards(Counts):
+class NegativeBinomialFamily(Counts):
     name = "negative_binomial"
     about = (
         "Rewards are negative binomial counts, with their dispersion inferred: an arm's value is "

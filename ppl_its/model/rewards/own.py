@@ -1,5 +1,6 @@
 """Rewards whose distribution is a user's function of a·θ."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +14,13 @@ from ppl_its.model.parts import Part, checked_part, stand_ins
 from ppl_its.model.rewards.family import Family
 
 
-class Rewards(Family):
+class OwnFamily(Family):
     part: Part
     name = "own"
     has_heavy_tails = True
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "Rewards":
+    def of(cls, function: Callable[..., Any]) -> "OwnFamily":
         return cls(checked_part("reward", function))
 
     @property
@@ -33,6 +34,14 @@ class Rewards(Family):
         return parameters._replace(
             own=parameters.own | own, noise_sd=jnp.where(scale > 0, scale, 1)
         )
+
+    def coordinates(self, parameters: Parameters) -> Any:
+        values = (jnp.ravel(parameters.own[name]) for name in self.part.names)
+        return jnp.concatenate([jnp.zeros(0), *values])
+
+    @property
+    def num_coordinates(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.part.sites)
 
     def distribution(self, value: Array, parameters: Parameters) -> Any:
         return self.part.given(parameters.own, value)

@@ -19,11 +19,14 @@ class Counts(LogLink):
     requirement = "a count must be a whole number of at least 0"
     is_whole = True
 
+    def often_pays_nothing(self, rewards: np.ndarray) -> bool:
+        return bool((rewards <= 1).any())
+
     def refuses(self, rewards: np.ndarray) -> np.ndarray:
         return (rewards < 0) | (rewards % 1 != 0)
 
 
-class Rewards(Counts):
+class PoissonFamily(Counts):
     name = "poisson"
     about = "Rewards are Poisson counts: an arm's value is the log of its mean count (--reward)."
     log_concave = reduces = True

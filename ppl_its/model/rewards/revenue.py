@@ -16,7 +16,7 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import gammaln
-from numpyro.distributions import constraints
+from numpyro.distributions import constraints, transforms
 from scipy.special import expit
 
 from ppl_its.model.parameters import Parameters
@@ -60,7 +60,7 @@ class Sale(dist.Distribution):
         return sales * self.logits - trials * jax.nn.softplus(self.logits) + amounts
 
 
-class Rewards(LogLink):
+class RevenueFamily(LogLink):
     name, noun = "revenue", "mean revenue"
     about = (
         "Rewards are revenue, which is 0 or a Gamma amount: an arm's value is the log of its mean "
@@ -71,9 +71,7 @@ class Rewards(LogLink):
     reduces = True
 
     def draw(self, parameters: Parameters) -> Parameters:
-        rate = dist.TransformedDistribution(
-            dist.Normal(-2.0, 1.5), dist.transforms.SigmoidTransform()
-        )
+        rate = dist.TransformedDistribution(dist.Normal(-2.0, 1.5), transforms.SigmoidTransform())
         own = {
             "conversion": numpyro.sample("conversion", rate),  # of an option of typical value
             "amount_cv": numpyro.sample("amount_cv", dist.LogNormal(-0.3, 0.6)),
@@ -97,6 +95,9 @@ class Rewards(LogLink):
             return []
         advice = "Otherwise give a reward function with heavier tails."
         return [outlier(fitted.rewards, fitted.rewards.argmax(), advice)]
+
+    def often_pays_nothing(self, rewards: np.ndarray) -> bool:
+        return True
 
     def refuses(self, rewards: np.ndarray) -> np.ndarray:
         return rewards < 0

@@ -16,7 +16,7 @@ from ppl_its.model.rewards.family import Defaults, Family
 _MAD_TO_SD = 1.4826
 
 
-class Rewards(Family):
+class StudentTFamily(Family):
     name = "student_t"
     about = (
         "Rewards follow Student's t about each arm's mean, with its degrees of freedom df "

@@ -1,0 +1,252 @@
+"""An agent's knowledge, kept equal to what its experience gives.
+
+A new outcome is added to the statistics. After anything else, such as a correction, they are made
+again from the archive and the journal, so that no trace of the order of events remains.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppl_its.agent import pending
+from ppl_its.agent.book import PENDING, Book
+from ppl_its.agent.experience import Archive, Experience
+from ppl_its.agent.expert_logs import joined
+from ppl_its.agent.folding import Folder, can_fold
+from ppl_its.inference.fast.building import build_evidence
+from ppl_its.inference.fast.reward_statistics import FEWEST_ROWS, RewardRows, Rewards
+from ppl_its.learner import FAINTEST, Knowledge, Learner
+from ppl_its.problem import Problem, Rows
+from ppl_its.runtime.size_classes import size_class
+
+# Where rewards do not reduce to sums: the most rows that a decision reads, and that are archived.
+_MOST_ROWS, _MOST_ARCHIVED = 4096, 8192
+_KEPT, _FULL = 0.75, 0.9  # the shares of a decision's rows after folding, and from which to fold
+# All rows are folded afresh once they have grown by this share, or θ has moved by this many sds.
+_GROWTH, _MOVE = 1 / 8, 3.0
+_UPDATES_AT_ONCE = 256  # that are dropped
+
+
+class Snapshot(NamedTuple):
+    """What a memory has worked out. With it, a loaded agent goes on to the last digit."""
+
+    rewards: Rewards
+    now: float
+    centre: np.ndarray | None = None  # see `Folder`
+    settled: np.ndarray | None = None  # θ when all rows were last folded
+    added: int = 0  # the rows since then
+
+
+class Memory:
+    """`knowledge` is a new object after every change, and else the same one."""
+
+    def __init__(self, experience: Experience, snapshot: Snapshot | None = None) -> None:
+        self.experience, self.lost, bandit = experience, 0, experience.arms.bandit
+        self.problem, ticks = joined(bandit, experience.logs)
+        self._logs_tick = max((x.max() for x in ticks if len(x)), default=0.0)
+        weights = [self._kept(self._logs_tick - x) for x in ticks] if experience.half_life else None
+        self._evidence = evidence = build_evidence(self.problem, weights)
+        if bandit.actions is None and experience.arms.added and not evidence.model.has_parts:
+            # Arms that no expert was offered then leave the programs' shapes as they are.
+            width = _options_shown(self.problem)
+            model = replace(evidence.model, width=width)
+            self._evidence = replace(
+                evidence, model=model, choices=evidence.choices.of_first(width)
+            )
+        self._logged = self.problem.rows.rewards[:10_000]
+        # The first logs' rewards are in the archive.
+        self._later = [(Problem.of(bandit, x.demos).rows, x.tick) for x in experience.logs[1:]]
+        archived = self._ours(experience.archive.rewards)
+        experience.archive = experience.archive._replace(rewards=archived)
+        self._folder = Folder(self._evidence.model, None if snapshot is None else snapshot.centre)
+        rows = archived.num_rows if can_fold(archived) else 0
+        least = size_class(4 * bandit.dim, per_doubling=2)
+        self._room = max(FEWEST_ROWS, min(max(least, rows), _MOST_ROWS))
+        self.observed, self._is_stale = self._count(), False
+        if snapshot is None:
+            self._rebuild()
+            return
+        rewards, self.now, _, self._settled, self._added = snapshot
+        self._room = rewards.num_rows if can_fold(rewards) else self._room
+        self._set(self._ours(rewards))
+        if (experience.decisions["learned"] != self._counted()).any():
+            self._rebuild()
+
+    @property
+    def knowledge(self) -> Knowledge:
+        if self._is_stale:
+            self._rebuild()
+        return self._knowledge
+
+    def snapshot(self) -> Snapshot:
+        rewards = self.knowledge.evidence.rewards
+        return Snapshot(rewards, self.now, self._folder.centre, self._settled, self._added)
+
+    def learn_updates(self, places: slice, rows: Rows) -> None:
+        """From rows that were just added to the updates."""
+        book = self.experience.updates
+        book["learned"][places] = True
+        self._add(rows, book["tick"][places])
+
+    def learn_outcomes(self, *, corrected: bool = False) -> Rows:
+        """After the journal has changed. Returns the outcomes that count from now on."""
+        book, counts = self.experience.decisions, self._counted()
+        learned = book["learned"]
+        (new,) = (counts > learned).nonzero()
+        if corrected or (learned > counts).any():
+            self._is_stale = True
+        learned[:] = counts
+        rows = rows_of(book, new)
+        if self._is_stale:
+            self.observed = self._count()
+        elif len(new):
+            self._add(rows, book["tick"][new])
+        return rows
+
+    def trim(self) -> list[str]:
+        """Keep to the limit. Warns each time that the outcomes lost by that have doubled."""
+        experience, before = self.experience, self.lost
+        if len(experience.updates) > experience.limit + _UPDATES_AT_ONCE:
+            self._archive(experience.updates)
+        if (excess := len(experience.decisions) - experience.limit) > 0:
+            book = experience.decisions
+            (waiting,) = (book["standing"][:excess] == PENDING).nonzero()
+            if len(waiting) and experience.silence is not None:
+                experience.set_outcomes(waiting, presumed=True, reward=experience.silence)
+                if len(early := np.flatnonzero(~book["learned"][:excess])):
+                    book["learned"][early] = True
+                    self._add(rows_of(book, early), book["tick"][early])
+            self.lost += max(len(waiting), int((~book["learned"][:excess]).sum()))
+            self._archive(book)
+            if len(waiting):  # Later outcomes may have waited only for these.
+                self.learn_outcomes()
+        return [
+            f"{self.lost:,} decisions were dropped before their outcome came, since the agent "
+            f"keeps only {experience.limit:,}. Raise max_decisions, or if silence means no reward, "
+            "call expire sooner."
+        ] * (self.lost.bit_length() > before.bit_length())
+
+    def _counted(self) -> np.ndarray:
+        book, silence = self.experience.decisions, self.experience.silence
+        rewards, family = book["reward"], self._evidence.model.family
+        counts = book["standing"] != PENDING
+        if counts.all():
+            return counts
+        if (failure := pending.failure_of(family, self._logged, rewards, silence)) is not None:
+            end = pending.count_mature(book["time"], rewards, failure, expires=silence is not None)
+            counts[end:] = book["archived"][end:]
+        return counts
+
+    def _count(self) -> int:
+        books = self.experience.decisions, self.experience.updates
+        kept = sum(int((book["learned"] & ~book["archived"]).sum()) for book in books)
+        return self.experience.archive.size + kept + sum(len(x.arms) for x, _ in self._later)
+
+    def _add(self, rows: Rows, ticks: np.ndarray) -> None:
+        self.observed += len(ticks)
+        if self._is_stale:
+            return
+        now, kept = max(self.now, ticks[-1]), None
+        if self.experience.half_life:
+            rows, kept = rows._replace(weights=self._kept(now - ticks)), self._kept(now - self.now)
+        actions, before = self.problem.bandit.options, self._knowledge.evidence.rewards
+        self._knowledge, self.now = Learner.update(self._knowledge, rows, actions, kept), now
+        if not can_fold(rewards := self._knowledge.evidence.rewards):
+            return
+        self._added += len(ticks)
+        if rewards.num_rows == self._room and can_fold(before):
+            return
+        if self._added > _GROWTH * max(float(rewards.count), _MOST_ROWS):
+            return self._rebuild()
+        rewards = self._bounded(rewards)
+        if self._settled is not None and self._folder.distance(self._settled) > _MOVE:
+            return self._rebuild()
+        self._set(rewards)
+
+    def _rebuild(self) -> None:
+        experience, actions = self.experience, self.problem.bandit.options
+        experience.decisions["learned"][:] = self._counted()
+        parts = [(rows, np.full(len(rows.arms), tick)) for rows, tick in self._later]
+        for book in (experience.decisions, experience.updates):
+            at = book["learned"] & ~book["archived"]
+            parts.append((rows_of(book, at), book["tick"][at]))
+        archive = experience.archive
+        self.now = max(archive.tick, self._logs_tick, *(x.max(initial=0) for _, x in parts))
+        rewards = self._discounted(archive.rewards, self.now - archive.tick)
+        for rows, ticks in parts:
+            if len(ticks):
+                rewards = rewards.add(rows._replace(weights=self._kept(self.now - ticks)), actions)
+        self._settled, self._added = None, 0
+        if can_fold(rewards):
+            is_crowded = _used(archive.rewards) > _MOST_ARCHIVED
+            rewards = self._bounded(rewards, locate=is_crowded)
+            if is_crowded:
+                assert isinstance(archive.rewards, RewardRows)
+                smaller = self._folder.folded(archive.rewards.merged(), _MOST_ARCHIVED // 2)
+                experience.archive = archive._replace(rewards=smaller)
+        self._set(rewards)
+        self.observed, self._is_stale = self._count(), False
+
+    def _bounded(self, rewards: Any, *, locate: bool = False) -> RewardRows:
+        """In the number of rows that the programs were compiled for."""
+        rewards = self._folder.with_quadratic(rewards).merged()
+        is_full = rewards.num_rows > _FULL * self._room
+        if is_full or locate:
+            self._folder.locate(rewards)
+            self._settled = self._folder.theta if self._settled is None else self._settled
+        kept = self._folder.folded(rewards, int(_KEPT * self._room)) if is_full else rewards
+        return kept.take(slice(None), self._room)
+
+    def _archive(self, book: Book) -> None:
+        """Move what is past the limit out of `book`."""
+        experience, count = self.experience, len(book) - self.experience.limit
+        rewards, tick, size, told = experience.archive
+        (at,) = (book["learned"][:count] & ~book["archived"][:count]).nonzero()
+        if len(at):
+            now, told = max(tick, book["tick"][at[-1]]), dict(told)
+            rows = rows_of(book, at)._replace(weights=self._kept(now - book["tick"][at]))
+            rewards = self._discounted(rewards, now - tick).add(rows, self.problem.bandit.options)
+            for teller, call in set(
+                zip(book["teller"][at], book["told"][at].tolist(), strict=True)
+            ):
+                told[teller] = max(told.get(teller, 0), call)
+            experience.archive = Archive(rewards, now, size + len(at), told)
+        book.drop(count)
+        if _used(rewards) > _MOST_ARCHIVED:
+            self._rebuild()
+
+    def _set(self, rewards: Rewards) -> None:
+        weight = max(self._kept(self.now - self._logs_tick), FAINTEST)
+        self._knowledge = Knowledge(replace(self._evidence, rewards=rewards), weight)
+
+    def _kept(self, age: Any) -> Any:
+        """The share of its weight that evidence keeps after so many ticks."""
+        return np.maximum(0.5 ** (age / (self.experience.half_life or np.inf)), 1e-300)
+
+    def _discounted(self, rewards: Rewards, age: float) -> Rewards:
+        return rewards.discounted(self._kept(age)) if self.experience.half_life else rewards
+
+    def _ours(self, rewards: Rewards) -> Rewards:
+        """With this model's own family, since a user's function is a new part in each model."""
+        family = self._evidence.model.family
+        return replace(rewards, family=family) if isinstance(rewards, RewardRows) else rewards
+
+
+def rows_of(book: Book, at: Any) -> Rows:
+    features = book["features"][at] if "features" in book else None
+    return Rows(book["played"][at], book["reward"][at], features)
+
+
+def _options_shown(problem: Problem) -> int:
+    """How many of the arms it takes, from the first, to hold all that any expert was offered."""
+    logs = (log for log in problem.demos if len(log))
+    shown = [
+        x.features.shape[1] if x.available is None else x.available.nonzero()[1].max() + 1
+        for x in logs
+    ]
+    return int(max(shown, default=1))
+
+
+def _used(rewards: Any) -> int:
+    return int((rewards.trials > 0).sum()) if can_fold(rewards) else 0

@@ -1,0 +1,84 @@
+"""What a sampler is given: a posterior's density, and coordinates to sample it in.
+
+`fast/evidence.py` provides one from sufficient statistics, and `model_target.py` from any NumPyro
+model.
+"""
+
+from typing import Any, Protocol, Self
+
+from jax import Array
+
+from ppl_its.model.spec import Sample
+
+# Pairs of an entry of z and, if its modes are known to lie at 0 and at one other place, that place.
+Jumps = tuple[tuple[int, float | Array | None], ...]
+
+
+class Frame(Protocol):
+    """A map from an unconstrained vector z, near N(0, I) under the posterior, to the model's sites.
+
+    It is a change of variables and nothing else. The density comes from the target that is passed
+    with it, so a frame that fits badly costs speed and never accuracy. As the data change, the same
+    z stays a typical point of the posterior, so a chain can carry it.
+    """
+
+    @property
+    def size(self) -> int:
+        """The length of z."""
+
+    @property
+    def fingerprint(self) -> Array:
+        """Of the target that the frame was fitted to."""
+
+    @property
+    def jumps(self) -> Jumps:
+        """The entries of z that set a λ, a lapse rate or a bias, which can have two modes."""
+
+    @property
+    def is_log_concave(self) -> bool:
+        """Whether the density is, so that the frame is whitened at its one mode."""
+
+    def log_density(self, z: Array, evidence: Any) -> Array:
+        """The joint log density at z, with the Jacobian. `evidence` is of the frame's own kind."""
+
+    def sample(self, z: Array, evidence: Any) -> Sample:
+        """The model's sites at z."""
+
+
+class Target(Protocol):
+    """A pytree of arrays, which `jit`, `vmap` and `scan` accept."""
+
+    @property
+    def dim(self) -> int:
+        """d, the length of θ."""
+
+    @property
+    def inferred(self) -> tuple[str, ...]:
+        """The sites beside `theta` and `belief` that a sample must have."""
+
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """In words, what takes the model beyond a Gaussian times a log-concave likelihood."""
+
+    @property
+    def is_light(self) -> bool:
+        """Whether its density and gradient are faster `fused`."""
+
+    @property
+    def is_small(self) -> bool:
+        """Whether its factorisations call no LAPACK routine, and so can be `fused` too."""
+
+    def log_density(self, sample: Sample) -> Array:
+        """log p(sample, data)."""
+
+    def frame(self, previous: Any = None) -> Frame:
+        """Given its own earlier frame this costs less, and nothing if the data are the same."""
+
+    def mode_frame(self, previous: Any = None) -> Frame:
+        """Centred on the mode and whitened by the Hessian: z ~ N(0, I) is Laplace's method."""
+
+    def fingerprint(self) -> Array:
+        """A few numbers that change with the data, for a sampler that keeps work in its state."""
+
+    def final(self) -> Self:
+        """The same, with the promise that no reward will arrive between draws."""
