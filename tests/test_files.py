@@ -1,5 +1,6 @@
 """What is on the disk after a process is killed, or the power is cut."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -9,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from ppl_its.cli.folder import output_folder
+from ppl_its.errors import InputError
 from ppl_its.runtime.files import atomic
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and locks")
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
 PRELUDE = """
 import os, pathlib, signal, sys
@@ -42,13 +44,22 @@ def save(path, text):
         temporary.write_text(text)
 
 
-def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
+def test_a_killed_save_leaves_the_old_file_and_does_not_hinder_the_next(tmp_path):
     save(tmp_path / "agent", "old")
     script = "with atomic(path) as new: new.write_text('half'); signal.raise_signal(9)"
     assert status(script, tmp_path / "agent") == -signal.SIGKILL
-    assert ((tmp_path / "agent").read_text(), len(names(tmp_path))) == ("old", 2)
-    save(tmp_path / "other", "new")
-    assert names(tmp_path) == ["agent", "other"]
+    assert (tmp_path / "agent").read_text() == "old"
+    save(tmp_path / "agent", "new")
+    assert (tmp_path / "agent").read_text() == "new"
+
+
+def test_a_replaced_file_keeps_its_mode_and_a_new_one_has_the_usual(tmp_path):
+    (tmp_path / "usual").touch()
+    save(tmp_path / "agent", "old")
+    assert (tmp_path / "agent").stat().st_mode == (tmp_path / "usual").stat().st_mode
+    (tmp_path / "agent").chmod(0o640)
+    save(tmp_path / "agent", "new")
+    assert (tmp_path / "agent").stat().st_mode & 0o777 == 0o640
 
 
 def test_a_save_leaves_one_that_is_under_way_alone(tmp_path):
@@ -70,12 +81,37 @@ def test_a_terminated_command_leaves_no_folder(number, tmp_path):
     assert names(tmp_path) == []
 
 
-def test_the_next_command_removes_what_a_killed_one_left(tmp_path):
-    assert status(STOPPED.format(9), tmp_path) == -signal.SIGKILL
+def test_a_finished_command_leaves_only_its_files_and_no_handler(tmp_path):
+    (tmp_path / "table").write_text("old")
     with output_folder(tmp_path) as folder:
         (folder / "table").write_text("whole")
-    assert names(tmp_path) == ["table"]
+    assert (names(tmp_path), (tmp_path / "table").read_text()) == (["table"], "whole")
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+@pytest.mark.parametrize("failing", range(5))
+def test_nothing_is_lost_when_a_file_cannot_be_replaced(failing, lasting, tmp_path, monkeypatch):
+    calls, move = iter(range(100)), Path.replace
+
+    def replace(source, target):
+        if (call := next(calls)) == failing or (lasting and call > failing):
+            raise PermissionError(errno.EACCES, "Permission denied", str(target))
+        return move(source, target)
+
+    for name in "ac":
+        (tmp_path / name).write_text(f"old {name}")
+    monkeypatch.setattr(Path, "replace", replace)
+    with pytest.raises(InputError, match="Permission denied") as caught:  # noqa: SIM117
+        with output_folder(tmp_path) as folder:
+            for name in "abc":
+                (folder / name).write_text(f"new {name}")
+    texts = sorted(path.read_text() for path in tmp_path.rglob("*") if path.is_file())
+    assert texts == ["new a", "new b", "new c", "old a", "old c"]
+    assert str(folder) in str(caught.value)
+    if not lasting:
+        assert [(tmp_path / name).read_text() for name in "ac"] == ["old a", "old c"]
+        assert names(folder) == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("number", [2, 15], ids=["SIGINT", "SIGTERM"])

@@ -2,7 +2,9 @@
 
 import io
 import os
+import shutil
 import signal
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ppl_its.errors import InputError
-from ppl_its.runtime.files import scratch, sync_file, sync_folder
+from ppl_its.runtime.files import PARTIAL, sync_file, sync_folder
 
 # How `kill`, a scheduler or a closed terminal ends a process. Python cleans up after neither.
 _ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -43,19 +45,48 @@ def output_folder(
         cleanup.callback(_remove_empty, made)
         try:
             path.mkdir(parents=True, exist_ok=True)
-            partial = cleanup.enter_context(scratch(path))
+            scratch = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=path))
         except OSError as error:
             raise InputError(f"--out {path} cannot be written: {error.strerror}") from None
-        yield partial
-        files = sorted(partial.iterdir())
-        for file in files:
+        removal = cleanup.enter_context(ExitStack())
+        removal.callback(shutil.rmtree, scratch, ignore_errors=True)
+        new, old = scratch / "new", scratch / "old"
+        for folder in (new, old):
+            folder.mkdir()
+        yield new
+        for file in sorted(new.iterdir()):
             sync_file(file)
         with _undisturbed():
-            for file in files:
-                file.replace(path / file.name)
+            try:
+                _replace_all(path, new, old)
+            except OSError as error:
+                removal.pop_all()  # The new files may have taken hours.
+                raise InputError(
+                    f"--out {path}: a file could not be replaced ({error.strerror}); the new files "
+                    f"are in {new}, and the old ones "
+                    + (f"partly in {old}" if any(old.iterdir()) else "are as they were")
+                ) from None
         for folder in (path, *(folder.parent for folder in made)):
             sync_folder(folder)
         made.clear()
+
+
+def _replace_all(path: Path, new: Path, old: Path) -> None:
+    """Move the `new` files into `path`, and theirs out to `old`. A failure undoes every move."""
+    with ExitStack() as undo:
+        for file in sorted(new.iterdir()):
+            target = path / file.name
+            if target.is_file():
+                target.replace(old / file.name)
+                undo.callback(_move_back, old / file.name, target)
+            file.replace(target)
+            undo.callback(_move_back, target, file)
+        undo.pop_all()
+
+
+def _move_back(source: Path, target: Path) -> None:
+    if not target.exists():  # Or else the file that is there could not be moved back itself.
+        source.replace(target)
 
 
 def _remove_empty(folders: list[Path]) -> None:

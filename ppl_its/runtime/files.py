@@ -3,16 +3,12 @@
 import errno
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-if sys.platform != "win32":
-    import fcntl
-
-_PREFIX = ".ppl-its-partial-"
+PARTIAL = ".ppl-its-partial-"  # how the folders of unfinished files begin
 
 
 @contextmanager
@@ -20,35 +16,19 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a temporary path to write; on success it replaces `path`, on failure it is removed."""
     target = Path(path).resolve()  # Through a link, replace the file and keep the link.
     try:
-        with scratch(target.parent) as folder:
-            temporary = folder / "content"
+        # A folder, since a temporary file would be readable by its owner alone.
+        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=target.parent) as folder:
+            temporary = Path(folder, "content")
             yield temporary
             sync_file(temporary)
             if target.is_file():
-                temporary.chmod(target.stat().st_mode)
+                shutil.copymode(target, temporary)
             temporary.replace(target)
     except OSError as error:
-        if _PREFIX in str(error.filename):  # The user never named that file.
+        if PARTIAL in str(error.filename):  # The user never named that file.
             error.filename, error.filename2 = os.fspath(path), None
         raise
     sync_folder(target.parent)
-
-
-@contextmanager
-def scratch(parent: Path) -> Iterator[Path]:
-    """Yield an empty, hidden folder inside `parent`, and remove it afterwards.
-
-    A killed process cannot remove its own, so each call removes those that others left behind. A
-    lock, which ends with its process, tells them from those that are still in use.
-    """
-    _remove_abandoned(parent)
-    root, lock = _claim(parent)
-    try:
-        (root / "files").mkdir()
-        yield root / "files"
-    finally:
-        os.close(lock)
-        shutil.rmtree(root, ignore_errors=True)
 
 
 def sync_file(path: Path) -> None:
@@ -70,47 +50,3 @@ def sync_folder(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-def _claim(parent: Path) -> tuple[Path, int]:
-    """A new folder, and the descriptor that holds its lock."""
-    while True:
-        root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        # Until it is locked, another process may take the folder for abandoned and remove it.
-        try:
-            lock = _open_lock(root)
-        except FileNotFoundError:
-            continue
-        except OSError:
-            shutil.rmtree(root, ignore_errors=True)
-            raise
-        _take(lock, wait=True)
-        if os.fstat(lock).st_nlink and (root / "lock").exists():
-            return root, lock
-        os.close(lock)
-
-
-def _remove_abandoned(parent: Path) -> None:
-    for root in parent.glob(f"{_PREFIX}*"):
-        with suppress(OSError):
-            if root.is_symlink():
-                continue
-            lock = _open_lock(root)
-            if _take(lock, wait=False):
-                shutil.rmtree(root, ignore_errors=True)
-            os.close(lock)
-
-
-def _open_lock(root: Path) -> int:
-    return os.open(root / "lock", os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o600)
-
-
-def _take(lock: int, *, wait: bool) -> bool:
-    """False where the system has no locks, so that nothing there counts as abandoned."""
-    if sys.platform == "win32":
-        return False
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        return False
-    return True
