@@ -119,9 +119,10 @@ def test_a_bandits_pandas_arguments_are_read_by_their_labels():
     ):
         assert bandit.prior_mean.tolist() == [0, 5]
         assert bandit.prior_cov.tolist() == [[1, 0.5], [0.5, 4]]
-    for numbered in (pd.Series([5.0, 0.0]), pd.Series([5.0, 0.0], ["x", "y"])):
-        assert its.Bandit.independent([1, 0], prior_mean=numbered).prior_mean.tolist() == [5, 0]
-    with pytest.raises(its.InputError, match="prior_mean is read by its labels, which lack 'c'"):
+    numbered = pd.Series([5.0, 0.0])
+    assert its.Bandit.independent(["b", "a"], prior_mean=numbered).prior_mean.tolist() == [5, 0]
+    assert its.Bandit.independent([1, 0], prior_mean=numbered).prior_mean.tolist() == [0, 5]
+    with pytest.raises(its.InputError, match="prior_mean is read by its labels, which include 'd'"):
         NAMED.replace(prior_mean=pd.Series({"a": 0.0, "b": 1.0, "d": 2.0}))
 
 

@@ -1,6 +1,7 @@
-"""A pandas object is read by its labels, and anything else by position."""
+"""A Series, a DataFrame or a mapping is read by its labels, and anything else by position."""
 
-from collections.abc import Sequence
+import numbers
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -8,29 +9,58 @@ import pandas as pd
 from ppl_its.errors import InputError
 
 
-def aligned(value: Any, name: str, *axes: Sequence[Any] | None) -> Any:
-    """`value` with each axis in the order of the names given for it; None gives no order."""
-    if not isinstance(value, pd.Series | pd.DataFrame):
+def labelled(value: Any) -> Any:
+    """A mapping as a Series, or as a DataFrame with a row for each key. All else as it is."""
+    if not isinstance(value, Mapping):
         return value
+    keys, entries = pd.Index(list(value), dtype=object), list(value.values())
+    if any(map(pd.api.types.is_list_like, entries)):
+        rows = [dict(x) if isinstance(x, Mapping | pd.Series) else x for x in entries]
+        return pd.DataFrame(rows, keys)
+    return pd.Series(entries, keys)
+
+
+def has_labels(value: Any) -> bool:
+    return isinstance(value, pd.Series | pd.DataFrame | Mapping)
+
+
+def aligned(value: Any, name: str, *axes: Sequence[Any] | pd.Index | None) -> Any:
+    """`value` with each axis in the order of the names given for it; None gives no order."""
+    if not has_labels(value):
+        return value
+    value = labelled(value)
     for axis, (index, names) in enumerate(zip(value.axes, axes, strict=False)):
-        if (order := order_of(index, names, name)) is not None:
+        if names is not None and (order := _order(index, names, name)) is not None:
             value = value.take(order, axis=axis)
     return value
 
 
-def order_of(index: pd.Index | None, names: Sequence[Any] | None, name: str) -> list[int] | None:
-    """Where each of `names` is in `index`. None if the index is mere numbering, or has none."""
-    if index is None or names is None or isinstance(index, pd.RangeIndex):
+def _order(index: pd.Index, names: Sequence[Any] | pd.Index, name: str) -> list[int] | None:
+    """Where each of `names` is in `index`, or None if it goes by position."""
+    if isinstance(names, pd.Index) and index.equals(names):  # Even where labels repeat.
         return None
-    # The names of a log that was read from a file are text, even where they are numbers.
-    places, wanted = {str(label): at for at, label in enumerate(index)}, list(map(str, names))
-    missing = [label for label in wanted if label not in places]
-    if len(missing) == len(wanted):
+    places, wanted = {_text(x): at for at, x in enumerate(index)}, list(map(_text, names))
+    known = set(wanted)
+    # Its type does not tell pandas' own numbering: the keys {10, 2} become a RangeIndex too.
+    numbered = index.dtype.kind in "iu" and index.equals(pd.RangeIndex(len(index)))
+    if numbered and known.isdisjoint(places):
         return None
-    if missing or len(index) != len(wanted):
-        fault = f"lack {missing[0]!r}" if missing else f"number {len(index)}, not {len(wanted)}"
-        raise InputError(
-            f"{name} is read by its labels, which {fault}; give each name once, "
-            "or pass .to_numpy() to go by position"
-        )
-    return [places[label] for label in wanted]
+    if stray := [label for label in places if label not in known]:
+        shown = ", ".join(map(repr, wanted[:8])) + ", ..." * (len(wanted) > 8)
+        fault = f"include {stray[0]!r}, which is not among {shown}"
+    elif missing := [label for label in wanted if label not in places]:
+        fault = f"lack {missing[0]!r}"
+    elif not len(index) == len(places) == len(wanted):
+        fault = "repeat"
+    else:
+        return [places[label] for label in wanted]
+    raise InputError(
+        f"{name} is read by its labels, which {fault}; give each name once, "
+        "or pass a NumPy array to go by position"
+    )
+
+
+def _text(label: Any) -> str:
+    """The names of a log are text, even where they are numbers."""
+    is_float = isinstance(label, numbers.Real) and not isinstance(label, numbers.Integral)
+    return str(int(label) if is_float and float(label).is_integer() else label)

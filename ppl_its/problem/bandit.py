@@ -1,7 +1,7 @@
 """The arms, and what is believed about them before any data."""
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from ppl_its.errors import InputError
 from ppl_its.model.rewards import check_reward, family_of
 from ppl_its.problem import checks, limits
-from ppl_its.problem.aligning import aligned
+from ppl_its.problem.aligning import aligned, labelled
 from ppl_its.runtime.diagonal import Diagonal
 
 _FEWER_DIMENSIONS = "describe the arms by fewer features"
@@ -86,7 +86,7 @@ class Bandit:
             count = dim = len(self.actions)
             actions = self.actions if dim > limits.MAX_DIM else checks.frozen(self.actions.dense())
         else:
-            actions = checks.floats(self.actions, "actions")
+            actions = checks.floats(labelled(self.actions), "actions")
             if actions.ndim != 2 or actions.size == 0:
                 raise InputError(
                     f"actions must have shape (arms, features), not {actions.shape}; "
@@ -115,7 +115,10 @@ class Bandit:
             if ordered is not self.actions:
                 actions = checks.floats(ordered, "actions")
             fields["actions"] = actions
-            entries = entries or (names if _is_identity(actions) else None)
+            if entries is None and _is_identity(actions):
+                entries = names or range(dim)
+            elif entries is None and _has_named_columns(ordered):
+                entries = fields["feature_names"] = checks.labels(ordered.columns, "actions")
         fields["prior_mean"] = _prior_mean(aligned(self.prior_mean, "prior_mean", entries), dim)
         cov = aligned(self.prior_cov, "prior_cov", entries, entries)
         fields["prior_cov"] = checks.covariance(cov, "prior_cov", dim)
@@ -166,6 +169,10 @@ def _is_identity(actions: Any) -> bool:
     return isinstance(actions, Diagonal) or np.array_equal(actions, np.eye(actions.shape[1]))
 
 
+def _has_named_columns(actions: Any) -> bool:
+    return isinstance(actions, pd.DataFrame) and all(isinstance(x, str) for x in actions.columns)
+
+
 def _prior_mean(value: Any, dim: int) -> Any:
     if checks.is_prior(value):
         return checks.prior(value, "prior_mean", positive=False)
@@ -190,6 +197,16 @@ def arm_labels(bandit: Bandit, count: int) -> list[Any]:
 def theta_names(bandit: Bandit) -> tuple[Any, ...] | None:
     """The names of θ's entries, if they have any."""
     return bandit.feature_names or (bandit.names if bandit.is_independent else None)
+
+
+def theta_axis(bandit: Bandit) -> Sequence[Any] | None:
+    """What labels along θ are matched with. Independent arms without names have their indices."""
+    return theta_names(bandit) or (range(bandit.dim) if bandit.is_independent else None)
+
+
+def arm_axis(bandit: Bandit) -> Sequence[Any] | None:
+    """What labels along the arms are matched with. Options that change and have no names: None."""
+    return bandit.names or (None if bandit.actions is None else range(len(bandit.actions)))
 
 
 def theta_labels(bandit: Bandit) -> list[Any]:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ppl_its.errors import InputError
 from ppl_its.problem import checks
+from ppl_its.problem.aligning import aligned, has_labels, labelled
+from ppl_its.problem.bandit import Bandit, theta_axis
 
 ESTIMATORS = ("mle", "entropy")
 DEFAULT_TRUST = 0.78
@@ -62,7 +64,8 @@ class Expert:
         elif self.lam is not None:
             fields["lam"] = checks.number(self.lam, "lam", minimum=0, infinite=True)
         if self.belief_cov is not None:
-            fields["belief_cov"] = checks.floats(self.belief_cov, "belief_cov")
+            values = checks.floats(cov := labelled(self.belief_cov), "belief_cov")
+            fields["belief_cov"] = cov.copy() if has_labels(cov) else values  # See `for_bandit`.
         fields["trust"] = checks.number(self.trust, "trust")
         if not 0 < fields["trust"] < 1:
             raise InputError(f"trust must lie strictly between 0 and 1, not {self.trust}")
@@ -93,6 +96,16 @@ class Expert:
                     )
         if self.beta == "mle" and self.choice is not None:
             raise InputError("beta 'mle' is the softmax's, not a choice function's; leave it out")
+
+
+def for_bandit(expert: Expert, bandit: Bandit, name: str = "belief_cov") -> Expert:
+    """`expert` with a checked `belief_cov` that is an array in the order of the bandit's θ."""
+    if has_labels(expert.belief_cov):
+        cov = aligned(expert.belief_cov, name, *[theta_axis(bandit)] * 2)
+        expert = replace(expert, belief_cov=cov.to_numpy())
+    if expert.belief_cov is not None:
+        checks.covariance(expert.belief_cov, name, bandit.dim)
+    return expert
 
 
 def groups_of(experts: Sequence[Expert]) -> dict[Any, list[int]]:

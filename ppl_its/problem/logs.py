@@ -1,5 +1,6 @@
 """Logs of decisions: an expert's demonstrations, and the learner's own history."""
 
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -8,9 +9,9 @@ import pandas as pd
 
 from ppl_its.errors import InputError
 from ppl_its.problem import checks, limits
-from ppl_its.problem.aligning import order_of
-from ppl_its.problem.bandit import Bandit
-from ppl_its.problem.expert import Expert
+from ppl_its.problem.aligning import aligned, has_labels, labelled
+from ppl_its.problem.bandit import Bandit, arm_axis, theta_axis
+from ppl_its.problem.expert import Expert, for_bandit
 
 L = TypeVar("L", "Demonstrations", "History")
 LARGEST_REWARD = 1e100  # Their squares must add up without overflow.
@@ -38,13 +39,14 @@ class Demonstrations:
     available: Any = None
     features: Any = None
     rows: Any = None
-    _columns: pd.Index | None = field(init=False, default=None)  # of a DataFrame of `available`
+    _labelled: dict[str, Any] = field(init=False, default_factory=dict)  # see `in_order`
 
     def __post_init__(self) -> None:
         if self.expert is None:
             object.__setattr__(self, "expert", Expert())
         if not isinstance(self.expert, Expert):
             raise InputError(f"expert must be an Expert, not {self.expert!r}; name= takes a name")
+        _match_rows(self, "arms", "rewards", "available", "features", "rows")
         fields = _outcomes(self.arms, self.rewards)
         rows = len(fields["arms"])
         if self.rows is not None:
@@ -52,7 +54,6 @@ class Demonstrations:
         if self.name is not None:
             (fields["name"],) = checks.labels([self.name], "name")
         if self.available is not None:
-            fields["_columns"] = getattr(self.available, "columns", None)
             fields["available"] = _shaped(
                 checks.booleans(self.available, "available"), "available", rows, (2,)
             )
@@ -82,12 +83,12 @@ class History:
     rewards: Any
     _: KW_ONLY
     features: Any = None
-    _columns: pd.Index | None = field(init=False, default=None)  # of a DataFrame of `features`
+    _labelled: dict[str, Any] = field(init=False, default_factory=dict)  # see `in_order`
 
     def __post_init__(self) -> None:
+        _match_rows(self, "arms", "rewards", "features")
         fields = _outcomes(self.arms, self.rewards)
         if self.features is not None:
-            fields["_columns"] = getattr(self.features, "columns", None)
             fields["features"] = _features(self.features, None, len(fields["arms"]), (2, 3))
         for name, value in fields.items():
             object.__setattr__(self, name, value)
@@ -99,22 +100,45 @@ class History:
         return f"History({len(self)} pulls)"
 
 
+def _match_rows(log: L, *names: str) -> None:
+    """Put the arguments that have labels in the order of the first, and keep their other labels."""
+    index = None
+    for name in names:
+        value = getattr(log, name)
+        if isinstance(value, list | tuple) and name in ("available", "features"):
+            if any(map(has_labels, value)):
+                log._labelled[name] = value = [deepcopy(labelled(each)) for each in value]
+        elif has_labels(value):
+            value = aligned(value, name, index)
+            index = value.index if index is None else index
+            if isinstance(value, pd.DataFrame):
+                log._labelled[name] = value.copy()
+        object.__setattr__(log, name, value)
+
+
 def in_order(log: L, bandit: Bandit, where: str) -> L:
-    """`log` with the columns of a DataFrame in the bandit's order, which only now is known."""
-    name = "available" if isinstance(log, Demonstrations) else "features"
-    names = bandit.names if name == "available" else bandit.feature_names
-    order = order_of(log._columns, names, f"{where}: {name}")
-    if order is None or order == sorted(order):
-        return log
-    if name == "available" and log.features is not None:
-        raise InputError(
-            f"{where}: give the columns of available in the order of the arms, as in features"
-        )
-    return replace(log, **{name: getattr(log, name)[:, order]})
+    """`log` with what was labelled by arm or by feature in the order of this bandit."""
+    arms, entries, changes = arm_axis(bandit), theta_axis(bandit), dict[str, Any]()
+    for name, value in log._labelled.items():
+        axes, what = [arms] if name == "available" else [arms, entries], f"{where}: {name}"
+        if isinstance(value, list):
+            ordered = [aligned(each, what, *axes[-np.ndim(each) :]) for each in value]
+            changes[name] = [np.asarray(each) for each in ordered]
+        else:
+            changes[name] = aligned(value, what, None, axes[-1]).to_numpy()
+    if isinstance(log, Demonstrations):
+        positional = log.features is not None and set(changes) == {"available"}
+        if positional and not np.array_equal(changes["available"], log.available):
+            raise InputError(
+                f"{where}: give the columns of available in the order of the arms, as in features"
+            )
+        if (expert := for_bandit(log.expert, bandit, f"{where}: belief_cov")) is not log.expert:
+            changes["expert"] = expert
+    return replace(log, **changes) if changes else log
 
 
 def _outcomes(arms: Any, rewards: Any) -> dict[str, Any]:
-    if isinstance(arms, str | bytes | set | dict) or not hasattr(arms, "__len__"):
+    if isinstance(arms, str | bytes | set) or not hasattr(arms, "__len__"):
         raise InputError(f"arms must be a list of the arms chosen, not {arms!r}")
     limits.within(len(arms), limits.MAX_ROWS, "rows", "fit a sample of the log")
     # Through a list NumPy would turn the 1 in ["a", 1] into "1".

@@ -1,5 +1,6 @@
 """The options of one new decision."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,8 @@ import pandas as pd
 
 from ppl_its.errors import InputError
 from ppl_its.problem import checks
-from ppl_its.problem.aligning import aligned
-from ppl_its.problem.bandit import Bandit, arm_indices
+from ppl_its.problem.aligning import aligned, labelled
+from ppl_its.problem.bandit import Bandit, arm_axis, arm_indices, theta_axis
 
 
 def decision(bandit: Bandit, features: Any, available: Any) -> tuple[Any, np.ndarray]:
@@ -37,7 +38,8 @@ def decision(bandit: Bandit, features: Any, available: Any) -> tuple[Any, np.nda
 
 def in_bandits_order(bandit: Bandit, features: Any) -> Any:
     """One decision's features (K, d), or one option's (d,), by their labels if they have any."""
-    axes = [bandit.names] * isinstance(features, pd.DataFrame) + [bandit.feature_names]
+    features = labelled(features)
+    axes = [arm_axis(bandit)] * isinstance(features, pd.DataFrame) + [theta_axis(bandit)]
     return aligned(features, "features", *axes)
 
 
@@ -49,6 +51,9 @@ def offered_mask(bandit: Bandit, available: Any, count: int) -> np.ndarray:
         raise InputError(f"available must be {count} booleans or a list of arms, not {available!r}")
     if type(available) is np.ndarray and (available.dtype, available.shape) == (bool, (count,)):
         return available.copy()
+    if isinstance(available, Mapping):
+        available = aligned(available, "available", arm_axis(bandit))
+        available = checks.booleans(available, "available")
     entries = np.array(list(available), dtype=object)
     if entries.ndim != 1:
         raise InputError(f"available must be {count} booleans or a flat list of arms")
@@ -56,7 +61,7 @@ def offered_mask(bandit: Bandit, available: Any, count: int) -> np.ndarray:
         if len(entries) != count:
             raise InputError(f"available has {len(entries)} booleans, but there are {count} arms")
         if isinstance(available, pd.Series):
-            entries = aligned(available, "available", bandit.names).to_numpy()
+            entries = aligned(available, "available", arm_axis(bandit)).to_numpy()
         return entries.astype(bool)
     indices = arm_indices(bandit, entries, count, "available")
     if len(set(indices)) < len(indices):

@@ -62,8 +62,6 @@ class Problem:
         for name, log in zip(_expert_names(logs), logs, strict=True):
             where = f"demonstrations of {name!r}"
             ordered.append(log := in_order(log, bandit, where))
-            if log.expert.belief_cov is not None:
-                checks.covariance(log.expert.belief_cov, f"{where}: belief_cov", bandit.dim)
             chosen.append(_chosen(bandit, log, where))
             parts.append(_recorded(bandit, log, chosen[-1], where))
         if history is not None:

@@ -13,7 +13,7 @@ from ppl_its.model.rewards import family_of
 from ppl_its.posterior.conflicts import too_large
 from ppl_its.problem import Bandit, Demonstrations, Problem, checks, limits
 from ppl_its.problem.aligning import aligned
-from ppl_its.problem.bandit import theta_names
+from ppl_its.problem.bandit import theta_axis
 from ppl_its.problem.encoding import describe_expert
 
 
@@ -91,8 +91,8 @@ class Replay:
 
 def _by_label(thetas: Any, bandit: Bandit) -> Any:
     if isinstance(thetas, list | tuple):
-        return [aligned(row, "thetas", theta_names(bandit)) for row in thetas]
-    return aligned(thetas, "thetas", None, theta_names(bandit))
+        return [aligned(row, "thetas", theta_axis(bandit)) for row in thetas]
+    return aligned(thetas, "thetas", None, theta_axis(bandit))
 
 
 def _by_name(problems: tuple[Problem, ...]) -> tuple[Problem, ...]:

@@ -12,7 +12,7 @@ from ppl_its.errors import InputError
 from ppl_its.inference.samplers.registry import describe_sampler
 from ppl_its.problem import Bandit, Expert, checks
 from ppl_its.problem.encoding import describe, describe_expert
-from ppl_its.problem.expert import DEFAULT_TRUST
+from ppl_its.problem.expert import DEFAULT_TRUST, for_bandit
 from ppl_its.simulation.replay import Replay
 from ppl_its.simulation.scenario import Scenario, per_expert, true_experts
 
@@ -84,10 +84,7 @@ def assumed_experts(world: Worlds, assume: Assume) -> list[Expert]:
         raise InputError(
             f"assume must be an Expert, or a list of {world.num_experts}, one for each expert"
         )
-    for expert in experts:
-        if expert.belief_cov is not None:
-            checks.covariance(expert.belief_cov, "belief_cov", prior_of(world).dim)
-    return list(experts)
+    return [x if x.belief_cov is None else for_bandit(x, prior_of(world)) for x in experts]
 
 
 def changed_experts(world: Worlds, assume: Assume, values: dict[str, Any]) -> list[Expert]:
