@@ -114,7 +114,7 @@ def test_a_level_called_na_survives_pandas():
         ([f"c{k}@example.com" for k in range(60)], "'x' looks like a column of identifiers"),
         (pd.Categorical(range(60)), "'x' looks like a column of identifiers"),
         (pd.date_range("2024-01-01", periods=60), "'x' holds dates"),
-        (["4l"] + ["41", "52", "7"] * 19 + ["1", "2"], "row 0: 'x' is '4l'.*--categories"),
+        (["4l"] + ["41", "52", "7"] * 19 + ["1", "2"], "row 0: 'x' is '4l'.*`categories`"),
         (["Red", "red"] * 30, "differ only in case"),
     ],
 )
@@ -129,7 +129,7 @@ def test_numbers_may_be_identifiers_or_codes():
     table = export().assign(store=[5, 7, 9] * 20, paid=np.arange(60))
     log = read_log(table, context="store,paid", categories="store", **ROLES)
     assert {"store=7[1]", "paid[1]"} <= set(log.bandit().feature_names)
-    with pytest.raises(InputError, match="--categories names 'store'"):
+    with pytest.raises(InputError, match="`categories` names 'store'"):
         sales(table, categories="store")
 
 

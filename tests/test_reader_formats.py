@@ -80,6 +80,7 @@ def workbook(*rows, percents=(), patch=()):
 
 FILES = {
     "log.csv.gz": gzip.compress(CSV),
+    "gzip by content.csv": gzip.compress(CSV),
     "log.csv.GZ": gzip.compress(CSV.decode().encode("utf-16")),
     "log.csv.bz2": bz2.compress(CSV),
     "log.csv.xz": lzma.compress(CSV),
@@ -140,7 +141,7 @@ def test_one_accent_at_the_end_tells_the_encoding(read, encoding, rows):
 def test_utf_8_gets_no_note_on_its_encoding(tmp_path, name, ending):
     path = tmp_path / "log.csv"
     path.write_bytes(ending.join(["arm,reward", *["b,2"] * 30, f"{name},3"]).encode())
-    assert "--encoding" not in " ".join(read_log(path).notes)
+    assert "`encoding`" not in " ".join(read_log(path).notes)
 
 
 @pytest.mark.parametrize(
@@ -156,8 +157,7 @@ def test_utf_8_gets_no_note_on_its_encoding(tmp_path, name, ending):
         ("log.xlsb", zipped({"xl/workbook.bin": b""}), "xlsb"),
         ("log.xls", b"<html><table>", "HTML"),
         ("log.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0", "nor of a known format"),
-        ("log.csv", gzip.compress(CSV), r"gzip; end its name in \.gz"),
-        ("log.gz", gzip.compress(CSV)[:-9], r"cannot be read as the \.gz file"),
+        ("log.gz", gzip.compress(CSV)[:-9], "cannot be read as gzip"),
         ("log.zip", zipped({"a.csv": CSV, "b.csv": CSV}), "'a.csv', 'b.csv'; unpack"),
         ("log.zip", zipped({"a.zip": zipped({"a.csv": CSV})}), "another archive"),
         ("log.feather", FILES["log.feather"][:-9], "as Feather"),
@@ -165,7 +165,7 @@ def test_utf_8_gets_no_note_on_its_encoding(tmp_path, name, ending):
         ("log.jsonl", b'{"arm": "a"}\n{"arm": "b\\ud83d"}\n', "row 2: .*not text"),
         ("log.jsonl", b'{"arm": "a", "reward": "\\ud83d"}\n', "row 1: .*not text"),
         ("log.parquet", FRAME.assign(arm=b"\xc8").to_parquet(), "row 1: .*not text"),
-        ("log.csv", b"arm,offered\na,a|\x81\x8d\n", "row 2: .*not text.*--encoding"),
+        ("log.csv", b"arm,offered\na,a|\x81\x8d\n", "row 2: .*not text.*`encoding`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

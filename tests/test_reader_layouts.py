@@ -113,7 +113,7 @@ def test_each_expert_may_number_their_own_decisions():
 def test_a_table_of_arms_gives_order_and_features():
     arms = pd.DataFrame({"arm": ["c", "b", "a"], "size": [1, 2, 6], "one": 1, "text": "?"})
     table = pd.DataFrame({"arm": ["a", "b"], "reward": [2, 4]})
-    with pytest.raises(InputError, match=r"row 0: 'text'.*--features"):
+    with pytest.raises(InputError, match=r"row 0: 'text'.*`features`"):
         read_log(table, arms=arms)
     log = read_log(table, arms=arms, features="size,one")
     bandit = log.bandit()
@@ -138,14 +138,14 @@ def test_a_table_of_arms_gives_order_and_features():
         (changed("arm", list("abacd")), {}, "row 2: 'a' is in this decision twice"),
         (changed("price", [1, 2, None, 4, 5]), BOTH, "row 2: 'price' has no value"),
         (LONG, {"context": "price"}, "row 1: 'price' changes within a decision"),
-        (LONG, {"features": "cost"}, "no column 'cost' for --features"),
+        (LONG, {"features": "cost"}, "no column 'cost' for `features`"),
         (LONG, {"available_column": "av"}, "no column 'av'"),
         (WIDE, {"available_column": "av"}, "'av_a2'"),
-        (WIDE, {"features": "age"}, "--context"),
-        (LONG.drop(columns="decision"), {}, "--decision-column.*--layout wide"),
-        (LONG.drop(columns="chosen"), {}, "--chosen-column.*--layout wide"),
+        (WIDE, {"features": "age"}, "`context`"),
+        (LONG.drop(columns="decision"), {}, "`decision_column`.*`layout='wide'`"),
+        (LONG.drop(columns="chosen"), {}, "`chosen_column`.*`layout='wide'`"),
         (LONG, {"arms": ["b", "b "]}, "twice"),
-        (LONG, {"arm_column": "arm", "expert_column": "arm"}, "two flags"),
+        (LONG, {"arm_column": "arm", "expert_column": "arm"}, "two purposes"),
         (
             pd.DataFrame({"arm": range(2001), "x": range(2001)}),
             {"context": ["x"]},
@@ -175,9 +175,9 @@ def test_the_default_priors():
     bandit = log(None).bandit()
     assert (bandit.noise_sd, bandit.prior_mean[0], bandit.prior_scale) == (1, 0, 1)
     assert "arbitrary scale" in log(None).assumptions()[0]
-    with pytest.raises(InputError, match="--reward gaussian"):
+    with pytest.raises(InputError, match=r"reward.{1,2}gaussian"):
         log(0, 1).bandit(noise_sd=1)
-    with pytest.raises(InputError, match="--prior-sd"):
+    with pytest.raises(InputError, match=r"prior.sd.* must be above 0"):
         log(2, 6).bandit(prior_sd=0)
 
 

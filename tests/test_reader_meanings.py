@@ -101,7 +101,7 @@ def test_a_missed_trial_is_skipped_with_a_note(read, mark):
 
 @pytest.mark.parametrize("content", ["arm\na\nNA\nb\n", HEAD + "a,1\nNA,0\nb,0\n"])
 def test_the_list_of_arms_settles_whether_na_is_one(read, content):
-    with pytest.raises(InputError, match=r"row 3: 'NA' may be an arm or a missed trial.*--arms"):
+    with pytest.raises(InputError, match=r"row 3: 'NA' may be an arm or a missed trial.*`arms`"):
         read(content)
     assert len(read(content, arms=["a", "b"])) == 2
     assert read(content, arms=["a", "b", "NA"]).demos()[0].arms.tolist() == ["a", "NA", "b"]
@@ -129,20 +129,20 @@ def test_an_unknown_expert_is_not_an_expert(read):
     "cells", [("1.200 €", "950 €"), ("€1.459",), ("$1.234", "$950"), ("1.200", "950")]
 )
 def test_a_point_that_may_mark_thousands_is_refused(read, cells):
-    with pytest.raises(InputError, match=r"row 2: .*--decimal"):
+    with pytest.raises(InputError, match=r"row 2: .*`decimal="):
         read(column(*cells))
     point, comma = (rewards(read(column(*cells), decimal=mark))[0] for mark in ".,")
     assert 1 < point < 2 and comma == pytest.approx(1000 * point)
 
 
 def test_a_typed_number_casts_the_same_doubt():
-    with pytest.raises(InputError, match=r"row 0: .*--decimal"):
+    with pytest.raises(InputError, match=r"row 0: .*`decimal="):
         read_log(pd.DataFrame({"arm": "a", "reward": ["1.200", 950]}))
 
 
 @pytest.mark.parametrize("cells", [("1.234", "950"), ("$1.234", "$2.500")])
 def test_a_less_doubtful_point_warns(read, cells):
-    with pytest.warns(InferenceWarning, match=r"row 2: .*--decimal"):
+    with pytest.warns(InferenceWarning, match=r"row 2: .*`decimal="):
         assert rewards(read(column(*cells)))[0] == 1.234
 
 
@@ -152,7 +152,7 @@ def test_a_less_doubtful_point_warns(read, cells):
         (("$5.00", "0", "0", "$12.50"), [5, 0, 0, 12.5]),
         (("0", "-$5", "7", "$ -2"), [0, -5, 7, -2]),
         (("0,00", "1.200,50 €"), [0, 1200.5]),
-        (("0", "5%", "2.5 %"), [0, 5, 2.5]),
+        (("0", "5%", "2.5 %"), [0, 0.05, 0.025]),
         (("1.200", "2.500", "3"), [1.2, 2.5, 3]),
         (("1.200", "950", "0.5"), [1.2, 950, 0.5]),
     ],
@@ -178,7 +178,7 @@ def test_a_refusal_blames_the_odd_cell(read, cells, message):
 @pytest.mark.parametrize("cells", [("1", ""), ("TRUE", ""), ("x", ""), ("1.0", "NULL")])
 def test_clicks_written_as_one_or_blank(read, cells):
     content = column(*cells)
-    with pytest.warns(InferenceWarning, match="--missing-reward zero") as caught:
+    with pytest.warns(InferenceWarning, match="`missing_reward='zero'`") as caught:
         read(content)
     assert caught[0].filename == __file__
     assert rewards(read(content, missing_reward="unrecorded")) == [1, None]
@@ -189,7 +189,7 @@ def test_clicks_written_as_one_or_blank(read, cells):
 
 def test_only_a_reward_column_has_missing_rewards(read):
     assert rewards(read("arm\na\n", missing_reward="zero")) == [None]
-    with pytest.raises(InputError, match="--missing-reward must be"):
+    with pytest.raises(InputError, match="`missing_reward` must be"):
         read("arm\na\n", missing_reward="0")
 
 
@@ -235,9 +235,9 @@ def test_a_group_named_na_is_kept_with_a_warning(read):
     ("content", "options", "message"),
     [
         (GROUPS + "q,a,north\n", {}, "row 8: 'q' is in the group 'north'.*'south' in row 3"),
-        (GROUPS + "t,a,North\n", {}, "row 8: .*--case"),
-        (GROUPS, {"expert_column": ""}, "row 4: .*--expert-column"),
-        (GROUPS, {"group_column": "team"}, "no column 'team' for --group-column"),
+        (GROUPS + "t,a,North\n", {}, "row 8: .*`case="),
+        (GROUPS, {"expert_column": ""}, "row 4: .*`expert_column`"),
+        (GROUPS, {"group_column": "team"}, "no column 'team' for `group_column`"),
     ],
 )
 def test_groups_that_cannot_hold_are_refused(read, content, options, message):

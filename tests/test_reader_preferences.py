@@ -1,6 +1,7 @@
 """Pairs, rankings, ties, and choosing none of the options."""
 
 from itertools import permutations
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -89,7 +90,7 @@ def test_a_ranking_has_the_chance_that_noisy_values_fall_in_its_order(ranks):
 
 def test_the_chances_of_all_rankings_add_up_and_ties_follow_breslow():
     values = np.array([0.3, 1.0, -0.5, 0.0])
-    logs = [ranked(ranks) for ranks in permutations(range(4))]
+    logs = [ranked(ranks) for ranks in permutations(range(1, 5))]
     assert sum(np.exp(log_likelihood(log, values)) for log in logs) == pytest.approx(1)
     w, x, y, z = np.exp(values)
     expected = w / (w + x + y + z) * x * y / (x + y + z) ** 2
@@ -149,14 +150,94 @@ def test_none_of_these_beside_a_table_of_arms_and_in_pairs():
     ("table", "options", "message"),
     [
         (PAIRS.assign(winner="w"), {}, "row 0: the winner is 'w'; give 'x', 'y'"),
-        (PAIRS.assign(b="x", winner="a"), {}, "row 0: 'x' is in this decision twice"),
+        (PAIRS.assign(b=PAIRS.a, winner="a"), {}, "every pair has one arm on both sides"),
         (PAIRS.drop(columns="b"), {"layout": "pairs"}, "needs the column 'b'"),
         (PAIRS, {"features": "size"}, "'size_a' and 'size_b'"),
         (SHELF.assign(rank=[1, 2, 3] + [None] * 3), {"rank_column": "rank"}, "row 3: .*no ranked"),
-        (SHELF.drop(columns="decision"), {"rank_column": "price"}, "needs --decision-column"),
-        (SHELF.replace("none", "z"), {"features": "price"}, "row 2: .*--none-option"),
+        (SHELF.drop(columns="decision"), {"rank_column": "price"}, "needs `decision_column`"),
+        (SHELF.replace("none", "z"), {"features": "price"}, "row 2: .*`none_option`"),
     ],
 )
 def test_refusals_say_where(table, options, message):
     with pytest.raises(InputError, match=message):
         read_log(table, **options)
+
+
+TABLES = Path(__file__).parent / "fixtures" / "tables"
+
+
+def duels(log):
+    """Each choice, as the winner and the loser."""
+    return [
+        (arm, *(x for x, offered in zip(log.arms, offer, strict=True) if offered and x != arm))
+        for demos in log.demos()
+        for arm, offer in zip(demos.arms, demos.available, strict=True)
+    ]
+
+
+WINS = [("otter", "heron"), ("lynx", "heron")]
+TIE = [("lynx", "otter"), ("otter", "lynx")]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("arena_bothbad.csv", WINS + TIE + TIE),
+        ("arena_one_hot.csv", WINS + TIE),
+        ("arena_self_battle.csv", WINS),
+        ("winner_loser.csv", [("otter", "heron"), ("heron", "lynx"), ("otter", "lynx")]),
+    ],
+)
+def test_pairs_as_people_keep_them(name, expected):
+    log = read_log(TABLES / name)
+    assert duels(log) == expected
+    assert ("Skipped 1 pair" in " ".join(log.notes)) == ("self" in name)
+
+
+@pytest.mark.parametrize("first, second", [("winner", "loser"), ("Chosen", "Rejected")])
+def test_a_winner_and_a_loser_have_features_ties_and_a_journal(first, second):
+    table = pd.DataFrame({first: list("bca"), second: list("aac"), "draw": [0, 0, 1]})
+    table = table.assign(**{f"{first}_size": [4, 5, 6], f"size_{second}": [1, 1, 1]})
+    log = read_log(table, features="size")
+    expected = [("b", "a"), ("c", "a"), ("a", "c"), ("c", "a")]
+    assert duels(log) == expected and not any("Ignored" in note for note in log.notes)
+    rows = pd.DataFrame({"a": ["a"], "b": ["b"], "size_a": [1], "size_b": [4]})
+    for new in (rows, table[:1]):
+        np.testing.assert_array_equal(log.options(new)["features"], log.demos()[0].features[0])
+    journal = log._encoding.journal(rows, [1], ["a"], [0.5], [2.0])
+    assert duels(read_log(pd.concat([table, journal]), features="size")) == [("a", "b"), *expected]
+
+
+def test_one_hot_winners_beside_a_journal_and_with_none_marked():
+    table = pd.read_csv(TABLES / "arena_one_hot.csv")
+    journal = read_log(table)._encoding.journal(table[:1], [1], ["heron"], [0.5], [2.0])
+    assert duels(read_log(pd.concat([table, journal]))) == [("heron", "otter"), *WINS, *TIE]
+    with pytest.raises(InputError, match="row 2: neither a winner nor a tie"):
+        read_log(table.assign(winner_tie=0))
+
+
+def test_both_bad_may_be_named_as_choosing_none():
+    log = read_log(PAIRS.assign(winner="both_bad"), none_option="both_bad")
+    assert [arm for demos in log.demos() for arm in demos.arms] == ["both_bad"] * 4
+
+
+def test_a_rank_of_zero_is_refused_until_its_meaning_is_given():
+    path = TABLES / "rank_zero.csv"
+    with pytest.raises(InputError, match=r"row 5: a rank of 0.*`zero_rank='unranked'`"):
+        read_log(path, rank_column="rank")
+    for meaning, order in (("unranked", "fig lime kiwi"), ("first", "plum fig lime")):
+        (demos,) = read_log(path, rank_column="rank", zero_rank=meaning).demos()
+        assert demos.arms[:3].tolist() == order.split()
+    assert ranked([0, -1, 2, 1]).demos()[0].arms.tolist() == ["x", "w", "z"]
+
+
+@pytest.mark.parametrize("options", [{}, {"none_option": "none"}])
+@pytest.mark.parametrize("last", [3, 4, 99])
+def test_options_tied_for_the_last_place_are_unplaced(last, options):
+    tied, blank = (ranked([2, x, 1, x], **options).demos()[0] for x in (last, None))
+    assert tied.arms.tolist() == ["y", "w"]
+    np.testing.assert_array_equal(tied.available, blank.available)
+
+
+def test_a_tie_above_an_unplaced_option_is_still_a_tie():
+    assert ranked([1, 2, 2, None]).demos()[0].arms.tolist() == ["w", "x", "y"]

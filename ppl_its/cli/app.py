@@ -11,7 +11,7 @@ import typer
 
 from ppl_its._version import __version__
 from ppl_its.cli import output
-from ppl_its.cli.naming import with_flags
+from ppl_its.cli.naming import in_terminal, with_flags
 from ppl_its.cli.options import with_groups
 from ppl_its.errors import InferenceWarning, InputError, SamplerError
 
@@ -29,13 +29,14 @@ def main(args: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", InferenceWarning)
+            warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions.
             warnings.showwarning = _WarningPrinter()
             return _app()(args, prog_name="ppl-its", standalone_mode=False) or 0
     except _UsageError as error:
         command = error.ctx.command_path if error.ctx else "ppl-its"
         message = f"{' '.join(error.format_message().split())} (see {command} --help)"
     except InputError as error:
-        message = str(error)
+        message = in_terminal(str(error))
     except SamplerError as error:
         message = with_flags(str(error))
     except OSError as error:

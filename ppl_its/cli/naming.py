@@ -1,6 +1,7 @@
 """The library's errors and warnings name arguments. On the command line they name flags."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -23,8 +24,30 @@ _FLAGS = {
 }
 
 
+# Users' own text stands in single quotes, and is passed over.
+_ARGUMENT = re.compile(r"(?<!\w)'.*?'(?!\w)|`([a-z_]+)(?:=([^`]+))?`")
+
+
+def in_terminal(message: str) -> str:
+    """`message` with each argument in backticks as its flag.
+
+    `noise_sd` is --noise-sd, `case='keep'` is --case keep, and `constants=False` --no-constants.
+    """
+
+    def flag(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[0]
+        name, value = match[1].replace("_", "-"), match[2]
+        if value in (None, "True", "False"):
+            return f"--{'no-' * (value == 'False')}{name}"
+        return f"--{name} " + shlex.quote(value.strip("'"))
+
+    return _ARGUMENT.sub(flag, message)
+
+
 def with_flags(advice: str) -> str:
     """The library's advice, in the words of the command line."""
+    advice = in_terminal(advice)
     for pattern, replacement in _FLAGS.items():
         advice = re.sub(pattern, replacement, advice)
     return advice

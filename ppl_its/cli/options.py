@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
 
 from typer import Argument, Option
 
+from ppl_its.cli.naming import in_terminal
 from ppl_its.errors import InputError
 from ppl_its.model.rewards import NAMES
 
@@ -92,6 +93,7 @@ class ReaderFlags:
     rank_column: Annotated[
         str | None, _flag("NAME", "With one row per option: its rank, the lowest preferred.")
     ] = None
+    zero_rank: Annotated[str | None, _flag("first|unranked", "What a rank of 0 means.")] = None
     propensity_column: Annotated[
         str | None, _flag("NAME", "The chance that the chosen arm had, if it was logged.")
     ] = None
@@ -113,7 +115,7 @@ class ReaderFlags:
     ] = None
     layout: Annotated[
         str | None,
-        _flag("wide|long|pairs", "One row per decision, per option, or per a, b and winner."),
+        _flag("wide|long|pairs", "One row per decision, per option, or per pair."),
     ] = None
     reward: Annotated[
         str | None,
@@ -177,7 +179,7 @@ class LogFlags:
         # The example's place in the package is of no interest, and would be on the report.
         notes += [x.replace(str(example_log()), example_log().name) for x in log.notes]
         notes += [*log.assumptions(**known), *_competence(expert)]
-        return Loaded(log, log.bandit(**known), log.demos(expert), notes)
+        return Loaded(log, log.bandit(**known), log.demos(expert), list(map(in_terminal, notes)))
 
 
 _BIAS = {

@@ -32,7 +32,7 @@ def missed_trials(
     for at in marks:
         rows, name = codes == at, quoted(found[at])
         paid = (recorded & (rewards != 0))[rows].any()
-        both = "list the arms with --arms: with it if it is an arm, and without it to skip its rows"
+        both = "list the arms with `arms`: with it if it is an arm, and without it to skip its rows"
         if rivalled[rows].any() or found[at].casefold() in map(str.casefold, known or ()):
             continue
         if known is None and paid:
@@ -45,10 +45,10 @@ def missed_trials(
             missed |= rows
             (table.doubts if paid else table.notes).append(
                 f"Skipped {counted(rows.sum(), 'missed trial')} in {table.name}, whose arm is "
-                f"{name} (first row {table.row(rows.argmax())}); to keep it, list it in --arms."
+                f"{name} (first row {table.row(rows.argmax())}); to keep it, list it in `arms`."
             )
     if missed.all():
-        raise table.error("no row has an arm; check --arm-column and --arms")
+        raise table.error("no row has an arm; check `arm_column` and `arms`")
     return missed
 
 
@@ -59,7 +59,7 @@ def featureless(table: Table, schema: Schema, arm: np.ndarray) -> str | None:
             continue
         long = schema.layout == "long"
         headers = [(x,) if long else spellings(x, name) for x in schema.features]
-        columns = [table.find(*names, flag="--features") for names in headers]
+        columns = [table.find(*names, option="features") for names in headers]
         read = [cells.distinct(table, column) for column in columns if column is not None]
         texts = {
             found[k] for codes, found in read for k in set(codes[arm == at] if long else codes)

@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,16 +15,30 @@ from ppl_its.problem import limits
 
 # How programs write that a value is absent, in lower case.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "(null)", "\\n", "none")
+NO_LEVEL = "(missing)"  # what a category calls them
 TRUE, FALSE = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 _FLAGS = dict.fromkeys((*TRUE, "1", "1.0", "1,0", "x"), True)
 _FLAGS |= dict.fromkeys((*FALSE, "0", "0.0", "0,0", ""), False)
+_ERROR = re.compile(r"#(?:REF!|DIV/0!|VALUE!|NAME\?|NUM!|NULL!|SPILL!|CALC!)")
+_FLOAT = re.compile(r"-?\d{1,15}(?:\.\d+)?")
+
+
+class Names(NamedTuple):
+    codes: np.ndarray  # (rows,) indices into `names`
+    names: list[str]
 
 
 def as_name(value: Any) -> str:
     """Names are always text, so that a number is the same name in every file format."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))
-    return tidy(as_text(value))
+    text = tidy(as_text(value))
+    return text.removesuffix(" 00:00:00") if isinstance(value, datetime) else text
+
+
+def typed_name(text: str) -> str:
+    """The name that `text` has once pandas or a spreadsheet has made a number or a date of it."""
+    return as_name(float(text)) if _FLOAT.fullmatch(text) else text.removesuffix(" 00:00:00")
 
 
 def as_text(value: Any) -> str:
@@ -36,9 +51,11 @@ def require_text(table: Table, texts: Iterable[str], row_of: Callable[[int], Any
         if NOT_TEXT.search(text):
             raise table.error(
                 f"{quoted(text)} holds bytes that are not text; correct it, or name the file's "
-                "encoding with --encoding",
+                "encoding with `encoding`",
                 row_of(at),
             )
+        if _ERROR.fullmatch(text):
+            raise table.error(f"{quoted(text)} is a spreadsheet's error; correct it", row_of(at))
 
 
 def natural(name: str) -> tuple[list[Any], str]:
@@ -48,7 +65,7 @@ def natural(name: str) -> tuple[list[Any], str]:
     return [(len(digits[i]), digits[i]) if i % 2 else part for i, part in enumerate(parts)], name
 
 
-def distinct(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
+def distinct(table: Table, column: int) -> Names:
     """Each row's index into the column's distinct texts. An empty cell is ""."""
     cells = table.take(column)
     try:
@@ -60,7 +77,7 @@ def distinct(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
     texts = [as_name(value) for value in values] + [""] * bool((codes < 0).any())
     require_text(table, texts, lambda at: np.argmax(codes == at))
     merged, found = factorized(np.array(texts, dtype=object))
-    return merged[codes], found
+    return Names(merged[codes], found)
 
 
 def factorized(values: pd.Series | np.ndarray) -> tuple[np.ndarray, list[Any]]:
@@ -68,62 +85,65 @@ def factorized(values: pd.Series | np.ndarray) -> tuple[np.ndarray, list[Any]]:
     if len(values) == 1 and isinstance(text := values.tolist()[0], str):
         return np.zeros(1, np.int64), [text]
     codes, found = pd.factorize(values)
-    return codes, found.tolist()
+    # As Python's float, a float32 9.99 would be 9.989999771118164.
+    narrow = np.asarray(found).dtype == np.float32
+    return codes, list(np.asarray(found)) if narrow else found.tolist()
 
 
-def filled(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
+def filled(table: Table, column: int) -> Names:
     """As `distinct`, where no cell may be empty."""
     codes, found = distinct(table, column)
     if "" in found:
-        raise table.error(
-            f"{quoted(table.headers[column])} is empty; fill it in or remove the row",
-            np.argmax(codes == found.index("")),
-        )
-    return codes, found
+        cause = f"{quoted(table.headers[column])} is empty; fill it in or remove the row"
+        raise table.error(cause, np.argmax(codes == found.index("")))
+    return Names(codes, found)
 
 
 def resolve(
-    table: Table,
-    found: Sequence[str],
-    rows: np.ndarray,
-    known: Sequence[str] | None,
-    case: str | None,
-) -> tuple[np.ndarray, list[str]]:
-    """Where each name `found` (first in `rows`) is among the `known` ones, or else in order."""
+    table: Table, texts: Any, rows: np.ndarray, known: Sequence[str] | None, case: str | None
+) -> Names:
+    """Where each of `texts`, which stand in `rows`, is among the `known` names, or its own."""
+    codes, found = factorized(np.asarray(texts, object))
+    rows = rows[first_rows(codes)]
     require_text(table, found, rows.__getitem__)
+    # pandas writes the codes 1 and 2 as 1.0 and 2.0 if their column has a gap or a fraction.
+    floats = (_FLOAT.fullmatch(x) and repr(float(x)) == x for x in found if x != NO_LEVEL)
+    found = list(map(typed_name, found)) if known is None and all(floats) else found
     spellings: dict[str, list[str]] = {}
-    for name in sorted(found) if known is None else known:
+    for name in sorted(set(found)) if known is None else known:
         spellings.setdefault(name.casefold(), []).append(name)
-    names = list(known or found)
-    if known is None and case != "keep":
-        for group in spellings.values():
-            if len(group) > 1 and case is None:
-                raise table.error(
-                    f"{listed(group)} differ only in case; use --case merge if they are the same, "
-                    "or --case keep if they are not",
-                    max(rows[found.index(name)] for name in group),
-                )
-            del group[1:]
-        names = [group[0] for group in spellings.values()]
+    for group in spellings.values() if known is None and case != "keep" else ():
+        if len(group) > 1 and case is None:
+            raise table.error(
+                f"{listed(group)} differ only in case; use `case='merge'` if they are the same, "
+                "or `case='keep'` if they are not",
+                max(rows[found.index(name)] for name in group),
+            )
+        del group[1:]
+    names = list(known or sorted((x for group in spellings.values() for x in group), key=natural))
     if known is None:
-        names.sort(key=natural)
         _note_lookalikes(table, names)
-    positions = {name: at for at, name in enumerate(names)}
-    result, merged = np.empty(len(found), np.int64), []
+    positions, merged = {name: at for at, name in enumerate(names)}, []
     for at, name in enumerate(found):
-        if name not in positions:
-            alike = spellings.get(name.casefold(), [])
-            if case != "merge" or len(alike) != 1:
-                fix = f"the arms are {listed(names, 8)}; correct it, or add it to --arms"
-                if len(alike) == 1:
-                    fix = f"use --case merge if it is {quoted(alike[0])}"
-                raise table.error(f"unknown arm {quoted(name)}; {fix}", rows[at])
-            merged.append(name)
-            name = alike[0]
-        result[at] = positions[name]
+        if name in positions:
+            continue
+        alike = spellings.get(name.casefold(), [])
+        if len(twins := retyped(name, names)) != 1 and (case != "merge" or len(alike) != 1):
+            fix = f"the arms are {listed(names, 8)}; correct it, or add it to `arms`"
+            fix = f"use `case='merge'` if it is {quoted(alike[0])}" if len(alike) == 1 else fix
+            raise table.error(f"unknown arm {quoted(name)}; {fix}", rows[at])
+        merged += [name] * bool(alike)
+        positions[name] = positions[(alike or twins)[0]]
     if merged:
         table.notes.append(f"Merged with names that differ only in case: {listed(merged)}.")
-    return result, names
+    return Names(np.array([positions[name] for name in found], np.int64)[codes], names)
+
+
+def retyped(name: str, known: Sequence[str]) -> list[str]:
+    """The `known` names that become `name` in a typed table, as 007 becomes 7, and 7 7.0."""
+    if not name.lstrip("-")[:1].isdigit():
+        return []
+    return [x for x in known if typed_name(x) == name or f"{x}.0" == name]
 
 
 def _note_lookalikes(table: Table, names: Sequence[str]) -> None:
@@ -140,20 +160,19 @@ def _note_lookalikes(table: Table, names: Sequence[str]) -> None:
         )
 
 
-def names(
-    table: Table, column: int, known: Sequence[str] | None, case: str | None
-) -> tuple[np.ndarray, list[str]]:
+def names(table: Table, column: int, known: Sequence[str] | None, case: str | None) -> Names:
     """Each row's index into the `known` names, or else into the column's own, and those names."""
-    codes, found = filled(table, column)
-    limits.within(
-        len(found),
-        limits.MAX_ARMS,
-        f"names under {quoted(table.headers[column])} in {table.name}",
-        "check that it is the right column",
-    )
-    _note_trimmed(table, column)
+    (codes, found), header = filled(table, column), quoted(table.headers[column])
+    what = f"names under {header} in {table.name}"
+    limits.within(len(found), limits.MAX_ARMS, what, "check that it is the right column")
+    raw = [value for value in table.take(column).unique() if isinstance(value, str)]
+    if joined := len(raw) - len(set(map(tidy, raw))):
+        table.notes.append(
+            f"In {header}, {counted(joined, 'spelling')} differed from another only in spaces or "
+            "in Unicode form, and counted as the same name."
+        )
     positions, every = resolve(table, found, first_rows(codes), known, case)
-    return positions[codes], every
+    return Names(positions[codes], every)
 
 
 def first_rows(codes: np.ndarray) -> np.ndarray:
@@ -170,13 +189,3 @@ def flags(table: Table, column: int) -> np.ndarray:
                 np.argmax(codes == at),
             )
     return np.array([_FLAGS[text.lower()] for text in found])[codes]
-
-
-def _note_trimmed(table: Table, column: int) -> None:
-    """Say so if names were joined that look the same but were spelled differently."""
-    raw = [value for value in table.take(column).dropna().unique() if isinstance(value, str)]
-    if joined := len(raw) - len(set(map(tidy, raw))):
-        table.notes.append(
-            f"In {quoted(table.headers[column])}, {counted(joined, 'spelling')} differed from "
-            "another only in spaces or in Unicode form, and counted as the same name."
-        )

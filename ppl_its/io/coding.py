@@ -37,7 +37,6 @@ class Coding:
         schema: Schema,
         fixed: dict[str, np.ndarray],
         options: Options,
-        *,
         constants: bool | None,
         rewarded: bool,
         notes: list[str],
@@ -58,7 +57,7 @@ class Coding:
             if (values == first)[offered].all():
                 notes.append(
                     f"{quoted(name)} is the same for all options of a decision, so it cannot "
-                    "explain a choice; --context would give it a coefficient for each arm."
+                    "explain a choice; `context` would give it a coefficient for each arm."
                 )
         if constants is None or not (features or context):
             constants = bool(context or changing) or not features
@@ -71,7 +70,7 @@ class Coding:
         if self.is_independent:
             limits.within(self.dim, limits.MAX_ARMS, "arms", "leave out arms that cannot win")
             return
-        advice = "describe the arms by --features, with --no-constants and few --context columns"
+        advice = "describe the arms by `features`, with `constants=False` and few `context` columns"
         limits.within(self.dim, limits.MAX_DIM, "arms' constants and coefficients", advice)
         count = (decisions if self.is_contextual else 1) * len(self.arms) * self.dim
         what = "feature values (decisions × arms × coefficients)"

@@ -1,5 +1,6 @@
 """What a log settled about its columns, so that every later table is read in the same way."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
@@ -10,13 +11,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ppl_its.errors import InputError
-from ppl_its.io import cells, formats, journals, layouts, levels, pairs, sources
+from ppl_its.io import amounts, cells, formats, journals, layouts, levels, pairs, sources
 from ppl_its.io.coding import LEVEL_VARIANCE, Coding
 from ppl_its.io.formats import Source
-from ppl_its.io.grids import Format, from_frame
+from ppl_its.io.grids import from_frame
 from ppl_its.io.offers import Options, read_options
 from ppl_its.io.schema import USUAL, Schema
-from ppl_its.io.table import Table, is_empty
+from ppl_its.io.table import Format, Table, header_key, is_empty
 from ppl_its.io.terms import term_from
 from ppl_its.io.text import listed, quoted
 from ppl_its.problem import Bandit, checks
@@ -50,11 +51,10 @@ class Encoding:
 
     def encode(self, source: Source, *, single: bool = False) -> Encoded:
         """Rows laid out as the log was, without the outcome. They may be a `single` decision's."""
-        if isinstance(source, pd.DataFrame):  # A row of missing values is still a decision.
-            table = from_frame("the rows", source)
-            table.decimal = self.form.decimal
-        else:
+        if isinstance(source, str | os.PathLike):
             table = self.load(source, "rows")
+        else:  # A row of missing values is still a decision.
+            table = formats.from_memory(source, self.form, "rows")
         if not len(table):
             raise table.error("there are none")
         schema, index = self.schema, table.cells.index
@@ -92,7 +92,7 @@ class Encoding:
         """A later table with outcomes. It need not have the log's groups or propensities."""
         columns = self.schema.columns | ({} if by_experts else {"expert": "", "group": ""})
         for role in ("group", "propensity"):
-            if (given := columns[role]) and table.find(given, flag=f"--{role}-column") is None:
+            if (given := columns[role]) and table.find(given, option=f"{role}_column") is None:
                 columns[role] = None
         return layouts.decisions(table, replace(self.schema, columns=columns))
 
@@ -209,7 +209,9 @@ class Encoding:
                 for name, x in coding["fixed"].items()
             }
             coding |= {k: tuple(map(term_from, coding[k])) for k in ("features", "context")}
-            return cls(Schema(**schema), Coding(**coding), Format(**data["form"]), data["reward"])
+            # A log that stored neither was read with 0 as the first rank, and with 5% as 5.
+            schema, form = {"zero_rank": "first"} | schema, {"percent": 1} | data["form"]
+            return cls(Schema(**schema), Coding(**coding), Format(**form), data["reward"])
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise InputError(f"the stored encoding of the log is damaged: {error!r}") from None
 
@@ -229,13 +231,20 @@ class Encoding:
     def _header(self, key: str) -> str:
         return key if key == "arm" else self.schema.headers.get(key, key)
 
+    def _holds_numbers(self, key: str) -> bool:
+        role, _, rest = key.partition(":")
+        name = header_key(rest.partition(":")[0] if role == "feature" else rest)
+        return role in ("context", "feature") and name not in map(
+            header_key, self.schema.categories
+        )
+
     def _groups(self, table: Table, column: dict[str, int]) -> tuple[np.ndarray, pd.Index]:
         """With one row per option: each row's decision, and the decisions' labels."""
         if "decision" not in column:
             return np.zeros(len(table), np.int64), pd.RangeIndex(1)
         group, _ = cells.filled(table, column["decision"])
         given = self.schema.columns["expert"]
-        expert = None if given == "" else table.find(given or USUAL["expert"][0], flag="")
+        expert = None if given == "" else table.find(given or USUAL["expert"][0])
         if expert is not None:  # Each may number their decisions from the start.
             group = pd.factorize(cells.distinct(table, expert)[0] * len(table) + group)[0]
         labels = table.take(column["decision"]).iloc[cells.first_rows(group)]
@@ -248,10 +257,13 @@ class Encoding:
             runs = groupby(frames, lambda frame: (*frame.columns, *frame.index.names))
             frames = [pd.concat(list(run)) for _, run in runs]
         for frame in frames:
-            table = from_frame("the rows", frame)
+            table = from_frame("the rows", frame, self.form)
             column = sources.locate(table, self.schema)
             group = self._groups(table, column)[0] if long else np.arange(len(table))
             part = {self._header(key): table.take(at).array for key, at in column.items()}
+            for key, at in column.items() if self.form.log_decimal == "," else ():
+                if self._holds_numbers(key):  # Without the log beside it, 1.250 would be 1.25.
+                    part[self._header(key)] = amounts.floats(table, at, False)
             if long:
                 part.pop(self._header("decision"), None)
                 arm, _ = cells.names(table, column["arm"], self.arms, self.schema.case)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from ppl_its.io import cells
 from ppl_its.io.schema import USUAL, Schema
@@ -18,15 +17,11 @@ HEADERS["decision"] = "decision_id"
 
 def policy_rows(table: Table) -> np.ndarray:
     """Which rows a policy decided."""
-    column = table.find(MARKER, flag="a header of its own")
-    if column is None:
-        return np.zeros(len(table), bool)
-    flags = cells.flags(table, column)
-    table.used.discard(column)
-    return flags
+    column = table.find(MARKER)
+    return np.zeros(len(table), bool) if column is None else cells.flags(table, column)
 
 
-def aligned(table: Table, schema: Schema, own: np.ndarray) -> Schema:
+def merged(table: Table, schema: Schema, own: np.ndarray) -> Schema:
     """Move the policy's `own` rows under people's headers, and return the schema for both."""
     if not own.any():
         return schema
@@ -40,7 +35,7 @@ def aligned(table: Table, schema: Schema, own: np.ndarray) -> Schema:
         ours = table.headers.index(header)
         theirs = _peoples(table, columns[role], USUAL[role], ours, described)
         if role == "chosen" and columns["rank"]:
-            if (theirs := table.find(columns["rank"], flag="--rank-column")) is None:
+            if (theirs := table.find(columns["rank"], option="rank_column")) is None:
                 columns["rank"] = None
         elif role == "decision" and wide:
             columns[role] = ""  # People's rows may have no id.
@@ -51,18 +46,20 @@ def aligned(table: Table, schema: Schema, own: np.ndarray) -> Schema:
             continue
         values = table.cells.iloc[:, ours].to_numpy(object)
         if role == "chosen":
-            values = _flags_or_ranks(table, ours, bool(columns["rank"]))
-        _fill(table, theirs, own & is_empty(table.cells.iloc[:, theirs]), values)
+            codes, found = cells.distinct(table, ours)
+            chosen = np.isin(np.char.lower(found), ("1", "1.0", "true"))[codes]
+            values = np.where(chosen, 1, np.nan if columns["rank"] else 0)
+        table.fill(theirs, values, own & is_empty(table.cells.iloc[:, theirs]))
         table.retire(ours)
 
     given = columns["expert"]
     experts = None if given == "" else _peoples(table, given, USUAL["expert"], -1, described)
     if experts is None and given and not own.all():
-        table.require(given, "--expert-column")
+        table.require(given, "expert_column")
     marker = table.require(MARKER, "")
     if experts is None:
-        _fill(table, experts := marker, ~own, "expert")
-    _fill(table, experts, own, POLICY)
+        table.fill(experts := marker, "expert", ~own)
+    table.fill(experts, POLICY, own)
     columns["expert"] = table.headers[experts]
     if own.all():
         columns["group"] = ""
@@ -83,17 +80,3 @@ def _peoples(
             if key in names and key not in described and at != ours:
                 return at
     return None
-
-
-def _flags_or_ranks(table: Table, ours: int, ranked: bool) -> np.ndarray:
-    codes, found = cells.distinct(table, ours)
-    chosen = np.isin(codes, [at for at, x in enumerate(found) if x.lower() in ("1", "1.0", "true")])
-    return np.where(chosen, 1, np.nan if ranked else 0)
-
-
-def _fill(table: Table, column: int, rows: np.ndarray, values: object) -> None:
-    merged = np.where(
-        rows, np.asarray(values, object), table.cells.iloc[:, column].to_numpy(object)
-    )
-    table.cells = table.cells.copy(deep=False)
-    table.cells.isetitem(column, pd.Series(merged, table.cells.index, object))

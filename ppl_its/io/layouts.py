@@ -10,11 +10,11 @@ from ppl_its.io import absent, amounts, cells, journals, pairs, rankings, source
 from ppl_its.io.groups import read_groups
 from ppl_its.io.offers import Options, read_options, with_offered
 from ppl_its.io.schema import USUAL, Schema
-from ppl_its.io.table import Table, header_key
+from ppl_its.io.table import Table
 from ppl_its.io.text import counted, quoted
 from ppl_its.problem import limits
 
-_LONG_FLAGS = "for one row per option give --decision-column and --chosen-column"
+_LONG_FLAGS = "for one row per option give `decision_column` and `chosen_column`"
 
 
 class Decisions(NamedTuple):
@@ -40,8 +40,8 @@ class Decisions(NamedTuple):
 
 
 def decisions(table: Table, given: Schema) -> Decisions:
-    own, paired = journals.policy_rows(table), _is_paired(table, given)
-    schema = journals.aligned(table, given, own)
+    own, paired = journals.policy_rows(table), pairs.holds_pairs(table, given)
+    schema = journals.merged(table, given, own)
     headers = sources.headers(table, replace(schema, layout="pairs")) if paired else {}
     if paired:
         schema = pairs.as_options(table, schema, own)
@@ -56,22 +56,23 @@ def decisions(table: Table, given: Schema) -> Decisions:
     if "expert" in column:
         expert, experts = cells.names(table, column["expert"], None, schema.case)
     limits.within(len(experts), limits.MAX_EXPERTS, f"experts in {table.name}", "pool them")
+    played, people = cells.Names(arm, arms), cells.Names(expert, experts)
     if schema.arms is None and not paired:
-        summaries.check_arms(table, column["arm"], arm, arms, expert, experts, values)
-    summaries.check_experts(table, expert, experts, arm, arms, values)
+        summaries.check_arms(table, column["arm"], played, people, values)
+    summaries.check_experts(table, people, played, values)
     absent.check_experts(table, expert, experts)
     groups = read_groups(table, column, expert, experts, schema.case)
     long = _is_long(table, column, expert, schema)
     _note_columns(table, column, "pairs" if paired else "long" if long else "wide")
     group = _decision_of_rows(table, column["decision"], expert) if long else np.arange(len(table))
     if not long and "available" in column and schema.arms is None:
-        arm, arms = with_offered(table, column["available"], arm, arms, schema.case)
+        arm, arms = with_offered(table, column, schema.case)
     if schema.none is not None and schema.none not in arms:
         arms.append(schema.none)
-    limits.within(len(arms), limits.MAX_ARMS, f"arms in {table.name}", "check --arm-column")
+    limits.within(len(arms), limits.MAX_ARMS, f"arms in {table.name}", "check `arm_column`")
     by_arm = bool(schema.columns["available"]) and "available" not in column
     if by_arm and long:
-        table.require(str(schema.columns["available"]), "--available-column")
+        table.require(str(schema.columns["available"]), "available_column")
     layout = "long" if long else "wide"
     schema = replace(schema, arms=tuple(arms), layout=layout, available_by_arm=by_arm)
     if schema.none is None and not schema.settled:
@@ -122,16 +123,10 @@ def decisions(table: Table, given: Schema) -> Decisions:
     )
 
 
-def _is_paired(table: Table, schema: Schema) -> bool:
-    if schema.layout is not None or schema.columns["arm"]:
-        return schema.layout == "pairs"
-    return pairs.holds_pairs(table) and set(map(header_key, table.headers)).isdisjoint(USUAL["arm"])
-
-
 def _note_columns(table: Table, column: dict[str, int], layout: str) -> None:
     reads = [role for role in column if layout != "wide" or role not in ("decision", "chosen")]
     table.used = {column[role] for role in reads}
-    if (marker := table.find(journals.MARKER, flag="")) is not None:
+    if (marker := table.find(journals.MARKER)) is not None:
         table.used.add(marker)
     row = {"wide": "decision", "long": "option of a decision", "pairs": "pair"}[layout]
     shown = [role for role in reads if layout != "pairs" or role not in ("arm", "decision", "rank")]
@@ -166,24 +161,24 @@ def _propensities(
 def _roles(table: Table, schema: Schema) -> dict[str, int]:
     found: dict[str, int] = {}
     # What the user named is claimed first, so that no usual name can take it.
-    named = (table.find(name, flag="--features") for name in (*schema.features, *schema.context))
+    named = (table.find(name, option="features") for name in (*schema.features, *schema.context))
     table.used = {at for at in named if at is not None}
     for role in sorted(USUAL, key=lambda role: schema.columns[role] is None):
-        given, flag = schema.columns[role], f"--{role}-column"
-        if role == "available" and given and table.find(given, flag=flag) is None:
+        given, option = schema.columns[role], f"{role}_column"
+        if role == "available" and given and table.find(given, option=option) is None:
             continue  # It may have a column for each arm.
         if role == "chosen" and schema.columns["rank"]:
             continue
-        at = table.role(given, USUAL[role], flag)
+        at = table.role(given, USUAL[role], option)
         if at in table.used:
-            raise table.error(f"{quoted(table.headers[at])} is named by two flags; give it one")
+            raise table.error(f"{quoted(table.headers[at])} is named for two purposes; give it one")
         if at is not None:
             found[role] = at
             table.used.add(at)
     if "arm" not in found:
         raise table.error(
             f"there is no column 'arm'; {table.contents()}; name the arms' column with "
-            f"--arm-column, and {_LONG_FLAGS}"
+            f"`arm_column`, and {_LONG_FLAGS}"
         )
     return {role: found[role] for role in USUAL if role in found}
 
@@ -192,7 +187,7 @@ def _is_long(table: Table, column: dict[str, int], expert: np.ndarray, schema: S
     if "rank" in column:
         if schema.layout == "wide" or "decision" not in column:
             raise table.error(
-                "a ranking has one row per option, so --rank-column needs --decision-column; "
+                "a ranking has one row per option, so `rank_column` needs `decision_column`; "
                 + table.contents()
             )
         return True
@@ -207,11 +202,11 @@ def _is_long(table: Table, column: dict[str, int], expert: np.ndarray, schema: S
         if not pd.Index(codes * (expert.max() + 1) + expert).has_duplicates:
             return False
     missing = " and ".join(
-        f"--{role}-column" for role in ("decision", "chosen") if role not in column
+        f"`{role}_column`" for role in ("decision", "chosen") if role not in column
     )
     raise table.error(
         f"for one row per option, name {missing}; {table.contents()}; "
-        "if each row is a decision, use --layout wide"
+        "if each row is a decision, use `layout='wide'`"
     )
 
 
@@ -242,8 +237,8 @@ def _settle_missing(table: Table, rewards: np.ndarray, meaning: str | None) -> n
     if meaning is None and 0 < missing.sum() < len(rewards) and (rewards[~missing] == 1).all():
         table.doubts.append(
             f"Every reward in {table.name} is 1 or missing, so all that count are clicks. Give "
-            "--missing-reward zero if a missing one means no click, or else --missing-reward "
-            "unrecorded."
+            "`missing_reward='zero'` if a missing one means no click, or else "
+            "`missing_reward='unrecorded'`."
         )
     return rewards
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
+from ppl_its.io.cells import as_name
 from ppl_its.io.defaults import default_model
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.io.formats import Source
@@ -49,7 +50,9 @@ class Log:
 
         A journal's rows come as one more, named "(policy)", whose choices count for nothing.
         """
-        given = expert if isinstance(expert, Mapping) else dict.fromkeys(self.experts, expert)
+        given: dict[str, Any] = dict.fromkeys(self.experts, expert)
+        if isinstance(expert, Mapping | pd.Series):
+            given = {as_name(name): value for name, value in expert.items()}
         if unknown := [name for name in given if name not in self.experts]:
             raise InputError(f"no expert {listed(unknown)}; the experts are {listed(self.experts)}")
         given = {**given, POLICY: Expert(beta=0.0, lam=0.0)}

@@ -1,149 +1,123 @@
 """Tables kept as text: delimited files, JSON Lines and JSON lists."""
 
-import codecs
 import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import chardet
+import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
-from ppl_its.io import grids
-from ppl_its.io.grids import (
-    CHUNK_CELLS,
-    HEAD,
-    SAMPLE,
-    Format,
-    check_size,
-    find_header,
-    from_frame,
-    from_rows,
-    no_header,
-)
-from ppl_its.io.table import NOT_TEXT, UNDECODED, Table
+from ppl_its.io.grids import HEAD, check_size, find_header, from_frame, from_grid, no_header
+from ppl_its.io.table import UNDECODED, Format, Table, is_empty
 from ppl_its.io.text import printable, quoted
-from ppl_its.problem import limits
 
 # Other code pages cannot be told from these in a few short names, so they must be asked for.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-# Bytes that are not text do harm only in a column that is read, so they are marked, not refused.
-codecs.register_error("ppl_its.mark", lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
 
 
 def read(name: str, data: bytes, form: Format, keys: dict[str, int]) -> Table:
-    lines = max(data.count(b"\n"), data.count(b"\r")) - 1
-    limits.within(lines, limits.MAX_ROWS, f"rows in {name}", SAMPLE)
-    encoding = (
-        form.encoding
-        or chardet.detect(
-            data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
-        )["encoding"]
-        or "utf-8"
-    )
-    try:
-        stream = io.TextIOWrapper(io.BytesIO(data), encoding, "ppl_its.mark", newline="")
-        start = stream.read(4096).lstrip("\ufeff").lstrip()
-    except LookupError:
-        raise InputError(f"--encoding {quoted(encoding)} is not a known encoding") from None
-    except UnicodeError as error:
-        raise InputError(f"{name}: {printable(error)}; check --encoding") from None
-    if re.match(r"<(!doctype|html|table|\?xml)\b", start, re.IGNORECASE):
-        raise InputError(f"{name}: the file is HTML or XML; save the table as CSV")
-    if re.match(r'(\[\s*)?\{\s*["}]', start):
-        table = _json(name, _rewound(stream), start.startswith("["))
-    else:
-        # The csv module has one limit on a cell's length for the whole process.
-        usual = csv.field_size_limit(grids.MAX_BYTES)
-        try:
-            table = _delimited(name, stream, form, keys)
-        finally:
-            csv.field_size_limit(usual)
-    if form.encoding is None and not (data.isascii() or encoding.lower().startswith("utf")):
-        table.notes.insert(0, f"{name} is not UTF-8, so it was read as {encoding} (--encoding).")
-    return table
-
-
-def _rewound(stream: io.TextIOWrapper) -> io.TextIOWrapper:
-    """`stream` at its first character, which a byte order mark is not."""
-    stream.seek(0)
-    if stream.read(1) != "\ufeff":
-        stream.seek(0)
-    return stream
-
-
-def _delimited(name: str, stream: io.TextIOWrapper, form: Format, keys: dict[str, int]) -> Table:
-    lines = list(islice(_rewound(stream), form.header_row or HEAD))
-    _rewound(stream)
-    try:
-        found = {
-            mark: find_header(
-                list(csv.reader(lines, delimiter=mark, skipinitialspace=True)),
-                keys,
-                form.header_row,
-            )
-            for mark in form.delimiter or ",;\t|"
-        }
-    except csv.Error as error:
-        raise InputError(f"{name}: the first rows are not a table: {error}") from None
-    mark = max(found, key=lambda mark: found[mark][0])
-    (weight, width), at = found[mark]
-    if not width:
-        raise no_header(name, form)
-    header = next(islice(csv.reader(stream, delimiter=mark, skipinitialspace=True), at, None))
-    if not weight and NOT_TEXT.search("".join(header)):
+    check_size(name, max(data.count(b"\n"), data.count(b"\r")) - 1, 1)
+    encoding = form.encoding or chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
+    ).get("encoding")
+    if encoding is None:
         raise InputError(
-            f"{name}: the file is not text in {printable(stream.encoding)}, nor of a known format; "
-            "name its encoding with --encoding, or save the table as CSV"
+            f"{name}: the file is not text, nor of a known format; name its encoding with "
+            "`encoding`, or save the table as CSV"
         )
-
-    def rows() -> Iterator[list[str]]:
-        # Strictly, or a quote that is never closed would swallow the rest of the file.
-        number = at + 1
-        try:
-            for row in csv.reader(stream, delimiter=mark, skipinitialspace=True, strict=True):
-                number += 1
-                yield row
-        except csv.Error as error:
-            raise InputError(
-                f"{name}, row {number + 1}: a quoted cell does not end properly ({error}); "
-                "close the quote, and double any quote inside the cell"
-            ) from None
-
-    table = from_rows(name, header, at, rows(), text=True)
-    table.delimiter = mark
+    try:
+        text = data.decode(encoding, "replace").removeprefix("\ufeff")
+    except (LookupError, UnicodeError):
+        raise InputError(f"`encoding` {quoted(encoding)} is not a known encoding") from None
+    # Bytes that are not text do harm only in a column that is read, so they are marked.
+    text = text.replace("\ufffd", UNDECODED).replace("\0", UNDECODED)
+    if re.match(r"\s*<(!doctype|html|table|\?xml)\b", text, re.IGNORECASE):
+        raise InputError(f"{name}: the file is HTML or XML; save the table as CSV")
+    if start := re.match(r'\s*(\[\s*)?\{\s*["}]', text):
+        table = from_frame(name, _json(name, text, is_list=bool(start[1])), form)
+    else:
+        table = _delimited(name, text, form, keys)
+    if form.encoding is None and not (data.isascii() or encoding.lower().startswith("utf")):
+        table.notes.insert(0, f"{name} is not UTF-8, so it was read as {encoding} (`encoding`).")
     return table
 
 
-def _json(name: str, stream: io.TextIOWrapper, array: bool) -> Table:
+def _delimited(name: str, text: str, form: Format, keys: dict[str, int]) -> Table:
+    matches = islice(re.finditer(r"[^\r\n]*(?:\r\n?|\n|\Z)", text), form.header_row or HEAD)
+    lines, found = [match[0] for match in matches], {}
+    for mark in form.delimiter or ",;\t|":
+        head, ends, reader = [], [0], csv.reader(lines, delimiter=mark, skipinitialspace=True)
+        with suppress(csv.Error):  # A cell too long for the csv module lies below the header.
+            for row in reader:
+                head.append(row)
+                ends.append(reader.line_num)
+        score, at = find_header(head, keys, form.header_row)
+        found[mark] = score, at, sum(map(len, lines[: ends[at]]))
+    mark = max(found, key=lambda mark: found[mark][0])
+    (_, filled), at, start = found[mark]
+    if not filled:
+        raise no_header(name, form)
+    text = re.sub(r"\r(?!\n)", "\n", text[start:]) if "\n" not in text else text[start:]
+    lengths = _row_lengths(name, text, mark, at)
+    check_size(name, len(lengths) - 1, lengths.max())
+    exact: dict[str, Any] = {
+        "na_filter": False,
+        "skip_blank_lines": False,
+        "dtype": "string[pyarrow]",
+    }
+    file, names = io.BytesIO(text.encode(errors="replace")), range(lengths.max())
+    grid = pd.read_csv(file, sep=mark, header=None, names=names, skipinitialspace=True, **exact)
+    width = lengths[0]
+    if rows := [x.argmin() for k in names[width:] if not (x := is_empty(grid[k])).all()]:
+        raise InputError(
+            f"{name}, row {at + 1 + min(rows)}: {lengths[min(rows)]} cells, but the header has "
+            f"{width}; quote cells that hold the delimiter, or check `delimiter` and `header_row`"
+        )
+    table = from_grid(name, grid.iloc[:, :width], at, replace(form, delimiter=mark))
+    table.short = lengths[1:] < width
+    return table
+
+
+def _row_lengths(name: str, text: str, mark: str, at: int) -> np.ndarray:
+    """The cells in each row. pandas pads a short row, and lets a stray quote swallow rows."""
+    opening, edge = rf'(?<![^{re.escape(mark)}\r\n]) *"', rf"(?![^{re.escape(mark)}\r\n])"
+    outline = re.sub(rf'{opening}(?:[^"]++|"")*+"{edge}', "q", text) if '"' in text else text
+    outline = outline.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
+    if '"' in outline and (stray := re.search(opening, outline)):
+        row = at + 1 + outline.count("\n", 0, stray.start())
+        raise InputError(
+            f"{name}, row {row}: a quoted cell does not end properly; close the quote, and double "
+            "any quote inside the cell"
+        )
+    return np.array([line.count(mark) + 1 for line in outline.split("\n")])
+
+
+def _json(name: str, text: str, *, is_list: bool) -> pd.DataFrame:
     def parsed(text: str, number: int) -> Any:
         try:
             return json.loads(text)
         except (ValueError, RecursionError) as error:
             raise InputError(
                 f"{name}, row {number + getattr(error, 'lineno', 1) - 1}: not valid JSON "
-                f"({getattr(error, 'msg', 'too large a value')}); write one object on each line"
+                f"({printable(getattr(error, 'msg', error))}); write one object on each line"
             ) from None
 
-    records: Iterator[tuple[int, Any]]
-    if array:
-        records = enumerate(parsed(stream.read(), 1), 1)
+    if is_list:
+        records = dict(enumerate(parsed(text, 1), 1))
     else:
-        records = ((n, parsed(line.strip(), n)) for n, line in enumerate(stream, 1) if line.strip())
-    parts, rows = [], 0
-    keys: dict[str, None] = {}
-    while chunk := dict(islice(records, CHUNK_CELLS // 4)):
-        for number, record in chunk.items():
-            if not isinstance(record, dict):
-                raise InputError(f"{name}, row {number}: not an object with a key for each column")
-            keys.update(dict.fromkeys(record))
-        rows += len(chunk)
-        check_size(name, rows, len(keys))
-        values = [[record.get(key) for key in keys] for record in chunk.values()]
-        parts.append(pd.DataFrame(values, index=list(chunk), dtype=object))
+        lines = enumerate(re.split(r"\r\n?|\n", text), 1)
+        records = {number: parsed(line, number) for number, line in lines if line.strip()}
+    if odd := [number for number, record in records.items() if not isinstance(record, dict)]:
+        raise InputError(f"{name}, row {odd[0]}: not an object with a key for each column")
+    keys = list({key: None for record in records.values() for key in record})
+    check_size(name, len(records), len(keys))
+    values = [list(map(record.get, keys)) for record in records.values()]
     # As objects, since a key may hold half a surrogate pair, which pandas' strings cannot.
-    return from_frame(name, pd.concat(parts).set_axis(pd.Index(keys, dtype=object), axis=1))
+    return pd.DataFrame(values, list(records), pd.Index(keys, dtype=object), dtype=object)

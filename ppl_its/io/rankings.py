@@ -2,6 +2,7 @@
 
 A ranking is a sequence of choices, each among the options not yet placed (Plackett–Luce). Options
 that tie are each chosen from the same set (Breslow's rule), and those without a rank come last.
+Options that tie for the last place were never chosen, so they count as having no rank.
 """
 
 from typing import NamedTuple
@@ -38,6 +39,13 @@ def picks(
     arms, first = schema.arms or (), cells.first_rows(group)
     if "rank" in column:
         ranks = amounts.floats(table, column["rank"], False, ", or leave the cell empty")
+        if (zero := ranks == 0).any() and schema.zero_rank is None and not (ranks < 0).any():
+            raise table.error(
+                "a rank of 0 may be the first place or none; give `zero_rank='first'` or "
+                "`zero_rank='unranked'`",
+                zero.argmax(),
+            )
+        ranks = np.where(zero & (schema.zero_rank == "unranked"), np.nan, ranks)
     else:
         ranks = np.where(_chosen(table, column, schema, group, by_policy), 1.0, np.nan)
     (rows,) = np.nonzero(~np.isnan(ranks))
@@ -47,7 +55,7 @@ def picks(
             what = "ranked row; rank one" if "rank" in column else "chosen row; mark exactly one"
             raise table.error(
                 f"decision {_name(table, column, first[open_[0]])} has no {what}, or give "
-                "--none-option a name for choosing none",
+                "`none_option` a name for choosing none",
                 first[open_[0]],
             )
         rows, rank = np.append(rows, first[open_]), np.append(rank, np.ones(len(open_)))
@@ -64,15 +72,22 @@ def picks(
     left = places[decision] >= rank[:, None]
     top = rank == places.min(1)[decision]
     tied = (places[decision] == rank[:, None]).sum(1) > 1
-    if tied.any():
-        table.notes.append(
-            f"Ties in {counted(len(set(decision[tied])), 'decision')}: each tied option counts as "
-            "chosen once, and a tie for first place has no reward."
-        )
     if available is not None:
         left &= available[decision]
-    # The last of a full ranking is no choice. An option that was not on offer stays, to be refused.
-    kept = top | (left.sum(1) > 1) | ~left[np.arange(len(rows)), chosen]
+    below = left & (places[decision] > rank[:, None])
+    if schema.none_implied:  # That nobody placed it does not break a tie for the last place.
+        none = arms.index(str(schema.none))
+        below[:, none] &= ~tied | np.isfinite(places[decision, none])
+    # The last place is no choice. An option that was not on offer stays, to be refused.
+    kept = top | below.any(1) | ~left[np.arange(len(rows)), chosen]
+    if (ties := tied & kept).any():
+        table.notes.append(
+            f"Ties in {counted(len(set(decision[ties])), 'decision')}: each tied option counts as "
+            "chosen once, and a tie for first place has no reward."
+        )
+    if (last := tied & ~kept).any():
+        where = counted(len(set(decision[last])), "decision")
+        table.notes.append(f"Options tied for the last place count as unplaced, in {where}.")
     return Picks(rows[kept], chosen[kept], left[kept], (top & ~tied)[kept])
 
 
@@ -101,7 +116,7 @@ def _chosen(
         one, two = np.flatnonzero(chosen & (group == again.argmax()))[:2]
         raise table.error(
             f"decision {_name(table, column, one)} has a chosen row already (row "
-            f"{table.row(one)}); mark exactly one, or name --expert-column if each expert numbers "
+            f"{table.row(one)}); mark exactly one, or name `expert_column` if each expert numbers "
             "their own decisions",
             two,
         )

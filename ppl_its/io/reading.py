@@ -14,11 +14,10 @@ from ppl_its.io import absent, amounts, cells, layouts, levels
 from ppl_its.io.coding import Coding
 from ppl_its.io.encoding import Encoding
 from ppl_its.io.formats import Source, load
-from ppl_its.io.grids import Format
 from ppl_its.io.layouts import Decisions
 from ppl_its.io.log import Log
 from ppl_its.io.schema import USUAL, Schema, arm_headers
-from ppl_its.io.table import Table, header_key, is_empty
+from ppl_its.io.table import Format, Table, header_key, is_empty
 from ppl_its.io.text import counted, listed, quoted
 from ppl_its.model.rewards import NAMES, family_of
 from ppl_its.problem import checks, limits
@@ -41,6 +40,7 @@ def read_log(
     chosen_column: str | None = None,
     available_column: str | None = None,
     rank_column: str | None = None,
+    zero_rank: str | None = None,
     propensity_column: str | None = None,
     features: str | Iterable[str] | None = None,
     context: str | Iterable[str] | None = None,
@@ -57,7 +57,7 @@ def read_log(
     sheet: str | int | None = None,
     header_row: int | None = None,
 ) -> Log:
-    """Read a log from a DataFrame, or from a CSV, Excel, Parquet, Feather, Stata or JSON file.
+    """Read a log from a pandas, Polars or Arrow table, or from a file such as CSV or Excel.
 
     Whatever is left as None is recognised, or refused if it is in doubt. Names are always text.
 
@@ -74,6 +74,7 @@ def read_log(
             or flags in a column for each arm, such as available_a.
         rank_column: with one row per option, its rank in place of a chosen flag. The lowest is
             preferred, equal ranks tie, and an empty cell comes after all ranks.
+        zero_rank: "first" or "unranked", where a rank is 0.
         propensity_column: the chance that the chosen arm had, where it was logged.
         features: columns that describe an option, as a list or separated by commas.
         context: columns that describe a decision. Each gets a coefficient for each arm.
@@ -83,7 +84,7 @@ def read_log(
         constants: whether each arm has a constant beside the features. By default it has, unless
             all features come from `arms`.
         layout: "wide" for one row per decision, "long" for one row per option, or "pairs" for the
-            columns a, b and winner.
+            columns a, b and winner, or winner and loser.
         reward: "gaussian", "bernoulli", "student_t", "poisson", "negative_binomial" or "revenue".
             By default, rewards that are all 0 or 1 are clicks, and others Gaussian.
         missing_reward: "zero" if an empty or NA reward means 0, or "unrecorded", the default.
@@ -94,34 +95,34 @@ def read_log(
         sheet: a workbook's sheet, by name or counting from 1.
         header_row: the header's row, counting from 1.
     """
-    _one_of(layout, "--layout", "wide", "long", "pairs")
-    _one_of(reward, "--reward", *NAMES)
-    _one_of(missing_reward, "--missing-reward", "zero", "unrecorded")
-    _one_of(case, "--case", "merge", "keep")
-    _one_of(decimal, "--decimal", ".", ",")
+    _one_of(layout, "layout", "wide", "long", "pairs")
+    _one_of(reward, "reward", *NAMES)
+    _one_of(missing_reward, "missing_reward", "zero", "unrecorded")
+    _one_of(zero_rank, "zero_rank", "first", "unranked")
+    _one_of(case, "case", "merge", "keep")
+    _one_of(decimal, "decimal", ".", ",")
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
     if delimiter is not None and (len(str(delimiter)) != 1 or delimiter in '"\r\n'):
-        raise InputError(f"--delimiter must be one character or 'tab', not {quoted(delimiter)}")
+        raise InputError(f"`delimiter` must be one character or 'tab', not {quoted(delimiter)}")
     if header_row is not None:
-        header_row = min(checks.integer(header_row, "--header-row"), limits.MAX_ROWS)
-    wanted, context = _columns(features, "--features"), _columns(context, "--context")
-    coded = _columns(categories, "--categories")
+        header_row = min(checks.integer(header_row, "`header_row`"), limits.MAX_ROWS)
+    wanted, context = _columns(features, "features"), _columns(context, "context")
+    coded = _columns(categories, "categories")
     shared = Format(decimal=decimal, encoding=encoding)
     none = None if none_option is None else cells.as_name(none_option) or None
     people = (expert_column, group_column)
     options = (decision_column, chosen_column, available_column, rank_column)
     columns = (arm_column, reward_column, *people, *options, propensity_column)
     roles = dict(zip(USUAL, columns, strict=True))
-    schema = Schema(
-        roles, wanted, context, None, layout, case, missing_reward, coded, none, none is not None
-    )
+    schema = Schema(roles, wanted, context, None, layout, case, missing_reward, zero_rank, coded)
+    schema = replace(schema, none=none, none_implied=none is not None)
 
     fixed, notes = dict[str, np.ndarray](), list[str]()
     if arms is not None:
         schema, fixed, notes = _read_arms(arms, shared, schema, features is None)
     described = set(map(header_key, (*wanted, *context, *fixed)))
     if stray := [name for name in coded if header_key(name) not in described]:
-        raise InputError(f"--categories names {listed(stray)}; put it in --context or --features")
+        raise InputError(f"`categories` names {listed(stray)}; put it in `context` or `features`")
     form = replace(shared, delimiter=delimiter, sheet=sheet, header_row=header_row)
     table = load(source, form, schema.expected())
     data = layouts.decisions(table, schema)
@@ -133,18 +134,11 @@ def read_log(
     if arms is None:
         lists = data.options.available is not None and not data.schema.available_by_arm
         verb = "was offered" if lists or data.schema.layout != "wide" else "chose"
-        notes.append(f"Arms that nobody {verb} are unknown to the fit; list every arm with --arms.")
-    coding = Coding.of(
-        data.schema,
-        fixed,
-        data.options,
-        constants=constants,
-        rewarded=rewarded,
-        notes=notes,
-    )
-    return Log(
-        reward, list(dict.fromkeys(notes)), data, Encoding(data.schema, coding, shared, reward)
-    )
+        notes.append(f"Arms that nobody {verb} are unknown to the fit; list every arm with `arms`.")
+    coding = Coding.of(data.schema, fixed, data.options, constants, rewarded, notes)
+    shared = replace(shared, log_decimal=min(table.marks) if len(table.marks) == 1 else None)
+    encoded = Encoding(data.schema, coding, shared, reward)
+    return Log(reward, list(dict.fromkeys(notes)), data, encoded)
 
 
 def read_with(encoding: Encoding, source: Source) -> Log:
@@ -157,17 +151,19 @@ def read_with(encoding: Encoding, source: Source) -> Log:
     return Log(encoding.reward, list(dict.fromkeys(notes + _ignored(table))), data, encoding)
 
 
-def _one_of(value: Any, flag: str, *allowed: str) -> None:
+def _one_of(value: Any, option: str, *allowed: str) -> None:
     if value is not None and value not in allowed:
-        raise InputError(f"{flag} must be {' or '.join(map(repr, allowed))}, not {quoted(value)}")
+        raise InputError(
+            f"`{option}` must be {' or '.join(map(repr, allowed))}, not {quoted(value)}"
+        )
 
 
-def _columns(names: str | Iterable[str] | None, flag: str) -> tuple[str, ...]:
+def _columns(names: str | Iterable[str] | None, option: str) -> tuple[str, ...]:
     if names is None:
         return ()
-    parts = names.split(",") if isinstance(names, str) else checks.labels(names, flag)
+    parts = names.split(",") if isinstance(names, str) else checks.labels(names, f"`{option}`")
     result = tuple(filter(None, (str(part).strip() for part in parts)))
-    return checks.labels(result, flag)
+    return checks.labels(result, f"`{option}`")
 
 
 def _read_arms(
@@ -175,14 +171,15 @@ def _read_arms(
 ) -> tuple[Schema, dict[str, np.ndarray], list[str]]:
     """The schema with these arms, their features, and notes."""
     arm_column = schema.columns["arm"]
-    if not isinstance(arms, str | os.PathLike | pd.DataFrame):
-        if not (names := checks.labels(arms, "arms")):
-            raise InputError("arms is empty; list every arm, or leave it out")
+    # A Series has Arrow's interface too, but no columns.
+    if not (isinstance(arms, str | os.PathLike) or hasattr(arms, "columns")):
+        if not (names := checks.labels(arms, "`arms`")):
+            raise InputError("`arms` is empty; list every arm, or leave it out")
         arms = pd.DataFrame({"arm": pd.Series(names, dtype=object)})
     table = load(arms, form, arm_headers(arm_column), "arms")
     limits.within(len(table), limits.MAX_ARMS, f"arms in {table.name}", "leave out some")
-    column = table.find(arm_column, flag="--arm-column") if arm_column else None
-    column = table.role(None, USUAL["arm"], "--arm-column") if column is None else column
+    column = table.find(arm_column, option="arm_column") if arm_column else None
+    column = table.role(None, USUAL["arm"], "arm_column") if column is None else column
     if column is None:
         raise table.error(f"list the arms under the header 'arm'; {table.contents()}")
     codes, found = cells.filled(table, column)
@@ -195,18 +192,18 @@ def _read_arms(
         columns = [at for at in columns if header_key(table.headers[at]) in keys]
     headers = [table.headers[at] for at in columns]
     for header in headers:
-        table.find(header, flag="--features")  # Refuses one that is there twice.
+        table.find(header, option="features")  # Refuses one that is there twice.
     schema = replace(schema, arms=tuple(found))
     if schema.none is None:
         own = replace(schema, features=tuple(headers), layout="long")
         schema = replace(schema, none=absent.featureless(table, own, codes))
     needed, fixed = np.array([name != schema.none for name in found]), {}
-    fix = ", or name the columns that are features with --features ('' for none)"
+    fix = ", or name the columns that are features with `features` ('' for none)"
     for header, at in zip(headers, columns, strict=True):
         coded = header_key(header) in map(header_key, schema.categories)
         # Text that nobody named is more likely a description than a category.
-        if coded or (not every_column and levels.is_category(table, [at], False, "--features")):
-            fixed[header] = levels.one_spelling(table, levels.read(table, at), codes, schema.case)
+        if coded or (not every_column and levels.is_category(table, [at], False, "features")):
+            fixed[header] = levels.one_spelling(table, levels.read(table, at), schema.case)
         else:
             fixed[header] = amounts.floats(table, at, needed, fix)
     if schema.none is not None and needed.all():
@@ -221,7 +218,7 @@ def _read_arms(
 
 def _ignored(table: Table) -> list[str]:
     names = [listed([table.headers[at] for at in table.unused()])]
-    unnamed = [at for at, x in enumerate(table.headers) if not x and at not in table.merged]
+    unnamed = [at for at, x in enumerate(table.headers) if not x]
     if count := sum(not is_empty(table.cells.iloc[:, at]).all() for at in unnamed):
         names.append(counted(count, "unnamed column"))
     ignored = " and ".join(filter(None, names))
@@ -232,7 +229,7 @@ def _kind_of_reward(table: Table, data: Decisions, given: str | None, notes: lis
     missing = np.isnan(data.rewards[data.played])
     other = ~np.isnan(data.rewards) & (data.rewards != 0) & (data.rewards != 1)
     if missing.all():
-        notes.append("No rewards were found (--reward-column), so only the choices are evidence.")
+        notes.append("No rewards were found (`reward_column`), so only the choices are evidence.")
     elif missing.any():
         notes.append(
             f"No reward is recorded for {missing.sum():,} of the {len(missing):,} decisions; "
@@ -241,10 +238,12 @@ def _kind_of_reward(table: Table, data: Decisions, given: str | None, notes: lis
     if given is not None and (bad := family_of(given).refuses(np.nan_to_num(data.rewards))).any():
         raise table.error(
             f"{family_of(given).requirement}, not {data.rewards[bad.argmax()]:g}; "
-            "use --reward gaussian",
+            "use `reward='gaussian'`",
             data.rows[bad.argmax()],
         )
     if given is None and not missing.all() and not other.any():
-        notes.append("The rewards are all 0 or 1, so they are clicks; --reward gaussian overrides.")
+        notes.append(
+            "The rewards are all 0 or 1, so they are clicks; `reward='gaussian'` overrides."
+        )
         return "bernoulli"
     return given or "gaussian"

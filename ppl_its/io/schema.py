@@ -28,6 +28,7 @@ class Schema:
     layout: str | None
     case: str | None
     missing_reward: str | None
+    zero_rank: str | None = None
     categories: tuple[str, ...] = ()  # once settled, every other column holds numbers
     none: str | None = None  # the arm that has no features
     none_implied: bool = False  # whether it is on offer where the table does not list it
@@ -39,7 +40,7 @@ class Schema:
     def expected(self) -> dict[str, int]:
         """Names that mark a row as the header. Those that data might hold too weigh least."""
         weights = {name: 1 for names in USUAL.values() for name in names}
-        firsts = [names[0] for names in USUAL.values() if names] + ["winner"]
+        firsts = [names[0] for names in USUAL.values() if names] + ["winner", "rejected", "model a"]
         named = (*firsts, *filter(None, self.columns.values()), *self.features, *self.context)
         return weights | dict.fromkeys(map(str, named), 10) | arm_headers(self.columns["arm"])
 
@@ -48,6 +49,7 @@ def arm_headers(given: str | None) -> dict[str, int]:
     return dict.fromkeys(USUAL["arm"], 2) | dict.fromkeys(("arm", str(given or "arm")), 100)
 
 
-def spellings(name: str, arm: str) -> tuple[str, str, str]:
+def spellings(name: str, arm: str) -> tuple[str, ...]:
     """The headers that a column about one arm may have, such as price_air."""
-    return f"{name}_{arm}", f"{arm}_{name}", f"{name}{arm}"
+    written = (arm, f"{arm}.0") if arm.isdigit() else (arm,)  # As pandas writes a float.
+    return tuple(x for a in written for x in (f"{name}_{a}", f"{a}_{name}", f"{name}{a}"))

@@ -26,17 +26,16 @@ def wanted(schema: Schema) -> dict[str, tuple[str, ...]]:
 
 def locate(table: Table, schema: Schema) -> dict[str, int]:
     """Those that `table` has, in any order and in any of their spellings."""
-    found = {key: table.find(*names, flag="--features") for key, names in wanted(schema).items()}
-    if schema.layout == "pairs":
-        found = dict(zip(pairs.SIDES, pairs.side_columns(table), strict=True)) | found
-        return {key: at for key, at in found.items() if at is not None}
+    sides = pairs.side_columns(table, schema) if schema.layout == "pairs" else []
+    found: dict[str, int | None] = dict(zip(pairs.SIDES, sides, strict=False))
+    found |= {key: table.find(*names, option="features") for key, names in wanted(schema).items()}
     table.used = {at for at in found.values() if at is not None}
     roles = ["decision", "arm"] * (schema.layout == "long")
-    for role in roles + ["available"] * (not schema.available_by_arm):
-        given, flag = schema.columns[role], f"--{role}-column"
-        found[role] = table.find(given, flag=flag) if given else None
+    for role in roles + ["available"] * (not (schema.available_by_arm or sides)):
+        given, option = schema.columns[role], f"{role}_column"
+        found[role] = table.find(given, option=option) if given else None
         if found[role] is None and given != "":
-            found[role] = table.role(None, USUAL[role][: 1 if given else None], flag)
+            found[role] = table.role(None, USUAL[role][: 1 if given else None], option)
     return {key: at for key, at in found.items() if at is not None}
 
 

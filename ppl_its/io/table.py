@@ -3,14 +3,13 @@
 import re
 import unicodedata
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.io.text import counted, listed, printable, quoted
@@ -27,10 +26,23 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", _EDGES.sub("", text.translate(_SPACES)))
 
 
-@lru_cache(maxsize=4096, typed=True)
+@lru_cache(maxsize=16384, typed=True)
 def header_key(header: object) -> str:
     """What is left of a header without its case and its choice of word separator."""
     return re.sub(r"[\s_.\-]+", " ", tidy(str(header)).casefold()).strip()
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a table is written. What the user left as None is left to the reader."""
+
+    decimal: str | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    sheet: str | int | None = None
+    header_row: int | None = None
+    log_decimal: str | None = None  # for later rows: the mark that the log's numbers had
+    percent: int = 100  # what a number with a % sign is divided by
 
 
 @dataclass(eq=False)
@@ -40,50 +52,49 @@ class Table:
     name: str
     headers: list[str]
     cells: pd.DataFrame  # The index holds the row numbers that the user sees.
+    form: Format
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # notes that also warn
-    delimiter: str | None = None
     short: np.ndarray | None = None  # (rows,): which had fewer cells than the header
-    decimal: str | None = None
     used: set[int] = field(default_factory=set)
-    merged: set[int] = field(default_factory=set)
-    # By column: what is wrong with it, which matters only if it is read.
-    errors_if_read: dict[int, InputError] = field(default_factory=dict)
-    doubts_if_read: dict[int, str] = field(default_factory=dict)
-    # One column's decimal commas cast doubt on another's 1.234.
-    has_decimal_commas: bool = False
-    doubtful_point: Exception | None = None
+    # By column: an error or a doubt, which matters only if the column is read.
+    faults: dict[int, InputError | str] = field(default_factory=dict)
+    marks: set[str] = field(default_factory=set)  # the decimal marks that its numbers have shown
+    doubtful_point: InputError | None = None  # about a 1.234, should a column show decimal commas
 
     def __len__(self) -> int:
         return len(self.cells)
 
     def take(self, column: int) -> pd.Series:
-        if column in self.errors_if_read:
-            raise self.errors_if_read[column]
-        if column in self.doubts_if_read:
-            self.doubts.append(self.doubts_if_read.pop(column))
+        if isinstance(fault := self.faults.get(column), InputError):
+            raise fault
+        self.doubts += [fault] if fault else []
         self.used.add(column)
-        return (
-            self.cells.iloc[:, column] if self._labels is None else self.cells[self._labels[column]]
-        )
+        return self.cells.iloc[:, column]
+
+    def append(self, header: str, values: Any) -> int:
+        self.cells = self.cells.set_axis(range(column := len(self.headers)), axis=1)
+        self.cells.insert(column, column, values)
+        self.headers.append(header)
+        return column
+
+    def fill(self, column: int, values: Any, rows: np.ndarray | None = None) -> None:
+        """Write `values` into some `rows` of a column, or else into its empty cells."""
+        old = self.cells.iloc[:, column]
+        rows = is_empty(old) if rows is None else rows
+        merged = np.where(rows, np.asarray(values, object), old.to_numpy(object))
+        self.cells = self.cells.copy(deep=False)  # It may be the user's DataFrame.
+        self.cells.isetitem(column, pd.Series(merged, old.index, object))
 
     def retire(self, column: int) -> None:
-        """Take a column's header away, since its cells have gone into another."""
+        """Blank out a column whose cells have gone into another."""
         self.headers[column] = ""
-        self.merged.add(column)
-        vars(self).pop("_keys", None)
-
-    def append(self, header: str, values: ArrayLike) -> None:
-        self.cells = self.cells.set_axis(range(len(self.headers)), axis=1)
-        self.cells.insert(len(self.headers), len(self.headers), values)
-        self.headers.append(header)
-        for name in ("_keys", "_labels"):
-            vars(self).pop(name, None)
+        self.fill(column, None, np.ones(len(self), bool))
 
     def keep(self, rows: np.ndarray) -> None:
-        """Drop all but the flagged `rows`."""
-        if not rows.all():
-            self.cells = self.cells[rows]
+        """Only these `rows`, given as flags or as positions."""
+        if rows.dtype != bool or not rows.all():
+            self.cells = self.cells.iloc[rows]
             self.short = None if self.short is None else self.short[rows]
 
     def row(self, position: int | np.integer) -> str:
@@ -97,38 +108,32 @@ class Table:
         for doubt in dict.fromkeys(self.doubts):
             warnings.warn(doubt, InferenceWarning, stacklevel=stacklevel + 1)
 
-    def find(self, *names: str, flag: str) -> int | None:
-        """The one column with any of these names."""
+    def find(self, *names: str, option: str = "", unused: bool = False) -> int | None:
+        """The one column with any of these names. `option` is the argument that could name it."""
         found = [at for at, header in enumerate(self.headers) if header in names]
-        if len(found) != 1:
-            keys = set(map(header_key, names))
-            found = [at for at, key in enumerate(self._keys) if key in keys]
+        if len(found) != 1 or unused:
+            keys, taken = set(map(header_key, names)), self.used if unused else ()
+            columns = enumerate(map(header_key, self.headers))
+            found = [at for at, key in columns if key in keys and at not in taken]
         if len(found) > 1:
             headers = [self.headers[at] for at in found]
-            fix = f"name one with {flag}" if len(set(headers)) > 1 else "rename one"
+            fix = f"name one with `{option}`" if option and len(set(headers)) > 1 else "rename one"
             raise self.error(f"the columns {listed(headers)} could be the same thing; {fix}")
+        if not found and any(self._unnest(name) for name in names if "." in name):
+            return self.find(*names, option=option)
         return found[0] if found else None
 
-    def require(self, name: str, flag: str) -> int:
-        column = self.find(name, flag=flag)
-        if column is None:
-            raise self.error(f"there is no column {quoted(name)} for {flag}; {self.contents()}")
+    def require(self, name: str, option: str) -> int:
+        if (column := self.find(name, option=option)) is None:
+            raise self.error(f"there is no column {quoted(name)} for `{option}`; {self.contents()}")
         return column
 
-    def role(self, given: str | None, usual: Sequence[str], flag: str) -> int | None:
+    def role(self, given: str | None, usual: Sequence[str], option: str) -> int | None:
         """The column that the user named, or else one with a usual name; "" asks for none."""
         if given is not None:
-            return self.require(str(given), flag) if given != "" else None
-        for names in (usual[:1], usual[1:]):
-            found = [at for at, key in enumerate(self._keys) if key in names]
-            found = [at for at in found if at not in self.used]
-            if len(found) > 1:
-                headers = [self.headers[at] for at in found]
-                fix = f"name one with {flag}" if len(set(headers)) > 1 else "rename one"
-                raise self.error(f"{listed(headers)} could each be the {usual[0]} column; {fix}")
-            if found:
-                return found[0]
-        return None
+            return self.require(str(given), option) if given != "" else None
+        first = self.find(*usual[:1], option=option, unused=True)
+        return self.find(*usual[1:], option=option, unused=True) if first is None else first
 
     def contents(self) -> str:
         return f"the columns are {listed(filter(None, self.headers), 30) or 'unnamed'}"
@@ -137,29 +142,27 @@ class Table:
         """The named columns that nothing has read."""
         return [at for at, header in enumerate(self.headers) if header and at not in self.used]
 
-    @cached_property
-    def _labels(self) -> list[Any] | None:
-        """A column is found faster by its label, which a single live row feels."""
-        return self.cells.columns.tolist() if self.cells.columns.is_unique else None
-
-    @cached_property
-    def _keys(self) -> list[str]:
-        return [header_key(header) for header in self.headers]
+    def _unnest(self, name: str) -> bool:
+        """If `name` is a field of a column of records, as c.user is, give each field a column."""
+        for at, header in enumerate(self.headers):
+            if header and name.casefold().startswith(f"{header.casefold()}."):
+                records = [x if isinstance(x, Mapping) else {} for x in self.cells.iloc[:, at]]
+                if any(records):
+                    self.retire(at)
+                    for key, values in pd.json_normalize(records).items():
+                        self.append(f"{header}.{key}", values.array)
+                    return True
+        return False
 
 
 def drop_idle_rows(table: Table) -> None:
     """Drop the rows that are empty, and the headers left by joining files end to end."""
-    named = [at for at, header in enumerate(table.headers) if header]
-    empty, repeated = np.arange(len(table)), np.arange(len(table) if len(named) > 1 else 0)
-    for at in named if len(table) else ():
-        column = table.cells.iloc[:, at]
-        # Each column is looked at only in the rows that no earlier one has ruled out.
-        empty = empty[is_empty(column.iloc[empty])]
-        repeated = repeated[_equal(column.iloc[repeated], table.headers[at])]
-    if not named:
-        empty = empty[:0]
-    keep = np.ones(len(table), bool)
-    for rows, noun in ((empty, "empty row"), (repeated, "repeated header")):
+    named, keep = table.unused(), np.ones(len(table), bool)
+    for noun, least in (("empty row", 1), ("repeated header", 2)):
+        rows = np.arange(len(table) if len(named) >= least else 0)
+        for at in named:  # Each column is looked at only where no earlier one has ruled it out.
+            cells = table.cells.iloc[rows, at]
+            rows = rows[is_empty(cells) if least == 1 else _equal(cells, table.headers[at])]
         if len(rows):
             keep[rows] = False
             table.notes.append(f"Skipped {counted(len(rows), noun)} in {table.name}.")
@@ -181,7 +184,5 @@ def _equal(column: pd.Series, text: str) -> np.ndarray:
     if isinstance(column.dtype, pd.StringDtype) and not NOT_TEXT.search(text):
         return (column.str.strip(_PADDING) == text).to_numpy(bool, na_value=False)
     # Cell by cell, since bytes and halves of surrogate pairs do not convert to pandas' strings.
-    same = (
-        isinstance(cell, str) and cell.strip(_PADDING) == text for cell in column.to_numpy(object)
-    )
+    same = (isinstance(x, str) and x.strip(_PADDING) == text for x in column.to_numpy(object))
     return np.fromiter(same, bool, len(column))

@@ -90,9 +90,8 @@ class Category:
         if name in (levels.MISSING, *levels.WORDS):  # pandas reads each of these words as NaN.
             alike = [x for x in (levels.MISSING, *levels.WORDS) if x in self._positions]
         else:
-            alike = [x for x in self.levels if x.casefold() == name.casefold()] * (
-                not self.keep_case
-            )
+            folded = [x for x in self.levels if x.casefold() == name.casefold()]
+            alike = cells.retyped(name, self.levels) + folded * (not self.keep_case)
         return self._positions[alike[0]] if alike else len(self.levels)
 
     @cached_property
