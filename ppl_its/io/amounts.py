@@ -14,6 +14,7 @@ from ppl_its.io.text import quoted
 
 _UNITS = "[$€£¥₹%]"
 _SPACE = "[ \xa0\u202f]"
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．，－％￥", "0123456789.,-%¥")
 _LARGEST = 1e100  # Sums of squares must stay finite.
 # What is meant as a number, whether or not its marks and signs make one.
 NUMBER = re.compile(
@@ -47,6 +48,13 @@ def floats(table: Table, column: int, needed: np.ndarray | bool, fix: str = "") 
     if (bad := np.isnan(values) & needed).any():
         raise table.error(f"{header} has no value; fill it in{fix}", bad.argmax())
     return values
+
+
+def optional(table: Table, column: int | None) -> np.ndarray:
+    """As `floats`, where any cell, or the whole column, may be missing."""
+    if column is None:
+        return np.full(len(table), np.nan)
+    return floats(table, column, False, ", or leave the cell empty")
 
 
 def _is_number(cell: Any) -> bool:
@@ -83,6 +91,8 @@ def _parse(table: Table, header: str, cells: pd.Series, typed: pd.Series, fix: s
         return table.error(f"{header} is {quoted(cells[row])}, {cause}", row)
 
     unit, form = "", table.form
+    if where("[０-９]").any():
+        text = text.str.translate(_FULL_WIDTH)
     if (signed := where(_UNITS)).any():
         unit = re.findall(_UNITS, text.iloc[signed.argmax()])[0]
         sign = f"{_SPACE}*{re.escape(unit)}{_SPACE}*"

@@ -175,6 +175,11 @@ def names(table: Table, column: int, known: Sequence[str] | None, case: str | No
     return Names(positions[codes], every)
 
 
+def combined(first: np.ndarray, second: np.ndarray | int = 0) -> np.ndarray:
+    """One code for each pair of codes, in the order in which the pairs first occur."""
+    return pd.factorize(first * (np.max(second, initial=0) + 1) + second)[0]
+
+
 def first_rows(codes: np.ndarray) -> np.ndarray:
     """Where each of the codes 0, 1, ... first occurs."""
     return np.unique(codes, return_index=True)[1]

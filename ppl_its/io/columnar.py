@@ -61,7 +61,11 @@ def _gather(name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch], for
         rows, size = rows + batch.num_rows, size + batch.get_total_buffer_size()
         check_size(name, rows, len(schema), size)
         kept.append(batch)
-    frame = pa.Table.from_batches(kept, schema).to_pandas(integer_object_nulls=True)
+    whole = pa.Table.from_batches(kept, schema)
+    for at, field in enumerate(schema):  # Polars numbers its categories in a way that pandas lacks.
+        if pa.types.is_unsigned_integer(getattr(field.type, "index_type", pa.int32())):
+            whole = whole.set_column(at, field.name, pa.array(whole[at].to_pylist()))
+    frame = whole.to_pandas(integer_object_nulls=True)
     return _numbered(from_frame(name, frame, form))
 
 

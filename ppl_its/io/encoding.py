@@ -17,7 +17,7 @@ from ppl_its.io.formats import Source
 from ppl_its.io.grids import from_frame
 from ppl_its.io.offers import Options, read_options
 from ppl_its.io.schema import USUAL, Schema
-from ppl_its.io.table import Format, Table, header_key, is_empty
+from ppl_its.io.table import Format, Table, is_empty
 from ppl_its.io.terms import term_from
 from ppl_its.io.text import listed, quoted
 from ppl_its.problem import Bandit, checks
@@ -59,7 +59,8 @@ class Encoding:
             raise table.error("there are none")
         schema, index = self.schema, table.cells.index
         if schema.layout == "pairs":
-            schema = pairs.as_options(table, replace(schema, columns=self._for_pairs), None)
+            columns = schema.columns | {"expert": "", "available": ""}
+            schema = pairs.as_options(table, replace(schema, columns=columns), None)
         column = sources.locate(table, schema)
         spare = {"decision", "available"} if single or schema.layout == "long" else set()
         needed = {} if self.schema.layout == "pairs" else schema.headers
@@ -158,15 +159,14 @@ class Encoding:
             arm: (N,) names. A `reward` that has not come is NaN.
             num_arms: (N,) how many of the arms there were at each decision, if some came later.
         """
-        ids, names = (
-            np.asarray(decision_id),
-            np.array(list(map(cells.as_name, np.ravel(arm))), object),
-        )
+        ids = np.asarray(decision_id)
+        names = np.array(list(map(cells.as_name, np.ravel(arm))), object)
         frames = [] if rows is None else [rows] if isinstance(rows, pd.DataFrame) else list(rows)
         layout, header = self.schema.layout, journals.HEADERS
         if not frames:
             layout = "wide" if len(ids) else layout
-            described = pd.DataFrame(index=range(len(ids)), columns=self._blank * (not len(ids)))
+            blank = [self._header(key) for key in self.schema.headers if key != "decision"]
+            described = pd.DataFrame(index=range(len(ids)), columns=blank * (not len(ids)))
             group = np.arange(len(ids))
         else:
             described, group = self._described(frames)
@@ -183,7 +183,8 @@ class Encoding:
             if (bare := np.bincount(group, played, len(ids)) == 0).any():  # It chose none of them.
                 played |= bare[group]
         else:
-            made[self._winner if layout == "pairs" else header["arm"]] = names
+            winner = self.schema.columns["chosen"] or pairs.WINNER[0]
+            made[winner if layout == "pairs" else header["arm"]] = names
         for role, values in (("propensity", propensity), ("reward", reward)):
             made[header[role]] = np.where(played, np.asarray(values, float)[group], np.nan)
         if clash := [x for x in (*made, header["decision"], journals.MARKER) if x in described]:
@@ -215,28 +216,8 @@ class Encoding:
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise InputError(f"the stored encoding of the log is damaged: {error!r}") from None
 
-    @property
-    def _for_pairs(self) -> dict[str, str | None]:
-        return self.schema.columns | {"expert": "", "available": ""}
-
-    @property
-    def _winner(self) -> str:
-        return self.schema.columns["chosen"] or pairs.WINNER[0]
-
-    @property
-    def _blank(self) -> list[str]:
-        """The journal's headers for what describes a decision."""
-        return [self._header(key) for key in self.schema.headers if key != "decision"]
-
     def _header(self, key: str) -> str:
         return key if key == "arm" else self.schema.headers.get(key, key)
-
-    def _holds_numbers(self, key: str) -> bool:
-        role, _, rest = key.partition(":")
-        name = header_key(rest.partition(":")[0] if role == "feature" else rest)
-        return role in ("context", "feature") and name not in map(
-            header_key, self.schema.categories
-        )
 
     def _groups(self, table: Table, column: dict[str, int]) -> tuple[np.ndarray, pd.Index]:
         """With one row per option: each row's decision, and the decisions' labels."""
@@ -246,13 +227,17 @@ class Encoding:
         given = self.schema.columns["expert"]
         expert = None if given == "" else table.find(given or USUAL["expert"][0])
         if expert is not None:  # Each may number their decisions from the start.
-            group = pd.factorize(cells.distinct(table, expert)[0] * len(table) + group)[0]
+            group = cells.combined(group, cells.distinct(table, expert).codes)
         labels = table.take(column["decision"]).iloc[cells.first_rows(group)]
         return group, pd.Index(labels, name=table.headers[column["decision"]])
 
     def _described(self, frames: list[pd.DataFrame]) -> tuple[pd.DataFrame, np.ndarray]:
         """The columns that `encode` read, under the log's headers, and each row's decision."""
         long, parts, groups, count = self.schema.layout == "long", [], [], 0
+        # Without the log beside it, its 1.250 would be read as 1.25.
+        coded, commas = self.schema.categories, self.form.log_decimal == ","
+        keys = (x for x in self.schema.headers if x.startswith(("context:", "feature:")))
+        numbers = {key for key in keys if commas and key.split(":")[1] not in coded}
         if not long:  # One at a time is slow, and only options can be told apart by their call.
             runs = groupby(frames, lambda frame: (*frame.columns, *frame.index.names))
             frames = [pd.concat(list(run)) for _, run in runs]
@@ -261,9 +246,8 @@ class Encoding:
             column = sources.locate(table, self.schema)
             group = self._groups(table, column)[0] if long else np.arange(len(table))
             part = {self._header(key): table.take(at).array for key, at in column.items()}
-            for key, at in column.items() if self.form.log_decimal == "," else ():
-                if self._holds_numbers(key):  # Without the log beside it, 1.250 would be 1.25.
-                    part[self._header(key)] = amounts.floats(table, at, False)
+            for key in numbers & column.keys():
+                part[self._header(key)] = amounts.optional(table, column[key])
             if long:
                 part.pop(self._header("decision"), None)
                 arm, _ = cells.names(table, column["arm"], self.arms, self.schema.case)
@@ -273,11 +257,8 @@ class Encoding:
             groups.append(count + group)
             count += group.max(initial=-1) + 1
         described = pd.concat(parts, ignore_index=True)
-        if (
-            long
-            and "available" not in self.schema.headers
-            and described["available"].eq(True).all()
-        ):
+        unlisted = long and "available" not in self.schema.headers
+        if unlisted and described["available"].eq(True).all():
             del described["available"]
         return described, np.concatenate(groups)
 
@@ -293,9 +274,8 @@ class Encoding:
             plain = not any("|" in arm for arm in self.arms)
             lists = {k: "|".join(self.arms[:k]) if plain else self.arms[:k] for k in set(counts)}
             given = described.get(header, pd.Series(None, described.index, object))
-            described[header] = given.astype(object).mask(
-                is_empty(given), pd.Series(counts).map(lists)
-            )
+            every = pd.Series(counts).map(lists)
+            described[header] = given.astype(object).mask(is_empty(given), every)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

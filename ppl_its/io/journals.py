@@ -6,7 +6,7 @@ import numpy as np
 
 from ppl_its.io import cells
 from ppl_its.io.schema import USUAL, Schema
-from ppl_its.io.table import Table, header_key, is_empty
+from ppl_its.io.table import Table, is_empty
 from ppl_its.io.text import counted
 
 MARKER = "by_policy"
@@ -25,15 +25,16 @@ def merged(table: Table, schema: Schema, own: np.ndarray) -> Schema:
     """Move the policy's `own` rows under people's headers, and return the schema for both."""
     if not own.any():
         return schema
-    columns = dict(schema.columns)
-    described = {header_key(name) for name in (*schema.features, *schema.context)}
+    columns, named = dict(schema.columns), map(table.find, (*schema.features, *schema.context))
+    table.used = {at for at in named if at is not None}
     flagged = columns["rank"] or HEADERS["chosen"] in table.headers
     wide = schema.layout == "wide" or not (schema.layout or flagged)
     for role, header in HEADERS.items():
-        if header not in table.headers or header_key(header) in described or columns[role] == "":
+        ours = table.headers.index(header) if header in table.headers else None
+        if ours is None or ours in table.used or columns[role] == "":
             continue
-        ours = table.headers.index(header)
-        theirs = _peoples(table, columns[role], USUAL[role], ours, described)
+        table.used.add(ours)
+        theirs = _peoples(table, columns[role], role)
         if role == "chosen" and columns["rank"]:
             if (theirs := table.find(columns["rank"], option="rank_column")) is None:
                 columns["rank"] = None
@@ -52,8 +53,7 @@ def merged(table: Table, schema: Schema, own: np.ndarray) -> Schema:
         table.fill(theirs, values, own & is_empty(table.cells.iloc[:, theirs]))
         table.retire(ours)
 
-    given = columns["expert"]
-    experts = None if given == "" else _peoples(table, given, USUAL["expert"], -1, described)
+    experts = _peoples(table, given := columns["expert"], "expert")
     if experts is None and given and not own.all():
         table.require(given, "expert_column")
     marker = table.require(MARKER, "")
@@ -70,13 +70,8 @@ def merged(table: Table, schema: Schema, own: np.ndarray) -> Schema:
     return replace(schema, columns=columns)
 
 
-def _peoples(
-    table: Table, given: str | None, usual: tuple[str, ...], ours: int, described: set[str]
-) -> int | None:
-    """The column that people's rows have for a role, if it is not `ours` too."""
-    keys = list(map(header_key, table.headers))
-    for names in [(header_key(given),)] if given else [usual[:1], usual[1:]]:
-        for at, key in enumerate(keys):
-            if key in names and key not in described and at != ours:
-                return at
-    return None
+def _peoples(table: Table, given: str | None, role: str) -> int | None:
+    """The column that people's rows have for a role, unless it is taken."""
+    if given is None:
+        return table.role(None, USUAL[role], f"{role}_column")
+    return table.find(given, unused=True) if given else None

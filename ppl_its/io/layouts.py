@@ -4,17 +4,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from ppl_its.io import absent, amounts, cells, journals, pairs, rankings, sources, summaries
-from ppl_its.io.groups import read_groups
 from ppl_its.io.offers import Options, read_options, with_offered
 from ppl_its.io.schema import USUAL, Schema
 from ppl_its.io.table import Table
 from ppl_its.io.text import counted, quoted
 from ppl_its.problem import limits
-
-_LONG_FLAGS = "for one row per option give `decision_column` and `chosen_column`"
 
 
 class Decisions(NamedTuple):
@@ -43,95 +39,168 @@ def decisions(table: Table, given: Schema) -> Decisions:
     own, paired = journals.policy_rows(table), pairs.holds_pairs(table, given)
     schema = journals.merged(table, given, own)
     headers = sources.headers(table, replace(schema, layout="pairs")) if paired else {}
-    if paired:
-        schema = pairs.as_options(table, schema, own)
+    schema = pairs.as_options(table, schema, own) if paired else schema
     column = _roles(table, schema)
-    values = _rewards(table, column.get("reward"))
-    rivalled = _rivalled(table, column, schema)
-    made = ~absent.missed_trials(table, column["arm"], schema, values, rivalled)
-    table.keep(made)
-    values = values[made]
-    arm, arms = cells.names(table, column["arm"], schema.arms, schema.case)
-    expert, experts = np.zeros(len(table), np.int64), ["expert"]
-    if "expert" in column:
-        expert, experts = cells.names(table, column["expert"], None, schema.case)
-    limits.within(len(experts), limits.MAX_EXPERTS, f"experts in {table.name}", "pool them")
-    played, people = cells.Names(arm, arms), cells.Names(expert, experts)
-    if schema.arms is None and not paired:
-        summaries.check_arms(table, column["arm"], played, people, values)
-    summaries.check_experts(table, people, played, values)
-    absent.check_experts(table, expert, experts)
-    groups = read_groups(table, column, expert, experts, schema.case)
-    long = _is_long(table, column, expert, schema)
-    _note_columns(table, column, "pairs" if paired else "long" if long else "wide")
-    group = _decision_of_rows(table, column["decision"], expert) if long else np.arange(len(table))
-    if not long and "available" in column and schema.arms is None:
-        arm, arms = with_offered(table, column, schema.case)
-    if schema.none is not None and schema.none not in arms:
-        arms.append(schema.none)
-    limits.within(len(arms), limits.MAX_ARMS, f"arms in {table.name}", "check `arm_column`")
-    by_arm = bool(schema.columns["available"]) and "available" not in column
-    if by_arm and long:
+    long, rivalled = _is_long(table, column, schema)
+    _note_columns(table, column, layout := "pairs" if paired else "long" if long else "wide")
+    values = amounts.optional(table, column.get("reward"))
+    table.keep(made := ~absent.missed_trials(table, column["arm"], schema, values, rivalled))
+    values, group = values[made], np.arange(len(table))
+    (arm, arms), experts = _names(table, column, schema, values, layout)
+    if long:  # Every expert may number their decisions from the start.
+        group = cells.combined(cells.filled(table, column["decision"]).codes, experts.codes)
+    if (by_arm := bool(schema.columns["available"]) and "available" not in column) and long:
         table.require(str(schema.columns["available"]), "available_column")
-    layout = "long" if long else "wide"
-    schema = replace(schema, arms=tuple(arms), layout=layout, available_by_arm=by_arm)
+    schema = replace(schema, arms=tuple(arms), available_by_arm=by_arm)
+    schema = replace(schema, layout="long" if long else "wide")
     if schema.none is None and not schema.settled:
         schema = replace(schema, none=absent.featureless(table, schema, arm))
+
     offer = read_options(table, schema, column.get("available"), group, arm)
-    own = (np.array(experts) == journals.POLICY)[expert]
+    own = (np.array(experts.names) == journals.POLICY)[experts.codes]
     picks = rankings.Picks(group, arm, offer.available, np.ones(len(table), bool))
     if long:
         picks = rankings.picks(table, column, schema, group, arm, offer.available, own)
-    rows, chosen = picks.rows, picks.chosen
+    rows, chosen, available, played = picks
     if len(rows) != offer.decisions:
-        offer = offer.take(group[rows])._replace(available=picks.available)
-    if offer.available is not None and not (ok := offer.available[range(len(rows)), chosen]).all():
+        offer = offer.take(group[rows])._replace(available=available)
+    if available is not None and not (ok := available[range(len(rows)), chosen]).all():
         name = quoted(arms[chosen[ok.argmin()]])
         raise table.error(f"the chosen arm {name} was not on offer", rows[ok.argmin()])
-    rewards = _of_picks(values, picks, group, arm)
-    earned = np.full(group.max() + 1, np.nan)
-    earned[group[rows[picks.played]]] = rewards[picks.played]
+
+    rewards, earned = _of_picks(values, picks, group, arm), np.full(group.max() + 1, np.nan)
+    earned[group[rows[played]]] = rewards[played]
     if others := not paired and (~np.isnan(values) & (values != earned[group])).sum():
         table.notes.append(f"The rewards of {counted(others, 'option')} not chosen are ignored.")
     if "reward" in column:  # A policy's missing reward is one that has not come yet.
-        due = picks.played & ~own[rows]
+        due = played & ~own[rows]
         rewards[due] = _settle_missing(table, rewards[due], schema.missing_reward)
-    chances = _propensities(table, column.get("propensity"), picks, group, arm)
+    chances = _of_picks(amounts.optional(table, column.get("propensity")), picks, group, arm)
+    if (bad := (chances <= 0) | (chances > 1 + 1e-9)).any():
+        raise table.error(
+            f"{quoted(table.headers[column['propensity']])} is {chances[bad][0]:g}; the chance of "
+            "a choice that was made must be above 0 and at most 1",
+            rows[bad.argmax()],
+        )
+    groups = _groups(table, column, experts, schema.case)
     table.warn(stacklevel=3)
-    kinds = (offer.features | offer.context).items()
-    settled = replace(
-        schema,
-        layout="pairs" if paired else layout,
-        columns=given.columns,
-        categories=tuple(name for name, x in kinds if x.dtype == object),
-        headers=headers or sources.headers(table, schema),
-        settled=True,
-    )
+    coded = tuple(k for k, x in (offer.features | offer.context).items() if x.dtype == object)
+    settled = replace(schema, headers=headers or sources.headers(table, schema), settled=True)
+    settled = replace(settled, layout=layout, columns=given.columns, categories=coded)
     return Decisions(
         schema=given if given.settled else settled,
-        experts=tuple(experts),
+        experts=tuple(experts.names),
         groups=groups,
-        expert=expert[rows],
+        expert=experts.codes[rows],
         chosen=chosen,
         rewards=rewards,
         propensities=chances,
         decision=group[rows],
-        played=picks.played,
+        played=played,
         options=offer,
         rows=rows,
         labels=table.cells.index[rows].to_numpy(),
     )
 
 
+def _roles(table: Table, schema: Schema) -> dict[str, int]:
+    """The column of each role that the table has."""
+    found: dict[str, int] = {}
+    # What the user named is claimed first, so that no usual name can take it.
+    named = (table.find(name, option="features") for name in (*schema.features, *schema.context))
+    table.used = {at for at in named if at is not None}
+    for role in sorted(USUAL, key=lambda role: schema.columns[role] is None):
+        given, option = schema.columns[role], f"{role}_column"
+        by_arm = role == "available" and given and table.find(given, option=option) is None
+        if by_arm or (role == "chosen" and schema.columns["rank"]):
+            continue
+        if (at := table.role(given, USUAL[role], option)) is None:
+            continue
+        if at in table.used:
+            raise table.error(f"{quoted(table.headers[at])} is named for two purposes; give it one")
+        table.used.add(found.setdefault(role, at))
+    if "arm" not in found:
+        raise table.error(
+            f"there is no column 'arm'; {table.contents()}; name the arms' column with "
+            "`arm_column`, and for one row per option give `decision_column` and `chosen_column`"
+        )
+    return {role: found[role] for role in USUAL if role in found}
+
+
+def _is_long(table: Table, column: dict[str, int], schema: Schema) -> tuple[bool, np.ndarray]:
+    """Whether a row is an option, and which rows share their decision with another."""
+    shared, marked = np.zeros(len(table), bool), "chosen" in column or "rank" in column
+    if "rank" in column and (schema.layout == "wide" or "decision" not in column):
+        cause = "a ranking has one row per option, so `rank_column` needs `decision_column`"
+        raise table.error(f"{cause}; {table.contents()}")
+    if schema.layout == "wide":
+        return False, shared
+    if "decision" in column:
+        keys = (cells.distinct(table, column[x]).codes for x in {"decision", "expert"} & {*column})
+        shared = np.bincount(group := cells.combined(*keys))[group] > 1
+    if (long := marked and "decision" in column) or not (schema.layout or marked or shared.any()):
+        return long, shared
+    # Read as wide, a long table would count every option as a choice.
+    missing = " and ".join(f"`{x}_column`" for x in ("decision", "chosen") if x not in column)
+    raise table.error(
+        f"for one row per option, name {missing}; {table.contents()}; "
+        "if each row is a decision, use `layout='wide'`"
+    )
+
+
 def _note_columns(table: Table, column: dict[str, int], layout: str) -> None:
     reads = [role for role in column if layout != "wide" or role not in ("decision", "chosen")]
-    table.used = {column[role] for role in reads}
-    if (marker := table.find(journals.MARKER)) is not None:
-        table.used.add(marker)
+    marker = table.find(journals.MARKER)
+    table.used = {column[role] for role in reads} | (set() if marker is None else {marker})
     row = {"wide": "decision", "long": "option of a decision", "pairs": "pair"}[layout]
     shown = [role for role in reads if layout != "pairs" or role not in ("arm", "decision", "rank")]
     names = ", ".join(f"{role} {quoted(table.headers[column[role]])}" for role in shown)
     table.notes.append(f"One row is one {row}." + f" Columns: {names}." * bool(names))
+
+
+def _names(
+    table: Table, column: dict[str, int], schema: Schema, rewards: np.ndarray, layout: str
+) -> tuple[cells.Names, cells.Names]:
+    """Each row's arm and expert."""
+    arms = cells.names(table, column["arm"], schema.arms, schema.case)
+    experts = cells.Names(np.zeros(len(table), np.int64), ["expert"])
+    if "expert" in column:
+        experts = cells.names(table, column["expert"], None, schema.case)
+    limits.within(len(experts.names), limits.MAX_EXPERTS, f"experts in {table.name}", "pool them")
+    if schema.arms is None and layout != "pairs":
+        summaries.check_arms(table, column["arm"], arms, experts, rewards)
+    summaries.check_experts(table, experts, arms, rewards)
+    absent.check_experts(table, experts)
+    if layout == "wide" and "available" in column and schema.arms is None:
+        arms = with_offered(table, column, schema.case)
+    if schema.none is not None and schema.none not in arms.names:
+        arms.names.append(schema.none)
+    limits.within(len(arms.names), limits.MAX_ARMS, f"arms in {table.name}", "check `arm_column`")
+    return arms, experts
+
+
+def _groups(
+    table: Table, column: dict[str, int], experts: cells.Names, case: str | None
+) -> tuple[str | None, ...]:
+    """Each expert's group, which any of their rows may give, or None."""
+    if "group" not in column:
+        return (None,) * len(experts.names)
+    codes, found = cells.distinct(table, column["group"])
+    named = np.array([name.lower() not in cells.MISSING or name == "NA" for name in found])
+    rows, first = np.flatnonzero(named[codes]), dict[int, int]()
+    group, names = cells.resolve(table, np.array(found, object)[codes[rows]], rows, None, case)
+    if "NA" in names:  # It may be North America.
+        table.doubts.append("'NA' is read as a group's name. If it means none, leave it empty.")
+    for at in cells.first_rows(cells.combined(experts.codes[rows], group)):
+        if (earlier := first.setdefault(member := experts.codes[rows[at]], at)) != at:
+            fix = "name who decided with `expert_column`, or give `group_column=''`"
+            raise table.error(
+                f"{quoted(experts.names[member])} is in the group {quoted(names[group[at]])} here, "
+                f"but in {quoted(names[group[earlier]])} in row {table.row(rows[earlier])}; "
+                + ("give each expert one group" if "expert" in column else fix),
+                rows[at],
+            )
+    return tuple(names[group[first[j]]] if j in first else None for j in range(len(experts.names)))
 
 
 def _of_picks(
@@ -145,89 +214,6 @@ def _of_picks(
     return np.where(picks.played, result, np.nan)
 
 
-def _propensities(
-    table: Table, column: int | None, picks: rankings.Picks, group: np.ndarray, arm: np.ndarray
-) -> np.ndarray:
-    chances = _of_picks(_rewards(table, column), picks, group, arm)
-    if column is not None and (bad := (chances <= 0) | (chances > 1 + 1e-9)).any():
-        raise table.error(
-            f"{quoted(table.headers[column])} is {chances[bad.argmax()]:g}; the chance of a choice "
-            "that was made must be above 0 and at most 1",
-            picks.rows[bad.argmax()],
-        )
-    return chances
-
-
-def _roles(table: Table, schema: Schema) -> dict[str, int]:
-    found: dict[str, int] = {}
-    # What the user named is claimed first, so that no usual name can take it.
-    named = (table.find(name, option="features") for name in (*schema.features, *schema.context))
-    table.used = {at for at in named if at is not None}
-    for role in sorted(USUAL, key=lambda role: schema.columns[role] is None):
-        given, option = schema.columns[role], f"{role}_column"
-        if role == "available" and given and table.find(given, option=option) is None:
-            continue  # It may have a column for each arm.
-        if role == "chosen" and schema.columns["rank"]:
-            continue
-        at = table.role(given, USUAL[role], option)
-        if at in table.used:
-            raise table.error(f"{quoted(table.headers[at])} is named for two purposes; give it one")
-        if at is not None:
-            found[role] = at
-            table.used.add(at)
-    if "arm" not in found:
-        raise table.error(
-            f"there is no column 'arm'; {table.contents()}; name the arms' column with "
-            f"`arm_column`, and {_LONG_FLAGS}"
-        )
-    return {role: found[role] for role in USUAL if role in found}
-
-
-def _is_long(table: Table, column: dict[str, int], expert: np.ndarray, schema: Schema) -> bool:
-    if "rank" in column:
-        if schema.layout == "wide" or "decision" not in column:
-            raise table.error(
-                "a ranking has one row per option, so `rank_column` needs `decision_column`; "
-                + table.contents()
-            )
-        return True
-    present = [role for role in ("decision", "chosen") if role in column]
-    if schema.layout == "wide" or (schema.layout is None and not present):
-        return False
-    if len(present) == 2:
-        return True
-    # Read as wide, a long table would count every option as a choice.
-    if schema.layout is None and present == ["decision"]:
-        codes, _ = cells.distinct(table, column["decision"])
-        if not pd.Index(codes * (expert.max() + 1) + expert).has_duplicates:
-            return False
-    missing = " and ".join(
-        f"`{role}_column`" for role in ("decision", "chosen") if role not in column
-    )
-    raise table.error(
-        f"for one row per option, name {missing}; {table.contents()}; "
-        "if each row is a decision, use `layout='wide'`"
-    )
-
-
-def _rewards(table: Table, column: int | None) -> np.ndarray:
-    if column is None:
-        return np.full(len(table), np.nan)
-    return amounts.floats(table, column, False, ", or leave the cell empty")
-
-
-def _rivalled(table: Table, column: dict[str, int], schema: Schema) -> np.ndarray:
-    """The rows that are one of several options of a decision."""
-    if (
-        schema.layout == "wide"
-        or "decision" not in column
-        or not column.keys() & {"chosen", "rank"}
-    ):
-        return np.zeros(len(table), bool)
-    keys = {r: cells.distinct(table, column[r])[0] for r in ("decision", "expert") if r in column}
-    return pd.DataFrame(keys).duplicated(keep=False).to_numpy()
-
-
 def _settle_missing(table: Table, rewards: np.ndarray, meaning: str | None) -> np.ndarray:
     """The decisions' rewards, with 0 for those that are missing if that is their `meaning`."""
     missing = np.isnan(rewards)
@@ -237,13 +223,6 @@ def _settle_missing(table: Table, rewards: np.ndarray, meaning: str | None) -> n
     if meaning is None and 0 < missing.sum() < len(rewards) and (rewards[~missing] == 1).all():
         table.doubts.append(
             f"Every reward in {table.name} is 1 or missing, so all that count are clicks. Give "
-            "`missing_reward='zero'` if a missing one means no click, or else "
-            "`missing_reward='unrecorded'`."
+            "`missing_reward='zero'` if missing means no click, or `missing_reward='unrecorded'`."
         )
     return rewards
-
-
-def _decision_of_rows(table: Table, column: int, expert: np.ndarray) -> np.ndarray:
-    """Each row's decision. Every expert may number theirs from the start."""
-    codes, _ = cells.filled(table, column)
-    return pd.factorize(codes * (expert.max() + 1) + expert)[0]

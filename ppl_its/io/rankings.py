@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from ppl_its.errors import InputError
 from ppl_its.io import amounts, cells
 from ppl_its.io.schema import Schema
 from ppl_its.io.table import Table
@@ -38,13 +39,10 @@ def picks(
     """`group` and `arm` are each row's decision and option, and `available` is (N, K)."""
     arms, first = schema.arms or (), cells.first_rows(group)
     if "rank" in column:
-        ranks = amounts.floats(table, column["rank"], False, ", or leave the cell empty")
+        ranks = amounts.optional(table, column["rank"])
         if (zero := ranks == 0).any() and schema.zero_rank is None and not (ranks < 0).any():
-            raise table.error(
-                "a rank of 0 may be the first place or none; give `zero_rank='first'` or "
-                "`zero_rank='unranked'`",
-                zero.argmax(),
-            )
+            fix = "give `zero_rank='first'` or `zero_rank='unranked'`"
+            raise table.error(f"a rank of 0 may be the first place or none; {fix}", zero.argmax())
         ranks = np.where(zero & (schema.zero_rank == "unranked"), np.nan, ranks)
     else:
         ranks = np.where(_chosen(table, column, schema, group, by_policy), 1.0, np.nan)
@@ -53,11 +51,8 @@ def picks(
     if len(open_ := np.setdiff1d(np.arange(len(first)), group[rows])):
         if not schema.none_implied:
             what = "ranked row; rank one" if "rank" in column else "chosen row; mark exactly one"
-            raise table.error(
-                f"decision {_name(table, column, first[open_[0]])} has no {what}, or give "
-                "`none_option` a name for choosing none",
-                first[open_[0]],
-            )
+            fix = "or give `none_option` a name for choosing none"
+            raise _error(table, column, f"has no {what}, {fix}", first[open_[0]])
         rows, rank = np.append(rows, first[open_]), np.append(rank, np.ones(len(open_)))
         chosen = np.append(chosen, np.full(len(open_), arms.index(str(schema.none))))
     order = np.lexsort((chosen, rank, group[rows]))
@@ -106,22 +101,15 @@ def _chosen(
         chosen[by_policy] = (np.array(found) == "1")[codes[by_policy]]
         some = np.array([name != schema.none for name in found])[codes] & people
         if (lost := some & (np.bincount(group, chosen) == 0)[group]).any():
-            row = int(lost.argmax())
-            raise table.error(
-                f"decision {_name(table, column, row)} has no chosen row: none is for "
-                f"{quoted(found[codes[row]])}",
-                row,
-            )
+            name = quoted(found[codes[row := lost.argmax()]])
+            raise _error(table, column, f"has no chosen row: none is for {name}", row)
     if (again := np.bincount(group, chosen) > 1).any():
         one, two = np.flatnonzero(chosen & (group == again.argmax()))[:2]
-        raise table.error(
-            f"decision {_name(table, column, one)} has a chosen row already (row "
-            f"{table.row(one)}); mark exactly one, or name `expert_column` if each expert numbers "
-            "their own decisions",
-            two,
-        )
+        fix = "mark exactly one, or name `expert_column` if each expert numbers their own decisions"
+        raise _error(table, column, f"has a chosen row already (row {table.row(one)}); {fix}", two)
     return chosen
 
 
-def _name(table: Table, column: dict[str, int], row: int) -> str:
-    return quoted(cells.as_name(table.take(column["decision"]).iloc[row]))
+def _error(table: Table, column: dict[str, int], cause: str, row: int | np.integer) -> InputError:
+    name = cells.as_name(table.take(column["decision"]).iloc[row])
+    return table.error(f"decision {quoted(name)} {cause}", row)

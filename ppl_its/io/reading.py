@@ -95,12 +95,16 @@ def read_log(
         sheet: a workbook's sheet, by name or counting from 1.
         header_row: the header's row, counting from 1.
     """
-    _one_of(layout, "layout", "wide", "long", "pairs")
-    _one_of(reward, "reward", *NAMES)
-    _one_of(missing_reward, "missing_reward", "zero", "unrecorded")
-    _one_of(zero_rank, "zero_rank", "first", "unranked")
-    _one_of(case, "case", "merge", "keep")
-    _one_of(decimal, "decimal", ".", ",")
+    for option, value, allowed in (
+        ("layout", layout, ("wide", "long", "pairs")),
+        ("reward", reward, NAMES),
+        ("missing_reward", missing_reward, ("zero", "unrecorded")),
+        ("zero_rank", zero_rank, ("first", "unranked")),
+        ("case", case, ("merge", "keep")),
+        ("decimal", decimal, (".", ",")),
+    ):
+        if value is not None and value not in allowed:
+            raise InputError(f"`{option}` must be one of {listed(allowed)}, not {quoted(value)}")
     delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
     if delimiter is not None and (len(str(delimiter)) != 1 or delimiter in '"\r\n'):
         raise InputError(f"`delimiter` must be one character or 'tab', not {quoted(delimiter)}")
@@ -127,18 +131,16 @@ def read_log(
     table = load(source, form, schema.expected())
     data = layouts.decisions(table, schema)
 
-    notes += table.notes + table.doubts
     rewarded = reward is not None or not np.isnan(data.rewards).all()
-    reward = _kind_of_reward(table, data, reward, notes)
-    notes += _ignored(table)
+    reward = _kind_of_reward(table, data, reward)
+    notes += _notes(table)
     if arms is None:
         lists = data.options.available is not None and not data.schema.available_by_arm
         verb = "was offered" if lists or data.schema.layout != "wide" else "chose"
         notes.append(f"Arms that nobody {verb} are unknown to the fit; list every arm with `arms`.")
     coding = Coding.of(data.schema, fixed, data.options, constants, rewarded, notes)
     shared = replace(shared, log_decimal=min(table.marks) if len(table.marks) == 1 else None)
-    encoded = Encoding(data.schema, coding, shared, reward)
-    return Log(reward, list(dict.fromkeys(notes)), data, encoded)
+    return Log(reward, notes, data, Encoding(data.schema, coding, shared, reward))
 
 
 def read_with(encoding: Encoding, source: Source) -> Log:
@@ -146,24 +148,15 @@ def read_with(encoding: Encoding, source: Source) -> Log:
     table = encoding.load(source)
     data = encoding.decisions(table)
     encoding.coding.check_size(len(data.chosen))
-    notes = table.notes + table.doubts
-    _kind_of_reward(table, data, encoding.reward, notes)
-    return Log(encoding.reward, list(dict.fromkeys(notes + _ignored(table))), data, encoding)
-
-
-def _one_of(value: Any, option: str, *allowed: str) -> None:
-    if value is not None and value not in allowed:
-        raise InputError(
-            f"`{option}` must be {' or '.join(map(repr, allowed))}, not {quoted(value)}"
-        )
+    _kind_of_reward(table, data, encoding.reward)
+    return Log(encoding.reward, _notes(table), data, encoding)
 
 
 def _columns(names: str | Iterable[str] | None, option: str) -> tuple[str, ...]:
-    if names is None:
-        return ()
-    parts = names.split(",") if isinstance(names, str) else checks.labels(names, f"`{option}`")
-    result = tuple(filter(None, (str(part).strip() for part in parts)))
-    return checks.labels(result, f"`{option}`")
+    if isinstance(names, str | None):
+        names = filter(None, (names or "").split(","))
+    stripped = (str(part).strip() for part in checks.labels(names, f"`{option}`"))
+    return tuple(dict.fromkeys(filter(None, stripped)))
 
 
 def _read_arms(
@@ -186,20 +179,17 @@ def _read_arms(
     if (again := pd.Index(codes).duplicated()).any():
         name = quoted(found[codes[again.argmax()]])
         raise table.error(f"the arm {name} is listed twice; keep one row", again.argmax())
-    columns = table.unused()
-    if not every_column:
-        keys = set(map(header_key, schema.features))
-        columns = [at for at in columns if header_key(table.headers[at]) in keys]
-    headers = [table.headers[at] for at in columns]
-    for header in headers:
-        table.find(header, option="features")  # Refuses one that is there twice.
-    schema = replace(schema, arms=tuple(found))
-    if schema.none is None:
-        own = replace(schema, features=tuple(headers), layout="long")
-        schema = replace(schema, none=absent.featureless(table, own, codes))
+    keys = set(map(header_key, schema.features))
+    headers = [table.headers[at] for at in table.unused()]
+    headers = [x for x in headers if every_column or header_key(x) in keys]
+    own = replace(schema, arms=tuple(found), features=tuple(headers), layout="long")
+    schema = replace(
+        schema, arms=own.arms, none=schema.none or absent.featureless(table, own, codes)
+    )
     needed, fixed = np.array([name != schema.none for name in found]), {}
     fix = ", or name the columns that are features with `features` ('' for none)"
-    for header, at in zip(headers, columns, strict=True):
+    for header in headers:
+        at = table.require(header, "features")
         coded = header_key(header) in map(header_key, schema.categories)
         # Text that nobody named is more likely a description than a category.
         if coded or (not every_column and levels.is_category(table, [at], False, "features")):
@@ -210,40 +200,34 @@ def _read_arms(
         schema = replace(schema, arms=(*found, schema.none))
         fixed = {name: np.append(values, values[:1]) for name, values in fixed.items()}
     in_log = [x for x in schema.features if header_key(x) not in map(header_key, fixed)]
-    schema = replace(schema, features=tuple(in_log))
-    notes = [f"Features from {table.name}: {listed(fixed)}."] * bool(fixed)
+    table.notes += [f"Features from {table.name}: {listed(fixed)}."] * bool(fixed)
     table.warn(stacklevel=3)
-    return schema, fixed, [*table.notes, *table.doubts, *notes, *_ignored(table)]
+    return replace(schema, features=tuple(in_log)), fixed, _notes(table)
 
 
-def _ignored(table: Table) -> list[str]:
-    names = [listed([table.headers[at] for at in table.unused()])]
-    unnamed = [at for at, x in enumerate(table.headers) if not x]
-    if count := sum(not is_empty(table.cells.iloc[:, at]).all() for at in unnamed):
-        names.append(counted(count, "unnamed column"))
-    ignored = " and ".join(filter(None, names))
-    return [f"Ignored in {table.name}: {ignored}."] if ignored else []
+def _notes(table: Table) -> list[str]:
+    """What was recognised, doubted and ignored."""
+    unnamed = (table.cells.iloc[:, at] for at, header in enumerate(table.headers) if not header)
+    count = sum(not is_empty(column).all() for column in unnamed)
+    names = listed(table.headers[at] for at in table.unused())
+    ignored = " and ".join(filter(None, [names, counted(count, "unnamed column") * bool(count)]))
+    last = [f"Ignored in {table.name}: {ignored}."] * bool(ignored)
+    return list(dict.fromkeys(table.notes + table.doubts + last))
 
 
-def _kind_of_reward(table: Table, data: Decisions, given: str | None, notes: list[str]) -> str:
-    missing = np.isnan(data.rewards[data.played])
-    other = ~np.isnan(data.rewards) & (data.rewards != 0) & (data.rewards != 1)
+def _kind_of_reward(table: Table, data: Decisions, given: str | None) -> str:
+    missing, rewards = np.isnan(data.rewards[data.played]), np.nan_to_num(data.rewards)
     if missing.all():
-        notes.append("No rewards were found (`reward_column`), so only the choices are evidence.")
+        table.notes.append("No rewards were found (`reward_column`), so only choices are evidence.")
     elif missing.any():
-        notes.append(
+        table.notes.append(
             f"No reward is recorded for {missing.sum():,} of the {len(missing):,} decisions; "
             "their choices still count."
         )
-    if given is not None and (bad := family_of(given).refuses(np.nan_to_num(data.rewards))).any():
-        raise table.error(
-            f"{family_of(given).requirement}, not {data.rewards[bad.argmax()]:g}; "
-            "use `reward='gaussian'`",
-            data.rows[bad.argmax()],
-        )
-    if given is None and not missing.all() and not other.any():
-        notes.append(
-            "The rewards are all 0 or 1, so they are clicks; `reward='gaussian'` overrides."
-        )
+    if given is not None and (bad := family_of(given).refuses(rewards)).any():
+        cause = f"{family_of(given).requirement}, not {rewards[bad][0]:g}; use `reward='gaussian'`"
+        raise table.error(cause, data.rows[bad.argmax()])
+    if given is None and not missing.all() and np.isin(rewards, (0, 1)).all():
+        table.notes.append("Rewards of 0 and 1 are read as clicks; `reward='gaussian'` overrides.")
         return "bernoulli"
     return given or "gaussian"

@@ -120,7 +120,7 @@ class Table:
             fix = f"name one with `{option}`" if option and len(set(headers)) > 1 else "rename one"
             raise self.error(f"the columns {listed(headers)} could be the same thing; {fix}")
         if not found and any(self._unnest(name) for name in names if "." in name):
-            return self.find(*names, option=option)
+            return self.find(*names, option=option, unused=unused)
         return found[0] if found else None
 
     def require(self, name: str, option: str) -> int:
