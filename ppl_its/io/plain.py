@@ -64,8 +64,7 @@ def _delimited(name: str, text: str, form: Format, keys: dict[str, int]) -> Tabl
     (_, filled), at, start = found[mark]
     if not filled:
         raise no_header(name, form)
-    text = re.sub(r"\r(?!\n)", "\n", text[start:]) if "\n" not in text else text[start:]
-    lengths = _row_lengths(name, text, mark, at)
+    lengths = _row_lengths(name, text := text[start:], mark, at)
     check_size(name, len(lengths) - 1, lengths.max())
     exact: dict[str, Any] = {
         "na_filter": False,

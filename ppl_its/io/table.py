@@ -70,7 +70,8 @@ class Table:
             raise fault
         self.doubts += [fault] if fault else []
         self.used.add(column)
-        return self.cells.iloc[:, column]
+        labels = self.cells.columns  # A label is faster than a position, which one live row feels.
+        return self.cells[labels[column]] if labels.is_unique else self.cells.iloc[:, column]
 
     def append(self, header: str, values: Any) -> int:
         self.cells = self.cells.set_axis(range(column := len(self.headers)), axis=1)
