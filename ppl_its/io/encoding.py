@@ -1,5 +1,6 @@
 """What a log settled about its columns, so that every later table is read in the same way."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
@@ -10,13 +11,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from ppl_its.errors import InputError
-from ppl_its.io import cells, formats, journals, layouts, levels, pairs, sources
+from ppl_its.io import amounts, cells, formats, journals, layouts, levels, pairs, sources
 from ppl_its.io.coding import LEVEL_VARIANCE, Coding
 from ppl_its.io.formats import Source
-from ppl_its.io.grids import Format, from_frame
+from ppl_its.io.grids import from_frame
 from ppl_its.io.offers import Options, read_options
 from ppl_its.io.schema import USUAL, Schema
-from ppl_its.io.table import Table, is_empty
+from ppl_its.io.table import Format, Table, is_empty
 from ppl_its.io.terms import term_from
 from ppl_its.io.text import listed, quoted
 from ppl_its.problem import Bandit, checks
@@ -52,11 +53,10 @@ class Encoding:
 
     def encode(self, source: Source, *, single: bool = False) -> Encoded:
         """Rows laid out as the log was, without the outcome. They may be a `single` decision's."""
-        if isinstance(source, pd.DataFrame):  # A row of missing values is still a decision.
-            table = from_frame("the rows", source)
-            table.decimal = self.form.decimal
-        else:
+        if isinstance(source, str | os.PathLike):
             table = self.load(source, "rows")
+        else:  # A row of missing values is still a decision.
+            table = formats.from_memory(source, self.form, "rows")
         if not len(table):
             raise table.error("there are none")
         schema, index = self.schema, table.cells.index
@@ -64,7 +64,8 @@ class Encoding:
         used = sorted({at for key, at in column.items() if key != "decision"})
         read = table.cells.iloc[:, used].set_axis([table.headers[at] for at in used], axis=1)
         if schema.layout == "pairs":
-            schema = pairs.as_options(table, replace(schema, columns=self._for_pairs), None)
+            columns = schema.columns | {"expert": "", "available": ""}
+            schema = pairs.as_options(table, replace(schema, columns=columns), None)
             column = sources.locate(table, schema)
         spare = {"decision", "available"} if single or schema.layout == "long" else set()
         needed = {} if self.schema.layout == "pairs" else schema.headers
@@ -108,7 +109,7 @@ class Encoding:
         """A later table with outcomes. It need not have the log's groups or propensities."""
         columns = self.schema.columns | ({} if by_experts else {"expert": "", "group": ""})
         for role in ("group", "propensity"):
-            if (given := columns[role]) and table.find(given, flag=f"--{role}-column") is None:
+            if (given := columns[role]) and table.find(given, option=f"{role}_column") is None:
                 columns[role] = None
         return layouts.decisions(table, replace(self.schema, columns=columns))
 
@@ -174,15 +175,14 @@ class Encoding:
             arm: (N,) names. A `reward` that has not come is NaN.
             num_arms: (N,) how many of the arms there were at each decision, if some came later.
         """
-        ids, names = (
-            np.asarray(decision_id),
-            np.array(list(map(cells.as_name, np.ravel(arm))), object),
-        )
+        ids = np.asarray(decision_id)
+        names = np.array(list(map(cells.as_name, np.ravel(arm))), object)
         frames = [] if rows is None else [rows] if isinstance(rows, pd.DataFrame) else list(rows)
         layout, header = self.schema.layout, journals.HEADERS
         if not frames:
             layout = "wide" if len(ids) else layout
-            described = pd.DataFrame(index=range(len(ids)), columns=self._blank * (not len(ids)))
+            blank = [self._header(key) for key in self.schema.headers if key != "decision"]
+            described = pd.DataFrame(index=range(len(ids)), columns=blank * (not len(ids)))
             group = np.arange(len(ids))
         else:
             described, group = self._described(frames)
@@ -199,7 +199,8 @@ class Encoding:
             if (bare := np.bincount(group, played, len(ids)) == 0).any():  # It chose none of them.
                 played |= bare[group]
         else:
-            made[self._winner if layout == "pairs" else header["arm"]] = names
+            winner = self.schema.columns["chosen"] or pairs.WINNER[0]
+            made[winner if layout == "pairs" else header["arm"]] = names
         for role, values in (("propensity", propensity), ("reward", reward)):
             made[header[role]] = np.where(played, np.asarray(values, float)[group], np.nan)
         if clash := [x for x in (*made, header["decision"], journals.MARKER) if x in described]:
@@ -225,22 +226,11 @@ class Encoding:
                 for name, x in coding["fixed"].items()
             }
             coding |= {k: tuple(map(term_from, coding[k])) for k in ("features", "context")}
-            return cls(Schema(**schema), Coding(**coding), Format(**data["form"]), data["reward"])
+            # A log that stored neither was read with 0 as the first rank, and with 5% as 5.
+            schema, form = {"zero_rank": "first"} | schema, {"percent": 1} | data["form"]
+            return cls(Schema(**schema), Coding(**coding), Format(**form), data["reward"])
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise InputError(f"the stored encoding of the log is damaged: {error!r}") from None
-
-    @property
-    def _for_pairs(self) -> dict[str, str | None]:
-        return self.schema.columns | {"expert": "", "available": ""}
-
-    @property
-    def _winner(self) -> str:
-        return self.schema.columns["chosen"] or pairs.WINNER[0]
-
-    @property
-    def _blank(self) -> list[str]:
-        """The journal's headers for what describes a decision."""
-        return [self._header(key) for key in self.schema.headers if key != "decision"]
 
     def _header(self, key: str) -> str:
         return key if key == "arm" else self.schema.headers.get(key, key)
@@ -251,23 +241,29 @@ class Encoding:
             return np.zeros(len(table), np.int64), pd.RangeIndex(1)
         group, _ = cells.filled(table, column["decision"])
         given = self.schema.columns["expert"]
-        expert = None if given == "" else table.find(given or USUAL["expert"][0], flag="")
+        expert = None if given == "" else table.find(given or USUAL["expert"][0])
         if expert is not None:  # Each may number their decisions from the start.
-            group = pd.factorize(cells.distinct(table, expert)[0] * len(table) + group)[0]
+            group = cells.combined(group, cells.distinct(table, expert).codes)
         labels = table.take(column["decision"]).iloc[cells.first_rows(group)]
         return group, pd.Index(labels, name=table.headers[column["decision"]])
 
     def _described(self, frames: list[pd.DataFrame]) -> tuple[pd.DataFrame, np.ndarray]:
         """The columns that `encode` read, under the log's headers, and each row's decision."""
         long, parts, groups, count = self.schema.layout == "long", [], [], 0
+        # Without the log beside it, its 1.250 would be read as 1.25.
+        coded, commas = self.schema.categories, self.form.log_decimal == ","
+        keys = (x for x in self.schema.headers if x.startswith(("context:", "feature:")))
+        numbers = {key for key in keys if commas and key.split(":")[1] not in coded}
         if not long:  # One at a time is slow, and only options can be told apart by their call.
             runs = groupby(frames, lambda frame: (*frame.columns, *frame.index.names))
             frames = [pd.concat(list(run)) for _, run in runs]
         for frame in frames:
-            table = from_frame("the rows", frame)
+            table = from_frame("the rows", frame, self.form)
             column = sources.locate(table, self.schema)
             group = self._groups(table, column)[0] if long else np.arange(len(table))
             part = {self._header(key): table.take(at).array for key, at in column.items()}
+            for key in numbers & column.keys():
+                part[self._header(key)] = amounts.optional(table, column[key])
             if long:
                 part.pop(self._header("decision"), None)
                 arm, _ = cells.names(table, column["arm"], self.arms, self.schema.case)
@@ -277,11 +273,8 @@ class Encoding:
             groups.append(count + group)
             count += group.max(initial=-1) + 1
         described = pd.concat(parts, ignore_index=True)
-        if (
-            long
-            and "available" not in self.schema.headers
-            and described["available"].eq(True).all()
-        ):
+        unlisted = long and "available" not in self.schema.headers
+        if unlisted and described["available"].eq(True).all():
             del described["available"]
         return described, np.concatenate(groups)
 
@@ -297,9 +290,8 @@ class Encoding:
             plain = not any("|" in arm for arm in self.arms)
             lists = {k: "|".join(self.arms[:k]) if plain else self.arms[:k] for k in set(counts)}
             given = described.get(header, pd.Series(None, described.index, object))
-            described[header] = given.astype(object).mask(
-                is_empty(given), pd.Series(counts).map(lists)
-            )
+            every = pd.Series(counts).map(lists)
+            described[header] = given.astype(object).mask(is_empty(given), every)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from ppl_its.io import cells
 from ppl_its.io.schema import USUAL, Schema
-from ppl_its.io.table import Table, header_key, is_empty
+from ppl_its.io.table import Table, is_empty
 from ppl_its.io.text import counted
 
 MARKER = "by_policy"
@@ -18,29 +17,26 @@ HEADERS["decision"] = "decision_id"
 
 def policy_rows(table: Table) -> np.ndarray:
     """Which rows a policy decided."""
-    column = table.find(MARKER, flag="a header of its own")
-    if column is None:
-        return np.zeros(len(table), bool)
-    flags = cells.flags(table, column)
-    table.used.discard(column)
-    return flags
+    column = table.find(MARKER)
+    return np.zeros(len(table), bool) if column is None else cells.flags(table, column)
 
 
-def aligned(table: Table, schema: Schema, own: np.ndarray) -> Schema:
+def merged(table: Table, schema: Schema, own: np.ndarray) -> Schema:
     """Move the policy's `own` rows under people's headers, and return the schema for both."""
     if not own.any():
         return schema
-    columns = dict(schema.columns)
-    described = {header_key(name) for name in (*schema.features, *schema.context)}
+    columns, named = dict(schema.columns), map(table.find, (*schema.features, *schema.context))
+    table.used = {at for at in named if at is not None}
     flagged = columns["rank"] or HEADERS["chosen"] in table.headers
     wide = schema.layout == "wide" or not (schema.layout or flagged)
     for role, header in HEADERS.items():
-        if header not in table.headers or header_key(header) in described or columns[role] == "":
+        ours = table.headers.index(header) if header in table.headers else None
+        if ours is None or ours in table.used or columns[role] == "":
             continue
-        ours = table.headers.index(header)
-        theirs = _peoples(table, columns[role], USUAL[role], ours, described)
+        table.used.add(ours)
+        theirs = _peoples(table, columns[role], role)
         if role == "chosen" and columns["rank"]:
-            if (theirs := table.find(columns["rank"], flag="--rank-column")) is None:
+            if (theirs := table.find(columns["rank"], option="rank_column")) is None:
                 columns["rank"] = None
         elif role == "decision" and wide:
             columns[role] = ""  # People's rows may have no id.
@@ -51,18 +47,19 @@ def aligned(table: Table, schema: Schema, own: np.ndarray) -> Schema:
             continue
         values = table.cells.iloc[:, ours].to_numpy(object)
         if role == "chosen":
-            values = _flags_or_ranks(table, ours, bool(columns["rank"]))
-        _fill(table, theirs, own & is_empty(table.cells.iloc[:, theirs]), values)
+            codes, found = cells.distinct(table, ours)
+            chosen = np.isin(np.char.lower(found), ("1", "1.0", "true"))[codes]
+            values = np.where(chosen, 1, np.nan if columns["rank"] else 0)
+        table.fill(theirs, values, own & is_empty(table.cells.iloc[:, theirs]))
         table.retire(ours)
 
-    given = columns["expert"]
-    experts = None if given == "" else _peoples(table, given, USUAL["expert"], -1, described)
+    experts = _peoples(table, given := columns["expert"], "expert")
     if experts is None and given and not own.all():
-        table.require(given, "--expert-column")
+        table.require(given, "expert_column")
     marker = table.require(MARKER, "")
     if experts is None:
-        _fill(table, experts := marker, ~own, "expert")
-    _fill(table, experts, own, POLICY)
+        table.fill(experts := marker, "expert", ~own)
+    table.fill(experts, POLICY, own)
     columns["expert"] = table.headers[experts]
     if own.all():
         columns["group"] = ""
@@ -73,27 +70,8 @@ def aligned(table: Table, schema: Schema, own: np.ndarray) -> Schema:
     return replace(schema, columns=columns)
 
 
-def _peoples(
-    table: Table, given: str | None, usual: tuple[str, ...], ours: int, described: set[str]
-) -> int | None:
-    """The column that people's rows have for a role, if it is not `ours` too."""
-    keys = list(map(header_key, table.headers))
-    for names in [(header_key(given),)] if given else [usual[:1], usual[1:]]:
-        for at, key in enumerate(keys):
-            if key in names and key not in described and at != ours:
-                return at
-    return None
-
-
-def _flags_or_ranks(table: Table, ours: int, ranked: bool) -> np.ndarray:
-    codes, found = cells.distinct(table, ours)
-    chosen = np.isin(codes, [at for at, x in enumerate(found) if x.lower() in ("1", "1.0", "true")])
-    return np.where(chosen, 1, np.nan if ranked else 0)
-
-
-def _fill(table: Table, column: int, rows: np.ndarray, values: object) -> None:
-    merged = np.where(
-        rows, np.asarray(values, object), table.cells.iloc[:, column].to_numpy(object)
-    )
-    table.cells = table.cells.copy(deep=False)
-    table.cells.isetitem(column, pd.Series(merged, table.cells.index, object))
+def _peoples(table: Table, given: str | None, role: str) -> int | None:
+    """The column that people's rows have for a role, unless it is taken."""
+    if given is None:
+        return table.role(None, USUAL[role], f"{role}_column")
+    return table.find(given, unused=True) if given else None
