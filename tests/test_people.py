@@ -156,7 +156,7 @@ def known_arms(logs):
     """Each log's gains where the arms are known to pay 0, 1 and 2."""
     problem = Problem.of(its.Bandit.independent(3), list(map(its.Demonstrations, logs)))
     draws = Values(family_of("gaussian"), np.tile([0.0, 1.0, 2.0], (500, 1)), {})
-    return np.array(list(gains(problem, draws).values()))
+    return np.array(list(gains(problem, enumerate([draws] * len(logs))).values()))
 
 
 def test_a_short_log_borrows_its_gain_from_a_crowd_of_alike_experts_only():

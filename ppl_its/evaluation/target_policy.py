@@ -13,10 +13,8 @@ from ppl_its.errors import InputError
 from ppl_its.evaluation.option_values import chances_of_being_best
 from ppl_its.io import Encoding, Log
 from ppl_its.io.cells import as_name
-from ppl_its.io.coding import Coding
-from ppl_its.io.offers import Options
-from ppl_its.io.table import header_key
 from ppl_its.io.text import counted, listed, quoted
+from ppl_its.posterior.other_logs import recoded
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread
 from ppl_its.problem import Bandit, Demonstrations, History, Problem, checks
@@ -154,7 +152,7 @@ def _of_learner(log: Log, policy: Posterior | Agent) -> Target:
     options, offered = options.take(rows), offered[rows]
     features = None
     if bandit.actions is None and encoding is not None:
-        features = _recoded(encoding.coding, options, places, offered)
+        features = recoded(encoding.coding, options, places, offered, "the policy")
     elif bandit.actions is None:
         features = _own_features(log, problem)[rows][:, places]
     if isinstance(policy, Posterior):
@@ -170,24 +168,6 @@ def _of_learner(log: Log, policy: Posterior | Agent) -> Target:
             f"the estimates are too high. Use a newer log, or the policy '{INFORMED}'."
         )
     return Target(chances, doubts)
-
-
-def _recoded(
-    coding: Coding, options: Options, places: np.ndarray, offered: np.ndarray
-) -> np.ndarray:
-    """A log's raw columns with the centring, levels and arms of the log that a policy came from."""
-    found = []
-    for terms, columns, flag in (
-        ([x for x in coding.features if x.name not in coding.fixed], options.features, "features"),
-        (coding.context, options.context, "context"),
-    ):
-        keyed = {header_key(name): values for name, values in columns.items()}
-        if absent := [term.name for term in terms if header_key(term.name) not in keyed]:
-            raise InputError(f"the policy needs {listed(absent)}; name it in the log's --{flag}")
-        found.append({term.name: keyed[header_key(term.name)] for term in terms})
-    features = {name: values[:, places] for name, values in found[0].items()}
-    coding.check_size(options.decisions)
-    return coding.encode(Options(options.decisions, offered, features, found[1]))
 
 
 def _own_features(log: Log, problem: Problem) -> np.ndarray:

@@ -18,8 +18,8 @@ def as_sample(model: Model, parameters: Parameters, **fields: Any) -> Sample:
     return {name: values[name] for name in ("theta", "belief", *model.inferred)}
 
 
-def draw_prior(model: Model, key: Array) -> Sample:
-    with Supply(key=key) as supply:
+def draw_prior(model: Model, key: Array, given: Sample | None = None) -> Sample:
+    with Supply(given=given, key=key) as supply:
         parameters = program.draw_parameters(model, supply.each)
         theta = program.draw_theta(model, parameters)
         belief = program.draw_beliefs(model, parameters, theta, supply.each)

@@ -1,6 +1,6 @@
 """What draws say about the experts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.model_target import ModelEvidence
 from ppl_its.model.arm_values import Values
 from ppl_its.posterior.gains import gains
+from ppl_its.posterior.preferences import Crowd
 from ppl_its.posterior.prob_picks_best import picks_best
 from ppl_its.posterior.tables import ends, spread
 from ppl_its.problem import Problem
@@ -31,16 +32,14 @@ def expert_table(
     values: Values,
     interval: float,
 ) -> pd.DataFrame:
-    """From draws (n, ...). Without rewards θ only echoes the choices, so there is no gain."""
+    """From draws (n, ...)."""
     levels, rows = [0.5, *ends(interval)], []
-    # An agent's own rewards are only in its evidence, and a user's model has only the rows.
-    rewarded = len(problem.rows.arms) or (isinstance(evidence, Evidence) and evidence.rewards.count)
     group_of = {
         j: g for g, members in enumerate(groups_of(problem.experts).values()) for j in members
     }
     extra = [k for k in ("bias", "lapse") if any(getattr(x, k) != 0 for x in problem.experts)]
     chances = picks_best(problem, evidence, samples, values)
-    all_gains = gains(problem, values[spread(len(values), 500)]) if rewarded else {}
+    all_gains = gains(problem, _standards(problem, evidence, samples, values))
     for j, log in enumerate(problem.demos):
         row: dict[str, Any] = {"decisions": len(log), "prob_picks_best": chances[j]}
         for name in ("beta", "lam", *extra):
@@ -57,6 +56,28 @@ def expert_table(
         rows.append(row)
     columns = _COLUMNS + [column for name in extra for column in _named(name, levels)]
     return pd.DataFrame(rows, pd.Index(problem.expert_names, name="expert"), columns)
+
+
+def has_rewards(problem: Problem, evidence: Evidence | ModelEvidence) -> bool:
+    """An agent's own rewards are only in its evidence, and a user's model has only the rows."""
+    return bool(len(problem.rows.arms) or (isinstance(evidence, Evidence) and evidence.rewards.count))
+
+
+def _standards(
+    problem: Problem,
+    evidence: Evidence | ModelEvidence,
+    samples: Mapping[str, np.ndarray],
+    values: Values,
+) -> Iterator[tuple[int, Values]]:
+    """Each expert who can be rated, with the values to rate them by.
+
+    Without rewards θ only echoes the choices, so the standard is what the other experts prefer.
+    """
+    kept, active = spread(len(values), 500), [j for j, x in enumerate(problem.demos) if len(x)]
+    if has_rewards(problem, evidence):
+        yield from dict.fromkeys(active, values[kept]).items()
+    elif crowd := Crowd.of(problem, {name: x[kept] for name, x in samples.items()}):
+        yield from ((j, crowd.values(without=j)) for j in active if crowd.can_judge(j))
 
 
 def _guide(draws: np.ndarray, levels: list[float], decisions: int) -> dict[str, Any]:

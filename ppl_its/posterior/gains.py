@@ -3,6 +3,7 @@
 The chance of picking the very best arm would wrong an expert who picks one nearly as good.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -29,22 +30,22 @@ class _Earnings(NamedTuple):
     decisions: int
 
 
-def gains(problem: Problem, draws: Values) -> dict[int, np.ndarray]:
-    """For each expert who decided anything, one gain for each draw.
+def gains(problem: Problem, standards: Iterable[tuple[int, Values]]) -> dict[int, np.ndarray]:
+    """One gain for each draw, of each expert in `standards`, by the values paired with them.
 
     Two imagined decisions, one random and one the best, keep a short log from looking certain. In a
     crowd there are more, which earn what the crowd does; the more alike its members, the more.
     """
     rng = np.random.default_rng(0)
-    experts = {j: _earnings(problem, j, draws, rng) for j, x in enumerate(problem.demos) if len(x)}
+    experts = {j: _earnings(problem, j, draws, rng) for j, draws in standards}
     mean, between, imagined = (
         _crowd(list(experts.values()), rng) if len(experts) >= _CROWD else (0, 0, 0)
     )
     found = {}
     for j, own in experts.items():
-        random, best = rng.exponential(size=(2, len(draws))) * own.unit
+        random, best = rng.exponential(size=(2, len(own.unit))) * own.unit
         borrowed = imagined * own.unit
-        usual = np.minimum(mean + between * rng.standard_normal(len(draws)), 1)
+        usual = np.minimum(mean + between * rng.standard_normal(len(own.unit)), 1)
         total = own.room + random + best + borrowed
         found[j] = (own.earned + best + borrowed * usual) / np.where(total > 0, total, np.nan)
     return found

@@ -1,5 +1,6 @@
 """The result of a fit."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,9 +16,11 @@ from ppl_its.model.arm_values import Values
 from ppl_its.model.rewards import family_of
 from ppl_its.posterior import export, tables
 from ppl_its.posterior.diagnostics import Diagnostics
-from ppl_its.posterior.experts import expert_table
+from ppl_its.posterior.experts import expert_table, has_rewards
+from ppl_its.posterior.held_out import log_predictive
 from ppl_its.posterior.mode import mode
-from ppl_its.problem import Problem
+from ppl_its.posterior.preferences import Crowd, preference_table
+from ppl_its.problem import Expert, Problem
 from ppl_its.problem.bandit import theta_labels
 from ppl_its.problem.options import decision
 
@@ -87,13 +90,20 @@ class Posterior:
     ) -> pd.DataFrame:
         """One row for each arm: `mean`, `sd`, `low` and `high` of its mean reward, and `prob_best`.
 
+        A log without rewards adds `prob_preferred`, the chance that its experts on average like the
+        arm most, and `rank_low` and `rank_high`, an interval for its place in their order. Those
+        describe these people; `prob_best` also allows that they are all mistaken.
+
         A contextual bandit has arms only given `features`; without them this is `coefficients()`.
         """
         bandit = self._problem.bandit
         if bandit.actions is None and features is None:
             return self.coefficients(interval=interval)
         options, offered = decision(bandit, features, available)
-        return tables.arm_table(bandit, self._values, options, offered, interval)
+        table = tables.arm_table(bandit, self._values, options, offered, interval)
+        if self._crowd is None:
+            return table
+        return table.assign(**preference_table(self._crowd, options, offered, interval))
 
     def coefficients(self, *, interval: float = 0.9) -> pd.DataFrame:
         """One row for each entry of θ: `mean`, `sd`, `low` and `high`."""
@@ -107,8 +117,28 @@ class Posterior:
         `guide` is "good", "fair" or "poor" where it is 80% sure to lie above a half, between 0 and
         a half, or under a quarter; and else "unclear". `prob_picks_best` is their chance of taking
         the very best arm on offer. `bias` and `lapse` follow if any expert has them.
+
+        Without rewards, `gain` and `guide` measure an expert by what the others prefer.
         """
         return expert_table(self._problem, self._evidence, self._flat, self._values, interval)
+
+    def log_predictive(
+        self, log: Any, *, expert: Expert | Mapping[str, Expert] | None = None
+    ) -> pd.DataFrame:
+        """The log probability of each `choice` and `reward` in a log that the fit has not seen.
+
+        Each is predicted from the fitted data alone. An expert whom the fit knows by name keeps
+        what was learned about them, and any other is a new member of their group. A reward that
+        was not recorded and a policy's choice give NaN.
+
+        Args:
+            log: a `Log`, a table laid out as the fitted one was, or `Demonstrations`.
+            expert: the competence of new experts in a `Log` or a table, as for `Log.demos`. By
+                default that of the fitted experts if they all have the same, and else inferred.
+        """
+        if not isinstance(self._evidence, Evidence):
+            raise InputError("log_predictive cannot run a whole model of your own on other data")
+        return log_predictive(self._problem, self._evidence.model, self._flat, self._seed, log, expert)
 
     def to_arviz(self, *, pointwise: bool | None = None) -> Any:
         """An `InferenceData` on ArviZ 0.x, a `DataTree` on 1.x.
@@ -147,6 +177,11 @@ class Posterior:
         family = family_of(self._problem.bandit.reward)
         used = family.part is None or set(family.part.names) <= self._flat.keys()
         return Values.of(family if used else family_of("gaussian"), self._flat)
+
+    @cached_property
+    def _crowd(self) -> Crowd | None:
+        rewarded = has_rewards(self._problem, self._evidence)
+        return None if rewarded else Crowd.of(self._problem, self._flat)
 
     @cached_property
     def _flat(self) -> dict[str, np.ndarray]:
