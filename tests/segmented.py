@@ -25,7 +25,7 @@ def draw_table(seed, share_new=0.5):
 
 
 def read(table, **options):
-    return its.read_log(table, context="segment", **options)
+    return its.read_log(table, context="segment", **{"propensity_column": ""} | options)
 
 
 def fitted(log):

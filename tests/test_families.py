@@ -6,6 +6,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from scipy import stats
+from scipy.optimize import brentq
 from scipy.special import expit
 
 import ppl_its as its
@@ -19,9 +20,14 @@ OWN = {"df": 2.5, "dispersion": 0.4, "conversion": 0.2, "amount_cv": 0.8}
 THETA = np.array([0.3, -1.0, 1.2])
 
 
+def sale_rate(value):
+    """The one at which rate × amount is exp(value), if the amount grows as the odds to cv²."""
+    return brentq(lambda p: p * 5 * (p / (1 - p) / 0.25) ** 0.64 - np.exp(value), 1e-9, 1 - 1e-9)
+
+
 def revenue_density(rewards, value):
     shape = 0.8**-2
-    rate = expit(np.log(0.25) + shape / (1 + shape * 0.8) * value)
+    rate = np.vectorize(sale_rate)(value)
     amount = stats.gamma.logpdf(rewards.clip(1e-9), shape, scale=np.exp(value) / rate / shape)
     return np.where(rewards > 0, np.log(rate) + amount, np.log1p(-rate))
 

@@ -94,7 +94,8 @@ def test_a_random_logger_is_recognised_and_an_unequal_one_converges():
 
 @pytest.mark.slow
 def test_student_t_rewards_see_through_an_outlier():
-    table = fit("outlier", reward="student_t")[1].summary(interval=0.999)
+    with pytest.warns(its.InferenceWarning, match="discounts rare, large ones"):
+        table = fit("outlier", reward="student_t")[1].summary(interval=0.999)
     assert ((table.low < [1, 1.5, 2]) & (table.high > [1, 1.5, 2]) & (table.sd < 0.3)).all()
 
 
@@ -120,7 +121,8 @@ def test_an_outlier_is_named_by_its_row_in_the_file():
 @pytest.mark.parametrize(
     ("draw", "reward", "advice"),
     [
-        (lambda rng: rng.laplace(size=600), None, "heavy tails.*'student_t'"),
+        (lambda rng: rng.laplace(size=600), None, "heavy tails.*still follows its average"),
+        (lambda rng: 9.99 * (rng.random(600) < 0.08), None, "'revenue'"),
         (lambda rng: rng.lognormal(3, 1, 600) * (rng.random(600) < 0.08), None, "'revenue'"),
         (lambda rng: rng.poisson(0.8, 600), None, "look like counts"),
         (lambda rng: rng.negative_binomial(2, 0.3, 600), "poisson", "'negative_binomial'"),
@@ -144,10 +146,11 @@ def test_rewards_without_noise_get_advice_that_works():
     log = table_of(np.tile([1.0, 2.0, 4.0], 5))
 
     def conflicts(**options):
-        evidence = build_evidence(Problem.of(log.bandit(**options), None, log.history()))
+        evidence = build_evidence(Problem.of(log.bandit().replace(**options), None, log.history()))
         return find_conflicts(evidence, summarise(evidence))
 
-    (text,) = conflicts()
+    assert conflicts() == ()
+    (text,) = conflicts(noise_sd=dist.LogNormal())
     assert text.startswith("The rewards have no noise")
     assert conflicts(noise_sd=float(text.partition("noise_sd=")[2].rstrip("."))) == ()
 

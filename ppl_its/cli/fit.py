@@ -122,7 +122,7 @@ def _show(title: str, findings: "Findings", notes: list[str]) -> None:
         (
             f"Arms: {findings.quantity}",
             in_words(findings.ranked, alike=True),
-            [findings.about_arms(), *findings.about_lift()],
+            [findings.about_arms(), *findings.about_preferences(), *findings.about_lift()],
         ),
         (
             "Experts: medians, with 90% intervals",
@@ -181,6 +181,6 @@ def _as_json(findings: "Findings", notes: list[str]) -> dict[str, Any]:
     return tables | {
         "diagnostics": asdict(checks) | words,
         "sampler": findings.posterior.sampler,
-        "reward": findings.posterior._problem.bandit.reward,
+        "reward": findings.family.name,
         "notes": notes,
     }

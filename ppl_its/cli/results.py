@@ -2,13 +2,11 @@
 
 import json
 import math
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ppl_its.cli import output
 from ppl_its.cli.folder import write_netcdf
-from ppl_its.errors import InferenceWarning
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,11 +24,9 @@ def summarise(
     methods = result["method"].to_numpy().tolist()
     if baseline is None and len(methods) > 1:
         baseline = "partial" if "partial" in methods else methods[0]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", InferenceWarning)  # The sweep has named the failed runs.
-        table = regret_table(result, baseline=baseline)
-        if folder is not None:
-            _write(result, table, folder)
+    table = regret_table(result, baseline=baseline)
+    if folder is not None:
+        _write(result, table, folder)
     return table, baseline
 
 

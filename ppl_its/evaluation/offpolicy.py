@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,24 +12,25 @@ from scipy.special import chdtrc
 from ppl_its.agent.agent import Agent
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.evaluation import option_values, target_policy
-from ppl_its.evaluation.estimators import Scored, effective_size, estimates
+from ppl_its.evaluation.estimators import Scored, estimates
+from ppl_its.evaluation.overlap import about_overlap
 from ppl_its.evaluation.target_policy import Policy, Target
+from ppl_its.evaluation.usable_rows import usable_rows
 from ppl_its.inference.fast.choice_counts import count_choices
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.io import Log, read_log, read_with
 from ppl_its.io.formats import Source
 from ppl_its.io.journals import POLICY
-from ppl_its.io.text import counted, listed, quoted
+from ppl_its.io.text import counted, quoted
 from ppl_its.model.arm_values import Values
 from ppl_its.posterior import predictive, tables
-from ppl_its.posterior.fitting import fit
+from ppl_its.posterior.fitting import fit_quietly
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demonstrations, checks, limits
 from ppl_its.runtime.progress import Progress
 from ppl_its.samplers.contract import Sampler
 
 _DRAWS, _FEWEST_DRAWS = 1000, 100
-_FEWEST_ROWS = 30  # effective ones
 
 
 @dataclass(frozen=True)
@@ -101,31 +102,27 @@ def evaluation(
     settings: dict[str, Any],
 ) -> Evaluation:
     """`settings` are keywords of `fit`. This does not warn."""
-    data, level = log._decisions, tables.ends(interval)[1]
+    level = tables.ends(interval)[1]
     checks.integer(folds, "folds", minimum=2)
     checks.integer(settings["seed"], "seed", minimum=0)
     limits.within(len(log) * len(log.arms), limits.MAX_CELLS, "decisions × arms", "use fewer rows")
-    (rows,) = np.nonzero(~np.isnan(data.rewards))
-    if len(rows) < 2:
-        raise InputError("the log needs at least two rewards to value a policy by")
-    own = (np.array(data.experts) == POLICY)[data.expert[rows]]
-    if (bad := own & np.isnan(data.propensities[rows])).any():
-        row = quoted(data.labels[rows[bad.argmax()]])
-        raise InputError(f"row {row} is a policy's, and so needs its propensity; fill it in")
+    usable = usable_rows(log)
     target = (
         None if target_policy.is_informed(log, policy) else target_policy.target_of(log, policy)
     )
+    log, rows = usable.log, usable.rows
+    if usable.withheld:  # A model that has seen those rewards is as wrong as their mean.
+        pairs = zip(demos, log.demos(), strict=True)
+        demos, posterior = [replace(x, rewards=fair.rewards) for x, fair in pairs], None
 
     def fitted(some: Sequence[Demonstrations], **changes: Any) -> Posterior:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", InferenceWarning)
-            return fit(bandit, list(some), **settings | changes)
+        return fit_quietly(bandit, list(some), **settings | changes)
 
     if target is None:
         target = target_policy.cross_fitted(
             log, bandit, demos, folds, settings["seed"], lambda some: fitted(some, num_chains=1)
         )
-    doubts = list(target.doubts)
+    doubts = usable.doubts + target.doubts
     if posterior is None:
         posterior = fitted(demos)
         doubts += posterior.diagnostics.problems
@@ -136,8 +133,9 @@ def evaluation(
             values.low.clip(0),
             values.high.clip(None, values.value.clip(1)),
         )
-    doubts += _about_overlap(log, rows, target.chances[rows], scored.weights.mean(0))
-    return Evaluation(values, lifts, _notes(log, rows, policy, folds), doubts + _about_gaps(log))
+    doubts += about_overlap(log, rows, target.chances[rows], scored.weights.mean(0))
+    notes = usable.notes + _notes(log, rows, policy, folds)
+    return Evaluation(values, lifts, notes, doubts + _about_gaps(log))
 
 
 def _scored(
@@ -199,41 +197,15 @@ def _noise(posterior: Posterior, features: np.ndarray | None, chosen: np.ndarray
     return np.broadcast_to(np.square(spread), linear.shape)
 
 
-def _about_overlap(
-    log: Log, rows: np.ndarray, chances: np.ndarray, weights: np.ndarray
-) -> list[str]:
-    """Whether the policy plays what the log did not. The weights' mean is the share that it did."""
-    size, mean = effective_size(weights), weights.mean()
-    error = weights.std() / np.sqrt(len(weights))
-    shares = chances.mean(0)
-    shares[log._decisions.chosen[rows]] = 0
-    if shares.sum() > 0.02:
-        never = np.array(log.arms)[shares > 0.1 * shares.max()]
-        cause = f"{shares.sum():.0%} of its choices are {listed(never)}, with no logged reward"
-    elif 1 - mean > max(0.05, 3 * error):
-        cause = f"the log has the like of only about {mean:.0%} of its choices"
-    elif size < min(_FEWEST_ROWS, len(rows) / 2):
-        cause = f"its choices match the equivalent of only {size:.1f} of the {len(rows):,} rewards"
-    elif mean - 1 > max(0.2, 3 * error):
-        return [
-            f"The weights average {mean:.2f} and not 1, so the propensities do not fit the "
-            "choices. Do not rely on ips."
-        ]
-    else:
-        return []
-    return [
-        f"The log cannot tell what this policy is worth, because it plays what the experts did "
-        f"not: {cause}. The weighted estimates are unreliable, and the model's rests on its prior."
-    ]
-
-
 def _about_gaps(log: Log) -> list[str]:
     """Leaving out the decisions without a reward is harmless only if all arms lose alike."""
     data = log._decisions
-    arms, missing = data.chosen[data.played], np.isnan(data.rewards[data.played])
-    pulls, lost, rate = np.bincount(arms), np.bincount(arms, missing), missing.mean()
-    if not rate or (tried := pulls > 0).sum() < 2:
+    people = data.played & (np.array(data.experts) != POLICY)[data.expert]
+    arms, missing = data.chosen[people], np.isnan(data.rewards[people])
+    pulls, lost = np.bincount(arms), np.bincount(arms, missing)
+    if missing.all() or not missing.any() or (tried := pulls > 0).sum() < 2:
         return []
+    rate = missing.mean()
     excess = (lost - rate * pulls)[tried] / np.sqrt(rate * (1 - rate) * pulls[tried])
     if chdtrc(tried.sum() - 1, excess @ excess) > 0.001:
         return []
@@ -251,10 +223,11 @@ def _notes(log: Log, rows: np.ndarray, policy: Policy, folds: int) -> list[str]:
             f"The policy is Thompson sampling from this log. Each of {folds} parts of the log is "
             "played by a fit to the others."
         )
-    if isinstance(policy, Agent) and POLICY in data.experts:
-        notes.append("If this agent has learned from the journal's rewards, its value is too high.")
-    if left := data.played.sum() - len(rows):
-        notes.append(f"{counted(left, 'decision')} without a reward: left out.")
+    if isinstance(policy, Agent | Posterior) and POLICY in data.experts:
+        notes.append(
+            "An agent keeps no rows of what it learns by update, so if it learned the journal's "
+            "rewards in that way, or if the policy is its posterior, the value is too high."
+        )
     modelled = np.isnan(data.propensities[rows]).sum()
     if modelled < len(rows):
         notes.append(f"The propensities of {counted(len(rows) - modelled, 'decision')} are logged.")

@@ -11,13 +11,14 @@ from numpy.typing import ArrayLike
 from ppl_its.agent.agent import Agent
 from ppl_its.errors import InputError
 from ppl_its.evaluation.option_values import chances_of_being_best
+from ppl_its.evaluation.seen import has_seen, is_own_journal
 from ppl_its.io import Encoding, Log
 from ppl_its.io.cells import as_name
 from ppl_its.io.text import counted, listed, quoted
 from ppl_its.posterior.other_logs import recoded
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread
-from ppl_its.problem import Bandit, Demonstrations, History, Problem, checks
+from ppl_its.problem import Bandit, Demonstrations, Problem, checks
 from ppl_its.problem.aligning import aligned
 from ppl_its.problem.bandit import arm_labels
 
@@ -51,7 +52,7 @@ def target_of(log: Log, policy: Policy) -> Target:
     """Of any policy that is given, and not learned here."""
     if isinstance(policy, Posterior | Agent):
         return _of_learner(log, policy)
-    offered = _offered(log)
+    offered = offered_in(log)
     if isinstance(policy, str | Real):
         if (name := as_name(policy)) not in log.arms:
             raise InputError(
@@ -100,7 +101,7 @@ def cross_fitted(
     # Dealt out expert by expert, so that every fit knows them all.
     order = np.lexsort((rng.random(len(first)), data.expert[first]))
     fold = (np.argsort(order) % folds)[decision]
-    problem, offered = Problem.of(bandit, list(demos)), _offered(log)
+    problem, offered = Problem.of(bandit, list(demos)), offered_in(log)
     chances, worst = np.zeros(offered.shape), 1.0
     for held in (fold == k for k in range(folds)):
         kept = [np.flatnonzero(~held[rows]) for rows in data.by_expert()]
@@ -124,7 +125,7 @@ def unsettled(chances: np.ndarray, offered: np.ndarray) -> float:
     return min(1.0, float((1 - (chances**2).sum(1)).sum() / most)) if most else 0.0
 
 
-def _offered(log: Log) -> np.ndarray:
+def offered_in(log: Log) -> np.ndarray:
     available = log._decisions.options.available
     return np.ones((len(log), len(log.arms)), bool) if available is None else available
 
@@ -147,7 +148,7 @@ def _of_learner(log: Log, policy: Posterior | Agent) -> Target:
         f"The log has no {listed(np.array(names)[places < 0])}, so the policy is judged as if it "
         "could play only the log's arms."
     ] * bool((places < 0).any())
-    offered = _offered(log)[:, places] & (places >= 0)
+    offered = offered_in(log)[:, places] & (places >= 0)
     (rows,) = np.nonzero(offered.any(1))
     options, offered = options.take(rows), offered[rows]
     features = None
@@ -162,7 +163,7 @@ def _of_learner(log: Log, policy: Posterior | Agent) -> Target:
         found = policy._chances(features, available, count=len(rows))
     chances = np.zeros((len(log), len(log.arms)))
     chances[np.ix_(rows, places[places >= 0])] = found[:, places >= 0]
-    if _has_seen(problem, log):
+    if _has_seen(policy, problem, log, names, rows, features):
         doubts.append(
             "The policy has learned from this log, so its luck on these rows counts as skill and "
             f"the estimates are too high. Use a newer log, or the policy '{INFORMED}'."
@@ -185,16 +186,27 @@ def _own_features(log: Log, problem: Problem) -> np.ndarray:
     )
 
 
-def _has_seen(problem: Problem, log: Log) -> bool:
-    """Whether the policy's data and the log begin with the same arms and rewards."""
-    ours, shared = {x.name: x for x in log.demos()}, 0
-    pairs: list[tuple[Demonstrations | History, ...]]
-    pairs = [(x, ours[x.name]) for x in problem.demos if x.name in ours]
-    if problem.history is not None:
-        pairs.append((problem.history, log.history()))
-    for one, other in pairs:
-        count = min(len(one), len(other))
-        same = np.array_equal(one.rewards[:count], other.rewards[:count], equal_nan=True)
-        if same and np.array_equal(one.arms[:count], other.arms[:count]):
-            shared += count
-    return shared >= min(20, len(log))
+def _has_seen(
+    policy: Posterior | Agent,
+    problem: Problem,
+    log: Log,
+    names: list[str],
+    rows: np.ndarray,
+    features: np.ndarray | None,
+) -> bool:
+    """`names` are the policy's arms, and `features` its coding of the log's `rows`."""
+    data, known = log._decisions, problem.rows
+    arms = np.array(log.arms, object)[data.chosen[rows]]
+    learned = pd.DataFrame({"arm": np.array(names, object)[known.arms], "reward": known.rewards})
+    judged = pd.DataFrame(
+        {"arm": arms, "reward": data.rewards[rows], "propensity": data.propensities[rows]}
+    )
+    if features is not None and known.features is not None:
+        played = features[np.arange(len(rows)), pd.Index(names).get_indexer(arms)]
+        for table, x in ((learned, known.features), (judged, played)):
+            table["features"] = pd.util.hash_pandas_object(pd.DataFrame(x.round(9) + 0.0), False)
+    # A fit holds each expert's rows in turn.
+    judged = judged.iloc[np.argsort(data.expert[rows], kind="stable")].dropna(subset="reward")
+    return has_seen(learned, judged) or (
+        isinstance(policy, Agent) and is_own_journal(policy.journal(), judged)
+    )

@@ -7,12 +7,20 @@ import numpy as np
 
 from ppl_its.errors import InputError
 from ppl_its.io.coding import Coding
+from ppl_its.io.text import counted
 from ppl_its.model.rewards import family_of
 from ppl_its.problem import checks
+
+# The rewards of one arm show only the noise, and the arms may differ by this many times as much.
+# With more arms their sd is a better guide, and the factor falls towards 1.
+_UNSEEN_SPREAD = 20.0
+_FEW_ARMS = 2
+_MOST_NOISE = 1000.0  # in sds of the rewards: room for an agent's later ones
 
 
 def default_model(
     coding: Coding,
+    chosen: np.ndarray,
     rewards: np.ndarray,
     reward: str,
     noise_sd: float | None,
@@ -37,7 +45,7 @@ def default_model(
         # Clearly preferred options lie a few units of 1/β apart.
         words.append("No reward is recorded, so the given beta sets the values' scale.")
         prior_mean, scale = prior_mean or 0.0, 3 / abs(checks.number(beta, "--beta"))
-        centre, width, varied = prior_mean, scale, False
+        centre, width = prior_mean, scale
     elif not len(seen):
         words.append(
             "No reward is recorded, so the values are on an arbitrary scale: "
@@ -45,13 +53,24 @@ def default_model(
         )
         prior_sd = prior_sd or 1.0
         prior_mean = prior_mean or 0.0
-        centre, width, scale, varied = prior_mean, prior_sd, prior_sd, False
+        centre, width, scale = prior_mean, prior_sd, prior_sd
     else:
         centre, width, scale = family.defaults(seen)
-        if not (varied := scale > 0):
+        if not scale > 0:
             scale = prior_sd or noise_sd or abs(centre) or 1.0
             width = 2 * scale
             words.append(f"The rewards never vary, so {scale:.4g} stands in for their sd.")
+
+    spread, tried = scale, len(np.unique(chosen[~np.isnan(rewards)]))
+    if coding.constants and prior_sd is None and 0 < tried < max(2, len(coding.arms)):
+        if family.has_noise:  # Other families' priors are not taken from the rewards' sd.
+            doubt = 1 + (_UNSEEN_SPREAD - 1) / tried**2
+            spread, width = doubt * scale, doubt * width
+        if tried <= _FEW_ARMS:
+            words.append(
+                f"With rewards for only {counted(tried, 'arm')}, the log cannot show how far arms "
+                "differ, so the interval of an arm without rewards rests on a wide guess."
+            )
 
     model: dict[str, Any] = {"reward": reward}
     if coding.is_independent:
@@ -78,15 +97,32 @@ def default_model(
         level = "0, since choices alone cannot tell it"
     words.append(f"The mean of the arms' values is {level} (--prior-mean).")
 
-    model["prior_scale"] = prior_sd or dist.LogNormal(math.log(scale), 1.0)
-    words.append(f"The sd of the arms' values is {_said(prior_sd, scale)} (--prior-sd).")
-    if family.has_noise:
-        if not varied:  # Nothing identifies it, or equal rewards would drive it to 0.
-            noise_sd = noise_sd or (scale / 2 if len(seen) else scale)
-        model["noise_sd"] = noise_sd or dist.LogNormal(math.log(scale / 2), 1.5)
-        if len(seen):
-            words.append(f"The rewards' noise sd is {_said(noise_sd, scale / 2)} (--noise-sd).")
-    return model, words
+    model["prior_scale"] = prior_sd or dist.LogNormal(math.log(spread), 1.0)
+    words.append(f"The sd of the arms' values is {_said(prior_sd, spread)} (--prior-sd).")
+    if not family.has_noise:
+        return model, words
+    if noise_sd or not len(seen):
+        model["noise_sd"], said = noise_sd or scale, _said(noise_sd, scale)
+    elif floor := _noise_floor(seen, scale):
+        model["noise_sd"] = dist.LogUniform(floor, _MOST_NOISE * scale)
+        said = f"inferred, and at least {floor:.4g} since rewards tie"
+    else:
+        model["noise_sd"], said = dist.LogNormal(math.log(scale / 2), 1.5), _said(None, scale / 2)
+    return model, words + [f"The rewards' noise sd is {said} (--noise-sd)."] * bool(len(seen))
+
+
+def _noise_floor(rewards: np.ndarray, scale: float) -> float:
+    """Ties would drive the noise sd to 0, though they show only that it is within a rounding step.
+
+    This is the sd of such rounding, up to a quarter of `scale`; or 0 if few rewards tie.
+    """
+    values, counts = np.unique(rewards, return_counts=True)
+    if len(values) == 1:
+        return scale / 2
+    if len(values) > 0.75 * len(rewards):
+        return 0.0
+    steps = np.diff(values)[(counts[1:] > 1) | (counts[:-1] > 1)]
+    return float(np.clip(steps.min() / math.sqrt(12), scale / 1e4, scale / 4))
 
 
 def _said(fixed: float | None, median: float) -> str:

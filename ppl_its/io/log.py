@@ -25,6 +25,7 @@ class Log:
     notes: list[str]  # what was recognised or skipped, in sentences
     _decisions: Decisions
     _encoding: Encoding
+    unread: pd.DataFrame  # the columns that were given no role, with a row for each decision
 
     @property
     def arms(self) -> tuple[str, ...]:
@@ -112,7 +113,7 @@ class Log:
         """
         coding, data = self._encoding.coding, self._decisions
         model, _ = default_model(
-            coding, data.rewards, self.reward, noise_sd, prior_mean, prior_sd, beta
+            coding, data.chosen, data.rewards, self.reward, noise_sd, prior_mean, prior_sd, beta
         )
         if coding.is_independent:
             return Bandit.independent(self.arms, **model)
@@ -128,9 +129,9 @@ class Log:
         beta: float | None = None,
     ) -> list[str]:
         """What `bandit` assumes with the same arguments, in sentences."""
-        rewards = self._decisions.rewards
+        coding, data = self._encoding.coding, self._decisions
         return default_model(
-            self._encoding.coding, rewards, self.reward, noise_sd, prior_mean, prior_sd, beta
+            coding, data.chosen, data.rewards, self.reward, noise_sd, prior_mean, prior_sd, beta
         )[1]
 
 

@@ -142,9 +142,8 @@ def read_log(
         rewarded=rewarded,
         notes=notes,
     )
-    return Log(
-        reward, list(dict.fromkeys(notes)), data, Encoding(data.schema, coding, shared, reward)
-    )
+    coded_as = Encoding(data.schema, coding, shared, reward)
+    return Log(reward, list(dict.fromkeys(notes)), data, coded_as, _unread(table, data))
 
 
 def read_with(encoding: Encoding, source: Source) -> Log:
@@ -154,7 +153,13 @@ def read_with(encoding: Encoding, source: Source) -> Log:
     encoding.coding.check_size(len(data.chosen))
     notes = table.notes + table.doubts
     _kind_of_reward(table, data, encoding.reward, notes)
-    return Log(encoding.reward, list(dict.fromkeys(notes + _ignored(table))), data, encoding)
+    notes = list(dict.fromkeys(notes + _ignored(table)))
+    return Log(encoding.reward, notes, data, encoding, _unread(table, data))
+
+
+def _unread(table: Table, data: Decisions) -> pd.DataFrame:
+    headers = [table.headers[at] for at in table.unused()]
+    return table.cells.iloc[data.rows, table.unused()].set_axis(headers, axis=1)
 
 
 def _one_of(value: Any, flag: str, *allowed: str) -> None:

@@ -114,7 +114,7 @@ def _noise_conflict(evidence: Evidence, parameters: Any) -> list[str]:
     # Rounding leaves a little, in proportion to the rewards' size.
     size = rewards.origin @ rewards.products @ rewards.origin
     if freedom >= 3 and squares <= 1e-13 * rewards.sum_squares + 1e-24 * size:
-        if not inferred and noise_sd <= spread / 20:
+        if _has_floor(evidence) if inferred else noise_sd <= spread / 20:
             return []
         return [
             f"{NO_NOISE}: the same pull always paid the same. A noise sd of 0 cannot be "
@@ -130,6 +130,12 @@ def _noise_conflict(evidence: Evidence, parameters: Any) -> list[str]:
         f"The rewards contradict noise_sd = {noise_sd:.3g}: they scatter with an sd of "
         f"{np.sqrt(squares / freedom):.3g}. {advice}"
     ]
+
+
+def _has_floor(evidence: Evidence) -> bool:
+    """Whether the prior of the noise sd keeps it away from 0."""
+    support = evidence.model.shared.priors["noise_sd"].distribution().support
+    return bool(getattr(support, "lower_bound", 0) > 0)
 
 
 def too_large(score: float, freedom: float) -> bool:

@@ -60,7 +60,9 @@ def expert_table(
 
 def has_rewards(problem: Problem, evidence: Evidence | ModelEvidence) -> bool:
     """An agent's own rewards are only in its evidence, and a user's model has only the rows."""
-    return bool(len(problem.rows.arms) or (isinstance(evidence, Evidence) and evidence.rewards.count))
+    return bool(
+        len(problem.rows.arms) or (isinstance(evidence, Evidence) and evidence.rewards.count)
+    )
 
 
 def _standards(

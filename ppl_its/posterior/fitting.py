@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ppl_its.errors import InferenceWarning
 from ppl_its.inference.fast.building import build_evidence, with_estimates
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.model_target import ModelEvidence, Whole
+from ppl_its.posterior.averages import about_arms
 from ppl_its.posterior.choice_share import weigh_sources
 from ppl_its.posterior.conflicts import NO_NOISE, find_conflicts, summarise
 from ppl_its.posterior.diagnostics import Diagnostics, diagnose
@@ -125,6 +127,8 @@ def _with_the_data(
     noiseless = "noise_sd" in flat and any(text.startswith(NO_NOISE) for text in conflicts)
     greedy = bool((summary.greediness > 0.5).any())
     found = diagnose(sampler, samples, stats, greedy=greedy, explained=noiseless)
+    # A conflict with the prior is the cause of any with the arms' averages.
+    conflicts = conflicts or tuple(about_arms(problem, evidence, flat))
     faults = (*(misfits or ()), *conflicts, *[sources.sentence] * sources.overrule)
     checked = ["suit the prior"] * bool(evidence.rewards.count and evidence.model.prior is None)
     checked += ["show no sign of another family or of an outlier"] * (misfits is not None)
@@ -144,3 +148,17 @@ def warned(posterior: Posterior) -> Posterior:
     for problem in posterior.diagnostics.problems:
         warnings.warn(problem, InferenceWarning, stacklevel=3)
     return posterior
+
+
+def fit_quietly(
+    bandit: Bandit,
+    demos: Demos,
+    history: History | None = None,
+    *,
+    sampler: str | Sampler = "nuts",
+    **settings: Any,
+) -> Posterior:
+    """`fit`, for a caller who passes on its `diagnostics.problems` in its own words."""
+    adapter, problem = resolve(sampler), with_estimates(Problem.of(bandit, demos, history))
+    check_draws(problem, settings["num_draws"], settings["num_chains"])
+    return sampled(problem, build_evidence(problem), adapter, **settings)

@@ -126,7 +126,9 @@ def _like_their_peers(fitted: Problem, everyone: Problem, model: Model, samples:
     turns = np.random.default_rng(0).permutation(max(len(draws), len(kinds)))[draws]
     for j in range(len(fitted.demos), len(kinds)):
         if everyone.experts[j].bias is None:
-            peers = [at for at, log in enumerate(fitted.demos) if len(log) and kinds[at] == kinds[j]]
+            peers = [
+                at for at, log in enumerate(fitted.demos) if len(log) and kinds[at] == kinds[j]
+            ]
             like = np.array([*peers, j])[turns % (len(peers) + 1)]
             for name in _personal(model) & samples.keys():
                 samples[name][:, j] = samples[name][draws, like]

@@ -138,7 +138,9 @@ class Posterior:
         """
         if not isinstance(self._evidence, Evidence):
             raise InputError("log_predictive cannot run a whole model of your own on other data")
-        return log_predictive(self._problem, self._evidence.model, self._flat, self._seed, log, expert)
+        return log_predictive(
+            self._problem, self._evidence.model, self._flat, self._seed, log, expert
+        )
 
     def to_arviz(self, *, pointwise: bool | None = None) -> Any:
         """An `InferenceData` on ArviZ 0.x, a `DataTree` on 1.x.

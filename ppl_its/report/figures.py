@@ -24,6 +24,7 @@ class Axis:
     low: float
     high: float
     percent: bool = False
+    whole: bool = False  # whether only whole numbers have ticks
 
     @classmethod
     def over(cls, *values: Any, percent: bool = False) -> "Axis":
@@ -40,7 +41,8 @@ class Axis:
     def ticks(self) -> list[tuple[float, str]]:
         # Long numbers leave room for fewer labels.
         count = 7 if len(rounded(self.high, 10 * (self.high - self.low))) < 6 else 3
-        values = MaxNLocator(count, steps=[1, 2, 5, 10]).tick_values(self.low, self.high)
+        locator = MaxNLocator(count, steps=[1, 2, 5, 10], integer=self.whole)
+        values = locator.tick_values(self.low, self.high)
         factor, unit = (100, "%") if self.percent else (1, "")
         # `rounded` keeps two digits of its second argument, and a tick needs only the step's first.
         step = 10.1 * factor * (values[1] - values[0])

@@ -10,7 +10,10 @@ from ppl_its.io import Log
 from ppl_its.io.journals import POLICY
 from ppl_its.io.text import counted, listed, quoted
 from ppl_its.model.arm_values import Values
+from ppl_its.model.rewards import family_of
+from ppl_its.model.rewards.family import Family
 from ppl_its.posterior import tables
+from ppl_its.posterior.preferences import ranks
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Problem
 from ppl_its.report.segments import Segments
@@ -32,10 +35,10 @@ class Findings:
 
     @classmethod
     def of(cls, log: Log, posterior: Posterior) -> "Findings":
-        own = [k for k, x in posterior._flat.items() if x.ndim == 1 and k not in _FIRST]
+        own = [k for k, x in posterior.samples.items() if x.ndim == 2 and k not in _FIRST]
         shared = [name for name in _FIRST if name in posterior.samples] + own
         values = np.reshape(
-            [posterior._flat[name] for name in shared], (-1, posterior.theta[..., 0].size)
+            [posterior.samples[name] for name in shared], (-1, posterior.theta[..., 0].size)
         )
         names = pd.Index(
             [name.replace("prior_scale", "prior_sd") for name in shared], name="parameter"
@@ -58,14 +61,25 @@ class Findings:
         return bool(len(self.posterior._problem.rows.arms))
 
     @property
+    def has_preferences(self) -> bool:
+        return "prob_preferred" in self.arms
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.posterior._problem.bandit.reward)
+
+    @property
     def quantity(self) -> str:
         """What the arms' `mean` is the mean of."""
-        name = self.posterior._values.family.noun if self.rewarded else "value"
+        name = self.family.noun if self.rewarded else "value"
         return name + ", averaged over the logged decisions" * self.contextual
 
     @property
     def ranked(self) -> pd.DataFrame:
         """The contenders by their chance; then the rest by mean, as their chances are noise."""
+        if self.has_preferences:
+            places = self.arms.rank_low + self.arms.rank_high
+            return self.arms.iloc[np.lexsort((places, -self.arms.prob_preferred.round(2)))]
         chance = self.arms.prob_best
         contends = chance >= min(0.01, chance.max() / 2)
         return self.arms.iloc[np.lexsort((-self.arms["mean"], -chance * contends))]
@@ -75,9 +89,7 @@ class Findings:
         if self.segments is None or not self.rewarded:
             return Unit(1.0, "", np.nan)
         step = max(self.segments.overall["sd"], self.arms.sd.min())
-        return (
-            Unit(100.0, "%", step) if self.posterior._values.family.is_rate else Unit(1.0, "", step)
-        )
+        return Unit(100.0, "%", step) if self.family.is_rate else Unit(1.0, "", step)
 
     def about_lift(self) -> list[str]:
         if self.segments is None or not self.rewarded:
@@ -86,7 +98,7 @@ class Findings:
         whose = "the experts' choices" if len(self.experts) else "the logged choices"
         sentences = [
             f"By the model, taking the best arm at each decision would move the "
-            f"{self.posterior._values.family.noun} from {unit(whole.logged)} under {whose} to "
+            f"{self.family.noun} from {unit(whole.logged)} under {whose} to "
             f"{unit(whole.logged + whole['mean'])}: a lift of {unit.gain(whole['mean'])}"
             f"{unit.of_gains} (90% interval {unit.gain(whole.low)} to {unit.gain(whole.high)})."
         ]
@@ -102,19 +114,33 @@ class Findings:
         return sentences
 
     def about_arms(self) -> str:
-        top = self.ranked.prob_best.nlargest(2)
-        parts = [f"{listed([name])} ({percent(chance)})" for name, chance in top.items() if chance]
+        if self.has_preferences:
+            lead = "The arm that these people most likely prefer is"
+            if self.contextual:
+                lead = "The arm that these people prefer depends on the decision. Most often it is"
+            return f"{lead} {_leaders(self.ranked.prob_preferred)}."
         if self.contextual:
             lead = "The best arm depends on the decision. Most often it is"
         else:
             lead = "The arm most likely to be the best is"
-        return f"{lead} {', then '.join(parts)}."
+        return f"{lead} {_leaders(self.ranked.prob_best)}."
+
+    def about_preferences(self) -> list[str]:
+        if not self.has_preferences:
+            return []
+        return [
+            "Chance preferred and rank (a 90% interval, with 1 first) describe the taste of the "
+            "people in this log, each counted once. More choices make them surer.",
+            f"Chance best is about what would really pay most: {_leaders(self.ranked.prob_best)}. "
+            "It also allows that these people are mistaken, which only rewards could show, so "
+            "more choices do not make it sure.",
+        ]
 
     def about_experts(self) -> list[str]:
         if not len(self.experts):
             return []
         if not self.rewarded:
-            return ["With no rewards in the log, nothing shows whether the experts choose well."]
+            return self._about_agreement()
         guide = self.experts.guide
         words = {
             "good": ("a good guide", "good guides", "more than half"),
@@ -131,6 +157,21 @@ class Findings:
             sentences.append(f"The log does not show clearly whether to follow {listed(names)}.")
         return sentences
 
+    def _about_agreement(self) -> list[str]:
+        sentences = ["With no rewards in the log, nothing shows whether the experts choose well."]
+        if self.experts.gain.isna().all():
+            return sentences
+        sentences.append(
+            "So each is rated against the crowd: a gain of 100% means always taking what the "
+            "others prefer, and 0% is like choosing at random."
+        )
+        words = {"good": "Close to", "fair": "Partly with", "poor": "Far from"}
+        return sentences + [
+            f"{words[kind]} the crowd: {listed(names)}."
+            for kind in words
+            if len(names := self.experts.index[self.experts.guide == kind])
+        ]
+
     def about_fit(self) -> str:
         problem, (chains, draws) = self.posterior._problem, self.posterior.theta.shape[:2]
         who = [counted(len(self.experts), "expert")] * bool(len(self.experts))
@@ -143,14 +184,31 @@ class Findings:
         )
 
 
+def _leaders(chances: pd.Series) -> str:
+    top = chances.nlargest(2)
+    return ", then ".join(f"{listed([name])} ({percent(x)})" for name, x in top.items() if x)
+
+
 def arm_table(problem: Problem, posterior: Posterior) -> pd.DataFrame:
     """`Posterior.summary()`; where features change, averaged over the decisions of `problem`.
 
-    An arm's mean is then taken over the decisions that offered it, and `prob_best` over them all.
+    An arm's mean and rank are then taken over the decisions that offered it, and its chances over
+    them all.
     """
     bandit, draws = problem.bandit, posterior._values
     if bandit.actions is not None:
         return posterior.summary(interval=INTERVAL)
+    table = tables.describe(_average_values(problem, draws), INTERVAL)
+    table["prob_best"] = _share_best(problem, draws)
+    if (crowd := posterior._crowd) is not None:
+        table["prob_preferred"] = _share_best(problem, crowd.values())
+        table = table.assign(**ranks(_average_values(problem, crowd.values()), INTERVAL))
+    return table.set_axis(pd.Index(bandit.names, name="arm"))
+
+
+def _average_values(problem: Problem, draws: Values) -> np.ndarray:
+    """(draws, K): NaN for an arm that was never on offer."""
+    bandit = problem.bandit
     values = np.full((len(draws), len(bandit.names)), np.nan)
     for arm in range(len(bandit.names)):
         offers = np.concatenate(
@@ -165,8 +223,7 @@ def arm_table(problem: Problem, posterior: Posterior) -> pd.DataFrame:
             offers = offers[tables.spread(len(offers), max(200, _WORK // values.size))]
             parts = (draws.linear(offers[at]) for at in tables.slices(len(offers), len(draws)))
             values[:, arm] = sum(draws.means(part).sum(1) for part in parts) / len(offers)
-    table = tables.describe(values, INTERVAL).assign(prob_best=_share_best(problem, draws))
-    return table.set_axis(pd.Index(bandit.names, name="arm"))
+    return values
 
 
 def _share_best(problem: Problem, draws: Values) -> np.ndarray:

@@ -68,6 +68,7 @@ def render(
         version=__version__,
         max_rows=MAX_ROWS,
         checks=post.diagnostics,
+        preferences=_preferences(findings) if findings.has_preferences else None,
         arms=_arms(findings, without),
         experts=_records(
             experts_in_words(experts).assign(
@@ -78,7 +79,7 @@ def render(
         coefficients=[] if findings.coefficients is None else _described(findings.coefficients),
         parameters=_described(findings.parameters),
         choices=_choices(post) if len(experts) else None,
-        rewards=_rewards(post) if findings.rewarded else None,
+        rewards=_rewards(post, clicks=findings.family.is_rate) if findings.rewarded else None,
         chains=_chains(post),
     )
 
@@ -97,7 +98,7 @@ def _arms(findings: Findings, without: Posterior | None) -> dict[str, Any]:
     problem, both = findings.posterior._problem, [findings.ranked.head(MAX_ROWS)]
     if without is not None:
         both.append(arm_table(problem, without).loc[both[0].index])
-    words = in_words(pd.concat(both), alike=True).to_dict("records")
+    words = in_words(pd.concat(both, join="inner"), alike=True).to_dict("records")
     rows = [
         {
             "name": name,
@@ -109,6 +110,12 @@ def _arms(findings: Findings, without: Posterior | None) -> dict[str, Any]:
         for at, name in enumerate(both[0].index)
     ]
     return {"rows": rows, "axis": Axis.over(*(table[["low", "high"]] for table in both))}
+
+
+def _preferences(findings: Findings) -> dict[str, Any]:
+    table = findings.ranked.head(MAX_ROWS)
+    rows = _records(in_words(table).assign(low=table.rank_low - 0.4, high=table.rank_high + 0.4))
+    return {"rows": rows, "axis": Axis(0.5, table.rank_high.max() + 0.5, whole=True)}
 
 
 def _segments(findings: Findings) -> dict[str, Any]:
@@ -145,9 +152,8 @@ def _choices(post: Posterior) -> dict[str, Any]:
     return _check(check, worst, percent=True)
 
 
-def _rewards(post: Posterior) -> dict[str, Any]:
+def _rewards(post: Posterior, *, clicks: bool) -> dict[str, Any]:
     check, rewards = check_rewards(post)
-    clicks = post._values.family.is_rate
     table = check.table.assign(outside=check.outside)
     table = table.sort_values(["outside", "rows"], ascending=False, kind="stable")
     result = _check(check, table, percent=clicks)

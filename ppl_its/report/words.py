@@ -61,6 +61,10 @@ def in_words(table: pd.DataFrame, *, alike: bool = False) -> pd.DataFrame:
     text = pd.DataFrame(rows, index=table.index, columns=["mean", "sd", "90% interval"])
     if "prob_best" in table:
         text["chance best"] = table.prob_best.map(percent)
+    if "prob_preferred" in table:
+        text["chance preferred"] = table.prob_preferred.map(percent)
+        places = zip(table.rank_low, table.rank_high, strict=True)
+        text["rank"] = [f"{low} to {high}" if low < high else str(low) for low, high in places]
     return text
 
 

@@ -1,17 +1,16 @@
 """`write_report`: the page of `ppl-its fit --out`, from Python."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ppl_its.errors import InferenceWarning, InputError, SamplerError
+from ppl_its.errors import InputError, SamplerError
 from ppl_its.evaluation.option_values import check_fitted_to
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.io import Log
-from ppl_its.posterior.fitting import fit
+from ppl_its.posterior.fitting import fit, fit_quietly
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import History
 from ppl_its.report.findings import Findings
@@ -71,9 +70,7 @@ def without_choices(
     arms = np.array(bandit.names, dtype=object)[rows.arms]
     history = History(arms, rows.rewards, features=rows.features)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", InferenceWarning)
-            without = fit(bandit, None, history, **settings)
+        without = fit_quietly(bandit, None, history, **settings)
     except SamplerError as error:  # The main fit is still worth its report.
         return None, [str(error)]
     return without, [x for x in without.diagnostics.problems if x not in post.diagnostics.problems]

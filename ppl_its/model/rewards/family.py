@@ -39,10 +39,12 @@ Misfit = tuple[str, int | None]
 FALSE_ALARMS = 0.003
 
 
-def outlier(rewards: np.ndarray, row: Any, advice: str) -> Misfit:
+def outlier(rewards: np.ndarray, row: Any) -> Misfit:
+    """No family that discounts it is advised, since such a one would not estimate the mean."""
     return (
         f"The reward {rewards[row]:.6g} in {{row}} is an outlier, and can distort every arm's "
-        f"estimate. Correct it if it is a mistake. {advice}"
+        "estimate. Correct it if it is a mistake. If it is real, it belongs in its arm's mean, "
+        "which stays in doubt until more such rewards have been seen."
     ), int(row)
 
 
@@ -66,6 +68,7 @@ class Family(ABC):
     is_rate: ClassVar[bool] = False  # whether it is 0 or 1, so that its mean is a percentage
     is_whole: ClassVar[bool] = False
     has_heavy_tails: ClassVar[bool] = False  # whether its variance may be infinite
+    discounts_outliers: ClassVar[bool] = False  # whether it follows the bulk, and not the average
 
     def draw(self, parameters: Parameters) -> Parameters:
         """Sample its `sites` into `parameters.own`."""

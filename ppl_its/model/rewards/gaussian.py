@@ -10,6 +10,12 @@ from scipy.special import stdtr
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.rewards.family import FALSE_ALARMS, Family, Fitted, Misfit, outlier
 
+_HEAVY_TAILS = (
+    "The rewards have heavy tails, with a kurtosis of {:.3g} where a Gaussian has 3. Each arm's "
+    "estimate still follows its average, which is what it earns, but the interval can be too "
+    "narrow until its rare rewards have been seen many times."
+)
+
 
 class Rewards(Family):
     name = "gaussian"
@@ -34,24 +40,24 @@ class Rewards(Family):
         chance = 2 * len(rows) * stdtr(freedom - 1, -np.sqrt(worst))
         # In a long log, one that barely moves the noise sd does no harm.
         if chance < FALSE_ALARMS and worst > max(25, freedom / 20):
-            advice = "If the rewards have heavy tails, use reward='student_t'."
-            return [outlier(rewards, rows[squares.argmax()], advice)]
+            return [outlier(rewards, rows[squares.argmax()])]
         if freedom >= 20 and (kurtosis := (squares**2).mean() / squares.mean() ** 2) > 4.5:
             from scipy.stats import kurtosistest  # It is slow to import, and seldom needed.
 
             scores = residuals[rows] / np.sqrt(slack[rows])
             if kurtosistest(scores, alternative="greater").pvalue < FALSE_ALARMS:
-                text = f"The rewards have heavy tails, with a kurtosis of {kurtosis:.3g}"
-                return [(f"{text} where a Gaussian has 3. Use reward='student_t'.", None)]
+                return [(_HEAVY_TAILS.format(kurtosis), None)]
         return []
 
 
 def _other_family(rewards: np.ndarray) -> str | None:
     """A Gaussian has no floor at which rewards pile up."""
     zeros, rest = (rewards == 0).mean(), rewards[rewards != 0]
-    if len(rewards) < 30 or zeros < 0.3 or (rest < 0).any() or len(np.unique(rest)) < 3:
+    if len(rewards) < 30 or zeros < 0.3 or (rest < 0).any():
         return None
     lead = f"The rewards are not Gaussian: {zeros:.0%} are 0, and the rest"
+    if np.isin(rest, (1, 2)).all():  # Such as grades of 0, 1 and 2.
+        return None
     if (rest % 1 == 0).all() and rest.min() == 1:
         return f"{lead} look like counts. Use reward='negative_binomial', or reward='poisson'."
     return f"{lead} are positive. Use reward='revenue'."

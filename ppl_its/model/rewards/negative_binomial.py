@@ -42,9 +42,7 @@ class Rewards(Counts):
         tails = np.where(counts > 0, betainc(counts.clip(1), shape, mean / (mean + shape)), 1.0)
         if tails.min() * len(counts) >= FALSE_ALARMS:
             return []
-        return [
-            outlier(counts, tails.argmin(), "Otherwise give a reward function with heavier tails.")
-        ]
+        return [outlier(counts, tails.argmin())]
 
     def log_likelihood(self, value: Array, trials: Array, sums: Sums, parameters: Any) -> Array:
         """Written out in log odds, where a mean that under- or overflows does no harm."""

@@ -1,7 +1,7 @@
 """Revenue: mostly 0, and otherwise positive and skewed, with the mean exp(a·θ).
 
 An option that is worth more may sell more often, or for more. Each takes its share of a·θ, and the
-shares are those at which the likelihood's slope is close to (reward − mean), as in a Tweedie model.
+shares are those at which the likelihood's slope follows (reward − mean), as in a Tweedie model.
 An arm's estimate therefore follows its average revenue even where the arms really differ in another
 mixture of the two, as a rare and large sale does from a frequent and small one.
 """
@@ -21,6 +21,10 @@ from scipy.special import expit
 
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.rewards.family import Fitted, LogLink, Misfit, Sums, outlier
+
+# Amounts that are all alike, as at one price, would have an infinite density without this.
+_LEAST_CV = 0.1
+_NEWTON_STEPS = 7
 
 
 class Sale(dist.Distribution):
@@ -74,9 +78,11 @@ class Rewards(LogLink):
         rate = dist.TransformedDistribution(
             dist.Normal(-2.0, 1.5), dist.transforms.SigmoidTransform()
         )
+        shift = dist.transforms.AffineTransform(_LEAST_CV, 1.0, constraints.positive)
+        scatter = dist.TransformedDistribution(dist.LogNormal(-0.45, 0.7), shift)
         own = {
             "conversion": numpyro.sample("conversion", rate),  # of an option of typical value
-            "amount_cv": numpyro.sample("amount_cv", dist.LogNormal(-0.3, 0.6)),
+            "amount_cv": numpyro.sample("amount_cv", scatter),
         }
         return parameters._replace(own=parameters.own | own)
 
@@ -95,8 +101,7 @@ class Rewards(LogLink):
             return None
         if logs[-1] - logs[:-1].mean() < max(6 * logs[:-1].std(), np.log(len(logs))):
             return []
-        advice = "Otherwise give a reward function with heavier tails."
-        return [outlier(fitted.rewards, fitted.rewards.argmax(), advice)]
+        return [outlier(fitted.rewards, fitted.rewards.argmax())]
 
     def refuses(self, rewards: np.ndarray) -> np.ndarray:
         return rewards < 0
@@ -112,10 +117,21 @@ class Rewards(LogLink):
 
 
 def _logits(value: Any, sites: Mapping[str, Any], xp: Any) -> Any:
-    """The log odds of a sale."""
-    rate, shape = sites["conversion"], sites["amount_cv"] ** -2
-    share = shape / (1 + shape * (1 - rate))
-    return xp.log(rate) - xp.log1p(-rate) + share * (value - sites["level"])
+    """The log odds x of a sale, where the mean amount is proportional to exp(x × amount_cv²).
+
+    So log sigmoid(x) + x × amount_cv² is `value` plus a constant. That side is concave, and
+    Newton's method climbs to the root from below.
+    """
+    rate, slope = sites["conversion"], sites["amount_cv"] ** 2
+    typical = xp.log(rate) - xp.log1p(-rate)
+    goal = value - sites["level"] + xp.log(rate) + slope * typical
+    x = xp.maximum(goal / (1 + slope), goal / slope)
+    for left in reversed(range(_NEWTON_STEPS)):
+        if left == 1 and xp is jnp:  # Two steps from the root give both derivatives exactly.
+            x = jax.lax.stop_gradient(x)
+        log_rate = -xp.logaddexp(0.0, -x)
+        x = x - (log_rate + slope * x - goal) / (slope - xp.expm1(log_rate))
+    return x
 
 
 def _sums(reward: Any, xp: Any) -> Sums:

@@ -19,10 +19,11 @@ _MAD_TO_SD = 1.4826
 class Rewards(Family):
     name = "student_t"
     about = (
-        "Rewards follow Student's t about each arm's mean, with its degrees of freedom df "
-        "inferred; the noise sd is its scale (--reward)."
+        "Rewards follow Student's t about each arm's value, with its degrees of freedom df "
+        "inferred; the noise sd is its scale. That is the mean only if the rewards are symmetric, "
+        "since rare, large ones are discounted (--reward)."
     )
-    has_noise = has_heavy_tails = True
+    has_noise = has_heavy_tails = discounts_outliers = True
     sites = ("df",)
 
     def draw(self, parameters: Parameters) -> Parameters:

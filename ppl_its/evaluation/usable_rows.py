@@ -1,0 +1,146 @@
+"""Which of a log's decisions can value a policy, and the propensities that were logged for them."""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ppl_its.errors import InputError
+from ppl_its.evaluation.target_policy import offered_in
+from ppl_its.io import Log
+from ppl_its.io.journals import POLICY
+from ppl_its.io.table import header_key
+from ppl_its.io.text import counted, listed, quoted
+
+# Headers that are about propensities, and those that may be.
+_NAMED = re.compile(r"propensit|\bp ?(score|log)\b|\b(log\w*|action|arm|label) prob")
+_HINTED = re.compile(r"prob|chance|^(p|ps|pi)$")
+_FEWEST_SETTLED = 30
+
+
+class Usable(NamedTuple):
+    log: Log  # with the propensities that were found, and without rewards that would mislead
+    rows: np.ndarray  # the decisions to average over
+    withheld: bool  # whether any reward was taken out of the log
+    notes: list[str]
+    doubts: list[str]
+
+
+def usable_rows(log: Log) -> Usable:
+    data, notes, doubts = log._decisions, list[str](), list[str]()
+    own = (np.array(data.experts) == POLICY)[data.expert] & data.played
+    propensities = _logged_propensities(log, notes, doubts)
+    early = _reported_early(log, own, notes)
+    rewards = np.where(early, np.nan, data.rewards)
+    if left := (data.played & np.isnan(data.rewards)).sum():
+        notes.append(f"{counted(left, 'decision')} without a reward: left out.")
+    usable = ~np.isnan(rewards)
+    reasons = {
+        "from a list of several arms, whose propensity is the chance of being in the list": (
+            _unread(log, "position").notna().to_numpy()
+        ),
+        "without a propensity, as when a person overruled it": np.isnan(propensities),
+    }
+    for reason, rows in reasons.items():
+        if count := (usable & own & rows).sum():
+            notes.append(
+                f"{counted(count, 'decision')} of the policy {reason}: left out. The estimates are "
+                "for decisions like the others."
+            )
+        usable &= ~(own & rows)
+    if usable.sum() < 2:
+        raise InputError(
+            " ".join(["the log needs at least two rewards to value a policy by.", *notes])
+        )
+    log = replace(log, _decisions=data._replace(rewards=rewards, propensities=propensities))
+    return Usable(log, np.flatnonzero(usable), bool(early.any()), notes, doubts)
+
+
+def _unread(log: Log, key: str) -> pd.Series:
+    columns = (x for header, x in log.unread.items() if header_key(header) == key)
+    return next(columns, pd.Series(np.nan, log.unread.index)).replace("", None)
+
+
+def _reported_early(log: Log, own: np.ndarray, notes: list[str]) -> np.ndarray:
+    """(N,): a policy's rewards that came while decisions as old as theirs are still pending.
+
+    A sale is known at once, and its absence only after days, so those rewards are no fair sample.
+    """
+    rewards = log._decisions.rewards
+    pending, reported = own & np.isnan(rewards), own & ~np.isnan(rewards)
+    if not (pending.any() and reported.any()):
+        return np.zeros(len(log), bool)
+    seen = rewards[reported]
+    # Were they all 0 or all extreme, so few could not move the mean by half a standard error.
+    furthest = np.abs(np.append(seen, 0) - seen.mean()).max()
+    if pending.sum() * furthest < seen.std() * np.sqrt(len(seen)) / 2:
+        return np.zeros(len(log), bool)
+    times = pd.to_datetime(_unread(log, "time"), errors="coerce", utc=True, format="mixed")
+    if times[own].notna().all():
+        settled = reported & (times < times[pending].min()).to_numpy()
+    else:  # The rows are in the order of the decisions, or in its reverse.
+        waiting = np.cumsum(pending)
+        settled = max(reported & (waiting == 0), reported & (waiting == waiting[-1]), key=np.sum)
+    early = reported & ~settled
+    enough = not early.any() or settled.sum() >= max(_FEWEST_SETTLED, early.sum())
+    if not enough or not np.ptp(rewards[settled]):
+        raise InputError(
+            f"{pending.sum():,} of the policy's {own.sum():,} decisions still wait for their "
+            "reward, and those that came first may be the sales. Call agent.expire first, or keep "
+            "only the decisions that are old enough to have every outcome; if the wait has nothing "
+            "to do with the outcome, drop the rows without a reward"
+        )
+    if early.any():
+        notes.append(
+            f"{counted(early.sum(), 'reward')} came while decisions as old are still pending: left "
+            "out, since the outcomes that come first are no fair sample."
+        )
+    return early
+
+
+def _logged_propensities(log: Log, notes: list[str], doubts: list[str]) -> np.ndarray:
+    """(N,): the log's own, and those in a column that nobody named but that plainly has them."""
+    data = log._decisions
+    lacking = data.played & np.isnan(data.propensities)
+    if data.schema.columns["propensity"] is not None or not lacking.any():
+        return data.propensities
+    named, possible = {}, []
+    for header, cells in log.unread.items():
+        chances = _as_chances(cells, lacking)
+        fits = chances is not None and _fit_the_choices(log, chances)
+        if _NAMED.search(header_key(header)) and cells[lacking].replace("", None).notna().any():
+            named[header] = chances if fits else None
+        elif fits or (chances is not None and _HINTED.search(header_key(header))):
+            possible.append(header)
+    advice = "the chance that the chosen arm had, name it with --propensity-column; if not, give "
+    advice += "--propensity-column ''"
+    if len(named) == 1 and (found := next(iter(named.values()))) is not None:
+        notes.append(f"The propensities are read from {listed(named)}, which fits the choices.")
+        return np.where(lacking, found, data.propensities)
+    if named:
+        raise InputError(f"the log has {listed(named)}, which was not read. If that is {advice}")
+    doubts += [f"The column {quoted(x)} is not used. If it is {advice}." for x in possible]
+    return data.propensities
+
+
+def _as_chances(cells: pd.Series, rows: np.ndarray) -> np.ndarray | None:
+    """A column's numbers at `rows` and NaN elsewhere, if they could all be propensities."""
+    numbers = np.full(len(cells), np.nan)
+    numbers[rows] = pd.to_numeric(cells[rows].astype(str), errors="coerce")
+    given = numbers[~np.isnan(numbers)]
+    in_range = len(given) and (given > 0).all() and (given <= 1).all() and (given < 1).any()
+    return numbers if in_range else None
+
+
+def _fit_the_choices(log: Log, chances: np.ndarray) -> bool:
+    """Weighted by 1 / p, the choices of each arm add up to the decisions that offered it."""
+    (rows,) = np.nonzero(~np.isnan(chances))
+    chosen, weights, width = log._decisions.chosen[rows], 1 / chances[rows], len(log.arms)
+    tried = np.bincount(chosen, minlength=width) > 0
+    gaps = (np.bincount(chosen, weights, width) - (offers := offered_in(log)[rows].sum(0)))[tried]
+    variances = np.bincount(chosen, weights * (weights - 1), width)[tried]
+    # Numbers that are often tiny fit anything, and so show nothing.
+    precise = np.sqrt(variances.sum()) < 0.15 * offers[tried].sum()
+    return bool(precise and (gaps**2 <= 4**2 * variances).all())

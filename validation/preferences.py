@@ -1,0 +1,77 @@
+"""How well the default model predicts new observers' choices, beside the `choix` package.
+
+The data are the light-field comparisons of Adhikarla et al. (2017): lf_quality_pwcmps.csv of
+github.com/mantiuk/pwcmp, as one row for each pair with the columns scene, expert, a, b and winner.
+"""
+
+import argparse
+from pathlib import Path
+
+import choix
+import numpy as np
+import pandas as pd
+from scipy.special import log_expit
+
+import ppl_its as its
+
+from common import machine, plus_minus, publish
+
+PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+# A short chain is enough for an average of chances.
+SAMPLER = its.NUTS(num_warmup=200, transitions=1, target_accept=0.8)
+# The rule for new experts was chosen on this scene, so it is not reported.
+TUNED_ON = "Car"
+
+
+def winners_and_losers(table: pd.DataFrame, arms: list[str]) -> np.ndarray:
+    sides = np.stack([pd.Index(arms).get_indexer(table[side]) for side in "ab"], axis=1)
+    return np.where((table.winner == "a").to_numpy()[:, None], sides, sides[:, ::-1])
+
+
+def bradley_terry(
+    train: pd.DataFrame, test: pd.DataFrame, arms: list[str], penalty: float
+) -> np.ndarray:
+    """The log probability that `choix` gives each choice in `test`."""
+    values = choix.opt_pairwise(len(arms), winners_and_losers(train, arms).tolist(), alpha=penalty)
+    won, lost = values[winners_and_losers(test, arms)].T
+    return log_expit(won - lost)
+
+
+def scores(scene: pd.DataFrame) -> pd.DataFrame:
+    """Each choice of every third observer, as predicted from the other observers."""
+    held = scene.expert.isin(np.sort(scene.expert.unique())[::3])
+    train, test = scene[~held].drop(columns="scene"), scene[held].drop(columns="scene")
+    arms = sorted({*scene.a, *scene.b})
+    log = its.read_log(train, arms=arms)
+    post = its.fit(log.bandit(), log.demos(), sampler=SAMPLER, num_chains=1, num_draws=600)
+    found = {penalty: bradley_terry(train, test, arms, penalty) for penalty in PENALTIES}
+    ours = post.log_predictive(test).choice.to_numpy()
+    return pd.DataFrame(found | {"ours": ours}, test.expert)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pairs", type=Path, help="the table of comparisons")
+    pairs = pd.read_csv(parser.parse_args().pairs)
+    scenes = pairs[pairs.scene != TUNED_ON].groupby("scene")
+    losses = -pd.concat({name: scores(scene) for name, scene in scenes})
+    # The baseline gets its best penalty in hindsight.
+    penalty = losses[list(PENALTIES)].mean().idxmin()
+    gap = losses["ours"] - losses[penalty]
+    # One observer's choices are not independent, so the error is that of a mean over clusters.
+    totals = (gap - gap.mean()).groupby(level="expert").sum()
+    error = totals.std() * np.sqrt(len(totals)) / len(gap)
+    row = {
+        "held-out choices": f"{len(gap):,}",
+        "observers": len(totals),
+        "ppl-its": f"{losses['ours'].mean():.4f}",
+        f"choix, alpha={penalty}": f"{losses[penalty].mean():.4f}",
+        "difference": plus_minus(gap.mean(), error, 4),
+        "scenes won": f"{(gap.groupby(level=0).mean() < 0).sum()} of {len(scenes)}",
+    }
+    publish("fitting.md", "choix", [row])
+    print(machine())
+
+
+if __name__ == "__main__":
+    main()
