@@ -331,7 +331,9 @@ def test_a_users_own_sampler_is_passed_again(tmp_path):
     agent.save(tmp_path / "agent")
     with pytest.raises(its.InputError, match="pass it again"):
         its.Agent.load(tmp_path / "agent", resume=True)
-    assert play(its.Agent.load(tmp_path / "agent", sampler=Own(), resume=True), 10) == play(agent, 10)
+    assert play(its.Agent.load(tmp_path / "agent", sampler=Own(), resume=True), 10) == play(
+        agent, 10
+    )
 
 
 def format_1_agent():

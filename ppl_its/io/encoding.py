@@ -93,7 +93,7 @@ class Encoding:
         """The arms in `rows` that the log never showed, if their rows there describe them."""
         if self.schema.layout != "long" or not self.schema.features or self.coding.fixed:
             return []
-        table = from_frame("the rows", rows)
+        table = from_frame("the rows", rows, self.form)
         if (column := sources.locate(table, self.schema).get("arm")) is None:
             return []
         known = set(map(str.casefold, self.arms))

@@ -140,7 +140,9 @@ def read_log(
         notes.append(f"Arms that nobody {verb} are unknown to the fit; list every arm with `arms`.")
     coding = Coding.of(data.schema, fixed, data.options, constants, rewarded, notes)
     shared = replace(shared, log_decimal=min(table.marks) if len(table.marks) == 1 else None)
-    return Log(reward, notes, data, Encoding(data.schema, coding, shared, reward))
+    return Log(
+        reward, notes, data, Encoding(data.schema, coding, shared, reward), _unread(table, data)
+    )
 
 
 def read_with(encoding: Encoding, source: Source) -> Log:
@@ -149,7 +151,12 @@ def read_with(encoding: Encoding, source: Source) -> Log:
     data = encoding.decisions(table)
     encoding.coding.check_size(len(data.chosen))
     _kind_of_reward(table, data, encoding.reward)
-    return Log(encoding.reward, _notes(table), data, encoding)
+    return Log(encoding.reward, _notes(table), data, encoding, _unread(table, data))
+
+
+def _unread(table: Table, data: Decisions) -> pd.DataFrame:
+    headers = [table.headers[at] for at in table.unused()]
+    return table.cells.iloc[data.rows, table.unused()].set_axis(headers, axis=1)
 
 
 def _columns(names: str | Iterable[str] | None, option: str) -> tuple[str, ...]:

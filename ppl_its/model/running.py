@@ -20,8 +20,8 @@ def as_sample(spec: ModelSpec, parameters: Parameters, **fields: Any) -> Sample:
     return {name: values[name] for name in ("theta", "belief", *spec.inferred)}
 
 
-def draw_prior(spec: ModelSpec, key: Array) -> Sample:
-    supply = Supply(key=key)
+def draw_prior(spec: ModelSpec, key: Array, given: Sample | None = None) -> Sample:
+    supply = Supply(given=given, key=key)
     with supply:
         parameters = draw_parameters(spec)
     return latent_sites(spec, parameters, supply)
