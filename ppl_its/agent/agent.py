@@ -310,7 +310,7 @@ class Agent:
         with self._lock():
             problem, evidence = self._memory.problem, self._memory.knowledge.target()
         check_draws(problem, num_draws, num_chains)
-        sizes = {"num_draws": num_draws, "num_chains": num_chains}
+        sizes: Any = {"num_draws": num_draws, "num_chains": num_chains}
         sampler = self._decider.settings.sampler
         return warned(sampled(problem, evidence, sampler, **sizes, seed=seed, progress=progress))
 
@@ -436,8 +436,8 @@ class Agent:
         if resume and seed is not None:
             raise InputError("resume=True keeps the saved seed; give one of them, not both")
         record = storage.read(path, prior=prior, reward=reward, choice=choice, belief=belief)
-        code = storage.code_of(path, record, sampler, policy)
-        return cls._restored(record, *code, record.seed if resume else seed)
+        sampler, policy = storage.code_of(path, record, sampler, policy)
+        return cls._restored(record, sampler, policy, record.seed if resume else seed)
 
     def __reduce__(self) -> tuple:
         """A pickle or a copy is a replica with fresh randomness, as a loaded agent is."""

@@ -47,7 +47,7 @@ class Settings:
 
 class SavedChain(NamedTuple):
     layout: str  # the names, shapes and types of the leaves
-    leaves: list[np.ndarray]  # of the sampler's state
+    leaves: list[Any]  # of the sampler's state
     last_theta: np.ndarray
     pool: Pool | None
     pool_is_current: bool
@@ -55,6 +55,8 @@ class SavedChain(NamedTuple):
 
 class Decider:
     """A decision depends only on the seed, and on the knowledge at each decision so far."""
+
+    _drawn: tuple[Knowledge, int, dict[str, Any]] | None  # the last answer of `fresh_draws`
 
     def __init__(
         self,
@@ -142,7 +144,7 @@ class Decider:
         if num_draws is None:
             knowledge, learner = self._knowledge(), self._learner
             last = learner.beliefs.get(ASK)
-            chain = self._chain if last is None else last[0 if last[1] is knowledge else 2]
+            chain = self._chain if last is None else last[0] if last[1] is knowledge else last[2]
             belief = learner.believe(self._keys[ASK], chain, knowledge, learner.pool_size)[1]
         else:
             weights = np.full(checks.integer(num_draws, "num_draws"), 1 / num_draws)
@@ -191,7 +193,8 @@ class Decider:
             chain = _resumed(learner, knowledge, chain, saved, like, counters["rewards_seen"])
         options = memory.problem.bandit.options
         if options is not None:  # Compile the rule now, and show a fault in it before any decision.
-            belief = Belief({"theta": np.zeros((1, options.shape[1]))}, np.ones(1), {})
+            origin: Any = np.zeros((1, options.shape[1]))
+            belief = Belief({"theta": origin}, np.ones(1), {})
             if not self.policy.is_thompson or knowledge.evidence.model.family.part:
                 belief = learner.believe(
                     self._keys[DECIDE], chain, knowledge, self.policy.num_draws
@@ -199,7 +202,7 @@ class Decider:
             offer = self._offer(options, np.ones(len(options), bool))
             learner.choose(self._keys[DECIDE], knowledge, belief, offer, 1)
         self.memory, self._learner, self._chain = memory, learner, chain
-        self._drawn: tuple[Knowledge, int, dict[str, Any]] | None = None
+        self._drawn = None
         self.watch.forget()
 
     def _knowledge(self) -> Knowledge:
@@ -304,7 +307,7 @@ def _resumed(
     shapes, structure = jax.tree.flatten(like)
     pairs = zip(saved.leaves, shapes, strict=True)
     leaves = [random.wrap_key_data(leaf) if is_key(shape) else leaf for leaf, shape in pairs]
-    state = Carried(pack(structure.unflatten(leaves), np), observed)
+    state = Carried(pack(jax.tree.unflatten(structure, leaves), np), observed)
     chain = chain._replace(state=state, last_theta=widened(saved.last_theta, len(chain.last_theta)))
     if (pool := saved.pool) is None or chain.pool is None or pool.z.shape != chain.pool.z.shape:
         return chain

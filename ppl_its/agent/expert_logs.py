@@ -28,7 +28,7 @@ def name_of(new: Problem, earlier: Sequence[LogBatch]) -> str:
     for j, (log, chosen) in enumerate(zip(new.demos, new.chosen, strict=True)):
         labels = np.array(arm_labels(new.bandit, new.options(j).shape[-2]), object)[chosen]
         sums = () if log.features is None else log.features[np.arange(len(log)), chosen].sum(1)
-        numbers = np.concatenate([log.rewards, np.float32(sums)]).tolist()
+        numbers = np.concatenate([log.rewards, np.array(sums, np.float32)]).tolist()
         digest.update(repr((log.name, labels.tolist(), numbers)).encode())
     stem = digest.hexdigest()[:16]
     return f"{stem}-{sum(batch.name.startswith(stem) for batch in earlier)}"

@@ -41,6 +41,8 @@ class Snapshot(NamedTuple):
 class Memory:
     """`knowledge` is a new object after every change, and else the same one."""
 
+    _knowledge: Knowledge
+
     def __init__(self, experience: Experience, snapshot: Snapshot | None = None) -> None:
         self.experience, self.lost, bandit = experience, 0, experience.arms.bandit
         self.problem, ticks = joined(bandit, experience.logs)

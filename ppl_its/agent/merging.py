@@ -46,7 +46,9 @@ def merged(replicas: Sequence[Experience]) -> Experience:
             "merge them more often, or raise max_decisions"
         )
     base = max(fit, key=lambda x: (x.archive.size, -len(x.decisions), x.archive.tick))
-    counts = {k: _highest(getattr(x, k) for x in replicas) for k in (*_BOOKS.values(), "told")}
+    counts: dict[str, Any] = {
+        k: _highest(getattr(x, k) for x in replicas) for k in (*_BOOKS.values(), "told")
+    }
     books = {name: _union(base, replicas, name) for name in _BOOKS}
     # Each row's age is the number of rows after it, from all the replicas.
     times = np.concatenate([book["time"] for book in books.values()])

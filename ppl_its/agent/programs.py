@@ -140,7 +140,8 @@ class CompiledLearner(Learner):
             last, health = thetas[-1], health + numbers[:3].astype(int)
         rows = (tables[0] if len(tables) == 1 else np.concatenate(tables))[total - count :]
         z = rows[:, self._columns["chain/z"]] if most else None
-        drawn = Drawn({name: rows[:, at] for name, at in self._sites.items()}, {}, z)
+        samples: Any = {name: rows[:, at] for name, at in self._sites.items()}
+        drawn = Drawn(samples, {}, z)
         return Chain(Carried(packed, self.observed), number + total, last, health, pool), drawn
 
     def reweigh(

@@ -29,7 +29,9 @@ class Relabelling:
 
     def columns(self, columns: Columns) -> Columns:
         """Of a `Book`."""
-        moved = {name: self.arms[columns[name]] for name in ("played", "arm") if name in columns}
+        moved: Columns = {
+            name: self.arms[columns[name]] for name in ("played", "arm") if name in columns
+        }
         if "num_arms" in columns:
             moved["num_arms"] = np.maximum.accumulate(self.arms)[columns["num_arms"] - 1] + 1
         if "features" in columns:

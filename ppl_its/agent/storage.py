@@ -231,12 +231,13 @@ def _record(arrays: Arrays, parts: Mapping[str, Parts], digest: str) -> Record:
             LogBatch(name, time, tick, tuple(demos[first : first + count]), ages or None)
         )
         first += count
+    fields: dict[str, Any] = {name: header[name] for name in _OF_THE_EXPERIENCE}
+    fields |= {name: _book(name, header[name], arrays) for name in _BOOKS}
     experience = Experience(
         replace(arms, turns=dict(header["turns"])),
         tuple(batches),
         Archive(read_rewards(arms.bandit, arrays, "archive"), *header["archive"]),
-        **{name: header[name] for name in _OF_THE_EXPERIENCE}
-        | {name: _book(name, header[name], arrays) for name in _BOOKS},
+        **fields,
     )
     rewards = read_rewards(arms.bandit, arrays, "rewards")
     centres = arrays.get("centre"), arrays.get("settled")

@@ -50,8 +50,8 @@ def asked(rows: Any, arms: Arms, ids: Any, keep: Any) -> Asked:
         raise InputError(f"keep names {listed(absent)}, which the rows lack")
     features, available, index, read, group = None, None, table.index, None, np.arange(len(table))
     if is_count or encoding is None or not len(table):
-        cells = len(index) * (bandit.num_arms or 1)
-        limits.within(cells, limits.MAX_CELLS, "decisions × arms", "decide in smaller batches")
+        size = len(index) * (bandit.num_arms or 1)
+        limits.within(size, limits.MAX_CELLS, "decisions × arms", "decide in smaller batches")
     else:
         features, available, index, read, group = encoding.encode(rows)
     headers = () if read is None else tuple(read.columns)
@@ -124,7 +124,7 @@ def features_of(book: Book, places: np.ndarray, played: np.ndarray, arms: Arms) 
     if not (other := played != book["played"][places]).any():
         return features
     assert arms.encoding is not None
-    found = []
+    found: list[np.ndarray] = []
     for frame in frames(
         arms.encoding, book["headers"][places[other]], book["cells"][places[other]]
     ):

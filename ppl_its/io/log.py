@@ -95,7 +95,7 @@ class Log:
                 source = pd.DataFrame([dict(source)] if wide else dict(source))
             except ValueError:
                 raise InputError("the options need a list of one length for each column") from None
-        features, available, _ = self._encoding.encode(source, single=True)
+        features, available, *_ = self._encoding.encode(source, single=True)
         return {
             "features": None if features is None else features[0],
             "available": None if available is None else available[0],

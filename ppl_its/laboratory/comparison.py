@@ -11,8 +11,8 @@ import pandas as pd
 
 from ppl_its.errors import InferenceWarning, InputError, SamplerError
 from ppl_its.inference.fast.building import build_evidence, with_estimates
-from ppl_its.inference.model_target import Whole
-from ppl_its.inference.target import Target
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.model_target import ModelEvidence, Whole
 from ppl_its.laboratory.compare_online import compare_along
 from ppl_its.laboratory.distances import MEASURES, MIN_DRAWS, Distances, Scores, Yardstick
 from ppl_its.posterior.diagnostics import MAX_RHAT, MIN_ESS
@@ -179,7 +179,12 @@ def compare(
 
 
 def _run(
-    problem: Problem, evidence: Target, num_draws: int, num_chains: int, sampler: Adapter, seed: int
+    problem: Problem,
+    evidence: Evidence | ModelEvidence,
+    num_draws: int,
+    num_chains: int,
+    sampler: Adapter,
+    seed: int,
 ) -> _Run:
     start = time.perf_counter()
     CompiledChain(sampler, evidence)

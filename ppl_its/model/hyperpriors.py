@@ -33,7 +33,9 @@ def draw_parameters(spec: ModelSpec, prior_scale: Any = None) -> Parameters:
         traits = dist.Normal().expand([len(priors.POPULATION)]).to_event(1)
         population = {"population": numpyro.sample("population", traits)}
         parameters = parameters._replace(own=parameters.own | population)
-    parameters = parameters._replace(**for_each(spec.groups, _draw_bias, fixed.bias))
+    parameters = parameters._replace(
+        bias=for_each(spec.groups, _draw_bias, fixed.bias).get("bias", fixed.bias)
+    )
     return _with_competence(spec, parameters) if spec.experts else parameters
 
 
@@ -55,7 +57,7 @@ def _draw_bias(cohort: Cohort, fixed: Array) -> Sample:
 def _with_competence(spec: ModelSpec, parameters: Parameters) -> Parameters:
     def expert(cohort: Cohort, given: dict[str, Any]) -> Sample:
         population = parameters.own.get("population") if cohort.pooled else None
-        scores, own = priors.scores(population) if cohort.pooled else {}, {}
+        scores, own = priors.scores(population) if cohort.pooled else {}, dict[str, Array]()
         if cohort.belief is None:
             default = priors.lam_prior(given["trust"], scores.get("lam"))
             lam = _site(cohort, "lam", given["lam"], default)
@@ -79,7 +81,8 @@ def _with_competence(spec: ModelSpec, parameters: Parameters) -> Parameters:
     given |= {name: getattr(spec, name) for name in about}
     given["bias"] = apply_transposed(spec.loading, parameters.bias)
     drawn = for_each(spec.experts, expert, given)
-    return parameters._replace(**{name: drawn.pop(name) for name in competence}, personal=drawn)
+    beta, lam, lapse = map(drawn.pop, competence)
+    return parameters._replace(beta=beta, lam=lam, lapse=lapse, personal=drawn)
 
 
 def _site(cohort: Cohort, name: str, fixed: Any, default: Any = None, **infer: Any) -> Any:

@@ -42,7 +42,7 @@ def _contradicted(problem: Problem, draws: Values) -> list[str]:
     """The arm whose fitted mean, over its own pulls, lies furthest from what they paid."""
     rows, fitted = problem.rows, np.zeros(len(problem.rows.arms))
     if rows.features is None:
-        fitted = draws.means(draws.linear(problem.bandit._options)).mean(0)[rows.arms]
+        fitted = draws.means(draws.linear(problem.bandit.options)).mean(0)[rows.arms]
     else:
         for part in slices(len(fitted), len(draws)):
             fitted[part] = draws.means(draws.linear(rows.features[part])).mean(0)

@@ -62,7 +62,7 @@ def fit(
     adapter, problem = resolve(sampler), with_estimates(Problem.of(bandit, demos, history))
     check_draws(problem, num_draws, num_chains)
     evidence = build_evidence(problem) if model is None else Whole(model, problem).evidence()
-    sizes = {"num_draws": num_draws, "num_chains": num_chains}
+    sizes: Any = {"num_draws": num_draws, "num_chains": num_chains}
     return warned(
         sampled(problem, evidence, adapter, **sizes, seed=seed, progress=progress, fast=fast)
     )

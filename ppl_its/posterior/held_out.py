@@ -14,7 +14,7 @@ from ppl_its.inference.fast.building import build_evidence
 from ppl_its.inference.fast.choice_counts import count_choices
 from ppl_its.io.journals import POLICY
 from ppl_its.model import running
-from ppl_its.model.spec import Model, Sample
+from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.posterior import predictive
 from ppl_its.posterior.other_logs import as_demos
 from ppl_its.posterior.tables import slices, spread
@@ -29,7 +29,7 @@ _WORK, _FEWEST_DRAWS = 200_000_000, 400
 
 def log_predictive(
     fitted: Problem,
-    model: Model,
+    model: ModelSpec,
     samples: Arrays,
     seed: int,
     log: Any,
@@ -52,7 +52,7 @@ def log_predictive(
     return table if places is None else table.iloc[np.argsort(places)]
 
 
-def _rewards(model: Model, samples: Arrays, new: Problem) -> np.ndarray:
+def _rewards(model: ModelSpec, samples: Arrays, new: Problem) -> np.ndarray:
     count, found = len(samples["theta"]), np.empty(len(new.rows.arms))
     for part in slices(len(found), count):
         rows = Rows._make(None if column is None else column[part] for column in new.rows)
@@ -61,7 +61,9 @@ def _rewards(model: Model, samples: Arrays, new: Problem) -> np.ndarray:
     return found
 
 
-def _choices(fitted: Problem, model: Model, samples: Arrays, seed: int, new: Problem) -> np.ndarray:
+def _choices(
+    fitted: Problem, model: ModelSpec, samples: Arrays, seed: int, new: Problem
+) -> np.ndarray:
     if fitted.demos and "belief" not in samples:
         raise InputError("this sampler gave no beliefs to predict choices from; use sampler='nuts'")
     samples = with_blind_beliefs(fitted, model, samples, seed)[0]
@@ -100,7 +102,7 @@ def _after(fitted: Problem, new: Problem) -> Sequence[Demonstrations]:
     return [*known, *(replace(log, name=name) for name, log in logs.items())]
 
 
-def _with_newcomers(_: None, draw: tuple[Sample, Any], model: Model) -> Sample:
+def _with_newcomers(_: None, draw: tuple[Sample, Any], model: ModelSpec) -> Sample:
     """A posterior draw, with further experts and groups from their prior given that draw."""
     sample, words = draw
 
@@ -115,7 +117,9 @@ def _with_newcomers(_: None, draw: tuple[Sample, Any], model: Model) -> Sample:
     return completed(running.draw_prior(model, second, common))
 
 
-def _like_their_peers(fitted: Problem, everyone: Problem, model: Model, samples: Arrays) -> Arrays:
+def _like_their_peers(
+    fitted: Problem, everyone: Problem, model: ModelSpec, samples: Arrays
+) -> Arrays:
     """Let a pooled newcomer be like each of J fitted peers with the chance 1 / (J + 1).
 
     The model's population has a fixed spread, and errors that are independent between arms, so it
@@ -135,6 +139,6 @@ def _like_their_peers(fitted: Problem, everyone: Problem, model: Model, samples:
     return samples
 
 
-def _personal(model: Model) -> set[str]:
+def _personal(model: ModelSpec) -> set[str]:
     """The sites that have a row for each expert."""
     return {name for cohort in model.experts for name in cohort.sites}

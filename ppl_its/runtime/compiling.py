@@ -160,7 +160,7 @@ class _Job:
 
     def _trace(self) -> None:
         def flat(*leaves: Any) -> tuple:
-            result = self.function(*self.structure.unflatten(leaves))
+            result = self.function(*jax.tree.unflatten(self.structure, leaves))
             self.result = _shapes(jax.tree.map(jax.typeof, result))
             return tuple(jax.tree.leaves(result))
 

@@ -58,7 +58,7 @@ class Program:
 
     def __init__(self, executable: Executable, out_info: Any) -> None:
         self.executable, self.out_info = executable, out_info
-        self._result = jax.tree.structure(out_info)
+        self._result: Any = jax.tree.structure(out_info)
 
     def __call__(self, *arguments: Any) -> Any:
         code, _, batches_lapack = self.executable

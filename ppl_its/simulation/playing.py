@@ -126,7 +126,8 @@ def play(player: Player, setting: Setting, number: Array) -> dict[str, Array]:
         second = learner.init(run.keys["init"], run.knowledge, NUM_DRAWS)
     steps = (jnp.arange(world.horizon), luck(run.keys["noise"], (world.horizon,)))
     result: dict[str, Array]
-    (chain, *_), result = lax.scan(step, (chain, second, run.knowledge, run.truth.theta), steps)
+    start: Any = (chain, second, run.knowledge, run.truth.theta)
+    (chain, *_), result = lax.scan(step, start, steps)
 
     result |= dict(zip(HEALTH, chain.health, strict=True)) | {"regret": result["regret"].cumsum()}
     if "well_informed" in result:

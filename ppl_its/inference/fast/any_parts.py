@@ -37,7 +37,7 @@ def _from_frame(name: str, fn: Any, x: Array) -> tuple[Array, Array]:
         width = shapes.spread(fn)
         x, volume = shapes.location(fn) + width * x, jnp.log(width).sum()
     value, bending = shapes.onto(fn, x)
-    return value, fn.log_prob(value) + volume + bending
+    return value, fn.log_prob(value).sum() + volume + bending
 
 
 def choice_table(

@@ -253,15 +253,16 @@ def count_choices(problem: Problem, weights: Sequence[np.ndarray] | None = None)
 
     places = [start + table[1] for start, table in zip(starts, tables, strict=True)]
     available = stacked(0, True)
-    features = None if bandit.is_independent else bandit.actions
+    features: Any = None if bandit.is_independent else bandit.actions
     features = stacked(2, 0.0, bandit.dim) if changing else features
-    rows = [np.concatenate([np.zeros(0, np.int64), *x]) for x in (places, problem.chosen)]
+    sets, chosen = (np.concatenate([np.zeros(0, np.int64), *x]) for x in (places, problem.chosen))
     choices = tally(
         problem.experts,
         available,
         features,
-        *rows,
-        np.concatenate([[], *weights]) if weights else np.ones(len(rows[0])),
+        sets,
+        chosen,
+        np.concatenate([[], *weights]) if weights else np.ones(len(sets)),
         max_rows=min(bandit.dim, max((len(log) for log in logs), default=0)),
         owner=None if (blocks == 1).all() else np.repeat(np.arange(len(logs)), blocks),
     )

@@ -130,7 +130,7 @@ class Folded:
 
     @classmethod
     def empty(cls, dim: int, count: int, *, separable: bool) -> "Folded":
-        zeros = map(np.zeros, (count, count, (count, count), (dim, count)))
+        zeros = map(np.zeros, [(count,), (count,), (count, count), (dim, count)])
         return cls(GaussianRewards.empty(dim, separable=separable), *zeros)
 
     def log_likelihood(self, theta: Any, phi: Any) -> Any:
