@@ -114,20 +114,31 @@ class Memory:
         if (excess := len(experience.decisions) - experience.limit) > 0:
             book = experience.decisions
             (waiting,) = (book["standing"][:excess] == PENDING).nonzero()
-            if len(waiting) and experience.silence is not None:
-                experience.set_outcomes(waiting, presumed=True, reward=experience.silence)
-                if len(early := np.flatnonzero(~book["learned"][:excess])):
-                    book["learned"][early] = True
-                    self._add(rows_of(book, early), book["tick"][early])
+            (early,) = (~book["learned"][:excess]).nonzero()
+            if len(early) and (silence := self._silence()) is not None:
+                experience.set_outcomes(waiting, presumed=True, reward=silence)
+                book["learned"][early] = True
+                self._add(rows_of(book, early), book["tick"][early])
             self.lost += max(len(waiting), int((~book["learned"][:excess]).sum()))
             self._archive(book)
-            if len(waiting):  # Later outcomes may have waited only for these.
+            if len(early):  # Later outcomes may have waited only for these.
                 self.learn_outcomes()
         return [
             f"{self.lost:,} decisions were dropped before their outcome came, since the agent "
             f"keeps only {experience.limit:,}. Raise max_decisions, or if silence means no reward, "
             "call expire sooner."
         ] * (self.lost.bit_length() > before.bit_length())
+
+    def _silence(self) -> float | None:
+        """What a decision is presumed to have paid if it must be dropped before its outcome comes.
+
+        Where only successes are ever reported, leaving the others out would leave no failure.
+        """
+        rewards, silence = self.experience.decisions["reward"], self.experience.silence
+        family = self._evidence.model.family
+        failure = pending.failure_of(family, self._logged, rewards, silence)
+        is_one_sided = not (rewards == failure).any() and not np.isnan(rewards).all()
+        return failure if silence is not None or is_one_sided else None
 
     def _counted(self) -> np.ndarray:
         book, silence = self.experience.decisions, self.experience.silence
