@@ -176,7 +176,7 @@ def outlook(policy: Policy, family: Family, linear: Array, belief: Belief, offer
     # Unlike click rates, a·θ never rounds to a tie.
     is_enough = policy.needs_only_order and family.part is None
     values = linear if is_enough else mean_rewards(family, linear, belief.samples)
-    return Outlook(values, belief.weights, *offer[1:])
+    return Outlook(family.sign * values, belief.weights, *offer[1:])
 
 
 def rule_key(key: Array, step: Any) -> Array:

@@ -85,7 +85,7 @@ class Agent:
         limit = checks.integer(max_decisions, "max_decisions")
         problem = with_estimates(Problem.of(bandit, demos, history))
         rewards = statistics_of(bandit, bandit.family, problem.rows)
-        archive = Archive(rewards, 0.0, len(problem.rows.arms), {})
+        archive = Archive(rewards, 0.0, problem.rows.size, {})
         arms, logs = (
             Arms.of(bandit, encoding_of(bandit)),
             LogBatch("first", 0.0, 0.0, problem.demos),
@@ -267,6 +267,7 @@ class Agent:
     def journal(self) -> pd.DataFrame:
         """The decisions of `decide` with their contexts and times, for `read_log` and `evaluate`.
 
+        Costs stand under `cost`, in place of `reward`.
         A reward that has not come is NaN, and so is the propensity where a person overruled the
         agent. The column `by_policy` keeps the choices from being taken for an expert's.
         """
@@ -366,7 +367,8 @@ class Agent:
                 raise InputError("add_demos takes Demonstrations, or after from_log a raw table")
             demos = read_with(self._encoding, demos).demos(expert)
         new = Problem.of(self._bandit, demos)
-        if POLICY in new.expert_names:
+        has_totals = self._encoding and self._encoding.schema.columns["trials"]
+        if POLICY in new.expert_names and not (has_totals and new.is_counted):
             raise InputError("add_demos takes people's decisions; leave the journal's rows out")
 
         def change(old: Experience) -> Experience:

@@ -29,6 +29,7 @@ def name_of(new: Problem, earlier: Sequence[LogBatch]) -> str:
         labels = np.array(arm_labels(new.bandit, new.options(j).shape[-2]), object)[chosen]
         sums = () if log.features is None else log.features[np.arange(len(log)), chosen].sum(1)
         numbers = np.concatenate([log.rewards, np.array(sums, np.float32)]).tolist()
+        numbers += [] if log.counts is None else log.counts.tolist()
         digest.update(repr((log.name, labels.tolist(), numbers)).encode())
     stem = digest.hexdigest()[:16]
     return f"{stem}-{sum(batch.name.startswith(stem) for batch in earlier)}"
@@ -54,6 +55,8 @@ def _one_log(bandit: Bandit, *logs: Demonstrations) -> Demonstrations:
         "rewards": np.concatenate([log.rewards for log in logs]),
         "rows": None,
     }
+    if any(log.counts is not None for log in logs):
+        columns["counts"] = np.concatenate([log.repeats for log in logs])
     logs_with_rows = [log for log in logs if len(log)] or list(logs)
     tables = [bandit.actions if x.features is None else x.features for x in logs_with_rows]
     width = bandit.num_arms or max(table.shape[-2] for table in tables)

@@ -154,7 +154,7 @@ class Memory:
     def _count(self) -> int:
         books = self.experience.decisions, self.experience.updates
         kept = sum(int((book["learned"] & ~book["archived"]).sum()) for book in books)
-        return self.experience.archive.size + kept + sum(len(x.arms) for x, _ in self._later)
+        return self.experience.archive.size + kept + sum(x.size for x, _ in self._later)
 
     def _add(self, rows: Rows, ticks: np.ndarray) -> None:
         self.observed += len(ticks)
@@ -189,7 +189,10 @@ class Memory:
         rewards = self._discounted(archive.rewards, self.now - archive.tick)
         for rows, ticks in parts:
             if len(ticks):
-                rewards = rewards.add(rows._replace(weights=self._kept(self.now - ticks)), actions)
+                weights = self._kept(self.now - ticks) * (
+                    1 if rows.weights is None else rows.weights
+                )
+                rewards = rewards.add(rows._replace(weights=weights), actions)
         self._settled, self._added = None, 0
         if can_fold(rewards):
             is_crowded = _used(archive.rewards) > _MOST_ARCHIVED

@@ -84,7 +84,7 @@ def _problem_data(experience: Experience, arrays: Arrays) -> dict[str, Any]:
     )
     if bandit.actions is not None and not bandit.is_independent:
         arrays["actions"] = bandit.actions
-    fields = {name: getattr(bandit, name) for name in ("names", "feature_names", "reward")}
+    fields = {name: getattr(bandit, name) for name in ("names", "feature_names", "reward", "costs")}
     parts = {name: x for name in ("prior", "reward") if callable(x := getattr(bandit, name))}
     fields |= {name: {"part": name_of(x)} for name, x in parts.items()}
     for name in ("prior_mean", "prior_scale", "noise_sd"):
@@ -92,7 +92,9 @@ def _problem_data(experience: Experience, arrays: Arrays) -> dict[str, Any]:
     for batch in experience.logs:
         chosen = Problem.of(arms.bandit, batch.demos).chosen
         for j, log in enumerate(batch.demos):
-            columns = {name: getattr(log, name) for name in ("rewards", "available", "features")}
+            columns = {
+                name: getattr(log, name) for name in ("rewards", "available", "features", "counts")
+            }
             columns |= {"arms": chosen[j], "belief_cov": log.expert.belief_cov}
             prefix = f"demos/{len(demos)}"
             arrays |= {f"{prefix}/{name}": x for name, x in columns.items() if x is not None}

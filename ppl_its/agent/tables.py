@@ -56,7 +56,7 @@ def asked(rows: Any, arms: Arms, ids: Any, keep: Any) -> Asked:
         features, available, index, read, group = encoding.encode(rows)
     headers = () if read is None else tuple(read.columns)
     keep = [name for name in keep if name not in headers]
-    if clash := [name for name in keep if name in _OWN]:
+    if clash := [name for name in keep if name in _OWN + ("cost",) * bandit.costs]:
         raise InputError(f"the journal has a column {listed(clash)} of its own; rename yours")
     parts = [x.to_numpy(object) for x in (read, table[keep] if keep else None) if x is not None]
     headers += tuple(f"{_KEPT}{name}" for name in keep)
@@ -165,6 +165,7 @@ def journal(book: Columns, arms: Arms) -> pd.DataFrame:
     kept = [frame.loc[:, [x.startswith(_KEPT) for x in frame]] for frame in raw]
     if encoding is None:
         table = pd.DataFrame(columns | {MARKER: True})
+        table = table.rename(columns={"reward": "cost"}) if arms.bandit.costs else table
     else:
         read = [frame.drop(columns=own.columns) for frame, own in zip(raw, kept, strict=True)]
         described = read if any(frame.shape[1] for frame in read) else None

@@ -53,23 +53,24 @@ def command(
         warnings.warn(doubt, InferenceWarning, stacklevel=1)
     name, notes = name if agent is None else agent.name, notes + found.notes
     if not json:
-        _show(f"The policy '{name}' on {flags.title}", found, notes)
+        _show(f"The policy '{name}' on {flags.title}", found, notes, costs=log.costs)
         return
     for note in notes:
         output.tell(f"note: {note}")
     tables = {"estimates": found.values, "lifts": found.lifts.drop("logged")}
     output.print_json(
         {key: table.reset_index().to_dict("records") for key, table in tables.items()}
-        | {"policy": name, "ok": not found.doubts}
+        | {"policy": name, "costs": log.costs, "ok": not found.doubts}
         | {"warnings": list(map(with_flags, found.doubts)), "notes": notes}
     )
 
 
-def _show(title: str, found: "Evaluation", notes: list[str]) -> None:
+def _show(title: str, found: "Evaluation", notes: list[str], *, costs: bool) -> None:
     import pandas as pd
 
     from ppl_its.report.words import between, rounded
 
+    noun, verb = ("cost", "costs") if costs else ("reward", "earns")
     output.say(title)
     for note in notes:
         output.say(note, bullet=True)
@@ -78,7 +79,7 @@ def _show(title: str, found: "Evaluation", notes: list[str]) -> None:
         cells = [[rounded(x.value, step), between(x.low, x.high, step)] for x in (value, lift)]
         rows.append([*cells[0], *(["", ""] if value.Index == "logged" else cells[1])])
         rows[-1].append(f"{value.ess:,.0f}")
-    headers = ["mean reward", "90% interval", "lift", "90% interval", "effective rows"]
+    headers = [f"mean {noun}", "90% interval", "lift", "90% interval", "effective rows"]
     output.say()
     output.print_table(pd.DataFrame(rows, found.values.index, headers))
     output.say()
@@ -87,8 +88,8 @@ def _show(title: str, found: "Evaluation", notes: list[str]) -> None:
         output.say("Do not rely on these estimates without reading the warnings.")
     elif lift.low > 0 or lift.high < 0:
         more = "more" if lift.low > 0 else "less"
-        output.say(f"By the doubly robust estimate, the policy earns {more} than the log did.")
+        output.say(f"By the doubly robust estimate, the policy {verb} {more} than the log did.")
     else:
         output.say(
-            "By the doubly robust estimate, the log does not show which of the two earns more."
+            f"By the doubly robust estimate, the log does not show which of the two {verb} more."
         )

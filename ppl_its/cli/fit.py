@@ -147,7 +147,7 @@ def _show(title: str, findings: "Findings", notes: list[str]) -> None:
         for sentence in sentences:
             output.say(sentence)
     output.say()
-    output.say(with_flags(findings.posterior.diagnostics.verdict))
+    output.say(with_flags(findings.worded(findings.posterior.diagnostics.verdict)))
 
 
 def _as_json(findings: "Findings", notes: list[str]) -> dict[str, Any]:
@@ -176,11 +176,12 @@ def _as_json(findings: "Findings", notes: list[str]) -> dict[str, Any]:
         "ok": checks.ok,
         "problems": list(map(with_flags, checks.problems)),
         "misfits": list(map(with_flags, checks.misfits)),
-        "verdict": with_flags(checks.verdict),
+        "verdict": with_flags(findings.worded(checks.verdict)),
     }
     return tables | {
         "diagnostics": asdict(checks) | words,
         "sampler": findings.posterior.sampler,
         "reward": findings.family.name,
+        "costs": findings.family.sign < 0,
         "notes": notes,
     }

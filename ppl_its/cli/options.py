@@ -77,6 +77,11 @@ class ReaderFlags:
     ] = None
     arm_column: Annotated[str | None, _flag("NAME", "The column of arms.")] = None
     reward_column: Annotated[str | None, _flag("NAME", "The outcomes; '' for none.")] = None
+    cost_column: Annotated[str | None, _flag("NAME", "The outcomes, if lower is better.")] = None
+    count_column: Annotated[str | None, _flag("NAME", "How many decisions a row stands for.")] = (
+        None
+    )
+    trials_column: Annotated[str | None, _flag("NAME", "The views that a total is out of.")] = None
     expert_column: Annotated[str | None, _flag("NAME", "Who decided; '' for one expert.")] = None
     group_column: Annotated[
         str | None, _flag("NAME", "Each expert's group, which may share a mistake; '' for none.")

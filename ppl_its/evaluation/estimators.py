@@ -8,7 +8,7 @@ arm a, and the model's mean reward q:
     ips     w r
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,13 +25,14 @@ class Scored(NamedTuple):
     taken: np.ndarray  # (S, N): the model's mean reward of the logged arm
     direct: np.ndarray  # (S, N): the same of the policy
     noise: np.ndarray  # (N,): the model's variance of each reward
+    counts: np.ndarray  # (N,): how many alike decisions each stands for
     # From 0 to 1: how far a cross-fitted policy still moves with the rewards of the other folds.
     unsettled: float = 0.0
 
 
-def effective_size(weights: np.ndarray) -> float:
+def effective_size(weights: np.ndarray, counts: np.ndarray) -> float:
     """Kish's: the number of equally weighted rows that would be as precise."""
-    return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
+    return float((weights @ counts) ** 2 / (weights**2 @ counts)) if weights.any() else 0.0
 
 
 def estimates(scored: Scored, level: float, *, lift: bool = False) -> pd.DataFrame:
@@ -40,19 +41,26 @@ def estimates(scored: Scored, level: float, *, lift: bool = False) -> pd.DataFra
     `level` is the interval's upper quantile. The interval adds the variance of sampling these
     decisions to the variance of the estimate across the posterior's draws.
     """
-    r, count = scored.rewards, len(scored.rewards)
+    r, count = scored.rewards, int(scored.counts.sum())
+
+    def mean(x: np.ndarray) -> Any:
+        return np.average(x, axis=-1, weights=scored.counts)
+
+    def variance(x: np.ndarray) -> Any:
+        return mean((x - mean(x)) ** 2)
+
     # The posterior mean of 1/p is one over the chance predicted without that choice itself.
     w, q, direct = (x.mean(0) for x in (scored.weights, scored.taken, scored.direct))
-    size, zero = effective_size(w), np.zeros(count)
+    size, zero = effective_size(w, scored.counts), np.zeros(len(r))
     with np.errstate(invalid="ignore", divide="ignore"):
-        share, snips = w / w.mean(), w @ r / w.sum()
-        snips_draws = scored.weights @ r / scored.weights.sum(1)
-    model_draws = scored.direct.mean(1)
-    corrections = (scored.weights * (r - scored.taken)).mean(1)
+        share, snips = w / mean(w), mean(w * r) / mean(w)
+        snips_draws = mean(scored.weights * r) / mean(scored.weights)
+    model_draws = mean(scored.direct)
+    corrections = mean(scored.weights * (r - scored.taken))
     terms = {
         "logged": (zero, zero + 1, zero[:1]),
         "model": (direct, zero, model_draws),
-        "ips": (zero, w, scored.weights @ r / count),
+        "ips": (zero, w, mean(scored.weights * r)),
         "snips": (snips * (1 - share), share, snips_draws),
         "dr": (direct - w * q, w, model_draws + corrections),
     }
@@ -60,25 +68,25 @@ def estimates(scored: Scored, level: float, *, lift: bool = False) -> pd.DataFra
     for name, (base, slope, draws) in terms.items():
         weighted = name not in ("logged", "model")
         # Each fold's rewards shape the other folds' policies, which can double the lift's variance.
-        folded = weighted * scored.unsettled * np.mean((slope - 1) ** 2 * scored.noise)
+        folded = weighted * scored.unsettled * mean((slope - 1) ** 2 * scored.noise)
         if lift and name == "model":
-            base, draws = base - q, draws - scored.taken.mean(1)
+            base, draws = base - q, draws - mean(scored.taken)
         elif lift:
             slope = slope - 1
         scores = base + slope * r
         # A few heavy rows whose rewards happen to be alike would make the first far too small.
-        expected = np.var(base + slope * q) + np.mean(slope**2 * scored.noise)
-        sampling = (max(np.var(scores), expected) + folded) / max(count - 1, 1)
+        expected = variance(base + slope * q) + mean(slope**2 * scored.noise)
+        sampling = (max(variance(scores), expected) + folded) / max(count - 1, 1)
         ess = size if weighted else float(count)
         half = np.hypot(
             stdtrit(max(ess - 1, 1), level) * np.sqrt(sampling), ndtri(level) * np.std(draws)
         )
         if name == "ips" and not size:
             half = np.inf
-        value = scores.mean()
+        value = mean(scores)
         # The model's own interval knows nothing of its prior's pull, or of what it leaves out. Its
         # weighted residuals measure both, so the interval reaches as far as they would move it.
-        moved = value + (np.mean(share * (r - q)) if name == "model" and size else 0.0)
+        moved = value + (mean(share * (r - q)) if name == "model" and size else 0.0)
         rows[name] = (value, min(value, moved) - half, max(value, moved) + half, ess)
     table = pd.DataFrame.from_dict(rows, orient="index", columns=["value", "low", "high", "ess"])
     return table.rename_axis("estimator")

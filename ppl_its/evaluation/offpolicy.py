@@ -21,7 +21,7 @@ from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.io import Log, read_log, read_with
 from ppl_its.io.formats import Source
 from ppl_its.io.journals import POLICY
-from ppl_its.io.text import counted, quoted
+from ppl_its.io.text import counted, quoted, worded
 from ppl_its.model.arm_values import Values
 from ppl_its.posterior import predictive, tables
 from ppl_its.posterior.fitting import fit_quietly
@@ -58,6 +58,8 @@ def evaluate(
     progress: Progress = None,
 ) -> pd.DataFrame:
     """A policy's mean reward on decisions like a log's, beside the log's own.
+
+    For a log of costs it is the mean cost, and a good policy's lift is below 0.
 
     The rows are `logged`, `model`, `ips`, `snips` and `dr`, and the columns `value`, `low`, `high`
     and `ess`. `attrs["notes"]` says what was assumed. Every reason to doubt the table raises an
@@ -128,14 +130,16 @@ def evaluation(
         doubts += posterior.diagnostics.problems
     scored = _scored(log, rows, target, posterior, doubts)
     values, lifts = (estimates(scored, level, lift=lift) for lift in (False, True))
-    if posterior._values.family.is_rate:
-        values["low"], values["high"] = (
-            values.low.clip(0),
-            values.high.clip(None, values.value.clip(1)),
-        )
+    if (family := posterior._values.family).is_rate:
+        least, most = family.mean(np.array([-np.inf, np.inf]))
+        values["low"] = values.low.clip(values.value.clip(None, least))
+        values["high"] = values.high.clip(None, values.value.clip(most))
     doubts += about_overlap(log, rows, target.chances[rows], scored.weights.mean(0))
     notes = usable.notes + _notes(log, rows, policy, folds)
-    return Evaluation(values, lifts, notes, doubts + _about_gaps(log))
+    notes, doubts = (
+        [worded(x, log.costs) for x in each] for each in (notes, doubts + _about_gaps(log))
+    )
+    return Evaluation(values, lifts, notes, doubts)
 
 
 def _scored(
@@ -158,11 +162,13 @@ def _scored(
     if (idle := ~chances.any(1)).any():
         weights[:, idle], direct[:, idle] = 1.0, taken[:, idle]
         doubts.append(
-            f"In {counted(idle.sum(), 'decision')} the policy's arms were not on offer; there it "
+            f"In {counted(data.counts[rows][idle].sum(), 'decision')} the policy's arms were not on offer; there it "
             "is taken to choose as the log did."
         )
     noise = _noise(posterior, features, chosen)
-    return Scored(data.rewards[rows], weights, taken, direct, noise, target.unsettled)
+    return Scored(
+        data.rewards[rows], weights, taken, direct, noise, data.counts[rows], target.unsettled
+    )
 
 
 def _expert_chances(
@@ -173,7 +179,7 @@ def _expert_chances(
     if not isinstance(evidence, Evidence) or "belief" not in posterior.samples:
         raise InputError(
             "the fit has no experts' beliefs to give propensities; use another sampler or model, "
-            "or name the logged ones with --propensity-column"
+            "or name the logged ones with `propensity_column`"
         )
     samples, more = option_values.with_beliefs(
         posterior, {k: x[kept] for k, x in posterior._flat.items()}
@@ -200,19 +206,19 @@ def _noise(posterior: Posterior, features: np.ndarray | None, chosen: np.ndarray
 def _about_gaps(log: Log) -> list[str]:
     """Leaving out the decisions without a reward is harmless only if all arms lose alike."""
     data = log._decisions
-    people = data.played & (np.array(data.experts) != POLICY)[data.expert]
+    people = data.played & ~data.by_policy
     arms, missing = data.chosen[people], np.isnan(data.rewards[people])
-    pulls, lost = np.bincount(arms), np.bincount(arms, missing)
+    pulls, lost = (np.bincount(arms, data.counts[people] * x) for x in (1, missing))
     if missing.all() or not missing.any() or (tried := pulls > 0).sum() < 2:
         return []
-    rate = missing.mean()
+    rate = lost.sum() / pulls.sum()
     excess = (lost - rate * pulls)[tried] / np.sqrt(rate * (1 - rate) * pulls[tried])
     if chdtrc(tried.sum() - 1, excess @ excess) > 0.001:
         return []
     worst = quoted(log.arms[np.flatnonzero(tried)[excess.argmax()]])
     return [
         f"Rewards are missing more often for some arms, such as {worst}, which biases the weighted "
-        "estimates. If a missing reward means 0, give --missing-reward zero."
+        "estimates. If a missing reward means 0, give `missing_reward='zero'`."
     ]
 
 
@@ -223,14 +229,18 @@ def _notes(log: Log, rows: np.ndarray, policy: Policy, folds: int) -> list[str]:
             f"The policy is Thompson sampling from this log. Each of {folds} parts of the log is "
             "played by a fit to the others."
         )
-    if isinstance(policy, Agent | Posterior) and POLICY in data.experts:
+    if (
+        isinstance(policy, Agent | Posterior)
+        and POLICY in data.experts
+        and not data.schema.columns["trials"]
+    ):
         notes.append(
             "An agent keeps no rows of what it learns by update, so if it learned the journal's "
             "rewards in that way, or if the policy is its posterior, the value is too high."
         )
-    modelled = np.isnan(data.propensities[rows]).sum()
-    if modelled < len(rows):
-        notes.append(f"The propensities of {counted(len(rows) - modelled, 'decision')} are logged.")
+    modelled = data.counts[rows] @ np.isnan(data.propensities[rows])
+    if logged := data.counts[rows].sum() - modelled:
+        notes.append(f"The propensities of {counted(logged, 'decision')} are logged.")
     if modelled:
         notes.append(
             f"The propensities of {counted(modelled, 'decision')} come from the expert model, with "

@@ -66,9 +66,10 @@ def check_fitted_to(log: Log, posterior: Posterior) -> None:
         raise InputError(f"posterior must be what fit returns, not {type(posterior).__name__}")
     theirs, ours = posterior._problem, log.demos()
     same = theirs.bandit.names == log.arms and len(theirs.demos) == len(ours)
+    same = same and theirs.bandit.costs == log.costs
     for one, other in zip(theirs.demos, ours, strict=False):
         same = same and np.array_equal(one.rewards, other.rewards, equal_nan=True)
-        for name in ("arms", "features", "available"):
+        for name in ("arms", "features", "available", "counts"):
             same = same and np.array_equal(getattr(one, name), getattr(other, name))
     if not same:
         raise InputError("posterior must be a fit to this log's demos(); or leave it out")

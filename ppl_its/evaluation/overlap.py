@@ -9,6 +9,8 @@ from ppl_its.evaluation.estimators import effective_size
 from ppl_its.evaluation.target_policy import offered_in
 from ppl_its.io import Log
 from ppl_its.io.text import listed, quoted
+from ppl_its.problem import limits
+from ppl_its.problem.logs import written_out
 
 _FEWEST_ROWS = 30  # effective ones
 _FEW = 10  # different numbers, which are then each a level
@@ -20,7 +22,9 @@ def about_overlap(
     log: Log, rows: np.ndarray, chances: np.ndarray, weights: np.ndarray
 ) -> list[str]:
     """For the policy's `chances` (n, K) at `rows`. The weights' mean is the share that overlaps."""
-    size, mean = effective_size(weights), weights.mean()
+    at = written_out(log._decisions.counts[rows], limits.MAX_CELLS // (100 * len(log.arms)))
+    rows, chances, weights = rows[at], chances[at], weights[at]
+    size, mean = effective_size(weights, np.ones(len(rows))), weights.mean()
     error = weights.std() / np.sqrt(len(weights))
     shares = chances.mean(0)
     shares[log._decisions.chosen[rows]] = 0

@@ -34,6 +34,7 @@ def has_seen(learned: pd.DataFrame, judged: pd.DataFrame) -> bool:
 
 def is_own_journal(journal: pd.DataFrame, judged: pd.DataFrame) -> bool:
     """Whether an agent has observed the `judged` rows, which also have their `propensity`."""
+    journal = journal if "reward" in journal else journal.rename(columns={"cost": "reward"})
     observed = journal[journal["reward"].notna()]
     # A propensity comes from the agent's own draws, so no other policy has the same ones.
     ours, theirs = (x[["reward", "propensity"]].dropna() for x in (observed, judged))

@@ -1,6 +1,7 @@
 """The policy to be evaluated, as its chance of playing each arm at each of a log's decisions."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import NamedTuple, TypeAlias
 
@@ -18,9 +19,10 @@ from ppl_its.io.text import counted, listed, quoted
 from ppl_its.posterior.other_logs import recoded
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread
-from ppl_its.problem import Bandit, Demonstrations, Problem, checks
+from ppl_its.problem import Bandit, Demonstrations, Problem, checks, limits
 from ppl_its.problem.aligning import aligned
 from ppl_its.problem.bandit import arm_labels
+from ppl_its.problem.logs import written_out
 
 Policy: TypeAlias = ArrayLike | pd.DataFrame | Posterior | Agent
 INFORMED = "informed"
@@ -65,7 +67,10 @@ def target_of(log: Log, policy: Policy) -> Target:
         checks.floats(aligned(policy, "policy", *axes), "policy"),
         log._decisions.played,
     )
-    if chances.shape == (played.sum(), len(log.arms)):  # One row for each ranking.
+    data = log._decisions
+    if data.schema.layout == "wide" and chances.shape == (data.rows.max() + 1, len(log.arms)):
+        chances = chances[data.rows]  # A total is two rows, and a count of 0 is none.
+    elif chances.shape == (played.sum(), len(log.arms)):  # One row for each ranking.
         chances = chances[np.maximum(np.cumsum(played) - 1, 0)]
     if chances.shape not in (offered.shape, offered.shape[1:]):
         raise InputError(
@@ -96,18 +101,24 @@ def cross_fitted(
     """Thompson sampling at each decision, from a fit to the folds that do not hold it."""
     data, rng = log._decisions, np.random.default_rng(seed)
     _, first, decision = np.unique(data.decision, return_index=True, return_inverse=True)
-    if len(first) < folds:
-        raise InputError(f"{counted(len(first), 'decision')} cannot fill {folds} folds")
+    if (size := data.counts[first].sum()) < folds:
+        raise InputError(f"{counted(size, 'decision')} cannot fill {folds} folds")
     # Dealt out expert by expert, so that every fit knows them all.
     order = np.lexsort((rng.random(len(first)), data.expert[first]))
-    fold = (np.argsort(order) % folds)[decision]
+    parts = np.eye(folds, dtype=int)[np.argsort(order) % folds]
+    many = data.counts[first] > 1  # Such a row's decisions go to the folds one by one.
+    parts[many] = rng.multinomial(data.counts[first][many], np.full(folds, 1 / folds))
     problem, offered = Problem.of(bandit, list(demos)), offered_in(log)
     chances, worst = np.zeros(offered.shape), 1.0
-    for held in (fold == k for k in range(folds)):
-        kept = [np.flatnonzero(~held[rows]) for rows in data.by_expert()]
-        posterior = fit(list(problem.with_decisions(kept).demos))
+    for part in parts[decision].T:
+        held, left = part > 0, [(data.counts[first][decision] - part)[x] for x in data.by_expert()]
+        kept = list(problem.with_decisions(list(map(np.flatnonzero, left))).demos)
+        if problem.is_counted:
+            kept = [replace(one, counts=x[x > 0]) for one, x in zip(kept, left, strict=True)]
+        posterior = fit(kept)
         features = log._encoding.features(data.options.take(np.flatnonzero(held)))
-        chances[held] = _thompson(posterior, features, offered[held])
+        share = (part / data.counts[first][decision])[held, None]
+        chances[held] += share * _thompson(posterior, features, offered[held])
         worst = np.fmax(worst, posterior.diagnostics.max_rhat)
     doubts = [
         f"The fit to one set of folds is far from converged (R-hat {worst:.2f}), so the policy "
@@ -206,7 +217,11 @@ def _has_seen(
         for table, x in ((learned, known.features), (judged, played)):
             table["features"] = pd.util.hash_pandas_object(pd.DataFrame(x.round(9) + 0.0), False)
     # A fit holds each expert's rows in turn.
-    judged = judged.iloc[np.argsort(data.expert[rows], kind="stable")].dropna(subset="reward")
+    order = np.argsort(data.expert[rows], kind="stable")
+    order = order[~np.isnan(data.rewards[rows][order])]
+    judged = judged.iloc[order[written_out(data.counts[rows][order], limits.MAX_WRITTEN_OUT)]]
+    if known.weights is not None:
+        learned = learned.iloc[written_out(known.weights.astype(int), limits.MAX_WRITTEN_OUT)]
     return has_seen(learned, judged) or (
         isinstance(policy, Agent) and is_own_journal(policy.journal(), judged)
     )

@@ -10,7 +10,6 @@ import pandas as pd
 from ppl_its.errors import InputError
 from ppl_its.evaluation.target_policy import offered_in
 from ppl_its.io import Log
-from ppl_its.io.journals import POLICY
 from ppl_its.io.table import header_key
 from ppl_its.io.text import counted, listed, quoted
 
@@ -30,11 +29,14 @@ class Usable(NamedTuple):
 
 def usable_rows(log: Log) -> Usable:
     data, notes, doubts = log._decisions, list[str](), list[str]()
-    own = (np.array(data.experts) == POLICY)[data.expert] & data.played
+    own = data.by_policy & data.played
     propensities = _logged_propensities(log, notes, doubts)
+    if data.schema.columns["trials"] and (data.counts > 1).any():
+        own = np.zeros(len(log), bool)  # No total waits for its reward.
+        propensities = _shares_of_trials(log, propensities, notes)
     early = _reported_early(log, own, notes)
     rewards = np.where(early, np.nan, data.rewards)
-    if left := (data.played & np.isnan(data.rewards)).sum():
+    if left := data.counts @ (data.played & np.isnan(data.rewards)):
         notes.append(f"{counted(left, 'decision')} without a reward: left out.")
     usable = ~np.isnan(rewards)
     reasons = {
@@ -50,12 +52,30 @@ def usable_rows(log: Log) -> Usable:
                 "for decisions like the others."
             )
         usable &= ~(own & rows)
-    if usable.sum() < 2:
+    if data.counts @ usable < 2:
         raise InputError(
             " ".join(["the log needs at least two rewards to value a policy by.", *notes])
         )
     log = replace(log, _decisions=data._replace(rewards=rewards, propensities=propensities))
     return Usable(log, np.flatnonzero(usable), bool(early.any()), notes, doubts)
+
+
+def _shares_of_trials(log: Log, logged: np.ndarray, notes: list[str]) -> np.ndarray:
+    """(N,): totals have no choices to model, but show how often each arm ran in each context."""
+    data, options = log._decisions, log._decisions.options
+    if not np.isnan(logged).any():
+        return logged
+    notes.append(
+        "An arm's share of the trials in its context stands in for a logged propensity. If the "
+        "shares followed something that the context does not show, such as time, that is biased."
+    )
+    columns = [offered_in(log), *options.features.values(), *options.context.values()]
+    keys = [x for column in columns for x in column.reshape(len(log), -1).T]
+    own, every = (
+        pd.Series(data.counts).groupby(by, dropna=False).transform("sum").to_numpy()
+        for by in ([data.chosen, *keys], keys)
+    )
+    return np.where(np.isnan(logged), own / every, logged)
 
 
 def _unread(log: Log, key: str) -> pd.Series:
@@ -114,8 +134,8 @@ def _logged_propensities(log: Log, notes: list[str], doubts: list[str]) -> np.nd
             named[header] = chances if fits else None
         elif fits or (chances is not None and _HINTED.search(header_key(header))):
             possible.append(header)
-    advice = "the chance that the chosen arm had, name it with --propensity-column; if not, give "
-    advice += "--propensity-column ''"
+    advice = "the chance that the chosen arm had, name it with `propensity_column`; if not, give "
+    advice += "`propensity_column=''`"
     if len(named) == 1 and (found := next(iter(named.values()))) is not None:
         notes.append(f"The propensities are read from {listed(named)}, which fits the choices.")
         return np.where(lacking, found, data.propensities)
@@ -138,9 +158,10 @@ def _fit_the_choices(log: Log, chances: np.ndarray) -> bool:
     """Weighted by 1 / p, the choices of each arm add up to the decisions that offered it."""
     (rows,) = np.nonzero(~np.isnan(chances))
     chosen, weights, width = log._decisions.chosen[rows], 1 / chances[rows], len(log.arms)
-    tried = np.bincount(chosen, minlength=width) > 0
-    gaps = (np.bincount(chosen, weights, width) - (offers := offered_in(log)[rows].sum(0)))[tried]
-    variances = np.bincount(chosen, weights * (weights - 1), width)[tried]
+    tried, counts = np.bincount(chosen, minlength=width) > 0, log._decisions.counts[rows]
+    offers = counts @ offered_in(log)[rows]
+    gaps = (np.bincount(chosen, counts * weights, width) - offers)[tried]
+    variances = np.bincount(chosen, counts * weights * (weights - 1), width)[tried]
     # Numbers that are often tiny fit anything, and so show nothing.
     precise = np.sqrt(variances.sum()) < 0.15 * offers[tried].sum()
     return bool(precise and (gaps**2 <= 4**2 * variances).all())

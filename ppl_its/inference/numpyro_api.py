@@ -79,13 +79,14 @@ def run_model(spec: ModelSpec, data: Data, theta: Any = None, prior_scale: Any =
 
 def data_of(problem: Problem, *, observed: bool = True) -> Data:
     # Arrays of objects, since the logs differ in length.
-    decisions, rows = Decisions(*np.full((3, len(problem.demos)), None)), problem.rows
+    decisions, rows = Decisions(*np.full((4, len(problem.demos)), None)), problem.rows
     for j, log in enumerate(problem.demos):
         options, shape = problem.options(j), (len(log), problem.options(j).shape[-2])
         decisions.options[j] = options if options.ndim == 3 else None
         decisions.offered[j] = np.ones(shape, bool) if log.available is None else log.available
         decisions.chosen[j] = problem.chosen[j] if observed else None
-    data = Data(problem.bandit.options, decisions)
+        decisions.counts[j] = log.counts
+    data = Data(problem.bandit.options, decisions, counts=rows.weights)
     if not len(rows.arms):
         return data
     return data._replace(

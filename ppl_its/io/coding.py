@@ -10,6 +10,7 @@ from ppl_its.io.schema import Schema
 from ppl_its.io.terms import Term, term_of
 from ppl_its.io.text import quoted
 from ppl_its.problem import limits
+from ppl_its.problem.logs import written_out
 
 # The variance of the level that all arms share, in units of the prior's scale squared.
 LEVEL_VARIANCE = 25.0
@@ -37,11 +38,16 @@ class Coding:
         schema: Schema,
         fixed: dict[str, np.ndarray],
         options: Options,
+        counts: np.ndarray,
         constants: bool | None,
         rewarded: bool,
         notes: list[str],
     ) -> "Coding":
-        arms = schema.arms or ()
+        arms, size = schema.arms or (), options.decisions
+        if (counts > 1).any():  # Each row weighs in the columns' centres as its decisions do.
+            width = len(arms) * len(options.features) + 1
+            at = written_out(counts, min(limits.MAX_WRITTEN_OUT, limits.MAX_CELLS // (10 * width)))
+            options = options.take(np.append(at, np.setdiff1d(np.arange(size), at)))
         described = np.array([arm != schema.none for arm in arms])
         offered = _described(options, described)
         columns = {name: values[described] for name, values in fixed.items()}
@@ -63,7 +69,7 @@ class Coding:
             constants = bool(context or changing) or not features
         intercept = rewarded and not constants
         coding = cls(arms, constants, intercept, fixed, features, context, schema.none)
-        coding.check_size(options.decisions)
+        coding.check_size(size)
         return coding
 
     def check_size(self, decisions: int) -> None:

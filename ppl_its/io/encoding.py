@@ -106,12 +106,12 @@ class Encoding:
         return formats.load(source, self.form, self.schema.expected(), what)
 
     def decisions(self, table: Table, *, by_experts: bool = True) -> layouts.Decisions:
-        """A later table with outcomes. It need not have the log's groups or propensities."""
+        """A later table with outcomes. It need not have the log's groups, propensities or counts."""
         columns = self.schema.columns | ({} if by_experts else {"expert": "", "group": ""})
-        for role in ("group", "propensity"):
+        for role in ("group", "propensity", "count"):
             if (given := columns[role]) and table.find(given, option=f"{role}_column") is None:
                 columns[role] = None
-        return layouts.decisions(table, replace(self.schema, columns=columns))
+        return layouts.decisions(table, replace(self.schema, columns=columns), self.reward)
 
     def with_arm(
         self, name: Any, features: Mapping[str, Any] | None = None
@@ -148,7 +148,7 @@ class Encoding:
         Its old entries keep their prior, and the new ones are tied to them as those are together.
         """
         coding = self.coding
-        kept = {key: getattr(like, key) for key in ("prior_scale", "noise_sd", "reward")}
+        kept = {key: getattr(like, key) for key in ("prior_scale", "noise_sd", "reward", "costs")}
         if coding.is_independent:
             mean = like.prior_mean if checks.is_prior(like.prior_mean) else like.prior_mean[0]
             return Bandit.independent(self.arms, prior_mean=mean, **kept)
@@ -201,7 +201,8 @@ class Encoding:
         else:
             winner = self.schema.columns["chosen"] or pairs.WINNER[0]
             made[winner if layout == "pairs" else header["arm"]] = names
-        for role, values in (("propensity", propensity), ("reward", reward)):
+        outcome = "cost" if self.schema.costs else "reward"
+        for role, values in (("propensity", propensity), (outcome, reward)):
             made[header[role]] = np.where(played, np.asarray(values, float)[group], np.nan)
         if clash := [x for x in (*made, header["decision"], journals.MARKER) if x in described]:
             raise InputError(f"a journal has a column {listed(clash)} of its own; rename the log's")
@@ -228,6 +229,7 @@ class Encoding:
             coding |= {k: tuple(map(term_from, coding[k])) for k in ("features", "context")}
             # A log that stored neither was read with 0 as the first rank, and with 5% as 5.
             schema, form = {"zero_rank": "first"} | schema, {"percent": 1} | data["form"]
+            schema["columns"] = dict.fromkeys(USUAL) | schema["columns"]
             return cls(Schema(**schema), Coding(**coding), Format(**form), data["reward"])
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise InputError(f"the stored encoding of the log is damaged: {error!r}") from None

@@ -11,7 +11,7 @@ from ppl_its.io.text import counted
 
 MARKER = "by_policy"
 POLICY = "(policy)"  # stands for the expert in those rows
-HEADERS = {role: role for role in ("arm", "reward", "chosen", "available", "propensity")}
+HEADERS = {role: role for role in ("arm", "reward", "cost", "chosen", "available", "propensity")}
 HEADERS["decision"] = "decision_id"
 
 
@@ -19,6 +19,14 @@ def policy_rows(table: Table) -> np.ndarray:
     """Which rows a policy decided."""
     column = table.find(MARKER)
     return np.zeros(len(table), bool) if column is None else cells.flags(table, column)
+
+
+def with_costs(table: Table, schema: Schema) -> Schema:
+    """The journal of an agent that minimises has `cost` in place of `reward`."""
+    unsaid = schema.columns["cost"] is None and not (schema.settled or schema.columns["reward"])
+    if unsaid and {MARKER, "cost", "reward"}.intersection(table.headers) == {MARKER, "cost"}:
+        return replace(schema, columns=schema.columns | {"cost": "cost", "reward": ""})
+    return schema
 
 
 def merged(table: Table, schema: Schema, own: np.ndarray) -> Schema:
@@ -32,6 +40,8 @@ def merged(table: Table, schema: Schema, own: np.ndarray) -> Schema:
     for role, header in HEADERS.items():
         ours = table.headers.index(header) if header in table.headers else None
         if ours is None or ours in table.used or columns[role] == "":
+            continue
+        if role == "cost" and not schema.costs:
             continue
         table.used.add(ours)
         theirs = _peoples(table, columns[role], role)
@@ -63,6 +73,8 @@ def merged(table: Table, schema: Schema, own: np.ndarray) -> Schema:
     columns["expert"] = table.headers[experts]
     if own.all():
         columns["group"] = ""
+        for role in ("count", "trials"):  # Each row of a journal is one decision.
+            columns[role] = "" if _peoples(table, columns[role], role) is None else columns[role]
     table.notes.append(
         f"A policy decided {counted(own.sum(), 'row')} ({MARKER}), so only their rewards are "
         "evidence."

@@ -5,7 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_its.io import absent, amounts, cells, journals, pairs, rankings, sources, summaries
+from ppl_its.io import (
+    absent,
+    amounts,
+    cells,
+    hints,
+    journals,
+    pairs,
+    rankings,
+    sources,
+    summaries,
+    totals,
+)
 from ppl_its.io.offers import Options, read_options, with_offered
 from ppl_its.io.schema import USUAL, Schema
 from ppl_its.io.table import Table
@@ -14,7 +25,7 @@ from ppl_its.problem import limits
 
 
 class Decisions(NamedTuple):
-    """N choices. A ranking or a tie is several."""
+    """N choices. A ranking or a tie is several, and a total is one for each of its two rewards."""
 
     schema: Schema  # settled
     experts: tuple[str, ...]  # with `journals.POLICY` if a policy decided some
@@ -25,17 +36,29 @@ class Decisions(NamedTuple):
     propensities: np.ndarray  # (N,) NaN where none was logged
     decision: np.ndarray  # (N,) indices, which the choices of one ranking share
     played: np.ndarray  # (N,) whether it is a decision's sole first choice
-    options: Options
     rows: np.ndarray  # (N,) positions in the table
     labels: np.ndarray  # (N,) what the table calls those rows
+    counts: np.ndarray  # (N,) how many alike choices each stands for
+    options: Options
+
+    @property
+    def by_policy(self) -> np.ndarray:
+        return (np.array(self.experts) == journals.POLICY)[self.expert]
+
+    def take(self, at: np.ndarray) -> "Decisions":
+        columns = {k: x[at] for k, x in self._asdict().items() if isinstance(x, np.ndarray)}
+        return self._replace(**columns, options=self.options.take(at))
 
     def by_expert(self) -> list[np.ndarray]:
         """The positions of each expert's choices."""
         order = np.argsort(self.expert, kind="stable")
-        return np.split(order, np.cumsum(np.bincount(self.expert))[:-1])
+        return np.split(
+            order, np.cumsum(np.bincount(self.expert, minlength=len(self.experts)))[:-1]
+        )
 
 
-def decisions(table: Table, given: Schema) -> Decisions:
+def decisions(table: Table, given: Schema, reward: str | None) -> Decisions:
+    given = journals.with_costs(table, given)
     own, paired = journals.policy_rows(table), pairs.holds_pairs(table, given)
     schema = journals.merged(table, given, own)
     headers = sources.headers(table, replace(schema, layout="pairs")) if paired else {}
@@ -43,6 +66,8 @@ def decisions(table: Table, given: Schema) -> Decisions:
     column = _roles(table, schema)
     long, rivalled = _is_long(table, column, schema)
     _note_columns(table, column, layout := "pairs" if paired else "long" if long else "wide")
+    if "cost" in column:
+        column["reward"] = column.pop("cost")
     values = amounts.optional(table, column.get("reward"))
     table.keep(made := ~absent.missed_trials(table, column["arm"], schema, values, rivalled))
     values, group = values[made], np.arange(len(table))
@@ -83,11 +108,17 @@ def decisions(table: Table, given: Schema) -> Decisions:
             rows[bad.argmax()],
         )
     groups = _groups(table, column, experts, schema.case)
+    if not given.settled and not own.all():
+        hints.refuse_unsaid(table, schema, column, values)
+    needed = np.isin(np.arange(len(table)), rows) & ~own
+    counts, trials = (totals.counts(table, column, x, needed)[rows] for x in ("count", "trials"))
+    if (uneven := counts != counts[cells.first_rows(group[rows])][group[rows]]).any():
+        raise table.error("the count changes within a ranking; give it one", rows[uneven.argmax()])
     table.warn(stacklevel=3)
     coded = tuple(k for k, x in (offer.features | offer.context).items() if x.dtype == object)
     settled = replace(schema, headers=headers or sources.headers(table, schema), settled=True)
     settled = replace(settled, layout=layout, columns=given.columns, categories=coded)
-    return Decisions(
+    data = Decisions(
         schema=given if given.settled else settled,
         experts=tuple(experts.names),
         groups=groups,
@@ -100,7 +131,27 @@ def decisions(table: Table, given: Schema) -> Decisions:
         options=offer,
         rows=rows,
         labels=table.cells.index[rows].to_numpy(),
+        counts=counts,
     )
+    if "trials" in column:
+        if layout != "wide" or "reward" not in column:
+            cause = (
+                "`trials_column` needs a row for each total, and `reward_column` or `cost_column`"
+            )
+            raise table.error(f"{cause}; {table.contents()}")
+        table.notes.append("Totals hold no choices, so only their rewards are evidence.")
+        both, shares = totals.split(table, rows, rewards, trials, reward)
+        each = np.arange(both.size)
+        data = data.take(each // 2)._replace(experts=(journals.POLICY,), groups=(None,))
+        counts = (shares * counts[:, None]).ravel()
+        data = data._replace(expert=0 * each, decision=each, rewards=both.ravel())
+    if not counts.any():
+        raise table.error(
+            "every row stands for 0 decisions; check `count_column` and `trials_column`"
+        )
+    limits.within(int(counts.sum()), limits.MAX_DECISIONS, "decisions", "check the counts")
+    data = data._replace(counts=counts.astype(np.int64))
+    return data if counts.all() else data.take(np.flatnonzero(counts))
 
 
 def _roles(table: Table, schema: Schema) -> dict[str, int]:
@@ -153,6 +204,7 @@ def _note_columns(table: Table, column: dict[str, int], layout: str) -> None:
     marker = table.find(journals.MARKER)
     table.used = {column[role] for role in reads} | (set() if marker is None else {marker})
     row = {"wide": "decision", "long": "option of a decision", "pairs": "pair"}[layout]
+    row = "total" if "trials" in column else row + " and its repeats" * ("count" in column)
     shown = [role for role in reads if layout != "pairs" or role not in ("arm", "decision", "rank")]
     names = ", ".join(f"{role} {quoted(table.headers[column[role]])}" for role in shown)
     table.notes.append(f"One row is one {row}." + f" Columns: {names}." * bool(names))

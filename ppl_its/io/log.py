@@ -14,8 +14,11 @@ from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.io.formats import Source
 from ppl_its.io.journals import POLICY
 from ppl_its.io.layouts import Decisions
-from ppl_its.io.text import counted, listed
+from ppl_its.io.text import counted, listed, worded
 from ppl_its.problem import Bandit, Demonstrations, Expert, History
+from ppl_its.problem.logs import written_out
+
+_FOR_THE_PRIOR = 1_000_000  # of the decisions in counted rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,11 +39,20 @@ class Log:
     def experts(self) -> tuple[str, ...]:
         return tuple(name for name in self._decisions.experts if name != POLICY)
 
+    @property
+    def costs(self) -> bool:
+        """Whether the outcomes are costs, so that lower is better."""
+        return self._encoding.schema.costs
+
     def __len__(self) -> int:
         return len(self._decisions.chosen)
 
     def __repr__(self) -> str:
-        sizes = (len(self), "decision"), (len(self.arms), "arm"), (len(self.experts), "expert")
+        sizes = (
+            (self._decisions.counts.sum(), "decision"),
+            (len(self.arms), "arm"),
+            (len(self.experts), "expert"),
+        )
         return f"Log({', '.join(counted(*size) for size in sizes)})"
 
     def demos(self, expert: Expert | Mapping[str, Expert] | None = None) -> list[Demonstrations]:
@@ -49,7 +61,7 @@ class Log:
         `expert` is the competence of them all, or of some by name. The default infers everything:
         `Expert(bias=None, lapse=None)`. One without a `group` gets theirs from the log.
 
-        A journal's rows come as one more, named "(policy)", whose choices count for nothing.
+        A journal's rows, or totals, come as one named "(policy)", whose choices count for nothing.
         """
         given: dict[str, Any] = dict.fromkeys(self.experts, expert)
         if isinstance(expert, Mapping | pd.Series):
@@ -67,6 +79,7 @@ class Log:
                 available=None if data.options.available is None else data.options.available[rows],
                 features=self._encoding.features(data.options.take(rows)),
                 rows=data.labels[rows],
+                counts=_unless_ones(data.counts[rows]),
             )
             for name, group, rows in zip(data.experts, data.groups, data.by_expert(), strict=True)
         ]
@@ -82,6 +95,7 @@ class Log:
             np.array(self.arms, dtype=object)[data.chosen],
             data.rewards,
             features=None if features is None else features[rows, data.chosen],
+            counts=_unless_ones(data.counts),
         )
 
     def options(self, source: Source | Mapping[str, Any]) -> dict[str, Any]:
@@ -114,14 +128,14 @@ class Log:
         `prior_mean` and `prior_sd` describe the arms' values, with or without features. A known
         `beta` matters only in a log without rewards, where it gives those values a scale to infer.
         """
-        coding, data = self._encoding.coding, self._decisions
-        model, _ = default_model(
-            coding, data.chosen, data.rewards, self.reward, noise_sd, prior_mean, prior_sd, beta
-        )
-        if coding.is_independent:
-            return Bandit.independent(self.arms, **model)
-        actions = None if coding.is_contextual else coding.actions()
-        return LogBandit(actions, names=self.arms, encoding=self._encoding, **model)
+        coding, model = self._encoding.coding, self._model(noise_sd, prior_mean, prior_sd, beta)[0]
+        if not coding.is_independent:
+            actions = None if coding.is_contextual else coding.actions()
+            return LogBandit(actions, names=self.arms, encoding=self._encoding, **model)
+        # A later table could not be read without these options.
+        if any(self._encoding.schema.columns[x] is not None for x in ("cost", "count", "trials")):
+            return LogBandit.independent(self.arms, encoding=self._encoding, **model)
+        return Bandit.independent(self.arms, **model)
 
     def assumptions(
         self,
@@ -132,10 +146,20 @@ class Log:
         beta: float | None = None,
     ) -> list[str]:
         """What `bandit` assumes with the same arguments, in sentences."""
-        coding, data = self._encoding.coding, self._decisions
-        return default_model(
-            coding, data.chosen, data.rewards, self.reward, noise_sd, prior_mean, prior_sd, beta
-        )[1]
+        words = self._model(noise_sd, prior_mean, prior_sd, beta)[1]
+        lead = "Lower costs are better, and experts prefer them. Every value is in costs (`cost_column`)."
+        return [lead] * self.costs + [worded(sentence, self.costs) for sentence in words]
+
+    def _model(self, *known: float | None) -> tuple[dict[str, Any], list[str]]:
+        data, at = self._decisions, written_out(self._decisions.counts, _FOR_THE_PRIOR)
+        at = np.append(at, np.flatnonzero(~np.isin(data.chosen, data.chosen[at])))  # Of every arm.
+        coding, rewards = self._encoding.coding, data.rewards[at]
+        model, words = default_model(coding, data.chosen[at], rewards, self.reward, *known)
+        return model | {"costs": self.costs}, words
+
+
+def _unless_ones(counts: np.ndarray) -> np.ndarray | None:
+    return None if (counts == 1).all() else counts
 
 
 def _in_group(expert: Expert, group: str | None) -> Expert:

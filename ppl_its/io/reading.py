@@ -18,7 +18,7 @@ from ppl_its.io.layouts import Decisions
 from ppl_its.io.log import Log
 from ppl_its.io.schema import USUAL, Schema, arm_headers
 from ppl_its.io.table import Format, Table, header_key, is_empty
-from ppl_its.io.text import counted, listed, quoted
+from ppl_its.io.text import counted, listed, quoted, worded
 from ppl_its.model.rewards import NAMES, family_of
 from ppl_its.problem import checks, limits
 
@@ -34,6 +34,9 @@ def read_log(
     arms: Source | Iterable[Any] | None = None,
     arm_column: str | None = None,
     reward_column: str | None = None,
+    cost_column: str | None = None,
+    count_column: str | None = None,
+    trials_column: str | None = None,
     expert_column: str | None = None,
     group_column: str | None = None,
     decision_column: str | None = None,
@@ -63,9 +66,13 @@ def read_log(
 
     Args:
         arms: every arm, as names or as a table whose further columns are features.
-        arm_column: the column of arms. Like the next six it is needed only where the header is
-            not a usual one, and "" says that there is no such column.
+        arm_column: the column of arms. It is needed only where the header is not a usual one.
+            For any column, "" says that there is none.
         reward_column: the outcomes; an empty or NA cell was not recorded.
+        cost_column: the outcomes in its place, where lower is better. Every summary is in costs.
+        count_column: how many alike decisions a row stands for, each with its choice and reward.
+        trials_column: the views or other trials of which a row's reward is the total. Such totals
+            hold no choices.
         expert_column: who decided.
         group_column: each expert's group, whose members may share a mistake; empty for none.
         decision_column: with one row per option, the decision that the row belongs to.
@@ -85,8 +92,9 @@ def read_log(
             all features come from `arms`.
         layout: "wide" for one row per decision, "long" for one row per option, or "pairs" for the
             columns a, b and winner, or winner and loser.
-        reward: "gaussian", "bernoulli", "student_t", "poisson", "negative_binomial" or "revenue".
-            By default, rewards that are all 0 or 1 are clicks, and others Gaussian.
+        reward: "gaussian", "bernoulli", "student_t", "poisson", "negative_binomial", "revenue" or
+            "negated_bernoulli". By default, outcomes that are all 0 or 1 are clicks, costs that
+            are all -1 or 0 are negated clicks, and others are Gaussian.
         missing_reward: "zero" if an empty or NA reward means 0, or "unrecorded", the default.
         case: "merge" or "keep" names that differ only in case.
         decimal: "." or ",".
@@ -114,10 +122,23 @@ def read_log(
     coded = _columns(categories, "categories")
     shared = Format(decimal=decimal, encoding=encoding)
     none = None if none_option is None else cells.as_name(none_option) or None
+    if cost_column and reward_column:
+        raise InputError("give `cost_column` or `reward_column`, not both")
+    if trials_column and reward not in (None, "bernoulli", "negated_bernoulli", "poisson"):
+        raise InputError(
+            f"totals do not show how rewards scatter, which `reward='{reward}'` needs; with "
+            "`trials_column` leave it out, or give `reward='poisson'`"
+        )
     people = (expert_column, group_column)
     options = (decision_column, chosen_column, available_column, rank_column)
-    columns = (arm_column, reward_column, *people, *options, propensity_column)
-    roles = dict(zip(USUAL, columns, strict=True))
+    columns = (
+        arm_column,
+        "" if cost_column else reward_column,
+        *people,
+        *options,
+        propensity_column,
+    )
+    roles = dict(zip(USUAL, (*columns, cost_column, count_column, trials_column), strict=True))
     schema = Schema(roles, wanted, context, None, layout, case, missing_reward, zero_rank, coded)
     schema = replace(schema, none=none, none_implied=none is not None)
 
@@ -129,7 +150,7 @@ def read_log(
         raise InputError(f"`categories` names {listed(stray)}; put it in `context` or `features`")
     form = replace(shared, delimiter=delimiter, sheet=sheet, header_row=header_row)
     table = load(source, form, schema.expected())
-    data = layouts.decisions(table, schema)
+    data = layouts.decisions(table, schema, reward)
 
     rewarded = reward is not None or not np.isnan(data.rewards).all()
     reward = _kind_of_reward(table, data, reward)
@@ -138,7 +159,8 @@ def read_log(
         lists = data.options.available is not None and not data.schema.available_by_arm
         verb = "was offered" if lists or data.schema.layout != "wide" else "chose"
         notes.append(f"Arms that nobody {verb} are unknown to the fit; list every arm with `arms`.")
-    coding = Coding.of(data.schema, fixed, data.options, constants, rewarded, notes)
+    coding = Coding.of(data.schema, fixed, data.options, data.counts, constants, rewarded, notes)
+    notes = [worded(note, data.schema.costs) for note in notes]
     shared = replace(shared, log_decimal=min(table.marks) if len(table.marks) == 1 else None)
     return Log(
         reward, notes, data, Encoding(data.schema, coding, shared, reward), _unread(table, data)
@@ -150,7 +172,7 @@ def read_with(encoding: Encoding, source: Source) -> Log:
     table = encoding.load(source)
     data = encoding.decisions(table)
     encoding.coding.check_size(len(data.chosen))
-    _kind_of_reward(table, data, encoding.reward)
+    _kind_of_reward(table, data, encoding.reward, is_settled=True)
     return Log(encoding.reward, _notes(table), data, encoding, _unread(table, data))
 
 
@@ -222,7 +244,9 @@ def _notes(table: Table) -> list[str]:
     return list(dict.fromkeys(table.notes + table.doubts + last))
 
 
-def _kind_of_reward(table: Table, data: Decisions, given: str | None) -> str:
+def _kind_of_reward(
+    table: Table, data: Decisions, given: str | None, *, is_settled: bool = False
+) -> str:
     missing, rewards = np.isnan(data.rewards[data.played]), np.nan_to_num(data.rewards)
     if missing.all():
         table.notes.append("No rewards were found (`reward_column`), so only choices are evidence.")
@@ -231,6 +255,12 @@ def _kind_of_reward(table: Table, data: Decisions, given: str | None) -> str:
             f"No reward is recorded for {missing.sum():,} of the {len(missing):,} decisions; "
             "their choices still count."
         )
+    is_open = data.schema.costs and given in (None, "bernoulli") and not is_settled
+    if is_open and rewards.any() and np.isin(rewards, (-1, 0)).all():
+        table.notes.append(
+            "Costs of -1 and 0 are read as negated clicks; `reward='gaussian'` overrides."
+        )
+        return "negated_bernoulli"
     if given is not None and (bad := family_of(given).refuses(rewards)).any():
         cause = f"{family_of(given).requirement}, not {rewards[bad][0]:g}; use `reward='gaussian'`"
         raise table.error(cause, data.rows[bad.argmax()])

@@ -14,6 +14,9 @@ USUAL = {
     # In a sales export these two headers often mean something else.
     "rank": (),
     "propensity": (),
+    "cost": (),  # in place of the reward
+    "count": (),
+    "trials": (),
 }
 
 
@@ -36,6 +39,10 @@ class Schema:
     # Once settled: the log's header for each thing that a new decision must give.
     headers: dict[str, str] = field(default_factory=dict)
     settled: bool = False
+
+    @property
+    def costs(self) -> bool:
+        return bool(self.columns["cost"])
 
     def expected(self) -> dict[str, int]:
         """Names that mark a row as the header. Those that data might hold too weigh least."""

@@ -16,6 +16,10 @@ _CONTROL = re.compile(
 )
 # Where the list separator is a semicolon, a spreadsheet starts new cells inside ours.
 _FORMULA = re.compile(r'^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+\-@＝＋－＠])')
+_FOR_COSTS = {"reward": "cost", "rewards": "costs", "Reward": "Cost", "Rewards": "Costs"}
+_FOR_COSTS |= {"clicks": "failures", "click rate": "failure rate", "too high": "too low"}
+# Users' names, arguments and flags are each one word, and so stay as they are.
+_WORD = re.compile(r"(?<!\w)'.*?'(?!\w)|`.*?`|click rate|negated clicks|too high|[\w=-]+")
 
 
 def printable(text: object) -> str:
@@ -37,6 +41,11 @@ def listed(values: Iterable[object], most: int = 12) -> str:
 
 def counted(count: Any, noun: str) -> str:
     return f"{count:,} {noun}{'s' * int(count != 1)}"
+
+
+def worded(sentence: str, costs: bool) -> str:
+    """A sentence about rewards, in the words for `costs` if those are what the log has."""
+    return _WORD.sub(lambda x: _FOR_COSTS.get(x[0], x[0]), sentence) if costs else sentence
 
 
 def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:

@@ -146,7 +146,7 @@ def calibrate(
             else it reads from the problem is kept.
         progress: as for `fit`, counting data sets.
     """
-    adapter, problem = resolve(sampler), Problem.of(bandit, demos, history)
+    adapter, problem = resolve(sampler), Problem.of(bandit, demos, history).written_out()
     count = checks.integer(num_datasets, "num_datasets", 10)
     num_draws = checks.integer(num_draws, "num_draws", 4)
     thin = None if thin is None else checks.integer(thin, "thin")

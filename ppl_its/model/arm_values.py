@@ -78,9 +78,15 @@ class Values:
         mean, slope, spread = _own_moments(self.family.part, self.own, linear[None])[:, 0]
         return mean, slope, spread
 
+    def earnings(self, linear: np.ndarray) -> np.ndarray:
+        """The mean rewards, or minus the mean costs."""
+        return self.family.sign * self.means(linear)
+
     def scores(self, linear: np.ndarray) -> np.ndarray:
-        """Numbers in the order of the means. Unlike click rates, they never round to a tie."""
-        return linear if self.family.part is None else self.means(linear)
+        """Numbers that are highest for the best. Unlike click rates, they never round to a tie."""
+        if self.family.part is not None:
+            return self.earnings(linear)
+        return linear if self.family.sign > 0 else -linear
 
 
 @float64

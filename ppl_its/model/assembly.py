@@ -58,7 +58,7 @@ class _Builder:
     ) -> None:
         self.bandit, self.experts, self.width, dim = bandit, experts, width, bandit.dim
         # Every part is checked before the first survey compiles anything.
-        self.family = family_of(bandit.reward)
+        self.family = family_of(bandit.reward, costs=bandit.costs)
         self.prior = None if bandit.prior is None else checked_part("prior", bandit.prior, dim)
         functions = {
             (role, id(function)): function

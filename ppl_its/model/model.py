@@ -5,6 +5,7 @@ route runs it without data and adds their likelihood from sufficient statistics.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -26,6 +27,7 @@ class Decisions(NamedTuple):
     options: Any  # (N, K, d); None where they are always `Data.actions`
     offered: Any  # (N, K) booleans
     chosen: Any  # (N,); None to draw them
+    counts: Any = None  # (N,): how many alike decisions each stands for; None for one
 
 
 class Data(NamedTuple):
@@ -36,6 +38,7 @@ class Data(NamedTuple):
     # (n,): a·θ of each pull, given θ and the experts' choices (J, N).
     pull_values: Callable[[Array, Any], Array] | None = None
     rewards: Any = None  # (n,); None to draw them
+    counts: Any = None  # (n,), as for decisions
 
 
 def model(
@@ -57,7 +60,7 @@ def model(
         if log is None or not len(log.offered):
             return {"belief": belief}
         options = data.actions if log.options is None else log.options
-        with numpyro.plate("decision", len(log.offered)):
+        with numpyro.plate("decision", len(log.offered)), _repeated(log.counts):
             rule = choice(cohort, person, belief, options, log.offered)
             return {"belief": belief, "choices": numpyro.sample("choices", rule, obs=log.chosen)}
 
@@ -66,7 +69,7 @@ def model(
 
     if data.pull_values is not None:
         values = data.pull_values(theta, sites.get("choices"))
-        with numpyro.plate("pull", len(values)):
+        with numpyro.plate("pull", len(values)), _repeated(data.counts):
             reward = spec.family.distribution(values, parameters)
             sites["rewards"] = numpyro.sample("rewards", reward, obs=data.rewards)
     return {"theta": theta, "shared_error": shared_error, "belief": centres} | sites
@@ -109,7 +112,12 @@ def people(spec: ModelSpec, parameters: Parameters) -> Person:
     beta, lam = parameters.beta, parameters.lam
     scale = priors.error_scale(lam, spec.follows_prior, parameters.prior_scale)
     scale = jnp.where(lam > 0, scale, priors.blind_scale(beta, spec.option_variances))
+    beta = spec.family.sign * beta  # Of costs, an expert prefers the low ones.
     return Person(beta, lam, parameters.lapse, scale, spec.belief_root, parameters.personal)
+
+
+def _repeated(counts: Any) -> AbstractContextManager[Any]:
+    return nullcontext() if counts is None else numpyro.handlers.scale(scale=counts)
 
 
 def _standard_normal(dim: int) -> Any:

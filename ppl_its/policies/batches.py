@@ -48,9 +48,10 @@ def _many_scores(draws: Values, options: np.ndarray) -> np.ndarray:
     if draws.family.part is not None:
         return draws.scores(draws.linear(flat)).T.reshape(shape)
     # Single precision is twice as fast, and is enough for the gaps and the scatter about a mean.
-    mean = draws.theta.mean(0)
+    theta = draws.scores(draws.theta)
+    mean = theta.mean(0)
     gaps = (flat @ mean).reshape(shape)
-    scatter = np.ascontiguousarray((draws.theta - mean).T, np.float32)
+    scatter = np.ascontiguousarray((theta - mean).T, np.float32)
     values = (flat.astype(np.float32) @ scatter).reshape(shape)
     values += (gaps - gaps.max(1, keepdims=True)).astype(np.float32)
     return values

@@ -17,7 +17,7 @@ class Outlook(NamedTuple):
     """The posterior at one decision, as a rule sees it.
 
     Attributes:
-        values: (draws, K): each arm's mean reward.
+        values: (draws, K): each arm's mean reward, or minus its mean cost.
         weights: (draws,), summing to 1.
         offered: (K,) booleans.
         step: the decisions made so far.

@@ -30,6 +30,10 @@ HUGE = 25_000_000
 _ON_REQUEST = (
     "log_likelihood and the predictive groups are left out; to_arviz(pointwise=True) makes them."
 )
+_COUNTED = (
+    "The decisions are too many to write out, so constant_data has each row's count, and "
+    "log_likelihood and the predictive groups are left out."
+)
 
 
 def program_groups(
@@ -50,11 +54,11 @@ def program_groups(
     if len(rows.arms):
         kind = np.int32 if model.family.is_rate else int if model.family.is_whole else float
         observed["rewards"] = rows.rewards.astype(kind)
-    if (more := round(float(evidence.rewards.count)) - len(rows.arms)) > 0:
+    if (more := round(float(evidence.rewards.count)) - rows.size) > 0:
         notes.append(f"{more:,} more rewards are in the posterior, but were not kept row by row.")
     slow = total * evidence.choices.counts.size > 20 * HUGE
     if not _make_pointwise(wanted, total, observed, slow=slow):
-        return groups, [*notes, _ON_REQUEST]
+        return groups, [*notes, _COUNTED if problem.is_counted else _ON_REQUEST]
     if "choices" in observed and "belief" not in samples:
         notes.append("The sampler gave no beliefs, so the choices have no pointwise groups.")
     counted = count_choices(problem)

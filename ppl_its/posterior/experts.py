@@ -41,7 +41,7 @@ def expert_table(
     chances = picks_best(problem, evidence, samples, values)
     all_gains = gains(problem, _standards(problem, evidence, samples, values))
     for j, log in enumerate(problem.demos):
-        row: dict[str, Any] = {"decisions": len(log), "prob_picks_best": chances[j]}
+        row: dict[str, Any] = {"decisions": log.size, "prob_picks_best": chances[j]}
         for name in ("beta", "lam", *extra):
             given, column = getattr(log.expert, name), group_of.get(j) if name == "bias" else j
             draws = np.array([given if isinstance(given, float) else np.nan])
@@ -52,7 +52,7 @@ def expert_table(
             row |= _named("lam", [np.nan] * 3)
         row |= _named("gain", [np.nan] * 3) | {"guide": "unclear"}
         if j in all_gains:
-            row |= _guide(all_gains[j], levels, len(log))
+            row |= _guide(all_gains[j], levels, log.size)
         rows.append(row)
     columns = _COLUMNS + [column for name in extra for column in _named(name, levels)]
     return pd.DataFrame(rows, pd.Index(problem.expert_names, name="expert"), columns)

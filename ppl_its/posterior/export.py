@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ppl_its.errors import InputError
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.model_target import ModelEvidence
 from ppl_its.model.arm_values import Values
@@ -48,6 +49,13 @@ def to_tree(
 ) -> xr.DataTree:
     """Every group, without ArviZ. Saved as NetCDF, it is read by both generations."""
     chains, draws = samples["theta"].shape[:2]
+    if problem.is_counted and isinstance(evidence, Evidence):
+        try:  # ArviZ takes each row for one observation.
+            problem = problem.written_out()
+        except InputError:
+            if pointwise:
+                raise
+            pointwise = False
     flat = {name: x.reshape(chains * draws, *x.shape[2:]) for name, x in samples.items()}
     if isinstance(evidence, Evidence):
         groups, notes = program_groups(problem, evidence, flat, pointwise, seed)
@@ -68,6 +76,7 @@ def to_tree(
         "approximate": int(diagnostics.approximate),  # NetCDF has no booleans.
         "verdict": _text(diagnostics.verdict),
         "seed": str(seed),
+        **({"costs": 1} if problem.bandit.costs else {}),
     } | ({"notes": " ".join(notes)} if notes else {})
 
     nodes = {"/": xr.Dataset(attrs=attrs)}
@@ -174,8 +183,13 @@ def _constants(problem: Problem) -> xr.Dataset:
     if sum(sizes):
         variables["expert_index"] = ("decision", np.repeat(np.arange(len(sizes)), sizes))
         coords |= {"expert": _labels(problem.expert_names), "decision": np.arange(sum(sizes))}
+        if problem.is_counted:
+            counts = np.concatenate([log.repeats for log in problem.demos])
+            variables["decision_count"] = ("decision", counts)
     if len(problem.rows.arms):
         variables["arm_index"] = ("pull", problem.rows.arms)
+        if problem.rows.weights is not None:
+            variables["pull_count"] = ("pull", problem.rows.weights.astype(int))
         coords["pull"] = np.arange(len(problem.rows.arms))
     return xr.Dataset(variables, coords)
 

@@ -13,6 +13,7 @@ from ppl_its.inference.fast.building import build_evidence, with_estimates
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.model_target import ModelEvidence, Whole
 from ppl_its.inference.numpyro_api import data_of, run_model
+from ppl_its.io.text import worded
 from ppl_its.posterior.averages import about_arms
 from ppl_its.posterior.choice_share import weigh_sources
 from ppl_its.posterior.conflicts import NO_NOISE, find_conflicts, summarise
@@ -136,14 +137,16 @@ def _with_the_data(
     flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in samples.items()}
     summary = summarise(evidence, medians(evidence, flat))
     conflicts = find_conflicts(evidence, summary)
-    misfits = find_misfits(problem, evidence, summary)
+    pulls = problem.written_out(or_sample=True)
+    misfits = find_misfits(pulls, evidence, summary)
     sources = weigh_sources(problem, evidence, flat, summary)
     noiseless = "noise_sd" in flat and any(text.startswith(NO_NOISE) for text in conflicts)
     greedy = bool((summary.greediness > 0.5).any())
     found = diagnose(sampler, samples, stats, greedy=greedy, explained=noiseless)
     # A conflict with the prior is the cause of any with the arms' averages.
-    conflicts = conflicts or tuple(about_arms(problem, evidence, flat))
+    conflicts = conflicts or tuple(about_arms(pulls, evidence, flat))
     faults = (*(misfits or ()), *conflicts, *[sources.sentence] * sources.overrule)
+    faults = tuple(worded(fault, problem.bandit.costs) for fault in faults)
     checked = ["suit the prior"] * bool(evidence.rewards.count and evidence.model.prior is None)
     checked += ["show no sign of another family or of an outlier"] * (misfits is not None)
     return replace(
@@ -151,7 +154,7 @@ def _with_the_data(
         problems=(*faults, *found.problems),
         misfits=faults,
         choice_share=sources.choice_share,
-        evidence=sources.sentence,
+        evidence=worded(sources.sentence, problem.bandit.costs),
         rewards_disagree=sources.disagree,
         checked=tuple(checked),
     )

@@ -53,17 +53,19 @@ def gains(problem: Problem, standards: Iterable[tuple[int, Values]]) -> dict[int
 
 def _earnings(problem: Problem, j: int, draws: Values, rng: np.random.Generator) -> _Earnings:
     chosen, width = problem.chosen[j], problem.options(j).shape[-2]
+    repeats = problem.demos[j].repeats
     if problem.options_change(j):
         rows = spread(len(chosen), max(1, 10_000_000 // (len(draws) * width)))
-        at, arms, counts = np.arange(len(rows)), chosen[rows], np.ones_like(rows)
+        at, arms, counts = np.arange(len(rows)), chosen[rows], repeats[rows]
     else:  # One row stands for all.
-        arms, counts = np.unique(chosen, return_counts=True)
+        arms, arm_of = np.unique(chosen, return_inverse=True)
+        counts = np.bincount(arm_of, repeats)
         rows, at = np.zeros(1, int), np.zeros(len(arms), int)
-    values = option_values(problem, j, draws, rows, draws.means)
+    values = option_values(problem, j, draws, rows, draws.earnings)
     offered = np.isfinite(values)
     average = (np.where(offered, values, 0).sum(2) / offered.sum(2))[:, at]
     earned, room = values[:, at, arms] - average, values.max(2)[:, at] - average
-    weights, unit = rng.gamma(counts, size=earned.shape), room.mean(1)
+    weights, unit = rng.gamma(counts, size=earned.shape), room @ counts / counts.sum()
     safe = np.where(unit > 0, unit, 1.0)
     gain = earned @ counts / counts.sum() / safe
     squares = ((earned - gain[:, None] * room) / safe[:, None]) ** 2 @ counts

@@ -49,6 +49,9 @@ def log_predictive(
     rewards[~np.isnan(rewards)] = _rewards(model, samples, new)
     labels = [np.arange(len(x)) if x.rows is None else x.rows for x in new.demos]
     table = pd.DataFrame({"choice": choices, "reward": rewards}, np.concatenate(labels))
+    if new.is_counted:
+        counts = np.concatenate([x.repeats for x in new.demos])
+        table = table.mul(counts, axis=0).assign(count=counts)
     return table if places is None else table.iloc[np.argsort(places)]
 
 

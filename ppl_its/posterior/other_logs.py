@@ -28,11 +28,15 @@ def as_demos(
         log = source
     else:
         log = read_log(source) if encoding is None else read_with(encoding, source)
+    if log.costs != bandit.costs and not np.isnan(log._decisions.rewards).all():
+        raise InputError(
+            "read both logs with `cost_column`, or neither: only one of them has costs"
+        )
     data, labels = log._decisions, arm_labels(bandit, bandit.num_arms or len(log.arms))
     names = list(map(as_name, labels))
     if unknown := [name for name in log.arms if name not in names]:
         raise InputError(
-            f"the fit has no arm {listed(unknown)}; read the log that it is fitted to with --arms, "
+            f"the fit has no arm {listed(unknown)}; read the log that it is fitted to with `arms`, "
             "and list every arm there"
         )
     places, available = pd.Index(log.arms).get_indexer(names), data.options.available
@@ -78,7 +82,7 @@ def recoded(
     ):
         keyed = {header_key(name): values for name, values in columns.items()}
         if absent := [term.name for term in terms if header_key(term.name) not in keyed]:
-            raise InputError(f"{whose} needs {listed(absent)}; name it in the log's --{flag}")
+            raise InputError(f"{whose} needs {listed(absent)}; name it in the log's `{flag}`")
         found.append({term.name: keyed[header_key(term.name)] for term in terms})
     features = {name: values[:, places] for name, values in found[0].items()}
     coding.check_size(options.decisions)

@@ -27,7 +27,7 @@ class Crowd:
 
     decisions: dict[int, int]  # by the expert's position
     beliefs: np.ndarray  # (draws, J, d)
-    weights: np.ndarray  # (draws, J): β, times the chance of no lapse
+    weights: np.ndarray  # (draws, J): β, or −β for costs, times the chance of no lapse
     total: np.ndarray  # (draws, d): the members' weighted beliefs, summed
 
     @classmethod
@@ -35,7 +35,7 @@ class Crowd:
         """From draws (n, ...). None if nobody's choices count, or the draws have no beliefs."""
         beliefs, experts = samples.get("belief", np.zeros(0)), problem.experts
         decisions = {
-            j: len(log)
+            j: log.size
             for j, log in enumerate(problem.demos)
             if len(log) and log.expert.lam != 0 and log.expert.beta != 0
         }
@@ -47,7 +47,7 @@ class Crowd:
             found = samples.get(name, np.zeros(0))
             return found if found.shape == beliefs.shape[:2] else np.tile(given, (len(beliefs), 1))
 
-        weights = parameter("beta") * (1 - parameter("lapse"))
+        weights = problem.bandit.family.sign * parameter("beta") * (1 - parameter("lapse"))
         total = np.sum([weights[:, j, None] * beliefs[:, j] for j in decisions], axis=0)
         return cls(decisions, beliefs, weights, total)
 

@@ -49,7 +49,8 @@ def picks_best(
     for j, table in tables.items():
         scores = option_values(problem, j, values, rows[j], values.scores)
         best = scores == scores.max(2, keepdims=True)
-        result[j] = (np.exp(table[..., : best.shape[2]]) * best).sum(2).mean()
+        chances = (np.exp(table[..., : best.shape[2]]) * best).sum(2).mean(0)
+        result[j] = np.average(chances, weights=problem.demos[j].repeats[rows[j]])
     return result
 
 

@@ -90,6 +90,8 @@ class Posterior:
     ) -> pd.DataFrame:
         """One row for each arm: `mean`, `sd`, `low` and `high` of its mean reward, and `prob_best`.
 
+        For costs these describe the mean cost, and the best arm is the cheapest.
+
         A log without rewards adds `prob_preferred`, the chance that its experts on average like the
         arm most, and `rank_low` and `rank_high`, an interval for its place in their order. Those
         describe these people; `prob_best` also allows that they are all mistaken.
@@ -129,7 +131,8 @@ class Posterior:
 
         Each is predicted from the fitted data alone. An expert whom the fit knows by name keeps
         what was learned about them, and any other is a new member of their group. A reward that
-        was not recorded and a policy's choice give NaN.
+        was not recorded and a policy's choice give NaN. A row that stands for several decisions
+        has the sum of theirs, and their `count`.
 
         Args:
             log: a `Log`, a table laid out as the fitted one was, or `Demonstrations`.
@@ -176,9 +179,10 @@ class Posterior:
         if isinstance(self._evidence, Evidence):
             return Values.of(self._evidence.model.family, self._flat)
         # A whole model that does not use the bandit's reward function lacks its parameters.
-        family = family_of(self._problem.bandit.reward)
+        bandit = self._problem.bandit
+        family = bandit.family
         used = family.part is None or set(family.part.names) <= self._flat.keys()
-        return Values.of(family if used else family_of("gaussian"), self._flat)
+        return Values.of(family if used else family_of("gaussian", costs=bandit.costs), self._flat)
 
     @cached_property
     def _crowd(self) -> Crowd | None:

@@ -37,6 +37,8 @@ class Bandit:
         feature_names: d names for the entries of θ.
         prior: in place of the Gaussian prior and its three arguments, a function of d that returns
             θ's distribution.
+        costs: whether the outcomes are costs. The best arm then has the lowest mean, and experts
+            prefer it. θ, its prior and every summary are in costs.
     """
 
     actions: Any
@@ -49,6 +51,7 @@ class Bandit:
     reward: Any = "gaussian"
     feature_names: Any = None
     prior: Callable[..., Any] | None = None
+    costs: bool = False
 
     @classmethod
     def independent(cls, arms: int | Iterable[Any], **options: Any) -> "Bandit":
@@ -99,6 +102,8 @@ class Bandit:
             self.reward if isinstance(self.reward, str) else checks.part(self.reward, "reward")
         )
         checks.part(self.prior, "prior")
+        if not isinstance(self.costs, bool):
+            raise InputError(f"costs must be True or False, not {self.costs!r}")
         if (
             isinstance(self.reward, str)
             and checks.is_prior(self.noise_sd)
@@ -149,11 +154,12 @@ class Bandit:
         return replace(self, **changes)
 
     def __repr__(self) -> str:
-        return f"Bandit(num_arms={self.num_arms}, dim={self.dim}, reward={self.reward!r})"
+        costs = ", costs=True" * self.costs
+        return f"Bandit(num_arms={self.num_arms}, dim={self.dim}, reward={self.reward!r}{costs})"
 
     @cached_property
     def family(self) -> Any:
-        return family_of(self.reward)
+        return family_of(self.reward, costs=self.costs)
 
     @cached_property
     def options(self) -> Any:

@@ -17,8 +17,28 @@ L = TypeVar("L", "Demonstrations", "History")
 LARGEST_REWARD = 1e100  # Their squares must add up without overflow.
 
 
+class _Counted:
+    """A log whose rows may each stand for several alike decisions."""
+
+    arms: Any
+    counts: Any
+
+    def __len__(self) -> int:
+        return len(self.arms)
+
+    @property
+    def repeats(self) -> np.ndarray:
+        """(N,): `counts`, or ones."""
+        return np.ones(len(self), np.int64) if self.counts is None else self.counts
+
+    @property
+    def size(self) -> int:
+        """How many decisions the rows stand for."""
+        return len(self) if self.counts is None else int(self.counts.sum())
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Demonstrations:
+class Demonstrations(_Counted):
     """One expert's N decisions. Both the choices and the rewards are evidence.
 
     Args:
@@ -29,6 +49,7 @@ class Demonstrations:
         available: (N, K) booleans: the arms on offer at each decision.
         features: (N, K, d) each option's features at each decision.
         rows: (N,) what messages call each decision, such as its row in a file.
+        counts: (N,) how many alike decisions each row stands for, each with that reward.
     """
 
     arms: Any
@@ -39,6 +60,7 @@ class Demonstrations:
     available: Any = None
     features: Any = None
     rows: Any = None
+    counts: Any = None
     _labelled: dict[str, Any] = field(init=False, default_factory=dict)  # see `in_order`
 
     def __post_init__(self) -> None:
@@ -46,8 +68,8 @@ class Demonstrations:
             object.__setattr__(self, "expert", Expert())
         if not isinstance(self.expert, Expert):
             raise InputError(f"expert must be an Expert, not {self.expert!r}; name= takes a name")
-        _match_rows(self, "arms", "rewards", "available", "features", "rows")
-        fields = _outcomes(self.arms, self.rewards)
+        _match_rows(self, "arms", "rewards", "available", "features", "rows", "counts")
+        fields = _outcomes(self.arms, self.rewards, self.counts)
         rows = len(fields["arms"])
         if self.rows is not None:
             fields["rows"] = _shaped(np.asarray(self.rows), "rows", rows, (1,))
@@ -62,42 +84,46 @@ class Demonstrations:
         for name, value in fields.items():
             object.__setattr__(self, name, value)
 
-    def __len__(self) -> int:
-        return len(self.arms)
-
     def __repr__(self) -> str:
-        return f"Demonstrations({len(self)} decisions, name={self.name!r})"
+        return f"Demonstrations({self.size} decisions, name={self.name!r})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class History:
+class History(_Counted):
     """The learner's own N pulls. Only the rewards are evidence.
 
     Args:
         arms: (N,) the arms pulled.
         rewards: (N,) the outcomes, NaN where one was not recorded.
         features: (N, K, d) each option's features, or (N, d) those of the arm pulled.
+        counts: (N,) how many alike pulls each row stands for, each with that reward.
     """
 
     arms: Any
     rewards: Any
     _: KW_ONLY
     features: Any = None
+    counts: Any = None
     _labelled: dict[str, Any] = field(init=False, default_factory=dict)  # see `in_order`
 
     def __post_init__(self) -> None:
-        _match_rows(self, "arms", "rewards", "features")
-        fields = _outcomes(self.arms, self.rewards)
+        _match_rows(self, "arms", "rewards", "features", "counts")
+        fields = _outcomes(self.arms, self.rewards, self.counts)
         if self.features is not None:
             fields["features"] = _features(self.features, None, len(fields["arms"]), (2, 3))
         for name, value in fields.items():
             object.__setattr__(self, name, value)
 
-    def __len__(self) -> int:
-        return len(self.arms)
-
     def __repr__(self) -> str:
-        return f"History({len(self)} pulls)"
+        return f"History({self.size} pulls)"
+
+
+def written_out(counts: np.ndarray, most: int) -> np.ndarray:
+    """Each row's position, `counts` times. Past `most` in all, only evenly spaced ones of those."""
+    ends = np.cumsum(counts)
+    if len(ends) and ends[-1] > (most := max(most, len(ends))):
+        return ends.searchsorted((np.arange(most) + 0.5) * (ends[-1] / most))
+    return np.repeat(np.arange(len(ends)), counts)
 
 
 def _match_rows(log: L, *names: str) -> None:
@@ -137,7 +163,7 @@ def in_order(log: L, bandit: Bandit, where: str) -> L:
     return replace(log, **changes) if changes else log
 
 
-def _outcomes(arms: Any, rewards: Any) -> dict[str, Any]:
+def _outcomes(arms: Any, rewards: Any, counts: Any) -> dict[str, Any]:
     if isinstance(arms, str | bytes | set) or not hasattr(arms, "__len__"):
         raise InputError(f"arms must be a list of the arms chosen, not {arms!r}")
     limits.within(len(arms), limits.MAX_ROWS, "rows", "fit a sample of the log")
@@ -150,7 +176,14 @@ def _outcomes(arms: Any, rewards: Any) -> dict[str, Any]:
     outcomes = checks.floats(rewards, "rewards", missing=True)
     if (huge := np.abs(outcomes) > LARGEST_REWARD).any():
         raise InputError(f"rewards[{huge.argmax()}] is too large; give rewards in larger units")
+    if counts is not None:
+        counts = _shaped(checks.floats(counts, "counts"), "counts", len(column), (1,))
+        if (bad := (counts < 1) | (counts % 1 != 0)).any():
+            raise InputError(f"counts[{bad.argmax()}] must be a whole number of at least 1")
+        limits.within(int(counts.sum()), limits.MAX_DECISIONS, "decisions", "check the counts")
+        counts = checks.frozen(counts.astype(np.int64))
     return {
+        "counts": counts,
         "arms": checks.frozen(column),
         "rewards": _shaped(outcomes, "rewards", len(column), (1,)),
     }

@@ -10,7 +10,7 @@ from ppl_its.errors import InputError
 from ppl_its.problem import checks, limits
 from ppl_its.problem.bandit import Bandit, arm_indices, refused_reward
 from ppl_its.problem.expert import Expert
-from ppl_its.problem.logs import Demonstrations, History, in_order
+from ppl_its.problem.logs import Demonstrations, History, in_order, written_out
 
 Demos = Demonstrations | Sequence[Demonstrations] | None
 
@@ -22,6 +22,11 @@ class Rows(NamedTuple):
     rewards: np.ndarray  # (n,)
     features: np.ndarray | None  # (n, d) of the arm pulled; None where they are the actions'
     weights: np.ndarray | None = None  # (n,): how many pulls each counts for; None for 1
+
+    @property
+    def size(self) -> int:
+        """How many pulls they stand for."""
+        return len(self.arms) if self.weights is None else round(self.weights.sum())
 
     def design(self, bandit: Bandit) -> np.ndarray:
         """(n, d): the features behind each reward."""
@@ -85,13 +90,30 @@ class Problem:
 
     def with_decisions(self, rows: Sequence[np.ndarray]) -> "Problem":
         """Only these decisions of each expert. The recorded rewards stay as they are."""
-
-        def kept(log: Demonstrations, at: np.ndarray) -> Demonstrations:
-            names = ("arms", "rewards", "available", "features", "rows")
-            return replace(log, **{k: x[at] for k in names if (x := getattr(log, k)) is not None})
-
         chosen = tuple(arms[at] for arms, at in zip(self.chosen, rows, strict=True))
-        return replace(self, demos=tuple(map(kept, self.demos, rows)), chosen=chosen)
+        return replace(self, demos=tuple(map(_take, self.demos, rows)), chosen=chosen)
+
+    @property
+    def is_counted(self) -> bool:
+        return any(
+            log is not None and log.counts is not None for log in (*self.demos, self.history)
+        )
+
+    def written_out(self, *, or_sample: bool = False) -> "Problem":
+        """With a row for each decision. Too many are refused, unless a sample of them will do."""
+        if not self.is_counted:
+            return self
+        logs: list[Any] = [*self.demos, *[self.history] * (self.history is not None)]
+        size, most = sum(log.size for log in logs), limits.MAX_WRITTEN_OUT
+        if cells := max(
+            (x.features[0].size for x in logs if len(x) and x.features is not None), default=0
+        ):
+            most = min(most, limits.MAX_CELLS // (5 * cells))
+        if not or_sample:
+            limits.within(size, most, "counted decisions to write out", "use a smaller log")
+        picks = (written_out(log.repeats, -(-most * log.size // size)) for log in logs)
+        logs = [_take(replace(x, counts=None), at) for x, at in zip(logs, picks, strict=True)]
+        return Problem.of(self.bandit, logs[: len(self.demos)], *logs[len(self.demos) :])
 
     def options_change(self, expert: int) -> bool:
         return self.demos[expert].available is not None or self.options(expert).ndim == 3
@@ -106,6 +128,11 @@ class Problem:
 
 def history_rows(bandit: Bandit, history: History, where: str = "history") -> Rows:
     return _recorded(bandit, history, _chosen(bandit, history, where), where)
+
+
+def _take(log: Any, at: np.ndarray) -> Any:
+    names = ("arms", "rewards", "available", "features", "rows", "counts")
+    return replace(log, **{k: x[at] for k in names if (x := getattr(log, k, None)) is not None})
 
 
 def _as_tuple(demos: Any) -> tuple[Demonstrations, ...]:
@@ -163,15 +190,21 @@ def _recorded(bandit: Bandit, log: Demonstrations | History, arms: np.ndarray, w
     features = log.features
     if features is not None:
         features = features[kept, arms[kept]] if features.ndim == 3 else features[kept]
-    return Rows(arms[kept], rewards, features)
+    weights = None if log.counts is None else 1.0 * log.counts[kept]
+    return Rows(arms[kept], rewards, features, weights)
 
 
 def _joined(bandit: Bandit, parts: list[Rows]) -> Rows:
     parts = [part for part in parts if len(part.arms)]
     arms = np.concatenate([np.zeros(0, np.int64), *(part.arms for part in parts)])
     rewards = np.concatenate([np.zeros(0), *(part.rewards for part in parts)])
+    weights = None
+    if any(part.weights is not None for part in parts):
+        weights = np.concatenate(
+            [np.ones(len(x.arms)) if x.weights is None else x.weights for x in parts]
+        )
     if bandit.actions is not None and all(part.features is None for part in parts):
-        return Rows(arms, rewards, None)
+        return Rows(arms, rewards, None, weights)
     limits.within(len(arms) * bandit.dim, limits.MAX_CELLS, "feature values", "use fewer rows")
     designs = [np.zeros((0, bandit.dim)), *(part.design(bandit) for part in parts)]
-    return Rows(arms, rewards, np.concatenate(designs))
+    return Rows(arms, rewards, np.concatenate(designs), weights)

@@ -36,7 +36,8 @@ class Check(NamedTuple):
 
 def check_choices(posterior: Posterior) -> Check:
     """Each arm's share of each expert's decisions, indexed by (expert, arm)."""
-    problem, model, names = posterior._problem, _model(posterior), posterior._problem.bandit.names
+    problem = posterior._problem.written_out(or_sample=True)
+    model, names = _model(posterior), problem.bandit.names
     samples = with_beliefs(posterior, _thinned(posterior))[0]
     kept = []
     for j, log in enumerate(problem.demos):
@@ -55,14 +56,14 @@ def check_choices(posterior: Posterior) -> Check:
         # An arm that neither the expert nor the replicas take says nothing about the fit.
         parts[name] = part[(part.observed > 0) | (part.high > 0)]
     people = [j for j, name in enumerate(problem.expert_names) if name != POLICY]
-    sizes = (sum(len(rows[j]) for j in people) for rows in (kept, problem.chosen))
+    total = sum(posterior._problem.demos[j].size for j in people)
     parts.pop(POLICY, None)
-    return Check(pd.concat(parts), *sizes)
+    return Check(pd.concat(parts), sum(len(kept[j]) for j in people), total)
 
 
 def check_rewards(posterior: Posterior) -> tuple[Check, np.ndarray]:
     """Each pulled arm's mean reward, and the rewards themselves: the log's first, then replicas."""
-    problem = posterior._problem
+    problem = posterior._problem.written_out(or_sample=True)
     kept = spread(len(problem.rows.arms), MAX_ROWS)
     rows = Rows._make(None if column is None else column[kept] for column in problem.rows)
     rng = np.random.default_rng(posterior._seed)
@@ -73,7 +74,7 @@ def check_rewards(posterior: Posterior) -> tuple[Check, np.ndarray]:
     arms, arm_of, counts = np.unique(rows.arms, return_inverse=True, return_counts=True)
     means = np.stack([np.bincount(arm_of, x) / counts for x in rewards])
     table = _compared(means, pd.Index([problem.bandit.names[arm] for arm in arms]))
-    return Check(table.assign(rows=counts), len(kept), len(problem.rows.arms)), rewards
+    return Check(table.assign(rows=counts), len(kept), posterior._problem.rows.size), rewards
 
 
 def _model(posterior: Posterior) -> ModelSpec:

@@ -67,7 +67,7 @@ def agreement(check: Check, *, percent: bool) -> str:
     return _embedded(figure)
 
 
-def reward_histogram(rewards: np.ndarray) -> str:
+def reward_histogram(rewards: np.ndarray, label: str) -> str:
     """The log's rewards (the first row) over the band of the replicas' (the others)."""
     low, high = np.quantile(rewards[1:], [0.002, 0.998])
     bins = int(np.clip(2 * rewards.shape[1] ** (1 / 3), 6, 40))
@@ -77,7 +77,7 @@ def reward_histogram(rewards: np.ndarray) -> str:
     figure, axes = _figure(4.4, 3.2)
     axes.stairs(many, edges, baseline=few, fill=True, color=MODEL, alpha=0.3, label="replicas")
     axes.stairs(counts[0], edges, color=DATA, linewidth=1.5, label="the log")
-    axes.set(xlabel="reward", ylabel="rows")
+    axes.set(xlabel=label, ylabel="rows")
     axes.locator_params(nbins=5)
     axes.legend(frameon=False)
     return _embedded(figure)

@@ -8,9 +8,8 @@ import pandas as pd
 from ppl_its.evaluation.option_values import chances_of_being_best
 from ppl_its.io import Log
 from ppl_its.io.journals import POLICY
-from ppl_its.io.text import counted, listed, quoted
+from ppl_its.io.text import counted, listed, quoted, worded
 from ppl_its.model.arm_values import Values
-from ppl_its.model.rewards import family_of
 from ppl_its.model.rewards.family import Family
 from ppl_its.posterior import tables
 from ppl_its.posterior.preferences import ranks
@@ -66,13 +65,20 @@ class Findings:
 
     @property
     def family(self) -> Family:
-        return family_of(self.posterior._problem.bandit.reward)
+        return self.posterior._problem.bandit.family
+
+    def worded(self, sentence: str) -> str:
+        return worded(sentence, self.family.sign < 0)
+
+    @property
+    def noun(self) -> str:
+        """What the arms' `mean` is the mean of."""
+        return self.worded(self.family.noun) if self.rewarded else "value"
 
     @property
     def quantity(self) -> str:
-        """What the arms' `mean` is the mean of."""
-        name = self.family.noun if self.rewarded else "value"
-        return name + ", averaged over the logged decisions" * self.contextual
+        lower = " (lower is better)" * (self.family.sign < 0)
+        return self.noun + lower + ", averaged over the logged decisions" * self.contextual
 
     @property
     def ranked(self) -> pd.DataFrame:
@@ -82,7 +88,9 @@ class Findings:
             return self.arms.iloc[np.lexsort((places, -self.arms.prob_preferred.round(2)))]
         chance = self.arms.prob_best
         contends = chance >= min(0.01, chance.max() / 2)
-        return self.arms.iloc[np.lexsort((-self.arms["mean"], -chance * contends))]
+        return self.arms.iloc[
+            np.lexsort((-self.family.sign * self.arms["mean"], -chance * contends))
+        ]
 
     @property
     def unit(self) -> Unit:
@@ -98,11 +106,11 @@ class Findings:
         whose = "the experts' choices" if len(self.experts) else "the logged choices"
         sentences = [
             f"By the model, taking the best arm at each decision would move the "
-            f"{self.family.noun} from {unit(whole.logged)} under {whose} to "
-            f"{unit(whole.logged + whole['mean'])}: a lift of {unit.gain(whole['mean'])}"
+            f"{self.noun} from {unit(whole.logged)} under {whose} to "
+            f"{unit(whole.logged + whole['mean'])}: a {'lift' if self.family.sign > 0 else 'change'} of {unit.gain(whole['mean'])}"
             f"{unit.of_gains} (90% interval {unit.gain(whole.low)} to {unit.gain(whole.high)})."
         ]
-        if whole.low <= 0:
+        if (whole.low if self.family.sign > 0 else -whole.high) <= 0:
             sentences.append("So the log does not show that there is anything to gain.")
         elif len(worst):
             (column, level), row = worst.index[0], worst.iloc[0]
@@ -177,9 +185,9 @@ class Findings:
         who = [counted(len(self.experts), "expert")] * bool(len(self.experts))
         who += ["a policy"] * (POLICY in problem.expert_names)
         return (
-            f"{counted(sum(map(len, problem.chosen)), 'decision')} by "
+            f"{counted(sum(log.size for log in problem.demos), 'decision')} by "
             f"{' and '.join(who)} among {counted(len(self.arms), 'arm')}, with "
-            f"{counted(len(problem.rows.arms), 'reward')}. Sampler: {self.posterior.sampler}, "
+            f"{counted(problem.rows.size, self.worded('reward'))}. Sampler: {self.posterior.sampler}, "
             f"{counted(chains, 'chain')} of {counted(draws, 'draw')}."
         )
 
@@ -211,18 +219,18 @@ def _average_values(problem: Problem, draws: Values) -> np.ndarray:
     bandit = problem.bandit
     values = np.full((len(draws), len(bandit.names)), np.nan)
     for arm in range(len(bandit.names)):
-        offers = np.concatenate(
-            [
-                log.features[slice(None) if log.available is None else log.available[:, arm], arm]
-                for log in problem.demos
-            ]
-        )
+        logs = [
+            (x, slice(None) if x.available is None else x.available[:, arm]) for x in problem.demos
+        ]
+        offers = np.concatenate([log.features[at, arm] for log, at in logs])
+        counts = np.concatenate([log.repeats[at] for log, at in logs])
         if len(offers) and draws.family.is_conjugate:
-            values[:, arm] = draws.linear(offers.mean(0))
+            values[:, arm] = draws.linear(counts @ offers / counts.sum())
         elif len(offers):
-            offers = offers[tables.spread(len(offers), max(200, _WORK // values.size))]
-            parts = (draws.linear(offers[at]) for at in tables.slices(len(offers), len(draws)))
-            values[:, arm] = sum(draws.means(part).sum(1) for part in parts) / len(offers)
+            kept = tables.spread(len(offers), max(200, _WORK // values.size))
+            parts = (kept[at] for at in tables.slices(len(kept), len(draws)))
+            total = sum(draws.means(draws.linear(offers[at])) @ counts[at] for at in parts)
+            values[:, arm] = total / counts[kept].sum()
     return values
 
 
@@ -232,5 +240,5 @@ def _share_best(problem: Problem, draws: Values) -> np.ndarray:
     total = np.zeros(width)
     for log in problem.demos:
         offered = np.ones((len(log), width), bool) if log.available is None else log.available
-        total += chances_of_being_best(draws, problem.bandit, log.features, offered).sum(0)
+        total += log.repeats @ chances_of_being_best(draws, problem.bandit, log.features, offered)
     return total / total.sum()

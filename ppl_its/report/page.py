@@ -60,7 +60,8 @@ def render(
         title=title,
         findings=findings,
         notes=notes,
-        verdict=verdict,
+        verdict=findings.worded(verdict),
+        reward=findings.worded("reward"),
         doubts=doubts,
         files=files,
         segments=_segments(findings),
@@ -79,7 +80,7 @@ def render(
         coefficients=[] if findings.coefficients is None else _described(findings.coefficients),
         parameters=_described(findings.parameters),
         choices=_choices(post) if len(experts) else None,
-        rewards=_rewards(post, clicks=findings.family.is_rate) if findings.rewarded else None,
+        rewards=_rewards(findings) if findings.rewarded else None,
         chains=_chains(post),
     )
 
@@ -152,12 +153,13 @@ def _choices(post: Posterior) -> dict[str, Any]:
     return _check(check, worst, percent=True)
 
 
-def _rewards(post: Posterior, *, clicks: bool) -> dict[str, Any]:
-    check, rewards = check_rewards(post)
+def _rewards(findings: Findings) -> dict[str, Any]:
+    (check, rewards), clicks = check_rewards(findings.posterior), findings.family.is_rate
     table = check.table.assign(outside=check.outside)
     table = table.sort_values(["outside", "rows"], ascending=False, kind="stable")
     result = _check(check, table, percent=clicks)
-    return result | {"histogram": None if clicks else figures.reward_histogram(rewards)}
+    label = findings.worded("reward")
+    return result | {"histogram": None if clicks else figures.reward_histogram(rewards, label)}
 
 
 def _check(check: Check, shown: pd.DataFrame, *, percent: bool) -> dict[str, Any]:

@@ -12,10 +12,10 @@ import pandas as pd
 from ppl_its.evaluation import option_values
 from ppl_its.io import Log
 from ppl_its.io.cells import natural
-from ppl_its.io.journals import POLICY
 from ppl_its.io.levels import MISSING
 from ppl_its.posterior import tables
 from ppl_its.posterior.result import Posterior
+from ppl_its.problem.logs import written_out
 from ppl_its.report.words import rounded
 
 _DRAWS, _ROWS, _WORK = 500, 20_000, 200_000_000
@@ -40,18 +40,19 @@ class Segments:
     # arm on average there, with its `value` and the `chance` that it is.
     by_context: pd.DataFrame
     by_expert: pd.DataFrame
+    sign: float  # −1 for costs, to which the best arms add less than nothing
 
     @classmethod
     def of(cls, log: Log, posterior: Posterior, interval: float) -> "Segments | None":
         """None if no decision has a sole first choice."""
         data, bandit = log._decisions, posterior._problem.bandit
-        people = data.played & (np.array(data.experts) != POLICY)[data.expert]
+        people = data.played & ~data.by_policy
         (every,) = np.nonzero(people if people.any() else data.played)
         if not len(every):
             return None
-        rows = every[
-            tables.spread(len(every), np.clip(_WORK // _DRAWS // len(log.arms), 200, _ROWS))
-        ]
+        most, sign = np.clip(_WORK // _DRAWS // len(log.arms), 200, _ROWS), bandit.family.sign
+        rows, size = every[written_out(data.counts[every], most)], data.counts[every].sum()
+        rows = rows[tables.spread(len(rows), most)]
         draws = posterior._values[tables.spread(len(posterior._values), _DRAWS)]
         options, chosen = data.options.take(rows), data.chosen[rows]
         offered = np.broadcast_to(
@@ -65,7 +66,7 @@ class Segments:
         for part, means in option_values.pieces(
             draws, bandit, log._encoding.features(options), draws.means
         ):
-            best = np.where(offered[part], means.mean(0), -np.inf).argmax(1)
+            best = np.where(offered[part], sign * means.mean(0), -np.inf).argmax(1)
             taken[:, part] = option_values.at_arms(means, chosen[part])
             gaps[:, part] = option_values.at_arms(means, best) - taken[:, part]
             if splits:
@@ -76,7 +77,7 @@ class Segments:
             counts = [np.bincount(chosen[group]) for group in groups]
             table = tables.describe(np.stack([gaps[:, x].mean(1) for x in groups], 1), interval)
             return table.set_axis(split.labels).assign(
-                decisions=[round(len(group) * len(every) / len(rows)) for group in groups],
+                decisions=[round(len(group) * size / len(rows)) for group in groups],
                 usual=[log.arms[count.argmax()] for count in counts],
                 share=[count.max() / count.sum() for count in counts],
                 logged=[taken[:, group].mean() for group in groups],
@@ -85,10 +86,11 @@ class Segments:
         by_context = pd.DataFrame()
         if splits:
             by_context = pd.concat({name: described(split) for name, split in splits.items()})
-            by_context = _with_best(by_context, sums, member.T @ offered, log.arms)
+            by_context = _with_best(by_context, sign * sums, member.T @ offered, log.arms)
+            by_context["value"] *= sign
         present, codes = np.unique(data.expert[rows], return_inverse=True)
         by_expert = described(Split(codes, [data.experts[at] for at in present]))
-        return cls(described(Split(0 * codes, ["all"])).iloc[0], by_context, by_expert)
+        return cls(described(Split(0 * codes, ["all"])).iloc[0], by_context, by_expert, sign)
 
     @property
     def shortfalls(self) -> pd.DataFrame:
@@ -102,7 +104,7 @@ class Segments:
         if not parts:
             return pd.DataFrame()
         table = pd.concat(parts)
-        excess = ((table["mean"] - self.overall["mean"]) * table.decisions).to_numpy()
+        excess = (self.sign * (table["mean"] - self.overall["mean"]) * table.decisions).to_numpy()
         order = np.argsort(-excess, kind="stable")
         return table.iloc[order[excess[order] > 0]]
 

@@ -68,7 +68,7 @@ def without_choices(
     """The same bandit with the rewards as the learner's own, and the reasons to doubt that fit."""
     bandit, rows = post._problem.bandit, post._problem.rows
     arms = np.array(bandit.names, dtype=object)[rows.arms]
-    history = History(arms, rows.rewards, features=rows.features)
+    history = History(arms, rows.rewards, features=rows.features, counts=rows.weights)
     try:
         without = fit_quietly(bandit, None, history, **settings)
     except SamplerError as error:  # The main fit is still worth its report.

@@ -44,6 +44,8 @@ class Replay:
 
     def __post_init__(self) -> None:
         bandit = Problem.of(self.bandit).bandit
+        if bandit.costs:
+            raise InputError("a replay measures regret in rewards; give minus the costs as those")
         if checks.is_prior(bandit.noise_sd):
             raise InputError("a replay draws rewards, so the bandit's noise_sd must be a number")
         thetas = checks.floats(_by_label(self.thetas, bandit), "thetas")
@@ -132,7 +134,7 @@ def _episode(bandit: Bandit, logs: Any, number: int) -> Problem:
     try:
         if not isinstance(logs, Demonstrations | list | tuple):
             raise InputError(f"give Demonstrations or a list of them, not {type(logs).__name__}")
-        problem = Problem.of(bandit, logs)
+        problem = Problem.of(bandit, logs).written_out()
         if not problem.demos:
             raise InputError("there is no log; give a Demonstrations, which may be empty")
         if bandit.actions is None and not any(map(len, problem.demos)):

@@ -26,7 +26,7 @@ def build_evidence(problem: Problem, weights: Sequence[np.ndarray] | None = None
     """
     bandit, choices = problem.bandit, count_choices(problem, weights).choices
     withheld = choices.available is not None and not choices.available.all()
-    sizes = list(map(len, problem.demos)), choices.counts.shape[-1]
+    sizes = [log.size for log in problem.demos], choices.counts.shape[-1]
     model = build_model(bandit, problem.experts, *sizes, some_withheld=withheld)
     model = with_option_variances(model, choices, np)
     rewards = statistics_of(bandit, model.family, problem.rows)

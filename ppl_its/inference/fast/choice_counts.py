@@ -230,7 +230,7 @@ def width_of(problem: Problem) -> int:
 
 
 def count_choices(problem: Problem, weights: Sequence[np.ndarray] | None = None) -> Counted:
-    """Reduce every expert's log to counts. With `weights`, each decision counts as its own."""
+    """Reduce every expert's log to counts. With `weights`, each decision counts so many times."""
     bandit, logs = problem.bandit, problem.demos
     changing = bandit.actions is None or any(log.features is not None for log in logs)
     width = width_of(problem)
@@ -256,14 +256,15 @@ def count_choices(problem: Problem, weights: Sequence[np.ndarray] | None = None)
     features: Any = None if bandit.is_independent else bandit.actions
     features = stacked(2, 0.0, bandit.dim) if changing else features
     sets, chosen = (np.concatenate([np.zeros(0, np.int64), *x]) for x in (places, problem.chosen))
+    counts = np.concatenate([[], *(log.repeats for log in logs)])
     choices = tally(
         problem.experts,
         available,
         features,
         sets,
         chosen,
-        np.concatenate([[], *weights]) if weights else np.ones(len(sets)),
-        max_rows=min(bandit.dim, max((len(log) for log in logs), default=0)),
+        counts * np.concatenate(weights) if weights else counts,
+        max_rows=min(bandit.dim, max((log.size for log in logs), default=0)),
         owner=None if (blocks == 1).all() else np.repeat(np.arange(len(logs)), blocks),
     )
     if available.all() and all(log.available is None for log in logs):

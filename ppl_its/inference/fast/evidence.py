@@ -226,8 +226,8 @@ class Evidence:
         return jnp.where(self.model.follows_prior, doubting, self.error_scale(parameters))
 
     def effective_beta(self, parameters: Parameters) -> Array:
-        """(J,): β, or 0 where λ = 0 and the choices say nothing about θ."""
-        return jnp.where(parameters.lam > 0, parameters.beta, 0.0)
+        """(J,): β, or −β for costs; and 0 where λ = 0 and the choices say nothing about θ."""
+        return jnp.where(parameters.lam > 0, self.model.family.sign * parameters.beta, 0.0)
 
     def greediness(self, parameters: Parameters | None = None) -> Array:
         """(J,): from 0 where an expert's softmax is gentle to 1 where it is nearly an argmax."""
@@ -241,7 +241,7 @@ class Evidence:
         parameters = self.typical
         ridge = find_mode(self.sketch(parameters).without_experts()).point.theta
         ridge = any_parts.Outcomes(self.model, self.rewards, parameters).theta(ridge)
-        upper = self.largest_estimate()
+        ridge, upper = self.model.family.sign * ridge, self.largest_estimate()
         beta = jnp.where(
             mle, beta_estimates.maximum_likelihood(self.choices, ridge, upper), self.fixed.beta
         )

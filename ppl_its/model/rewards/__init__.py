@@ -1,5 +1,6 @@
 """The families of rewards. "student_t" is the class `StudentTFamily` in `student_t.py`."""
 
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ if TYPE_CHECKING:
     from ppl_its.model.rewards.family import Family
 
 NAMES = ("gaussian", "bernoulli", "student_t", "poisson", "negative_binomial", "revenue")
+NAMES += ("negated_bernoulli",)
 
 
 def check_reward(reward: Any) -> None:
@@ -20,8 +22,10 @@ def check_reward(reward: Any) -> None:
         )
 
 
-def family_of(reward: Any) -> "Family":
+def family_of(reward: Any, *, costs: bool = False) -> "Family":
     """The family with a name, or that of a user's function."""
+    if costs:
+        return replace(family_of(reward), sign=-1.0)
     if isinstance(reward, str):
         module = import_module(f"{__name__}.{reward}")
         return getattr(module, f"{reward.title().replace('_', '')}Family")()

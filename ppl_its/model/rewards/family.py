@@ -53,6 +53,7 @@ class Family(ABC):
     """A reward's distribution given the a·θ of its option, which is called its `value`."""
 
     part: Part | None = None  # the function, if the family is a user's own
+    sign: float = 1.0  # −1 for costs: what makes a higher number the better one
 
     name: ClassVar[str]
     noun: ClassVar[str] = "mean reward"

@@ -1,0 +1,109 @@
+"""Columns that suggest costs, counted rows or totals. Read as plain rewards, those mislead."""
+
+import math
+import re
+
+import numpy as np
+import pandas as pd
+
+from ppl_its.errors import InputError
+from ppl_its.io import amounts
+from ppl_its.io.schema import Schema
+from ppl_its.io.table import Table, header_key
+from ppl_its.io.text import quoted
+
+_COST = re.compile(
+    r"\b(costs?|loss(es)?|latency|errors?|regret|penalty|fail(ed|ures?)?|defects?|delay|expenses?"
+    r"|churn(ed)?|downtime|(wait|waiting|response|load) time)\b"
+)
+_NO_COST = re.compile(
+    r"\b(profit|net|sav(ed|ings?)|weight|neg|negative|negated|minus|after|less|no|not|free|avoided"
+    r"|reduction|inverse|per|win|gain|reward)\b(?! (click|unit|request|order|call))"
+)
+_COUNT = re.compile(
+    r"n|counts?|cnt|freq|occurrences|(n|num|number of) ?(obs\w*|rows|decisions)|rows? count"
+)
+_TRIALS = re.compile(r"\b(impressions|imps|views|trials|exposures|visitors|attempts|sends|sent)\b")
+# An ordinary log may describe its customers so. These tell only in a table that is a tally.
+_IN_A_TALLY = re.compile(
+    r"\b(n|num|number|count|frequency|total|times|weight|users|people|customers|sessions|visits"
+    r"|shown|pulls|plays|votes|wins|size|samples|recipients|patients)\b"
+)
+
+
+def refuse_unsaid(
+    table: Table, schema: Schema, column: dict[str, int], rewards: np.ndarray
+) -> None:
+    """Call this once every column with a role has been read."""
+    said, unread = schema.columns, table.unused()
+    if said["cost"] is None:
+        is_missing = "reward" not in column and said["reward"] is None and schema.layout == "wide"
+        arms = set(map(header_key, schema.arms or ()))  # air_cost is the feature of one arm.
+        spare = [x for x in unread if is_missing and arms.isdisjoint(_words(table, x).split())]
+        for at in [column["reward"]] if "reward" in column else spare:
+            words = _words(table, at)
+            if _COST.search(words) and not _NO_COST.search(words) and len(_numbers(table, at)):
+                name = quoted(table.headers[at])
+                raise table.error(
+                    f"{name} looks like a cost. If lower is better, give `cost_column={name}`"
+                    + " in place of `reward_column`" * bool(said["reward"])
+                    + "; if not, add `cost_column=''`"
+                )
+    if said["count"] is not None or said["trials"] is not None:
+        return
+    for at in unread:
+        words = _words(table, at)
+        if not any(x.search(words) for x in (_TRIALS, _IN_A_TALLY)) and not _COUNT.fullmatch(words):
+            continue
+        sizes = _numbers(table, at)
+        if len(sizes) < len(table) or (sizes % 1).any() or sizes.min() < 0 or sizes.max() < 2:
+            continue
+        if len(sizes) > 3 and (np.diff(sizes) == 1).mean() > 0.5 or _numbers_the_rows(sizes):
+            continue
+        totals = np.abs(rewards[~np.isnan(rewards)])
+        is_total = totals.max(initial=0) > 1 and not ((totals % 1).any() or (rewards > sizes).any())
+        is_trials = bool(_TRIALS.search(words))
+        if _COUNT.fullmatch(words) or (is_trials and is_total) or _is_tally(table, column, at):
+            name = quoted(table.headers[at])
+            raise table.error(
+                f"{name} looks like a number of decisions. If a row stands for that many alike "
+                f"ones, give `count_column={name}`; if its reward is a total out of that many, as "
+                f"clicks are out of views, give `trials_column={name}`; if each row is one "
+                f"decision, give `{'trials' if is_trials else 'count'}_column=''`"
+            )
+
+
+def _words(table: Table, column: int) -> str:
+    return header_key(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", table.headers[column]))
+
+
+def _numbers(table: Table, column: int) -> np.ndarray:
+    """Those in a column that has nothing else. The table keeps no trace of this look."""
+    try:
+        values = amounts.optional(Table(table.name, table.headers, table.cells, table.form), column)
+    except InputError:
+        return np.zeros(0)
+    return values[~np.isnan(values)]
+
+
+def _numbers_the_rows(values: np.ndarray) -> bool:
+    """Whether they count from 0 or 1 in some order, in the whole table or for each expert."""
+    found, repeats = np.unique(values, return_counts=True)
+    is_even = len(found) > 3 and repeats.min() == repeats.max()
+    return bool(is_even and found[0] <= 1 and found[-1] - found[0] == len(found) - 1)
+
+
+def _is_tally(table: Table, column: dict[str, int], size: int) -> bool:
+    """Whether there is one row for each arm, or for each combination of it and a few levels."""
+    codes = {
+        at: pd.factorize(table.cells.iloc[:, at].astype(str))[0]
+        for at, header in enumerate(table.headers)
+        if header and at != size
+    }
+    keys = codes[column["arm"]]
+    for each in sorted(codes.values(), key=np.max):
+        finer = pd.factorize(keys * (each.max() + 1) + each)[0]
+        # A column of ids, times or amounts would tell any rows apart, but fills no such grid.
+        if math.prod(int(x.max()) + 1 for x in (keys, each)) <= 1.5 * (finer.max() + 1):
+            keys = finer
+    return bool(keys.max() + 1 == len(table))
