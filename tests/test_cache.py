@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import time
-from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -15,6 +14,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.infer.util import log_density
 
 import ppl_its as its
 from ppl_its.runtime import cache, compiling, executables, fusing, keys, linalg
@@ -29,7 +29,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissi
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch, trace_patched_code):
     monkeypatch.setenv("PPL_ITS_CACHE", str(tmp_path / "programs"))
-    monkeypatch.setattr(compiling, "_in_memory", OrderedDict())
+    restart()
     monkeypatch.setattr(keys, "of_call", of_call)
     monkeypatch.setattr(keys, "IMPORTED_AT", time.time())
     return tmp_path / "programs"
@@ -37,13 +37,14 @@ def folder(tmp_path, monkeypatch, trace_patched_code):
 
 @pytest.fixture
 def traces(monkeypatch):
-    seen, lower = [], compiling._Job._lower
-    monkeypatch.setattr(compiling._Job, "_lower", lambda job: seen.append(1) or lower(job))
+    seen, trace = [], compiling._Job._trace
+    monkeypatch.setattr(compiling._Job, "_trace", lambda job: seen.append(1) or trace(job))
     return seen
 
 
 def restart():
-    compiling._in_memory.clear()
+    compiling._programs.values.clear()
+    executables._executables.values.clear()
 
 
 @float64
@@ -119,13 +120,19 @@ def test_source_that_changed_after_import_is_not_taken_for_the_running_code(trac
     assert len(traces) == 2
 
 
-def test_a_numpyro_handler_or_a_jax_setting_rules_out_the_shortcut(traces):
+def test_a_jax_setting_rules_out_the_shortcut(traces):
     ours()
-    with numpyro.handlers.scale(scale=2.0):
-        ours()
     with jax.default_matmul_precision("highest"):
         ours()
-    assert len(traces) == 3
+    assert len(traces) == 2
+
+
+def test_a_users_numpyro_handler_does_not_act_on_our_programs():
+    def density(_, x):
+        return log_density(lambda: numpyro.sample("x", dist.Normal(), obs=x), (), {}, {})[0]
+
+    with numpyro.handlers.scale(scale=2.0):
+        assert run(density, None, np.zeros(())) == pytest.approx(-0.5 * np.log(2 * np.pi))
 
 
 @pytest.mark.parametrize("size", [3, 5000])
@@ -297,17 +304,17 @@ def test_a_loaded_batch_of_lapack_calls_still_runs_one_at_a_time(compilations):
     for _ in range(2):
         restart()
         program = compiled(lambda _, x: jnp.linalg.cholesky(x), None, stack)
-        assert isinstance(program, executables._OneAtATime)
+        assert program.executable.batches_lapack
     assert len(compilations) == 1
 
 
 SCRIPT = """
 import jax, numpy as np
-from ppl_its.runtime import compiling, linalg
+from ppl_its.runtime import compiling, executables, linalg
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
-lower = compiling._Job._lower
-compiling._Job._lower = lambda job: print("traced") or lower(job)
+trace = compiling._Job._trace
+compiling._Job._trace = lambda job: print("traced") or trace(job)
 matrix = 4 * np.eye(20)
 print(compiling.compiled(linalg.each, linalg.covariance_root, matrix)(matrix)[0, 0])
 """
@@ -324,7 +331,8 @@ def test_a_program_from_the_users_own_jax_cache_is_not_stored_again(tmp_path):
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    script = SCRIPT + "compiling._in_memory.clear()\n" + SCRIPT.splitlines()[-1]
+    forget = "compiling._programs.values.clear(); executables._executables.values.clear()\n"
+    script = SCRIPT + forget + SCRIPT.splitlines()[-1]
     for ours_is in ("off", str(tmp_path / "programs")):
         variables = os.environ | theirs | {"PPL_ITS_CACHE": ours_is}
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, env=variables)

@@ -25,7 +25,7 @@ def kernels(function):
     """How many kernels the compiled program has. Its answer must be that of plain JAX."""
     program = compiled(two_kernels, function, X)
     np.testing.assert_allclose(program(X), two_kernels(function, X), atol=1e-5)
-    lines = program.as_text().splitlines()
+    lines = program.executable.code.as_text().splitlines()
     return sum(" call(" in line and "inlineable" in line for line in lines)
 
 

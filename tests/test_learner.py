@@ -18,7 +18,7 @@ DEMOS = its.Demonstrations([0, 2, 2], [0.1, 0.5, None], expert=its.Expert(beta=1
 
 
 class Unpadded:
-    """A sampler in the hands of a user. An agent would pad ours, which takes other random numbers."""
+    """An agent pads the evidence for our samplers, which then take other random numbers."""
 
     def __init__(self, sampler):
         self.init, self.draw = sampler.init, sampler.draw

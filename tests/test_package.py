@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 import types
+from collections import Counter
 from pathlib import Path
 
 import jax
@@ -17,26 +18,18 @@ from ppl_its.runtime.cores import in_threads
 PACKAGE = Path(its.__file__).parent
 # A problem is checked against its family of rewards, so those come before the rest of the model.
 LAYERS = ["runtime", "model.parameters", "model.shapes", "model.parts", "model.rewards", "problem"]
-LAYERS += [
-    "io",
-    "model",
-    "inference",
-    "posterior",
-    "policies",
-    "agent",
-    "simulation",
-    "evaluation",
-    "report",
-    "cli",
-]
+LAYERS += ["io", "model", "inference", "samplers", "posterior", "policies", "learner", "agent"]
+LAYERS += ["simulation", "laboratory", "evaluation", "report", "cli"]
 
 
 def imports():
-    """Each module of the package, with those of the package that it imports."""
+    """Each module of the package, with those of the package that it imports when it runs."""
     graph = {}
     for path in PACKAGE.rglob("*.py"):
         name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
-        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        statements = ast.parse(path.read_text(encoding="utf-8")).body
+        run = [x for x in statements if not ast.unparse(x).startswith("if TYPE_CHECKING")]
+        nodes = (node for statement in run for node in ast.walk(statement))
         graph[name.removesuffix(".__init__")] = {
             f"{node.module}.{alias.name}"
             for node in nodes
@@ -59,6 +52,12 @@ def test_imports_point_backwards_and_have_no_cycle():
     graph = imports()
     assert [(a, b) for a in graph for b in graph[a] if layer(b) > layer(a)] == []
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
+
+
+def test_no_class_name_stands_twice():
+    trees = (ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py"))
+    names = Counter(x.name for tree in trees for x in tree.body if isinstance(x, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_blas_is_serial_while_any_work_runs_and_restored_after_the_last():

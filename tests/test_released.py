@@ -1,5 +1,6 @@
 """What a release stored still opens, and goes on as it would have."""
 
+import io
 import json
 import os
 import shutil
@@ -7,13 +8,17 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
+import xarray as xr
 
 import ppl_its as its
 
 import released
+import released_2
 
 EXPECTED = json.loads((released.FOLDER / "expected.json").read_text())
+EXPECTED_2 = json.loads((released_2.FOLDER / "expected.json").read_text())
 
 
 @pytest.mark.parametrize("name", released.studies())
@@ -45,6 +50,51 @@ def test_a_released_click_agent_keeps_its_counts():
     loaded, fresh = its.Agent.load(released.FOLDER / "clicks.its"), released.agents()["clicks"][0]
     assert loaded._memory.knowledge.evidence.rewards.clicks.tolist() == [2, 1, 0]
     np.testing.assert_allclose(loaded.posterior().mode, fresh.posterior().mode, atol=1e-9)
+
+
+def test_a_study_of_01ba503_is_found_whole_and_says_so_when_it_is_extended(tmp_path):
+    shutil.copytree(released_2.FOLDER, tmp_path, dirs_exist_ok=True)
+    result = its.sweep(**released_2.study(), out=tmp_path)
+    np.testing.assert_array_equal(result["regret"], EXPECTED_2["study"])
+    smaller = {"over": {"policy": ["thompson"]}, "methods": ["partial"], "num_runs": 6}
+    with pytest.warns(UserWarning, match="0.1.0"):
+        more = its.sweep(**released_2.study() | smaller, out=tmp_path)
+    np.testing.assert_array_equal(more["regret"].squeeze()[:4], result["regret"][0, 0])
+
+
+@pytest.mark.parametrize("name", ["misfolded", "forgetful", "updated"])
+def test_an_agent_of_format_2_opens_whole_and_can_be_saved_again(name, tmp_path):
+    expected = EXPECTED_2[name]
+    agent = its.Agent.load(released_2.FOLDER / f"{name}.its", resume=True)
+    agent.save(tmp_path / "agent")
+    for each in (agent, its.Agent.load(tmp_path / "agent", resume=True)):
+        journal = each.journal().drop(columns="time").to_csv(index=False)
+        pd.testing.assert_frame_equal(
+            *(pd.read_csv(io.StringIO(x)) for x in (journal, expected["journal"]))
+        )
+        assert each.health == expected["health"]
+        if "summary" in expected:
+            table, theirs = each.summary(num_draws=4000), pd.DataFrame(expected["summary"])
+            gaps = (table["mean"].to_numpy() - theirs["mean"]) / theirs["sd"]
+            assert gaps.abs().max() < 0.25
+            np.testing.assert_allclose(table["sd"], theirs["sd"], rtol=0.15)
+
+
+def test_rows_that_01ba503_folded_wrongly_are_folded_again():
+    agent, log = its.Agent.load(released_2.FOLDER / "misfolded.its"), released_2.sales_log()
+    cells = agent.journal().dropna().groupby(["segment", "arm"]).reward.agg(["mean", "size"])
+    for (segment, arm), (rate, size) in cells[cells["size"] > 300].iterrows():
+        mean = agent.summary(**log.options({"segment": segment})).loc[arm, "mean"]
+        assert abs(mean - rate) < np.sqrt(rate * (1 - rate) / size)
+    assert (cells["size"] > 300).sum() >= 2
+
+
+def test_a_posterior_of_01ba503_has_the_groups_and_variables_of_todays():
+    theirs = xr.load_datatree(released_2.FOLDER / "posterior.nc", engine="h5netcdf")
+    ours = its.fit(*released_2.small_problem()).to_arviz()
+    for name, group in theirs.children.items():
+        assert set(group.data_vars) <= set(ours[name].data_vars)
+    assert theirs["posterior"]["theta"].shape == (2, 20, 3)
 
 
 def test_a_priors_leaves_and_digest_are_the_same_in_every_process():

@@ -64,7 +64,7 @@ def reloaded(agent, tmp_path, **options):
 
 def test_raw_rows_in_any_order_get_the_right_arms_at_their_propensities(agent, log, tmp_path):
     rows = customers(400, 5)
-    twin = reloaded(agent, tmp_path)
+    twin = reloaded(agent, tmp_path, resume=True)
     made = agent.decide(rows)
     assert made.index.equals(rows.index)
     assert made.decision_id.is_unique
@@ -113,9 +113,9 @@ def test_silence_can_mean_no_reward_and_memory_is_bounded():
     assert (agent.expire("1 hour"), agent.expire(0), agent.expire(0)) == (0, 4, 0)
     assert agent.journal().reward.tolist() == [1, 1, 0, 0, 0, 0]
     second = agent.decide(6)
-    with pytest.warns(its.InferenceWarning, match="6 decisions were dropped"):
+    with pytest.warns(its.InferenceWarning, match="2 decisions were dropped"):
         agent.decide(6)
-    assert len(agent.journal()) == 6
+    assert len(agent.journal()) == 10
     with pytest.raises(its.InputError, match="older than the 10"):
         agent.observe(second.decision_id[0], 1.0)
 
@@ -186,16 +186,18 @@ def test_strangers_and_replicas_that_have_parted_too_far_are_refused():
         its.Agent.merge([first, stranger])
     replicas = [copy.deepcopy(first) for _ in range(2)]
     for number, replica in enumerate(replicas * 3):
-        replica.update(0, math.sin(number))
+        replica.observe(replica.decide(1).decision_id, math.sin(number))
     with pytest.raises(its.InputError, match="merge them more often"):
         its.Agent.merge(replicas)
 
 
-def test_a_pickled_agent_goes_on_as_the_original_does(agent):
-    rows = customers(20)
-    agent.decide(rows)
+def test_a_pickled_agent_is_a_replica_with_randomness_of_its_own():
+    agent = its.Agent(its.Bandit.independent(3), seed=0)
+    agent.observe(agent.decide(20).decision_id, 0.0)
     twin = pickle.loads(pickle.dumps(agent))
-    pd.testing.assert_frame_equal(*(x.decide(rows).iloc[:, 1:] for x in (agent, twin)))
+    pd.testing.assert_frame_equal(agent.journal(), twin.journal())
+    np.testing.assert_array_equal(sums(agent), sums(twin))
+    assert not agent.decide(200).arm.equals(twin.decide(200).arm)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -1,0 +1,109 @@
+"""The package in its users' processes: imports, forks, threads, and code that they bring."""
+
+import itertools
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+
+import ppl_its as its
+from ppl_its.runtime import private_names
+
+IMPORTS = ["import arviz", "import numpyro.distributions as dist", "import ppl_its as its"]
+FIT = """
+bandit = its.Bandit.independent(2, noise_sd=dist.LogNormal(0.0, 0.1))
+post = its.fit(bandit, history=its.History([0, 1] * 8, [3.0, -1.0, 1.0, -3.0] * 4), num_draws=300)
+print(post.summary()["prob_best"].idxmax(), post.to_arviz().posterior["theta"].shape)
+"""
+
+
+def output_of(script):
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize("order", itertools.permutations(IMPORTS), ids="; ".join)
+def test_a_fit_works_in_every_order_of_imports(order):
+    assert output_of("\n".join(order) + FIT) == "0 (4, 300, 2)"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_fork_after_a_distribution_was_made_gets_the_error_and_does_not_hang():
+    script = """
+import os, numpyro.distributions as dist, ppl_its as its
+expert = its.Expert(lapse=dist.Beta(1.0, 9.0))
+if os.fork():
+    os.wait()
+else:
+    try:
+        its.Agent(its.Bandit.independent(2), its.Demonstrations([0], expert=expert))
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+"""
+    assert "forked after JAX had started" in output_of(script)
+
+
+def test_a_part_may_close_over_a_large_complex_matrix():
+    matrix = np.exp(1j * np.arange(900.0)).reshape(30, 30)
+
+    def prior(dim):
+        return dist.Normal(jnp.abs(jnp.asarray(matrix)).mean() + jnp.zeros(dim), 0.1).to_event(1)
+
+    post = its.fit(its.Bandit.independent(2, prior=prior), sampler="laplace")
+    np.testing.assert_allclose(post.summary()["mean"], 1, atol=0.02)
+
+
+def test_a_part_that_reads_a_file_is_never_served_the_old_answer(tmp_path):
+    def prior(dim):
+        return dist.Normal(jnp.full(dim, float((tmp_path / "mean").read_text())), 0.1).to_event(1)
+
+    (tmp_path / "mean").write_text("0")
+    bandit = its.Bandit.independent(2, prior=prior)
+    for mean in (1.0, 5.0):
+        (tmp_path / "mean").write_text(str(mean))
+        post = its.fit(bandit, sampler="laplace")
+        np.testing.assert_allclose(post.summary()["mean"], mean, atol=0.02)
+
+
+def test_the_package_never_changes_the_filters_of_warnings():
+    sources = [x.read_text(encoding="utf-8") for x in Path(its.__file__).parent.rglob("*.py")]
+    for call in ("catch_warnings", "simplefilter", "filterwarnings", "field_size_limit"):
+        assert not any(call in text for text in sources), call
+
+
+def test_without_the_private_names_there_is_a_fallback(monkeypatch):
+    jnp.zeros(1)
+    with numpyro.handlers.seed(rng_seed=0) as handler:
+        assert private_names.active_handlers() == [handler]
+    assert private_names.jax_has_started()
+    monkeypatch.setattr(private_names, "sys", types.SimpleNamespace(modules={}))
+    assert (private_names.jax_has_started(), private_names.active_handlers()) == (False, [])
+
+    def model():
+        theta = numpyro.sample("theta", dist.Normal(0.0, 5.0).expand([2]).to_event(1))
+        its.likelihood(theta, its.Bandit.independent(2), its.Demonstrations([0]))
+
+    with pytest.warns(its.InferenceWarning, match="prior_scale="):
+        numpyro.handlers.trace(numpyro.handlers.seed(model, 0)).get_trace()
+
+
+def test_one_of_our_samplers_gives_the_same_draws_from_a_users_module():
+    class Theirs(its.NUTS):
+        pass
+
+    bandit, demos = (
+        its.Bandit.independent(3),
+        its.Demonstrations([0, 0, 1], [1.0, 0.2, -0.4], expert=its.Expert(beta=1.0, lam=2.0)),
+    )
+    ours, theirs = (its.fit(bandit, demos, sampler=x()).theta for x in (its.NUTS, Theirs))
+    np.testing.assert_array_equal(ours, theirs)
