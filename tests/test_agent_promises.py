@@ -90,10 +90,10 @@ def test_one_large_update_far_from_the_prior_gives_the_full_fit(family):
     arms = rng.integers(3, size=3000)
     means = np.array([100.0, 106.0, 95.0])[arms]
     if family == "student_t":
-        bandit = its.Bandit.independent(3, reward=family, prior_sd=100.0, noise_sd=20.0)
+        bandit = its.Bandit.independent(3, reward=family, prior_scale=100.0, noise_sd=20.0)
         rewards = means + 20 * rng.standard_t(4, 3000)
     else:
-        bandit = its.Bandit.independent(3, reward=family, prior_sd=3.0)
+        bandit = its.Bandit.independent(3, reward=family, prior_scale=3.0)
         rewards = rng.negative_binomial(2, 2 / (2 + means))
     agent = its.Agent(bandit, seed=0)
     agent.update(arms, rewards)

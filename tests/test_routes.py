@@ -97,7 +97,7 @@ def test_both_routes_have_one_density(family, kind):
 def test_both_routes_give_one_posterior(family, kind):
     fast, general = (its.fit(*problem(family, kind), fast=x) for x in (True, False))
     assert fast.samples.keys() == general.samples.keys()
-    assert max(fast.diagnostics.r_hat, general.diagnostics.r_hat) < 1.02
+    assert max(fast.diagnostics.max_rhat, general.diagnostics.max_rhat) < 1.02
 
     def columns(post):
         parts = [np.arcsinh(post.samples[k]).reshape(4, 1000, -1) for k in sorted(post.samples)]

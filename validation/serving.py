@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.optimize import minimize
 from scipy.special import expit
 
@@ -198,3 +199,38 @@ def _long_life() -> str:
 
 def long_life() -> None:
     publish(PAGE, "long life", alone(_long_life))
+
+
+def _a_million() -> str:
+    count_compilations()
+    rng, batch = np.random.default_rng(0), 250
+
+    def customers(count: int) -> pd.DataFrame:
+        return pd.DataFrame({"x": rng.normal(size=count)})
+
+    def bought(rows: pd.DataFrame, arms: Any) -> np.ndarray:
+        return rng.random(len(rows)) < expit(np.where(arms == "a", 0.3, -0.3) * rows.x - 2)
+
+    table = customers(200).assign(arm=["a", "b"] * 100)
+    log = its.read_log(table.assign(reward=bought(table, table.arm)), context="x")
+    live = its.Agent.from_log(log, expert=its.Expert(beta=1.0, lam=1.0), prior_sd=1.0, seed=0)
+
+    def step() -> None:
+        made = live.decide(rows := customers(batch))
+        live.observe(made.decision_id, bought(rows, made.arm))
+
+    tenths, memory = [], []
+    for _ in range(10):
+        tenths.append(np.array(latencies(step, 100_000 // batch)))
+        memory.append(peak_megabytes())
+    return (
+        f"Over a million decisions on raw rows with clicks, a `decide` of {batch} and its "
+        f"`observe` took {said(tenths[1])} ms in the second tenth, when the journal had filled, "
+        f"and {said(tenths[-1])} ms in the last: a ratio of "
+        f"**{tenths[-1].mean() / tenths[1].mean():.2f}**. Peak memory went from {memory[1]:.0f} to "
+        f"{memory[-1]:.0f} MB."
+    )
+
+
+def a_million() -> None:
+    publish(PAGE, "a million", alone(_a_million))

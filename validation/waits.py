@@ -54,14 +54,16 @@ def synthetic_log(
     return table.assign(expert=expert, arm=arm, reward=reward)
 
 
-def process(folder: Path, script: str | Path, argument: Path) -> tuple[float, list[float]]:
+def process(
+    folder: Path, script: str | Path, argument: Path, **variables: str
+) -> tuple[float, list[float]]:
     """The seconds that a new process takes with the cache in `folder`, and what it prints."""
     command = [
         sys.executable,
         *([script] if isinstance(script, Path) else ["-c", script]),
         argument,
     ]
-    environment = os.environ | {"PPL_ITS_CACHE": str(folder / "cache")}
+    environment = os.environ | {"PPL_ITS_CACHE": str(folder / "cache")} | variables
     started = time.perf_counter()
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     return time.perf_counter() - started, list(map(float, output.split()))
@@ -127,3 +129,22 @@ def real_sizes() -> None:
                 }
             )
     publish(PAGE, "real sizes", rows)
+
+
+def caches() -> None:
+    """Our cache of compiled programs beside JAX's own, which still has to trace them."""
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        log = written(folder, "log", 120, 6, 3)
+        jaxs = {"PPL_ITS_CACHE": "off", "JAX_COMPILATION_CACHE_DIR": str(folder / "jax")}
+        jaxs |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        ratios = []
+        for script in (FIT, AGENT):
+            rounds = [[process(folder, script, log, **x)[0] for x in (jaxs, {})] for _ in range(4)]
+            ratios.append(np.median([theirs / ours for theirs, ours in rounds[1:]]))
+    text = "With JAX's own persistent cache in place of ours, a later process takes **{:.2f}** "
+    publish(
+        PAGE,
+        "caches",
+        (text + "times as long to fit, and **{:.2f}** to start an agent.").format(*ratios),
+    )

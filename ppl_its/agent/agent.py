@@ -470,6 +470,7 @@ class Agent:
         self._mutex, self._saving = threading.RLock(), threading.Lock()
         with reporting(None, "Starting the agent"):
             self._decider = Decider(*arguments, **options)
+        self._checked = self._memory.observed  # the rewards when `_doubts` was last asked
 
     def _change(self, change: Callable[[Experience], Experience]) -> None:
         """Go on with other arms or logs. If that fails, nothing changes."""
@@ -572,10 +573,13 @@ class Agent:
 
     def _doubts(self, rows: Rows) -> list[str]:
         """About outcomes that have just been learned."""
-        memory, count = self._memory, len(rows.arms)
+        memory = self._memory
         # An agent that forgets is meant for rewards that change.
         found = [] if self._experience.half_life else self._decider.watch.check(memory, rows)
-        has_doubled = memory.observed.bit_length() > (memory.observed - count).bit_length()
+        has_doubled, self._checked = (
+            memory.observed.bit_length() > self._checked.bit_length(),
+            memory.observed,
+        )
         return found + (self._conflicts() if has_doubled else [])
 
     def _conflicts(self) -> list[str]:

@@ -92,7 +92,7 @@ class Memory:
         self._add(rows, book["tick"][places])
 
     def learn_outcomes(self, *, corrected: bool = False) -> Rows:
-        """After the journal has changed. Returns the outcomes that count from now on."""
+        """After the journal has changed. Returns the newly counted outcomes, for `Watch`."""
         book, counts = self.experience.decisions, self._counted()
         learned = book["learned"]
         (new,) = (counts > learned).nonzero()
@@ -104,7 +104,9 @@ class Memory:
             self.observed = self._count()
         elif len(new):
             self._add(rows, book["tick"][new])
-        return rows
+        # With gaps between them, they may have been sorted into successes and failures.
+        has_gaps = len(new) and new[-1] - new[0] >= len(new)
+        return rows_of(book, new[:0]) if has_gaps and self._failure() is not None else rows
 
     def trim(self) -> list[str]:
         """Keep to the limit. Warns each time that the outcomes lost by that have doubled."""
@@ -129,25 +131,29 @@ class Memory:
             "call expire sooner."
         ] * (self.lost.bit_length() > before.bit_length())
 
+    def _failure(self) -> float | None:
+        rewards, silence = self.experience.decisions["reward"], self.experience.silence
+        return pending.failure_of(self._evidence.model.family, self._logged, rewards, silence)
+
     def _silence(self) -> float | None:
         """What a decision is presumed to have paid if it must be dropped before its outcome comes.
 
         Where only successes are ever reported, leaving the others out would leave no failure.
         """
         rewards, silence = self.experience.decisions["reward"], self.experience.silence
-        family = self._evidence.model.family
-        failure = pending.failure_of(family, self._logged, rewards, silence)
+        failure = self._failure()
         is_one_sided = not (rewards == failure).any() and not np.isnan(rewards).all()
         return failure if silence is not None or is_one_sided else None
 
     def _counted(self) -> np.ndarray:
         book, silence = self.experience.decisions, self.experience.silence
-        rewards, family = book["reward"], self._evidence.model.family
         counts = book["standing"] != PENDING
         if counts.all():
             return counts
-        if (failure := pending.failure_of(family, self._logged, rewards, silence)) is not None:
-            end = pending.count_mature(book["time"], rewards, failure, expires=silence is not None)
+        if (failure := self._failure()) is not None:
+            end = pending.count_mature(
+                book["time"], book["reward"], failure, expires=silence is not None
+            )
             counts[end:] = book["archived"][end:]
         return counts
 
