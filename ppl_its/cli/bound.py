@@ -1,13 +1,11 @@
 """`ppl-its bound`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Option
+from typing import TYPE_CHECKING, Any
 
 from ppl_its.cli import output
 from ppl_its.cli.naming import as_flags
-from ppl_its.cli.options import Json
+from ppl_its.cli.options import Json, flag
 from ppl_its.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,22 +21,15 @@ _ROWS = {
 
 
 def command(
-    num_arms: Annotated[
-        int, Option("--num-arms", "--arms", metavar="K", help="Independent Gaussian arms.")
-    ] = 5,
-    horizon: Annotated[int, Option(metavar="T", help="Decisions.")] = 1000,
-    num_demos: Annotated[
-        int, Option("--num-demos", "--demos", metavar="N", help="The length of the expert's log.")
-    ] = 10,
-    beta: Annotated[float, Option(metavar="B", help="Deliberateness, from 0 to inf.")] = 5.0,
-    lam: Annotated[float, Option(metavar="L", help="Knowledgeability, from 0 to inf.")] = 10.0,
-    size: Annotated[
-        float | None, Option(metavar="S", help="For Theorem 4.4: a set of arms' expected size.")
-    ] = None,
-    epsilon: Annotated[
-        float | None,
-        Option(metavar="E", help="For Theorem 4.4: the chance that the set lacks the best arm."),
-    ] = None,
+    num_arms: int = flag("K", "Independent Gaussian arms.", 5, names="--num-arms --arms"),
+    horizon: int = flag("T", "Decisions.", 1000),
+    num_demos: int = flag("N", "The length of the expert's log.", 10, names="--num-demos --demos"),
+    beta: float = flag("B", "Deliberateness, from 0 to inf.", 5.0),
+    lam: float = flag("L", "Knowledgeability, from 0 to inf.", 10.0),
+    size: float | None = flag("S", "For Theorem 4.4: a set of arms' expected size."),
+    epsilon: float | None = flag(
+        "E", "For Theorem 4.4: the chance that the set lacks the best arm."
+    ),
     as_json: Json = False,
 ) -> None:
     """Evaluate the paper's regret bounds, and say whether they apply."""
@@ -76,8 +67,7 @@ def _show(bound: "Bound") -> None:
         output.say("The conditions of Lemma 4.6 hold, so Theorem 4.7 applies.")
     else:
         output.say("Theorem 4.7 does not apply here, so the table guarantees nothing:")
-    for sentence in bound.failed:
-        output.say(sentence, bullet=True)
+    output.notes(bound.failed)
     readings = {"as printed": asdict(bound.printed), "with α₂²": asdict(bound.squared)}
     table = pd.DataFrame(readings).loc[list(_ROWS)].astype(float).rename(index=_ROWS)
     output.say()

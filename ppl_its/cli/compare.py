@@ -1,14 +1,12 @@
 """`ppl-its compare`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Option
+from typing import TYPE_CHECKING
 
 from ppl_its.cli import output
 from ppl_its.cli.folder import output_folder, write_netcdf
 from ppl_its.cli.naming import with_flags
-from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed
+from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed, flag
 from ppl_its.errors import InputError
 
 if TYPE_CHECKING:
@@ -26,14 +24,9 @@ _LEGEND = (
 
 
 def command(
-    samplers: Annotated[
-        list[str] | None,
-        Option(metavar="A,B", help="By default, all that can serve the log.", show_default=False),
-    ] = None,
-    reference: Annotated[str, Option(metavar="S", help="The sampler taken as the truth.")] = "nuts",
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="Write the table, plots and posteriors here.")
-    ] = None,
+    samplers: list[str] | None = flag("A,B", "By default, all that can serve the log."),
+    reference: str = flag("S", "The sampler taken as the truth.", "nuts"),
+    out: Path | None = flag("DIR", "Write the table, plots and posteriors here."),
     json: Json = False,
     seed: Seed = 0,
     draws: Draws = 1000,
@@ -70,16 +63,16 @@ def command(
         if folder is not None:
             _write(folder, table)
     if json:
-        for note in notes:
-            output.tell(f"note: {note}")
+        output.notes(notes, as_json=True)
         checks = table.attrs["posteriors"][REFERENCE].diagnostics
         about = {name: getattr(checks, name) for name in ("max_rhat", "min_ess", "divergences")}
         about |= {"sampler": reference, "converged": table["reference_converged"].iloc[0]}
         rows = table.reset_index().to_dict("records")
         output.print_json({"samplers": rows, "reference": about, "notes": notes})
     else:
-        title = "the synthetic example log" if flags.log is None else flags.log.name
-        output.say(f"Samplers against {reference} on {title}: {chains} chains of {draws} draws")
+        output.say(
+            f"Samplers against {reference} on {flags.title}: {chains} chains of {draws} draws"
+        )
         _show(table, notes)
     if out is not None:
         output.tell(f"Wrote {out / _FILES[0]}, with the plots and the posteriors beside it.")
@@ -101,8 +94,7 @@ def _write(folder: Path, table: "pd.DataFrame") -> None:
 def _show(table: "pd.DataFrame", notes: list[str]) -> None:
     from ppl_its.laboratory.distances import MEASURES
 
-    for note in notes:
-        output.say(note, bullet=True)
+    output.notes(notes)
     served = table.dropna(subset="mean_error")
     cells = served[[]].copy()
     for name in MEASURES:

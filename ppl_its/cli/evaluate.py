@@ -2,13 +2,11 @@
 
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Option
+from typing import TYPE_CHECKING
 
 from ppl_its.cli import output
 from ppl_its.cli.naming import with_flags
-from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed
+from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed, flag
 from ppl_its.errors import InferenceWarning, InputError
 
 if TYPE_CHECKING:
@@ -16,16 +14,11 @@ if TYPE_CHECKING:
 
 
 def command(
-    policy: Annotated[
-        str | None,
-        Option(metavar="P", help="An arm's name; or informed, the default: what the log teaches."),
-    ] = None,
-    agent: Annotated[
-        Path | None, Option(metavar="FILE", help="A saved agent, in place of --policy.")
-    ] = None,
-    folds: Annotated[
-        int, Option(min=2, metavar="N", help="For informed: the parts that are left out in turn.")
-    ] = 5,
+    policy: str | None = flag(
+        "P", "An arm's name; or informed, the default: what the log teaches."
+    ),
+    agent: Path | None = flag("FILE", "A saved agent, in place of --policy."),
+    folds: int = flag("N", "For informed: the parts that are left out in turn.", 5, least=2),
     json: Json = False,
     seed: Seed = 0,
     draws: Draws = 1000,
@@ -55,8 +48,7 @@ def command(
     if not json:
         _show(f"The policy '{name}' on {flags.title}", found, notes, costs=log.costs)
         return
-    for note in notes:
-        output.tell(f"note: {note}")
+    output.notes(notes, as_json=True)
     tables = {"estimates": found.values, "lifts": found.lifts.drop("logged")}
     output.print_json(
         {key: table.reset_index().to_dict("records") for key, table in tables.items()}
@@ -72,8 +64,7 @@ def _show(title: str, found: "Evaluation", notes: list[str], *, costs: bool) -> 
 
     noun, verb = ("cost", "costs") if costs else ("reward", "earns")
     output.say(title)
-    for note in notes:
-        output.say(note, bullet=True)
+    output.notes(notes)
     step, rows = (found.values.high - found.values.low).min() / 4, []
     for value, lift in zip(found.values.itertuples(), found.lifts.itertuples(), strict=True):
         cells = [[rounded(x.value, step), between(x.low, x.high, step)] for x in (value, lift)]

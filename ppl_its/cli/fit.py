@@ -1,14 +1,13 @@
 """`ppl-its fit`."""
 
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Option
+from typing import TYPE_CHECKING, Any
 
 from ppl_its.cli import output
 from ppl_its.cli.folder import output_folder, write_netcdf
 from ppl_its.cli.naming import with_flags
-from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed
+from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed, flag
 from ppl_its.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,25 +18,16 @@ _MAX_ROWS = 100
 
 
 def command(
-    sampler: Annotated[
-        str,
-        Option(
-            metavar="S", help="nuts, bootstrap, grid, exact, laplace, variational or elliptical."
-        ),
-    ] = "nuts",
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help="Write the posterior, tables and a report here.")
-    ] = None,
+    sampler: str = flag(
+        "S", "nuts, bootstrap, grid, exact, laplace, variational or elliptical.", "nuts"
+    ),
+    out: Path | None = flag("DIR", "Write the posterior, tables and a report here."),
     json: Json = False,
     seed: Seed = 0,
     draws: Draws = 1000,
     chains: Chains = 4,
-    target_accept: Annotated[
-        float | None, Option(metavar="P", help="For NUTS: higher gives fewer divergences.")
-    ] = None,
-    max_tree_depth: Annotated[
-        int | None, Option(metavar="N", help="For NUTS: paths take at most 2^N steps.")
-    ] = None,
+    target_accept: float | None = flag("P", "For NUTS: higher gives fewer divergences."),
+    max_tree_depth: int | None = flag("N", "For NUTS: paths take at most 2^N steps."),
     *,
     flags: LogFlags,
 ) -> None:
@@ -61,15 +51,13 @@ def command(
         settings = {"sampler": chosen, "num_draws": draws, "num_chains": chains, "seed": seed}
         with output.progress_bar("Sampling") as progress:
             findings = Findings.of(log, fit(bandit, demos, progress=progress, **settings))
-        title = flags.title
         if folder is not None:
-            _write(folder, title, findings, notes, settings)
+            _write(folder, flags.title, findings, notes, settings)
     if json:
-        for note in notes:
-            output.tell(f"note: {note}")
+        output.notes(notes, as_json=True)
         output.print_json(_as_json(findings, notes))
     else:
-        _show(title, findings, notes)
+        _show(flags.title, findings, notes)
     if out is not None:
         output.tell(f"Wrote {out / 'report.html'}, with the posterior and the tables beside it.")
 
@@ -87,18 +75,14 @@ def _write(
     folder: Path, title: str, findings: "Findings", notes: list[str], settings: dict[str, Any]
 ) -> None:
     from ppl_its.io import write_csv
-    from ppl_its.report.page import render
-    from ppl_its.report.writing import without_choices
+    from ppl_its.report.writing import write_page
 
-    post = findings.posterior
+    post, page = findings.posterior, folder / "report.html"
     with output.progress_bar("Sampling without the choices") as progress:
-        without, doubts = without_choices(post, settings | {"progress": progress})
-    doubts = list(map(with_flags, doubts))
+        settings = settings | {"progress": progress}
+        doubts = write_page(page, title, findings, notes, settings, with_flags, files=True)
     for doubt in doubts:
         output.tell(f"warning: in the report's fit without the choices: {doubt}")
-    verdict = with_flags(post.diagnostics.verdict)
-    page = render(title, findings, without, notes=notes, verdict=verdict, doubts=doubts, files=True)
-    (folder / "report.html").write_text(page, encoding="utf-8")
     write_csv(findings.ranked, folder / "arms.csv")
     write_csv(findings.experts, folder / "experts.csv")
     write_csv(post.coefficients(), folder / "coefficients.csv")
@@ -112,8 +96,7 @@ def _show(title: str, findings: "Findings", notes: list[str]) -> None:
     from ppl_its.report.words import experts_in_words, in_words, segments_in_words
 
     output.say(f"Fit of {title}: {findings.about_fit()}")
-    for note in notes:
-        output.say(note, bullet=True)
+    output.notes(notes)
     experts = experts_in_words(findings.experts)
     for name in experts.columns.intersection(["bias", "lapse"]):  # A terminal has no room for more.
         experts[name] = [text.partition(" ")[0] for text in experts[name]]
@@ -124,11 +107,7 @@ def _show(title: str, findings: "Findings", notes: list[str]) -> None:
             in_words(findings.ranked, alike=True),
             [findings.about_arms(), *findings.about_preferences(), *findings.about_lift()],
         ),
-        (
-            "Experts: medians, with 90% intervals",
-            experts,
-            findings.about_experts(),
-        ),
+        ("Experts: medians, with 90% intervals", experts, findings.about_experts()),
     ]
     if findings.segments is not None and len(findings.segments.by_context):
         table = segments_in_words(findings.segments.by_context, findings.unit)
@@ -151,27 +130,14 @@ def _show(title: str, findings: "Findings", notes: list[str]) -> None:
 
 
 def _as_json(findings: "Findings", notes: list[str]) -> dict[str, Any]:
-    from dataclasses import asdict
-
     checks = findings.posterior.diagnostics
-    tables: dict[str, Any] = {
-        name: [] if table is None else table.reset_index().to_dict("records")
-        for name in ("arms", "experts", "coefficients", "parameters")
-        for table in [getattr(findings, name)]
-    }
-    segments = findings.segments
-    by_context = segments.by_context if segments is not None and len(segments.by_context) else None
-    tables["segments"] = (
-        []
-        if by_context is None
-        else by_context.reset_index(names=["column", "level"]).to_dict("records")
-    )
-    lift = segments is not None and findings.rewarded
-    tables["lift"] = (
-        segments.overall[["logged", "mean", "sd", "low", "high"]].to_dict()
-        if segments and lift
-        else None
-    )
+    frames = {k: getattr(findings, k) for k in ("arms", "experts", "coefficients", "parameters")}
+    frames["segments"], lift = None, None
+    if (segments := findings.segments) is not None and len(segments.by_context):
+        frames["segments"] = segments.by_context.rename_axis(["column", "level"])
+    if segments is not None and findings.rewarded:
+        lift = segments.overall[["logged", "mean", "sd", "low", "high"]].to_dict()
+    tables = {k: [] if x is None else x.reset_index().to_dict("records") for k, x in frames.items()}
     words = {
         "ok": checks.ok,
         "problems": list(map(with_flags, checks.problems)),
@@ -179,6 +145,7 @@ def _as_json(findings: "Findings", notes: list[str]) -> dict[str, Any]:
         "verdict": with_flags(findings.worded(checks.verdict)),
     }
     return tables | {
+        "lift": lift,
         "diagnostics": asdict(checks) | words,
         "sampler": findings.posterior.sampler,
         "reward": findings.family.name,

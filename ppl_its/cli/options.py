@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
 
@@ -24,28 +24,35 @@ Chains = Annotated[int, Option(min=1, metavar="N", help="Chains, which run in pa
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 
 
-def _flag(metavar: str, help: str) -> Any:
-    return Option(metavar=metavar, help=help, show_default=False)
+def flag(
+    metavar: str | None,
+    help: str,
+    default: Any = None,
+    *,
+    names: str = "",
+    least: int | None = None,
+) -> Any:
+    """The default of a dataclass's field or a command's argument, for `with_groups` to read."""
+    option = Option(*names.split(), metavar=metavar, help=help, min=least)
+    return field(default=default, metadata={"option": option})
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFlags:
     """What is known beforehand. The rest is inferred."""
 
-    beta: Annotated[
-        str | None, _flag("B", "The experts' deliberateness: a number, mle or entropy.")
-    ] = None
-    lam: Annotated[float | None, _flag("L", "Their knowledgeability, from 0 to inf.")] = None
-    trust: Annotated[
-        float | None, _flag("P", "Without --lam: the prior chance that an expert knows the arms.")
-    ] = None
-    bias: Annotated[
-        float | None, _flag("B", "The size of an error that the experts share, in sds of the arms.")
-    ] = None
-    lapse: Annotated[float | None, _flag("P", "Their chance of choosing at random.")] = None
-    noise_sd: Annotated[float | None, _flag("S", "The sd of a reward about its arm's mean.")] = None
-    prior_mean: Annotated[float | None, _flag("M", "The prior mean of the arms' values.")] = None
-    prior_sd: Annotated[float | None, _flag("S", "The prior sd of the arms' values.")] = None
+    beta: str | None = flag("B", "The experts' deliberateness: a number, mle or entropy.")
+    lam: float | None = flag("L", "Their knowledgeability, from 0 to inf.")
+    trust: float | None = flag(
+        "P", "Without --lam: the prior chance that an expert knows the arms."
+    )
+    bias: float | None = flag(
+        "B", "The size of an error that the experts share, in sds of the arms."
+    )
+    lapse: float | None = flag("P", "Their chance of choosing at random.")
+    noise_sd: float | None = flag("S", "The sd of a reward about its arm's mean.")
+    prior_mean: float | None = flag("M", "The prior mean of the arms' values.")
+    prior_sd: float | None = flag("S", "The prior sd of the arms' values.")
 
     def expert(self) -> "Expert":
         from ppl_its.problem import Expert
@@ -72,69 +79,52 @@ class ModelFlags:
 class ReaderFlags:
     """The keywords of `read_log`."""
 
-    arms: Annotated[
-        Path | None, _flag("FILE", "Every arm, under 'arm'; further columns are features.")
-    ] = None
-    arm_column: Annotated[str | None, _flag("NAME", "The column of arms.")] = None
-    reward_column: Annotated[str | None, _flag("NAME", "The outcomes; '' for none.")] = None
-    cost_column: Annotated[str | None, _flag("NAME", "The outcomes, if lower is better.")] = None
-    count_column: Annotated[str | None, _flag("NAME", "How many decisions a row stands for.")] = (
-        None
+    arms: Path | None = flag("FILE", "Every arm, under 'arm'; further columns are features.")
+    arm_column: str | None = flag("NAME", "The column of arms.")
+    reward_column: str | None = flag("NAME", "The outcomes; '' for none.")
+    cost_column: str | None = flag("NAME", "The outcomes, if lower is better.")
+    count_column: str | None = flag("NAME", "How many decisions a row stands for.")
+    trials_column: str | None = flag("NAME", "The views that a total is out of.")
+    expert_column: str | None = flag("NAME", "Who decided; '' for one expert.")
+    group_column: str | None = flag(
+        "NAME", "Each expert's group, which may share a mistake; '' for none."
     )
-    trials_column: Annotated[str | None, _flag("NAME", "The views that a total is out of.")] = None
-    expert_column: Annotated[str | None, _flag("NAME", "Who decided; '' for one expert.")] = None
-    group_column: Annotated[
-        str | None, _flag("NAME", "Each expert's group, which may share a mistake; '' for none.")
-    ] = None
-    decision_column: Annotated[
-        str | None, _flag("NAME", "With one row per option: the decision it belongs to.")
-    ] = None
-    chosen_column: Annotated[
-        str | None, _flag("NAME", "With one row per option: what marks the chosen one.")
-    ] = None
-    available_column: Annotated[
-        str | None, _flag("NAME", "What was on offer: a flag, or a list such as a|b|c.")
-    ] = None
-    rank_column: Annotated[
-        str | None, _flag("NAME", "With one row per option: its rank, the lowest preferred.")
-    ] = None
-    zero_rank: Annotated[str | None, _flag("first|unranked", "What a rank of 0 means.")] = None
-    propensity_column: Annotated[
-        str | None, _flag("NAME", "The chance that the chosen arm had, if it was logged.")
-    ] = None
-    features: Annotated[str | None, _flag("A,B", "Columns that describe an option.")] = None
-    context: Annotated[str | None, _flag("A,B", "Columns that describe a decision.")] = None
-    categories: Annotated[
-        str | None, _flag("A,B", "Features or context whose numbers are codes, not amounts.")
-    ] = None
-    none_option: Annotated[
-        str | None, _flag("NAME", "The name for choosing none of the options.")
-    ] = None
-    constants: Annotated[
-        bool | None,
-        Option(
-            "--constants/--no-constants",
-            help="Whether each arm has a constant beside the features.",
-            show_default=False,
-        ),
-    ] = None
-    layout: Annotated[
-        str | None,
-        _flag("wide|long|pairs", "One row per decision, per option, or per pair."),
-    ] = None
-    reward: Annotated[
-        str | None,
-        _flag("FAMILY", f"{', '.join(NAMES)}. By default, rewards of 0 and 1 are clicks."),
-    ] = None
-    missing_reward: Annotated[
-        str | None, _flag("zero|unrecorded", "What an empty or NA reward means.")
-    ] = None
-    case: Annotated[str | None, _flag("merge|keep", "Names that differ only in case.")] = None
-    decimal: Annotated[str | None, _flag(".|,", "The decimal mark.")] = None
-    delimiter: Annotated[str | None, _flag("CHAR", "One character, or tab.")] = None
-    encoding: Annotated[str | None, _flag("NAME", "The text's encoding, such as cp1252.")] = None
-    sheet: Annotated[str | None, _flag("NAME", "A workbook's sheet, by name or number.")] = None
-    header_row: Annotated[int | None, _flag("N", "The header's row, counting from 1.")] = None
+    decision_column: str | None = flag(
+        "NAME", "With one row per option: the decision it belongs to."
+    )
+    chosen_column: str | None = flag("NAME", "With one row per option: what marks the chosen one.")
+    available_column: str | None = flag(
+        "NAME", "What was on offer: a flag, or a list such as a|b|c."
+    )
+    rank_column: str | None = flag(
+        "NAME", "With one row per option: its rank, the lowest preferred."
+    )
+    zero_rank: str | None = flag("first|unranked", "What a rank of 0 means.")
+    propensity_column: str | None = flag(
+        "NAME", "The chance that the chosen arm had, if it was logged."
+    )
+    features: str | None = flag("A,B", "Columns that describe an option.")
+    context: str | None = flag("A,B", "Columns that describe a decision.")
+    categories: str | None = flag(
+        "A,B", "Features or context whose numbers are codes, not amounts."
+    )
+    none_option: str | None = flag("NAME", "The name for choosing none of the options.")
+    constants: bool | None = flag(
+        None,
+        "Whether each arm has a constant beside the features.",
+        names="--constants/--no-constants",
+    )
+    layout: str | None = flag("wide|long|pairs", "One row per decision, per option, or per pair.")
+    reward: str | None = flag(
+        "FAMILY", f"{', '.join(NAMES)}. By default, rewards of 0 and 1 are clicks."
+    )
+    missing_reward: str | None = flag("zero|unrecorded", "What an empty or NA reward means.")
+    case: str | None = flag("merge|keep", "Names that differ only in case.")
+    decimal: str | None = flag(".|,", "The decimal mark.")
+    delimiter: str | None = flag("CHAR", "One character, or tab.")
+    encoding: str | None = flag("NAME", "The text's encoding, such as cp1252.")
+    sheet: str | None = flag("NAME", "A workbook's sheet, by name or number.")
+    header_row: int | None = flag("N", "The header's row, counting from 1.")
 
 
 class Loaded(NamedTuple):
@@ -150,15 +140,11 @@ class LogFlags:
 
     log: Annotated[
         Path | None,
-        Argument(
-            metavar="LOG",
-            help="A table (CSV, Excel, Parquet and more) with the columns arm, reward and expert.",
-            show_default=False,
-        ),
+        Argument(metavar="LOG", help="A table with the columns arm, reward and expert."),
     ] = None
-    example: Annotated[
-        bool, Option("--example", help="Use the synthetic example log in place of LOG.")
-    ] = False
+    example: bool = flag(
+        None, "Use the synthetic example log in place of LOG.", False, names="--example"
+    )
     model: ModelFlags
     reader: ReaderFlags
 
@@ -230,11 +216,13 @@ def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def _parameters(target: Any) -> list[inspect.Parameter]:
     hints, result = get_type_hints(target, include_extras=True), []
+    declared = {x.name: x for x in fields(target)} if is_dataclass(target) else {}
     for name, parameter in inspect.signature(target).parameters.items():
-        if is_dataclass(hints[name]):
-            result += _parameters(hints[name])
-        else:
-            result.append(parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hints[name]))
+        hint, default = hints[name], parameter.default
+        if isinstance(found := declared.get(name, default), Field) and found.metadata:
+            hint, default = Annotated[hint, found.metadata["option"]], found.default
+        own = parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hint, default=default)
+        result += _parameters(hint) if is_dataclass(hint) else [own]
     return result
 
 

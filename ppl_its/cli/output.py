@@ -5,7 +5,7 @@ import math
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,12 @@ def say(text: str = "", *, bullet: bool = False) -> None:
         width = min(shutil.get_terminal_size().columns, 100)
         text = textwrap.fill(text, width, subsequent_indent="  " * bullet, break_on_hyphens=False)
     print(text)
+
+
+def notes(sentences: Iterable[str], *, as_json: bool = False) -> None:
+    """Beside JSON they go to standard error."""
+    for sentence in sentences:
+        tell(f"note: {sentence}") if as_json else say(sentence, bullet=True)
 
 
 def print_table(frame: "pd.DataFrame", title: str | None = None) -> None:

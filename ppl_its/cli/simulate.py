@@ -2,14 +2,12 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Option
+from typing import TYPE_CHECKING, Any
 
 from ppl_its.cli import output, results
 from ppl_its.cli.folder import output_folder
 from ppl_its.cli.naming import as_flags
-from ppl_its.cli.options import Json, Seed
+from ppl_its.cli.options import Json, Seed, flag
 from ppl_its.errors import InputError
 from ppl_its.model.rewards import NAMES
 
@@ -18,45 +16,30 @@ if TYPE_CHECKING:
     from ppl_its.simulation.settings import Assume
 
 _MAX_RECORDED = 1000
+_ADVICE = {"methods has the unknown": "unknown --method", "give record_steps": "lower --runs"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScenarioFlags:
     """The fields of `Scenario`."""
 
-    num_arms: Annotated[int, Option("--num-arms", "--arms", metavar="K", help="Arms.")] = 5
-    dim: Annotated[
-        int | None, Option(metavar="D", help="Features of an arm; without it, independent arms.")
-    ] = None
-    beta: Annotated[
-        str, Option(metavar="B", help="The expert's deliberateness; a list for several: 5,-1.")
-    ] = "5"
-    lam: Annotated[str, Option(metavar="L", help="Their knowledgeability, from 0 to inf.")] = "10"
-    num_demos: Annotated[
-        str, Option("--num-demos", "--demos", metavar="N", help="The length of each one's log.")
-    ] = "10"
-    epsilon: Annotated[
-        str | None, Option(metavar="E", help="Make them greedy, but random with this chance.")
-    ] = None
-    horizon: Annotated[int, Option(metavar="T", help="Decisions in a run.")] = 1000
-    contextual: Annotated[
-        bool, Option("--contextual", help="Give every decision fresh arms; needs --dim.")
-    ] = False
-    reward: Annotated[str, Option(metavar="FAMILY", help=f"The rewards: {', '.join(NAMES)}.")] = (
-        "gaussian"
+    num_arms: int = flag("K", "Arms.", 5, names="--num-arms --arms")
+    dim: int | None = flag("D", "Features of an arm; without it, independent arms.")
+    beta: str = flag("B", "The expert's deliberateness; a list for several: 5,-1.", "5")
+    lam: str = flag("L", "Their knowledgeability, from 0 to inf.", "10")
+    num_demos: str = flag("N", "The length of each one's log.", "10", names="--num-demos --demos")
+    epsilon: str | None = flag("E", "Make them greedy, but random with this chance.")
+    horizon: int = flag("T", "Decisions in a run.", 1000)
+    contextual: bool = flag(
+        None, "Give every decision fresh arms; needs --dim.", False, names="--contextual"
     )
-    noise_sd: Annotated[float, Option(metavar="S", help="The sd of a Gaussian reward.")] = 1.0
-    prior_mean: Annotated[float, Option(metavar="M", help="The mean of each parameter.")] = 0.0
-    bias: Annotated[
-        str, Option(metavar="B", help="The size of an error that the experts share.")
-    ] = "0"
-    lapse: Annotated[str, Option(metavar="P", help="Their chance of choosing at random.")] = "0"
-    drift: Annotated[
-        float, Option(metavar="D", help="How far the truth moves at each step, in prior sds.")
-    ] = 0.0
-    jump: Annotated[
-        int | None, Option(metavar="T", help="A step at which the truth is drawn afresh.")
-    ] = None
+    reward: str = flag("FAMILY", f"The rewards: {', '.join(NAMES)}.", "gaussian")
+    noise_sd: float = flag("S", "The sd of a Gaussian reward.", 1.0)
+    prior_mean: float = flag("M", "The mean of each parameter.", 0.0)
+    bias: str = flag("B", "The size of an error that the experts share.", "0")
+    lapse: str = flag("P", "Their chance of choosing at random.", "0")
+    drift: float = flag("D", "How far the truth moves at each step, in prior sds.", 0.0)
+    jump: int | None = flag("T", "A step at which the truth is drawn afresh.")
 
     def scenario(self) -> "Scenario":
         from ppl_its.simulation.scenario import Scenario
@@ -72,29 +55,17 @@ class ScenarioFlags:
 class AssumeFlags:
     """What the learner believes of the experts. The rest is the truth, or with --infer inferred."""
 
-    assume_beta: Annotated[
-        str | None,
-        Option(metavar="B", help="The learner's beta: a number, mle or entropy; else the truth."),
-    ] = None
-    assume_lam: Annotated[
-        str | None, Option(metavar="L", help="The learner's lam; else the truth.")
-    ] = None
-    assume_bias: Annotated[
-        str | None, Option(metavar="B", help="The learner's bias, or infer; else the truth.")
-    ] = None
-    assume_lapse: Annotated[
-        str | None, Option(metavar="P", help="The learner's lapse rate, or infer; else the truth.")
-    ] = None
-    assume_reward: Annotated[
-        str | None, Option(metavar="FAMILY", help="The learner's rewards; else the truth.")
-    ] = None
-    infer: Annotated[
-        bool, Option("--infer", help="Infer whichever of beta and lam is not assumed.")
-    ] = False
-    trust: Annotated[
-        float | None,
-        Option(metavar="P", help="Infer, with this prior chance that an expert knows the arms."),
-    ] = None
+    assume_beta: str | None = flag(
+        "B", "The learner's beta: a number, mle or entropy; else the truth."
+    )
+    assume_lam: str | None = flag("L", "The learner's lam; else the truth.")
+    assume_bias: str | None = flag("B", "The learner's bias, or infer; else the truth.")
+    assume_lapse: str | None = flag("P", "The learner's lapse rate, or infer; else the truth.")
+    assume_reward: str | None = flag("FAMILY", "The learner's rewards; else the truth.")
+    infer: bool = flag(
+        None, "Infer whichever of beta and lam is not assumed.", False, names="--infer"
+    )
+    trust: float | None = flag("P", "Infer, with this prior chance that an expert knows the arms.")
 
     def assume(self, world: "Scenario") -> "Assume":
         from ppl_its.problem import Expert
@@ -124,24 +95,15 @@ class AssumeFlags:
 class ConductFlags:
     """How the learner decides, and what is kept."""
 
-    policy: Annotated[
-        str,
-        Option(
-            metavar="RULE",
-            help="thompson, greedy, ucb, ids, gittins or top_two; a list compares several.",
-        ),
-    ] = "thompson"
-    floor: Annotated[float, Option(metavar="P", help="The rule's chance of a random arm.")] = 0.0
-    half_life: Annotated[
-        float | None, Option(metavar="N", help="Rewards after which evidence counts half.")
-    ] = None
-    assume_horizon: Annotated[
-        int | None, Option(metavar="T", help="The horizon that the rule is told; else the truth.")
-    ] = None
-    record: Annotated[
-        str | None,
-        Option(metavar="NAMES", help="More to keep in result.nc, such as arm,simple_regret."),
-    ] = None
+    policy: str = flag(
+        "RULE",
+        "thompson, greedy, ucb, ids, gittins or top_two; a list compares several.",
+        "thompson",
+    )
+    floor: float = flag("P", "The rule's chance of a random arm.", 0.0)
+    half_life: float | None = flag("N", "Rewards after which evidence counts half.")
+    assume_horizon: int | None = flag("T", "The horizon that the rule is told; else the truth.")
+    record: str | None = flag("NAMES", "More to keep in result.nc, such as arm,simple_regret.")
 
     def arguments(self) -> dict[str, Any]:
         from ppl_its.policies.registry import built_in
@@ -151,32 +113,22 @@ class ConductFlags:
             rules = [built_in(name)(floor=self.floor) for name in names]
         found: dict[str, Any] = {"over": {"policy": rules}} if rules[1:] else {"policy": rules[0]}
         record = self.record and [name.strip() for name in self.record.split(",")]
-        return found | {
-            "record": record,
-            "half_life": self.half_life,
-            "assume_horizon": self.assume_horizon,
-        }
+        found |= {"half_life": self.half_life, "assume_horizon": self.assume_horizon}
+        return found | {"record": record}
 
 
 def command(
     scenario: ScenarioFlags,
     learner: AssumeFlags,
     conduct: ConductFlags,
-    method: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME",
-            help="uninformed, partial or a sampler; repeat it for several. "
-            "By default uninformed, partial and nuts.",
-        ),
-    ] = None,
-    runs: Annotated[
-        int, Option("--runs", "--num-runs", min=1, metavar="N", help="Random worlds.")
-    ] = 100,
+    method: list[str] | None = flag(
+        "NAME",
+        "uninformed, partial or a sampler; repeat it for several. "
+        "By default uninformed, partial and nuts.",
+    ),
+    runs: int = flag("N", "Random worlds.", 100, names="--runs --num-runs", least=1),
     seed: Seed = 0,
-    out: Annotated[
-        Path | None, Option(metavar="DIR", help=f"Write {', '.join(results.FILES)} here.")
-    ] = None,
+    out: Path | None = flag("DIR", "Write result.nc, regret.csv and regret.png here."),
     as_json: Json = False,
 ) -> None:
     """Compare the regret of methods in simulated worlds."""
@@ -186,15 +138,7 @@ def command(
     assume = learner.assume(world)
     names = [name.strip() for each in method or () for name in each.split(",")]
     with output_folder(out, results.FILES) as folder:
-        with (
-            output.progress_bar("Simulating") as progress,
-            as_flags(
-                **{
-                    "methods has the unknown": "unknown --method",
-                    "give record_steps": "lower --runs",
-                }
-            ),
-        ):
+        with output.progress_bar("Simulating") as progress, as_flags(**_ADVICE):
             result = sweep(
                 world,
                 methods=list(dict.fromkeys(names)) or ["uninformed", "partial", "nuts"],

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Exit
 
 from ppl_its.cli import output, results
 from ppl_its.cli.folder import output_folder
-from ppl_its.cli.options import Json
+from ppl_its.cli.options import Json, flag
 
 
 def command(
@@ -18,13 +18,8 @@ def command(
             help="With methods, num_runs, seed, record_steps, [scenario], [assume] and [over].",
         ),
     ],
-    out: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="Keep the results here; a rerun plays only what is missing."),
-    ] = None,
-    scheduler: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Play on the workers of this Dask scheduler.")
-    ] = None,
+    out: Path | None = flag("DIR", "Keep the results here; a rerun plays only what is missing."),
+    scheduler: str | None = flag("ADDRESS", "Play on the workers of this Dask scheduler."),
     as_json: Json = False,
 ) -> None:
     """Simulate a grid of scenarios and methods."""

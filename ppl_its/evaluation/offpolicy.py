@@ -162,8 +162,8 @@ def _scored(
     if (idle := ~chances.any(1)).any():
         weights[:, idle], direct[:, idle] = 1.0, taken[:, idle]
         doubts.append(
-            f"In {counted(data.counts[rows][idle].sum(), 'decision')} the policy's arms were not on offer; there it "
-            "is taken to choose as the log did."
+            f"In {counted(data.counts[rows] @ idle, 'decision')} the policy's arms were not on "
+            "offer; there it is taken to choose as the log did."
         )
     noise = _noise(posterior, features, chosen)
     return Scored(

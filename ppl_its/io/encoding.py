@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,12 +105,12 @@ class Encoding:
         return formats.load(source, self.form, self.schema.expected(), what)
 
     def decisions(self, table: Table, *, by_experts: bool = True) -> layouts.Decisions:
-        """A later table with outcomes. It need not have the log's groups, propensities or counts."""
+        """A later table with outcomes. It needs no groups, propensities or counts."""
         columns = self.schema.columns | ({} if by_experts else {"expert": "", "group": ""})
         for role in ("group", "propensity", "count"):
             if (given := columns[role]) and table.find(given, option=f"{role}_column") is None:
                 columns[role] = None
-        return layouts.decisions(table, replace(self.schema, columns=columns), self.reward)
+        return layouts.decisions(table, replace(self.schema, columns=columns))
 
     def with_arm(
         self, name: Any, features: Mapping[str, Any] | None = None
@@ -256,9 +255,6 @@ class Encoding:
         coded, commas = self.schema.categories, self.form.log_decimal == ","
         keys = (x for x in self.schema.headers if x.startswith(("context:", "feature:")))
         numbers = {key for key in keys if commas and key.split(":")[1] not in coded}
-        if not long:  # One at a time is slow, and only options can be told apart by their call.
-            runs = groupby(frames, lambda frame: (*frame.columns, *frame.index.names))
-            frames = [pd.concat(list(run)) for _, run in runs]
         for frame in frames:
             table = from_frame("the rows", frame, self.form)
             column = sources.locate(table, self.schema)

@@ -1,6 +1,5 @@
 """Columns that suggest costs, counted rows or totals. Read as plain rewards, those mislead."""
 
-import math
 import re
 
 import numpy as np
@@ -8,6 +7,7 @@ import pandas as pd
 
 from ppl_its.errors import InputError
 from ppl_its.io import amounts
+from ppl_its.io.cells import combined
 from ppl_its.io.schema import Schema
 from ppl_its.io.table import Table, header_key
 from ppl_its.io.text import quoted
@@ -18,7 +18,7 @@ _COST = re.compile(
 )
 _NO_COST = re.compile(
     r"\b(profit|net|sav(ed|ings?)|weight|neg|negative|negated|minus|after|less|no|not|free|avoided"
-    r"|reduction|inverse|per|win|gain|reward)\b(?! (click|unit|request|order|call))"
+    r"|reduction|inverse|revenue|return|win|gain|reward)\b"
 )
 _COUNT = re.compile(
     r"n|counts?|cnt|freq|occurrences|(n|num|number of) ?(obs\w*|rows|decisions)|rows? count"
@@ -58,18 +58,18 @@ def refuse_unsaid(
         sizes = _numbers(table, at)
         if len(sizes) < len(table) or (sizes % 1).any() or sizes.min() < 0 or sizes.max() < 2:
             continue
-        if len(sizes) > 3 and (np.diff(sizes) == 1).mean() > 0.5 or _numbers_the_rows(sizes):
+        if len(sizes) > 3 and (np.abs(np.diff(sizes)) == 1).mean() > 0.5:  # It numbers the rows.
             continue
         totals = np.abs(rewards[~np.isnan(rewards)])
         is_total = totals.max(initial=0) > 1 and not ((totals % 1).any() or (rewards > sizes).any())
         is_trials = bool(_TRIALS.search(words))
         if _COUNT.fullmatch(words) or (is_trials and is_total) or _is_tally(table, column, at):
             name = quoted(table.headers[at])
+            alike = f"If a row stands for that many alike ones, give `count_column={name}`. "
             raise table.error(
-                f"{name} looks like a number of decisions. If a row stands for that many alike "
-                f"ones, give `count_column={name}`; if its reward is a total out of that many, as "
-                f"clicks are out of views, give `trials_column={name}`; if each row is one "
-                f"decision, give `{'trials' if is_trials else 'count'}_column=''`"
+                f"{name} looks like a number of decisions. {alike * (not is_trials)}If a reward is "
+                f"a total out of that many, as clicks are of views, give `trials_column={name}`. "
+                f"If a row is one decision, give `{'trials' if is_trials else 'count'}_column=''`"
             )
 
 
@@ -86,24 +86,17 @@ def _numbers(table: Table, column: int) -> np.ndarray:
     return values[~np.isnan(values)]
 
 
-def _numbers_the_rows(values: np.ndarray) -> bool:
-    """Whether they count from 0 or 1 in some order, in the whole table or for each expert."""
-    found, repeats = np.unique(values, return_counts=True)
-    is_even = len(found) > 3 and repeats.min() == repeats.max()
-    return bool(is_even and found[0] <= 1 and found[-1] - found[0] == len(found) - 1)
-
-
 def _is_tally(table: Table, column: dict[str, int], size: int) -> bool:
     """Whether there is one row for each arm, or for each combination of it and a few levels."""
+    headed = [at for at, header in enumerate(table.headers) if header and at != size]
     codes = {
-        at: pd.factorize(table.cells.iloc[:, at].astype(str))[0]
-        for at, header in enumerate(table.headers)
-        if header and at != size
+        at: pd.factorize(table.cells.iloc[:, at].astype(str), use_na_sentinel=False)[0]
+        for at in headed
     }
     keys = codes[column["arm"]]
     for each in sorted(codes.values(), key=np.max):
-        finer = pd.factorize(keys * (each.max() + 1) + each)[0]
+        finer = combined(keys, each)
         # A column of ids, times or amounts would tell any rows apart, but fills no such grid.
-        if math.prod(int(x.max()) + 1 for x in (keys, each)) <= 1.5 * (finer.max() + 1):
+        if (keys.max() + 1) * (each.max() + 1) <= 1.5 * (finer.max() + 1):
             keys = finer
     return bool(keys.max() + 1 == len(table))

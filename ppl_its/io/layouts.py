@@ -5,18 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_its.io import (
-    absent,
-    amounts,
-    cells,
-    hints,
-    journals,
-    pairs,
-    rankings,
-    sources,
-    summaries,
-    totals,
-)
+from ppl_its.io import absent, amounts, cells, hints, journals, pairs, rankings, sources, summaries
 from ppl_its.io.offers import Options, read_options, with_offered
 from ppl_its.io.schema import USUAL, Schema
 from ppl_its.io.table import Table
@@ -51,13 +40,11 @@ class Decisions(NamedTuple):
 
     def by_expert(self) -> list[np.ndarray]:
         """The positions of each expert's choices."""
-        order = np.argsort(self.expert, kind="stable")
-        return np.split(
-            order, np.cumsum(np.bincount(self.expert, minlength=len(self.experts)))[:-1]
-        )
+        sizes = np.bincount(self.expert, minlength=len(self.experts))
+        return np.split(np.argsort(self.expert, kind="stable"), sizes.cumsum()[:-1])
 
 
-def decisions(table: Table, given: Schema, reward: str | None) -> Decisions:
+def decisions(table: Table, given: Schema) -> Decisions:
     given = journals.with_costs(table, given)
     own, paired = journals.policy_rows(table), pairs.holds_pairs(table, given)
     schema = journals.merged(table, given, own)
@@ -110,10 +97,6 @@ def decisions(table: Table, given: Schema, reward: str | None) -> Decisions:
     groups = _groups(table, column, experts, schema.case)
     if not given.settled and not own.all():
         hints.refuse_unsaid(table, schema, column, values)
-    needed = np.isin(np.arange(len(table)), rows) & ~own
-    counts, trials = (totals.counts(table, column, x, needed)[rows] for x in ("count", "trials"))
-    if (uneven := counts != counts[cells.first_rows(group[rows])][group[rows]]).any():
-        raise table.error("the count changes within a ranking; give it one", rows[uneven.argmax()])
     table.warn(stacklevel=3)
     coded = tuple(k for k, x in (offer.features | offer.context).items() if x.dtype == object)
     settled = replace(schema, headers=headers or sources.headers(table, schema), settled=True)
@@ -131,27 +114,46 @@ def decisions(table: Table, given: Schema, reward: str | None) -> Decisions:
         options=offer,
         rows=rows,
         labels=table.cells.index[rows].to_numpy(),
-        counts=counts,
+        counts=np.ones(len(rows), np.int64),
     )
+    return _counted(table, column, data) if {"count", "trials"} & {*column} else data
+
+
+def _counted(table: Table, column: dict[str, int], data: Decisions) -> Decisions:
+    """With each row's count, and without the rows whose count is 0."""
+
+    def numbers(role: str) -> np.ndarray:
+        if role not in column:
+            return np.ones(len(data.rows))
+        needed = np.isin(np.arange(len(table)), data.rows[~data.by_policy])
+        found = np.nan_to_num(amounts.floats(table, column[role], needed)[data.rows], nan=1.0)
+        if (bad := (found < 0) | (found % 1 != 0)).any():
+            cause = f"is {found[bad][0]:g}; `{role}_column` needs whole numbers of at least 0"
+            raise table.error(f"{quoted(table.headers[column[role]])} {cause}", data.rows[bad][0])
+        return found
+
+    counts, trials, totals = numbers("count"), numbers("trials"), data.rewards
+    if (bad := counts != counts[cells.first_rows(data.decision)][data.decision]).any():
+        raise table.error("the count changes within a ranking; give it one", data.rows[bad][0])
     if "trials" in column:
-        if layout != "wide" or "reward" not in column:
-            cause = (
-                "`trials_column` needs a row for each total, and `reward_column` or `cost_column`"
-            )
+        if data.schema.layout != "wide" or "reward" not in column:
+            cause = "`trials_column` needs a row for each total, which `reward_column` names"
             raise table.error(f"{cause}; {table.contents()}")
+        if (bad := (totals % 1 > 0) | ((trials == 0) & (np.abs(totals) > 0))).any():
+            cause = f"{totals[bad][0]:g} cannot be the clicks of {trials[bad][0]:g} trials"
+            raise table.error(f"{cause}; give their number, not their rate", data.rows[bad][0])
         table.notes.append("Totals hold no choices, so only their rewards are evidence.")
-        both, shares = totals.split(table, rows, rewards, trials, reward)
-        each = np.arange(both.size)
+        # Two rewards, one apart, that add up to the total. For clicks these are the very outcomes,
+        # and the likelihood of Poisson counts reads only their sum.
+        low, extra = np.divmod(totals, np.maximum(trials, 1))
+        extra, each = np.nan_to_num(extra), np.arange(2 * len(totals))
+        counts = (counts * [extra, trials - extra]).T.ravel()
         data = data.take(each // 2)._replace(experts=(journals.POLICY,), groups=(None,))
-        counts = (shares * counts[:, None]).ravel()
-        data = data._replace(expert=0 * each, decision=each, rewards=both.ravel())
+        data = data._replace(expert=0 * each, decision=each, rewards=np.c_[low + 1, low].ravel())
     if not counts.any():
-        raise table.error(
-            "every row stands for 0 decisions; check `count_column` and `trials_column`"
-        )
+        raise table.error("every row stands for 0 decisions; check the column that counts them")
     limits.within(int(counts.sum()), limits.MAX_DECISIONS, "decisions", "check the counts")
-    data = data._replace(counts=counts.astype(np.int64))
-    return data if counts.all() else data.take(np.flatnonzero(counts))
+    return data._replace(counts=counts.astype(np.int64)).take(np.flatnonzero(counts))
 
 
 def _roles(table: Table, schema: Schema) -> dict[str, int]:

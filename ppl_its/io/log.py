@@ -48,11 +48,8 @@ class Log:
         return len(self._decisions.chosen)
 
     def __repr__(self) -> str:
-        sizes = (
-            (self._decisions.counts.sum(), "decision"),
-            (len(self.arms), "arm"),
-            (len(self.experts), "expert"),
-        )
+        decisions = self._decisions.counts.sum()
+        sizes = (decisions, "decision"), (len(self.arms), "arm"), (len(self.experts), "expert")
         return f"Log({', '.join(counted(*size) for size in sizes)})"
 
     def demos(self, expert: Expert | Mapping[str, Expert] | None = None) -> list[Demonstrations]:
@@ -128,7 +125,10 @@ class Log:
         `prior_mean` and `prior_sd` describe the arms' values, with or without features. A known
         `beta` matters only in a log without rewards, where it gives those values a scale to infer.
         """
-        coding, model = self._encoding.coding, self._model(noise_sd, prior_mean, prior_sd, beta)[0]
+        model, _ = self._model(
+            noise_sd=noise_sd, prior_mean=prior_mean, prior_sd=prior_sd, beta=beta
+        )
+        coding = self._encoding.coding
         if not coding.is_independent:
             actions = None if coding.is_contextual else coding.actions()
             return LogBandit(actions, names=self.arms, encoding=self._encoding, **model)
@@ -137,24 +137,17 @@ class Log:
             return LogBandit.independent(self.arms, encoding=self._encoding, **model)
         return Bandit.independent(self.arms, **model)
 
-    def assumptions(
-        self,
-        *,
-        noise_sd: float | None = None,
-        prior_mean: float | None = None,
-        prior_sd: float | None = None,
-        beta: float | None = None,
-    ) -> list[str]:
+    def assumptions(self, **known: float | None) -> list[str]:
         """What `bandit` assumes with the same arguments, in sentences."""
-        words = self._model(noise_sd, prior_mean, prior_sd, beta)[1]
-        lead = "Lower costs are better, and experts prefer them. Every value is in costs (`cost_column`)."
-        return [lead] * self.costs + [worded(sentence, self.costs) for sentence in words]
+        lead = "Lower is better, and experts prefer it. Every value is in costs (`cost_column`)."
+        return [lead] * self.costs + [worded(x, self.costs) for x in self._model(**known)[1]]
 
-    def _model(self, *known: float | None) -> tuple[dict[str, Any], list[str]]:
+    def _model(self, **known: float | None) -> tuple[dict[str, Any], list[str]]:
         data, at = self._decisions, written_out(self._decisions.counts, _FOR_THE_PRIOR)
         at = np.append(at, np.flatnonzero(~np.isin(data.chosen, data.chosen[at])))  # Of every arm.
+        known = dict.fromkeys(("noise_sd", "prior_mean", "prior_sd", "beta")) | known
         coding, rewards = self._encoding.coding, data.rewards[at]
-        model, words = default_model(coding, data.chosen[at], rewards, self.reward, *known)
+        model, words = default_model(coding, data.chosen[at], rewards, self.reward, **known)
         return model | {"costs": self.costs}, words
 
 

@@ -131,13 +131,8 @@ def read_log(
         )
     people = (expert_column, group_column)
     options = (decision_column, chosen_column, available_column, rank_column)
-    columns = (
-        arm_column,
-        "" if cost_column else reward_column,
-        *people,
-        *options,
-        propensity_column,
-    )
+    reward_column = "" if cost_column else reward_column
+    columns = (arm_column, reward_column, *people, *options, propensity_column)
     roles = dict(zip(USUAL, (*columns, cost_column, count_column, trials_column), strict=True))
     schema = Schema(roles, wanted, context, None, layout, case, missing_reward, zero_rank, coded)
     schema = replace(schema, none=none, none_implied=none is not None)
@@ -150,9 +145,11 @@ def read_log(
         raise InputError(f"`categories` names {listed(stray)}; put it in `context` or `features`")
     form = replace(shared, delimiter=delimiter, sheet=sheet, header_row=header_row)
     table = load(source, form, schema.expected())
-    data = layouts.decisions(table, schema, reward)
+    data = layouts.decisions(table, schema)
 
     rewarded = reward is not None or not np.isnan(data.rewards).all()
+    if reward == "bernoulli" and data.schema.costs and (data.rewards == -1).any():
+        reward = "negated_bernoulli"
     reward = _kind_of_reward(table, data, reward)
     notes += _notes(table)
     if arms is None:
@@ -172,7 +169,7 @@ def read_with(encoding: Encoding, source: Source) -> Log:
     table = encoding.load(source)
     data = encoding.decisions(table)
     encoding.coding.check_size(len(data.chosen))
-    _kind_of_reward(table, data, encoding.reward, is_settled=True)
+    _kind_of_reward(table, data, encoding.reward)
     return Log(encoding.reward, _notes(table), data, encoding, _unread(table, data))
 
 
@@ -244,9 +241,7 @@ def _notes(table: Table) -> list[str]:
     return list(dict.fromkeys(table.notes + table.doubts + last))
 
 
-def _kind_of_reward(
-    table: Table, data: Decisions, given: str | None, *, is_settled: bool = False
-) -> str:
+def _kind_of_reward(table: Table, data: Decisions, given: str | None) -> str:
     missing, rewards = np.isnan(data.rewards[data.played]), np.nan_to_num(data.rewards)
     if missing.all():
         table.notes.append("No rewards were found (`reward_column`), so only choices are evidence.")
@@ -255,16 +250,17 @@ def _kind_of_reward(
             f"No reward is recorded for {missing.sum():,} of the {len(missing):,} decisions; "
             "their choices still count."
         )
-    is_open = data.schema.costs and given in (None, "bernoulli") and not is_settled
-    if is_open and rewards.any() and np.isin(rewards, (-1, 0)).all():
-        table.notes.append(
-            "Costs of -1 and 0 are read as negated clicks; `reward='gaussian'` overrides."
-        )
-        return "negated_bernoulli"
+    lowest = -1 * (data.schema.costs and not (rewards > 0).any())
+    bad = (rewards < lowest) | (rewards > 1)
+    if data.schema.columns["trials"] and given != "poisson" and bad.any():
+        cause = "the total does not lie between 0 and its trials; if one trial can give several"
+        raise table.error(f"{cause}, use `reward='poisson'`", data.rows[bad.argmax()])
     if given is not None and (bad := family_of(given).refuses(rewards)).any():
         cause = f"{family_of(given).requirement}, not {rewards[bad][0]:g}; use `reward='gaussian'`"
         raise table.error(cause, data.rows[bad.argmax()])
-    if given is None and not missing.all() and np.isin(rewards, (0, 1)).all():
-        table.notes.append("Rewards of 0 and 1 are read as clicks; `reward='gaussian'` overrides.")
-        return "bernoulli"
+    if given is None and not missing.all() and np.isin(rewards, (0, lowest or 1)).all():
+        is_negated = (rewards < 0).any()
+        what = "-1 and 0 are read as negated clicks" if is_negated else "0 and 1 are read as clicks"
+        table.notes.append(f"Rewards of {what}; `reward='gaussian'` overrides.")
+        return "negated_bernoulli" if is_negated else "bernoulli"
     return given or "gaussian"

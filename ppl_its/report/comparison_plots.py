@@ -12,7 +12,7 @@ from ppl_its.errors import InputError, SamplerError
 from ppl_its.laboratory.comparison import REFERENCE
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem.bandit import theta_labels
-from ppl_its.report.panels import DATA, line_style, panel_grid, short, worst
+from ppl_its.report.panels import DATA, add_legend, line_style, panel_grid, short, worst
 
 _MASSES = (0.99, 0.9, 0.5)
 _MAX_POINTS = 1000
@@ -40,10 +40,7 @@ def plot_marginals(comparison: pd.DataFrame, *, max_panels: int = 12) -> Figure:
         axes.set(yticks=[], ylim=(0, None))
         axes.spines["left"].set_visible(False)
     names = map(short, [f"{reference.sampler} (reference)", *draws])
-    columns = min(4, len(shown) + 2)
-    legend = figure.legend(lines, names, loc="outside lower center", ncols=columns, frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    add_legend(figure, lines, names, min(4, len(shown) + 2))
     part = f": the {len(shown)} worst of {len(labels)}" * (len(shown) < len(labels))
     figure.suptitle(f"Posterior densities{part}")
     return figure

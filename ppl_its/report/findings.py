@@ -34,14 +34,10 @@ class Findings:
 
     @classmethod
     def of(cls, log: Log, posterior: Posterior) -> "Findings":
-        own = [k for k, x in posterior.samples.items() if x.ndim == 2 and k not in _FIRST]
-        shared = [name for name in _FIRST if name in posterior.samples] + own
-        values = np.reshape(
-            [posterior.samples[name] for name in shared], (-1, posterior.theta[..., 0].size)
-        )
-        names = pd.Index(
-            [name.replace("prior_scale", "prior_sd") for name in shared], name="parameter"
-        )
+        own = [k for k, x in posterior._flat.items() if x.ndim == 1 and k not in _FIRST]
+        shared = {k: posterior._flat[k] for k in (*_FIRST, *own) if k in posterior._flat}
+        values = np.reshape(list(shared.values()), (-1, len(posterior._values)))
+        names = pd.Index([k.replace("prior_scale", "prior_sd") for k in shared], name="parameter")
         return cls(
             posterior,
             arm_table(posterior._problem, posterior),
@@ -104,13 +100,14 @@ class Findings:
             return []
         whole, unit, worst = self.segments.overall, self.unit, self.segments.shortfalls
         whose = "the experts' choices" if len(self.experts) else "the logged choices"
+        lift, least = ("lift", whole.low) if self.family.sign > 0 else ("change", -whole.high)
         sentences = [
             f"By the model, taking the best arm at each decision would move the "
             f"{self.noun} from {unit(whole.logged)} under {whose} to "
-            f"{unit(whole.logged + whole['mean'])}: a {'lift' if self.family.sign > 0 else 'change'} of {unit.gain(whole['mean'])}"
+            f"{unit(whole.logged + whole['mean'])}: a {lift} of {unit.gain(whole['mean'])}"
             f"{unit.of_gains} (90% interval {unit.gain(whole.low)} to {unit.gain(whole.high)})."
         ]
-        if (whole.low if self.family.sign > 0 else -whole.high) <= 0:
+        if least <= 0:
             sentences.append("So the log does not show that there is anything to gain.")
         elif len(worst):
             (column, level), row = worst.index[0], worst.iloc[0]
@@ -187,8 +184,8 @@ class Findings:
         return (
             f"{counted(sum(log.size for log in problem.demos), 'decision')} by "
             f"{' and '.join(who)} among {counted(len(self.arms), 'arm')}, with "
-            f"{counted(problem.rows.size, self.worded('reward'))}. Sampler: {self.posterior.sampler}, "
-            f"{counted(chains, 'chain')} of {counted(draws, 'draw')}."
+            f"{counted(problem.rows.size, self.worded('reward'))}. Sampler: "
+            f"{self.posterior.sampler}, {counted(chains, 'chain')} of {counted(draws, 'draw')}."
         )
 
 

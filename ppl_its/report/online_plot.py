@@ -4,7 +4,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ppl_its.errors import InputError
-from ppl_its.report.panels import line_style, panel_grid, short
+from ppl_its.report.panels import add_legend, line_style, panel_grid, short
 
 # Each panel's title, and where a correct sampler lies in it.
 _PANELS = {
@@ -24,24 +24,16 @@ def plot_along(comparison: pd.DataFrame) -> Figure:
     steps = comparison.index.get_level_values("step")
     limits = (steps.min() / 1.3, steps.max() * 1.3)  # A panel may have no values to take them from.
     for axes, (name, (title, level)) in zip(panels, _PANELS.items(), strict=True):
-        lines = [
-            axes.errorbar(
-                x.index.get_level_values("step"),
-                x[name],
-                2 * x[f"{name}_se"],
-                marker="o",
-                markersize=3,
-                **line_style(number),
-            )
-            for number, x in enumerate(rows.values())
-        ]
+        lines = []
+        for number, x in enumerate(rows.values()):
+            style = line_style(number) | {"marker": "o", "markersize": 3}
+            step = x.index.get_level_values("step")
+            lines.append(axes.errorbar(step, x[name], 2 * x[f"{name}_se"], **style))
         if level is not None:
             axes.axhline(level, color="0.6", linewidth=0.8, zorder=0)
         axes.set(title=title, xlabel="step", xlim=limits, xscale="log")
     floor = comparison["energy_distance_floor"].groupby("step").mean()
     lines.append(panels[0].fill_between(floor.index, floor, color="0.88", zorder=0))
     names = [*map(short, rows), "Monte Carlo noise"]
-    legend = figure.legend(lines, names, loc="outside lower center", ncols=6, frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    add_legend(figure, lines, names, 6)
     return figure

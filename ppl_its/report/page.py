@@ -1,6 +1,5 @@
 """The HTML report of a fit: one file, with no script and nothing to fetch."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,20 +31,8 @@ MAX_ROWS = 500
 _SHORTFALLS = 8
 
 
-def render(
-    title: str,
-    findings: Findings,
-    without: Posterior | None,
-    *,
-    notes: Sequence[str],
-    verdict: str,
-    doubts: Sequence[str],
-    files: bool = False,
-) -> str:
-    """The page. `without` is the fit to the rewards alone, and `doubts` are about that one.
-
-    `files` says that the draws and the tables lie beside it.
-    """
+def render(findings: Findings, without: Posterior | None, **texts: Any) -> str:
+    """The page. `without` is the fit to the rewards alone, and `texts` go to the template."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -56,14 +43,11 @@ def render(
     )
     environment.filters |= {"percent": percent, "rounded": rounded}
     post, experts = findings.posterior, findings.experts.head(MAX_ROWS)
+    gains = {"share": experts.gain, "low": experts.gain_low, "high": experts.gain_high}
     return environment.get_template("page.html.jinja").render(
-        title=title,
+        **texts,
         findings=findings,
-        notes=notes,
-        verdict=findings.worded(verdict),
         reward=findings.worded("reward"),
-        doubts=doubts,
-        files=files,
         segments=_segments(findings),
         competence=[name for name in COMPETENCE if name in experts],
         version=__version__,
@@ -71,11 +55,7 @@ def render(
         checks=post.diagnostics,
         preferences=_preferences(findings) if findings.has_preferences else None,
         arms=_arms(findings, without),
-        experts=_records(
-            experts_in_words(experts).assign(
-                share=experts.gain, low=experts.gain_low, high=experts.gain_high
-            )
-        ),
+        experts=_records(experts_in_words(experts).assign(**gains)),
         gain_axis=Axis.over(0, 1, experts.gain_low.clip(-1, 1), percent=True),
         coefficients=[] if findings.coefficients is None else _described(findings.coefficients),
         parameters=_described(findings.parameters),
@@ -99,17 +79,9 @@ def _arms(findings: Findings, without: Posterior | None) -> dict[str, Any]:
     problem, both = findings.posterior._problem, [findings.ranked.head(MAX_ROWS)]
     if without is not None:
         both.append(arm_table(problem, without).loc[both[0].index])
-    words = in_words(pd.concat(both, join="inner"), alike=True).to_dict("records")
-    rows = [
-        {
-            "name": name,
-            "fits": [
-                table.iloc[at].to_dict() | {"text": words[number * len(table) + at]}
-                for number, table in enumerate(both)
-            ],
-        }
-        for at, name in enumerate(both[0].index)
-    ]
+    words = in_words(joined := pd.concat(both, join="inner"), alike=True).to_dict("records")
+    fits = [x | {"text": text} for x, text in zip(joined.to_dict("records"), words, strict=True)]
+    rows = [{"name": x, "fits": fits[at :: len(both[0])]} for at, x in enumerate(both[0].index)]
     return {"rows": rows, "axis": Axis.over(*(table[["low", "high"]] for table in both))}
 
 
@@ -188,26 +160,22 @@ def _chains(post: Posterior) -> list[dict[str, Any]]:
     for site in sorted(post.samples, key=lambda site: site != "theta"):
         values = post.samples[site]
         columns = values.reshape(*values.shape[:2], -1)
-        (kept,) = np.nonzero(
-            np.isfinite(columns).all((0, 1)) & (columns != columns[0, 0]).any((0, 1))
-        )
+        varies = (columns != columns[0, 0]).any((0, 1))
+        (kept,) = np.nonzero(varies & np.isfinite(columns).all((0, 1)))
         table = convergence(columns[..., kept]) if len(kept) else np.full((3, 1), np.nan)
         if np.isnan(ess := np.fmin(table[1], table[2])).all():
             continue
         slowest = kept[np.nanargmin(ess)]
         place = np.unravel_index(slowest, values.shape[2:])
-        positive = site not in ("theta", "belief", "prior_mean") and bool(
-            (columns[..., slowest] > 0).all()
-        )
+        draws, entry = columns[..., slowest], zip(axes.get(site, []), place, strict=False)
+        positive = site not in ("theta", "belief", "prior_mean") and bool((draws > 0).all())
         rows.append(
             {
                 "name": site.replace("prior_scale", "prior_sd"),
                 "rhat": f"{np.fmax.reduce(table[0]):.3f}",
                 "ess": f"{np.nanmin(ess):,.0f}",
-                "entry": ", ".join(
-                    str(names[at]) for names, at in zip(axes.get(site, []), place, strict=False)
-                ),
-                "picture": figures.trace(columns[..., slowest], log=positive),
+                "entry": ", ".join(str(names[at]) for names, at in entry),
+                "picture": figures.trace(draws, log=positive),
             }
         )
     return rows

@@ -32,6 +32,12 @@ def panel_grid(count: int, height: float) -> tuple[Figure, list[Any]]:
     return figure, panels
 
 
+def add_legend(figure: Figure, lines: Any, names: Any, columns: int, side: str = "lower") -> None:
+    legend = figure.legend(lines, names, loc=f"outside {side} center", ncols=columns, frameon=False)
+    for text in legend.get_texts():  # A name may hold a $.
+        text.set_parse_math(False)
+
+
 def worst(errors: np.ndarray, count: int) -> np.ndarray:
     """The positions of the `count` largest, in their own order."""
     return np.sort(np.argsort(-errors)[: checks.integer(count, "max_panels")])

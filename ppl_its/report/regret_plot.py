@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from ppl_its.errors import InputError
 from ppl_its.io import printable
-from ppl_its.report.panels import line_style
+from ppl_its.report.panels import add_legend, line_style
 from ppl_its.simulation.regret import Results, mean_and_se, regret_of
 
 MAX_PANELS = 24
@@ -64,17 +64,10 @@ def plot_regret(result: Results, *, x: str | None = None, ax: Axes | None = None
     figure = panels[0].figure
     if ax is None:
         panels[0].set_ylim(bottom=0)
-        legend = figure.legend(
-            lines.values(),
-            [label for _, label in lines],
-            loc="outside upper center",
-            ncols=3,
-            frameon=False,
-        )
+        add_legend(figure, lines.values(), [label for _, label in lines], 3, "upper")
     else:
-        legend = ax.legend(frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+        for text in ax.legend(frameon=False).get_texts():
+            text.set_parse_math(False)
     return figure.figure  # Of a subfigure, the whole.
 
 

@@ -72,13 +72,10 @@ def experts_in_words(table: pd.DataFrame) -> pd.DataFrame:
     text = pd.DataFrame({"decisions": table.decisions.map("{:,}".format)})
     for name in filter(table.__contains__, COMPETENCE):
         say = _share if name == "lapse" else rounded
+        rows = table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
         text[name] = [
-            f"{say(median)} ({say(low)} to {say(high)})"
-            if low < high
-            else say(median)
-            if median
-            else "0"
-            for median, low, high in table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
+            (f"{say(x)} ({say(low)} to {say(high)})" if low < high else say(x) if x else "0")
+            for x, low, high in rows
         ]
     gains = ["-" if math.isnan(gain) else f"{round(100 * gain)}%" for gain in table.gain]
     chances = table.prob_picks_best.map(percent)

@@ -1,6 +1,7 @@
 """`write_report`: the page of `ppl-its fit --out`, from Python."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -53,24 +54,33 @@ def write_report(
         if not isinstance(posterior._evidence, Evidence):
             raise InputError("the report cannot check a whole model of your own; use to_arviz()")
         notes = [*log.notes, "The priors and the experts' competence are those of the given fit."]
-    without, doubts = without_choices(posterior, settings)
-    verdict = posterior.diagnostics.verdict
-    findings = Findings.of(log, posterior)
-    page = render(title, findings, without, notes=notes, verdict=verdict, doubts=doubts)
-    with atomic(path) as temporary:
-        temporary.write_text(page, encoding="utf-8")
+    write_page(path, title, Findings.of(log, posterior), notes, settings)
     return posterior
 
 
-def without_choices(
-    post: Posterior, settings: dict[str, Any]
-) -> tuple[Posterior | None, list[str]]:
-    """The same bandit with the rewards as the learner's own, and the reasons to doubt that fit."""
-    bandit, rows = post._problem.bandit, post._problem.rows
-    arms = np.array(bandit.names, dtype=object)[rows.arms]
-    history = History(arms, rows.rewards, features=rows.features, counts=rows.weights)
+def write_page(
+    path: str | os.PathLike[str],
+    title: str,
+    findings: Findings,
+    notes: list[str],
+    settings: dict[str, Any],
+    reworded: Callable[[str], str] = str,
+    *,
+    files: bool = False,
+) -> list[str]:
+    """Fit the rewards alone too, and write the page. Returns the reasons to doubt that fit."""
+    checks, problem = findings.posterior.diagnostics, findings.posterior._problem
+    arms, rows = np.array(problem.bandit.names, dtype=object), problem.rows
+    history = History(arms[rows.arms], rows.rewards, features=rows.features, counts=rows.weights)
     try:
-        without = fit_quietly(bandit, None, history, **settings)
+        without = fit_quietly(problem.bandit, None, history, **settings)
+        doubts = [reworded(x) for x in without.diagnostics.problems if x not in checks.problems]
     except SamplerError as error:  # The main fit is still worth its report.
-        return None, [str(error)]
-    return without, [x for x in without.diagnostics.problems if x not in post.diagnostics.problems]
+        without, doubts = None, [reworded(str(error))]
+    verdict = reworded(findings.worded(checks.verdict))
+    page = render(
+        findings, without, title=title, notes=notes, verdict=verdict, doubts=doubts, files=files
+    )
+    with atomic(path) as temporary:
+        temporary.write_text(page, encoding="utf-8")
+    return doubts
