@@ -11,7 +11,6 @@ from scipy.special import expit
 
 import ppl_its as its
 from ppl_its.inference.fast.building import build_evidence
-from ppl_its.model import model as program
 from ppl_its.problem import Problem
 
 import cases
@@ -56,7 +55,7 @@ def test_the_statistics_and_the_distribution_are_scipys(name, changing):
 
     @jax.jit
     def found(evidence):
-        fn = program.reward(evidence.model, parameters, jax.numpy.asarray(THETA)[arms])
+        fn = evidence.model.family.distribution(jax.numpy.asarray(THETA)[arms], parameters)
         slope = jax.grad(evidence.rewards.log_likelihood)(THETA, parameters)
         sums = evidence.rewards.log_likelihood(THETA, parameters)
         return (
@@ -80,7 +79,7 @@ def test_the_statistics_and_the_distribution_are_scipys(name, changing):
 def test_draws_have_the_stated_mean_and_sd(name):
     model = build_evidence(Problem.of(its.Bandit.independent(3, reward=name))).model
     with jax.enable_x64(True):
-        fn = program.reward(model, model.fixed._replace(own=OWN), THETA)
+        fn = model.family.distribution(THETA, model.fixed._replace(own=OWN))
         draws = np.array(fn.sample(jax.random.key(0), (40_000,)))
     mean, _, sd = model.family.moments(THETA, OWN | {"level": 0.0})
     for values, expected in ((draws, mean), ((draws - mean) ** 2, sd**2)):

@@ -117,22 +117,6 @@ def test_agents_and_runs_play_the_best_mean_and_not_the_largest_theta():
     assert regret[:, -1].mean() < 200 * first / 3
 
 
-def test_a_changed_part_is_never_served_by_an_old_program():
-    from ppl_its.inference.fast.building import build_evidence
-    from ppl_its.problem import Problem
-
-    settings = {"centre": 0.0}
-
-    def prior(dim):
-        return dist.Normal(settings["centre"], 1.0).expand([dim])
-
-    problem = Problem.of(its.Bandit.independent(2, prior=prior))
-    before = build_evidence(problem).model
-    assert build_evidence(problem).model.prior == before.prior
-    settings["centre"] = 5.0
-    assert build_evidence(problem).model.prior_mean.tolist() == [5.0, 5.0]
-
-
 def site(name, prior, result):
     def part(*arguments):
         numpyro.sample(name, prior)

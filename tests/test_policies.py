@@ -180,7 +180,7 @@ def test_asking_and_saving_change_no_decision_of_a_rule_with_a_pool(tmp_path):
     def disturb(agent):
         agent.probabilities()
         agent.save(tmp_path / "agent")
-        return its.Agent.load(tmp_path / "agent")
+        return its.Agent.load(tmp_path / "agent", resume=True)
 
     assert play(disturb) == play(lambda agent: agent)
 

@@ -7,7 +7,7 @@ slope and curvature under that Gaussian, which keeps the posterior's mean where 
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +53,7 @@ class _Terms(NamedTuple):
     curvature: Any
 
 
-def can_fold(rewards: Rewards) -> bool:
+def can_fold(rewards: Rewards) -> TypeGuard[RewardRows]:
     return isinstance(rewards, RewardRows) and not rewards.per_arm
 
 

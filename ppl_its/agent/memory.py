@@ -21,7 +21,7 @@ from ppl_its.problem import Problem, Rows
 from ppl_its.runtime.size_classes import size_class
 
 # Where rewards do not reduce to sums: the most rows that a decision reads, and that are archived.
-_MOST_ROWS, _MOST_ARCHIVED = 4096, 8192
+MOST_ROWS, _MOST_ARCHIVED = 4096, 8192
 _KEPT, _FULL = 0.75, 0.9  # the shares of a decision's rows after folding, and from which to fold
 # All rows are folded afresh once they have grown by this share, or θ has moved by this many sds.
 _GROWTH, _MOVE = 1 / 8, 3.0
@@ -64,13 +64,14 @@ class Memory:
         self._folder = Folder(self._evidence.model, None if snapshot is None else snapshot.centre)
         rows = archived.num_rows if can_fold(archived) else 0
         least = size_class(4 * bandit.dim, per_doubling=2)
-        self._room = max(FEWEST_ROWS, min(max(least, rows), _MOST_ROWS))
+        self._room = max(FEWEST_ROWS, min(max(least, rows), MOST_ROWS))
         self.observed, self._is_stale = self._count(), False
         if snapshot is None:
             self._rebuild()
             return
         rewards, self.now, _, self._settled, self._added = snapshot
-        self._room = rewards.num_rows if can_fold(rewards) else self._room
+        if can_fold(rewards):
+            self._room, rewards = rewards.num_rows, self._folder.with_quadratic(rewards)
         self._set(self._ours(rewards))
         if (experience.decisions["learned"] != self._counted()).any():
             self._rebuild()
@@ -176,7 +177,7 @@ class Memory:
         self._added += len(ticks)
         if rewards.num_rows == self._room and can_fold(before):
             return
-        if self._added > _GROWTH * max(float(rewards.count), _MOST_ROWS):
+        if self._added > _GROWTH * max(float(rewards.count), MOST_ROWS):
             return self._rebuild()
         rewards = self._bounded(rewards)
         if self._settled is not None and self._folder.distance(self._settled) > _MOVE:
@@ -200,8 +201,7 @@ class Memory:
         if can_fold(rewards):
             is_crowded = _used(archive.rewards) > _MOST_ARCHIVED
             rewards = self._bounded(rewards, locate=is_crowded)
-            if is_crowded:
-                assert isinstance(archive.rewards, RewardRows)
+            if is_crowded and can_fold(archive.rewards):
                 smaller = self._folder.folded(archive.rewards.merged(), _MOST_ARCHIVED // 2)
                 experience.archive = archive._replace(rewards=smaller)
         self._set(rewards)

@@ -22,7 +22,7 @@ from ppl_its.agent.deciding import SavedChain
 from ppl_its.agent.experience import MAX_DECISIONS, Archive, Experience
 from ppl_its.agent.expert_logs import LogBatch
 from ppl_its.agent.folding import Folder, can_fold
-from ppl_its.agent.memory import Memory, Snapshot, rows_of
+from ppl_its.agent.memory import MOST_ROWS, Memory, Snapshot, rows_of
 from ppl_its.agent.record import Record
 from ppl_its.agent.stored_rewards import Arrays, read_rewards, under
 from ppl_its.errors import InferenceWarning
@@ -78,7 +78,7 @@ def upgraded(
         **books,
     )
 
-    is_folded = can_fold(stored) and bool(stored.folded and stored.folded.in_theta.count)  # type: ignore[union-attr]
+    is_folded = can_fold(stored) and bool(stored.folded and stored.folded.in_theta.count)
     if missing > 0 and is_folded and known > missing and _is_misfolded(experience, stored):
         warnings.warn(
             f"This agent's older rewards were folded wrongly. The {observed - missing:,} that its "
@@ -102,7 +102,7 @@ def upgraded(
         experience.told[_EARLIER] = missing
 
     # Rows that were folded are folded again.
-    is_sound = not can_fold(stored) or (not is_folded and stored.folded is not None)  # type: ignore[union-attr]
+    is_sound = not can_fold(stored) or not (is_folded or stored.num_rows > MOST_ROWS)
     counters = {"decisions": header["counters"]["draws"]} | header["counters"]
     return Record(
         experience,
