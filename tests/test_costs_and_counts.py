@@ -316,6 +316,11 @@ def test_ordinary_logs_are_not_refused(table, options):
     assert len(its.read_log(table, **options)) == 200
 
 
+def test_a_cost_that_need_not_be_the_outcome_only_warns():
+    with pytest.warns(its.InferenceWarning, match="cost_column='shipping_cost'"):
+        assert not its.read_log(ordinary(shipping_cost=sizes)).costs
+
+
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [

@@ -182,7 +182,7 @@ def test_nested_fields_are_named_with_dots():
     path = TABLES / "dsjson_nested.jsonl"
     records = [json.loads(line) for line in path.read_text().splitlines()]
     for source in (path, pd.DataFrame(records), pa.Table.from_pylist(records)):
-        log = read_log(source, arm_column="_label_Action", context="c.User.tier")
+        log = read_log(source, arm_column="_label_Action", cost_column="", context="c.User.tier")
         assert context(log, "c.User.tier") == [record["c"]["User"]["tier"] for record in records]
         gold = log.demos()[0].features[1].tolist()
         assert (

@@ -137,6 +137,7 @@ def _as_json(findings: "Findings", notes: list[str]) -> dict[str, Any]:
         frames["segments"] = segments.by_context.rename_axis(["column", "level"])
     if segments is not None and findings.rewarded:
         lift = segments.overall[["logged", "mean", "sd", "low", "high"]].to_dict()
+    tables: dict[str, Any]
     tables = {k: [] if x is None else x.reset_index().to_dict("records") for k, x in frames.items()}
     words = {
         "ok": checks.ok,

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.io.table import NOT_TEXT, Table, tidy
-from ppl_its.io.text import listed, quoted
+from ppl_its.io.text import counted, listed, quoted
 from ppl_its.problem import limits
 
 # How programs write that a value is absent, in lower case.
@@ -165,6 +165,12 @@ def names(table: Table, column: int, known: Sequence[str] | None, case: str | No
     (codes, found), header = filled(table, column), quoted(table.headers[column])
     what = f"names under {header} in {table.name}"
     limits.within(len(found), limits.MAX_ARMS, what, "check that it is the right column")
+    raw = [value for value in table.take(column).unique() if isinstance(value, str)]
+    if joined := len(raw) - len(set(map(tidy, raw))):
+        table.notes.append(
+            f"In {header}, {counted(joined, 'spelling')} differed from another only in spaces or "
+            "in Unicode form, and counted as the same name."
+        )
     positions, every = resolve(table, found, first_rows(codes), known, case)
     return Names(positions[codes], every)
 

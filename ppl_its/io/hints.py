@@ -43,12 +43,12 @@ def refuse_unsaid(
         for at in [column["reward"]] if "reward" in column else spare:
             words = _words(table, at)
             if _COST.search(words) and not _NO_COST.search(words) and len(_numbers(table, at)):
-                name = quoted(table.headers[at])
-                raise table.error(
-                    f"{name} looks like a cost. If lower is better, give `cost_column={name}`"
-                    + " in place of `reward_column`" * bool(said["reward"])
-                    + "; if not, add `cost_column=''`"
-                )
+                name, place = quoted(table.headers[at]), " in place of `reward_column`"
+                advice = f"{name} looks like a cost. If lower is better, give `cost_column={name}`"
+                advice += place * bool(said["reward"]) + "; if not, add `cost_column=''`"
+                if "reward" in column or _COST.match(words):
+                    raise table.error(advice)
+                table.doubts.append(f"{advice}.")  # A shipping_cost need not be the outcome.
     if said["count"] is not None or said["trials"] is not None:
         return
     for at in unread:

@@ -1,5 +1,6 @@
 """What was on offer at each decision: availability, features and context."""
 
+import ast
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -53,8 +54,11 @@ def _entries(cell: Any, mark: str) -> Any:
         return cell.split(mark)
     text = inner[inner.lastindex or 0]
     bare = r"[^,;\s][^,;]*" if re.search("[,;]", text) or cell[0] == "{" else r"\S+"
-    entries = re.findall(rf"""'([^']*)'|"([^"]*)"|({bare})""", text)
-    return list(map("".join, entries))
+    entries = re.findall(rf"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|{bare}""", text)
+    try:
+        return [ast.literal_eval(x) if x[0] in "'\"" else x for x in entries]
+    except (SyntaxError, ValueError):
+        return cell.split(mark)
 
 
 def with_offered(table: Table, column: dict[str, int], case: str | None) -> cells.Names:

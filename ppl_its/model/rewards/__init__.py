@@ -9,7 +9,14 @@ from ppl_its.errors import InputError
 if TYPE_CHECKING:
     from ppl_its.model.rewards.family import Family
 
-NAMES = ("gaussian", "bernoulli", "student_t", "poisson", "negative_binomial", "revenue")
+NAMES: tuple[str, ...] = (
+    "gaussian",
+    "bernoulli",
+    "student_t",
+    "poisson",
+    "negative_binomial",
+    "revenue",
+)
 NAMES += ("negated_bernoulli",)
 
 
