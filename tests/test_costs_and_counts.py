@@ -287,6 +287,7 @@ def sizes(rng):
         (pd.DataFrame({"winner": ["a"], "loser": ["b"], "count": [7]}), {}, "count_column"),
         (views(), {"reward_column": "clicks"}, "trials_column"),
         (views(), {}, "trials_column"),
+        (views().assign(views=["1,500", None]), {"reward_column": "clicks"}, "trials_column"),
         (views().assign(reward=[0.05, 0.2]), {}, "trials_column"),
         (ordinary(reward=sizes, pageViews=100), {}, "trials_column"),
         (ordinary(_label_cost=clicks), {"reward_column": "_label_cost"}, "cost_column"),

@@ -1,6 +1,8 @@
 """Columns that suggest costs, counted rows or totals. Read as plain rewards, those mislead."""
 
 import re
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -42,7 +44,11 @@ def refuse_unsaid(
         spare = [x for x in unread if is_missing and arms.isdisjoint(_words(table, x).split())]
         for at in [column["reward"]] if "reward" in column else spare:
             words = _words(table, at)
-            if _COST.search(words) and not _NO_COST.search(words) and len(_numbers(table, at)):
+            if (
+                _COST.search(words)
+                and not _NO_COST.search(words)
+                and np.isfinite(_numbers(table, at)).any()
+            ):
                 name, place = quoted(table.headers[at]), " in place of `reward_column`"
                 advice = f"{name} looks like a cost. If lower is better, give `cost_column={name}`"
                 advice += place * bool(said["reward"]) + "; if not, add `cost_column=''`"
@@ -56,7 +62,7 @@ def refuse_unsaid(
         if not any(x.search(words) for x in (_TRIALS, _IN_A_TALLY)) and not _COUNT.fullmatch(words):
             continue
         sizes = _numbers(table, at)
-        if len(sizes) < len(table) or (sizes % 1).any() or sizes.min() < 0 or sizes.max() < 2:
+        if not (sizes > 1).any() or ((sizes % 1 > 0) | (sizes < 0)).any():
             continue
         if len(sizes) > 3 and (np.abs(np.diff(sizes)) == 1).mean() > 0.5:  # It numbers the rows.
             continue
@@ -78,12 +84,12 @@ def _words(table: Table, column: int) -> str:
 
 
 def _numbers(table: Table, column: int) -> np.ndarray:
-    """Those in a column that has nothing else. The table keeps no trace of this look."""
-    try:
-        values = amounts.optional(Table(table.name, table.headers, table.cells, table.form), column)
-    except InputError:
-        return np.zeros(0)
-    return values[~np.isnan(values)]
+    """NaN unless it has only numbers. 1,500 is taken as whole, and the table keeps no trace."""
+    readings = []
+    for form in (replace(table.form, decimal=mark) for mark in ".,"):
+        with suppress(InputError):
+            readings.append(amounts.optional(Table("", table.headers, table.cells, form), column))
+    return max(readings, key=np.nansum, default=np.full(len(table), np.nan))
 
 
 def _is_tally(table: Table, column: dict[str, int], size: int) -> bool:
