@@ -169,7 +169,7 @@ class LogFlags:
         notes = ["This example log is synthetic: its experts are simulated."] * self.example
         # The example's place in the package is of no interest, and would be on the report.
         notes += [x.replace(str(example_log()), example_log().name) for x in log.notes]
-        notes += [*log.assumptions(**known), *_competence(expert)]
+        notes += [*log.assumptions(**known), *_competence(expert) * bool(log.experts)]
         return Loaded(log, log.bandit(**known), log.demos(expert), list(map(in_terminal, notes)))
 
 

@@ -25,9 +25,9 @@ class Scored(NamedTuple):
     taken: np.ndarray  # (S, N): the model's mean reward of the logged arm
     direct: np.ndarray  # (S, N): the same of the policy
     noise: np.ndarray  # (N,): the model's variance of each reward
-    counts: np.ndarray  # (N,): how many alike decisions each stands for
     # From 0 to 1: how far a cross-fitted policy still moves with the rewards of the other folds.
     unsettled: float = 0.0
+    counts: np.ndarray | None = None  # (N,): how many alike decisions each stands for
 
 
 def effective_size(weights: np.ndarray, counts: np.ndarray) -> float:
@@ -41,17 +41,18 @@ def estimates(scored: Scored, level: float, *, lift: bool = False) -> pd.DataFra
     `level` is the interval's upper quantile. The interval adds the variance of sampling these
     decisions to the variance of the estimate across the posterior's draws.
     """
-    r, count = scored.rewards, int(scored.counts.sum())
+    counts = np.ones(len(scored.rewards)) if scored.counts is None else scored.counts
+    r, count = scored.rewards, int(counts.sum())
 
     def mean(x: np.ndarray) -> Any:
-        return np.average(x, axis=-1, weights=scored.counts)
+        return np.average(x, axis=-1, weights=counts)
 
     def variance(x: np.ndarray) -> Any:
         return mean((x - mean(x)) ** 2)
 
     # The posterior mean of 1/p is one over the chance predicted without that choice itself.
     w, q, direct = (x.mean(0) for x in (scored.weights, scored.taken, scored.direct))
-    size, zero = effective_size(w, scored.counts), np.zeros(len(r))
+    size, zero = effective_size(w, counts), np.zeros(len(r))
     with np.errstate(invalid="ignore", divide="ignore"):
         share, snips = w / mean(w), mean(w * r) / mean(w)
         snips_draws = mean(scored.weights * r) / mean(scored.weights)

@@ -167,7 +167,7 @@ def _scored(
         )
     noise = _noise(posterior, features, chosen)
     return Scored(
-        data.rewards[rows], weights, taken, direct, noise, data.counts[rows], target.unsettled
+        data.rewards[rows], weights, taken, direct, noise, target.unsettled, data.counts[rows]
     )
 
 

@@ -174,7 +174,8 @@ def read_with(encoding: Encoding, source: Source) -> Log:
 
 
 def _unread(table: Table, data: Decisions) -> pd.DataFrame:
-    headers = [table.headers[at] for at in table.unused()]
+    # As objects, since a header may hold half a surrogate pair, which pandas' strings cannot.
+    headers = pd.Index([table.headers[at] for at in table.unused()], dtype=object)
     return table.cells.iloc[data.rows, table.unused()].set_axis(headers, axis=1)
 
 

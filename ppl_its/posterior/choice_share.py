@@ -35,7 +35,8 @@ def weigh_sources(
     """From draws (n, ...)."""
     model, options = evidence.model, decisions(problem)
     bounded = model.prior is not None and model.prior.is_bounded
-    if not (any(map(len, problem.chosen)) and options) or bounded or len(samples["theta"]) < 100:
+    has_choices = any(len(log) and log.expert.beta != 0 for log in problem.demos)
+    if not (has_choices and options) or bounded or len(samples["theta"]) < 100:
         return Sources(np.nan)
     if not evidence.rewards.count:
         return Sources(1.0, "There are no rewards, so the answer rests on the choices alone.")
