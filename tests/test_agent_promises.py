@@ -248,7 +248,7 @@ def test_an_overruled_decision_and_a_refund_count_as_what_really_happened():
     agent = its.Agent(its.Bandit.independent(["a", "b"]), seed=0)
     made = agent.decide(2)
     other = "b" if made.arm[0] == "a" else "a"
-    agent.observe(made.decision_id, [1.0, 2.0], arm=[other, made.arm[1]])
+    agent.observe(made.decision_id, [1.0, 2.0], arm=[other, None])
     with pytest.raises(its.InputError, match="replace=True"):
         agent.observe(made.decision_id[1], 0.0)
     agent.observe(made.decision_id[1], 0.0, replace=True)

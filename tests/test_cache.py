@@ -288,7 +288,7 @@ def test_a_program_with_a_callback_is_not_kept(folder):
     for function in (np.sin, np.cos):
         result = run(lambda f, x: jax.pure_callback(f, x, x), function, X.astype(np.float32))
         np.testing.assert_allclose(result, function(X), rtol=1e-6)
-    assert list(folder.iterdir()) == []
+    assert list(folder.glob("*")) == []
 
 
 def test_a_pair_compiles_under_the_tracing_lock_even_if_fusing_is_refused(monkeypatch):

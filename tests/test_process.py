@@ -31,7 +31,7 @@ def output_of(script):
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("order", itertools.permutations(IMPORTS), ids="; ".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(IMPORTS)), ids="; ".join)
 def test_a_fit_works_in_every_order_of_imports(order):
     assert output_of("\n".join(order) + FIT) == "0 (4, 300, 2)"
 
@@ -59,7 +59,7 @@ def test_a_part_may_close_over_a_large_complex_matrix():
     def prior(dim):
         return dist.Normal(jnp.abs(jnp.asarray(matrix)).mean() + jnp.zeros(dim), 0.1).to_event(1)
 
-    post = its.fit(its.Bandit.independent(2, prior=prior), sampler="laplace")
+    post = its.fit(its.Bandit.independent(2, prior=prior))
     np.testing.assert_allclose(post.summary()["mean"], 1, atol=0.02)
 
 
@@ -71,19 +71,21 @@ def test_a_part_that_reads_a_file_is_never_served_the_old_answer(tmp_path):
     bandit = its.Bandit.independent(2, prior=prior)
     for mean in (1.0, 5.0):
         (tmp_path / "mean").write_text(str(mean))
-        post = its.fit(bandit, sampler="laplace")
+        post = its.fit(bandit)
         np.testing.assert_allclose(post.summary()["mean"], mean, atol=0.02)
 
 
-def test_the_package_never_changes_the_filters_of_warnings():
-    sources = [x.read_text(encoding="utf-8") for x in Path(its.__file__).parent.rglob("*.py")]
+def test_only_the_command_line_changes_the_filters_of_warnings():
+    paths = Path(its.__file__).parent.rglob("*.py")
+    sources = [x.read_text(encoding="utf-8") for x in paths if x.parent.name != "cli"]
     for call in ("catch_warnings", "simplefilter", "filterwarnings", "field_size_limit"):
         assert not any(call in text for text in sources), call
 
 
 def test_without_the_private_names_there_is_a_fallback(monkeypatch):
     jnp.zeros(1)
-    with numpyro.handlers.seed(rng_seed=0) as handler:
+    handler = numpyro.handlers.seed(rng_seed=0)
+    with handler:
         assert private_names.active_handlers() == [handler]
     assert private_names.jax_has_started()
     monkeypatch.setattr(private_names, "sys", types.SimpleNamespace(modules={}))

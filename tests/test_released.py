@@ -90,7 +90,7 @@ def test_rows_that_01ba503_folded_wrongly_are_folded_again():
 
 
 def test_a_posterior_of_01ba503_has_the_groups_and_variables_of_todays():
-    theirs = xr.load_datatree(released_2.FOLDER / "posterior.nc", engine="h5netcdf")
+    theirs = xr.open_datatree(released_2.FOLDER / "posterior.nc", engine="h5netcdf")
     ours = its.fit(*released_2.small_problem()).to_arviz()
     for name, group in theirs.children.items():
         assert set(group.data_vars) <= set(ours[name].data_vars)

@@ -74,7 +74,9 @@ def test_both_routes_have_one_density(family, kind):
         parameters, prior = parameters_of(evidence.model, sites)
         fast = prior + evidence.log_joint(point, parameters)
         general = log_density(its.numpyro_model, arguments, {}, sites)[0]
-        assert float(fast) == pytest.approx(float(general), rel=1e-9)
+        # NumPyro's negative binomial calls JAX's betaln, which is good to about seven digits.
+        digits = 7 if family == "negative_binomial" else 9
+        assert float(fast) == pytest.approx(float(general), rel=10**-digits)
 
 
 @pytest.mark.parametrize(

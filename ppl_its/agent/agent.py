@@ -223,7 +223,8 @@ class Agent:
         Args:
             decision_id: one id, or many.
             reward: one for all, one for each, or a Series or a dict by id.
-            arm: likewise, the arms that were played where a person overruled the agent.
+            arm: likewise, the arms that were played where a person overruled the agent, and else
+                the agent's own or None.
             replace: whether these correct earlier outcomes, as a refund does.
         """
         ids = list(decision_id) if np.ndim(decision_id) == 1 else [decision_id]
@@ -234,9 +235,9 @@ class Agent:
             places, book = experience.places_of(ids), experience.decisions
             played = book["played"][places]
             if arm is not None:
-                played = arm_indices(
-                    bandit, for_each_id(decision_id, arm, "arm"), bandit.num_arms, "arm"
-                )
+                named = for_each_id(decision_id, arm, "arm")
+                given = ~pd.isna(named)
+                played[given] = arm_indices(bandit, named[given], bandit.num_arms, "arm")
             new = experience.news_among(places, rewards, played, replace=replace)
             places, columns = places[new], {"reward": rewards[new], "played": played[new]}
             changes = (book["reward"][places] != rewards[new]) | (
