@@ -80,7 +80,7 @@ def test_the_frames_density_is_the_plain_models(kind):
         if not evidence.inferred:
             point, sites = frame.point(z), {}
         else:
-            point, drawn, _ = frame.unfold(z, evidence)
+            point, drawn, _ = frame.constrain(z, evidence)
             sites = {name: getattr(drawn, name) for name in evidence.inferred[2:]}
             sites |= {
                 f"{name}_{j}": getattr(drawn, name)[j] for name in ("beta", "lam") for j in (3, 4)
@@ -147,7 +147,7 @@ def test_the_general_frames_density_is_the_plain_models(kind):
     model = evidence.model
 
     def plain_sites(z, frame):
-        point, parameters, _ = frame.unfold(z, evidence)
+        point, parameters, _ = frame.constrain(z, evidence)
         sample = evidence.sample(point, parameters)
         sites = {name: sample[name] for name in ("theta", "shared_error", *model.shared.centres)}
         for cohort in (*model.experts, *model.groups):

@@ -20,6 +20,8 @@ class Frame(Protocol):
     It is a change of variables and nothing else. The density comes from the target that is passed
     with it, so a frame that fits badly costs speed and never accuracy. As the data change, the same
     z stays a typical point of the posterior, so a chain can carry it.
+
+    A saved agent's chain is resumed only if its frame's fields have the names that they had.
     """
 
     @property

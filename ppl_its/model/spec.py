@@ -111,6 +111,11 @@ class ModelSpec:
         return self.loading.shape[-2]
 
     @property
+    def membership(self) -> Array:
+        """(G, J): 1 where an expert has any share of a group's error, and else 0."""
+        return 1.0 * (self.loading > 0)
+
+    @property
     def cohorts(self) -> tuple[Cohort, ...]:
         return *self.experts, *self.groups, self.shared
 

@@ -42,6 +42,11 @@ def transpose(matrix: Array) -> Array:
     return jnp.swapaxes(matrix, -1, -2)
 
 
+def diagonal(matrix: Array) -> Array:
+    """(..., d). The gradient of `jnp.diagonal` scatters, which a fused kernel cannot."""
+    return (matrix * jnp.eye(matrix.shape[-1])).sum(-1)
+
+
 def apply(matrix: Any, vector: Array) -> Array:
     """matrix @ vector. A matrix that is stored by its structure knows how."""
     if hasattr(matrix, "apply"):
@@ -114,7 +119,7 @@ def eigen(matrix: Array) -> tuple[Array, Array]:
     def rotate(k: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
         matrix, vectors = both
         pairs = ((index[:, None] + index[None, :]) % dim == k) & (index[:, None] != index[None, :])
-        own = (matrix * identity).sum(-1)
+        own = diagonal(matrix)
         off = (pairs * (matrix + transpose(matrix))).sum(-1)
         gap = apply(1.0 * pairs, own) - own
         side = jnp.where(gap == 0, jnp.sign((pairs * index).sum(-1) - index), jnp.sign(gap))
@@ -125,11 +130,10 @@ def eigen(matrix: Array) -> tuple[Array, Array]:
 
     def unfinished(carry: tuple) -> Array:
         (matrix, _), sweeps = carry
-        sizes = jnp.abs(matrix * identity).sum(-1)
+        sizes = jnp.abs(diagonal(matrix))
         floor = 1e-28 * (sizes**2).sum(-1)[..., None, None]
-        coupled = (matrix * (1 - identity)) ** 2 > 1e-20 * sizes[..., None] * sizes[
-            ..., None, :
-        ] + floor
+        bound = 1e-20 * sizes[..., None] * sizes[..., None, :] + floor
+        coupled = (matrix * (1 - identity)) ** 2 > bound
         return coupled.any() & (sweeps < 20)
 
     (matrix, vectors), _ = lax.while_loop(
@@ -137,7 +141,7 @@ def eigen(matrix: Array) -> tuple[Array, Array]:
         lambda carry: (lax.fori_loop(0, dim, rotate, carry[0]), carry[1] + 1),
         ((matrix, identity), 0),
     )
-    values = (matrix * identity).sum(-1)
+    values = diagonal(matrix)
     left, right = values[..., :, None], values[..., None, :]
     ranks = ((right < left) | ((right == left) & (index[None, :] < index[:, None]))).sum(-1)
     order = 1.0 * (ranks[..., None] == index)

@@ -55,7 +55,7 @@ class Choices:
     features: Array | None
     owner: Array | None  # (B,) each block's expert; None if block j is expert j's
     num_experts: int = static()
-    max_rows: int = static()  # The longest log, or d if less: a bound on the rank of `steepness`.
+    max_rows: int = static()  # The longest log, or d if less: bounds `empirical_fisher`'s rank.
     is_softmax: bool = static()  # If not, the derivatives below only guide a frame.
     factors: Factors | None = None  # `features` again, not centred, where that is much cheaper
 
@@ -99,12 +99,12 @@ class Choices:
         gradient = self.per_expert(self._weighted_sum(self.counts - expected).sum(1))
         return gradient, self._scatter(expected, chances)
 
-    def steepness(self, weights: Array) -> Array:
+    def empirical_fisher(self, weights: Array) -> Array:
         """(J, d, d): a stand-in for the negative Hessian that also suits a greedy expert.
 
         At the foot of a steep softmax the Hessian grows with β, though the posterior is cut off
         there and not narrowed. The sum of the rows' squared scores equals the Hessian on average
-        where choices pin the belief down, and does not grow at such a wall.
+        where choices pin the belief down, and does not grow where they cut it off.
         """
         chances = self._chances(weights)
         scores = self._scatter(self.counts, chances)

@@ -13,7 +13,7 @@ from ppl_its.inference.fast import any_parts, beta_estimates
 from ppl_its.inference.fast.armwise_frame import ArmwiseFrame
 from ppl_its.inference.fast.choice_counts import Choices
 from ppl_its.inference.fast.hierarchical_frame import HierarchicalFrame
-from ppl_its.inference.fast.mode_frame import FixedFrame
+from ppl_its.inference.fast.mode_frame import ModeFrame
 from ppl_its.inference.fast.newton import Conditional, Point, find_mode
 from ppl_its.inference.fast.reward_statistics import GaussianRewards, RewardRows, Rewards
 from ppl_its.inference.target import Frame, Target
@@ -24,6 +24,7 @@ from ppl_its.model.model import belief_centres
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.runtime.diagonal import MAX_DENSE, Diagonal, dense
+from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import (
     LIGHT,
     SMALL,
@@ -98,7 +99,7 @@ class Evidence:
 
     @property
     def _is_armwise(self) -> bool:
-        """Whether the frame has no matrices. A dense one fits walls and varying offers better."""
+        """Whether the frame has no matrices. A dense one suits greed and varying offers better."""
         if not self.is_separable:
             return False
         if self.dim > (MAX_DENSE if self.is_final else _MOST_TO_REFIT):
@@ -132,17 +133,20 @@ class Evidence:
 
         Given the frame of earlier evidence this costs less, and nothing if the data are the same.
         """
-        kind: Any = HierarchicalFrame if self.inferred or self.extras else FixedFrame
-        kind = ArmwiseFrame if self._is_armwise else kind
-        if previous is None:
-            return kind.fit(self, None)
-        if self.is_final:
+        if previous is not None and self.is_final:
             return previous
+        fit: Any = fused(ModeFrame.fit, self.is_small)
+        if self._is_armwise:
+            fit = fused(ArmwiseFrame.fit, self.is_light)
+        elif self.inferred or self.extras:
+            fit = fused(HierarchicalFrame.fit, self.is_small and previous is not None)
+        if previous is None:
+            return fit(self, None)
         same = jnp.all(self.fingerprint() == previous.fingerprint)
-        return jax.lax.cond(same, lambda: previous, lambda: kind.fit(self, previous))
+        return jax.lax.cond(same, lambda: previous, lambda: fit(self, previous))
 
-    def mode_frame(self, previous: FixedFrame | None = None) -> FixedFrame:
-        return FixedFrame.fit(self, previous, walls=False)
+    def mode_frame(self, previous: ModeFrame | None = None) -> ModeFrame:
+        return fused(ModeFrame.fit, self.is_small)(self, previous, laplace=True)
 
     def final(self) -> "Evidence":
         return replace(self, is_final=True)
@@ -219,11 +223,6 @@ class Evidence:
     def error_scale(self, parameters: Parameters) -> Array:
         """(J,): the factor on `belief_root`, 1/λ. At λ = 0 the belief is unused, and it is 0."""
         return priors.error_scale(parameters.lam, self.model.follows_prior, parameters.prior_scale)
-
-    def doubting_scale(self, parameters: Parameters) -> Array:
-        """`error_scale`, with each inferred λ at most 1."""
-        doubting = self.error_scale(parameters._replace(lam=jnp.minimum(parameters.lam, 1.0)))
-        return jnp.where(self.model.follows_prior, doubting, self.error_scale(parameters))
 
     def effective_beta(self, parameters: Parameters) -> Array:
         """(J,): β, or 0 where λ = 0 and the choices say nothing about θ."""

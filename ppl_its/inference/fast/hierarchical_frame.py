@@ -1,13 +1,12 @@
 """The frame for a posterior with inferred parameters, or with parts beyond the paper's.
 
 No fixed whitening fits such a posterior. A small 1/λ squeezes the belief onto θ, which makes a
-funnel, and the choices fix the product β ϑ, which makes a ridge. But with the Gaussian stand-ins of
-`standins.py` for the choices, and Gaussians for the other parts, θ and the errors are Gaussian
-given the parameters. This frame standardises them by that Gaussian, at the parameters in z itself.
-So when a chain moves λ, the beliefs and θ move with it.
+funnel, and the choices fix the product β ϑ, which makes a ridge. But with `gaussian_surrogate.py`
+for the choices, θ and the errors are Gaussian given the parameters. This frame standardises them by
+that Gaussian, at the parameters in z itself. So when a chain moves λ, the beliefs and θ move too.
 
 The Gaussian's precision is taken as diagonal in bases that are found once, at the anchor, so that
-an evaluation needs no factorisation.
+an evaluation needs no factorisation. The numbers in the comments are equations of docs/frames.md.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,18 +14,17 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ppl_its.inference.fast.gaussian_surrogate import Observation, find_anchor, observe
-from ppl_its.inference.fast.mode_frame import as_point
+from ppl_its.inference.fast.gaussian_surrogate import Surrogate, find_anchor, fit_surrogate
 from ppl_its.inference.fast.newton import Point
-from ppl_its.inference.fast.noncentred import Unfolding, jumps_of
+from ppl_its.inference.fast.noncentred import NonCentredFrame, jumps_of, sum_by_group, to_members
 from ppl_its.inference.target import Jumps
 from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
 from ppl_its.runtime.diagonal import dense
-from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import (
     apply,
     apply_transposed,
+    diagonal,
     eigen,
     product,
     pytree,
@@ -38,37 +36,38 @@ if TYPE_CHECKING:
     from ppl_its.inference.fast.evidence import Evidence
 
 
-class Scaling(NamedTuple):
+class PriorScaleTerms(NamedTuple):
     """What θ needs to follow an inferred prior scale. All is at the anchor and along the basis."""
 
     gap: Array  # (d,): the anchor less the prior mean, in prior scales
     gram: Array  # (d, d): the rewards' curvature
 
 
-class Crowds(NamedTuple):
-    """The groups that share an error. Each has axes of its own; see `Anchor`."""
+class GroupTerms(NamedTuple):
+    """For the groups that share an error. Each has axes of its own; see `Anchor`."""
 
     member: Array  # (G, J): 1 or 0
     axes: Array  # (G, d, d)
-    turn: Array  # (G, d, d): from θ's basis to those axes
+    turn: Array  # (G, d, d): the rotation from θ's basis to those axes
     seen_axes: Array  # (J, r, d): each expert's projection of the axes of their group
     shared: Array  # (G, d): the shared error at the anchor, in prior scales
-    seen_shared: Array  # (J, r): what each expert's stand-in sees of it
+    seen_shared: Array  # (J, r): each expert's projection of it
 
-    def total(self, each: Array) -> Array:
-        """(G, d): the sum of (J, d) over each group's members."""
-        return (self.member[:, :, None] * each[None]).sum(1)
+    def project(self, errors: Array) -> Array:
+        """(J, r): each expert's projection of their group's row of `errors` (G, d)."""
+        return apply(self.seen_axes, to_members(self.member, errors))
 
-    def seen(self, shift: Array) -> Array:
-        """(J, r): what each expert's stand-in sees of their group's row of `shift` (G, d)."""
-        return apply(self.seen_axes, (self.member[:, :, None] * shift[:, None, :]).sum(0))
+    def gather(self, projected: Array, power: int = 1) -> Array:
+        """(G, d): the transpose of `project`, for gradients; with power 2, for curvatures."""
+        axes = self.seen_axes if power == 1 else self.seen_axes**power
+        return sum_by_group(self.member, apply_transposed(axes, projected))
 
 
 @pytree
-class HierarchicalFrame(Unfolding):
+class HierarchicalFrame(NonCentredFrame):
     """z holds the parameters, then θ, then each expert's error, then each group's."""
 
-    observation: Observation
+    observation: Surrogate
     offset: Array
     width: Array
     anchor: Array  # (d,): a point near θ's posterior mean
@@ -77,55 +76,43 @@ class HierarchicalFrame(Unfolding):
     basis: Array  # (d, d): the same as directions of θ, each of prior sd 1
     # All below are taken at the anchor and along the basis.
     prior_gap: Array  # (2, d): the anchor less the prior mean, and the common mean's direction
-    reward_terms: Array  # (2, d): the rewards' slope and curvature
-    seen_anchor: Array  # (J, r)
-    seen_basis: Array  # (J, r, d)
-    scaling: Scaling | None  # None where the prior's scale is fixed
-    crowds: Crowds | None
+    reward_terms: Array  # (2, d): the rewards' gradient and curvature
+    seen_anchor: Array  # (J, r): each expert's projection of the anchor
+    seen_basis: Array  # (J, r, d): and of the basis
+    scaling: PriorScaleTerms | None  # None where the prior's scale is fixed
+    crowds: GroupTerms | None
     log_volume: Array
     fingerprint: Array
     jumps: Jumps = static()
 
     @classmethod
     def fit(cls, evidence: "Evidence", previous: "HierarchicalFrame | None") -> "HierarchicalFrame":
-        return fused(cls._fit, evidence.is_small and previous is not None)(evidence, previous)
-
-    @classmethod
-    def _fit(
-        cls, evidence: "Evidence", previous: "HierarchicalFrame | None"
-    ) -> "HierarchicalFrame":
         model, root = evidence.model, dense(evidence.model.prior_root)
         if previous is None:
-            seen, start, near = observe(evidence), jnp.zeros(len(model.places())), None
+            surrogate, start, near = fit_surrogate(evidence), None, None
         else:
-            seen, start, near = previous.observation, previous.offset, previous.anchor
-        anchor, offset, width = find_anchor(evidence, seen, start, near)
+            surrogate, start, near = previous.observation, previous.offset, previous.anchor
+        anchor, offset, width = find_anchor(evidence, surrogate, start, near)
         parameters = running.constrain(model, offset)[0]
 
-        data = anchor.gram + anchor.choice_precision
-        rotation = eigen(product(root.T, product(data, root)))[1]
+        data_precision = anchor.reward_precision + anchor.choice_precision
+        rotation = eigen(product(root.T, product(data_precision, root)))[1]
         basis = product(root, rotation)
         gaps = jnp.stack([anchor.theta - model.prior_mean, jnp.ones_like(anchor.theta)])
         prior_gap = apply_transposed(rotation, apply(model.prior_whitener, gaps))
-        bent, scaling, crowds = product(anchor.gram, basis), None, None
+        weighted_basis, scaling, groups = product(anchor.reward_precision, basis), None, None
         if "prior_scale" in model.inferred or (model.prior and model.prior.sites):
             gap = (prior_gap[0] - parameters.prior_mean * prior_gap[1]) / parameters.prior_scale
-            scaling = Scaling(gap, product(basis.T, bent))
+            scaling = PriorScaleTerms(gap, product(basis.T, weighted_basis))
         if model.num_groups:
-            member = 1.0 * (model.loading > 0)
-            own_axes = (member[:, :, None, None] * product(root, anchor.axes)[:, None]).sum(0)
-            crowds = Crowds(
-                member,
-                anchor.axes,
-                product(transpose(anchor.axes), rotation),
-                product(seen.projection, own_axes),
-                anchor.shared / parameters.prior_scale,
-                seen.value,
-            )
-            crowds = crowds._replace(seen_shared=crowds.seen(crowds.shared))
-        slope = apply_transposed(basis, anchor.slope)
+            member, shared = model.membership, anchor.shared_error / parameters.prior_scale
+            axes = product(surrogate.projection, to_members(member, product(root, anchor.axes)))
+            turn = product(transpose(anchor.axes), rotation)
+            seen_shared = apply(axes, to_members(member, shared))
+            groups = GroupTerms(member, anchor.axes, turn, axes, shared, seen_shared)
+        gradient = apply_transposed(basis, anchor.reward_gradient)
         return cls(
-            observation=seen,
+            observation=surrogate,
             offset=offset,
             width=width,
             anchor=anchor.theta,
@@ -133,12 +120,12 @@ class HierarchicalFrame(Unfolding):
             rotation=rotation,
             basis=basis,
             prior_gap=prior_gap,
-            reward_terms=jnp.stack([slope, (basis * bent).sum(0).clip(0)]),
-            seen_anchor=apply(seen.projection, anchor.theta),
-            seen_basis=product(seen.projection, basis),
+            reward_terms=jnp.stack([gradient, (basis * weighted_basis).sum(0).clip(0)]),
+            seen_anchor=apply(surrogate.projection, anchor.theta),
+            seen_basis=product(surrogate.projection, basis),
             scaling=scaling,
-            crowds=crowds,
-            log_volume=jnp.log((root * jnp.eye(len(root))).sum(-1)).sum(),
+            crowds=groups,
+            log_volume=jnp.log(diagonal(root)).sum(),
             fingerprint=evidence.fingerprint(),
             jumps=jumps_of(model),
         )
@@ -149,59 +136,62 @@ class HierarchicalFrame(Unfolding):
         return self.offset.size + self.anchor.size * (1 + len(self.seen_anchor) + groups)
 
     def place(self, z: Array, parameters: Parameters, evidence: "Evidence") -> tuple[Point, Array]:
-        """θ is drawn first, then the groups' errors given θ, then the experts' given both."""
-        noise, seen, crowds = as_point(z, self.anchor.size), self.observation, self.crowds
-        beta, damping, pull = seen.weights(evidence, parameters)
-        surprise = seen.value - beta * self.seen_anchor
+        noise, surrogate, groups = Point.split(z, self.anchor.size), self.observation, self.crowds
+        beta, error_precision, gain = surrogate.without_errors(evidence, parameters)
+        at_anchor = surrogate.value - beta * self.seen_anchor
+        reward_gradient, reward_curvature = self.reward_terms[0], self.reward_terms[1]
+        prior_precision = parameters.prior_scale**-2
+        reward_weight = (self.noise_sd / parameters.noise_sd) ** 2
 
-        # θ's precision along the basis: the prior's, the rewards', and that of the choices.
-        prior, weight = parameters.prior_scale**-2, (self.noise_sd / parameters.noise_sd) ** 2
-        # A group's choices reach θ through its shared error. Any other expert's reach it directly.
-        direct = pull if crowds is None else pull * (1 - crowds.member.sum(0))[:, None]
+        # (8) θ's precision. A group's choices act through its shared error, and others directly.
+        direct_gain = gain if groups is None else gain * (1 - groups.member.sum(0))[:, None]
         any_direct = not all(cohort.pooled for cohort in evidence.model.experts)
-        precision = prior + weight * self.reward_terms[1]
+        precision = prior_precision + reward_weight * reward_curvature
         if any_direct:
-            precision += apply_transposed(self.seen_basis**2, direct * beta).sum(0)
-        if crowds is not None:
-            size = (parameters.bias * parameters.prior_scale)[:, None]
-            sharpness = crowds.total(apply_transposed(crowds.seen_axes**2, pull * beta))
-            doubt = 1 + size**2 * sharpness  # the precision of the shared error, given θ
-            precision += apply_transposed(crowds.turn**2, sharpness / doubt).sum(0)
+            precision += apply_transposed(self.seen_basis**2, direct_gain * beta).sum(0)
+        if groups is not None:
+            shared_sd = (parameters.bias * parameters.prior_scale)[:, None]
+            group_curvature = groups.gather(gain * beta, power=2)
+            shared_precision = 1 + shared_sd**2 * group_curvature
+            precision += apply_transposed(groups.turn**2, group_curvature / shared_precision).sum(0)
 
-        # θ's mean is one Newton step from a first guess. The step errs in proportion to its length,
+        # (9) θ's mean is one Newton step from a guess. The step errs in proportion to its length,
         # so the guess shrinks with the prior's scale wherever the rewards do not hold θ in place.
         gap = self.prior_gap[0] - parameters.prior_mean * self.prior_gap[1]
-        guess, reward_slope, left = jnp.zeros_like(gap), self.reward_terms[0], surprise
+        guess, residual = jnp.zeros_like(gap), at_anchor
         if self.scaling is not None:
-            loose = 1 - weight * self.reward_terms[1] / precision
-            guess = loose * (parameters.prior_scale * self.scaling.gap - gap)
-            reward_slope -= apply(self.scaling.gram, guess)
-            left -= beta * apply(self.seen_basis, guess)
-        slope = weight * reward_slope - prior * (gap + guess)
+            free_share = 1 - reward_weight * reward_curvature / precision
+            guess = free_share * (parameters.prior_scale * self.scaling.gap - gap)
+            reward_gradient -= apply(self.scaling.gram, guess)
+            residual -= beta * apply(self.seen_basis, guess)
+        gradient = reward_weight * reward_gradient - prior_precision * (gap + guess)
         if any_direct:
-            slope += apply_transposed(self.seen_basis, direct * left).sum(0)
-        if crowds is not None:
-            likely = parameters.prior_scale * crowds.shared
-            left -= beta * parameters.prior_scale * crowds.seen_shared
-            push = (
-                crowds.total(apply_transposed(crowds.seen_axes, pull * left)) + sharpness * likely
-            )
-            slope += apply_transposed(crowds.turn, push / doubt).sum(0)
-        # Rotating z keeps its meaning when the eigenvectors swap order or sign with new data.
-        step = slope / precision + apply_transposed(self.rotation, noise.theta) * lax.rsqrt(
-            precision
-        )
-        left = surprise - beta * apply(self.seen_basis, guess + step)
-        log_volume = self.log_volume - 0.5 * (jnp.log(precision).sum() + jnp.log(damping).sum())
+            gradient += apply_transposed(self.seen_basis, direct_gain * residual).sum(0)
+        if groups is not None:
+            shared_guess = parameters.prior_scale * groups.shared
+            residual -= beta * parameters.prior_scale * groups.seen_shared
+            group_gradient = groups.gather(gain * residual) + group_curvature * shared_guess
+            gradient += apply_transposed(groups.turn, group_gradient / shared_precision).sum(0)
 
-        own, shared = noise.error[: len(left)], noise.error[len(left) :]
-        if crowds is not None:
-            along = size * (push - sharpness * apply(crowds.turn, step)) / doubt
-            along += apply_transposed(crowds.axes, shared) * lax.rsqrt(doubt)
-            shared, left = apply(crowds.axes, along), left - beta * crowds.seen(size * along)
-            log_volume -= 0.5 * jnp.log(doubt).sum()
+        # (10) θ. Rotating z keeps its meaning when new data swap the eigenvectors' order or sign.
+        step = gradient / precision
+        step += apply_transposed(self.rotation, noise.theta) * lax.rsqrt(precision)
+        residual = at_anchor - beta * apply(self.seen_basis, guess + step)
+        log_precision = jnp.log(precision).sum() + jnp.log(error_precision).sum()
+        log_volume = self.log_volume - 0.5 * log_precision
 
-        mean = evidence.error_scale(parameters)[:, None] * pull * left
-        squeeze = (lax.rsqrt(damping) - 1) * apply_transposed(seen.basis, own)
-        errors = jnp.concatenate([own + apply(seen.basis, mean + squeeze), shared])
+        # (11) The groups' errors, given θ.
+        own, shared = noise.error[: len(residual)], noise.error[len(residual) :]
+        if groups is not None:
+            group_gradient -= group_curvature * apply(groups.turn, step)
+            along_axes = shared_sd * group_gradient / shared_precision
+            along_axes += apply_transposed(groups.axes, shared) * lax.rsqrt(shared_precision)
+            shared = apply(groups.axes, along_axes)
+            residual -= beta * groups.project(shared_sd * along_axes)
+            log_volume -= 0.5 * jnp.log(shared_precision).sum()
+
+        # (12) The experts' errors, given both.
+        mean = evidence.error_scale(parameters)[:, None] * gain * residual
+        shrinkage = (lax.rsqrt(error_precision) - 1) * apply_transposed(surrogate.basis, own)
+        errors = jnp.concatenate([own + apply(surrogate.basis, mean + shrinkage), shared])
         return Point(self.anchor + apply(self.basis, guess + step), errors), log_volume

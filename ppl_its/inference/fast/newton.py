@@ -2,9 +2,10 @@
 
 With `Parameters` fixed the loss is convex. It is written in θ and each belief's standardised error
 e, where ϑ = θ + E e, so that λ = ∞ is simply E = 0. Experts meet only through θ, so a step costs
-J + 1 factorisations of size d, and not one of size (J + 1) d.
+J + 1 factorisations of size d, and not one of size (J + 1) d. docs/frames.md has the algebra.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ppl_its.runtime.linalg import (
     apply,
     apply_transposed,
     covariance_root,
+    diagonal,
     product,
     pytree,
     solve,
@@ -31,6 +33,11 @@ MAX_STEPS = 200
 class Point(NamedTuple):
     theta: Array  # (d,)
     error: Array  # (J, d)
+
+    @classmethod
+    def split(cls, z: Array, dim: int) -> "Point":
+        """From (J + 1) d numbers."""
+        return cls(z[:dim], z[dim:].reshape(len(z) // dim - 1, dim))
 
 
 class Curvature(NamedTuple):
@@ -54,7 +61,7 @@ class Curvature(NamedTuple):
     def log_determinant(self) -> Array:
         """Of `spread`."""
         roots = jnp.concatenate([self.theta_root[None], self.error_root])
-        return jnp.log((roots * jnp.eye(roots.shape[-1])).sum(-1)).sum()
+        return jnp.log(diagonal(roots)).sum()
 
 
 @pytree
@@ -114,19 +121,21 @@ class Conditional:
         squares = (theta * apply(self.precision, theta)).sum() + (error**2).sum()
         return self.log_likelihood(point) - 0.5 * squares
 
-    def expand(self, point: Point, walls: Array | None = None) -> tuple[Point, Curvature]:
+    def expand(self, point: Point, greediness: Array | None = None) -> tuple[Point, Curvature]:
         """The gradient and the inverse Hessian.
 
-        `walls` (J,) is the share of each expert's Hessian to replace by `Choices.steepness`.
+        `greediness` (J,) is the share of each expert's Hessian to replace by `empirical_fisher`.
         """
         weights = self.beta[:, None] * self.belief(point)
         slope, hessian = self.choices.expand(weights)
-        if walls is not None:
-            hessian += walls[:, None, None] * (self.choices.steepness(weights) - hessian)
+        if greediness is not None:
+            fisher = self.choices.empirical_fisher(weights)
+            hessian += greediness[:, None, None] * (fisher - hessian)
         slope, hessian = self.beta[:, None] * slope, self.beta[:, None, None] ** 2 * hessian
         theta = slope.sum(0) - apply(self.precision, point.theta - self.centre.theta)
         error = apply_transposed(self.belief_root, slope) - (point.error - self.centre.error)
 
+        # Eliminating the errors leaves their Schur complement as θ's precision.
         cross = product(transpose(self.belief_root), hessian)
         error_root = covariance_root(jnp.eye(len(theta)) + product(cross, self.belief_root))
         half = product(transpose(error_root), cross)
@@ -137,29 +146,42 @@ class Conditional:
         curvature = Curvature(covariance_root(precision), error_root, -product(error_root, half))
         return Point(theta, error), curvature
 
+    def newton_step(self, point: Point) -> tuple[Point, Point]:
+        """The gradient, and the inverse Hessian times it."""
+        gradient, curvature = self.expand(point)
+        return gradient, curvature.solve(gradient)
+
+
+class Concave(NamedTuple):
+    """Any other density for `find_mode`, with the three members of a `Conditional` that it uses."""
+
+    centre: Array
+    log_density: Callable[[Array], Array]
+    newton_step: Callable[[Array], tuple[Array, Array]]
+
 
 class Solution(NamedTuple):
-    point: Point
+    point: Any
     converged: Array
     num_steps: Array
 
 
 def find_mode(
-    conditional: Any,
-    start: Point | None = None,
+    density: Any,
+    start: Any = None,
     *,
     tolerance: float = TOLERANCE,
     max_steps: int = MAX_STEPS,
 ) -> Solution:
-    """Maximise a `Conditional`, or its like, by Newton steps halved until they gain enough."""
+    """Maximise a `Conditional` or a `Concave` by Newton steps halved until they gain enough."""
 
     def newton(carry: tuple) -> tuple:
         point, value, _, count = carry
-        gradient, curvature = conditional.expand(point)
-        step = curvature.solve(gradient)
-        decrement = (gradient.theta * step.theta).sum() + (gradient.error * step.error).sum()
+        gradient, step = density.newton_step(point)
+        products = jax.tree.map(lambda g, dx: (g * dx).sum(), gradient, step)
+        decrement = jax.tree.reduce(jnp.add, products)
 
-        def moved(length: Array) -> Point:
+        def moved(length: Array) -> Any:
             return jax.tree.map(lambda x, dx: x + length * dx, point, step)
 
         def gains_too_little(search: tuple) -> Array:
@@ -169,16 +191,16 @@ def find_mode(
             return ~enough & (length > 1e-12) & (decrement > tolerance)
 
         def halve(search: tuple) -> tuple:
-            return search[0] / 2, conditional.log_density(moved(search[0] / 2))
+            return search[0] / 2, density.log_density(moved(search[0] / 2))
 
         # The search starts from a failed step of length 2, so the density is compiled only once.
         length, reached = lax.while_loop(gains_too_little, halve, (jnp.array(2.0), -jnp.inf))
         return moved(jnp.minimum(length, 1.0)), reached, decrement, count + 1
 
-    start = conditional.centre if start is None else start
+    start = density.centre if start is None else start
     point, _, decrement, count = lax.while_loop(
         lambda carry: (carry[2] > tolerance) & (carry[3] < max_steps),
         newton,
-        (start, conditional.log_density(start), jnp.array(jnp.inf), jnp.array(0)),
+        (start, density.log_density(start), jnp.array(jnp.inf), jnp.array(0)),
     )
     return Solution(point, jnp.abs(decrement) <= tolerance, count)

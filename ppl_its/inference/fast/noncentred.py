@@ -1,4 +1,7 @@
-"""What the frames with inferred parameters share. z holds those first, and the rest given them."""
+"""What the frames with inferred parameters share (docs/frames.md).
+
+z holds the parameters first, and then θ and the errors, standardised given the parameters.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,18 +18,19 @@ from ppl_its.inference.target import Jumps
 from ppl_its.model import priors, running
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec
-from ppl_its.runtime.linalg import apply_transposed
+from ppl_its.runtime.linalg import apply_transposed, diagonal
 
 if TYPE_CHECKING:
     from ppl_its.inference.fast.evidence import Evidence
 
 # A pooled λ has one mode a priori. Only among this few experts can it have two a posteriori.
 _FEW = 8
-# For each trait, its place in the population, and the entries of a belief that tell half of it.
-_HALF_HELD = {"beta": (0, 6.0), "lam": (1, 40.0)}
+# For each trait, its place in the population, and the count of known entries of a belief at which
+# we centre halfway.
+_CENTRING = {"beta": (0, 6.0), "lam": (1, 40.0)}
 
 
-class Unfolding(ABC):
+class NonCentredFrame(ABC):
     offset: Array  # (n,): where z = 0 lies among the standardised parameters
     width: Array  # (n,): their rough posterior sds
     is_log_concave = False
@@ -39,23 +43,23 @@ class Unfolding(ABC):
     def place(self, z: Array, parameters: Parameters, evidence: "Evidence") -> tuple[Point, Array]:
         """θ and the errors at the rest of z, and the log Jacobian."""
 
-    def unfold(self, z: Array, evidence: "Evidence") -> tuple[Point, Parameters, Array]:
+    def constrain(self, z: Array, evidence: "Evidence") -> tuple[Point, Parameters, Array]:
         """The point and parameters at z, and the parameters' log prior plus the log Jacobian."""
         count = self.offset.size
-        standard = _centred(self.offset + self.width * z[:count], evidence)
+        standard = _partly_centred(self.offset + self.width * z[:count], evidence)
         parameters, log_prior = running.constrain(evidence.model, standard)
         point, log_volume = self.place(z[count:], parameters, evidence)
         return point, parameters, log_prior + log_volume + jnp.log(self.width).sum()
 
     def log_density(self, z: Array, evidence: "Evidence") -> Array:
-        point, parameters, rest = self.unfold(z, evidence)
+        point, parameters, rest = self.constrain(z, evidence)
         return evidence.log_joint(point, parameters) + rest
 
     def sample(self, z: Array, evidence: "Evidence") -> dict[str, Array]:
-        return evidence.sample(*self.unfold(z, evidence)[:2])
+        return evidence.sample(*self.constrain(z, evidence)[:2])
 
 
-def _centred(standard: Array, evidence: "Evidence") -> Array:
+def _partly_centred(standard: Array, evidence: "Evidence") -> Array:
     """Let the population move without its members, as far as their own choices hold them.
 
     A member's score is the population's plus one of their own. Where the data fix that sum, the two
@@ -68,14 +72,30 @@ def _centred(standard: Array, evidence: "Evidence") -> Array:
     known = jnp.minimum(evidence.choices.totals().sum(-1) / 2, model.dim)  # entries of each belief
     for cohort, name, at in model.coordinates():
         parts.append(standard[at])
-        if cohort.pooled and name in _HALF_HELD and name not in cohort.priors:
-            trait, needed = _HALF_HELD[name]
-            parts[-1] -= cohort.rows(known / (known + needed)) * population[trait]
+        if cohort.pooled and name in _CENTRING and name not in cohort.priors:
+            trait, halfway = _CENTRING[name]
+            parts[-1] -= cohort.rows(known / (known + halfway)) * population[trait]
     return jnp.concatenate(parts)
 
 
-def keenness(evidence: "Evidence", parameters: Parameters) -> Array:
-    """(J, 1): β for the stand-ins. An expert who mostly lapses shows little of their belief."""
+def sum_by_group(member: Array, experts: Array) -> Array:
+    """(G, ...): the sum of `experts` (J, ...) over each group, where `member` (G, J) is 1."""
+    return (member.reshape(*member.shape, *[1] * (experts.ndim - 1)) * experts[None]).sum(1)
+
+
+def to_members(member: Array, groups: Array) -> Array:
+    """(J, ...): each expert's row of `groups` (G, ...), or zeros for one who is in none."""
+    return (member.reshape(*member.shape, *[1] * (groups.ndim - 1)) * groups[:, None]).sum(0)
+
+
+def cautious_error_scale(evidence: "Evidence", parameters: Parameters) -> Array:
+    """`error_scale` with each inferred λ at most 1, so that a surrogate suits a guesser too."""
+    cautious = evidence.error_scale(parameters._replace(lam=jnp.minimum(parameters.lam, 1.0)))
+    return jnp.where(evidence.model.follows_prior, cautious, evidence.error_scale(parameters))
+
+
+def surrogate_beta(evidence: "Evidence", parameters: Parameters) -> Array:
+    """(J, 1): β for a surrogate. An expert who mostly lapses shows little of their belief."""
     beta = evidence.effective_beta(parameters)[:, None]
     lapses = any(cohort.lapses for cohort in evidence.model.experts)
     return beta * (1 - parameters.lapse[:, None]) if lapses else beta
@@ -83,7 +103,7 @@ def keenness(evidence: "Evidence", parameters: Parameters) -> Array:
 
 def find_offset(
     evidence: "Evidence",
-    start: Array,
+    start: Array | None,
     near: Array | None,
     locate: Callable[[Parameters, Array], tuple[Any, Array]],
     blank: Any,
@@ -93,10 +113,11 @@ def find_offset(
     Only the rewards' parameters leave their prior's N(0, 1): with a million rewards the noise's
     posterior is a thousand times narrower than that. θ and they are improved in turns.
 
-    `locate(parameters, near)` gives an anchor like `blank`, and the number of rewards that its θ
-    has absorbed. The parameters that it gets have only the sites that belong to no expert.
+    `locate(parameters, near)` gives an anchor like `blank`, and the degrees of freedom that its θ
+    takes from the rewards. Its parameters have only the sites that belong to no expert.
     """
     model: ModelSpec = replace(evidence.model, experts=(), groups=())
+    start = jnp.zeros(len(evidence.model.places())) if start is None else start
     first = len(start) - len(model.places())
     others, start = start[:first], start[first:]
     moved = model.places(*model.reward_sites) if model.reward_sites else ()
@@ -105,24 +126,24 @@ def find_offset(
     if not moved:
         anchor = locate(running.constrain(model, start)[0], near)[0]
         return anchor, jnp.concatenate([others, start]), jnp.ones(first + len(start))
-    spots = 1.0 * (np.array(moved)[:, None] == np.arange(len(start)))
+    selection = 1.0 * (np.array(moved)[:, None] == np.arange(len(start)))
 
     def turn(carry: tuple) -> tuple:
         offset, _, last, _, count = carry
-        anchor, absorbed = locate(running.constrain(model, offset)[0], last.theta)
+        anchor, freedom = locate(running.constrain(model, offset)[0], last.theta)
 
         def objective(change: Array) -> Array:
-            changed, prior = running.constrain(model, offset + apply_transposed(spots, change))
+            changed, prior = running.constrain(model, offset + apply_transposed(selection, change))
             fit = evidence.outcomes(changed).log_likelihood(anchor.theta)
-            # Without the absorbed rewards, the noise would look smaller than it is.
-            return fit + absorbed * jnp.log(changed.noise_sd) + prior
+            # Without those degrees of freedom, the noise would look smaller than it is.
+            return fit + freedom * jnp.log(changed.noise_sd) + prior
 
-        slope, bend = jax.linearize(jax.grad(objective), jnp.zeros(len(moved)))
-        curvature = -(jax.vmap(bend)(jnp.eye(len(moved))) * jnp.eye(len(moved))).sum(0)
+        gradient, hessian_times = jax.linearize(jax.grad(objective), jnp.zeros(len(moved)))
+        curvature = -diagonal(jax.vmap(hessian_times)(jnp.eye(len(moved))))
         curvature = jnp.nan_to_num(curvature).clip(1.0)
-        step = jnp.nan_to_num(slope / curvature).clip(-1, 1)
-        width = 1 + apply_transposed(spots, lax.rsqrt(curvature) - 1)
-        offset = (offset + apply_transposed(spots, step)).clip(-20, 20)
+        step = jnp.nan_to_num(gradient / curvature).clip(-1, 1)
+        width = 1 + apply_transposed(selection, lax.rsqrt(curvature) - 1)
+        offset = (offset + apply_transposed(selection, step)).clip(-20, 20)
         return offset, width, anchor, (jnp.abs(step) * jnp.sqrt(curvature)).max(), count + 1
 
     offset, width, anchor, *_ = lax.while_loop(
@@ -134,6 +155,7 @@ def find_offset(
 
 
 def jumps_of(model: ModelSpec) -> Jumps:
+    """The entries of z whose posterior can have two modes."""
     gap = (priors.LAPSE_LOGITS[1] - priors.LAPSE_LOGITS[0]) / priors.LAPSE_UNIT
     return tuple(
         (entry, gap if name == "lapse" and cohort.has_long_logs else None)
