@@ -20,11 +20,3 @@ def log_chances(fn: Any, count: int) -> Array:
         return jnp.where(never, -jnp.inf, jnp.log(jnp.where(never, 1.0, fn.probs)))
     options = jnp.arange(count).reshape(-1, *[1] * len(fn.batch_shape))
     return jnp.moveaxis(fn.log_prob(options), 0, -1)
-
-
-def log_chance_of(fn: Any, chosen: Array) -> Array:
-    """(..., 1): that of the one option marked in `chosen` (..., K), which takes fewer logs."""
-    if not isinstance(fn, dist.CategoricalProbs):
-        return jnp.where(chosen, log_chances(fn, chosen.shape[-1]), 0.0).sum(-1, keepdims=True)
-    chance = jnp.where(chosen, fn.probs, 0.0).sum(-1, keepdims=True)
-    return jnp.log(jnp.where(chosen.any(-1, keepdims=True), chance, 1.0))

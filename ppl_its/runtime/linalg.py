@@ -16,8 +16,6 @@ from ppl_its.runtime.diagonal import Diagonal
 
 # The largest dimension that plain loops serve. Above it, LAPACK and BLAS are faster.
 SMALL = 16
-# The largest whose eigenvectors come from Jacobi's rotations, which can be fused, and not LAPACK.
-_JACOBI = 8
 # The most products in a sum that is still faster inside a fused kernel.
 LIGHT = 200_000
 
@@ -110,42 +108,7 @@ def _lapack_root(precision: Array) -> Array:
 
 def eigen(matrix: Array) -> tuple[Array, Array]:
     """A symmetric matrix's eigenvalues in rising order, and its eigenvectors as columns."""
-    dim = matrix.shape[-1]
-    if dim > _JACOBI or not matrix.size:
-        return each(jnp.linalg.eigh, matrix)
-    index, identity = jnp.arange(dim), jnp.broadcast_to(jnp.eye(dim), matrix.shape)
-
-    # In round k, index i meets k − i. Those pairs are disjoint, so one rotation serves them all.
-    def rotate(k: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
-        matrix, vectors = both
-        pairs = ((index[:, None] + index[None, :]) % dim == k) & (index[:, None] != index[None, :])
-        own = diagonal(matrix)
-        off = (pairs * (matrix + transpose(matrix))).sum(-1)
-        gap = apply(1.0 * pairs, own) - own
-        side = jnp.where(gap == 0, jnp.sign((pairs * index).sum(-1) - index), jnp.sign(gap))
-        tangent = side * off / jnp.where(off == 0, 1.0, jnp.abs(gap) + jnp.hypot(gap, off))
-        cosine = lax.rsqrt(1 + tangent**2)
-        rotation = cosine[..., None] * (identity + tangent[..., None] * pairs)
-        return product(transpose(rotation), product(matrix, rotation)), product(vectors, rotation)
-
-    def unfinished(carry: tuple) -> Array:
-        (matrix, _), sweeps = carry
-        sizes = jnp.abs(diagonal(matrix))
-        floor = 1e-28 * (sizes**2).sum(-1)[..., None, None]
-        bound = 1e-20 * sizes[..., None] * sizes[..., None, :] + floor
-        coupled = (matrix * (1 - identity)) ** 2 > bound
-        return coupled.any() & (sweeps < 20)
-
-    (matrix, vectors), _ = lax.while_loop(
-        unfinished,
-        lambda carry: (lax.fori_loop(0, dim, rotate, carry[0]), carry[1] + 1),
-        ((matrix, identity), 0),
-    )
-    values = diagonal(matrix)
-    left, right = values[..., :, None], values[..., None, :]
-    ranks = ((right < left) | ((right == left) & (index[None, :] < index[:, None]))).sum(-1)
-    order = 1.0 * (ranks[..., None] == index)
-    return apply_transposed(order, values), product(vectors, order)
+    return each(jnp.linalg.eigh, matrix)
 
 
 def each(function: Callable[[Array], Any], matrices: Array) -> Any:

@@ -10,7 +10,7 @@ from jax import Array
 from ppl_its.inference.fast.choice_counts import Choices, Factors
 from ppl_its.inference.fast.newton import Point
 from ppl_its.model import shapes
-from ppl_its.model.choice_rules import log_chance_of, log_chances
+from ppl_its.model.choice_rules import log_chances
 from ppl_its.model.handlers import Supply
 from ppl_its.model.hyperpriors import theta_prior
 from ppl_its.model.model import choice, people
@@ -41,17 +41,9 @@ def _from_frame(name: str, fn: Any, x: Array) -> tuple[Array, Array]:
 
 
 def choice_table(
-    model: ModelSpec,
-    parameters: Parameters,
-    belief: Array,
-    choices: Choices,
-    *,
-    chosen: bool = False,
+    model: ModelSpec, parameters: Parameters, belief: Array, choices: Choices
 ) -> Array:
-    """(B, S, K): the log chance of each option in each of the `choices`' sets.
-
-    With `chosen`, each set is one decision, and the last axis has only the option that was taken.
-    """
+    """(B, S, K): the log chance of each option in each of the `choices`' sets."""
     table = jnp.zeros(())
     available = True if choices.available is None else choices.available
     offered = jnp.broadcast_to(available, choices.counts.shape)
@@ -67,15 +59,12 @@ def choice_table(
             # The others lack this rule's parameters, and NaN would spoil the gradient.
             return jnp.where(follows.reshape(-1, *[1] * (x.ndim - 1)), x, x[first.members[0]][None])
 
-        def block(
-            row: tuple, options: Any, offered: Array, counts: Array, first: Cohort = first
-        ) -> Array:
-            fn = choice(first, row[0], row[1], options, offered)
-            return log_chance_of(fn, counts > 0) if chosen else log_chances(fn, offered.shape[-1])
+        def block(row: tuple, options: Any, offered: Array, first: Cohort = first) -> Array:
+            return log_chances(choice(first, row[0], row[1], options, offered), offered.shape[-1])
 
         rows = jax.tree.map(own_or_first, (people(model, parameters), belief))
         rows, applies = choices.per_block((rows, jnp.asarray(follows)))
-        found = jax.vmap(block, (0, axes, 0, 0))(rows, options, offered, choices.counts)
+        found = jax.vmap(block, (0, axes, 0))(rows, options, offered)
         table = jnp.where(applies[:, None, None], found, table)
     return table
 
@@ -85,8 +74,7 @@ def choice_log_likelihood(
 ) -> Array:
     """Without the experts whose λ is 0, whose choices bear on nothing that is sampled."""
     counts = choices.counts * choices.per_block(parameters.lam > 0)[:, None, None]
-    table = choice_table(model, parameters, belief, choices, chosen=choices.features_change)
-    counts = counts.sum(-1, keepdims=True) if choices.features_change else counts
+    table = choice_table(model, parameters, belief, choices)
     return (counts * jnp.where(counts > 0, table, 0.0)).sum()
 
 

@@ -139,7 +139,7 @@ class Evidence:
         if self._is_armwise:
             fit = fused(ArmwiseFrame.fit, self.is_light)
         elif self.inferred or self.extras:
-            fit = fused(HierarchicalFrame.fit, self.is_small and previous is not None)
+            fit = HierarchicalFrame.fit
         if previous is None:
             return fit(self, None)
         same = jnp.all(self.fingerprint() == previous.fingerprint)
