@@ -11,6 +11,7 @@ from .evaluation.bound import (
 )
 from .evaluation.offpolicy import evaluate as evaluate
 from .inference.fast.evidence import Evidence as Evidence
+from .inference.fast.newton import Conditional as Conditional, Point as Point
 from .inference.numpyro_api import likelihood as likelihood, numpyro_model as numpyro_model
 from .inference.target import Frame as Frame, Target as Target
 from .io import Log as Log, example_log as example_log, read_log as read_log

@@ -4,7 +4,7 @@
 model.
 """
 
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar
 
 from jax import Array
 
@@ -12,9 +12,10 @@ from ppl_its.model.spec import Sample
 
 # Pairs of an entry of z and, if its modes are known to lie at 0 and at one other place, that place.
 Jumps = tuple[tuple[int, float | Array | None], ...]
+T_contra = TypeVar("T_contra", contravariant=True)  # the kind of target that a frame is fitted to
 
 
-class Frame(Protocol):
+class Frame(Protocol[T_contra]):
     """A map from an unconstrained vector z, near N(0, I) under the posterior, to the model's sites.
 
     It is a change of variables and nothing else. The density comes from the target that is passed
@@ -40,10 +41,10 @@ class Frame(Protocol):
     def is_log_concave(self) -> bool:
         """Whether the density is, so that the frame is whitened at its one mode."""
 
-    def log_density(self, z: Array, evidence: Any) -> Array:
-        """The joint log density at z, with the Jacobian. `evidence` is of the frame's own kind."""
+    def log_density(self, z: Array, evidence: T_contra) -> Array:
+        """The joint log density at z, with the Jacobian."""
 
-    def sample(self, z: Array, evidence: Any) -> Sample:
+    def sample(self, z: Array, evidence: T_contra) -> Sample:
         """The model's sites at z."""
 
 
@@ -73,10 +74,10 @@ class Target(Protocol):
     def log_density(self, sample: Sample) -> Array:
         """log p(sample, data)."""
 
-    def frame(self, previous: Any = None) -> Frame:
+    def frame(self, previous: Any = None) -> Frame[Self]:
         """Given its own earlier frame this costs less, and nothing if the data are the same."""
 
-    def mode_frame(self, previous: Any = None) -> Frame:
+    def mode_frame(self, previous: Any = None) -> Frame[Self]:
         """Centred on the mode and whitened by the Hessian: z ~ N(0, I) is Laplace's method."""
 
     def fingerprint(self) -> Array:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jax import Array, lax, random
+from jax import Array, lax
 
-from ppl_its.policies.rule import Outlook, Rule, first, pick
+from ppl_its.policies.rule import MixedRule, Outlook
 from ppl_its.runtime.linalg import product
 
 # Among more arms than this, each pair has one of those that are the best alone.
@@ -14,15 +14,10 @@ _CANDIDATES = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class IDS(Rule):
+class IDS(MixedRule):
     """Plays the mixture of two arms with the least squared regret for each unit of information."""
 
     name: ClassVar[str] = "ids"
-    is_deterministic: ClassVar[bool] = False
-
-    def __call__(self, key: Array, outlook: Outlook) -> Array:
-        arm = pick(random.uniform(key), self.chances(key, outlook))
-        return first(arm, outlook.average(outlook.values))
 
     def chances(self, key: Array, outlook: Outlook) -> Array:
         regret, gain = regrets_and_gains(outlook)

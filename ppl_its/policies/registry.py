@@ -1,8 +1,6 @@
 """The rules that have a name, and any rule as the rest of the package uses it."""
 
-import json
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import jax
@@ -12,19 +10,18 @@ from jax import Array, random
 
 from ppl_its.errors import InputError
 from ppl_its.model.parts import digest_of, name_of
+from ppl_its.policies.gittins import Gittins
+from ppl_its.policies.greedy import Greedy
+from ppl_its.policies.ids import IDS
 from ppl_its.policies.rule import NUM_DRAWS, Outlook, Rule, check_settings, pick, winners
+from ppl_its.policies.thompson import Thompson
+from ppl_its.policies.top_two import TopTwo
+from ppl_its.policies.ucb import UCB
+from ppl_its.problem.serialising import settings_of
 from ppl_its.runtime import keys
 from ppl_its.samplers.contract import Info, scalars
 
-# Each lives in the module of its name.
-CLASSES = {
-    "thompson": "Thompson",
-    "greedy": "Greedy",
-    "ucb": "UCB",
-    "ids": "IDS",
-    "gittins": "Gittins",
-    "top_two": "TopTwo",
-}
+CLASSES = {kind.name: kind for kind in (Thompson, Greedy, UCB, IDS, Gittins, TopTwo)}
 # The keys with which a user's rule is tried, to estimate its chances.
 _TRIES = 256
 _SHORTEST_LIFE = 100
@@ -38,8 +35,8 @@ class Policy:
         self.num_draws: int = getattr(rule, "num_draws", NUM_DRAWS)
         self.floor: float = getattr(rule, "floor", 0.0)
         check_settings(self.num_draws, self.floor)
-        self.is_built_in = self.name in CLASSES and type(rule) is built_in(self.name)
-        self.needs_only_order = self.is_built_in and self.name == "thompson"
+        self.is_built_in = type(rule) in CLASSES.values()
+        self.needs_only_order = type(rule) is Thompson
         self._key = keys.identity(rule)
 
     def __hash__(self) -> int:
@@ -109,8 +106,7 @@ class Policy:
     def describe(self) -> dict[str, Any]:
         """A built-in rule's name and settings, or a digest of a user's code, as plain data."""
         if self.is_built_in:
-            settings = json.dumps(vars(self.rule), default=lambda scalar: scalar.item())
-            return {"name": self.name, "settings": json.loads(settings)}
+            return {"name": self.name, "settings": settings_of(self.rule)}
         code = {"code": digest} if (digest := digest_of(self.rule)) else {"token": id(self.rule)}
         return {"name": self.name, "num_draws": self.num_draws, "floor": self.floor} | code
 
@@ -119,7 +115,7 @@ def built_in(name: str) -> Any:
     """The class of the rule called `name`."""
     if name not in CLASSES:
         raise InputError(f"unknown policy {name!r}; choose from {', '.join(CLASSES)}")
-    return getattr(import_module(f"ppl_its.policies.{name}"), CLASSES[name])
+    return CLASSES[name]
 
 
 def resolve(policy: Any) -> Policy:

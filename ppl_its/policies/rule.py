@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, random
 
-from ppl_its.errors import InputError
 from ppl_its.problem import checks
 
 NUM_DRAWS = 128
@@ -64,14 +63,24 @@ class Rule(ABC):
         return winners(self(key, outlook), outlook.offered)
 
 
+@dataclass(frozen=True, kw_only=True)
+class MixedRule(Rule):
+    """One that draws its arm by its own `chances`, and ranks the others by their means."""
+
+    is_deterministic: ClassVar[bool] = False
+
+    def __call__(self, key: Array, outlook: Outlook) -> Array:
+        arm = pick(random.uniform(key), self.chances(key, outlook))
+        means = outlook.average(outlook.values)
+        return jnp.where(jnp.arange(len(means)) == arm, jnp.inf, means)
+
+    @abstractmethod
+    def chances(self, key: Array, outlook: Outlook) -> Array: ...
+
+
 def check_settings(num_draws: Any, floor: Any) -> None:
     checks.integer(num_draws, "a rule's num_draws")
-    require_share(floor, "floor")
-
-
-def require_share(value: Any, name: str) -> None:
-    if checks.number(value, name, minimum=0) > 1:
-        raise InputError(f"{name} must lie between 0 and 1, not {value}")
+    checks.share(floor, "floor")
 
 
 def winners(scores: Array, offered: Array) -> Array:
@@ -86,8 +95,3 @@ def pick(uniform: Array, chances: Array) -> Array:
     """An index with these relative chances, from one uniform number."""
     sums = chances.cumsum()
     return (sums > uniform * sums[-1]).argmax()
-
-
-def first(arm: Array, scores: Array) -> Array:
-    """`scores`, with `arm` ahead of all the others."""
-    return jnp.where(jnp.arange(len(scores)) == arm, jnp.inf, scores)

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import jax.numpy as jnp
-from jax import Array, random
+from jax import Array
 
-from ppl_its.policies.rule import Outlook, Rule, first, pick, require_share, winners
+from ppl_its.policies.rule import MixedRule, Outlook, winners
+from ppl_its.problem import checks
 
 
 @dataclass(frozen=True, kw_only=True)
-class TopTwo(Rule):
+class TopTwo(MixedRule):
     """Plays a leader, drawn as by Thompson sampling, or a challenger. Its regret is linear.
 
     The challenger is the best arm of a draw in which the leader is not. Where the leader wins every
@@ -22,15 +23,10 @@ class TopTwo(Rule):
 
     leader: float = 0.5
     name: ClassVar[str] = "top_two"
-    is_deterministic: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_share(self.leader, "leader")
-
-    def __call__(self, key: Array, outlook: Outlook) -> Array:
-        arm = pick(random.uniform(key), self.chances(key, outlook))
-        return first(arm, outlook.average(outlook.values))
+        checks.share(self.leader, "leader")
 
     def chances(self, key: Array, outlook: Outlook) -> Array:
         best = outlook.average(outlook.best())

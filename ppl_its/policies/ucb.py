@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
-from ppl_its.errors import InputError
 from ppl_its.policies.rule import Outlook, Rule
 from ppl_its.problem import checks
 
@@ -27,8 +26,8 @@ class UCB(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.quantile is not None and not 0 < checks.number(self.quantile, "quantile") < 1:
-            raise InputError(f"quantile must lie strictly between 0 and 1, not {self.quantile}")
+        if self.quantile is not None:
+            checks.share(self.quantile, "quantile", strictly=True)
 
     def __call__(self, key: Array, outlook: Outlook) -> Array:
         values, mean = outlook.values, outlook.average(outlook.values)

@@ -39,6 +39,13 @@ def number(value: Any, name: str, *, minimum: float = -math.inf, infinite: bool 
     return result
 
 
+def share(value: Any, name: str, *, strictly: bool = False) -> float:
+    result = number(value, name)
+    if not (0 < result < 1 if strictly else 0 <= result <= 1):
+        raise InputError(f"{name} must lie {'strictly ' * strictly}between 0 and 1, not {value}")
+    return result
+
+
 def seconds(value: Any, name: str) -> float:
     """From a number of them, a timedelta, or a text such as "3 days"."""
     if isinstance(value, timedelta | np.timedelta64) or (

@@ -66,9 +66,7 @@ class Expert:
         if self.belief_cov is not None:
             values = checks.floats(cov := labelled(self.belief_cov), "belief_cov")
             fields["belief_cov"] = cov.copy() if has_labels(cov) else values  # See `for_bandit`.
-        fields["trust"] = checks.number(self.trust, "trust")
-        if not 0 < fields["trust"] < 1:
-            raise InputError(f"trust must lie strictly between 0 and 1, not {self.trust}")
+        fields["trust"] = checks.share(self.trust, "trust", strictly=True)
         if self.lam is not None and fields["trust"] != DEFAULT_TRUST:
             raise InputError("trust sets the default prior for lam; give one of them, not both")
         fields["entropy_scale"] = checks.number(self.entropy_scale, "entropy_scale", minimum=0)

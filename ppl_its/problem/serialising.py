@@ -74,6 +74,11 @@ def decode_expert(data: dict[str, Any]) -> Expert:
     return Expert(**{name: decode(value) for name, value in data.items()})
 
 
+def settings_of(built_in: Any) -> dict[str, Any]:
+    """The fields of a sampler or a rule of ours, with any NumPy numbers as Python's."""
+    return {k: x.item() if hasattr(x, "item") else x for k, x in vars(built_in).items()}
+
+
 def describe(value: Any) -> Any:
     """Like `encode`, but a part or any other prior is told apart by a digest of its contents."""
     if callable(value) and not is_prior(value):

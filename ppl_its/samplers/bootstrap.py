@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax, random
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.fast.evidence import Evidence, require_collapsed
-from ppl_its.inference.fast.newton import MAX_STEPS, Conditional, Point
+from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.fast.newton import Conditional, Point
 from ppl_its.inference.target import Target
 from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import apply
-from ppl_its.samplers.contract import Info, require_fixed
+from ppl_its.samplers.contract import Info, require_conditional
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class Bootstrap:
     """
 
     as_printed: bool = False
-    max_steps: int = MAX_STEPS
+    max_steps: int = 200
     approximate: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -40,8 +40,7 @@ class Bootstrap:
         return "bootstrap (as printed)" if self.as_printed else "bootstrap"
 
     def check(self, evidence: Target) -> None:
-        family = require_collapsed("'bootstrap'", evidence).model.family
-        require_fixed("bootstrap", evidence)
+        family = require_conditional("bootstrap", evidence).model.family
         if not (family.is_conjugate or hasattr(family, "reweighted")):
             raise SamplerError(
                 f"'bootstrap' gives each reward a weight, and {family} are kept only as sums; "

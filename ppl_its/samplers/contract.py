@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from ppl_its.errors import SamplerError
+from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.fast.padding import padded
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
@@ -118,10 +119,17 @@ def scalars(info: Any) -> Info:
     }
 
 
-def require_fixed(name: str, evidence: Target) -> None:
-    """Refuse a problem with inferred competence, noise or prior."""
+def require_conditional(name: str, evidence: Target) -> Evidence:
+    """Refuse a problem whose posterior is more than its `conditional()`."""
+    if evidence.extras or not isinstance(evidence, Evidence):
+        other = "elliptical" if isinstance(evidence, Evidence) else "laplace"
+        raise SamplerError(
+            f"'{name}' is built on the Gaussian prior and a log-concave likelihood, so it cannot "
+            f"serve {' or '.join(evidence.extras)}; use 'nuts', '{other}' or 'variational'"
+        )
     if evidence.inferred:
         raise SamplerError(
             f"'{name}' cannot infer {', '.join(evidence.inferred)}; give numbers instead, "
             "or use 'nuts'"
         )
+    return evidence

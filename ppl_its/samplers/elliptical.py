@@ -1,6 +1,7 @@
-"""Elliptical slice sampling: MCMC for an almost greedy expert, whose softmax is a wall."""
+"""Elliptical slice sampling: MCMC for an expert whose softmax is nearly an argmax."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
 from ppl_its.runtime.fusing import fused
 from ppl_its.samplers.contract import Info
-from ppl_its.samplers.moves import elliptical_slice, trust_jumps
+from ppl_its.samplers.moves import elliptical_slice, jump_between_modes
 
 
 class SliceState(NamedTuple):
@@ -56,17 +57,12 @@ class Elliptical:
     def _advance(
         self, key: Array, state: SliceState, evidence: Target, steps: int
     ) -> tuple[SliceState, Array]:
-        def run(key: Array, state: SliceState, evidence: Target) -> tuple[Array, Array]:
-            def log_density(z: Array) -> Array:
-                return state.frame.log_density(z, evidence)
+        log_density = partial(state.frame.log_density, evidence=evidence)
 
-            def step(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-                slice_key, jump_key = random.split(random.fold_in(key, i))
-                z, count = elliptical_slice(slice_key, carry[0], log_density)
-                z = trust_jumps(jump_key, z, log_density, state.frame.jumps)
-                return z, carry[1] + count
+        def step(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            slice_key, jump_key = random.split(random.fold_in(key, i))
+            z, count = elliptical_slice(slice_key, carry[0], log_density)
+            return jump_between_modes(jump_key, z, log_density, state.frame), carry[1] + count
 
-            return lax.fori_loop(0, steps, step, (state.z, jnp.array(0)))
-
-        z, count = fused(run, evidence.is_light)(key, state, evidence)
+        z, count = fused(lax.fori_loop, evidence.is_light)(0, steps, step, (state.z, jnp.array(0)))
         return SliceState(state.frame, z), count

@@ -16,15 +16,15 @@ import numpy as np
 from jax import Array, lax, random
 
 from ppl_its.errors import InputError
-from ppl_its.inference.fast.evidence import Evidence, require_collapsed
+from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.fast.newton import Conditional, Point
 from ppl_its.inference.target import Target
 from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
 from ppl_its.runtime.fusing import fused
-from ppl_its.runtime.linalg import apply, apply_transposed, solve
+from ppl_its.runtime.linalg import apply, solve
 from ppl_its.runtime.loops import when
-from ppl_its.samplers.contract import Info, require_fixed
+from ppl_its.samplers.contract import Info, require_conditional
 
 # A chain's store of work, and what each draw adds to it, in the units of `_cost`. The store carries
 # a run through a few hard decisions, and the allowance bounds the time of a long one.
@@ -67,8 +67,7 @@ class Exact:
             raise InputError(f"budget must be above 0, not {self.budget}")
 
     def check(self, evidence: Target) -> None:
-        require_collapsed(repr(self.name), evidence)
-        require_fixed(self.name, evidence)
+        require_conditional(self.name, evidence)
 
     def init(self, key: Array, evidence: Evidence) -> RejectionState:
         envelope = fused(_envelope, evidence.is_small)(evidence, None)
@@ -114,14 +113,10 @@ class Exact:
 def _envelope(evidence: Evidence, start: Point | None) -> Envelope:
     conditional = evidence.conditional()
     touch = conditional.mode(start, tolerance=1e-3).point
-    beta = conditional.beta[:, None]
-    pull = beta * conditional.choices.expand(beta * conditional.belief(touch))[0]
-    rewards = 0.0 if conditional.rewards is None else conditional.rewards.expand(touch.theta)[0]
-    slope = Point(pull.sum(0) + rewards, apply_transposed(conditional.belief_root, pull))
+    height, slope = jax.value_and_grad(conditional.log_likelihood)(touch)
     # The shift comes from the slope and not from the mode, so a rough solve costs only speed.
     centre = conditional.centre
     mean = Point(centre.theta + solve(conditional.root, slope.theta), centre.error + slope.error)
-    height = conditional.log_likelihood(touch)
     return Envelope(touch, height, slope, mean, conditional.root)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.fast.evidence import Evidence, require_collapsed
+from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.target import Target
 from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
@@ -19,7 +19,7 @@ from ppl_its.runtime.compiling import compiled, float64, to_numpy
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.loops import when
 from ppl_its.samplers import lattice
-from ppl_its.samplers.contract import Info, require_fixed
+from ppl_its.samplers.contract import Info, require_conditional
 from ppl_its.samplers.grid_layouts import OverBelief, OverTheta, errors_are_proportional
 from ppl_its.samplers.lattice import Box, Masses
 
@@ -69,13 +69,12 @@ class Grid:
             checks.integer(self.points, "points", 16)
 
     def check(self, evidence: Target) -> None:
-        evidence = require_collapsed(repr(self.name), evidence)
         if evidence.dim > MAX_DIM:
             raise SamplerError(
                 f"'grid' serves at most {MAX_DIM} dimensions, and θ has {evidence.dim}; "
                 "use 'nuts' or 'exact'"
             )
-        require_fixed(self.name, evidence)
+        evidence = require_conditional(self.name, evidence)
         points, experts = self._layout(evidence).points, evidence.choices.num_experts
         rows = evidence.rewards.num_rows
         nodes = points**evidence.dim
@@ -99,10 +98,10 @@ class Grid:
         state = when(stale, lambda _: _lay(layout, evidence), state)
         state = state._replace(fingerprint=fingerprint, choices_fingerprint=_of_choices(evidence))
 
-        def draw(key: Array, state: GridState, evidence: Evidence) -> tuple[Array, Array]:
+        def pick() -> tuple[Array, Array]:
             return layout.draw(key, state.box, state.tables, state.masses, evidence.conditional())
 
-        theta, belief = fused(draw, _is_fusable(layout, evidence))(key, state, evidence)
+        theta, belief = fused(pick, _is_fusable(layout, evidence))()
         usable = jnp.isfinite(state.edge_mass)
         if evidence.choices.num_experts > 1:
             usable &= errors_are_proportional(evidence)
@@ -189,12 +188,12 @@ def _density(points: int, evidence: Evidence) -> tuple[Array, Array]:
 
 
 def _lay(layout: Layout, evidence: Evidence) -> GridState:
-    """Start at the mode, then move the box to the mass that it finds: walls fool the curvature."""
+    """Start at the mode, then move the box to the mass that it finds: greed fools the curvature."""
     box, setting = layout.start(evidence)
 
     def attempt(carry: tuple) -> tuple:
         box, _, _, count = carry
-        tables = layout.tabulate(box, setting, evidence)
+        tables = layout.tabulate(box, setting, evidence.conditional())
         masses, edge, unresolved = _weighed(layout, box, tables, evidence)
         marks = evidence.fingerprint(), _of_choices(evidence)
         state = GridState(box, tables, masses, edge, unresolved, unresolved, *marks)
@@ -248,10 +247,10 @@ def _is_fusable(layout: Layout, evidence: Evidence) -> bool:
 @float64
 def _require_proportional(evidence: Evidence) -> None:
     """Where only the shapes are known this passes, and `draw` gives NaN instead."""
-    concrete = isinstance(evidence.model.prior_mean, np.ndarray | jax.Array) and not any(
-        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(evidence)
-    )
-    if not concrete or evidence.choices.num_experts < 2:
+    abstract = jax.ShapeDtypeStruct | jax.core.Tracer
+    if evidence.choices.num_experts < 2 or any(
+        isinstance(x, abstract) for x in jax.tree.leaves(evidence)
+    ):
         return
     if not compiled(_proportional, None, evidence)(evidence):
         raise SamplerError(

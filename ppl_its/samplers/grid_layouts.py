@@ -6,14 +6,13 @@ rewards arrive, and the rest, which is cheap.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax, random
 
-from ppl_its.inference.fast.choice_counts import Choices
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.fast.newton import Conditional
 from ppl_its.runtime.diagonal import dense
@@ -22,7 +21,7 @@ from ppl_its.samplers import lattice
 from ppl_its.samplers.lattice import Box, Masses
 
 # The first box reaches this many sds of the curvature's Gaussian from the mode.
-_REACH = 6.0
+_HALF_WIDTH = 6.0
 # A blur narrower than this many cells cannot be summed over nodes at arbitrary offsets.
 _NARROW = 0.7
 _TINY = 1e-200
@@ -55,12 +54,12 @@ class OverBelief:
     def aligned(self, box: Box, setting: Any) -> Box:
         return box
 
-    def tabulate(self, box: Box, setting: Any, evidence: Evidence) -> Any:
-        beta = evidence.effective_beta(evidence.fixed)[:, None]
+    def tabulate(self, box: Box, setting: Any, conditional: Conditional) -> Any:
+        beta, choices = conditional.beta[:, None], conditional.choices
         return _at_nodes(
-            lambda belief: evidence.choices.log_likelihood(beta * belief[None, :]),
+            lambda belief: choices.log_likelihood(beta * belief[None, :]),
             box.nodes(0, self.points),
-            evidence.choices.counts.size,
+            choices.counts.size,
         )
 
     def weigh(self, box: Box, tables: Any, conditional: Conditional) -> Array:
@@ -147,18 +146,19 @@ class OverTheta:
             low=jnp.where(same, box.low[:1], box.low), step=jnp.where(same, box.step[:1], box.step)
         )
 
-    def tabulate(self, box: Box, blur: Blur, evidence: Evidence) -> Tables:
-        ticks, choices = box.ticks(self.points), evidence.choices
-        beta = evidence.effective_beta(evidence.fixed)[:, None]
+    def tabulate(self, box: Box, blur: Blur, conditional: Conditional) -> Tables:
+        ticks, beta = box.ticks(self.points), conditional.beta[:, None]
 
         def over_tangent(index: Array) -> Array:
             gap = apply(box.basis, box.low[1:] + box.step[1:] * index[None, :])
-            values = _each_log_likelihood(choices, beta * (box.origin[None, :] + blur.shift + gap))
+            values = conditional.choices.log_likelihoods(
+                beta * (box.origin[None, :] + blur.shift + gap)
+            )
             return values - (blur.slope * gap).sum(-1)
 
-        indices = jnp.moveaxis(jnp.indices((self.points,) * evidence.dim), 0, -1)
-        values = jnp.moveaxis(_at_nodes(over_tangent, indices, choices.counts.size), -1, 0)
-        sharp = jax.vmap(lattice.normalised)(values)
+        indices = jnp.moveaxis(jnp.indices((self.points,) * len(box.origin)), 0, -1)
+        values = _at_nodes(over_tangent, indices, conditional.choices.counts.size)
+        sharp = jax.vmap(lattice.normalised, -1)(values)
         kernels = _kernels(box, blur, self.points)
         blurred = jax.vmap(_spread)(sharp, kernels)
         tangent = lattice.linear(ticks[0], blur.slope.sum(0) @ box.basis)
@@ -194,25 +194,18 @@ class OverTheta:
 def errors_are_proportional(evidence: Evidence) -> Array:
     """Whether one set of axes makes the error of every belief that matters isotropic."""
     _, whitener, sd = _isotropic(evidence)
-    roots = whitener @ _error_roots(evidence)
+    roots = whitener @ evidence.conditional().belief_root
     gaps = roots @ transpose(roots) - sd[:, None, None] ** 2 * jnp.eye(evidence.dim)[None]
     return jnp.all(jnp.abs(gaps) <= 1e-6 * sd[:, None, None] ** 2)
 
 
-def _error_roots(evidence: Evidence) -> Array:
-    return evidence.error_scale(evidence.fixed)[:, None, None] * dense(evidence.model.belief_root)
-
-
 def _isotropic(evidence: Evidence) -> tuple[Array, Array, Array]:
     """The root of the first belief_cov in use, or the prior's; its inverse; each error's sd."""
-    first = jnp.append(evidence.error_scale(evidence.fixed) > 0, True).argmax()
-    root = jnp.concatenate(
-        [dense(evidence.model.belief_root), dense(evidence.model.prior_root)[None]]
-    )[first]
-    whitener = jnp.concatenate(
-        [dense(evidence.model.belief_whitener), dense(evidence.model.prior_whitener)[None]]
-    )[first]
-    variances = ((whitener @ _error_roots(evidence)) ** 2).sum((1, 2)) / evidence.dim
+    model, errors = evidence.model, evidence.conditional().belief_root
+    first = jnp.append(errors.any((1, 2)), True).argmax()
+    root = jnp.concatenate([dense(model.belief_root), dense(model.prior_root)[None]])[first]
+    whitener = jnp.linalg.inv(root)
+    variances = ((whitener @ errors) ** 2).sum((1, 2)) / evidence.dim
     return root, whitener, jnp.sqrt(variances)
 
 
@@ -238,19 +231,8 @@ def _spread(table: Array, kernels: Array) -> Array:
     return table
 
 
-def _each_log_likelihood(choices: Choices, weights: Array) -> Array:
-    """(J,): the total is linear in the counts, so its slope in an expert's counts is their part."""
-
-    def total(factors: Array) -> Array:
-        factors = factors if choices.owner is None else factors[choices.owner]
-        scaled = replace(choices, counts=choices.counts * factors[:, None, None])
-        return scaled.log_likelihood(weights)
-
-    return jax.grad(total)(jnp.ones(choices.num_experts))
-
-
 def _around(origin: Array, basis: Array, sds: Array, points: int) -> Box:
-    return Box(origin, basis, -_REACH * sds, 2 * _REACH * sds / (points - 1))
+    return Box(origin, basis, -_HALF_WIDTH * sds, 2 * _HALF_WIDTH * sds / (points - 1))
 
 
 def _at_nodes(function: Callable[[Array], Array], nodes: Array, cells: int) -> Array:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax, random
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.fast.evidence import Evidence, require_collapsed
+from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.runtime.fusing import fused
-from ppl_its.samplers.contract import Info, require_fixed
+from ppl_its.samplers.contract import Info, require_conditional
 from ppl_its.samplers.pareto import JudgedByRatios, log_standard_normal
 
 # How far the centre may lie from the mode, in posterior sds.
@@ -33,8 +33,7 @@ class Laplace(JudgedByRatios):
 
     def check(self, evidence: Target) -> None:
         if isinstance(evidence, Evidence):
-            require_collapsed(repr(self.name), evidence)
-            require_fixed(self.name, evidence)
+            require_conditional(self.name, evidence)
         elif not getattr(evidence.mode_frame(), "is_peak", True):
             raise SamplerError(
                 "'laplace' needs a smooth peak, and found none in this model's density; "

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax, random
 
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.target import Jumps
+from ppl_its.inference.target import Frame
 from ppl_its.model.spec import Sample
 from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.linalg import apply, covariance_root, product, solve, transpose
@@ -53,7 +53,8 @@ class Jumper:
     two modes' places are known, the proposal is the mirror image in the other.
     """
 
-    def __init__(self, key: Array, jumps: Jumps, rounds: int) -> None:
+    def __init__(self, key: Array, frame: Frame, rounds: int) -> None:
+        jumps = frame.jumps
         proposal_key, level_key, turn_key = random.split(key, 3)
         entries = [(at, 0.0 if gap is None else gap) for at, gap in jumps] * rounds or [(0, 0.0)]
         self._targets, self._mirrors = map(jnp.array, zip(*entries, strict=True))
@@ -71,19 +72,19 @@ class Jumper:
         old, mirrored = z[self._targets[at]], self._mirrors[at] > 0
         new = jnp.where(mirrored, self._mirrors[at] - old, self._proposals[turn])
         moved = jnp.where((jnp.arange(len(z)) == self._targets[at]) & jumps, new, z)
-        unfair = jnp.where(mirrored, 0.0, _log_logistic(new) - _log_logistic(old))
-        return moved, self._levels[turn] + unfair
+        hastings = jnp.where(mirrored, 0.0, _log_logistic(new) - _log_logistic(old))
+        return moved, self._levels[turn] + hastings
 
 
 def _log_logistic(x: Array) -> Array:
     return -x - 2 * jnp.logaddexp(0.0, -x)
 
 
-def trust_jumps(key: Array, z: Array, log_density: Density, jumps: Jumps) -> Array:
+def jump_between_modes(key: Array, z: Array, log_density: Density, frame: Frame) -> Array:
     """One round of the `Jumper`'s proposals."""
-    if not jumps:
+    if not frame.jumps:
         return z
-    jumper = Jumper(key, jumps, 1)
+    jumper = Jumper(key, frame, 1)
 
     def jump(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         moved, needed = jumper.propose(turn, carry[0])
@@ -108,7 +109,7 @@ def redraw_theta(key: Array, sample: Sample, evidence: Evidence) -> Array:
     )
     precisions = product(transpose(whitener), whitener)
     root = covariance_root(factor.precision + precisions.sum(0))
-    pull = apply(precisions, sample["belief"] - factor.centre.theta[None, :]).sum(0)
-    noise = apply(root, random.normal(key, pull.shape))
-    fresh = factor.centre.theta + solve(root, pull) + noise
+    gradient = apply(precisions, sample["belief"] - factor.centre.theta[None, :]).sum(0)
+    noise = apply(root, random.normal(key, gradient.shape))
+    fresh = factor.centre.theta + solve(root, gradient) + noise
     return jnp.where((scale > 0).all(), fresh, sample["theta"])

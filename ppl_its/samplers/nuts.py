@@ -6,6 +6,7 @@ gradient, with which a chain freezes as soon as the data change, and `MCMC` comp
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -14,7 +15,6 @@ import numpy as np
 from jax import Array, lax, random
 from numpyro.infer import hmc_util
 
-from ppl_its.errors import InputError
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
@@ -36,6 +36,12 @@ class NUTSState(NamedTuple):
     step_size: Array
     inverse_mass: Array
     max_depth: Array
+
+
+def _untuned(frame: Frame, z: Array, max_depth: int, warmup: int) -> tuple[NUTSState, Array]:
+    """The first draw does the warm-up, so that NUTS is compiled once and not twice."""
+    state = NUTSState(frame, z, jnp.array(0.5), jnp.ones(frame.size), jnp.array(max_depth))
+    return state, jnp.array(warmup)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,20 +71,15 @@ class NUTS:
     def __post_init__(self) -> None:
         for name in ("num_warmup", "max_tree_depth", "transitions"):
             checks.integer(getattr(self, name), name)
-        if self.target_accept is not None and not 0 < self.target_accept < 1:
-            raise InputError(f"target_accept must lie between 0 and 1, not {self.target_accept}")
+        if self.target_accept is not None:
+            checks.share(self.target_accept, "target_accept", strictly=True)
 
     def init(self, key: Array, evidence: Target) -> tuple[NUTSState, Array]:
         frame = evidence.frame()
 
-        def scatter(key: Array, frame: Frame, evidence: Target) -> Array:
-            def log_density(z: Array) -> Array:
-                return frame.log_density(z, evidence)
-
-            def move(i: Array, z: Array) -> Array:
-                return elliptical_slice(random.fold_in(key, i), z, log_density)[0]
-
-            return lax.fori_loop(0, 10, move, jnp.zeros(frame.size))
+        def scatter(i: Array, z: Array) -> Array:
+            log_density = partial(frame.log_density, evidence=evidence)
+            return elliptical_slice(random.fold_in(key, i), z, log_density)[0]
 
         # Chains must start apart for R-hat to mean anything, yet never beyond a wall. Slice steps
         # see to both. They would take seconds to compile in a frame with parameters, which gets a
@@ -87,12 +88,8 @@ class NUTS:
             gentleness = 1 - evidence.greediness(evidence.typical).max(initial=0.0)
             z = 0.7 * gentleness**4 * random.normal(key, (frame.size,))
         else:
-            z = fused(scatter, evidence.is_light)(key, frame, evidence)
-        state = NUTSState(
-            frame, z, jnp.array(0.5), jnp.ones(frame.size), jnp.array(self.max_tree_depth)
-        )
-        # The first draw does the warm-up, so that NUTS is compiled once and not twice.
-        return state, jnp.array(self.num_warmup)
+            z = fused(lax.fori_loop, evidence.is_light)(0, 10, scatter, jnp.zeros(frame.size))
+        return _untuned(frame, z, self.max_tree_depth, self.num_warmup)
 
     def draw(
         self, key: Array, state: tuple[NUTSState, Array], evidence: Target
@@ -172,15 +169,7 @@ class CarriedNUTS:
 
     def init(self, key: Array, evidence: Target) -> tuple[NUTSState, Array]:
         frame = evidence.frame()
-        state = NUTSState(
-            frame,
-            jnp.zeros(frame.size),
-            jnp.array(0.5),
-            jnp.ones(frame.size),
-            jnp.array(self.max_tree_depth),
-        )
-        # The first draw does the warm-up, so that NUTS is compiled once and not twice.
-        return state, jnp.array(self._WARMUP)
+        return _untuned(frame, jnp.zeros(frame.size), self.max_tree_depth, self._WARMUP)
 
     def draw(
         self, key: Array, state: tuple[NUTSState, Array], evidence: Target
@@ -196,8 +185,7 @@ class CarriedNUTS:
         return state[0].frame, state[0].z
 
     def _run(self, key: Array, chain: NUTSState, warmup: Array, evidence: Target) -> tuple:
-        def log_density(z: Array) -> Array:
-            return chain.frame.log_density(z, evidence)
+        log_density = partial(chain.frame.log_density, evidence=evidence)
 
         def sweep(left: Array, carry: tuple) -> tuple:
             z, step_size, _ = carry
@@ -292,7 +280,7 @@ def _transition(
     # Any other frame's density takes seconds to compile, for each place that calls it. So the tree
     # builder evaluates the first point and each jump too: a tree of one step of length 0, from a
     # root of hopeless energy, returns the energy and the gradient at that root.
-    jumper = Jumper(random.fold_in(key, 2), state.frame.jumps, rounds)
+    jumper = Jumper(random.fold_in(key, 2), state.frame, rounds)
 
     def turn(number: Array, carry: tuple) -> tuple:
         (z, energy, gradient), is_last = carry[0], number == jumper.count

@@ -1,27 +1,27 @@
 """The samplers that have a name."""
 
-import json
-from importlib import import_module
 from typing import Any
 
 from ppl_its.errors import InputError
+from ppl_its.problem.serialising import settings_of
+from ppl_its.samplers.bootstrap import Bootstrap
 from ppl_its.samplers.contract import Adapter, Sampler
+from ppl_its.samplers.elliptical import Elliptical
+from ppl_its.samplers.exact import Exact
+from ppl_its.samplers.grid import Grid
+from ppl_its.samplers.laplace import Laplace
+from ppl_its.samplers.nuts import NUTS
+from ppl_its.samplers.variational import Variational
 
-# Each lives in the module of its name.
-CLASSES = {
-    "nuts": "NUTS",
-    "bootstrap": "Bootstrap",
-    "grid": "Grid",
-    "exact": "Exact",
-    "laplace": "Laplace",
-    "variational": "Variational",
-    "elliptical": "Elliptical",
-}
+_KINDS = (NUTS, Bootstrap, Grid, Exact, Laplace, Variational, Elliptical)
+CLASSES = {kind.__name__.lower(): kind for kind in _KINDS}
 
 
 def built_in(name: str) -> Any:
     """The class of the sampler called `name`."""
-    return getattr(import_module(f"ppl_its.samplers.{name}"), CLASSES[name])
+    if name not in CLASSES:
+        raise InputError(f"unknown sampler {name!r}; choose from {', '.join(CLASSES)}")
+    return CLASSES[name]
 
 
 def resolve(sampler: Any) -> Adapter:
@@ -29,8 +29,6 @@ def resolve(sampler: Any) -> Adapter:
     if isinstance(sampler, Adapter):
         return sampler
     if isinstance(sampler, str):
-        if sampler not in CLASSES:
-            raise InputError(f"unknown sampler {sampler!r}; choose from {', '.join(CLASSES)}")
         return Adapter(built_in(sampler)())
     if isinstance(sampler, type) or not isinstance(sampler, Sampler):
         raise InputError(
@@ -42,13 +40,7 @@ def resolve(sampler: Any) -> Adapter:
 
 def describe_sampler(sampler: Any) -> dict[str, Any]:
     """A built-in sampler's name and settings, or a user's own sampler's class, as plain data."""
-    inner = resolve(sampler).sampler
-    kind = type(inner)
-    for name, class_name in CLASSES.items():
-        if kind.__name__ == class_name and kind is built_in(name):
-            return {"name": name, "settings": json.loads(json.dumps(vars(inner), default=_plain))}
-    return {"name": resolve(sampler).name, "class": f"{kind.__module__}.{kind.__qualname__}"}
-
-
-def _plain(scalar: Any) -> Any:
-    return scalar.item()
+    adapter = resolve(sampler)
+    if (kind := type(adapter.sampler)) in _KINDS:
+        return {"name": kind.__name__.lower(), "settings": settings_of(adapter.sampler)}
+    return {"name": adapter.name, "class": f"{kind.__module__}.{kind.__qualname__}"}

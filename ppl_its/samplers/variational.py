@@ -23,7 +23,7 @@ from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
 from ppl_its.runtime.fusing import fused
-from ppl_its.runtime.linalg import SMALL, apply, product
+from ppl_its.runtime.linalg import SMALL, apply, diagonal, product
 from ppl_its.samplers.contract import Info
 from ppl_its.samplers.pareto import JudgedByRatios, log_standard_normal
 
@@ -109,22 +109,22 @@ class Variational(JudgedByRatios):
         """Stages of doubling length and falling rate, until two of their averages agree."""
         allowed = -(-self.max_steps // _ROUND)
 
-        def run(key: Array, frame: Frame, guide: Guide, evidence: Target) -> tuple[Guide, Array]:
-            def stage(carry: tuple) -> tuple:
-                guide, _, done = carry
-                rounds = jnp.minimum(done + _FIRST_STAGE, allowed - done)
-                rate = _RATE * jnp.sqrt(_FIRST_STAGE / (done + _FIRST_STAGE))
-                stage_key = random.fold_in(key, done)
-                _, average, moved = _improve(stage_key, frame, guide, evidence, rounds, rate)
-                # A stage cut short could agree only because it had no time to move.
-                full = (done > 0) & (rounds == done + _FIRST_STAGE)
-                converged = full & moved & (_distance(guide, average) < _TOLERANCE)
-                return average, converged, done + rounds
+        def stage(carry: tuple) -> tuple:
+            guide, _, done = carry
+            rounds = jnp.minimum(done + _FIRST_STAGE, allowed - done)
+            rate = _RATE * jnp.sqrt(_FIRST_STAGE / (done + _FIRST_STAGE))
+            stage_key = random.fold_in(key, done)
+            _, average, moved = _improve(stage_key, frame, guide, evidence, rounds, rate)
+            # A stage cut short could agree only because it had no time to move.
+            full = (done > 0) & (rounds == done + _FIRST_STAGE)
+            converged = full & moved & (_distance(guide, average) < _TOLERANCE)
+            return average, converged, done + rounds
 
-            start = (guide, jnp.array(False), jnp.array(0))
-            return lax.while_loop(lambda c: ~c[1] & (c[2] < allowed), stage, start)[:2]
-
-        return frame, *_fused(run, frame, evidence)(key, frame, guide, evidence)
+        start, loop = (
+            (guide, jnp.array(False), jnp.array(0)),
+            _fused(lax.while_loop, frame, evidence),
+        )
+        return frame, *loop(lambda carry: ~carry[1] & (carry[2] < allowed), stage, start)[:2]
 
 
 @dataclass(frozen=True)
@@ -147,17 +147,15 @@ class CarriedVariational(JudgedByRatios):
     def draw(self, key: Array, state: tuple, evidence: Evidence) -> tuple[Sample, Any, Info]:
         previous, guide, seen = state
         frame, count = evidence.frame(previous), jnp.asarray(evidence.rewards.count, float)
-        news = jnp.abs(count - seen).clip(1, _CATCH_UP).astype(int)
-        rounds = news * -(-self.settings.online_steps // _ROUND)
+        new_rewards = jnp.abs(count - seen).clip(1, _CATCH_UP).astype(int)
+        rounds = new_rewards * -(-self.settings.online_steps // _ROUND)
 
-        def run(key: Array, frame: Frame, guide: Guide, rounds: Array, evidence: Target) -> tuple:
+        def run(key: Array, guide: Guide) -> tuple:
             fit_key, key = random.split(key)
             guide, _, moved = _improve(fit_key, frame, guide, evidence, rounds, _RATE)
             return guide, moved, *_draw(key, frame, guide, evidence)
 
-        guide, moved, sample, log_ratio = _fused(run, frame, evidence)(
-            key, frame, guide, rounds, evidence
-        )
+        guide, moved, sample, log_ratio = _fused(run, frame, evidence)(key, guide)
         return sample, (frame, guide, count), {"log_ratio": log_ratio, "failed": ~moved}
 
 
@@ -191,7 +189,7 @@ def _svi(
 
     def as_guide(mean: Array, shape: Array) -> Guide:
         # Fisher's information on a log sd is twice that on the other entries.
-        sds = jnp.exp((shape * jnp.eye(size)).sum(-1) / jnp.sqrt(2))
+        sds = jnp.exp(diagonal(shape) / jnp.sqrt(2))
         return Guide(mean, jnp.tril(shape, -1) + sds[:, None] * jnp.eye(size))
 
     def model() -> None:
@@ -238,7 +236,7 @@ def _distance(first: Guide, second: Guide) -> Array:
 
 
 def _log_volume(root: Array) -> Array:
-    return jnp.log((root * jnp.eye(len(root))).sum(-1)).sum()
+    return jnp.log(diagonal(root)).sum()
 
 
 def _standard(size: int) -> Guide:

@@ -137,9 +137,7 @@ def _checked(name: str, value: Any) -> Any:
     if name in ("choice", "belief"):
         return checks.part(value, name)
     if name == "epsilon":
-        if value is not None and checks.number(value, name, minimum=0) > 1:
-            raise InputError(f"epsilon must lie between 0 and 1, not {value}")
-        return None if value is None else float(value)
+        return None if value is None else checks.share(value, name)
     return checks.number(
         value, name, minimum=0 if name == "lam" else -math.inf, infinite=name == "lam"
     )

@@ -92,6 +92,12 @@ class Choices:
         logits, odds = self._logits(weights)
         return (self.counts * logits).sum() - (self.counts.sum(-1) * jnp.log(odds.sum(-1))).sum()
 
+    def log_likelihoods(self, weights: Array) -> Array:
+        """(J,): each expert's part of the softmax's `log_likelihood`."""
+        logits, odds = self._logits(weights)
+        log_chances = logits - jnp.log(odds.sum(-1, keepdims=True))
+        return self.per_expert((self.counts * log_chances).sum((1, 2)))
+
     def expand(self, weights: Array) -> tuple[Array, Array]:
         """The log-likelihood's gradient (J, d) and negative Hessian (J, d, d)."""
         chances = self._chances(weights)

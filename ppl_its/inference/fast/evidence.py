@@ -16,7 +16,7 @@ from ppl_its.inference.fast.hierarchical_frame import HierarchicalFrame
 from ppl_its.inference.fast.mode_frame import ModeFrame
 from ppl_its.inference.fast.newton import Conditional, Point, find_mode
 from ppl_its.inference.fast.reward_statistics import GaussianRewards, RewardRows, Rewards
-from ppl_its.inference.target import Frame, Target
+from ppl_its.inference.target import Frame
 from ppl_its.model import priors, running
 from ppl_its.model.handlers import Supply
 from ppl_its.model.hyperpriors import theta_prior
@@ -153,7 +153,11 @@ class Evidence:
 
     def conditional(self, parameters: Parameters | None = None) -> Conditional:
         """The posterior of θ and the beliefs at `parameters`; by default at the fixed ones."""
-        require_collapsed("conditional()", self)
+        if self.extras:
+            raise SamplerError(
+                "conditional() is a Gaussian factor times a log-concave likelihood, so it cannot "
+                f"serve {' or '.join(self.extras)}; use frame() or log_density()"
+            )
         return self.sketch(self.fixed if parameters is None else parameters)
 
     def sketch(self, parameters: Parameters) -> Conditional:
@@ -269,17 +273,3 @@ class Evidence:
             self.model, parameters, sites["belief"], self.choices
         )
         return choices + self.rewards.log_likelihood(sites["theta"], parameters)
-
-
-def require_collapsed(name: str, evidence: Target) -> Evidence:
-    """Refuse any model that is not a Gaussian factor times a log-concave likelihood."""
-    if evidence.extras:
-        others = (
-            "'nuts', 'laplace'" if not isinstance(evidence, Evidence) else "'nuts', 'elliptical'"
-        )
-        raise SamplerError(
-            f"{name} is built on the Gaussian prior and a log-concave likelihood, so it cannot "
-            f"serve {' or '.join(evidence.extras)}; use {others} or 'variational'"
-        )
-    assert isinstance(evidence, Evidence)
-    return evidence
