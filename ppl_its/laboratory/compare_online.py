@@ -25,7 +25,7 @@ from ppl_its.samplers.contract import Adapter
 from ppl_its.simulation.playing import Player, Setting, set_up
 from ppl_its.simulation.regret import mean_and_se
 from ppl_its.simulation.run_options import RunOptions
-from ppl_its.simulation.runs import Runner
+from ppl_its.simulation.runs import Runner, concatenated
 from ppl_its.simulation.settings import Worlds, check_runs
 from ppl_its.simulation.simulation import recorded_steps
 
@@ -42,23 +42,23 @@ def compare_along(
     num_runs: int,
     assume: Any,
     seed: int,
-    sizes: dict[str, Any],
+    num_draws: int,
+    num_chains: int,
     tick: Report,
 ) -> pd.DataFrame:
     """See `compare`. The histories are those that the reference plays by Thompson sampling."""
     num_runs, first = check_runs(world, num_runs), np.geomspace(1, world.horizon, 4).round()
     steps = recorded_steps(first.astype(int) if steps is None else steps, world.horizon)
-    leader = Runner(
-        world, reference, assume, seed, run_options=RunOptions.of(record=("arm", "reward"))
-    )
+    leader = Runner(world, reference, assume, seed, None, RunOptions.of(record=("arm", "reward")))
     runners = {name: Runner(world, sampler, assume, seed) for name, sampler in samplers.items()}
     histories = _played(leader, num_runs, np.arange(1, world.horizon + 1))
     rows, doubted = [], 0
+    fit = partial(run_chains, num_draws=num_draws, num_chains=num_chains)
     for run in range(num_runs):
         history = (np.int64(run), histories["arm"][run], histories["reward"][run])
         seeds = np.random.SeedSequence((seed, run)).generate_state(1 + len(samplers)).tolist()
         carried = {
-            name: _carried(runners[name], history, steps, sizes)
+            name: _carried(runners[name], history, steps, num_draws)
             for name, sampler in samplers.items()
             if sampler.has_frame or sampler.online() is not sampler
         }
@@ -67,23 +67,17 @@ def compare_along(
             evidence, options, offered = to_numpy(
                 compiled(_after, leader.player, *arguments)(*arguments)
             )
-            truth, stats = run_chains(reference, evidence, seed=seeds[0], **sizes)
+            truth, stats = fit(reference, evidence, seed=seeds[0])
             doubted += not diagnose(reference, truth, stats).ok
-            scores = partial(_scores, evidence)
             decisions = [x for x in [np.unique(options[offered], axis=0)] if len(x) > 1]
-            yardstick = Yardstick(truth["theta"], decisions, scores(truth))
+            yardstick = Yardstick(truth["theta"], decisions, _values(evidence, truth))
             for (name, sampler), own in zip(samplers.items(), seeds[1:], strict=True):
                 if name in carried:
                     draws = {site: x[None, :, at] for site, x in carried[name].items()}
                 else:
-                    draws = run_chains(sampler.online(), evidence, seed=own, **sizes)[0]
-                found = yardstick.measure(draws["theta"], scores(draws))
-                floors = {f"{measure}_floor": x for measure, x in found.floors.items()}
-                rows.append(
-                    {"sampler": name, "step": step, "sd_ratio": found.sd_ratio}
-                    | found.values
-                    | floors
-                )
+                    draws = fit(sampler.online(), evidence, seed=own)[0]
+                found = yardstick.measure(draws["theta"], _values(evidence, draws))
+                rows.append({"sampler": name, "step": step} | found.columns())
         tick(run + 1, num_runs)
 
     groups = pd.DataFrame(rows).groupby(["sampler", "step"], sort=False)
@@ -103,24 +97,22 @@ def compare_along(
 
 
 def _played(runner: Runner, num_runs: int, steps: np.ndarray) -> dict[str, np.ndarray]:
-    found = jax.tree.map(lambda *xs: np.concatenate(xs), *runner.play(range(num_runs), steps))
+    found = concatenated(runner.play(range(num_runs), steps))
     if runner.player.record and np.isnan(found["regret"]).any():
         raise InputError(f"the reference, {runner.name}, had no draw to give; use 'nuts'")
     return found
 
 
-def _scores(evidence: Evidence, samples: dict[str, np.ndarray]) -> Any:
+def _values(evidence: Evidence, samples: dict[str, np.ndarray]) -> Values:
     flat = {name: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for name, x in samples.items()}
-    draws = Values.of(evidence.model.family, flat)
-    return lambda options: draws.scores(draws.linear(options))
+    return Values.of(evidence.model.family, flat)
 
 
-def _carried(runner: Runner, history: tuple, steps: np.ndarray, sizes: dict[str, Any]) -> Any:
+def _carried(runner: Runner, history: tuple, steps: np.ndarray, count: int) -> Any:
     """Samples (chains, steps, ...). Each chain meets the history pull by pull, as in a run."""
     arguments = (runner.setting, *history, steps - 1)
     program = compiled(_follow, runner.player, *arguments, np.int64(0))
-    chains = range(sizes["num_draws"])
-    found = in_threads(lambda chain: to_numpy(program(*arguments, np.int64(chain))), chains)
+    found = in_threads(lambda chain: to_numpy(program(*arguments, np.int64(chain))), range(count))
     return jax.tree.map(lambda *xs: np.stack(xs), *found)
 
 

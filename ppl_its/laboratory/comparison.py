@@ -14,7 +14,7 @@ from ppl_its.inference.fast.building import build_evidence, with_estimates
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.model_target import ModelEvidence, Whole
 from ppl_its.laboratory.compare_online import compare_along
-from ppl_its.laboratory.distances import MEASURES, MIN_DRAWS, Distances, Scores, Yardstick
+from ppl_its.laboratory.distances import MEASURES, MIN_DRAWS, Distances, Yardstick
 from ppl_its.posterior.diagnostics import MAX_RHAT, MIN_ESS
 from ppl_its.posterior.fitting import check_draws, checked_posterior
 from ppl_its.posterior.medians import fix_at_medians, needs_fixed
@@ -93,10 +93,8 @@ def compare(
         was fixed, left out or doubted, and `attrs["posteriors"]` holds each row's `Posterior` and
         the `"reference"`. Along runs, one row for each sampler and step, with means over the runs.
     """
-    if (
-        checks.integer(num_draws, "num_draws") * checks.integer(num_chains, "num_chains")
-        < MIN_DRAWS
-    ):
+    total = checks.integer(num_draws, "num_draws") * checks.integer(num_chains, "num_chains")
+    if total < MIN_DRAWS:
         raise InputError(f"a comparison needs at least {MIN_DRAWS} draws in all; take more draws")
     if isinstance(bandit, Worlds):
         if any(x is not None for x in (demos, history, model)):
@@ -104,20 +102,17 @@ def compare(
         checks.integer(num_draws, "along runs, num_draws", MIN_DRAWS)
         named = _named(("nuts", "bootstrap") if samplers is None else samplers)
         options: Any = {"steps": steps, "num_runs": num_runs, "assume": assume, "seed": seed}
-        sizes = {"num_draws": num_draws, "num_chains": num_chains}
+        options |= {"num_draws": num_draws, "num_chains": num_chains}
         with reporting(progress, "Comparing along runs") as tick:
-            return compare_along(
-                bandit, named, resolve(reference), **options, sizes=sizes, tick=tick
-            )
+            return compare_along(bandit, named, resolve(reference), **options, tick=tick)
     if steps is not None or assume is not None:
         raise InputError("steps and assume are for a Scenario or a Replay, in place of the bandit")
     judge, adapters = resolve(reference), _named(samplers)
     problem = with_estimates(Problem.of(bandit, demos, history))
     check_draws(problem, num_draws, num_chains)
     # Each run has its own seed, so that even the reference's own kind is independent of it.
-    seeds = np.random.SeedSequence(checks.integer(seed, "seed", 0)).generate_state(
-        len(adapters) + 1
-    )
+    sequence = np.random.SeedSequence(checks.integer(seed, "seed", 0))
+    seeds = sequence.generate_state(len(adapters) + 1).tolist()
     notes: list[str] = []
     results: dict[str, _Run | SamplerError] = {}
     with reporting(progress, "Comparing the samplers") as tick:
@@ -127,10 +122,10 @@ def compare(
             problem = Problem.of(bandit, demos, history)
         evidence = build_evidence(problem) if model is None else Whole(model, problem).evidence()
         run = partial(_run, problem, evidence, num_draws, num_chains)
-        truth = run(judge, int(seeds[0]))
+        truth = run(judge, seeds[0])
         for done, (name, sampler) in enumerate(adapters.items(), 1):
             try:
-                results[name] = run(sampler, int(seeds[done]))
+                results[name] = run(sampler, seeds[done])
             except SamplerError as error:
                 results[name] = error
             tick(done, len(adapters))
@@ -144,7 +139,7 @@ def compare(
             warnings.warn(note, InferenceWarning, stacklevel=3)
 
     # A conflict between the model and the data is no fault of any sampler's.
-    conflicts = _conflicts(truth.posterior)
+    conflicts = truth.posterior.diagnostics.misfits
     doubts = [x for x in truth.posterior.diagnostics.problems if x not in conflicts]
     for conflict in conflicts:
         report(conflict, warn=True)
@@ -154,18 +149,14 @@ def compare(
     if judge.approximate:
         report(f"The reference, {judge.name}, is itself an approximation.", warn=False)
 
-    yardstick = Yardstick(truth.posterior.theta, decisions(problem), _scores(truth.posterior))
+    yardstick = Yardstick(truth.posterior.theta, decisions(problem), truth.posterior._values)
     posteriors, rows = _Posteriors({REFERENCE: truth.posterior}), {}
     for name, result in results.items():
         if isinstance(result, _Run):
-            posteriors[name] = result.posterior
-            rows[name] = _row(
-                result,
-                yardstick.measure(result.posterior.theta, _scores(result.posterior)),
-                bool(doubts),
-            )
-            own = _conflicts(result.posterior)
-            notes += [f"{name}: {x}" for x in result.posterior.diagnostics.problems if x not in own]
+            posterior = posteriors[name] = result.posterior
+            distances = yardstick.measure(posterior.theta, posterior._values)
+            rows[name], found = _row(result, distances, bool(doubts)), posterior.diagnostics
+            notes += [f"{name}: {x}" for x in found.problems if x not in found.misfits]
         elif samplers is not None:
             rows[name] = {"verdict": f"no draws: {result}"}
     for name, reason in failures.items():
@@ -213,22 +204,11 @@ def _named(samplers: Any) -> dict[str, Adapter]:
     return named
 
 
-def _scores(posterior: Posterior) -> Scores:
-    draws = posterior._values
-    return lambda options: draws.scores(draws.linear(options))
-
-
-def _conflicts(posterior: Posterior) -> tuple[str, ...]:
-    return posterior.diagnostics.misfits
-
-
 def _row(run: _Run, distances: Distances, doubtful_reference: bool) -> dict[str, Any]:
     diagnostics = run.posterior.diagnostics
     converged = diagnostics.max_rhat <= MAX_RHAT and diagnostics.min_ess >= MIN_ESS
     return {
-        **distances.values,
-        **{f"{name}_floor": floor for name, floor in distances.floors.items()},
-        "sd_ratio": distances.sd_ratio,
+        **distances.columns(),
         "ess_per_second": run.ess_per_second,
         "seconds": run.seconds,
         "compile_seconds": run.compile_seconds,

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
+from ppl_its.model.arm_values import Values
 from ppl_its.posterior.tables import slices
 
 # Each measure, and what it is about in a verdict.
@@ -38,16 +39,16 @@ _MIN_RARE_WINS = 10
 _STEP, _REACH = 0.125, 80
 
 
-# Numbers (chain × draw, K) in the order of the mean rewards of options (K, d); None for a·θ.
-Scores = Callable[[np.ndarray], np.ndarray] | None
-
-
 class Distances(NamedTuple):
     values: dict[str, float]
     floors: dict[str, float]
     sd_ratio: float
     # The multiple of its floor that no measure of a correct sampler passes, at `VERDICT_LEVEL`.
     margin: float
+
+    def columns(self) -> dict[str, float]:
+        floors = {f"{name}_floor": floor for name, floor in self.floors.items()}
+        return self.values | floors | {"sd_ratio": self.sd_ratio}
 
 
 class _Averages(NamedTuple):
@@ -62,8 +63,13 @@ class _Averages(NamedTuple):
 class Yardstick:
     """A reference's draws of θ (chain, draw, d), ready to measure others against."""
 
-    def __init__(self, theta: np.ndarray, decisions: list[Any], scores: Scores = None) -> None:
-        """`decisions` holds the options (K, d) over which chances of being best are averaged."""
+    def __init__(
+        self, theta: np.ndarray, decisions: list[Any], draws: Values | None = None
+    ) -> None:
+        """Chances of being best are averaged over the options (K, d) in `decisions`.
+
+        They go by the mean rewards under the same `draws`, or without those by a·θ.
+        """
         # These numbers only integrate, so every comparison may share them.
         self._rng = np.random.default_rng(0)
         self._decisions = decisions
@@ -73,7 +79,7 @@ class Yardstick:
         standard = (flat - self._mean) / self._sd
         whitener, stretch = _whitening(standard)
         self._projection = whitener @ _directions(self._rng, len(whitener))
-        self._own = self._averages(blocks, stretch.reshape(*blocks.shape[:2], 1), scores)
+        self._own = self._averages(blocks, stretch.reshape(*blocks.shape[:2], 1), draws)
         self._weights = self._rng.standard_normal((_REPLICATES, 2 * len(blocks)))
 
         ends = np.cumsum([len(options) for options in self._decisions], dtype=int)
@@ -82,9 +88,9 @@ class Yardstick:
         self._rare_wins = self._own.wins.mean(0) @ self._rare
         self._enough_rare = self._rare_wins * len(flat) >= _MIN_RARE_WINS
 
-    def measure(self, theta: np.ndarray, scores: Scores = None) -> Distances:
+    def measure(self, theta: np.ndarray, draws: Values | None = None) -> Distances:
         """The distances of other draws (chain, draw, d)."""
-        own, other = self._own, self._averages(_blocks(theta), 1.0, scores)
+        own, other = self._own, self._averages(_blocks(theta), 1.0, draws)
         variance = other.variances.mean(0)
         ratio = np.sqrt(variance)
         results = {
@@ -139,14 +145,17 @@ class Yardstick:
         return float(np.linalg.norm(first.mean(0) - second.mean(0))), np.sqrt(squares.clip(0))
 
     def _averages(
-        self, blocks: np.ndarray, stretch: np.ndarray | float, scores: Scores
+        self, blocks: np.ndarray, stretch: np.ndarray | float, draws: Values | None
     ) -> _Averages:
         standard = (blocks - self._mean) / self._sd
         variances = ((standard - standard.mean((0, 1))) ** 2).mean(1)
         places = np.ceil(np.arcsinh((standard * stretch) @ self._projection) / _STEP)
         places = places.clip(-_REACH, _REACH).astype(int) + _REACH
         cdfs = _shares(np.swapaxes(places, 1, 2), 2 * _REACH + 1).cumsum(-1)
-        values = (blocks @ x.T if scores is None else _blocks(scores(x)) for x in self._decisions)
+        values = (
+            blocks @ x.T if draws is None else _blocks(draws.scores(draws.linear(x)))
+            for x in self._decisions
+        )
         wins = [_shares(x.argmax(2), x.shape[2]) for x in values]
         joined = np.concatenate([np.zeros((len(blocks), 0)), *wins], axis=1)
         return _Averages(standard.mean(1), variances, cdfs, joined)

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpyro import diagnostics
 from scipy.stats import binom, poisson, rankdata
 
 _MAX_POINTS = 50
@@ -65,6 +66,5 @@ def autocorrelation(values: np.ndarray, lags: int) -> np.ndarray:
     """
     ranks = rankdata(values, axis=0) - (len(values) + 1) / 2
     series = np.concatenate([ranks, np.abs(ranks) - np.abs(ranks).mean(0)], axis=1)
-    spectrum = np.abs(np.fft.rfft(series, 2 * len(series), axis=0)) ** 2
-    sums = np.fft.irfft(spectrum, axis=0)[: lags + 1]
-    return sums[1:] / np.maximum(sums[0], 1e-9)
+    with np.errstate(invalid="ignore"):  # A constant series has none.
+        return np.nan_to_num(diagnostics.autocorrelation(series)[1 : lags + 1])

@@ -89,7 +89,7 @@ def _surface(reference: Posterior, edges: list[np.ndarray]) -> tuple[Any, Any, n
     """θ's density on cells of equal area, in the layout of `Axes.contour`, and its source."""
     from ppl_its.samplers.grid import theta_density
 
-    evidence: Any = reference._evidence  # The grid itself refuses a user's own model.
+    evidence = reference._evidence  # The grid itself refuses a user's own model.
     try:
         return *theta_density(evidence), "the posterior, from the grid"
     except SamplerError:

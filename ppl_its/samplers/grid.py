@@ -168,7 +168,7 @@ class OnlineGrid(Grid):
 
 
 @float64
-def theta_density(evidence: Evidence) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def theta_density(evidence: Target) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """θ's two entries and its posterior density, as three meshes for a contour plot.
 
     The meshes lie along the posterior's own axes, so they are not parallel to θ's.

@@ -15,6 +15,7 @@ from ppl_its.runtime.compiling import tracing
 from ppl_its.runtime.versions import library_versions
 from ppl_its.simulation.pieces import Piece
 from ppl_its.simulation.plan import Job
+from ppl_its.simulation.runs import concatenated
 
 Work = Mapping[Job, Sequence[range]]
 Pieces = Generator[tuple[Job, Piece], None, None]
@@ -29,7 +30,7 @@ def play_here(work: Work) -> Pieces:
         with closing(batches):
             rows = _rows(batches)
             for runs in ranges:
-                yield job, Piece(runs, _stack([next(rows) for _ in runs]), versions)
+                yield job, Piece(runs, concatenated(next(rows) for _ in runs), versions)
 
 
 def play_on_cluster(work: Work, client: Any) -> Pieces:
@@ -137,14 +138,10 @@ def _play_piece(job: Job, runs: range, versions: dict[str, str]) -> Piece:
     with tracing:  # The worker's other threads wait for the program, and do not compile it too.
         runner = job.runner()
         runner.compile()
-    return Piece(runs, _stack(list(_rows(runner.play(runs, job.steps, threads=1)))), versions)
+    return Piece(runs, concatenated(runner.play(runs, job.steps, threads=1)), versions)
 
 
 def _rows(batches: Iterator[dict[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
     for batch in batches:
         for row in range(len(batch["regret"])):
-            yield {name: array[row] for name, array in batch.items()}
-
-
-def _stack(rows: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+            yield {name: array[row : row + 1] for name, array in batch.items()}

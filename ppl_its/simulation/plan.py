@@ -18,8 +18,7 @@ from ppl_its.problem import Expert, limits
 from ppl_its.problem.checks import is_prior
 from ppl_its.problem.serialising import describe, describe_expert
 from ppl_its.runtime.fingerprint import fingerprint
-from ppl_its.samplers.contract import Adapter
-from ppl_its.samplers.registry import CLASSES, describe_sampler, resolve
+from ppl_its.samplers.registry import CLASSES, resolve
 from ppl_its.simulation.replay import Replay
 from ppl_its.simulation.run_options import SWEPT, RunOptions, require_recorded
 from ppl_its.simulation.runs import Runner
@@ -31,6 +30,7 @@ from ppl_its.simulation.settings import (
     Worlds,
     changed_experts,
     describe_changes,
+    describe_method,
     describe_runs,
     describe_worlds,
     prior_of,
@@ -58,8 +58,8 @@ class Job:
     cells: list[tuple[int, ...]] = field(default_factory=list)  # where it goes in the result
 
     def runner(self) -> Runner:
-        learner: Any = {"assume_bandit": self.assume_bandit, "run_options": self.run_options}
-        return Runner(self.world, self.method, self.experts, self.seed, **learner)
+        arguments = (self.experts, self.seed, self.assume_bandit, self.run_options)
+        return Runner(self.world, self.method, *arguments)
 
     def shape(self) -> Hashable:
         """Equal for jobs that share a compiled program."""
@@ -171,7 +171,10 @@ def make_plan(
         try:
             runner = job.runner()
             # Only tracing shows whether a user's code keeps its contract, and what info there is.
-            own_code = _is_own(job.method) or not job.run_options.policy.is_built_in
+            own_code = (
+                "class" in json.loads(job.identity)["method"]
+                or not job.run_options.policy.is_built_in
+            )
             if own_code or given.of_info:
                 recorded |= set(runner.compile().out_info)
         except (InputError, SamplerError) as error:
@@ -275,15 +278,9 @@ def _method(method: Any) -> Any:
     return resolve(method)
 
 
-def _is_own(method: str | Adapter) -> bool:
-    return not isinstance(method, str) and "class" in describe_sampler(method)
-
-
 def _describe(method: Any, stored: bool) -> dict[str, Any]:
-    if isinstance(method, str):
-        return {"name": method}
-    description = describe_sampler(method)
-    if not _is_own(method):
+    description = describe_method(method)
+    if "class" not in description:
         return description
     return description | (
         {"code": fingerprint(method.sampler)} if stored else {"token": id(method)}

@@ -1,6 +1,6 @@
 """Compiling and playing the runs of one method in one scenario."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -45,17 +45,18 @@ class Runner:
         method: Any,
         assume: Assume,
         seed: int,
-        batch_size: int | None = None,
-        vectorised: bool | None = None,
         assume_bandit: AssumeBandit = None,
         run_options: RunOptions | None = None,
+        *,
+        batch_size: int | None = None,
+        vectorised: bool | None = None,
     ) -> None:
         run_options = run_options or RunOptions.of()
         experts, world = assumed_experts(scenario, assume), as_world(scenario)
         if isinstance(method, str) and method not in (*BASELINES, *CLASSES):
             known = ", ".join((*BASELINES, *CLASSES))
             raise InputError(f"unknown method {method!r}; choose from {known}")
-        baseline = isinstance(method, str) and method in BASELINES
+        baseline = method in BASELINES
         experts = [] if baseline else experts
         bandit = prior_of(scenario, assume_bandit)
         model = build_model(bandit, experts, log_lengths(scenario)[: len(experts)], world.num_arms)
@@ -69,7 +70,7 @@ class Runner:
         self.player = Player(
             learner=Learner(sampler.online(), run_options.policy),
             record=run_options.record,
-            uses_rewards=self.name != "uninformed",
+            uses_rewards=method != "uninformed",
             estimates_beta=estimates,
             forgets=run_options.half_life is not None,
             vectorised=self.vectorised,
@@ -78,9 +79,8 @@ class Runner:
         told: Any = np.int64(run_options.assume_horizon or scenario.horizon)
         setting = Setting(world, model, estimator_masks(experts), kept, told, seed_key(seed))
         self.setting = jax.device_put(setting)
-        sampler.online().check(
-            result_shapes(set_up, self.player, self.setting, 0).knowledge.evidence
-        )
+        start = result_shapes(set_up, self.player, self.setting, 0)
+        sampler.online().check(start.knowledge.evidence)
 
     @float64
     def compile(self) -> Any:
@@ -91,7 +91,7 @@ class Runner:
         self, runs: Sequence[int], steps: np.ndarray, threads: int | None = None
     ) -> Iterator[dict[str, np.ndarray]]:
         """The results of `runs` in batches, at each of `steps`."""
-        program: Callable[..., Any] = self.compile()
+        program = self.compile()
 
         def batch(start: int) -> dict[str, np.ndarray]:
             numbers = np.array(runs[start : start + self.batch_size], np.int64)
@@ -114,11 +114,16 @@ def _require_readable(truth: Any, learner: Any) -> None:
         raise InputError(f"assume_bandit cannot learn from {truth}, since {learner.requirement}")
 
 
+def concatenated(batches: Iterable[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *batches)
+
+
 def dims_of(name: str) -> tuple[str, ...]:
     """Of a variable of the result."""
+    if name in PER_RUN:
+        return ("run",)
     known = {"theta": ("entry",), "theta_path": ("step", "entry")}
-    known |= dict.fromkeys(PER_RUN, ()) | dict.fromkeys(PER_EXPERT, ("expert",))  # type: ignore[arg-type]
-    return "run", *known.get(name, ("step",))
+    return "run", *known.get(name, ("expert" if name in PER_EXPERT else "step",))
 
 
 def _play_many(player: Player, setting: Setting, runs: Array) -> Any:

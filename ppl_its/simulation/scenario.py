@@ -124,10 +124,8 @@ def per_expert(world: Scenario, name: str) -> tuple[Any, ...]:
 
 def true_experts(world: Scenario) -> list[Expert]:
     names = ("beta", "lam", "bias", "lapse", "choice", "belief")
-    rows = (
-        dict(zip(names, x, strict=True))
-        for x in zip(*(per_expert(world, k) for k in names), strict=True)
-    )
+    columns = [per_expert(world, name) for name in names]
+    rows = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
     return [Expert(**row if row["belief"] is None else row | {"lam": None}) for row in rows]
 
 

@@ -111,13 +111,16 @@ def describe_runs(
     world: Worlds, method: Any, assume: Assume, assume_bandit: AssumeBandit
 ) -> dict[str, Any]:
     """All that the runs depend on beside the seed, as plain data."""
-    baseline = isinstance(method, str) and method in BASELINES
-    experts = [] if baseline else assumed_experts(world, assume)
+    experts = [] if method in BASELINES else assumed_experts(world, assume)
     return {
         "scenario": describe_worlds(world),
-        "method": {"name": method} if baseline else describe_sampler(method),
+        "method": describe_method(method),
         "assume": [describe_expert(expert) for expert in experts],
     } | describe_changes(assume_bandit)
+
+
+def describe_method(method: Any) -> dict[str, Any]:
+    return {"name": method} if method in BASELINES else describe_sampler(method)
 
 
 def describe_changes(changes: AssumeBandit) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import json
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.runtime.versions import library_versions
 from ppl_its.samplers.health import TOLERATED
 from ppl_its.simulation.run_options import RECORDS, RunOptions, require_recorded
-from ppl_its.simulation.runs import Runner, dims_of
+from ppl_its.simulation.runs import Runner, concatenated, dims_of
 from ppl_its.simulation.settings import (
     Assume,
     AssumeBandit,
@@ -82,8 +82,7 @@ def simulate(
     num_runs = check_runs(world, num_runs)
     batch_size = None if batch_size is None else checks.integer(batch_size, "batch_size")
     run_options = RunOptions.of(policy, record, half_life, assume_horizon)
-    learner: Any = {"assume_bandit": assume_bandit, "run_options": run_options}
-    runner = Runner(world, method, assume, seed, batch_size, **learner)
+    runner = Runner(world, method, assume, seed, assume_bandit, run_options, batch_size=batch_size)
     steps = recorded_steps(record_steps, world.horizon)
     cells = num_runs * len(steps) * (1 + len(run_options.record))
     limits.within(cells, 2 * limits.MAX_CELLS, "regrets", "give record_steps")
@@ -97,15 +96,11 @@ def simulate(
             batches.append(batch)
             done += len(batch["regret"])
             report(done, num_runs)
-    result = as_dataset(batches, steps).assign_coords(run_coords(world, num_runs))
-    result.attrs = {
-        "format_version": FORMAT_VERSION,
+    variables = {name: variable(name, x) for name, x in concatenated(batches).items()}
+    result = xr.Dataset(variables, {"step": steps} | run_coords(world, num_runs))
+    settings = describe_runs(world, method, assume, assume_bandit) | run_options.describe()
+    result.attrs = provenance(seed, settings, library_versions()) | {
         "method": runner.name,
-        "seed": str(seed) if seed >= 2**63 else seed,
-        "settings": json.dumps(
-            describe_runs(world, method, assume, assume_bandit) | run_options.describe()
-        ),
-        "versions": json.dumps(library_versions()),
         "compile_seconds": ready - started,
         "run_seconds": time.perf_counter() - ready,
     }
@@ -127,14 +122,20 @@ def recorded_steps(record_steps: Any, horizon: int) -> np.ndarray:
     return steps
 
 
-def as_dataset(batches: Sequence[Mapping[str, np.ndarray]], steps: np.ndarray) -> xr.Dataset:
-    """Label what `Runner.play` gave."""
-    variables = {}
-    for name in batches[0]:
-        data = np.concatenate([batch[name] for batch in batches])
-        meaning = _MEANINGS.get(name, "from the sampler's or the rule's info")
-        variables[name] = (dims_of(name), data, {"description": meaning})
-    return xr.Dataset(variables, coords={"step": steps})
+def variable(name: str, values: np.ndarray, swept: Iterable[str] = ()) -> xr.Variable:
+    """Label one of the arrays that `Runner.play` gives, under any `swept` dimensions."""
+    meaning = _MEANINGS.get(name, "from the sampler's or the rule's info")
+    return xr.Variable((*swept, *dims_of(name)), values, {"description": meaning})
+
+
+def provenance(seed: int, settings: dict[str, Any], versions: dict[str, str]) -> dict[str, Any]:
+    """A result's `attrs`, in types that NetCDF can hold."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "seed": str(seed) if seed >= 2**63 else seed,
+        "settings": json.dumps(settings),
+        "versions": json.dumps(versions),
+    }
 
 
 def health_problems(result: xr.Dataset, horizon: int) -> list[str]:

@@ -1,7 +1,6 @@
 """`sweep`: a grid of scenarios and methods, as one Dataset."""
 
 import itertools
-import json
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -26,7 +25,7 @@ from ppl_its.simulation.settings import (
     prior_of,
     run_coords,
 )
-from ppl_its.simulation.simulation import FORMAT_VERSION, as_dataset, health_problems
+from ppl_its.simulation.simulation import health_problems, provenance, variable
 
 # A piece is seconds of work: little to lose, and much more than it costs to send and store.
 _PIECE_DECISIONS = 100_000
@@ -116,12 +115,8 @@ def sweep(
                 report(done, total)
 
     result = table.dataset().assign_coords(run_coords(world, num_runs))
-    result.attrs = {
-        "format_version": FORMAT_VERSION,
-        "seed": str(seed) if seed >= 2**63 else seed,
-        "settings": json.dumps(plan.settings),
-        "versions": json.dumps({k: ", ".join(sorted(v)) for k, v in table.versions.items()}),
-    }
+    versions = {name: ", ".join(sorted(found)) for name, found in table.versions.items()}
+    result.attrs = provenance(seed, plan.settings, versions)
     for problem in _problems(result, plan, table.versions):
         warnings.warn(problem, InferenceWarning, stacklevel=2)
     return result
@@ -140,7 +135,7 @@ class _Table:
         }
         self.filled = {job: np.zeros(num_runs, bool) for job in plan.jobs}
         self.arrays: dict[str, np.ndarray] = {}
-        self.examples: dict[str, np.ndarray] = {}
+        self.dtypes: dict[str, np.dtype] = {}
         self.versions: dict[str, set[str]] = {}
 
     def add(self, job: Job, piece: Piece) -> None:
@@ -152,7 +147,7 @@ class _Table:
             if name not in self.arrays:
                 tail = tuple(self.sizes[dim] for dim in dims_of(name)[1:])
                 self.arrays[name] = np.full(self.shape + tail, np.nan)
-                self.examples[name] = array[:1]
+                self.dtypes[name] = array.dtype
             within = (runs, *map(slice, array.shape[1:]))
             for cell in job.cells:
                 self.arrays[name][cell + within] = array[: runs.stop - runs.start]
@@ -171,10 +166,9 @@ class _Table:
         variables = {}
         for name in sorted(self.arrays, key=lambda name: (name != "regret", name)):
             array = self.arrays[name]
-            like = as_dataset([{name: self.examples[name]}], self.plan.steps)[name]
-            if like.dtype != array.dtype and not np.isnan(array).any():
-                array = array.astype(like.dtype)
-            variables[name] = ((*self.plan.coords, *like.dims), array, like.attrs)
+            if not np.isnan(array).any():
+                array = array.astype(self.dtypes[name], copy=False)
+            variables[name] = variable(name, array, self.plan.coords)
         return xr.Dataset(variables, self.plan.coords | {"step": self.plan.steps})
 
 

@@ -18,9 +18,7 @@ from jax import Array, random
 from ppl_its.inference.fast.building import with_option_variances
 from ppl_its.inference.fast.choice_counts import tally, width_of
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.fast.reward_statistics import (
-    no_rewards,
-)
+from ppl_its.inference.fast.reward_statistics import no_rewards
 from ppl_its.model.assembly import build_model
 from ppl_its.model.choice_rules import log_chances
 from ppl_its.model.handlers import Supply
@@ -143,11 +141,7 @@ class World(ABC):
             max_rows=min(self.max_demos, learner.dim),
         )
         choices = replace(choices, available=None) if log.available is None else choices
-        return Evidence(
-            rewards,
-            choices,
-            with_option_variances(learner, choices, jnp),
-        )
+        return Evidence(rewards, choices, with_option_variances(learner, choices, jnp))
 
 
 @pytree
@@ -209,9 +203,8 @@ class RandomWorld(World):
         return Truth(sites["theta"], parameters, actions), logs
 
     def offer(self, key: Array, truth: Truth, log: Logs) -> tuple[Array, Array]:
-        return self.actions(key) if self.contextual else truth.actions, jnp.ones(
-            self.num_arms, bool
-        )
+        options = self.actions(key) if self.contextual else truth.actions
+        return options, jnp.ones(self.num_arms, bool)
 
     def moved(self, truth: Truth, theta: Array, t: Array, key: Array) -> Array:
         if not self.changes:
