@@ -1,5 +1,6 @@
 """Every example in the manual runs, and every link leads somewhere."""
 
+import ast
 import re
 import shlex
 import shutil
@@ -81,6 +82,24 @@ def test_links_lead_somewhere_and_no_table_is_empty(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_our_samplers_use_only_what_the_manual_offers_to_anyone():
+    page = (ROOT / "docs" / "writing-a-sampler.md").read_text(encoding="utf-8")
+    offered = set(re.findall(r"`(\w+)", page))
+    given = {"evidence", "frame", "conditional", "choices", "rewards", "model", "family"}
+    imported, read = set(), set()
+    for path in (ROOT / "ppl_its" / "samplers").glob("*.py"):
+        if path.stem in ("contract", "chains"):  # These run any sampler.
+            continue
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("ppl_its.inference"):
+                imported |= {alias.name for alias in node.names}
+            if isinstance(node, ast.Attribute):
+                owner = ast.unparse(node.value).removesuffix("()").rpartition(".")[2]
+                read |= {node.attr} if owner in given else set()
+    assert imported - set(its.__all__) == set()
+    assert read - offered == set()
 
 
 def test_the_readme_lists_every_page_and_the_api_page_every_name():

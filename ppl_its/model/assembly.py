@@ -13,7 +13,7 @@ from ppl_its.errors import InputError
 from ppl_its.model import priors, shapes
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.parts import Part, checked_part
-from ppl_its.model.prior_quantiles import LEVELS, Survey, survey
+from ppl_its.model.prior_quantiles import LEVELS, PriorQuantiles, prior_quantiles
 from ppl_its.model.rewards import family_of
 from ppl_its.model.spec import Cohort, ModelSpec
 from ppl_its.problem import Bandit, Expert, limits
@@ -57,7 +57,7 @@ class _Builder:
         self, bandit: Bandit, experts: Sequence[Expert], width: int, some_withheld: bool
     ) -> None:
         self.bandit, self.experts, self.width, dim = bandit, experts, width, bandit.dim
-        # Every part is checked before the first survey compiles anything.
+        # Every part is checked before anything is compiled to measure one.
         self.family = family_of(bandit.reward)
         self.prior = None if bandit.prior is None else checked_part("prior", bandit.prior, dim)
         functions = {
@@ -70,24 +70,24 @@ class _Builder:
         self.parts = {k: checked_part(k[0], x, self.sizes[k[0]]) for k, x in functions.items()}
         _require_distinct_names([self.prior, self.family.part, *self.parts.values()], self.family)
 
-        self.surveys: dict[Part, Survey] = {}
+        self.quantiles: dict[Part, PriorQuantiles] = {}
         self.mean = np.zeros(dim) if is_prior(bandit.prior_mean) else bandit.prior_mean
         self.root = _root(bandit.prior_cov)
         if self.prior is not None:
-            found = self.survey(self.prior, 0.0)
+            found = self.measure(self.prior, 0.0)
             self.mean, self.root = found.location, found.root
         self.level = self.typical_value()
         for part in self.parts.values():
-            found = self.survey(part, self.mean if part.role == "belief" else 0.0)
+            found = self.measure(part, self.mean if part.role == "belief" else 0.0)
             if some_withheld and not found.leak < 1e-9:
                 raise InputError(
                     f"{part} can take an option that is not on offer; give those a chance of 0, as "
                     "jax.nn.softmax(logits, where=offered) does"
                 )
 
-    def survey(self, part: Part, typical: Any) -> Survey:
-        self.surveys[part] = survey(part, self.sizes[part.role], typical)
-        return self.surveys[part]
+    def measure(self, part: Part, typical: Any) -> PriorQuantiles:
+        self.quantiles[part] = prior_quantiles(part, self.sizes[part.role], typical)
+        return self.quantiles[part]
 
     def part(self, expert: Expert, role: str) -> Part | None:
         return self.parts.get((role, id(getattr(expert, role))))
@@ -154,7 +154,7 @@ class _Builder:
         """(d, d): the root of the belief's error covariance at λ = 1 and a prior scale of 1."""
         cov, dim = expert.belief_cov, self.bandit.dim
         if (part := self.part(expert, "belief")) is not None:
-            return Diagonal(np.linalg.norm(self.surveys[part].root, axis=1))
+            return Diagonal(np.linalg.norm(self.quantiles[part].root, axis=1))
         if cov is None:
             return self.root if follows_prior(expert) else Diagonal(np.ones(dim))
         return _root(cov if cov.ndim == 2 else Diagonal(np.broadcast_to(cov, dim)))
@@ -165,7 +165,7 @@ class _Builder:
         sites = {k: _site(x) for k in names if is_prior(x := getattr(self.bandit, k))}
         sites |= dict.fromkeys(self.family.sites, _STANDARD)
         if self.family.part is not None:
-            self.survey(self.family.part, self.level)
+            self.measure(self.family.part, self.level)
         sites |= self.own(self.prior) | self.own(self.family.part)
         if sum(expert.bias is None for expert in self.experts) > 1:
             sites["population"] = (None, np.zeros(3), np.ones(3))
@@ -199,7 +199,7 @@ class _Builder:
     def own(self, part: Part | None) -> dict[str, Site]:
         if part is None:
             return {}
-        found = self.surveys[part]
+        found = self.quantiles[part]
         return {name: (None, found.centres[name], found.spreads[name]) for name in part.names}
 
 

@@ -18,7 +18,7 @@ _DRAWS = 1000
 LEVELS = np.array([0.1587, 0.5, 0.8413])  # A normal's mean, and one sd to each side.
 
 
-class Survey(NamedTuple):
+class PriorQuantiles(NamedTuple):
     centres: dict[str, Any]  # each parameter's middle, in the coordinates of `shapes.from_free`
     spreads: dict[str, Any]  # and roughly its sd there
     location: Any  # (d,), for a prior or a belief whose parameters are at their middles
@@ -28,10 +28,10 @@ class Survey(NamedTuple):
 
 
 @float64
-def survey(part: Part, size: int, typical: Any) -> Survey:
+def prior_quantiles(part: Part, size: int, typical: Any) -> PriorQuantiles:
     """`typical` stands for the part's argument."""
     typical = np.asarray(typical, np.float64)
-    found: Survey = to_numpy(compiled(_survey, (part, size), typical)(typical))
+    found: PriorQuantiles = to_numpy(compiled(_quantiles, (part, size), typical)(typical))
     for name, spread in found.spreads.items():
         if not (np.isfinite(spread) & (spread > 0)).all():
             raise InputError(
@@ -45,7 +45,7 @@ def survey(part: Part, size: int, typical: Any) -> Survey:
     return found
 
 
-def _survey(settings: tuple[Part, int], typical: Array) -> Survey:
+def _quantiles(settings: tuple[Part, int], typical: Array) -> PriorQuantiles:
     part, size = settings
 
     def draw(key: Array) -> dict[str, Array]:
@@ -66,7 +66,7 @@ def _survey(settings: tuple[Part, int], typical: Array) -> Survey:
     spreads = {name: (x[2] - x[0]) / 2 for name, x in points.items()}
     with Supply(free=centres):
         fn, own = part.draw(*stand_ins(part.role, size, typical))
-    found = Survey(centres, spreads, jnp.zeros(1), jnp.ones((1, 1)), 0.0, 1.0)
+    found = PriorQuantiles(centres, spreads, jnp.zeros(1), jnp.ones((1, 1)), 0.0, 1.0)
     if part.role in ("prior", "belief"):
         root = getattr(shapes.unwrapped(fn), "scale_tril", jnp.diag(shapes.spread(fn)))
         return found._replace(location=shapes.location(fn), root=root)
