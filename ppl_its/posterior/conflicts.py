@@ -55,7 +55,7 @@ def _summary(_: None, evidence: Evidence, sample: Any) -> Summary:
     if evidence.is_separable:
         theta, slope, bends = fit_parabola(evidence, parameters)[:3]
         return Summary(parameters, evidence.greediness(parameters), theta, slope, Diagonal(bends))
-    sketch = evidence.sketch(parameters)
+    sketch = evidence.approximate_conditional(parameters)
     theta = sketch.centre.theta
     if sketch.rewards is not None:
         theta = find_mode(sketch.without_experts(), tolerance=1e-4).point.theta

@@ -158,9 +158,9 @@ class Evidence:
                 "conditional() is a Gaussian factor times a log-concave likelihood, so it cannot "
                 f"serve {' or '.join(self.extras)}; use frame() or log_density()"
             )
-        return self.sketch(self.fixed if parameters is None else parameters)
+        return self.approximate_conditional(self.fixed if parameters is None else parameters)
 
-    def sketch(self, parameters: Parameters) -> Conditional:
+    def approximate_conditional(self, parameters: Parameters) -> Conditional:
         """`conditional`, with a Gaussian or a softmax in the place of any other part."""
         model, outcomes = self.model, self.outcomes(parameters)
         whitener = dense(model.prior_whitener) / parameters.prior_scale
@@ -242,7 +242,7 @@ class Evidence:
     def with_estimated_beta(self, mle: Array, entropy: Array, entropy_scale: Array) -> "Evidence":
         """Line 2 of Algorithm 1, for the experts marked in `mle` and `entropy`, each (J,)."""
         parameters = self.typical
-        ridge = find_mode(self.sketch(parameters).without_experts()).point.theta
+        ridge = find_mode(self.approximate_conditional(parameters).without_experts()).point.theta
         ridge = any_parts.Outcomes(self.model, self.rewards, parameters).theta(ridge)
         upper = self.largest_estimate()
         beta = jnp.where(

@@ -73,7 +73,7 @@ def fit_surrogate(evidence: "Evidence") -> Surrogate:
     model, parameters = evidence.model, evidence.typical
     scale, root = cautious_error_scale(evidence, parameters), dense(model.belief_root)
     no_rewards = jax.tree.map(jnp.zeros_like, evidence.rewards)
-    conditional = replace(evidence, rewards=no_rewards).sketch(parameters)
+    conditional = replace(evidence, rewards=no_rewards).approximate_conditional(parameters)
     conditional = replace(conditional, belief_root=scale[:, None, None] * root, rewards=None)
     mode = find_mode(conditional, tolerance=1e-4).point
     weights = conditional.beta[:, None] * conditional.belief(mode)
@@ -112,7 +112,11 @@ def _anchor(
     evidence: "Evidence", surrogate: Surrogate, parameters: Parameters, near: Array
 ) -> Anchor:
     """(7) Each expert's precision and gradient are in θ, at the Gaussian factor's centre."""
-    model, base, projection = evidence.model, evidence.sketch(parameters), surrogate.projection
+    model, base, projection = (
+        evidence.model,
+        evidence.approximate_conditional(parameters),
+        surrogate.projection,
+    )
     beta, _, gain = surrogate.without_errors(evidence, parameters)
     precisions = product(transpose(projection * (gain * beta)[..., None]), projection)
     residual = surrogate.value - beta * apply(projection, base.centre.theta)
