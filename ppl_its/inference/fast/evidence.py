@@ -13,10 +13,10 @@ from ppl_its.inference.fast import any_parts, beta_estimates
 from ppl_its.inference.fast.armwise_frame import ArmwiseFrame
 from ppl_its.inference.fast.choice_counts import Choices
 from ppl_its.inference.fast.hierarchical_frame import HierarchicalFrame
-from ppl_its.inference.fast.mode_frame import FixedFrame
+from ppl_its.inference.fast.mode_frame import ModeFrame
 from ppl_its.inference.fast.newton import Conditional, Point, find_mode
 from ppl_its.inference.fast.reward_statistics import GaussianRewards, RewardRows, Rewards
-from ppl_its.inference.target import Frame, Target
+from ppl_its.inference.target import Frame
 from ppl_its.model import priors, running
 from ppl_its.model.handlers import Supply
 from ppl_its.model.hyperpriors import theta_prior
@@ -24,6 +24,7 @@ from ppl_its.model.model import belief_centres
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.runtime.diagonal import MAX_DENSE, Diagonal, dense
+from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import (
     LIGHT,
     SMALL,
@@ -98,7 +99,7 @@ class Evidence:
 
     @property
     def _is_armwise(self) -> bool:
-        """Whether the frame has no matrices. A dense one fits walls and varying offers better."""
+        """Whether the frame has no matrices. A dense one suits greed and varying offers better."""
         if not self.is_separable:
             return False
         if self.dim > (MAX_DENSE if self.is_final else _MOST_TO_REFIT):
@@ -132,27 +133,34 @@ class Evidence:
 
         Given the frame of earlier evidence this costs less, and nothing if the data are the same.
         """
-        kind: Any = HierarchicalFrame if self.inferred or self.extras else FixedFrame
-        kind = ArmwiseFrame if self._is_armwise else kind
-        if previous is None:
-            return kind.fit(self, None)
-        if self.is_final:
+        if previous is not None and self.is_final:
             return previous
+        fit: Any = fused(ModeFrame.fit, self.is_small)
+        if self._is_armwise:
+            fit = fused(ArmwiseFrame.fit, self.is_light)
+        elif self.inferred or self.extras:
+            fit = HierarchicalFrame.fit
+        if previous is None:
+            return fit(self, None)
         same = jnp.all(self.fingerprint() == previous.fingerprint)
-        return jax.lax.cond(same, lambda: previous, lambda: kind.fit(self, previous))
+        return jax.lax.cond(same, lambda: previous, lambda: fit(self, previous))
 
-    def mode_frame(self, previous: FixedFrame | None = None) -> FixedFrame:
-        return FixedFrame.fit(self, previous, walls=False)
+    def mode_frame(self, previous: ModeFrame | None = None) -> ModeFrame:
+        return fused(ModeFrame.fit, self.is_small)(self, previous, laplace=True)
 
     def final(self) -> "Evidence":
         return replace(self, is_final=True)
 
     def conditional(self, parameters: Parameters | None = None) -> Conditional:
         """The posterior of θ and the beliefs at `parameters`; by default at the fixed ones."""
-        require_collapsed("conditional()", self)
-        return self.sketch(self.fixed if parameters is None else parameters)
+        if self.extras:
+            raise SamplerError(
+                "conditional() is a Gaussian factor times a log-concave likelihood, so it cannot "
+                f"serve {' or '.join(self.extras)}; use frame() or log_density()"
+            )
+        return self.approximate_conditional(self.fixed if parameters is None else parameters)
 
-    def sketch(self, parameters: Parameters) -> Conditional:
+    def approximate_conditional(self, parameters: Parameters) -> Conditional:
         """`conditional`, with a Gaussian or a softmax in the place of any other part."""
         model, outcomes = self.model, self.outcomes(parameters)
         whitener = dense(model.prior_whitener) / parameters.prior_scale
@@ -220,11 +228,6 @@ class Evidence:
         """(J,): the factor on `belief_root`, 1/λ. At λ = 0 the belief is unused, and it is 0."""
         return priors.error_scale(parameters.lam, self.model.follows_prior, parameters.prior_scale)
 
-    def doubting_scale(self, parameters: Parameters) -> Array:
-        """`error_scale`, with each inferred λ at most 1."""
-        doubting = self.error_scale(parameters._replace(lam=jnp.minimum(parameters.lam, 1.0)))
-        return jnp.where(self.model.follows_prior, doubting, self.error_scale(parameters))
-
     def effective_beta(self, parameters: Parameters) -> Array:
         """(J,): β, or 0 where λ = 0 and the choices say nothing about θ."""
         return jnp.where(parameters.lam > 0, parameters.beta, 0.0)
@@ -239,7 +242,7 @@ class Evidence:
     def with_estimated_beta(self, mle: Array, entropy: Array, entropy_scale: Array) -> "Evidence":
         """Line 2 of Algorithm 1, for the experts marked in `mle` and `entropy`, each (J,)."""
         parameters = self.typical
-        ridge = find_mode(self.sketch(parameters).without_experts()).point.theta
+        ridge = find_mode(self.approximate_conditional(parameters).without_experts()).point.theta
         ridge = any_parts.Outcomes(self.model, self.rewards, parameters).theta(ridge)
         upper = self.largest_estimate()
         beta = jnp.where(
@@ -270,17 +273,3 @@ class Evidence:
             self.model, parameters, sites["belief"], self.choices
         )
         return choices + self.rewards.log_likelihood(sites["theta"], parameters)
-
-
-def require_collapsed(name: str, evidence: Target) -> Evidence:
-    """Refuse any model that is not a Gaussian factor times a log-concave likelihood."""
-    if evidence.extras:
-        others = (
-            "'nuts', 'laplace'" if not isinstance(evidence, Evidence) else "'nuts', 'elliptical'"
-        )
-        raise SamplerError(
-            f"{name} is built on the Gaussian prior and a log-concave likelihood, so it cannot "
-            f"serve {' or '.join(evidence.extras)}; use {others} or 'variational'"
-        )
-    assert isinstance(evidence, Evidence)
-    return evidence
