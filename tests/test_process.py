@@ -75,6 +75,25 @@ def test_a_part_that_reads_a_file_is_never_served_the_old_answer(tmp_path):
         np.testing.assert_allclose(post.summary()["mean"], mean, atol=0.02)
 
 
+def test_a_stored_sweep_is_played_again_when_its_part_reads_other_numbers(tmp_path):
+    def prior(dim):
+        return dist.Normal(jnp.zeros(dim), float((tmp_path / "sd").read_text())).to_event(1)
+
+    def regret(sd):
+        (tmp_path / "sd").write_text(str(sd))
+        world, calls = its.Scenario(num_arms=2, horizon=1, prior=prior), []
+        options = {"assume_bandit": {"prior": None}, "num_runs": 8, "out": tmp_path}
+        result = its.sweep(
+            world, methods=["uninformed"], progress=lambda *x: calls.append(x), **options
+        )
+        return float(result["regret"].sum()), calls[0][0]
+
+    (small, _), (large, found) = regret(1.0), regret(2.0)
+    assert (large, found) == (pytest.approx(2 * small), 0)
+    assert small > 0
+    assert regret(1.0) == (small, 8)
+
+
 def test_only_the_command_line_changes_the_filters_of_warnings():
     paths = Path(its.__file__).parent.rglob("*.py")
     sources = [x.read_text(encoding="utf-8") for x in paths if x.parent.name != "cli"]

@@ -128,6 +128,7 @@ def main() -> None:
     options.add_argument("--family", action="append", choices=list(REWARDS), help="only print")
     chosen = options.parse_args().family
     warnings.simplefilter("always", its.InferenceWarning)
+    warnings.filterwarnings("ignore", "The latest rewards")  # Sorted ones do look like a change.
     rows = []
     for family in chosen or REWARDS:
         rows.append({"Reward": f"`{family}`"})

@@ -58,6 +58,11 @@ def of_call(call: tuple, leaves: list[Any]) -> str | None:
     return _digest(text, arguments, _source_digest(), libraries, _surroundings())
 
 
+def of_constants(traced: Any) -> str:
+    """A digest of all the numbers that a jaxpr holds, in whatever order."""
+    return _digest(sorted(map(_constant, _constants(traced, least_ndim=0))))
+
+
 def identity(code: Any) -> Hashable:
     """Equal only for objects that are sure to trace alike, and unchanged by pickling.
 
@@ -156,16 +161,16 @@ def _argument(leaf: Any) -> tuple:
     return leaf.shape, str(leaf.dtype), getattr(leaf, "weak_type", False), place
 
 
-def _constants(value: Any) -> Iterator[Any]:
+def _constants(value: Any, least_ndim: int = 1) -> Iterator[Any]:
     """The arrays that a jaxpr, or any jaxpr inside it, closes over."""
     if isinstance(value, ClosedJaxpr | Jaxpr):
         yield from getattr(value, "consts", ())
         jaxpr: Any = getattr(value, "jaxpr", value)
         value = [jaxpr.outvars, *((x.invars, *x.params.values()) for x in jaxpr.eqns)]
-    if isinstance(value, Literal) and np.ndim(value.val):
+    if isinstance(value, Literal) and np.ndim(value.val) >= least_ndim:
         yield value.val
     for item in value if isinstance(value, tuple | list) else ():
-        yield from _constants(item)
+        yield from _constants(item, least_ndim)
 
 
 def _constant(value: Any) -> tuple:

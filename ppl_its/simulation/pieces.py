@@ -15,6 +15,7 @@ import numpy as np
 
 from ppl_its.errors import InputError
 from ppl_its.runtime.files import atomic
+from ppl_its.runtime.versions import library_versions
 
 # Part of each folder's digest, so a new format must also look under the digests of the old ones.
 FORMAT = 1
@@ -47,7 +48,7 @@ class Store:
                 f"out={self.root.parent} cannot be written: {error.strerror}; give another folder"
             ) from None
 
-    def read(self, identity: str, num_runs: int) -> Iterator[Piece]:
+    def read(self, identity: str, constants: str | None, num_runs: int) -> Iterator[Piece]:
         """Every sound piece with a run below `num_runs`. Damaged ones are removed."""
         for path in sorted(self._folder(identity).glob("*.npz")):
             name = _NAME.fullmatch(path.name)
@@ -64,14 +65,19 @@ class Store:
             with np.load(io.BytesIO(content), allow_pickle=False) as file:
                 arrays = dict(file)
             about = json.loads(arrays.pop("about").item())
+            # A user's code may have read other numbers. Other versions trace otherwise anyway.
+            is_stale = (
+                about["versions"] == library_versions()
+                and about.get("constants", constants) != constants
+            )
             # A sound piece may have been copied to the wrong place.
-            if json.dumps(about["settings"], sort_keys=True) == identity:
+            if json.dumps(about["settings"], sort_keys=True) == identity and not is_stale:
                 yield Piece(range(about["first"], about["last"] + 1), arrays, about["versions"])
 
-    def write(self, identity: str, piece: Piece) -> None:
+    def write(self, identity: str, constants: str | None, piece: Piece) -> None:
         first, last = piece.runs[0], piece.runs[-1]
         about = {"format": FORMAT, "first": first, "last": last, "versions": piece.versions}
-        text = json.dumps(about | {"settings": json.loads(identity)})
+        text = json.dumps(about | {"settings": json.loads(identity), "constants": constants})
         arrays: dict[str, Any] = piece.arrays | {"about": np.array(text.encode())}
         np.savez(buffer := io.BytesIO(), **arrays)
         content, folder = buffer.getvalue(), self._folder(identity)

@@ -56,6 +56,7 @@ class Job:
     identity: str  # all that the runs depend on, as JSON
     place: str  # for messages
     cells: list[tuple[int, ...]] = field(default_factory=list)  # where it goes in the result
+    constants: str | None = None  # see `Runner.constants`; None where all the code is ours
 
     def runner(self) -> Runner:
         arguments = (self.experts, self.seed, self.assume_bandit, self.run_options)
@@ -167,9 +168,13 @@ def make_plan(
     for job in jobs.values():
         shapes.setdefault(job.shape(), []).append(job)
     recorded: set[str] = set()
-    for job, *_ in shapes.values():
+    for job, *alike in shapes.values():
         try:
             runner = job.runner()
+            if stored and '"code"' in job.identity:
+                constants = runner.constants()
+                for each in (job, *alike):
+                    each.constants = constants
             # Only tracing shows whether a user's code keeps its contract, and what info there is.
             own_code = (
                 "class" in json.loads(job.identity)["method"]

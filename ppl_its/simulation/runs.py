@@ -12,7 +12,8 @@ from ppl_its.errors import InputError
 from ppl_its.inference.fast.building import estimator_masks
 from ppl_its.learner import Learner
 from ppl_its.model.assembly import build_model
-from ppl_its.runtime.compiling import compiled, float64, result_shapes, to_numpy
+from ppl_its.runtime import keys
+from ppl_its.runtime.compiling import compiled, float64, result_shapes, to_numpy, tracing
 from ppl_its.runtime.cores import in_threads
 from ppl_its.samplers.chains import seed_key
 from ppl_its.samplers.conjugate import Conjugate
@@ -86,6 +87,12 @@ class Runner:
     def compile(self) -> Any:
         first = np.zeros(self.batch_size if self.vectorised else (), np.int64)
         return compiled(_play_many, self.player, self.setting, first, long_running=True)
+
+    @float64
+    def constants(self) -> str:
+        """A digest of the numbers in a run's program, which shows what a user's code has read."""
+        with tracing:
+            return keys.of_constants(jax.make_jaxpr(partial(play, self.player))(self.setting, 0))
 
     def play(
         self, runs: Sequence[int], steps: np.ndarray, threads: int | None = None

@@ -97,7 +97,7 @@ def sweep(
     with connected(executor) as client, reporting(progress, "Sweeping") as report:
         if store:
             for job in plan.jobs:
-                for piece in store.read(job.identity, num_runs):
+                for piece in store.read(job.identity, job.constants, num_runs):
                     table.add(job, piece)
         work = {job: ranges for job in plan.jobs if (ranges := table.missing(job))}
         if store and work:
@@ -109,7 +109,7 @@ def sweep(
         with closing(pieces):
             for job, piece in pieces:
                 if store:
-                    store.write(job.identity, piece)
+                    store.write(job.identity, job.constants, piece)
                 table.add(job, piece)
                 done += len(piece.runs)
                 report(done, total)
