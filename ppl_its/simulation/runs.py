@@ -1,6 +1,6 @@
 """Compiling and playing the runs of one method in one scenario."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,8 @@ from ppl_its.errors import InputError
 from ppl_its.inference.fast.building import estimator_masks
 from ppl_its.learner import Learner
 from ppl_its.model.assembly import build_model
-from ppl_its.runtime.compiling import compiled, float64, result_shapes, to_numpy
+from ppl_its.runtime import keys
+from ppl_its.runtime.compiling import compiled, float64, result_shapes, to_numpy, tracing
 from ppl_its.runtime.cores import in_threads
 from ppl_its.samplers.chains import seed_key
 from ppl_its.samplers.conjugate import Conjugate
@@ -45,17 +46,18 @@ class Runner:
         method: Any,
         assume: Assume,
         seed: int,
-        batch_size: int | None = None,
-        vectorised: bool | None = None,
         assume_bandit: AssumeBandit = None,
         run_options: RunOptions | None = None,
+        *,
+        batch_size: int | None = None,
+        vectorised: bool | None = None,
     ) -> None:
         run_options = run_options or RunOptions.of()
         experts, world = assumed_experts(scenario, assume), as_world(scenario)
         if isinstance(method, str) and method not in (*BASELINES, *CLASSES):
             known = ", ".join((*BASELINES, *CLASSES))
             raise InputError(f"unknown method {method!r}; choose from {known}")
-        baseline = isinstance(method, str) and method in BASELINES
+        baseline = method in BASELINES
         experts = [] if baseline else experts
         bandit = prior_of(scenario, assume_bandit)
         model = build_model(bandit, experts, log_lengths(scenario)[: len(experts)], world.num_arms)
@@ -69,7 +71,7 @@ class Runner:
         self.player = Player(
             learner=Learner(sampler.online(), run_options.policy),
             record=run_options.record,
-            uses_rewards=self.name != "uninformed",
+            uses_rewards=method != "uninformed",
             estimates_beta=estimates,
             forgets=run_options.half_life is not None,
             vectorised=self.vectorised,
@@ -78,20 +80,25 @@ class Runner:
         told: Any = np.int64(run_options.assume_horizon or scenario.horizon)
         setting = Setting(world, model, estimator_masks(experts), kept, told, seed_key(seed))
         self.setting = jax.device_put(setting)
-        sampler.online().check(
-            result_shapes(set_up, self.player, self.setting, 0).knowledge.evidence
-        )
+        start = result_shapes(set_up, self.player, self.setting, 0)
+        sampler.online().check(start.knowledge.evidence)
 
     @float64
     def compile(self) -> Any:
         first = np.zeros(self.batch_size if self.vectorised else (), np.int64)
         return compiled(_play_many, self.player, self.setting, first, long_running=True)
 
+    @float64
+    def constants(self) -> str:
+        """A digest of the numbers in a run's program, which shows what a user's code has read."""
+        with tracing:
+            return keys.of_constants(jax.make_jaxpr(partial(play, self.player))(self.setting, 0))
+
     def play(
         self, runs: Sequence[int], steps: np.ndarray, threads: int | None = None
     ) -> Iterator[dict[str, np.ndarray]]:
         """The results of `runs` in batches, at each of `steps`."""
-        program: Callable[..., Any] = self.compile()
+        program = self.compile()
 
         def batch(start: int) -> dict[str, np.ndarray]:
             numbers = np.array(runs[start : start + self.batch_size], np.int64)
@@ -114,11 +121,16 @@ def _require_readable(truth: Any, learner: Any) -> None:
         raise InputError(f"assume_bandit cannot learn from {truth}, since {learner.requirement}")
 
 
+def concatenated(batches: Iterable[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *batches)
+
+
 def dims_of(name: str) -> tuple[str, ...]:
     """Of a variable of the result."""
+    if name in PER_RUN:
+        return ("run",)
     known = {"theta": ("entry",), "theta_path": ("step", "entry")}
-    known |= dict.fromkeys(PER_RUN, ()) | dict.fromkeys(PER_EXPERT, ("expert",))  # type: ignore[arg-type]
-    return "run", *known.get(name, ("step",))
+    return "run", *known.get(name, ("expert" if name in PER_EXPERT else "step",))
 
 
 def _play_many(player: Player, setting: Setting, runs: Array) -> Any:

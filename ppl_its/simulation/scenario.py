@@ -124,10 +124,8 @@ def per_expert(world: Scenario, name: str) -> tuple[Any, ...]:
 
 def true_experts(world: Scenario) -> list[Expert]:
     names = ("beta", "lam", "bias", "lapse", "choice", "belief")
-    rows = (
-        dict(zip(names, x, strict=True))
-        for x in zip(*(per_expert(world, k) for k in names), strict=True)
-    )
+    columns = [per_expert(world, name) for name in names]
+    rows = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
     return [Expert(**row if row["belief"] is None else row | {"lam": None}) for row in rows]
 
 
@@ -137,9 +135,7 @@ def _checked(name: str, value: Any) -> Any:
     if name in ("choice", "belief"):
         return checks.part(value, name)
     if name == "epsilon":
-        if value is not None and checks.number(value, name, minimum=0) > 1:
-            raise InputError(f"epsilon must lie between 0 and 1, not {value}")
-        return None if value is None else float(value)
+        return None if value is None else checks.share(value, name)
     return checks.number(
         value, name, minimum=0 if name == "lam" else -math.inf, infinite=name == "lam"
     )
