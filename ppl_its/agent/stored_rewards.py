@@ -12,7 +12,6 @@ from ppl_its.inference.fast.reward_statistics import (
     RewardRows,
     Rewards,
 )
-from ppl_its.model.rewards import family_of
 from ppl_its.problem import Bandit
 from ppl_its.runtime.diagonal import Diagonal, compact
 
@@ -48,7 +47,7 @@ def read_rewards(bandit: Bandit, arrays: Arrays, name: str) -> Rewards:
         )
         return GaussianRewards(products=Diagonal(gram) if gram.ndim == 1 else matrix, **sums)
 
-    family, sums = family_of(bandit.reward), under(arrays, f"{name}/")
+    family, sums = bandit.family, under(arrays, f"{name}/")
     if family.is_conjugate:
         return gaussian(**sums)
     design, trials, per_arm = map(sums.pop, ("features", "trials", "per_arm"))

@@ -27,9 +27,7 @@ def command(
     beta: float = flag("B", "Deliberateness, from 0 to inf.", 5.0),
     lam: float = flag("L", "Knowledgeability, from 0 to inf.", 10.0),
     size: float | None = flag("S", "For Theorem 4.4: a set of arms' expected size."),
-    epsilon: float | None = flag(
-        "E", "For Theorem 4.4: the chance that the set lacks the best arm."
-    ),
+    epsilon: float | None = flag("E", "For Theorem 4.4: the chance that it lacks the best arm."),
     as_json: Json = False,
 ) -> None:
     """Evaluate the paper's regret bounds, and say whether they apply."""

@@ -14,9 +14,7 @@ if TYPE_CHECKING:
 
 
 def command(
-    policy: str | None = flag(
-        "P", "An arm's name; or informed, the default: what the log teaches."
-    ),
+    policy: str | None = flag("P", "An arm's name; by default informed, what the log teaches."),
     agent: Path | None = flag("FILE", "A saved agent, in place of --policy."),
     folds: int = flag("N", "For informed: the parts that are left out in turn.", 5, least=2),
     json: Json = False,

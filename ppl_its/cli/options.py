@@ -43,12 +43,8 @@ class ModelFlags:
 
     beta: str | None = flag("B", "The experts' deliberateness: a number, mle or entropy.")
     lam: float | None = flag("L", "Their knowledgeability, from 0 to inf.")
-    trust: float | None = flag(
-        "P", "Without --lam: the prior chance that an expert knows the arms."
-    )
-    bias: float | None = flag(
-        "B", "The size of an error that the experts share, in sds of the arms."
-    )
+    trust: float | None = flag("P", "Without --lam: the chance that an expert knows the arms.")
+    bias: float | None = flag("B", "The size of the experts' shared error, in sds of the arms.")
     lapse: float | None = flag("P", "Their chance of choosing at random.")
     noise_sd: float | None = flag("S", "The sd of a reward about its arm's mean.")
     prior_mean: float | None = flag("M", "The prior mean of the arms' values.")
@@ -86,34 +82,18 @@ class ReaderFlags:
     count_column: str | None = flag("NAME", "How many decisions a row stands for.")
     trials_column: str | None = flag("NAME", "The views that a total is out of.")
     expert_column: str | None = flag("NAME", "Who decided; '' for one expert.")
-    group_column: str | None = flag(
-        "NAME", "Each expert's group, which may share a mistake; '' for none."
-    )
-    decision_column: str | None = flag(
-        "NAME", "With one row per option: the decision it belongs to."
-    )
+    group_column: str | None = flag("NAME", "Each expert's group, which may share a mistake.")
+    decision_column: str | None = flag("NAME", "With one row per option: its decision.")
     chosen_column: str | None = flag("NAME", "With one row per option: what marks the chosen one.")
-    available_column: str | None = flag(
-        "NAME", "What was on offer: a flag, or a list such as a|b|c."
-    )
-    rank_column: str | None = flag(
-        "NAME", "With one row per option: its rank, the lowest preferred."
-    )
+    available_column: str | None = flag("NAME", "What was on offer: a flag, or a list a|b|c.")
+    rank_column: str | None = flag("NAME", "With one row per option: its rank, lowest first.")
     zero_rank: str | None = flag("first|unranked", "What a rank of 0 means.")
-    propensity_column: str | None = flag(
-        "NAME", "The chance that the chosen arm had, if it was logged."
-    )
+    propensity_column: str | None = flag("NAME", "The logged chance that the chosen arm had.")
     features: str | None = flag("A,B", "Columns that describe an option.")
     context: str | None = flag("A,B", "Columns that describe a decision.")
-    categories: str | None = flag(
-        "A,B", "Features or context whose numbers are codes, not amounts."
-    )
+    categories: str | None = flag("A,B", "Features or context whose numbers are codes.")
     none_option: str | None = flag("NAME", "The name for choosing none of the options.")
-    constants: bool | None = flag(
-        None,
-        "Whether each arm has a constant beside the features.",
-        names="--constants/--no-constants",
-    )
+    constants: bool | None = flag(None, "Whether each arm has a constant beside the features.")
     layout: str | None = flag("wide|long|pairs", "One row per decision, per option, or per pair.")
     reward: str | None = flag(
         "FAMILY", f"{', '.join(NAMES)}. By default, rewards of 0 and 1 are clicks."
@@ -142,9 +122,7 @@ class LogFlags:
         Path | None,
         Argument(metavar="LOG", help="A table with the columns arm, reward and expert."),
     ] = None
-    example: bool = flag(
-        None, "Use the synthetic example log in place of LOG.", False, names="--example"
-    )
+    example: bool = flag(None, "A synthetic log in place of LOG.", False, names="--example")
     model: ModelFlags
     reader: ReaderFlags
 

@@ -30,9 +30,7 @@ class ScenarioFlags:
     num_demos: str = flag("N", "The length of each one's log.", "10", names="--num-demos --demos")
     epsilon: str | None = flag("E", "Make them greedy, but random with this chance.")
     horizon: int = flag("T", "Decisions in a run.", 1000)
-    contextual: bool = flag(
-        None, "Give every decision fresh arms; needs --dim.", False, names="--contextual"
-    )
+    contextual: bool = flag(None, "Fresh arms each step; needs --dim.", False, names="--contextual")
     reward: str = flag("FAMILY", f"The rewards: {', '.join(NAMES)}.", "gaussian")
     noise_sd: float = flag("S", "The sd of a Gaussian reward.", 1.0)
     prior_mean: float = flag("M", "The mean of each parameter.", 0.0)
@@ -55,16 +53,12 @@ class ScenarioFlags:
 class AssumeFlags:
     """What the learner believes of the experts. The rest is the truth, or with --infer inferred."""
 
-    assume_beta: str | None = flag(
-        "B", "The learner's beta: a number, mle or entropy; else the truth."
-    )
+    assume_beta: str | None = flag("B", "The learner's beta, or mle or entropy; else the truth.")
     assume_lam: str | None = flag("L", "The learner's lam; else the truth.")
     assume_bias: str | None = flag("B", "The learner's bias, or infer; else the truth.")
     assume_lapse: str | None = flag("P", "The learner's lapse rate, or infer; else the truth.")
     assume_reward: str | None = flag("FAMILY", "The learner's rewards; else the truth.")
-    infer: bool = flag(
-        None, "Infer whichever of beta and lam is not assumed.", False, names="--infer"
-    )
+    infer: bool = flag(None, "Infer beta and lam, unless assumed.", False, names="--infer")
     trust: float | None = flag("P", "Infer, with this prior chance that an expert knows the arms.")
 
     def assume(self, world: "Scenario") -> "Assume":
@@ -95,11 +89,7 @@ class AssumeFlags:
 class ConductFlags:
     """How the learner decides, and what is kept."""
 
-    policy: str = flag(
-        "RULE",
-        "thompson, greedy, ucb, ids, gittins or top_two; a list compares several.",
-        "thompson",
-    )
+    policy: str = flag("RULE,...", "thompson, greedy, ucb, ids, gittins or top_two.", "thompson")
     floor: float = flag("P", "The rule's chance of a random arm.", 0.0)
     half_life: float | None = flag("N", "Rewards after which evidence counts half.")
     assume_horizon: int | None = flag("T", "The horizon that the rule is told; else the truth.")
@@ -121,11 +111,7 @@ def command(
     scenario: ScenarioFlags,
     learner: AssumeFlags,
     conduct: ConductFlags,
-    method: list[str] | None = flag(
-        "NAME",
-        "uninformed, partial or a sampler; repeat it for several. "
-        "By default uninformed, partial and nuts.",
-    ),
+    method: list[str] | None = flag("A,B", "uninformed, partial and nuts, or other samplers."),
     runs: int = flag("N", "Random worlds.", 100, names="--runs --num-runs", least=1),
     seed: Seed = 0,
     out: Path | None = flag("DIR", "Write result.nc, regret.csv and regret.png here."),

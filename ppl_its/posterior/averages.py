@@ -24,10 +24,10 @@ def about_arms(
     """Sentences of warning, from draws (n, ...)."""
     arms = problem.rows.arms
     # An agent has further rewards that it keeps only as sums.
-    if not len(arms) or abs(float(evidence.rewards.count) - len(arms)) > 0.5:
+    if not len(arms) or abs(float(evidence.rewards.count) - problem.rows.size) > 0.5:
         return []
     draws = Values.of(evidence.model.family, samples)
-    found = _contradicted(problem, draws[spread(len(draws), _DRAWS)])
+    found = _contradicted(problem.written_out(or_sample=True), draws[spread(len(draws), _DRAWS)])
     bandit = problem.bandit
     if "prior_scale" in samples and bandit.is_independent and bandit.dim > 1 and not np.ptp(arms):
         found.append(

@@ -137,14 +137,13 @@ def _with_the_data(
     flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in samples.items()}
     summary = summarise(evidence, medians(evidence, flat))
     conflicts = find_conflicts(evidence, summary)
-    pulls = problem.written_out(or_sample=True)
-    misfits = find_misfits(pulls, evidence, summary)
+    misfits = find_misfits(problem.written_out(or_sample=True), evidence, summary)
     sources = weigh_sources(problem, evidence, flat, summary)
     noiseless = "noise_sd" in flat and any(text.startswith(NO_NOISE) for text in conflicts)
     greedy = bool((summary.greediness > 0.5).any())
     found = diagnose(sampler, samples, stats, greedy=greedy, explained=noiseless)
     # A conflict with the prior is the cause of any with the arms' averages.
-    conflicts = conflicts or tuple(about_arms(pulls, evidence, flat))
+    conflicts = conflicts or tuple(about_arms(problem, evidence, flat))
     faults = (*(misfits or ()), *conflicts, *[sources.sentence] * sources.overrule)
     faults = tuple(worded(fault, problem.bandit.costs) for fault in faults)
     checked = ["suit the prior"] * bool(evidence.rewards.count and evidence.model.prior is None)

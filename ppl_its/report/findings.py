@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ppl_its.evaluation.option_values import chances_of_being_best
+from ppl_its.evaluation.option_values import chances_of_being_best, pieces
+from ppl_its.evaluation.target_policy import offered_in
 from ppl_its.io import Log
 from ppl_its.io.journals import POLICY
 from ppl_its.io.text import counted, listed, quoted, worded
@@ -14,8 +15,7 @@ from ppl_its.model.rewards.family import Family
 from ppl_its.posterior import tables
 from ppl_its.posterior.preferences import ranks
 from ppl_its.posterior.result import Posterior
-from ppl_its.problem import Problem
-from ppl_its.report.segments import Segments
+from ppl_its.report.segments import Segments, sample_of
 from ppl_its.report.words import Unit, percent
 
 INTERVAL = 0.9
@@ -25,6 +25,7 @@ _FIRST = ("noise_sd", "prior_mean", "prior_scale")
 
 @dataclass(frozen=True)
 class Findings:
+    log: Log
     posterior: Posterior
     arms: pd.DataFrame  # in the bandit's order
     experts: pd.DataFrame
@@ -39,8 +40,9 @@ class Findings:
         values = np.reshape(list(shared.values()), (-1, len(posterior._values)))
         names = pd.Index([k.replace("prior_scale", "prior_sd") for k in shared], name="parameter")
         return cls(
+            log,
             posterior,
-            arm_table(posterior._problem, posterior),
+            arm_table(log, posterior),
             posterior.experts().drop(POLICY, errors="ignore"),
             None if posterior._problem.bandit.is_independent else posterior.coefficients(),
             tables.describe(values.T, INTERVAL).set_axis(names),
@@ -194,48 +196,29 @@ def _leaders(chances: pd.Series) -> str:
     return ", then ".join(f"{listed([name])} ({percent(x)})" for name, x in top.items() if x)
 
 
-def arm_table(problem: Problem, posterior: Posterior) -> pd.DataFrame:
-    """`Posterior.summary()`; where features change, averaged over the decisions of `problem`.
+def arm_table(log: Log, posterior: Posterior) -> pd.DataFrame:
+    """`Posterior.summary()`; where features change, averaged over the log's decisions.
 
     An arm's mean and rank are then taken over the decisions that offered it, and its chances over
     them all.
     """
-    bandit, draws = problem.bandit, posterior._values
+    bandit, draws = posterior._problem.bandit, posterior._values
     if bandit.actions is not None:
         return posterior.summary(interval=INTERVAL)
-    table = tables.describe(_average_values(problem, draws), INTERVAL)
-    table["prob_best"] = _share_best(problem, draws)
+    offered, most = offered_in(log), max(200, _WORK // (len(draws) * len(log.arms)))
+    rows = sample_of(log, np.arange(len(log)), most)
+    rows = np.append(rows, offered.argmax(0)[~offered[rows].any(0)])  # No arm may be missed.
+    features, offered = log._encoding.features(log._decisions.options.take(rows)), offered[rows]
+
+    def averaged(draws: Values) -> tuple[np.ndarray, np.ndarray]:
+        parts = pieces(draws, bandit, features, draws.means)
+        total = sum((means * offered[at]).sum(1) for at, means in parts)
+        chances = chances_of_being_best(draws, bandit, features, offered).mean(0)
+        return total / np.where(offered.any(0), offered.sum(0), np.nan), chances
+
+    values, chances = averaged(draws)
+    table = tables.describe(values, INTERVAL).assign(prob_best=chances)
     if (crowd := posterior._crowd) is not None:
-        table["prob_preferred"] = _share_best(problem, crowd.values())
-        table = table.assign(**ranks(_average_values(problem, crowd.values()), INTERVAL))
+        values, chances = averaged(crowd.values())
+        table = table.assign(prob_preferred=chances, **ranks(values, INTERVAL))
     return table.set_axis(pd.Index(bandit.names, name="arm"))
-
-
-def _average_values(problem: Problem, draws: Values) -> np.ndarray:
-    """(draws, K): NaN for an arm that was never on offer."""
-    bandit = problem.bandit
-    values = np.full((len(draws), len(bandit.names)), np.nan)
-    for arm in range(len(bandit.names)):
-        logs = [
-            (x, slice(None) if x.available is None else x.available[:, arm]) for x in problem.demos
-        ]
-        offers = np.concatenate([log.features[at, arm] for log, at in logs])
-        counts = np.concatenate([log.repeats[at] for log, at in logs])
-        if len(offers) and draws.family.is_conjugate:
-            values[:, arm] = draws.linear(counts @ offers / counts.sum())
-        elif len(offers):
-            kept = tables.spread(len(offers), max(200, _WORK // values.size))
-            parts = (kept[at] for at in tables.slices(len(kept), len(draws)))
-            total = sum(draws.means(draws.linear(offers[at])) @ counts[at] for at in parts)
-            values[:, arm] = total / counts[kept].sum()
-    return values
-
-
-def _share_best(problem: Problem, draws: Values) -> np.ndarray:
-    width, decisions = len(problem.bandit.names), sum(map(len, problem.chosen))
-    draws = draws[tables.spread(len(draws), max(50, _WORK // (decisions * width)))]
-    total = np.zeros(width)
-    for log in problem.demos:
-        offered = np.ones((len(log), width), bool) if log.available is None else log.available
-        total += log.repeats @ chances_of_being_best(draws, problem.bandit, log.features, offered)
-    return total / total.sum()

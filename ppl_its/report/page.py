@@ -76,9 +76,9 @@ def _described(table: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def _arms(findings: Findings, without: Posterior | None) -> dict[str, Any]:
-    problem, both = findings.posterior._problem, [findings.ranked.head(MAX_ROWS)]
+    both = [findings.ranked.head(MAX_ROWS)]
     if without is not None:
-        both.append(arm_table(problem, without).loc[both[0].index])
+        both.append(arm_table(findings.log, without).loc[both[0].index])
     words = in_words(joined := pd.concat(both, join="inner"), alike=True).to_dict("records")
     fits = [x | {"text": text} for x, text in zip(joined.to_dict("records"), words, strict=True)]
     rows = [{"name": x, "fits": fits[at :: len(both[0])]} for at, x in enumerate(both[0].index)]

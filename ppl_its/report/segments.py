@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.evaluation import option_values
+from ppl_its.evaluation.target_policy import offered_in
 from ppl_its.io import Log
 from ppl_its.io.cells import natural
 from ppl_its.io.levels import MISSING
@@ -51,21 +52,17 @@ class Segments:
         if not len(every):
             return None
         most, sign = np.clip(_WORK // _DRAWS // len(log.arms), 200, _ROWS), bandit.family.sign
-        rows, size = every[written_out(data.counts[every], most)], data.counts[every].sum()
-        rows = rows[tables.spread(len(rows), most)]
+        rows, size = sample_of(log, every, most), data.counts[every].sum()
         draws = posterior._values[tables.spread(len(posterior._values), _DRAWS)]
         options, chosen = data.options.take(rows), data.chosen[rows]
-        offered = np.broadcast_to(
-            True if options.available is None else options.available, (len(rows), len(log.arms))
-        )
+        offered = offered_in(log)[rows]
         splits = {x.name: _split(options.context[x.name]) for x in log._encoding.coding.context}
         members = [np.eye(len(split.labels))[split.codes] for split in splits.values()]
         member = np.hstack([np.zeros((len(rows), 0)), *members])  # (N, segments)
         taken, gaps = np.empty((2, len(draws), len(rows)))
         sums = np.zeros((len(draws), member.shape[1], len(log.arms)))
-        for part, means in option_values.pieces(
-            draws, bandit, log._encoding.features(options), draws.means
-        ):
+        features = log._encoding.features(options)
+        for part, means in option_values.pieces(draws, bandit, features, draws.means):
             best = np.where(offered[part], sign * means.mean(0), -np.inf).argmax(1)
             taken[:, part] = option_values.at_arms(means, chosen[part])
             gaps[:, part] = option_values.at_arms(means, best) - taken[:, part]
@@ -107,6 +104,12 @@ class Segments:
         excess = (self.sign * (table["mean"] - self.overall["mean"]) * table.decisions).to_numpy()
         order = np.argsort(-excess, kind="stable")
         return table.iloc[order[excess[order] > 0]]
+
+
+def sample_of(log: Log, rows: np.ndarray, most: int) -> np.ndarray:
+    """At most so many of the decisions that `rows` stand for, each as its row."""
+    rows = rows[written_out(log._decisions.counts[rows], most)]
+    return rows[tables.spread(len(rows), most)]
 
 
 def _with_best(
