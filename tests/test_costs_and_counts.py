@@ -307,6 +307,7 @@ def test_what_the_columns_suggest_must_be_said(table, options, option):
         (ordinary(reward=clicks, cost=sizes, page_views=sizes, frequency=sizes), {}),
         (ordinary(reward=clicks, n=np.arange(200) % 20 + 1), {}),
         (ordinary(reward=clicks, count=1), {}),
+        (pd.DataFrame({"winner": "a", "loser": "b", "n": range(200)}), {}),
         (ordinary(reward=clicks, count=sizes), {"context": "count"}),
         (ordinary(weight_loss=sizes), {"reward_column": "weight_loss"}),
         (ordinary(cost_saved=sizes), {"reward_column": "cost_saved"}),

@@ -22,55 +22,46 @@ _NO_COST = re.compile(
     r"\b(profit|net|sav(ed|ings?)|weight|neg|negative|negated|minus|after|less|no|not|free|avoided"
     r"|reduction|inverse|revenue|return|win|gain|reward)\b"
 )
-_COUNT = re.compile(
-    r"n|counts?|cnt|freq|occurrences|(n|num|number of) ?(obs\w*|rows|decisions)|rows? count"
-)
+_COUNT = re.compile(r"n|(row )?counts?|cnt|freq|occurrences|votes|times|(n|num) ?(obs|rows)")
 _TRIALS = re.compile(r"\b(impressions|imps|views|trials|exposures|visitors|attempts|sends|sent)\b")
 # An ordinary log may describe its customers so. These tell only in a table that is a tally.
 _IN_A_TALLY = re.compile(
-    r"\b(n|num|number|count|frequency|total|times|weight|users|people|customers|sessions|visits"
-    r"|shown|pulls|plays|votes|wins|size|samples|recipients|patients)\b"
+    r"\b(n|num|number|count|frequency|total|weight|users|people|customers|sessions|visits"
+    r"|shown|pulls|plays|wins|size|samples|recipients|patients)\b"
 )
 
 
-def refuse_unsaid(
-    table: Table, schema: Schema, column: dict[str, int], rewards: np.ndarray
-) -> None:
-    """Call this once every column with a role has been read."""
-    said, unread = schema.columns, table.unused()
-    if said["cost"] is None:
-        is_missing = "reward" not in column and said["reward"] is None and schema.layout == "wide"
-        arms = set(map(header_key, schema.arms or ()))  # air_cost is the feature of one arm.
-        spare = [x for x in unread if is_missing and arms.isdisjoint(_words(table, x).split())]
-        for at in [column["reward"]] if "reward" in column else spare:
-            words = _words(table, at)
-            if (
-                _COST.search(words)
-                and not _NO_COST.search(words)
-                and np.isfinite(_numbers(table, at)).any()
-            ):
-                name, place = quoted(table.headers[at]), " in place of `reward_column`"
-                advice = f"{name} looks like a cost. If lower is better, give `cost_column={name}`"
-                advice += place * bool(said["reward"]) + "; if not, add `cost_column=''`"
-                if "reward" in column or _COST.match(words):
-                    raise table.error(advice)
-                table.doubts.append(f"{advice}.")  # A shipping_cost need not be the outcome.
-    if said["count"] is not None or said["trials"] is not None:
-        return
-    for at in unread:
-        words = _words(table, at)
-        if not any(x.search(words) for x in (_TRIALS, _IN_A_TALLY)) and not _COUNT.fullmatch(words):
+def about_costs(table: Table, schema: Schema, reward: int | None) -> None:
+    """Call this, and the next, once every column with a role has been read."""
+    is_missing = schema.columns["reward"] is None and schema.layout == "wide"
+    arms = set(map(header_key, schema.arms or ()))  # air_cost is the feature of one arm.
+    spare = (x for x in table.unused() if is_missing and arms.isdisjoint(_words(table, x).split()))
+    for at in spare if reward is None else [reward]:
+        words, name = _words(table, at), quoted(table.headers[at])
+        if _COST.search(words) and not (
+            _NO_COST.search(words) or np.isnan(_numbers(table, at)).all()
+        ):
+            advice = f"{name} looks like a cost. If lower is better, give `cost_column={name}` and "
+            advice += "no `reward_column`; if not, add `cost_column=''`"
+            if reward is not None or _COST.match(words):
+                raise table.error(advice)
+            table.doubts.append(f"{advice}.")  # A shipping_cost need not be the outcome.
+
+
+def about_counts(table: Table, arm: int, rewards: np.ndarray) -> None:
+    for at in table.unused():
+        words, name = _words(table, at), quoted(table.headers[at])
+        is_count, is_trials = _COUNT.fullmatch(words), _TRIALS.search(words)
+        if not (is_count or is_trials or _IN_A_TALLY.search(words)):
             continue
-        sizes = _numbers(table, at)
-        if not (sizes > 1).any() or ((sizes % 1 > 0) | (sizes < 0)).any():
+        steps = np.diff(sizes := _numbers(table, at))
+        numbers_rows = max((steps == 1).sum(), (steps == -1).sum()) > max(
+            2, 0.7 * (steps != 0).sum()
+        )
+        if numbers_rows or not (sizes > 1).any() or ((sizes % 1 > 0) | (sizes < 0)).any():
             continue
-        if len(sizes) > 3 and (np.abs(np.diff(sizes)) == 1).mean() > 0.5:  # It numbers the rows.
-            continue
-        totals = np.abs(rewards[~np.isnan(rewards)])
-        is_total = totals.max(initial=0) > 1 and not ((totals % 1).any() or (rewards > sizes).any())
-        is_trials = bool(_TRIALS.search(words))
-        if _COUNT.fullmatch(words) or (is_trials and is_total) or _is_tally(table, column, at):
-            name = quoted(table.headers[at])
+        is_total = (abs(rewards) > 1).any() and not ((rewards % 1 > 0) | (rewards > sizes)).any()
+        if is_count or (is_trials and is_total) or _is_tally(table, arm, at):
             alike = f"If a row stands for that many alike ones, give `count_column={name}`. "
             raise table.error(
                 f"{name} looks like a number of decisions. {alike * (not is_trials)}If a reward is "
@@ -92,15 +83,12 @@ def _numbers(table: Table, column: int) -> np.ndarray:
     return max(readings, key=np.nansum, default=np.full(len(table), np.nan))
 
 
-def _is_tally(table: Table, column: dict[str, int], size: int) -> bool:
+def _is_tally(table: Table, arm: int, size: int) -> bool:
     """Whether there is one row for each arm, or for each combination of it and a few levels."""
-    headed = [at for at, header in enumerate(table.headers) if header and at != size]
-    codes = {
-        at: pd.factorize(table.cells.iloc[:, at].astype(str), use_na_sentinel=False)[0]
-        for at in headed
-    }
-    keys = codes[column["arm"]]
-    for each in sorted(codes.values(), key=np.max):
+    others = [at for at, header in enumerate(table.headers) if header and at != size]
+    texts = (table.cells.iloc[:, at].astype(str) for at in (arm, *others))
+    keys, *codes = (pd.factorize(x, use_na_sentinel=False)[0] for x in texts)
+    for each in sorted(codes, key=np.max):
         finer = combined(keys, each)
         # A column of ids, times or amounts would tell any rows apart, but fills no such grid.
         if (keys.max() + 1) * (each.max() + 1) <= 1.5 * (finer.max() + 1):

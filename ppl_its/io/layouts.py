@@ -95,8 +95,11 @@ def decisions(table: Table, given: Schema) -> Decisions:
             rows[bad.argmax()],
         )
     groups = _groups(table, column, experts, schema.case)
-    if not given.settled and not own.all():
-        hints.refuse_unsaid(table, schema, column, values)
+    unsaid = {x for x in USUAL if given.columns[x] is None and not (given.settled or own.all())}
+    if "cost" in unsaid:
+        hints.about_costs(table, schema, column.get("reward"))
+    if {"count", "trials"} <= unsaid:
+        hints.about_counts(table, column["arm"], values)
     table.warn(stacklevel=3)
     coded = tuple(k for k, x in (offer.features | offer.context).items() if x.dtype == object)
     settled = replace(schema, headers=headers or sources.headers(table, schema), settled=True)
