@@ -38,9 +38,8 @@ def about_costs(table: Table, schema: Schema, reward: int | None) -> None:
     spare = (x for x in table.unused() if is_missing and arms.isdisjoint(_words(table, x).split()))
     for at in spare if reward is None else [reward]:
         words, name = _words(table, at), quoted(table.headers[at])
-        if _COST.search(words) and not (
-            _NO_COST.search(words) or np.isnan(_numbers(table, at)).all()
-        ):
+        is_cost = _COST.search(words) and not _NO_COST.search(words)
+        if is_cost and np.isfinite(_numbers(table, at)).any():
             advice = f"{name} looks like a cost. If lower is better, give `cost_column={name}` and "
             advice += "no `reward_column`; if not, add `cost_column=''`"
             if reward is not None or _COST.match(words):
@@ -55,9 +54,7 @@ def about_counts(table: Table, arm: int, rewards: np.ndarray) -> None:
         if not (is_count or is_trials or _IN_A_TALLY.search(words)):
             continue
         steps = np.diff(sizes := _numbers(table, at))
-        numbers_rows = max((steps == 1).sum(), (steps == -1).sum()) > max(
-            2, 0.7 * (steps != 0).sum()
-        )
+        numbers_rows = abs(steps[abs(steps) == 1].sum()) > max(2, 0.7 * (steps != 0).sum())
         if numbers_rows or not (sizes > 1).any() or ((sizes % 1 > 0) | (sizes < 0)).any():
             continue
         is_total = (abs(rewards) > 1).any() and not ((rewards % 1 > 0) | (rewards > sizes)).any()
