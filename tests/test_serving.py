@@ -193,7 +193,7 @@ def test_strangers_and_replicas_that_have_parted_too_far_are_refused():
 
 def test_a_pickled_agent_is_a_replica_with_randomness_of_its_own():
     agent = its.Agent(its.Bandit.independent(3), seed=0)
-    agent.observe(agent.decide(20).decision_id, 0.0)
+    agent.observe(agent.decide(6).decision_id, np.sin(range(6)))
     twin = pickle.loads(pickle.dumps(agent))
     pd.testing.assert_frame_equal(agent.journal(), twin.journal())
     np.testing.assert_array_equal(sums(agent), sums(twin))

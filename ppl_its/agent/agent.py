@@ -38,6 +38,7 @@ from ppl_its.posterior.fitting import check_draws, sampled, warned
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demonstrations, Demos, History, Problem, Rows, checks
 from ppl_its.problem.bandit import arm_indices, arm_position, refused_reward
+from ppl_its.problem.logs import LARGEST_REWARD
 from ppl_its.problem.options import decision
 from ppl_its.runtime import forks
 from ppl_its.runtime.progress import Progress, reporting
@@ -568,8 +569,9 @@ class Agent:
             return self._decider.chances(*self._decisions(features, available, count))
 
     def _check_rewards(self, rewards: np.ndarray) -> None:
-        checked = History(np.zeros(len(rewards), int), rewards).rewards
-        if refused := refused_reward(self._bandit, checked):
+        if not (np.abs(rewards) <= LARGEST_REWARD).all():
+            History(np.zeros(len(rewards), int), rewards)  # It says what is wrong.
+        if refused := refused_reward(self._bandit, rewards):
             raise InputError(f"reward {refused[0]}: {refused[1]}")
 
     def _doubts(self, rows: Rows) -> list[str]:

@@ -68,14 +68,15 @@ class Book:
             self._columns["features"] = np.zeros(shape)
         if self._end + count > len(self._columns["time"]):
             self._make_room(count)
-        first = len(self)
+        first = self._end - self._start
+        new = slice(self._end, self._end + count)
         for name, value in values.items():
-            self._columns[name][self._end : self._end + count] = value
+            self._columns[name][new] = value
         self._end += count
         if "id" in values:
             places = range(self._dropped + first, self._dropped + len(self))
             self._places.update(zip(map(key_of, values["id"]), places, strict=True))
-        return slice(first, len(self))
+        return slice(first, first + count)
 
     def drop(self, count: int) -> None:
         """Forget the oldest rows."""

@@ -222,14 +222,16 @@ class Decider:
         return learner.believe(self._keys[DECIDE], self._chain, knowledge, learner.pool_size)
 
     def _offer(self, options: Any, offered: np.ndarray) -> Offer:
-        left = steps_left(self.decisions, self.settings.horizon or 0, np)
+        left = steps_left(self.decisions, self.settings.horizon or 0)
         return Offer(options, offered, self.decisions, left)
 
     def _commit(self, chain: Chain, belief: Belief, decisions: int) -> None:
         before, self._chain = self._chain.health.tolist(), chain
         self.decisions += decisions
         self.watch.expect(belief.samples, self.memory, was_played=len(belief.weights) == 1)
-        for name, count, earlier in zip(HEALTH, chain.health.tolist(), before, strict=True):
+        if (after := chain.health.tolist()) == before:
+            return
+        for name, count, earlier in zip(HEALTH, after, before, strict=True):
             # The next slice step mends a rare divergence.
             is_many = name != "divergences" or count >= max(32, TOLERATED[name] * chain.draws)
             if is_many and count.bit_length() > earlier.bit_length():

@@ -71,7 +71,7 @@ class Experience:
         return self._add(self.decisions, self.decided, arms, id=objects(names), arm=arms, **columns)
 
     def add_updates(self, rows: Rows) -> slice:
-        columns = {"reward": rows.rewards, "standing": REPORTED} | self.new_call()
+        columns = {"reward": rows.rewards, "standing": REPORTED, "learned": True} | self.new_call()
         return self._add(self.updates, self.updated, rows.arms, features=rows.features, **columns)
 
     def new_call(self) -> dict[str, Any]:
@@ -134,7 +134,7 @@ class Experience:
         is_first = "features" in columns and "features" not in book
         # A book stays in the order of time even if the clock is set back.
         now = max(time.time(), book["time"][-1]) if len(book) else time.time()
-        steps = np.arange(count)
+        steps = np.arange(count) if count > 1 else 0
         columns |= {"time": now, "tick": steps + (self.clock + 1), "number": steps + first}
         places = book.append(count, writer=self.writer, played=arms, **columns)
         if is_first and places.start:

@@ -88,9 +88,7 @@ class Memory:
 
     def learn_updates(self, places: slice, rows: Rows) -> None:
         """From rows that were just added to the updates."""
-        book = self.experience.updates
-        book["learned"][places] = True
-        self._add(rows, book["tick"][places])
+        self._add(rows, self.experience.updates["tick"][places])
 
     def learn_outcomes(self, *, corrected: bool = False) -> Rows:
         """After the journal has changed. Returns the newly counted outcomes, for `Watch`."""

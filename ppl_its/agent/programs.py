@@ -66,6 +66,8 @@ class CompiledLearner(Learner):
         sampler.check(evidence)
         self.evidence, sized = evidence, sampler.sized(evidence, spare_arms=1)
         self.observed, self._sized = 0, jax.device_put(sized)
+        self._constants = jax.tree.leaves(self._sized)  # Flattening them each time is slow.
+        self._has_own_reward = evidence.model.family.part is not None
         self._blank, self._places = _layout(evidence, sized)
         self._rules: dict[tuple, Program] = {}
         self.beliefs: dict[int, tuple[Chain, Knowledge, Chain, Belief]] = {}  # each stream's last
@@ -128,7 +130,7 @@ class CompiledLearner(Learner):
         for done in range(0, total, self._piece):
             size = min(self._piece, total - done)
             news = self._news(key, knowledge, number + done, size, last)
-            packed, table = self._advance(self._sized, packed, news)
+            packed, table = self._advance(self._constants, packed, news)
             numbers = np.asarray(table.numbers)
             tables.append(numbers[3 : 3 + size * self._width].reshape(size, -1))
             thetas = tables[-1][:, self._columns["theta"]]
@@ -149,7 +151,7 @@ class CompiledLearner(Learner):
     ) -> tuple[Pool, Sample]:
         def evaluate(z: np.ndarray) -> tuple[Sample, np.ndarray]:
             news = self._news((0, 0, 0), knowledge, 0, 0, np.zeros(self._sized.dim))
-            found = self._revisit[0](self._sized, state.packed, news, z)
+            found = self._revisit[0](self._constants, state.packed, news, z)
             samples, log_density = jax.tree.map(np.asarray, found)
             return trimmed(samples, self.evidence), log_density
 
@@ -158,6 +160,13 @@ class CompiledLearner(Learner):
     def choose(
         self, key: Key, knowledge: Knowledge, belief: Belief, offer: Offer, top: int
     ) -> tuple[Any, Any, Info]:
+        rule: Any = self.policy.rule
+        if top == 1 and self.policy.is_thompson and not (rule.floor or self._has_own_reward):
+            # A program would take a fifth of the step, and only a tie needs its random numbers.
+            scores = rule.scores_of_each(linear_values(belief.samples["theta"], offer.options)[0])
+            scores = np.where(offer.offered, scores, -np.inf)
+            if len(best := (scores == scores.max()).nonzero()[0]) == 1:
+                return best, True, {}
         found = self.rule("choose" if top == 1 else "rank", key, belief, offer)
         if not found[0]:
             raise InputError(f"the rule {self.policy.name} gave NaN for an arm that is on offer")

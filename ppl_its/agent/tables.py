@@ -37,9 +37,10 @@ def asked(rows: Any, arms: Arms, ids: Any, keep: Any) -> Asked:
     is_count = isinstance(rows, numbers.Integral)
     if not (is_count or isinstance(rows, pd.DataFrame)):
         raise InputError(f"decide takes a DataFrame or a count, not a {type(rows).__name__}")
-    table = pd.DataFrame(index=range(checks.integer(rows, "the count", 0))) if is_count else rows
-    named = [*keep, ids] if isinstance(ids, str) and ids in table else keep
-    if encoding is None and (bandit.actions is None or not table.columns.isin(named).all()):
+    index = pd.RangeIndex(checks.integer(rows, "the count", 0)) if is_count else rows.index
+    table: Any = {} if is_count else rows
+    named = [*keep, ids] if isinstance(ids, str) else keep
+    if encoding is None and (bandit.actions is None or any(x not in named for x in table)):
         raise InputError(
             "to decide on raw rows, make the agent by Agent.from_log; else use select, or for "
             "fixed arms decide(count)"
@@ -48,8 +49,8 @@ def asked(rows: Any, arms: Arms, ids: Any, keep: Any) -> Asked:
         raise InputError(f"decide needs a DataFrame with the columns {list(encoding.columns)}")
     if absent := [name for name in keep if name not in table]:
         raise InputError(f"keep names {listed(absent)}, which the rows lack")
-    features, available, index, read, group = None, None, table.index, None, np.arange(len(table))
-    if is_count or encoding is None or not len(table):
+    features, available, read, group = None, None, None, np.arange(len(index))
+    if is_count or encoding is None or not len(index):
         size = len(index) * (bandit.num_arms or 1)
         limits.within(size, limits.MAX_CELLS, "decisions × arms", "decide in smaller batches")
     else:
@@ -61,7 +62,9 @@ def asked(rows: Any, arms: Arms, ids: Any, keep: Any) -> Asked:
     parts = [x.to_numpy(object) for x in (read, table[keep] if keep else None) if x is not None]
     headers += tuple(f"{_KEPT}{name}" for name in keep)
     cells = by_decision(np.hstack(parts), group) if headers else np.full(len(index), None)
-    return Asked(features, available, index, _ids(ids, table, index, group), headers, cells)
+    ids = table[ids] if isinstance(ids, str) and ids in table else ids
+    ids = _ids(ids, None if is_count else rows.index, index, group)
+    return Asked(features, available, index, ids, headers, cells)
 
 
 def by_decision(cells: np.ndarray, group: np.ndarray) -> np.ndarray:
@@ -72,15 +75,18 @@ def by_decision(cells: np.ndarray, group: np.ndarray) -> np.ndarray:
     return objects(found)
 
 
-def _ids(ids: Any, table: pd.DataFrame, labels: pd.Index, group: np.ndarray) -> list[Any] | None:
-    """One for each decision, from a column's name, or one for each decision or each raw row."""
+def _ids(ids: Any, rows: pd.Index | None, labels: pd.Index, group: np.ndarray) -> list[Any] | None:
+    """One for each decision, from one for each decision or for each of the raw `rows`."""
     if ids is None:
         return None
-    if isinstance(ids, str) and ids in table:
-        ids = table[ids]
-    elif isinstance(ids, pd.Series) and ids.index.is_unique and not ids.index.equals(table.index):
-        wanted = labels if len(ids) == len(labels) else table.index
-        ids = ids.loc[wanted] if len(ids) == len(wanted) and wanted.isin(ids.index).all() else ids
+    if isinstance(ids, pd.Series) and rows is not None and not ids.index.equals(rows):
+        wanted = labels if len(ids) == len(labels) else rows
+        if ids.index.is_unique and len(ids) == len(wanted) and wanted.isin(ids.index).all():
+            ids = ids.loc[wanted]
+        elif not ids.index.equals(pd.RangeIndex(len(ids))):
+            raise InputError(
+                "the labels of ids are not those of the rows; pass .to_numpy() to go by position"
+            )
     found = objects([ids] if isinstance(ids, str) or not isinstance(ids, Iterable) else ids)
     if len(found) == len(group) != len(labels):
         each, found = found, found[np.unique(group, return_index=True)[1]]

@@ -12,7 +12,7 @@ from ppl_its.errors import InferenceWarning
 from ppl_its.inference.fast.building import build_evidence, with_estimates
 from ppl_its.model.assembly import median_of
 from ppl_its.model.hyperpriors import draw_parameters, relative_spread
-from ppl_its.model.model import Data, Decisions, model
+from ppl_its.model.model import ChoiceData, Data, model
 from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import Bandit, Demos, History, Problem
 from ppl_its.problem.checks import is_prior
@@ -79,7 +79,7 @@ def run_model(spec: ModelSpec, data: Data, theta: Any = None, prior_scale: Any =
 
 def data_of(problem: Problem, *, observed: bool = True) -> Data:
     # Arrays of objects, since the logs differ in length.
-    decisions, rows = Decisions(*np.full((3, len(problem.demos)), None)), problem.rows
+    decisions, rows = ChoiceData(*np.full((3, len(problem.demos)), None)), problem.rows
     for j, log in enumerate(problem.demos):
         options, shape = problem.options(j), (len(log), problem.options(j).shape[-2])
         decisions.options[j] = options if options.ndim == 3 else None

@@ -20,7 +20,7 @@ from ppl_its.model.spec import Cohort, ModelSpec, Sample
 from ppl_its.runtime.linalg import apply
 
 
-class Decisions(NamedTuple):
+class ChoiceData(NamedTuple):
     """One expert's N decisions, or with a leading axis every expert's."""
 
     options: Any  # (N, K, d); None where they are always `Data.actions`
@@ -32,7 +32,7 @@ class Data(NamedTuple):
     """The experts' decisions, and the n pulls whose reward was recorded. Both may be absent."""
 
     actions: Any = None  # (K, d)
-    decisions: Decisions | None = None
+    decisions: ChoiceData | None = None
     # (n,): a·θ of each pull, given θ and the experts' choices (J, N).
     pull_values: Callable[[Array, Any], Array] | None = None
     rewards: Any = None  # (n,); None to draw them
@@ -52,7 +52,7 @@ def model(
         with numpyro.plate("group", spec.num_groups):
             shared_error = numpyro.sample("shared_error", _standard_normal(spec.dim))
 
-    def expert(cohort: Cohort, person: Person, centre: Array, log: Decisions | None) -> Sample:
+    def expert(cohort: Cohort, person: Person, centre: Array, log: ChoiceData | None) -> Sample:
         belief = draw_belief(cohort, person, centre)
         if log is None or not len(log.offered):
             return {"belief": belief}

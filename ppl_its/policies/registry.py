@@ -131,6 +131,7 @@ def resolve(policy: Any) -> Policy:
     return Policy(policy)
 
 
-def steps_left(step: Any, horizon: Any, xp: Any) -> Any:
+def steps_left(step: Any, horizon: Any) -> Any:
     """A learner with no horizon (0), or past it, expects to go on as long again."""
-    return 1.0 * xp.where(step < horizon, horizon - step, xp.maximum(step, _SHORTEST_LIFE))
+    life = step + (step < _SHORTEST_LIFE) * (_SHORTEST_LIFE - step)
+    return 1.0 * (life + (step < horizon) * (horizon - step - life))

@@ -31,7 +31,7 @@ class Diagonal:
         return self
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return len(self.entries)
 
     def __getitem__(self, at: Any) -> Any:
         """Some matrices of a stack, or some rows of one matrix."""

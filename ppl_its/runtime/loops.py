@@ -14,7 +14,8 @@ T = TypeVar("T")
 
 def namespace(array: Any) -> ModuleType:
     """JAX's NumPy for one of JAX's arrays, and else NumPy."""
-    return jnp if isinstance(array, Array) else np
+    # Asking `Array` is slow, and an agent does so many times for each reward.
+    return np if type(array) is np.ndarray or not isinstance(array, Array) else jnp
 
 
 def sum_by(index: Any, values: Any, size: int) -> Any:

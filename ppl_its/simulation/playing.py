@@ -59,7 +59,7 @@ class Run(NamedTuple):
         world, key = self.setting.world, random.fold_in(self.keys["context"], t)
         options, offered = world.offer(key, self.truth, self.logs)
         options = options if world.contextual else world.fixed_actions(self.truth)
-        return Offer(options, offered, t, steps_left(t, self.setting.horizon, jnp))
+        return Offer(options, offered, t, steps_left(t, self.setting.horizon))
 
     def reward(self, value: Array) -> Any:
         """The true distribution of the reward of options with these a·θ."""

@@ -23,7 +23,7 @@ from ppl_its.model.assembly import build_model
 from ppl_its.model.choice_rules import log_chances
 from ppl_its.model.handlers import Supply
 from ppl_its.model.hyperpriors import draw_parameters, theta_prior
-from ppl_its.model.model import Data, Decisions, model
+from ppl_its.model.model import ChoiceData, Data, model
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec
 from ppl_its.policies.rule import pick
@@ -186,7 +186,7 @@ class RandomWorld(World):
         offered = jnp.ones((*shape, self.num_arms), bool)
         data = Data(
             actions,
-            Decisions(options if self.contextual else None, offered, None),
+            ChoiceData(options if self.contextual else None, offered, None),
             lambda theta, chosen: apply(_chosen(options, chosen), theta).ravel(),
         )
         explores = random.uniform(keys[5], shape) < self.epsilon[:, None]

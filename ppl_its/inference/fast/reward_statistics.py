@@ -394,7 +394,7 @@ def _room(size: int) -> int:
 
 def _times(matrix: Any, vector: Any) -> Any:
     """matrix @ vector, in NumPy if both are NumPy's."""
-    is_traced = namespace(vector) is jnp or namespace(matrix) is jnp
+    is_traced = namespace(vector) is jnp or namespace(getattr(matrix, "entries", matrix)) is jnp
     return apply(matrix, vector) if is_traced else matrix @ vector
 
 
