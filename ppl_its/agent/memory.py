@@ -88,9 +88,7 @@ class Memory:
 
     def learn_updates(self, places: slice, rows: Rows) -> None:
         """From rows that were just added to the updates."""
-        book = self.experience.updates
-        book["learned"][places] = True
-        self._add(rows, book["tick"][places])
+        self._add(rows, self.experience.updates["tick"][places])
 
     def learn_outcomes(self, *, corrected: bool = False) -> Rows:
         """After the journal has changed. Returns the newly counted outcomes, for `Watch`."""
@@ -196,9 +194,8 @@ class Memory:
         rewards = self._discounted(archive.rewards, self.now - archive.tick)
         for rows, ticks in parts:
             if len(ticks):
-                weights = self._kept(self.now - ticks) * (
-                    1 if rows.weights is None else rows.weights
-                )
+                counts = 1 if rows.weights is None else rows.weights
+                weights = counts * self._kept(self.now - ticks)
                 rewards = rewards.add(rows._replace(weights=weights), actions)
         self._settled, self._added = None, 0
         if can_fold(rewards):
