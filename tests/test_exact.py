@@ -1,11 +1,9 @@
-from functools import partial
+from functools import partialmethod
 
 import numpy as np
 import pytest
 
 import ppl_its as its
-from ppl_its.inference.fast.newton import find_mode
-from ppl_its.samplers import exact
 
 import brute_force
 import cases
@@ -38,7 +36,7 @@ def test_walls_clicks_and_changing_options(problem):
 def test_a_tangent_away_from_the_mode_is_slower_and_still_exact(monkeypatch):
     problem = plane(beta=3.0, lam=5.0)
     usual = its.fit(*problem, sampler="exact").diagnostics.extra["acceptance_rate"]
-    monkeypatch.setattr(exact, "find_mode", partial(find_mode, max_steps=0))
+    monkeypatch.setattr(its.Conditional, "mode", partialmethod(its.Conditional.mode, max_steps=0))
     # Other settings make another program.
     post = assert_is_the_posterior(its.Exact(budget=2), problem)
     assert post.diagnostics.extra["acceptance_rate"] < 0.9 * usual
