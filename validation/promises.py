@@ -78,7 +78,7 @@ def reference(arguments: tuple, weights: Weighted) -> tuple[np.ndarray, np.ndarr
 def errors(family: str, has_context: bool, half_life: float | None) -> tuple[float, float]:
     """The worst gap in a mean, in posterior sds, and in an sd, over three customers' options."""
     rng = np.random.default_rng(0)
-    effects = pd.DataFrame(0.15 * rng.normal(size=(3, 2)), ARMS) * [1, has_context]
+    effects = pd.DataFrame(0.15 * rng.normal(size=(3, 2)), ARMS) * np.array([1.0, has_context])
 
     def customers(count: int) -> pd.DataFrame:
         return pd.DataFrame({"x": rng.normal(size=count)})

@@ -19,7 +19,6 @@ T = TypeVar("T")
 VARIABLE = "PPL_ITS_FUSE"
 # XLA hands large sums to a library that a fused kernel cannot call.
 OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
-_MOST_BYTES_IN_SIGHT = 8000
 _fusing = ContextVar("fusing", default=False)
 # XLA runs these by calling out of the kernel, which a fused one cannot do.
 _CALLS_OUT = {
@@ -66,7 +65,8 @@ def fused(function: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
         def body(inputs: list[Any]) -> tuple[list[Any], Any]:
             return jax.core.eval_jaxpr(traced.jaxpr, inputs), _witness(inputs)
 
-        inputs = [_hidden(x) for x in traced.consts]
+        # If XLA saw that an input is a constant, it would copy it in and leave the input unused.
+        inputs = [jax.lax.optimization_barrier(x) for x in traced.consts]
         outputs, witness = set_xla_metadata(
             jax.jit(body)(inputs), xla_cpu_small_call="true", inlineable="false"
         )
@@ -88,16 +88,6 @@ def _calls_out(step: JaxprEqn) -> bool:
         indices: Any = step.invars[1].aval
         return math.prod(indices.shape[:-1]) > 1  # XLA turns a write to one place into a slice.
     return step.primitive.name in _CALLS_OUT
-
-
-def _hidden(x: Any) -> Any:
-    """A large input, such that XLA cannot see whether it is a constant.
-
-    XLA would copy a constant into the kernel and leave the input unused, even by `_witness`. It
-    survives that only for a constant of under 10,000 bytes.
-    """
-    size = jnp.size(x) * jax.typeof(x).dtype.itemsize
-    return jax.lax.optimization_barrier(x) if size > _MOST_BYTES_IN_SIGHT else x
 
 
 def _witness(inputs: list[Any]) -> Any:
