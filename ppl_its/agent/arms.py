@@ -10,6 +10,7 @@ import pandas as pd
 from scipy.linalg import block_diag
 
 from ppl_its.errors import InputError
+from ppl_its.io.arm_noise import root_mean_square
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.problem import Bandit, checks
 from ppl_its.problem.aligning import aligned
@@ -61,12 +62,15 @@ class Arms:
         if before is not None and name is not None and isinstance(features, Mapping | None):
             encoding, places = before.with_arm(name, features)
             name = encoding.arms[-1]
-        is_plain = arm.prior_mean is None and arm.prior_sd is None
+        is_plain, ratios = arm.prior_mean is None and arm.prior_sd is None, old.noise_ratios
         if before and encoding and not old.is_independent and is_plain:
             bandit = _with_columns(old, before, encoding, places)
         else:
-            bandit = _with_arm(old, name, features, arm.prior_mean, arm.prior_sd)
+            plain = old if ratios is None else old.replace(noise_ratios=None)
+            bandit = _with_arm(plain, name, features, arm.prior_mean, arm.prior_sd)
             bandit = bandit.replace(encoding=encoding) if isinstance(bandit, LogBandit) else bandit
+        if ratios is not None:
+            bandit = bandit.replace(noise_ratios=np.append(ratios, root_mean_square(ratios)))
         if features is not None and not isinstance(features, Mapping):
             features = bandit.actions[-1].tolist()
         added = (*self.added, arm._replace(name=name, features=features))
@@ -148,9 +152,11 @@ def _with_columns(old: Bandit, before: Encoding, after: Encoding, places: np.nda
     default, bandit = before.bandit(like), after.bandit(like)
     mean, cov = bandit.prior_mean.copy(), bandit.prior_cov.copy()
     mean[places] = like.prior_mean
-    if not np.allclose(default.prior_cov, old.prior_cov, rtol=1e-9, atol=0):
+    added = old.prior_cov - default.prior_cov  # The default itself adds to a noisy arm's variance.
+    is_wider = old.noise_ratios is not None and np.linalg.eigvalsh(added)[0] > -1e-9 * added.max()
+    if not (is_wider or np.allclose(default.prior_cov, old.prior_cov, rtol=1e-9, atol=0)):
         cov[places], cov[:, places] = 0.0, 0.0
-        cov[np.ix_(places, places)] = old.prior_cov
+    cov[np.ix_(places, places)] = old.prior_cov
     mean = old.prior_mean if is_inferred else mean
     return bandit.replace(prior_mean=mean, prior_cov=cov, prior=old.prior)
 

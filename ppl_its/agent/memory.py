@@ -163,8 +163,9 @@ class Memory:
         now, kept = max(self.now, ticks[-1]), None
         if self.experience.half_life:
             rows, kept = rows._replace(weights=self._kept(now - ticks)), self._kept(now - self.now)
-        actions, before = self.problem.bandit.options, self._knowledge.evidence.rewards
-        self._knowledge, self.now = Learner.update(self._knowledge, rows, actions, kept), now
+        bandit, before = self.problem.bandit, self._knowledge.evidence.rewards
+        self._knowledge = Learner.update(self._knowledge, rows.on(bandit), bandit.options, kept)
+        self.now = now
         if not can_fold(rewards := self._knowledge.evidence.rewards):
             return
         self._added += len(ticks)
@@ -178,7 +179,7 @@ class Memory:
         self._set(rewards)
 
     def _rebuild(self) -> None:
-        experience, actions = self.experience, self.problem.bandit.options
+        experience, bandit = self.experience, self.problem.bandit
         experience.decisions["learned"][:] = self._counted()
         parts = [(rows, np.full(len(rows.arms), tick)) for rows, tick in self._later]
         for book in (experience.decisions, experience.updates):
@@ -189,7 +190,8 @@ class Memory:
         rewards = self._discounted(archive.rewards, self.now - archive.tick)
         for rows, ticks in parts:
             if len(ticks):
-                rewards = rewards.add(rows._replace(weights=self._kept(self.now - ticks)), actions)
+                rows = rows._replace(weights=self._kept(self.now - ticks))
+                rewards = rewards.add(rows.on(bandit), bandit.options)
         self._settled, self._added = None, 0
         if can_fold(rewards):
             is_crowded = _used(archive.rewards) > _MOST_ARCHIVED
@@ -219,7 +221,8 @@ class Memory:
         if len(at):
             now, told = max(tick, book["tick"][at[-1]]), dict(told)
             rows = rows_of(book, at)._replace(weights=self._kept(now - book["tick"][at]))
-            rewards = self._discounted(rewards, now - tick).add(rows, self.problem.bandit.options)
+            bandit = self.problem.bandit
+            rewards = self._discounted(rewards, now - tick).add(rows.on(bandit), bandit.options)
             for teller, call in set(
                 zip(book["teller"][at], book["told"][at].tolist(), strict=True)
             ):

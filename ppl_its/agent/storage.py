@@ -82,6 +82,8 @@ def _problem_data(experience: Experience, arrays: Arrays) -> dict[str, Any]:
     arrays["prior_cov"] = (
         bandit.prior_cov if bandit.actions is None else getattr(cov, "entries", cov)
     )
+    if bandit.noise_ratios is not None:
+        arrays["noise_ratios"] = bandit.noise_ratios
     if bandit.actions is not None and not bandit.is_independent:
         arrays["actions"] = bandit.actions
     fields = {name: getattr(bandit, name) for name in ("names", "feature_names", "reward")}
@@ -247,6 +249,7 @@ def _record(arrays: Arrays, parts: Mapping[str, Parts], digest: str) -> Record:
 
 def _first_arms(header: dict[str, Any], arrays: Arrays) -> Arms:
     options = {name: serialising.decode(value) for name, value in header["bandit"].items()}
+    options["noise_ratios"] = arrays.get("noise_ratios")
     cov, coded = arrays["prior_cov"], header.get("encoding")
     actions = Diagonal(np.ones(len(cov))) if header.get("independent") else arrays.get("actions")
     encoding = Encoding.from_data(coded) if coded else None

@@ -16,6 +16,7 @@ from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.fast.reward_statistics import GaussianRewards, RewardRows, added
 from ppl_its.model.arm_values import Values
 from ppl_its.problem import Bandit, Rows
+from ppl_its.problem.bandit import noise_ratios
 from ppl_its.runtime.diagonal import Diagonal, dense
 
 # Logs of winnings. Luck alone reaches the first about once in 10⁷ rewards, and the second keeps
@@ -83,6 +84,8 @@ def _scores(known: _Expectation, bandit: Bandit, rows: Rows, since: int) -> np.n
     sites |= {name: x[0] for name, x in samples.items()}
     theta, whitener = sites["theta"], model.prior_whitener
     mean, slope, sd = draw.moments(rows.means(bandit, theta), sites)
+    if (ratios := noise_ratios(bandit, rows.arms)) is not None:
+        sd = sd * ratios
     if isinstance(rewards, GaussianRewards):
         gram, noise = rewards.products, sites["noise_sd"] ** 2
     else:

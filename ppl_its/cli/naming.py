@@ -20,7 +20,6 @@ _FLAGS = {
     r"Exact\(budget=[^)]*\)": r"\g<0>, in Python",
     r"reward='(\w+)'": r"--reward \1",
     r"noise_sd=([\d.e+-]*\d)": r"--noise-sd \1",
-    r"spread as prior_sd": "spread as --prior-sd",
     r"Leave beta out": "Leave --beta out",
 }
 

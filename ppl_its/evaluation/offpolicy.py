@@ -27,6 +27,7 @@ from ppl_its.posterior import predictive, tables
 from ppl_its.posterior.fitting import fit_quietly
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demonstrations, checks, limits
+from ppl_its.problem.bandit import noise_ratios
 from ppl_its.runtime.progress import Progress
 from ppl_its.samplers.contract import Sampler
 
@@ -194,6 +195,8 @@ def _noise(posterior: Posterior, features: np.ndarray | None, chosen: np.ndarray
     for part, values in option_values.pieces(draw, bandit, features, np.asarray):
         linear[part] = option_values.at_arms(values, chosen[part])[0]
     spread = draw.moments(linear, {"noise_sd": bandit.noise_sd} | middle)[2]
+    if (ratios := noise_ratios(bandit, chosen)) is not None:
+        spread = spread * ratios
     return np.broadcast_to(np.square(spread), linear.shape)
 
 

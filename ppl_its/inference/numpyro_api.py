@@ -91,6 +91,7 @@ def data_of(problem: Problem, *, observed: bool = True) -> Data:
     return data._replace(
         pull_values=lambda theta, _: rows.means(problem.bandit, theta),
         rewards=rows.rewards if observed else None,
+        noise_ratios=rows.noise_ratios,
     )
 
 

@@ -105,18 +105,21 @@ class Coding:
         labels = [label for term in self.context for label in term.labels()]
         return names + [f"{label}[{arm}]" for label in labels for arm in self.arms]
 
-    def prior(self, centre: float, *, known: bool) -> tuple[np.ndarray, np.ndarray]:
+    def prior(
+        self, centre: float, variances: np.ndarray | float = 1.0, *, known: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         """θ's mean and covariance, where the arms' level is near `centre`, or `known` to be it.
 
         Each column adds as much to the variance of the arms' values, and all add up to 1.
+        `variances` (K,) are factors on the part that is each arm's own.
         """
         from scipy.linalg import block_diag  # SciPy is slow to import.
 
-        among_arms = np.eye(len(self.arms)) + SHARED_VARIANCE
+        own = np.eye(len(self.arms)) * variances
         cov = block_diag(
-            np.eye(self.levels + self._lone_constant),
+            own if self.constants else np.eye(self.levels + self._lone_constant),
             *(term.covariance() for term in self.features),
-            *(np.kron(term.covariance(), among_arms) for term in self.context),
+            *(np.kron(term.covariance(), own + SHARED_VARIANCE) for term in self.context),
         ) / (self.constants + len(self.features) + len(self.context))
         mean = np.zeros(self.dim)
         mean[: self.levels] = centre

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from ppl_its.errors import InputError
+from ppl_its.io.arm_noise import arm_noise
 from ppl_its.io.coding import Coding
-from ppl_its.io.text import counted
+from ppl_its.io.layouts import Decisions
+from ppl_its.io.text import counted, quoted
 from ppl_its.model.rewards import family_of
-from ppl_its.problem import checks
+from ppl_its.problem import Rows, checks
 
 # The rewards of one arm show only the noise, and the arms may differ by this many times as much.
 # With more arms their sd is a better guide, and the factor falls towards 1.
@@ -20,8 +22,7 @@ _MOST_NOISE = 1000.0  # in sds of the rewards: room for an agent's later ones
 
 def default_model(
     coding: Coding,
-    chosen: np.ndarray,
-    rewards: np.ndarray,
+    data: Decisions,
     reward: str,
     noise_sd: float | None,
     prior_mean: float | None,
@@ -31,20 +32,21 @@ def default_model(
     """`Bandit`'s keywords for the prior and the noise, and the same in words."""
     import numpyro.distributions as dist  # Reading a log must not wait for JAX.
 
-    noise_sd, prior_sd = _positive(noise_sd, "--noise-sd"), _positive(prior_sd, "--prior-sd")
+    noise_sd, prior_sd = _positive(noise_sd, "`noise_sd`"), _positive(prior_sd, "`prior_sd`")
     if prior_mean is not None:
-        prior_mean = checks.number(prior_mean, "--prior-mean")
-    seen, family = rewards[~np.isnan(rewards)], family_of(reward)
+        prior_mean = checks.number(prior_mean, "`prior_mean`")
+    (recorded,) = np.nonzero(~np.isnan(data.rewards))
+    pulled, seen, family = data.chosen[recorded], data.rewards[recorded], family_of(reward)
     if noise_sd is not None and not family.has_noise:
         raise InputError(
             f"the rewards are {str(family).removesuffix(' rewards')}, which have no noise sd; "
-            "leave out --noise-sd, or use --reward gaussian"
+            "leave out `noise_sd`, or use `reward='gaussian'`"
         )
     words = [family.about] if len(seen) or not family.is_conjugate else []
     if not len(seen) and beta:
         # Clearly preferred options lie a few units of 1/β apart.
         words.append("No reward is recorded, so the given beta sets the values' scale.")
-        prior_mean, scale = prior_mean or 0.0, 3 / abs(checks.number(beta, "--beta"))
+        prior_mean, scale = prior_mean or 0.0, 3 / abs(checks.number(beta, "`beta`"))
         centre, width = prior_mean, scale
     elif not len(seen):
         words.append(
@@ -61,7 +63,7 @@ def default_model(
             width = 2 * scale
             words.append(f"The rewards never vary, so {scale:.4g} stands in for their sd.")
 
-    spread, tried = scale, len(np.unique(chosen[~np.isnan(rewards)]))
+    spread, tried = scale, len(np.unique(pulled))
     if coding.constants and prior_sd is None and 0 < tried < max(2, len(coding.arms)):
         if family.has_noise:  # Other families' priors are not taken from the rewards' sd.
             doubt = 1 + (_UNSEEN_SPREAD - 1) / tried**2
@@ -72,14 +74,23 @@ def default_model(
                 "differ, so the interval of an arm without rewards rests on a wide guess."
             )
 
+    floor, noise = _noise_floor(seen, scale) if family.has_noise and len(seen) else 0.0, None
+    if family.is_conjugate and noise_sd is None and len(seen):
+        features = coding.encode(data.options)[recorded, pulled] if coding.is_contextual else None
+        noise = arm_noise(Rows(pulled, seen, features), len(coding.arms), max(floor, 1e-7 * scale))
+    variances = noise.prior_variances if noise and prior_sd is None else 1.0
+
     model: dict[str, Any] = {"reward": reward}
     if coding.is_independent:
+        model["prior_cov"] = variances
         model["prior_mean"] = dist.Normal(centre, width) if prior_mean is None else prior_mean
         level = f"inferred, from a prior of {centre:.4g} ± {width:.4g}"
     else:
         # One inferred mean for every entry of θ would tie the coefficients to the rewards' level.
-        level_is_known = prior_mean is not None
-        mean, cov = coding.prior(centre if prior_mean is None else prior_mean, known=level_is_known)
+        known = prior_mean is not None
+        mean, cov = coding.prior(
+            centre if prior_mean is None else prior_mean, variances, known=known
+        )
         model |= {"prior_mean": mean, "prior_cov": cov, "feature_names": coding.names()}
         level = f"inferred, from a wide prior around {centre:.4g}"
         terms = ["a constant of its own"] * coding.constants + ["an intercept"] * coding.intercept
@@ -95,20 +106,30 @@ def default_model(
         level = f"{prior_mean:.4g} a priori"
     if not coding.levels:
         level = "0, since choices alone cannot tell it"
-    words.append(f"The mean of the arms' values is {level} (--prior-mean).")
+    words.append(f"The mean of the arms' values is {level} (`prior_mean`).")
 
     model["prior_scale"] = prior_sd or dist.LogNormal(math.log(spread), 1.0)
-    words.append(f"The sd of the arms' values is {_said(prior_sd, spread)} (--prior-sd).")
+    words.append(f"The sd of the arms' values is {_said(prior_sd, spread)} (`prior_sd`).")
     if not family.has_noise:
         return model, words
     if noise_sd or not len(seen):
         model["noise_sd"], said = noise_sd or scale, _said(noise_sd, scale)
-    elif floor := _noise_floor(seen, scale):
+    elif noise:
+        # Without the lower end, the noise sd would shrink until the widening was undone.
+        model["noise_sd"] = dist.LogUniform(noise.sd, _MOST_NOISE * scale)
+        model["noise_ratios"], sds = noise.ratios, noise.sd * noise.ratios
+        ends = [f"{sds[k]:.4g} for {quoted(coding.arms[k])}" for k in (sds.argmin(), sds.argmax())]
+        said = (
+            "each arm's own, since they are skewed or differ in scatter: "
+            f"from {' to '.join(ends)}, with room for rare rewards that the log has missed"
+        )
+    elif floor:
         model["noise_sd"] = dist.LogUniform(floor, _MOST_NOISE * scale)
-        said = f"inferred, and at least {floor:.4g} since rewards tie"
+        said = f"the same for all arms, inferred, and at least {floor:.4g} since rewards tie"
     else:
-        model["noise_sd"], said = dist.LogNormal(math.log(scale / 2), 1.5), _said(None, scale / 2)
-    return model, words + [f"The rewards' noise sd is {said} (--noise-sd)."] * bool(len(seen))
+        model["noise_sd"] = dist.LogNormal(math.log(scale / 2), 1.5)
+        said = f"the same for all arms and {_said(None, scale / 2)}"
+    return model, words + [f"The rewards' noise sd is {said} (`noise_sd`)."] * bool(len(seen))
 
 
 def _noise_floor(rewards: np.ndarray, scale: float) -> float:
@@ -129,9 +150,9 @@ def _said(fixed: float | None, median: float) -> str:
     return f"fixed at {fixed:.4g}" if fixed else f"inferred, from a prior around {median:.4g}"
 
 
-def _positive(value: float | None, flag: str) -> float | None:
+def _positive(value: float | None, name: str) -> float | None:
     if value is None:
         return None
-    if checks.number(value, flag) <= 0:
-        raise InputError(f"{flag} must be above 0, not {value}")
+    if checks.number(value, name) <= 0:
+        raise InputError(f"{name} must be above 0, not {value}")
     return float(value)

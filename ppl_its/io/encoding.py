@@ -152,7 +152,8 @@ class Encoding:
         if coding.is_independent:
             mean = like.prior_mean if checks.is_prior(like.prior_mean) else like.prior_mean[0]
             return Bandit.independent(self.arms, prior_mean=mean, **kept)
-        known = like.prior_cov[0, 0] < LEVEL_VARIANCE
+        # A noisy arm's own variance may exceed that of the level, which two constants share.
+        known = like.prior_cov[0, int(coding.constants and like.num_arms != 1)] < LEVEL_VARIANCE
         mean, cov = coding.prior(like.prior_mean[0], known=known)
         actions = None if coding.is_contextual else coding.actions()
         kept |= {"prior_mean": mean, "prior_cov": cov, "feature_names": coding.names()}

@@ -115,9 +115,7 @@ class Log:
         `beta` matters only in a log without rewards, where it gives those values a scale to infer.
         """
         coding, data = self._encoding.coding, self._decisions
-        model, _ = default_model(
-            coding, data.chosen, data.rewards, self.reward, noise_sd, prior_mean, prior_sd, beta
-        )
+        model, _ = default_model(coding, data, self.reward, noise_sd, prior_mean, prior_sd, beta)
         if coding.is_independent:
             return Bandit.independent(self.arms, **model)
         actions = None if coding.is_contextual else coding.actions()
@@ -133,9 +131,7 @@ class Log:
     ) -> list[str]:
         """What `bandit` assumes with the same arguments, in sentences."""
         coding, data = self._encoding.coding, self._decisions
-        return default_model(
-            coding, data.chosen, data.rewards, self.reward, noise_sd, prior_mean, prior_sd, beta
-        )[1]
+        return default_model(coding, data, self.reward, noise_sd, prior_mean, prior_sd, beta)[1]
 
 
 def _in_group(expert: Expert, group: str | None) -> Expert:

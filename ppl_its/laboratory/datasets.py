@@ -58,7 +58,7 @@ class Template:
             arms[at] = pulled = chosen[j][kept]
             if features is not None and len(kept):
                 features[at] = options[kept, pulled] if options.ndim == 3 else options[pulled]
-        rows = Rows(arms, problem.rows.rewards, features)
+        rows = Rows(arms, problem.rows.rewards, features).on(problem.bandit)
         if len(arms):
             replica = predictive.rewards(self._model, problem.bandit, rows, one, rng).replica
             rows = rows._replace(rewards=1.0 * replica[0])

@@ -36,6 +36,7 @@ class Data(NamedTuple):
     # (n,): a·θ of each pull, given θ and the experts' choices (J, N).
     pull_values: Callable[[Array, Any], Array] | None = None
     rewards: Any = None  # (n,); None to draw them
+    noise_ratios: Any = None  # (n,): factors on the noise sd; None for 1
 
 
 def model(
@@ -67,7 +68,7 @@ def model(
     if data.pull_values is not None:
         values = data.pull_values(theta, sites.get("choices"))
         with numpyro.plate("pull", len(values)):
-            reward = spec.family.distribution(values, parameters)
+            reward = spec.family.distribution(values, parameters.of_pulls(data.noise_ratios))
             sites["rewards"] = numpyro.sample("rewards", reward, obs=data.rewards)
     return {"theta": theta, "shared_error": shared_error, "belief": centres} | sites
 

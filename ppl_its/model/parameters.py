@@ -33,3 +33,9 @@ class Parameters(NamedTuple):
     level: Any  # A typical a·θ, which gives a reward family's priors their unit.
     own: dict[str, Any]  # the parameters of the prior, of the reward and of the population
     personal: dict[str, Any]  # those of the choice rules and the beliefs, each (J, ...)
+
+    def of_pulls(self, noise_ratios: Any) -> "Parameters":
+        """With a noise sd for each pull, where the arms differ in that."""
+        return (
+            self if noise_ratios is None else self._replace(noise_sd=self.noise_sd * noise_ratios)
+        )

@@ -31,9 +31,9 @@ def about_arms(
     bandit = problem.bandit
     if "prior_scale" in samples and bandit.is_independent and bandit.dim > 1 and not np.ptp(arms):
         found.append(
-            f"Only {_name(problem, arms[0])} has rewards, so the log cannot show how far the arms "
-            "differ, and the others' intervals rest on a wide guess. Try them, or give their "
-            "spread as prior_sd."
+            f"Only {arm_name(problem, arms[0])} has rewards, so the log cannot show how far the "
+            "arms differ, and the others' intervals rest on a wide guess. Try them, or give their "
+            "spread as `prior_sd`."
         )
     return found
 
@@ -65,16 +65,16 @@ def _contradicted(problem: Problem, draws: Values) -> list[str]:
     arm = excess.idxmax()
     advice = (
         "This kind of reward discounts rare, large ones, but an arm earns those too. Unless they "
-        "are mistakes, use reward='gaussian'."
+        "are mistakes, use `reward='gaussian'`."
         if draws.family.discounts_outliers
         else "Check the kind of reward, the prior, and whether the features tell the arms apart."
     )
     return [
-        f"The fit puts the mean of {_name(problem, arm)} at {means['fitted'][arm]:.4g}, but its "
+        f"The fit puts the mean of {arm_name(problem, arm)} at {means['fitted'][arm]:.4g}, but its "
         f"{pulls[arm]:,} rewards average {means['average'][arm]:.4g}. {advice}"
     ]
 
 
-def _name(problem: Problem, arm: int) -> str:
+def arm_name(problem: Problem, arm: int) -> str:
     label = arm_labels(problem.bandit, arm + 1)[arm]
     return quoted(label) if isinstance(label, str) else f"arm {label}"

@@ -123,6 +123,9 @@ def _noise_conflict(evidence: Evidence, parameters: Any) -> list[str]:
         ]
     score = squares / noise_sd**2
     too_small = chdtr(freedom, score) < _P_VALUE and score < freedom / _FACTOR**2
+    too_small = too_small and not (
+        inferred and _has_floor(evidence)
+    )  # That is what a floor is for.
     if not (too_small or too_large(score, freedom)):
         return []
     advice = "Widen its prior." if inferred else "Give noise_sd in the rewards' units, or infer it."

@@ -6,6 +6,7 @@ from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.fast.reward_statistics import equilibrated
 from ppl_its.io.text import printable, quoted
 from ppl_its.model.rewards.family import Fitted
+from ppl_its.posterior.averages import arm_name
 from ppl_its.posterior.conflicts import Summary
 from ppl_its.posterior.tables import slices
 from ppl_its.problem import Problem
@@ -30,11 +31,16 @@ def find_misfits(problem: Problem, evidence: Evidence, summary: Summary) -> list
         pieces = slices(len(design), bandit.dim)
         variance = np.concatenate([row_squares(design[at] @ root) for at in pieces])
     variance = variance[rows.arms] if rows.features is None else variance
-    fitted = Fitted(rows.rewards, rows.means(bandit, theta), variance, summary.parameters)
-    found = model.family.misfits(fitted)
+    fit = rows.means(bandit, theta), variance, summary.parameters
+    found = model.family.misfits(Fitted(rows.rewards, *fit, rows.arms, rows.noise_ratios))
     if found is None:
         return None
-    return [text if row is None else text.format(row=_place(problem, row)) for text, row in found]
+    return [
+        text
+        if row is None
+        else text.format(row=_place(problem, row), arm=arm_name(problem, rows.arms[row]))
+        for text, row in found
+    ]
 
 
 def _place(problem: Problem, row: int) -> str:

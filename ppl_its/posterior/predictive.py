@@ -131,7 +131,8 @@ def _rewards(
     sample, words = draw
     theta: Any = sample["theta"]
     values = rows.features @ theta if actions is None else (actions @ theta)[rows.arms]
-    fn = model.family.distribution(values, running.parameters_of(model, sample)[0])
+    parameters = running.parameters_of(model, sample)[0].of_pulls(rows.noise_ratios)
+    fn = model.family.distribution(values, parameters)
     replica: Any = None if words is None else fn.sample(as_key(words))
     if replica is not None and fn.support.is_discrete:
         replica = replica.astype(jnp.int32 if model.family.is_rate else int)

@@ -31,6 +31,8 @@ class Bandit:
         prior_scale: a factor on the prior's sd, or a NumPyro distribution over it.
         noise_sd: the sd of Gaussian rewards or the scale of Student-t ones, or a NumPyro
             distribution over it.
+        noise_ratios: K numbers, where arms differ in noise. A Gaussian reward of arm k then has
+            the sd noise_sd × noise_ratios[k]. Other kinds of reward ignore them.
         reward: "gaussian" or "student_t"; "bernoulli" for clicks with P(1) = sigmoid(a·θ);
             "poisson", "negative_binomial" or "revenue", whose mean is exp(a·θ); or a function of
             a·θ that returns a distribution.
@@ -46,6 +48,7 @@ class Bandit:
     prior_cov: Any = 1.0
     prior_scale: Any = 1.0
     noise_sd: Any = 1.0
+    noise_ratios: Any = None
     reward: Any = "gaussian"
     feature_names: Any = None
     prior: Callable[..., Any] | None = None
@@ -124,6 +127,9 @@ class Bandit:
         fields["prior_cov"] = checks.covariance(cov, "prior_cov", dim)
         fields["prior_scale"] = checks.positive_or_prior(self.prior_scale, "prior_scale")
         fields["noise_sd"] = checks.positive_or_prior(self.noise_sd, "noise_sd")
+        if self.noise_ratios is not None:
+            arms = names or (range(count) if count else ())
+            fields["noise_ratios"] = _noise_ratios(self.noise_ratios, arms)
         for name, value in fields.items():
             object.__setattr__(self, name, value)
 
@@ -180,6 +186,21 @@ def _prior_mean(value: Any, dim: int) -> Any:
     if mean.shape not in ((), (dim,)):
         raise InputError(f"prior_mean has shape {mean.shape}; give one number or {dim}")
     return checks.frozen(np.broadcast_to(mean, (dim,)).copy())
+
+
+def _noise_ratios(value: Any, arms: Sequence[Any]) -> np.ndarray:
+    if not arms:
+        raise InputError("noise_ratios belong to arms, so give this contextual bandit names")
+    ratios = checks.floats(aligned(value, "noise_ratios", arms), "noise_ratios")
+    if ratios.shape != (len(arms),) or (ratios <= 0).any():
+        raise InputError(f"noise_ratios must be a number above 0 for each of the {len(arms)} arms")
+    return ratios
+
+
+def noise_ratios(bandit: Bandit, arms: np.ndarray) -> np.ndarray | None:
+    """The factor on the noise sd for each of these arms, or None if it is always 1."""
+    applies = bandit.noise_ratios is not None and bandit.reward == "gaussian"
+    return bandit.noise_ratios[arms] if applies else None
 
 
 def refused_reward(bandit: Bandit, rewards: np.ndarray) -> tuple[int, str] | None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl_its.errors import InputError
 from ppl_its.problem import checks, limits
-from ppl_its.problem.bandit import Bandit, arm_indices, refused_reward
+from ppl_its.problem.bandit import Bandit, arm_indices, noise_ratios, refused_reward
 from ppl_its.problem.expert import Expert
 from ppl_its.problem.logs import Demonstrations, History, in_order
 
@@ -22,6 +22,12 @@ class Rows(NamedTuple):
     rewards: np.ndarray  # (n,)
     features: np.ndarray | None  # (n, d) of the arm pulled; None where they are the actions'
     weights: np.ndarray | None = None  # (n,): how many pulls each counts for; None for 1
+    noise_ratios: np.ndarray | None = None  # (n,): factors on the noise sd; None for 1
+
+    def on(self, bandit: Bandit) -> "Rows":
+        """With the noise that `bandit` gives their arms."""
+        ratios = noise_ratios(bandit, self.arms)
+        return self if ratios is None else self._replace(noise_ratios=ratios)
 
     def design(self, bandit: Bandit) -> np.ndarray:
         """(n, d): the features behind each reward."""
@@ -68,7 +74,9 @@ class Problem:
         if history is not None:
             history = in_order(history, bandit, "history")
             parts.append(history_rows(bandit, history))
-        return cls(bandit, tuple(ordered), history, tuple(chosen), _joined(bandit, parts))
+        return cls(
+            bandit, tuple(ordered), history, tuple(chosen), _joined(bandit, parts).on(bandit)
+        )
 
     @property
     def experts(self) -> list[Expert]:

@@ -46,6 +46,8 @@ class Replay:
         bandit = Problem.of(self.bandit).bandit
         if checks.is_prior(bandit.noise_sd):
             raise InputError("a replay draws rewards, so the bandit's noise_sd must be a number")
+        if bandit.noise_ratios is not None:
+            raise InputError("a replay has one noise sd for all arms; give noise_ratios=None")
         thetas = checks.floats(_by_label(self.thetas, bandit), "thetas")
         if thetas.ndim != 2 or thetas.shape[1] != bandit.dim or not len(thetas):
             raise InputError(

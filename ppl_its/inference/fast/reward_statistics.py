@@ -28,7 +28,8 @@ class GaussianRewards:
     """Sums over the pulls (a, r), free of the noise sd.
 
     They are taken about `origin`, a rough guess at θ, so that rewards near 10⁹ with a noise sd of 1
-    lose no precision. Below, e = r − a·origin.
+    lose no precision. Below, e = r − a·origin. A pull whose noise sd is c times the common one has
+    the weight 1 / c² in all but `count`, and the log-likelihood leaves out the constant log c.
     """
 
     origin: Any  # (d,)
@@ -80,7 +81,8 @@ class GaussianRewards:
 
     def add(self, rows: Rows, actions: Any) -> "GaussianRewards":
         """The statistics after more pulls. `actions` (K, d) serve where those have no features."""
-        xp, weights = namespace(rows.rewards), _weights(rows)
+        xp, pulls = namespace(rows.rewards), _weights(rows)
+        weights = pulls if rows.noise_ratios is None else pulls / rows.noise_ratios**2
         if rows.features is None and (isinstance(actions, Diagonal) or len(weights) > len(actions)):
             design, row_of = actions, rows.arms  # Each arm has one row, which its pulls share.
         else:
@@ -104,7 +106,7 @@ class GaussianRewards:
             residuals = residuals_about(origin)
         moment = moment + _times(design.T, total(weights * residuals))
         squares = squares + (weights * residuals**2).sum()
-        return GaussianRewards(origin, products, moment, squares, self.count + weights.sum())
+        return GaussianRewards(origin, products, moment, squares, self.count + pulls.sum())
 
     def discounted(self, factor: Any) -> "GaussianRewards":
         """Every pull with its weight times `factor`."""

@@ -31,9 +31,11 @@ class Fitted(NamedTuple):
     value: np.ndarray  # each one's a·θ
     variance: np.ndarray  # of that estimate
     parameters: Parameters
+    arms: np.ndarray
+    noise_ratios: np.ndarray | None
 
 
-# A sentence, and the reward that it names as {row} if it names one.
+# A sentence, and the reward that it names as {row}, or whose arm it names as {arm}.
 Misfit = tuple[str, int | None]
 # Each test of fit raises a false alarm this often, at most.
 FALSE_ALARMS = 0.003

@@ -21,7 +21,7 @@ class NegativeBinomialFamily(Counts):
     name = "negative_binomial"
     about = (
         "Rewards are negative binomial counts, with their dispersion inferred: an arm's value is "
-        "the log of its mean count (--reward)."
+        "the log of its mean count (`reward`)."
     )
     sites = ("dispersion",)
 

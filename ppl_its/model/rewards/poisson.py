@@ -28,7 +28,7 @@ class Counts(LogLink):
 
 class PoissonFamily(Counts):
     name = "poisson"
-    about = "Rewards are Poisson counts: an arm's value is the log of its mean count (--reward)."
+    about = "Rewards are Poisson counts: an arm's value is the log of its mean count (`reward`)."
     log_concave = reduces = True
 
     def distribution(self, value: Array, parameters: Parameters) -> Any:

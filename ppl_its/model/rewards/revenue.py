@@ -68,7 +68,7 @@ class RevenueFamily(LogLink):
     name, noun = "revenue", "mean revenue"
     about = (
         "Rewards are revenue, which is 0 or a Gamma amount: an arm's value is the log of its mean "
-        "revenue, and a better arm sells both more often and for more (--reward)."
+        "revenue, and a better arm sells both more often and for more (`reward`)."
     )
     requirement = "revenue must be at least 0"
     sites = ("conversion", "amount_cv")

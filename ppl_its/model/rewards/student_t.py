@@ -21,7 +21,7 @@ class StudentTFamily(Family):
     about = (
         "Rewards follow Student's t about each arm's value, with its degrees of freedom df "
         "inferred; the noise sd is its scale. That is the mean only if the rewards are symmetric, "
-        "since rare, large ones are discounted (--reward)."
+        "since rare, large ones are discounted (`reward`)."
     )
     has_noise = has_heavy_tails = discounts_outliers = True
     sites = ("df",)
