@@ -95,7 +95,7 @@ def test_a_column_that_may_hold_propensities_is_never_passed_over_in_silence():
     scores = np.random.default_rng(0).uniform(size=len(table))
     for cells in (scores, "90%"):
         other = table.assign(propensity_score=cells)
-        with pytest.raises(its.InputError, match=r"'propensity_score'.*--propensity-column"):
+        with pytest.raises(its.InputError, match=r"'propensity_score'.*`propensity_column`"):
             usable_rows(ignored(other))
         assert not usable_rows(ignored(other, propensity_column="")).doubts
     renamed = table.rename(columns={"propensity_score": "mu"}).assign(margin=scores)

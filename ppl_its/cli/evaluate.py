@@ -51,7 +51,7 @@ def command(
         found = evaluation(log, target, bandit, demos, None, 0.9, folds, settings)
     for doubt in found.doubts:
         warnings.warn(doubt, InferenceWarning, stacklevel=1)
-    name, notes = name if agent is None else agent.name, notes + found.notes
+    name, notes = name if agent is None else agent.name, notes + list(map(with_flags, found.notes))
     if not json:
         _show(f"The policy '{name}' on {flags.title}", found, notes)
         return

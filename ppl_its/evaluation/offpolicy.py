@@ -174,7 +174,7 @@ def _expert_chances(
     if not isinstance(evidence, Evidence) or "belief" not in posterior.samples:
         raise InputError(
             "the fit has no experts' beliefs to give propensities; use another sampler or model, "
-            "or name the logged ones with --propensity-column"
+            "or name the logged ones as `propensity_column`"
         )
     samples, more = option_values.with_beliefs(
         posterior, {k: x[kept] for k, x in posterior._flat.items()}
@@ -215,7 +215,7 @@ def _about_gaps(log: Log) -> list[str]:
     worst = quoted(log.arms[np.flatnonzero(tried)[excess.argmax()]])
     return [
         f"Rewards are missing more often for some arms, such as {worst}, which biases the weighted "
-        "estimates. If a missing reward means 0, give --missing-reward zero."
+        "estimates. If a missing reward means 0, give `missing_reward='zero'`."
     ]
 
 

@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from ppl_its.agent.pending import count_mature, failure_of
 from ppl_its.errors import InputError
 from ppl_its.evaluation.target_policy import offered_in
 from ppl_its.io import Log
 from ppl_its.io.journals import POLICY
 from ppl_its.io.table import header_key
 from ppl_its.io.text import counted, listed, quoted
+from ppl_its.model.rewards import family_of
 
 # Headers that are about propensities, and those that may be.
 _NAMED = re.compile(r"propensit|\bp ?(score|log)\b|\b(log\w*|action|arm|label) prob")
@@ -32,7 +34,7 @@ def usable_rows(log: Log) -> Usable:
     data, notes, doubts = log._decisions, list[str](), list[str]()
     own = (np.array(data.experts) == POLICY)[data.expert] & data.played
     propensities = _logged_propensities(log, notes, doubts)
-    early = _reported_early(log, own, notes)
+    early = _reported_early(log, own, notes, doubts)
     rewards = np.where(early, np.nan, data.rewards)
     if left := (data.played & np.isnan(data.rewards)).sum():
         notes.append(f"{counted(left, 'decision')} without a reward: left out.")
@@ -58,40 +60,49 @@ def usable_rows(log: Log) -> Usable:
     return Usable(log, np.flatnonzero(usable), bool(early.any()), notes, doubts)
 
 
-def _unread(log: Log, key: str) -> pd.Series:
-    columns = (x for header, x in log.unread.items() if header_key(header) == key)
+def _unread(log: Log, *keys: str) -> pd.Series:
+    """The first of these columns that the table had, or an empty one."""
+    columns = (x for key in keys for header, x in log.unread.items() if header_key(header) == key)
     return next(columns, pd.Series(np.nan, log.unread.index)).replace("", None)
 
 
-def _reported_early(log: Log, own: np.ndarray, notes: list[str]) -> np.ndarray:
-    """(N,): a policy's rewards that came while decisions as old as theirs are still pending.
-
-    A sale is known at once, and its absence only after days, so those rewards are no fair sample.
-    """
-    rewards = log._decisions.rewards
+def _reported_early(log: Log, own: np.ndarray, notes: list[str], doubts: list[str]) -> np.ndarray:
+    """(N,): a policy's rewards that are no fair sample, since others as old are still pending."""
+    rewards, none = log._decisions.rewards, np.zeros(len(log), bool)
     pending, reported = own & np.isnan(rewards), own & ~np.isnan(rewards)
     if not (pending.any() and reported.any()):
-        return np.zeros(len(log), bool)
+        return none
     seen = rewards[reported]
     # Were they all 0 or all extreme, so few could not move the mean by half a standard error.
     furthest = np.abs(np.append(seen, 0) - seen.mean()).max()
     if pending.sum() * furthest < seen.std() * np.sqrt(len(seen)) / 2:
-        return np.zeros(len(log), bool)
-    times = pd.to_datetime(_unread(log, "time"), errors="coerce", utc=True, format="mixed")
-    if times[own].notna().all():
-        settled = reported & (times < times[pending].min()).to_numpy()
+        return none
+    warning = (
+        f"{pending.sum():,} of the policy's {own.sum():,} decisions still wait for their reward, "
+        "and those that came first may be the sales. Call agent.expire first, or keep only the "
+        "decisions that are old enough to have every outcome; if the wait has nothing to do with "
+        "the outcome, drop the rows without a reward"
+    )
+    failure = failure_of(family_of(log.reward), rewards[~np.isnan(rewards)], seen, None)
+    # A journal on its own cannot show that 0 is an outcome before the first one has come.
+    if failure is None and ((seen < 0).any() or len(seen) > pending.sum()):
+        doubts += [f"{warning}."] * bool((seen > 0).all())
+        return none
+    times = _unread(log, "decision time", "time")
+    times = pd.to_datetime(times, errors="coerce", utc=True, format="mixed")
+    if is_timed := bool(times[own].notna().all()):
+        times = (times - times.min()).dt.total_seconds().to_numpy()
+        order, settled = np.flatnonzero(own)[times[own].argsort()], none.copy()
+        count = count_mature(times[order], rewards[order], failure or 0.0, expires=True)
+        settled[order[:count]] = reported[order[:count]]
     else:  # The rows are in the order of the decisions, or in its reverse.
         waiting = np.cumsum(pending)
         settled = max(reported & (waiting == 0), reported & (waiting == waiting[-1]), key=np.sum)
     early = reported & ~settled
-    enough = not early.any() or settled.sum() >= max(_FEWEST_SETTLED, early.sum())
-    if not enough or not np.ptp(rewards[settled]):
-        raise InputError(
-            f"{pending.sum():,} of the policy's {own.sum():,} decisions still wait for their "
-            "reward, and those that came first may be the sales. Call agent.expire first, or keep "
-            "only the decisions that are old enough to have every outcome; if the wait has nothing "
-            "to do with the outcome, drop the rows without a reward"
-        )
+    needed = max(_FEWEST_SETTLED, 0 if is_timed else early.sum()) if early.any() else 0
+    is_failure = rewards[settled] == (failure or 0.0)
+    if settled.sum() < needed or is_failure.all() or not is_failure.any():
+        raise InputError(warning)
     if early.any():
         notes.append(
             f"{counted(early.sum(), 'reward')} came while decisions as old are still pending: left "
@@ -114,8 +125,8 @@ def _logged_propensities(log: Log, notes: list[str], doubts: list[str]) -> np.nd
             named[header] = chances if fits else None
         elif fits or (chances is not None and _HINTED.search(header_key(header))):
             possible.append(header)
-    advice = "the chance that the chosen arm had, name it with --propensity-column; if not, give "
-    advice += "--propensity-column ''"
+    advice = "the chance that the chosen arm had, name it as `propensity_column`; if not, give "
+    advice += "`propensity_column=''`"
     if len(named) == 1 and (found := next(iter(named.values()))) is not None:
         notes.append(f"The propensities are read from {listed(named)}, which fits the choices.")
         return np.where(lacking, found, data.propensities)

@@ -32,7 +32,7 @@ def as_demos(
     names = list(map(as_name, labels))
     if unknown := [name for name in log.arms if name not in names]:
         raise InputError(
-            f"the fit has no arm {listed(unknown)}; read the log that it is fitted to with --arms, "
+            f"the fit has no arm {listed(unknown)}; read the log that it is fitted to with `arms`, "
             "and list every arm there"
         )
     places, available = pd.Index(log.arms).get_indexer(names), data.options.available
@@ -72,13 +72,13 @@ def recoded(
 ) -> np.ndarray:
     """A log's raw columns with the centring, levels and arms of the log that a fit came from."""
     found = []
-    for terms, columns, flag in (
+    for terms, columns, option in (
         ([x for x in coding.features if x.name not in coding.fixed], options.features, "features"),
         (coding.context, options.context, "context"),
     ):
         keyed = {header_key(name): values for name, values in columns.items()}
         if absent := [term.name for term in terms if header_key(term.name) not in keyed]:
-            raise InputError(f"{whose} needs {listed(absent)}; name it in the log's --{flag}")
+            raise InputError(f"{whose} needs {listed(absent)}; name it in the log's `{option}`")
         found.append({term.name: keyed[header_key(term.name)] for term in terms})
     features = {name: values[:, places] for name, values in found[0].items()}
     coding.check_size(options.decisions)
