@@ -13,6 +13,7 @@ from scipy.special import expit
 import ppl_its as its
 from ppl_its.evaluation.overlap import about_overlap
 from ppl_its.evaluation.seen import has_seen
+from ppl_its.evaluation.target_policy import target_of
 from ppl_its.evaluation.usable_rows import usable_rows
 
 from cases import MAX_Z
@@ -69,6 +70,15 @@ def test_an_agent_knows_its_journal_but_not_rewards_that_it_never_observed(tmp_p
     agent.journal().sample(400, random_state=0).to_csv(tmp_path / "journal.csv")
     with pytest.warns(its.InferenceWarning, match="has learned from this log"):
         its.evaluate(tmp_path / "journal.csv", agent, num_draws=2000)
+
+
+def test_an_agent_knows_a_log_that_it_was_told_by_update():
+    table = pulls(np.random.default_rng(0), "numbers")
+    agent = its.Agent(its.Bandit.independent([*"abc"]), sampler="bootstrap", seed=0)
+    log = its.read_log(table[::-1])
+    assert not target_of(log, agent).doubts
+    agent.update(table.arm, table.reward)
+    assert "has learned from this log" in target_of(log, agent).doubts[0]
 
 
 def ignored(table=None, **options):
@@ -139,6 +149,20 @@ def test_only_the_settled_part_of_a_journal_counts(order):
     found = usable_rows(its.read_log(table))
     assert sorted(table.index[found.rows]) == list(range(1000))
     assert found.log.history().rewards[found.rows].mean() == table.reward.loc[range(1000)].mean()
+
+
+def test_outcomes_that_are_late_whatever_they_are_all_count():
+    table = journal().rename(columns={"time": "decision_time"})
+    late = np.random.default_rng(1).random(len(table)) < 0.3
+    found = usable_rows(its.read_log(table.assign(reward=table.reward.mask(late))))
+    assert found.rows.tolist() == np.flatnonzero(~late).tolist()
+
+
+def test_numbers_that_may_all_be_sales_are_used_with_a_warning():
+    table = journal(300).assign(reward=np.random.default_rng(0).normal(size=300))
+    table.loc[::3, "reward"] = np.nan
+    found = [usable_rows(its.read_log(table.assign(reward=table.reward + x))) for x in (0, 50)]
+    assert [(len(x.rows), len(x.doubts)) for x in found] == [(200, 0), (200, 1)]
 
 
 def test_the_model_too_is_kept_from_the_early_outcomes():

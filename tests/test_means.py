@@ -58,7 +58,8 @@ def test_the_true_means_seldom_contradict_the_averages(reward, means, draw):
 @pytest.mark.slow
 def test_rare_losses_count_and_nothing_advises_discounting_them():
     post = doubted(its.read_log(LOGS / "rare_losses.csv"))
-    assert post.summary().prob_best.idxmax() == "secure"
+    assert post.summary().prob_best["secure"] > 0.95
+    assert post.summary().low["lend"] < -43.55 < post.summary().high["lend"] < 0
     assert "student" not in post.diagnostics.verdict.lower()
 
 

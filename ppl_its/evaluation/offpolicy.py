@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from scipy.special import chdtrc
 
-from ppl_its.agent.agent import Agent
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.evaluation import option_values, target_policy
 from ppl_its.evaluation.estimators import Scored, estimates
@@ -226,10 +225,10 @@ def _notes(log: Log, rows: np.ndarray, policy: Policy, folds: int) -> list[str]:
             f"The policy is Thompson sampling from this log. Each of {folds} parts of the log is "
             "played by a fit to the others."
         )
-    if isinstance(policy, Agent | Posterior) and POLICY in data.experts:
+    if isinstance(policy, Posterior) and POLICY in data.experts:
         notes.append(
-            "An agent keeps no rows of what it learns by update, so if it learned the journal's "
-            "rewards in that way, or if the policy is its posterior, the value is too high."
+            "An agent's posterior keeps no rows of its journal, so if it has learned these rewards "
+            "the value is too high. The agent itself, as the policy, would know."
         )
     modelled = np.isnan(data.propensities[rows]).sum()
     if modelled < len(rows):

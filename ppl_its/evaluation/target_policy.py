@@ -207,6 +207,9 @@ def _has_seen(
             table["features"] = pd.util.hash_pandas_object(pd.DataFrame(x.round(9) + 0.0), False)
     # A fit holds each expert's rows in turn.
     judged = judged.iloc[np.argsort(data.expert[rows], kind="stable")].dropna(subset="reward")
-    return has_seen(learned, judged) or (
-        isinstance(policy, Agent) and is_own_journal(policy.journal(), judged)
-    )
+    if isinstance(policy, Posterior):
+        return has_seen(learned, judged)
+    book = policy._experience.updates
+    told = pd.DataFrame({"arm": np.array(names, object)[book["played"]], "reward": book["reward"]})
+    seen = has_seen(learned, judged) or has_seen(told, judged)
+    return seen or is_own_journal(policy.journal(), judged)
