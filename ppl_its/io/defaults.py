@@ -151,8 +151,4 @@ def _said(fixed: float | None, median: float) -> str:
 
 
 def _positive(value: float | None, name: str) -> float | None:
-    if value is None:
-        return None
-    if checks.number(value, name) <= 0:
-        raise InputError(f"{name} must be above 0, not {value}")
-    return float(value)
+    return None if value is None else checks.positive_or_prior(checks.number(value, name), name)

@@ -7,11 +7,9 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.io.text import quoted
 from ppl_its.model.arm_values import Values
-from ppl_its.posterior.tables import slices, spread
+from ppl_its.posterior.tables import arm_name, slices, spread
 from ppl_its.problem import Problem
-from ppl_its.problem.bandit import arm_labels
 
 _DRAWS, _FEWEST_REWARDS = 100, 5
 # A gap must be this unlikely in the whole log, and this share of the range of the arms' means.
@@ -73,8 +71,3 @@ def _contradicted(problem: Problem, draws: Values) -> list[str]:
         f"The fit puts the mean of {arm_name(problem, arm)} at {means['fitted'][arm]:.4g}, but its "
         f"{pulls[arm]:,} rewards average {means['average'][arm]:.4g}. {advice}"
     ]
-
-
-def arm_name(problem: Problem, arm: int) -> str:
-    label = arm_labels(problem.bandit, arm + 1)[arm]
-    return quoted(label) if isinstance(label, str) else f"arm {label}"

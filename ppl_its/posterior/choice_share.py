@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.io.text import quoted
 from ppl_its.model.arm_values import Values
 from ppl_its.posterior.conflicts import Summary
-from ppl_its.posterior.tables import decisions, prob_best, spread
+from ppl_its.posterior.tables import arm_name, decisions, prob_best, spread
 from ppl_its.problem import Problem
-from ppl_its.problem.bandit import arm_labels
 from ppl_its.runtime.diagonal import Diagonal, spectrum
 
 _DRAWS = 2000
@@ -113,6 +111,4 @@ def _names(problem: Problem, options: np.ndarray, case: tuple) -> tuple[str, str
         if not matches or not all(match.any() for match in matches):
             return "the favoured arm", "another"
         arms = tuple(match.argmax() for match in matches)
-    labels = arm_labels(problem.bandit, len(actions))
-    first, second = (quoted(x) if isinstance(x := labels[at], str) else f"arm {x}" for at in arms)
-    return first, second
+    return arm_name(problem, arms[0]), arm_name(problem, arms[1])

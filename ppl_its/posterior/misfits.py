@@ -6,9 +6,8 @@ from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.fast.reward_statistics import equilibrated
 from ppl_its.io.text import printable, quoted
 from ppl_its.model.rewards.family import Fitted
-from ppl_its.posterior.averages import arm_name
 from ppl_its.posterior.conflicts import Summary
-from ppl_its.posterior.tables import slices
+from ppl_its.posterior.tables import arm_name, slices
 from ppl_its.problem import Problem
 from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.linalg import row_squares

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
+from ppl_its.io.text import quoted
 from ppl_its.model.arm_values import Values
 from ppl_its.problem import Bandit, Problem, checks
 from ppl_its.problem.bandit import arm_labels
@@ -103,6 +104,12 @@ def decisions(problem: Problem) -> list[np.ndarray]:
     if not found and problem.bandit.actions is not None:
         found = [problem.bandit.actions]
     return [options for x in found if len(options := np.unique(x, axis=0)) > 1]
+
+
+def arm_name(problem: Problem, arm: int) -> str:
+    """As a sentence calls it."""
+    label = arm_labels(problem.bandit, arm + 1)[arm]
+    return quoted(label) if isinstance(label, str) else f"arm {label}"
 
 
 def ends(interval: float) -> list[float]:
