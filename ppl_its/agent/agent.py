@@ -223,7 +223,8 @@ class Agent:
         Args:
             decision_id: one id, or many.
             reward: one for all, one for each, or a Series or a dict by id.
-            arm: likewise, the arms that were played where a person overruled the agent.
+            arm: likewise, the arms that were played where a person overruled the agent, and else
+                the agent's own or None.
             replace: whether these correct earlier outcomes, as a refund does.
         """
         ids = list(decision_id) if np.ndim(decision_id) == 1 else [decision_id]
@@ -234,9 +235,9 @@ class Agent:
             places, book = experience.places_of(ids), experience.decisions
             played = book["played"][places]
             if arm is not None:
-                played = arm_indices(
-                    bandit, for_each_id(decision_id, arm, "arm"), bandit.num_arms, "arm"
-                )
+                named = for_each_id(decision_id, arm, "arm")
+                given = ~pd.isna(named)
+                played[given] = arm_indices(bandit, named[given], bandit.num_arms, "arm")
             new = experience.news_among(places, rewards, played, replace=replace)
             places, columns = places[new], {"reward": rewards[new], "played": played[new]}
             changes = (book["reward"][places] != rewards[new]) | (
@@ -470,6 +471,7 @@ class Agent:
         self._mutex, self._saving = threading.RLock(), threading.Lock()
         with reporting(None, "Starting the agent"):
             self._decider = Decider(*arguments, **options)
+        self._checked = self._memory.observed  # the rewards when `_doubts` was last asked
 
     def _change(self, change: Callable[[Experience], Experience]) -> None:
         """Go on with other arms or logs. If that fails, nothing changes."""
@@ -572,10 +574,13 @@ class Agent:
 
     def _doubts(self, rows: Rows) -> list[str]:
         """About outcomes that have just been learned."""
-        memory, count = self._memory, len(rows.arms)
+        memory = self._memory
         # An agent that forgets is meant for rewards that change.
         found = [] if self._experience.half_life else self._decider.watch.check(memory, rows)
-        has_doubled = memory.observed.bit_length() > (memory.observed - count).bit_length()
+        has_doubled, self._checked = (
+            memory.observed.bit_length() > self._checked.bit_length(),
+            memory.observed,
+        )
         return found + (self._conflicts() if has_doubled else [])
 
     def _conflicts(self) -> list[str]:
