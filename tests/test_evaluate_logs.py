@@ -62,7 +62,7 @@ def test_a_posterior_knows_its_log_of_contexts_reversed_and_cut():
 
 @pytest.mark.slow
 def test_an_agent_knows_its_journal_but_not_rewards_that_it_never_observed(tmp_path):
-    agent = its.Agent(its.Bandit.independent([*"abc"]), sampler="bootstrap", seed=0)
+    agent = its.Agent(its.Bandit.independent([*"abc"], noise_sd=0.4), sampler="bootstrap", seed=0)
     made = agent.decide(600)
     clicks = DRAWS["clicks"](np.random.default_rng(0), 600)
     its.evaluate(agent.journal().assign(reward=clicks), agent, num_draws=2000)

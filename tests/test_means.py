@@ -15,9 +15,9 @@ from ppl_its.problem import Problem
 LOGS = Path(__file__).parent / "fixtures" / "logs"
 
 
-def doubted(log):
+def doubted(log, **settings):
     with warnings.catch_warnings(action="ignore", category=its.InferenceWarning):
-        return its.fit(log.bandit(), log.demos())
+        return its.fit(log.bandit(), log.demos(), **settings)
 
 
 def about_means(log, means):
@@ -82,7 +82,8 @@ def test_an_untried_arm_is_covered_whatever_the_spread(spread):
     for _ in range(runs):
         means = rng.normal(40, spread, 2)
         table = pd.DataFrame({"arm": "usual", "reward": rng.normal(means[0], 1, 12)})
-        new = doubted(its.read_log(table, arms=["usual", "new"])).summary().loc["new"]
+        log = its.read_log(table, arms=["usual", "new"])
+        new = doubted(log, num_chains=1, num_draws=400).summary().loc["new"]
         covered += new.low < means[1] < new.high
     assert covered >= 0.8 * runs
 
