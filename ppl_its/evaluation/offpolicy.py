@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from scipy.special import chdtrc
 
-from ppl_its.agent.agent import Agent
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.evaluation import option_values, target_policy
 from ppl_its.evaluation.estimators import Scored, estimates
@@ -27,6 +26,7 @@ from ppl_its.posterior import predictive, tables
 from ppl_its.posterior.fitting import fit_quietly
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demonstrations, checks, limits
+from ppl_its.problem.bandit import noise_ratios
 from ppl_its.runtime.progress import Progress
 from ppl_its.samplers.contract import Sampler
 
@@ -179,7 +179,7 @@ def _expert_chances(
     if not isinstance(evidence, Evidence) or "belief" not in posterior.samples:
         raise InputError(
             "the fit has no experts' beliefs to give propensities; use another sampler or model, "
-            "or name the logged ones with `propensity_column`"
+            "or name the logged ones as `propensity_column`"
         )
     samples, more = option_values.with_beliefs(
         posterior, {k: x[kept] for k, x in posterior._flat.items()}
@@ -200,6 +200,8 @@ def _noise(posterior: Posterior, features: np.ndarray | None, chosen: np.ndarray
     for part, values in option_values.pieces(draw, bandit, features, np.asarray):
         linear[part] = option_values.at_arms(values, chosen[part])[0]
     spread = draw.moments(linear, {"noise_sd": bandit.noise_sd} | middle)[2]
+    if (ratios := noise_ratios(bandit, chosen)) is not None:
+        spread = spread * ratios
     return np.broadcast_to(np.square(spread), linear.shape)
 
 
@@ -230,13 +232,13 @@ def _notes(log: Log, rows: np.ndarray, policy: Policy, folds: int) -> list[str]:
             "played by a fit to the others."
         )
     if (
-        isinstance(policy, Agent | Posterior)
+        isinstance(policy, Posterior)
         and POLICY in data.experts
         and not data.schema.columns["trials"]
     ):
         notes.append(
-            "An agent keeps no rows of what it learns by update, so if it learned the journal's "
-            "rewards in that way, or if the policy is its posterior, the value is too high."
+            "An agent's posterior keeps no rows of its journal, so if it has learned these rewards "
+            "the value is too high. The agent itself, as the policy, would know."
         )
     modelled = data.counts[rows] @ np.isnan(data.propensities[rows])
     if logged := data.counts[rows].sum() - modelled:

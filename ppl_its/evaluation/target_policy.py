@@ -222,6 +222,9 @@ def _has_seen(
     judged = judged.iloc[order[written_out(data.counts[rows][order], limits.MAX_WRITTEN_OUT)]]
     if known.weights is not None:
         learned = learned.iloc[written_out(known.weights.astype(int), limits.MAX_WRITTEN_OUT)]
-    return has_seen(learned, judged) or (
-        isinstance(policy, Agent) and is_own_journal(policy.journal(), judged)
-    )
+    if isinstance(policy, Posterior):
+        return has_seen(learned, judged)
+    book = policy._experience.updates
+    told = pd.DataFrame({"arm": np.array(names, object)[book["played"]], "reward": book["reward"]})
+    seen = has_seen(learned, judged) or has_seen(told, judged)
+    return seen or is_own_journal(policy.journal(), judged)

@@ -16,9 +16,6 @@ from ppl_its.io.journals import POLICY
 from ppl_its.io.layouts import Decisions
 from ppl_its.io.text import counted, listed, worded
 from ppl_its.problem import Bandit, Demonstrations, Expert, History
-from ppl_its.problem.logs import written_out
-
-_FOR_THE_PRIOR = 1_000_000  # of the decisions in counted rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -143,11 +140,8 @@ class Log:
         return [lead] * self.costs + [worded(x, self.costs) for x in self._model(**known)[1]]
 
     def _model(self, **known: float | None) -> tuple[dict[str, Any], list[str]]:
-        data, at = self._decisions, written_out(self._decisions.counts, _FOR_THE_PRIOR)
-        at = np.append(at, np.flatnonzero(~np.isin(data.chosen, data.chosen[at])))  # Of every arm.
         known = dict.fromkeys(("noise_sd", "prior_mean", "prior_sd", "beta")) | known
-        coding, rewards = self._encoding.coding, data.rewards[at]
-        model, words = default_model(coding, data.chosen[at], rewards, self.reward, **known)
+        model, words = default_model(self._encoding.coding, self._decisions, self.reward, **known)
         return model | {"costs": self.costs}, words
 
 
