@@ -161,7 +161,7 @@ def test_refusals_say_where(table, options, message):
 
 def test_the_default_priors():
     def log(*rewards):
-        return read_log(pd.DataFrame({"arm": "a", "reward": rewards}))
+        return read_log(pd.DataFrame({"arm": np.arange(len(rewards)) % 2, "reward": rewards}))
 
     bandit = log(2, 6, 10, None).bandit()
     priors = bandit.prior_mean, bandit.prior_scale, bandit.noise_sd
@@ -171,7 +171,7 @@ def test_the_default_priors():
     assert (bandit.noise_sd, bandit.prior_mean[0], bandit.prior_scale) == (3, 0, 2)
     assert "inferred" not in " ".join(log(2, 6).assumptions(**fixed))
     assert log(1, 0, 0, 0).bandit().prior_mean.loc == pytest.approx(np.log(0.3 / 0.7))
-    assert log(8, 8).bandit().noise_sd == log(8).bandit().noise_sd == 4
+    assert log(8, 8).bandit().noise_sd.low == log(8).bandit().noise_sd.low == 4
     bandit = log(None).bandit()
     assert (bandit.noise_sd, bandit.prior_mean[0], bandit.prior_scale) == (1, 0, 1)
     assert "arbitrary scale" in log(None).assumptions()[0]
