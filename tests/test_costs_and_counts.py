@@ -338,3 +338,12 @@ def test_a_cost_that_need_not_be_the_outcome_only_warns():
 def test_faulty_totals_are_refused(changes, options, message):
     with pytest.raises(its.InputError, match=message):
         read_totals(views().assign(**changes), **options)
+
+
+def test_each_arms_noise_weighs_counted_rows():
+    table = pd.DataFrame(
+        {"arm": list("aaabbb"), "reward": [1, 2, 3, -20, 4, 30], "n": [9, 20, 7] * 2}
+    )
+    ours, theirs = its.read_log(table, count_column="n"), its.read_log(row_by_row(table))
+    ratios = theirs.bandit().noise_ratios
+    assert ratios[1] > 5 * ratios[0] and ours.bandit().noise_ratios == pytest.approx(ratios)
