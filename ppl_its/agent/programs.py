@@ -163,7 +163,8 @@ class CompiledLearner(Learner):
         rule: Any = self.policy.rule
         if top == 1 and self.policy.is_thompson and not (rule.floor or self._has_own_reward):
             # A program would take a fifth of the step, and only a tie needs its random numbers.
-            scores = rule.scores_of_each(linear_values(belief.samples["theta"], offer.options)[0])
+            linear = linear_values(belief.samples["theta"], offer.options)[0]
+            scores = rule.scores_of_each(self.evidence.model.family.sign * linear)
             scores = np.where(offer.offered, scores, -np.inf)
             if len(best := (scores == scores.max()).nonzero()[0]) == 1:
                 return best, True, {}
