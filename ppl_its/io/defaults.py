@@ -16,7 +16,7 @@ from ppl_its.problem import Rows, checks
 # The rewards of one arm show only the noise, and the arms may differ by this many times as much.
 # With more arms their sd is a better guide, and the factor falls towards 1.
 _UNSEEN_SPREAD = 20.0
-_FEW_ARMS = 2
+_FEW_ARMS, _MOST_GAP = 2, 20
 _MOST_NOISE = 1000.0  # in sds of the rewards: room for an agent's later ones
 
 
@@ -82,6 +82,8 @@ def default_model(
 
     model: dict[str, Any] = {"reward": reward}
     if coding.is_independent:
+        if len(seen) and prior_sd is None and data.options.available is None:
+            variances = variances * _unchosen_variances(data.chosen, len(coding.arms))
         model["prior_cov"] = variances
         model["prior_mean"] = dist.Normal(centre, width) if prior_mean is None else prior_mean
         level = f"inferred, from a prior of {centre:.4g} ± {width:.4g}"
@@ -130,6 +132,16 @@ def default_model(
         model["noise_sd"] = dist.LogNormal(math.log(scale / 2), 1.5)
         said = f"the same for all arms and {_said(None, scale / 2)}"
     return model, words + [f"The rewards' noise sd is {said} (`noise_sd`)."] * bool(len(seen))
+
+
+def _unchosen_variances(chosen: np.ndarray, count: int) -> np.ndarray:
+    """(K,): factors on the prior, for an arm that nobody chose though every other was chosen often.
+
+    The experts may shun it, or it may be new to them. The choices alone would make it surely bad.
+    """
+    choices = np.bincount(chosen, minlength=count)
+    others = choices[choices > 0]
+    return np.where(choices > 0, 1.0, 1 + min(others.min() - 1, _MOST_GAP) * (1 - 1 / len(others)))
 
 
 def _noise_floor(rewards: np.ndarray, scale: float) -> float:
