@@ -76,15 +76,15 @@ def test_a_log_of_one_arm_says_that_it_cannot_show_the_spread():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("spread", [1 / 3, 10])
-def test_an_untried_arm_is_covered_whatever_the_spread(spread):
-    rng, runs, covered = np.random.default_rng(7), 30, 0
+@pytest.mark.parametrize(("tried", "spread"), [(1, 1 / 3), (1, 10), (3, 10)])
+def test_an_untried_arm_is_covered_whatever_the_spread(tried, spread):
+    rng, runs, covered, arms = np.random.default_rng(7), 30, 0, np.arange(12 * tried) % tried
     for _ in range(runs):
-        means = rng.normal(40, spread, 2)
-        table = pd.DataFrame({"arm": "usual", "reward": rng.normal(means[0], 1, 12)})
-        log = its.read_log(table, arms=["usual", "new"])
+        means = rng.normal(40, spread, tried + 1)
+        table = pd.DataFrame({"arm": arms, "reward": rng.normal(means[arms])})
+        log = its.read_log(table, arms=[*map(str, range(tried)), "new"])
         new = doubted(log, num_chains=1, num_draws=400).summary().loc["new"]
-        covered += new.low < means[1] < new.high
+        covered += new.low < means[-1] < new.high
     assert covered >= 0.8 * runs
 
 

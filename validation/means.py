@@ -1,6 +1,6 @@
 """How often the default model's 90% intervals hold each arm's mean, where noise is not Gaussian.
 
-No constant of the model was chosen on these worlds.
+No constant of the model was chosen on these logs.
 """
 
 import argparse
