@@ -347,3 +347,10 @@ def test_each_arms_noise_weighs_counted_rows():
     ours, theirs = its.read_log(table, count_column="n"), its.read_log(row_by_row(table))
     ratios = theirs.bandit().noise_ratios
     assert ratios[1] > 5 * ratios[0] and ours.bandit().noise_ratios == pytest.approx(ratios)
+
+
+def test_an_unchosen_arms_prior_weighs_counted_rows():
+    arms = ["red", "blue", "new"]
+    ours = its.read_log(tally(), count_column="n", arms=arms).bandit()
+    theirs = its.read_log(row_by_row(tally()), arms=arms).bandit()
+    assert np.diagonal(ours.prior_cov) == pytest.approx(np.diagonal(theirs.prior_cov))

@@ -90,7 +90,7 @@ def default_model(
     model: dict[str, Any] = {"reward": reward}
     if coding.is_independent:
         if len(seen) and prior_sd is None and data.options.available is None:
-            variances = variances * _unchosen_variances(data.chosen, len(coding.arms))
+            variances = variances * _unchosen_variances(data, len(coding.arms))
         model["prior_cov"] = variances
         model["prior_mean"] = dist.Normal(centre, width) if prior_mean is None else prior_mean
         level = f"inferred, from a prior of {centre:.4g} ± {width:.4g}"
@@ -141,12 +141,12 @@ def default_model(
     return model, words + [f"The rewards' noise sd is {said} (`noise_sd`)."] * bool(len(seen))
 
 
-def _unchosen_variances(chosen: np.ndarray, count: int) -> np.ndarray:
+def _unchosen_variances(data: Decisions, count: int) -> np.ndarray:
     """(K,): factors on the prior, for an arm that nobody chose though every other was chosen often.
 
     The experts may shun it, or it may be new to them. The choices alone would make it surely bad.
     """
-    choices = np.bincount(chosen, minlength=count)
+    choices = np.bincount(data.chosen, data.counts, count)
     others = choices[choices > 0]
     return np.where(choices > 0, 1.0, 1 + min(others.min() - 1, _MOST_GAP) * (1 - 1 / len(others)))
 
