@@ -13,7 +13,7 @@ from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.evaluation import option_values, target_policy
 from ppl_its.evaluation.estimators import Scored, estimates
 from ppl_its.evaluation.overlap import about_overlap
-from ppl_its.evaluation.target_policy import Policy, Target
+from ppl_its.evaluation.target_policy import Policy, TargetPolicy
 from ppl_its.evaluation.usable_rows import usable_rows
 from ppl_its.inference.fast.choice_counts import count_choices
 from ppl_its.inference.fast.evidence import Evidence
@@ -139,7 +139,7 @@ def evaluation(
 
 
 def _scored(
-    log: Log, rows: np.ndarray, target: Target, posterior: Posterior, doubts: list[str]
+    log: Log, rows: np.ndarray, target: TargetPolicy, posterior: Posterior, doubts: list[str]
 ) -> Scored:
     data, bandit = log._decisions, posterior._problem.bandit
     most = np.clip(tables.CELLS // len(log), _FEWEST_DRAWS, _DRAWS)

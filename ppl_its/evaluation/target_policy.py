@@ -27,7 +27,7 @@ INFORMED = "informed"
 _DRAWS = 1000
 
 
-class Target(NamedTuple):
+class TargetPolicy(NamedTuple):
     chances: np.ndarray  # (N, K); a row of zeros where the policy has nothing to play
     doubts: list[str]
     unsettled: float = 0.0  # see `Scored`
@@ -48,7 +48,7 @@ def encoding_of(policy: Policy) -> Encoding | None:
     return policy._encoding if isinstance(policy, Agent) else None
 
 
-def target_of(log: Log, policy: Policy) -> Target:
+def target_of(log: Log, policy: Policy) -> TargetPolicy:
     """Of any policy that is given, and not learned here."""
     if isinstance(policy, Posterior | Agent):
         return _of_learner(log, policy)
@@ -59,7 +59,7 @@ def target_of(log: Log, policy: Policy) -> Target:
                 f"the policy {quoted(name)} is neither '{INFORMED}' nor an arm; the arms are "
                 + listed(log.arms)
             )
-        return Target(1.0 * offered * (np.array(log.arms) == name), [])
+        return TargetPolicy(1.0 * offered * (np.array(log.arms) == name), [])
     axes = [None] * isinstance(policy, pd.DataFrame) + [log.arms]
     chances, played = (
         checks.floats(aligned(policy, "policy", *axes), "policy"),
@@ -82,7 +82,7 @@ def target_of(log: Log, policy: Policy) -> Target:
         if (rows & played).any():
             row = (rows[played]).argmax()
             raise InputError(f"policy, row {row}: the chances {rule}")
-    return Target(chances, [])
+    return TargetPolicy(chances, [])
 
 
 def cross_fitted(
@@ -92,7 +92,7 @@ def cross_fitted(
     folds: int,
     seed: int,
     fit: Callable[[list[Demonstrations]], Posterior],
-) -> Target:
+) -> TargetPolicy:
     """Thompson sampling at each decision, from a fit to the folds that do not hold it."""
     data, rng = log._decisions, np.random.default_rng(seed)
     _, first, decision = np.unique(data.decision, return_index=True, return_inverse=True)
@@ -113,7 +113,7 @@ def cross_fitted(
         f"The fit to one set of folds is far from converged (R-hat {worst:.2f}), so the policy "
         "that was judged may not be the one that the log teaches. Take more draws."
     ] * bool(worst > 1.2)
-    return Target(chances, doubts, unsettled(chances, offered))
+    return TargetPolicy(chances, doubts, unsettled(chances, offered))
 
 
 def unsettled(chances: np.ndarray, offered: np.ndarray) -> float:
@@ -135,7 +135,7 @@ def _thompson(posterior: Posterior, features: np.ndarray | None, offered: np.nda
     return chances_of_being_best(draws, posterior._problem.bandit, features, offered)
 
 
-def _of_learner(log: Log, policy: Posterior | Agent) -> Target:
+def _of_learner(log: Log, policy: Posterior | Agent) -> TargetPolicy:
     problem = policy._memory.problem if isinstance(policy, Agent) else policy._problem
     bandit, options, encoding = problem.bandit, log._decisions.options, encoding_of(policy)
     names = list(map(as_name, arm_labels(bandit, bandit.num_arms or len(log.arms))))
@@ -168,7 +168,7 @@ def _of_learner(log: Log, policy: Posterior | Agent) -> Target:
             "The policy has learned from this log, so its luck on these rows counts as skill and "
             f"the estimates are too high. Use a newer log, or the policy '{INFORMED}'."
         )
-    return Target(chances, doubts)
+    return TargetPolicy(chances, doubts)
 
 
 def _own_features(log: Log, problem: Problem) -> np.ndarray:
