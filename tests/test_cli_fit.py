@@ -209,7 +209,7 @@ def test_contextual_clicks_with_changing_options(run, tmp_path):
     truth = ["--beta", "1", "--lam", "inf"]  # As the choices above were drawn.
     flags += [*truth, *KNOWN[6:], "--sampler", "bootstrap", "--json", "--out", tmp_path]
     out, err = run(tmp_path / "log.csv", *flags)
-    assert "they are clicks" in err
+    assert "read as clicks" in err
     found = strict(out)
     assert found["coefficients"][3]["feature"] == "price"
     assert found["coefficients"][3]["high"] < 0
