@@ -169,6 +169,7 @@ def test_merging_loses_nothing_that_one_replica_no_longer_keeps():
     pd.testing.assert_frame_equal(*(agent.journal() for agent in merged))
 
 
+@pytest.mark.slow
 def test_replicas_keep_each_others_arms_and_demonstrations():
     bandit = its.Bandit.independent(["a", "b"])
     first = its.Agent(bandit, its.Demonstrations(["a"], [0.1], expert=EXPERT, name="ana"), seed=0)

@@ -56,6 +56,7 @@ def agree(first, second, sd):
 
 
 @pytest.mark.parametrize("context", [None, "load"])
+@pytest.mark.slow
 def test_costs_are_the_mirror_image_of_rewards(context):
     table = latencies()
     costs = its.read_log(table, cost_column="latency", context=context)
@@ -221,6 +222,7 @@ def test_totals_give_the_binomial_posterior_and_no_choices():
         agree(post.summary().sd[arm], sd, sd)
 
 
+@pytest.mark.slow
 def test_totals_of_billions_stay_as_few_rows(tmp_path):
     log = read_totals(views(10**7))
     assert len(log.demos()[0]) == 4

@@ -146,7 +146,7 @@ def softmax_rule(logits, offered):
         ({"reward": lambda value: dist.Normal(value.sum())}, "one number for each row"),
         ({"reward": lambda value: dist.Normal(float(value))}, r"failed when called as reward\("),
         ({"reward": lambda v: dist.FoldedDistribution(dist.Normal(v))}, "mean NumPyro cannot"),
-        ({"reward": "gamma"}, "'negative_binomial', 'revenue' or a function"),
+        ({"reward": "gamma"}, "'revenue', 'negated_bernoulli' or a function"),
         ({"choice": lambda logits, offered: dist.Categorical(logits=logits[..., 1:])}, "its 3 op"),
         ({"choice": lambda logits: dist.Categorical(logits=logits)}, r"choice\(logits, offered"),
         ({"belief": lambda theta: dist.Normal(theta[:2])}, r"shape \(2,\), but theta"),

@@ -17,11 +17,12 @@ from ppl_its.problem import Problem
 
 import cases
 
-KINDS = ["independent", "features", "contexts", "offers", "crowd", "no rewards"]
+KINDS = ["independent", "features", "contexts", "offers", "crowd", "no rewards", "counted"]
 REWARDS = {
     "gaussian": lambda rng, n: rng.normal(size=n),
     "student_t": lambda rng, n: rng.standard_t(5, n),
     "bernoulli": lambda rng, n: rng.random(n) < 0.4,
+    "negated_bernoulli": lambda rng, n: 0 - (rng.random(n) < 0.4),
     "poisson": lambda rng, n: rng.poisson(1.5, n),
     "negative_binomial": lambda rng, n: rng.negative_binomial(2, 0.5, n),
     "revenue": lambda rng, n: rng.gamma(2.0, 1.0, n) * (rng.random(n) < 0.4),
@@ -30,8 +31,11 @@ REWARDS = {
 
 def problem(family, kind):
     rng, options = np.random.default_rng(0), {"reward": family}
+    options["costs"] = family == "negated_bernoulli"
     if family in ("gaussian", "student_t"):
         options["noise_sd"] = dist.LogNormal(0.0, 0.5)
+    if family == "gaussian" and kind in ("offers", "features"):
+        options["noise_ratios"] = [1.0, 3.0, 0.5]
     if kind == "features":
         bandit = its.Bandit(rng.normal(size=(3, 2)), **options)
     elif kind == "contexts":
@@ -50,6 +54,7 @@ def problem(family, kind):
             arms,
             rewards,
             expert=expert,
+            counts=rng.integers(1, 4, count) if kind == "counted" else None,
             available=offers if kind in ("offers", "contexts") else None,
             features=rng.normal(size=(count, 3, 2)) if kind == "contexts" else None,
         )
@@ -91,6 +96,7 @@ def test_both_routes_have_one_density(family, kind):
                 ("poisson", "crowd"),
                 ("negative_binomial", "no rewards"),
                 ("revenue", "independent"),
+                ("negated_bernoulli", "counted"),
             ]
         ),
     ],
