@@ -78,6 +78,8 @@ def test_both_routes_have_one_density(family, kind):
         point = Point(sites["theta"], jnp.stack([*errors, *sites.get("shared_error", ())]))
         parameters, prior = parameters_of(evidence.model, sites)
         fast = prior + evidence.log_joint(point, parameters)
+        if (ratios := arguments[0].noise_ratios) is not None:  # The sums leave out this constant.
+            fast -= sum(np.log(ratios[x.arms[~np.isnan(x.rewards)]]).sum() for x in arguments[1])
         general = log_density(its.numpyro_model, arguments, {}, sites)[0]
         # NumPyro's negative binomial calls JAX's betaln, which is good to about seven digits.
         digits = 7 if family == "negative_binomial" else 9

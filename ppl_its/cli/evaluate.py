@@ -36,7 +36,7 @@ def command(
     from ppl_its.evaluation.offpolicy import evaluation
 
     name = "informed" if policy is None else policy
-    target = name if agent is None else Agent.load(agent)
+    target = name if agent is None else Agent.load(agent, resume=True)
     with output.progress_bar("Sampling") as progress:
         settings = {"num_draws": draws, "num_chains": chains, "seed": seed, "progress": progress}
         found = evaluation(log, target, bandit, demos, None, 0.9, folds, settings)
