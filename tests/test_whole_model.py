@@ -51,7 +51,9 @@ def test_likelihood_takes_its_unit_from_thetas_prior():
 def test_a_two_line_prior_in_the_rewards_units_agrees_with_the_same_prior_as_a_part():
     table = pd.read_csv(its.example_log())
     log = its.read_log(table.assign(reward=100 * table.reward))
-    whole = its.fit(log.bandit(), log.demos(), model=two_lines(1000.0, 300.0), num_draws=3000)
+    # In the model's own coordinates this posterior has funnels, and the defaults can warn of them.
+    options = {"sampler": its.NUTS(target_accept=0.99), "num_draws": 2000}
+    whole = its.fit(log.bandit(), log.demos(), model=two_lines(1000.0, 300.0), **options)
     bandit = log.bandit().replace(prior=lambda dim: dist.StudentT(4.0, 1000.0, 300.0).expand([dim]))
     part = its.fit(bandit, log.demos())
     cases.assert_same_distribution(whole.theta, part.theta)
