@@ -1,7 +1,9 @@
 import atexit
 import os
+import random
 import shutil
 import tempfile
+from unittest import mock
 
 import pytest
 
@@ -44,3 +46,10 @@ def no_news_of_waits():
     from ppl_its.runtime import progress
 
     progress._QUIET = 3600.0
+
+
+@pytest.fixture(autouse=True)
+def repeatable_fresh_seeds():
+    """A loaded, copied or merged agent still gets a new seed, but the same one in every run."""
+    with mock.patch("secrets.randbits", random.Random(0).getrandbits):
+        yield

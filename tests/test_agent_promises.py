@@ -202,7 +202,6 @@ def test_the_journal_keeps_the_last_decisions_row_by_row():
 def test_an_agent_that_is_loaded_for_each_request_plays_at_its_propensities(tmp_path):
     clicker().save(tmp_path / "agent")
     made = pd.concat(its.Agent.load(tmp_path / "agent").decide(1) for _ in range(45))
-    # Fresh randomness leaves an arm out once in 30 million runs.
     assert made.arm.nunique() == 3
     assert made.decision_id.is_unique
     resumed = [its.Agent.load(tmp_path / "agent", resume=True).decide(9).arm for _ in range(2)]

@@ -88,7 +88,7 @@ def test_an_agent_follows_its_parts_and_takes_them_again_when_loaded(reference, 
     agent.save(path)
     with pytest.raises(its.InputError, match=r"your own belief for 'Ana', hazy.*belief=\.\.\."):
         its.Agent.load(path, **PARTS | {"belief": None})
-    again = its.Agent.load(path, **PARTS | {"choice": {"Ana": careless}})
+    again = its.Agent.load(path, resume=True, **PARTS | {"choice": {"Ana": careless}})
     assert [again.select() for _ in range(30)] == [agent.select() for _ in range(30)]
 
 
