@@ -158,7 +158,8 @@ def test_an_agents_journal_is_evaluated_as_it_is(table):
     means = [VALUES[x][ARMS.index(arm)] for x, arm in zip(rows.segment, made.arm, strict=True)]
     agent.observe(made.decision_id, np.random.default_rng(0).normal(means))
     log = its.read_log(agent.journal(), context="segment", arms=ARMS)
-    found = its.evaluate(log, agent, posterior=fitted(log))
+    with pytest.warns(its.InferenceWarning, match="has learned from this log"):
+        found = its.evaluate(log, agent, posterior=fitted(log))
     assert found.ess["ips"] > 0.9 * ROWS and abs(found.value["dr"] - 1) < MAX_Z / ROWS**0.5
     assert "300 decisions are logged" in " ".join(found.attrs["notes"])
 

@@ -1,5 +1,6 @@
 """The default model and its checks, on logs like real people's. The files are synthetic."""
 
+import math
 import warnings
 from pathlib import Path
 
@@ -76,9 +77,12 @@ def test_agreement_is_no_proof_where_many_rewards_are_equal():
 
 
 @pytest.mark.slow
-def test_a_shared_mistake_is_named_with_the_heavy_tails():
-    with pytest.warns(its.InferenceWarning, match="heavy tails"):
-        checks = fit("shared_mistake")[1].diagnostics
+def test_a_shared_mistake_is_named_beside_an_outlier():
+    log = its.read_log(LOGS / "shared_mistake.csv")
+    # With a noise for each arm, these few rewards would be too vague to disagree with anything.
+    one_noise = log.bandit(noise_sd=1.0).replace(noise_sd=dist.LogNormal(math.log(5), 1.5))
+    with pytest.warns(its.InferenceWarning, match="-58.43 in row 82 is an outlier"):
+        checks = its.fit(one_noise, log.demos(), seed=1).diagnostics
     assert checks.rewards_disagree
     assert "rests on the choices, and the rewards disagree: 'b' is" in checks.verdict
     assert "passed" not in checks.verdict
