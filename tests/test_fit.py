@@ -190,6 +190,7 @@ def test_an_experts_gain_is_what_the_choices_earn_over_random_ones():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.filterwarnings("ignore:Only .* has rewards")
 def test_the_default_model_converges_on_a_short_log_of_similar_arms(seed):
     """The posterior then reaches down to a tiny prior scale, where a careless frame is a funnel."""
     rng = np.random.default_rng(seed)
@@ -198,7 +199,8 @@ def test_the_default_model_converges_on_a_short_log_of_similar_arms(seed):
     table = pd.DataFrame({"expert": [*"aaaabbbb"], "arm": arms, "reward": rng.normal(means[arms])})
     log = its.read_log(table, arms=range(4))
     diagnostics = its.fit(log.bandit(), log.demos()).diagnostics
-    assert (diagnostics.ok, diagnostics.divergences) == (True, 0)
+    # A log in which one arm has all the rewards must say so, and nothing else.
+    assert (len(diagnostics.problems), diagnostics.divergences) == (np.ptp(arms) == 0, 0)
 
 
 def test_progress_is_a_bar_or_a_function(capsys):
