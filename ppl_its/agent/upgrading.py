@@ -28,7 +28,6 @@ from ppl_its.agent.stored_rewards import Arrays, read_rewards, under
 from ppl_its.errors import InferenceWarning
 from ppl_its.inference.fast.reward_statistics import statistics_of
 from ppl_its.io.encoding import Encoding
-from ppl_its.model.rewards import family_of
 from ppl_its.problem import Demonstrations, Problem
 
 # It stands for the replica that was told whatever the file does not hold row by row.
@@ -71,7 +70,7 @@ def upgraded(
     experience = Experience(
         replace(arms, turns={arms.labels[arm]: 1 for arm in header["retired"]}),
         (LogBatch("first", 0.0, now, tuple(demos), ages),),
-        Archive(statistics_of(bandit, family_of(bandit.reward), logged), now, len(logged.arms), {}),
+        Archive(statistics_of(bandit, bandit.family, logged), now, len(logged.arms), {}),
         half_life,
         ledger["limit"],
         ledger["origin"],

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -84,8 +83,8 @@ def sampled(
     with reporting(progress, "Sampling") as report:
         target = evidence
         if isinstance(evidence, Evidence) and not fast:
-            model = partial(run_model, evidence.model, data_of(problem))
-            target = Whole(lambda: model(), problem).evidence()
+            spec, data = evidence.model, data_of(problem)
+            target = Whole(lambda: run_model(spec, data), problem).evidence()
         samples, stats = run_chains(
             sampler,
             target,
