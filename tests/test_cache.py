@@ -337,3 +337,23 @@ def test_a_program_from_the_users_own_jax_cache_is_not_stored_again(tmp_path):
         variables = os.environ | theirs | {"PPL_ITS_CACHE": ours_is}
         done = subprocess.run([sys.executable, "-c", script], capture_output=True, env=variables)
         assert done.stdout.count(b"0.5") == 2, done.stderr
+
+
+KEYS = """
+import jax, numpy as np, ppl_its as its
+from ppl_its.runtime.compiling import compiled
+its.fit(its.Bandit.independent(2), sampler="bootstrap", progress=False)
+key = jax.random.key(0)
+compiled(lambda _, key: jax.random.split(key, 3), None, key)(key)
+for shape in [(), (3,)]:
+    jax.jit(lambda key: jax.random.poisson(key.ravel()[0], 1.0))(jax.random.split(key, shape))
+"""
+
+
+def test_no_stored_program_holds_the_type_of_a_random_key(folder):
+    """A copy of that type, once unpickled, breaks `jax.random.poisson` for the whole process."""
+    for _ in range(2):
+        done = subprocess.run([sys.executable, "-c", KEYS], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+    entries = [path.read_bytes() for path in folder.iterdir()]
+    assert entries and not any(b"PRNGImpl" in entry for entry in entries)

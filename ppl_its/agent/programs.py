@@ -28,6 +28,7 @@ from ppl_its.runtime.compiling import compiled, compiled_all, float64
 from ppl_its.runtime.executables import Program
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import pytree, static
+from ppl_its.runtime.seeds import as_key
 from ppl_its.runtime.size_classes import size_class
 from ppl_its.samplers.chains import Drawn, no_draw_error
 from ppl_its.samplers.contract import Adapter, Info
@@ -211,7 +212,7 @@ def _layout(real: Evidence, sized: Evidence) -> tuple[np.ndarray, np.ndarray]:
 
 def stream_key(words: Array, number: Any) -> Array:
     """The JAX key for a `Key`. `fold_in` counts to 2³², and a service may outlive that."""
-    key = random.wrap_key_data(words[:2].astype(jnp.uint32), impl="threefry2x32")
+    key = as_key(words[:2].astype(jnp.uint32))
     return random.fold_in(random.fold_in(key, words[2].astype(int)), number >> 32)
 
 

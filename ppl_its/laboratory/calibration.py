@@ -18,7 +18,8 @@ from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
 from ppl_its.runtime.compiling import float64
 from ppl_its.runtime.cores import in_threads
 from ppl_its.runtime.progress import Progress, reporting
-from ppl_its.samplers.chains import CompiledChain, no_draw_error, seed_key
+from ppl_its.runtime.seeds import seed_words
+from ppl_its.samplers.chains import CompiledChain, no_draw_error
 from ppl_its.samplers.contract import Sampler
 from ppl_its.samplers.registry import resolve
 
@@ -223,7 +224,7 @@ def _replications(
     thin: int,
 ) -> Iterator[_Replication]:
     """`count` of them in order, each on its own data set from the prior, run on every core."""
-    truths, key = template.truths(np.random.default_rng(seed), count), seed_key(seed)
+    truths, key = template.truths(np.random.default_rng(seed), count), seed_words(seed)
     stop: list[bool] = []
 
     def replicate(row: int) -> _Replication:

@@ -17,7 +17,8 @@ from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.problem import Bandit, Demonstrations, Expert, Problem, Rows, checks
 from ppl_its.runtime.compiling import compiled, float64, to_numpy, tracing
 from ppl_its.runtime.fusing import is_key
-from ppl_its.samplers.chains import run_chains, seed_key
+from ppl_its.runtime.seeds import as_key, seed_words
+from ppl_its.samplers.chains import run_chains
 from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.registry import resolve
 
@@ -65,7 +66,7 @@ def check_sampler(sampler: str | Sampler, *, num_draws: int = 1000, seed: int = 
         num_draws: draws in each of four chains. More find smaller errors.
         seed: the same seed gives the same verdict.
     """
-    adapter, key = resolve(sampler), seed_key(seed)
+    adapter, key = resolve(sampler), as_key(seed_words(checks.integer(seed, "seed", 0)))
     num_draws = checks.integer(num_draws, "num_draws", 100)
     demos = Demonstrations(_CHOSEN, expert=Expert(beta=_BETA, lam=_LAM))
     evidence = build_evidence(Problem.of(Bandit(_ACTIONS), demos))

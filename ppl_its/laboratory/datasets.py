@@ -19,11 +19,12 @@ from ppl_its.inference.model_target import ModelEvidence, Whole, observed_sites,
 from ppl_its.model.arm_values import Values
 from ppl_its.model.spec import Sample
 from ppl_its.posterior import predictive
-from ppl_its.posterior.predictive import as_key, gathered, key_words, over_draws
+from ppl_its.posterior.predictive import gathered, over_draws
 from ppl_its.posterior.tables import decisions
 from ppl_its.problem import Problem, Rows
 from ppl_its.problem.bandit import theta_labels
 from ppl_its.problem.expert import groups_of
+from ppl_its.runtime.seeds import as_key, key_words
 
 Sites = dict[str, np.ndarray]
 

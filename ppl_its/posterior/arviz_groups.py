@@ -17,9 +17,10 @@ from ppl_its.model import running
 from ppl_its.model.handlers import prior_terms
 from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.posterior import predictive
-from ppl_its.posterior.predictive import as_key, gathered, key_words, over_draws
+from ppl_its.posterior.predictive import gathered, over_draws
 from ppl_its.posterior.uninformative_experts import with_blind_beliefs
 from ppl_its.problem import Problem, limits
+from ppl_its.runtime.seeds import as_key, key_words
 
 Arrays = dict[str, np.ndarray]
 Groups = dict[str, Arrays]

@@ -21,6 +21,7 @@ from ppl_its.posterior.tables import slices, spread
 from ppl_its.posterior.uninformative_experts import with_blind_beliefs
 from ppl_its.problem import Demonstrations, Expert, Problem, Rows
 from ppl_its.problem.serialising import describe_expert
+from ppl_its.runtime.seeds import as_key, key_words
 
 Arrays = dict[str, np.ndarray]
 # A log with very many different choice sets is scored with fewer draws.
@@ -76,7 +77,7 @@ def _choices(
     samples = {name: x[kept] for name, x in samples.items()}
     model = build_evidence(everyone).model
     if len(everyone.demos) > len(fitted.demos):
-        draws = samples, predictive.key_words(np.random.default_rng(seed), len(kept))
+        draws = samples, key_words(np.random.default_rng(seed), len(kept))
         cells = model.dim * (1 + model.num_experts)
         pieces = predictive.over_draws(_with_newcomers, None, draws, model, cells=cells)
         samples = _like_their_peers(fitted, everyone, model, predictive.gathered(pieces))
@@ -114,7 +115,7 @@ def _with_newcomers(_: None, draw: tuple[Sample, Any], model: ModelSpec) -> Samp
         return drawn | {k: x.at[: len(y)].set(y) if x.ndim else y for k, (x, y) in known.items()}
 
     # A new group's error comes first, since its members' priors depend on it.
-    first, second = jax.random.split(predictive.as_key(words))
+    first, second = jax.random.split(as_key(words))
     groups = completed(running.draw_prior(model, first))
     common = {name: x for name, x in groups.items() if name not in _personal(model)}
     return completed(running.draw_prior(model, second, common))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, random
+from jax import Array
 
 from ppl_its.inference.fast.any_parts import choice_table
 from ppl_its.inference.fast.choice_counts import Choices, Counted
@@ -18,6 +18,7 @@ from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.posterior.tables import CELLS
 from ppl_its.problem import Bandit, Rows
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
+from ppl_its.runtime.seeds import as_key, key_words
 
 Samples = Mapping[str, np.ndarray]
 
@@ -54,15 +55,6 @@ def _run(static: Any, *arguments: Any) -> Any:
 def _mapped(static: Any, draws: Any, *constants: Any) -> Any:
     function, settings = static
     return jax.vmap(lambda draw: function(settings, draw, *constants))(draws)
-
-
-def key_words(rng: np.random.Generator, count: int) -> np.ndarray:
-    """A key for each draw, as plain numbers that NumPy can slice. `as_key` makes it one."""
-    return rng.integers(2**32, size=(count, 2), dtype=np.uint32)
-
-
-def as_key(words: Array) -> Array:
-    return random.wrap_key_data(words, impl="threefry2x32")
 
 
 def prior_draws(model: ModelSpec, rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:

@@ -24,9 +24,10 @@ import scipy
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from ppl_its.runtime import IMPORTED_AT
+from ppl_its.runtime.fusing import is_key
 
 # Raise this when an entry's content changes its meaning.
-_FORMAT = 2
+_FORMAT = 3
 _PACKAGE = Path(__file__).parent.parent
 _CALLBACK = re.compile(r"custom_call @\w*callback")
 _TRUSTED = ("ppl_its", "numpyro")
@@ -39,12 +40,16 @@ class _Foreign(Exception):
 
 
 def of_program(traced: Any, text: str, leaves: list[Any], options: dict[str, Any]) -> str | None:
-    """A key for a traced function. None if what it does cannot be told from its text."""
+    """A key for a traced function. None if it must not be stored, or its text does not tell all."""
     constants = list(map(_constant, _constants(traced.jaxpr)))
     # From JAX 0.12, the text leaves out the values of large constants, and marks their places.
     if _CALLBACK.search(text) or text.count("jax.const = true") > len(constants):
         return None
-    # The text does not tell a random key from its bits, or say which device an argument is on.
+    # Loading such a program would unpickle a copy of the keys' type, which JAX then takes for the
+    # original. From there on, `jax.random.poisson` would fail in the whole process.
+    if any(map(is_key, [*leaves, *traced.jaxpr.out_avals])):
+        return None
+    # The text does not say which types are weak, or which device an argument is on.
     signature = repr(traced.jaxpr.out_avals), list(map(_argument, leaves))
     return _digest(text, constants, signature, options, _surroundings())
 
@@ -174,7 +179,7 @@ def _constants(value: Any, least_ndim: int = 1) -> Iterator[Any]:
 
 
 def _constant(value: Any) -> tuple:
-    if hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if hasattr(value, "dtype") and is_key(value):
         value = jax.random.key_data(value)
     array = np.asarray(value)
     return array.shape, str(array.dtype), hashlib.sha256(array.tobytes()).hexdigest()

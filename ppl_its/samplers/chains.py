@@ -17,6 +17,7 @@ from ppl_its.runtime.cores import in_threads
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.loops import traced_once
 from ppl_its.runtime.progress import Report
+from ppl_its.runtime.seeds import as_key, seed_words
 from ppl_its.samplers.contract import Adapter, Info
 
 # Chains advance in pieces, so that any number of draws runs the same program and can be stopped.
@@ -72,19 +73,13 @@ def draws(
     return lax.fori_loop(0, count, step, (state, table))
 
 
-def seed_key(seed: int) -> Array:
-    """A key from any whole number of at least 0."""
-    words: Any = np.random.SeedSequence(checks.integer(seed, "seed", 0)).generate_state(2)
-    return random.wrap_key_data(words, impl="threefry2x32")
-
-
 class CompiledChain:
     """A sampler's two programs for evidence of one shape. Making it again compiles nothing."""
 
     @float64
     def __init__(self, sampler: Adapter, evidence: Target) -> None:
         sampler.check(evidence)
-        self.sampler, key, index = sampler, seed_key(0), np.int64(0)
+        self.sampler, key, index = sampler, seed_words(0), np.int64(0)
         sized = sampler.sized(evidence).final()
         self._start, self._advance = compiled_all(
             _start,
@@ -100,7 +95,7 @@ class CompiledChain:
 
     def run(
         self,
-        key: Array,
+        key: np.ndarray,
         chain: int,
         evidence: Target,
         count: int,
@@ -134,7 +129,7 @@ def run_chains(
 ) -> tuple[Arrays, Arrays]:
     """The samples and the sampler's statistics, each with leading axes (chain, draw)."""
     program = CompiledChain(sampler, evidence)
-    key, prepared = seed_key(seed), program.prepared(evidence)
+    key, prepared = seed_words(checks.integer(seed, "seed", 0)), program.prepared(evidence)
     finished: list[bool] = []
     stop: list[bool] = []
 
@@ -166,12 +161,12 @@ def no_draw_error(sampler: Adapter, stats: Arrays) -> SamplerError:
 
 
 def _start(sampler: Adapter, key: Array, chain: Array, evidence: Target) -> Any:
-    return sampler.init(random.fold_in(random.fold_in(key, chain), 0), evidence)
+    return sampler.init(random.fold_in(random.fold_in(as_key(key), chain), 0), evidence)
 
 
 def _advance(
     sampler: Adapter, key: Array, chain: Array, piece: Array, state: Any, evidence: Target
 ) -> Any:
-    key = random.fold_in(random.fold_in(key, chain), piece + 1)
+    key = random.fold_in(random.fold_in(as_key(key), chain), piece + 1)
     state, drawn = draws(sampler, key, state, evidence, PIECE)
     return state, (drawn.samples, drawn.info)

@@ -12,6 +12,7 @@ from ppl_its.policies.ids import information_ratio
 from ppl_its.policies.registry import Policy, steps_left
 from ppl_its.policies.rule import NUM_DRAWS, Outlook
 from ppl_its.problem import Rows
+from ppl_its.runtime.seeds import as_key
 from ppl_its.samplers.health import HEALTH
 from ppl_its.simulation.run_options import OF_THE_POSTERIOR
 from ppl_its.simulation.worlds import Logs, Luck, Truth, World, luck, paid
@@ -43,7 +44,7 @@ class Setting(NamedTuple):
     masks: tuple  # see `estimator_masks`
     kept: Array  # the share of its weight that evidence keeps at each step
     horizon: Array  # as the learner was told
-    key: Array
+    key: Any  # its words
 
 
 class Run(NamedTuple):
@@ -75,7 +76,7 @@ class Run(NamedTuple):
 
 def keys_of(key: Array, number: Array) -> dict[str, Array]:
     names = ("world", "noise", "context", "init", "draw")
-    return dict(zip(names, random.split(random.fold_in(key, number), 5), strict=True))
+    return dict(zip(names, random.split(random.fold_in(as_key(key), number), 5), strict=True))
 
 
 def set_up(player: Player, setting: Setting, number: Array) -> Run:

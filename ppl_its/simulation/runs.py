@@ -12,10 +12,11 @@ from ppl_its.errors import InputError
 from ppl_its.inference.fast.building import estimator_masks
 from ppl_its.learner import Learner
 from ppl_its.model.assembly import build_model
+from ppl_its.problem import checks
 from ppl_its.runtime import keys
 from ppl_its.runtime.compiling import compiled, float64, result_shapes, to_numpy, tracing
 from ppl_its.runtime.cores import in_threads
-from ppl_its.samplers.chains import seed_key
+from ppl_its.runtime.seeds import seed_words
 from ppl_its.samplers.conjugate import Conjugate
 from ppl_its.samplers.registry import CLASSES, resolve
 from ppl_its.simulation.playing import PER_EXPERT, PER_RUN, Player, Setting, play, set_up
@@ -78,7 +79,8 @@ class Runner:
         )
         kept: Any = np.float64(0.5 ** (1 / (run_options.half_life or np.inf)))
         told: Any = np.int64(run_options.assume_horizon or scenario.horizon)
-        setting = Setting(world, model, estimator_masks(experts), kept, told, seed_key(seed))
+        words = seed_words(checks.integer(seed, "seed", 0))
+        setting = Setting(world, model, estimator_masks(experts), kept, told, words)
         self.setting = jax.device_put(setting)
         start = result_shapes(set_up, self.player, self.setting, 0)
         sampler.online().check(start.knowledge.evidence)
