@@ -18,8 +18,10 @@ from .io import Log as Log, example_log as example_log, read_log as read_log
 from .laboratory.calibration import Calibration as Calibration, calibrate as calibrate
 from .laboratory.comparison import compare as compare
 from .laboratory.conformance import check_sampler as check_sampler
+from .laboratory.cross_validation import leave_one_expert_out as leave_one_expert_out
+from .laboratory.draws import Draws as Draws
 from .policies.gittins import Gittins as Gittins
-from .policies.greedy import Greedy as Greedy
+from .policies.greedy import EpsilonGreedy as EpsilonGreedy, Greedy as Greedy
 from .policies.ids import IDS as IDS
 from .policies.rule import Outlook as Outlook
 from .policies.thompson import Thompson as Thompson
@@ -48,9 +50,12 @@ from .samplers.bootstrap import Bootstrap as Bootstrap
 from .samplers.contract import Sampler as Sampler
 from .samplers.elliptical import Elliptical as Elliptical
 from .samplers.exact import Exact as Exact
+from .samplers.from_blackjax import from_blackjax as from_blackjax
+from .samplers.from_numpyro import from_numpyro as from_numpyro
 from .samplers.grid import Grid as Grid
 from .samplers.laplace import Laplace as Laplace
 from .samplers.nuts import NUTS as NUTS
+from .samplers.polished import Polished as Polished
 from .samplers.variational import Variational as Variational
 from .simulation.regret import regret_table as regret_table
 from .simulation.replay import Replay as Replay

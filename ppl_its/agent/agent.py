@@ -43,8 +43,9 @@ from ppl_its.problem.options import decision
 from ppl_its.runtime import forks
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.samplers.contract import Sampler
+from ppl_its.samplers.describing import describe_sampler
 from ppl_its.samplers.health import HEALTH
-from ppl_its.samplers.registry import describe_sampler, resolve
+from ppl_its.samplers.registry import resolve
 
 
 class Agent:

@@ -39,7 +39,7 @@ from ppl_its.problem import Bandit, Demonstrations, Problem, serialising
 from ppl_its.runtime.diagonal import Diagonal, compact
 from ppl_its.runtime.files import atomic
 from ppl_its.runtime.versions import library_versions
-from ppl_its.samplers import registry as samplers
+from ppl_its.samplers.describing import described_sampler
 
 FORMAT_VERSION = 3
 _MAGIC = b"ppl-its agent\n"
@@ -139,16 +139,17 @@ def _plain(value: Any) -> Any:
 def code_of(path: Any, record: Record, sampler: Any, policy: Any) -> list[Any]:
     """The sampler and the rule: those given, or else the record's if they are built in."""
     found = []
-    for role, given, classes in (("sampler", sampler, samplers), ("policy", policy, policies)):
+    for role, given, make in (
+        ("sampler", sampler, described_sampler),
+        ("policy", policy, policies.described),
+    ):
         saved = getattr(record, role)
         if given is None and "settings" not in saved:
             raise InputError(
                 f"{path} was saved with your own {role}, {saved.get('class', saved['name'])}; "
                 f"pass it again as load(path, {role}=...)"
             )
-        found.append(
-            classes.built_in(saved["name"])(**saved["settings"]) if given is None else given
-        )
+        found.append(make(saved) if given is None else given)
     return found
 
 

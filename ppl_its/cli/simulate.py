@@ -89,7 +89,9 @@ class AssumeFlags:
 class ConductFlags:
     """How the learner decides, and what is kept."""
 
-    policy: str = flag("RULE,...", "thompson, greedy, ucb, ids, gittins or top_two.", "thompson")
+    policy: str = flag(
+        "RULE,...", "thompson, greedy, epsilon_greedy, ucb, ids, gittins or top_two.", "thompson"
+    )
     floor: float = flag("P", "The rule's chance of a random arm.", 0.0)
     half_life: float | None = flag("N", "Rewards after which evidence counts half.")
     assume_horizon: int | None = flag("T", "The horizon that the rule is told; else the truth.")

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,16 +13,23 @@ import scipy.optimize
 from jax import Array
 from jax.flatten_util import ravel_pytree
 from numpyro import handlers
-from numpyro.infer import init_to_median
-from numpyro.infer.util import constrain_fn, initialize_model, log_density, potential_energy
+from numpyro.infer import init_to_median, init_to_sample
+from numpyro.infer.util import (
+    compute_log_probs,
+    constrain_fn,
+    initialize_model,
+    potential_energy,
+    unconstrain_fn,
+)
 
-from ppl_its.errors import InputError
-from ppl_its.inference.target import Jumps
+from ppl_its.errors import InputError, SamplerError
+from ppl_its.inference.target import Jumps, requested
 from ppl_its.model.priors import LAPSE_LOGITS, TwoCases
 from ppl_its.model.spec import Sample
 from ppl_its.problem import Problem
 from ppl_its.runtime.compiling import compiled, float64, tracing
 from ppl_its.runtime.linalg import pytree, static
+from ppl_its.runtime.metering import counted
 
 
 class Whole:
@@ -61,7 +69,17 @@ class Whole:
         return handlers.condition(self.function, data)
 
     def potential(self, free: Array, data: Sample) -> Array:
-        return potential_energy(self.given(data), (), {}, self._unravel(free))
+        return potential_energy(self.given(data), (), {}, self._unravel(counted(free)))
+
+    def prior_potential(self, free: Array, data: Sample) -> Array:
+        prior = handlers.block(self.given(data), hide_fn=lambda site: site.get("is_observed"))
+        return potential_energy(prior, (), {}, self._unravel(free))
+
+    def unconstrained(self, sample: Sample, data: Sample) -> Array:
+        if missing := [name for name in self.latent if name not in sample]:
+            raise SamplerError(f"the sample lacks the model's site {missing[0]!r}")
+        latent = {name: sample[name] for name in self.latent}
+        return ravel_pytree(unconstrain_fn(self.given(data), (), {}, latent))[0]
 
     def sites(self, free: Array, data: Sample) -> Sample:
         return constrain_fn(
@@ -75,16 +93,20 @@ class Whole:
 
 @pytree
 class ModelFrame:
-    """NumPyro's unconstrained coordinates, centred on their mode and whitened by the Hessian."""
+    """NumPyro's unconstrained coordinates, or those centred on the mode and whitened there."""
 
     mode: Array
-    root: Array
+    root: Any  # None for the coordinates as they are
     log_volume: Array
     fingerprint: Array
     is_peak: Array  # Whether the search ended at a true maximum, as Laplace's method needs.
     gaps: Array  # For each entry of `split`, where in z its other mode lies.
     split: tuple[int, ...] = static()
     is_log_concave = False
+
+    @property
+    def coordinates(self) -> str:
+        return "model" if self.root is None else "whitened"
 
     @property
     def size(self) -> int:
@@ -95,10 +117,23 @@ class ModelFrame:
         return tuple(zip(self.split, self.gaps, strict=True))
 
     def log_density(self, z: Array, evidence: "ModelEvidence") -> Array:
-        return self.log_volume - evidence.whole.potential(self.mode + self.root @ z, evidence.data)
+        return self.log_volume - evidence.whole.potential(self._free(z), evidence.data)
+
+    def log_prior(self, z: Array, evidence: "ModelEvidence") -> Array:
+        return self.log_volume - evidence.whole.prior_potential(self._free(z), evidence.data)
+
+    def log_likelihood(self, z: Array, evidence: "ModelEvidence") -> Array:
+        return evidence.log_likelihood(self.sample(z, evidence))
 
     def sample(self, z: Array, evidence: "ModelEvidence") -> Sample:
-        return evidence.whole.sites(self.mode + self.root @ z, evidence.data)
+        return evidence.whole.sites(self._free(z), evidence.data)
+
+    def position(self, sample: Sample, evidence: "ModelEvidence", key: Any = None) -> Array:
+        free = evidence.whole.unconstrained(sample, evidence.data)
+        return free if self.root is None else jnp.linalg.solve(self.root, free - self.mode)
+
+    def _free(self, z: Array) -> Array:
+        return z if self.root is None else self.mode + self.root @ z
 
 
 @pytree
@@ -116,10 +151,17 @@ class ModelEvidence:
     def dim(self) -> int:
         return self.whole.dim
 
-    def frame(self, previous: ModelFrame | None = None) -> ModelFrame:
-        return self.whitened
+    def frame(self, previous: Any = None, *, coordinates: str | None = None) -> ModelFrame:
+        coordinates, previous = requested(coordinates, previous)
+        if previous is not None:
+            return previous
+        if coordinates == "whitened":
+            return self.whitened
+        plain: Any = {"root": None, "log_volume": jnp.zeros(()), "gaps": jnp.zeros(0), "split": ()}
+        return replace(self.whitened, **plain)
 
-    mode_frame = frame
+    def mode_frame(self, previous: Any = None) -> ModelFrame:
+        return self.frame(coordinates="whitened")
 
     def final(self) -> "ModelEvidence":
         return self
@@ -128,7 +170,23 @@ class ModelEvidence:
         return self.whitened.fingerprint
 
     def log_density(self, sample: Sample) -> Array:
-        return log_density(self.whole.given(self.data), (), {}, sample)[0]
+        return sum(self._log_terms(sample)[0].values())
+
+    def log_likelihood(self, sample: Sample) -> Array:
+        terms, sites = self._log_terms(sample)
+        return sum((x for name, x in terms.items() if sites[name]["is_observed"]), jnp.zeros(()))
+
+    def prior_sample(self, key: Array) -> Sample:
+        """A site that cannot be sampled, as an improper one, is drawn as NumPyro starts a chain."""
+        seeded = handlers.seed(self.whole.given(self.data), key)
+        sites = handlers.trace(
+            handlers.substitute(seeded, substitute_fn=init_to_sample)
+        ).get_trace()
+        return {name: sites[name]["value"] for name in self.whole.latent}
+
+    def _log_terms(self, sample: Sample) -> Any:
+        sample = sample | {"theta": counted(sample["theta"])}
+        return compute_log_probs(self.whole.given(self.data), (), {}, sample)
 
 
 def trace_sites(function: Callable[[], None], sample: Any, key: Array) -> dict[str, Any]:

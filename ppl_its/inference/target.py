@@ -8,7 +8,11 @@ from typing import Any, Protocol, Self, TypeVar
 
 from jax import Array
 
+from ppl_its.errors import InputError
 from ppl_its.model.spec import Sample
+from ppl_its.runtime.metering import note_coordinates
+
+COORDINATES = ("model", "whitened")
 
 # Pairs of an entry of z and, if its modes are known to lie at 0 and at one other place, that place.
 Jumps = tuple[tuple[int, float | Array | None], ...]
@@ -16,14 +20,18 @@ T_contra = TypeVar("T_contra", contravariant=True)  # the kind of target that a 
 
 
 class Frame(Protocol[T_contra]):
-    """A map from an unconstrained vector z, near N(0, I) under the posterior, to the model's sites.
+    """A map from an unconstrained vector z to the model's sites.
 
     It is a change of variables and nothing else. The density comes from the target that is passed
-    with it, so a frame that fits badly costs speed and never accuracy. As the data change, the same
-    z stays a typical point of the posterior, so a chain can carry it.
+    with it, so a frame that fits badly costs speed and never accuracy. In a whitened frame z is
+    near N(0, I) under the posterior, and stays typical of it as the data change.
 
     A saved agent's chain is resumed only if its frame's fields have the names that they had.
     """
+
+    @property
+    def coordinates(self) -> str:
+        """One of `COORDINATES`."""
 
     @property
     def size(self) -> int:
@@ -46,6 +54,15 @@ class Frame(Protocol[T_contra]):
 
     def sample(self, z: Array, evidence: T_contra) -> Sample:
         """The model's sites at z."""
+
+    def log_prior(self, z: Array, evidence: T_contra) -> Array:
+        """With the Jacobian. This and `log_likelihood` add up to `log_density`."""
+
+    def log_likelihood(self, z: Array, evidence: T_contra) -> Array:
+        """Of the choices and the rewards."""
+
+    def position(self, sample: Sample, evidence: T_contra, key: Array | None = None) -> Array:
+        """A z that gives `sample`. What that leaves open is drawn with `key`, or else is 0."""
 
 
 class Target(Protocol):
@@ -74,8 +91,17 @@ class Target(Protocol):
     def log_density(self, sample: Sample) -> Array:
         """log p(sample, data)."""
 
-    def frame(self, previous: Any = None) -> Frame[Self]:
-        """Given its own earlier frame this costs less, and nothing if the data are the same."""
+    def log_likelihood(self, sample: Sample) -> Array:
+        """log p(data | sample)."""
+
+    def prior_sample(self, key: Array) -> Sample:
+        """A draw of every site from the prior."""
+
+    def frame(self, previous: Any = None, *, coordinates: str | None = None) -> Frame[Self]:
+        """Given its own earlier frame this costs less, and nothing if the data are the same.
+
+        `coordinates` are "model" or "whitened": by default those of `previous`, or else the latter.
+        """
 
     def mode_frame(self, previous: Any = None) -> Frame[Self]:
         """Centred on the mode and whitened by the Hessian: z ~ N(0, I) is Laplace's method."""
@@ -85,3 +111,17 @@ class Target(Protocol):
 
     def final(self) -> Self:
         """The same, with the promise that no reward will arrive between draws."""
+
+
+def check_coordinates(coordinates: Any) -> str:
+    if not (isinstance(coordinates, str) and coordinates in COORDINATES):
+        raise InputError(f"coordinates must be 'model' or 'whitened', not {coordinates!r}")
+    return coordinates
+
+
+def requested(coordinates: str | None, previous: Any) -> tuple[str, Any]:
+    """The coordinates that a call of `Target.frame` asks for, and `previous` if it has the same."""
+    before = "whitened" if previous is None else previous.coordinates
+    coordinates = before if coordinates is None else check_coordinates(coordinates)
+    note_coordinates(coordinates)
+    return coordinates, previous if coordinates == before else None

@@ -12,6 +12,8 @@ import pandas as pd
 
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.inference.fast.padding import trimmed
+from ppl_its.laboratory.conditions import Condition, Where, condition, worlds
+from ppl_its.laboratory.costs import coordinates_of
 from ppl_its.laboratory.datasets import ModelTemplate, Sites, Template
 from ppl_its.laboratory.ranks import Band, autocorrelation, band, count_below, rank_of_first
 from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
@@ -41,6 +43,7 @@ class Calibration:
 
     Attributes:
         sampler: the sampler's name.
+        coordinates: those that it worked in, "model" or "whitened".
         ranks: for each data set and test quantity, how many draws lay below the truth.
         num_draws: the draws behind each rank.
         thin: one in this many of the sampler's draws was kept.
@@ -60,6 +63,7 @@ class Calibration:
     failed_solves: int
     missing: int
     problems: tuple[str, ...]
+    coordinates: str = "model"
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -90,6 +94,9 @@ class Calibration:
         failed = table[~table["passed"]]
         word = "passed" if self.passed else "failed"
         lead = f"{self.sampler} {word} calibration on {len(self.ranks) + self.missing} data sets:"
+        place = (
+            f"It worked in {'whitened' if self.coordinates == 'whitened' else 'model'} coordinates."
+        )
         if len(failed):
             listed = ", ".join(f"{x} ({miss})" for x, miss in failed["miss"][:_MAX_LISTED].items())
             found = (
@@ -103,7 +110,7 @@ class Calibration:
                 f"the ranks of all {len(table)} quantities stay in their bands, which allow an "
                 f"ECDF to be off by up to {width:.3f}."
             )
-        return " ".join([lead, found, *self.problems])
+        return " ".join([lead, found, *self.problems, place])
 
     def __repr__(self) -> str:
         return f"Calibration({self.verdict})"
@@ -130,6 +137,7 @@ def calibrate(
     seed: int = 0,
     model: Callable[..., None] | None = None,
     progress: Progress = None,
+    where: Where = None,
 ) -> Calibration:
     """Test a sampler on data sets drawn from the prior (Talts et al. 2018).
 
@@ -146,6 +154,10 @@ def calibrate(
         model: a whole NumPyro model, as for `fit`. Its observed sites are redrawn, and whatever
             else it reads from the problem is kept.
         progress: as for `fit`, counting data sets.
+        where: keep only one kind of data set. "sharp" is the tenth in which the experts' choices
+            are least varied, and "diffuse" the tenth in which they are most. Or a function of the
+            drawn `(demos, history)`, or with `model` of a dict of its observed sites. It sees only
+            data, since a choice by the true parameters would fail a correct sampler.
     """
     adapter, problem = resolve(sampler), Problem.of(bandit, demos, history).written_out()
     count = checks.integer(num_datasets, "num_datasets", 10)
@@ -163,8 +175,9 @@ def calibrate(
     with reporting(progress, "Calibrating") as report:
         template = Template(problem) if model is None else ModelTemplate(model, problem)
         program = CompiledChain(adapter, template.example)
-        thin = thin or _thinning(program, template, streams[1])
-        chains = _replications(program, template, streams[2], count, num_draws, thin)
+        keeps = condition(where, template, rng)
+        thin = thin or _thinning(program, template, keeps, streams[1])
+        chains = _replications(program, template, keeps, streams[2], count, num_draws, thin)
         for number, chain in enumerate(chains):
             totals.update({x: int(np.sum(chain.stats.get(x, 0))) for x in _COUNTED})
             stats = {name: x[None] for name, x in chain.stats.items()}
@@ -202,6 +215,7 @@ def calibrate(
         failed_solves=totals["failed"],
         missing=missing,
         problems=tuple(problems),
+        coordinates=coordinates_of(adapter, template.example),
     )
 
 
@@ -218,18 +232,19 @@ class _Replication(NamedTuple):
 def _replications(
     program: CompiledChain,
     template: Template | ModelTemplate,
+    keeps: Condition,
     seed: int,
     count: int,
     num_draws: int,
     thin: int,
 ) -> Iterator[_Replication]:
     """`count` of them in order, each on its own data set from the prior, run on every core."""
-    truths, key = template.truths(np.random.default_rng(seed), count), seed_words(seed)
+    kept, key = worlds(template, keeps, seed, count), seed_words(seed)
     stop: list[bool] = []
 
     def replicate(row: int) -> _Replication:
-        truth, is_finite = {name: x[row] for name, x in truths.items()}, []
-        data: Any = template.data(np.random.default_rng([seed, 1 + row]), truth)
+        (truth, draw_data), is_finite = kept[row], []
+        data: Any = draw_data()
         evidence = template.evidence(data)
 
         def goes_on(samples: Sites) -> bool:
@@ -247,11 +262,13 @@ def _replications(
     return in_threads(replicate, range(count), on_exit=lambda: stop.append(True))
 
 
-def _thinning(program: CompiledChain, template: Template | ModelTemplate, seed: int) -> int:
+def _thinning(
+    program: CompiledChain, template: Template | ModelTemplate, keeps: Condition, seed: int
+) -> int:
     """The first lag at which no quantity's draws are correlated, averaged over pilot data sets."""
-    if program.is_stateless:
+    if program.is_independent:
         return 1
-    pilot = _replications(program, template, seed, _PILOT_DATASETS, _PILOT_DRAWS, 1)
+    pilot = _replications(program, template, keeps, seed, _PILOT_DATASETS, _PILOT_DRAWS, 1)
     found = [autocorrelation(chain.values[1:], _MAX_THIN) for chain in pilot if chain.complete]
     if not found:
         return 1

@@ -21,7 +21,7 @@ from ppl_its.model.spec import Sample
 from ppl_its.posterior import predictive
 from ppl_its.posterior.predictive import gathered, over_draws
 from ppl_its.posterior.tables import decisions
-from ppl_its.problem import Problem, Rows
+from ppl_its.problem import Demonstrations, History, Problem, Rows
 from ppl_its.problem.bandit import theta_labels
 from ppl_its.problem.expert import groups_of
 from ppl_its.runtime.seeds import as_key, key_words
@@ -64,6 +64,19 @@ class Template:
             replica = predictive.rewards(self._model, problem.bandit, rows, one, rng).replica
             rows = rows._replace(rewards=1.0 * replica[0])
         return replace(problem, chosen=tuple(chosen), rows=rows)
+
+    def as_given(self, data: Problem) -> tuple[list[Demonstrations], History | None]:
+        """A data set as a user would give it."""
+        names, drawn = data.bandit.names, iter(data.rows.rewards)
+
+        def rewarded(log: Any) -> Any:
+            return replace(log, rewards=[x if np.isnan(x) else next(drawn) for x in log.rewards])
+
+        demos = [
+            replace(rewarded(log), arms=arms if names is None else [names[at] for at in arms])
+            for log, arms in zip(data.demos, data.chosen, strict=True)
+        ]
+        return demos, None if data.history is None else rewarded(data.history)
 
     def evidence(self, data: Problem) -> Evidence:
         # Equal pulls are not merged, since the data sets would then differ in shape.
@@ -143,6 +156,9 @@ class ModelTemplate:
 
     def data(self, rng: np.random.Generator, truth: Sites) -> Sites:
         return {name: truth[name].astype(x.dtype) for name, x in self._kinds.items()}
+
+    def as_given(self, data: Sites) -> tuple[Sites]:
+        return (data,)
 
     def evidence(self, data: Sites) -> ModelEvidence:
         return self._whole.evidence(data)

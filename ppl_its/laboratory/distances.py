@@ -7,7 +7,7 @@ both sides followed one distribution (a Gaussian multiplier bootstrap on batch m
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from scipy.special import gammaln
 from ppl_its.model.arm_values import Values
 from ppl_its.posterior.tables import slices
 
+Sites = Mapping[str, np.ndarray]
+
 # Each measure, and what it is about in a verdict.
 MEASURES = {
     "mean_error": "means",
@@ -23,6 +25,7 @@ MEASURES = {
     "energy_distance": "joint distribution",
     "prob_best_tv": "chances of being best",
     "under_exploration": "exploration",
+    "site_error": "other sites",
 }
 FLOOR_LEVEL = 0.95
 # A verdict weighs all the measures at once, and is read as a finding, so it is stricter.
@@ -35,7 +38,9 @@ _DIRECTIONS = 64
 # An arm is rarely best if it wins under this share of what the favourite does.
 _RARE = 0.1
 _MIN_RARE_WINS = 10
-# Distribution functions are read at sinh(k × step) sds, out to 10⁴: finely only where draws are.
+# Another site's distribution function is read at these quantiles of the reference's.
+_LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
+# θ's are read at sinh(k × step) sds, out to 10⁴: finely only where the draws are.
 _STEP, _REACH = 0.125, 80
 
 
@@ -45,6 +50,21 @@ class Distances(NamedTuple):
     sd_ratio: float
     # The multiple of its floor that no measure of a correct sampler passes, at `VERDICT_LEVEL`.
     margin: float
+    site_errors: dict[str, float]  # each site's own part of `site_error`
+
+    def verdict(self) -> str:
+        for word, margin in (("differs", self.margin), ("borderline", 1.0)):
+            above = [
+                about
+                for name, about in MEASURES.items()
+                if name != "site_error" and abs(self.values[name]) > margin * self.floors[name]
+            ]
+            above += [
+                k for k, x in self.site_errors.items() if x > margin * self.floors["site_error"]
+            ]
+            if above:
+                return f"{word}: {', '.join(above)}"
+        return "within noise"
 
     def columns(self) -> dict[str, float]:
         floors = {f"{name}_floor": floor for name, floor in self.floors.items()}
@@ -61,15 +81,15 @@ class _Averages(NamedTuple):
 
 
 class Yardstick:
-    """A reference's draws of θ (chain, draw, d), ready to measure others against."""
+    """A reference's sites (chain, draw, ...), ready to measure others against."""
 
-    def __init__(
-        self, theta: np.ndarray, decisions: list[Any], draws: Values | None = None
-    ) -> None:
+    def __init__(self, samples: Sites, decisions: list[Any], draws: Values | None = None) -> None:
         """Chances of being best are averaged over the options (K, d) in `decisions`.
 
         They go by the mean rewards under the same `draws`, or without those by a·θ.
         """
+        theta = samples["theta"]
+        self._sites = {k: _blocks(x) for k, x in samples.items() if k != "theta" and x.size}
         # These numbers only integrate, so every comparison may share them.
         self._rng = np.random.default_rng(0)
         self._decisions = decisions
@@ -88,9 +108,9 @@ class Yardstick:
         self._rare_wins = self._own.wins.mean(0) @ self._rare
         self._enough_rare = self._rare_wins * len(flat) >= _MIN_RARE_WINS
 
-    def measure(self, theta: np.ndarray, draws: Values | None = None) -> Distances:
-        """The distances of other draws (chain, draw, d)."""
-        own, other = self._own, self._averages(_blocks(theta), 1.0, draws)
+    def measure(self, samples: Sites, draws: Values | None = None) -> Distances:
+        """The distances of other draws, in θ and in each further site that both have."""
+        own, other = self._own, self._averages(_blocks(samples["theta"]), 1.0, draws)
         variance = other.variances.mean(0)
         ratio = np.sqrt(variance)
         results = {
@@ -110,6 +130,10 @@ class Yardstick:
         if self._enough_rare:
             shares = [side.wins @ self._rare[:, None] / self._rare_wins for side in (own, other)]
             results["under_exploration"] = self._noisy(shares[0], shares[1], lambda x: x[:, 0])
+        sites = self._site_errors(samples)
+        if sites:
+            errors, noises = zip(*sites.values(), strict=True)
+            results["site_error"] = max(errors), np.max(noises, axis=0)
 
         values, floors = dict.fromkeys(MEASURES, math.nan), dict.fromkeys(MEASURES, math.nan)
         worst = np.zeros(_REPLICATES)
@@ -118,7 +142,21 @@ class Yardstick:
             if floors[name] > 0:
                 worst = np.maximum(worst, abs(noise) / floors[name])
         margin = max(1.0, float(np.quantile(worst, VERDICT_LEVEL)))
-        return Distances(values, floors, float(np.median(ratio)), margin)
+        site_errors = {name: float(error) for name, (error, _) in sites.items()}
+        return Distances(values, floors, float(np.median(ratio)), margin, site_errors)
+
+    def _site_errors(self, samples: Sites) -> dict[str, tuple[float, np.ndarray]]:
+        """The largest gap between distribution functions. A λ's sd would be ruled by its tail."""
+        found = {}
+        for name in (x for x in self._sites if x in samples):
+            own, other = self._sites[name], _blocks(samples[name])
+            varies = np.isfinite(own).all((0, 1)) & (own != own[:1, :1]).any((0, 1))
+            if varies.any():
+                own, other = own[..., varies], other[..., varies]
+                cuts = np.quantile(own, _LEVELS, axis=(0, 1))
+                below = (np.hstack([(x <= cut).mean(1) for cut in cuts]) for x in (other, own))
+                found[name] = self._noisy(next(below), next(below), lambda x: np.abs(x).max(1))
+        return found
 
     def _noisy(
         self, first: np.ndarray, second: np.ndarray, size: Callable[[np.ndarray], np.ndarray]
@@ -153,7 +191,7 @@ class Yardstick:
         places = places.clip(-_REACH, _REACH).astype(int) + _REACH
         cdfs = _shares(np.swapaxes(places, 1, 2), 2 * _REACH + 1).cumsum(-1)
         values = (
-            blocks @ x.T if draws is None else _blocks(draws.scores(draws.linear(x)))
+            blocks @ x.T if draws is None else _blocks(draws.scores(draws.linear(x))[None])
             for x in self._decisions
         )
         wins = [_shares(x.argmax(2), x.shape[2]) for x in values]
@@ -161,10 +199,10 @@ class Yardstick:
         return _Averages(standard.mean(1), variances, cdfs, joined)
 
 
-def _blocks(theta: np.ndarray) -> np.ndarray:
-    """(B, length, d): consecutive draws, without the few that are left over."""
-    flat = theta.reshape(-1, theta.shape[-1])
-    return flat[: len(flat) // _BLOCKS * _BLOCKS].reshape(_BLOCKS, -1, theta.shape[-1])
+def _blocks(site: np.ndarray) -> np.ndarray:
+    """(B, length, entries): consecutive draws of (chain, draw, ...), less the few left over."""
+    flat = site.reshape(site.shape[0] * site.shape[1], -1)
+    return flat[: len(flat) // _BLOCKS * _BLOCKS].reshape(_BLOCKS, -1, flat.shape[1])
 
 
 def _errors(first: np.ndarray, second: np.ndarray) -> np.ndarray:

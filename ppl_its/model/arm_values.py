@@ -1,7 +1,7 @@
 """What draws say an option is worth: the mean of its reward."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ppl_its.errors import InputError
 from ppl_its.model import shapes
 from ppl_its.model.parts import Part
 from ppl_its.model.rewards.family import Family
@@ -57,7 +58,9 @@ class Values:
         return len(self.theta)
 
     def __getitem__(self, draws: Any) -> "Values":
-        return Values(self.family, self.theta[draws], {k: x[draws] for k, x in self.own.items()})
+        return replace(
+            self, theta=self.theta[draws], own={k: x[draws] for k, x in self.own.items()}
+        )
 
     def linear(self, options: Any) -> np.ndarray:
         """(n, ...): a·θ for options of shape (..., d)."""
@@ -87,6 +90,39 @@ class Values:
         if self.family.part is not None:
             return self.earnings(linear)
         return linear if self.family.sign > 0 else -linear
+
+
+@dataclass(frozen=True)
+class OwnArmMeans(Values):
+    """Draws of a whole model's site `arm_mean`, which `theta` holds here. They need no link."""
+
+    actions: Any  # the arms' features, by which an option is known
+
+    def linear(self, options: Any) -> np.ndarray:
+        if isinstance(options, Diagonal) or np.array_equal(options, self.actions):
+            return self.theta
+        is_arm = (np.asarray(options)[..., None, :] == np.asarray(self.actions)).all(-1)
+        if (is_arm.sum(-1) != 1).any():
+            raise InputError(
+                "this model has its own arm_mean, which says nothing of other features"
+            )
+        return self.theta[:, is_arm.argmax(-1)]
+
+    def means(self, linear: np.ndarray) -> np.ndarray:
+        return linear
+
+    def moments(self, linear: np.ndarray, sites: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+        return linear, np.ones_like(linear), super().moments(linear, sites)[2]
+
+
+def values_of(family: Family, samples: Mapping[str, np.ndarray], actions: Any) -> Values:
+    """By the model's own `arm_mean` if the draws have one, and else by a·θ."""
+    values = Values.of(family, samples)
+    if "arm_mean" not in samples or actions is None:
+        return values
+    if (shape := samples["arm_mean"].shape[1:]) != (len(actions),):
+        raise InputError(f"the site arm_mean has shape {shape}, and there are {len(actions)} arms")
+    return OwnArmMeans(family, samples["arm_mean"], values.own, actions)
 
 
 @float64

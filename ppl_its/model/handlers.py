@@ -11,7 +11,9 @@ from numpyro.primitives import Messenger, apply_stack
 from ppl_its.model import shapes
 from ppl_its.model.spec import Cohort, Sample, joined
 
+# From a site's name, distribution and coordinates, its value and the coordinates' log density.
 Convert = Callable[[str, Any, Any], tuple[Array, Array]]
+Note = Callable[[dict[str, Any]], Array]  # of a site's message
 
 
 def for_each(cohorts: Sequence[Cohort], function: Callable[..., Sample], *rows: Any) -> Sample:
@@ -69,6 +71,7 @@ class Supply(Messenger):
         free: coordinates by site, which `convert` turns into a value and a log density. They are
             laid out as `given` is, or stand under a cohort's `key` with a row for each member.
         key: draws whatever is neither given nor free.
+        note: what to keep in `notes` of each site that is not free.
     """
 
     def __init__(
@@ -78,13 +81,15 @@ class Supply(Messenger):
         free: Mapping[Any, Any] | None = None,
         convert: Convert = _from_free,
         key: Array | None = None,
+        note: Note | None = None,
     ) -> None:
         super().__init__()
         self.given, self.free, self.convert, self.key = given or {}, free or {}, convert, key
+        self.note = note
         self.values: dict[str, Array] = {}
         self.log_density: Array = jnp.zeros(())
-        # For each given site, its cohort if it has one, its name and its `prior_terms`.
-        self.terms: list[tuple[Cohort | None, str, Array]] = []
+        # By the `key` of the site's cohort, if it has one, and its name.
+        self.notes: dict[tuple[Any, str], Array] = {}
 
     def __enter__(self) -> "Supply":
         super().__enter__()
@@ -102,7 +107,8 @@ class Supply(Messenger):
         else:
             value = self.given[name] if name in self.given else fn.sample(self._next_key())
             density = fn.log_prob(value).sum()
-            self.terms.append((None, name, prior_terms(fn, value, message["infer"])))
+            if self.note is not None:
+                self.notes[None, name] = self.note(message | {"fn": fn, "value": value})
         message["value"] = self.values[name] = value
         self.log_density += density
 
@@ -110,9 +116,11 @@ class Supply(Messenger):
         self, cohorts: Sequence[Cohort], function: Callable[..., Sample], rows: tuple
     ) -> Sample:
         def member(cohort: Cohort, row: tuple, given: Any, free: Any, key: Array | None) -> tuple:
-            with Supply(given=given, free=free, convert=self.convert, key=key) as inner:
+            with Supply(
+                given=given, free=free, convert=self.convert, key=key, note=self.note
+            ) as inner:
                 result = function(cohort, *row)
-            return result, inner.log_density, {name: x for _, name, x in inner.terms}
+            return result, inner.log_density, {name: x for (_, name), x in inner.notes.items()}
 
         results = []
         for cohort in cohorts:
@@ -124,9 +132,9 @@ class Supply(Messenger):
             keys = None if self.key is None else random.split(self._next_key(), count)
             # JAX 0.12 fails if `vmap` hands a NumPy array to a function with its own gradient.
             arguments = jax.tree.map(jnp.asarray, (cohort, cohort.rows(rows), given, free, keys))
-            result, densities, terms = jax.vmap(member, axis_size=count)(*arguments)
+            result, densities, notes = jax.vmap(member, axis_size=count)(*arguments)
             self.log_density += densities.sum()
-            self.terms += [(cohort, name, x) for name, x in terms.items()]
+            self.notes |= {(cohort.key, name): x for name, x in notes.items()}
             results.append(result)
         names = sorted({name for result in results for name in result})
         return {name: joined(cohorts, [x.get(name) for x in results]) for name in names}
@@ -137,15 +145,17 @@ class Supply(Messenger):
         return key
 
 
-def prior_terms(fn: Any, value: Array, infer: Mapping[str, Any]) -> Array:
+def prior_terms(site: dict[str, Any]) -> Array:
     """(2,): a site's log prior, and a number that changes only if its prior depends on other sites.
 
-    A site that is marked `unitless` is taken before the last step, which only gives it its unit.
+    A site that is marked `standardised` is taken before its transforms. Other sites only shift it
+    there, so a power of its density is still the same model, with a wider or a narrower prior.
     """
-    if infer.get("unitless"):
+    fn, value = site["fn"], site["value"]
+    if site["infer"].get("standardised"):
         for transform in reversed(fn.transforms):
             value = transform.inv(value)
-        fn = fn.base_dist
+        return jnp.stack([fn.base_dist.log_prob(value).sum(), 0.0])
     sizes = (jnp.arcsinh(jnp.asarray(x, float)) for x in jax.tree.leaves(fn))
     mark = sum(jnp.where(jnp.isfinite(x), x, 0.0).sum() for x in sizes)
     return jnp.stack([fn.log_prob(value).sum(), mark + jnp.zeros(())])

@@ -60,7 +60,7 @@ def _with_competence(spec: ModelSpec, parameters: Parameters) -> Parameters:
         scores, own = priors.scores(population) if cohort.pooled else {}, dict[str, Array]()
         if cohort.belief is None:
             default = priors.lam_prior(given["trust"], scores.get("lam"))
-            lam = _site(cohort, "lam", given["lam"], default)
+            lam = _site(cohort, "lam", given["lam"], default, standardised=cohort.pooled)
         else:
             fn, own = cohort.belief.draw(spec.prior_mean)
             lam = 1 / relative_spread(fn, given["belief_root"])
@@ -68,9 +68,10 @@ def _with_competence(spec: ModelSpec, parameters: Parameters) -> Parameters:
         scale = parameters.prior_scale * jnp.sqrt(1 + given["bias"] ** 2)
         sd = priors.believed_sd(given["option_variances"], scale, error)
         default = priors.beta_prior(sd, scores.get("decisiveness"))
-        beta = _site(cohort, "beta", given["beta"], default, unitless=True)
+        beta = _site(cohort, "beta", given["beta"], default, standardised=True)
         is_long = given["has_long_log"] if cohort.has_long_logs else None
-        lapse = _site(cohort, "lapse", given["lapse"], priors.lapse_prior(population, is_long))
+        default = priors.lapse_prior(population, is_long)
+        lapse = _site(cohort, "lapse", given["lapse"], default, standardised=cohort.pooled)
         if cohort.choice is not None:
             own = own | cohort.choice.draw(*stand_ins("choice", spec.width, 0.0))[1]
         return own | {"beta": beta, "lam": lam, "lapse": lapse}

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpyro
 from jax import Array
 
-from ppl_its.model.handlers import Supply
+from ppl_its.model import handlers, shapes
+from ppl_its.model.handlers import Convert, Note, Supply
 from ppl_its.model.hyperpriors import draw_parameters, theta_prior
 from ppl_its.model.model import Data, model
 from ppl_its.model.parameters import SITES, Parameters
@@ -41,24 +42,47 @@ def parameters_of(spec: ModelSpec, sample: Sample) -> tuple[Parameters, Array]:
 
 def constrain(spec: ModelSpec, standard: Array) -> tuple[Parameters, Array]:
     """The parameters at coordinates that are about N(0, I) a priori, and the latter's prior."""
+    centres, spreads = _flat(spec, "centres"), _flat(spec, "spreads")
+    parameters, density = parameters_at(spec, centres + spreads * standard)
+    return parameters, density + jnp.log(spreads).sum()
+
+
+def standardise(spec: ModelSpec, sample: Sample) -> Array:
+    """The inverse of `constrain`."""
+    free = coordinates_of(spec, sample, lambda site: shapes.to_free(site["fn"], site["value"]))
+    return (free - _flat(spec, "centres")) / _flat(spec, "spreads")
+
+
+def parameters_at(spec: ModelSpec, vector: Array, **convert: Convert) -> tuple[Parameters, Array]:
+    """The parameters at a vector of coordinates, as `Supply` converts them, and its log prior."""
     free: dict[Any, Any] = {}
-    volume = jnp.zeros(())
     for cohort, name, at in spec.coordinates():
-        centre, spread = cohort.centres[name], cohort.spreads[name]
         place = free.setdefault(cohort.key, {}) if cohort.members else free
-        place[name] = centre + spread * standard[at].reshape(centre.shape)
-        volume += jnp.log(spread).sum()
-    with Supply(free=free) as supply:
-        return draw_parameters(spec), supply.log_density + volume
+        place[name] = vector[at].reshape(cohort.centres[name].shape)
+    with Supply(free=free, **convert) as supply:  # type: ignore[arg-type]
+        return draw_parameters(spec), supply.log_density
+
+
+def coordinates_of(spec: ModelSpec, sample: Sample, invert: Note) -> Array:
+    """The inverse of `parameters_at`, given that of its conversion."""
+    with Supply(given=sample, note=invert) as supply:
+        draw_parameters(spec)
+    parts = [supply.notes[x.key if x.members else None, name] for x, name, _ in spec.coordinates()]
+    return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, parts)])
 
 
 def prior_terms(spec: ModelSpec, sample: Sample) -> Sample:
     """`handlers.prior_terms` of θ and each parameter: (2,), or a row for each expert or group."""
-    with Supply(given=sample) as supply:
+    with Supply(given=sample, note=handlers.prior_terms) as supply:
         numpyro.sample("theta", theta_prior(spec, draw_parameters(spec)))
-    found = {(None if x is None else x.key, name): terms for x, name, terms in supply.terms}
+    found = supply.notes
     result = {name: terms for (key, name), terms in found.items() if key is None}
     for name in {name for key, name in found if key is not None}:
         cohorts = spec.groups if name == "bias" else spec.experts
         result[name] = joined(cohorts, [found.get((x.key, name)) for x in cohorts])
     return result
+
+
+def _flat(spec: ModelSpec, field: str) -> Array:
+    parts = (getattr(cohort, field)[name].ravel() for cohort, name, _ in spec.coordinates())
+    return jnp.concatenate([jnp.zeros(0), *parts])

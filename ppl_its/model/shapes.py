@@ -76,6 +76,16 @@ def onto(fn: Any, x: Array) -> tuple[Array, Array]:
     return value, (transform.log_abs_det_jacobian(free, value) - log_slope).sum()
 
 
+def off(fn: Any, value: Array) -> Array:
+    """The inverse of `onto`."""
+    if not is_bounded(fn):
+        return value
+    transform, centre = biject_to(entry_support(fn)), location(fn)
+    origin = transform.inv(centre)
+    slope = jnp.exp(transform.log_abs_det_jacobian(origin, centre))
+    return centre + slope * (transform.inv(value) - origin)
+
+
 def base_of(fn: Any) -> tuple[Any, list[Any]]:
     """A distribution as a base, and the transforms that lead from there to its values."""
     inner = unwrapped(fn)
@@ -112,6 +122,16 @@ def from_free(fn: Any, free: Array) -> tuple[Array, Array]:
     for transform in transforms:
         value = transform(value)
     return value, density
+
+
+def to_free(fn: Any, value: Array) -> Array:
+    """The inverse of `from_free`."""
+    base, transforms = base_of(fn)
+    for transform in reversed(transforms):
+        value = transform.inv(value)
+    if is_normal(base):
+        return (value - unwrapped(base).loc) / unwrapped(base).scale
+    return biject_to(base.support).inv(value)
 
 
 def draw_free(fn: Any, key: Array) -> Array:

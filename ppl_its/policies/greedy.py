@@ -1,18 +1,32 @@
 """Play the arm with the highest posterior mean."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from jax import Array
 
 from ppl_its.policies.rule import Outlook, Rule
+from ppl_its.problem import checks
 
 
 @dataclass(frozen=True, kw_only=True)
 class Greedy(Rule):
-    """It never explores on purpose. With a `floor` it is ε-greedy."""
+    """It never explores on purpose."""
 
     name: ClassVar[str] = "greedy"
 
     def __call__(self, key: Array, outlook: Outlook) -> Array:
         return outlook.average(outlook.values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpsilonGreedy(Greedy):
+    """The usual baseline: an arm at random with the chance `epsilon`, which is its `floor`."""
+
+    epsilon: float = 0.1
+    name: ClassVar[str] = "epsilon_greedy"
+    floor: ClassVar[Any] = property(lambda self: self.epsilon)  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        checks.share(self.epsilon, "epsilon")
+        super().__post_init__()

@@ -11,7 +11,7 @@ from jax import Array, random
 from ppl_its.errors import InputError
 from ppl_its.model.parts import digest_of, name_of
 from ppl_its.policies.gittins import Gittins
-from ppl_its.policies.greedy import Greedy
+from ppl_its.policies.greedy import EpsilonGreedy, Greedy
 from ppl_its.policies.ids import IDS
 from ppl_its.policies.rule import NUM_DRAWS, Outlook, Rule, check_settings, pick, winners
 from ppl_its.policies.thompson import Thompson
@@ -21,7 +21,7 @@ from ppl_its.problem.serialising import settings_of
 from ppl_its.runtime import keys
 from ppl_its.samplers.contract import Info, scalars
 
-CLASSES = {kind.name: kind for kind in (Thompson, Greedy, UCB, IDS, Gittins, TopTwo)}
+CLASSES = {kind.name: kind for kind in (Thompson, Greedy, EpsilonGreedy, UCB, IDS, Gittins, TopTwo)}
 # The keys with which a user's rule is tried, to estimate its chances.
 _TRIES = 256
 _SHORTEST_LIFE = 100
@@ -116,6 +116,11 @@ def built_in(name: str) -> Any:
     if name not in CLASSES:
         raise InputError(f"unknown policy {name!r}; choose from {', '.join(CLASSES)}")
     return CLASSES[name]
+
+
+def described(description: dict[str, Any]) -> Any:
+    """The built-in rule that `Policy.describe` gave."""
+    return built_in(description["name"])(**description["settings"])
 
 
 def resolve(policy: Any) -> Policy:

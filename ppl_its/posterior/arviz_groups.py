@@ -17,6 +17,7 @@ from ppl_its.model import running
 from ppl_its.model.handlers import prior_terms
 from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.posterior import predictive
+from ppl_its.posterior.lapse_cases import summed_out
 from ppl_its.posterior.predictive import gathered, over_draws
 from ppl_its.posterior.uninformative_experts import with_blind_beliefs
 from ppl_its.problem import Problem, limits
@@ -76,6 +77,10 @@ def program_groups(
         samples, doubts = with_blind_beliefs(problem, model, samples, seed)
         notes += doubts
     groups["log_likelihood"], groups["posterior_predictive"] = pointwise(samples)
+    if "lapse" in samples and "choices" in groups["log_likelihood"]:
+        groups["log_likelihood"] |= summed_out(
+            problem, groups["log_likelihood"]["choices"], samples["lapse"], rng
+        )
     groups["prior_predictive"] = pointwise(groups["prior"])[1]
     return groups, notes
 
@@ -145,7 +150,7 @@ def _model_groups(
             found["sites"][name] = site["value"]
             # The beliefs' errors are standard normal only because they were standardised.
             if site["type"] == "sample" and not re.fullmatch(r"error_\d+|shared_error", name):
-                found["log_prior"][name] = prior_terms(site["fn"], site["value"], site["infer"])
+                found["log_prior"][name] = prior_terms(site)
     for number, (name, site) in enumerate(observed_sites(sites).items() if rows else (), 1):
         density = found["log_likelihood"][name] = site["fn"].log_prob(site["value"])
         if replicate:

@@ -57,7 +57,9 @@ def to_tree(
                 raise
             pointwise = False
     flat = {name: x.reshape(chains * draws, *x.shape[2:]) for name, x in samples.items()}
-    if isinstance(evidence, Evidence):
+    if isinstance(evidence, Evidence) and not flat.keys() >= set(evidence.inferred):
+        groups, notes, free = {}, ["The draws lack some sites, so they have no other groups."], {}
+    elif isinstance(evidence, Evidence):
         groups, notes = program_groups(problem, evidence, flat, pointwise, seed)
         free = _free_entries(evidence)
     else:
@@ -81,7 +83,7 @@ def to_tree(
 
     nodes = {"/": xr.Dataset(attrs=attrs)}
     for name, group in groups.items():
-        if name in ("posterior", "prior") and group:
+        if name in ("posterior", "prior") and group and "arm_mean" not in group:
             group = group | _arm_values(problem, Values.of(family, group))
         if name in ("posterior", "prior", "log_prior"):
             group = {site: x for site, x in group.items() if free.get(site, np.True_).any()}

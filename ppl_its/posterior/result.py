@@ -12,7 +12,7 @@ import xarray as xr
 from ppl_its.errors import InputError
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.model_target import ModelEvidence
-from ppl_its.model.arm_values import Values
+from ppl_its.model.arm_values import Values, values_of
 from ppl_its.model.rewards import family_of
 from ppl_its.posterior import export, tables
 from ppl_its.posterior.diagnostics import Diagnostics
@@ -182,7 +182,8 @@ class Posterior:
         bandit = self._problem.bandit
         family = bandit.family
         used = family.part is None or set(family.part.names) <= self._flat.keys()
-        return Values.of(family if used else family_of("gaussian", costs=bandit.costs), self._flat)
+        family = family if used else family_of("gaussian", costs=bandit.costs)
+        return values_of(family, self._flat, bandit.options)
 
     @cached_property
     def _crowd(self) -> Crowd | None:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ppl_its.errors import InputError
 from ppl_its.io.text import quoted
-from ppl_its.model.arm_values import Values
+from ppl_its.model.arm_values import OwnArmMeans, Values
 from ppl_its.problem import Bandit, Problem, checks
 from ppl_its.problem.bandit import arm_labels
 from ppl_its.runtime.diagonal import Diagonal
@@ -32,7 +32,7 @@ def spread(count: int, most: int) -> np.ndarray:
 
 def scores(draws: Values, options: Any) -> np.ndarray:
     """(n, K): numbers in the order of the options' mean rewards, and equal for equal options."""
-    if isinstance(options, Diagonal):
+    if isinstance(options, Diagonal) or isinstance(draws, OwnArmMeans):
         return draws.scores(draws.linear(options))
     distinct, copy_of = np.unique(options, axis=0, return_inverse=True)
     return draws.scores(draws.linear(distinct))[:, copy_of]

@@ -106,6 +106,19 @@ def _lapack_root(precision: Array) -> Array:
     return jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(lower)), lower=True).T
 
 
+def back_substitute(upper: Array, vector: Array) -> Array:
+    """upper⁻¹ @ vector, for upper triangular matrices."""
+    dim = vector.shape[-1]
+
+    def one_entry(done: Array, found: Array) -> Array:
+        row = lax.dynamic_index_in_dim(upper, dim - 1 - done, -2, keepdims=False)
+        entry = (vector - (row * found).sum(-1, keepdims=True)) / pivots
+        return jnp.where(jnp.arange(dim) == dim - 1 - done, entry, found)
+
+    pivots = diagonal(upper)
+    return lax.fori_loop(0, dim, one_entry, jnp.zeros_like(vector))
+
+
 def eigen(matrix: Array) -> tuple[Array, Array]:
     """A symmetric matrix's eigenvalues in rising order, and its eigenvectors as columns."""
     return each(jnp.linalg.eigh, matrix)

@@ -1,5 +1,6 @@
 """The paper's Bayesian bootstrap (Eq. 5.1): the minimiser of a randomly perturbed loss."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -7,7 +8,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array, lax, random
 
-from ppl_its.errors import SamplerError
+from ppl_its.errors import InputError, SamplerError
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.fast.newton import Conditional, Point
 from ppl_its.inference.target import Target
@@ -26,18 +27,32 @@ class Bootstrap:
         as_printed: perturb each belief by N(0, I/λ), as Section 5.1 prints it. The default is
             N(0, I/λ²), which alone returns the belief's prior when there are no data.
         max_steps: Newton steps after which a solve counts as failed.
+        weights: of each choice and each click. "exponential" is the paper's; "dirichlet" scales
+            those to a mean of 1; "poisson" resamples the rows. Or a function of (key, counts) that
+            gives, for each count of equal rows, the sum of their weights.
     """
 
     as_printed: bool = False
     max_steps: int = 200
+    weights: str | Callable[[Array, Array], Array] = "exponential"
     approximate: ClassVar[bool] = True
+    independent: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         checks.integer(self.max_steps, "max_steps")
+        if not callable(self.weights) and self.weights not in [*_WEIGHTS]:
+            raise InputError(
+                f"weights must be one of {', '.join(_WEIGHTS)}, or a function of (key, counts), "
+                f"not {self.weights!r}"
+            )
+        if self.weights == "exponential":  # Stored studies are found by a digest of the attributes.
+            object.__delattr__(self, "weights")
 
     @property
     def name(self) -> str:
-        return "bootstrap (as printed)" if self.as_printed else "bootstrap"
+        kind = self.weights if isinstance(self.weights, str) else "own"
+        changes = ["as printed"] * self.as_printed + [f"{kind} weights"] * (kind != "exponential")
+        return f"bootstrap ({', '.join(changes)})" if changes else "bootstrap"
 
     def check(self, evidence: Target) -> None:
         family = require_conditional("bootstrap", evidence).model.family
@@ -69,15 +84,24 @@ class Bootstrap:
             error *= jnp.sqrt(jnp.where(jnp.isinf(lam), 1.0, lam))[:, None]
         rewards = loss.rewards
         if rewards is not None:
-            weigh = partial(_weights, reward_key)
+            weigh = partial(self._weigh, reward_key)
             trials, sums = rewards.family.reweighted(rewards.trials, rewards.sums, weigh)
             rewards = replace(rewards, trials=trials, sums=sums)
         return replace(
             loss,
             centre=Point(loss.centre.theta + apply(loss.root, noise[0]), error),
-            choices=replace(loss.choices, counts=_weights(choice_key, loss.choices.counts)),
+            choices=replace(loss.choices, counts=self._weigh(choice_key, loss.choices.counts)),
             rewards=rewards,
         )
+
+    def _weigh(self, key: Array, counts: Array) -> Array:
+        function = self.weights if callable(self.weights) else _WEIGHTS[self.weights]
+        if jnp.shape(weights := function(key, counts)) != counts.shape:
+            raise InputError(
+                f"weights(key, counts) must give one sum of weights for each count, in the shape "
+                f"{counts.shape}, and gave {jnp.shape(weights)}"
+            )
+        return jnp.where(counts > 0, weights, 0.0).astype(float)
 
     def _solve(self, key: Array, evidence: Evidence) -> tuple[Sample, Info]:
         solution = self.perturb(key, evidence).mode(tolerance=1e-6, max_steps=self.max_steps)
@@ -85,7 +109,7 @@ class Bootstrap:
         return evidence.sample(solution.point), info
 
 
-def _weights(key: Array, counts: Array) -> Array:
+def _exponential(key: Array, counts: Array) -> Array:
     """Gamma(count) draws for whole counts, by Marsaglia and Tsang (2000), and 0 for a count of 0.
 
     `random.gamma` runs this method entry by entry, which costs as much as the Newton solve does.
@@ -103,3 +127,16 @@ def _weights(key: Array, counts: Array) -> Array:
 
     start = (jnp.zeros_like(shape), counts > 0, 0)
     return lax.while_loop(lambda carry: carry[1].any(), propose, start)[0]
+
+
+def _dirichlet(key: Array, counts: Array) -> Array:
+    """Rubin's (1981) weights, which add up to the number of rows."""
+    weights = _exponential(key, counts)
+    return weights * counts.sum() / jnp.maximum(weights.sum(), 1e-300)
+
+
+_WEIGHTS: dict[str, Callable[[Array, Array], Array]] = {
+    "exponential": _exponential,
+    "dirichlet": _dirichlet,
+    "poisson": random.poisson,
+}

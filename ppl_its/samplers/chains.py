@@ -19,6 +19,7 @@ from ppl_its.runtime.loops import traced_once
 from ppl_its.runtime.progress import Report
 from ppl_its.runtime.seeds import as_key, seed_words
 from ppl_its.samplers.contract import Adapter, Info
+from ppl_its.samplers.weighted import LOG_WEIGHT, resampled
 
 # Chains advance in pieces, so that any number of draws runs the same program and can be stopped.
 PIECE = 50
@@ -48,9 +49,10 @@ def draws(
 
     Where `count` is traced, the result has `rows` rows, and those after the draws are zeros.
     """
-    if rows is None and count > 1 and hasattr(sampler.sampler, "draw_many"):
-        state, found = sampler.sampler.draw_many(random.fold_in(key, first), state, evidence, count)
-        return state, Drawn(*found)
+    if rows is None and count > 1:
+        many = sampler.draw_many(random.fold_in(key, first), state, evidence, count)
+        if many is not None:
+            return many[0], Drawn(*many[1])
 
     def draw(state: Any, at: Any) -> tuple[Any, Drawn]:
         own_key = fused(random.fold_in, evidence.is_small)(key, first + at)
@@ -87,7 +89,8 @@ class CompiledChain:
             (key, index, sized),
             lambda state: [(_advance, (key, index, index, state, sized))],
         )
-        self.is_stateless = not jax.tree.leaves(self._start.out_info)
+        self._is_weighted = LOG_WEIGHT in self._advance.out_info[1][1]
+        self.is_independent = not (self._is_weighted or remembers(sampler, self._start.out_info))
 
     def prepared(self, evidence: Target) -> Target:
         """As `run` takes it."""
@@ -104,9 +107,11 @@ class CompiledChain:
     ) -> tuple[Arrays, Arrays]:
         """One sample in `thin` of `count` draws, and every draw's statistics.
 
-        It stops early once `goes_on` is false for the samples of a piece.
+        It stops early once `goes_on` is false for the samples of a piece. Weighted samples are
+        resampled, while the statistics stay those of the draws as they were made.
         """
         state, parts = self._start(key, np.int64(chain), evidence), []
+        thin, thin_later = (1, thin) if self._is_weighted else (thin, 1)
         for piece, first in enumerate(range(0, count, PIECE)):
             state, part = self._advance(key, np.int64(chain), np.int64(piece), state, evidence)
             samples, stats = jax.tree.map(lambda x, end=count - first: x[:end], to_numpy(part))
@@ -114,7 +119,18 @@ class CompiledChain:
             parts.append(({name: x[kept] for name, x in samples.items()}, stats))
             if not goes_on(samples):
                 break
-        return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+        samples, stats = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+        if not self._is_weighted:
+            return samples, stats
+        if not np.isfinite(stats[LOG_WEIGHT].max()):
+            raise SamplerError(f"'{self.sampler.name}' gave a log_weight of NaN or ∞, or only −∞")
+        picked = resampled(stats[LOG_WEIGHT], np.random.default_rng([*key, chain]))
+        return {name: x[picked[thin_later - 1 :: thin_later]] for name, x in samples.items()}, stats
+
+
+def remembers(sampler: Adapter, state: Any) -> bool:
+    """Whether a draw may depend on those before it."""
+    return bool(jax.tree.leaves(state)) and not getattr(sampler.sampler, "independent", False)
 
 
 @float64

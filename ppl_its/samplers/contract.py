@@ -1,6 +1,8 @@
 """The contract between a sampler and `fit`, `Agent` and `simulate`."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import jax.numpy as jnp
@@ -13,6 +15,9 @@ from ppl_its.inference.fast.padding import padded
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.runtime import keys
+from ppl_its.runtime.metering import metering
+from ppl_its.samplers.pareto import judge_weights, pareto_k
+from ppl_its.samplers.weighted import LOG_WEIGHT, one_of_many
 
 T = TypeVar("T", bound=Target)
 Info = dict[str, Array]
@@ -34,6 +39,7 @@ class Sampler(Protocol):
     - `frame_position(state)`: the chain's frame and its z there. A pool of its draws then follows
       new rewards by importance weights, and need not be drawn afresh.
     - `draw_many(key, state, evidence, count)`: `(state, (samples, info))`, if that beats a loop.
+    - `independent`: True if its state only saves work, so that no draw depends on an earlier one.
     - `takes_padding`: True to get evidence padded to a class of size, which then share programs.
     """
 
@@ -44,21 +50,24 @@ class Sampler(Protocol):
         """One sample by the model's site names, the next state, and a dict or tuple of statistics.
 
         The statistics `diverging`, `stuck` and `failed` (a solve that did not converge) are counted
-        and reported. A sampler that has no draw to give returns NaN.
+        and reported. With a `log_weight`, the draws are resampled by it. A sampler that has no
+        draw to give returns NaN.
         """
 
 
 class Adapter:
     """Any sampler, with the optional parts filled in, and hashable so that it compiles once."""
 
-    def __init__(self, sampler: Sampler, *, is_online: bool = False) -> None:
-        self.sampler = sampler
+    def __init__(
+        self, sampler: Sampler, *, is_online: bool = False, is_metered: bool = False
+    ) -> None:
+        self.sampler, self._is_online, self._is_metered = sampler, is_online, is_metered
         self.name = str(getattr(sampler, "name", type(sampler).__name__))
         self.approximate = bool(getattr(sampler, "approximate", True))
         self.has_frame = hasattr(sampler, "frame_position")
-        self._key = keys.identity(sampler)
-        online = None if is_online else getattr(sampler, "online", None)
-        self._online = online and Adapter(online(), is_online=True)
+        self._key = keys.identity(sampler), is_online, is_metered
+        carried = None if is_online else getattr(sampler, "online", lambda: sampler)()
+        self._online = None if carried is None else Adapter(carried, is_online=True)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -67,9 +76,31 @@ class Adapter:
         return isinstance(other, Adapter) and self._key == other._key
 
     def init(self, key: Array, evidence: Target) -> Any:
-        return self.sampler.init(key, evidence)
+        with metering() if self._is_metered else nullcontext():
+            return self.sampler.init(key, evidence)
 
     def draw(self, key: Array, state: Any, evidence: Target) -> tuple[Sample, Any, Info]:
+        """Online, a weighted draw is no answer, so one is picked from many."""
+        with metering() if self._is_metered else nullcontext():
+            found = self._checked_draw(key, state, evidence)
+            if not (self._is_online and LOG_WEIGHT in found[2]):
+                return found
+            return one_of_many(partial(self._checked_draw, evidence=evidence), key, found)
+
+    def draw_many(self, key: Array, state: Any, evidence: Target, count: int) -> Any:
+        """The sampler's own way to many draws of equal weight. None if it has none."""
+        if not hasattr(self.sampler, "draw_many"):
+            return None
+        with metering() if self._is_metered else nullcontext():
+            state, (samples, info) = self.sampler.draw_many(key, state, evidence, count)
+        return None if LOG_WEIGHT in info else (state, (samples, info))
+
+    @cached_property
+    def metered(self) -> "Adapter":
+        """The same, with its evaluations counted. See `runtime/metering.py`."""
+        return Adapter(self.sampler, is_online=self._is_online, is_metered=True)
+
+    def _checked_draw(self, key: Array, state: Any, evidence: Target) -> tuple[Sample, Any, Info]:
         sample, state, info = self.sampler.draw(key, state, evidence)
         shape = (
             jnp.shape(sample["theta"])
@@ -103,10 +134,12 @@ class Adapter:
         return self._online or self
 
     def diagnose(self, stats: Mapping[str, np.ndarray]) -> list[str]:
-        return list(self.sampler.diagnose(stats)) if hasattr(self.sampler, "diagnose") else []
+        own = list(self.sampler.diagnose(stats)) if hasattr(self.sampler, "diagnose") else []
+        return own + (judge_weights(stats[LOG_WEIGHT]) if LOG_WEIGHT in stats else [])
 
     def summarise(self, stats: Mapping[str, np.ndarray]) -> dict[str, float]:
-        return dict(self.sampler.summarise(stats)) if hasattr(self.sampler, "summarise") else {}
+        own = dict(self.sampler.summarise(stats)) if hasattr(self.sampler, "summarise") else {}
+        return ({"pareto_k": pareto_k(stats[LOG_WEIGHT])} if LOG_WEIGHT in stats else {}) | own
 
 
 def scalars(info: Any) -> Info:

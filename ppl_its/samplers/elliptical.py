@@ -1,18 +1,16 @@
 """Elliptical slice sampling: MCMC for an expert whose softmax is nearly an argmax."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax, random
+from jax import Array
 
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
-from ppl_its.runtime.fusing import fused
 from ppl_its.samplers.contract import Info
-from ppl_its.samplers.moves import elliptical_slice, jump_between_modes
+from ppl_its.samplers.moves import slice_steps
 
 
 class SliceState(NamedTuple):
@@ -40,29 +38,16 @@ class Elliptical:
 
     def init(self, key: Array, evidence: Target) -> SliceState:
         frame = evidence.frame()
-        state = SliceState(frame, jnp.zeros(frame.size))
-        return self._advance(key, state, evidence, self.num_warmup * self.transitions)[0]
+        steps = self.num_warmup * self.transitions
+        return SliceState(frame, slice_steps(key, jnp.zeros(frame.size), frame, evidence, steps)[0])
 
     def draw(
         self, key: Array, state: SliceState, evidence: Target
     ) -> tuple[Sample, SliceState, Info]:
-        start = SliceState(evidence.frame(state.frame), state.z)
-        state, count = self._advance(key, start, evidence, self.transitions)
-        info = {"n_evaluations": count, "stuck": jnp.all(state.z == start.z)}
-        return state.frame.sample(state.z, evidence), state, info
+        frame = evidence.frame(state.frame)
+        z, count = slice_steps(key, state.z, frame, evidence, self.transitions)
+        info = {"n_evaluations": count, "stuck": jnp.all(z == state.z)}
+        return frame.sample(z, evidence), SliceState(frame, z), info
 
     def frame_position(self, state: SliceState) -> tuple[Frame, Array]:
         return state
-
-    def _advance(
-        self, key: Array, state: SliceState, evidence: Target, steps: int
-    ) -> tuple[SliceState, Array]:
-        log_density = partial(state.frame.log_density, evidence=evidence)
-
-        def step(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            slice_key, jump_key = random.split(random.fold_in(key, i))
-            z, count = elliptical_slice(slice_key, carry[0], log_density)
-            return jump_between_modes(jump_key, z, log_density, state.frame), carry[1] + count
-
-        z, count = fused(lax.fori_loop, evidence.is_light)(0, steps, step, (state.z, jnp.array(0)))
-        return SliceState(state.frame, z), count

@@ -61,6 +61,7 @@ class Exact:
     budget: float = 1.0
     name: ClassVar[str] = "exact"
     approximate: ClassVar[bool] = False
+    independent: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if checks.number(self.budget, "budget") <= 0:

@@ -62,6 +62,7 @@ class Grid:
     points: int | None = None
     name: ClassVar[str] = "grid"
     approximate: ClassVar[bool] = False
+    independent: ClassVar[bool] = True
     _DEFAULT_POINTS: ClassVar[tuple[int, ...]] = _POINTS
 
     def __post_init__(self) -> None:

@@ -30,6 +30,7 @@ class Laplace(JudgedByRatios):
 
     name: ClassVar[str] = "laplace"
     approximate: ClassVar[bool] = True
+    independent: ClassVar[bool] = True
 
     def check(self, evidence: Target) -> None:
         if isinstance(evidence, Evidence):

@@ -1,14 +1,16 @@
 """Markov moves that need no gradient. Each leaves the posterior as it is."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax, random
 
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.target import Frame
+from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.runtime.diagonal import dense
+from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import apply, covariance_root, product, solve, transpose
 
 Density = Callable[[Array], Array]
@@ -94,6 +96,20 @@ def jump_between_modes(key: Array, z: Array, log_density: Density, frame: Frame)
 
     # Turn −1 only finds the density at z, which is then compiled once and not twice.
     return lax.fori_loop(-1, jumper.count, jump, (z, jnp.zeros(())))[0]
+
+
+def slice_steps(
+    key: Array, z: Array, frame: Frame, evidence: Target, steps: int
+) -> tuple[Array, Array]:
+    """Slice steps, each followed by the frame's jumps; and the slices' count of evaluations."""
+    log_density = partial(frame.log_density, evidence=evidence)
+
+    def step(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        slice_key, jump_key = random.split(random.fold_in(key, i))
+        z, count = elliptical_slice(slice_key, carry[0], log_density)
+        return jump_between_modes(jump_key, z, log_density, frame), carry[1] + count
+
+    return fused(lax.fori_loop, evidence.is_light)(0, steps, step, (z, jnp.array(0)))
 
 
 def redraw_theta(key: Array, sample: Sample, evidence: Evidence) -> Array:

@@ -7,7 +7,6 @@ import numpy as np
 from jax import Array
 from scipy.special import logsumexp, softmax
 
-MAX_PARETO_K = 0.7
 _MIN_DRAWS = 100
 # Log ratios closer than this differ only by rounding and by the solver's tolerance.
 _EQUAL = 1e-4
@@ -25,11 +24,8 @@ class JudgedByRatios:
         ratios = np.ravel(stats["log_ratio"])
         if not np.isfinite(ratios).any() or np.isnan(ratios).any():
             return ["The density is undefined at some of its draws. Use sampler='nuts'."]
-        if (k := pareto_k(ratios)) > MAX_PARETO_K:
-            return [
-                f"Pareto k is {k:.2f}, above {MAX_PARETO_K}: the Gaussian approximation misses "
-                "part of the posterior. Use sampler='nuts'."
-            ]
+        if doubts := judge_weights(ratios, "the Gaussian approximation"):
+            return doubts
         # k looks only at the largest ratios, and so cannot see draws that lie beyond a wall.
         stray = np.mean(ratios < logsumexp(ratios) + math.log(_STRAY / len(ratios)))
         if stray > _MAX_STRAY_SHARE and len(ratios) >= _MIN_DRAWS:
@@ -38,6 +34,17 @@ class JudgedByRatios:
                 "almost no mass. Use sampler='nuts', or 'elliptical' for an almost greedy expert."
             ]
         return []
+
+
+def judge_weights(log_weights: np.ndarray, proposal: str = "the proposal") -> list[str]:
+    """A warning if k̂ is above min(1 − 1/log₁₀ S, 0.7), for S draws (Vehtari et al. 2024)."""
+    limit = min(1 - 1 / math.log10(max(np.size(log_weights), _MIN_DRAWS)), 0.7)
+    return [
+        f"Pareto k is {k:.2f}, above {limit:.2g}: {proposal} misses part of the posterior. "
+        "Use sampler='nuts'."
+        for k in [pareto_k(log_weights)]
+        if k > limit
+    ]
 
 
 def log_standard_normal(noise: Array) -> Array:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from ppl_its.errors import InputError
-from ppl_its.problem.serialising import settings_of
 from ppl_its.samplers.bootstrap import Bootstrap
 from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.elliptical import Elliptical
@@ -36,11 +35,3 @@ def resolve(sampler: Any) -> Adapter:
             f"and draw(key, state, evidence); got {sampler!r}"
         )
     return Adapter(sampler)
-
-
-def describe_sampler(sampler: Any) -> dict[str, Any]:
-    """A built-in sampler's name and settings, or a user's own sampler's class, as plain data."""
-    adapter = resolve(sampler)
-    if (kind := type(adapter.sampler)) in _KINDS:
-        return {"name": kind.__name__.lower(), "settings": settings_of(adapter.sampler)}
-    return {"name": adapter.name, "class": f"{kind.__module__}.{kind.__qualname__}"}

@@ -12,7 +12,7 @@ from ppl_its.errors import InputError
 from ppl_its.problem import Bandit, Expert, checks
 from ppl_its.problem.expert import DEFAULT_TRUST, for_bandit
 from ppl_its.problem.serialising import describe, describe_expert
-from ppl_its.samplers.registry import describe_sampler
+from ppl_its.samplers.describing import describe_sampler
 from ppl_its.simulation.replay import Replay
 from ppl_its.simulation.scenario import Scenario, per_expert, true_experts
 

@@ -11,15 +11,18 @@ from ppl_its.inference.fast.choice_counts import Choices, Factors
 from ppl_its.inference.fast.newton import Point
 from ppl_its.model import shapes
 from ppl_its.model.choice_rules import log_chances
-from ppl_its.model.handlers import Supply
+from ppl_its.model.handlers import Convert, Note, Supply
 from ppl_its.model.hyperpriors import theta_prior
 from ppl_its.model.model import choice, people
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.running import latent_sites
-from ppl_its.model.spec import Cohort, ModelSpec, Sample
+from ppl_its.model.spec import Cohort, ModelSpec, Sample, joined
+from ppl_its.runtime.metering import counted
 
 
-def at_point(model: ModelSpec, point: Point, parameters: Parameters) -> tuple[Sample, Array]:
+def at_point(
+    model: ModelSpec, point: Point, parameters: Parameters, convert: Convert | None = None
+) -> tuple[Sample, Array]:
     """The sites at a frame's point, and the point's log prior density given the parameters.
 
     The rows of `point.error` are the experts' standardised errors, then the groups'.
@@ -27,7 +30,7 @@ def at_point(model: ModelSpec, point: Point, parameters: Parameters) -> tuple[Sa
     errors = point.error[: model.num_experts]
     free = {"theta": point.theta, "error": errors, "belief": errors}
     free["shared_error"] = point.error[model.num_experts :]
-    supply = Supply(free=free, convert=_from_frame)
+    supply = Supply(free=free, convert=convert or _from_frame)
     return latent_sites(model, parameters, supply), supply.log_density
 
 
@@ -38,6 +41,24 @@ def _from_frame(name: str, fn: Any, x: Array) -> tuple[Array, Array]:
         x, volume = shapes.location(fn) + width * x, jnp.log(width).sum()
     value, bending = shapes.onto(fn, x)
     return value, fn.log_prob(value).sum() + volume + bending
+
+
+def point_of(
+    model: ModelSpec, sites: Sample, parameters: Parameters, invert: Note | None = None
+) -> Point:
+    """The inverse of `at_point`. `sites` has each expert's `error` beside their `belief`."""
+    supply = Supply(given=sites, note=invert or _to_frame)
+    latent_sites(model, parameters, supply)
+    found = supply.notes
+    own = [found[x.key, "error" if x.belief is None else "belief"] for x in model.experts]
+    errors = [joined(model.experts, own)] if own else []
+    errors.append(found.get((None, "shared_error"), jnp.zeros((0, model.dim))))
+    return Point(found[None, "theta"], jnp.concatenate(errors))
+
+
+def _to_frame(site: dict[str, Any]) -> Array:
+    fn, x = site["fn"], shapes.off(site["fn"], site["value"])
+    return (x - shapes.location(fn)) / shapes.spread(fn) if site["name"] == "belief" else x
 
 
 def choice_table(
@@ -74,7 +95,7 @@ def choice_log_likelihood(
 ) -> Array:
     """Without the experts whose λ is 0, whose choices bear on nothing that is sampled."""
     counts = choices.counts * choices.per_block(parameters.lam > 0)[:, None, None]
-    table = choice_table(model, parameters, belief, choices)
+    table = choice_table(model, parameters, counted(belief), choices)
     return (counts * jnp.where(counts > 0, table, 0.0)).sum()
 
 

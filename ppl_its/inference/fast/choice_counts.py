@@ -22,6 +22,7 @@ from ppl_its.runtime.linalg import (
     transpose,
 )
 from ppl_its.runtime.loops import namespace, sum_by
+from ppl_its.runtime.metering import counted
 from ppl_its.runtime.size_classes import size_class, widened
 
 
@@ -89,18 +90,18 @@ class Choices:
                 "choices.log_likelihood is the softmax's, and these experts lapse or have a choice "
                 "rule of their own; use the evidence's frame or log_density"
             )
-        logits, odds = self._logits(weights)
+        logits, odds = self._logits(counted(weights))
         return (self.counts * logits).sum() - (self.counts.sum(-1) * jnp.log(odds.sum(-1))).sum()
 
     def log_likelihoods(self, weights: Array) -> Array:
         """(J,): each expert's part of the softmax's `log_likelihood`."""
-        logits, odds = self._logits(weights)
+        logits, odds = self._logits(counted(weights))
         log_chances = logits - jnp.log(odds.sum(-1, keepdims=True))
         return self.per_expert((self.counts * log_chances).sum((1, 2)))
 
     def expand(self, weights: Array) -> tuple[Array, Array]:
         """The log-likelihood's gradient (J, d) and negative Hessian (J, d, d)."""
-        chances = self._chances(weights)
+        chances = self._chances(counted(weights, gradients=weights.shape[-1]))
         expected = chances * self.counts.sum(-1, keepdims=True)
         gradient = self.per_expert(self._weighted_sum(self.counts - expected).sum(1))
         return gradient, self._scatter(expected, chances)

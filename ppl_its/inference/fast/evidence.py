@@ -14,11 +14,12 @@ from ppl_its.inference.fast.armwise_frame import ArmwiseFrame
 from ppl_its.inference.fast.choice_counts import Choices
 from ppl_its.inference.fast.hierarchical_frame import HierarchicalFrame
 from ppl_its.inference.fast.mode_frame import ModeFrame
+from ppl_its.inference.fast.model_coordinates import ModelCoordinates
 from ppl_its.inference.fast.newton import Conditional, Point, find_mode
 from ppl_its.inference.fast.reward_statistics import GaussianRewards, RewardRows, Rewards
-from ppl_its.inference.target import Frame
+from ppl_its.inference.target import Frame, requested
 from ppl_its.model import priors, running
-from ppl_its.model.handlers import Supply
+from ppl_its.model.handlers import Convert, Note, Supply
 from ppl_its.model.hyperpriors import theta_prior
 from ppl_its.model.model import belief_centres
 from ppl_its.model.parameters import Parameters
@@ -35,6 +36,7 @@ from ppl_its.runtime.linalg import (
     pytree,
     solve,
 )
+from ppl_its.runtime.metering import note_coordinates
 
 # Above this decisiveness, the softmax is nearly an argmax.
 _NEARLY_ARGMAX = 30.0
@@ -112,29 +114,35 @@ class Evidence:
 
         An expert's `belief` is not read where λ is 0 or ∞.
         """
-        model, theta = self.model, sample["theta"]
-        parameters, density = running.parameters_of(model, sample)
-        shared = sample.get("shared_error", jnp.zeros((0, self.dim)))
-        centres = belief_centres(model, parameters, theta, shared)
-        scale = self.error_scale(parameters)
-        safe = jnp.where(scale > 0, scale, 1.0)
-        belief = jnp.where(scale[:, None] > 0, sample.get("belief", centres), centres)
-        error = apply(model.belief_whitener, belief - centres) / safe[:, None]
-        supply = Supply(given=dict(sample) | {"belief": belief, "error": error})
-        sites = running.latent_sites(model, parameters, supply)
+        model, (parameters, density) = self.model, running.parameters_of(self.model, sample)
+        supply = Supply(given=self._with_errors(sample, parameters))
+        sites, scale = running.latent_sites(model, parameters, supply), self.error_scale(parameters)
         # The model's site is a Gaussian belief's standardised error, and not the belief.
-        volume = self.dim * jnp.log(safe) + log_determinant(model.belief_root)
+        volume = self.dim * jnp.log(jnp.where(scale > 0, scale, 1.0)) + log_determinant(
+            model.belief_root
+        )
         change = jnp.where(scale > 0, -volume, 0.5 * self.dim * math.log(2 * math.pi))
         density += sum(x.rows(change).sum() for x in model.experts if x.belief is None)
         return density + supply.log_density + self._log_likelihood(sites, parameters)
 
-    def frame(self, previous: Frame | None = None) -> Frame:
-        """Coordinates in which the posterior is close to a standard normal.
+    def log_likelihood(self, sample: Sample) -> Array:
+        """log p(data | sample)."""
+        parameters = self.parameters(sample)
+        return self._log_likelihood(self._with_errors(sample, parameters), parameters)
+
+    def prior_sample(self, key: Array) -> Sample:
+        return running.draw_prior(self.model, key)
+
+    def frame(self, previous: Frame | None = None, *, coordinates: str | None = None) -> Frame:
+        """Coordinates in which the posterior is close to a standard normal, or the model's own.
 
         Given the frame of earlier evidence this costs less, and nothing if the data are the same.
         """
+        coordinates, previous = requested(coordinates, previous)
         if previous is not None and self.is_final:
             return previous
+        if coordinates == "model":
+            return ModelCoordinates.of(self)
         fit: Any = fused(ModeFrame.fit, self.is_small)
         if self._is_armwise:
             fit = fused(ArmwiseFrame.fit, self.is_light)
@@ -146,6 +154,7 @@ class Evidence:
         return jax.lax.cond(same, lambda: previous, lambda: fit(self, previous))
 
     def mode_frame(self, previous: ModeFrame | None = None) -> ModeFrame:
+        note_coordinates("whitened")
         return fused(ModeFrame.fit, self.is_small)(self, previous, laplace=True)
 
     def final(self) -> "Evidence":
@@ -203,26 +212,48 @@ class Evidence:
         """The fixed values, with those of `sample` where they are inferred."""
         return running.parameters_of(self.model, sample)[0]
 
-    def sample(self, point: Point, parameters: Parameters | None = None) -> Sample:
+    def sample(
+        self, point: Point, parameters: Parameters | None = None, convert: Convert | None = None
+    ) -> Sample:
         """The model's sites at a point."""
         parameters = self.fixed if parameters is None else parameters
         if self.extras:
-            return any_parts.at_point(self.model, point, parameters)[0]
+            return any_parts.at_point(self.model, point, parameters, convert)[0]
         belief = self._belief(point, parameters)
         return running.as_sample(self.model, parameters, theta=point.theta, belief=belief)
 
-    def log_joint(self, point: Point, parameters: Parameters) -> Array:
+    def point_of(self, sample: Sample, invert: Note | None = None) -> tuple[Point, Point]:
+        """The inverse of `sample`, and for each entry whether the sample decides it."""
+        parameters = self.parameters(sample)
+        sites = self._with_errors(sample, parameters)
+        point = any_parts.point_of(self.model, sites, parameters, invert)
+        rows = (self.error_scale(parameters) > 0) & ("belief" in sample)
+        rows = jnp.concatenate([rows, jnp.ones(self.model.num_groups, bool)])
+        errors = jnp.broadcast_to(rows[:, None], point.error.shape)
+        return point, Point(jnp.ones(self.dim, bool), errors)
+
+    def log_joint(
+        self, point: Point, parameters: Parameters, convert: Convert | None = None
+    ) -> Array:
         """log p(θ, errors, data | parameters): Eq. 3.1, with each belief kept beside θ."""
         if self.extras:
-            sites, density = any_parts.at_point(self.model, point, parameters)
+            sites, density = any_parts.at_point(self.model, point, parameters, convert)
             return density + self._log_likelihood(sites, parameters)
         weights = self.effective_beta(parameters)[:, None] * self._belief(point, parameters)
         return (
-            theta_prior(self.model, parameters).log_prob(point.theta)
-            - 0.5 * ((point.error**2).sum() + point.error.size * math.log(2 * math.pi))
+            self.log_prior_at(point, parameters)
             + self.choices.log_likelihood(weights)
             + self.rewards.log_likelihood(point.theta, parameters)
         )
+
+    def log_prior_at(
+        self, point: Point, parameters: Parameters, convert: Convert | None = None
+    ) -> Array:
+        """log p(θ, errors | parameters)."""
+        if self.extras:
+            return any_parts.at_point(self.model, point, parameters, convert)[1]
+        errors = -0.5 * ((point.error**2).sum() + point.error.size * math.log(2 * math.pi))
+        return theta_prior(self.model, parameters).log_prob(point.theta) + errors
 
     def error_scale(self, parameters: Parameters) -> Array:
         """(J,): the factor on `belief_root`, 1/λ. At λ = 0 the belief is unused, and it is 0."""
@@ -263,6 +294,17 @@ class Evidence:
     def typical(self) -> Parameters:
         """The fixed values, and the prior medians of the rest."""
         return running.constrain(self.model, jnp.zeros(len(self.model.places())))[0]
+
+    def _with_errors(self, sample: Sample, parameters: Parameters) -> Sample:
+        """With each expert's standardised `error`, and their centre where `belief` is not read."""
+        shared = sample.get("shared_error", jnp.zeros((0, self.dim)))
+        centres = belief_centres(self.model, parameters, sample["theta"], shared)
+        scale = self.error_scale(parameters)[:, None]
+        belief = jnp.where(scale > 0, sample.get("belief", centres), centres)
+        error = apply(self.model.belief_whitener, belief - centres) / jnp.where(
+            scale > 0, scale, 1.0
+        )
+        return dict(sample) | {"belief": belief, "error": error}
 
     def _belief(self, point: Point, parameters: Parameters) -> Array:
         error = apply(self.model.belief_root, point.error)

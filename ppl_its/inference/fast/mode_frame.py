@@ -6,15 +6,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl_its.inference.fast.newton import TOLERANCE, Curvature, Point, find_mode
+from ppl_its.inference.fast.point_frame import PointFrame
 from ppl_its.inference.target import Jumps
-from ppl_its.runtime.linalg import pytree
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.spec import Sample
+from ppl_its.runtime.linalg import apply, back_substitute, pytree
 
 if TYPE_CHECKING:
     from ppl_its.inference.fast.evidence import Evidence
 
 
 @pytree
-class ModeFrame:
+class ModeFrame(PointFrame):
     """z holds θ, then each expert's error."""
 
     mode: Point
@@ -44,8 +47,15 @@ class ModeFrame:
         shift = self.curvature.spread(Point.split(z, len(self.mode.theta)))
         return Point(*map(jnp.add, self.mode, shift))
 
-    def log_density(self, z: Array, evidence: "Evidence") -> Array:
-        return evidence.log_joint(self.point(z), evidence.fixed) + self.log_volume
+    def constrain(self, z: Array, evidence: "Evidence") -> tuple[Point, Parameters, Array]:
+        return self.point(z), evidence.fixed, self.log_volume
 
-    def sample(self, z: Array, evidence: "Evidence") -> dict[str, Array]:
-        return evidence.sample(self.point(z))
+    def invert(self, sample: Sample, evidence: "Evidence", elsewhere: Array) -> Array:
+        (point, is_given), (theta_root, error_root, coupling) = (
+            evidence.point_of(sample),
+            self.curvature,
+        )
+        theta = point.theta - self.mode.theta
+        error = point.error - self.mode.error - apply(coupling, theta)
+        found = Point(back_substitute(theta_root, theta), back_substitute(error_root, error))
+        return jnp.where(is_given.flat(), found.flat(), elsewhere)

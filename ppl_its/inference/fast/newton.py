@@ -39,6 +39,9 @@ class Point(NamedTuple):
         """From (J + 1) d numbers."""
         return cls(z[:dim], z[dim:].reshape(len(z) // dim - 1, dim))
 
+    def flat(self) -> Array:
+        return jnp.concatenate([self.theta, self.error.ravel()])
+
 
 class Curvature(NamedTuple):
     """A Gaussian over a `Point`, as θ's marginal and each error's conditional given θ."""

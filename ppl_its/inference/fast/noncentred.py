@@ -3,7 +3,7 @@
 z holds the parameters first, and then θ and the errors, standardised given the parameters.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -14,10 +14,11 @@ import numpy as np
 from jax import Array, lax
 
 from ppl_its.inference.fast.newton import Point
+from ppl_its.inference.fast.point_frame import PointFrame
 from ppl_its.inference.target import Jumps
 from ppl_its.model import priors, running
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.spec import ModelSpec
+from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.runtime.linalg import apply_transposed, diagonal
 
 if TYPE_CHECKING:
@@ -30,33 +31,38 @@ _FEW = 8
 _CENTRING = {"beta": (0, 6.0), "lam": (1, 40.0)}
 
 
-class NonCentredFrame(ABC):
+class NonCentredFrame(PointFrame):
     offset: Array  # (n,): where z = 0 lies among the standardised parameters
     width: Array  # (n,): their rough posterior sds
     is_log_concave = False
-
-    @property
-    @abstractmethod
-    def size(self) -> int: ...
 
     @abstractmethod
     def place(self, z: Array, parameters: Parameters, evidence: "Evidence") -> tuple[Point, Array]:
         """θ and the errors at the rest of z, and the log Jacobian."""
 
     def constrain(self, z: Array, evidence: "Evidence") -> tuple[Point, Parameters, Array]:
-        """The point and parameters at z, and the parameters' log prior plus the log Jacobian."""
         count = self.offset.size
         standard = _partly_centred(self.offset + self.width * z[:count], evidence)
         parameters, log_prior = running.constrain(evidence.model, standard)
         point, log_volume = self.place(z[count:], parameters, evidence)
         return point, parameters, log_prior + log_volume + jnp.log(self.width).sum()
 
-    def log_density(self, z: Array, evidence: "Evidence") -> Array:
-        point, parameters, rest = self.constrain(z, evidence)
-        return evidence.log_joint(point, parameters) + rest
+    def invert(self, sample: Sample, evidence: "Evidence", elsewhere: Array) -> Array:
+        standard, parameters = (
+            running.standardise(evidence.model, sample),
+            evidence.parameters(sample),
+        )
+        # The shear leaves the population as it is, so adding its shift again undoes it.
+        first = (2 * standard - _partly_centred(standard, evidence) - self.offset) / self.width
+        (point, is_given), start = evidence.point_of(sample), elsewhere[self.offset.size :]
 
-    def sample(self, z: Array, evidence: "Evidence") -> dict[str, Array]:
-        return evidence.sample(*self.constrain(z, evidence)[:2])
+        def miss(rest: Array) -> Array:
+            gap = self.place(rest, parameters, evidence)[0].flat() - point.flat()
+            return jnp.where(is_given.flat(), gap, 0.0)
+
+        # Given the parameters the map is affine, so the shortest step that closes the gap is exact.
+        step = jnp.linalg.lstsq(jax.jacfwd(miss)(start), miss(start))[0]
+        return jnp.concatenate([first, start - step])
 
 
 def _partly_centred(standard: Array, evidence: "Evidence") -> Array:

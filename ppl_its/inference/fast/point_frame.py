@@ -1,0 +1,50 @@
+"""What the fast route's frames share: z gives the parameters, and a `Point` of θ and the errors."""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array, random
+
+from ppl_its.inference.fast.newton import Point
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.spec import Sample
+
+if TYPE_CHECKING:
+    from ppl_its.inference.fast.evidence import Evidence
+
+
+class PointFrame(ABC):
+    coordinates: ClassVar[str] = "whitened"
+    # How a point reaches the support of a user's prior or belief. See `any_parts.at_point`.
+    convert: ClassVar[Any] = None
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def constrain(self, z: Array, evidence: "Evidence") -> tuple[Point, Parameters, Array]:
+        """The point and parameters at z, and the parameters' log prior plus the log Jacobian."""
+
+    @abstractmethod
+    def invert(self, sample: Sample, evidence: "Evidence", elsewhere: Array) -> Array:
+        """A z that gives `sample`, and is `elsewhere` in the directions that it leaves open."""
+
+    def log_density(self, z: Array, evidence: "Evidence") -> Array:
+        point, parameters, rest = self.constrain(z, evidence)
+        return evidence.log_joint(point, parameters, self.convert) + rest
+
+    def log_prior(self, z: Array, evidence: "Evidence") -> Array:
+        point, parameters, rest = self.constrain(z, evidence)
+        return evidence.log_prior_at(point, parameters, self.convert) + rest
+
+    def log_likelihood(self, z: Array, evidence: "Evidence") -> Array:
+        return evidence.log_likelihood(self.sample(z, evidence))
+
+    def sample(self, z: Array, evidence: "Evidence") -> Sample:
+        return evidence.sample(*self.constrain(z, evidence)[:2], self.convert)
+
+    def position(self, sample: Sample, evidence: "Evidence", key: Array | None = None) -> Array:
+        noise = jnp.zeros(self.size) if key is None else random.normal(key, (self.size,))
+        return self.invert(sample, evidence, noise)

@@ -1,0 +1,75 @@
+"""Leaving out whole experts, since one expert's choices share one belief."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from ppl_its.errors import InferenceWarning, InputError
+from ppl_its.posterior.fitting import fit_quietly
+from ppl_its.problem import Bandit, Demos, History, Problem, checks
+from ppl_its.runtime.progress import Progress, reporting
+from ppl_its.samplers.contract import Sampler
+
+
+def leave_one_expert_out(
+    bandit: Bandit,
+    demos: Demos,
+    history: History | None = None,
+    *,
+    max_fits: int = 20,
+    sampler: str | Sampler = "nuts",
+    num_draws: int = 1000,
+    num_chains: int = 4,
+    seed: int = 0,
+    progress: Progress = None,
+) -> pd.DataFrame:
+    """How well the model predicts each expert as a newcomer, from a fit without their log.
+
+    It refits, since importance sampling cannot undo a whole log. Each row is scored alone, as by
+    `Posterior.log_predictive`, so the sums can be set beside ArviZ's `elpd_loo`.
+
+    Args:
+        max_fits: with more experts than this, they are left out in so many random folds.
+        The rest: as for `fit`.
+
+    Returns:
+        For each expert their `decisions`, their `fold`, and the summed log probabilities
+        `elpd_choices` and `elpd_rewards`. Higher is better. To compare two models, take the
+        differences of their rows, whose scatter gives the standard error.
+    """
+    problem = Problem.of(bandit, demos, history)
+    logs = [
+        replace(log, name=name)
+        for log, name in zip(problem.demos, problem.expert_names, strict=True)
+    ]
+    scored = [j for j, log in enumerate(logs) if len(log)]
+    if not scored:
+        raise InputError("there is no expert with a decision to leave out")
+    count = min(checks.integer(max_fits, "max_fits", 2), len(scored))
+    order = (
+        scored
+        if count == len(scored)
+        else np.random.default_rng(checks.integer(seed, "seed", 0)).permutation(scored)
+    )
+    settings = {"num_draws": num_draws, "num_chains": num_chains, "seed": seed, "progress": False}
+    rows = {}
+    with reporting(progress, "Leaving experts out") as report:
+        for fold in range(count):
+            held = [int(j) for j in order[fold::count]]
+            others = [log for j, log in enumerate(logs) if j not in held]
+            posterior = fit_quietly(problem.bandit, others, history, sampler=sampler, **settings)
+            checked = posterior.diagnostics
+            for doubt in (x for x in checked.problems if x not in checked.misfits):
+                warnings.warn(f"In fold {fold}: {doubt}", InferenceWarning, stacklevel=2)
+            table, start = posterior.log_predictive([logs[j] for j in held]), 0
+            for j in held:
+                own, start = table.iloc[start : start + len(logs[j])], start + len(logs[j])
+                sums = {
+                    f"elpd_{name}s": own[name].sum(min_count=1) for name in ("choice", "reward")
+                }
+                rows[j] = {"decisions": logs[j].size, "fold": fold} | sums
+            report(fold + 1, count)
+    names = pd.Index([logs[j].name for j in scored], name="expert")
+    return pd.DataFrame([rows[j] for j in scored], names)
