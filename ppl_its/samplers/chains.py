@@ -82,7 +82,7 @@ class CompiledChain:
     def __init__(self, sampler: Adapter, evidence: Target) -> None:
         sampler.check(evidence)
         self.sampler, key, index = sampler, seed_words(0), np.int64(0)
-        sized = sampler.sized(evidence).final()
+        sized = sampler.sized(evidence.final())
         self._start, self._advance = compiled_all(
             _start,
             sampler,
@@ -94,7 +94,7 @@ class CompiledChain:
 
     def prepared(self, evidence: Target) -> Target:
         """As `run` takes it."""
-        return jax.device_put(self.sampler.sized(evidence).final())
+        return jax.device_put(self.sampler.sized(evidence.final()))
 
     def run(
         self,

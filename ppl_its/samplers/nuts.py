@@ -23,11 +23,14 @@ from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.loops import when
 from ppl_its.samplers.contract import Info
 from ppl_its.samplers.moves import Jumper, elliptical_slice, redraw_theta
+from ppl_its.samplers.tuning import Tuning
 
 _JUMPS = 12
-# The largest frame whose steps are so cheap that it takes short ones, and more of them.
-_SMALL_FRAME = 400
+# The largest frame whose transitions cost less than checking their draws does.
+_SMALL_FRAME = 200
 _HOPELESS = 1e300
+# After a divergence the step size shrinks by this factor, at most so many times in a chain.
+_SHRINK, _MOST_SHRINKS = 0.7, 5
 
 
 class NUTSState(NamedTuple):
@@ -37,11 +40,31 @@ class NUTSState(NamedTuple):
     inverse_mass: Array
     max_depth: Array
 
+    @classmethod
+    def untuned(cls, frame: Frame, z: Array, max_depth: int) -> "NUTSState":
+        return cls(frame, z, jnp.array(0.5), jnp.ones(frame.size), jnp.array(max_depth))
 
-def _untuned(frame: Frame, z: Array, max_depth: int, warmup: int) -> tuple[NUTSState, Array]:
+
+class _Progress(NamedTuple):
     """The first draw does the warm-up, so that NUTS is compiled once and not twice."""
-    state = NUTSState(frame, z, jnp.array(0.5), jnp.ones(frame.size), jnp.array(max_depth))
-    return state, jnp.array(warmup)
+
+    warmup: Array  # the transitions still to make
+    transitions: Array  # for each draw
+    shrinks: Array
+    energy: Array  # the potential at z; NaN if it is not known
+    gradient: Array
+
+
+class _Loop(NamedTuple):
+    """From one transition to the next."""
+
+    index: Array
+    z: Array
+    progress: _Progress
+    tuning: Tuning
+    max_depth: Array
+    depths: Array  # their sum over the second half of the warm-up
+    info: Info
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,18 +72,19 @@ class NUTS:
     """The default sampler, and the reference for the others.
 
     Args:
-        num_warmup: transitions that tune the step size and, if needed, a diagonal mass matrix.
+        num_warmup: transitions that tune the step size and, if needed, a diagonal mass matrix. By
+            default 200, or 500 for a whole model of your own.
         target_accept: the acceptance rate to tune for; higher gives fewer divergences. Where only θ
             and the beliefs are unknown, the default is 0.75 to 0.98 as an expert gets greedier.
-            Otherwise it is 0.98 for a small problem, whose steps cost little, and else 0.9. A
-            carried chain aims at 0.9, or at 0.95 where experts are pooled.
+            Otherwise it is 0.8, and each of a chain's first five divergences shrinks its step size
+            and repeats the transition. A carried chain aims at 0.9, or 0.95 for pooled experts.
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along, and
-            for each draw where λ, bias or lapse is inferred, whose modes slow the chain. There a
-            large problem takes half as many.
+            for each draw where more than θ and the beliefs is unknown. There a large problem takes
+            half as many, and a chain that mixed slowly in its warm-up up to twice as many.
     """
 
-    num_warmup: int = 500
+    num_warmup: int | None = None
     target_accept: float | None = None
     max_tree_depth: int = 10
     transitions: int = 2
@@ -69,13 +93,17 @@ class NUTS:
     takes_padding: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        for name in ("num_warmup", "max_tree_depth", "transitions"):
+        for name in (
+            "max_tree_depth",
+            "transitions",
+            *["num_warmup"] * (self.num_warmup is not None),
+        ):
             checks.integer(getattr(self, name), name)
         if self.target_accept is not None:
             checks.share(self.target_accept, "target_accept", strictly=True)
 
-    def init(self, key: Array, evidence: Target) -> tuple[NUTSState, Array]:
-        frame = evidence.frame()
+    def init(self, key: Array, evidence: Target) -> tuple[NUTSState, _Progress]:
+        frame, is_built_in = evidence.frame(), isinstance(evidence, Evidence)
 
         def scatter(i: Array, z: Array) -> Array:
             log_density = partial(frame.log_density, evidence=evidence)
@@ -89,25 +117,32 @@ class NUTS:
             z = 0.7 * gentleness**4 * random.normal(key, (frame.size,))
         else:
             z = fused(lax.fori_loop, evidence.is_light)(0, 10, scatter, jnp.zeros(frame.size))
-        return _untuned(frame, z, self.max_tree_depth, self.num_warmup)
+        warmup = jnp.array(self.num_warmup or (200 if is_built_in else 500))
+        is_cheap = evidence.is_light and frame.size <= _SMALL_FRAME
+        count = 1 if frame.is_log_concave else max(1, self.transitions // (1 if is_cheap else 2))
+        unknown = jnp.full((), jnp.nan), jnp.zeros(frame.size)
+        progress = _Progress(warmup, jnp.array(count), jnp.array(0), *unknown)
+        return NUTSState.untuned(frame, z, self.max_tree_depth), progress
 
     def draw(
-        self, key: Array, state: tuple[NUTSState, Array], evidence: Target
+        self, key: Array, state: tuple[NUTSState, _Progress], evidence: Target
     ) -> tuple[Sample, Any, Info]:
-        chain, warmup = state
-        frame, (key, theta_key) = evidence.frame(chain.frame), random.split(key)
+        (chain, progress), (key, theta_key) = state, random.split(key)
+        frame = evidence.frame(chain.frame)
+        if frame is not chain.frame:  # The data may have changed.
+            progress = progress._replace(energy=jnp.full((), jnp.nan))
         run = fused(self._run, evidence.is_light)
-        moved, sample, info = run(key, chain._replace(frame=frame), warmup, evidence)
+        moved, progress, sample, info = run(key, chain._replace(frame=frame), progress, evidence)
         if isinstance(evidence, Evidence) and frame.is_log_concave and evidence.is_small:
             sample["theta"] = redraw_theta(theta_key, sample, evidence)
-        return sample, (NUTSState(frame, *moved), 0 * warmup), info
+        return sample, (NUTSState(frame, *moved), progress), info
 
     def online(self) -> "CarriedNUTS":
         depth = min(self.max_tree_depth, 7)
         return CarriedNUTS(self.transitions, self.target_accept, depth)
 
     def diagnose(self, stats: Mapping[str, np.ndarray]) -> list[str]:
-        share = (stats["n_steps"] >= 2**self.max_tree_depth - 1).mean()
+        share = (stats["tree_depth"] >= self.max_tree_depth).mean()
         if share < 0.2:
             return []
         return [
@@ -115,40 +150,68 @@ class NUTS:
             "If an expert is almost greedy, use sampler='elliptical'; else raise max_tree_depth."
         ]
 
-    def _run(self, key: Array, chain: NUTSState, warmup: Array, evidence: Target) -> tuple:
-        """`warmup` transitions that tune, then a draw's. It diverged if any of the latter did."""
-        frame, small = chain.frame, evidence.is_light and chain.frame.size <= _SMALL_FRAME
+    def summarise(self, stats: Mapping[str, np.ndarray]) -> dict[str, float]:
+        return {"step_size_shrinks": float(stats["shrinks"].max(-1).sum())}
+
+    def _run(self, key: Array, chain: NUTSState, progress: _Progress, evidence: Target) -> tuple:
+        """The warm-up's transitions, then a draw's. It diverged if any of the latter did."""
+        frame, warmup = chain.frame, progress.warmup
         # That frame is already whitened better than a mass matrix from a short warm-up could be.
         whitened = frame.is_log_concave
-        target = self.target_accept or _target(frame, evidence, 0.75, 0.98 if small else 0.9)
-        start, adapt = hmc_util.warmup_adapter(
-            self.num_warmup, adapt_mass_matrix=not whitened, target_accept_prob=target
-        )
+        target = self.target_accept or _target(frame, evidence, 0.75, 0.8)
+        most_shrinks = 0 if whitened or self.target_accept else _MOST_SHRINKS
         # Five rounds do all that jumps can between two transitions; a crowd cannot afford them.
         rounds = min(5, 1 + _JUMPS // max(1, len(frame.jumps)))
 
-        def step(index: Array, carry: tuple) -> tuple:
-            z, tuning, max_depth, depths, last = carry
-            state = NUTSState(frame, z, tuning.step_size, _within_modes(frame, tuning), max_depth)
-            z, info = _transition(
-                random.fold_in(key, index), state, evidence, self.max_tree_depth, rounds
+        def step(now: _Loop) -> _Loop:
+            index, tuning, max_depth, own = now.index, now.tuning, now.max_depth, now.progress
+            tree_key, jitter_key = random.split(random.fold_in(key, index + own.shrinks))
+            # A path that ends a whole turn from its start shows no U-turn, and goes round again.
+            step_size = tuning.step_size * random.uniform(jitter_key, minval=0.85, maxval=1.15)
+            state = NUTSState(frame, now.z, step_size, _within_modes(frame, tuning), max_depth)
+            known = own.energy, own.gradient
+            (z, energy, gradient), info = _transition(
+                tree_key, state, evidence, self.max_tree_depth, rounds, known
             )
-            rate = info["acceptance_rate"]
-            tuning = when(index < warmup, lambda old: adapt(index, rate, (z,), old), tuning)
-            depths += info["tree_depth"] * (index >= self.num_warmup // 2)
-            if whitened:  # There, a doubling past the usual depth mostly retraces the path.
-                usual = depths // (self.num_warmup - self.num_warmup // 2)
-                usual = usual.clip(min(3, self.max_tree_depth))
-                max_depth = jnp.where(index == warmup - 1, usual, max_depth)
-            info["diverging"] |= last["diverging"] & (index > warmup)
-            return z, tuning, max_depth, depths, info
 
-        tuning = start((chain.z,), key, chain.step_size, chain.inverse_mass)
-        count = max(1, self.transitions // (1 if small else 2)) if frame.jumps else 1
-        first = (chain.z, tuning, chain.max_depth, jnp.array(0), _no_info())
-        z, tuning, max_depth, _, info = lax.fori_loop(0, warmup + count, step, first)
-        moved = z, tuning.step_size, _within_modes(frame, tuning), max_depth
-        return moved, frame.sample(z, evidence), info
+            def tune(old: Tuning) -> Tuning:
+                seen = None if whitened else jnp.stack([z, gradient, z - now.z])
+                return old.after(index + 1, warmup, target - info["acceptance_rate"], seen)
+
+            tuning, is_kept = when(index < warmup, tune, tuning), index >= warmup
+            depths = now.depths + info["tree_depth"] * (index >= warmup // 2)
+            if whitened:  # There, a doubling past the usual depth mostly retraces the path.
+                usual = (depths // jnp.maximum(warmup - warmup // 2, 1)).clip(
+                    min(3, self.max_tree_depth)
+                )
+                max_depth = jnp.where(index == warmup - 1, usual, max_depth)
+            else:
+                own = when(index == warmup - 1, partial(self._thinned, tuning), own)
+            # The warm-up is too short to meet a narrow place that one transition in 500 does.
+            again = info["diverging"] & is_kept & (own.shrinks < most_shrinks)
+            tuning = tuning._replace(step_size=tuning.step_size * jnp.where(again, _SHRINK, 1.0))
+            info["diverging"] = is_kept & (now.info["diverging"] | (info["diverging"] & ~again))
+            info["n_steps"] = is_kept * (now.info["n_steps"] + info["n_steps"])
+            own = own._replace(shrinks=own.shrinks + again, energy=energy, gradient=gradient)
+            return _Loop(index + ~again, z, own, tuning, max_depth, depths, info)
+
+        zero, tuning = jnp.array(0), Tuning.start(chain.step_size, chain.inverse_mass)
+        first = _Loop(zero, chain.z, progress, tuning, chain.max_depth, zero, _no_info())
+        last = lax.while_loop(
+            lambda now: now.index < warmup + now.progress.transitions, step, first
+        )
+        moved = last.z, last.tuning.step_size, last.tuning.inverse_mass, last.max_depth
+        info = last.info | {"shrinks": last.progress.shrinks}
+        return (
+            moved,
+            last.progress._replace(warmup=0 * warmup),
+            frame.sample(last.z, evidence),
+            info,
+        )
+
+    def _thinned(self, tuning: Tuning, progress: _Progress) -> _Progress:
+        count = tuning.transitions_needed().clip(progress.transitions, 2 * self.transitions)
+        return progress._replace(transitions=count)
 
 
 @dataclass(frozen=True)
@@ -169,7 +232,8 @@ class CarriedNUTS:
 
     def init(self, key: Array, evidence: Target) -> tuple[NUTSState, Array]:
         frame = evidence.frame()
-        return _untuned(frame, jnp.zeros(frame.size), self.max_tree_depth, self._WARMUP)
+        chain = NUTSState.untuned(frame, jnp.zeros(frame.size), self.max_tree_depth)
+        return chain, jnp.array(self._WARMUP)
 
     def draw(
         self, key: Array, state: tuple[NUTSState, Array], evidence: Target
@@ -194,7 +258,7 @@ class CarriedNUTS:
 
             def transition(i: Array, inner: tuple) -> tuple:
                 state = chain._replace(z=inner[0], step_size=step_size)
-                z, info = _transition(
+                (z, *_), info = _transition(
                     random.fold_in(tree_key, i), state, evidence, self.max_tree_depth, rounds
                 )
                 return z, {name: total + info[name] for name, total in inner[1].items()}
@@ -236,16 +300,24 @@ def _no_info() -> Info:
     return {name: jnp.zeros((), kind) for name, kind in kinds.items()}
 
 
-def _within_modes(frame: Frame, tuning: Any) -> Array:
+def _within_modes(frame: Frame, tuning: Tuning) -> Array:
     """The tuned variances. Across two distant modes they would be far larger than in either."""
     split = np.isin(range(frame.size), [entry for entry, gap in frame.jumps if gap is not None])
-    return jnp.minimum(tuning.inverse_mass_matrix, np.where(split, 0.3, np.inf))
+    return jnp.minimum(tuning.inverse_mass, np.where(split, 0.3, np.inf))
 
 
 def _transition(
-    key: Array, state: NUTSState, evidence: Target, max_tree_depth: int, rounds: int
-) -> tuple[Array, Info]:
-    """Any jumps, then one NUTS transition, all on the evidence as it is now."""
+    key: Array,
+    state: NUTSState,
+    evidence: Target,
+    max_tree_depth: int,
+    rounds: int,
+    known: tuple | None = None,
+) -> tuple[tuple, Info]:
+    """Any jumps, then one NUTS transition. It gives z with its potential energy and gradient.
+
+    `known` may have those two at the start, on the evidence as it is now.
+    """
     kinetic = hmc_util.euclidean_kinetic_energy
     start, leapfrog = hmc_util.velocity_verlet(
         lambda z: -state.frame.log_density(z, evidence), kinetic
@@ -274,10 +346,10 @@ def _transition(
         }
         return (tree.z_proposal, tree.z_proposal_pe, tree.z_proposal_grad), info
 
-    if state.frame.is_log_concave:
-        (z, *_), info = grow(start(state.z, momentum), state.step_size, state.max_depth)
-        return z, info
-    # Any other frame's density takes seconds to compile, for each place that calls it. So the tree
+    if state.frame.is_log_concave and known is None:
+        point, info = grow(start(state.z, momentum), state.step_size, state.max_depth)
+        return point, info | {"n_steps": info["n_steps"] + 1}
+    # A frame's density takes seconds to compile, for each place that calls it. So the tree
     # builder evaluates the first point and each jump too: a tree of one step of length 0, from a
     # root of hopeless energy, returns the energy and the gradient at that root.
     jumper = Jumper(random.fold_in(key, 2), state.frame, rounds)
@@ -290,6 +362,7 @@ def _transition(
         taken = (number < 0) | is_last | (energy - found[1] > needed)
         return jax.tree.map(lambda new, old: jnp.where(taken, new, old), found, carry[0]), info
 
-    first = ((state.z, jnp.zeros(()), jnp.zeros_like(state.z)), _no_info())
-    (z, *_), info = lax.fori_loop(-1, jumper.count + 1, turn, first)
-    return z, info
+    first_turn = -1 if known is None else -jnp.isnan(known[0]).astype(int)
+    point = (state.z, *(known or (jnp.zeros(()), jnp.zeros_like(state.z))))
+    point, info = lax.fori_loop(first_turn, jumper.count + 1, turn, (point, _no_info()))
+    return point, info | {"n_steps": info["n_steps"] + jumper.count - first_turn}

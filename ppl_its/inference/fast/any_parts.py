@@ -94,6 +94,9 @@ def choice_log_likelihood(
     model: ModelSpec, parameters: Parameters, belief: Array, choices: Choices
 ) -> Array:
     """Without the experts whose λ is 0, whose choices bear on nothing that is sampled."""
+    if model.experts and all(x.lapses and x.choice is None for x in model.experts):
+        weights = (model.family.sign * parameters.beta)[:, None] * belief
+        return choices.lapsing_log_likelihood(weights, parameters.lapse, parameters.lam > 0)
     counts = choices.counts * choices.per_block(parameters.lam > 0)[:, None, None]
     table = choice_table(model, parameters, counted(belief), choices)
     return (counts * jnp.where(counts > 0, table, 0.0)).sum()

@@ -93,6 +93,24 @@ class Choices:
         logits, odds = self._logits(counted(weights))
         return (self.counts * logits).sum() - (self.counts.sum(-1) * jnp.log(odds.sum(-1))).sum()
 
+    def lapsing_log_likelihood(self, weights: Array, lapse: Array, is_heard: Array) -> Array:
+        """Of the experts who are heard (J,). Each chooses at random with the chance `lapse`."""
+        odds, (lapse, is_heard) = (
+            self._logits(counted(weights))[1],
+            self.per_block((lapse, is_heard)),
+        )
+        width = (
+            self.counts.shape[-1]
+            if self.available is None
+            else self.available.sum(-1, keepdims=True)
+        )
+        counts, total = self.counts * is_heard[:, None, None], odds.sum(-1, keepdims=True)
+        if self.features_change:  # Each set has one choice, and so needs one logarithm.
+            odds = jnp.where(self.counts > 0, odds, 0.0).sum(-1, keepdims=True)
+            counts = counts.sum(-1, keepdims=True)
+        chances = (1 - lapse[:, None, None]) / total * odds + lapse[:, None, None] / width
+        return (counts * jnp.log(jnp.where(counts > 0, chances, 1.0))).sum()
+
     def log_likelihoods(self, weights: Array) -> Array:
         """(J,): each expert's part of the softmax's `log_likelihood`."""
         logits, odds = self._logits(counted(weights))

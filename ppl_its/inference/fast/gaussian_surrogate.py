@@ -33,6 +33,8 @@ from ppl_its.runtime.linalg import (
 if TYPE_CHECKING:
     from ppl_its.inference.fast.evidence import Evidence
 
+_CUTS = 6.0  # n choices add at most n² over this to the precision of a standardised error.
+
 
 class Surrogate(NamedTuple):
     """β `projection` ϑ is observed as `value`, in r independent entries for each expert."""
@@ -49,8 +51,12 @@ class Surrogate(NamedTuple):
         log density along `projection`.
         """
         beta = surrogate_beta(evidence, parameters)
-        precision = self.precision * evidence.choices.totals().sum(-1, keepdims=True)
-        error_precision = 1 + precision * (beta * evidence.error_scale(parameters)[:, None]) ** 2
+        count = evidence.choices.totals().sum(-1, keepdims=True)
+        variance = (beta * evidence.error_scale(parameters)[:, None]) ** 2
+        # However steep the softmax, a few choices only cut the belief off, and cannot pin it down.
+        precision = self.precision * count
+        precision /= 1 + precision * (_CUTS * variance / jnp.maximum(count, 1e-3) ** 2)
+        error_precision = 1 + precision * variance
         return beta, error_precision, beta * precision / error_precision
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array, lax
 
 from ppl_its.inference.fast.newton import Point
@@ -18,7 +19,7 @@ from ppl_its.inference.fast.point_frame import PointFrame
 from ppl_its.inference.target import Jumps
 from ppl_its.model import priors, running
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.spec import ModelSpec, Sample
+from ppl_its.model.spec import Cohort, ModelSpec, Sample
 from ppl_its.runtime.linalg import apply_transposed, diagonal
 
 if TYPE_CHECKING:
@@ -167,7 +168,14 @@ def jumps_of(model: ModelSpec) -> Jumps:
         (entry, gap if name == "lapse" and cohort.has_long_logs else None)
         for cohort, name, at in model.coordinates()
         if name == "bias"
-        or (name == "lam" and (model.num_experts <= _FEW or not cohort.pooled))
+        or (name == "lam" and _has_two_cases(model, cohort))
         or (name == "lapse" and (cohort.has_long_logs or name in cohort.priors))
         for entry in range(at.start, at.stop)
     )
+
+
+def _has_two_cases(model: ModelSpec, cohort: Cohort) -> bool:
+    """Whether λ can. Under a prior that is concave in log λ, NUTS crosses what dip there is."""
+    if "lam" in cohort.priors:
+        return cohort.priors["lam"].kind not in (dist.LogNormal, dist.Gamma)
+    return model.num_experts <= _FEW or not cohort.pooled

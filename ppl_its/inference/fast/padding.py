@@ -19,12 +19,15 @@ from ppl_its.runtime.size_classes import size_class, widened
 
 T = TypeVar("T", bound=Target)
 _PER_EXPERT = ("beta", "lam", "lapse")
+# Past this many numbers in a density, padding would slow a fit by more than it is likely to save.
+_LONG_FIT = 500
 
 
 class Sizes(NamedTuple):
     experts: int
     arms: int
     dim: int
+    is_tight: bool  # Only the rows are padded, and by little.
 
 
 def padded(evidence: T, *, spare_arms: int = 0) -> T:
@@ -34,12 +37,12 @@ def padded(evidence: T, *, spare_arms: int = 0) -> T:
     model, choices, rewards = jax.tree.map(
         np.asarray, (evidence.model, evidence.choices, evidence.rewards)
     )
-    arms = model.width if choices.features_change else size_class(model.width + spare_arms)
-    sizes = Sizes(
-        size_class(model.num_experts) if model.num_experts > 1 else model.num_experts,
-        arms,
-        arms if choices.features is None else model.dim,
-    )
+    experts, arms, cells = model.num_experts, model.width, choices.counts.size
+    is_long_fit = evidence.is_final and (cells + model.dim * (1 + experts)) > _LONG_FIT
+    if not is_long_fit:
+        arms = arms if choices.features_change else size_class(arms + spare_arms)
+        experts = size_class(experts) if experts > 1 else experts
+    sizes = Sizes(experts, arms, arms if choices.features is None else model.dim, is_long_fit)
     return replace(
         evidence,
         model=_model(model, sizes),
@@ -105,23 +108,30 @@ def _choices(choices: Choices, sizes: Sizes) -> Choices:
         return replace(choices, counts=counts, features=nothing)
     blocks, sets, _ = choices.counts.shape
     blocks = sizes.experts if choices.owner is None else size_class(blocks)
-    shape = (blocks, sets if sets == 1 else size_class(sets, per_doubling=2))
+    shape = (
+        blocks,
+        sets if sets == 1 else size_class(sets, per_doubling=8 if sizes.is_tight else 2),
+    )
     available = (
         np.ones(choices.counts.shape, bool) if choices.available is None else choices.available
     )
     available = widened(widened(available, *shape, mode="edge"), *shape, sizes.arms)
+    is_whole = choices.features_change or sizes.is_tight
     factors = choices.factors and choices.factors._replace(
         basis=widened(choices.factors.basis, *shape)
     )
     return replace(
         choices,
         counts=widened(choices.counts, *shape, sizes.arms),
-        available=None if choices.features_change and choices.available is None else available,
+        available=None if is_whole and choices.available is None else available,
         features=_features(choices, shape, sizes.arms),
         factors=factors,
         owner=None if choices.owner is None else widened(choices.owner, blocks),
         num_experts=sizes.experts,
-        max_rows=min(sizes.dim, size_class(choices.max_rows, per_doubling=1)),
+        max_rows=min(
+            sizes.dim,
+            choices.max_rows if sizes.is_tight else size_class(choices.max_rows, per_doubling=1),
+        ),
     )
 
 
