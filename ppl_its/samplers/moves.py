@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax, random
@@ -55,22 +56,29 @@ class Jumper:
     two modes' places are known, the proposal is the mirror image in the other.
     """
 
-    def __init__(self, key: Array, frame: Frame, rounds: int) -> None:
-        jumps = frame.jumps
+    def __init__(self, key: Array, frame: Frame, rounds: int, wanted: Array | None = None) -> None:
+        """`wanted` marks those of the frame's jumps that are to be tried. By default all are."""
         proposal_key, level_key, turn_key = random.split(key, 3)
-        entries = [(at, 0.0 if gap is None else gap) for at, gap in jumps] * rounds or [(0, 0.0)]
+        entries = [(at, 0.0 if gap is None else gap) for at, gap in frame.jumps] or [(0, 0.0)]
         self._targets, self._mirrors = map(jnp.array, zip(*entries, strict=True))
+        self._ranks = None if wanted is None else wanted.cumsum()
+        self._choices: Any = len(entries) if wanted is None else jnp.maximum(wanted.sum(), 1)
         # Each jump costs a density, so the members of a large crowd take turns.
-        self.count = min(len(jumps) * rounds, _MAX_JUMPS)
-        self._first = (
-            random.randint(turn_key, (), 0, len(entries)) if len(entries) > _MAX_JUMPS else 0
-        )
-        self._proposals = random.logistic(proposal_key, (max(1, self.count),))
+        most = min(len(frame.jumps) * rounds, _MAX_JUMPS)
+        self.count = most if wanted is None else jnp.minimum(wanted.sum() * rounds, most)
+        takes_turns = len(entries) * rounds > _MAX_JUMPS
+        self._first = random.randint(turn_key, (), 0, len(entries) * rounds) if takes_turns else 0
+        self._proposals = random.logistic(proposal_key, (max(1, most),))
         self._levels = jnp.log(random.uniform(level_key, self._proposals.shape))
+
+    def which(self, turn: Array) -> Array:
+        """The place among the frame's jumps of this turn's."""
+        rank = (self._first + turn) % self._choices
+        return rank if self._ranks is None else (self._ranks <= rank).sum()
 
     def propose(self, turn: Array, z: Array) -> tuple[Array, Array]:
         """A point and the gain in log density that it needs. Outside `range(count)`, z itself."""
-        at, jumps = (self._first + turn) % len(self._targets), (turn >= 0) & (turn < self.count)
+        at, jumps = self.which(turn), (turn >= 0) & (turn < self.count)
         old, mirrored = z[self._targets[at]], self._mirrors[at] > 0
         new = jnp.where(mirrored, self._mirrors[at] - old, self._proposals[turn])
         moved = jnp.where((jnp.arange(len(z)) == self._targets[at]) & jumps, new, z)

@@ -25,7 +25,7 @@ from ppl_its.samplers.contract import Info
 from ppl_its.samplers.moves import Jumper, elliptical_slice, redraw_theta
 from ppl_its.samplers.tuning import Tuning
 
-_JUMPS = 12
+_JUMPS, _SELDOM = 12, 0.1
 # The largest frame whose transitions cost less than checking their draws does.
 _SMALL_FRAME = 200
 _HOPELESS = 1e300
@@ -53,6 +53,7 @@ class _Progress(NamedTuple):
     shrinks: Array
     energy: Array  # the potential at z; NaN if it is not known
     gradient: Array
+    has_jumped: Array  # for each of the frame's jumps
 
 
 class _Loop(NamedTuple):
@@ -121,7 +122,9 @@ class NUTS:
         is_cheap = evidence.is_light and frame.size <= _SMALL_FRAME
         count = 1 if frame.is_log_concave else max(1, self.transitions // (1 if is_cheap else 2))
         unknown = jnp.full((), jnp.nan), jnp.zeros(frame.size)
-        progress = _Progress(warmup, jnp.array(count), jnp.array(0), *unknown)
+        progress = _Progress(
+            warmup, jnp.array(count), jnp.array(0), *unknown, jnp.zeros(len(frame.jumps), bool)
+        )
         return NUTSState.untuned(frame, z, self.max_tree_depth), progress
 
     def draw(
@@ -165,13 +168,20 @@ class NUTS:
 
         def step(now: _Loop) -> _Loop:
             index, tuning, max_depth, own = now.index, now.tuning, now.max_depth, now.progress
-            tree_key, jitter_key = random.split(random.fold_in(key, index + own.shrinks))
+            tree_key, own_key = random.split(random.fold_in(key, index + own.shrinks))
+            jitter, chance = random.uniform(own_key, (2,))
             # A path that ends a whole turn from its start shows no U-turn, and goes round again.
-            step_size = tuning.step_size * random.uniform(jitter_key, minval=0.85, maxval=1.15)
+            step_size = tuning.step_size * (0.85 + 0.3 * jitter)
             state = NUTSState(frame, now.z, step_size, _within_modes(frame, tuning), max_depth)
             known = own.energy, own.gradient
+            # Where a density is dear, a jump that has never been accepted is seldom tried.
+            is_turn = (index < warmup // 2) | (chance < _SELDOM)
+            wanted = None if evidence.is_light or not frame.jumps else own.has_jumped | is_turn
             (z, energy, gradient), info = _transition(
-                tree_key, state, evidence, self.max_tree_depth, rounds, known
+                tree_key, state, evidence, self.max_tree_depth, rounds, known, wanted
+            )
+            own = own._replace(
+                has_jumped=own.has_jumped | (info.pop("jumped") & (index >= warmup // 4))
             )
 
             def tune(old: Tuning) -> Tuning:
@@ -313,10 +323,12 @@ def _transition(
     max_tree_depth: int,
     rounds: int,
     known: tuple | None = None,
+    wanted: Array | None = None,
 ) -> tuple[tuple, Info]:
-    """Any jumps, then one NUTS transition. It gives z with its potential energy and gradient.
+    """Any `wanted` jumps, then one NUTS transition. It gives z, its potential energy and gradient.
 
-    `known` may have those two at the start, on the evidence as it is now.
+    `known` may have those two at the start, on the evidence as it is now. The statistic `jumped`
+    marks the jumps that were accepted.
     """
     kinetic = hmc_util.euclidean_kinetic_energy
     start, leapfrog = hmc_util.velocity_verlet(
@@ -352,7 +364,7 @@ def _transition(
     # A frame's density takes seconds to compile, for each place that calls it. So the tree
     # builder evaluates the first point and each jump too: a tree of one step of length 0, from a
     # root of hopeless energy, returns the energy and the gradient at that root.
-    jumper = Jumper(random.fold_in(key, 2), state.frame, rounds)
+    jumper = Jumper(random.fold_in(key, 2), state.frame, rounds, wanted)
 
     def turn(number: Array, carry: tuple) -> tuple:
         (z, energy, gradient), is_last = carry[0], number == jumper.count
@@ -360,9 +372,13 @@ def _transition(
         root = start(moved, momentum, jnp.where(is_last, energy, _HOPELESS), is_last * gradient)
         found, info = grow(root, is_last * state.step_size, jnp.where(is_last, state.max_depth, 1))
         taken = (number < 0) | is_last | (energy - found[1] > needed)
-        return jax.tree.map(lambda new, old: jnp.where(taken, new, old), found, carry[0]), info
+        jumped = taken & (number >= 0) & ~is_last & (jnp.arange(len(none)) == jumper.which(number))
+        point = jax.tree.map(lambda new, old: jnp.where(taken, new, old), found, carry[0])
+        return point, info | {"jumped": carry[1]["jumped"] | jumped}
 
     first_turn = -1 if known is None else -jnp.isnan(known[0]).astype(int)
     point = (state.z, *(known or (jnp.zeros(()), jnp.zeros_like(state.z))))
-    point, info = lax.fori_loop(first_turn, jumper.count + 1, turn, (point, _no_info()))
+    none = jnp.zeros(len(state.frame.jumps), bool)
+    first = point, _no_info() | {"jumped": none}
+    point, info = lax.fori_loop(first_turn, jumper.count + 1, turn, first)
     return point, info | {"n_steps": info["n_steps"] + jumper.count - first_turn}

@@ -9,7 +9,7 @@ The Gaussian's precision is taken as diagonal in bases that are found once, at t
 an evaluation needs no factorisation. The numbers in the comments are equations of docs/frames.md.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -143,9 +143,18 @@ class HierarchicalFrame(NonCentredFrame):
         prior_precision = parameters.prior_scale**-2
         reward_weight = (self.noise_sd / parameters.noise_sd) ** 2
 
+        any_direct = not all(cohort.pooled for cohort in evidence.model.experts)
+
+        def seen(shift: Array, errors: Any = 0.0) -> Array:
+            """(J, r): each expert's projection of a shift in θ, and of their group's `errors`."""
+            if groups is None:
+                return apply(self.seen_basis, shift)
+            of_groups = groups.project(apply(groups.turn, shift) + errors)
+            alone = 1 - groups.member.sum(0)[:, None]
+            return of_groups + alone * apply(self.seen_basis, shift) if any_direct else of_groups
+
         # (8) θ's precision. A group's choices act through its shared error, and others directly.
         direct_gain = gain if groups is None else gain * (1 - groups.member.sum(0))[:, None]
-        any_direct = not all(cohort.pooled for cohort in evidence.model.experts)
         precision = prior_precision + reward_weight * reward_curvature
         if any_direct:
             precision += apply_transposed(self.seen_basis**2, direct_gain * beta).sum(0)
@@ -163,7 +172,7 @@ class HierarchicalFrame(NonCentredFrame):
             free_share = 1 - reward_weight * reward_curvature / precision
             guess = free_share * (parameters.prior_scale * self.scaling.gap - gap)
             reward_gradient -= apply(self.scaling.gram, guess)
-            residual -= beta * apply(self.seen_basis, guess)
+            residual -= beta * seen(guess)
         gradient = reward_weight * reward_gradient - prior_precision * (gap + guess)
         if any_direct:
             gradient += apply_transposed(self.seen_basis, direct_gain * residual).sum(0)
@@ -176,22 +185,27 @@ class HierarchicalFrame(NonCentredFrame):
         # (10) θ. Rotating z keeps its meaning when new data swap the eigenvectors' order or sign.
         step = gradient / precision
         step += apply_transposed(self.rotation, noise.theta) * lax.rsqrt(precision)
-        residual = at_anchor - beta * apply(self.seen_basis, guess + step)
         log_precision = jnp.log(precision).sum() + jnp.log(error_precision).sum()
         log_volume = self.log_volume - 0.5 * log_precision
 
         # (11) The groups' errors, given θ.
-        own, shared = noise.error[: len(residual)], noise.error[len(residual) :]
+        own, shared, moved = noise.error[: len(residual)], noise.error[len(residual) :], 0.0
         if groups is not None:
             group_gradient -= group_curvature * apply(groups.turn, step)
             along_axes = shared_sd * group_gradient / shared_precision
             along_axes += apply_transposed(groups.axes, shared) * lax.rsqrt(shared_precision)
-            shared = apply(groups.axes, along_axes)
-            residual -= beta * groups.project(shared_sd * along_axes)
+            shared, moved = apply(groups.axes, along_axes), shared_sd * along_axes
             log_volume -= 0.5 * jnp.log(shared_precision).sum()
 
-        # (12) The experts' errors, given both.
-        mean = evidence.error_scale(parameters)[:, None] * gain * residual
-        shrinkage = (lax.rsqrt(error_precision) - 1) * apply_transposed(surrogate.basis, own)
-        errors = jnp.concatenate([own + apply(surrogate.basis, mean + shrinkage), shared])
-        return Point(self.anchor + apply(self.basis, guess + step), errors), log_volume
+        # (12) The experts' errors, given both. Where the basis is whole, z is taken along it.
+        residual = at_anchor - beta * seen(guess + step, moved)
+        mean, sd = (
+            evidence.error_scale(parameters)[:, None] * gain * residual,
+            lax.rsqrt(error_precision),
+        )
+        if sd.shape == own.shape:
+            own = apply(surrogate.basis, mean + sd * own)
+        else:
+            own += apply(surrogate.basis, mean + (sd - 1) * apply_transposed(surrogate.basis, own))
+        theta = self.anchor + apply(self.basis, guess + step)
+        return Point(theta, jnp.concatenate([own, shared])), log_volume
