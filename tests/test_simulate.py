@@ -77,6 +77,16 @@ def test_the_vectorised_program_of_an_accelerator_plays_the_same_runs():
     np.testing.assert_allclose(regrets, final(FIVE, "partial", 6))
 
 
+@pytest.mark.slow
+def test_nuts_has_the_same_regret_in_the_vectorised_program():
+    """Rounding parts the two chains, so they agree only within Monte Carlo error."""
+    runner = Runner(FIVE, "nuts", None, seed=0, batch_size=100, vectorised=True)
+    (batch,) = runner.play(range(100), np.array([1000]))
+    gaps = batch["regret"][:, 0] - final(FIVE, "nuts", 100)
+    assert abs(gaps.mean()) <= 4 * gaps.std() / 10 + 1e-6
+    assert not batch["stuck"].any()
+
+
 def test_methods_meet_the_same_worlds_logs_and_noise():
     first, second = (its.simulate(FIVE, method=m, num_runs=50) for m in ("partial", "bootstrap"))
     np.testing.assert_array_equal(first["arms_shown"], second["arms_shown"])

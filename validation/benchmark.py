@@ -13,6 +13,7 @@ from numpyro.diagnostics import effective_sample_size
 
 import ppl_its as its
 
+import against_nutpie
 import baselines
 import serving
 import waits
@@ -140,7 +141,7 @@ def size() -> None:
     columns = (
         "Rows, arms, experts",
         "Time",
-        "Gradients a transition",
+        "Gradients a draw",
         "Peak memory",
         "R-hat, ESS, divergences",
     )
@@ -231,7 +232,7 @@ def cluster() -> None:
 def main() -> None:
     every = [waits.waits, waits.real_sizes, speed, parts, rules, efficiency, scaling, size, cluster]
     every += [serving.agent, serving.propensities, serving.batches, serving.long_life]
-    every += [serving.a_million, waits.caches]
+    every += [serving.a_million, waits.caches, against_nutpie.nutpie, against_nutpie.crowds]
     named = {part.__name__: part for part in every}
     options = parser(__doc__)
     options.add_argument("--only", action="append", choices=list(named))

@@ -1,0 +1,57 @@
+"""The warm-up of a Hamiltonian chain: its step size, and a diagonal metric.
+
+Each variance in the metric is sd(z) / sd(gradient), as in nutpie (Seyboldt and others). For a
+Gaussian that is exact after a few draws, where sd(z)² alone needs hundreds.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from numpyro.infer.hmc_util import dual_averaging
+
+_START_STEP, _UPDATE_STEP = dual_averaging()
+_METRIC_SHARE = 0.75  # of the warm-up; the rest tunes only the step size
+_PRIOR_DRAWS = 3.0  # that say the frame is already whitened
+_STIFFEST = 6.0  # the greatest squared frequency that a lighter mass may cause
+# At this autocorrelation of its slowest entry, the default draws are enough for R-hat.
+_MOST_CORRELATION = 0.7
+
+
+class Tuning(NamedTuple):
+    step_size: Array
+    inverse_mass: Array
+    averaging: Any  # the state of NumPyro's dual averaging
+    # Each (3, size): of z, its gradient and its last move. Later transitions weigh more.
+    means: Array
+    variances: Array
+
+    @classmethod
+    def start(cls, step_size: Array, inverse_mass: Array) -> "Tuning":
+        zeros = jnp.zeros((3, len(inverse_mass)))
+        return cls(step_size, inverse_mass, _START_STEP(jnp.log(2 * step_size)), zeros, zeros)
+
+    def after(self, done: Array, total: Array, miss: Array, seen: Array | None) -> "Tuning":
+        """After transition `done`, counted from 1, whose acceptance rate fell short by `miss`.
+
+        `seen` is laid out as `means`. Without it the metric stays as it is.
+        """
+        averaging = _UPDATE_STEP(miss, self.averaging)
+        step_size = jnp.exp(jnp.where(done < total, *averaging[:2]).clip(-700, 700))
+        if seen is None:
+            return self._replace(step_size=step_size, averaging=averaging)
+        share, gap = 3 / (done + 2), seen - self.means
+        variances = (1 - share) * (self.variances + share * gap**2)
+        sd, gradient_sd = jnp.sqrt((done * variances[:2] + _PRIOR_DRAWS) / (done + _PRIOR_DRAWS))
+        # This product is 1 unless the entry is tied to others. Then it creeps along their ridge, so
+        # it gets a lighter mass, as far as the step size can bear.
+        tie = sd * gradient_sd
+        metric = sd / gradient_sd * jnp.minimum(tie, _STIFFEST / tie).clip(1.0)
+        inverse_mass = jnp.where(done <= _METRIC_SHARE * total, metric, self.inverse_mass)
+        return Tuning(step_size, inverse_mass, averaging, self.means + share * gap, variances)
+
+    def transitions_needed(self) -> Array:
+        """For each draw. At an autocorrelation ρ, a move has 2 (1 − ρ) times z's variance."""
+        slowest = 1 - (self.variances[2] / (2 * self.variances[0] + 1e-300)).min()
+        return jnp.ceil(math.log(_MOST_CORRELATION) / jnp.log(slowest.clip(0.1, 0.999))).astype(int)
