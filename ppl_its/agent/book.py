@@ -30,7 +30,7 @@ DECISION_COLUMNS = OUTCOME_COLUMNS | {
     "position": 0,  # from 1 among the best k, or 0 where one arm was asked for
     "num_arms": 0,
     "headers": None,  # of `cells`
-    "cells": None,  # the raw rows that it was made on, as a list of lists
+    "cells": None,  # the raw rows that it was made on: an array, or after loading a list of lists
 }
 Columns = dict[str, np.ndarray]
 

@@ -15,6 +15,7 @@ from ppl_its.io.encoding import Encoding
 from ppl_its.io.journals import MARKER
 from ppl_its.io.text import listed
 from ppl_its.problem import checks, limits
+from ppl_its.problem.sparse_features import SparseFeatures
 
 _OWN = ("decision_id", "arm", "propensity", "reward", "time", "position", MARKER)
 _KEPT = "kept:"  # before the header of a column that is only carried along
@@ -23,12 +24,12 @@ _KEPT = "kept:"  # before the header of a column that is only carried along
 class Asked(NamedTuple):
     """N decisions to make."""
 
-    features: np.ndarray | None  # (N, K, d)
+    features: SparseFeatures | None
     available: np.ndarray | None  # (N, K)
     labels: pd.Index
     ids: list[Any] | None
     headers: tuple[str, ...]
-    cells: np.ndarray  # (N,): for the journal, each decision's raw rows as a list of lists
+    cells: np.ndarray  # (N,): for the journal, each decision's raw rows
 
 
 def asked(rows: Any, arms: Arms, ids: Any, keep: Any) -> Asked:
@@ -68,11 +69,11 @@ def asked(rows: Any, arms: Arms, ids: Any, keep: Any) -> Asked:
 
 
 def by_decision(cells: np.ndarray, group: np.ndarray) -> np.ndarray:
-    """The rows of each decision, as a list of lists."""
-    found: list[list[Any]] = [[] for _ in range(group.max(initial=-1) + 1)]
-    for decision, row in zip(group.tolist(), cells.tolist(), strict=True):
-        found[decision].append(row)
-    return objects(found)
+    """The rows of each decision. As arrays, they give the garbage collector nothing to search."""
+    sizes = np.bincount(group)
+    if len(sizes) == len(cells):
+        return objects(cells[group.argsort(), None])
+    return objects(np.split(cells[group.argsort(kind="stable")], sizes.cumsum()[:-1]))
 
 
 def _ids(ids: Any, rows: pd.Index | None, labels: pd.Index, group: np.ndarray) -> list[Any] | None:
@@ -151,8 +152,8 @@ def frames(encoding: Encoding | None, headers: np.ndarray, cells: np.ndarray) ->
     """The raw rows of some decisions, in one frame for each stretch that has the same columns."""
     found = []
     for names, run in groupby(zip(headers, cells, strict=True), lambda x: x[0] or ()):
-        decisions = [rows or [[]] for _, rows in run]
-        frame = pd.DataFrame([row for rows in decisions for row in rows], columns=list(names))
+        decisions = [[[]] if rows is None else rows for _, rows in run]
+        frame = pd.DataFrame([[*row] for rows in decisions for row in rows], columns=list(names))
         if encoding is not None and encoding.schema.layout == "long":
             header = encoding.schema.headers.get("decision", "decision")
             frame[header] = np.repeat(np.arange(len(decisions)), list(map(len, decisions)))
@@ -176,7 +177,8 @@ def journal(book: Columns, arms: Arms) -> pd.DataFrame:
         read = [frame.drop(columns=own.columns) for frame, own in zip(raw, kept, strict=True)]
         described = read if any(frame.shape[1] for frame in read) else None
         table = encoding.journal(described, **columns, num_arms=book["num_arms"])
-    decision = np.repeat(np.arange(len(book["id"])), [len(x or [0]) for x in book["cells"]])
+    sizes = [1 if rows is None else len(rows) for rows in book["cells"]]
+    decision = np.repeat(np.arange(len(sizes)), sizes)
     # A log may have a context of that name.
     name = "decision_time" if "time" in table else "time"
     table[name] = pd.to_datetime(

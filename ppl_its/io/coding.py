@@ -11,6 +11,7 @@ from ppl_its.io.terms import Term, term_of
 from ppl_its.io.text import quoted
 from ppl_its.problem import limits
 from ppl_its.problem.logs import written_out
+from ppl_its.problem.sparse_features import SparseFeatures
 
 # The variance of the level that all arms share, in units of the prior's scale squared.
 LEVEL_VARIANCE = 25.0
@@ -135,30 +136,38 @@ class Coding:
 
     def encode(self, options: Options) -> np.ndarray:
         """(N, K, d): the centred features of each option."""
-        count, arms = options.decisions, np.arange(len(self.arms))
-        described = np.array([arm != self.none for arm in self.arms])
-        result = np.zeros((count, len(arms), self.dim))
-        if self.levels:
-            result[:, arms, arms if self.constants else 0] = 1
-        at = self.levels
+        return self.sparse(options).dense()
+
+    def sparse(self, options: Options) -> SparseFeatures:
+        """The same, with only each arm's own among the constants and the context's coefficients."""
+        arms, described = np.arange(len(self.arms)), np.array([x != self.none for x in self.arms])
+        shared = self.levels + self._lone_constant + sum(len(x.labels()) for x in self.features)
+        columns = np.hstack(
+            [
+                np.repeat(arms[:, None] * self.constants, bool(self.levels), axis=1),
+                np.tile(np.arange(self.levels, shared), (len(arms), 1)),
+                np.arange(shared, self.dim).reshape(-1, len(arms)).T,
+            ]
+        )
+        values, at = np.zeros((options.decisions, *columns.shape)), int(self.levels > 0)
+        values[..., :at] = 1
         if self._lone_constant:
-            result[:, ~described, at] = 1
+            values[:, ~described, at] = 1
             at += 1
         offered = _described(options, described)
         for term in self.features:
             end = at + len(term.labels())
             if term.name in self.fixed:
-                result[:, described, at:end] = term.encode(self.fixed[term.name][described])
+                values[:, described, at:end] = term.encode(self.fixed[term.name][described])
             else:
-                result[offered, at:end] = term.encode(options.features[term.name][offered])
+                values[offered, at:end] = term.encode(options.features[term.name][offered])
             at = end
         if self.context:
-            shared = np.hstack([term.encode(options.context[term.name]) for term in self.context])
-            for arm in arms:
-                result[:, arm, at + arm :: len(arms)] = shared
+            context = [term.encode(options.context[term.name]) for term in self.context]
+            values[..., at:] = np.hstack(context)[:, None]
         if self.is_contextual and options.available is not None:
-            result[~options.available] = 0
-        return result
+            values[~options.available] = 0
+        return SparseFeatures(values, columns, self.dim)
 
     def actions(self) -> np.ndarray:
         """(K, d): the arms' features, where they are the same at every decision."""

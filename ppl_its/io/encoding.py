@@ -20,16 +20,22 @@ from ppl_its.io.table import Format, Table, is_empty
 from ppl_its.io.terms import term_from
 from ppl_its.io.text import listed, quoted
 from ppl_its.problem import Bandit, checks
+from ppl_its.problem.sparse_features import SparseFeatures
 
 
 class Encoded(NamedTuple):
     """N decisions that are yet to be made."""
 
-    features: np.ndarray | None  # (N, K, d); None where they are the bandit's actions
+    sparse: SparseFeatures | None  # None where the features are the bandit's actions
     available: np.ndarray | None  # (N, K); None where every arm is on offer
     index: pd.Index  # type: ignore[assignment]  # the rows' labels, or the decisions' if long
     read: pd.DataFrame  # the columns that were read, less the one that only groups the rows
     group: np.ndarray  # each raw row's decision
+
+    @property
+    def features(self) -> np.ndarray | None:
+        """(N, K, d)."""
+        return None if self.sparse is None else self.sparse.dense()
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +92,8 @@ class Encoding:
             raise table.error("no arm is on offer", np.argmax(group == some.argmin()))
         table.warn(stacklevel=3)
         group = group if self.schema.layout == "long" else np.arange(len(read))
-        return Encoded(self.features(offer), offer.available, index, read, group)
+        sparse = self.coding.sparse(offer) if self.coding.is_contextual else None
+        return Encoded(sparse, offer.available, index, read, group)
 
     def candidates(self, rows: pd.DataFrame) -> list[str]:
         """The arms in `rows` that the log never showed, if their rows there describe them."""
