@@ -137,7 +137,7 @@ class Learner:
             belief = Belief(samples, pool.weights / pool.weights.sum(), info)
             return chain._replace(pool=pool), belief, pool.shortfall()
 
-        return repeat(top_up, chain, xp.where(chain.pool.drawn == 0, count, 1))
+        return repeat(top_up, chain, chain.pool.upkeep())
 
     def advance(
         self, key: Any, chain: Chain, knowledge: Knowledge, count: Any, most: int | None = None

@@ -109,6 +109,8 @@ class Agent:
         known = {k: options.pop(k, None) for k in ("noise_sd", "prior_mean", "prior_sd", "beta")}
         agent = cls(log.bandit(**known), log.demos(expert), **options)
         agent._experience.arms = Arms.of(agent._bandit, log._encoding)
+        with reporting(None, "Starting the agent"):  # `decide` needs the pool, and `select` not.
+            agent._decider.fill_pool()
         return agent
 
     @property
@@ -204,15 +206,10 @@ class Agent:
             if names is not None and k > 1:
                 names = [f"{name}/{position}" for name in names for position in range(1, k + 1)]
             places, doubts = self._decided(asked, names, k)
-            book = self._experience.decisions
-            made = {"decision_id": book["id"][places].tolist(), "arm": book["arm"][places]}
-            made["propensity"] = book["propensity"][places]
-            made |= {"position": book["position"][places]} if k > 1 else {}
-            if self._bandit.names is not None:
-                made["arm"] = objects(self._bandit.names)[made["arm"]]
+            made = raw.answer(self._experience.decisions, places, self._experience.arms, asked, k)
             doubts += self._memory.trim()
         _warn(doubts)
-        return pd.DataFrame(made, asked.labels.repeat(k) if k > 1 else asked.labels)
+        return made
 
     def observe(
         self, decision_id: Any, reward: Any, *, arm: Any = None, replace: bool = False

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import block_diag
 
+from ppl_its.agent.book import objects
 from ppl_its.errors import InputError
 from ppl_its.io.arm_noise import root_mean_square
 from ppl_its.io.encoding import Encoding, LogBandit
@@ -45,6 +46,11 @@ class Arms:
     @cached_property
     def labels(self) -> list[Any]:
         return arm_labels(self.bandit, self.bandit.num_arms or 0)
+
+    @cached_property
+    def column(self) -> Any:
+        """The labels in the type that a DataFrame would give them, which takes time to find."""
+        return pd.Series(objects(self.labels)).values
 
     @cached_property
     def retired(self) -> list[int]:

@@ -22,6 +22,7 @@ from ppl_its.posterior.fitting import check_draws
 from ppl_its.posterior.tables import among_best
 from ppl_its.problem import checks
 from ppl_its.runtime.compiling import float64
+from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.fusing import is_key
 from ppl_its.runtime.size_classes import widened
 from ppl_its.samplers.contract import Adapter
@@ -88,6 +89,12 @@ class Decider:
     def adopt(self, memory: Memory) -> None:
         """Take on data of a new shape. If the sampler refuses them, nothing changes."""
         self._start(memory, self.counters, None)
+
+    @float64
+    def fill_pool(self) -> None:
+        """Now, so that the first batch or question does not wait for it."""
+        if self._chain.pool is not None:
+            self._commit(*self._next_belief(), 0)
 
     @float64
     def saved(self) -> SavedChain:
@@ -193,8 +200,9 @@ class Decider:
             chain = _resumed(learner, knowledge, chain, saved, like, counters["rewards_seen"])
         options = memory.problem.bandit.options
         if options is not None:  # Compile the rule now, and show a fault in it before any decision.
-            origin: Any = np.zeros((1, options.shape[1]))
-            belief = Belief({"theta": origin}, np.ones(1), {})
+            # Thompson sampling needs its program only for a tie, which independent arms never have.
+            theta: Any = np.arange(options.shape[1])[None] * float(isinstance(options, Diagonal))
+            belief = Belief({"theta": theta}, np.ones(1), {})
             if not self.policy.is_thompson or knowledge.evidence.model.family.part:
                 belief = learner.believe(
                     self._keys[DECIDE], chain, knowledge, self.policy.num_draws

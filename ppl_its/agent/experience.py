@@ -66,8 +66,8 @@ class Experience:
         return replace(self, **{name: getattr(self, name).copy() for name in names})
 
     def add_decisions(self, ids: list[Any] | None, arms: np.ndarray, **columns: Any) -> slice:
-        first = self.decided.get(self.writer, 0)
-        names = ids or [f"{self.writer}-{n}" for n in range(first, first + len(arms))]
+        first, prefix = self.decided.get(self.writer, 0), f"{self.writer}-"
+        names = ids or [f"{prefix}{n}" for n in range(first, first + len(arms))]
         return self._add(self.decisions, self.decided, arms, id=objects(names), arm=arms, **columns)
 
     def add_updates(self, rows: Rows) -> slice:

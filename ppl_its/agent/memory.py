@@ -56,6 +56,8 @@ class Memory:
             self._evidence = replace(
                 evidence, model=model, choices=evidence.choices.of_first(width)
             )
+        # The decisions before this one, counted from the first ever, are learned for good.
+        self._complete = 0
         self._logged = self.problem.rows.rewards[:10_000]
         # The first logs' rewards are in the archive.
         self._later = [(Problem.of(bandit, x.demos).rows, x.tick) for x in experience.logs[1:]]
@@ -92,12 +94,16 @@ class Memory:
 
     def learn_outcomes(self, *, corrected: bool = False) -> Rows:
         """After the journal has changed. Returns the newly counted outcomes, for `Watch`."""
-        book, counts = self.experience.decisions, self._counted()
-        learned = book["learned"]
-        (new,) = (counts > learned).nonzero()
+        book = self.experience.decisions
+        start = max(self._complete - book.dropped, 0)
+        counts, learned = self._counted(start), book["learned"][start:]
+        new = start + (counts > learned).nonzero()[0]
         if corrected or (learned > counts).any():
             self._is_stale = True
         learned[:] = counts
+        if len(counts):  # Decisions of one time count together, and the last may be joined by more.
+            times, first = book["time"][start:], -1 if counts.all() else counts.argmin()
+            self._complete = book.dropped + start + int(times.searchsorted(times[first]))
         rows = rows_of(book, new)
         if self._is_stale:
             self.observed = self._count()
@@ -144,16 +150,16 @@ class Memory:
         is_one_sided = not (rewards == failure).any() and not np.isnan(rewards).all()
         return failure if silence is not None or is_one_sided else None
 
-    def _counted(self) -> np.ndarray:
+    def _counted(self, start: int = 0) -> np.ndarray:
+        """Which decisions count, from `start` on. None before it may be pending."""
         book, silence = self.experience.decisions, self.experience.silence
-        counts = book["standing"] != PENDING
+        counts = book["standing"][start:] != PENDING
         if counts.all():
             return counts
         if (failure := self._failure()) is not None:
-            end = pending.count_mature(
-                book["time"], book["reward"], failure, expires=silence is not None
-            )
-            counts[end:] = book["archived"][end:]
+            times, rewards = book["time"][start:], book["reward"][start:]
+            end = pending.count_mature(times, rewards, failure, expires=silence is not None)
+            counts[end:] = book["archived"][start + end :]
         return counts
 
     def _count(self) -> int:

@@ -40,8 +40,11 @@ def count_mature(times: np.ndarray, rewards: np.ndarray, failure: float, *, expi
     times, pending, failed = times[start:], pending[start:], rewards[start:] == failure
     succeeded = ~(pending | failed)
     # A few failures that are reported early do not show that the silent ones would have been.
-    if expires and failed.sum() < min(succeeded.sum(), pending.sum()):
+    count = np.count_nonzero
+    if expires and count(failed) < min(count(succeeded), count(pending)):
         return start
-    both_known = min(times[kind].max(initial=-np.inf) for kind in (failed, succeeded))
-    later = times[pending & (times > both_known)]
-    return start + int(times.searchsorted(later[0]) if len(later) else len(times))
+    lasts = [len(x) - 1 - x[::-1].argmax() if x.any() else -1 for x in (failed, succeeded)]
+    both_known = 0 if min(lasts) < 0 else times.searchsorted(times[min(lasts)], "right")
+    if not (later := pending[both_known:]).any():
+        return start + len(times)
+    return start + int(times.searchsorted(times[both_known + later.argmax()]))

@@ -6,6 +6,7 @@ changes between calls travels as one vector, and what comes back is one table.
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +26,7 @@ from ppl_its.model.rewards.family import Family
 from ppl_its.model.spec import Sample
 from ppl_its.policies.registry import Policy, resolve
 from ppl_its.runtime.compiling import compiled, compiled_all, float64
+from ppl_its.runtime.cores import in_threads
 from ppl_its.runtime.executables import Program
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import pytree, static
@@ -39,6 +41,8 @@ _HEADER = 6  # a key's three words, the first draw's number, the count, and the 
 _MOST_DRAWS, _MOST_CELLS = 50, 8192  # in one table
 # A pool for Thompson sampling: this many draws of a small problem, and fewer where they are dear.
 _LARGE_POOL, _SMALL_POOL, _SMALLEST_POOL, _POOL_CELLS = 1000, 256, 32, 4_000_000
+# From so many draws a chain forks. The branches do not go by the cores, or the draws would too.
+_MANY_DRAWS, _BRANCHES = 100, 4
 
 Key = tuple[int, int, int]  # two words from a seed, and a stream
 
@@ -93,18 +97,17 @@ class CompiledLearner(Learner):
         self._width, spans = sum(sizes), np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
         self._piece = (table.numbers.size - 3) // self._width
         # Where each site's entries lie in a row, with and without the padding.
-        self._columns = {
-            k: at.reshape(shape) for (k, shape), at in zip(table.columns, spans, strict=True)
-        }
-        sites = {name: at for name, at in self._columns.items() if "/" not in name}
-        self._sites = trimmed(sites, evidence)
+        places = {k: at.reshape(shape) for (k, shape), at in zip(table.columns, spans, strict=True)}
+        sites = trimmed({name: at for name, at in places.items() if "/" not in name}, evidence)
+        self._columns, self._sites = (jax.tree.map(_quick_index, x) for x in (places, sites))
+        self._frame_size = places["chain/z"].size if sampler.has_frame else 0
 
     def init(self, key: Key, knowledge: Knowledge, pool_size: int = 0) -> Chain:
         nowhere = np.full(self._sized.dim, np.nan)
         packed = self._init(self._sized, self._news(key, knowledge, 0, 0, nowhere))
         pool = None
         if self.sampler.has_frame:
-            pool = Pool.empty(self.pool_size, self._columns["chain/z"].size, np)
+            pool = Pool.empty(self.pool_size, self._frame_size, np)
         return Chain(Carried(packed, self.observed), 0, nowhere, np.zeros(3, int), pool)
 
     def believe(
@@ -126,26 +129,19 @@ class CompiledLearner(Learner):
     ) -> tuple[Chain, Drawn]:
         (packed, observed), number, last, health, pool = chain
         # A batch of rewards may be a surprise, so some draws after one are discarded.
-        total = int(count) + 2 * (max(abs(self.observed - observed), 1).bit_length() - 1)
-        tables = []
-        for done in range(0, total, self._piece):
-            size = min(self._piece, total - done)
-            news = self._news(key, knowledge, number + done, size, last)
-            packed, table = self._advance(self._constants, packed, news)
-            numbers = np.asarray(table.numbers)
-            tables.append(numbers[3 : 3 + size * self._width].reshape(size, -1))
-            thetas = tables[-1][:, self._columns["theta"]]
-            if not np.isfinite(thetas).all():
-                stats = {k: tables[-1][None, :, at] for k, at in self._columns.items() if "/" in k}
-                raise no_draw_error(
-                    self.sampler, {k.removeprefix("info/"): x for k, x in stats.items()}
-                )
-            last, health = thetas[-1], health + numbers[:3].astype(int)
-        rows = (tables[0] if len(tables) == 1 else np.concatenate(tables))[total - count :]
+        discarded = 2 * (max(abs(self.observed - observed), 1).bit_length() - 1)
+        numbers = range(number, number + discarded + int(count))
+        # A rule's own draws stay one chain's, as they are in `simulate`.
+        may_fork = self.sampler.has_frame and (key[2] == ASK or self.policy.num_draws == 1)
+        if may_fork and count >= _MANY_DRAWS:
+            packed, rows, faults = self._forked(key, knowledge, packed, last, numbers, discarded)
+        else:
+            packed, rows, faults = self._run(key, knowledge, packed, last, numbers)
+        rows = rows[discarded:]
         z = rows[:, self._columns["chain/z"]] if most else None
         samples: Any = {name: rows[:, at] for name, at in self._sites.items()}
-        drawn = Drawn(samples, {}, z)
-        return Chain(Carried(packed, self.observed), number + total, last, health, pool), drawn
+        state, last = Carried(packed, self.observed), rows[-1, self._columns["theta"]]
+        return Chain(state, numbers.stop, last, health + faults, pool), Drawn(samples, {}, z)
 
     def reweigh(
         self, state: Carried, knowledge: Knowledge, pool: Pool, z: Any, fresh: Any
@@ -189,6 +185,44 @@ class CompiledLearner(Learner):
             self._rules[task, table.shape] = program
         return np.asarray(program(news, own))
 
+    def _run(
+        self, key: Key, knowledge: Knowledge, packed: Packed, last: np.ndarray, numbers: range
+    ) -> tuple[Packed, np.ndarray, np.ndarray]:
+        """The state after the draws with these numbers, a row for each, and their faults."""
+        tables, faults = [], 0
+        for first in numbers[:: self._piece]:
+            size = min(self._piece, numbers.stop - first)
+            news = self._news(key, knowledge, first, size, last)
+            packed, table = self._advance(self._constants, packed, news)
+            flat = np.asarray(table.numbers)
+            tables.append(flat[3 : 3 + size * self._width].reshape(size, -1))
+            thetas = tables[-1][:, self._columns["theta"]]
+            if not np.isfinite(thetas).all():
+                stats = {k: tables[-1][None, :, at] for k, at in self._columns.items() if "/" in k}
+                raise no_draw_error(
+                    self.sampler, {k.removeprefix("info/"): x for k, x in stats.items()}
+                )
+            last, faults = thetas[-1], flat[:3].astype(int) + faults
+        return packed, tables[0] if len(tables) == 1 else np.concatenate(tables), faults
+
+    def _forked(
+        self,
+        key: Key,
+        knowledge: Knowledge,
+        packed: Packed,
+        last: np.ndarray,
+        numbers: range,
+        discarded: int,
+    ) -> tuple[Packed, np.ndarray, np.ndarray]:
+        """As `_run`, but after its first kept draw the chain forks, so as to use several cores."""
+        stem = self._run(key, knowledge, packed, last, numbers[: discarded + 1])
+        rest, last = numbers[discarded + 1 :], stem[1][-1, self._columns["theta"]]
+        size = -(-len(rest) // _BRANCHES)
+        parts = [rest[at : at + size] for at in range(0, len(rest), size)]
+        branches = in_threads(partial(self._run, key, knowledge, stem[0], last), parts)
+        states, rows, faults = zip(stem, *branches, strict=True)
+        return states[-1], np.concatenate(rows), np.sum(faults, 0)
+
     def _news(
         self, key: Key, knowledge: Knowledge, number: int, count: int, last_theta: np.ndarray
     ) -> np.ndarray:
@@ -196,6 +230,13 @@ class CompiledLearner(Learner):
         header = (*key, number, count, knowledge.choice_weight)
         news[self._places] = np.concatenate([header, last_theta, *rewards], axis=None)
         return news
+
+
+def _quick_index(places: np.ndarray) -> Any:
+    """A number or a slice for these places if there is one, since those copy nothing."""
+    if places.ndim == 1 and len(places) and (np.diff(places) == 1).all():
+        return slice(int(places[0]), int(places[-1]) + 1)
+    return places if places.ndim else int(places)
 
 
 def _layout(real: Evidence, sized: Evidence) -> tuple[np.ndarray, np.ndarray]:

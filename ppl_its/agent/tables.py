@@ -19,6 +19,8 @@ from ppl_its.problem.sparse_features import SparseFeatures
 
 _OWN = ("decision_id", "arm", "propensity", "reward", "time", "position", MARKER)
 _KEPT = "kept:"  # before the header of a column that is only carried along
+# pandas takes as long to make an index of text as to make the rest of a small table.
+_ANSWER = [pd.Index(["decision_id", "arm", "propensity", "position"][:size]) for size in (3, 4)]
 
 
 class Asked(NamedTuple):
@@ -50,19 +52,19 @@ def asked(rows: Any, arms: Arms, ids: Any, keep: Any) -> Asked:
         raise InputError(f"decide needs a DataFrame with the columns {list(encoding.columns)}")
     if absent := [name for name in keep if name not in table]:
         raise InputError(f"keep names {listed(absent)}, which the rows lack")
-    features, available, read, group = None, None, None, np.arange(len(index))
+    features, available, group = None, None, np.arange(len(index))
+    headers, read = tuple[str, ...](), np.empty((len(index), 0))
     if is_count or encoding is None or not len(index):
         size = len(index) * (bandit.num_arms or 1)
         limits.within(size, limits.MAX_CELLS, "decisions × arms", "decide in smaller batches")
     else:
-        features, available, index, read, group = encoding.encode(rows)
-    headers = () if read is None else tuple(read.columns)
+        features, available, index, headers, read, group = encoding.encode(rows)
     keep = [name for name in keep if name not in headers]
     if clash := [name for name in keep if name in _OWN + ("cost",) * bandit.costs]:
         raise InputError(f"the journal has a column {listed(clash)} of its own; rename yours")
-    parts = [x.to_numpy(object) for x in (read, table[keep] if keep else None) if x is not None]
+    read = np.hstack([read, table[keep].to_numpy(object)]) if keep else read
     headers += tuple(f"{_KEPT}{name}" for name in keep)
-    cells = by_decision(np.hstack(parts), group) if headers else np.full(len(index), None)
+    cells = by_decision(read, group) if headers else np.full(len(index), None)
     ids = table[ids] if isinstance(ids, str) and ids in table else ids
     ids = _ids(ids, None if is_count else rows.index, index, group)
     return Asked(features, available, index, ids, headers, cells)
@@ -123,6 +125,16 @@ def retried(book: Book, asked: Asked, ids: list[Any] | None, k: int) -> np.ndarr
             "each decision its own"
         )
     return places
+
+
+def answer(book: Book, places: np.ndarray, arms: Arms, asked: Asked, k: int) -> pd.DataFrame:
+    """What `decide` returns for these decisions."""
+    ids, chosen, *rest = (book[name][places] for name in ("id", "arm", "propensity", "position"))
+    chosen = chosen if arms.bandit.names is None else arms.column.take(chosen)
+    columns = dict(enumerate([ids.tolist(), chosen, *rest[: 1 + (k > 1)]]))
+    table = pd.DataFrame(columns, asked.labels.repeat(k) if k > 1 else asked.labels, copy=False)
+    table.columns = _ANSWER[k > 1].copy()
+    return table
 
 
 def features_of(book: Book, places: np.ndarray, played: np.ndarray, arms: Arms) -> np.ndarray:

@@ -162,5 +162,5 @@ def _raw(batch: dict[str, Any], encoding: Encoding | None) -> tuple[tuple[str, .
         return (), np.full(batch["size"], None)
     if encoding.schema.layout == "wide":
         return tuple(batch["columns"]), objects([row] for row in batch["cells"])
-    *_, read, group = encoding.encode(pd.DataFrame(batch["cells"], columns=batch["columns"]))
-    return tuple(read.columns), tables.by_decision(read.to_numpy(object), group)
+    read = encoding.encode(pd.DataFrame(batch["cells"], columns=batch["columns"]))
+    return read.headers, tables.by_decision(read.cells, read.group)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-import scipy.optimize
+import scipy  # It imports `optimize` on first use, which few fits make.
 from jax import Array
 from jax.flatten_util import ravel_pytree
 from numpyro import handlers

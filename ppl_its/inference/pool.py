@@ -17,6 +17,9 @@ from ppl_its.inference.target import Frame
 from ppl_its.model.spec import Sample
 from ppl_its.runtime.loops import namespace
 
+# Below this share of its size, a pool makes up for a sixth of the difference at each step.
+_AIM, _STEPS_TO_AIM = 0.625, 6
+
 
 class Pool(NamedTuple):
     z: Any  # (n, size)
@@ -48,10 +51,20 @@ class Pool(NamedTuple):
         old = old * old.sum() / xp.maximum((old**2).sum(), 1.0)
         return Pool(z, log_density, xp.where(is_fresh, 1.0, old), self.drawn + fresh), samples
 
+    def upkeep(self) -> Any:
+        """The fresh draws for a step: one, and more as the effective size nears a half.
+
+        That spreads the work over the steps, so that few of them meet a `shortfall`.
+        """
+        xp, count, size = namespace(self.weights), len(self.weights), self.weights.sum()
+        more = xp.maximum(_AIM * count - size, 0) // _STEPS_TO_AIM
+        return xp.where(self.drawn == 0, count, 1 + more).astype(int)
+
     def shortfall(self) -> Any:
         """The fresh draws to make next: none once half of the effective size is there."""
-        xp, count, size = namespace(self.weights), len(self.weights), self.weights.sum()
-        return xp.where(size >= count / 2, 0, xp.ceil(0.75 * count - size)).astype(int)
+        xp, lack = namespace(self.weights), len(self.weights) / 2 - self.weights.sum()
+        # More than is lacking, since the points that they replace had some weight too.
+        return xp.where(lack <= 0, 0, xp.ceil(1.5 * lack)).astype(int)
 
 
 def revisit(frame: Frame, z: Array, evidence: Evidence) -> tuple[Sample, Array]:

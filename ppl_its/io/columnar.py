@@ -77,7 +77,7 @@ def _stata(name: str, data: bytes, form: Format) -> Table:
     table = _numbered(from_frame(name, codes, form))
     for at, header in enumerate(table.headers):
         try:
-            table.cells[header] = pd.read_stata(io.BytesIO(data), columns=[header])[header].array
+            table.cells[at] = pd.read_stata(io.BytesIO(data), columns=[header])[header].array
         except ValueError:
             table.faults[at] = table.error(
                 f"several codes of {quoted(header)} share a label; give each its own, or decode it"

@@ -29,7 +29,8 @@ class Encoded(NamedTuple):
     sparse: SparseFeatures | None  # None where the features are the bandit's actions
     available: np.ndarray | None  # (N, K); None where every arm is on offer
     index: pd.Index  # type: ignore[assignment]  # the rows' labels, or the decisions' if long
-    read: pd.DataFrame  # the columns that were read, less the one that only groups the rows
+    headers: tuple[str, ...]  # of the columns that were read, less one that only groups the rows
+    cells: np.ndarray  # (raw rows, headers)
     group: np.ndarray  # each raw row's decision
 
     @property
@@ -67,7 +68,7 @@ class Encoding:
         schema, index = self.schema, table.cells.index
         column = sources.locate(table, schema)
         used = sorted({at for key, at in column.items() if key != "decision"})
-        read = table.cells.iloc[:, used].set_axis([table.headers[at] for at in used], axis=1)
+        headers, read = tuple(table.headers[at] for at in used), table.as_found(used)
         if schema.layout == "pairs":
             columns = schema.columns | {"expert": "", "available": ""}
             schema = pairs.as_options(table, replace(schema, columns=columns), None)
@@ -93,7 +94,7 @@ class Encoding:
         table.warn(stacklevel=3)
         group = group if self.schema.layout == "long" else np.arange(len(read))
         sparse = self.coding.sparse(offer) if self.coding.is_contextual else None
-        return Encoded(sparse, offer.available, index, read, group)
+        return Encoded(sparse, offer.available, index, headers, read, group)
 
     def candidates(self, rows: pd.DataFrame) -> list[str]:
         """The arms in `rows` that the log never showed, if their rows there describe them."""

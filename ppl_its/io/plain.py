@@ -9,7 +9,6 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-import chardet
 import numpy as np
 import pandas as pd
 
@@ -20,13 +19,23 @@ from ppl_its.io.text import printable, quoted
 
 # Other code pages cannot be told from these in a few short names, so they must be asked for.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_PLAIN = bytes([*b"\t\n\r", *range(32, 127)])
+
+
+def _encoding_of(data: bytes) -> str | None:
+    if data and not data.translate(None, _PLAIN):  # Loading the detector takes a tenth of a second.
+        return "utf-8"
+    import chardet
+
+    found = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
+    )
+    return found.get("encoding")
 
 
 def read(name: str, data: bytes, form: Format, keys: dict[str, int]) -> Table:
     check_size(name, max(data.count(b"\n"), data.count(b"\r")) - 1, 1)
-    encoding = form.encoding or chardet.detect(
-        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
-    ).get("encoding")
+    encoding = form.encoding or _encoding_of(data)
     if encoding is None:
         raise InputError(
             f"{name}: the file is not text, nor of a known format; name its encoding with "

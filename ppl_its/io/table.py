@@ -62,6 +62,11 @@ class Table:
     marks: set[str] = field(default_factory=set)  # the decimal marks that its numbers have shown
     doubtful_point: InputError | None = None  # about a 1.234, should a column show decimal commas
 
+    def __post_init__(self) -> None:
+        # pandas finds a column fastest by a label that is its number, which one live row feels.
+        self.cells = self.cells.copy(deep=False)  # It may be the user's DataFrame.
+        self.cells.columns = pd.RangeIndex(self.cells.shape[1])
+
     def __len__(self) -> int:
         return len(self.cells)
 
@@ -70,12 +75,17 @@ class Table:
             raise fault
         self.doubts += [fault] if fault else []
         self.used.add(column)
-        labels = self.cells.columns  # A label is faster than a position, which one live row feels.
-        return self.cells[labels[column]] if labels.is_unique else self.cells.iloc[:, column]
+        return self.cells[column]
+
+    def as_found(self, columns: list[int]) -> np.ndarray:
+        """(rows, columns): those cells, as objects unless they are all floats."""
+        part = self.cells.take(columns, axis=1)
+        is_plain = all(kind == np.float64 for kind in part.dtypes.tolist())
+        return part.to_numpy(None if is_plain else object)
 
     def append(self, header: str, values: Any) -> int:
-        self.cells = self.cells.set_axis(range(column := len(self.headers)), axis=1)
-        self.cells.insert(column, column, values)
+        self.cells = self.cells.copy(deep=False)
+        self.cells.insert(column := len(self.headers), column, values)
         self.headers.append(header)
         return column
 

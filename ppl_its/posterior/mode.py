@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.optimize
+import scipy  # It imports `optimize` on first use, which few fits make.
 from jax import Array
 
 from ppl_its.errors import SamplerError

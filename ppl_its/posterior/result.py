@@ -3,18 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from ppl_its.errors import InputError
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.model_target import ModelEvidence
 from ppl_its.model.arm_values import Values, values_of
 from ppl_its.model.rewards import family_of
-from ppl_its.posterior import export, tables
+from ppl_its.posterior import tables
 from ppl_its.posterior.diagnostics import Diagnostics
 from ppl_its.posterior.experts import expert_table, has_rewards
 from ppl_its.posterior.held_out import log_predictive
@@ -23,6 +22,9 @@ from ppl_its.posterior.preferences import Crowd, preference_table
 from ppl_its.problem import Expert, Problem
 from ppl_its.problem.bandit import theta_labels
 from ppl_its.problem.options import decision
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,6 +154,8 @@ class Posterior:
             pointwise: whether to make the groups with a value for each draw and row
                 (`log_likelihood` and the predictive groups). By default, unless they would be huge.
         """
+        from ppl_its.posterior import export  # It imports xarray, which a service can do without.
+
         return export.to_arviz(self._to_tree(pointwise))
 
     def __repr__(self) -> str:
@@ -161,7 +165,9 @@ class Posterior:
         )
         return f"Posterior({self.sampler}: {chains} chains of {draws} draws, d={dim}, {kind})"
 
-    def _to_tree(self, pointwise: bool | None = None) -> xr.DataTree:
+    def _to_tree(self, pointwise: bool | None = None) -> "xr.DataTree":
+        from ppl_its.posterior import export
+
         return export.to_tree(
             self._problem,
             self._evidence,

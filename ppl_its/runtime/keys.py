@@ -88,7 +88,7 @@ def describe(value: Any) -> str | None:
 def sources_are_as_imported() -> bool:
     """False after an edit or an upgrade, when the files may not be the code that is running."""
     try:
-        changed = [max(x.st_mtime, x.st_ctime) for x in map(Path.stat, _sources())]
+        changed = [max(x.st_mtime, x.st_ctime) for x in map(os.stat, _sources())]
     except OSError:
         return False
     return bool(changed) and max(changed) < IMPORTED_AT
@@ -209,13 +209,16 @@ def _processor() -> list[str]:
     return [sys.platform, platform.machine(), *(found or [platform.processor(), platform.node()])]
 
 
-def _sources() -> list[Path]:
-    return sorted(_PACKAGE.rglob("*.py"))
+def _sources() -> list[str]:
+    """In plain strings, since `pathlib` takes several times as long."""
+    folders = os.walk(_PACKAGE)
+    return sorted(f"{at}{os.sep}{x}" for at, _, names in folders for x in names if x[-3:] == ".py")
 
 
 @functools.cache
 def _source_digest() -> str:
-    return _digest([(x.relative_to(_PACKAGE).parts, x.read_bytes()) for x in _sources()])
+    start = len(str(_PACKAGE))
+    return _digest([(x[start:], hashlib.sha256(Path(x).read_bytes()).digest()) for x in _sources()])
 
 
 def _digest(*parts: Any) -> str:
