@@ -123,16 +123,20 @@ def propensities() -> None:
     }
     rows = []
     for (name, make), count in zip(makers.items(), (200, 60), strict=True):
-        plain, asking = make(False), make(True)
+        plain, started = make(False), time.perf_counter()  # The first one compiles.
+        asking, start = make(True), time.perf_counter() - started
         first = latencies(asking, 1)[0]
         without, asked = in_turns(5, (plain, count), (asking, count))
+        mean, tail = asked.mean(), np.quantile(asked, 0.99)
         rows.append(
             {
                 "Bandit": name,
                 "Without": said(without),
                 "With `probabilities`": said(asked),
-                "Ratio": f"**{asked.mean() / without.mean():.1f}**",
-                "First call": f"{first:.2f} s",
+                "Ratio": f"**{mean / without.mean():.1f}**",
+                "99th percentile over the mean": f"**{tail / mean:.1f}**",
+                "First call over the mean": f"**{first / mean:.1f}**",
+                "Making the agent": f"{start:.2f} s",
             }
         )
     publish(PAGE, "propensities", rows)

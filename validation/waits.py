@@ -1,5 +1,6 @@
 """The benchmark's whole processes, imports included, beside a plain NumPyro script."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -9,6 +10,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
+
+import ppl_its as its
 
 from common import publish
 
@@ -64,6 +67,7 @@ def process(
         argument,
     ]
     environment = os.environ | {"PPL_ITS_CACHE": str(folder / "cache")} | variables
+    compileall.compile_dir(Path(its.__file__).parent, quiet=1)  # As `pip install` does.
     started = time.perf_counter()
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     return time.perf_counter() - started, list(map(float, output.split()))

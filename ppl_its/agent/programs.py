@@ -7,6 +7,7 @@ changes between calls travels as one vector, and what comes back is one table.
 import math
 from dataclasses import replace
 from functools import partial
+from threading import Event
 from typing import Any, NamedTuple
 
 import jax
@@ -186,10 +187,16 @@ class CompiledLearner(Learner):
         return np.asarray(program(news, own))
 
     def _run(
-        self, key: Key, knowledge: Knowledge, packed: Packed, last: np.ndarray, numbers: range
+        self,
+        key: Key,
+        knowledge: Knowledge,
+        packed: Packed,
+        last: np.ndarray,
+        numbers: range,
+        stop: Event | None = None,
     ) -> tuple[Packed, np.ndarray, np.ndarray]:
         """The state after the draws with these numbers, a row for each, and their faults."""
-        tables, faults = [], 0
+        tables, faults = [], np.zeros(3, int)
         for first in numbers[:: self._piece]:
             size = min(self._piece, numbers.stop - first)
             news = self._news(key, knowledge, first, size, last)
@@ -202,7 +209,9 @@ class CompiledLearner(Learner):
                 raise no_draw_error(
                     self.sampler, {k.removeprefix("info/"): x for k, x in stats.items()}
                 )
-            last, faults = thetas[-1], flat[:3].astype(int) + faults
+            last, faults = thetas[-1], faults + flat[:3].astype(int)
+            if stop is not None and stop.is_set():  # Another branch has failed, or Ctrl-C came.
+                break
         return packed, tables[0] if len(tables) == 1 else np.concatenate(tables), faults
 
     def _forked(
@@ -219,7 +228,8 @@ class CompiledLearner(Learner):
         rest, last = numbers[discarded + 1 :], stem[1][-1, self._columns["theta"]]
         size = -(-len(rest) // _BRANCHES)
         parts = [rest[at : at + size] for at in range(0, len(rest), size)]
-        branches = in_threads(partial(self._run, key, knowledge, stem[0], last), parts)
+        branch = partial(self._run, key, knowledge, stem[0], last, stop=(stop := Event()))
+        branches = in_threads(branch, parts, on_exit=stop.set)
         states, rows, faults = zip(stem, *branches, strict=True)
         return states[-1], np.concatenate(rows), np.sum(faults, 0)
 

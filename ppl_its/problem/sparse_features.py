@@ -23,7 +23,7 @@ class SparseFeatures:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return *self.values.shape[:2], self.dim
+        return len(self.values), self.values.shape[1], self.dim
 
     def __len__(self) -> int:
         return len(self.values)
