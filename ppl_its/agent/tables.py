@@ -15,20 +15,23 @@ from ppl_its.io.encoding import Encoding
 from ppl_its.io.journals import MARKER
 from ppl_its.io.text import listed
 from ppl_its.problem import checks, limits
+from ppl_its.problem.sparse_features import SparseFeatures
 
 _OWN = ("decision_id", "arm", "propensity", "reward", "time", "position", MARKER)
 _KEPT = "kept:"  # before the header of a column that is only carried along
+# pandas takes as long to make an index of text as to make the rest of a small table.
+_ANSWER = [pd.Index(["decision_id", "arm", "propensity", "position"][:size]) for size in (3, 4)]
 
 
 class Asked(NamedTuple):
     """N decisions to make."""
 
-    features: np.ndarray | None  # (N, K, d)
+    features: SparseFeatures | None
     available: np.ndarray | None  # (N, K)
     labels: pd.Index
     ids: list[Any] | None
     headers: tuple[str, ...]
-    cells: np.ndarray  # (N,): for the journal, each decision's raw rows as a list of lists
+    cells: np.ndarray  # (N,): for the journal, each decision's raw rows
 
 
 def asked(rows: Any, arms: Arms, ids: Any, keep: Any) -> Asked:
@@ -49,30 +52,30 @@ def asked(rows: Any, arms: Arms, ids: Any, keep: Any) -> Asked:
         raise InputError(f"decide needs a DataFrame with the columns {list(encoding.columns)}")
     if absent := [name for name in keep if name not in table]:
         raise InputError(f"keep names {listed(absent)}, which the rows lack")
-    features, available, read, group = None, None, None, np.arange(len(index))
+    features, available, group = None, None, np.arange(len(index))
+    headers, read = tuple[str, ...](), np.empty((len(index), 0))
     if is_count or encoding is None or not len(index):
         size = len(index) * (bandit.num_arms or 1)
         limits.within(size, limits.MAX_CELLS, "decisions × arms", "decide in smaller batches")
     else:
-        features, available, index, read, group = encoding.encode(rows)
-    headers = () if read is None else tuple(read.columns)
+        features, available, index, headers, read, group = encoding.encode(rows)
     keep = [name for name in keep if name not in headers]
     if clash := [name for name in keep if name in _OWN + ("cost",) * bandit.costs]:
         raise InputError(f"the journal has a column {listed(clash)} of its own; rename yours")
-    parts = [x.to_numpy(object) for x in (read, table[keep] if keep else None) if x is not None]
+    read = np.hstack([read, table[keep].to_numpy(object)]) if keep else read
     headers += tuple(f"{_KEPT}{name}" for name in keep)
-    cells = by_decision(np.hstack(parts), group) if headers else np.full(len(index), None)
+    cells = by_decision(read, group) if headers else np.full(len(index), None)
     ids = table[ids] if isinstance(ids, str) and ids in table else ids
     ids = _ids(ids, None if is_count else rows.index, index, group)
     return Asked(features, available, index, ids, headers, cells)
 
 
 def by_decision(cells: np.ndarray, group: np.ndarray) -> np.ndarray:
-    """The rows of each decision, as a list of lists."""
-    found: list[list[Any]] = [[] for _ in range(group.max(initial=-1) + 1)]
-    for decision, row in zip(group.tolist(), cells.tolist(), strict=True):
-        found[decision].append(row)
-    return objects(found)
+    """The rows of each decision. As arrays, they give the garbage collector nothing to search."""
+    sizes = np.bincount(group)
+    if len(sizes) == len(cells):
+        return objects(cells[group.argsort(), None])
+    return objects(np.split(cells[group.argsort(kind="stable")], sizes.cumsum()[:-1]))
 
 
 def _ids(ids: Any, rows: pd.Index | None, labels: pd.Index, group: np.ndarray) -> list[Any] | None:
@@ -124,6 +127,16 @@ def retried(book: Book, asked: Asked, ids: list[Any] | None, k: int) -> np.ndarr
     return places
 
 
+def answer(book: Book, places: np.ndarray, arms: Arms, asked: Asked, k: int) -> pd.DataFrame:
+    """What `decide` returns for these decisions."""
+    ids, chosen, *rest = (book[name][places] for name in ("id", "arm", "propensity", "position"))
+    chosen = chosen if arms.bandit.names is None else arms.column.take(chosen)
+    columns = dict(enumerate([ids.tolist(), chosen, *rest[: 1 + (k > 1)]]))
+    table = pd.DataFrame(columns, asked.labels.repeat(k) if k > 1 else asked.labels, copy=False)
+    table.columns = _ANSWER[k > 1].copy()
+    return table
+
+
 def features_of(book: Book, places: np.ndarray, played: np.ndarray, arms: Arms) -> np.ndarray:
     """Of the arms `played` at some of the journal's decisions."""
     features = book["features"][places]
@@ -151,8 +164,8 @@ def frames(encoding: Encoding | None, headers: np.ndarray, cells: np.ndarray) ->
     """The raw rows of some decisions, in one frame for each stretch that has the same columns."""
     found = []
     for names, run in groupby(zip(headers, cells, strict=True), lambda x: x[0] or ()):
-        decisions = [rows or [[]] for _, rows in run]
-        frame = pd.DataFrame([row for rows in decisions for row in rows], columns=list(names))
+        decisions: list[Any] = [[[]] if rows is None else rows for _, rows in run]
+        frame = pd.DataFrame([[*row] for rows in decisions for row in rows], columns=list(names))
         if encoding is not None and encoding.schema.layout == "long":
             header = encoding.schema.headers.get("decision", "decision")
             frame[header] = np.repeat(np.arange(len(decisions)), list(map(len, decisions)))
@@ -176,7 +189,8 @@ def journal(book: Columns, arms: Arms) -> pd.DataFrame:
         read = [frame.drop(columns=own.columns) for frame, own in zip(raw, kept, strict=True)]
         described = read if any(frame.shape[1] for frame in read) else None
         table = encoding.journal(described, **columns, num_arms=book["num_arms"])
-    decision = np.repeat(np.arange(len(book["id"])), [len(x or [0]) for x in book["cells"]])
+    sizes = [1 if rows is None else len(rows) for rows in book["cells"]]
+    decision = np.repeat(np.arange(len(sizes)), sizes)
     # A log may have a context of that name.
     name = "decision_time" if "time" in table else "time"
     table[name] = pd.to_datetime(
