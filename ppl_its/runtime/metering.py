@@ -9,11 +9,9 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
@@ -69,19 +67,16 @@ def _gradient(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
 
 
 def _report(kind: str, x: Array, times: int = 1) -> None:
-    jax.debug.callback(partial(_add, kind), times * _copies(lax.stop_gradient(x).sum()))
+    """The count is fixed while tracing, since a callback with an argument is six times slower."""
 
+    @custom_vmap
+    def report(x: Array) -> tuple[()]:
+        jax.debug.callback(lambda: _counts.update({kind: times, "reports": 1}))
+        return ()
 
-def _add(kind: str, count: Any) -> None:
-    _counts.update({kind: int(count), "reports": 1})
+    @report.def_vmap
+    def report_a_batch(size: int, _: Any, x: Array) -> tuple[tuple[()], tuple[()]]:
+        _report(kind, x, size * times)
+        return (), ()
 
-
-@custom_vmap
-def _copies(x: Array) -> Array:
-    """How many evaluations this one stands for, under any number of `vmap`s."""
-    return jnp.ones((), int)
-
-
-@_copies.def_vmap
-def _copies_of_a_batch(size: int, _: Any, x: Array) -> tuple[Array, bool]:
-    return size * _copies(x.sum(0)), False
+    report(lax.stop_gradient(x).sum())
