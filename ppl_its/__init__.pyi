@@ -15,11 +15,14 @@ from .inference.fast.newton import Conditional as Conditional, Point as Point
 from .inference.numpyro_api import likelihood as likelihood, numpyro_model as numpyro_model
 from .inference.target import Frame as Frame, Target as Target
 from .io import Log as Log, example_log as example_log, read_log as read_log
+from .laboratory.benchmarking import benchmark as benchmark
 from .laboratory.calibration import Calibration as Calibration, calibrate as calibrate
 from .laboratory.comparison import compare as compare
 from .laboratory.conformance import check_sampler as check_sampler
 from .laboratory.cross_validation import leave_one_expert_out as leave_one_expert_out
 from .laboratory.draws import Draws as Draws
+from .laboratory.problems.catalogue import problems as problems
+from .laboratory.problems.frozen import FrozenProblem as FrozenProblem
 from .policies.gittins import Gittins as Gittins
 from .policies.greedy import EpsilonGreedy as EpsilonGreedy, Greedy as Greedy
 from .policies.ids import IDS as IDS
@@ -36,6 +39,10 @@ from .problem import (
     Expert as Expert,
     History as History,
     per_arm_features as per_arm_features,
+)
+from .report.benchmark_plots import (
+    plot_error_against_cost as plot_error_against_cost,
+    plot_regret_against_error as plot_regret_against_error,
 )
 from .report.calibration_plot import plot_calibration as plot_calibration
 from .report.comparison_plots import (

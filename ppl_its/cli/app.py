@@ -16,7 +16,7 @@ from ppl_its.cli.options import with_groups
 from ppl_its.errors import InferenceWarning, InputError, SamplerError
 
 # Each is a module here, with a function called `command`.
-COMMANDS = ("fit", "evaluate", "compare", "simulate", "sweep", "bound")
+COMMANDS = ("fit", "evaluate", "compare", "benchmark", "simulate", "sweep", "bound")
 # Typer exports neither Click's class nor, where it bundles Click, its own.
 _UsageError: Any = typer.BadParameter.__base__
 

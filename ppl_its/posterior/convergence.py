@@ -24,6 +24,11 @@ def convergence(draws: np.ndarray) -> np.ndarray:
     return np.concatenate([_convergence(draws[..., at : at + 128]) for at in starts], axis=1)
 
 
+def standard_errors(draws: np.ndarray) -> np.ndarray:
+    """The Monte Carlo error of the mean of draws (chain, draw, ...), each entry of which varies."""
+    return draws.std((0, 1), ddof=1) / np.sqrt(_ess(draws))
+
+
 def _convergence(draws: np.ndarray) -> np.ndarray:
     half = draws.shape[1] // 2
     split = np.concatenate([draws[:, :half], draws[:, -half:]])

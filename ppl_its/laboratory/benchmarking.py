@@ -1,0 +1,280 @@
+"""Samplers on the frozen problems: the error and the cost of their draws, and their regret."""
+
+import inspect
+import json
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ppl_its.errors import InputError, SamplerError
+from ppl_its.inference.fast.building import build_evidence
+from ppl_its.laboratory import judging
+from ppl_its.laboratory.distances import MEASURES, MIN_DRAWS
+from ppl_its.laboratory.draws import Draws
+from ppl_its.laboratory.judging import Bench, Entry, Judge, distinct, labelled
+from ppl_its.laboratory.problems import catalogue
+from ppl_its.laboratory.problems.frozen import CHAINS, FrozenProblem
+from ppl_its.problem import Problem, checks
+from ppl_its.runtime.fingerprint import fingerprint
+from ppl_its.runtime.progress import Progress, reporting
+from ppl_its.runtime.versions import library_versions
+from ppl_its.samplers.contract import Adapter, Sampler
+from ppl_its.samplers.describing import describe_sampler
+from ppl_its.samplers.registry import CLASSES, resolve
+from ppl_its.simulation.pieces import Piece, Store
+from ppl_its.simulation.replay import Replay
+from ppl_its.simulation.run_options import RunOptions
+from ppl_its.simulation.runs import Runner, concatenated
+from ppl_its.simulation.simulation import health_problems, variable
+
+Row = dict[str, Any]
+Benchmarked = str | Sampler | Callable[..., Draws]
+# A sampler, a function that gives draws, or the name of a baseline.
+Entrant = Adapter | Callable[..., Draws] | str
+
+# The learners that ignore the experts' choices, and the rule of each.
+BASELINES = {"partial": "thompson", "epsilon_greedy": "epsilon_greedy"}
+_WITH_ERRORS = (*MEASURES, "sd_ratio", "gradients", "densities", "ess_per_second", "seconds")
+_WORDS = ("coordinates", "verdict", "notes")
+COLUMNS = [
+    *(
+        column
+        for name in judging.COLUMNS
+        if name not in ("reference_ess_per_second", "verdict")  # A stored reference has no time.
+        for column in (name, f"{name}_se")[: 1 + (name in _WITH_ERRORS)]
+    ),
+    *("regret", "regret_se", "seconds_per_decision", "verdict", "notes"),
+]
+
+
+class Sizes(NamedTuple):
+    num_draws: int
+    num_repeats: int
+    num_runs: int
+    horizon: int
+
+
+FULL = Sizes(num_draws=1000, num_repeats=3, num_runs=100, horizon=100)
+QUICK = FULL._replace(num_draws=500, num_repeats=2, num_runs=20)
+
+
+def benchmark(
+    samplers: Iterable[Benchmarked] | Mapping[str, Benchmarked] | Benchmarked,
+    problems: Iterable[str | FrozenProblem] | str | FrozenProblem | None = None,
+    *,
+    quick: bool = False,
+    out: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    progress: Progress = None,
+    num_draws: int | None = None,
+    num_repeats: int | None = None,
+    num_runs: int | None = None,
+    horizon: int | None = None,
+) -> pd.DataFrame:
+    """Each sampler's error, cost and regret on each frozen problem, with their standard errors.
+
+    Args:
+        samplers: names or samplers, or a dict of them by label. "partial" and "epsilon_greedy" use
+            the rewards alone, and have only a regret. A function from a problem to `Draws` has only
+            an error and a time; it is called for each repeat, with a `seed` if it takes one.
+        problems: some of `problems()`, or their names. By default, all.
+        quick: smaller defaults for the sizes below, which docs/benchmark.md lists.
+        out: a folder that keeps each finished row, so that a rerun computes only what is missing.
+        seed: a row depends on this, and not on which other rows are asked for.
+        progress: as for `fit`, counting rows.
+        num_draws: in each of a fit's four chains.
+        num_repeats: the independent fits behind each error and cost.
+        num_runs, horizon: the runs of Thompson sampling behind each regret, and their length.
+
+    Returns:
+        A row for each (sampler, problem). Where a sampler cannot serve, its `verdict` says why.
+    """
+    given = (num_draws, num_repeats, num_runs, horizon)
+    least = Sizes(MIN_DRAWS // CHAINS, num_repeats=1, num_runs=1, horizon=1)
+    sizes = Sizes._make(
+        checks.integer(usual if size is None else size, name, minimum)
+        for name, size, usual, minimum in zip(
+            Sizes._fields, given, QUICK if quick else FULL, least, strict=True
+        )
+    )
+    seed, entrants = checks.integer(seed, "seed", 0), _entrants(samplers)
+    trials = [_Trial(problem, sizes, seed) for problem in _chosen(problems)]
+    store = None if out is None else Store(out)
+    # Before any work, so that a sampler which cannot be described is refused at once.
+    described = {name: store and _describe(entrant) for name, entrant in entrants.items()}
+    if store is not None:
+        store.prepare()
+
+    rows: dict[tuple[str, str], Row] = {}
+    with reporting(progress, "Benchmarking") as tick:
+        tick(0, len(entrants) * len(trials))
+        for name, entrant in entrants.items():
+            for trial in trials:
+                row = trial.stored_row(entrant, described[name], store) if store else None
+                rows[name, trial.problem.name] = row or trial.row(entrant)
+                tick(len(rows), len(entrants) * len(trials))
+    index = pd.MultiIndex.from_tuples(list(rows), names=["sampler", "problem"])
+    return pd.DataFrame(list(rows.values()), index, COLUMNS)
+
+
+class _Trial:
+    """One problem, with the judge and the worlds that every sampler meets on it."""
+
+    def __init__(self, problem: FrozenProblem, sizes: Sizes, seed: int) -> None:
+        self.problem, self._sizes, self._seed = problem, sizes, seed
+        sequence = np.random.SeedSequence([seed, zlib.crc32(problem.name.encode())])
+        self._run_seed, *self._fit_seeds = sequence.generate_state(1 + sizes.num_repeats).tolist()
+
+    def stored_row(self, entrant: Entrant, description: Any, store: Store) -> Row:
+        """The row from the folder, where it is put first if it is missing."""
+        settings = {"sampler": description, "problem": self.problem.describe(), "seed": self._seed}
+        settings |= self._sizes._asdict() | {"versions": library_versions()}
+        identity = json.dumps(settings, sort_keys=True)
+        for piece in store.read(identity, None, 1):
+            return json.loads(piece.arrays["row"].item())
+        row = self.row(entrant)
+        arrays = {"row": np.array(json.dumps(row).encode())}
+        store.write(identity, None, Piece(range(1), arrays, library_versions()))
+        return row
+
+    def row(self, entrant: Entrant) -> Row:
+        row: Row = dict.fromkeys(_WORDS, "") | {"reference_converged": not self._judge.doubts}
+        notes: list[str] = []
+        if isinstance(entrant, str):
+            row["verdict"] = "baseline: it ignores the choices"
+            row |= self._regret("partial", BASELINES[entrant], notes)
+        else:
+            try:
+                row |= self._error_and_cost(entrant, notes)
+            except SamplerError as error:
+                return row | {"verdict": f"no draws: {error}"}
+            if isinstance(entrant, Adapter):
+                row |= self._regret(entrant, "thompson", notes)
+        return row | {"notes": " ".join(notes)}
+
+    @cached_property
+    def _bench(self) -> Bench:
+        problem = Problem.of(self.problem.bandit, self.problem.demos, self.problem.history)
+        return Bench(problem, build_evidence(problem), self._sizes.num_draws, CHAINS)
+
+    @cached_property
+    def _judge(self) -> Judge:
+        return Judge(self._bench.problem, self._bench.run(self.problem.reference, 0).posterior)
+
+    @cached_property
+    def _replay(self) -> Replay:
+        sizes = self._sizes
+        return self.problem.replay(sizes.num_runs, horizon=sizes.horizon, seed=self._run_seed)
+
+    def _error_and_cost(self, entrant: Adapter | Callable[..., Draws], notes: list[str]) -> Row:
+        entries = [self._fit(entrant, seed) for seed in self._fit_seeds]
+        first = entries[0].posterior
+        if len(entries) > 1 and np.array_equal(first.theta, entries[1].posterior.theta):
+            notes.append("Each repeat gave the same draws, so there are no standard errors.")
+            entries = entries[:1]
+        if sites := sorted(self._judge.reference.samples.keys() - first.samples.keys()):
+            notes.append(f"Not judged on {', '.join(sites)}, which only the reference has.")
+        repeats = pd.DataFrame([self._judge.row(_name(entrant), entry) for entry in entries])
+        numbers = repeats.drop(columns=["coordinates", "verdict"])
+        # Only the first repeat compiles.
+        row = dict(numbers.mean()) | {"compile_seconds": entries[0].compile_seconds}
+        row |= {f"{name}_se": numbers[name].sem() for name in _WITH_ERRORS}
+        middle = sorted(repeats.index, key=lambda at: _gravity(repeats["verdict"][at]))
+        typical = middle[len(middle) // 2]
+        found = entries[typical].posterior.diagnostics
+        notes += [x for x in found.problems if x not in found.misfits]
+        return row | dict(repeats.loc[typical, ["coordinates", "verdict"]])
+
+    def _fit(self, entrant: Adapter | Callable[..., Draws], seed: int) -> Entry:
+        if isinstance(entrant, Adapter):
+            return self._bench.costed(entrant, seed)
+        options = {"seed": seed} if "seed" in inspect.signature(entrant).parameters else {}
+        start = time.perf_counter()
+        draws = entrant(self.problem, **options)
+        seconds = time.perf_counter() - start
+        if not isinstance(draws, Draws):
+            raise InputError(f"{_name(entrant)} must return Draws, not {type(draws).__name__}")
+        entry = self._bench.run(draws, seed)
+        return entry._replace(seconds=seconds) if draws.seconds is None else entry
+
+    def _regret(self, method: Adapter | str, policy: str, notes: list[str]) -> Row:
+        runs, horizon = self._sizes.num_runs, self._sizes.horizon
+        try:
+            runner = Runner(self._replay, method, None, self._run_seed, None, RunOptions.of(policy))
+            runner.compile()
+        except SamplerError as error:
+            notes.append(f"No regret: {error}")
+            return {}
+        start = time.perf_counter()
+        played = concatenated(runner.play(range(runs), np.array([horizon])))
+        seconds = time.perf_counter() - start
+        result = xr.Dataset({name: variable(name, x) for name, x in played.items()})
+        notes += [f"In the runs, {problem}" for problem in health_problems(result, horizon)]
+        regrets = pd.Series(played["regret"][:, 0])
+        return {
+            "regret": regrets.mean(skipna=False),
+            "regret_se": regrets.sem(skipna=False),
+            "seconds_per_decision": seconds / (runs * horizon),
+        }
+
+
+def _gravity(verdict: str) -> tuple[bool, ...]:
+    return tuple(word in verdict for word in ("differs", "not converged", "borderline"))
+
+
+def _entrants(samplers: Any) -> dict[str, Entrant]:
+    pairs = labelled(samplers)
+    found = [_entrant(given) for _, given in pairs]
+    labels = (label or _name(x) for (label, _), x in zip(pairs, found, strict=True))
+    return dict(zip(distinct(labels), found, strict=True))
+
+
+def _entrant(given: Any) -> Entrant:
+    if isinstance(given, str) and given not in CLASSES:
+        if given not in BASELINES:
+            known = ", ".join((*CLASSES, *BASELINES))
+            raise InputError(f"unknown sampler {given!r}; choose from {known}")
+        return given
+    if isinstance(given, Draws):
+        raise InputError("Draws are of one problem; give a function from a problem to its Draws")
+    is_function = callable(given) and not isinstance(given, type | Sampler)
+    return given if is_function else resolve(given)
+
+
+def _name(entrant: Entrant) -> str:
+    if isinstance(entrant, str):
+        return entrant
+    return entrant.name if isinstance(entrant, Adapter) else getattr(entrant, "__name__", "draws")
+
+
+def _describe(entrant: Entrant) -> dict[str, Any]:
+    """A user's sampler is known by its code and settings, as it must be in a later process."""
+    if isinstance(entrant, str):
+        return {"baseline": entrant}
+    if not isinstance(entrant, Adapter):
+        return {"code": fingerprint(entrant)}
+    described = describe_sampler(entrant)
+    return described | ({"code": fingerprint(entrant.sampler)} if "class" in described else {})
+
+
+def _chosen(problems: Any) -> list[FrozenProblem]:
+    known = catalogue.problems()
+    problems = known if problems is None else problems
+    if isinstance(problems, Mapping):
+        problems = problems.values()
+    elif isinstance(problems, str) or not isinstance(problems, Iterable):
+        problems = [problems]
+    found = [known.get(x, x) if isinstance(x, str) else x for x in problems]
+    for problem in found:
+        if not isinstance(problem, FrozenProblem):
+            raise InputError(f"unknown problem {problem!r}; choose from {', '.join(known)}")
+    if not found:
+        raise InputError("problems is empty; name at least one, or leave it out for all")
+    return list({problem.name: problem for problem in found}.values())

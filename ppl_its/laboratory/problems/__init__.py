@@ -1,0 +1,1 @@
+"""The benchmark's problems: their definitions, and in `data/` their logs and reference draws."""
