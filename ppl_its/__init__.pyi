@@ -14,6 +14,7 @@ from .inference.fast.evidence import Evidence as Evidence
 from .inference.fast.newton import Conditional as Conditional, Point as Point
 from .inference.numpyro_api import likelihood as likelihood, numpyro_model as numpyro_model
 from .inference.target import Frame as Frame, Target as Target
+from .inference.targets import evidence as evidence
 from .io import Log as Log, example_log as example_log, read_log as read_log
 from .laboratory.calibration import Calibration as Calibration, calibrate as calibrate
 from .laboratory.comparison import compare as compare

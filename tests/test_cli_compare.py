@@ -1,4 +1,5 @@
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -29,6 +30,9 @@ def test_with_no_flags_the_problem_is_fixed_at_its_medians(log, tmp_path, capsys
     assert list(table.index) == ["bootstrap", "exact"]
     for name, row in table.iterrows():
         assert f"{row.mean_error:.3f} ({row.mean_error_floor:.3f})" in text
+        assert f"{row.site_error:.3f} ({row.site_error_floor:.3f})" in text
+        costs = (re.escape(f"{x:,.1f}") for x in (row.gradients, row.densities))
+        assert re.search(r"\W+".join([name, row.coordinates, *costs]), text)
         assert f"{name}: {row.verdict}" in text
     assert not table.verdict["exact"].startswith("differs")
     for name in ("marginals.png", "contours.png"):
@@ -45,6 +49,8 @@ def test_json_with_chosen_samplers_and_reference(log, capsys):
     assert main(["compare", log, *KNOWN, *flags]) == 0
     result = json.loads(capsys.readouterr().out)
     assert [row["sampler"] for row in result["samplers"]] == ["bootstrap", "nuts"]
+    assert [row["coordinates"] for row in result["samplers"]] == ["model", "whitened"]
+    assert all(row["gradients"] > 1 and row["densities"] >= 0 for row in result["samplers"])
     assert all(row["prob_best_tv_floor"] > 0 for row in result["samplers"])
     assert (result["reference"]["sampler"], result["reference"]["converged"]) == ("exact", True)
     assert "medians" not in " ".join(result["notes"])

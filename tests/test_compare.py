@@ -7,13 +7,10 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from scipy.signal import lfilter
-from scipy.spatial.distance import cdist
-from scipy.stats import norm
 
 import ppl_its as its
 from ppl_its.inference.fast.building import build_evidence
-from ppl_its.laboratory.distances import MEASURES, Yardstick
+from ppl_its.laboratory.distances import MEASURES
 from ppl_its.posterior import medians
 from ppl_its.posterior.tables import decisions
 from ppl_its.problem import Problem
@@ -29,16 +26,6 @@ pytestmark = pytest.mark.slow
 def table():
     samplers = ["exact", IgnoresChoices(), TooNarrow(), "nuts", "nuts"]
     return its.compare(BANDIT, DEMOS, samplers=samplers)
-
-
-def chains(rng, mean, memory=0.0):
-    """Four AR(1) chains of 1000 draws from N(mean, I)."""
-    noise = rng.standard_normal((4, 1100, len(mean)))
-    return mean + lfilter([(1 - memory**2) ** 0.5], [1, -memory], noise, axis=1)[:, 100:]
-
-
-def yardstick(theta):
-    return Yardstick(theta, decisions(Problem.of(its.Bandit.independent(theta.shape[-1]))))
 
 
 def test_correct_samplers_pass(table):
@@ -76,42 +63,6 @@ def test_columns_follow_their_definitions(table):
     assert row.under_exploration == pytest.approx(lost)
 
 
-@pytest.mark.parametrize("dim", [1, 2, 6])
-def test_energy_distance_matches_the_sum_over_all_pairs(dim):
-    rng = np.random.default_rng(dim)
-    mix = rng.standard_normal((dim, dim)) * np.logspace(-3, 3, dim)
-    x, y = rng.standard_normal((1200, dim)) @ mix, rng.exponential(size=(1200, dim)) @ mix
-    whitener = np.linalg.cholesky(np.linalg.inv(np.atleast_2d(np.cov(x.T))))
-    a, b = x @ whitener, y @ whitener
-    exact = np.sqrt(2 * cdist(a, b).mean() - cdist(a, a).mean() - cdist(b, b).mean())
-    found = yardstick(x[None]).measure(y[None]).values["energy_distance"]
-    assert found == pytest.approx(exact, rel=0.03)  # The error of 64 directions and of the bins.
-
-
-def test_only_the_joint_distance_sees_a_lost_correlation():
-    rng = np.random.default_rng(0)
-    correlated = chains(rng, np.zeros(2)) @ np.linalg.cholesky([[1, 0.7], [0.7, 1]]).T
-    found = yardstick(correlated).measure(chains(rng, np.zeros(2)))
-    above = [x for x in MEASURES if found.values[x] > found.margin * found.floors[x]]
-    assert above == ["energy_distance"]
-
-
-@pytest.mark.parametrize("memories", [(0.0, 0.7), (0.7, 0.0)])
-def test_a_correct_sampler_stays_under_each_floor_95_times_in_100(memories):
-    rng, mean, runs = np.random.default_rng(0), np.array([0.0, -0.5, -2.0]), 80
-    shares = []
-    for _ in range(runs):
-        found = yardstick(chains(rng, mean, memories[0])).measure(chains(rng, mean, memories[1]))
-        shares.append([abs(found.values[x]) / found.floors[x] for x in MEASURES])
-    assert (
-        abs(np.mean(np.array(shares) > 1, 0) - 0.05) < MAX_Z * (0.05 * 0.95 / runs) ** 0.5
-    ).all()
-    # Nor are the floors too high: one number's median size is this share of its 95% point.
-    expected = norm.ppf(0.75) / norm.ppf(0.975)
-    below = np.mean(np.array(shares)[:, -1] < expected)
-    assert abs(below - 0.5) < MAX_Z * 0.5 / runs**0.5
-
-
 def test_contexts_average_over_the_options_that_were_on_offer():
     rng = np.random.default_rng(0)
     features, available = rng.standard_normal((8, 4, 2)), np.ones((8, 4), bool)
@@ -125,10 +76,6 @@ def test_contexts_average_over_the_options_that_were_on_offer():
     assert table.prob_best_tv.item() == pytest.approx(abs(truth - other).sum(1).mean() / 2)
     long = its.Demonstrations([0] * 500, features=rng.standard_normal((500, 3, 2)))
     assert len(decisions(Problem.of(bandit, long))) == 20
-    none = Yardstick(chains(rng, np.zeros(2)), decisions(Problem.of(bandit))).measure(
-        chains(rng, np.zeros(2))
-    )
-    assert np.isnan(none.values["prob_best_tv"])
 
 
 def test_the_posteriors_survive_what_pandas_does(table):

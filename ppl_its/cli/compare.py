@@ -19,7 +19,10 @@ _LEGEND = (
     "energy_distance: between the joint distributions, whitened by the reference.",
     "prob_best_tv: the total variation between the arms' chances of being best.",
     "under_exploration: the share of their pulls that rarely-best arms lose (negative: gain).",
+    "site_error: the largest gap between distribution functions of a belief, beta or other site.",
     "In brackets, the noise floor: a correct sampler stays under it 95% of the time.",
+    "coordinates: the model's own, or whitened by our frame, which makes the problem easier.",
+    "gradients, densities: those evaluated for each draw, with the warm-up.",
 )
 
 
@@ -101,9 +104,11 @@ def _show(table: "pd.DataFrame", notes: list[str]) -> None:
         pairs = zip(served[name], served[f"{name}_floor"], strict=True)
         text = [f"{value:.3f} ({floor:.3f})" for value, floor in pairs]
         cells[name] = served[name].where(served[name].isna(), text)
-    cells["ess_per_second"] = served["ess_per_second"].map("{:,.0f}".format)
-    output.say()
-    output.print_table(cells)
+    costs = served[["gradients", "densities"]].map("{:,.1f}".format)
+    costs["ess_per_second"] = served["ess_per_second"].map("{:,.0f}".format)
+    for part in (cells, served[["coordinates"]].join(costs)):
+        output.say()
+        output.print_table(part)
     output.say()
     for name, verdict in table["verdict"].items():
         output.say(f"{name}: {verdict}", bullet=True)

@@ -170,7 +170,7 @@ class ModelEvidence:
         return self.whitened.fingerprint
 
     def log_density(self, sample: Sample) -> Array:
-        return sum(self._log_terms(sample)[0].values())
+        return sum(self._log_terms(sample)[0].values(), jnp.zeros(()))
 
     def log_likelihood(self, sample: Sample) -> Array:
         terms, sites = self._log_terms(sample)

@@ -173,7 +173,7 @@ def _follow(
     run, learner = set_up(player, setting, number), player.learner
     init_key, key = random.split(random.fold_in(run.keys["init"], replica))
     first = (learner.init(init_key, run.knowledge), run.knowledge)
-    believe, (_, example) = traced_once(lambda *now: learner.believe(key, *now, 1), *first)
+    believe, (_, example) = traced_once(partial(learner.believe, key, count=1), *first)
 
     def step(t: Array, carry: tuple) -> tuple:
         chain, knowledge, found = carry

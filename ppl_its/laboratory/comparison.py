@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InferenceWarning, InputError, SamplerError
-from ppl_its.inference.fast.building import build_evidence, with_estimates
-from ppl_its.inference.model_target import Whole
+from ppl_its.inference.fast.building import with_estimates
+from ppl_its.inference.targets import target_of
 from ppl_its.laboratory.compare_online import compare_along
 from ppl_its.laboratory.distances import MIN_DRAWS
 from ppl_its.laboratory.draws import Draws
@@ -119,8 +119,7 @@ def compare(
         if model is None and all_run and any(needs_fixed(x, *given) for x in (judge, *others)):
             bandit, demos, notes = fix_at_medians(*given, seed=seed)
             problem = Problem.of(bandit, demos, history)
-        evidence = build_evidence(problem) if model is None else Whole(model, problem).evidence()
-        bench = Bench(problem, evidence, num_draws, num_chains)
+        bench = Bench(problem, target_of(problem, model), num_draws, num_chains)
         truth = bench.run(judge, seeds[0])
         for done, (name, sampler) in enumerate(named.items(), 1):
             try:

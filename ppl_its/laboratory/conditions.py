@@ -45,7 +45,7 @@ def condition(
         )
     pilot = worlds(template, None, int(rng.integers(2**32)), _PILOT)
     cut = np.quantile([_SIGNS[where] * _entropy(draw()) for _, draw in pilot], _SHARE)
-    return lambda data: _SIGNS[where] * _entropy(data) <= cut + 1e-9
+    return lambda data: bool(_SIGNS[where] * _entropy(data) <= cut + 1e-9)
 
 
 def worlds(

@@ -39,9 +39,11 @@ def cost_of(metered: Adapter, evidence: Target, num_draws: int, seed: int) -> Co
             totals.append(counts.copy())
             return counts["reports"] - totals[0]["reports"] < _MOST_REPORTS
 
-        program.run(seed_words(seed), 0, program.prepared(evidence), num_draws, goes_on)
+        # The first piece includes the warm-up, so it takes a second to tell a draw's own cost.
+        count = max(num_draws, 2 * PIECE)
+        program.run(seed_words(seed), 0, program.prepared(evidence), count, goes_on)
     first, last = (np.array(Cost.of(x, 1)) for x in (totals[0], totals[-1]))
-    each = (last - first) / max(1, PIECE * (len(totals) - 1))
+    each = (last - first) / (PIECE * (len(totals) - 1))
     return Cost(*((first + each * (num_draws - PIECE)) / num_draws).tolist())
 
 

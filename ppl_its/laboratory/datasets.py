@@ -166,7 +166,7 @@ class ModelTemplate:
     def quantities(self, data: Sites, truth: Sites, draws: Mapping[str, np.ndarray]) -> Sites:
         sites = _after({k: x for k, x in truth.items() if k not in data}, draws)
         found = _entries("theta", sites["theta"], theta_labels(self.problem.bandit))
-        for name in self._whole.latent:
+        for name in (*self._whole.latent, "arm_mean"):
             if name in sites and not re.fullmatch(r"theta|error_\d+|shared_error", name):
                 found |= _entries(name, sites[name])
         if data and sites.keys() >= set(self._whole.latent):

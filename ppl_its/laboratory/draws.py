@@ -67,36 +67,34 @@ class Draws:
 
     def as_posterior(self, problem: Problem, evidence: Evidence | ModelEvidence) -> Posterior:
         """In the order of the problem's arms and experts, with equal weights, and checked."""
-        entries, experts = theta_axis(problem.bandit), problem.expert_names
-        axes = {"theta": [entries], "belief": [experts, entries]}
-        axes |= {name: [experts] for name in _PER_EXPERT}
-        samples, stats = dict(self.samples), {}
-        for name in samples.keys() & axes.keys():
-            pairs = zip(self._labels[name], axes[name], strict=False)
-            for axis, (labels, wanted) in enumerate(pairs, 2):
-                places = aligned(pd.Series(range(len(labels)), labels), name, wanted)
-                samples[name] = samples[name].take(places.to_numpy(), axis)
-        if len(experts) == 1:  # One expert's axis may have been left out.
-            for name in samples.keys() & {*_PER_EXPERT, "belief"}:
-                if samples[name].ndim == 1 + len(axes[name]):
-                    samples[name] = samples[name][:, :, None]
+        samples, stats = {name: self._aligned(name, problem) for name in self.samples}, {}
         if self.log_weights is not None:
-            picked, lead = (
-                resampled(self.log_weights.ravel(), np.random.default_rng(0)),
-                self.log_weights.shape,
-            )
+            picked = resampled(self.log_weights.ravel(), np.random.default_rng(0))
+            lead, stats = self.log_weights.shape, {LOG_WEIGHT: self.log_weights}
             places = np.unravel_index(picked.reshape(lead), lead)
-            samples, stats = (
-                {k: x[places] for k, x in samples.items()},
-                {LOG_WEIGHT: self.log_weights},
-            )
+            samples = {name: x[places] for name, x in samples.items()}
         checked = diagnose(Adapter(self), samples, stats)  # type: ignore[arg-type]
         return Posterior(samples, stats, self.name, checked, problem, evidence, 0)
+
+    def _aligned(self, name: str, problem: Problem) -> np.ndarray:
+        entries, experts = theta_axis(problem.bandit), problem.expert_names
+        known: dict[str, list[Any]] = {"theta": [entries], "belief": [experts, entries]}
+        known |= {site: [experts] for site in _PER_EXPERT} | {"arm_mean": [problem.bandit.names]}
+        values, axes = self.samples[name], known.get(name, [])
+        # A lone expert's axis may have been left out.
+        is_lone = len(experts) == 1 and values.ndim == 1 + len(axes)
+        is_lone &= name in (*_PER_EXPERT, "belief")
+        pairs = zip(self._labels[name], axes[is_lone:], strict=False)
+        for axis, (labels, wanted) in enumerate(pairs, 2):
+            places = aligned(pd.Series(range(len(labels)), labels), name, wanted)
+            values = values.take(places.to_numpy(), axis)
+        return values[:, :, None] if is_lone else values
 
 
 def _ordered(values: Any) -> Any:
     if isinstance(values, xr.DataArray):
-        return values.transpose("chain", "draw", ..., missing_dims="ignore")
+        # ArviZ's `extract` stacks the chains into a last axis, `sample`.
+        return values.transpose("chain", "draw", "sample", ..., missing_dims="ignore")
     return values
 
 

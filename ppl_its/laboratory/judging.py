@@ -90,11 +90,10 @@ class Bench(NamedTuple):
             return self._given(given)
         start = time.perf_counter()
         CompiledChain(given, self.evidence)
-        ready, sizes = (
-            time.perf_counter(),
-            {"num_draws": self.num_draws, "num_chains": self.num_chains},
+        ready = time.perf_counter()
+        draws = run_chains(
+            given, self.evidence, num_draws=self.num_draws, num_chains=self.num_chains, seed=seed
         )
-        draws = run_chains(given, self.evidence, **sizes, seed=seed)  # type: ignore[arg-type]
         seconds = time.perf_counter() - ready
         posterior = checked_posterior(self.problem, self.evidence, given, *draws, seed)
         return Entry(posterior, seconds, ready - start)

@@ -57,6 +57,8 @@ def to_tree(
                 raise
             pointwise = False
     flat = {name: x.reshape(chains * draws, *x.shape[2:]) for name, x in samples.items()}
+    groups: dict[str, Arrays]
+    free: Arrays
     if isinstance(evidence, Evidence) and not flat.keys() >= set(evidence.inferred):
         groups, notes, free = {}, ["The draws lack some sites, so they have no other groups."], {}
     elif isinstance(evidence, Evidence):

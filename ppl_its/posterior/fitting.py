@@ -12,6 +12,7 @@ from ppl_its.inference.fast.building import build_evidence, with_estimates
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.model_target import ModelEvidence, Whole
 from ppl_its.inference.numpyro_api import data_of, run_model
+from ppl_its.inference.targets import target_of
 from ppl_its.io.text import worded
 from ppl_its.posterior.averages import about_arms
 from ppl_its.posterior.choice_share import weigh_sources
@@ -61,7 +62,7 @@ def fit(
     """
     adapter, problem = resolve(sampler), with_estimates(Problem.of(bandit, demos, history))
     check_draws(problem, num_draws, num_chains)
-    evidence = build_evidence(problem) if model is None else Whole(model, problem).evidence()
+    evidence = target_of(problem, model)
     sizes: Any = {"num_draws": num_draws, "num_chains": num_chains}
     return warned(
         sampled(problem, evidence, adapter, **sizes, seed=seed, progress=progress, fast=fast)

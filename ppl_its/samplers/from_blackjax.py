@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax, random
 
 from ppl_its.errors import InputError
@@ -19,6 +20,10 @@ from ppl_its.samplers.outside import Algorithm, LogDensity, Outside, learning_ra
 # Those whose every transition is a long path. BlackJAX's window adaptation tunes them.
 _HAMILTONIAN = ("nuts", "hmc", "mhmc", "multinomial_hmc")
 _SMC = ("adaptive_tempered_smc", "tempered_smc")
+# These take a Gaussian, by this name for its covariance, and the density over that Gaussian's.
+_ABOUT_A_GAUSSIAN = {"elliptical_slice": "cov", "mgrad_gaussian": "covariance"}
+# They take a density as a kernel does, but their state is no one point of a chain.
+_NO_KERNELS = ("orbital_hmc", "schrodinger_follmer", "multipathfinder", "_adaptation", "_warmup")
 _MAX_STAGES, _FIXED_STAGES, _LEAPFROG_STEPS = 200, 30, 5
 
 
@@ -60,7 +65,9 @@ def from_blackjax(
         made = _SMCSampler(*settings)
     elif is_variational:
         made = _Variational(*settings)
-    elif density_name in ("logdensity_fn", "grad_estimator") or name == "elliptical_slice":
+    elif name in _ABOUT_A_GAUSSIAN or (
+        density_name in ("logdensity_fn", "grad_estimator") and not name.endswith(_NO_KERNELS)
+    ):
         made = _BlackJAXKernel(*settings, name)
     else:
         raise InputError(
@@ -71,7 +78,7 @@ def from_blackjax(
         raise InputError(f"blackjax.{name} needs {' and '.join(missing)}; give it as a keyword")
     if unknown := sorted(set(parameters) - made.accepted()):
         known = ", ".join(sorted(made.accepted()))
-        raise InputError(f"blackjax.{name} has no parameter {unknown[0]!r}; it has {known}")
+        raise InputError(f"blackjax.{name} cannot take {unknown[0]!r} here; it takes {known}")
     is_exact = (
         isinstance(made, _BlackJAXKernel) and name != "mclmc" and density_name != "grad_estimator"
     )
@@ -121,7 +128,10 @@ class _BlackJAXKernel(_Settings):
 
     def accepted(self) -> set[str]:
         extra = {"step_size", "temperature"} if self._takes_gradient else set()
-        return super().accepted() | extra | ({"target_acceptance_rate"} if self.is_tuned else set())
+        if self.is_tuned and self.name == "mclmc":  # Its adaptation would overrule any other.
+            return {"step_size"}
+        extra |= {"target_acceptance_rate"} if self.is_tuned else set()
+        return (super().accepted() | extra) - {"cov_svd"}
 
     def required(self) -> set[str]:
         takes = list(_parameters(self.algorithm).values())[1:]
@@ -162,16 +172,18 @@ class _BlackJAXKernel(_Settings):
         given = {k: x for k, x in (self.parameters | tuned).items() if k in takes}
         ones = jnp.ones(density.size)
         if "inverse_mass_matrix" in takes:
-            mass = given.get("inverse_mass_matrix", 1.0)
+            mass = given.get("inverse_mass_matrix")
+            mass = 1.0 if mass is None else mass
             given["inverse_mass_matrix"] = mass * ones if jnp.isscalar(mass) else mass
-        if self.name == "elliptical_slice":
-            # It takes a Gaussian, and the density over that Gaussian's.
-            mean, cov = given.get("mean", 0.0) * ones, given.get("cov", 1.0) * ones
+        if field := _ABOUT_A_GAUSSIAN.get(self.name):
+            mean, cov = given.get("mean", 0.0) * ones, np.asarray(given.get(field, 1.0), float)
+            cov = cov if cov.ndim == 2 else cov * np.eye(density.size)
+            precision = np.linalg.inv(cov)
 
             def ratio(z: Array) -> Array:
-                return density(z) + 0.5 * ((z - mean) ** 2 / cov).sum()
+                return density(z) + 0.5 * (z - mean) @ precision @ (z - mean)
 
-            return self.algorithm(ratio, mean=mean, cov=cov)
+            return self.algorithm(ratio, **given | {"mean": mean, field: jnp.asarray(cov)})
         if self._takes_gradient:  # The statistics are sufficient, so there is no minibatch to draw.
             return self.algorithm(lambda z, _: jax.grad(density)(z), **given)
         return self.algorithm(density, **given)
@@ -290,7 +302,7 @@ class _SMCSampler(_Settings):
             return moved, number + 1, state.tempering_param >= 1 - 1e-12
 
         state, _, is_done = lax.while_loop(
-            lambda carry: ~carry[2] & (carry[1] < _MAX_STAGES), stage, (start, 0, False)
+            lambda carry: ~carry[2] & (carry[1] < _MAX_STAGES), stage, (start, 0, jnp.array(False))
         )
         z = random.permutation(random.fold_in(key, _MAX_STAGES), state.particles)
         return _Particles(z, jax.vmap(density)(z), jnp.zeros((), int), is_done)

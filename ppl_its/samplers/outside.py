@@ -182,10 +182,11 @@ def _without_keys(tree: Any) -> Any:
 
 def _with_keys(key: Array, tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree, lambda x: isinstance(x, _KeyPlace))
-    return structure.unflatten(
+    filled = [
         random.split(random.fold_in(key, at), x.shape) if isinstance(x, _KeyPlace) else x
         for at, x in enumerate(leaves)
-    )
+    ]
+    return jax.tree.unflatten(structure, filled)
 
 
 def _like(stored: Any, state: Any) -> Any:
