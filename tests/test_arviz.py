@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
 from scipy.special import expit, softmax
-from scipy.stats import gamma, ks_2samp
+from scipy.stats import gamma, ks_2samp, norm
 
 import ppl_its as its
 from ppl_its.inference.fast.building import build_evidence
@@ -300,3 +300,56 @@ def test_a_users_model(fitted, proper):
         np.testing.assert_allclose(data.log_prior["theta"], prior.log_prob(theta), rtol=1e-5)
         reference = np.random.default_rng(4).standard_cauchy((2000, 3))
         assert ks_2samp(flat(data.prior["theta"]), reference).pvalue.min() > 1e-5
+
+
+@pytest.fixture(scope="module")
+def example():
+    log = its.read_log(its.example_log())
+    post = its.fit(log.bandit(), log.demos())
+    return post, post.to_arviz()
+
+
+@pytest.mark.slow
+def test_loo_serves_an_expert_who_may_never_look(example):
+    post, data = example
+    belief, beta, lapse = (post.samples[name] for name in ("belief", "beta", "lapse"))
+    assert 0.1 < (lapse[..., 0] > 0.99).mean() < 0.99
+    chances = (1 - lapse[..., None]) * softmax(beta[..., None] * belief, -1) + lapse[..., None] / 5
+    rows = chances[:, :, data.constant_data["expert_index"], data.observed_data["choices"]]
+    loo = az.loo(data, var_name="choices", pointwise=True)
+    assert loo.pareto_k.max() < 0.7
+    # The ratios are bounded, so plain importance sampling gives the answer too.
+    ratios = 1 / rows
+    error = (ratios / ratios.mean((0, 1))).sum(-1).std() / post.diagnostics.min_ess**0.5
+    assert abs((loo.elpd_loo if OLD else loo.elpd) + np.log(ratios.mean((0, 1))).sum()) < error
+    total = data.log_likelihood["choices"].sum("decision") + data.log_likelihood["lapse_cases"]
+    np.testing.assert_allclose(total, np.log(rows).sum(-1))
+
+
+@pytest.mark.slow
+def test_prior_sensitivity_finds_that_lams_prior_moves_lam_and_not_theta(example):
+    def sensitivity(name, priors):
+        if OLD:
+            return np.asarray(az.psens(example[1], var_names=[name], component_var_names=priors))
+        return az.psense_summary(example[1], var_names=[name], prior_var_names=priors)["prior"]
+
+    assert sensitivity("theta", ["lam"]).max() < 0.05 < sensitivity("lam", ["lam"]).min()
+    assert np.isfinite(sensitivity("theta", None)).all()
+
+
+def test_an_expert_who_is_left_out_is_predicted_from_the_others():
+    rewards = {"ann": [1.0, 2.0], "bob": [0.5, np.nan], "cy": [-1.0, 0.0]}
+    careless = its.Expert(beta=0.0, lam=2.0)
+    demos = [its.Demonstrations([0, 0], x, name=k, expert=careless) for k, x in rewards.items()]
+    table = its.leave_one_expert_out(its.Bandit.independent(3), demos, sampler="bootstrap")
+    np.testing.assert_allclose(table.elpd_choices, 2 * np.log(1 / 3))
+    for name, own in rewards.items():
+        own = np.array(own)[np.isfinite(own)]
+        others = [x for k, xs in rewards.items() if k != name for x in xs if np.isfinite(x)]
+        mean, variance = sum(others) / (1 + len(others)), 1 / (1 + len(others))
+        expected = norm.logpdf(own, mean, (1 + variance) ** 0.5)
+        each = norm.pdf(own, np.random.default_rng(0).normal(mean, variance**0.5, (4000, 1)))
+        error = (each / each.mean(0)).sum(1).std() / 4000**0.5
+        assert abs(table.elpd_rewards[name] - expected.sum()) < MAX_Z * error
+    with pytest.raises(its.InputError, match="no expert with a decision"):
+        its.leave_one_expert_out(its.Bandit.independent(3), None)

@@ -99,3 +99,53 @@ def test_each_click_gets_an_exponential_weight():
 def test_it_refuses_inferred_competence_and_names_nuts():
     with pytest.raises(its.SamplerError, match=r"cannot infer beta.*'nuts'"):
         its.fit(*cases.problem("inferred_beta"), sampler="bootstrap")
+
+
+@pytest.mark.parametrize(
+    ("weights", "variances"),
+    [("dirichlet", [16 / 11, 16 / 11]), ("poisson", [2, 8]), (lambda _, counts: counts, [0, 0])],
+)
+def test_other_weights_have_their_known_moments(weights, variances):
+    demos = its.Demonstrations([0] * 2 + [2] * 8, expert=its.Expert(beta=1, lam=1))
+    with jax.enable_x64(True):
+        evidence = its.evidence(its.Bandit.independent(3), demos)
+        perturb = jax.vmap(its.Bootstrap(weights=weights).perturb, (0, None))
+        keys = jax.random.split(jax.random.key(0), 20_000)
+        found = np.array(jax.jit(perturb)(keys, evidence).choices.counts)[:, 0, 0]
+    assert not found[:, 1].any()
+    gaps = found[:, [0, 2]] - [2, 8]
+    for x in (gaps, gaps**2 - variances):
+        assert (abs(x.mean(0)) <= cases.MAX_Z * x.std(0) / len(x) ** 0.5).all()
+
+
+def test_bad_weights_and_steps():
+    with pytest.raises(its.InputError, match="weights must be one of"):
+        its.Bootstrap(weights="gamma")
+    with pytest.raises(its.InputError, match="one sum of weights for each count"):
+        its.fit(*cases.problem("plane"), sampler=its.Bootstrap(weights=lambda key, counts: 1.0))
+    with pytest.raises(its.InputError, match="steps must be"):
+        its.Polished(steps=0)
+
+
+@pytest.mark.slow
+def test_polishing_takes_the_bootstrap_to_the_posterior():
+    bandit, demos, history = cases.problem("five_arms")
+    scores = [
+        cases.z_scores(
+            its.fit(bandit, demos, history, sampler=sampler, num_draws=5000).theta,
+            bandit.actions,
+            cases.REFERENCE["five_arms"]["posterior"],
+        )
+        for sampler in (its.Polished(steps=20), "bootstrap")
+    ]
+    assert abs(scores[0]).max() < cases.MAX_Z < abs(scores[1]).max()
+
+
+@pytest.mark.slow
+def test_a_polished_sampler_conforms_and_is_saved_with_its_agent(tmp_path):
+    sampler = its.Polished(its.Bootstrap(weights="poisson"), steps=2)
+    its.check_sampler(sampler, num_draws=100)
+    agent = its.Agent(*cases.problem("plane"), sampler=sampler, seed=0)
+    agent.save(tmp_path / "agent.its")
+    loaded = its.Agent.load(tmp_path / "agent.its", resume=True)
+    assert [loaded.select() for _ in range(30)] == [agent.select() for _ in range(30)]

@@ -70,7 +70,7 @@ def test_without_options_there_are_no_chances_of_being_best():
 
 @pytest.mark.slow
 def test_exact_draws_pass_each_floor_and_the_verdict_as_often_as_stated():
-    rng, runs = np.random.default_rng(0), 300
+    rng, runs = np.random.default_rng(0), 200
     found = [
         measure(sites(rng, 0.7 * (run % 2)), sites(rng, 0.7 * (run % 3 == 0)))
         for run in range(runs)

@@ -168,6 +168,13 @@ def test_a_floor_gives_every_arm_its_share():
         assert abs(arms.count("c") - 200) < MAX_Z * math.sqrt(2000 * 0.1 * 0.9)
 
 
+def test_epsilon_greedy_is_saved_with_its_epsilon(tmp_path):
+    informed(its.EpsilonGreedy(epsilon=0.3)).save(tmp_path / "agent")
+    np.testing.assert_allclose(its.Agent.load(tmp_path / "agent").probabilities(), [0.8, 0.1, 0.1])
+    with pytest.raises(its.InputError, match="epsilon"):
+        its.EpsilonGreedy(epsilon=2)
+
+
 def test_asking_and_saving_change_no_decision_of_a_rule_with_a_pool(tmp_path):
     def play(between):
         agent, arms = informed(its.IDS(floor=0.1), horizon=50), []

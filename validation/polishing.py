@@ -83,7 +83,7 @@ def main() -> None:
     publish(
         PAGE,
         "polished choice",
-        f"The fewest moves that pass are **{best.steps}**. Those that failed, and where: {failures}.",
+        f"The fewest moves that pass are **{best.steps}**. These failed: {failures}.",
     )
 
     samplers["nuts"] = "nuts"

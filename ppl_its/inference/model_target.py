@@ -63,6 +63,7 @@ class Whole:
         places = self._unravel(jnp.arange(len(start), dtype=start.dtype))
         self.split = tuple(int(places[k]) for k in self.latent if _has_two_modes(k, sites[k]["fn"]))
         self.observed = {k: np.array(x["value"]) for k, x in observed_sites(sites).items()}
+        self._terms = {name for name, site in sites.items() if site.get("is_observed")}
         self.has_factors = any(isinstance(x.get("fn"), dist.Unit) for x in sites.values())
 
     def given(self, data: Sample) -> Callable[[], None]:
@@ -72,7 +73,8 @@ class Whole:
         return potential_energy(self.given(data), (), {}, self._unravel(counted(free)))
 
     def prior_potential(self, free: Array, data: Sample) -> Array:
-        prior = handlers.block(self.given(data), hide_fn=lambda site: site.get("is_observed"))
+        # By name, since NumPyro adds each Jacobian as a further observed site.
+        prior = handlers.block(self.given(data), hide_fn=lambda x: x.get("name") in self._terms)
         return potential_energy(prior, (), {}, self._unravel(free))
 
     def unconstrained(self, sample: Sample, data: Sample) -> Array:

@@ -21,18 +21,16 @@ def summed_out(
     shares = (lapse > _NEVER_LOOKS).mean(0)
     doubtful = np.flatnonzero((shares > 0) & (shares < 1))
     for j in doubtful:
-        ratios, is_blind = (
-            np.exp(-log_likelihood[:, ends[j] : ends[j + 1]]),
-            lapse[:, j] > _NEVER_LOOKS,
-        )
+        rows, is_blind = slice(ends[j], ends[j + 1]), lapse[:, j] > _NEVER_LOOKS
+        ratios, looks = np.exp(-log_likelihood[:, rows]), np.flatnonzero(~is_blind)
         # Two draws are blended, since copies of one would tie again.
         first, second = (
-            np.resize(rng.permutation(np.flatnonzero(~is_blind)), len(found)) for _ in range(2)
+            rng.permutation(np.resize(rng.permutation(looks), len(found))) for _ in range(2)
         )
         blend = rng.random((len(found), 1))
-        looking = blend * ratios[first] + (1 - blend) * ratios[rng.permutation(second)]
+        looking = blend * ratios[first] + (1 - blend) * ratios[second]
         both = shares[j] * ratios[is_blind].mean(0) + (1 - shares[j]) * looking
-        found[:, ends[j] : ends[j + 1]] = -np.log(both)
+        found[:, rows] = -np.log(both)
     if not len(doubtful):
         return {}
     # Prior sensitivity adds up the whole group, and needs the draw's own likelihood.
