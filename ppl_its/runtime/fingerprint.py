@@ -85,6 +85,9 @@ class _Walk:
             return list(value.items())
         if isinstance(value, types.ModuleType):
             return [value.__name__, self.installed(value.__name__)]
+        # One that `frompyfunc` made of a user's code is named "f (vectorized)", and is refused.
+        if isinstance(value, np.ufunc) and value.__name__.isidentifier():
+            return [value.__name__]
         if isinstance(value, types.CodeType):
             shape = (value.co_argcount, value.co_kwonlyargcount, value.co_varnames)
             return [value.co_code, value.co_consts, value.co_names, shape]
