@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 
 import ppl_its as its
 from ppl_its.cli import main
@@ -16,10 +17,10 @@ NAME = "paper_careless"
 
 
 def shifted(problem, seed):
-    """The reference's draws in another order, and half an sd too high."""
+    """Some of the reference's draws, half an sd too high. `out` must cope with its ufunc."""
     theta = problem.reference.theta
     flat = np.random.default_rng(seed).choice(theta.reshape(-1, theta.shape[-1]), 2000)
-    return its.Draws(flat + 0.5 * theta.std((0, 1)))
+    return its.Draws(flat + expit(0) * theta.std((0, 1)))
 
 
 def unseeded(problem):

@@ -5,6 +5,7 @@ core. Then run it without `--part`, which finds every row there and publishes th
 """
 
 import argparse
+import time
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,18 @@ SAMPLERS: dict[str, Any] = {
     "partial": "partial",
     "epsilon_greedy": "epsilon_greedy",
 }
+# The problems of each table.
+GROUPS = {
+    "five-arms": ["paper", "paper_careless", "paper_noisy", "sharp", "misjudged"],
+    "other-shapes": ["paper_linear", "correlated", "many_arms", "clicks"],
+    "inferred": ["trust_good", "trust_poor", "crowd"],
+}
+# A sampler takes up to a minute to compile for each shape of problem, so without --all only these
+# go past the first group. The costliest come first, which makes the parts about equal.
+EVERYWHERE = ["nuts", "BlackJAX MALA", "nutpie", "laplace", "exact", "bootstrap, polished"]
+EVERYWHERE += ["bootstrap", "partial", "epsilon_greedy"]
+# These fit again and again within a run, so they play fewer runs unless --all is given.
+FEW_RUNS = {name: 20 for name in SAMPLERS if "Pathfinder" in name or "AutoNormal" in name}
 # Regrets are given as multiples of this sampler's.
 STANDARD = "nuts"
 
@@ -107,10 +120,9 @@ def summary(table: pd.DataFrame) -> list[dict[str, str]]:
 
 
 def published(table: pd.DataFrame) -> None:
-    problems = its.problems()
-    is_known = np.array([problems[name].expert.lam is not None for _, name in table.index])
-    publish(PAGE, "known", summary(table[is_known]))
-    publish(PAGE, "inferred", summary(table[~is_known]))
+    for group, problems in GROUPS.items():
+        rows = summary(table[table.index.isin(problems, level="problem")])
+        publish(PAGE, group, rows or "None of these was run.")
     pictures = [
         save(its.plot_error_against_cost(table), "error-against-cost"),
         save(its.plot_regret_against_error(table), "regret-against-error"),
@@ -128,17 +140,22 @@ def main() -> None:
     options.add_argument("--out", type=Path, help="a folder for finished rows, to resume from")
     options.add_argument("--part", metavar="I/N", help="only the I-th share of N, counting from 0")
     options.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
+    options.add_argument("--problems", nargs="+", choices=its.problems(), default=its.problems())
+    options.add_argument("--all", action="store_true", help="every problem and run for everyone")
     given = options.parse_args()
     names = list(dict.fromkeys([STANDARD, *given.samplers]))
     if given.part:
         if given.out is None:
             options.error("--part needs --out")
         index, count = map(int, given.part.split("/"))
-        names = names[index::count]
+        names = [name for name in dict.fromkeys(EVERYWHERE + names) if name in names][index::count]
     tables = []
     for name in names:
-        tables.append(its.benchmark({name: SAMPLERS[name]}, out=given.out))
-        print(f"Finished {name}.", flush=True)
+        meets_all = given.all or name in EVERYWHERE
+        problems = [x for x in given.problems if meets_all or x in GROUPS["five-arms"]]
+        runs = None if given.all else FEW_RUNS.get(name)
+        tables.append(its.benchmark({name: SAMPLERS[name]}, problems, out=given.out, num_runs=runs))
+        print(f"Finished {name}, after {time.process_time():.0f} s of a core.", flush=True)
     if not given.part:
         published(pd.concat(tables))
 

@@ -271,7 +271,7 @@ def _chosen(problems: Any) -> list[FrozenProblem]:
         problems = problems.values()
     elif isinstance(problems, str) or not isinstance(problems, Iterable):
         problems = [problems]
-    found = [known.get(x, x) if isinstance(x, str) else x for x in problems]
+    found: list[Any] = [known.get(x, x) if isinstance(x, str) else x for x in problems]
     for problem in found:
         if not isinstance(problem, FrozenProblem):
             raise InputError(f"unknown problem {problem!r}; choose from {', '.join(known)}")

@@ -101,7 +101,7 @@ def _logarithmic(axes: Any, side: str, values: pd.Series) -> None:
     if not (values > 0).any():
         return
     axes.set(**{f"{side}scale": "log"})
-    axis, is_narrow = getattr(axes, f"{side}axis"), values.max() < 30 * values[values > 0].min()
+    axis, is_narrow = getattr(axes, f"{side}axis"), values.max() < 60 * values[values > 0].min()
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if is_narrow else (1,)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axis.set_minor_formatter(NullFormatter())

@@ -87,9 +87,9 @@ class FrozenProblem:
         sizes: Any = {"num_chains": CHAINS, "num_draws": DRAWS * self.thin}
         samples = fit(self.bandit, demos, sampler=self.sampler, **sizes, **options).samples
         has_many = len(demos) * self.bandit.dim > _MOST_BELIEFS
-        return Draws(
-            **{k: x[:, :: self.thin] for k, x in samples.items() if k != "belief" or not has_many}
-        )
+        sites = [name for name in samples if name != "belief" or not has_many]
+        kept: dict[str, Any] = {name: samples[name][:, :: self.thin] for name in sites}
+        return Draws(**kept)
 
     def replay(self, num_runs: int, *, horizon: int = 1000, seed: int = 0) -> Replay:
         """Worlds that could have given this log: each θ is a draw from its true posterior.
