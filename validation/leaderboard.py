@@ -64,6 +64,7 @@ EVERYWHERE += ["bootstrap", "partial", "epsilon_greedy"]
 FEW_RUNS = {name: 20 for name in SAMPLERS if "Pathfinder" in name or "AutoNormal" in name}
 # Regrets are given as multiples of this sampler's.
 STANDARD = "nuts"
+REGRETS = ("Regret, misjudged", "Regret")
 
 
 def geometric_mean(rows: pd.DataFrame, name: str) -> tuple[float, float]:
@@ -86,10 +87,10 @@ def regret_ratio(rows: pd.DataFrame, standard: pd.DataFrame) -> str:
     return plus_minus(ratio, ratio * np.sqrt(variance), 2)
 
 
-def two_digits(value: float, error: float) -> str:
+def three_digits(value: float, error: float) -> str:
     if np.isnan(value):
         return "–"
-    return plus_minus(value, error, max(0, 1 - int(np.floor(np.log10(value or 1)))))
+    return plus_minus(value, error, min(3, max(0, 2 - int(np.floor(np.log10(value or 1))))))
 
 
 def summary(table: pd.DataFrame) -> list[dict[str, str]]:
@@ -113,9 +114,11 @@ def summary(table: pd.DataFrame) -> list[dict[str, str]]:
                 "Error": plus_minus(error, error_se, 3),
             }
             for cost in ("gradients", "densities", "seconds"):
-                cells[cost.title()] = two_digits(*geometric_mean(drawn, cost))
-        regret = "1" if name == STANDARD else regret_ratio(rows, table.loc[STANDARD])
-        found.append((error, cells | {"Regret": regret}))
+                cells[cost.title()] = three_digits(*geometric_mean(drawn, cost))
+        # Under a misjudged expert, regret is far larger, and a wrong posterior can lower it.
+        for heading, part in rows.groupby(np.where(rows.index == "misjudged", *REGRETS)):
+            cells[heading] = "1" if name == STANDARD else regret_ratio(part, table.loc[STANDARD])
+        found.append((error, cells))
     return [cells for _, cells in sorted(found, key=lambda pair: pair[0])]
 
 
