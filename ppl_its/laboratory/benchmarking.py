@@ -54,14 +54,14 @@ COLUMNS = [
 ]
 
 
-class Sizes(NamedTuple):
+class RowSizes(NamedTuple):
     num_draws: int
     num_repeats: int
     num_runs: int
     horizon: int
 
 
-FULL = Sizes(num_draws=1000, num_repeats=3, num_runs=100, horizon=100)
+FULL = RowSizes(num_draws=1000, num_repeats=3, num_runs=100, horizon=100)
 QUICK = FULL._replace(num_draws=500, num_repeats=2, num_runs=20)
 
 
@@ -97,11 +97,11 @@ def benchmark(
         A row for each (sampler, problem). Where a sampler cannot serve, its `verdict` says why.
     """
     given = (num_draws, num_repeats, num_runs, horizon)
-    least = Sizes(MIN_DRAWS // CHAINS, num_repeats=1, num_runs=1, horizon=1)
-    sizes = Sizes._make(
+    least = RowSizes(MIN_DRAWS // CHAINS, num_repeats=1, num_runs=1, horizon=1)
+    sizes = RowSizes._make(
         checks.integer(usual if size is None else size, name, minimum)
         for name, size, usual, minimum in zip(
-            Sizes._fields, given, QUICK if quick else FULL, least, strict=True
+            RowSizes._fields, given, QUICK if quick else FULL, least, strict=True
         )
     )
     seed, entrants = checks.integer(seed, "seed", 0), _entrants(samplers)
@@ -127,7 +127,7 @@ def benchmark(
 class _Trial:
     """One problem, with the judge and the worlds that every sampler meets on it."""
 
-    def __init__(self, problem: FrozenProblem, sizes: Sizes, seed: int) -> None:
+    def __init__(self, problem: FrozenProblem, sizes: RowSizes, seed: int) -> None:
         self.problem, self._sizes, self._seed = problem, sizes, seed
         sequence = np.random.SeedSequence([seed, zlib.crc32(problem.name.encode())])
         self._run_seed, *self._fit_seeds = sequence.generate_state(1 + sizes.num_repeats).tolist()

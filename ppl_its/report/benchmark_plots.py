@@ -81,7 +81,7 @@ def _scatter(table: pd.DataFrame, x: str, y: str, error: str, xlabel: str, ylabe
             span(low, floor, color=_NOISE, linewidth=0, zorder=0)
             axes.set(**{limits: (low, high)})
         if y == "regret":
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, 1.06 * axes.get_ylim()[1])
     names = sorted(shown, key=numbers.__getitem__)
     handles = [*(shown[name] for name in names), Patch(color=_NOISE)]
     columns = max(2, int(figure.get_figwidth() / 2.6))
