@@ -29,6 +29,11 @@ def convergence(draws: np.ndarray) -> np.ndarray:
     return np.concatenate(list(found), axis=1)
 
 
+def standard_errors(draws: np.ndarray) -> np.ndarray:
+    """The Monte Carlo error of the mean of draws (chain, draw, ...), each entry of which varies."""
+    return draws.std((0, 1), ddof=1) / np.sqrt(_ess(draws))
+
+
 def _convergence(draws: np.ndarray) -> np.ndarray:
     half, by_quantity = draws.shape[1] // 2, np.moveaxis(draws, 2, 0)
     split = np.concatenate([by_quantity[..., :half], by_quantity[..., -half:]], axis=1)
