@@ -188,14 +188,8 @@ def test_an_experts_gain_is_what_the_choices_earn_over_random_ones():
         assert (math.isnan(row["gain"]), row["guide"]) == (True, "unclear")
 
 
-ONE_ARM_DIVERGES = pytest.mark.xfail(
-    raises=its.InferenceWarning,
-    reason="with one arm tried, the wide prior makes a funnel in which 1% of transitions diverge",
-)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1, 2, pytest.param(3, marks=ONE_ARM_DIVERGES), 4])
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.filterwarnings("ignore:Only .* has rewards")
 def test_the_default_model_converges_on_a_short_log_of_similar_arms(seed):
     """The posterior then reaches down to a tiny prior scale, where a careless frame is a funnel."""

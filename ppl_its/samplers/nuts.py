@@ -28,9 +28,11 @@ from ppl_its.samplers.tuning import Tuning
 _JUMPS, _SELDOM = 12, 0.1
 # The largest frame whose transitions cost less than checking their draws does.
 _SMALL_FRAME = 200
+# Between draws, by whether the frame is that small. At 0.7, 4000 draws just suffice for R-hat.
+_CORRELATIONS = {False: 0.7, True: 0.5}
 _HOPELESS = 1e300
 # After a divergence the step size shrinks by this factor, at most so many times in a chain.
-_SHRINK, _MOST_SHRINKS = 0.7, 5
+_SHRINK, _MOST_SHRINKS = 0.7, 6
 
 
 class NUTSState(NamedTuple):
@@ -77,12 +79,12 @@ class NUTS:
             default 200, or 500 for a whole model of your own.
         target_accept: the acceptance rate to tune for; higher gives fewer divergences. Where only θ
             and the beliefs are unknown, the default is 0.75 to 0.98 as an expert gets greedier.
-            Otherwise it is 0.8, and each of a chain's first five divergences shrinks its step size
+            Otherwise it is 0.8, and each of a chain's first six divergences shrinks its step size
             and repeats the transition. A carried chain aims at 0.9, or 0.95 for pooled experts.
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along, and
-            for each draw where more than θ and the beliefs is unknown. There a large problem takes
-            half as many, and a chain that mixed slowly in its warm-up up to twice as many.
+            for each draw of a small problem where more than θ and the beliefs is unknown. Any other
+            takes half as many, or if it mixed slowly in its warm-up, up to twice as many.
     """
 
     num_warmup: int | None = None
@@ -119,8 +121,8 @@ class NUTS:
         else:
             z = fused(lax.fori_loop, evidence.is_light)(0, 10, scatter, jnp.zeros(frame.size))
         warmup = jnp.array(self.num_warmup or (200 if is_built_in else 500))
-        is_cheap = evidence.is_light and frame.size <= _SMALL_FRAME
-        count = 1 if frame.is_log_concave else max(1, self.transitions // (1 if is_cheap else 2))
+        takes_all = _is_cheap(frame, evidence) and not frame.is_log_concave
+        count = max(1, self.transitions // (1 if takes_all else 2))
         unknown = jnp.full((), jnp.nan), jnp.zeros(frame.size)
         progress = _Progress(
             warmup, jnp.array(count), jnp.array(0), *unknown, jnp.zeros(len(frame.jumps), bool)
@@ -163,6 +165,8 @@ class NUTS:
         whitened = frame.is_log_concave
         target = self.target_accept or _target(frame, evidence, 0.75, 0.8)
         most_shrinks = 0 if whitened or self.target_accept else _MOST_SHRINKS
+        is_cheap = _is_cheap(frame, evidence)
+        correlation = _CORRELATIONS[is_cheap]
         # Five rounds do all that jumps can between two transitions; a crowd cannot afford them.
         rounds = min(5, 1 + _JUMPS // max(1, len(frame.jumps)))
 
@@ -185,8 +189,9 @@ class NUTS:
             )
 
             def tune(old: Tuning) -> Tuning:
-                seen = None if whitened else jnp.stack([z, gradient, z - now.z])
-                return old.after(index + 1, warmup, target - info["acceptance_rate"], seen)
+                seen = jnp.stack([z, gradient, z - now.z])
+                new = old.after(index + 1, warmup, target - info["acceptance_rate"], seen)
+                return new._replace(inverse_mass=old.inverse_mass) if whitened else new
 
             tuning, is_kept = when(index < warmup, tune, tuning), index >= warmup
             depths = now.depths + info["tree_depth"] * (index >= warmup // 2)
@@ -195,14 +200,21 @@ class NUTS:
                     min(3, self.max_tree_depth)
                 )
                 max_depth = jnp.where(index == warmup - 1, usual, max_depth)
-            else:
-                own = when(index == warmup - 1, partial(self._thinned, tuning), own)
+
+            def thin(old: Array) -> Array:
+                return tuning.transitions_for(correlation).clip(old, 2 * self.transitions)
+
+            count = when(index == warmup - 1, thin, own.transitions)
             # The warm-up is too short to meet a narrow place that one transition in 500 does.
             again = info["diverging"] & is_kept & (own.shrinks < most_shrinks)
             tuning = tuning._replace(step_size=tuning.step_size * jnp.where(again, _SHRINK, 1.0))
             info["diverging"] = is_kept & (now.info["diverging"] | (info["diverging"] & ~again))
             info["n_steps"] = is_kept * (now.info["n_steps"] + info["n_steps"])
-            own = own._replace(shrinks=own.shrinks + again, energy=energy, gradient=gradient)
+            # A posterior with such a place often has a second mode too, and is slow to cross.
+            count = jnp.where(again & is_cheap, 2 * self.transitions, count)
+            own = own._replace(
+                transitions=count, shrinks=own.shrinks + again, energy=energy, gradient=gradient
+            )
             return _Loop(index + ~again, z, own, tuning, max_depth, depths, info)
 
         zero, tuning = jnp.array(0), Tuning.start(chain.step_size, chain.inverse_mass)
@@ -218,10 +230,6 @@ class NUTS:
             frame.sample(last.z, evidence),
             info,
         )
-
-    def _thinned(self, tuning: Tuning, progress: _Progress) -> _Progress:
-        count = tuning.transitions_needed().clip(progress.transitions, 2 * self.transitions)
-        return progress._replace(transitions=count)
 
 
 @dataclass(frozen=True)
@@ -293,6 +301,10 @@ class CarriedNUTS:
             "stuck": jnp.all(z == chain.z),
         }
         return chain.frame.sample(z, evidence), z, step_size, info
+
+
+def _is_cheap(frame: Frame, evidence: Target) -> bool:
+    return evidence.is_light and frame.size <= _SMALL_FRAME
 
 
 def _target(frame: Frame, evidence: Target, gentle: float, otherwise: float) -> Array | float:

@@ -15,8 +15,6 @@ _START_STEP, _UPDATE_STEP = dual_averaging()
 _METRIC_SHARE = 0.75  # of the warm-up; the rest tunes only the step size
 _PRIOR_DRAWS = 3.0  # that say the frame is already whitened
 _STIFFEST = 6.0  # the greatest squared frequency that a lighter mass may cause
-# At this autocorrelation of its slowest entry, the default draws are enough for R-hat.
-_MOST_CORRELATION = 0.7
 
 
 class Tuning(NamedTuple):
@@ -32,15 +30,13 @@ class Tuning(NamedTuple):
         zeros = jnp.zeros((3, len(inverse_mass)))
         return cls(step_size, inverse_mass, _START_STEP(jnp.log(2 * step_size)), zeros, zeros)
 
-    def after(self, done: Array, total: Array, miss: Array, seen: Array | None) -> "Tuning":
+    def after(self, done: Array, total: Array, miss: Array, seen: Array) -> "Tuning":
         """After transition `done`, counted from 1, whose acceptance rate fell short by `miss`.
 
-        `seen` is laid out as `means`. Without it the metric stays as it is.
+        `seen` is laid out as `means`.
         """
         averaging = _UPDATE_STEP(miss, self.averaging)
         step_size = jnp.exp(jnp.where(done < total, *averaging[:2]).clip(-700, 700))
-        if seen is None:
-            return self._replace(step_size=step_size, averaging=averaging)
         share, gap = 3 / (done + 2), seen - self.means
         variances = (1 - share) * (self.variances + share * gap**2)
         sd, gradient_sd = jnp.sqrt((done * variances[:2] + _PRIOR_DRAWS) / (done + _PRIOR_DRAWS))
@@ -51,7 +47,8 @@ class Tuning(NamedTuple):
         inverse_mass = jnp.where(done <= _METRIC_SHARE * total, metric, self.inverse_mass)
         return Tuning(step_size, inverse_mass, averaging, self.means + share * gap, variances)
 
-    def transitions_needed(self) -> Array:
-        """For each draw. At an autocorrelation ρ, a move has 2 (1 − ρ) times z's variance."""
+    def transitions_for(self, correlation: float) -> Array:
+        """That bring the slowest entry's autocorrelation down to `correlation`."""
+        # At an autocorrelation of ρ, a move has 2 (1 − ρ) times the entry's variance.
         slowest = 1 - (self.variances[2] / (2 * self.variances[0] + 1e-300)).min()
-        return jnp.ceil(math.log(_MOST_CORRELATION) / jnp.log(slowest.clip(0.1, 0.999))).astype(int)
+        return jnp.ceil(math.log(correlation) / jnp.log(slowest.clip(0.1, 0.999))).astype(int)
