@@ -136,7 +136,7 @@ def test_polishing_takes_the_bootstrap_to_the_posterior():
             bandit.actions,
             cases.REFERENCE["five_arms"]["posterior"],
         )
-        for sampler in (its.Polished(steps=20), "bootstrap")
+        for sampler in (its.Polished(), "bootstrap")
     ]
     assert abs(scores[0]).max() < cases.MAX_Z < abs(scores[1]).max()
 

@@ -22,12 +22,13 @@ class Polished:
 
     Args:
         sampler: a name or an object, which gives each draw's start.
-        steps: the moves after each draw.
+        steps: the moves after each draw. With the default, the bootstrap passes calibration on the
+            paper's problems.
     """
 
     sampler: str | Sampler = "bootstrap"
     _: KW_ONLY
-    steps: int = 3
+    steps: int = 12
 
     def __post_init__(self) -> None:
         checks.integer(self.steps, "steps")
