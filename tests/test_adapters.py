@@ -57,9 +57,9 @@ def test_pathfinder_finds_a_gaussian_posterior():
 @pytest.mark.slow
 def test_an_agent_with_an_outside_sampler_is_saved_and_copied(tmp_path):
     agent = its.Agent(BANDIT, replace(DEMOS, expert=its.Expert(lam=2.0)), sampler=MALA, seed=0)
-    for _ in range(60):
+    for noise in np.random.default_rng(0).standard_normal(60):
         arm = agent.select()
-        agent.update(arm, 3.0 * (arm == "b"))
+        agent.update(arm, BANDIT.actions["abc".index(arm)] @ [0.0, 2.0] + noise)
     agent.save(tmp_path / "agent.its")
     with pytest.raises(its.InputError, match="pass it again"):
         its.Agent.load(tmp_path / "agent.its")

@@ -37,8 +37,8 @@ def test_mean_field_shrinks_as_in_closed_form_unless_it_asks_for_our_frame():
     # Each side's sd has a relative standard error of 1 / √(2 × 4000).
     assert (abs(table.sd_ratio / expected - 1) < MAX_Z / 4000**0.5).all()
     assert "differs: sds" in table.verdict["model"]
-    # Each of 3000 steps takes 8 gradients, once for a chain of 1000 draws.
-    assert list(table.gradients) == [24, 24]
+    # Each of 3000 steps takes 8 gradients, once for a chain of 1000 draws. Our frame costs more.
+    assert table.gradients["model"] == 24 < table.gradients["whitened"]
 
 
 @dataclass(frozen=True)
