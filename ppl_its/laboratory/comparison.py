@@ -84,7 +84,7 @@ def compare(
         raise InputError(f"a comparison needs at least {MIN_DRAWS} draws in all; take more draws")
     is_along = isinstance(bandit, Worlds)
     pairs = labelled(
-        (("nuts", "bootstrap") if is_along else CLASSES.keys()) if samplers is None else samplers
+        (("nuts", "bootstrap") if is_along else tuple(CLASSES)) if samplers is None else samplers
     )
     judge, *others = (candidate(x) for x in (reference, *(x for _, x in pairs)))
     labels = (
