@@ -31,7 +31,7 @@ def convergence(draws: np.ndarray) -> np.ndarray:
 
 def standard_errors(draws: np.ndarray) -> np.ndarray:
     """The Monte Carlo error of the mean of draws (chain, draw, ...), each entry of which varies."""
-    return draws.std((0, 1), ddof=1) / np.sqrt(_ess(draws))
+    return draws.std((0, 1), ddof=1) / np.sqrt(_ess(np.moveaxis(draws, (0, 1), (-2, -1))))
 
 
 def _convergence(draws: np.ndarray) -> np.ndarray:
