@@ -34,7 +34,7 @@ def at_draws(bandit, demos, history, samples, model=None):
     evidence = build_evidence(problem)
     if model is not None:  # The export needs only the model, so spare the search for its mode.
         evidence = ModelEvidence(None, {}, Whole(model, problem))
-    stats = {"n_steps": np.ones(samples["theta"].shape[:2])}
+    stats = dict.fromkeys(("n_steps", "tree_depth", "shrinks"), np.ones(samples["theta"].shape[:2]))
     return checked_posterior(problem, evidence, resolve("nuts"), samples, stats, 0)
 
 

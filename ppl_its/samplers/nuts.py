@@ -28,8 +28,8 @@ from ppl_its.samplers.tuning import Tuning
 _JUMPS, _SELDOM = 12, 0.1
 # The largest frame whose transitions cost less than checking their draws does.
 _SMALL_FRAME = 200
-# Between draws, by whether the frame is that small. At 0.7, 4000 draws just suffice for R-hat.
-_CORRELATIONS = {False: 0.7, True: 0.5}
+# With more entries than this in a belief, its β and λ drift too slowly for a warm-up to see it.
+_LONG_BELIEF = 32
 _HOPELESS = 1e300
 # After a divergence the step size shrinks by this factor, at most so many times in a chain.
 _SHRINK, _MOST_SHRINKS = 0.7, 6
@@ -84,7 +84,7 @@ class NUTS:
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along, and
             for each draw of a small problem where more than θ and the beliefs is unknown. Any other
-            takes half as many, or if it mixed slowly in its warm-up, up to twice as many.
+            takes half as many, or if it mixes slowly, up to twice as many.
     """
 
     num_warmup: int | None = None
@@ -123,6 +123,8 @@ class NUTS:
         warmup = jnp.array(self.num_warmup or (200 if is_built_in else 500))
         takes_all = _is_cheap(frame, evidence) and not frame.is_log_concave
         count = max(1, self.transitions // (1 if takes_all else 2))
+        if evidence.is_light and frame.jumps and evidence.dim > _LONG_BELIEF:
+            count = 2 * self.transitions
         unknown = jnp.full((), jnp.nan), jnp.zeros(frame.size)
         progress = _Progress(
             warmup, jnp.array(count), jnp.array(0), *unknown, jnp.zeros(len(frame.jumps), bool)
@@ -166,7 +168,9 @@ class NUTS:
         target = self.target_accept or _target(frame, evidence, 0.75, 0.8)
         most_shrinks = 0 if whitened or self.target_accept else _MOST_SHRINKS
         is_cheap = _is_cheap(frame, evidence)
-        correlation = _CORRELATIONS[is_cheap]
+        # Between draws. At 0.7, 4000 of them just suffice for R-hat, so where there may be a second
+        # mode, which a warm-up can miss, a chain does better if it can afford to.
+        correlation = 0.5 if is_cheap or (evidence.is_light and frame.jumps) else 0.7
         # Five rounds do all that jumps can between two transitions; a crowd cannot afford them.
         rounds = min(5, 1 + _JUMPS // max(1, len(frame.jumps)))
 
