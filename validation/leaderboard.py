@@ -58,8 +58,7 @@ GROUPS = {
 }
 # A sampler takes up to a minute to compile for each shape of problem, so without --all only these
 # go past the first group. The costliest come first, which makes the parts about equal.
-EVERYWHERE = ["nuts", "BlackJAX MALA", "nutpie", "laplace", "exact", "bootstrap, polished"]
-EVERYWHERE += ["bootstrap", "partial", "epsilon_greedy"]
+EVERYWHERE = ["nuts", "nutpie", "bootstrap", "partial", "epsilon_greedy"]
 # These fit again and again within a run, so they play fewer runs unless --all is given.
 FEW_RUNS = {name: 20 for name in SAMPLERS if "Pathfinder" in name or "AutoNormal" in name}
 # Regrets are given as multiples of this sampler's.

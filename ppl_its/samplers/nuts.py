@@ -80,7 +80,8 @@ class NUTS:
         target_accept: the acceptance rate to tune for; higher gives fewer divergences. Where only θ
             and the beliefs are unknown, the default is 0.75 to 0.98 as an expert gets greedier.
             Otherwise it is 0.8, and each of a chain's first six divergences shrinks its step size
-            and repeats the transition. A carried chain aims at 0.9, or 0.95 for pooled experts.
+            and repeats the transition. With a part of your own it is 0.98, or 0.9 on a large
+            problem. A carried chain aims at 0.9, or 0.95 for pooled experts.
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along, and
             for each draw of a small problem where more than θ and the beliefs is unknown. Any other
@@ -165,9 +166,12 @@ class NUTS:
         frame, warmup = chain.frame, progress.warmup
         # That frame is already whitened better than a mass matrix from a short warm-up could be.
         whitened = frame.is_log_concave
-        target = self.target_accept or _target(frame, evidence, 0.75, 0.8)
-        most_shrinks = 0 if whitened or self.target_accept else _MOST_SHRINKS
-        is_cheap = _is_cheap(frame, evidence)
+        is_cheap, target = _is_cheap(frame, evidence), self.target_accept
+        if isinstance(evidence, Evidence) and evidence.model.has_parts:
+            # A part can make a funnel that no frame removes, and that long steps pass by unwarned.
+            target = target or (0.98 if is_cheap else 0.9)
+        most_shrinks = 0 if whitened or target else _MOST_SHRINKS
+        rate = target or _target(frame, evidence, 0.75, 0.8)
         # Between draws. At 0.7, 4000 of them just suffice for R-hat, so where there may be a second
         # mode, which a warm-up can miss, a chain does better if it can afford to.
         correlation = 0.5 if is_cheap or (evidence.is_light and frame.jumps) else 0.7
@@ -194,7 +198,7 @@ class NUTS:
 
             def tune(old: Tuning) -> Tuning:
                 seen = jnp.stack([z, gradient, z - now.z])
-                new = old.after(index + 1, warmup, target - info["acceptance_rate"], seen)
+                new = old.after(index + 1, warmup, rate - info["acceptance_rate"], seen)
                 return new._replace(inverse_mass=old.inverse_mass) if whitened else new
 
             tuning, is_kept = when(index < warmup, tune, tuning), index >= warmup
