@@ -126,22 +126,3 @@ def nutpie() -> None:
             | {"Ratio": f"**{np.median(ratios):.1f}** ({ratios.min():.1f} to {ratios.max():.1f})"}
         )
     publish("performance.md", "nutpie", rows)
-
-
-def crowds() -> None:
-    rows, first = [], None
-    for experts in (100, 400):
-        sizes = Sizes(5, experts, 2)
-        sample = ours(sizes, draw_logs(sizes))
-        sample(0)
-        seconds, ess = _timed(sample, 1)
-        first = first or seconds
-        rows.append(
-            {
-                "Experts": experts,
-                "Time": f"{seconds:.1f} s",
-                "Ratio": f"{seconds / first:.1f}",
-                "Least ESS": f"{ess:,.0f}",
-            }
-        )
-    publish("performance.md", "crowds", rows)

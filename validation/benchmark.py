@@ -232,7 +232,7 @@ def cluster() -> None:
 def main() -> None:
     every = [waits.waits, waits.real_sizes, speed, parts, rules, efficiency, scaling, size, cluster]
     every += [serving.agent, serving.propensities, serving.batches, serving.long_life]
-    every += [serving.a_million, waits.caches, against_nutpie.nutpie, against_nutpie.crowds]
+    every += [serving.a_million, waits.caches, against_nutpie.nutpie]
     named = {part.__name__: part for part in every}
     options = parser(__doc__)
     options.add_argument("--only", action="append", choices=list(named))

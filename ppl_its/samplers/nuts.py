@@ -61,7 +61,7 @@ class _Progress(NamedTuple):
 class _Loop(NamedTuple):
     """From one transition to the next."""
 
-    index: Array
+    done: Array
     z: Array
     progress: _Progress
     tuning: Tuning
@@ -179,7 +179,7 @@ class NUTS:
         rounds = min(5, 1 + _JUMPS // max(1, len(frame.jumps)))
 
         def step(now: _Loop) -> _Loop:
-            index, tuning, max_depth, own = now.index, now.tuning, now.max_depth, now.progress
+            index, tuning, max_depth, own = now.done, now.tuning, now.max_depth, now.progress
             tree_key, own_key = random.split(random.fold_in(key, index + own.shrinks))
             jitter, chance = random.uniform(own_key, (2,))
             # A path that ends a whole turn from its start shows no U-turn, and goes round again.
@@ -227,9 +227,7 @@ class NUTS:
 
         zero, tuning = jnp.array(0), Tuning.start(chain.step_size, chain.inverse_mass)
         first = _Loop(zero, chain.z, progress, tuning, chain.max_depth, zero, _no_info())
-        last = lax.while_loop(
-            lambda now: now.index < warmup + now.progress.transitions, step, first
-        )
+        last = lax.while_loop(lambda now: now.done < warmup + now.progress.transitions, step, first)
         moved = last.z, last.tuning.step_size, last.tuning.inverse_mass, last.max_depth
         info = last.info | {"shrinks": last.progress.shrinks}
         return (

@@ -36,7 +36,7 @@ class Tuning(NamedTuple):
         `seen` is laid out as `means`.
         """
         averaging = _UPDATE_STEP(miss, self.averaging)
-        step_size = jnp.exp(jnp.where(done < total, *averaging[:2]).clip(-700, 700))
+        step_size = jnp.exp(jnp.where(done < total, averaging[0], averaging[1]).clip(-700, 700))
         share, gap = 3 / (done + 2), seen - self.means
         variances = (1 - share) * (self.variances + share * gap**2)
         sd, gradient_sd = jnp.sqrt((done * variances[:2] + _PRIOR_DRAWS) / (done + _PRIOR_DRAWS))
