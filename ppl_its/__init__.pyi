@@ -34,6 +34,7 @@ from .policies.ucb import UCB as UCB
 from .posterior.diagnostics import Diagnostics as Diagnostics
 from .posterior.fitting import fit as fit
 from .posterior.result import Posterior as Posterior
+from .posterior.task_result import TaskPosterior as TaskPosterior
 from .problem import (
     Bandit as Bandit,
     Demonstrations as Demonstrations,

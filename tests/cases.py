@@ -16,6 +16,7 @@ from numpyro.diagnostics import effective_sample_size
 import ppl_its as its
 
 REFERENCE = json.loads((Path(__file__).parent / "reference_posteriors.json").read_text())
+LOGS = Path(__file__).parent / "fixtures" / "logs"
 KNOWN_COMPETENCE = [name for name in REFERENCE if name != "inferred_beta"]
 # The suite makes about a thousand such comparisons, so by chance alone one in a hundred runs fails.
 MAX_Z = 4.5

@@ -79,6 +79,7 @@ def test_probabilities_are_the_chances_of_selection_and_change_no_decision():
     assert agent.experts().iloc[0]["beta"] == 2
 
 
+@pytest.mark.slow
 def test_the_agents_own_rewards_judge_a_log_that_has_none():
     demos = its.Demonstrations([1] * 1000, expert=its.Expert(beta=0.0, lam=3.0))
     agent = its.Agent(its.Bandit.independent(2), demos, sampler="bootstrap", seed=0)
@@ -90,6 +91,7 @@ def test_the_agents_own_rewards_judge_a_log_that_has_none():
         ]
 
 
+@pytest.mark.slow
 def test_an_update_reads_features_by_their_labels_and_a_failed_save_names_the_file(tmp_path):
     bandit = its.Bandit.contextual(2, names=["a", "b"], feature_names=["x", "y"])
     table = pd.DataFrame({"y": [1.0, 2.0], "x": [0.5, -1.0]}, ["b", "a"])
@@ -110,6 +112,7 @@ def test_an_update_reads_features_by_their_labels_and_a_failed_save_names_the_fi
 
 
 @pytest.mark.parametrize("sampler", ["nuts", "bootstrap"])
+@pytest.mark.slow
 def test_a_linear_bandit_needs_no_log(sampler):
     """The arms' features are then a dead input of the kernels, on which XLA can abort."""
     actions = np.array([[1.0, 0.0], [0.0, 1.0], [-1.0, -1.0]])
@@ -278,6 +281,7 @@ def test_the_carried_chain_crosses_between_a_right_and_a_wrong_expert():
 
 
 @pytest.mark.parametrize("start", [make, learning_agent])
+@pytest.mark.slow
 def test_saving_and_loading_after_every_step_changes_no_decision(start, tmp_path):
     def reload(agent):
         agent.save(tmp_path / "agent")
@@ -366,6 +370,7 @@ class GivesUp:
         return [f"It saw {stats['seen'].max():.0f} rewards."]
 
 
+@pytest.mark.slow
 def test_any_state_is_carried_intact_and_a_failed_draw_gives_the_samplers_reason():
     agent = its.Agent(its.Bandit.independent(3), sampler=GivesUp(), seed=0)
     for reward in (0.0, 1.0):

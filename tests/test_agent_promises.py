@@ -52,6 +52,7 @@ def belief(agent):
 
 
 @pytest.mark.parametrize("order", ["sales first", "zeros first", "in pieces"])
+@pytest.mark.slow
 def test_clicks_with_a_context_give_the_full_fit_in_any_order(log, order):
     rng, agent = np.random.default_rng(1), seller(log)
     rows = customers(rng, 4000)
@@ -85,6 +86,7 @@ def full_fit(log, arms, sold, rows):
 @pytest.mark.parametrize(
     "family", ["negative_binomial", pytest.param("student_t", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_one_large_update_far_from_the_prior_gives_the_full_fit(family):
     rng = np.random.default_rng(2)
     arms = rng.integers(3, size=3000)
@@ -288,6 +290,7 @@ def test_a_column_that_was_neither_read_nor_asked_for_is_not_stored(shop, tmp_pa
     assert set(its.Agent.load(tmp_path / "agent").journal().sku) == {"kept"}
 
 
+@pytest.mark.slow
 def test_the_best_k_options_come_at_their_propensities():
     agent = its.Agent(its.Bandit.independent(4), seed=0)
     agent.update([0, 1, 2, 3] * 2, [1.0, 0.5, 0.0, -0.5, 0.8, 0.1, 0.2, 0.1])
@@ -301,6 +304,7 @@ def test_the_best_k_options_come_at_their_propensities():
     assert "10 rewards" in repr(agent)
 
 
+@pytest.mark.slow
 def test_a_candidate_that_the_log_never_showed_is_judged_by_its_features(shop):
     agent, rows = shopkeeper(shop), options(np.random.default_rng(9), 50, ("p", "new", "q"))
     rows["quality"] = np.where(rows.arm == "new", 4.0, -1.0)

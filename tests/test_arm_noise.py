@@ -103,6 +103,7 @@ def test_a_fit_its_predictions_and_the_numpyro_model_use_the_ratios():
     np.testing.assert_allclose(sites["rewards"]["fn"].variance, RATIOS[PULLED] ** 2)
 
 
+@pytest.mark.slow
 def test_an_agent_keeps_the_ratios_through_its_archive_a_new_arm_and_a_file(tmp_path):
     table, rng = table_of(2), np.random.default_rng(2)
     first = its.History(table.arm[:40], table.reward[:40])

@@ -22,7 +22,7 @@ from ppl_its.posterior.fitting import checked_posterior
 from ppl_its.problem import Problem
 from ppl_its.samplers.registry import resolve
 
-from cases import MAX_Z
+from cases import LOGS, MAX_Z
 
 ARMS = ["$5 off $20", "a/b", 7]
 OLD = az.__version__.startswith("0.")
@@ -302,16 +302,20 @@ def test_a_users_model(fitted, proper):
         assert ks_2samp(flat(data.prior["theta"]), reference).pvalue.min() > 1e-5
 
 
-@pytest.fixture(scope="module")
-def example():
-    log = its.read_log(its.example_log())
+def fitted_by_default(path):
+    log = its.read_log(path)
     post = its.fit(log.bandit(), log.demos())
     return post, post.to_arviz()
 
 
+@pytest.fixture(scope="module")
+def maybe_random():
+    return fitted_by_default(LOGS / "maybe_random_logger.csv")
+
+
 @pytest.mark.slow
-def test_loo_serves_an_expert_who_may_never_look(example):
-    post, data = example
+def test_loo_serves_an_expert_who_may_never_look(maybe_random):
+    post, data = maybe_random
     belief, beta, lapse = (post.samples[name] for name in ("belief", "beta", "lapse"))
     assert 0.1 < (lapse[..., 0] > 0.99).mean() < 0.99
     chances = (1 - lapse[..., None]) * softmax(beta[..., None] * belief, -1) + lapse[..., None] / 5
@@ -327,14 +331,28 @@ def test_loo_serves_an_expert_who_may_never_look(example):
 
 
 @pytest.mark.slow
-def test_prior_sensitivity_finds_that_lams_prior_moves_lam_and_not_theta(example):
-    def sensitivity(name, priors):
-        if OLD:
-            return np.asarray(az.psens(example[1], var_names=[name], component_var_names=priors))
-        return az.psense_summary(example[1], var_names=[name], prior_var_names=priors)["prior"]
+def test_prior_sensitivity_finds_that_lams_prior_moves_lam_and_not_theta(maybe_random):
+    data = maybe_random[1]
+    assert sensitivity(data, "theta", ["lam"]).max() < 0.05
+    assert sensitivity(data, "lam", ["lam"]).min() > 0.05
+    assert np.isfinite(sensitivity(data, "theta", None)).all()
 
-    assert sensitivity("theta", ["lam"]).max() < 0.05 < sensitivity("lam", ["lam"]).min()
-    assert np.isfinite(sensitivity("theta", None)).all()
+
+@pytest.mark.slow
+def test_loo_and_prior_sensitivity_serve_the_example():
+    data = fitted_by_default(its.example_log())[1]
+    for name in ("choices", "rewards"):
+        assert az.loo(data, var_name=name, pointwise=True).pareto_k.max() < 0.7
+    # Only gift and points have no rewards, so their values lean most on the priors.
+    bundle, coupon, shipping, gift, points = sensitivity(data, "theta", None)
+    assert max(bundle, coupon, shipping) < 0.05
+    assert min(gift, points) > 2 * max(coupon, shipping)
+
+
+def sensitivity(data, name, priors):
+    if OLD:
+        return np.asarray(az.psens(data, var_names=[name], component_var_names=priors))
+    return az.psense_summary(data, var_names=[name], prior_var_names=priors)["prior"]
 
 
 def test_an_expert_who_is_left_out_is_predicted_from_the_others():

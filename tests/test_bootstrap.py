@@ -14,6 +14,7 @@ import cases
 
 
 @pytest.mark.parametrize("name", cases.KNOWN_COMPETENCE)
+@pytest.mark.slow
 def test_it_matches_the_reference_bootstrap(name):
     bandit, demos, history = cases.problem(name)
     post = its.fit(bandit, demos, history, sampler="bootstrap", num_draws=5000)
@@ -87,6 +88,7 @@ def test_solves_that_did_not_converge_are_reported():
     assert post.diagnostics.failed_solves > 3000
 
 
+@pytest.mark.slow
 def test_each_click_gets_an_exponential_weight():
     # Under a flat prior the solution is the weighted click rate, which is Beta(clicks, misses).
     bandit = its.Bandit.independent(1, reward="bernoulli", prior_cov=1e8)
@@ -105,6 +107,7 @@ def test_it_refuses_inferred_competence_and_names_nuts():
     ("weights", "variances"),
     [("dirichlet", [16 / 11, 16 / 11]), ("poisson", [2, 8]), (lambda _, counts: counts, [0, 0])],
 )
+@pytest.mark.slow
 def test_other_weights_have_their_known_moments(weights, variances):
     demos = its.Demonstrations([0] * 2 + [2] * 8, expert=its.Expert(beta=1, lam=1))
     with jax.enable_x64(True):

@@ -60,6 +60,7 @@ def test_correct_samplers_pass_over_1000_data_sets(sampler, problem):
 
 
 @pytest.mark.parametrize("gives_belief", [True, False])
+@pytest.mark.slow
 def test_a_sampler_that_ignores_the_choices_fails_on_the_log_likelihood(gives_belief):
     demos = replace(DEMOS, rewards=None)
     sampler = IgnoresChoices(gives_belief=gives_belief)
@@ -71,6 +72,7 @@ def test_a_sampler_that_ignores_the_choices_fails_on_the_log_likelihood(gives_be
     assert "failed calibration on 300 data sets" in result.verdict
 
 
+@pytest.mark.slow
 def test_a_spread_that_is_a_fifth_too_small_fails():
     result = its.calibrate(BANDIT, DEMOS, sampler=TooNarrow(), thin=1)
     assert not result.passed
@@ -84,6 +86,7 @@ def test_a_spread_that_is_a_fifth_too_small_fails():
     assert drawn == pytest.approx(list(result.table.max_deviation))
 
 
+@pytest.mark.slow
 def test_thinning_follows_the_autocorrelation(compilations):
     options = {"sampler": IgnoresChoices(memory=0.7), "num_datasets": 203}
     result = its.calibrate(BANDIT, careless(DEMOS), **options)
@@ -98,6 +101,7 @@ def test_thinning_follows_the_autocorrelation(compilations):
     assert not compilations
 
 
+@pytest.mark.slow
 def test_missing_draws_and_divergences_are_reported():
     options = {"num_datasets": 100, "num_draws": 9, "thin": 2}
     with pytest.warns(its.InferenceWarning, match="gave no draw on"):

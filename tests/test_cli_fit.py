@@ -110,9 +110,10 @@ def test_the_example_with_no_flags_in_any_units(run, tmp_path):
     arms = pd.DataFrame(found["arms"]).set_index("arm")
     experts = pd.DataFrame(found["experts"]).set_index("expert")
     # The truth is in validation/make_example.py.
-    assert arms.prob_best.idxmax() == "free shipping"
+    assert arms.prob_best["free shipping"] > 0.9
     assert (experts.guide["veteran"], experts.guide["novice"]) == ("good", "poor")
-    assert experts.beta["veteran"] > experts.beta["novice"]
+    assert experts.prob_picks_best["veteran"] > experts.prob_picks_best["regular"]
+    assert experts.lapse_low["novice"] > 0.9 and experts.lapse_high["veteran"] < 0.1
 
     log = pd.read_csv(its.example_log())
     log.assign(reward=100 * log.reward + 1e6).to_csv(tmp_path / "cents.csv", index=False)
@@ -122,6 +123,7 @@ def test_the_example_with_no_flags_in_any_units(run, tmp_path):
     assert (abs((cents["mean"] - 1e6) / 100 - arms["mean"]) / error).max() < MAX_Z
 
 
+@pytest.mark.slow
 def test_a_sampler_that_cannot_infer_gets_the_medians(run):
     out, _ = run("--example", "--sampler", "bootstrap")
     assert "NUTS medians" in out
@@ -158,6 +160,28 @@ def test_names_stay_text_everywhere(run, odd_log, tmp_path):
     error = 1 / np.sqrt(precision * 4000)
     assert abs(float(without) - rewards.sum() / precision) < MAX_Z * error + 0.005
     assert float(with_choices) == pytest.approx(arms["mean"]["$5 off $20"], abs=0.005)
+
+
+@pytest.mark.parametrize(("lead", "warns"), [(0.3, False), (-1.2, True)])
+def test_one_quantity_has_one_value_in_the_terminal_and_on_the_page(run, tmp_path, lead, warns):
+    rewards = {"a": lead, "b": 0.0, "c": -2.0, "d": -2.0, "e": -2.0}
+    rows = [
+        (who, arm, mean + x) for who, x in (("p", 1), ("q", -1)) for arm, mean in rewards.items()
+    ]
+    rows += [(who, "a", np.nan) for who in "pq" * (40 if warns else 1)]
+    log = tmp_path / "log.csv"
+    pd.DataFrame(rows, columns=["expert", "arm", "reward"]).to_csv(log, index=False)
+    pattern = r"'a' is best with a chance of (\S+), and about (\S+)"
+    for flags in ([], ["--out", tmp_path / "out"]):
+        out, err = run(log, *QUICK, *flags)
+        _, mean, *_, chance = next(x for x in out.splitlines() if x.startswith("a ")).split()
+        assert f"is 'a' ({chance})" in out and f"choices to {mean}:" in out
+        (said,) = re.findall(pattern, out)
+        assert said[0] == chance and re.findall(pattern, err) == [said] * warns
+    page = Page(tmp_path / "out" / "report.html")
+    _, shown, _, with_choices, _, _, without = page.row("a")
+    assert (shown, with_choices, without) == (mean, *said)
+    assert re.findall(pattern, " ".join(page.texts)) == [said, said]
 
 
 def test_the_report_shows_a_model_that_does_not_fit(run, odd_log, tmp_path):

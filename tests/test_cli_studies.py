@@ -153,6 +153,7 @@ def test_bound_gives_the_librarys_numbers_and_says_when_they_mean_nothing(run):
     assert "vacuous" in run("bound --arms 20 --beta 1000 --lam 1")[0]
 
 
+@pytest.mark.slow
 def test_rules_and_records_come_from_flags_and_from_a_study_file(run, tmp_path):
     out, _ = run(
         "simulate --horizon 20 --runs 6 --method partial --policy thompson,greedy --floor 0.1 "

@@ -77,6 +77,7 @@ def test_costs_are_the_mirror_image_of_rewards(context):
 
 
 @pytest.mark.parametrize("sampler", ["nuts", "laplace", "bootstrap", "exact", "grid"])
+@pytest.mark.slow
 def test_experts_prefer_low_costs_under_every_sampler(sampler):
     demos = its.Demonstrations([1] * 6, expert=KNOWN)
     cheap, paid = (
@@ -88,6 +89,7 @@ def test_experts_prefer_low_costs_under_every_sampler(sampler):
     agree(cheap.prob_best, paid.prob_best, 0.5)
 
 
+@pytest.mark.slow
 def test_beta_is_estimated_from_a_liking_for_low_costs():
     table, found = latencies(), []
     for sign in (1, -1):
@@ -107,6 +109,7 @@ def test_beta_is_estimated_from_a_liking_for_low_costs():
         (lambda rng, x: rng.poisson(x), "poisson", [3.0, 2.0]),
     ],
 )
+@pytest.mark.slow
 def test_other_families_of_costs(outcome, reward, means):
     arm = np.arange(600) % 2
     table = pd.DataFrame({"arm": arm, "y": outcome(np.random.default_rng(1), np.array(means)[arm])})
@@ -123,6 +126,7 @@ def test_other_families_of_costs(outcome, reward, means):
 
 
 @pytest.mark.parametrize(("policy", "context"), [("thompson", "load"), ("ucb", None)])
+@pytest.mark.slow
 def test_an_agent_plays_the_cheapest_arm_and_keeps_costs(policy, context, tmp_path):
     table = latencies()
     log = its.read_log(table, cost_column="latency", context=context)
@@ -147,6 +151,7 @@ def test_an_agent_plays_the_cheapest_arm_and_keeps_costs(policy, context, tmp_pa
         assert again.costs and again.history().rewards[-20:].tolist() == journal.cost.tolist()
 
 
+@pytest.mark.slow
 def test_counted_rows_have_the_density_of_the_rows_written_out():
     logs = its.read_log(tally(), count_column="n"), its.read_log(row_by_row(tally()))
     assert repr(logs[0]) == repr(logs[1]) and logs[0].assumptions() == logs[1].assumptions()
@@ -161,6 +166,7 @@ def test_counted_rows_have_the_density_of_the_rows_written_out():
     assert np.array(found) == pytest.approx(float(found[-1]), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_counted_rows_are_checked_scored_and_exported_as_if_written_out():
     logs = its.read_log(tally(), count_column="n"), its.read_log(row_by_row(tally()))
     ours, theirs = map(quick_fit, logs)
@@ -234,6 +240,7 @@ def test_totals_of_billions_stay_as_few_rows(tmp_path):
     assert values["logged"] == pytest.approx(70 / 1100) and values["ips"] == pytest.approx(0.2)
 
 
+@pytest.mark.slow
 def test_an_agent_learns_from_further_totals(tmp_path):
     agent = its.Agent.from_log(read_totals(views(100)), seed=0)
     agent.add_demos(views(100).assign(clicks=[55_000, 2_000]))

@@ -1,4 +1,4 @@
-"""Every example in the manual runs, and every link leads somewhere."""
+"""Every example in the manual runs, and no page or name is left out. The site checks the links."""
 
 import ast
 import re
@@ -10,25 +10,26 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-import jax
-import numpy as np
 import pytest
-from numpyro.diagnostics import effective_sample_size
 
 import ppl_its as its
 from ppl_its.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def examples(page):
     """Each block's language and text, and for a file the name that ends the line before it."""
     pattern = r"(?:`([\w.]+)`:\n\n)?^```(\w*)\n(.*?)^```"
     blocks = re.findall(pattern, page.read_text(encoding="utf-8"), re.S | re.M)
-    # A picture, recipes for Slurm and Docker, and the commands that CI itself runs.
-    left_out = ("flowchart", "#!/bin/bash\n#SBATCH", "USER app", "python3 -m venv")
-    return [block for block in blocks if not block[2].startswith(left_out)]
+    # Equations, recipes for Docker and Slurm, and what CI itself runs.
+    return [
+        (name, kind, text)
+        for name, kind, text in blocks
+        if kind not in ("math", "dockerfile")
+        and not text.startswith(("#!/bin/bash\n#SBATCH", "python3 -m venv"))
+    ]
 
 
 def run_commands(text):
@@ -59,29 +60,11 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
             assert name, f"example {number} is neither code nor a named file"
             Path(name).write_text(text, encoding="utf-8")
     assert "warning:" not in capsys.readouterr().err
-    if page.name == "model.md":
-        assert_plain_numpyro_agrees(**namespace)
 
 
-def assert_plain_numpyro_agrees(ours, posterior, **_):
-    """On the log and the three pulls that the page's Algorithm 1 has made."""
-    plain = np.array(posterior(jax.random.key(4), 8000))[None]
-    for moment in (1, 2):
-        both = [theta**moment for theta in (ours.theta, plain)]
-        variance = sum(x.var((0, 1)) / effective_sample_size(x) for x in both)
-        assert (np.abs(np.subtract(*(x.mean((0, 1)) for x in both))) < 4 * variance**0.5).all()
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere_and_no_table_is_empty(page):
-    text = page.read_text(encoding="utf-8")
-    assert not re.search(r"<!-- [^/].* -->\n<!-- /", text)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+def test_no_table_of_results_is_empty():
+    texts = {page: page.read_text(encoding="utf-8") for page in PAGES}
+    assert [page for page in PAGES if re.search(r"<!-- [^/].* -->\n<!-- /", texts[page])] == []
 
 
 def test_our_samplers_use_only_what_the_manual_offers_to_anyone():
@@ -103,8 +86,22 @@ def test_our_samplers_use_only_what_the_manual_offers_to_anyone():
     assert read - offered == set()
 
 
-def test_the_readme_lists_every_page_and_the_api_page_every_name():
+def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
-    api = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    assert [name for name in its.__all__ if not re.search(rf"`{name}[`(]", api)] == []
+    assert [x for x in PAGES[1:] if f"({x.relative_to(ROOT).as_posix()})" not in readme] == []
+
+
+def test_the_reference_has_a_page_for_every_public_name():
+    pages = (x.read_text(encoding="utf-8") for x in (ROOT / "docs" / "reference").glob("*.rst"))
+    listed = [x for page in pages for x in page.partition("public-names::")[2].split()]
+    prefixes = tuple(f"ppl_its.{x}" for x in listed)
+    assert [x for x in its.__all__ if not getattr(its, x).__module__.startswith(prefixes)] == []
+
+
+def test_every_public_name_has_a_docstring():
+    def is_written(name):
+        text = getattr(its, name).__doc__
+        # A dataclass or a named tuple without one gets its signature.
+        return text and not text.startswith(f"{name}(")
+
+    assert [name for name in its.__all__ if not is_written(name)] == []

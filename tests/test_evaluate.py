@@ -122,6 +122,7 @@ def test_the_expert_model_supplies_each_experts_propensities(table, posterior):
     assert fixed.high["ips"] < found.high["ips"] - 1e-3
 
 
+@pytest.mark.slow
 def test_a_posterior_of_another_log_keeps_its_own_centring(table, posterior):
     older = read(draw_table(1, share_new=0.1), arms=ARMS[::-1])
     policy, log = fitted(older), read(table)

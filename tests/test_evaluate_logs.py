@@ -52,6 +52,7 @@ def test_separate_logs_are_seldom_taken_for_one(kind):
     assert alarms < 0.02 * runs + 3 * np.sqrt(0.02 * runs)
 
 
+@pytest.mark.slow
 def test_a_posterior_knows_its_log_of_contexts_reversed_and_cut():
     table = draw_table(0)
     table["reward"] = 2.0 * (table.reward > 0)

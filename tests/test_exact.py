@@ -11,6 +11,7 @@ from brute_force import DEGENERATE, assert_is_the_posterior, plane
 
 
 @pytest.mark.parametrize("name", cases.KNOWN_COMPETENCE)
+@pytest.mark.slow
 def test_exact_matches_the_reference_posterior(name):
     problem = cases.problem(name)
     post = its.fit(*problem, sampler="exact", num_draws=2500)

@@ -76,6 +76,7 @@ def test_the_statistics_and_the_distribution_are_scipys(name, changing):
 
 
 @pytest.mark.parametrize("name", ["poisson", "negative_binomial", "revenue"])
+@pytest.mark.slow
 def test_draws_have_the_stated_mean_and_sd(name):
     model = build_evidence(Problem.of(its.Bandit.independent(3, reward=name))).model
     with jax.enable_x64(True):
@@ -97,6 +98,7 @@ def test_each_family_passes_calibration(name):
     assert result.passed, result.verdict
 
 
+@pytest.mark.slow
 def test_exact_draws_of_counts_match_quadrature_and_the_bootstrap_says_why_not():
     bandit, history = its.Bandit.independent(2, reward="poisson"), its.History([0, 0, 1], [3, 5, 0])
     grid, rng = np.linspace(-6, 4, 20001), np.random.default_rng(0)

@@ -40,6 +40,7 @@ def test_the_reference_check_fails_when_the_likelihood_is_wrong():
 
 
 @pytest.mark.parametrize("expert", [{"beta": 0.0, "lam": 3.0}, {"beta": 5.0, "lam": 0.0}, None])
+@pytest.mark.slow
 def test_without_evidence_in_the_choices_the_posterior_is_conjugate(expert):
     bandit, log, history = five_arms(**(expert or {}))
     arms = np.concatenate([log.arms, history.arms]).astype(int)

@@ -18,6 +18,7 @@ ONE_CHAIN = {"num_chains": 1, "num_draws": 3000}
 
 
 @pytest.mark.parametrize("name", ["plane", "two_experts_general_prior"])
+@pytest.mark.slow
 def test_the_grid_matches_the_reference_posterior(name):
     problem = cases.problem(name)
     post = its.fit(*problem, sampler="grid", **ONE_CHAIN)

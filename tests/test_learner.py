@@ -54,6 +54,7 @@ def with_the_agents_keys(monkeypatch):
     ],
     ids=[*CLASSES, "indifferent", "floor and half-life", "a pool"],
 )
+@pytest.mark.slow
 def test_an_agent_plays_the_arms_of_a_simulation(sampler, policy, half_life, with_the_agents_keys):
     world = its.Replay(BANDIT, [[0.1, 0.3, 0.0, 0.2]], [DEMOS], horizon=STEPS)
     options = {"policy": policy, "half_life": half_life}

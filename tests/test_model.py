@@ -72,6 +72,7 @@ def mixed_problem(kind):
 @pytest.mark.parametrize(
     "kind", ["fixed", "inferred", "contextual clicks", "contextual inferred clicks"]
 )
+@pytest.mark.slow
 def test_the_frames_density_is_the_plain_models(kind):
     problem = mixed_problem(kind)
     evidence = build_evidence(Problem.of(*problem))

@@ -92,6 +92,7 @@ def test_an_agent_follows_its_parts_and_takes_them_again_when_loaded(reference, 
     assert [again.select() for _ in range(30)] == [agent.select() for _ in range(30)]
 
 
+@pytest.mark.slow
 def test_a_bounded_prior_and_a_falling_mean_give_the_conjugate_answer():
     bandit = its.Bandit.independent(2, prior=rates, reward=failures)
     history = its.History([0] * 30 + [1] * 5, [1] * 29 + [0] * 5 + [1])
@@ -230,6 +231,7 @@ def test_parts_pass_calibration_with_contexts():
     assert {"scale", "spread", "slip['expert 0']"} < set(result.table.index)
 
 
+@pytest.mark.slow
 def test_a_worlds_experts_follow_their_part():
     def contrary(logits, offered):
         return softmax_rule(-1e6 * logits, offered)

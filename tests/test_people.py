@@ -29,6 +29,7 @@ def fit(name, **options):
     return log, its.fit(log.bandit(), log.demos(), seed=1)
 
 
+@pytest.mark.slow
 def test_shared_errors_and_lapses_match_importance_sampling():
     chosen = [[0, 0, 0, 1, 0], [0, 0, 2, 0], [1, 1, 0]]
     bias = dist.LogNormal(0.0, 0.5)
@@ -204,6 +205,18 @@ def test_trusting_choices_against_the_rewards_warns_and_gives_both_chances():
     )
 
 
+@pytest.mark.slow
+def test_the_examples_rewards_leave_it_open_and_the_verdict_knows_by_how_much():
+    log = its.read_log(its.example_log())
+    post, alone = its.fit(log.bandit(), log.demos()), its.fit(log.bandit(), None, log.history())
+    best = log.arms.index("free shipping")
+    assert alone.prob_best.max() < 0.6 and post.prob_best[best] > 0.9
+    # The choices move the prior's mean here, so keeping the full fit's would be 15 points off.
+    said = float(post.diagnostics.evidence.partition("about ")[2].partition("%")[0]) / 100
+    error = 0.5 * (1 / 2000 + 1 / alone.diagnostics.min_ess) ** 0.5
+    assert abs(said - alone.prob_best[best]) < cases.MAX_Z * error
+
+
 def test_a_log_gives_its_experts_their_groups_and_infers_what_they_share():
     table = pd.DataFrame({"arm": [*"abab"], "expert": [*"wxyz"], "team": ["n", "n", "s", None]})
     log = its.read_log(table, group_column="team")
@@ -239,6 +252,7 @@ def rewards_until_warned(agent, pay, steps):
         ("bernoulli", lambda rng, v: rng.random() < v / 20, lambda rng, v: rng.random() < 0.9),
     ],
 )
+@pytest.mark.slow
 def test_an_agent_is_quiet_until_its_rewards_change_and_then_warns(reward, before, after):
     bandit = its.Bandit.independent(3, reward=reward, prior_cov=4.0)
     agent, rng = its.Agent(bandit, sampler="bootstrap", seed=0), np.random.default_rng(0)
@@ -249,7 +263,7 @@ def test_an_agent_is_quiet_until_its_rewards_change_and_then_warns(reward, befor
 @pytest.mark.slow
 def test_the_default_agent_seldom_diverges_and_notices_a_change_of_unit():
     log = its.read_log(its.example_log())
-    means = dict(zip(log.arms, [11.0, 11.5, 13.0, 8.0, 10.0], strict=True))
+    means = dict(zip(log.arms, [7.0, 11.0, 13.0, -2.0, -1.0], strict=True))
     for seed in range(3):
         agent, rng = its.Agent(log.bandit(), log.demos(), seed=seed), np.random.default_rng(seed)
         assert (

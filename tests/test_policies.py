@@ -206,6 +206,7 @@ def test_a_bad_rule_is_refused_when_the_agent_starts(policy, message):
         informed(policy)
 
 
+@pytest.mark.slow
 def test_a_record_tells_what_happened_and_changes_nothing():
     names = ["arm", "reward", "theta", "recommended", "simple_regret", "confidence"]
     world = WORLD.replace(num_demos=0)  # With no choices to ignore, the posterior is the true one.
@@ -229,6 +230,7 @@ def test_a_record_tells_what_happened_and_changes_nothing():
     assert 0 < float(result.information_ratio.mean()) < float(result.information_ratio.max()) <= 3
 
 
+@pytest.mark.slow
 def test_a_sweep_crosses_rules_with_methods_and_keeps_their_info(tmp_path):
     def impatient(key, outlook):
         return outlook.weights @ outlook.values, {"left": outlook.steps_left}
@@ -254,6 +256,7 @@ def test_a_pool_gives_a_rule_the_regret_of_fresh_draws():
     assert abs(gap.mean()) < MAX_Z * gap.std() / math.sqrt(gap.size)
 
 
+@pytest.mark.slow
 def test_a_drifting_truth_keeps_its_prior_and_forgetting_follows_a_jump():
     options = {"method": "partial", "num_runs": 300, "record": ["theta"]}
     path = its.simulate(WORLD.replace(drift=0.3), **options).theta_path.values

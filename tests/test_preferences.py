@@ -77,6 +77,7 @@ def test_an_expert_is_rated_by_what_the_others_prefer(voted):
     assert table.gain_high["<b>odd"] < 0 and table.guide["<b>odd"] == "poor"
 
 
+@pytest.mark.slow
 def test_the_report_says_how_preferred_differs_from_best(voted, tmp_path):
     its.write_report(voted[0], tmp_path / "page.html", posterior=voted[1], **QUICK)
     page = (tmp_path / "page.html").read_text(encoding="utf-8")

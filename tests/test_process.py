@@ -53,6 +53,7 @@ else:
     assert "forked after JAX had started" in output_of(script)
 
 
+@pytest.mark.slow
 def test_a_part_may_close_over_a_large_complex_matrix():
     matrix = np.exp(1j * np.arange(900.0)).reshape(30, 30)
 
@@ -63,6 +64,7 @@ def test_a_part_may_close_over_a_large_complex_matrix():
     np.testing.assert_allclose(post.summary()["mean"], 1, atol=0.02)
 
 
+@pytest.mark.slow
 def test_a_part_that_reads_a_file_is_never_served_the_old_answer(tmp_path):
     def prior(dim):
         return dist.Normal(jnp.full(dim, float((tmp_path / "mean").read_text())), 0.1).to_event(1)
@@ -75,6 +77,7 @@ def test_a_part_that_reads_a_file_is_never_served_the_old_answer(tmp_path):
         np.testing.assert_allclose(post.summary()["mean"], mean, atol=0.02)
 
 
+@pytest.mark.slow
 def test_a_stored_sweep_is_played_again_when_its_part_reads_other_numbers(tmp_path):
     def prior(dim):
         return dist.Normal(jnp.zeros(dim), float((tmp_path / "sd").read_text())).to_event(1)

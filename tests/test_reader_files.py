@@ -288,7 +288,7 @@ def test_printable_spells_out_control_characters():
 def test_the_example_is_what_its_generator_makes():
     script = runpy.run_path(str(Path(__file__).parents[1] / "validation" / "make_example.py"))
     assert example_log().read_text() == script["example_text"]()
-    assert repr(read_log(example_log())) == "Log(120 decisions, 5 arms, 3 experts)"
+    assert repr(read_log(example_log())) == "Log(340 decisions, 5 arms, 3 experts)"
 
 
 def test_reading_does_not_import_jax():

@@ -33,6 +33,7 @@ def test_a_released_study_is_found_whole(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["crowd", "clicks", "replay"])
+@pytest.mark.slow
 def test_new_runs_meet_the_released_worlds_and_noise(name):
     """These methods make no Markov chain, which would magnify a change in rounding."""
     arguments = released.studies()[name]

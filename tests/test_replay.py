@@ -173,6 +173,7 @@ def test_bad_input_is_named(make, message):
         make()
 
 
+@pytest.mark.slow
 def test_a_learner_faces_the_offers_and_contexts_that_the_experts_did():
     """Before its first pull it knows only the choices, which the reference weighs by hand."""
     rng, theta = np.random.default_rng(0), np.array([1.0, -0.5])

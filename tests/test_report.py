@@ -39,6 +39,14 @@ def test_the_segments_and_the_lift_follow_from_the_draws():
         assert part["mean"][name] == pytest.approx(gaps[rows.index].mean(), abs=2 * error)
 
 
+def test_an_experts_decisions_are_counted_even_where_rows_are_sampled(monkeypatch):
+    log = read(draw_table(0))
+    posterior = fitted(log)
+    monkeypatch.setattr("ppl_its.report.segments._ROWS", 201)
+    found = Findings.of(log, posterior)
+    assert found.segments.by_expert.decisions.to_dict() == {"p": 150, "q": 150}
+
+
 def test_python_writes_the_report_with_segments_as_text(tmp_path):
     log = read(draw_table(0).replace({"segment": {"new": "<b>new"}}))
     posterior = fitted(log)

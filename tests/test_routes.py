@@ -104,6 +104,7 @@ def test_both_routes_have_one_density(family, kind):
     ],
 )
 @pytest.mark.filterwarnings("ignore::ppl_its.InferenceWarning")
+@pytest.mark.slow
 def test_both_routes_give_one_posterior(family, kind):
     fast, general = (its.fit(*problem(family, kind), fast=x) for x in (True, False))
     assert fast.samples.keys() == general.samples.keys()

@@ -133,6 +133,7 @@ def test_the_journal_is_a_log_whose_choices_are_no_experts(agent, tmp_path):
     assert (again.experts, demos.expert.lam, np.isfinite(demos.rewards).sum()) == ((), 0, 20)
 
 
+@pytest.mark.slow
 def test_newer_decisions_of_people_give_the_evidence_of_the_whole_log(log):
     (whole,) = log.demos(KNOWN["expert"])
     first = replace(
@@ -220,6 +221,7 @@ def test_an_agent_in_a_forked_child_raises_at_once():
     assert "spawn" in ours.recv()
 
 
+@pytest.mark.slow
 def test_a_half_life_weighs_rewards_and_choices_by_their_age():
     demos = its.Demonstrations([0] * 8, [1.0, -1.0] * 4, expert=its.Expert(beta=2.0, lam=3.0))
     agent = its.Agent(its.Bandit.independent(3), demos, seed=0, half_life=2)
@@ -258,6 +260,7 @@ def test_after_a_jump_one_agent_recovers_within_five_half_lives_and_the_other_wa
 
 
 @pytest.mark.parametrize("batch", [20, 3000])
+@pytest.mark.slow
 def test_folded_clicks_keep_their_size_and_nearly_the_exact_posterior(batch):
     rng, theta = np.random.default_rng(0), np.array([-2.0, 1.0])
     features = np.column_stack([np.ones(6000), rng.normal(size=6000)])

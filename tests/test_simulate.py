@@ -51,6 +51,7 @@ class Frozen:
         return state, state, {}
 
 
+@pytest.mark.slow
 def test_a_frozen_chain_is_reported_and_fails_the_reference_check():
     with pytest.warns(its.InferenceWarning, match="did not move"):
         result = its.simulate(FIVE, method=Frozen(), num_runs=1000)
@@ -87,6 +88,7 @@ def test_nuts_has_the_same_regret_in_the_vectorised_program():
     assert not batch["stuck"].any()
 
 
+@pytest.mark.slow
 def test_methods_meet_the_same_worlds_logs_and_noise():
     first, second = (its.simulate(FIVE, method=m, num_runs=50) for m in ("partial", "bootstrap"))
     np.testing.assert_array_equal(first["arms_shown"], second["arms_shown"])

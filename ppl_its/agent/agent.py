@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_its.agent import expert_logs, storage, tables as raw
+from ppl_its.agent import expert_logs, from_tasks, storage, tables as raw
 from ppl_its.agent.arms import AddedArm, Arms, as_of_now, encoding_of
 from ppl_its.agent.book import objects
 from ppl_its.agent.deciding import Decider, Settings
@@ -49,10 +49,11 @@ from ppl_its.samplers.registry import resolve
 
 
 class Agent:
-    """Chooses arms from the posterior of Eq. 3.1. It is safe across threads.
+    """A live learner, which chooses arms from the posterior of Eq. 3.1 (Algorithm 1).
 
     Its belief follows from its logs and from its decisions with their outcomes, in whatever order
     it is told them. What is inferred, such as a default `Expert`'s competence, stays inferred.
+    Every call is safe across threads.
 
     Args:
         bandit: the arms and the prior.
@@ -60,8 +61,8 @@ class Agent:
         history: the learner's own earlier pulls.
         sampler: a name or an object, as for `fit`.
         seed: agents without one explore differently from each other.
-        policy: "thompson", "greedy", "ucb", "ids", "gittins" or "top_two"; one of their classes,
-            with settings; or a function of `(key, outlook)` that scores the arms.
+        policy: "thompson", "greedy", "epsilon_greedy", "ucb", "ids", "gittins" or "top_two"; one of
+            their classes, with settings; or a function of `(key, outlook)` that scores the arms.
         horizon: how many decisions it will make, for a rule that plans. With None, and past the
             horizon, it expects as many again as it has made.
         half_life: the number of decisions and updates after which evidence counts half.
@@ -96,18 +97,24 @@ class Agent:
         _warn(self._conflicts())
 
     @classmethod
-    def from_log(cls, log: Log, *, expert: Any = None, **options: Any) -> "Agent":
+    def from_log(cls, log: Log, *, expert: Any = None, task: Any = None, **options: Any) -> "Agent":
         """An agent with the log's default model, which reads raw rows as the log was read.
 
         Args:
             log: from `read_log`.
             expert: as for `Log.demos`.
+            task: in a log of several, the agent's own: one of them, or a new one. The others are
+                fitted first, and give its prior and the experts' competence.
             options: `Agent`'s keywords, and those of `Log.bandit`.
         """
         if not isinstance(log, Log):
             raise InputError(f"from_log takes what read_log returns, not a {type(log).__name__}")
         known = {k: options.pop(k, None) for k in ("noise_sd", "prior_mean", "prior_sd", "beta")}
-        agent = cls(log.bandit(**known), log.demos(expert), **options)
+        logged = log.bandit(**known), log.demos(expert), options.get("seed") or 0
+        bandit, demos, records, doubts = from_tasks.start_of(log, task, *logged)
+        _warn([f"In the fit of the other tasks: {doubt}" for doubt in doubts])
+        agent = cls(bandit, demos, **options)
+        agent._experience.logs = (agent._experience.logs[0]._replace(records=records or None),)
         agent._experience.arms = Arms.of(agent._bandit, log._encoding)
         with reporting(None, "Starting the agent"):  # `decide` needs the pool, and `select` not.
             agent._decider.fill_pool()
@@ -360,11 +367,15 @@ class Agent:
 
         Args:
             demos: a table or a file laid out as the log was, or `Demonstrations`.
-            expert: for a table, the competence of newcomers, as for `Log.demos`.
+            expert: for a table, the competence of newcomers, as for `Log.demos`. After
+                `from_log(task=)` it is by default what the other tasks have shown.
         """
         if not isinstance(demos, Demonstrations | list | tuple):
             if self._encoding is None or isinstance(demos, Log):
                 raise InputError("add_demos takes Demonstrations, or after from_log a raw table")
+            arms, records = self._experience.arms, self._experience.logs[0].records
+            if expert is None and records:
+                expert = from_tasks.for_arms(records, arms.first[0], arms.bandit)
             demos = read_with(self._encoding, demos).demos(expert)
         new = Problem.of(self._bandit, demos)
         has_totals = self._encoding and self._encoding.schema.columns["trials"]

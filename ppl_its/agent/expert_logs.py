@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl_its.inference.fast.building import with_estimates
-from ppl_its.problem import Bandit, Demonstrations, Problem
+from ppl_its.problem import Bandit, Demonstrations, Expert, Problem
 from ppl_its.problem.bandit import arm_labels
 
 
@@ -20,6 +20,8 @@ class LogBatch(NamedTuple):
     tick: float
     demos: tuple[Demonstrations, ...]
     ages: tuple[np.ndarray, ...] | None = None  # of each choice at that tick, if any is not 0
+    # In the first batch: by name, the experts as their record in other tasks shows them.
+    records: dict[Any, Expert] | None = None
 
 
 def name_of(new: Problem, earlier: Sequence[LogBatch]) -> str:

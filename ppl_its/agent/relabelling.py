@@ -53,6 +53,8 @@ class Relabelling:
             expert = replace(
                 expert, belief_cov=cov[np.ix_(*[_order(self.entries, dim)] * cov.ndim)]
             )
+        if expert.lean is not None:
+            expert = replace(expert, lean=np.bincount(self.entries, expert.lean, dim))
         return replace(log, expert=expert, available=offered, features=features)
 
     def rewards(self, rewards: Any) -> Rewards:

@@ -111,6 +111,10 @@ def _problem_data(experience: Experience, arrays: Arrays) -> dict[str, Any]:
         "turns": list(arms.turns.items()),
         "demos": demos,
         "log_batches": [(*batch[:3], len(batch.demos)) for batch in experience.logs],
+        "records": [
+            (name, serialising.encode_expert(expert))
+            for name, expert in (experience.logs[0].records or {}).items()
+        ],
     }
 
 
@@ -236,6 +240,8 @@ def _record(arrays: Arrays, parts: Mapping[str, Parts], digest: str) -> Record:
             LogBatch(name, time, tick, tuple(demos[first : first + count]), ages or None)
         )
         first += count
+    if records := {name: serialising.decode_expert(x) for name, x in header.get("records", ())}:
+        batches[0] = batches[0]._replace(records=records)
     fields: dict[str, Any] = {name: header[name] for name in _OF_THE_EXPERIENCE}
     fields |= {name: _book(name, header[name], arrays) for name in _BOOKS}
     experience = Experience(

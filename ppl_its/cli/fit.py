@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ppl_its.report.findings import Findings
 
 FILES = ("posterior.nc", "arms.csv", "experts.csv", "coefficients.csv", "report.html")
+_OF_TASKS = ("habits.csv",)
 _MAX_ROWS = 100
 
 
@@ -35,24 +36,27 @@ def command(
 
     Whatever the flags leave out is inferred, and the output says what was assumed.
     """
-    with output_folder(out, FILES, keep=flags.files) as folder:
+    with output_folder(
+        out, FILES + _OF_TASKS * bool(flags.reader.task_column), keep=flags.files
+    ) as folder:
         log, bandit, demos, notes = flags.load()
 
-        from ppl_its.posterior.fitting import fit
+        from ppl_its.posterior.fitting import fit_quietly, warned
         from ppl_its.posterior.medians import fix_at_medians, needs_fixed
-        from ppl_its.report.findings import Findings
+        from ppl_its.report.writing import findings_of
 
         chosen = _sampler(sampler, target_accept=target_accept, max_tree_depth=max_tree_depth)
-        if needs_fixed(chosen, bandit, demos):
+        if len(log.tasks) < 2 and needs_fixed(chosen, bandit, demos):
             with output.progress_bar(f"Finding the NUTS medians for {sampler}") as progress:
                 bandit, demos, fixed = fix_at_medians(bandit, demos, seed=seed, progress=progress)
             notes.append(f"The sampler '{sampler}' infers only the arms' values and the beliefs.")
             notes += map(with_flags, fixed)
         settings = {"sampler": chosen, "num_draws": draws, "num_chains": chains, "seed": seed}
         with output.progress_bar("Sampling") as progress:
-            findings = Findings.of(log, fit(bandit, demos, progress=progress, **settings))
+            findings = findings_of(log, fit_quietly(bandit, demos, progress=progress, **settings))
         if folder is not None:
-            _write(folder, flags.title, findings, notes, settings)
+            findings = _write(folder, flags.title, findings, notes, settings)
+        warned(findings.posterior)  # Only now, so that a warning has the report's figures.
     if json:
         output.notes(notes, as_json=True)
         output.print_json(_as_json(findings, notes))
@@ -73,30 +77,62 @@ def _sampler(name: str, **options: Any) -> Any:
 
 def _write(
     folder: Path, title: str, findings: "Findings", notes: list[str], settings: dict[str, Any]
-) -> None:
+) -> "Findings":
     from ppl_its.io import write_csv
     from ppl_its.report.writing import write_page
 
-    post, page = findings.posterior, folder / "report.html"
     with output.progress_bar("Sampling without the choices") as progress:
         settings = settings | {"progress": progress}
-        doubts = write_page(page, title, findings, notes, settings, with_flags, files=True)
+        findings, doubts = write_page(
+            folder / "report.html", title, findings, notes, settings, with_flags, files=True
+        )
+    post = findings.posterior
     for doubt in doubts:
         output.tell(f"warning: in the report's fit without the choices: {doubt}")
     write_csv(findings.ranked, folder / "arms.csv")
     write_csv(findings.experts, folder / "experts.csv")
     write_csv(post.coefficients(), folder / "coefficients.csv")
+    if (habits := getattr(findings, "habits", None)) is not None:
+        write_csv(habits, folder / "habits.csv")
     tree = post._to_tree()
     write_netcdf(tree, folder / "posterior.nc")
     if "notes" in tree.attrs:
         output.tell(f"note: in posterior.nc, {tree.attrs['notes']}")
+    return findings
 
 
 def _show(title: str, findings: "Findings", notes: list[str]) -> None:
-    from ppl_its.report.words import experts_in_words, in_words, segments_in_words
-
     output.say(f"Fit of {title}: {findings.about_fit()}")
     output.notes(notes)
+    sections = _of_tasks(findings) if len(findings.log.tasks) > 1 else _of_one_task(findings)
+    for heading, table, sentences in sections:
+        if len(table):
+            output.say()
+            output.print_table(table.head(_MAX_ROWS), heading)
+        if len(table) > _MAX_ROWS:
+            output.say(f"... and {len(table) - _MAX_ROWS:,} more; --json and --out have them all.")
+        if sentences:
+            output.say()
+        for sentence in sentences:
+            output.say(sentence)
+    output.say()
+    output.say(with_flags(findings.worded(findings.posterior.diagnostics.verdict)))
+
+
+def _of_tasks(findings: Any) -> list[tuple[str, Any, list[str]]]:
+    from ppl_its.report.words import in_words
+
+    records = findings.records_in_words().drop(columns="picks best")
+    return [
+        ("Inferred", in_words(findings.parameters), []),
+        ("Tasks, with the least sure first", findings.tasks_in_words(), [findings.about_arms()]),
+        ("Experts: medians, with 90% intervals", records, findings.about_experts()),
+    ]
+
+
+def _of_one_task(findings: "Findings") -> list[tuple[str, Any, list[str]]]:
+    from ppl_its.report.words import experts_in_words, in_words, segments_in_words
+
     experts = experts_in_words(findings.experts)
     for name in experts.columns.intersection(["bias", "lapse"]):  # A terminal has no room for more.
         experts[name] = [text.partition(" ")[0] for text in experts[name]]
@@ -115,24 +151,14 @@ def _show(title: str, findings: "Findings", notes: list[str]) -> None:
         sections.insert(2, ("Segments: the best arm on average", table, []))
     if findings.coefficients is not None:
         sections.insert(1, ("Coefficients", in_words(findings.coefficients), []))
-    for heading, table, sentences in sections:
-        if len(table):
-            output.say()
-            output.print_table(table.head(_MAX_ROWS), heading)
-        if len(table) > _MAX_ROWS:
-            output.say(f"... and {len(table) - _MAX_ROWS:,} more; --json and --out have them all.")
-        if sentences:
-            output.say()
-        for sentence in sentences:
-            output.say(sentence)
-    output.say()
-    output.say(with_flags(findings.worded(findings.posterior.diagnostics.verdict)))
+    return sections
 
 
 def _as_json(findings: "Findings", notes: list[str]) -> dict[str, Any]:
     checks = findings.posterior.diagnostics
     frames = {k: getattr(findings, k) for k in ("arms", "experts", "coefficients", "parameters")}
     frames["segments"], lift = None, None
+    frames |= {"habits": findings.habits} if hasattr(findings, "habits") else {}
     if (segments := findings.segments) is not None and len(segments.by_context):
         frames["segments"] = segments.by_context.rename_axis(["column", "level"])
     if segments is not None and findings.rewarded:

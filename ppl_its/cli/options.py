@@ -46,11 +46,12 @@ class ModelFlags:
     trust: float | None = flag("P", "Without --lam: the chance that an expert knows the arms.")
     bias: float | None = flag("B", "The size of the experts' shared error, in sds of the arms.")
     lapse: float | None = flag("P", "Their chance of choosing at random.")
+    habit: float | None = flag("H", "With tasks: the size of their leans, in sds of the arms.")
     noise_sd: float | None = flag("S", "The sd of a reward about its arm's mean.")
     prior_mean: float | None = flag("M", "The prior mean of the arms' values.")
     prior_sd: float | None = flag("S", "The prior sd of the arms' values.")
 
-    def expert(self) -> "Expert":
+    def expert(self, *, across_tasks: bool = False) -> "Expert":
         from ppl_its.problem import Expert
 
         given: dict[str, Any] = {"lam": self.lam, "trust": self.trust}
@@ -62,7 +63,9 @@ class ModelFlags:
         if self.lam is not None and self.trust is not None:
             raise InputError("--trust sets the prior for lam; give --trust or --lam, not both")
         given = {name: value for name, value in given.items() if value is not None}
-        for name in ("bias", "lapse"):  # These are inferred wherever λ is.
+        if self.habit is not None and not across_tasks:
+            raise InputError("--habit is a lean that lasts across tasks, so give --task-column")
+        for name in ("bias", "lapse", *["habit"] * across_tasks):  # Inferred wherever λ is.
             value = getattr(self, name)
             given[name] = 0.0 if value is None and self.lam is not None else value
         try:
@@ -83,6 +86,7 @@ class ReaderFlags:
     trials_column: str | None = flag("NAME", "The views that a total is out of.")
     expert_column: str | None = flag("NAME", "Who decided; '' for one expert.")
     group_column: str | None = flag("NAME", "Each expert's group, which may share a mistake.")
+    task_column: str | None = flag("A,B", "The task, such as a store, with a best arm of its own.")
     decision_column: str | None = flag("NAME", "With one row per option: its decision.")
     chosen_column: str | None = flag("NAME", "With one row per option: what marks the chosen one.")
     available_column: str | None = flag("NAME", "What was on offer: a flag, or a list a|b|c.")
@@ -140,7 +144,7 @@ class LogFlags:
 
         if self.example == (self.log is not None):
             raise InputError("give either a LOG file or --example")
-        expert = self.model.expert()
+        expert = self.model.expert(across_tasks=bool(self.reader.task_column))
         log = read_log(self.log or example_log(), **asdict(self.reader))
         known = {key: getattr(self.model, key) for key in ("noise_sd", "prior_mean", "prior_sd")}
         known["beta"] = expert.beta if isinstance(expert.beta, float) else None
@@ -175,7 +179,8 @@ def _competence(expert: "Expert") -> list[str]:
         or f"The experts of a group share an error of {expert.bias:g} sds of the arms (--bias).",
         _LAPSE.get(expert.lapse)
         or f"Each choice is random with a chance of {expert.lapse:g} (--lapse).",
-        "An expert holds one belief throughout the log, and the arms do not change over time.",
+        *["Each expert may lean towards some arms in every task (--habit)."] * (expert.habit != 0),
+        "An expert holds one belief throughout a task, and the arms do not change over time.",
     ]
 
 

@@ -38,6 +38,7 @@ class ScenarioFlags:
     lapse: str = flag("P", "Their chance of choosing at random.", "0")
     drift: float = flag("D", "How far the truth moves at each step, in prior sds.", 0.0)
     jump: int | None = flag("T", "A step at which the truth is drawn afresh.")
+    past_tasks: int = flag("N", "Earlier logs of the same experts, for a learner who infers.", 0)
 
     def scenario(self) -> "Scenario":
         from ppl_its.simulation.scenario import Scenario

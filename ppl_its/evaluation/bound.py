@@ -23,30 +23,48 @@ class Reading:
 
 @dataclass(frozen=True)
 class Bound:
-    """Theorem 4.7 beside the bounds that need no expert."""
+    """The result of `regret_bound`: Theorem 4.7, beside the bounds that need no expert.
+
+    Attributes:
+        alpha1: Lemma 4.6's α₁.
+        log_alpha2: the log of its α₂, which itself soon overflows.
+        printed: the bounds as the paper prints them. They are Lemma 4.6's `f1` and `f2`, and
+            Eq. 4.6's `main` term, its `remainder` and their sum `regret`, which are NaN where they
+            are undefined. `vacuous` says whether `regret` is undefined or no better than `trivial`.
+        squared: the same with α₂² for α₂, which is what the lemma's proof supports.
+        prior_free: Remark 4.5's √(T K log K), with its constant taken as 1.
+        trivial: T times Eq. 4.5's range of the means. No policy does worse.
+        failed: the lemma's conditions that do not hold, in sentences.
+        notes: where a bound is vacuous, or no better than Remark 4.5.
+    """
 
     alpha1: float
-    log_alpha2: float  # α₂ itself soon overflows.
+    log_alpha2: float
     printed: Reading
-    squared: Reading  # with α₂² for α₂, which is what the lemma's proof supports
-    prior_free: float  # Remark 4.5's √(T K log K), with its constant taken as 1
-    trivial: float  # T times Eq. 4.5's range of the means: no policy does worse
-    failed: tuple[str, ...]  # the lemma's conditions that do not hold
-    notes: tuple[str, ...]  # where a reading is vacuous, or no better than Remark 4.5
+    squared: Reading
+    prior_free: float
+    trivial: float
+    failed: tuple[str, ...]
+    notes: tuple[str, ...]
 
     @property
     def applies(self) -> bool:
+        """Whether all of the lemma's conditions hold."""
         return not self.failed
 
 
 def informative_set_bound(
     num_arms: int, horizon: int, size: float, epsilon: float, *, reward_range: float | None = None
 ) -> float:
-    """Theorem 4.4: √(T·size·(log size + ε log(K/ε))) + C₁Tε.
+    """Theorem 4.4's bound on the regret, given a set of arms that probably holds the best one.
+
+    The bound is √(T·size·(log size + ε log(K/ε))) + C₁Tε.
 
     Args:
-        size: E|U|, the expected size of a set of arms.
-        epsilon: the chance that the set lacks the best arm.
+        num_arms: K.
+        horizon: T.
+        size: the expected number of arms in the set.
+        epsilon: ε, the chance that the set lacks the best arm.
         reward_range: C₁, the expected range of the arms' means. By default Eq. 4.5's.
     """
     num_arms, horizon = _count(num_arms, "num_arms", 1), _count(horizon, "horizon", 1)
@@ -63,9 +81,18 @@ def informative_set_bound(
 
 
 def regret_bound(num_arms: int, horizon: int, num_demos: int, beta: float, lam: float) -> Bound:
-    """Theorem 4.7's bound on informed TS's Bayesian regret. `beta` and `lam` may be infinite.
+    """Theorem 4.7's bound on the Bayesian regret of informed Thompson sampling.
 
-    The formulas are evaluated wherever they are defined, so check `applies`.
+    With f₁ and f₂ from Lemma 4.6, it is √(T f₂ (log f₂ + f₁ log(K/f₁))) + 2 √(2 log K) (T f₁ + 2),
+    which is Eq. 4.6. The formulas are evaluated wherever they are defined, so check
+    `Bound.applies`.
+
+    Args:
+        num_arms: K, the number of independent Gaussian arms, whose prior is N(0, I).
+        horizon: T.
+        num_demos: N, the length of the expert's log.
+        beta: the expert's deliberateness β, which may be infinite.
+        lam: the expert's knowledgeability λ, which may be infinite.
     """
     arms, steps = _count(num_arms, "num_arms", 2), _count(horizon, "horizon", 1)
     demos = _count(num_demos, "num_demos", 0)

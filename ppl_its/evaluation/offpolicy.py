@@ -25,6 +25,8 @@ from ppl_its.model.arm_values import Values
 from ppl_its.posterior import predictive, tables
 from ppl_its.posterior.fitting import fit_quietly
 from ppl_its.posterior.result import Posterior
+from ppl_its.posterior.task_export import pointwise_groups
+from ppl_its.posterior.task_result import TaskPosterior
 from ppl_its.problem import Bandit, Demonstrations, checks, limits
 from ppl_its.problem.bandit import noise_ratios
 from ppl_its.runtime.progress import Progress
@@ -57,7 +59,7 @@ def evaluate(
     num_chains: int = 4,
     progress: Progress = None,
 ) -> pd.DataFrame:
-    """A policy's mean reward on decisions like a log's, beside the log's own.
+    """Estimate the mean reward that a policy would earn on decisions like those of a log.
 
     For a log of costs it is the mean cost, and a good policy's lift is below 0.
 
@@ -125,8 +127,12 @@ def evaluation(
             log, bandit, demos, folds, settings["seed"], lambda some: fitted(some, num_chains=1)
         )
     doubts = usable.doubts + target.doubts
+    # A fit of many tasks keeps the beliefs, which give the propensities, only if it is asked to.
+    needs = len(log.tasks) > 1 and np.isnan(log._decisions.propensities[rows]).any()
+    if needs and isinstance(posterior, TaskPosterior) and not posterior._evidence.has_errors:
+        posterior = None
     if posterior is None:
-        posterior = fitted(demos)
+        posterior = fitted(demos, **{"keeps_errors": True} if needs else {})
         doubts += posterior.diagnostics.problems
     scored = _scored(log, rows, target, posterior, doubts)
     values, lifts = (estimates(scored, level, lift=lift) for lift in (False, True))
@@ -156,7 +162,8 @@ def _scored(
     weights = chances[range(len(rows)), chosen] / propensities
     features = log._encoding.features(data.options.take(rows))
     taken, direct = np.empty((2, len(draws), len(rows)))
-    for part, means in option_values.pieces(draws, bandit, features, draws.means):
+    tasks = option_values.task_positions(posterior, data.take(rows).tasks)
+    for part, means in option_values.pieces(draws, bandit, features, draws.means, tasks):
         taken[:, part] = option_values.at_arms(means, chosen[part])
         direct[:, part] = np.einsum("snk,nk->sn", means, chances[part])
     if (idle := ~chances.any(1)).any():
@@ -165,7 +172,7 @@ def _scored(
             f"In {counted(data.counts[rows] @ idle, 'decision')} the policy's arms were not on "
             "offer; there it is taken to choose as the log did."
         )
-    noise = _noise(posterior, features, chosen)
+    noise = _noise(posterior, features, chosen, tasks)
     return Scored(
         data.rewards[rows], weights, taken, direct, noise, target.unsettled, data.counts[rows]
     )
@@ -176,6 +183,11 @@ def _expert_chances(
 ) -> np.ndarray:
     """(draws, N): the chance of each logged choice, for the expert who made it."""
     problem, evidence = posterior._problem, posterior._evidence
+    order, samples = np.argsort(np.concatenate(log._decisions.by_expert())), posterior._flat
+    if isinstance(posterior, TaskPosterior):
+        samples = {k: x[kept] for k, x in samples.items()}
+        groups = pointwise_groups(problem, posterior._evidence, samples, 0)
+        return np.exp(groups["log_likelihood"]["choices"].clip(-200))[:, order]
     if not isinstance(evidence, Evidence) or "belief" not in posterior.samples:
         raise InputError(
             "the fit has no experts' beliefs to give propensities; use another sampler or model, "
@@ -188,16 +200,22 @@ def _expert_chances(
     counted_choices, rng = count_choices(problem), np.random.default_rng(0)
     chosen = np.concatenate(problem.chosen)
     found = predictive.choices(evidence.model, counted_choices, chosen, samples, rng).log_likelihood
-    return np.exp(found.clip(-200))[:, np.argsort(np.concatenate(log._decisions.by_expert()))]
+    return np.exp(found.clip(-200))[:, order]
 
 
-def _noise(posterior: Posterior, features: np.ndarray | None, chosen: np.ndarray) -> np.ndarray:
+def _noise(
+    posterior: Posterior, features: np.ndarray | None, chosen: np.ndarray, tasks: np.ndarray | None
+) -> np.ndarray:
     """(N,): the variance of each logged reward, at the posterior's medians."""
     bandit, draws = posterior._problem.bandit, posterior._values
-    middle = {name: np.median(x, axis=0) for name, x in posterior._flat.items() if name != "belief"}
+    middle = {
+        name: np.median(x, axis=0)
+        for name, x in posterior._flat.items()
+        if name not in ("belief", "error")
+    }
     draw = Values.of(draws.family, {name: x[None] for name, x in middle.items()})
     linear = np.empty(len(chosen))
-    for part, values in option_values.pieces(draw, bandit, features, np.asarray):
+    for part, values in option_values.pieces(draw, bandit, features, np.asarray, tasks):
         linear[part] = option_values.at_arms(values, chosen[part])[0]
     spread = draw.moments(linear, {"noise_sd": bandit.noise_sd} | middle)[2]
     if (ratios := noise_ratios(bandit, chosen)) is not None:

@@ -10,7 +10,8 @@ from ppl_its.io import Log
 from ppl_its.model.arm_values import Values
 from ppl_its.policies.batches import thompson_chances
 from ppl_its.posterior.result import Posterior
-from ppl_its.posterior.tables import slices
+from ppl_its.posterior.tables import among_best, slices
+from ppl_its.posterior.task_tables import linear
 from ppl_its.posterior.uninformative_experts import with_blind_beliefs
 from ppl_its.problem import Bandit
 
@@ -20,11 +21,19 @@ def pieces(
     bandit: Bandit,
     features: np.ndarray | None,
     worth: Callable[[np.ndarray], np.ndarray],
+    tasks: np.ndarray | None = None,
 ) -> Iterator[tuple[slice, np.ndarray]]:
     """Some of the decisions, and the `worth` of their options' a·θ as (draws, decisions, K).
 
-    Without `features` (N, K, d), one row stands for all the decisions.
+    Without `features` (N, K, d), one row stands for all the decisions. With `tasks` (N,), each
+    decision has that one of the θs in a draw.
     """
+    if tasks is not None:
+        width = len(bandit.options) if features is None else features.shape[1]
+        for part in slices(len(tasks), len(draws) * max(width, bandit.dim)):
+            options = bandit.options if features is None else features[part]
+            yield part, worth(linear(draws.theta[:, tasks[part]], options))
+        return
     if features is None:
         yield slice(None), worth(draws.linear(bandit.options)[:, None])
         return
@@ -33,14 +42,32 @@ def pieces(
 
 
 def chances_of_being_best(
-    draws: Values, bandit: Bandit, features: np.ndarray | None, available: np.ndarray
+    draws: Values,
+    bandit: Bandit,
+    features: np.ndarray | None,
+    available: np.ndarray,
+    tasks: np.ndarray | None = None,
 ) -> np.ndarray:
     """(N, K): how often Thompson sampling would play each of the `available` options."""
+    if tasks is not None:
+        parts = pieces(draws, bandit, features, draws.scores, tasks)
+        return np.concatenate(
+            [among_best(np.where(available[at], x, -np.inf)).mean(0) for at, x in parts]
+        )
     weights = np.full(len(draws), 1 / len(draws))
     if features is not None:
         return thompson_chances(draws, weights, features, available, 1)
     offers, copy_of = np.unique(available, axis=0, return_inverse=True)
     return thompson_chances(draws, weights, bandit.options, offers, 1)[copy_of.ravel()]
+
+
+def task_positions(posterior: Posterior, names: np.ndarray | None) -> np.ndarray | None:
+    """Where a fit has the tasks of some decisions. None if it has only one."""
+    if (tasks := posterior._problem.tasks) is None:
+        return None
+    if names is None:
+        raise InputError("the fit has several tasks, so read the log with its `task_column`")
+    return tasks.positions(names)
 
 
 def at_arms(means: np.ndarray, arms: np.ndarray) -> np.ndarray:
@@ -66,10 +93,11 @@ def check_fitted_to(log: Log, posterior: Posterior) -> None:
         raise InputError(f"posterior must be what fit returns, not {type(posterior).__name__}")
     theirs, ours = posterior._problem, log.demos()
     same = theirs.bandit.names == log.arms and len(theirs.demos) == len(ours)
+    has_tasks = len(log.tasks) > 1 or theirs.tasks is not None
     same = same and theirs.bandit.costs == log.costs
     for one, other in zip(theirs.demos, ours, strict=False):
         same = same and np.array_equal(one.rewards, other.rewards, equal_nan=True)
-        for name in ("arms", "features", "available", "counts"):
+        for name in ("arms", "features", "available", "counts", *["tasks"] * has_tasks):
             same = same and np.array_equal(getattr(one, name), getattr(other, name))
     if not same:
         raise InputError("posterior must be a fit to this log's demos(); or leave it out")

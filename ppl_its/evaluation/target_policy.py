@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from ppl_its.agent.agent import Agent
 from ppl_its.errors import InputError
-from ppl_its.evaluation.option_values import chances_of_being_best
+from ppl_its.evaluation.option_values import chances_of_being_best, task_positions
 from ppl_its.evaluation.seen import has_seen, is_own_journal
 from ppl_its.io import Encoding, Log
 from ppl_its.io.cells import as_name
@@ -104,11 +104,12 @@ def cross_fitted(
     if (size := data.counts[first].sum()) < folds:
         raise InputError(f"{counted(size, 'decision')} cannot fill {folds} folds")
     # Dealt out expert by expert, so that every fit knows them all.
-    order = np.lexsort((rng.random(len(first)), data.expert[first]))
+    keys = [] if data.tasks is None else [pd.factorize(data.tasks[first])[0]]  # And so for tasks.
+    order = np.lexsort((rng.random(len(first)), data.expert[first], *keys))
     parts = np.eye(folds, dtype=int)[np.argsort(order) % folds]
     many = data.counts[first] > 1  # Such a row's decisions go to the folds one by one.
     parts[many] = rng.multinomial(data.counts[first][many], np.full(folds, 1 / folds))
-    problem, offered = Problem.of(bandit, list(demos)), offered_in(log)
+    problem, offered = Problem.of(bandit, list(demos), across_tasks=True), offered_in(log)
     chances, worst = np.zeros(offered.shape), 1.0
     for part in parts[decision].T:
         held, left = part > 0, [(data.counts[first][decision] - part)[x] for x in data.by_expert()]
@@ -118,7 +119,8 @@ def cross_fitted(
         posterior = fit(kept)
         features = log._encoding.features(data.options.take(np.flatnonzero(held)))
         share = (part / data.counts[first][decision])[held, None]
-        chances[held] += share * _thompson(posterior, features, offered[held])
+        tasks = None if data.tasks is None else data.tasks[held]
+        chances[held] += share * _thompson(posterior, features, offered[held], tasks, new=True)
         worst = np.fmax(worst, posterior.diagnostics.max_rhat)
     doubts = [
         f"The fit to one set of folds is far from converged (R-hat {worst:.2f}), so the policy "
@@ -141,9 +143,24 @@ def offered_in(log: Log) -> np.ndarray:
     return np.ones((len(log), len(log.arms)), bool) if available is None else available
 
 
-def _thompson(posterior: Posterior, features: np.ndarray | None, offered: np.ndarray) -> np.ndarray:
-    draws = posterior._values[spread(len(posterior._values), _DRAWS)]
-    return chances_of_being_best(draws, posterior._problem.bandit, features, offered)
+def _thompson(
+    posterior: Posterior,
+    features: np.ndarray | None,
+    offered: np.ndarray,
+    tasks: Any,
+    *,
+    new: bool = False,
+) -> np.ndarray:
+    """With `new`, a task that the fit lacks is like any of its own, and else it is refused."""
+    draws, problem = posterior._values[spread(len(posterior._values), _DRAWS)], posterior._problem
+    if new and problem.tasks is not None:
+        each = np.arange(len(draws))
+        unknown = draws.theta[each, each % len(problem.tasks.names)][:, None]
+        draws = replace(draws, theta=np.concatenate([draws.theta, unknown], axis=1))
+        places: Any = pd.Index(problem.tasks.names).get_indexer(tasks)
+    else:
+        places = task_positions(posterior, tasks)
+    return chances_of_being_best(draws, problem.bandit, features, offered, places)
 
 
 def _of_learner(log: Log, policy: Posterior | Agent) -> TargetPolicy:
@@ -168,7 +185,8 @@ def _of_learner(log: Log, policy: Posterior | Agent) -> TargetPolicy:
     elif bandit.actions is None:
         features = _own_features(log, problem)[rows][:, places]
     if isinstance(policy, Posterior):
-        found = _thompson(policy, features, offered)
+        tasks = log._decisions.tasks
+        found = _thompson(policy, features, offered, None if tasks is None else tasks[rows])
     else:
         available = None if offered.all() else offered
         found = policy._chances(features, available, count=len(rows))

@@ -10,10 +10,12 @@ from numpyro import handlers
 
 from ppl_its.errors import InferenceWarning
 from ppl_its.inference.fast.building import build_evidence, with_estimates
+from ppl_its.inference.fast.task_building import task_model
 from ppl_its.model.assembly import median_of
 from ppl_its.model.hyperpriors import draw_parameters, relative_spread
 from ppl_its.model.model import ChoiceData, Data, model
 from ppl_its.model.spec import ModelSpec
+from ppl_its.model.tasks import layout_of
 from ppl_its.problem import Bandit, Demos, History, Problem
 from ppl_its.problem.checks import is_prior
 from ppl_its.runtime.compiling import lenient
@@ -25,13 +27,14 @@ from ppl_its.runtime.private_names import active_handlers
 def numpyro_model(
     bandit: Bandit, demos: Demos = None, history: History | None = None, *, observed: bool = True
 ) -> None:
-    """The joint distribution of θ, the beliefs, the choices and the rewards.
+    """The model whose posterior is Eq. 3.1: θ, the beliefs, the choices and the rewards.
 
     Hand it to NumPyro's `MCMC`, or with `observed=False` to `Predictive`. Beside `theta` and the
     parameters of its prior, its sites are those of `likelihood`.
     """
-    problem, spec = _built(bandit, demos, history)
-    run_model(spec, data_of(problem, observed=observed))
+    problem, spec = _built(bandit, demos, history, across_tasks=True)
+    data = data_of(problem, observed=observed)
+    run_model(spec, data if problem.tasks is None else with_tasks(data, problem, spec))
 
 
 @lenient()
@@ -60,9 +63,14 @@ def likelihood(
     run_model(spec, data_of(problem, observed=observed), theta, prior_scale)
 
 
-def _built(bandit: Bandit, demos: Demos, history: History | None) -> tuple[Problem, ModelSpec]:
+def _built(
+    bandit: Bandit, demos: Demos, history: History | None, *, across_tasks: bool = False
+) -> tuple[Problem, ModelSpec]:
     with jax.core.eval_context():  # The caller may be tracing, and all this is constant.
-        problem = with_estimates(Problem.of(bandit, demos, history))
+        problem = Problem.of(bandit, demos, history, across_tasks=across_tasks)
+        if problem.tasks is not None:
+            return problem, task_model(problem)
+        problem = with_estimates(problem)
         return problem, build_evidence(problem).model
 
 
@@ -73,13 +81,15 @@ def run_model(spec: ModelSpec, data: Data, theta: Any = None, prior_scale: Any =
     if spec.experts:
         stacks = {"belief": belief, "beta": parameters.beta, "lam": parameters.lam}
         stacks |= {k: getattr(parameters, k) for k in ("bias", "lapse") if k in spec.inferred}
+        if spec.num_tasks:  # Each expert has as many beliefs as they have tasks.
+            del stacks["belief"]
         for name, values in (stacks | parameters.personal).items():
             numpyro.deterministic(name, values)
 
 
 def data_of(problem: Problem, *, observed: bool = True) -> Data:
     # Arrays of objects, since the logs differ in length.
-    decisions, rows = ChoiceData(*np.full((4, len(problem.demos)), None)), problem.rows
+    decisions, rows = ChoiceData(*np.full((5, len(problem.demos)), None)), problem.rows
     for j, log in enumerate(problem.demos):
         options, shape = problem.options(j), (len(log), problem.options(j).shape[-2])
         decisions.options[j] = options if options.ndim == 3 else None
@@ -94,6 +104,18 @@ def data_of(problem: Problem, *, observed: bool = True) -> Data:
         rewards=rows.rewards if observed else None,
         noise_ratios=rows.noise_ratios,
     )
+
+
+def with_tasks(data: Data, problem: Problem, spec: ModelSpec) -> Data:
+    """`data_of` a problem, with the task of each row."""
+    assert problem.tasks is not None and data.decisions is not None
+    cells, visits = layout_of(problem, spec)
+    for j, own in enumerate(visits):
+        data.decisions.visits[j] = own
+    if data.pull_values is None:
+        return data._replace(cells=cells)
+    design, tasks = np.asarray(problem.rows.design(problem.bandit)), problem.tasks.of_rewards
+    return data._replace(cells=cells, pull_values=lambda theta, _: (theta[tasks] * design).sum(-1))
 
 
 def _scale_of(theta: Any, problem: Problem, spec: ModelSpec) -> Any:

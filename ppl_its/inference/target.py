@@ -31,7 +31,7 @@ class Frame(Protocol[T_contra]):
 
     @property
     def coordinates(self) -> str:
-        """One of `COORDINATES`."""
+        """Either "model" or "whitened"."""
 
     @property
     def size(self) -> int:
@@ -39,7 +39,7 @@ class Frame(Protocol[T_contra]):
 
     @property
     def fingerprint(self) -> Array:
-        """Of the target that the frame was fitted to."""
+        """The fingerprint of the target that the frame was fitted to."""
 
     @property
     def jumps(self) -> Jumps:
@@ -47,7 +47,7 @@ class Frame(Protocol[T_contra]):
 
     @property
     def is_log_concave(self) -> bool:
-        """Whether the density is, so that the frame is whitened at its one mode."""
+        """Whether the density is log-concave, so that the frame is whitened at its one mode."""
 
     def log_density(self, z: Array, evidence: T_contra) -> Array:
         """The joint log density at z, with the Jacobian."""
@@ -56,17 +56,21 @@ class Frame(Protocol[T_contra]):
         """The model's sites at z."""
 
     def log_prior(self, z: Array, evidence: T_contra) -> Array:
-        """With the Jacobian. This and `log_likelihood` add up to `log_density`."""
+        """The log prior at z, with the Jacobian. With `log_likelihood` it makes `log_density`."""
 
     def log_likelihood(self, z: Array, evidence: T_contra) -> Array:
-        """Of the choices and the rewards."""
+        """The log-likelihood of the choices and the rewards at z."""
 
     def position(self, sample: Sample, evidence: T_contra, key: Array | None = None) -> Array:
         """A z that gives `sample`. What that leaves open is drawn with `key`, or else is 0."""
 
 
 class Target(Protocol):
-    """A pytree of arrays, which `jit`, `vmap` and `scan` accept."""
+    """The posterior of Eq. 3.1, as every sampler is given it.
+
+    It is a pytree of arrays, which `jit`, `vmap` and `scan` accept. A sample is a dict by site
+    name, with `theta` of shape (d,), `belief` of shape (J, d), and the `inferred` sites.
+    """
 
     @property
     def dim(self) -> int:
@@ -98,8 +102,9 @@ class Target(Protocol):
         """A draw of every site from the prior."""
 
     def frame(self, previous: Any = None, *, coordinates: str | None = None) -> Frame[Self]:
-        """Given its own earlier frame this costs less, and nothing if the data are the same.
+        """A `Frame` to sample in.
 
+        Given its own earlier frame this costs less, and nothing if the data are the same.
         `coordinates` are "model" or "whitened": by default those of `previous`, or else the latter.
         """
 

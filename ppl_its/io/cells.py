@@ -12,6 +12,7 @@ import pandas as pd
 from ppl_its.io.table import NOT_TEXT, Table, tidy
 from ppl_its.io.text import counted, listed, quoted
 from ppl_its.problem import limits
+from ppl_its.problem.tasks import natural
 
 # How programs write that a value is absent, in lower case.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "(null)", "\\n", "none")
@@ -56,13 +57,6 @@ def require_text(table: Table, texts: Iterable[str], row_of: Callable[[int], Any
             )
         if _ERROR.fullmatch(text):
             raise table.error(f"{quoted(text)} is a spreadsheet's error; correct it", row_of(at))
-
-
-def natural(name: str) -> tuple[list[Any], str]:
-    """A sorting key that puts A2 before A10."""
-    parts = re.split(r"([0-9]+)", name.casefold())
-    digits = [part.lstrip("0") for part in parts]
-    return [(len(digits[i]), digits[i]) if i % 2 else part for i, part in enumerate(parts)], name
 
 
 def distinct(table: Table, column: int) -> Names:

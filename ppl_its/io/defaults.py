@@ -78,7 +78,9 @@ def default_model(
             )
 
     floor, noise = _noise_floor(seen, scale) if family.has_noise and len(seen) else 0.0, None
-    if family.is_conjugate and noise_sd is None and len(seen):
+    # Pooled over tasks, an arm's rewards and choices say little of its noise or of its being new.
+    is_one_task = data.tasks is None or len(set(data.tasks)) == 1
+    if family.is_conjugate and noise_sd is None and len(seen) and is_one_task:
         features = coding.encode(data.options)[recorded, pulled] if coding.is_contextual else None
         noise = arm_noise(
             Rows(pulled, data.rewards[recorded], features, 1.0 * counts),
@@ -89,7 +91,7 @@ def default_model(
 
     model: dict[str, Any] = {"reward": reward}
     if coding.is_independent:
-        if len(seen) and prior_sd is None and data.options.available is None:
+        if len(seen) and prior_sd is None and data.options.available is None and is_one_task:
             variances = variances * _unchosen_variances(data, len(coding.arms))
         model["prior_cov"] = variances
         model["prior_mean"] = dist.Normal(centre, width) if prior_mean is None else prior_mean
@@ -119,6 +121,14 @@ def default_model(
 
     model["prior_scale"] = prior_sd or dist.LogNormal(math.log(spread), 1.0)
     words.append(f"The sd of the arms' values is {_said(prior_sd, spread)} (`prior_sd`).")
+    if not is_one_task:
+        words.append(
+            "Each task has its own values. What the tasks have in common is inferred"
+            + ", and so is each one's level" * checks.is_prior(model["prior_mean"])
+            + ". Every arm is taken to be on offer in every task (`available_column`)"
+            * (data.options.available is None)
+            + "."
+        )
     if not family.has_noise:
         return model, words
     if noise_sd or not len(seen):

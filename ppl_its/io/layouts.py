@@ -1,6 +1,7 @@
 """From a table's rows to decisions: one row for each (wide), or one for each option (long)."""
 
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from ppl_its.io import absent, amounts, cells, hints, journals, pairs, rankings,
 from ppl_its.io.offers import Options, read_options, with_offered
 from ppl_its.io.schema import USUAL, Schema
 from ppl_its.io.table import Table
+from ppl_its.io.task_names import columns_of, read_tasks
 from ppl_its.io.text import counted, quoted
 from ppl_its.problem import limits
 
@@ -29,6 +31,7 @@ class Decisions(NamedTuple):
     labels: np.ndarray  # (N,) what the table calls those rows
     counts: np.ndarray  # (N,) how many alike choices each stands for
     options: Options
+    tasks: np.ndarray | None = None  # (N,) names
 
     @property
     def by_policy(self) -> np.ndarray:
@@ -59,8 +62,10 @@ def decisions(table: Table, given: Schema) -> Decisions:
     table.keep(made := ~absent.missed_trials(table, column["arm"], schema, values, rivalled))
     values, group = values[made], np.arange(len(table))
     (arm, arms), experts = _names(table, column, schema, values, layout)
-    if long:  # Every expert may number their decisions from the start.
+    tasks = read_tasks(table, schema)
+    if long:  # Every expert may number their decisions from the start, and in every task.
         group = cells.combined(cells.filled(table, column["decision"]).codes, experts.codes)
+        group = group if tasks is None else cells.combined(group, tasks.codes)
     if (by_arm := bool(schema.columns["available"]) and "available" not in column) and long:
         table.require(str(schema.columns["available"]), "available_column")
     schema = replace(schema, arms=tuple(arms), available_by_arm=by_arm)
@@ -118,6 +123,7 @@ def decisions(table: Table, given: Schema) -> Decisions:
         rows=rows,
         labels=table.cells.index[rows].to_numpy(),
         counts=np.ones(len(rows), np.int64),
+        tasks=None if tasks is None else np.array(tasks.names, object)[tasks.codes[rows]],
     )
     return _counted(table, column, data) if {"count", "trials"} & {*column} else data
 
@@ -192,8 +198,9 @@ def _is_long(table: Table, column: dict[str, int], schema: Schema) -> tuple[bool
     if schema.layout == "wide":
         return False, shared
     if "decision" in column:
-        keys = (cells.distinct(table, column[x]).codes for x in {"decision", "expert"} & {*column})
-        shared = np.bincount(group := cells.combined(*keys))[group] > 1
+        keys = [column[x] for x in {"decision", "expert"} & {*column}] + columns_of(table, schema)
+        group = reduce(cells.combined, (cells.distinct(table, at).codes for at in keys))
+        shared = np.bincount(group)[group] > 1
     if (long := marked and "decision" in column) or not (schema.layout or marked or shared.any()):
         return long, shared
     # Read as wide, a long table would count every option as a choice.

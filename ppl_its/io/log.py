@@ -16,25 +16,39 @@ from ppl_its.io.journals import POLICY
 from ppl_its.io.layouts import Decisions
 from ppl_its.io.text import counted, listed, worded
 from ppl_its.problem import Bandit, Demonstrations, Expert, History
+from ppl_its.problem.tasks import natural
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Log:
-    """A table of decisions, read and checked. `read_log` makes one."""
+    """A table of decisions, read and checked. `read_log` makes one.
 
-    reward: str  # the name of the rewards' family
-    notes: list[str]  # what was recognised or skipped, in sentences
+    Attributes:
+        reward: the name of the rewards' family.
+        notes: what was recognised, skipped or ignored, in sentences.
+    """
+
+    reward: str
+    notes: list[str]
     _decisions: Decisions
     _encoding: Encoding
     unread: pd.DataFrame  # the columns that were given no role, with a row for each decision
 
     @property
     def arms(self) -> tuple[str, ...]:
+        """The names of the K arms."""
         return self._encoding.arms
 
     @property
     def experts(self) -> tuple[str, ...]:
+        """The names of the J experts."""
         return tuple(name for name in self._decisions.experts if name != POLICY)
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """Their names; none without a `task_column`."""
+        names = self._decisions.tasks
+        return () if names is None else tuple(sorted(set(names), key=natural))
 
     @property
     def costs(self) -> bool:
@@ -47,33 +61,43 @@ class Log:
     def __repr__(self) -> str:
         decisions = self._decisions.counts.sum()
         sizes = (decisions, "decision"), (len(self.arms), "arm"), (len(self.experts), "expert")
-        return f"Log({', '.join(counted(*size) for size in sizes)})"
+        tasks = f", {counted(len(self.tasks), 'task')}" * bool(self.tasks)
+        return f"Log({', '.join(counted(*size) for size in sizes)}{tasks})"
 
-    def demos(self, expert: Expert | Mapping[str, Expert] | None = None) -> list[Demonstrations]:
+    def demos(self, expert: Expert | Mapping[Any, Expert] | None = None) -> list[Demonstrations]:
         """One `Demonstrations` for each expert.
 
         `expert` is the competence of them all, or of some by name. The default infers everything:
-        `Expert(bias=None, lapse=None)`. One without a `group` gets theirs from the log.
+        `Expert(bias=None, lapse=None)`, and with tasks `habit=None`. One without a `group` gets
+        theirs from the log. With the key None, which serves everyone who is not named, the names
+        need not be this log's, as those from `carry_over` are not.
 
         A journal's rows, or totals, come as one named "(policy)", whose choices count for nothing.
         """
-        given: dict[str, Any] = dict.fromkeys(self.experts, expert)
+        given: dict[Any, Any] = dict.fromkeys(self.experts, expert)
         if isinstance(expert, Mapping | pd.Series):
-            given = {as_name(name): value for name, value in expert.items()}
+            given = {x if x is None else as_name(x): value for x, value in expert.items()}
+        if None in given:
+            pairs = zip(self._decisions.experts, self._decisions.groups, strict=True)
+            given = {
+                x: given.get(x) or _newcomer(given, group) for x, group in pairs if x != POLICY
+            }
         if unknown := [name for name in given if name not in self.experts]:
             raise InputError(f"no expert {listed(unknown)}; the experts are {listed(self.experts)}")
         given = {**given, POLICY: Expert(beta=0.0, lam=0.0)}
         data, names = self._decisions, np.array(self.arms, dtype=object)
+        default = Expert(bias=None, lapse=None, habit=0.0 if data.tasks is None else None)
         return [
             Demonstrations(
                 names[data.chosen[rows]],
                 data.rewards[rows],
-                expert=_in_group(given.get(name) or Expert(bias=None, lapse=None), group),
+                expert=_in_group(given.get(name) or default, group),
                 name=name,
                 available=None if data.options.available is None else data.options.available[rows],
                 features=self._encoding.features(data.options.take(rows)),
                 rows=data.labels[rows],
                 counts=_unless_ones(data.counts[rows]),
+                tasks=None if data.tasks is None else data.tasks[rows],
             )
             for name, group, rows in zip(data.experts, data.groups, data.by_expert(), strict=True)
         ]
@@ -90,6 +114,7 @@ class Log:
             data.rewards,
             features=None if features is None else features[rows, data.chosen],
             counts=_unless_ones(data.counts),
+            tasks=data.tasks,
         )
 
     def options(self, source: Source | Mapping[str, Any]) -> dict[str, Any]:
@@ -130,7 +155,10 @@ class Log:
             actions = None if coding.is_contextual else coding.actions()
             return LogBandit(actions, names=self.arms, encoding=self._encoding, **model)
         # A later table could not be read without these options.
-        if any(self._encoding.schema.columns[x] is not None for x in ("cost", "count", "trials")):
+        named = any(
+            self._encoding.schema.columns[x] is not None for x in ("cost", "count", "trials")
+        )
+        if named or self._encoding.schema.tasks:
             return LogBandit.independent(self.arms, encoding=self._encoding, **model)
         return Bandit.independent(self.arms, **model)
 
@@ -147,6 +175,15 @@ class Log:
 
 def _unless_ones(counts: np.ndarray) -> np.ndarray | None:
     return None if (counts == 1).all() else counts
+
+
+def _newcomer(experts: Mapping[Any, Any], group: str | None) -> Any:
+    """They share the error of the group that they join, and so its size."""
+    members = (x for x in experts.values() if group and getattr(x, "group", None) == group)
+    member = next(members, None)
+    return (
+        experts[None] if member is None else replace(experts[None], bias=member.bias, group=group)
+    )
 
 
 def _in_group(expert: Expert, group: str | None) -> Expert:

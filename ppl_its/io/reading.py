@@ -39,6 +39,7 @@ def read_log(
     trials_column: str | None = None,
     expert_column: str | None = None,
     group_column: str | None = None,
+    task_column: str | Iterable[str] | None = None,
     decision_column: str | None = None,
     chosen_column: str | None = None,
     available_column: str | None = None,
@@ -75,6 +76,8 @@ def read_log(
             hold no choices.
         expert_column: who decided.
         group_column: each expert's group, whose members may share a mistake; empty for none.
+        task_column: the task, such as a store or an item, or a list of columns that together name
+            it. Each task has its own best arm, and the experts' competence lasts across them.
         decision_column: with one row per option, the decision that the row belongs to.
         chosen_column: with one row per option, a flag on the chosen row, or the chosen arm's name.
         available_column: a flag for each option; or for each decision a list such as a|b|c,
@@ -136,6 +139,7 @@ def read_log(
     roles = dict(zip(USUAL, (*columns, cost_column, count_column, trials_column), strict=True))
     schema = Schema(roles, wanted, context, None, layout, case, missing_reward, zero_rank, coded)
     schema = replace(schema, none=none, none_implied=none is not None)
+    schema = replace(schema, tasks=_columns(task_column, "task_column"))
 
     fixed, notes = dict[str, np.ndarray](), list[str]()
     if arms is not None:

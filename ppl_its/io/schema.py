@@ -39,6 +39,7 @@ class Schema:
     # Once settled: the log's header for each thing that a new decision must give.
     headers: dict[str, str] = field(default_factory=dict)
     settled: bool = False
+    tasks: tuple[str, ...] = ()  # the columns that name a row's task
 
     @property
     def costs(self) -> bool:
@@ -49,6 +50,7 @@ class Schema:
         weights = {name: 1 for names in USUAL.values() for name in names}
         firsts = [names[0] for names in USUAL.values() if names] + ["winner", "rejected", "model a"]
         named = (*firsts, *filter(None, self.columns.values()), *self.features, *self.context)
+        named += self.tasks
         return weights | dict.fromkeys(map(str, named), 10) | arm_headers(self.columns["arm"])
 
 

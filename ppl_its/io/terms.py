@@ -14,6 +14,7 @@ import pandas as pd
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.io import cells, levels
 from ppl_its.io.text import counted, listed, quoted
+from ppl_its.problem.tasks import natural
 
 OTHER = "(other)"
 
@@ -110,7 +111,7 @@ def term_of(name: str, values: np.ndarray, case: str | None, notes: list[str]) -
     """The term for a column of the log, or None if it says nothing."""
     if values.dtype == object:
         counts = pd.Series(values).value_counts().to_dict()
-        names = sorted(counts, key=cells.natural)
+        names = sorted(counts, key=natural)
         names.insert(0, names.pop(names.index(max(names, key=counts.__getitem__))))
         if len(names) > 1:
             notes.append(

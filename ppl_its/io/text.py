@@ -1,5 +1,6 @@
 """Users' text stays text, in a terminal and in a spreadsheet."""
 
+import math
 import numbers
 import os
 import re
@@ -41,6 +42,15 @@ def listed(values: Iterable[object], most: int = 12) -> str:
 
 def counted(count: Any, noun: str) -> str:
     return f"{count:,} {noun}{'s' * int(count != 1)}"
+
+
+def percent(chance: float) -> str:
+    """Draws can show that a chance is small, but not that it is 0 or 1."""
+    if math.isnan(chance):
+        return "-"
+    if not 0.001 <= chance <= 0.999:
+        return "<0.1%" if chance < 0.5 else ">99.9%"
+    return f"{chance:.0%}" if 0.095 <= chance < 0.99 else f"{chance:.1%}"
 
 
 def worded(sentence: str, costs: bool) -> str:

@@ -90,6 +90,7 @@ class Calibration:
 
     @property
     def verdict(self) -> str:
+        """The result in sentences."""
         table = self.table.sort_values("max_deviation", ascending=False)
         failed = table[~table["passed"]]
         word = "passed" if self.passed else "failed"

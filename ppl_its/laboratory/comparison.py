@@ -72,7 +72,7 @@ def compare(
         progress: as for `fit`, counting samplers.
         steps: along runs, those to compare at, or how many. By default four, on a log scale.
         num_runs, assume: along runs, as for `simulate`.
-        The rest: as for `fit`.
+        num_draws, num_chains, seed, model: as for `fit`.
 
     Returns:
         One row for each sampler; docs/comparing.md defines the columns. `attrs["notes"]` lists what

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,11 +29,11 @@ def leave_one_expert_out(
     """How well the model predicts each expert as a newcomer, from a fit without their log.
 
     It refits, since importance sampling cannot undo a whole log. Each row is scored alone, as by
-    `Posterior.log_predictive`, so the sums can be set beside ArviZ's `elpd_loo`.
+    `Posterior.log_predictive`, so the sums can be set beside ArviZ's `elpd_loo`. The arguments
+    other than `max_fits` are those of `fit`.
 
     Args:
         max_fits: with more experts than this, they are left out in so many random folds.
-        The rest: as for `fit`.
 
     Returns:
         For each expert their `decisions`, their `fold`, and the summed log probabilities
@@ -53,13 +54,15 @@ def leave_one_expert_out(
         if count == len(scored)
         else np.random.default_rng(checks.integer(seed, "seed", 0)).permutation(scored)
     )
-    settings = {"num_draws": num_draws, "num_chains": num_chains, "seed": seed, "progress": False}
+    settings: Any = {"num_draws": num_draws, "num_chains": num_chains, "seed": seed}
     rows = {}
     with reporting(progress, "Leaving experts out") as report:
         for fold in range(count):
             held = [int(j) for j in order[fold::count]]
             others = [log for j, log in enumerate(logs) if j not in held]
-            posterior = fit_quietly(problem.bandit, others, history, sampler=sampler, **settings)
+            posterior = fit_quietly(
+                problem.bandit, others, history, sampler=sampler, progress=False, **settings
+            )
             checked = posterior.diagnostics
             for doubt in (x for x in checked.problems if x not in checked.misfits):
                 warnings.warn(f"In fold {fold}: {doubt}", InferenceWarning, stacklevel=2)

@@ -58,6 +58,7 @@ class Draws:
 
     @property
     def theta(self) -> np.ndarray:
+        """(chain, draw, d): the draws of θ."""
         return self.samples["theta"]
 
     def __repr__(self) -> str:

@@ -37,14 +37,15 @@ def build_model(
     width: int,
     *,
     some_withheld: bool = False,
+    num_tasks: int = 0,
 ) -> ModelSpec:
     """The model, with `option_variances` still to be filled in.
 
     `lengths` counts each expert's decisions, and `width` a decision's options. `some_withheld` says
-    that not all of those were on offer.
+    that not all of those were on offer. `num_tasks` is 0 for a log of one task.
     """
     with tracing:
-        return _Builder(bandit, experts, width, some_withheld).model(lengths)
+        return _Builder(bandit, experts, width, some_withheld, num_tasks).model(lengths)
 
 
 def follows_prior(expert: Expert) -> bool:
@@ -54,8 +55,15 @@ def follows_prior(expert: Expert) -> bool:
 
 class _Builder:
     def __init__(
-        self, bandit: Bandit, experts: Sequence[Expert], width: int, some_withheld: bool
+        self,
+        bandit: Bandit,
+        experts: Sequence[Expert],
+        width: int,
+        some_withheld: bool,
+        num_tasks: int,
     ) -> None:
+        self.num_tasks = num_tasks
+        self.has_habits = bool(num_tasks) and any(x.habit != 0 for x in experts)
         self.bandit, self.experts, self.width, dim = bandit, experts, width, bandit.dim
         # Every part is checked before anything is compiled to measure one.
         self.family = family_of(bandit.reward, costs=bandit.costs)
@@ -112,6 +120,8 @@ class _Builder:
             root, stack = dense(root), np.reshape(list(map(dense, roots)), (-1, dim, dim))
         pairs = zip(experts, lengths, strict=True)
         is_long = np.array([x.lapse is None and n >= priors.LONG_LOG for x, n in pairs], bool)
+        if self.num_tasks:  # A long record shows a logger who never looks by a low β.
+            is_long[:] = False
         biases, loading = _biases(experts)
         numbers: dict[str, Any] = {
             name: np.array([_number(getattr(expert, name), 1.0) for expert in experts])
@@ -136,18 +146,29 @@ class _Builder:
             "loading": loading,
             "option_variances": np.zeros((len(experts), 3)),
         }
+        if any(x.lean is not None for x in experts):
+            arrays["lean"] = np.array(
+                [np.zeros(dim) if x.lean is None else x.lean for x in experts]
+            )
+        numbers |= {"own": {}, "personal": {}}
+        if self.num_tasks:
+            numbers["own"]["common_share"] = np.array(_number(bandit.common_share, 0.5))
+        if self.has_habits:
+            numbers["personal"]["habit"] = np.array([_number(x.habit, 1.0) for x in experts])
         groups: list[Any] = [
             ({} if isinstance(x, float) else {"bias": _site(x)}, {}) for x in biases
         ]
         return ModelSpec(
             **arrays,
-            fixed=Parameters(**numbers, own={}, personal={}),
+            fixed=Parameters(**numbers),
             shared=self.shared(),
             groups=_cohorts("group", groups),
             experts=_cohorts("expert", [self.expert(x, bool(is_long.any())) for x in experts]),
             prior=self.prior,
             family=self.family,
             width=self.width,
+            num_tasks=self.num_tasks,
+            has_habits=self.has_habits,
         )
 
     def belief_root(self, expert: Expert) -> Any:
@@ -169,6 +190,10 @@ class _Builder:
         sites |= self.own(self.prior) | self.own(self.family.part)
         if sum(expert.bias is None for expert in self.experts) > 1:
             sites["population"] = (None, np.zeros(3), np.ones(3))
+        if self.num_tasks and not isinstance(self.bandit.common_share, float):
+            sites["common_share"] = _site(self.bandit.common_share)
+        if self.num_tasks and "prior_mean" in sites:
+            sites["level_spread"] = _STANDARD
         return _cohort("problem", (), _columns(sites), {})
 
     def expert(self, expert: Expert, any_long: bool) -> tuple[dict[str, Site], dict[str, Any]]:
@@ -182,11 +207,16 @@ class _Builder:
         }
         if belief is not None:
             del defaults["lam"]
+        if self.has_habits:
+            defaults["habit"] = _STANDARD
         sites = {
             name: default if value is None else _site(value)
             for name, default in defaults.items()
             if (value := getattr(expert, name)) is None or is_prior(value)
         }
+        if self.num_tasks and expert.beta is None and expert.lam is None:  # They may be contrary.
+            del sites["beta"], sites["lam"]
+            sites |= {"signal": _STANDARD, "surplus": _STANDARD}
         form = {
             "choice": choice,
             "belief": belief,

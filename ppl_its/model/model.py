@@ -13,7 +13,7 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 
-from ppl_its.model import priors
+from ppl_its.model import priors, tasks
 from ppl_its.model.handlers import for_each
 from ppl_its.model.hyperpriors import draw_parameters, theta_prior
 from ppl_its.model.parameters import Parameters, Person
@@ -28,6 +28,7 @@ class ChoiceData(NamedTuple):
     offered: Any  # (N, K) booleans
     chosen: Any  # (N,); None to draw them
     counts: Any = None  # (N,): how many alike decisions each stands for; None for one
+    visits: Any = None  # `tasks.Visits`, where there are several tasks
 
 
 class Data(NamedTuple):
@@ -40,6 +41,7 @@ class Data(NamedTuple):
     rewards: Any = None  # (n,); None to draw them
     counts: Any = None  # (n,), as for decisions
     noise_ratios: Any = None  # (n,): factors on the noise sd; None for 1
+    cells: tasks.Cells | None = None  # where there are several tasks
 
 
 def model(
@@ -48,16 +50,22 @@ def model(
     """The joint distribution whose posterior is Eq. 3.1. A caller may bring its first two lines."""
     if parameters is None:  # β, λ, the noise and their like: each a number, or drawn from a prior
         parameters = draw_parameters(spec)
-    if theta is None:
+    if spec.num_tasks:  # Beyond the paper, the same experts may come back in many tasks,
+        theta = tasks.draw_thetas(spec, parameters)
+    elif theta is None:
         theta = numpyro.sample("theta", theta_prior(spec, parameters))
 
     shared_error = jnp.zeros((0, spec.dim))
-    if spec.num_groups:  # Beyond the paper, a group of experts may make one mistake together.
-        with numpyro.plate("group", spec.num_groups):
-            shared_error = numpyro.sample("shared_error", _standard_normal(spec.dim))
+    # and a group of them may make one mistake together, in each of its tasks.
+    if count := spec.num_groups if data.cells is None else len(data.cells.group):
+        with numpyro.plate("group", count):
+            shared_error = numpyro.sample("shared_error", priors.standard_normal(spec.dim))
 
-    def expert(cohort: Cohort, person: Person, centre: Array, log: ChoiceData | None) -> Sample:
-        belief = draw_belief(cohort, person, centre)
+    def expert(cohort: Cohort, person: Person, centre: Any, log: ChoiceData | None) -> Sample:
+        if log is None or log.visits is None:
+            belief = draw_belief(cohort, person, centre)
+        else:
+            belief = tasks.draw_beliefs(spec, person, centre, log.visits)
         if log is None or not len(log.offered):
             return {"belief": belief}
         options = data.actions if log.options is None else log.options
@@ -65,7 +73,10 @@ def model(
             rule = choice(cohort, person, belief, options, log.offered)
             return {"belief": belief, "choices": numpyro.sample("choices", rule, obs=log.chosen)}
 
-    centres = belief_centres(spec, parameters, theta, shared_error)
+    if data.cells is None:
+        centres: Any = belief_centres(spec, parameters, theta, shared_error)
+    else:
+        centres = tasks.belief_centres(spec, parameters, theta, shared_error, data.cells)
     sites = for_each(spec.experts, expert, people(spec, parameters), centres, data.decisions)
 
     if data.pull_values is not None:
@@ -80,7 +91,7 @@ def draw_belief(cohort: Cohort, person: Person, centre: Array) -> Array:
     """Section 2.1: ϑ ~ N(θ, belief_cov / λ²), where `centre` is θ plus any shared error."""
     if cohort.belief is not None:
         return numpyro.sample("belief", cohort.belief.given(person.own, centre))
-    error = apply(person.error_root, numpyro.sample("error", _standard_normal(len(centre))))
+    error = apply(person.error_root, numpyro.sample("error", priors.standard_normal(len(centre))))
     # At λ = 0 the belief has nothing to do with θ.
     return jnp.where(person.lam > 0, centre, 0.0) + person.error_scale * error
 
@@ -103,23 +114,21 @@ def choice(cohort: Cohort, person: Person, belief: Array, options: Any, offered:
 
 
 def belief_centres(spec: ModelSpec, parameters: Parameters, theta: Array, shared: Array) -> Array:
-    """(J, d): θ plus each expert's share of the groups' standardised errors (G, d)."""
+    """(J, d): θ plus each expert's lean, and share of the groups' standardised errors (G, d)."""
     sizes = parameters.prior_scale * parameters.bias[:, None]
     errors = sizes * apply(spec.prior_root, shared)
-    return theta[None, :] + (spec.loading[:, :, None] * errors[:, None, :]).sum(0)
+    centres = theta[None, :] + (spec.loading[:, :, None] * errors[:, None, :]).sum(0)
+    return centres if spec.lean is None else centres + spec.lean
 
 
 def people(spec: ModelSpec, parameters: Parameters) -> Person:
     beta, lam = parameters.beta, parameters.lam
     scale = priors.error_scale(lam, spec.follows_prior, parameters.prior_scale)
     scale = jnp.where(lam > 0, scale, priors.blind_scale(beta, spec.option_variances))
+    scale = scale * tasks.orientation(parameters) if spec.num_tasks else scale
     beta = spec.family.sign * beta  # Of costs, an expert prefers the low ones.
     return Person(beta, lam, parameters.lapse, scale, spec.belief_root, parameters.personal)
 
 
 def _repeated(counts: Any) -> AbstractContextManager[Any]:
     return nullcontext() if counts is None else numpyro.handlers.scale(scale=counts)
-
-
-def _standard_normal(dim: int) -> Any:
-    return dist.Normal().expand([dim]).to_event(1)

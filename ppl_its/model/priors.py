@@ -28,6 +28,8 @@ BLIND_DECISIVENESS = 10.0
 # share of the scores' variance is common to the population.
 POOLED_SHARE = 0.5
 POPULATION = ("decisiveness", "lam", "lapse")
+# Across tasks, lapses that all experts had in common could hardly be told from weaker signals.
+TASK_POPULATION = ("surplus", "signal", "habit")
 LAPSE_LOGITS, LAPSE_SD = (-3.9, 10.0), 1.1
 LONG_LOG = 30  # decisions
 LAPSE_UNIT = 2.0  # in logits, of a sampler's coordinate
@@ -41,14 +43,14 @@ class Gaussian(dist.Distribution):
 
     def __init__(self, model: ModelSpec, mean: Any, scale: Any) -> None:
         self.loc, self.factor, self.model = model.prior_mean + mean, scale, model
-        super().__init__(event_shape=(model.dim,), validate_args=False)
+        super().__init__(jnp.shape(self.loc)[:-1], (model.dim,), validate_args=False)
 
     @property
     def scale_tril(self) -> Array:
         return self.factor * dense(self.model.prior_root)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
-        noise = jax.random.normal(key, (*sample_shape, *self.event_shape))
+        noise = jax.random.normal(key, self.shape(sample_shape))
         return self.loc + self.factor * apply(self.model.prior_root, noise)
 
     def log_prob(self, value: Array) -> Array:
@@ -114,12 +116,32 @@ class Bend(transforms.Transform):
         return cls(*children, *settings)
 
 
-def scores(population: Array | None) -> dict[str, Any]:
-    """The distribution of an expert's scores, given the population's if there is one."""
+class Sinh(transforms.Transform):
+    """Like an exponential in both directions, and smooth through 0."""
+
+    def __call__(self, x: Any) -> Array:
+        return jnp.sinh(x)
+
+    def _inverse(self, y: Any) -> Array:
+        return jnp.arcsinh(y)
+
+    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
+        return jnp.logaddexp(x, -x) - math.log(2)
+
+    def tree_flatten(self) -> tuple:
+        return (), ((), {})
+
+
+def standard_normal(dim: int) -> Any:
+    return dist.Normal().expand([dim]).to_event(1)
+
+
+def scores(population: Array | None) -> list[Any]:
+    """The distribution of an expert's three scores, given the population's if there is one."""
     if population is None:
-        return dict.fromkeys(POPULATION, dist.Normal())
+        return [dist.Normal()] * len(POPULATION)
     common, own = math.sqrt(POOLED_SHARE), math.sqrt(1 - POOLED_SHARE)
-    return {name: dist.Normal(common * population[at], own) for at, name in enumerate(POPULATION)}
+    return [dist.Normal(common * score, own) for score in population]
 
 
 def beta_prior(believed_sd: Any, score: Any = None) -> Any:
@@ -140,6 +162,43 @@ def lam_prior(trust: Any, score: Any = None) -> Any:
     return dist.TransformedDistribution(score, [bend, transforms.ExpTransform()])
 
 
+def signal_prior(trust: Any, score: Any) -> Any:
+    """Across tasks, the default prior on how far an expert's choices follow θ, in logits.
+
+    It is above 2 with a chance of about `trust`, and below 0 for one who is contrary.
+    """
+    bend = Bend(-ndtri(trust), math.asinh(2.0), 1.6, 0.6)
+    return dist.TransformedDistribution(score or dist.Normal(), [bend, Sinh()])
+
+
+def surplus_prior(signal: Array, score: Any) -> Any:
+    """Of the decisiveness that the signal leaves unexplained, and that comes from their error.
+
+    As in one task, whoever follows θ closely is expected to be nearly perfect. The second term
+    keeps their λ near 25: far above that, a lucky record would shield a mistake from any reward.
+    """
+    return _log_normal(score, 3.5 / (1 + (signal / 2.2) ** 4) + signal**2 / 35, 0.8)
+
+
+def habit_prior(logit: Any, score: Any) -> Any:
+    """In units of the habit that moves a choice by one `logit`, so that a guesser can have one."""
+    return _log_normal(score, 0.3 * logit, 1.0)
+
+
+def _log_normal(score: Any, median: Any, sd: float) -> Any:
+    steps = [transforms.AffineTransform(jnp.log(median), sd), transforms.ExpTransform()]
+    return dist.TransformedDistribution(score or dist.Normal(), steps)
+
+
+def common_share_prior() -> Any:
+    return dist.TransformedDistribution(dist.Normal(-1.0, 2.0), transforms.SigmoidTransform())
+
+
+def level_spread_prior() -> Any:
+    """Of the tasks' levels, in prior sds of θ."""
+    return dist.LogNormal(math.log(0.5), 1.2)
+
+
 def lapse_prior(population: Array | None, is_long: Array | None) -> Any:
     """An expert seldom lapses, or else, if the log `is_long`, is a logger who never looks.
 
@@ -157,8 +216,12 @@ def lapse_prior(population: Array | None, is_long: Array | None) -> Any:
     return dist.TransformedDistribution(logit, steps)
 
 
-def bias_prior() -> Any:
-    return dist.LogNormal(0.0, 0.6)
+def bias_prior(*, across_tasks: bool) -> Any:
+    """One task cannot show that a shared error is small, and so gets a cautious prior. Many can."""
+    if not across_tasks:
+        return dist.LogNormal(0.0, 0.6)
+    steps = [Bend(0.5, math.log(0.4), 1.8, 0.8), transforms.ExpTransform()]
+    return dist.TransformedDistribution(dist.Normal(), steps)
 
 
 def believed_sd(variances: Any, prior_scale: Any, error_scale: Any) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import field
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -91,6 +92,10 @@ class ModelSpec:
     prior: Part | None = static()
     family: "Family" = static()
     width: int = static()  # K, the options in each decision of a log
+    lean: Any = None  # (J, d): the leans that are known, if any is
+    # T, or 0 for a log of one task, which has no plate over them. See `tasks.py`.
+    num_tasks: int = field(default=0, metadata={"static": True})
+    has_habits: bool = field(default=False, metadata={"static": True})  # only across tasks
 
     @property
     def dim(self) -> int:
@@ -139,6 +144,7 @@ class ModelSpec:
         for cohort in self.experts:
             found += [cohort.choice, cohort.belief, "lapses" * cohort.lapses]  # type: ignore[list-item]
         found.append("a shared error" * bool(self.num_groups))  # type: ignore[arg-type]
+        found.append("a lean" * (self.lean is not None))  # type: ignore[arg-type]
         return tuple(dict.fromkeys(str(x) for x in found if x))
 
     def coordinates(self) -> Iterator[tuple[Cohort, str, slice]]:

@@ -12,9 +12,14 @@ from ppl_its.problem import checks
 
 @dataclass(frozen=True, kw_only=True)
 class Gittins(Rule):
-    """An arm's index is the sure reward v for which one would give the arm up for good.
+    """A Gittins-style index rule, which explores as far as the steps that are left can repay.
 
-    It solves v − mean = `patience` × (steps left − 1) × E(value − v)₊.
+    An arm's index is the sure reward v for which one would give the arm up for good. It solves
+    v − mean = `patience` × (steps left − 1) × E(value − v)₊. Given too short a horizon, the rule
+    does worse than Thompson sampling.
+
+    It also takes `num_draws`, the posterior draws behind a decision, and `floor`, the chance of
+    playing an arm at random instead.
 
     Args:
         patience: 1 gives the exact index if one pull reveals an arm's value and there is no other

@@ -11,7 +11,11 @@ from ppl_its.problem import checks
 
 @dataclass(frozen=True, kw_only=True)
 class Greedy(Rule):
-    """It never explores on purpose."""
+    """Plays the arm with the highest posterior mean, and never explores on purpose.
+
+    It also takes `num_draws`, the posterior draws behind a decision, and `floor`, the chance of
+    playing an arm at random instead.
+    """
 
     name: ClassVar[str] = "greedy"
 
@@ -21,7 +25,7 @@ class Greedy(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class EpsilonGreedy(Greedy):
-    """The usual baseline: an arm at random with the chance `epsilon`, which is its `floor`."""
+    """Plays an arm at random with the chance `epsilon`, and otherwise as `Greedy` does."""
 
     epsilon: float = 0.1
     name: ClassVar[str] = "epsilon_greedy"

@@ -15,7 +15,12 @@ _CANDIDATES = 64
 
 @dataclass(frozen=True, kw_only=True)
 class IDS(MixedRule):
-    """Plays the mixture of two arms with the least squared regret for each unit of information."""
+    """Variance-based information-directed sampling (Section 4.2).
+
+    It plays the mixture of two arms with the least squared regret for each unit of information.
+    It also takes `num_draws`, the posterior draws behind a decision, and `floor`, the chance of
+    playing an arm at random instead.
+    """
 
     name: ClassVar[str] = "ids"
 

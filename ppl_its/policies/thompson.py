@@ -11,7 +11,13 @@ from ppl_its.policies.rule import Outlook, Rule, pick
 
 @dataclass(frozen=True, kw_only=True)
 class Thompson(Rule):
-    """The default. With one draw, that is a fresh one from the sampler at every decision."""
+    """Thompson sampling (Section 3), the default rule: play the best arm of one posterior draw.
+
+    Args:
+        num_draws: with one, the sampler makes a fresh draw at every decision. With more, one of
+            them is picked.
+        floor: the chance of playing an arm at random instead, so that no propensity is 0.
+    """
 
     num_draws: int = 1
     name: ClassVar[str] = "thompson"

@@ -12,10 +12,14 @@ from ppl_its.problem import checks
 
 @dataclass(frozen=True, kw_only=True)
 class TopTwo(MixedRule):
-    """Plays a leader, drawn as by Thompson sampling, or a challenger. Its regret is linear.
+    """Top-two Thompson sampling, which finds the best arm in few pulls, at a linear regret.
 
+    It plays either a leader, drawn as by Thompson sampling, or a challenger.
     The challenger is the best arm of a draw in which the leader is not. Where the leader wins every
     draw, it is the arm that is fewest sds behind.
+
+    It also takes `num_draws`, the posterior draws behind a decision, and `floor`, the chance of
+    playing an arm at random instead.
 
     Args:
         leader: the chance of playing the leader.

@@ -15,7 +15,11 @@ _HALVINGS = 20
 
 @dataclass(frozen=True, kw_only=True)
 class UCB(Rule):
-    """Past the last two draws, a Gaussian tail with the draws' sd extends them.
+    """Bayes-UCB: plays the arm whose mean reward has the highest upper posterior quantile.
+
+    A quantile beyond the two highest draws is taken from a Gaussian tail with the draws' sd.
+    It also takes `num_draws`, the posterior draws behind a decision, and `floor`, the chance of
+    playing an arm at random instead.
 
     Args:
         quantile: a fixed level. By default it is 1 − 1 / (step + 2).

@@ -29,7 +29,7 @@ class Diagnostics:
         misfits: those `problems` that lie between the model and the data, and not in the sampler.
         choice_share: how much of what is known about the gaps between arms comes from the choices:
             1 less their variance over what it would be on the rewards alone. NaN if not known.
-        evidence: the same in a sentence, with the favoured arm's chance under each.
+        evidence: a sentence on what the choices add, with the favoured arm's chance under each.
         rewards_disagree: whether the choices draw the answer away from what the rewards favour.
         checked: what the rewards were checked for, in words.
     """
@@ -49,10 +49,12 @@ class Diagnostics:
 
     @property
     def ok(self) -> bool:
+        """Whether there are no `problems`."""
         return not self.problems
 
     @property
     def verdict(self) -> str:
+        """What the checks found, in sentences."""
         figures = (
             f"R-hat is at most {self.max_rhat:.3f}, there are at least {self.min_ess:.0f} "
             f"effective draws, and {self.divergences} diverged."

@@ -33,13 +33,25 @@ def expert_table(
     interval: float,
 ) -> pd.DataFrame:
     """From draws (n, ...)."""
+    chances = picks_best(problem, evidence, samples, values)
+    all_gains = gains(problem, _standards(problem, evidence, samples, values))
+    return competence_table(problem, samples, chances, all_gains, interval)
+
+
+def competence_table(
+    problem: Problem,
+    samples: Mapping[str, np.ndarray],
+    chances: np.ndarray,
+    all_gains: Mapping[int, np.ndarray],
+    interval: float,
+) -> pd.DataFrame:
+    """Given each expert's chance of picking the best, and draws of each gain that is known."""
     levels, rows = [0.5, *ends(interval)], []
     group_of = {
         j: g for g, members in enumerate(groups_of(problem.experts).values()) for j in members
     }
-    extra = [k for k in ("bias", "lapse") if any(getattr(x, k) != 0 for x in problem.experts)]
-    chances = picks_best(problem, evidence, samples, values)
-    all_gains = gains(problem, _standards(problem, evidence, samples, values))
+    extra = ["bias", "lapse", *["habit"] * (problem.tasks is not None)]
+    extra = [k for k in extra if any(getattr(x, k) != 0 for x in problem.experts)]
     for j, log in enumerate(problem.demos):
         row: dict[str, Any] = {"decisions": log.size, "prob_picks_best": chances[j]}
         for name in ("beta", "lam", *extra):

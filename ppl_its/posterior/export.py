@@ -70,18 +70,8 @@ def to_tree(
         free = _varying_entries(problem, flat)
     groups = {"posterior": flat} | groups
     groups["sample_stats"] = {name: x.reshape(-1) for name, x in stats.items()}
-    attrs = {
-        "inference_library": "ppl_its",
-        "inference_library_version": library_versions()["ppl_its"],
-        **{f"{name}_version": number for name, number in library_versions().items()},
-        "arviz_version": version("arviz"),
-        "format_version": FORMAT_VERSION,
-        "sampler": sampler,
-        "approximate": int(diagnostics.approximate),  # NetCDF has no booleans.
-        "verdict": _text(diagnostics.verdict),
-        "seed": str(seed),
-        **({"costs": 1} if problem.bandit.costs else {}),
-    } | ({"notes": " ".join(notes)} if notes else {})
+    attrs = attributes(problem, sampler, diagnostics, seed)
+    attrs |= {"notes": " ".join(notes)} if notes else {}
 
     nodes = {"/": xr.Dataset(attrs=attrs)}
     for name, group in groups.items():
@@ -97,9 +87,26 @@ def to_tree(
         }
         if variables:
             nodes[name] = xr.Dataset(variables, attrs=attrs)
-    if constants := _constants(problem):  # ArviZ 0.x drops an empty group, and 1.x keeps it.
-        nodes["constant_data"] = constants.assign_attrs(attrs)
+    if known := constants(problem):  # ArviZ 0.x drops an empty group, and 1.x keeps it.
+        nodes["constant_data"] = known.assign_attrs(attrs)
     return xr.DataTree.from_dict(nodes)
+
+
+def attributes(
+    problem: Problem, sampler: str, diagnostics: Diagnostics, seed: int
+) -> dict[str, Any]:
+    return {
+        "inference_library": "ppl_its",
+        "inference_library_version": library_versions()["ppl_its"],
+        **{f"{name}_version": number for name, number in library_versions().items()},
+        "arviz_version": version("arviz"),
+        "format_version": FORMAT_VERSION,
+        "sampler": sampler,
+        "approximate": int(diagnostics.approximate),  # NetCDF has no booleans.
+        "verdict": _text(diagnostics.verdict),
+        "seed": str(seed),
+        **({"costs": 1} if problem.bandit.costs else {}),
+    }
 
 
 def _free_entries(evidence: Evidence) -> Arrays:
@@ -168,7 +175,7 @@ def _labelled(
     axes = known.get(site, [expert] if free is not None and free.ndim else [])
     for axis, size in enumerate(values.shape[len(coords) :]):
         if axis < len(axes) and len(axes[axis][1]) == size:
-            coords[axes[axis][0]] = _labels(axes[axis][1])
+            coords[axes[axis][0]] = labels(axes[axis][1])
         else:
             coords[f"{site}_dim_{axis}".replace("/", "_")] = np.arange(size)
     array = xr.DataArray(values, coords, list(coords))
@@ -178,15 +185,15 @@ def _labelled(
     return array.copy() if site in ("theta", *_PER_EXPERT) else array
 
 
-def _constants(problem: Problem) -> xr.Dataset:
+def constants(problem: Problem) -> xr.Dataset:
     """Who made each decision and which arm gave each reward, as indices into the labels."""
     bandit, sizes = problem.bandit, [len(log) for log in problem.demos]
     variables, coords = {}, {}
     if bandit.num_arms:
-        coords["arm"] = _labels(arm_labels(bandit, bandit.num_arms))
+        coords["arm"] = labels(arm_labels(bandit, bandit.num_arms))
     if sum(sizes):
         variables["expert_index"] = ("decision", np.repeat(np.arange(len(sizes)), sizes))
-        coords |= {"expert": _labels(problem.expert_names), "decision": np.arange(sum(sizes))}
+        coords |= {"expert": labels(problem.expert_names), "decision": np.arange(sum(sizes))}
         if problem.is_counted:
             counts = np.concatenate([log.repeats for log in problem.demos])
             variables["decision_count"] = ("decision", counts)
@@ -198,7 +205,7 @@ def _constants(problem: Problem) -> xr.Dataset:
     return xr.Dataset(variables, coords)
 
 
-def _labels(names: Iterable[Any]) -> np.ndarray:
+def labels(names: Iterable[Any]) -> np.ndarray:
     """Labels that NetCDF can hold: numbers of one type, or else distinct text."""
     if isinstance(names, range):
         return np.arange(len(names))

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ppl_its.errors import InferenceWarning
-from ppl_its.inference.fast.building import build_evidence, with_estimates
+from ppl_its.errors import InferenceWarning, InputError
+from ppl_its.inference.fast.building import with_estimates
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.model_target import ModelEvidence, Whole
 from ppl_its.inference.numpyro_api import data_of, run_model
@@ -21,6 +21,7 @@ from ppl_its.posterior.diagnostics import Diagnostics, diagnose
 from ppl_its.posterior.misfits import find_misfits
 from ppl_its.posterior.mode import medians
 from ppl_its.posterior.result import Posterior
+from ppl_its.posterior.task_fitting import fit_tasks
 from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.samplers.chains import run_chains
@@ -45,7 +46,8 @@ def fit(
 
     Args:
         bandit: the arms and the prior.
-        demos: one expert's `Demonstrations`, or a list with one for each expert.
+        demos: one expert's `Demonstrations`, or a list with one for each expert. If they name
+            several tasks, the result is a `TaskPosterior`.
         history: the learner's own pulls.
         sampler: "nuts", "bootstrap", "grid", "exact", "laplace", "variational", "elliptical", or
             an object that keeps the `Sampler` contract.
@@ -60,13 +62,29 @@ def fit(
         fast: with False, the sampler gets `numpyro_model` itself, row by row, and no sufficient
             statistics or structured frames. The posterior is the same.
     """
-    adapter, problem = resolve(sampler), with_estimates(Problem.of(bandit, demos, history))
-    check_draws(problem, num_draws, num_chains)
-    evidence = target_of(problem, model)
-    sizes: Any = {"num_draws": num_draws, "num_chains": num_chains}
-    return warned(
-        sampled(problem, evidence, adapter, **sizes, seed=seed, progress=progress, fast=fast)
-    )
+    settings: Any = {"num_draws": num_draws, "num_chains": num_chains, "seed": seed}
+    settings |= {"sampler": sampler, "model": model, "progress": progress, "fast": fast}
+    return warned(fit_quietly(bandit, demos, history, **settings))
+
+
+def fit_quietly(
+    bandit: Bandit,
+    demos: Demos,
+    history: History | None = None,
+    *,
+    sampler: str | Sampler = "nuts",
+    model: Callable[..., None] | None = None,
+    **settings: Any,
+) -> Posterior:
+    """`fit`, for a caller who passes on its `diagnostics.problems` in its own words."""
+    adapter, problem = resolve(sampler), Problem.of(bandit, demos, history, across_tasks=True)
+    if problem.tasks is not None:
+        if model is not None:
+            raise InputError("a whole model of your own takes the logs of one task")
+        return fit_tasks(problem, adapter, **settings)
+    problem = with_estimates(problem)
+    check_draws(problem, settings["num_draws"], settings["num_chains"])
+    return sampled(problem, target_of(problem, model), adapter, **settings)
 
 
 def sampled(
@@ -164,17 +182,3 @@ def warned(posterior: Posterior) -> Posterior:
     for problem in posterior.diagnostics.problems:
         warnings.warn(problem, InferenceWarning, stacklevel=3)
     return posterior
-
-
-def fit_quietly(
-    bandit: Bandit,
-    demos: Demos,
-    history: History | None = None,
-    *,
-    sampler: str | Sampler = "nuts",
-    **settings: Any,
-) -> Posterior:
-    """`fit`, for a caller who passes on its `diagnostics.problems` in its own words."""
-    adapter, problem = resolve(sampler), with_estimates(Problem.of(bandit, demos, history))
-    check_draws(problem, settings["num_draws"], settings["num_chains"])
-    return sampled(problem, build_evidence(problem), adapter, **settings)

@@ -11,6 +11,7 @@ import numpy as np
 from ppl_its.problem import Problem
 
 _NEVER_LOOKS = 0.99  # a lapse rate
+_FEWEST = 20  # draws, under which even their blends would tie
 
 
 def summed_out(
@@ -21,15 +22,17 @@ def summed_out(
     shares = (lapse > _NEVER_LOOKS).mean(0)
     doubtful = np.flatnonzero((shares > 0) & (shares < 1))
     for j in doubtful:
-        rows, is_blind = slice(ends[j], ends[j + 1]), lapse[:, j] > _NEVER_LOOKS
-        ratios, looks = np.exp(-log_likelihood[:, rows]), np.flatnonzero(~is_blind)
+        rows, averaged = slice(ends[j], ends[j + 1]), lapse[:, j] > _NEVER_LOOKS
+        if (~averaged).sum() < _FEWEST:  # Then the case of never looking supplies the tail.
+            averaged = ~averaged
+        ratios, varying = np.exp(-log_likelihood[:, rows]), np.flatnonzero(~averaged)
         # Two draws are blended, since copies of one would tie again.
         first, second = (
-            rng.permutation(np.resize(rng.permutation(looks), len(found))) for _ in range(2)
+            rng.permutation(np.resize(rng.permutation(varying), len(found))) for _ in range(2)
         )
         blend = rng.random((len(found), 1))
-        looking = blend * ratios[first] + (1 - blend) * ratios[second]
-        both = shares[j] * ratios[is_blind].mean(0) + (1 - shares[j]) * looking
+        blends = blend * ratios[first] + (1 - blend) * ratios[second]
+        both = averaged.mean() * ratios[averaged].mean(0) + (1 - averaged.mean()) * blends
         found[:, rows] = -np.log(both)
     if not len(doubtful):
         return {}

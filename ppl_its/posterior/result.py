@@ -19,7 +19,7 @@ from ppl_its.posterior.experts import expert_table, has_rewards
 from ppl_its.posterior.held_out import log_predictive
 from ppl_its.posterior.mode import mode
 from ppl_its.posterior.preferences import Crowd, preference_table
-from ppl_its.problem import Expert, Problem
+from ppl_its.problem import Bandit, Expert, Problem
 from ppl_its.problem.bandit import theta_labels
 from ppl_its.problem.options import decision
 
@@ -49,7 +49,7 @@ class Posterior:
 
     @property
     def theta(self) -> np.ndarray:
-        """(chain, draw, d)."""
+        """(chain, draw, d): the draws of θ."""
         return self.samples["theta"]
 
     @property
@@ -147,6 +147,10 @@ class Posterior:
             self._problem, self._evidence.model, self._flat, self._seed, log, expert
         )
 
+    def carry_over(self) -> tuple[Bandit, dict[Any, Expert]]:
+        """Of a fit to several tasks: the prior for a new one, and each `Expert` by name."""
+        raise InputError("carry_over needs a fit to two tasks or more; see read_log's task_column")
+
     def to_arviz(self, *, pointwise: bool | None = None) -> Any:
         """An `InferenceData` on ArviZ 0.x, a `DataTree` on 1.x.
 
@@ -159,7 +163,7 @@ class Posterior:
         return export.to_arviz(self._to_tree(pointwise))
 
     def __repr__(self) -> str:
-        chains, draws, dim = self.theta.shape
+        chains, draws, *_, dim = self.theta.shape
         kind = "approximate, " * self.approximate + (
             "no problems found" if self.diagnostics.ok else "has problems"
         )

@@ -41,6 +41,9 @@ class Bandit:
             θ's distribution.
         costs: whether the outcomes are costs. The best arm then has the lowest mean, and experts
             prefer it. θ, its prior and every summary are in costs.
+        common_share: in a log of several tasks, the share of θ's variance that is the same in all
+            of them, while the prior gives the rest. A number from 0 to below 1, a NumPyro
+            distribution, or None to infer it.
     """
 
     actions: Any
@@ -55,6 +58,7 @@ class Bandit:
     feature_names: Any = None
     prior: Callable[..., Any] | None = None
     costs: bool = False
+    common_share: Any = None
 
     @classmethod
     def independent(cls, arms: int | Iterable[Any], **options: Any) -> "Bandit":
@@ -132,6 +136,8 @@ class Bandit:
         fields["prior_cov"] = checks.covariance(cov, "prior_cov", dim)
         fields["prior_scale"] = checks.positive_or_prior(self.prior_scale, "prior_scale")
         fields["noise_sd"] = checks.positive_or_prior(self.noise_sd, "noise_sd")
+        if self.common_share is not None:
+            fields["common_share"] = _common_share(self.common_share)
         if self.noise_ratios is not None:
             arms = names or (range(count) if count else ())
             fields["noise_ratios"] = _noise_ratios(self.noise_ratios, arms)
@@ -192,6 +198,16 @@ def _prior_mean(value: Any, dim: int) -> Any:
     if mean.shape not in ((), (dim,)):
         raise InputError(f"prior_mean has shape {mean.shape}; give one number or {dim}")
     return checks.frozen(np.broadcast_to(mean, (dim,)).copy())
+
+
+def _common_share(value: Any) -> Any:
+    if not checks.is_prior(value):
+        if checks.share(value, "common_share") == 1:
+            raise InputError("common_share must be below 1; if all tasks have one θ, they are one")
+        return float(value)
+    if getattr(checks.prior(value, "common_share", positive=True).support, "upper_bound", 2) > 1:
+        raise InputError("the prior for common_share must be over 0 to 1, as a Beta is")
+    return value
 
 
 def _noise_ratios(value: Any, arms: Sequence[Any]) -> np.ndarray:

@@ -18,6 +18,8 @@ DEFAULT_TRUST = 0.78
 class Expert:
     """Someone who believes ϑ ~ N(θ, belief_cov / λ²) and picks a with odds exp(β a·ϑ).
 
+    That is the softmax rule of Eq. 2.1, and β and λ are the competence of Section 2.1.
+
     Args:
         beta: deliberateness β. A number (negative for a contrary expert), a NumPyro distribution,
             "mle" or "entropy" (Section 5.2), or None to infer it under a prior free of units.
@@ -34,6 +36,11 @@ class Expert:
         group: the name of those who share the error. Experts without one are one group.
         lapse: the chance that a choice is uniform among the options on offer. A number, a NumPyro
             distribution, or None to infer it.
+        habit: the size of a lean towards some arms or features that the expert has in every task,
+            in prior sds of θ. A number, a NumPyro distribution, or None to infer it. In a log of
+            one task it cannot be told from their error, and λ stands for both.
+        lean: a lean that is known, as d numbers in θ's units, which are added to their belief.
+            `carry_over` gives the one that a record has shown.
         choice: in place of the softmax and `lapse`, a function of the logits β a·ϑ and of the
             booleans that say what is on offer, both (..., K), which returns a distribution.
         belief: in place of `lam`, `belief_cov` and `bias`, a function of θ which returns one.
@@ -47,6 +54,8 @@ class Expert:
     bias: Any = 0.0
     group: Any = None
     lapse: Any = 0.0
+    habit: Any = 0.0
+    lean: Any = None
     choice: Callable[..., Any] | None = None
     belief: Callable[..., Any] | None = None
 
@@ -66,13 +75,16 @@ class Expert:
         if self.belief_cov is not None:
             values = checks.floats(cov := labelled(self.belief_cov), "belief_cov")
             fields["belief_cov"] = cov.copy() if has_labels(cov) else values  # See `for_bandit`.
+        if self.lean is not None:
+            values = checks.floats(lean := labelled(self.lean), "lean")
+            fields["lean"] = lean.copy() if has_labels(lean) else values
         fields["trust"] = checks.share(self.trust, "trust", strictly=True)
         if self.lam is not None and fields["trust"] != DEFAULT_TRUST:
             raise InputError("trust sets the default prior for lam; give one of them, not both")
         fields["entropy_scale"] = checks.number(self.entropy_scale, "entropy_scale", minimum=0)
         if self.group is not None:
             (fields["group"],) = checks.labels([self.group], "group")
-        for name, most in (("bias", math.inf), ("lapse", 1.0)):
+        for name, most in (("bias", math.inf), ("lapse", 1.0), ("habit", math.inf)):
             fields[name] = _size(getattr(self, name), name, most)
         for name, value in fields.items():
             object.__setattr__(self, name, value)
@@ -85,7 +97,8 @@ class Expert:
 
     def _check_parts(self) -> None:
         replaced: dict[str, dict[str, Any]] = {
-            "belief": {"lam": None, "belief_cov": None, "bias": 0.0, "trust": DEFAULT_TRUST},
+            "belief": {"lam": None, "belief_cov": None, "bias": 0.0, "trust": DEFAULT_TRUST}
+            | {"habit": 0.0, "lean": None},
             "choice": {"lapse": 0.0},
         }
         for role, defaults in replaced.items():
@@ -102,12 +115,17 @@ class Expert:
 
 
 def for_bandit(expert: Expert, bandit: Bandit, name: str = "belief_cov") -> Expert:
-    """`expert` with a checked `belief_cov` that is an array in the order of the bandit's θ."""
+    """`expert` with a checked `belief_cov` and `lean`, in the order of the bandit's θ."""
     if has_labels(expert.belief_cov):
         cov = aligned(expert.belief_cov, name, *[theta_axis(bandit)] * 2)
         expert = replace(expert, belief_cov=cov.to_numpy())
     if expert.belief_cov is not None:
         checks.covariance(expert.belief_cov, name, bandit.dim)
+    name = name.removesuffix("belief_cov") + "lean"
+    if has_labels(expert.lean):
+        expert = replace(expert, lean=aligned(expert.lean, name, theta_axis(bandit)).to_numpy())
+    if expert.lean is not None and expert.lean.shape != (bandit.dim,):
+        raise InputError(f"{name} has shape {expert.lean.shape}; give {bandit.dim} numbers")
     return expert
 
 

@@ -12,6 +12,7 @@ from ppl_its.problem import checks, limits
 from ppl_its.problem.aligning import aligned, has_labels, labelled
 from ppl_its.problem.bandit import Bandit, arm_axis, theta_axis
 from ppl_its.problem.expert import Expert, for_bandit
+from ppl_its.problem.tasks import checked_tasks
 
 L = TypeVar("L", "Demonstrations", "History")
 LARGEST_REWARD = 1e100  # Their squares must add up without overflow.
@@ -50,6 +51,7 @@ class Demonstrations(_Counted):
         features: (N, K, d) each option's features at each decision.
         rows: (N,) what messages call each decision, such as its row in a file.
         counts: (N,) how many alike decisions each row stands for, each with that reward.
+        tasks: (N,) the name of each decision's task, or one for all. Each task has its own θ.
     """
 
     arms: Any
@@ -61,6 +63,7 @@ class Demonstrations(_Counted):
     features: Any = None
     rows: Any = None
     counts: Any = None
+    tasks: Any = None
     _labelled: dict[str, Any] = field(init=False, default_factory=dict)  # see `in_order`
 
     def __post_init__(self) -> None:
@@ -68,8 +71,8 @@ class Demonstrations(_Counted):
             object.__setattr__(self, "expert", Expert())
         if not isinstance(self.expert, Expert):
             raise InputError(f"expert must be an Expert, not {self.expert!r}; name= takes a name")
-        _match_rows(self, "arms", "rewards", "available", "features", "rows", "counts")
-        fields = _outcomes(self.arms, self.rewards, self.counts)
+        _match_rows(self, "arms", "rewards", "available", "features", "rows", "counts", "tasks")
+        fields = _outcomes(self.arms, self.rewards, self.counts, self.tasks)
         rows = len(fields["arms"])
         if self.rows is not None:
             fields["rows"] = _shaped(np.asarray(self.rows), "rows", rows, (1,))
@@ -97,6 +100,7 @@ class History(_Counted):
         rewards: (N,) the outcomes, NaN where one was not recorded.
         features: (N, K, d) each option's features, or (N, d) those of the arm pulled.
         counts: (N,) how many alike pulls each row stands for, each with that reward.
+        tasks: (N,) the name of each pull's task, or one for all.
     """
 
     arms: Any
@@ -104,11 +108,12 @@ class History(_Counted):
     _: KW_ONLY
     features: Any = None
     counts: Any = None
+    tasks: Any = None
     _labelled: dict[str, Any] = field(init=False, default_factory=dict)  # see `in_order`
 
     def __post_init__(self) -> None:
-        _match_rows(self, "arms", "rewards", "features", "counts")
-        fields = _outcomes(self.arms, self.rewards, self.counts)
+        _match_rows(self, "arms", "rewards", "features", "counts", "tasks")
+        fields = _outcomes(self.arms, self.rewards, self.counts, self.tasks)
         if self.features is not None:
             fields["features"] = _features(self.features, None, len(fields["arms"]), (2, 3))
         for name, value in fields.items():
@@ -163,7 +168,7 @@ def in_order(log: L, bandit: Bandit, where: str) -> L:
     return replace(log, **changes) if changes else log
 
 
-def _outcomes(arms: Any, rewards: Any, counts: Any) -> dict[str, Any]:
+def _outcomes(arms: Any, rewards: Any, counts: Any, tasks: Any) -> dict[str, Any]:
     if isinstance(arms, str | bytes | set) or not hasattr(arms, "__len__"):
         raise InputError(f"arms must be a list of the arms chosen, not {arms!r}")
     limits.within(len(arms), limits.MAX_ROWS, "rows", "fit a sample of the log")
@@ -184,6 +189,7 @@ def _outcomes(arms: Any, rewards: Any, counts: Any) -> dict[str, Any]:
         counts = checks.frozen(counts.astype(np.int64))
     return {
         "counts": counts,
+        "tasks": None if tasks is None else checked_tasks(tasks, len(column)),
         "arms": checks.frozen(column),
         "rewards": _shaped(outcomes, "rewards", len(column), (1,)),
     }

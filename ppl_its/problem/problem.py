@@ -11,6 +11,7 @@ from ppl_its.problem import checks, limits
 from ppl_its.problem.bandit import Bandit, arm_indices, noise_ratios, refused_reward
 from ppl_its.problem.expert import Expert
 from ppl_its.problem.logs import Demonstrations, History, in_order, written_out
+from ppl_its.problem.tasks import Tasks
 
 Demos = Demonstrations | Sequence[Demonstrations] | None
 
@@ -54,9 +55,18 @@ class Problem:
     history: History | None
     chosen: tuple[np.ndarray, ...]  # for each expert, (N,) indices
     rows: Rows  # each expert's rewards in turn, then the history's
+    tasks: Tasks | None = None  # None for one task
 
     @classmethod
-    def of(cls, bandit: Bandit, demos: Demos = None, history: History | None = None) -> "Problem":
+    def of(
+        cls,
+        bandit: Bandit,
+        demos: Demos = None,
+        history: History | None = None,
+        *,
+        across_tasks: bool = False,
+    ) -> "Problem":
+        """Logs of several tasks are refused, unless the caller can work `across_tasks`."""
         if not isinstance(bandit, Bandit):
             raise InputError(f"bandit must be a Bandit, not {type(bandit).__name__}")
         logs = _as_tuple(demos)
@@ -79,9 +89,22 @@ class Problem:
         if history is not None:
             history = in_order(history, bandit, "history")
             parts.append(history_rows(bandit, history))
-        return cls(
-            bandit, tuple(ordered), history, tuple(chosen), _joined(bandit, parts).on(bandit)
-        )
+        tasks = Tasks.of([*ordered, *[history] * (history is not None)], bandit.dim)
+        if tasks is not None and len(tasks.names) == 1:
+            ordered, tasks = [replace(log, tasks=None) for log in ordered], None
+            history = None if history is None else replace(history, tasks=None)
+        if tasks is not None and not across_tasks:
+            raise InputError(
+                f"this takes the logs of one task, and these have {len(tasks.names):,}. Start an "
+                "agent with Agent.from_log(log, task=...), or fit them all and carry_over() to one"
+            )
+        rows = _joined(bandit, parts).on(bandit)
+        return cls(bandit, tuple(ordered), history, tuple(chosen), rows, tasks)
+
+    @property
+    def theta_shape(self) -> tuple[int, ...]:
+        dim = self.bandit.dim
+        return (dim,) if self.tasks is None else (len(self.tasks.names), dim)
 
     @property
     def experts(self) -> list[Expert]:
@@ -121,7 +144,8 @@ class Problem:
             limits.within(size, most, "counted decisions to write out", "use a smaller log")
         picks = (written_out(log.repeats, -(-most * log.size // size)) for log in logs)
         logs = [_take(replace(x, counts=None), at) for x, at in zip(logs, picks, strict=True)]
-        return Problem.of(self.bandit, logs[: len(self.demos)], *logs[len(self.demos) :])
+        demos, history = logs[: len(self.demos)], logs[len(self.demos) :]
+        return Problem.of(self.bandit, demos, *history, across_tasks=True)
 
     def options_change(self, expert: int) -> bool:
         return self.demos[expert].available is not None or self.options(expert).ndim == 3
@@ -139,7 +163,7 @@ def history_rows(bandit: Bandit, history: History, where: str = "history") -> Ro
 
 
 def _take(log: Any, at: np.ndarray) -> Any:
-    names = ("arms", "rewards", "available", "features", "rows", "counts")
+    names = ("arms", "rewards", "available", "features", "rows", "counts", "tasks")
     return replace(log, **{k: x[at] for k in names if (x := getattr(log, k, None)) is not None})
 
 

@@ -66,8 +66,9 @@ def encode_expert(expert: Expert) -> dict[str, Any]:
 
 def _stated(expert: Expert) -> dict[str, Any]:
     """Its fields, less those that are off. Stored studies are found by a digest of the rest."""
-    off = {"bias": 0.0, "group": None, "lapse": 0.0, "choice": None, "belief": None}
-    return {k: x for k, x in vars(expert).items() if k not in off or x != off[k]}
+    off = {"bias": 0.0, "group": None, "lapse": 0.0, "choice": None, "belief": None, "habit": 0.0}
+    stated = {k: x for k, x in vars(expert).items() if k not in off or x != off[k]}
+    return {k: x for k, x in stated.items() if k != "lean" or x is not None}
 
 
 def decode_expert(data: dict[str, Any]) -> Expert:

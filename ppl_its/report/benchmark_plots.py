@@ -27,7 +27,9 @@ _NOISE = "0.9"
 def plot_error_against_cost(
     table: pd.DataFrame, *, error: str = "energy_distance", cost: str = "seconds"
 ) -> Figure:
-    """From the table of `benchmark`. Bars are two standard errors.
+    """Plot each sampler's error against its cost, from the table of `benchmark`.
+
+    Bars are two standard errors.
 
     Args:
         error: the column of a distance.
@@ -40,7 +42,10 @@ def plot_error_against_cost(
 
 
 def plot_regret_against_error(table: pd.DataFrame, *, error: str = "energy_distance") -> Figure:
-    """From the table of `benchmark`. Bars are two standard errors, and baselines are lines."""
+    """Plot each sampler's regret against its error, from the table of `benchmark`.
+
+    Bars are two standard errors, and the baselines are lines.
+    """
     _check(table, error)
     return _scatter(table, error, "regret", error, error.replace("_", " "), "regret")
 

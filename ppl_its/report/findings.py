@@ -35,17 +35,13 @@ class Findings:
 
     @classmethod
     def of(cls, log: Log, posterior: Posterior) -> "Findings":
-        own = [k for k, x in posterior._flat.items() if x.ndim == 1 and k not in _FIRST]
-        shared = {k: posterior._flat[k] for k in (*_FIRST, *own) if k in posterior._flat}
-        values = np.reshape(list(shared.values()), (-1, len(posterior._values)))
-        names = pd.Index([k.replace("prior_scale", "prior_sd") for k in shared], name="parameter")
         return cls(
             log,
             posterior,
             arm_table(log, posterior),
             posterior.experts().drop(POLICY, errors="ignore"),
             None if posterior._problem.bandit.is_independent else posterior.coefficients(),
-            tables.describe(values.T, INTERVAL).set_axis(names),
+            parameter_table(posterior),
             Segments.of(log, posterior, INTERVAL),
         )
 
@@ -185,10 +181,22 @@ class Findings:
         who += ["a policy"] * (POLICY in problem.expert_names)
         return (
             f"{counted(sum(log.size for log in problem.demos), 'decision')} by "
-            f"{' and '.join(who)} among {counted(len(self.arms), 'arm')}, with "
+            f"{' and '.join(who)} among {self._sizes()}, with "
             f"{counted(problem.rows.size, self.worded('reward'))}. Sampler: "
             f"{self.posterior.sampler}, {counted(chains, 'chain')} of {counted(draws, 'draw')}."
         )
+
+    def _sizes(self) -> str:
+        return counted(len(self.arms), "arm")
+
+
+def parameter_table(posterior: Posterior) -> pd.DataFrame:
+    """The inferred numbers that belong to no expert."""
+    own = [k for k, x in posterior._flat.items() if x.ndim == 1 and k not in _FIRST]
+    shared = {k: posterior._flat[k] for k in (*_FIRST, *own) if k in posterior._flat}
+    values = np.reshape(list(shared.values()), (-1, len(posterior._values)))
+    names = pd.Index([k.replace("prior_scale", "prior_sd") for k in shared], name="parameter")
+    return tables.describe(values.T, INTERVAL).set_axis(names)
 
 
 def _leaders(chances: pd.Series) -> str:

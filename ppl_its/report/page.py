@@ -17,6 +17,7 @@ from ppl_its.report import figures
 from ppl_its.report.checks import Check, check_choices, check_rewards
 from ppl_its.report.figures import Axis
 from ppl_its.report.findings import Findings, arm_table
+from ppl_its.report.task_findings import TaskFindings
 from ppl_its.report.words import (
     COMPETENCE,
     between,
@@ -28,11 +29,52 @@ from ppl_its.report.words import (
 )
 
 MAX_ROWS = 500
+_MAX_TASKS = 2000
 _SHORTFALLS = 8
 
 
 def render(findings: Findings, without: Posterior | None, **texts: Any) -> str:
     """The page. `without` is the fit to the rewards alone, and `texts` go to the template."""
+    post, experts = findings.posterior, findings.experts.head(MAX_ROWS)
+    gains = {"share": experts.gain, "low": experts.gain_low, "high": experts.gain_high}
+    return _filled(
+        "page.html.jinja",
+        findings,
+        **texts,
+        reward=findings.worded("reward"),
+        segments=_segments(findings),
+        competence=[name for name in COMPETENCE if name in experts],
+        preferences=_preferences(findings) if findings.has_preferences else None,
+        arms=_arms(findings, without),
+        experts=_records(experts_in_words(experts).assign(**gains)),
+        coefficients=[] if findings.coefficients is None else _described(findings.coefficients),
+        choices=_choices(post) if len(experts) else None,
+        rewards=_rewards(findings) if findings.rewarded else None,
+        chains=_chains(post),
+    )
+
+
+def render_tasks(findings: TaskFindings, **texts: Any) -> str:
+    """The page for several tasks. It lists them all, and folds away all but the first."""
+    experts, words = findings.experts, findings.records_in_words()
+    gains = {"share": experts.gain, "low": experts.gain_low, "high": experts.gain_high}
+    return _filled(
+        "tasks.html.jinja",
+        findings,
+        **texts,
+        max_rows=_MAX_TASKS,
+        experts=_records(
+            words.assign(**gains, kind=words.guide.replace("contrary", "poor")), _MAX_TASKS
+        ),
+        arms=_records(findings.by_arm(), _MAX_TASKS),
+        tasks=_records(
+            findings.tasks_in_words().assign(share=findings.tasks.prob_best), _MAX_TASKS
+        ),
+        chance_axis=Axis.over(0, 1, percent=True),
+    )
+
+
+def _filled(template: str, findings: Findings, max_rows: int = MAX_ROWS, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -42,31 +84,20 @@ def render(findings: Findings, without: Posterior | None, **texts: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"percent": percent, "rounded": rounded}
-    post, experts = findings.posterior, findings.experts.head(MAX_ROWS)
-    gains = {"share": experts.gain, "low": experts.gain_low, "high": experts.gain_high}
-    return environment.get_template("page.html.jinja").render(
-        **texts,
+    lowest = findings.experts.gain_low.head(max_rows).clip(-1, 1)
+    return environment.get_template(template).render(
+        **values,
         findings=findings,
-        reward=findings.worded("reward"),
-        segments=_segments(findings),
-        competence=[name for name in COMPETENCE if name in experts],
         version=__version__,
-        max_rows=MAX_ROWS,
-        checks=post.diagnostics,
-        preferences=_preferences(findings) if findings.has_preferences else None,
-        arms=_arms(findings, without),
-        experts=_records(experts_in_words(experts).assign(**gains)),
-        gain_axis=Axis.over(0, 1, experts.gain_low.clip(-1, 1), percent=True),
-        coefficients=[] if findings.coefficients is None else _described(findings.coefficients),
+        max_rows=max_rows,
+        checks=findings.posterior.diagnostics,
+        gain_axis=Axis.over(0, 1, lowest, percent=True),
         parameters=_described(findings.parameters),
-        choices=_choices(post) if len(experts) else None,
-        rewards=_rewards(findings) if findings.rewarded else None,
-        chains=_chains(post),
     )
 
 
-def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    rows = table.head(MAX_ROWS)
+def _records(table: pd.DataFrame, most: int = MAX_ROWS) -> list[dict[str, Any]]:
+    rows = table.head(most)
     pairs = zip(rows.index, rows.to_dict("records"), strict=True)
     return [row | {"name": name} for name, row in pairs]
 

@@ -12,11 +12,11 @@ import pandas as pd
 from ppl_its.evaluation import option_values
 from ppl_its.evaluation.target_policy import offered_in
 from ppl_its.io import Log
-from ppl_its.io.cells import natural
 from ppl_its.io.levels import MISSING
 from ppl_its.posterior import tables
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem.logs import written_out
+from ppl_its.problem.tasks import natural
 from ppl_its.report.words import rounded
 
 _DRAWS, _ROWS, _WORK = 500, 20_000, 200_000_000
@@ -53,7 +53,8 @@ class Segments:
             return None
         most, sign = np.clip(_WORK // _DRAWS // len(log.arms), 200, _ROWS), bandit.family.sign
         rows, size = sample_of(log, every, most), data.counts[every].sum()
-        draws = posterior._values[tables.spread(len(posterior._values), _DRAWS)]
+        values = posterior._values
+        draws = values[tables.spread(len(values), _DRAWS)]
         options, chosen = data.options.take(rows), data.chosen[rows]
         offered = offered_in(log)[rows]
         splits = {x.name: _split(options.context[x.name]) for x in log._encoding.coding.context}
@@ -63,6 +64,8 @@ class Segments:
         sums = np.zeros((len(draws), member.shape[1], len(log.arms)))
         features = log._encoding.features(options)
         for part, means in option_values.pieces(draws, bandit, features, draws.means):
+            if features is None:  # Centred on all the draws, to agree with the table of arms.
+                means = means - means.mean(0) + values.means(values.linear(bandit.options)).mean(0)
             best = np.where(offered[part], sign * means.mean(0), -np.inf).argmax(1)
             taken[:, part] = option_values.at_arms(means, chosen[part])
             gaps[:, part] = option_values.at_arms(means, best) - taken[:, part]
@@ -87,6 +90,9 @@ class Segments:
             by_context["value"] *= sign
         present, codes = np.unique(data.expert[rows], return_inverse=True)
         by_expert = described(Split(codes, [data.experts[at] for at in present]))
+        # Counted, as in the table of experts, and not estimated from the sample of rows.
+        counts = np.bincount(data.expert[every], data.counts[every])
+        by_expert["decisions"] = counts[present].round().astype(int)
         return cls(described(Split(0 * codes, ["all"])).iloc[0], by_context, by_expert, sign)
 
     @property

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from ppl_its.io.text import percent
+
 COMPETENCE = ("beta", "lam", "bias", "lapse")
 
 
@@ -27,15 +29,6 @@ class Unit(NamedTuple):
     @property
     def of_gains(self) -> str:
         return " points" * bool(self.sign)
-
-
-def percent(chance: float) -> str:
-    """Draws can show that a chance is small, but not that it is 0 or 1."""
-    if math.isnan(chance):
-        return "-"
-    if not 0.001 <= chance <= 0.999:
-        return "<0.1%" if chance < 0.5 else ">99.9%"
-    return f"{chance:.0%}" if 0.095 <= chance < 0.99 else f"{chance:.1%}"
 
 
 def rounded(value: float, sd: float = math.nan) -> str:

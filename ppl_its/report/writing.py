@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,16 @@ import numpy as np
 from ppl_its.errors import InputError, SamplerError
 from ppl_its.evaluation.option_values import check_fitted_to
 from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.fast.task_evidence import TaskEvidence
 from ppl_its.io import Log
+from ppl_its.posterior.choice_share import restated
 from ppl_its.posterior.fitting import fit, fit_quietly
 from ppl_its.posterior.result import Posterior
+from ppl_its.posterior.task_result import TaskPosterior
 from ppl_its.problem import History
 from ppl_its.report.findings import Findings
-from ppl_its.report.page import render
+from ppl_its.report.page import render, render_tasks
+from ppl_its.report.task_findings import TaskFindings
 from ppl_its.runtime.files import atomic
 from ppl_its.runtime.progress import Progress
 from ppl_its.samplers.contract import Sampler
@@ -51,11 +56,17 @@ def write_report(
         notes = log.notes + log.assumptions()
     else:
         check_fitted_to(log, posterior)
-        if not isinstance(posterior._evidence, Evidence):
+        if not isinstance(posterior._evidence, Evidence | TaskEvidence):
             raise InputError("the report cannot check a whole model of your own; use to_arviz()")
         notes = [*log.notes, "The priors and the experts' competence are those of the given fit."]
-    write_page(path, title, Findings.of(log, posterior), notes, settings)
+    write_page(path, title, findings_of(log, posterior), notes, settings)
     return posterior
+
+
+def findings_of(log: Log, posterior: Posterior) -> Findings:
+    if isinstance(posterior, TaskPosterior):
+        return TaskFindings.of(log, posterior)
+    return Findings.of(log, posterior)
 
 
 def write_page(
@@ -67,20 +78,35 @@ def write_page(
     reworded: Callable[[str], str] = str,
     *,
     files: bool = False,
-) -> list[str]:
-    """Fit the rewards alone too, and write the page. Returns the reasons to doubt that fit."""
+) -> tuple[Findings, list[str]]:
+    """Write the page, for which one task's rewards are also fitted alone.
+
+    Returns the findings as the page has them, and the reasons to doubt that second fit.
+    """
     checks, problem = findings.posterior.diagnostics, findings.posterior._problem
-    arms, rows = np.array(problem.bandit.names, dtype=object), problem.rows
-    history = History(arms[rows.arms], rows.rewards, features=rows.features, counts=rows.weights)
-    try:
-        without = fit_quietly(problem.bandit, None, history, **settings)
-        doubts = [reworded(x) for x in without.diagnostics.problems if x not in checks.problems]
-    except SamplerError as error:  # The main fit is still worth its report.
-        without, doubts = None, [reworded(str(error))]
-    verdict = reworded(findings.worded(checks.verdict))
-    page = render(
-        findings, without, title=title, notes=notes, verdict=verdict, doubts=doubts, files=files
-    )
+    without, doubts = None, list[str]()
+    if not isinstance(findings, TaskFindings):
+        without, doubts = _rewards_alone(findings.posterior, settings)
+    if without is not None:
+        checks = restated(checks, problem, findings.posterior._values, without._values)
+        findings = replace(findings, posterior=replace(findings.posterior, diagnostics=checks))
+    verdict, doubts = reworded(findings.worded(checks.verdict)), list(map(reworded, doubts))
+    texts: Any = {"title": title, "notes": notes, "verdict": verdict, "files": files}
+    if isinstance(findings, TaskFindings):
+        page = render_tasks(findings, **texts)
+    else:
+        page = render(findings, without, doubts=doubts, **texts)
     with atomic(path) as temporary:
         temporary.write_text(page, encoding="utf-8")
-    return doubts
+    return findings, doubts
+
+
+def _rewards_alone(full: Posterior, settings: dict[str, Any]) -> tuple[Posterior | None, list[str]]:
+    bandit, rows = full._problem.bandit, full._problem.rows
+    arms = np.array(bandit.names, dtype=object)[rows.arms]
+    history = History(arms, rows.rewards, features=rows.features, counts=rows.weights)
+    try:
+        without = fit_quietly(bandit, None, history, **settings)
+    except SamplerError as error:  # The main fit is still worth its report.
+        return None, [str(error)]
+    return without, [x for x in without.diagnostics.problems if x not in full.diagnostics.problems]

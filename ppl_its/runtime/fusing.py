@@ -48,9 +48,9 @@ def switched(on: bool) -> Iterator[None]:
 def fused(function: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
     """Ask XLA to compile `function`, loops and all, into one CPU kernel.
 
-    Otherwise each operation is dispatched alone, which for small arrays costs five times the
-    arithmetic. A function that calls LAPACK, scatters or sorts is left as it is; `linalg.py` has
-    ways round that. This has an effect only inside a function that is `compiled`.
+    Otherwise each operation is dispatched alone, which for small arrays costs several times the
+    arithmetic. A function that calls LAPACK, scatters or sorts is left as it is. This has an effect
+    only inside a program that the package compiles, such as a sampler's `draw`.
     """
     if not (enabled and _fusing.get()):
         return function

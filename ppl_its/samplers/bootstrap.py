@@ -21,7 +21,11 @@ from ppl_its.samplers.contract import Info, require_conditional
 
 @dataclass(frozen=True, kw_only=True)
 class Bootstrap:
-    """Independent draws from an approximation that explores less than the posterior does.
+    """The paper's Bayesian bootstrap (Eq. 5.1), an approximate sampler for known competence.
+
+    Each draw minimises the loss of Lemma 5.1, after giving each choice a random weight, adding
+    noise to each reward, and shifting the priors by draws from them. The draws are independent,
+    and they explore less than the posterior does.
 
     Args:
         as_printed: perturb each belief by N(0, I/λ), as Section 5.1 prints it. The default is

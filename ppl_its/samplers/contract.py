@@ -25,7 +25,7 @@ Info = dict[str, Array]
 
 @runtime_checkable
 class Sampler(Protocol):
-    """A pure pair of functions, which `jit`, `vmap` and `scan` accept.
+    """The contract of a sampler: a pair of pure methods, which `jit`, `vmap` and `scan` accept.
 
     The evidence may gain rewards between two calls of `draw`, but keeps its shapes. A sampler may
     also have any of these:
@@ -107,9 +107,9 @@ class Adapter:
             if isinstance(sample, Mapping) and "theta" in sample
             else None
         )
-        if shape != (evidence.dim,):
+        if shape != (wanted := getattr(evidence, "theta_shape", (evidence.dim,))):
             raise SamplerError(
-                f"{self.name}.draw must return a dict with 'theta' of shape ({evidence.dim},) first"
+                f"{self.name}.draw must return a dict with 'theta' of shape {wanted} first"
             )
         if missing := [name for name in evidence.inferred if name not in sample]:
             raise SamplerError(

@@ -20,7 +20,9 @@ class SliceState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Elliptical:
-    """Needs no gradient and no step size, but mixes more slowly than NUTS as d grows.
+    """Elliptical slice sampling of Eq. 3.1, which suits an almost greedy expert.
+
+    It needs no gradient and no step size, but mixes more slowly than NUTS as d grows.
 
     Args:
         transitions: slice steps for each draw.

@@ -51,7 +51,9 @@ class RejectionState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Exact:
-    """The ground truth for known competence, while choices and clicks are few.
+    """Independent draws from Eq. 3.1 by rejection.
+
+    It gives the ground truth for known competence, while choices and clicks are few.
 
     Args:
         budget: a factor on the work allowed, which by default is some seconds for a chain of 1000

@@ -53,7 +53,9 @@ class GridState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Grid:
-    """Independent draws for d ≤ 3 and known competence. It measures its own error, and warns.
+    """Independent draws from Eq. 3.1 on a grid (Section 6.4), for d ≤ 3 and known competence.
+
+    It measures its own error, and warns if that is too large.
 
     Args:
         points: nodes on each axis. By default 1024, 192 or 56 for d = 1, 2 or 3; fewer online.

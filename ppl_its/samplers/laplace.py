@@ -26,7 +26,11 @@ class LaplaceState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Laplace(JudgedByRatios):
-    """Fast independent draws, but poor where the choices cut the posterior off on one side."""
+    """Laplace's method: a Gaussian at the mode of Lemma 5.1, with the curvature there.
+
+    Its draws are fast and independent, but poor where the choices cut the posterior off on one
+    side.
+    """
 
     name: ClassVar[str] = "laplace"
     approximate: ClassVar[bool] = True

@@ -72,7 +72,7 @@ class _Loop(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class NUTS:
-    """The default sampler, and the reference for the others.
+    """The No-U-Turn sampler on Eq. 3.1, which is the default and the reference for the others.
 
     Args:
         num_warmup: transitions that tune the step size and, if needed, a diagonal mass matrix. By
@@ -108,6 +108,7 @@ class NUTS:
 
     def init(self, key: Array, evidence: Target) -> tuple[NUTSState, _Progress]:
         frame, is_built_in = evidence.frame(), isinstance(evidence, Evidence)
+        is_learned = getattr(frame, "is_learned", False)
 
         def scatter(i: Array, z: Array) -> Array:
             log_density = partial(frame.log_density, evidence=evidence)
@@ -119,10 +120,14 @@ class NUTS:
         if isinstance(evidence, Evidence) and not frame.is_log_concave:
             gentleness = 1 - evidence.greediness(evidence.typical).max(initial=0.0)
             z = 0.7 * gentleness**4 * random.normal(key, (frame.size,))
+        elif is_learned:
+            z = random.normal(key, (frame.size,))
         else:
             z = fused(lax.fori_loop, evidence.is_light)(0, 10, scatter, jnp.zeros(frame.size))
-        warmup = jnp.array(self.num_warmup or (200 if is_built_in else 500))
+        warmup = jnp.array(self.num_warmup or (200 if is_built_in or is_learned else 500))
         takes_all = _is_cheap(frame, evidence) and not frame.is_log_concave
+        # A guesser's record has a long tail, which a warm-up seldom visits.
+        takes_all = takes_all or (is_learned and evidence.is_light)
         count = max(1, self.transitions // (1 if takes_all else 2))
         if evidence.is_light and frame.jumps and evidence.dim > _LONG_BELIEF:
             count = 2 * self.transitions
@@ -175,6 +180,7 @@ class NUTS:
         # Between draws. At 0.7, 4000 of them just suffice for R-hat, so where there may be a second
         # mode, which a warm-up can miss, a chain does better if it can afford to.
         correlation = 0.5 if is_cheap or (evidence.is_light and frame.jumps) else 0.7
+        pace = frame.pace(evidence) if hasattr(frame, "pace") else 1.0
         # Five rounds do all that jumps can between two transitions; a crowd cannot afford them.
         rounds = min(5, 1 + _JUMPS // max(1, len(frame.jumps)))
 
@@ -184,7 +190,9 @@ class NUTS:
             jitter, chance = random.uniform(own_key, (2,))
             # A path that ends a whole turn from its start shows no U-turn, and goes round again.
             step_size = tuning.step_size * (0.85 + 0.3 * jitter)
-            state = NUTSState(frame, now.z, step_size, _within_modes(frame, tuning), max_depth)
+            state = NUTSState(
+                frame, now.z, step_size, _within_modes(frame, tuning) * pace, max_depth
+            )
             known = own.energy, own.gradient
             # Where a density is dear, a jump that has never been accepted is seldom tried.
             is_turn = (index < warmup // 2) | (chance < _SELDOM)

@@ -16,9 +16,10 @@ from ppl_its.samplers.registry import resolve
 
 @dataclass(frozen=True)
 class Polished:
-    """Each move brings the draws nearer to the posterior, and independent draws stay independent.
+    """Follows each of another sampler's draws with moves that leave the posterior as it is.
 
-    A move is an elliptical slice step in the whitened frame, which needs no step size.
+    A move is an elliptical slice step in the whitened frame, which needs no step size. Each one
+    brings the draws nearer to the posterior, and independent draws stay independent.
 
     Args:
         sampler: a name or an object, which gives each draw's start.

@@ -56,7 +56,9 @@ class GuideState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Variational(JudgedByRatios):
-    """The Gaussian closest to the posterior in KL(q ‖ p), which tends to be too narrow.
+    """Variational inference: the Gaussian q that is closest to the posterior p in KL(q ‖ p).
+
+    It tends to be too narrow.
 
     Args:
         max_steps: gradient steps after which a fit counts as failed.

@@ -31,7 +31,7 @@ class Replay:
             the logits of their click rates, or the logs of their mean counts or revenue.
         demos: for each episode, a `Demonstrations` or a list with one for each expert, matched by
             name if all episodes have the same names, else by position. Without `assume`, the
-            learner believes in their `expert`s.
+            learner believes in the `expert` of each.
         horizon: T.
     """
 

@@ -1,6 +1,6 @@
 """Compiling and playing the runs of one method in one scenario."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from ppl_its.errors import InputError
 from ppl_its.inference.fast.building import estimator_masks
 from ppl_its.learner import Learner
 from ppl_its.model.assembly import build_model
+from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import checks
 from ppl_its.runtime import keys
 from ppl_its.runtime.compiling import compiled, float64, result_shapes, to_numpy, tracing
@@ -19,8 +20,10 @@ from ppl_its.runtime.cores import in_threads
 from ppl_its.runtime.seeds import seed_words
 from ppl_its.samplers.conjugate import Conjugate
 from ppl_its.samplers.registry import CLASSES, resolve
+from ppl_its.simulation.past_tasks import learner_after
 from ppl_its.simulation.playing import PER_EXPERT, PER_RUN, Player, Setting, play, set_up
 from ppl_its.simulation.run_options import RunOptions
+from ppl_its.simulation.scenario import Scenario
 from ppl_its.simulation.settings import (
     BASELINES,
     Assume,
@@ -81,6 +84,13 @@ class Runner:
         told: Any = np.int64(run_options.assume_horizon or scenario.horizon)
         words = seed_words(checks.integer(seed, "seed", 0))
         setting = Setting(world, model, estimator_masks(experts), kept, told, words)
+        self._learned: Callable[[int], ModelSpec] | None = None
+        if isinstance(scenario, Scenario) and scenario.past_tasks and _can_learn(scenario, model):
+            self._learned = partial(learner_after, scenario, world, bandit, experts, words)
+            # Each run then has a model of its own.
+            self.vectorised, self.batch_size = False, batch_size or 5
+            self.player = self.player._replace(vectorised=False)
+            setting = setting._replace(model=self._learned(0))
         self.setting = jax.device_put(setting)
         start = result_shapes(set_up, self.player, self.setting, 0)
         sampler.online().check(start.knowledge.evidence)
@@ -102,18 +112,30 @@ class Runner:
         """The results of `runs` in batches, at each of `steps`."""
         program = self.compile()
 
+        @float64
+        def one(number: np.int64) -> Any:
+            if self._learned is None:
+                return program(self.setting, number)
+            # A contrary expert's β has a prior of another form, and so another program.
+            own = self.setting._replace(model=self._learned(int(number))), number
+            return compiled(_play_many, self.player, *own, long_running=True)(*own)
+
         def batch(start: int) -> dict[str, np.ndarray]:
             numbers = np.array(runs[start : start + self.batch_size], np.int64)
             if self.vectorised:
                 padded = to_numpy(program(self.setting, np.resize(numbers, self.batch_size)))
                 result = {name: x[: len(numbers)] for name, x in padded.items()}
             else:
-                each = [to_numpy(program(self.setting, number)) for number in numbers]
+                each = [to_numpy(one(number)) for number in numbers]
                 result = jax.tree.map(lambda *xs: np.stack(xs), *each)
             return {k: x[:, steps - 1] if "step" in dims_of(k) else x for k, x in result.items()}
 
         starts = range(0, len(runs), self.batch_size)
         return in_threads(batch, starts, 1 if self.vectorised else threads)
+
+
+def _can_learn(scenario: Scenario, model: ModelSpec) -> bool:
+    return any(log_lengths(scenario)) and bool(model.experts and model.inferred)
 
 
 def _require_readable(truth: Any, learner: Any) -> None:

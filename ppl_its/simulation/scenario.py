@@ -16,7 +16,10 @@ _PER_EXPERT = ("beta", "lam", "num_demos", "epsilon", "bias", "lapse", "choice",
 
 @dataclass(frozen=True, kw_only=True)
 class Scenario:
-    """Each run draws θ ~ N(prior_mean, I), actions, each expert's belief and a log.
+    """Random worlds for `simulate` and `sweep`, as in Section 6.
+
+    Each run draws θ ~ N(prior_mean, I), the actions, each expert's belief ϑ ~ N(θ, I / λ²), and a
+    log of their choices by Eq. 2.1.
 
     What describes an expert takes one value, or a list with one for each expert. The parameters of
     the rewards and of the parts are drawn anew for each run.
@@ -39,6 +42,8 @@ class Scenario:
         choice, belief: functions, as for `Expert`. A belief takes the place of `lam`.
         drift: how far θ moves at each step, in prior sds. Its distribution stays the prior.
         jump: a step, from 1, at which θ is drawn afresh.
+        past_tasks: how many earlier logs of the same experts, each in a world of its own, an
+            informed learner has seen. They teach it what its `assume` leaves to be inferred.
     """
 
     num_arms: int = 5
@@ -59,6 +64,7 @@ class Scenario:
     belief: Any = None
     drift: float = 0.0
     jump: int | None = None
+    past_tasks: int = 0
 
     def __post_init__(self) -> None:
         fields: dict[str, Any] = {
@@ -71,7 +77,11 @@ class Scenario:
             "prior_mean": checks.number(self.prior_mean, "prior_mean"),
             "drift": checks.number(self.drift, "drift", minimum=0),
             "jump": None if self.jump is None else checks.integer(self.jump, "jump"),
+            "past_tasks": checks.integer(self.past_tasks, "past_tasks", 0),
         }
+        parts = (self.prior, self.choice, self.belief, *[self.reward] * callable(self.reward))
+        if fields["past_tasks"] and any(part is not None for part in parts):
+            raise InputError("past_tasks cannot serve functions of your own; leave one of them out")
         if fields["drift"] > 1 or (fields["drift"] and self.prior is not None):
             raise InputError("drift must lie between 0 and 1, and needs the Gaussian prior")
         for name in _PER_EXPERT:

@@ -25,7 +25,7 @@ AssumeBandit = Mapping[str, Any] | None
 _OF_THE_BANDIT = ("reward", "noise_sd", "prior", "prior_mean", "prior_cov", "prior_scale")
 # A scenario's description leaves these out, since stored studies are found by a digest of it.
 _OFF = {"bias": 0.0, "lapse": 0.0, "prior": None, "choice": None, "belief": None}
-_OFF |= {"drift": 0.0, "jump": None}
+_OFF |= {"drift": 0.0, "jump": None, "past_tasks": 0}
 
 
 def check_runs(world: Any, num_runs: Any) -> int:

@@ -56,7 +56,9 @@ def simulate(
     half_life: float | None = None,
     assume_horizon: int | None = None,
 ) -> xr.Dataset:
-    """Play `num_runs` runs. For one seed every method meets the same worlds and noise.
+    """Play Algorithm 1, or a baseline, in many worlds, and record its regret.
+
+    For one seed, every method meets the same worlds and noise.
 
     Args:
         world: a `Scenario` of random worlds, or a `Replay` of given ones.

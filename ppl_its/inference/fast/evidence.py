@@ -47,7 +47,7 @@ _ARMWISE_COST = 8  # in products, for each row
 
 @pytree
 class Evidence:
-    """The model and its data, as arrays that `jit`, `vmap` and `scan` accept.
+    """A `Target` that also has the model's structure, and its data as sufficient statistics.
 
     A sampler that needs only a density works in `frame()`. One that needs the model's structure
     works on `conditional()`, or on the statistics themselves. See docs/writing-a-sampler.md.

@@ -31,8 +31,15 @@ MAX_STEPS = 200
 
 
 class Point(NamedTuple):
-    theta: Array  # (d,)
-    error: Array  # (J, d)
+    """A value of θ and of the experts' errors, at which a `Conditional` is evaluated.
+
+    Attributes:
+        theta: (d,).
+        error: (J, d): the standardised error of each expert's belief.
+    """
+
+    theta: Array
+    error: Array
 
     @classmethod
     def split(cls, z: Array, dim: int) -> "Point":
@@ -69,17 +76,24 @@ class Curvature(NamedTuple):
 
 @pytree
 class Conditional:
-    """The posterior at fixed `Parameters`: a Gaussian factor times a log-concave likelihood.
+    """The posterior at fixed parameters: a Gaussian factor times a log-concave likelihood.
 
     The factor holds the prior and any Gaussian rewards: θ ~ N(centre.theta, precision⁻¹), and
     e ~ N(centre.error, I). The likelihood holds the choices and any other rewards.
+
+    Attributes:
+        centre: the factor's mean, as a `Point`.
+        precision: (d, d): its precision for θ.
+        root: (d, d), such that root rootᵀ = precision⁻¹.
+        belief_root: (J, d, d): the E in each belief ϑ = θ + E e.
+        beta: (J,): each expert's β.
     """
 
     centre: Point
-    precision: Array  # (d, d)
-    root: Array  # (d, d): root rootᵀ = precision⁻¹
-    belief_root: Array  # (J, d, d): E
-    beta: Array  # (J,)
+    precision: Array
+    root: Array
+    belief_root: Array
+    beta: Array
     choices: Choices
     rewards: Any  # None, or with a `log_likelihood` of θ and its `expand`
 
@@ -94,6 +108,7 @@ class Conditional:
         return find_mode(self, start, tolerance=tolerance, max_steps=max_steps)
 
     def belief(self, point: Point) -> Array:
+        """(J, d): each expert's belief ϑ."""
         return point.theta[None, :] + apply(self.belief_root, point.error)
 
     def without_experts(self) -> "Conditional":
@@ -115,6 +130,7 @@ class Conditional:
         )
 
     def log_likelihood(self, point: Point) -> Array:
+        """Of the choices (Eq. 2.1), and of any rewards that are not in the Gaussian factor."""
         value = self.choices.log_likelihood(self.beta[:, None] * self.belief(point))
         return value if self.rewards is None else value + self.rewards.log_likelihood(point.theta)
 

@@ -80,6 +80,8 @@ def _model(model: ModelSpec, sizes: Sizes) -> ModelSpec:
     fields |= more_experts({name: getattr(model, name) for name in personal}, count)
     fields |= more_experts({name: fields[name] for name in names[2:]}, count)
     fixed = more_experts({name: getattr(model.fixed, name) for name in _PER_EXPERT}, count)
+    if model.lean is not None:
+        fields["lean"] = widened(model.lean, sizes.experts, sizes.dim)
     fields["has_long_log"][last + 1 :] = False
     return replace(
         model,

@@ -60,6 +60,7 @@ class FrozenProblem:
 
     @cached_property
     def demos(self) -> list[Demonstrations]:
+        """The stored logs, one for each expert."""
         logs = zip(self._stored["arms"], self._stored["rewards"], strict=True)
         return [Demonstrations(arms, rewards, expert=self.expert) for arms, rewards in logs]
 

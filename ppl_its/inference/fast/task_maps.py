@@ -1,0 +1,109 @@
+"""The linear maps that the frame for several tasks is made of (docs/frames.md, 19 and 20)."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ppl_its.model.spec import ModelSpec
+from ppl_its.runtime.linalg import apply
+
+
+class Message(NamedTuple):
+    """The log-likelihood `gradient` x − `precision` x² / 2, entry by entry."""
+
+    gradient: Any
+    precision: Any
+
+    def through(self, sd: Array) -> "Message":
+        """What it says of the mean of x, whose sd about that is `sd`."""
+        damping = 1 / (1 + self.precision * sd**2)
+        return Message(self.gradient * damping, self.precision * damping)
+
+    def less(self, part: Array) -> "Message":
+        """What it says of x less a known `part`."""
+        return Message(self.gradient - self.precision * part, self.precision)
+
+
+class Affine(NamedTuple):
+    """shift + scale (z + gain y yᵀ z) along the last axis: a site, given its messages."""
+
+    shift: Any
+    scale: Any
+    axis: Any  # y
+    gain: Any
+
+    @classmethod
+    def given(
+        cls, mean: Array, sd: Array, rewards: Message | None, choices: Message | None, level: Array
+    ) -> "Affine":
+        """The choices cannot see a change along `level`, so that direction keeps its prior."""
+        shift: Any = 0.0
+        scale: Any = 1.0
+        axis = gain = None
+        if rewards is not None:
+            scale = lax.rsqrt(1 + rewards.precision * sd**2)
+            shift = sd * scale**2 * (rewards.gradient - rewards.precision * mean)
+            mean, sd = mean + sd * shift, sd * scale
+        if choices is not None:
+            root = lax.rsqrt(1 + choices.precision * sd**2)
+            gradient = root**2 * (choices.gradient - choices.precision * mean)
+            weights = choices.precision * level
+            before = _total(weights * level)
+            nothing = before <= 0  # There is no such direction, or no choice was made.
+            before, after = before + nothing, _total(root**2 * weights * level) + nothing
+            gradient -= root**2 * weights * _total(gradient * level) / after
+            axis, gain = root * sd * weights, 1 / (after + jnp.sqrt(before) * jnp.sqrt(after))
+            shift, scale = shift + scale * sd * gradient, scale * root
+        return cls(shift, scale, axis, gain)
+
+    def __call__(self, z: Array) -> tuple[Array, Array]:
+        """With the log Jacobian."""
+        volume = jnp.log(jnp.broadcast_to(self.scale, z.shape)).sum()
+        if self.axis is not None:
+            volume += jnp.log1p(self.gain * _total(self.axis**2)).sum()
+            z = z + self.axis * (self.gain * _total(self.axis * z))
+        return self.shift + self.scale * z, volume
+
+    def inverse(self, value: Array) -> Array:
+        z = (value - self.shift) / self.scale
+        if self.axis is None:
+            return z
+        gain = self.gain / (1 + self.gain * _total(self.axis**2))
+        return z - self.axis * gain * _total(self.axis * z)
+
+
+def _total(x: Array) -> Array:
+    return x.sum(-1, keepdims=True)
+
+
+class ParameterMap(NamedTuple):
+    """From z to the n standardised parameters, of which the last m belong to no expert.
+
+    It is triangular, so its log Jacobian is the sum of `log_width`.
+    """
+
+    offset: Array  # (n,)
+    log_width: Array  # (n,)
+    shear: Array  # (n, m): how each moves with the last m
+
+    @classmethod
+    def zeros(cls, model: ModelSpec) -> "ParameterMap":
+        count, shared = len(model.places()), len(replace(model, experts=()).places())
+        return cls(jnp.zeros(count), jnp.zeros(count), jnp.zeros((count, shared)))
+
+    def __call__(self, z: Array) -> Array:
+        return self.offset + jnp.exp(self.log_width) * (z + self._sheared(z))
+
+    def inverse(self, standard: Array) -> Array:
+        """Each step settles one more shared parameter, and the last the experts'."""
+        gap = (standard - self.offset) * jnp.exp(-self.log_width)
+        return lax.fori_loop(0, self.shear.shape[1], lambda _, z: gap - self._sheared(z), gap)
+
+    def _sheared(self, z: Array) -> Array:
+        count, shared = self.shear.shape
+        # An expert's parameter moves with all the shared ones, and those with their forerunners.
+        place = np.arange(count)[:, None] - (count - shared)
+        return apply(self.shear * ((place < 0) | (place > np.arange(shared))), z[count - shared :])

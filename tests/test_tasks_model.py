@@ -1,0 +1,170 @@
+"""Several tasks: the fast route's density and frame against the NumPyro model."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from jax.flatten_util import ravel_pytree
+from numpyro.infer.util import log_density
+from scipy.special import softmax
+
+import ppl_its as its
+from ppl_its.inference.fast import task_statistics
+from ppl_its.inference.fast.task_building import build_task_evidence
+from ppl_its.inference.fast.task_learning import learn_frame
+from ppl_its.model.records import attenuation, competence
+from ppl_its.problem import Problem
+
+DEFAULT = its.Expert(bias=None, lapse=None, habit=None)
+# Each expert has tasks with several choices and with one, and nobody chose in the task "e".
+TASKS = [list("aaabcc"), list("abbbdd"), list("ddca")]
+
+
+def logs(experts, rng, rewards=None, **columns):
+    return [
+        its.Demonstrations(
+            rng.integers(2, size=len(tasks)),
+            None
+            if rewards is None
+            else np.where(np.arange(len(tasks)), rewards(len(tasks)), np.nan),
+            expert=expert,
+            tasks=tasks,
+            **{name: make(len(tasks)) for name, make in columns.items()},
+        )
+        for expert, tasks in zip(experts, TASKS, strict=True)
+    ]
+
+
+def defaults(rng):
+    priors = {"prior_scale": dist.LogNormal(0.3, 1.0), "noise_sd": dist.LogNormal(0.0, 1.0)}
+    bandit = its.Bandit.independent(
+        3, prior_mean=dist.Normal(2.0, 3.0), prior_cov=[1, 2, 3], **priors
+    )
+    experts = [DEFAULT, replace(DEFAULT, group="north"), its.Expert()]
+    demos = logs(experts, rng, lambda n: rng.normal(size=n), counts=lambda n: 1 + np.arange(n) % 2)
+    return bandit, demos, its.History([0, 2, 2], [0.5, 1.0, 3.0], tasks=list("eea"))
+
+
+def known(rng):
+    actions, cov = rng.normal(size=(4, 2)), [[2.0, 0.5], [0.5, 1.0]]
+    bandit = its.Bandit(
+        actions, prior_mean=[1, -1], prior_cov=cov, reward="bernoulli", costs=True, common_share=0.3
+    )
+    experts = [
+        its.Expert(beta=2.0, lam=1.5, bias=0.5, habit=0.4),
+        its.Expert(beta=dist.Normal(), lam=np.inf, bias=0.2, lean=[0.3, -0.2]),
+        its.Expert(lam=dist.LogNormal(), habit=dist.HalfNormal()),
+    ]
+
+    def offers(n):
+        return np.c_[np.ones((n, 2)), rng.integers(2, size=(n, 2))]
+
+    return bandit, logs(experts, rng, lambda n: rng.integers(2, size=n), available=offers), None
+
+
+def contexts(rng):
+    bandit = its.Bandit.contextual(2, reward="student_t", noise_sd=dist.LogNormal())
+    demos = logs(
+        [DEFAULT] * 3,
+        rng,
+        lambda n: rng.normal(size=n),
+        features=lambda n: rng.normal(size=(n, 3, 2)),
+    )
+    return bandit, demos, None
+
+
+def by_expert(sample, evidence):
+    """The sites as `numpyro_model` names them."""
+    model, sites = evidence.model, dict(sample)
+    for cohort in (*model.experts, *model.groups):
+        sites |= {f"{k}_{j}": sample[k][j] for k in cohort.centres for j in cohort.members}
+    for j in range(model.num_experts):
+        sites[f"lean_{j}"] = sample["lean"][j]
+        sites[f"error_{j}"] = sample["error"][np.flatnonzero(evidence.repeated.expert.at == j)]
+    return {
+        k: x
+        for k, x in sites.items()
+        if k not in ("beta", "lam", "lapse", "bias", "habit", "signal", "surplus")
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "few"), [(defaults, 0), (known, 10_000), (contexts, 0)])
+def test_the_density_is_numpyros(case, few, monkeypatch):
+    monkeypatch.setattr(task_statistics, "_FEW_ENTRIES", few)  # Both kinds of `Index`.
+    arguments = case(np.random.default_rng(0))
+    with jax.enable_x64(True):
+        evidence = build_task_evidence(Problem.of(*arguments, across_tasks=True))
+
+        @jax.jit
+        def both(key, sign):
+            sample = evidence.prior_sample(key)
+            sample["signal"] = sign * sample.get("signal", 0.0)
+            theirs = log_density(its.numpyro_model, arguments, {}, by_expert(sample, evidence))[0]
+            return evidence.log_density(sample), theirs
+
+        for seed in range(4):
+            ours, theirs = both(jax.random.key(seed), (-1.0) ** seed)
+            assert np.isfinite(ours)
+            np.testing.assert_allclose(ours, theirs, rtol=1e-9)
+
+
+@pytest.mark.slow
+def test_a_frame_is_a_change_of_variables_whatever_it_has_learned():
+    rng = np.random.default_rng(1)
+    bandit, demos, history = defaults(rng)
+    # One group that chose in every task, so that the frame also rotates θ and the shared errors.
+    demos = [replace(log, expert=DEFAULT) for log in demos]
+    history = replace(history, tasks=list("dda"))
+    with jax.enable_x64(True):
+        evidence = build_task_evidence(Problem.of(bandit, demos, history, across_tasks=True))
+        shapes = jax.eval_shape(lambda: learn_frame(None, evidence))
+        frame = jax.tree.map(lambda x: rng.uniform(0.1, 0.6, x.shape), shapes)
+
+        def sites(z):
+            sample = frame.sample(z, evidence)
+            return ravel_pytree([sample[name] for name in ("theta", *evidence.inferred)])[0]
+
+        @jax.jit
+        def measured(z):
+            sample = frame.sample(z, evidence)
+            densities = frame.log_density(z, evidence), evidence.log_density(sample)
+            return *densities, jax.jacfwd(sites)(z), frame.position(sample, evidence)
+
+        z = 0.5 * rng.normal(size=frame.size)
+        ours, plain, jacobian, back = map(np.array, measured(z))
+    np.testing.assert_allclose(ours, plain + np.linalg.slogdet(jacobian)[1], rtol=1e-9)
+    np.testing.assert_allclose(back, z, atol=1e-7)
+
+
+@pytest.mark.parametrize("values", [[0.0, 1.0], [0.0, 3.0], [2.0, 1.0, 0.0, -1.0, 0.5]])
+@pytest.mark.parametrize("error", [0.5, 1.0, 3.0])
+def test_a_lone_choice_has_nearly_the_chances_that_a_gaussian_error_gives(values, error):
+    noise = np.random.default_rng(0).normal(size=(200_000, len(values)))
+    exact = softmax(values + error * noise, axis=1).mean(0)
+    assert np.abs(softmax(float(attenuation(error, 1.0)) * np.array(values)) - exact).max() < 0.025
+
+
+@pytest.mark.parametrize(("beta", "lam"), [(5.0, 10.0), (5.0, 1 / 3), (-2.0, 1.0)])
+def test_a_signal_and_a_surplus_give_back_beta_and_lam(beta, lam):
+    signal = beta / np.sqrt(1 + 6 * (beta / lam / np.pi) ** 2)
+    surplus = np.sqrt(beta**2 * (1 + lam**-2) - signal**2)
+    found = competence(signal, surplus, 1.0, np.array([0.0, 1.0, 1.0]))
+    np.testing.assert_allclose(found, [beta, 1 / lam], rtol=1e-5)
+
+
+def test_the_evidence_grows_with_the_rows_and_not_with_experts_times_tasks():
+    def numbers(tasks, experts):
+        rows = np.arange(4 * tasks)
+        demos = [
+            its.Demonstrations(own % 3, own / 7, expert=DEFAULT, tasks=own // 4)
+            for own in (rows[rows // 2 % experts == j] for j in range(experts))
+        ]
+        evidence = build_task_evidence(
+            Problem.of(its.Bandit.independent(3), demos, across_tasks=True)
+        )
+        return sum(np.size(x) for x in jax.tree.leaves(evidence))
+
+    assert numbers(1000, 100) < 10.1 * numbers(100, 10)

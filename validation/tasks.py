@@ -1,0 +1,361 @@
+"""Track records across tasks: the studies of docs/results/tasks.md. Name one or more of them."""
+
+import argparse
+import sys
+import warnings
+from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+from numpyro.infer import Predictive
+from scipy.special import softmax
+from scipy.stats import chisquare
+
+import ppl_its as its
+
+from common import (
+    figure,
+    final_regret,
+    machine,
+    markdown,
+    mean_and_error,
+    parser,
+    plus_minus,
+    publish,
+    ratio_and_error,
+    save,
+)
+from waits import plain_seconds, process
+
+PAGE = "results/tasks.md"
+# The model was chosen on the worlds of the seeds 0 to 3, and on the even-numbered people.
+SEED = 5
+DEFAULT = its.Expert(bias=None, lapse=None, habit=None)
+KINDS = {
+    "good": (5, 10),
+    "half informed": (5, 1),
+    "confident and ignorant": (5, 1 / 3),
+    "random": (0, 10),
+    "contrary": (-5, np.inf),
+}
+FIT = """
+import resource, sys, ppl_its as its
+log = its.read_log(sys.argv[1], task_column="task")
+post = its.fit(log.bandit(), log.demos(), progress=False)
+post.summary(), post.experts()
+checks = post.diagnostics
+print(checks.max_rhat, checks.min_ess, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
+"""
+
+
+def regret(options: argparse.Namespace) -> None:
+    lengths, rows = options.lengths, []
+    picture, axes = figure(1, 2)
+    for ax, (label, expert) in zip(
+        axes[0], {"Expert()": its.Expert(), "a log's default": DEFAULT}.items(), strict=True
+    ):
+        for kind, (beta, lam) in KINDS.items():
+            world = its.Scenario(beta=beta, lam=lam)
+            shared = {
+                "num_runs": options.runs,
+                "seed": options.seed,
+                "out": options.keep,
+                "progress": False,
+            }
+            partial = final_regret(world, methods=["partial"], **shared)[0]
+            ours = final_regret(
+                world, over={"past_tasks": lengths}, methods=["nuts"], assume=expert, **shared
+            )[0]
+            ratios, errors = ratio_and_error(ours, partial)
+            ax.errorbar(lengths, ratios, errors, marker="o", capsize=2, label=kind)
+            cells = {
+                f"{n} logs": plus_minus(x, e, 2)
+                for n, x, e in zip(lengths, ratios, errors, strict=True)
+            }
+            rows.append({"Prior": label, "Expert": kind} | cells)
+            print(rows[-1], flush=True)
+        ax.axhline(1, color="black", linewidth=0.8)
+        ax.set(title=label, xlabel="earlier logs", ylim=(0, None), xticks=lengths)
+    axes[0, 0].set_ylabel("regret over partially informed TS")
+    picture.legend(
+        *axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
+    )
+    publish(
+        PAGE,
+        "regret plot",
+        save(picture, "track_records") + f"\n\nEach point has {options.runs} runs.",
+    )
+    publish(PAGE, "regret", rows)
+
+
+def calibration(options: argparse.Namespace) -> None:
+    """Each replicate is drawn from `numpyro_model`, which shares no density with `fit`."""
+    bandit = its.Bandit.independent(
+        3,
+        prior_mean=dist.Normal(),
+        prior_scale=dist.LogNormal(0, 0.3),
+        noise_sd=dist.LogNormal(0, 0.3),
+    )
+    visits = [np.repeat(np.arange(8), np.roll([1, 4, 0, 3], j).tolist() * 2) for j in range(3)]
+
+    def logs(arms: list[Any], rewards: np.ndarray) -> list[its.Demonstrations]:
+        each = zip(arms, np.split(rewards, 3), visits, strict=True)
+        return [its.Demonstrations(a, r, expert=DEFAULT, tasks=tasks) for a, r, tasks in each]
+
+    design = logs([np.zeros(16, int)] * 3, np.zeros(48))
+    with jax.enable_x64(True):
+        drawn = Predictive(its.numpyro_model, num_samples=options.runs)(
+            jax.random.key(SEED), bandit, design, observed=False
+        )
+        drawn = jax.tree.map(np.array, drawn)
+    drawn["bias"], rng, ranks = drawn["bias_0"][:, None], np.random.default_rng(SEED), []
+    names = (
+        "theta",
+        "beta",
+        "lam",
+        "habit",
+        "lapse",
+        "bias",
+        "common_share",
+        "prior_scale",
+        "noise_sd",
+    )
+    covered = []
+    for run in range(options.runs):
+        truth = {name: x[run] for name, x in drawn.items()}
+        arms = [truth[f"choices_{j}"] for j in range(3)]
+        means = truth["theta"][np.concatenate(visits), np.concatenate(arms)]
+        demos = logs(arms, rng.normal(means, truth["noise_sd"]))
+        post = its.fit(bandit, demos, num_draws=495, num_chains=1, seed=run, progress=False)
+        ranks.append([(post.samples[k][0, ::5] < truth[k]).sum(0).ravel()[0] for k in names])
+        low, high = np.quantile(post.samples["lam"][0], [0.05, 0.95], axis=0)
+        covered.append(((low < truth["lam"]) & (truth["lam"] < high)).mean())
+    bins = [np.bincount(x // 20, minlength=5) for x in np.transpose(ranks)]
+    chances = {name: chisquare(x).pvalue for name, x in zip(names, bins, strict=True)}
+    print(chances)
+    worst = min(chances, key=chances.__getitem__)
+    publish(
+        PAGE,
+        "calibration",
+        f"Over {options.runs} replicates, the smallest p-value of {len(names)} sites' ranks is "
+        f"{chances[worst]:.2g} (`{worst}`), and 90% intervals for λ cover "
+        f"{plus_minus(*mean_and_error(covered), 2)}.",
+    )
+
+
+def log_loss(chances: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    return -np.log(chances[np.arange(len(truth)), truth].clip(1e-4))
+
+
+def dawid_skene(item: np.ndarray, worker: np.ndarray, label: np.ndarray) -> np.ndarray:
+    """(items, labels), by expectation maximisation from the votes, adding 0.01 to each count."""
+    votes = np.zeros((item.max() + 1, label.max() + 1))
+    np.add.at(votes, (item, label), 1)
+    chances = votes / votes.sum(1, keepdims=True)
+    for _ in range(100):
+        confusion = np.full((worker.max() + 1, *[votes.shape[1]] * 2), 0.01)  # said, then true
+        np.add.at(confusion, (worker, label), chances[item])
+        logits = np.tile(np.log(chances.mean(0)), (len(votes), 1))
+        np.add.at(logits, item, np.log(confusion / confusion.sum(1, keepdims=True))[worker, label])
+        chances = softmax(logits, axis=1)
+    return chances
+
+
+def crowd_labels(
+    rng: np.random.Generator, items: int, workers: int, each: int, labels: int, *, graded: bool
+) -> Any:
+    """Unless items are `graded` in difficulty, this is Dawid and Skene's own world."""
+    values = rng.normal(size=(items, labels))
+    truth = values.argmax(1)
+    values = values if graded else np.eye(labels)[truth]
+    skill, habit = rng.gamma(2.0, 0.8, workers), rng.normal(size=(workers, labels))
+    item = np.repeat(np.arange(items), each)
+    worker = np.concatenate([rng.choice(workers, each, replace=False) for _ in range(items)])
+    logits = skill[worker, None] * values[item] + habit[worker]
+    return item, worker, (logits + rng.gumbel(size=logits.shape)).argmax(1), truth
+
+
+def labels(options: argparse.Namespace) -> None:
+    rng, rows = np.random.default_rng(options.seed), []
+    for graded, sizes in product((True, False), [(200, 20, 7, 2), (200, 30, 6, 4)]):
+        scores, worst = [], 1.0
+        for _ in range(options.crowds):
+            item, worker, label, truth = crowd_labels(rng, *sizes, graded=graded)
+            table = pd.DataFrame({"item": item, "expert": worker, "arm": label})
+            post = _fitted(its.read_log(table, task_column="item"), options)
+            both = post.prob_best, dawid_skene(item, worker, label)
+            scores.append(
+                [[np.mean(x.argmax(1) == truth), log_loss(x, truth).mean()] for x in both]
+            )
+            worst = max(worst, post.diagnostics.max_rhat)
+        ours, theirs = (", ".join(f"{x:.3f}" for x in each) for each in np.mean(scores, 0))
+        gaps = np.subtract(*np.moveaxis(scores, 1, 0)).T
+        rows.append(
+            {
+                "World": "graded" if graded else "Dawid and Skene's",
+                "Items, workers, votes an item, labels": ", ".join(map(str, sizes)),
+                "`ppl_its`": ours,
+                "Dawid–Skene": theirs,
+                "Difference": ", ".join(plus_minus(*mean_and_error(x), 3) for x in gaps),
+                "Largest R-hat": f"{worst:.2f}",
+            }
+        )
+    note = f"Each row has {options.crowds} crowds, fitted with two chains of {options.draws} draws."
+    publish(PAGE, "labels", f"{markdown(pd.DataFrame(rows))}\n\n{note}")
+
+
+def _fitted(log: its.Log, options: argparse.Namespace, *data: Any) -> Any:
+    sizes = {"num_draws": options.draws, "num_chains": 2}
+    return its.fit(log.bandit(), *(data or [log.demos()]), **sizes, progress=False)
+
+
+def _draw(prior: Any, rng: np.random.Generator, count: int) -> np.ndarray:
+    if isinstance(prior, dist.Beta):
+        return rng.beta(prior.concentration1, prior.concentration0, (count, 1))
+    values = rng.normal(prior.loc, prior.scale, (count, 1))
+    return np.exp(values) if isinstance(prior, dist.LogNormal) else values
+
+
+def trees(options: argparse.Namespace) -> None:
+    """Records from the even trees. On the odd ones, posteriors are by importance sampling."""
+    table, nodes = (pd.read_csv(options.data / f"trees_{x}.csv") for x in ("choices", "truth"))
+    paths = {
+        3: (1, 2, 3),
+        4: (1, 2, 4),
+        7: (5, 6, 7),
+        8: (5, 6, 8),
+        11: (9, 10, 11),
+        12: (9, 10, 12),
+    }
+    truth = pd.DataFrame(
+        {k: sum(nodes[f"node{n}"] for n in path) for k, path in paths.items()}
+    ).set_axis(nodes.tree)
+    even = table.loc[table.tree % 2 == 0, ["person", "tree", "leaf", "reward"]]
+    log = its.read_log(even, task_column="tree", expert_column="person", arm_column="leaf")
+    post = _fitted(log, options)
+    (bandit, experts), rng, count = post.carry_over(), np.random.default_rng(SEED), 20_000
+    scale, root = _draw(bandit.prior_scale, rng, count), np.linalg.cholesky(bandit.prior_cov)
+
+    def gap() -> np.ndarray:
+        return scale * rng.normal(size=(count, 6)) @ root.T
+
+    theta = bandit.prior_mean + gap()
+    shared = theta + _draw(experts[None].bias, rng, count) * gap()
+
+    def chances(expert: its.Expert) -> np.ndarray:
+        beta, lam, lapse = (_draw(x, rng, count) for x in (expert.beta, expert.lam, expert.lapse))
+        belief = shared + gap() / lam + (0 if expert.lean is None else expert.lean)
+        return ((1 - lapse) * softmax(beta * belief, axis=1) + lapse / 6).T
+
+    own, alike = (
+        {k: chances(x) for k, x in experts.items()},
+        [chances(experts[None]) for _ in range(3)],
+    )
+    regrets = []
+    for tree, rows in table[table.tree % 2 == 1].groupby("tree"):
+        values, found = truth.loc[tree].to_numpy(), []
+        rows = rows.drop_duplicates("person")
+        for three in (rows.sample(3, random_state=rng) for _ in range(40)):
+            arms = [log.arms.index(str(leaf)) for leaf in three.leaf]
+            views = [own.get(str(person), own[None]) for person in three.person], alike
+            weights = (
+                np.prod([x[arm] for x, arm in zip(view, arms, strict=True)], 0) for view in views
+            )
+            found.append([values.max() - values[(each @ theta).argmax()] for each in weights])
+        regrets.append(np.mean(found, 0))
+    by_record, as_alike = np.transpose(regrets)
+    ratio = plus_minus(*ratio_and_error(by_record, as_alike), 2)
+    publish(
+        PAGE,
+        "trees",
+        f"The regret is {by_record.mean():.1f} by their own records and {as_alike.mean():.1f} with "
+        f"all taken as newcomers: a ratio of {ratio}. "
+        f"The fit's largest R-hat was {post.diagnostics.max_rhat:.2f}.",
+    )
+
+
+def buttons(options: argparse.Namespace) -> None:
+    table, truth = (pd.read_csv(options.data / f"buttons_{x}.csv") for x in ("choices", "truth"))
+    table = table[table.person % 2 == options.seed % 2].copy()
+    table.loc[np.random.default_rng(SEED).random(len(table)) > 0.1, "reward"] = np.nan
+    log = its.read_log(table, task_column=["person", "task"], expert_column="person")
+    truth.index = truth.person.astype(str) + "/" + truth.task.astype(str)
+    truth, rows = truth.loc[list(log.tasks), list(log.arms)].to_numpy(), []
+    for name, data in {
+        "the rewards alone": (None, log.history()),
+        "the choices too": (log.demos(),),
+    }.items():
+        post = _fitted(log, options, *data)
+        found, losses = post.summary(), log_loss(post.prob_best, truth.argmax(1))
+        cover = ((found.low < truth.ravel()) & (truth.ravel() < found.high)).mean()
+        row = {"From": name, "Log loss": plus_minus(*mean_and_error(losses), 3)}
+        rows.append(
+            row
+            | {
+                "90% intervals cover": f"{cover:.2f}",
+                "Largest R-hat": f"{post.diagnostics.max_rhat:.2f}",
+            }
+        )
+    publish(PAGE, "buttons", rows)
+
+
+def stores(tasks: int, each: int) -> pd.DataFrame:
+    """Five arms and 100 experts, with ten rows in each task from `each` of them."""
+    rng = np.random.default_rng(SEED)
+    theta, habit = (
+        0.4 * rng.normal(size=5) + rng.normal(size=(tasks, 5)),
+        0.3 * rng.normal(size=(100, 5)),
+    )
+    beta, lam = rng.lognormal(0.7, [[0.5], [0.9]], (2, 100))[..., None]
+    task = np.repeat(np.arange(tasks), each)
+    expert = np.concatenate([rng.choice(100, each, replace=False) for _ in range(tasks)])
+    belief = theta[task] + habit[expert] + rng.normal(size=(len(task), 5)) / lam[expert]
+    task, expert, logits = (x.repeat(10 // each, 0) for x in (task, expert, beta[expert] * belief))
+    arm = (logits + rng.gumbel(size=logits.shape)).argmax(1)
+    return pd.DataFrame(
+        {"task": task, "expert": expert, "arm": arm, "reward": rng.normal(theta[task, arm])}
+    )
+
+
+def scale(options: argparse.Namespace) -> None:
+    rows = []
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        plain = plain_seconds(folder)
+        for each, tasks in product(options.each, (100, 1000)):
+            stores(tasks, each).to_csv(path := folder / "stores.csv", index=False)
+            seconds, (rhat, ess, peak) = process(folder, FIT, path)
+            row = {
+                "Tasks": tasks,
+                "Experts in each": each,
+                "Time over plain NumPyro's": f"{seconds / plain:.1f}",
+            }
+            rows.append(
+                row | {"R-hat": f"{rhat:.3f}", "Effective draws": f"{ess:.0f}", "GB": f"{peak:.1f}"}
+            )
+    publish(PAGE, "scale", rows)
+
+
+if __name__ == "__main__":
+    studies = {x.__name__: x for x in (regret, calibration, labels, trees, buttons, scale)}
+    flags = parser(__doc__)
+    flags.add_argument("studies", nargs="+", choices=studies)
+    flags.add_argument("--data", type=Path, help="the folder of the trees' and the buttons' files")
+    flags.add_argument("--runs", type=int, default=120, help="for regret and calibration")
+    flags.add_argument("--lengths", type=int, nargs="+", default=[0, 5, 20], help="of a record")
+    flags.add_argument("--each", type=int, nargs="+", default=[10], help="experts in a task")
+    flags.add_argument("--crowds", type=int, default=4)
+    flags.add_argument("--draws", type=int, default=500, help="in each of two chains")
+    flags.add_argument("--seed", type=int, default=SEED, help="0 for the half to make choices on")
+    chosen = flags.parse_args()
+    if chosen.data is None and {"trees", "buttons"} & set(chosen.studies):
+        sys.exit("give --data")
+    warnings.simplefilter("ignore", its.InferenceWarning)  # The tables have R-hat.
+    for study in chosen.studies:
+        studies[study](chosen)
+    publish(PAGE, "run", f"Measured on {machine()}.")
