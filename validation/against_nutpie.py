@@ -125,4 +125,19 @@ def nutpie() -> None:
             row
             | {"Ratio": f"**{np.median(ratios):.1f}** ({ratios.min():.1f} to {ratios.max():.1f})"}
         )
-    publish("performance.md", "nutpie", rows)
+    publish("results/performance.md", "nutpie", rows)
+
+
+def crowds() -> None:
+    """Whether a crowd's cost grows faster than its number of experts."""
+    costs = {}
+    for experts in (50, 200, 800):
+        sizes = KINDS["a crowd"]._replace(experts=experts)
+        sample = ours(sizes, draw_logs(sizes))
+        sample(0)  # It compiles here.
+        costs[experts] = np.median([np.divide(*_timed(sample, seed)) for seed in SEEDS])
+    rows = [
+        {"Experts": n, "Time for an effective draw, over that with 50": f"{x / costs[50]:.1f}"}
+        for n, x in costs.items()
+    ]
+    publish("results/performance.md", "crowds", rows)

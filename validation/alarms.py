@@ -52,7 +52,7 @@ def main() -> None:
             delays[name].append(found[0] if found else LONGEST)
     soon = " and ".join(f"{max(steps)} once they were {name}" for name, steps in delays.items())
     publish(
-        "agent.md",
+        "results/agent.md",
         "alarms",
         f"Over {SEEDS} agents started from the example log, the warning came by reward {soon}. In "
         f"{SEEDS * CALM:,} decisions with no change there were {false_alarms} warnings, and "

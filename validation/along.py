@@ -4,9 +4,9 @@ import pandas as pd
 
 import ppl_its as its
 
-from common import final_regret, parser, plus_minus, publish, ratio_and_error, save, timed
+from common import final_regret, measured, parser, plus_minus, publish, ratio_and_error, save
 
-PAGE = "comparing.md"
+PAGE = "results/samplers.md"
 WORLD = its.Scenario(num_arms=5, horizon=300)
 SAMPLERS = {"carried NUTS": "nuts", "bootstrap": "bootstrap"}
 SETTINGS = {  # the world, and what the learner assumes if not the truth
@@ -27,7 +27,7 @@ def cell(row: pd.Series, name: str) -> str:
 
 def main() -> None:
     out, rows = parser(__doc__).parse_args().keep, []
-    with timed(PAGE, "along run"):
+    with measured(PAGE, "along run"):
         for label, (world, assume) in SETTINGS.items():
             samplers = SAMPLERS if world is WORLD else {"bootstrap": "bootstrap"}
             steps = [1, 10, 50, 300]

@@ -19,7 +19,7 @@ import serving
 import waits
 from common import COMPILATIONS, alone, count_compilations, machine, parser, peak_megabytes, publish
 
-PAGE = "performance.md"
+PAGE = "results/performance.md"
 WORLD = its.Scenario(num_arms=20, dim=5, beta=5, lam=10, num_demos=10, horizon=1000)
 
 
@@ -83,18 +83,18 @@ def efficiency() -> None:
     publish(PAGE, "recompiles", f"The 79 fits after the first compiled {later} programs.")
 
 
-def _simulated(changes: dict[str, int], num_runs: int) -> list[str]:
-    cells = []
-    for method in ("bootstrap", "nuts"):
-        world = WORLD.replace(**changes)
-        result = its.simulate(world, method=method, num_runs=num_runs, record_steps=100)
-        cells.append(f"{1e6 * result.run_seconds / num_runs / world.horizon:.1f} µs")
-    return [*cells, f"{peak_megabytes():.0f} MB"]
+def _simulated(changes: dict[str, int], num_runs: int) -> tuple[np.ndarray, float]:
+    """The seconds of a decision with the bootstrap and with NUTS, and the peak memory."""
+    world, sizes = WORLD.replace(**changes), {"num_runs": num_runs, "record_steps": 100}
+    seconds = [
+        [its.simulate(world, method=method, seed=seed, **sizes).run_seconds for seed in range(3)]
+        for method in ("bootstrap", "nuts")
+    ]
+    return np.median(seconds, axis=1) / num_runs / world.horizon, peak_megabytes()
 
 
 def scaling() -> None:
     settings = {
-        "as above": ({}, 100),
         "K = 200": ({"num_arms": 200}, 20),
         "d = 50": ({"dim": 50}, 4),
         "N = 100": ({"num_demos": 100}, 100),
@@ -102,7 +102,10 @@ def scaling() -> None:
         "1000 runs": ({}, 1000),
     }
     columns = ("Setting", "bootstrap", "nuts", "Peak memory")
-    rows = [(name, *alone(_simulated, *setting)) for name, setting in settings.items()]
+    unit, rows = alone(_simulated, {}, 100)[0], []
+    for name, setting in settings.items():
+        seconds, peak = alone(_simulated, *setting)
+        rows.append((name, *(f"{x:.1f}×" for x in seconds / unit), f"{peak:.0f} MB"))
     publish(PAGE, "scaling", [dict(zip(columns, row, strict=True)) for row in rows])
 
 
@@ -232,7 +235,7 @@ def cluster() -> None:
 def main() -> None:
     every = [waits.waits, waits.real_sizes, speed, parts, rules, efficiency, scaling, size, cluster]
     every += [serving.agent, serving.propensities, serving.batches, serving.long_life]
-    every += [serving.a_million, waits.caches, against_nutpie.nutpie]
+    every += [serving.a_million, waits.caches, against_nutpie.nutpie, against_nutpie.crowds]
     named = {part.__name__: part for part in every}
     options = parser(__doc__)
     options.add_argument("--only", action="append", choices=list(named))

@@ -42,7 +42,7 @@ def main() -> None:
                 "Remark 4.5": f"{bound.prior_free:.0f}",
             }
         )
-    publish("paper.md", "bound", rows)
+    publish("results/paper.md", "bound", rows)
 
 
 if __name__ == "__main__":

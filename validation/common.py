@@ -11,7 +11,6 @@ import platform
 import re
 import resource
 import sys
-import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -84,10 +83,10 @@ def figure(rows: int, columns: int, width: float = 4.2, height: float = 3.2) -> 
 
 
 def save(picture: Figure, name: str) -> str:
-    """Write a picture into the docs, and return the Markdown that shows it."""
+    """Write a picture into the docs, and return the Markdown for a page of docs/results."""
     (DOCS / "images").mkdir(exist_ok=True)
     picture.savefig(DOCS / "images" / f"{name}.png", dpi=100)
-    return f"![{name}](images/{name}.png)"
+    return f"![{name}](../images/{name}.png)"
 
 
 def mean_and_error(values: Any) -> tuple[Any, Any]:
@@ -114,18 +113,16 @@ def final_regret(world: its.Scenario | its.Replay, **options: Any) -> Any:
 
 
 @contextmanager
-def timed(page: str, name: str = "run") -> Iterator[None]:
-    """Publish how long a study took, and any warnings that it raised."""
-    started = time.perf_counter()
+def measured(page: str, name: str = "run") -> Iterator[None]:
+    """Publish what a study was measured on, and count any warnings that it raised."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", its.InferenceWarning)
         yield
     doubts = [str(w.message) for w in caught if w.category is its.InferenceWarning]
     for doubt, count in Counter(re.sub(r"\d[\d.]*", "#", x) for x in doubts).items():
         print(f"{count} × warning: {doubt}")
-    minutes = (time.perf_counter() - started) / 60
-    raised = f"{len(doubts) or 'no'} warning{'s' * (len(doubts) > 1)}"
-    publish(page, name, f"It took {minutes:.1f} minutes on {machine()}, and raised {raised}.")
+    raised = f" Warnings raised: {len(doubts)}." if doubts else ""
+    publish(page, name, f"Measured on {machine()}.{raised}")
 
 
 COMPILATIONS: list[str] = []

@@ -14,9 +14,9 @@ from scipy.special import expit, softmax
 import ppl_its as its
 from ppl_its.report.segments import Segments
 
-from common import markdown, parser, publish, timed
+from common import markdown, measured, parser, publish
 
-PAGE = "evaluating.md"
+PAGE = "results/evaluation.md"
 ARMS, EXPERTS, ROWS = 4, 3, 600
 SEGMENTS, SHARES = np.array(["small", "mid", "large"]), np.array([0.5, 0.3, 0.2])
 ESTIMATORS = ["model", "ips", "snips", "dr"]
@@ -107,7 +107,7 @@ def main() -> None:
     options.add_argument("--seed", type=int, default=1)
     options.add_argument("--logs", type=int, default=40)
     given = options.parse_args()
-    with timed(PAGE):
+    with measured(PAGE):
         found = pd.DataFrame(
             row
             for clicks in (False, True)

@@ -1,4 +1,4 @@
-"""The leaderboard of docs/benchmark.md: `its.benchmark` at its default sizes.
+"""docs/results/leaderboard.md: `its.benchmark` at its default sizes.
 
 To share the work, run `--part 0/2` and `--part 1/2` side by side with one `--out`, each on its own
 core. Then run it without `--part`, which finds every row there and publishes them.
@@ -21,7 +21,7 @@ from ppl_its.io import write_csv
 import pymc_models
 from common import DOCS, machine, plus_minus, publish, save
 
-PAGE = "benchmark.md"
+PAGE = "results/leaderboard.md"
 
 
 def nutpie(problem: its.FrozenProblem, seed: int) -> its.Draws:
@@ -58,7 +58,8 @@ GROUPS = {
 }
 # A sampler takes up to a minute to compile for each shape of problem, so without --all only these
 # go past the first group. The costliest come first, which makes the parts about equal.
-EVERYWHERE = ["nuts", "nutpie", "bootstrap", "partial", "epsilon_greedy"]
+EVERYWHERE = ["nuts", "BlackJAX NUTS", "NumPyro AutoNormal", "nutpie", "bootstrap", "laplace"]
+EVERYWHERE += ["partial", "epsilon_greedy"]
 # These fit again and again within a run, so they play fewer runs unless --all is given.
 FEW_RUNS = {name: 20 for name in SAMPLERS if "Pathfinder" in name or "AutoNormal" in name}
 # Regrets are given as multiples of this sampler's.
@@ -131,7 +132,7 @@ def published(table: pd.DataFrame) -> None:
     ]
     publish(PAGE, "plots", "\n\n".join(pictures))
     numbers = table.select_dtypes(float).map(lambda x: float(f"{x:.4g}"))
-    write_csv(table.assign(**numbers), DOCS / "leaderboard.csv")
+    write_csv(table.assign(**numbers), DOCS / "results" / "leaderboard.csv")
     others = ", ".join(f"{name} {version(name)}" for name in ("BlackJAX", "nutpie"))
     rows = "[leaderboard.csv](leaderboard.csv) has every row."
     publish(PAGE, "machine", f"Measured on a machine with {machine()}, {others}. {rows}")

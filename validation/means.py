@@ -16,6 +16,7 @@ import ppl_its as its
 
 from common import machine, mean_and_error, plus_minus, publish
 
+PAGE = "results/intervals.md"
 ARMS, ROWS = [*"abcde"], 300
 SETTINGS = {"sampler": its.NUTS(num_warmup=200), "num_chains": 1, "num_draws": 500}
 Noise = Callable[[np.random.Generator, int], np.ndarray]  # each has the mean 0
@@ -103,8 +104,8 @@ def main() -> None:
                 f"Of the {len(growth)} logs with equal noise, {(growth != 1).sum()} got a noise "
                 f"for each arm, which widened the average interval by {growth.mean() - 1:.1%}."
             )
-    publish("rewards.md", "cover", rows)
-    publish("rewards.md", "equal", f"{equal} Measured on {machine()}.")
+    publish(PAGE, "cover", rows)
+    publish(PAGE, "equal", f"{equal} Measured on {machine()}.")
     rows = [
         {"arms tried": tried}
         | {
@@ -113,7 +114,7 @@ def main() -> None:
         }
         for tried in (1, 2, 4)
     ]
-    publish("rewards.md", "untried", rows)
+    publish(PAGE, "untried", rows)
 
 
 if __name__ == "__main__":

@@ -21,9 +21,9 @@ from claims import (
     RUNS,
     verdicts,
 )
-from common import COLOURS, figure, final_regret, mean_and_error, parser, publish, save, timed
+from common import COLOURS, figure, final_regret, mean_and_error, measured, parser, publish, save
 
-PAGE = "paper.md"
+PAGE = "results/paper.md"
 METHODS = ["uninformed", "partial", "bootstrap", "nuts"]
 
 
@@ -96,7 +96,7 @@ def plot(results: dict[Any, Any]) -> None:
 def main() -> None:
     options = parser(__doc__).parse_args()
     # Figures and claims share their runs, which a folder lets them compute once.
-    with timed(PAGE), TemporaryDirectory() as scratch:
+    with measured(PAGE), TemporaryDirectory() as scratch:
         sweep = partial(final_regret, num_runs=RUNS, out=options.keep or scratch)
         plot(run(sweep))
         publish(PAGE, "claims", verdicts(sweep))

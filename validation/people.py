@@ -1,8 +1,8 @@
 """Start a learner from real people's searches of an 8 by 8 grid.
 
 The data are from Wu, Schulz, Garvert, Meder and Schuck (2020), PLOS Computational Biology, and are
-not part of this project; docs/crowds.md gives the two files' columns. Modelling choices are made
-on maps 0 to 19, and the result is reported on maps 20 to 39.
+not part of this project; docs/results/people.md gives the two files' columns. Modelling choices are
+made on maps 0 to 19, and the result is reported on maps 20 to 39.
 """
 
 from itertools import product
@@ -16,9 +16,17 @@ from scipy.stats import multivariate_normal, t as student_t
 
 import ppl_its as its
 
-from common import final_regret, mean_and_error, parser, plus_minus, publish, ratio_and_error, timed
+from common import (
+    final_regret,
+    mean_and_error,
+    measured,
+    parser,
+    plus_minus,
+    publish,
+    ratio_and_error,
+)
 
-PAGE = "crowds.md"
+PAGE = "results/people.md"
 STEPS, NOISE_SD, PER_MAP, REPEATS = 50, 2.0, 4, 3
 LOGS = {True: "with rewards", False: "choices alone"}
 MODELS = {"default": its.Expert(bias=None, lapse=None), "independent": its.Expert()}
@@ -102,7 +110,7 @@ def main() -> None:
     options.add_argument("--tuning", action="store_true", help="play maps 0 to 19 instead")
     given = options.parse_args()
     # The rows share their baselines, which a folder lets them compute once.
-    with timed(PAGE, "people run"), TemporaryDirectory() as scratch:
+    with measured(PAGE, "people run"), TemporaryDirectory() as scratch:
         report(given.folder, range(20) if given.tuning else range(20, 40), given.keep or scratch)
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 import ppl_its as its
 
-from common import machine, mean_and_error, parser, plus_minus, publish, ratio_and_error
+from common import machine, parser, plus_minus, publish, ratio_and_error
 
-PAGE = "choosing-a-sampler.md"
+PAGE = "results/samplers.md"
 WEIGHTS = {x: its.Bootstrap(weights=x) for x in ("exponential", "dirichlet", "poisson")}
 LADDER = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 CHOOSING, CONFIRMING = 0, 1
@@ -96,8 +96,7 @@ def main() -> None:
             **{f"`{x}`": f"{table[x][name]:.2f}" for x in ("mean_error", "sd_error")},
             **{f"`{x}`": f"{table[x][name]:.0f}" for x in ("gradients", "densities")},
             "CPU time over the paper's": f"{seconds / unit:.1f}",
-            "Regret": plus_minus(*mean_and_error(regret)),
-            "Over the paper's": plus_minus(*ratio_and_error(regret, papers), 2),
+            "Regret over the paper's": plus_minus(*ratio_and_error(regret, papers), 2),
         }
         for name, (regret, seconds) in runs.items()
     ]

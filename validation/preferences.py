@@ -69,7 +69,7 @@ def main() -> None:
         "difference": plus_minus(gap.mean(), error, 4),
         "scenes won": f"{(gap.groupby(level=0).mean() < 0).sum()} of {len(scenes)}",
     }
-    publish("preferences.md", "choix", [row])
+    publish("results/people.md", "choix", [row])
     print(machine())
 
 

@@ -1,4 +1,4 @@
-"""An agent's belief beside a fit to every row, at full size. It writes into docs/agent.md.
+"""An agent's belief beside a fit to every row, at full size. It writes into docs/results/agent.md.
 
 Each agent starts from a log of 90 rows and makes 140,000 decisions, of which it keeps 100,000, in
 batches from 1 to 100,000. Each batch's outcomes come in two parts, the larger rewards first. With
@@ -137,7 +137,7 @@ def main() -> None:
             rows[-1][name] = "{:.2f}, {:.0%}".format(*errors(family, has_context, half_life))
         print(rows[-1], flush=True)
     if not chosen:
-        publish("agent.md", "full fit", rows)
+        publish("results/agent.md", "full fit", rows)
 
 
 if __name__ == "__main__":

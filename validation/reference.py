@@ -48,7 +48,7 @@ def contextual(keep: Any) -> None:
                 "Ratio": plus_minus(*ratio_and_error(informed, partial), 2),
             }
         )
-    publish("agent.md", "contextual", rows)
+    publish("results/agent.md", "contextual", rows)
 
 
 def main() -> None:
@@ -68,8 +68,8 @@ def main() -> None:
             worst = np.maximum(worst, abs(mean - expected) / math.hypot(error, their_error))
             row[method] = f"{plus_minus(mean, error)} ({expected})"
         rows.append(row)
-    publish("paper.md", "reference", rows)
-    publish("paper.md", "reference gap", f"The largest gap is {worst:.1f} standard errors.")
+    publish("results/paper.md", "reference", rows)
+    publish("results/paper.md", "reference gap", f"The largest gap is {worst:.1f} standard errors.")
     if not worst < 3:
         raise SystemExit("A regret is more than three standard errors from its reference.")
 

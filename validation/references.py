@@ -15,7 +15,7 @@ from ppl_its.posterior.convergence import convergence, standard_errors
 
 from common import publish
 
-PAGE = "benchmark.md"
+PAGE = "results/leaderboard.md"
 DRAWS = 5000
 SETTLED = 0.8  # an arm's chance of being best
 BETWEEN_MODES = 3.0  # of the default prior on λ
@@ -106,7 +106,7 @@ def main() -> None:
                 print(f"Stored {problem.name}.", flush=True)
         return
     listed = [{"Problem": f"`{x.name}`", "What it is": x.description} for x in problems]
-    publish(PAGE, "problems", listed)
+    publish("benchmark.md", "problems", listed)
     rows, modes = zip(*map(checked, problems), strict=True)
     publish(PAGE, "references", list(rows))
     publish(PAGE, "modes", [row for row in modes if row])

@@ -15,13 +15,21 @@ import numpy as np
 
 import ppl_its as its
 
-from common import final_regret, mean_and_error, parser, plus_minus, publish, ratio_and_error, timed
+from common import (
+    final_regret,
+    mean_and_error,
+    measured,
+    parser,
+    plus_minus,
+    publish,
+    ratio_and_error,
+)
 from people import LOGS, regrets, replays
 from trust import EXPERTS, FIVE, LINEAR
 
-PAGE = "rules.md"
+PAGE = "results/rules.md"
 RULE, TRUST = its.Gittins(), 0.2
-RULES = ("thompson", "greedy", "ucb", "ids", "gittins")
+OTHER_RULES = ("thompson", "greedy", "ucb", "ids")
 
 
 def ratio(values: Any, baseline: Any) -> str:
@@ -84,7 +92,7 @@ def horizons(sweep: Any) -> None:
 
 def every_rule(sweep: Any) -> None:
     rows = []
-    for rule in RULES:
+    for rule in OTHER_RULES:
         row = {"Rule": f"`{rule}`"}
         for name in ("good", "confident and ignorant"):
             baseline, alone, informed = three(
@@ -145,7 +153,7 @@ def main() -> None:
     options.add_argument("--people", type=Path, help="the folder that people.py takes")
     given = options.parse_args()
     chosen = given.only or [*parts, "people"]
-    with nullcontext() if given.only else timed(PAGE), TemporaryDirectory() as scratch:
+    with nullcontext() if given.only else measured(PAGE), TemporaryDirectory() as scratch:
         sweep = partial(final_regret, seed=1, out=given.keep or scratch)
         for name, part in (parts | {"tuning": tuning}).items():
             if name in chosen:

@@ -17,14 +17,14 @@ from common import (
     figure,
     final_regret,
     mean_and_error,
+    measured,
     parser,
     plus_minus,
     publish,
     save,
-    timed,
 )
 
-PAGE = "choosing-a-sampler.md"
+PAGE = "results/samplers.md"
 SAMPLERS: dict[str, Any] = {
     "nuts": "nuts",
     "exact": "exact",
@@ -271,7 +271,7 @@ def why_laplace_explores() -> None:
 
 def main() -> None:
     keep = parser(__doc__).parse_args().keep
-    with timed(PAGE):
+    with measured(PAGE):
         why_laplace_explores()
         accuracy()
         calibration()

@@ -14,9 +14,9 @@ from scipy.special import expit
 
 import ppl_its as its
 
-from common import mean_and_error, parser, plus_minus, publish, timed
+from common import mean_and_error, measured, parser, plus_minus, publish
 
-PAGE = "files.md"
+PAGE = "results/intervals.md"
 ROWS, REPS, OFFERS, SEGMENTS, REGIONS = 2000, 12, 8, 4, 5
 NUMBERS = ["age", "tenure", "spend"]
 SHARED = (1.0, 2.0)  # factors on what the columns do to all offers alike
@@ -63,7 +63,7 @@ def main() -> None:
     options.add_argument("--seed", type=int, default=1)
     options.add_argument("--logs", type=int, default=6)
     given = options.parse_args()
-    with timed(PAGE):
+    with measured(PAGE):
         rows = []
         for shared in SHARED:
             found = pd.DataFrame(judge(given.seed, shared, number) for number in range(given.logs))

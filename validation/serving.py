@@ -15,7 +15,7 @@ import ppl_its as its
 from common import COMPILATIONS, alone, count_compilations, peak_megabytes, publish
 from waits import synthetic_log
 
-PAGE = "performance.md"
+PAGE = "results/performance.md"
 Step = Callable[[], Any]
 
 

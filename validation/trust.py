@@ -13,15 +13,15 @@ from common import (
     figure,
     final_regret,
     mean_and_error,
+    measured,
     parser,
     plus_minus,
     publish,
     ratio_and_error,
     save,
-    timed,
 )
 
-PAGE = "trust.md"
+PAGE = "results/trust.md"
 EXPERTS = {
     "good": {"beta": 5, "lam": 10},
     "half informed": {"beta": 5, "lam": 1},
@@ -95,6 +95,7 @@ def trade_off(sweep: Any, runs: int = 200) -> None:
         {"Learner": name}
         | {who: plus_minus(*cell, 2) for who, cell in zip(EXPERTS, table, strict=True)}
         for name, table in points.items()
+        if name != f"trust = {DEFAULT}"  # `defaults` gives that figure, from more runs.
     ]
     publish(PAGE, "trade-off", rows)
 
@@ -120,7 +121,7 @@ def crowd(keep: Any, runs: int = 100) -> None:
 def main() -> None:
     keep = parser(__doc__).parse_args().keep
     sweep = partial(final_regret, seed=SEED, out=keep)
-    with timed(PAGE):
+    with measured(PAGE):
         defaults(sweep)
         trade_off(sweep)
         crowd(keep)

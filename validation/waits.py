@@ -15,7 +15,7 @@ import ppl_its as its
 
 from common import publish
 
-PAGE = "performance.md"
+PAGE = "results/performance.md"
 PLAIN = Path(__file__).with_name("plain_fit.py")
 FIT = """
 import sys, pandas, ppl_its as its
@@ -109,6 +109,12 @@ def waits() -> None:
     publish(PAGE, "waits", rows)
 
 
+def plain_seconds(folder: Path) -> float:
+    """The baseline on 120 rows: the median of three processes, since the first may read a disk."""
+    path = written(folder, "small", 120, 6, 3)
+    return float(np.median([process(folder, PLAIN, path)[0] for _ in range(3)]))
+
+
 def real_sizes() -> None:
     sizes = {
         "2,000 rows, 12 experts, 8 arms, 11 columns": (2000, 8, 12, 11),
@@ -117,7 +123,7 @@ def real_sizes() -> None:
     rows = []
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        unit = process(folder, PLAIN, written(folder, "small", 120, 6, 3))[0]
+        unit = plain_seconds(folder)
         for name, size in sizes.items():
             path = written(folder, "log", *size)
             ours, (ess, rhat, least, divergences) = process(folder, FIT, path)

@@ -7,9 +7,17 @@ import numpyro.distributions as dist
 
 import ppl_its as its
 
-from common import final_regret, mean_and_error, parser, plus_minus, publish, ratio_and_error, timed
+from common import (
+    final_regret,
+    mean_and_error,
+    measured,
+    parser,
+    plus_minus,
+    publish,
+    ratio_and_error,
+)
 
-PAGE = "parts.md"
+PAGE = "results/wrong-models.md"
 WORLD = its.Scenario(num_arms=5, beta=5.0, lam=10.0, num_demos=10, horizon=200)
 RUNS = 400
 
@@ -65,7 +73,7 @@ def lapses(out: Any) -> None:
 
 def main() -> None:
     out = parser(__doc__).parse_args().keep
-    with timed(PAGE):
+    with measured(PAGE):
         tails(out)
         lapses(out)
 
