@@ -88,6 +88,7 @@ class Supply(Messenger):
         self.note = note
         self.values: dict[str, Array] = {}
         self.log_density: Array = jnp.zeros(())
+        self.by_member: dict[Any, Array] = {}  # its terms, by the `key` of a cohort
         # By the `key` of the site's cohort, if it has one, and its name.
         self.notes: dict[tuple[Any, str], Array] = {}
 
@@ -134,6 +135,7 @@ class Supply(Messenger):
             arguments = jax.tree.map(jnp.asarray, (cohort, cohort.rows(rows), given, free, keys))
             result, densities, notes = jax.vmap(member, axis_size=count)(*arguments)
             self.log_density += densities.sum()
+            self.by_member[cohort.key] = densities
             self.notes |= {(cohort.key, name): x for name, x in notes.items()}
             results.append(result)
         names = sorted({name for result in results for name in result})

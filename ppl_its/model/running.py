@@ -55,12 +55,23 @@ def standardise(spec: ModelSpec, sample: Sample) -> Array:
 
 def parameters_at(spec: ModelSpec, vector: Array, **convert: Convert) -> tuple[Parameters, Array]:
     """The parameters at a vector of coordinates, as `Supply` converts them, and its log prior."""
+    with _supply_of(spec, vector, **convert) as supply:
+        return draw_parameters(spec), supply.log_density
+
+
+def constrain_by_expert(spec: ModelSpec, standard: Array) -> tuple[Parameters, Array]:
+    """`constrain`, with only each expert's term of the log prior, (J,), up to a constant."""
+    with _supply_of(spec, _flat(spec, "centres") + _flat(spec, "spreads") * standard) as supply:
+        parameters = draw_parameters(spec)
+    return parameters, joined(spec.experts, [supply.by_member[x.key] for x in spec.experts])
+
+
+def _supply_of(spec: ModelSpec, vector: Array, **convert: Any) -> Supply:
     free: dict[Any, Any] = {}
     for cohort, name, at in spec.coordinates():
         place = free.setdefault(cohort.key, {}) if cohort.members else free
         place[name] = vector[at].reshape(cohort.centres[name].shape)
-    with Supply(free=free, **convert) as supply:  # type: ignore[arg-type]
-        return draw_parameters(spec), supply.log_density
+    return Supply(free=free, **convert)
 
 
 def coordinates_of(spec: ModelSpec, sample: Sample, invert: Note) -> Array:

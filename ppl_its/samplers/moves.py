@@ -79,11 +79,17 @@ class Jumper:
     def propose(self, turn: Array, z: Array) -> tuple[Array, Array]:
         """A point and the gain in log density that it needs. Outside `range(count)`, z itself."""
         at, jumps = self.which(turn), (turn >= 0) & (turn < self.count)
-        old, mirrored = z[self._targets[at]], self._mirrors[at] > 0
-        new = jnp.where(mirrored, self._mirrors[at] - old, self._proposals[turn])
+        new, hastings = jump_proposal(
+            z[self._targets[at]], self._mirrors[at], self._proposals[turn]
+        )
         moved = jnp.where((jnp.arange(len(z)) == self._targets[at]) & jumps, new, z)
-        hastings = jnp.where(mirrored, 0.0, _log_logistic(new) - _log_logistic(old))
         return moved, self._levels[turn] + hastings
+
+
+def jump_proposal(old: Array, gap: Array, fresh: Array) -> tuple[Array, Array]:
+    """The mirror image, or with no `gap` the `fresh` logistic draw; and the Hastings term."""
+    new = jnp.where(gap > 0, gap - old, fresh)
+    return new, jnp.where(gap > 0, 0.0, _log_logistic(new) - _log_logistic(old))
 
 
 def _log_logistic(x: Array) -> Array:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax, random
 from numpyro.infer import hmc_util
 
+from ppl_its.inference.fast.crowd_frame import CrowdFrame
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
@@ -22,8 +23,9 @@ from ppl_its.problem import checks
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.loops import when
 from ppl_its.samplers.contract import Info
+from ppl_its.samplers.crowd import Members
 from ppl_its.samplers.moves import Jumper, elliptical_slice, redraw_theta
-from ppl_its.samplers.tuning import Tuning
+from ppl_its.samplers.tuning import Tuning, within_modes
 
 _JUMPS, _SELDOM = 12, 0.1
 # The largest frame whose transitions cost less than checking their draws does.
@@ -56,6 +58,7 @@ class _Progress(NamedTuple):
     energy: Array  # the potential at z; NaN if it is not known
     gradient: Array
     has_jumped: Array  # for each of the frame's jumps
+    crowd: Members | None  # the experts, where they move by themselves and are no part of z
 
 
 class _Loop(NamedTuple):
@@ -73,6 +76,9 @@ class _Loop(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class NUTS:
     """The No-U-Turn sampler on Eq. 3.1, which is the default and the reference for the others.
+
+    In some crowds it moves only what the experts have in common, and takes turns with a path of
+    HMC for each expert. docs/frames.md says which, and why.
 
     Args:
         num_warmup: transitions that tune the step size and, if needed, a diagonal mass matrix. By
@@ -107,8 +113,10 @@ class NUTS:
             checks.share(self.target_accept, "target_accept", strictly=True)
 
     def init(self, key: Array, evidence: Target) -> tuple[NUTSState, _Progress]:
-        frame, is_built_in = evidence.frame(), isinstance(evidence, Evidence)
-        is_learned = getattr(frame, "is_learned", False)
+        frame: Any = evidence.frame()
+        is_learned, crowd = getattr(frame, "is_learned", False), None
+        if blocks := CrowdFrame.of(frame, evidence):
+            frame, crowd = blocks, Members.start(random.fold_in(key, 1), blocks)
 
         def scatter(i: Array, z: Array) -> Array:
             log_density = partial(frame.log_density, evidence=evidence)
@@ -124,24 +132,17 @@ class NUTS:
             z = random.normal(key, (frame.size,))
         else:
             z = fused(lax.fori_loop, evidence.is_light)(0, 10, scatter, jnp.zeros(frame.size))
-        warmup = jnp.array(self.num_warmup or (200 if is_built_in or is_learned else 500))
-        takes_all = _is_cheap(frame, evidence) and not frame.is_log_concave
-        # A guesser's record has a long tail, which a warm-up seldom visits.
-        takes_all = takes_all or (is_learned and evidence.is_light)
-        count = max(1, self.transitions // (1 if takes_all else 2))
-        if evidence.is_light and frame.jumps and evidence.dim > _LONG_BELIEF:
-            count = 2 * self.transitions
+        warmup = self.num_warmup or (200 if isinstance(evidence, Evidence) or is_learned else 500)
+        counts = map(jnp.array, (warmup, self._least_transitions(frame, evidence), 0))
         unknown = jnp.full((), jnp.nan), jnp.zeros(frame.size)
-        progress = _Progress(
-            warmup, jnp.array(count), jnp.array(0), *unknown, jnp.zeros(len(frame.jumps), bool)
-        )
+        progress = _Progress._make([*counts, *unknown, jnp.zeros(len(frame.jumps), bool), crowd])
         return NUTSState.untuned(frame, z, self.max_tree_depth), progress
 
     def draw(
         self, key: Array, state: tuple[NUTSState, _Progress], evidence: Target
     ) -> tuple[Sample, Any, Info]:
         (chain, progress), (key, theta_key) = state, random.split(key)
-        frame = evidence.frame(chain.frame)
+        frame = chain.frame if progress.crowd else evidence.frame(chain.frame)
         if frame is not chain.frame:  # The data may have changed.
             progress = progress._replace(energy=jnp.full((), jnp.nan))
         run = fused(self._run, evidence.is_light)
@@ -165,6 +166,15 @@ class NUTS:
 
     def summarise(self, stats: Mapping[str, np.ndarray]) -> dict[str, float]:
         return {"step_size_shrinks": float(stats["shrinks"].max(-1).sum())}
+
+    def _least_transitions(self, frame: Frame, evidence: Target) -> int:
+        """For each draw. The warm-up may find that more are needed."""
+        if evidence.is_light and frame.jumps and evidence.dim > _LONG_BELIEF:
+            return 2 * self.transitions
+        takes_all = _is_cheap(frame, evidence) and not frame.is_log_concave
+        # Across tasks, a guesser's record has a long tail, which a warm-up seldom visits.
+        takes_all = takes_all or (getattr(frame, "is_learned", False) and evidence.is_light)
+        return max(1, self.transitions // (1 if takes_all else 2))
 
     def _run(self, key: Array, chain: NUTSState, progress: _Progress, evidence: Target) -> tuple:
         """The warm-up's transitions, then a draw's. It diverged if any of the latter did."""
@@ -190,10 +200,15 @@ class NUTS:
             jitter, chance = random.uniform(own_key, (2,))
             # A path that ends a whole turn from its start shows no U-turn, and goes round again.
             step_size = tuning.step_size * (0.85 + 0.3 * jitter)
-            state = NUTSState(
-                frame, now.z, step_size, _within_modes(frame, tuning) * pace, max_depth
-            )
-            known = own.energy, own.gradient
+            inverse_mass = within_modes(tuning.inverse_mass, _is_split(frame)) * pace
+            state = NUTSState(frame, now.z, step_size, inverse_mass, max_depth)
+            known: Any = own.energy, own.gradient
+            spent: Any = 0
+            if own.crowd:
+                crowd_key = random.fold_in(own_key, 1)
+                crowd, spent = own.crowd.moved(crowd_key, frame, now.z, evidence, index, warmup)
+                own, state = own._replace(crowd=crowd), state._replace(frame=crowd.given(frame))
+                known = None
             # Where a density is dear, a jump that has never been accepted is seldom tried.
             is_turn = (index < warmup // 2) | (chance < _SELDOM)
             wanted = None if evidence.is_light or not frame.jumps else own.has_jumped | is_turn
@@ -206,7 +221,13 @@ class NUTS:
 
             def tune(old: Tuning) -> Tuning:
                 seen = jnp.stack([z, gradient, z - now.z])
-                new = old.after(index + 1, warmup, rate - info["acceptance_rate"], seen)
+                new = old.after(
+                    index + 1,
+                    warmup,
+                    rate - info["acceptance_rate"],
+                    seen,
+                    is_block=bool(own.crowd),
+                )
                 return new._replace(inverse_mass=old.inverse_mass) if whitened else new
 
             tuning, is_kept = when(index < warmup, tune, tuning), index >= warmup
@@ -218,14 +239,17 @@ class NUTS:
                 max_depth = jnp.where(index == warmup - 1, usual, max_depth)
 
             def thin(old: Array) -> Array:
-                return tuning.transitions_for(correlation).clip(old, 2 * self.transitions)
+                if own.crowd:
+                    old = jnp.maximum(old, own.crowd.tuning.transitions_for(correlation))
+                wanted = jnp.maximum(old, tuning.transitions_for(correlation))
+                return wanted.clip(max=2 * self.transitions)
 
             count = when(index == warmup - 1, thin, own.transitions)
             # The warm-up is too short to meet a narrow place that one transition in 500 does.
             again = info["diverging"] & is_kept & (own.shrinks < most_shrinks)
             tuning = tuning._replace(step_size=tuning.step_size * jnp.where(again, _SHRINK, 1.0))
             info["diverging"] = is_kept & (now.info["diverging"] | (info["diverging"] & ~again))
-            info["n_steps"] = is_kept * (now.info["n_steps"] + info["n_steps"])
+            info["n_steps"] = is_kept * (now.info["n_steps"] + info["n_steps"] + spent)
             # A posterior with such a place often has a second mode too, and is slow to cross.
             count = jnp.where(again & is_cheap, 2 * self.transitions, count)
             own = own._replace(
@@ -238,10 +262,11 @@ class NUTS:
         last = lax.while_loop(lambda now: now.done < warmup + now.progress.transitions, step, first)
         moved = last.z, last.tuning.step_size, last.tuning.inverse_mass, last.max_depth
         info = last.info | {"shrinks": last.progress.shrinks}
+        final: Any = last.progress.crowd.given(frame) if last.progress.crowd else frame
         return (
             moved,
             last.progress._replace(warmup=0 * warmup),
-            frame.sample(last.z, evidence),
+            final.sample(last.z, evidence),
             info,
         )
 
@@ -318,7 +343,7 @@ class CarriedNUTS:
 
 
 def _is_cheap(frame: Frame, evidence: Target) -> bool:
-    return evidence.is_light and frame.size <= _SMALL_FRAME
+    return evidence.is_light and frame.size <= _SMALL_FRAME and not isinstance(frame, CrowdFrame)
 
 
 def _target(frame: Frame, evidence: Target, gentle: float, otherwise: float) -> Array | float:
@@ -336,10 +361,9 @@ def _no_info() -> Info:
     return {name: jnp.zeros((), kind) for name, kind in kinds.items()}
 
 
-def _within_modes(frame: Frame, tuning: Tuning) -> Array:
-    """The tuned variances. Across two distant modes they would be far larger than in either."""
-    split = np.isin(range(frame.size), [entry for entry, gap in frame.jumps if gap is not None])
-    return jnp.minimum(tuning.inverse_mass, np.where(split, 0.3, np.inf))
+def _is_split(frame: Frame) -> np.ndarray:
+    """Which entries of z have two modes at known places."""
+    return np.isin(range(frame.size), [entry for entry, gap in frame.jumps if gap is not None])
 
 
 def _transition(

@@ -30,10 +30,13 @@ class Tuning(NamedTuple):
         zeros = jnp.zeros((3, len(inverse_mass)))
         return cls(step_size, inverse_mass, _START_STEP(jnp.log(2 * step_size)), zeros, zeros)
 
-    def after(self, done: Array, total: Array, miss: Array, seen: Array) -> "Tuning":
+    def after(
+        self, done: Array, total: Array, miss: Array, seen: Array, *, is_block: bool = False
+    ) -> "Tuning":
         """After transition `done`, counted from 1, whose acceptance rate fell short by `miss`.
 
-        `seen` is laid out as `means`.
+        `seen` is laid out as `means`. If z `is_block`, it moves while the rest of the chain is
+        held, and only its gradient shows how much room that leaves.
         """
         averaging = _UPDATE_STEP(miss, self.averaging)
         step_size = jnp.exp(jnp.where(done < total, averaging[0], averaging[1]).clip(-700, 700))
@@ -44,6 +47,7 @@ class Tuning(NamedTuple):
         # it gets a lighter mass, as far as the step size can bear.
         tie = sd * gradient_sd
         metric = sd / gradient_sd * jnp.minimum(tie, _STIFFEST / tie).clip(1.0)
+        metric = gradient_sd**-2 if is_block else metric
         inverse_mass = jnp.where(done <= _METRIC_SHARE * total, metric, self.inverse_mass)
         return Tuning(step_size, inverse_mass, averaging, self.means + share * gap, variances)
 
@@ -52,3 +56,8 @@ class Tuning(NamedTuple):
         # At an autocorrelation of ρ, a move has 2 (1 − ρ) times the entry's variance.
         slowest = 1 - (self.variances[2] / (2 * self.variances[0] + 1e-300)).min()
         return jnp.ceil(math.log(correlation) / jnp.log(slowest.clip(0.1, 0.999))).astype(int)
+
+
+def within_modes(inverse_mass: Array, is_split: Any) -> Array:
+    """The tuned variances. Across two distant modes they would be far larger than in either."""
+    return jnp.minimum(inverse_mass, jnp.where(is_split, 0.3, jnp.inf))

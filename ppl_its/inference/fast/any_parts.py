@@ -90,16 +90,16 @@ def choice_table(
     return table
 
 
-def choice_log_likelihood(
+def choice_log_likelihoods(
     model: ModelSpec, parameters: Parameters, belief: Array, choices: Choices
 ) -> Array:
-    """Without the experts whose λ is 0, whose choices bear on nothing that is sampled."""
+    """(B,): by block, without the experts whose λ is 0, whose choices bear on nothing sampled."""
     if model.experts and all(x.lapses and x.choice is None for x in model.experts):
         weights = (model.family.sign * parameters.beta)[:, None] * belief
-        return choices.lapsing_log_likelihood(weights, parameters.lapse, parameters.lam > 0)
+        return choices.lapsing_log_likelihoods(weights, parameters.lapse, parameters.lam > 0)
     counts = choices.counts * choices.per_block(parameters.lam > 0)[:, None, None]
     table = choice_table(model, parameters, counted(belief), choices)
-    return (counts * jnp.where(counts > 0, table, 0.0)).sum()
+    return (counts * jnp.where(counts > 0, table, 0.0)).sum((1, 2))
 
 
 class Outcomes:

@@ -93,8 +93,8 @@ class Choices:
         logits, odds = self._logits(counted(weights))
         return (self.counts * logits).sum() - (self.counts.sum(-1) * jnp.log(odds.sum(-1))).sum()
 
-    def lapsing_log_likelihood(self, weights: Array, lapse: Array, is_heard: Array) -> Array:
-        """Of the experts who are heard (J,). Each chooses at random with the chance `lapse`."""
+    def lapsing_log_likelihoods(self, weights: Array, lapse: Array, is_heard: Array) -> Array:
+        """(B,): of the experts who are heard (J,), who choose at random with the chance `lapse`."""
         odds, (lapse, is_heard) = (
             self._logits(counted(weights))[1],
             self.per_block((lapse, is_heard)),
@@ -109,7 +109,7 @@ class Choices:
             odds = jnp.where(self.counts > 0, odds, 0.0).sum(-1, keepdims=True)
             counts = counts.sum(-1, keepdims=True)
         chances = (1 - lapse[:, None, None]) / total * odds + lapse[:, None, None] / width
-        return (counts * jnp.log(jnp.where(counts > 0, chances, 1.0))).sum()
+        return (counts * jnp.log(jnp.where(counts > 0, chances, 1.0))).sum((1, 2))
 
     def log_likelihoods(self, weights: Array) -> Array:
         """(J,): each expert's part of the softmax's `log_likelihood`."""

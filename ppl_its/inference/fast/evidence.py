@@ -311,7 +311,7 @@ class Evidence:
         return point.theta[None, :] + self.error_scale(parameters)[:, None] * error
 
     def _log_likelihood(self, sites: Sample, parameters: Parameters) -> Array:
-        choices = any_parts.choice_log_likelihood(
+        choices = any_parts.choice_log_likelihoods(
             self.model, parameters, sites["belief"], self.choices
         )
-        return choices + self.rewards.log_likelihood(sites["theta"], parameters)
+        return choices.sum() + self.rewards.log_likelihood(sites["theta"], parameters)

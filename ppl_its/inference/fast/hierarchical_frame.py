@@ -63,6 +63,15 @@ class GroupTerms(NamedTuple):
         return sum_by_group(self.member, apply_transposed(axes, projected))
 
 
+class Common(NamedTuple):
+    """What the experts have in common."""
+
+    theta: Array  # (d,)
+    shared: Array  # (G, d): the groups' standardised errors
+    seen: Array  # (J, r): each expert's projection of θ plus their group's error
+    log_volume: Array
+
+
 @pytree
 class HierarchicalFrame(NonCentredFrame):
     """z holds the parameters, then θ, then each expert's error, then each group's."""
@@ -136,9 +145,18 @@ class HierarchicalFrame(NonCentredFrame):
         return self.offset.size + self.anchor.size * (1 + len(self.seen_anchor) + groups)
 
     def place(self, z: Array, parameters: Parameters, evidence: "Evidence") -> tuple[Point, Array]:
-        noise, surrogate, groups = Point.split(z, self.anchor.size), self.observation, self.crowds
-        beta, error_precision, gain = surrogate.without_errors(evidence, parameters)
-        at_anchor = surrogate.value - beta * self.seen_anchor
+        noise, count = Point.split(z, self.anchor.size), len(self.seen_anchor)
+        common = self.place_common(noise.theta, noise.error[count:], parameters, evidence)
+        own, volumes = self.place_own(noise.error[:count], common, parameters, evidence)
+        point = Point(common.theta, jnp.concatenate([own, common.shared]))
+        return point, common.log_volume + volumes.sum()
+
+    def place_common(
+        self, z: Array, shared: Array, parameters: Parameters, evidence: "Evidence"
+    ) -> Common:
+        """θ and the groups' errors, at their entries of z: (d,) and (G, d)."""
+        surrogate, groups = self.observation, self.crowds
+        beta, _, gain = surrogate.without_errors(evidence, parameters)
         reward_gradient, reward_curvature = self.reward_terms[0], self.reward_terms[1]
         prior_precision = parameters.prior_scale**-2
         reward_weight = (self.noise_sd / parameters.noise_sd) ** 2
@@ -167,7 +185,7 @@ class HierarchicalFrame(NonCentredFrame):
         # (9) θ's mean is one Newton step from a guess. The step errs in proportion to its length,
         # so the guess shrinks with the prior's scale wherever the rewards do not hold θ in place.
         gap = self.prior_gap[0] - parameters.prior_mean * self.prior_gap[1]
-        guess, residual = jnp.zeros_like(gap), at_anchor
+        guess, residual = jnp.zeros_like(gap), surrogate.value - beta * self.seen_anchor
         if self.scaling is not None:
             free_share = 1 - reward_weight * reward_curvature / precision
             guess = free_share * (parameters.prior_scale * self.scaling.gap - gap)
@@ -184,28 +202,30 @@ class HierarchicalFrame(NonCentredFrame):
 
         # (10) θ. Rotating z keeps its meaning when new data swap the eigenvectors' order or sign.
         step = gradient / precision
-        step += apply_transposed(self.rotation, noise.theta) * lax.rsqrt(precision)
-        log_precision = jnp.log(precision).sum() + jnp.log(error_precision).sum()
-        log_volume = self.log_volume - 0.5 * log_precision
+        step += apply_transposed(self.rotation, z) * lax.rsqrt(precision)
+        log_volume = self.log_volume - 0.5 * jnp.log(precision).sum()
 
         # (11) The groups' errors, given θ.
-        own, shared, moved = noise.error[: len(residual)], noise.error[len(residual) :], 0.0
+        moved: Any = 0.0
         if groups is not None:
             group_gradient -= group_curvature * apply(groups.turn, step)
             along_axes = shared_sd * group_gradient / shared_precision
             along_axes += apply_transposed(groups.axes, shared) * lax.rsqrt(shared_precision)
             shared, moved = apply(groups.axes, along_axes), shared_sd * along_axes
             log_volume -= 0.5 * jnp.log(shared_precision).sum()
-
-        # (12) The experts' errors, given both. Where the basis is whole, z is taken along it.
-        residual = at_anchor - beta * seen(guess + step, moved)
-        mean, sd = (
-            evidence.error_scale(parameters)[:, None] * gain * residual,
-            lax.rsqrt(error_precision),
-        )
-        if sd.shape == own.shape:
-            own = apply(surrogate.basis, mean + sd * own)
-        else:
-            own += apply(surrogate.basis, mean + (sd - 1) * apply_transposed(surrogate.basis, own))
         theta = self.anchor + apply(self.basis, guess + step)
-        return Point(theta, jnp.concatenate([own, shared])), log_volume
+        return Common(theta, shared, self.seen_anchor + seen(guess + step, moved), log_volume)
+
+    def place_own(
+        self, z: Array, common: Common, parameters: Parameters, evidence: "Evidence"
+    ) -> tuple[Array, Array]:
+        """(12) The experts' errors at their entries of z, (J, d), and each one's log Jacobian."""
+        surrogate = self.observation
+        beta, precision, gain = surrogate.without_errors(evidence, parameters)
+        residual, sd = surrogate.value - beta * common.seen, lax.rsqrt(precision)
+        mean = evidence.error_scale(parameters)[:, None] * gain * residual
+        if sd.shape == z.shape:  # The basis is whole, so z is taken along it.
+            own = apply(surrogate.basis, mean + sd * z)
+        else:
+            own = z + apply(surrogate.basis, mean + (sd - 1) * apply_transposed(surrogate.basis, z))
+        return own, -0.5 * jnp.log(precision).sum(-1)

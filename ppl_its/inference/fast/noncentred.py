@@ -43,7 +43,7 @@ class NonCentredFrame(PointFrame):
 
     def constrain(self, z: Array, evidence: "Evidence") -> tuple[Point, Parameters, Array]:
         count = self.offset.size
-        standard = _partly_centred(self.offset + self.width * z[:count], evidence)
+        standard = partly_centred(self.offset + self.width * z[:count], evidence)
         parameters, log_prior = running.constrain(evidence.model, standard)
         point, log_volume = self.place(z[count:], parameters, evidence)
         return point, parameters, log_prior + log_volume + jnp.log(self.width).sum()
@@ -54,7 +54,7 @@ class NonCentredFrame(PointFrame):
             evidence.parameters(sample),
         )
         # The shear leaves the population as it is, so adding its shift again undoes it.
-        first = (2 * standard - _partly_centred(standard, evidence) - self.offset) / self.width
+        first = (2 * standard - partly_centred(standard, evidence) - self.offset) / self.width
         (point, is_given), start = evidence.point_of(sample), elsewhere[self.offset.size :]
 
         def miss(rest: Array) -> Array:
@@ -66,7 +66,7 @@ class NonCentredFrame(PointFrame):
         return jnp.concatenate([first, start - step])
 
 
-def _partly_centred(standard: Array, evidence: "Evidence") -> Array:
+def partly_centred(standard: Array, evidence: "Evidence") -> Array:
     """Let the population move without its members, as far as their own choices hold them.
 
     A member's score is the population's plus one of their own. Where the data fix that sum, the two

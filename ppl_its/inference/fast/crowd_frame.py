@@ -1,0 +1,131 @@
+"""A crowd's frame, in two blocks: what the experts have in common, and a row for each expert.
+
+Given the first block the experts are independent, so a sampler can move them all at once and accept
+each move by itself. `HierarchicalFrame` hides that, as it places θ by every expert's β and λ. Here
+θ is placed by rows that stay as they are. With many experts, any typical rows give nearly the same.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl_its.inference.fast import any_parts
+from ppl_its.inference.fast.hierarchical_frame import Common, HierarchicalFrame
+from ppl_its.inference.fast.newton import Point
+from ppl_its.inference.fast.noncentred import partly_centred
+from ppl_its.inference.target import Jumps
+from ppl_its.model import running
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.spec import ModelSpec, Sample
+from ppl_its.runtime.linalg import pytree, static
+
+if TYPE_CHECKING:
+    from ppl_its.inference.fast.evidence import Evidence
+
+_CROWD = 32  # With fewer experts, two blocks save less time than they take to compile.
+
+
+@pytree
+class CrowdFrame:
+    """z holds the parameters that are no expert's own, then θ, then each group's error."""
+
+    whole: HierarchicalFrame
+    rows: Array  # (J, m + d): each expert's `traits`, then their error
+    typical_rows: Array  # by which θ and the groups' errors are placed
+    traits: tuple[str, ...] = static()
+    first: int = static()  # the count of the experts' own parameters, which `whole` has first
+    is_log_concave: ClassVar[bool] = False
+
+    @classmethod
+    def of(cls, whole: Any, evidence: Any) -> "CrowdFrame | None":
+        """The frame `whole` in two blocks, if that is the faster way to sample it."""
+        if not (isinstance(whole, HierarchicalFrame) and evidence.is_final):
+            return None
+        model: ModelSpec = evidence.model
+        own = [name for cohort in model.experts for name in cohort.centres for _ in cohort.members]
+        # A population moves slowly while its members are held, which only their jumps make up for.
+        has_jumps = any(at < len(own) for at, _ in whole.jumps)
+        is_tied = "population" in model.inferred and not has_jumps
+        if model.num_experts < _CROWD or model.has_parts or is_tied or not own:
+            return None
+        traits = tuple(sorted(set(own)))
+        rows = jnp.zeros((model.num_experts, len(traits) + model.dim))
+        return cls(whole, rows, rows, traits, len(own))
+
+    @property
+    def size(self) -> int:
+        return self.whole.size - self.first - self.whole.anchor.size * len(self.rows)
+
+    @property
+    def jumps(self) -> Jumps:
+        return tuple((at - self.first, gap) for at, gap in self.whole.jumps if at >= self.first)
+
+    def row_jumps(self, evidence: "Evidence") -> tuple[np.ndarray, np.ndarray]:
+        """Masks of the entries of `rows` that can have two modes, and each mask's gap between them.
+
+        A mask has at most one entry in a row. A gap that is not known is 0.
+        """
+        model, jumps = evidence.model, dict(self.whole.jumps)
+        found = [x for x in model.coordinates() if x[2].start < self.first and x[2].start in jumps]
+        masks = np.zeros((len(found), *self.rows.shape), bool)
+        for mask, (cohort, name, _) in zip(masks, found, strict=True):
+            mask[list(cohort.members), self.traits.index(name)] = True
+        return masks, np.array([jumps[at.start] or 0.0 for *_, at in found])
+
+    def log_density(self, z: Array, evidence: "Evidence") -> Array:
+        """The joint log density at z and `rows`, up to a constant."""
+        point, parameters, rest = self._constrain(z, evidence)
+        return evidence.log_joint(point, parameters) + rest
+
+    def sample(self, z: Array, evidence: "Evidence") -> Sample:
+        return evidence.sample(*self._constrain(z, evidence)[:2])
+
+    def row_densities(self, z: Array, evidence: "Evidence") -> Callable[[Array], Array]:
+        """From any `rows`, each expert's log density given z, (J,), up to a constant."""
+        model, common, count = evidence.model, self._common(z, evidence), len(self.traits)
+        # A trait that an expert lacks has a standard normal in its place.
+        is_spare = ~np.stack([model.has(name) for name in self.traits], -1)
+
+        def densities(rows: Array) -> Array:
+            standard = self._standard(z, rows, evidence)
+            parameters, prior = running.constrain_by_expert(model, standard)
+            own, volume = self.whole.place_own(rows[:, count:], common, parameters, evidence)
+            point = Point(common.theta, jnp.concatenate([own, common.shared]))
+            belief, choices = evidence.sample(point, parameters)["belief"], evidence.choices
+            if choices.is_softmax:
+                fit = choices.log_likelihoods(evidence.effective_beta(parameters)[:, None] * belief)
+            else:
+                by_block = any_parts.choice_log_likelihoods(model, parameters, belief, choices)
+                fit = choices.per_expert(by_block)
+            squares = (own**2).sum(-1) + (is_spare * rows[:, :count] ** 2).sum(-1)
+            return prior + volume + fit - 0.5 * squares
+
+        return densities
+
+    def _constrain(self, z: Array, evidence: "Evidence") -> tuple[Point, Parameters, Array]:
+        common, errors = self._common(z, evidence), self.rows[:, len(self.traits) :]
+        standard = self._standard(z, self.rows, evidence)
+        parameters, log_prior = running.constrain(evidence.model, standard)
+        own, volumes = self.whole.place_own(errors, common, parameters, evidence)
+        point = Point(common.theta, jnp.concatenate([own, common.shared]))
+        return point, parameters, log_prior + common.log_volume + volumes.sum()
+
+    def _common(self, z: Array, evidence: "Evidence") -> Common:
+        standard = self._standard(z, self.typical_rows, evidence)
+        noise = Point.split(z[len(standard) - self.first :], evidence.dim)
+        return self.whole.place_common(
+            *noise, running.constrain(evidence.model, standard)[0], evidence
+        )
+
+    def _standard(self, z: Array, rows: Array, evidence: "Evidence") -> Array:
+        """All the parameters, as `running.constrain` takes them."""
+        own = [
+            cohort.rows(rows[:, self.traits.index(name)])
+            for cohort, name, at in evidence.model.coordinates()
+            if at.start < self.first
+        ]
+        offset, width = self.whole.offset[self.first :], self.whole.width[self.first :]
+        return partly_centred(jnp.concatenate([*own, offset + width * z[: len(offset)]]), evidence)
