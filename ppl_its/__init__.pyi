@@ -10,6 +10,7 @@ from .evaluation.bound import (
     regret_bound as regret_bound,
 )
 from .evaluation.offpolicy import evaluate as evaluate
+from .inference.fast.crowd_frame import CrowdFrame as CrowdFrame
 from .inference.fast.evidence import Evidence as Evidence
 from .inference.fast.newton import Conditional as Conditional, Point as Point
 from .inference.numpyro_api import likelihood as likelihood, numpyro_model as numpyro_model

@@ -47,7 +47,7 @@ class Members(NamedTuple):
         rows = 0.5 * random.normal(key, frame.rows.shape)
         return cls(rows, rows, Tuning.start(jnp.array(0.15), jnp.ones(rows.size)))
 
-    def given(self, frame: Any) -> CrowdFrame:
+    def given(self, frame: Any) -> Any:
         """The frame for the chain's other half, with the experts where they now are."""
         return replace(frame, rows=self.rows, typical_rows=self.typical_rows)
 

@@ -262,7 +262,7 @@ class NUTS:
         last = lax.while_loop(lambda now: now.done < warmup + now.progress.transitions, step, first)
         moved = last.z, last.tuning.step_size, last.tuning.inverse_mass, last.max_depth
         info = last.info | {"shrinks": last.progress.shrinks}
-        final: Any = last.progress.crowd.given(frame) if last.progress.crowd else frame
+        final = last.progress.crowd.given(frame) if last.progress.crowd else frame
         return (
             moved,
             last.progress._replace(warmup=0 * warmup),

@@ -30,7 +30,10 @@ _CROWD = 32  # With fewer experts, two blocks save less time than they take to c
 
 @pytree
 class CrowdFrame:
-    """z holds the parameters that are no expert's own, then θ, then each group's error."""
+    """A frame for what a crowd has in common, given a row of coordinates for each expert.
+
+    z holds the parameters that are no expert's own, then θ, then each group's error.
+    """
 
     whole: HierarchicalFrame
     rows: Array  # (J, m + d): each expert's `traits`, then their error
