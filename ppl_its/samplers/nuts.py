@@ -22,6 +22,7 @@ from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.loops import when
+from ppl_its.runtime.splitmix import light_key
 from ppl_its.samplers.contract import Info
 from ppl_its.samplers.crowd import Members
 from ppl_its.samplers.moves import Jumper, elliptical_slice, redraw_theta
@@ -114,6 +115,7 @@ class NUTS:
 
     def init(self, key: Array, evidence: Target) -> tuple[NUTSState, _Progress]:
         frame: Any = evidence.frame()
+        key = light_key(key)
         is_learned, crowd = getattr(frame, "is_learned", False), None
         if blocks := CrowdFrame.of(frame, evidence):
             frame, crowd = blocks, Members.start(random.fold_in(key, 1), blocks)
@@ -141,7 +143,7 @@ class NUTS:
     def draw(
         self, key: Array, state: tuple[NUTSState, _Progress], evidence: Target
     ) -> tuple[Sample, Any, Info]:
-        (chain, progress), (key, theta_key) = state, random.split(key)
+        (chain, progress), (key, theta_key) = state, random.split(light_key(key))
         frame = chain.frame if progress.crowd else evidence.frame(chain.frame)
         if frame is not chain.frame:  # The data may have changed.
             progress = progress._replace(energy=jnp.full((), jnp.nan))
@@ -306,7 +308,7 @@ class CarriedNUTS:
         return state[0].frame, state[0].z
 
     def _run(self, key: Array, chain: NUTSState, warmup: Array, evidence: Target) -> tuple:
-        log_density = partial(chain.frame.log_density, evidence=evidence)
+        key, log_density = light_key(key), partial(chain.frame.log_density, evidence=evidence)
 
         def sweep(left: Array, carry: tuple) -> tuple:
             z, step_size, _ = carry
