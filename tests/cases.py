@@ -24,6 +24,11 @@ MAX_Z = 4.5
 QUICK_CALIBRATION = {"sampler": its.NUTS(num_warmup=150), "num_datasets": 300, "num_draws": 19}
 
 
+def slow(values, *dear):
+    """Parameters for a test, of which the `dear` ones are marked slow."""
+    return [pytest.param(x, marks=[pytest.mark.slow] * (x in dear)) for x in values]
+
+
 def problem(name):
     """The bandit, demonstrations and history of a reference case."""
     case = REFERENCE[name]

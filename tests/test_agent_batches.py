@@ -62,6 +62,7 @@ def test_a_pool_that_wears_steadily_is_kept_up_without_a_burst():
     assert 1 < max(work[1:]) <= 8
 
 
+@pytest.mark.slow
 def test_a_pool_is_the_same_on_any_number_of_cores(monkeypatch):
     found = []
     for count in (1, 3):

@@ -209,9 +209,9 @@ def slope(rewards, theta):
     ("reward", "context", "half_life", "limit"),
     [
         ("gaussian", False, None, 8),
-        ("gaussian", True, 5, 1000),
-        ("bernoulli", True, None, 8),
-        ("bernoulli", False, 5, 1000),
+        pytest.param("gaussian", True, 5, 1000, marks=pytest.mark.slow),
+        pytest.param("bernoulli", True, None, 8, marks=pytest.mark.slow),
+        pytest.param("bernoulli", False, 5, 1000, marks=pytest.mark.slow),
     ],
 )
 def test_any_order_of_calls_gives_the_belief_of_what_happened(reward, context, half_life, limit):

@@ -109,6 +109,7 @@ def assert_rates(agent, rate):
     return table
 
 
+@pytest.mark.slow
 def test_a_half_life_counts_from_the_decision_and_not_from_the_report():
     rng, agent = np.random.default_rng(3), clicker(half_life=20_000)
     for _ in range(2):
@@ -136,6 +137,7 @@ def test_sales_that_come_at_once_wait_for_the_silence_that_comes_days_later(expi
         assert (table["sd"].min() < 0.03) == (day >= 3)
 
 
+@pytest.mark.slow
 def test_sales_alone_do_not_make_every_arm_perfect_once_the_journal_is_full():
     rng, agent = np.random.default_rng(5), clicker(max_decisions=50)
     with pytest.warns(its.InferenceWarning, match="dropped before their outcome"):
@@ -278,6 +280,7 @@ def shopkeeper(shop):
     return its.Agent.from_log(shop, expert=EXPERT, prior_sd=1.0, noise_sd=1.0, seed=0)
 
 
+@pytest.mark.slow
 def test_a_column_that_was_neither_read_nor_asked_for_is_not_stored(shop, tmp_path):
     agent, rows = shopkeeper(shop), options(np.random.default_rng(8), 3)
     agent.decide(rows.assign(sku="kept"), keep="sku")

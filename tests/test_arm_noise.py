@@ -92,6 +92,7 @@ def test_ratios_are_matched_by_name_and_checked():
             bandit_with(bad)
 
 
+@pytest.mark.slow
 def test_a_fit_its_predictions_and_the_numpyro_model_use_the_ratios():
     table, bandit = table_of(1), bandit_with(RATIOS)
     history = its.History(table.arm, table.reward)
@@ -138,6 +139,7 @@ def misfits(table, ratios, noise_sd=1.0):
     return " ".join(post.diagnostics.misfits)
 
 
+@pytest.mark.slow
 def test_a_noisy_arm_is_not_taken_for_an_outlier_nor_an_outlier_for_that():
     for seed in range(10):
         assert misfits(table_of(seed), None, 5.0).startswith("The rewards of 'a' scatter")

@@ -130,6 +130,7 @@ def test_ties_fall_at_random():
 
 
 @float64
+@pytest.mark.slow
 def test_data_sets_keep_the_template_and_their_likelihood_is_the_models():
     bandit, demos, history = contextual(DEMOS.expert, noise_sd=dist.LogNormal())
     template = Template(Problem.of(bandit, demos, history))

@@ -10,8 +10,6 @@ from ppl_its.samplers.registry import CLASSES
 
 from faulty import IgnoresChoices
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_every_built_in_sampler_conforms(name):

@@ -182,6 +182,7 @@ def test_counted_rows_are_checked_scored_and_exported_as_if_written_out():
         its.evaluate(logs[0], theirs, posterior=ours)
 
 
+@pytest.mark.slow
 def test_evaluate_weighs_counted_rows():
     table = tally().dropna().assign(p=lambda x: np.where(x.arm == "red", 1 / 3, 2 / 3))
     logs = [
@@ -211,6 +212,7 @@ def test_counted_pairs_and_contexts():
     assert ours.bandit().prior_cov == pytest.approx(theirs.bandit().prior_cov)
 
 
+@pytest.mark.slow
 def test_totals_give_the_binomial_posterior_and_no_choices():
     log = read_totals(views())
     assert log.experts == () and log.reward == "bernoulli"

@@ -7,7 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from pathlib import Path
 
 import pytest
@@ -46,10 +46,17 @@ def run_commands(text):
                 assert (program, main(arguments)) == ("ppl-its", 0), line
 
 
+@pytest.fixture
+def empty_folder(tmp_path):
+    """Not by `monkeypatch`, with which every program would be traced again."""
+    with chdir(tmp_path):
+        yield
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
 @pytest.mark.slow
-def test_examples_run(page, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+@pytest.mark.usefixtures("empty_folder")
+def test_examples_run(page, capsys):
     namespace = {"__name__": __name__}
     for number, (name, kind, text) in enumerate(examples(page), 1):
         if kind == "python":

@@ -21,6 +21,7 @@ def test_exact_matches_the_reference_posterior(name):
 
 
 @pytest.mark.parametrize("name", DEGENERATE)
+@pytest.mark.slow
 def test_any_competence(name):
     post = assert_is_the_posterior("exact", plane(**DEGENERATE[name]))
     says_nothing = name in ("ignorant", "careless")

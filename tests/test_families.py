@@ -43,6 +43,7 @@ DENSITIES = {
 
 @pytest.mark.parametrize("changing", [False, True])
 @pytest.mark.parametrize("name", DENSITIES)
+@pytest.mark.slow
 def test_the_statistics_and_the_distribution_are_scipys(name, changing):
     rng = np.random.default_rng(0)
     arms, rewards = (

@@ -22,7 +22,7 @@ def five_arms(*, rewards=lambda r: r, bandit=None, **expert):
     return bandit or default, demos, its.History(history.arms, rewards(history.rewards))
 
 
-@pytest.mark.parametrize("name", cases.REFERENCE)
+@pytest.mark.parametrize("name", cases.slow(cases.REFERENCE, "linear", "two_experts_general_prior"))
 def test_nuts_matches_the_reference_posterior(name):
     bandit, demos, history = cases.problem(name)
     post = its.fit(bandit, demos, history, num_draws=5000)
@@ -61,6 +61,7 @@ def test_the_most_deliberate_expert_of_the_paper_causes_no_divergence():
     assert post.diagnostics.divergences == 0
 
 
+@pytest.mark.slow
 def test_an_almost_greedy_expert_gets_a_warning_whose_advice_works():
     demos = its.Demonstrations([0] * 10, expert=its.Expert(beta=1e4, lam=10.0))
     bandit = its.Bandit.independent(5)

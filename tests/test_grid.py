@@ -27,6 +27,7 @@ def test_the_grid_matches_the_reference_posterior(name):
 
 
 @pytest.mark.parametrize("name", DEGENERATE)
+@pytest.mark.slow
 def test_any_competence(name):
     assert_is_the_posterior("grid", plane(**DEGENERATE[name]), **ONE_CHAIN)
 
@@ -64,6 +65,7 @@ def test_mass_at_the_edge_is_reported():
     assert "2.0% of the mass lies at the grid's edge" in warning
 
 
+@pytest.mark.slow
 def test_the_density_for_contours_has_the_posteriors_moments():
     x, y, density = theta_density(build_evidence(Problem.of(*cases.problem("plane"))))
     nodes = np.stack([x, y], axis=-1)
@@ -78,6 +80,7 @@ def test_the_density_for_contours_has_the_posteriors_moments():
     assert sd == pytest.approx(reference["sd"], **close)
 
 
+@pytest.mark.slow
 def test_what_the_grid_cannot_do_right_is_refused():
     with pytest.raises(its.SamplerError, match=r"at most 3 dimensions.*'nuts'"):
         its.fit(*cases.problem("five_arms"), sampler="grid")

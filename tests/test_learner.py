@@ -71,6 +71,7 @@ def test_an_agent_plays_the_arms_of_a_simulation(sampler, policy, half_life, wit
     assert len(set(arms)) > 1
 
 
+@pytest.mark.slow
 def test_a_rule_that_scores_all_arms_alike_plays_each_as_often():
     world = its.Scenario(num_arms=4, horizon=400)
     arms = its.simulate(world, method="partial", policy=indifferent, num_runs=1, record=["arm"])

@@ -125,6 +125,7 @@ def test_the_collapsed_route_is_the_general_one(kind):
 
 
 @pytest.mark.parametrize("kind", ["crowd", "contextual parts"])
+@pytest.mark.slow
 def test_the_general_frames_density_is_the_plain_models(kind):
     bandit, demos, history = mixed_problem(f"inferred {kind}")
     crowd = its.Expert(bias=None, lapse=None)

@@ -54,6 +54,7 @@ def fitted():
     return its.fit(BANDIT, DEMOS, num_draws=4000)
 
 
+@pytest.mark.slow
 def test_a_fit_with_every_part_matches_importance_sampling(fitted, reference):
     cases.assert_matches(quantities(fitted.samples), np.eye(3, 6), reference[0])
     # A chance varies by at most 0.5, and the draws are worth at least 400.
@@ -65,6 +66,7 @@ def test_a_fit_with_every_part_matches_importance_sampling(fitted, reference):
     assert math.isnan(row["lam"])
 
 
+@pytest.mark.slow
 def test_arviz_has_the_parts_parameters_and_likelihoods(fitted):
     data, draws = fitted.to_arviz(), fitted.samples
     assert data.posterior["slip"].dims == ("chain", "draw", "expert")
@@ -181,6 +183,7 @@ def test_a_bad_part_is_named_before_anything_compiles(parts, message, compilatio
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_choice_rule_that_would_mislead_is_refused(choice, message):
     demos = its.Demonstrations(ARMS, expert=its.Expert(choice=choice), available=OFFERED)
     with pytest.raises(its.InputError, match=message):
@@ -198,6 +201,7 @@ def test_a_choice_rule_that_would_mislead_is_refused(choice, message):
         ({}, {"bias": 0.5}, "a shared error"),
     ],
 )
+@pytest.mark.slow
 def test_a_sampler_names_the_part_it_cannot_serve_and_those_that_can(
     sampler, bandit, expert, named
 ):
@@ -206,6 +210,7 @@ def test_a_sampler_names_the_part_it_cannot_serve_and_those_that_can(
         its.fit(its.Bandit.independent(3, **bandit), demos, sampler=sampler)
 
 
+@pytest.mark.slow
 def test_a_users_sampler_cannot_take_the_sketch_for_the_posterior():
     from faulty import IgnoresChoices
 

@@ -117,6 +117,7 @@ def table_of(rewards, **options):
     )
 
 
+@pytest.mark.slow
 def test_an_outlier_is_named_by_its_row_in_the_file():
     rows = (LOGS / "outlier.csv").read_text().splitlines()
     (row,) = (number for number, line in enumerate(rows[1:], 2) if float(line.split(",")[1]) > 1e5)
@@ -134,12 +135,14 @@ def test_an_outlier_is_named_by_its_row_in_the_file():
         (lambda rng: rng.negative_binomial(2, 0.3, 600), "poisson", "'negative_binomial'"),
     ],
 )
+@pytest.mark.slow
 def test_the_wrong_family_is_named_with_the_right_one(draw, reward, advice):
     (text,) = misfits(table_of(draw(np.random.default_rng(0)), reward=reward))
     assert pd.Series([text]).str.contains(advice).item()
 
 
 @pytest.mark.parametrize("reward", ["gaussian", "poisson"])
+@pytest.mark.slow
 def test_the_right_family_seldom_raises_an_alarm(reward):
     rng, runs = np.random.default_rng(0), 150
     draw = rng.normal if reward == "gaussian" else rng.poisson
@@ -148,6 +151,7 @@ def test_the_right_family_seldom_raises_an_alarm(reward):
     assert alarms <= runs / 20
 
 
+@pytest.mark.slow
 def test_rewards_without_noise_get_advice_that_works():
     log = table_of(np.tile([1.0, 2.0, 4.0], 5))
 
@@ -183,6 +187,7 @@ def test_two_rows_each_are_too_few_for_a_label_and_the_fit_converges():
     assert set(fit("two_rows_each")[1].experts().guide) == {"unclear"}
 
 
+@pytest.mark.slow
 def test_an_expert_who_gains_42_percent_is_fair_and_not_poor():
     demos = its.Demonstrations([2] * 71 + [0] * 29, expert=its.Expert(beta=0.0, lam=3.0))
     demos = its.Demonstrations(np.tile(demos.arms, 20), expert=demos.expert)
@@ -191,6 +196,7 @@ def test_an_expert_who_gains_42_percent_is_fair_and_not_poor():
     assert (row.gain, row.guide) == (pytest.approx(0.42, abs=0.01), "fair")
 
 
+@pytest.mark.slow
 def test_trusting_choices_against_the_rewards_warns_and_gives_both_chances():
     demos = its.Demonstrations([0] * 30, expert=its.Expert(beta=5.0, lam=10.0))
     history = its.History([0, 1], [-0.5, 1.5])

@@ -55,6 +55,7 @@ def test_the_index_is_where_dynamic_programming_is_indifferent():
 
 
 @pytest.mark.parametrize("step", [2, 98, 10**6])
+@pytest.mark.slow
 def test_ucb_is_the_gaussian_quantile(step):
     grid = norm.ppf((np.arange(1000) + 0.5) / 1000)[:, None]
     found = jax.jit(its.UCB())(KEY, outlook([1.0, -2.0] + grid * [0.5, 3.0], step=step))
@@ -64,6 +65,7 @@ def test_ucb_is_the_gaussian_quantile(step):
     )  # the grid's step
 
 
+@pytest.mark.slow
 def test_the_information_ratio_has_its_known_values():
     """One of K arms pays 1. Thompson sampling's regret is 1 − 1/K, and its gain (K − 1)/K²."""
     for count in (2, 5):
@@ -122,6 +124,7 @@ def test_top_two_has_the_chances_of_drawing_again_until_another_arm_wins():
 
 
 @pytest.mark.parametrize("rule", [its.Thompson(), its.Greedy(), its.IDS(), its.TopTwo()], ids=str)
+@pytest.mark.slow
 def test_a_rules_chances_are_the_frequencies_of_its_scores(rule):
     rng = np.random.default_rng(1)
     view = outlook(
@@ -146,6 +149,7 @@ def informed(policy, **options):
     return its.Agent(bandit, policy=policy, seed=0, **options)
 
 
+@pytest.mark.slow
 def test_an_agent_plays_its_rule_and_says_when_that_is_deterministic(tmp_path):
     assert informed("greedy").select(k=3) == [*"abc"]
     assert informed("gittins", horizon=1).select() == "a"
@@ -159,6 +163,7 @@ def test_an_agent_plays_its_rule_and_says_when_that_is_deterministic(tmp_path):
     assert its.Agent.load(tmp_path / "agent", policy=optimist).select(k=2) == ["c", "b"]
 
 
+@pytest.mark.slow
 def test_a_floor_gives_every_arm_its_share():
     agent = informed(its.Greedy(floor=0.3))
     np.testing.assert_allclose(agent.probabilities(), [0.8, 0.1, 0.1])
@@ -168,6 +173,7 @@ def test_a_floor_gives_every_arm_its_share():
         assert abs(arms.count("c") - 200) < MAX_Z * math.sqrt(2000 * 0.1 * 0.9)
 
 
+@pytest.mark.slow
 def test_epsilon_greedy_is_saved_with_its_epsilon(tmp_path):
     informed(its.EpsilonGreedy(epsilon=0.3)).save(tmp_path / "agent")
     np.testing.assert_allclose(its.Agent.load(tmp_path / "agent").probabilities(), [0.8, 0.1, 0.1])
@@ -175,6 +181,7 @@ def test_epsilon_greedy_is_saved_with_its_epsilon(tmp_path):
         its.EpsilonGreedy(epsilon=2)
 
 
+@pytest.mark.slow
 def test_asking_and_saving_change_no_decision_of_a_rule_with_a_pool(tmp_path):
     def play(between):
         agent, arms = informed(its.IDS(floor=0.1), horizon=50), []
@@ -201,6 +208,7 @@ def test_asking_and_saving_change_no_decision_of_a_rule_with_a_pool(tmp_path):
         (lambda key, outlook: jnp.nan * outlook.values[0], "gave NaN"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_rule_is_refused_when_the_agent_starts(policy, message):
     with pytest.raises(its.InputError, match=message):
         informed(policy)

@@ -39,6 +39,7 @@ def voted():
     return log, its.fit(log.bandit(), log.demos(VOTER), sampler="laplace", num_chains=1)
 
 
+@pytest.mark.slow
 def test_the_summary_gives_the_crowds_favourite_and_its_ranks(voted):
     table = voted[1].summary()
     crowd = voted[1].samples["belief"][0].mean(1)
@@ -68,6 +69,7 @@ def test_a_crowd_follows_what_people_choose_and_not_what_is_ignored():
     assert [crowd.can_judge(j) for j in (0, 1)] == [False, True]
 
 
+@pytest.mark.slow
 def test_an_expert_is_rated_by_what_the_others_prefer(voted):
     table = voted[1].experts()
     # Ann takes the better of two with the chances 0.73, 0.73 and 0.88, for gaps of 1, 1 and 2.
@@ -86,6 +88,7 @@ def test_the_report_says_how_preferred_differs_from_best(voted, tmp_path):
     assert "&lt;b&gt;odd" in page and "<b>" not in page
 
 
+@pytest.mark.slow
 def test_known_and_new_experts_are_predicted_as_the_model_says(voted):
     other = duels({"new": [0, 0, 0], "bo": [0, 0, 0]}, 1, 20).sample(frac=1, random_state=0)
     found = voted[1].log_predictive(other)
@@ -101,6 +104,7 @@ def test_known_and_new_experts_are_predicted_as_the_model_says(voted):
         assert abs(chance - each.mean()) < 1e-9 + MAX_Z * np.sqrt(each.var(1).mean() / len(each))
 
 
+@pytest.mark.slow
 def test_another_log_is_matched_by_its_arms_names(voted):
     chances = softmax(voted[1].samples["belief"][0, :, voted[0].experts.index("bo")], 1).mean(0)
     # Nobody chose x here, but it was on offer.
@@ -111,6 +115,7 @@ def test_another_log_is_matched_by_its_arms_names(voted):
         voted[1].log_predictive(table.assign(arm=["z", "w"]))
 
 
+@pytest.mark.slow
 def test_another_logs_contexts_and_rewards_are_scored_in_the_fits_coding():
     log = read(draw_table(0))
     post, other = fitted(log), draw_table(1, share_new=0.1)[:30]

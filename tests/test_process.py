@@ -15,7 +15,10 @@ import pytest
 import ppl_its as its
 from ppl_its.runtime import private_names
 
+import cases
+
 IMPORTS = ["import arviz", "import numpyro.distributions as dist", "import ppl_its as its"]
+ORDERS = list(itertools.permutations(IMPORTS))
 FIT = """
 bandit = its.Bandit.independent(2, noise_sd=dist.LogNormal(0.0, 0.1))
 post = its.fit(bandit, history=its.History([0, 1] * 8, [3.0, -1.0, 1.0, -3.0] * 4), num_draws=300)
@@ -31,7 +34,7 @@ def output_of(script):
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("order", list(itertools.permutations(IMPORTS)), ids="; ".join)
+@pytest.mark.parametrize("order", cases.slow(ORDERS, *ORDERS[1:-1]), ids="; ".join)
 def test_a_fit_works_in_every_order_of_imports(order):
     assert output_of("\n".join(order) + FIT) == "0 (4, 300, 2)"
 

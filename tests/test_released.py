@@ -98,6 +98,7 @@ def test_a_posterior_of_01ba503_has_the_groups_and_variables_of_todays():
     assert theirs["posterior"]["theta"].shape == (2, 20, 3)
 
 
+@pytest.mark.slow
 def test_a_priors_leaves_and_digest_are_the_same_in_every_process():
     script = """
 import jax, numpyro.distributions as dist

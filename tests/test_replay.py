@@ -56,6 +56,7 @@ def assert_first_step_is_thompson_sampling(world, method, learned_from):
         ("exact", demos()),
     ],
 )
+@pytest.mark.slow
 def test_each_run_starts_from_its_episodes_logs(method, learned_from):
     assert_first_step_is_thompson_sampling(replay(), method, learned_from)
 
@@ -68,6 +69,7 @@ def test_clicks_on_arms_with_features():
     assert_first_step_is_thompson_sampling(world, "exact", demos(logs))
 
 
+@pytest.mark.slow
 def test_regret_is_that_of_conjugate_thompson_sampling_in_numpy():
     count, rng, variance = 2000, np.random.default_rng(0), ARMS.noise_sd**2
     result = its.simulate(replay(), method="uninformed", num_runs=2 * count)
@@ -97,6 +99,7 @@ def test_a_baseline_infers_the_priors_mean():
     assert abs(gaps.mean()) < cases.MAX_Z * gaps.std() / math.sqrt(len(gaps))
 
 
+@pytest.mark.slow
 def test_stored_runs_serve_only_the_same_replay(tmp_path):
     def played(world):
         calls = []
@@ -194,6 +197,7 @@ def test_a_learner_faces_the_offers_and_contexts_that_the_experts_did():
     assert abs(regret.mean() - np.average(gaps, weights=weights)) < cases.MAX_Z * error
 
 
+@pytest.mark.slow
 def test_an_arm_that_the_experts_were_never_offered_is_never_played():
     log = its.Demonstrations([0, 2], available=[[1, 0, 1]] * 2, expert=EXPERT)
     world = its.Replay(ARMS, THETAS[:1], [log], horizon=30)

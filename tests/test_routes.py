@@ -68,6 +68,7 @@ def test_every_family_is_tried():
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("family", REWARDS)
+@pytest.mark.slow
 def test_both_routes_have_one_density(family, kind):
     arguments = problem(family, kind)
     with jax.enable_x64(True):
@@ -90,17 +91,12 @@ def test_both_routes_have_one_density(family, kind):
     ("family", "kind"),
     [
         ("gaussian", "offers"),
-        *(
-            pytest.param(*pair, marks=pytest.mark.slow)
-            for pair in [
-                ("student_t", "features"),
-                ("bernoulli", "contexts"),
-                ("poisson", "crowd"),
-                ("negative_binomial", "no rewards"),
-                ("revenue", "independent"),
-                ("negated_bernoulli", "counted"),
-            ]
-        ),
+        ("student_t", "features"),
+        ("bernoulli", "contexts"),
+        ("poisson", "crowd"),
+        ("negative_binomial", "no rewards"),
+        ("revenue", "independent"),
+        ("negated_bernoulli", "counted"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::ppl_its.InferenceWarning")

@@ -27,13 +27,13 @@ def z_score(regrets, mean, error):
 @pytest.mark.parametrize(
     ("world", "method", "num_runs", "mean", "error"),
     [
-        (FIVE, "uninformed", 1000, 37.3, 0.3),
+        pytest.param(FIVE, "uninformed", 1000, 37.3, 0.3, marks=pytest.mark.slow),
         (FIVE, "partial", 1000, 34.1, 0.2),
         (FIVE, "nuts", 200, 10.2, 0.4),
-        (FIVE, "bootstrap", 200, 8.1, 0.3),
-        (FIVE.replace(beta=1, lam=math.inf), "nuts", 200, 23.8, 0.6),
-        (LINEAR, "partial", 500, 56.2, 0.3),
-        (LINEAR, "nuts", 200, 23.4, 0.6),
+        pytest.param(FIVE, "bootstrap", 200, 8.1, 0.3, marks=pytest.mark.slow),
+        pytest.param(FIVE.replace(beta=1, lam=math.inf), "nuts", 200, 23.8, 0.6, marks=pytest.mark.slow),
+        pytest.param(LINEAR, "partial", 500, 56.2, 0.3, marks=pytest.mark.slow),
+        pytest.param(LINEAR, "nuts", 200, 23.4, 0.6, marks=pytest.mark.slow),
     ],
 )
 def test_regret_matches_the_reference(world, method, num_runs, mean, error):
@@ -112,6 +112,7 @@ def test_other_competence_compiles_nothing(compilations):
         ({"epsilon": 0.0, "lam": 0}, 0.2),
     ],
 )
+@pytest.mark.slow
 def test_the_best_arm_is_shown_as_often_as_the_policy_implies(settings, chance):
     world = FIVE.replace(**{"lam": math.inf} | settings)
     shown = its.simulate(world, method="partial", num_runs=1000)["best_shown"].mean()
@@ -160,6 +161,7 @@ class GivesUp:
         return {"theta": jnp.full(5, jnp.nan)}, state, {"failed": True}
 
 
+@pytest.mark.slow
 def test_a_sampler_with_no_draw_gives_nan_and_a_warning():
     with pytest.warns(its.InferenceWarning, match="no draw to give in 2 of 2 runs"):
         assert np.isnan(final(FIVE, GivesUp(), 2)).all()

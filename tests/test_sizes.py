@@ -65,6 +65,7 @@ def test_padding_only_multiplies_the_density_by_the_extra_sites_priors():
     np.testing.assert_allclose(gaps, -0.5 * (1 + 20 - 9) * math.log(2 * math.pi), atol=1e-9)
 
 
+@pytest.mark.slow
 def test_logs_of_one_class_share_their_programs_and_keep_their_own_shapes(compilations):
     its.fit(*crowd(5, 3, 40))
     compilations.clear()
@@ -73,6 +74,7 @@ def test_logs_of_one_class_share_their_programs_and_keep_their_own_shapes(compil
     assert (post.samples["belief"].shape[2:], post.samples["lam"].shape[2:]) == ((4, 7), (4,))
 
 
+@pytest.mark.slow
 def test_the_armwise_frame_is_a_change_of_variables_with_normalised_levels():
     bandit, demos = crowd(3, 3, 8)
     demos[1:] = replace(demos[1], expert=its.Expert(beta=2.0, lam=3.0)), its.Demonstrations([])
@@ -118,6 +120,7 @@ def test_factored_features_give_the_softmax_of_the_dense_ones():
     assert float(jax.jit(type(choices).log_likelihood)(choices, weights)) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_playing_the_best_of_many_arms_raises_no_alarm():
     rng = np.random.default_rng(0)
     theta = rng.normal(size=1000)
@@ -163,6 +166,7 @@ def test_thirty_thousand_arms_need_no_matrix(reward, tmp_path):
         its.Agent(its.Bandit.independent(3000), sampler="bootstrap")
 
 
+@pytest.mark.slow
 def test_a_pool_follows_the_rewards_as_the_conjugate_posterior_does():
     agent, rng = its.Agent(its.Bandit.independent(3), seed=0), np.random.default_rng(0)
     pulls, sums = np.zeros(3), np.zeros(3)
@@ -176,6 +180,7 @@ def test_a_pool_follows_the_rewards_as_the_conjugate_posterior_does():
         assert (np.abs(agent.probabilities() - chances) < cases.MAX_Z * error).all()
 
 
+@pytest.mark.slow
 def test_one_more_arm_compiles_nothing(compilations):
     agent = its.Agent(its.Bandit.independent(5), its.Demonstrations([0] * 10), seed=0)
     compilations.clear()

@@ -51,6 +51,7 @@ def pieces(folder):
     return sorted(folder.glob("pieces/*/*.npz"))
 
 
+@pytest.mark.slow
 def test_the_numbers_are_those_of_simulate_and_a_baseline_is_played_once(tmp_path):
     over = {"beta": [1, 5], "assume.lam": [1, math.inf], "assume.beta": [2, "mle"]}
     result, played = counted(over=over, methods=["partial", "bootstrap"], seed=4, record_steps=4)
@@ -79,6 +80,7 @@ def test_the_numbers_are_those_of_simulate_and_a_baseline_is_played_once(tmp_pat
     assert_identical(xr.load_dataset(tmp_path / "result.nc"), result)
 
 
+@pytest.mark.slow
 def test_labelled_assumptions_and_the_unswept_truth():
     experts = {"truth": None, "same": its.Expert(beta=5, lam=10), "wary": its.Expert(beta=5, lam=1)}
     named, played = counted(over={"assume": experts}, methods={"b": its.Bootstrap()})
@@ -87,6 +89,7 @@ def test_labelled_assumptions_and_the_unswept_truth():
     np.testing.assert_array_equal(named["regret"][:, 1:], swept["regret"])
 
 
+@pytest.mark.slow
 def test_values_that_are_not_numbers_get_text_labels():
     over = {"epsilon": [None, 0.5], "lam": [[1.0], math.inf]}
     result, _ = counted(over=over)
@@ -129,6 +132,7 @@ def test_a_cluster_without_dask_names_the_extra(monkeypatch):
         counted(executor="tcp://127.0.0.1:8786")
 
 
+@pytest.mark.slow
 def test_failed_runs_warn_with_their_setting_also_when_read_back(tmp_path):
     for expected in (6, 0):
         with pytest.warns(its.InferenceWarning, match="Guess at beta=2: .* no draw"):
@@ -136,6 +140,7 @@ def test_failed_runs_warn_with_their_setting_also_when_read_back(tmp_path):
         assert played == expected
 
 
+@pytest.mark.slow
 def test_a_rerun_plays_only_what_is_missing(tmp_path):
     assert counted(out=tmp_path)[1] == 12
     assert counted(out=tmp_path)[1] == 0
@@ -157,6 +162,7 @@ def test_a_rerun_plays_only_what_is_missing(tmp_path):
         {"assume": its.Expert(beta=1, lam=2)},
     ],
 )
+@pytest.mark.slow
 def test_other_settings_share_no_piece(change, tmp_path):
     counted(out=tmp_path, methods=["bootstrap"])
     assert counted(out=tmp_path, methods=["bootstrap"], **change)[1] == 12
@@ -225,6 +231,7 @@ def test_a_fingerprint_is_the_same_in_a_new_process_and_after_use():
 
 
 @pytest.mark.parametrize("damage", ["cut", "flip", "empty", "misplaced"])
+@pytest.mark.slow
 def test_a_damaged_piece_is_played_again(damage, tmp_path):
     whole, _ = counted(out=tmp_path)
     victim, other = pieces(tmp_path)
@@ -241,6 +248,7 @@ def test_a_damaged_piece_is_played_again(damage, tmp_path):
 
 
 @pytest.mark.parametrize("stop", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
+@pytest.mark.slow
 def test_a_full_disk_or_an_interrupt_loses_nothing_finished(stop, tmp_path, monkeypatch):
     write, threads = pathlib.Path.write_bytes, threading.active_count()
 
@@ -261,6 +269,7 @@ def test_a_full_disk_or_an_interrupt_loses_nothing_finished(stop, tmp_path, monk
     assert_identical(resumed, counted()[0])
 
 
+@pytest.mark.slow
 def test_pieces_of_other_versions_are_kept_and_a_mixture_warns(tmp_path, monkeypatch):
     old = executors.library_versions() | {"jax": "0.1"}
     with monkeypatch.context() as patch:
@@ -271,6 +280,7 @@ def test_pieces_of_other_versions_are_kept_and_a_mixture_warns(tmp_path, monkeyp
         assert counted(out=tmp_path, num_runs=7)[1] == 2
 
 
+@pytest.mark.slow
 def test_a_study_stored_in_format_1_is_still_read(tmp_path):
     shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
     arguments, _ = read_study(tmp_path / "study.toml")

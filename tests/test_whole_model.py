@@ -64,6 +64,7 @@ def test_a_two_line_prior_in_the_rewards_units_agrees_with_the_same_prior_as_a_p
     assert np.ptp(whole.summary()["mean"]) > 300
 
 
+@pytest.mark.slow
 def test_a_whole_models_own_choice_rule_decides_who_picks_best():
     def lapsing(bandit, demos, history):
         theta = numpyro.sample("theta", dist.Normal().expand([3]).to_event(1))

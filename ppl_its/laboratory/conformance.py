@@ -1,6 +1,6 @@
 """The checks that every built-in sampler passes, for a sampler of your own."""
 
-import re
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from ppl_its.inference.fast.building import build_evidence
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.problem import Bandit, Demonstrations, Expert, Problem, Rows, checks
 from ppl_its.runtime.compiling import compiled, float64, to_numpy, tracing
-from ppl_its.runtime.fusing import is_key
+from ppl_its.runtime.keys import of_constants
 from ppl_its.runtime.seeds import as_key, seed_words
 from ppl_its.samplers.chains import run_chains
 from ppl_its.samplers.contract import Adapter, Sampler
@@ -197,6 +197,7 @@ def _check_agreement(name: str, theta: np.ndarray, answer: Answer) -> Iterator[F
         yield name, f"a moment is {z:.1f} standard errors off: {_contrast(theta, answer)}"
 
 
+@functools.cache
 def _answer(*, with_rewards: bool) -> Answer:
     """By importance sampling from the posterior without the choices."""
     used = len(_PULLED) * with_rewards
@@ -222,6 +223,5 @@ def _structure(tree: Any) -> tuple:
 
 
 def _contents(traced: Any) -> tuple:
-    """A traced program and its constants, without the addresses of Python objects."""
-    numbers = [x for x in traced.consts if not is_key(x)]
-    return re.sub(r"0x[0-9a-f]+", "", str(traced)), [np.asarray(x).tobytes() for x in numbers]
+    """A traced program's operations, and all the numbers that it holds."""
+    return [step.primitive.name for step in traced.eqns], of_constants(traced)
