@@ -31,7 +31,9 @@ def z_score(regrets, mean, error):
         (FIVE, "partial", 1000, 34.1, 0.2),
         (FIVE, "nuts", 200, 10.2, 0.4),
         pytest.param(FIVE, "bootstrap", 200, 8.1, 0.3, marks=pytest.mark.slow),
-        pytest.param(FIVE.replace(beta=1, lam=math.inf), "nuts", 200, 23.8, 0.6, marks=pytest.mark.slow),
+        pytest.param(
+            FIVE.replace(beta=1, lam=math.inf), "nuts", 200, 23.8, 0.6, marks=pytest.mark.slow
+        ),
         pytest.param(LINEAR, "partial", 500, 56.2, 0.3, marks=pytest.mark.slow),
         pytest.param(LINEAR, "nuts", 200, 23.4, 0.6, marks=pytest.mark.slow),
     ],

@@ -1,19 +1,13 @@
-"""NumPyro's No-U-Turn sampler, run in the evidence's frame.
-
-This calls NumPyro's tree builder and warm-up directly. Its `hmc` kernel keeps the last energy and
-gradient, with which a chain freezes as soon as the data change, and `MCMC` compiles on every run.
-"""
+"""The No-U-Turn sampler in a fit: its settings, its warm-up and its draws."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
-from numpyro.infer import hmc_util
 
 from ppl_its.inference.fast.crowd_frame import CrowdFrame
 from ppl_its.inference.fast.evidence import Evidence
@@ -23,9 +17,11 @@ from ppl_its.problem import checks
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.loops import when
 from ppl_its.runtime.splitmix import light_key
+from ppl_its.samplers.carried_nuts import CarriedNUTS
 from ppl_its.samplers.contract import Info
 from ppl_its.samplers.crowd import Members
-from ppl_its.samplers.moves import Jumper, elliptical_slice, redraw_theta
+from ppl_its.samplers.moves import elliptical_slice, redraw_theta
+from ppl_its.samplers.nuts_transition import NUTSState, default_accept, no_info, transition
 from ppl_its.samplers.tuning import Tuning, within_modes
 
 _JUMPS, _SELDOM = 12, 0.1
@@ -33,21 +29,8 @@ _JUMPS, _SELDOM = 12, 0.1
 _SMALL_FRAME = 200
 # With more entries than this in a belief, its β and λ drift too slowly for a warm-up to see it.
 _LONG_BELIEF = 32
-_HOPELESS = 1e300
 # After a divergence the step size shrinks by this factor, at most so many times in a chain.
 _SHRINK, _MOST_SHRINKS = 0.7, 6
-
-
-class NUTSState(NamedTuple):
-    frame: Frame
-    z: Array
-    step_size: Array
-    inverse_mass: Array
-    max_depth: Array
-
-    @classmethod
-    def untuned(cls, frame: Frame, z: Array, max_depth: int) -> "NUTSState":
-        return cls(frame, z, jnp.array(0.5), jnp.ones(frame.size), jnp.array(max_depth))
 
 
 class _Progress(NamedTuple):
@@ -153,7 +136,7 @@ class NUTS:
             sample["theta"] = redraw_theta(theta_key, sample, evidence)
         return sample, (NUTSState(frame, *moved), progress), info
 
-    def online(self) -> "CarriedNUTS":
+    def online(self) -> CarriedNUTS:
         depth = min(self.max_tree_depth, 7)
         return CarriedNUTS(self.transitions, self.target_accept, depth)
 
@@ -188,7 +171,7 @@ class NUTS:
             # A part can make a funnel that no frame removes, and that long steps pass by unwarned.
             target = target or (0.98 if is_cheap else 0.9)
         most_shrinks = 0 if whitened or target else _MOST_SHRINKS
-        rate = target or _target(frame, evidence, 0.75, 0.8)
+        rate = target or default_accept(frame, evidence, 0.75, 0.8)
         # Between draws. At 0.7, 4000 of them just suffice for R-hat, so where there may be a second
         # mode, which a warm-up can miss, a chain does better if it can afford to.
         correlation = 0.5 if is_cheap or (evidence.is_light and frame.jumps) else 0.7
@@ -214,7 +197,7 @@ class NUTS:
             # Where a density is dear, a jump that has never been accepted is seldom tried.
             is_turn = (index < warmup // 2) | (chance < _SELDOM)
             wanted = None if evidence.is_light or not frame.jumps else own.has_jumped | is_turn
-            (z, energy, gradient), info = _transition(
+            (z, energy, gradient), info = transition(
                 tree_key, state, evidence, self.max_tree_depth, rounds, known, wanted
             )
             own = own._replace(
@@ -260,7 +243,7 @@ class NUTS:
             return _Loop(index + ~again, z, own, tuning, max_depth, depths, info)
 
         zero, tuning = jnp.array(0), Tuning.start(chain.step_size, chain.inverse_mass)
-        first = _Loop(zero, chain.z, progress, tuning, chain.max_depth, zero, _no_info())
+        first = _Loop(zero, chain.z, progress, tuning, chain.max_depth, zero, no_info())
         last = lax.while_loop(lambda now: now.done < warmup + now.progress.transitions, step, first)
         moved = last.z, last.tuning.step_size, last.tuning.inverse_mass, last.max_depth
         info = last.info | {"shrinks": last.progress.shrinks}
@@ -273,164 +256,10 @@ class NUTS:
         )
 
 
-@dataclass(frozen=True)
-class CarriedNUTS:
-    """NUTS for a posterior that changes a little before every draw.
-
-    The frame follows the posterior and takes the chain with it. Each draw begins with a slice step,
-    which always moves, even from beyond a wall, and ends by nudging the step size.
-    """
-
-    transitions: int
-    target_accept: float | None
-    max_tree_depth: int
-    name: ClassVar[str] = "nuts"
-    approximate: ClassVar[bool] = False
-    takes_padding: ClassVar[bool] = True
-    _WARMUP: ClassVar[int] = 30
-
-    def init(self, key: Array, evidence: Target) -> tuple[NUTSState, Array]:
-        frame = evidence.frame()
-        chain = NUTSState.untuned(frame, jnp.zeros(frame.size), self.max_tree_depth)
-        return chain, jnp.array(self._WARMUP)
-
-    def draw(
-        self, key: Array, state: tuple[NUTSState, Array], evidence: Target
-    ) -> tuple[Sample, Any, Info]:
-        chain, warmup = state
-        chain = chain._replace(frame=evidence.frame(chain.frame))
-        sample, z, step_size, info = fused(self._run, evidence.is_light)(
-            key, chain, warmup, evidence
-        )
-        return sample, (chain._replace(z=z, step_size=step_size), 0 * warmup), info
-
-    def frame_position(self, state: tuple[NUTSState, Array]) -> tuple[Frame, Array]:
-        return state[0].frame, state[0].z
-
-    def _run(self, key: Array, chain: NUTSState, warmup: Array, evidence: Target) -> tuple:
-        key, log_density = light_key(key), partial(chain.frame.log_density, evidence=evidence)
-
-        def sweep(left: Array, carry: tuple) -> tuple:
-            z, step_size, _ = carry
-            slice_key, _, tree_key = random.split(random.fold_in(key, left), 3)
-            z = elliptical_slice(slice_key, z, log_density)[0]
-
-            def transition(i: Array, inner: tuple) -> tuple:
-                state = chain._replace(z=inner[0], step_size=step_size)
-                (z, *_), info = _transition(
-                    random.fold_in(tree_key, i), state, evidence, self.max_tree_depth, rounds
-                )
-                return z, {name: total + info[name] for name, total in inner[1].items()}
-
-            z, totals = lax.fori_loop(0, self.transitions, transition, (z, nothing))
-            # After the warm-up the gain is so low that the step size barely depends on the draw.
-            gain = jnp.where(left < warmup, 0.7, 0.05)
-            miss = totals["acceptance_rate"] / self.transitions - target
-            return z, (step_size * jnp.exp(gain * miss)).clip(1e-3, 1.5), totals
-
-        # A pooled expert's β and λ have long tails, where longer steps diverge.
-        steep = 0.95 if "population" in evidence.inferred else 0.9
-        target = self.target_accept or _target(chain.frame, evidence, 0.8, steep)
-        rounds = 2 if len(chain.frame.jumps) == 1 else 1
-        nothing = {name: jnp.zeros(()) for name in ("acceptance_rate", "diverging", "n_steps")}
-        z, step_size, totals = lax.fori_loop(
-            0, warmup + 1, sweep, (chain.z, chain.step_size, nothing)
-        )
-        info = {
-            "diverging": totals["diverging"] > 0,
-            "n_steps": totals["n_steps"],
-            "stuck": jnp.all(z == chain.z),
-        }
-        return chain.frame.sample(z, evidence), z, step_size, info
-
-
 def _is_cheap(frame: Frame, evidence: Target) -> bool:
     return evidence.is_light and frame.size <= _SMALL_FRAME and not isinstance(frame, CrowdFrame)
-
-
-def _target(frame: Frame, evidence: Target, gentle: float, otherwise: float) -> Array | float:
-    """The default acceptance rate. The steeper a known softmax, the shorter a step must be."""
-    if not (isinstance(evidence, Evidence) and frame.is_log_concave):
-        return otherwise
-    greediness = evidence.greediness().max(initial=0.0)
-    # The rate starts to rise at a decisiveness of 7, and is 0.92 at 15 and 0.95 at 30.
-    return 0.98 - (0.98 - gentle) * (0.055 / jnp.maximum(greediness, 0.055))
-
-
-def _no_info() -> Info:
-    kinds = {"diverging": bool, "n_steps": int, "tree_depth": int}
-    kinds |= dict.fromkeys(("acceptance_rate", "step_size", "energy", "lp"), float)
-    return {name: jnp.zeros((), kind) for name, kind in kinds.items()}
 
 
 def _is_split(frame: Frame) -> np.ndarray:
     """Which entries of z have two modes at known places."""
     return np.isin(range(frame.size), [entry for entry, gap in frame.jumps if gap is not None])
-
-
-def _transition(
-    key: Array,
-    state: NUTSState,
-    evidence: Target,
-    max_tree_depth: int,
-    rounds: int,
-    known: tuple | None = None,
-    wanted: Array | None = None,
-) -> tuple[tuple, Info]:
-    """Any `wanted` jumps, then one NUTS transition. It gives z, its potential energy and gradient.
-
-    `known` may have those two at the start, on the evidence as it is now. The statistic `jumped`
-    marks the jumps that were accepted.
-    """
-    kinetic = hmc_util.euclidean_kinetic_energy
-    start, leapfrog = hmc_util.velocity_verlet(
-        lambda z: -state.frame.log_density(z, evidence), kinetic
-    )
-    momentum_key, tree_key = random.split(key)
-    momentum = random.normal(momentum_key, state.z.shape) * lax.rsqrt(state.inverse_mass)
-
-    def grow(root: Any, step_size: Array, depth: Array) -> tuple[tuple, Info]:
-        tree = hmc_util.build_tree(
-            leapfrog,
-            kinetic,
-            root,
-            state.inverse_mass,
-            step_size,
-            tree_key,
-            max_tree_depth=(depth, max_tree_depth),
-        )
-        info = {
-            "diverging": tree.diverging,
-            "n_steps": tree.num_proposals,
-            "tree_depth": tree.depth,
-            "acceptance_rate": tree.sum_accept_probs / tree.num_proposals,
-            "step_size": state.step_size,
-            "energy": tree.z_proposal_energy,
-            "lp": -tree.z_proposal_pe,
-        }
-        return (tree.z_proposal, tree.z_proposal_pe, tree.z_proposal_grad), info
-
-    if state.frame.is_log_concave and known is None:
-        point, info = grow(start(state.z, momentum), state.step_size, state.max_depth)
-        return point, info | {"n_steps": info["n_steps"] + 1}
-    # A frame's density takes seconds to compile, for each place that calls it. So the tree
-    # builder evaluates the first point and each jump too: a tree of one step of length 0, from a
-    # root of hopeless energy, returns the energy and the gradient at that root.
-    jumper = Jumper(random.fold_in(key, 2), state.frame, rounds, wanted)
-
-    def turn(number: Array, carry: tuple) -> tuple:
-        (z, energy, gradient), is_last = carry[0], number == jumper.count
-        moved, needed = jumper.propose(number, z)
-        root = start(moved, momentum, jnp.where(is_last, energy, _HOPELESS), is_last * gradient)
-        found, info = grow(root, is_last * state.step_size, jnp.where(is_last, state.max_depth, 1))
-        taken = (number < 0) | is_last | (energy - found[1] > needed)
-        jumped = taken & (number >= 0) & ~is_last & (jnp.arange(len(none)) == jumper.which(number))
-        point = jax.tree.map(lambda new, old: jnp.where(taken, new, old), found, carry[0])
-        return point, info | {"jumped": carry[1]["jumped"] | jumped}
-
-    first_turn = -1 if known is None else -jnp.isnan(known[0]).astype(int)
-    point = (state.z, *(known or (jnp.zeros(()), jnp.zeros_like(state.z))))
-    none = jnp.zeros(len(state.frame.jumps), bool)
-    first = point, _no_info() | {"jumped": none}
-    point, info = lax.fori_loop(first_turn, jumper.count + 1, turn, first)
-    return point, info | {"n_steps": info["n_steps"] + jumper.count - first_turn}
