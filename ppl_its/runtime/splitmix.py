@@ -21,7 +21,7 @@ _FIRST_BITS = np.uint64(2**32)
 
 def light_key(key: Array) -> Array:
     """A key of this kind, seeded from one of any other. Use it only in `float64`."""
-    return random.wrap_key_data(jnp.resize(random.key_data(key), 2), impl=_KIND)
+    return random.wrap_key_data(jnp.resize(random.key_data(key), (2,)), impl=_KIND)
 
 
 def stream(words: Array, places: Array) -> Array:
