@@ -7,8 +7,9 @@ from unittest import mock
 
 import pytest
 
-# ArviZ 0.23 writes a stamp file on import, on which parallel workers would race.
-os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="ppl-its-tests-")
+# ArviZ 0.23 writes a stamp file into one of these on import, on which parallel workers would race.
+os.environ["HOME"] = os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="ppl-its-tests-")
+atexit.register(shutil.rmtree, os.environ["HOME"], ignore_errors=True)
 os.environ["MPLBACKEND"] = "Agg"
 # Workers and subprocesses inherit this, so one run compiles each program once.
 if not os.environ.get("PPL_ITS_CACHE"):
