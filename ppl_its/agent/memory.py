@@ -146,7 +146,8 @@ class Memory:
         Where only successes are ever reported, leaving the others out would leave no failure.
         """
         rewards, silence = self.experience.decisions["reward"], self.experience.silence
-        failure = self._failure()
+        if (failure := self._failure()) is None:
+            return None
         is_one_sided = not (rewards == failure).any() and not np.isnan(rewards).all()
         return failure if silence is not None or is_one_sided else None
 
