@@ -130,14 +130,20 @@ def nutpie() -> None:
 
 def crowds() -> None:
     """Whether a crowd's cost grows faster than its number of experts."""
-    costs = {}
+    found = {}
     for experts in (50, 200, 800):
         sizes = KINDS["a crowd"]._replace(experts=experts)
         sample = ours(sizes, draw_logs(sizes))
         sample(0)  # It compiles here.
-        costs[experts] = np.median([np.divide(*_timed(sample, seed)) for seed in SEEDS])
+        found[experts] = np.median([_timed(sample, seed) for seed in SEEDS], axis=0)
+    unit_seconds, unit_ess = found[50]
     rows = [
-        {"Experts": n, "Time for an effective draw, over that with 50": f"{x / costs[50]:.1f}"}
-        for n, x in costs.items()
+        {
+            "Experts": experts,
+            "Time, over that with 50": f"{seconds / unit_seconds:.1f}",
+            "Least ESS": f"{ess:,.0f}",
+            "Their ratio, over that with 50": f"{seconds / unit_seconds * unit_ess / ess:.1f}",
+        }
+        for experts, (seconds, ess) in found.items()
     ]
     publish("results/performance.md", "crowds", rows)
