@@ -81,7 +81,7 @@ def write(folder):
             expected[name]["summary"] = agent.summary(num_draws=20_000).to_dict("list")
             expected[name]["selections"] = [agent.select() for _ in range(40)]
     posterior = its.fit(*small_problem(), num_draws=20, num_chains=2)
-    posterior._to_tree().to_netcdf(folder / "posterior.nc", engine="h5netcdf")
+    posterior.to_tree().to_netcdf(folder / "posterior.nc", engine="h5netcdf")
     (folder / "expected.json").write_text(json.dumps(expected))
 
 

@@ -23,7 +23,7 @@ def test_chances_on_each_arms_own_coefficients_are_those_of_a_plain_count(top):
     table = table.assign(age=rng.normal(size=700), town=rng.choice([*"xyz"], 700))
     table = table.assign(arm=rng.choice(arms, 700), reward=rng.normal(size=700))
     log = its.read_log(table, features="price", context=["age", "town"])
-    bandit, sparse = log.bandit(), log._encoding.encode(table).sparse
+    bandit, sparse = log.bandit(), log.encoding.encode(table).sparse
     theta, weights = rng.normal(size=(90, bandit.dim)), rng.dirichlet(np.ones(90))
     offered = rng.random((700, 4)).argsort(1) < rng.integers(2, 5, (700, 1))
 

@@ -76,7 +76,7 @@ _FITS = {}
 def full_fit(log, arms, sold, rows):
     """The agents above have one seed, and so one set of decisions."""
     if (arms, sold) not in _FITS:
-        features = log._encoding.encode(rows).features
+        features = log.encoding.encode(rows).features
         history = its.History(list(arms), np.array(sold, float), features=features)
         post = its.fit(log.bandit(prior_sd=1.0), log.demos(EXPERT), history)
         _FITS[arms, sold] = post.theta.reshape(-1, features.shape[-1])

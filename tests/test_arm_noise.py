@@ -125,7 +125,7 @@ def test_an_agent_keeps_the_ratios_through_its_archive_a_new_arm_and_a_file(tmp_
 
 def test_a_new_arm_shares_the_level_of_a_log_with_contexts_and_a_noisy_arm():
     log = its.read_log(table_of(0), context="x")
-    arms = Arms.of(log.bandit(), log._encoding).with_arm(AddedArm(0.0, "e"))
+    arms = Arms.of(log.bandit(), log.encoding).with_arm(AddedArm(0.0, "e"))
     cov = pd.DataFrame(arms.bandit.prior_cov, *[arms.bandit.feature_names] * 2)
     old = list(log.bandit().feature_names)
     np.testing.assert_allclose(cov.loc[old, old], log.bandit().prior_cov)

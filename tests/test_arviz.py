@@ -147,7 +147,7 @@ def test_replicas_follow_the_likelihood(mixed):
     for weight in (1.0, chance - 0.5):
         error = np.sqrt((weight**2 * chance * (1 - chance)).sum(0))
         assert np.abs((weight * surplus).sum(0) / error).max() < MAX_Z
-    means = post._problem.rows.means(post._problem.bandit, values["theta"])
+    means = post.problem.rows.means(post.problem.bandit, values["theta"])
     scores = (flat(data.posterior_predictive["rewards"]) - means) / values["noise_sd"][:, None]
     assert abs(scores.mean()) * math.sqrt(scores.size) < MAX_Z
     assert abs(scores.var() - 1) * math.sqrt(scores.size / 2) < MAX_Z
@@ -161,7 +161,7 @@ def test_constants_are_left_out_and_the_rest_is_labelled(mixed):
     assert draws["belief_expert"].values.tolist() == ["1", "'1'", "'sure'"]
     assert draws["beta_expert"].values.tolist() == ["1", "'sure'"]
     assert draws["lam_expert"].values.tolist() == ["1"]
-    actions = post._problem.bandit.actions
+    actions = post.problem.bandit.actions
     np.testing.assert_allclose(flat(draws["arm_mean"]), values["theta"] @ actions.T)
     assert np.isfinite(az.summary(data, round_to="none")[["mean", "sd", "r_hat"]].to_numpy()).all()
 
@@ -231,7 +231,7 @@ def test_the_export_is_repeatable_and_leaves_the_draws_alone(fitted):
 def test_huge_groups_are_made_on_request_only(fitted):
     pointwise = {"log_likelihood", "posterior_predictive", "prior_predictive"}
     assert groups(fitted.to_arviz()) - groups(fitted.to_arviz(pointwise=False)) == pointwise
-    bandit, demos = fitted._problem.bandit, fitted._problem.demos
+    bandit, demos = fitted.problem.bandit, fitted.problem.demos
     history = its.History(np.full(300_000, 7), np.zeros(300_000))
     post = at_draws(bandit, demos, history, fitted.samples)
     data = post.to_arviz()
@@ -243,7 +243,7 @@ def test_huge_groups_are_made_on_request_only(fitted):
 
 
 def test_rewards_that_were_not_kept_are_noted(fitted):
-    problem = fitted._problem
+    problem = fitted.problem
     more = Problem.of(problem.bandit, problem.demos, its.History([7, 7], [0.0, 1.0]))
     data = replace(fitted, _evidence=build_evidence(more)).to_arviz()
     assert data.log_likelihood["rewards"].shape == (4, 250, 40)
@@ -287,7 +287,7 @@ def test_a_users_model(fitted, proper):
     theta, belief = fitted.theta, fitted.samples["belief"]
     samples = {"theta": theta, "belief": belief, "beta": np.ones((4, 250, 2))}
     samples |= {f"error_{j}": 2 * (belief[:, :, j] - theta) for j in range(2)}
-    problem = fitted._problem
+    problem = fitted.problem
     data = at_draws(problem.bandit, problem.demos, None, samples, model).to_arviz()
     assert set(data.posterior.data_vars) == {"theta", "belief", "error_0", "error_1"}
     assert set(data.posterior_predictive.data_vars) == {"choices", "rewards"}

@@ -53,7 +53,7 @@ def sales(table=None, **options):
 
 def features(log):
     """(N, K, d) in the order of the table."""
-    return log._encoding.features(log._decisions.options)
+    return log.encoding.features(log.decisions.options)
 
 
 def test_text_categories_and_booleans_are_read_alike_from_any_source(tmp_path):
@@ -72,7 +72,7 @@ def test_the_prior_is_that_of_exchangeable_levels_with_an_effect_that_the_arms_s
     table = export()
     log = read_log(table, context="segment", **ROLES)
     with pytest.warns(InferenceWarning, match="never showed 'new' under 'segment'"):
-        rows = log._encoding.encode(pd.DataFrame({"segment": ["small", "mid", "large", "new"]}))
+        rows = log.encoding.encode(pd.DataFrame({"segment": ["small", "mid", "large", "new"]}))
     design = rows.features.reshape(12, -1)[:, 3:]
     # Written directly: one effect for each level and arm, less their mean over the log.
     shares = np.append(table.segment.value_counts(normalize=True)[["small", "mid", "large"]], 0)
@@ -105,7 +105,7 @@ def test_a_level_called_na_survives_pandas():
     log = sales(table)
     assert "segment=NA[1]" in log.bandit().feature_names
     rows = table.assign(segment=table.segment.mask(table.segment == "NA").str.upper())
-    np.testing.assert_array_equal(log._encoding.encode(rows).features, features(log))
+    np.testing.assert_array_equal(log.encoding.encode(rows).features, features(log))
 
 
 @pytest.mark.parametrize(
@@ -137,10 +137,10 @@ def test_a_table_of_arms_may_have_a_category():
     arms = pd.DataFrame({"arm": [1, 2, 3], "kind": ["gift", "cash", "gift"]})
     log = read_log(export(), arms=arms, features="kind", **ROLES)
     assert log.bandit().feature_names == ("(intercept)", "kind=cash", "kind=(other)")
-    grown, _ = log._encoding.with_arm(4, {"kind": "cash"})
+    grown, _ = log.encoding.with_arm(4, {"kind": "cash"})
     np.testing.assert_allclose(grown.bandit(log.bandit()).actions[:, 1] * 3, [-1, 2, -1, 2])
     with pytest.raises(InputError, match="features are 'kind'"):
-        log._encoding.with_arm(4)
+        log.encoding.with_arm(4)
 
 
 def restored(encoding):
@@ -151,20 +151,20 @@ def test_rows_are_encoded_by_their_headers_also_after_saving():
     table = export().set_axis(range(100, 160))
     log = sales(table)
     rows = table[["member", "customer_id", "age", "segment"]].rename(columns={"age": "Age"})
-    for encoding in (log._encoding, restored(log._encoding)):
+    for encoding in (log.encoding, restored(log.encoding)):
         assert encoding.columns == tuple(CONTEXT)
         made = encoding.encode(rows[5:9])
         np.testing.assert_array_equal(made.features, features(log)[5:9])
         assert made.index.tolist() == [105, 106, 107, 108] and made.available is None
     with pytest.raises(InputError, match="no column 'age', which the log had"):
-        log._encoding.encode(rows.drop(columns="Age"))
+        log.encoding.encode(rows.drop(columns="Age"))
     with pytest.raises(InputError, match="damaged"):
         Encoding.from_data({"schema": {}})
 
 
 def test_options_are_encoded_by_decision():
     log = read_log(trips(), **TRIPS, **DESCRIBED)
-    made = restored(log._encoding).encode(trips().drop(columns=["took", "reward"])[::-1])
+    made = restored(log.encoding).encode(trips().drop(columns=["took", "reward"])[::-1])
     assert made.index.tolist() == [9, 8, 7]
     np.testing.assert_array_equal(made.features[::-1], features(log))
     np.testing.assert_array_equal(made.available[::-1], log.demos()[0].available)
@@ -172,18 +172,18 @@ def test_options_are_encoded_by_decision():
 
 def test_a_newer_table_keeps_the_centring_and_the_arms():
     log, newer = sales(), export(9, seed=1).query("offer != 2")
-    later = read_with(log._encoding, newer)
+    later = read_with(log.encoding, newer)
     assert later.arms == log.arms and later.reward == "bernoulli"
-    np.testing.assert_array_equal(features(later), log._encoding.encode(newer).features)
+    np.testing.assert_array_equal(features(later), log.encoding.encode(newer).features)
     with pytest.raises(InputError, match="unknown arm '4'"):
-        read_with(log._encoding, newer.assign(offer=4))
+        read_with(log.encoding, newer.assign(offer=4))
 
 
 @pytest.mark.parametrize("prior_mean", [None, 0.5])
 def test_a_new_arm_has_the_prior_that_it_would_have_had(prior_mean):
     log = sales()
     old = log.bandit(prior_mean=prior_mean)
-    grown, kept = log._encoding.with_arm(4)
+    grown, kept = log.encoding.with_arm(4)
     bandit, whole = grown.bandit(old), sales(arms=[1, 2, 3, 4])
     expected = whole.bandit(prior_mean=prior_mean)
     assert bandit.feature_names == expected.feature_names and bandit.names == whole.arms
@@ -197,7 +197,7 @@ def journal_of(log, **options):
     rows = export(12, seed=2)[[*CONTEXT, "customer_id"]]
     reward = [1, 0, np.nan] * 4
     calls = [rows[:1], rows[1:7].iloc[:, ::-1], rows[7:]]
-    return log._encoding.journal(calls, range(12), [1, 2, 3] * 4, [0.5] * 12, reward, **options)
+    return log.encoding.journal(calls, range(12), [1, 2, 3] * 4, [0.5] * 12, reward, **options)
 
 
 @pytest.mark.parametrize("roles", [{}, ROLES])
@@ -209,7 +209,7 @@ def test_a_journal_is_read_as_it_is(roles, tmp_path):
         (demos,) = log.demos(Expert(beta=5.0))
         assert (log.experts, demos.expert.beta, demos.expert.lam) == ((), 0, 0)
         np.testing.assert_array_equal(demos.rewards, [1, 0, np.nan] * 4)
-        assert log._decisions.propensities.tolist() == [0.5] * 12
+        assert log.decisions.propensities.tolist() == [0.5] * 12
         assert len(Problem.of(log.bandit(), demos).rows.arms) == 8
 
 
@@ -217,12 +217,12 @@ def test_peoples_rows_and_a_journal_mix():
     first = sales()
     mixed = pd.concat([export(), journal_of(first)], ignore_index=True)
     before = mixed.copy()
-    for log in (sales(mixed), read_with(first._encoding, mixed)):
+    for log in (sales(mixed), read_with(first.encoding, mixed)):
         assert log.experts == ("Ann", "Bo") and len(log) == 72
         demos = {d.name: d for d in log.demos()}
         assert demos["(policy)"].arms.tolist() == ["1", "2", "3"] * 4
         assert demos["Ann"].expert.beta is None
-        assert np.isnan(log._decisions.propensities).sum() == 60
+        assert np.isnan(log.decisions.propensities).sum() == 60
     pd.testing.assert_frame_equal(mixed, before)
 
 
@@ -243,7 +243,7 @@ def test_a_journal_of_options_is_read_alone_or_mixed(took):
     first = read_log(people, **TRIPS, **DESCRIBED)
     rows = trips().drop(columns=["took", "reward"])
     played = ["bus", "air", "car", "air"]
-    journal = first._encoding.journal([rows, rows[:3]], range(4), played, [0.4] * 4, [1, 2, 3, 4])
+    journal = first.encoding.journal([rows, rows[:3]], range(4), played, [0.4] * 4, [1, 2, 3, 4])
     mixed = pd.concat([people, journal])
     for log in (read_log(journal, **DESCRIBED), read_log(mixed, **TRIPS, **DESCRIBED)):
         demos = log.demos()[0]
@@ -254,7 +254,7 @@ def test_a_journal_of_options_is_read_alone_or_mixed(took):
 
 def test_propensities_are_read_only_where_they_are_named():
     table = export().assign(propensity=0.25)
-    assert np.isnan(sales(table)._decisions.propensities).all()
+    assert np.isnan(sales(table).decisions.propensities).all()
     assert (sales(table, propensity_column="propensity")._decisions.propensities == 0.25).all()
     with pytest.raises(InputError, match="row 0: 'p' is 25; the chance"):
         sales(table.assign(p=25), propensity_column="p")

@@ -208,7 +208,7 @@ GROUPS = "expert,arm,{}\nq,a,\nq,b,south\np,a,north\nr,a,\np,b,north \ns,a,NULL\
 
 
 def groups(log):
-    return log._decisions.groups
+    return log.decisions.groups
 
 
 def test_each_expert_has_a_group_or_none(read):

@@ -68,11 +68,11 @@ def test_pairs_have_features_and_a_journal():
     options = {"features": "size", "context": "topic"}
     log = read_log(table, **options)
     rows = table.drop(columns=["winner", "expert"])
-    made = log._encoding.encode(rows)
+    made = log.encoding.encode(rows)
     np.testing.assert_array_equal(made.features[:2], log.demos()[0].features)
     assert (made.features[3, 1:, 3] - made.features[3, 2, 3]).tolist() == [5, 0]
     np.testing.assert_array_equal(log.options(rows.iloc[3])["features"], made.features[3])
-    journal = log._encoding.journal(rows, range(4), list("yyzz"), [0.5] * 4, [1, 2, 3, 4])
+    journal = log.encoding.journal(rows, range(4), list("yyzz"), [0.5] * 4, [1, 2, 3, 4])
     for source in (journal, pd.concat([table, journal])):
         demos = read_log(source, **options).demos()[0]
         assert (demos.arms.tolist(), demos.rewards.tolist()) == (list("yyzz"), [1, 2, 3, 4])
@@ -204,13 +204,13 @@ def test_a_winner_and_a_loser_have_features_ties_and_a_journal(first, second):
     rows = pd.DataFrame({"a": ["a"], "b": ["b"], "size_a": [1], "size_b": [4]})
     for new in (rows, table[:1]):
         np.testing.assert_array_equal(log.options(new)["features"], log.demos()[0].features[0])
-    journal = log._encoding.journal(rows, [1], ["a"], [0.5], [2.0])
+    journal = log.encoding.journal(rows, [1], ["a"], [0.5], [2.0])
     assert duels(read_log(pd.concat([table, journal]), features="size")) == [("a", "b"), *expected]
 
 
 def test_one_hot_winners_beside_a_journal_and_with_none_marked():
     table = pd.read_csv(TABLES / "arena_one_hot.csv")
-    journal = read_log(table)._encoding.journal(table[:1], [1], ["heron"], [0.5], [2.0])
+    journal = read_log(table).encoding.journal(table[:1], [1], ["heron"], [0.5], [2.0])
     assert duels(read_log(pd.concat([table, journal]))) == [("heron", "otter"), *WINS, *TIE]
     with pytest.raises(InputError, match="row 2: neither a winner nor a tie"):
         read_log(table.assign(winner_tie=0))

@@ -20,7 +20,7 @@ FRAME = pd.DataFrame({"arm": list("abab"), "reward": [1.5, 2.0, 3.0, 4.0]})
 
 
 def restored(log):
-    return Encoding.from_data(json.loads(json.dumps(log._encoding.to_data(), allow_nan=False)))
+    return Encoding.from_data(json.loads(json.dumps(log.encoding.to_data(), allow_nan=False)))
 
 
 def live(log, **cells):
@@ -31,7 +31,7 @@ def live(log, **cells):
 
 
 def context(log, name):
-    return log._decisions.options.context[name].tolist()
+    return log.decisions.options.context[name].tolist()
 
 
 def outcomes(log):
@@ -52,7 +52,7 @@ def test_a_live_number_has_the_logs_decimal_mark(read):
     for text, value in {"1.250": 1250, "1,250": 1.25, "1.250,5": 1250.5, "12.5": 12.5}.items():
         assert live(commas, spend=text) == live(commas, spend=value)
     with pytest.raises(InputError, match=r"row 1: .* by the log the decimal mark is ','"):
-        commas._encoding.encode(pd.DataFrame({"spend": ["1.250", "12.5"]}))
+        commas.encoding.encode(pd.DataFrame({"spend": ["1.250", "12.5"]}))
     points = read("arm,spend\na,12.5\nb,980\n", context="spend")
     for text, value in {"1.250": 1.25, "1,250": 1250}.items():
         assert live(points, spend=text) == live(points, spend=value)
@@ -61,7 +61,7 @@ def test_a_live_number_has_the_logs_decimal_mark(read):
 def test_a_journal_holds_the_number_that_was_read():
     log = read_log(TABLES / "decimal_comma_log.csv", context="spend")
     rows = pd.DataFrame({"spend": ["1.250", "2.400"]})
-    journal = log._encoding.journal(rows, [1, 2], ["a", "b"], [0.5, 0.5], [1, 0])
+    journal = log.encoding.journal(rows, [1, 2], ["a", "b"], [0.5, 0.5], [1, 0])
     assert context(read_log(journal, context="spend"), "spend") == [1250, 2400]
 
 
@@ -71,7 +71,7 @@ def test_a_percentage_is_a_hundredth_everywhere(read):
         assert context(log, "discount")[:3] == [0.05, 0.1, 0.2]
         assert live(log, discount="10%") == live(log, discount=0.1)
     log = read_log(TABLES / "percent_propensity_small.csv", propensity_column="p")
-    assert log._decisions.propensities.tolist() == [0.005, 0.0025, 0.01]
+    assert log.decisions.propensities.tolist() == [0.005, 0.0025, 0.01]
 
 
 def test_an_encoding_stored_by_an_earlier_release_reads_rows_as_its_log_was_read():
@@ -201,7 +201,7 @@ def test_polars_and_arrow_serve_wherever_a_dataframe_does(convert, kind):
     assert (log.arms, outcomes(log)) == (("b", "a", "c"), outcomes(read_log(frame)))
     assert context(log, "plan") == ["x", "y", "(missing)", "x"]
     np.testing.assert_array_equal(
-        log._encoding.encode(convert(frame)).features, log.demos()[0].features
+        log.encoding.encode(convert(frame)).features, log.demos()[0].features
     )
 
 

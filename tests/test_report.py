@@ -66,7 +66,7 @@ def test_python_writes_the_report_with_segments_as_text(tmp_path):
 def test_a_policy_is_not_reported_as_an_expert(people, tmp_path):
     table = draw_table(0)
     own = table[people:]
-    journal = read(table)._encoding.journal(own, own.index, own.arm, own.p, own.reward)
+    journal = read(table).encoding.journal(own, own.index, own.arm, own.p, own.reward)
     log = read(pd.concat([table[:people], journal]))
     posterior = its.fit(log.bandit(**KNOWN), log.demos(EXPERT), **QUICK)
     its.write_report(log, tmp_path / "page.html", posterior=posterior, **QUICK)

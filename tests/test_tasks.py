@@ -201,7 +201,7 @@ def test_arviz_gets_tasks_and_each_rows_likelihood(log, post):
     assert data.posterior["lean"].sel(expert="figs", arm="fig").mean() > 0.5
     first = {name: x[0, 0] for name, x in post.samples.items()}
     total = sum(float(data.log_likelihood[name][0, 0].sum()) for name in ("choices", "rewards"))
-    np.testing.assert_allclose(total, float64(post._evidence.log_likelihood)(first))
+    np.testing.assert_allclose(total, float64(post.target.log_likelihood)(first))
     assert len(az.summary(data, var_names=["beta"])) == 4
 
 

@@ -49,7 +49,7 @@ def judge(seed: int, shared: float, number: int) -> dict[str, float]:
         theta = its.fit(log.bandit(), log.demos(), num_draws=200, seed=number, **SHORT).theta[0]
     covered, right = [], []
     for _, rows in table.groupby("segment"):
-        draws = expit(log._encoding.encode(rows).features @ theta.T).mean(0)
+        draws = expit(log.encoding.encode(rows).features @ theta.T).mean(0)
         low, high = np.quantile(draws, [0.05, 0.95], axis=1)
         truth = rates[rows.index].mean(0)
         covered.append((low <= truth) & (truth <= high))

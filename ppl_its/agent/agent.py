@@ -28,7 +28,6 @@ from ppl_its.inference.fast.building import with_estimates
 from ppl_its.inference.fast.reward_statistics import statistics_of
 from ppl_its.io import Log
 from ppl_its.io.encoding import Encoding
-from ppl_its.io.journals import POLICY
 from ppl_its.io.reading import read_with
 from ppl_its.policies import registry as policies
 from ppl_its.posterior import tables
@@ -39,6 +38,7 @@ from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demonstrations, Demos, History, Problem, Rows, checks
 from ppl_its.problem.bandit import arm_indices, arm_position, refused_reward
 from ppl_its.problem.logs import LARGEST_REWARD
+from ppl_its.problem.names import POLICY
 from ppl_its.problem.options import decision
 from ppl_its.runtime import forks
 from ppl_its.runtime.progress import Progress, reporting
@@ -115,7 +115,7 @@ class Agent:
         _warn([f"In the fit of the other tasks: {doubt}" for doubt in doubts])
         agent = cls(bandit, demos, **options)
         agent._experience.logs = (agent._experience.logs[0]._replace(records=records or None),)
-        agent._experience.arms = Arms.of(agent._bandit, log._encoding)
+        agent._experience.arms = Arms.of(agent._bandit, log.encoding)
         with reporting(None, "Starting the agent"):  # `decide` needs the pool, and `select` not.
             agent._decider.fill_pool()
         return agent

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl_its.io.cells import as_name
+from ppl_its.problem.names import as_name
 
 # An outcome's standing. Each correction adds 1, and where replicas differ the highest stands.
 PENDING, PRESUMED, REPORTED = range(3)

@@ -9,11 +9,11 @@ import pandas as pd
 
 from ppl_its.errors import InputError
 from ppl_its.io import Log
-from ppl_its.io.task_names import task_name
-from ppl_its.io.text import listed
 from ppl_its.posterior.task_fitting import fit_record
 from ppl_its.problem import Bandit, Demonstrations, Expert, Problem
 from ppl_its.problem.bandit import theta_labels
+from ppl_its.problem.names import task_name
+from ppl_its.runtime.text import listed
 
 
 def start_of(

@@ -31,11 +31,11 @@ from ppl_its.agent.stored_rewards import Arrays, read_rewards, reward_arrays, un
 from ppl_its.agent.upgrading import upgraded
 from ppl_its.errors import InputError
 from ppl_its.inference.pool import Pool
-from ppl_its.io.cells import as_text
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.model.parts import name_of
 from ppl_its.policies import registry as policies
 from ppl_its.problem import Bandit, Demonstrations, Problem, serialising
+from ppl_its.problem.names import as_text
 from ppl_its.runtime.diagonal import Diagonal, compact
 from ppl_its.runtime.files import atomic
 from ppl_its.runtime.versions import library_versions

@@ -13,9 +13,9 @@ from ppl_its.agent.book import Book, Columns, key_of, objects
 from ppl_its.errors import InputError
 from ppl_its.io.encoding import Encoding
 from ppl_its.io.journals import MARKER
-from ppl_its.io.text import listed
 from ppl_its.problem import checks, limits
 from ppl_its.problem.sparse_features import SparseFeatures
+from ppl_its.runtime.text import listed
 
 _OWN = ("decision_id", "arm", "propensity", "reward", "time", "position", MARKER)
 _KEPT = "kept:"  # before the header of a column that is only carried along

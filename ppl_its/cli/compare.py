@@ -89,7 +89,7 @@ def _write(folder: Path, table: "pd.DataFrame") -> None:
     plot_marginals(table).savefig(folder / "marginals.png", dpi=150)
     for name, post in table.attrs["posteriors"].items():
         # Pointwise groups for eight posteriors would be large, and say nothing about the samplers.
-        write_netcdf(post._to_tree(pointwise=False), folder / f"{name}.nc")
+        write_netcdf(post.to_tree(pointwise=False), folder / f"{name}.nc")
     if post.theta.shape[-1] == 2:
         plot_contours(table).savefig(folder / "contours.png", dpi=150)
 

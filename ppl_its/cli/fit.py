@@ -94,7 +94,7 @@ def _write(
     write_csv(post.coefficients(), folder / "coefficients.csv")
     if (habits := getattr(findings, "habits", None)) is not None:
         write_csv(habits, folder / "habits.csv")
-    tree = post._to_tree()
+    tree = post.to_tree()
     write_netcdf(tree, folder / "posterior.nc")
     if "notes" in tree.attrs:
         output.tell(f"note: in posterior.nc, {tree.attrs['notes']}")

@@ -19,8 +19,6 @@ from ppl_its.inference.fast.choice_counts import count_choices
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.io import Log, read_log, read_with
 from ppl_its.io.formats import Source
-from ppl_its.io.journals import POLICY
-from ppl_its.io.text import counted, quoted, worded
 from ppl_its.model.arm_values import Values
 from ppl_its.posterior import predictive, tables
 from ppl_its.posterior.fitting import fit_quietly
@@ -29,7 +27,9 @@ from ppl_its.posterior.task_export import pointwise_groups
 from ppl_its.posterior.task_result import TaskPosterior
 from ppl_its.problem import Bandit, Demonstrations, checks, limits
 from ppl_its.problem.bandit import noise_ratios
+from ppl_its.problem.names import POLICY
 from ppl_its.runtime.progress import Progress
+from ppl_its.runtime.text import counted, quoted, worded
 from ppl_its.samplers.contract import Sampler
 
 _DRAWS, _FEWEST_DRAWS = 1000, 100
@@ -84,7 +84,7 @@ def evaluate(
     bandit, demos = log.bandit(), log.demos()
     if posterior is not None:
         option_values.check_fitted_to(log, posterior)
-        bandit, demos = posterior._problem.bandit, list(posterior._problem.demos)
+        bandit, demos = posterior.problem.bandit, list(posterior.problem.demos)
     settings: dict[str, Any] = {"sampler": sampler, "seed": seed, "progress": progress}
     settings |= {"num_draws": num_draws, "num_chains": num_chains}
     found = evaluation(log, policy, bandit, demos, posterior, interval, folds, settings)
@@ -128,15 +128,15 @@ def evaluation(
         )
     doubts = usable.doubts + target.doubts
     # A fit of many tasks keeps the beliefs, which give the propensities, only if it is asked to.
-    needs = len(log.tasks) > 1 and np.isnan(log._decisions.propensities[rows]).any()
-    if needs and isinstance(posterior, TaskPosterior) and not posterior._evidence.has_errors:
+    needs = len(log.tasks) > 1 and np.isnan(log.decisions.propensities[rows]).any()
+    if needs and isinstance(posterior, TaskPosterior) and not posterior.target.has_errors:
         posterior = None
     if posterior is None:
         posterior = fitted(demos, **{"keeps_errors": True} if needs else {})
         doubts += posterior.diagnostics.problems
     scored = _scored(log, rows, target, posterior, doubts)
     values, lifts = (estimates(scored, level, lift=lift) for lift in (False, True))
-    if (family := posterior._values.family).is_rate:
+    if (family := posterior.values.family).is_rate:
         least, most = family.mean(np.array([-np.inf, np.inf]))
         values["low"] = values.low.clip(values.value.clip(None, least))
         values["high"] = values.high.clip(None, values.value.clip(most))
@@ -151,16 +151,16 @@ def evaluation(
 def _scored(
     log: Log, rows: np.ndarray, target: TargetPolicy, posterior: Posterior, doubts: list[str]
 ) -> Scored:
-    data, bandit = log._decisions, posterior._problem.bandit
+    data, bandit = log.decisions, posterior.problem.bandit
     most = np.clip(tables.CELLS // len(log), _FEWEST_DRAWS, _DRAWS)
-    kept = tables.spread(len(posterior._values), most)
-    chances, chosen, draws = target.chances[rows], data.chosen[rows], posterior._values[kept]
+    kept = tables.spread(len(posterior.values), most)
+    chances, chosen, draws = target.chances[rows], data.chosen[rows], posterior.values[kept]
     propensities = data.propensities[None, rows]
     if np.isnan(propensities).any():
         modelled = _expert_chances(log, posterior, kept, doubts)[:, rows]
         propensities = np.where(np.isnan(propensities), modelled, propensities)
     weights = chances[range(len(rows)), chosen] / propensities
-    features = log._encoding.features(data.options.take(rows))
+    features = log.encoding.features(data.options.take(rows))
     taken, direct = np.empty((2, len(draws), len(rows)))
     tasks = option_values.task_positions(posterior, data.take(rows).tasks)
     for part, means in option_values.pieces(draws, bandit, features, draws.means, tasks):
@@ -182,11 +182,11 @@ def _expert_chances(
     log: Log, posterior: Posterior, kept: np.ndarray, doubts: list[str]
 ) -> np.ndarray:
     """(draws, N): the chance of each logged choice, for the expert who made it."""
-    problem, evidence = posterior._problem, posterior._evidence
-    order, samples = np.argsort(np.concatenate(log._decisions.by_expert())), posterior._flat
+    problem, evidence = posterior.problem, posterior.target
+    order, samples = np.argsort(np.concatenate(log.decisions.by_expert())), posterior.draws
     if isinstance(posterior, TaskPosterior):
         samples = {k: x[kept] for k, x in samples.items()}
-        groups = pointwise_groups(problem, posterior._evidence, samples, 0)
+        groups = pointwise_groups(problem, posterior.target, samples, 0)
         return np.exp(groups["log_likelihood"]["choices"].clip(-200))[:, order]
     if not isinstance(evidence, Evidence) or "belief" not in posterior.samples:
         raise InputError(
@@ -194,7 +194,7 @@ def _expert_chances(
             "or name the logged ones as `propensity_column`"
         )
     samples, more = option_values.with_beliefs(
-        posterior, {k: x[kept] for k, x in posterior._flat.items()}
+        posterior, {k: x[kept] for k, x in posterior.draws.items()}
     )
     doubts += more
     counted_choices, rng = count_choices(problem), np.random.default_rng(0)
@@ -207,10 +207,10 @@ def _noise(
     posterior: Posterior, features: np.ndarray | None, chosen: np.ndarray, tasks: np.ndarray | None
 ) -> np.ndarray:
     """(N,): the variance of each logged reward, at the posterior's medians."""
-    bandit, draws = posterior._problem.bandit, posterior._values
+    bandit, draws = posterior.problem.bandit, posterior.values
     middle = {
         name: np.median(x, axis=0)
-        for name, x in posterior._flat.items()
+        for name, x in posterior.draws.items()
         if name not in ("belief", "error")
     }
     draw = Values.of(draws.family, {name: x[None] for name, x in middle.items()})
@@ -225,7 +225,7 @@ def _noise(
 
 def _about_gaps(log: Log) -> list[str]:
     """Leaving out the decisions without a reward is harmless only if all arms lose alike."""
-    data = log._decisions
+    data = log.decisions
     people = data.played & ~data.by_policy
     arms, missing = data.chosen[people], np.isnan(data.rewards[people])
     pulls, lost = (np.bincount(arms, data.counts[people] * x) for x in (1, missing))
@@ -243,7 +243,7 @@ def _about_gaps(log: Log) -> list[str]:
 
 
 def _notes(log: Log, rows: np.ndarray, policy: Policy, folds: int) -> list[str]:
-    data, notes = log._decisions, []
+    data, notes = log.decisions, []
     if target_policy.is_informed(log, policy):
         notes.append(
             f"The policy is Thompson sampling from this log. Each of {folds} parts of the log is "

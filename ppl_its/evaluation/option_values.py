@@ -63,7 +63,7 @@ def chances_of_being_best(
 
 def task_positions(posterior: Posterior, names: np.ndarray | None) -> np.ndarray | None:
     """Where a fit has the tasks of some decisions. None if it has only one."""
-    if (tasks := posterior._problem.tasks) is None:
+    if (tasks := posterior.problem.tasks) is None:
         return None
     if names is None:
         raise InputError("the fit has several tasks, so read the log with its `task_column`")
@@ -79,10 +79,10 @@ def with_beliefs(
     posterior: Posterior, samples: dict[str, np.ndarray]
 ) -> tuple[dict[str, np.ndarray], list[str]]:
     """Some of its draws, with a belief for every expert to choose by; and doubts about those."""
-    problem, evidence = posterior._problem, posterior._evidence
+    problem, evidence = posterior.problem, posterior.target
     assert isinstance(evidence, Evidence)
     if any(expert.lam == 0 and expert.beta != 0 for expert in problem.experts):
-        return with_blind_beliefs(problem, evidence.model, samples, posterior._seed)
+        return with_blind_beliefs(problem, evidence.model, samples, posterior.seed)
     # At β = 0, as for a journal's policy, any belief gives the same choices.
     return {k: np.nan_to_num(x) if k == "belief" else x for k, x in samples.items()}, []
 
@@ -91,7 +91,7 @@ def check_fitted_to(log: Log, posterior: Posterior) -> None:
     """Refuse a `posterior` of other decisions, or of the same ones read in another way."""
     if not isinstance(posterior, Posterior):
         raise InputError(f"posterior must be what fit returns, not {type(posterior).__name__}")
-    theirs, ours = posterior._problem, log.demos()
+    theirs, ours = posterior.problem, log.demos()
     same = theirs.bandit.names == log.arms and len(theirs.demos) == len(ours)
     has_tasks = len(log.tasks) > 1 or theirs.tasks is not None
     same = same and theirs.bandit.costs == log.costs

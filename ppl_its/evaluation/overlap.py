@@ -8,9 +8,9 @@ import pandas as pd
 from ppl_its.evaluation.estimators import effective_size
 from ppl_its.evaluation.target_policy import offered_in
 from ppl_its.io import Log
-from ppl_its.io.text import listed, quoted
 from ppl_its.problem import limits
 from ppl_its.problem.logs import written_out
+from ppl_its.runtime.text import listed, quoted
 
 _FEWEST_ROWS = 30  # effective ones
 _FEW = 10  # different numbers, which are then each a level
@@ -22,14 +22,14 @@ def about_overlap(
     log: Log, rows: np.ndarray, chances: np.ndarray, weights: np.ndarray
 ) -> list[str]:
     """For the policy's `chances` (n, K) at `rows`. The weights' mean is the share that overlaps."""
-    at = written_out(log._decisions.counts[rows], limits.MAX_CELLS // (100 * len(log.arms)))
+    at = written_out(log.decisions.counts[rows], limits.MAX_CELLS // (100 * len(log.arms)))
     rows, chances, weights = rows[at], chances[at], weights[at]
     size, mean = effective_size(weights, np.ones(len(rows))), weights.mean()
     error = weights.std() / np.sqrt(len(weights))
     shares = chances.mean(0)
-    shares[log._decisions.chosen[rows]] = 0
+    shares[log.decisions.chosen[rows]] = 0
     # Propensities from the expert model are a few percent off even where the model is sound.
-    slack = 0.05 if np.isnan(log._decisions.propensities[rows]).any() else 0.01
+    slack = 0.05 if np.isnan(log.decisions.propensities[rows]).any() else 0.01
     if shares.sum() * len(rows) > min(0.02 * len(rows), _harmless(len(rows))):
         never = np.array(log.arms)[shares > 0.1 * shares.max()]
         cause = f"{shares.sum():.0%} of its choices are {listed(never)}, with no logged reward"
@@ -62,7 +62,7 @@ def _largest_gap(log: Log, rows: np.ndarray, chances: np.ndarray) -> str | None:
 
     This uses no model, since a smooth one would carry the arm's rewards across such a gap.
     """
-    data, gaps, harmless = log._decisions, [], _harmless(len(rows))
+    data, gaps, harmless = log.decisions, [], _harmless(len(rows))
     (arms,) = np.nonzero(chances.sum(0) > harmless)
     offered = offered_in(log)[rows]
     for arm in arms:

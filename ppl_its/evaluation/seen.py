@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import bdtrc
 
-from ppl_its.io.cells import as_name
 from ppl_its.posterior.tables import spread
+from ppl_its.problem.names import as_name
 
 _FEWEST = 20  # rows
 

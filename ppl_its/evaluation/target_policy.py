@@ -14,8 +14,6 @@ from ppl_its.errors import InputError
 from ppl_its.evaluation.option_values import chances_of_being_best, task_positions
 from ppl_its.evaluation.seen import has_seen, is_own_journal
 from ppl_its.io import Encoding, Log
-from ppl_its.io.cells import as_name
-from ppl_its.io.text import counted, listed, quoted
 from ppl_its.posterior.other_logs import recoded
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread
@@ -23,6 +21,8 @@ from ppl_its.problem import Bandit, Demonstrations, Problem, checks, limits
 from ppl_its.problem.aligning import aligned
 from ppl_its.problem.bandit import arm_labels
 from ppl_its.problem.logs import written_out
+from ppl_its.problem.names import as_name
+from ppl_its.runtime.text import counted, listed, quoted
 
 Policy: TypeAlias = ArrayLike | pd.DataFrame | Posterior | Agent
 INFORMED = "informed"
@@ -46,7 +46,7 @@ def is_informed(log: Log, policy: Policy) -> bool:
 def encoding_of(policy: Policy) -> Encoding | None:
     """That of the log from which a policy was learned, if it is known."""
     if isinstance(policy, Posterior):
-        return getattr(policy._problem.bandit, "encoding", None)
+        return getattr(policy.problem.bandit, "encoding", None)
     return policy._encoding if isinstance(policy, Agent) else None
 
 
@@ -65,9 +65,9 @@ def target_of(log: Log, policy: Policy) -> TargetPolicy:
     axes = [None] * isinstance(policy, pd.DataFrame) + [log.arms]
     chances, played = (
         checks.floats(aligned(policy, "policy", *axes), "policy"),
-        log._decisions.played,
+        log.decisions.played,
     )
-    data = log._decisions
+    data = log.decisions
     if data.schema.layout == "wide" and chances.shape == (data.rows.max() + 1, len(log.arms)):
         chances = chances[data.rows]  # A total is two rows, and a count of 0 is none.
     elif chances.shape == (played.sum(), len(log.arms)):  # One row for each ranking.
@@ -99,7 +99,7 @@ def cross_fitted(
     fit: Callable[[list[Demonstrations]], Posterior],
 ) -> TargetPolicy:
     """Thompson sampling at each decision, from a fit to the folds that do not hold it."""
-    data, rng = log._decisions, np.random.default_rng(seed)
+    data, rng = log.decisions, np.random.default_rng(seed)
     _, first, decision = np.unique(data.decision, return_index=True, return_inverse=True)
     if (size := data.counts[first].sum()) < folds:
         raise InputError(f"{counted(size, 'decision')} cannot fill {folds} folds")
@@ -117,7 +117,7 @@ def cross_fitted(
         if problem.is_counted:
             kept = [replace(one, counts=x[x > 0]) for one, x in zip(kept, left, strict=True)]
         posterior = fit(kept)
-        features = log._encoding.features(data.options.take(np.flatnonzero(held)))
+        features = log.encoding.features(data.options.take(np.flatnonzero(held)))
         share = (part / data.counts[first][decision])[held, None]
         tasks = None if data.tasks is None else data.tasks[held]
         chances[held] += share * _thompson(posterior, features, offered[held], tasks, new=True)
@@ -139,7 +139,7 @@ def unsettled(chances: np.ndarray, offered: np.ndarray) -> float:
 
 
 def offered_in(log: Log) -> np.ndarray:
-    available = log._decisions.options.available
+    available = log.decisions.options.available
     return np.ones((len(log), len(log.arms)), bool) if available is None else available
 
 
@@ -152,7 +152,7 @@ def _thompson(
     new: bool = False,
 ) -> np.ndarray:
     """With `new`, a task that the fit lacks is like any of its own, and else it is refused."""
-    draws, problem = posterior._values[spread(len(posterior._values), _DRAWS)], posterior._problem
+    draws, problem = posterior.values[spread(len(posterior.values), _DRAWS)], posterior.problem
     if new and problem.tasks is not None:
         each = np.arange(len(draws))
         unknown = draws.theta[each, each % len(problem.tasks.names)][:, None]
@@ -164,8 +164,8 @@ def _thompson(
 
 
 def _of_learner(log: Log, policy: Posterior | Agent) -> TargetPolicy:
-    problem = policy._memory.problem if isinstance(policy, Agent) else policy._problem
-    bandit, options, encoding = problem.bandit, log._decisions.options, encoding_of(policy)
+    problem = policy._memory.problem if isinstance(policy, Agent) else policy.problem
+    bandit, options, encoding = problem.bandit, log.decisions.options, encoding_of(policy)
     names = list(map(as_name, arm_labels(bandit, bandit.num_arms or len(log.arms))))
     if bandit.names is None and len(names) == len(log.arms) and set(names) != set(log.arms):
         names = list(log.arms)
@@ -185,7 +185,7 @@ def _of_learner(log: Log, policy: Posterior | Agent) -> TargetPolicy:
     elif bandit.actions is None:
         features = _own_features(log, problem)[rows][:, places]
     if isinstance(policy, Posterior):
-        tasks = log._decisions.tasks
+        tasks = log.decisions.tasks
         found = _thompson(policy, features, offered, None if tasks is None else tasks[rows])
     else:
         available = None if offered.all() else offered
@@ -202,7 +202,7 @@ def _of_learner(log: Log, policy: Posterior | Agent) -> TargetPolicy:
 
 def _own_features(log: Log, problem: Problem) -> np.ndarray:
     """The log's features, for a bandit made by hand, if that was fitted to features coded alike."""
-    features = log._encoding.features(log._decisions.options)
+    features = log.encoding.features(log.decisions.options)
     fitted = [x.features for x in (*problem.demos, problem.history) if x is not None and len(x)]
     if features is not None and fitted and problem.bandit.names in (None, log.arms):
         rows = {row.tobytes() for row in features.reshape(-1, features.shape[-1])}
@@ -224,7 +224,7 @@ def _has_seen(
     features: np.ndarray | None,
 ) -> bool:
     """`names` are the policy's arms, and `features` its coding of the log's `rows`."""
-    data, known = log._decisions, problem.rows
+    data, known = log.decisions, problem.rows
     arms = np.array(log.arms, object)[data.chosen[rows]]
     learned = pd.DataFrame({"arm": np.array(names, object)[known.arms], "reward": known.rewards})
     judged = pd.DataFrame(

@@ -12,8 +12,8 @@ from ppl_its.errors import InputError
 from ppl_its.evaluation.target_policy import offered_in
 from ppl_its.io import Log
 from ppl_its.io.table import header_key
-from ppl_its.io.text import counted, listed, quoted
 from ppl_its.model.rewards import family_of
+from ppl_its.runtime.text import counted, listed, quoted
 
 # Headers that are about propensities, and those that may be.
 _NAMED = re.compile(r"propensit|\bp ?(score|log)\b|\b(log\w*|action|arm|label) prob")
@@ -30,7 +30,7 @@ class Usable(NamedTuple):
 
 
 def usable_rows(log: Log) -> Usable:
-    data, notes, doubts = log._decisions, list[str](), list[str]()
+    data, notes, doubts = log.decisions, list[str](), list[str]()
     own = data.by_policy & data.played
     propensities = _logged_propensities(log, notes, doubts)
     if data.schema.columns["trials"] and (data.counts > 1).any():
@@ -58,13 +58,13 @@ def usable_rows(log: Log) -> Usable:
         raise InputError(
             " ".join(["the log needs at least two rewards to value a policy by.", *notes])
         )
-    log = replace(log, _decisions=data._replace(rewards=rewards, propensities=propensities))
+    log = replace(log, decisions=data._replace(rewards=rewards, propensities=propensities))
     return Usable(log, np.flatnonzero(usable), bool(early.any()), notes, doubts)
 
 
 def _shares_of_trials(log: Log, logged: np.ndarray, notes: list[str]) -> np.ndarray:
     """(N,): totals have no choices to model, but show how often each arm ran in each context."""
-    data, options = log._decisions, log._decisions.options
+    data, options = log.decisions, log.decisions.options
     if not np.isnan(logged).any():
         return logged
     notes.append(
@@ -88,7 +88,7 @@ def _unread(log: Log, *keys: str) -> pd.Series:
 
 def _reported_early(log: Log, own: np.ndarray, notes: list[str], doubts: list[str]) -> np.ndarray:
     """(N,): a policy's rewards that are no fair sample, since others as old are still pending."""
-    rewards, none = log._decisions.rewards, np.zeros(len(log), bool)
+    rewards, none = log.decisions.rewards, np.zeros(len(log), bool)
     pending, reported = own & np.isnan(rewards), own & ~np.isnan(rewards)
     if not (pending.any() and reported.any()):
         return none
@@ -133,7 +133,7 @@ def _reported_early(log: Log, own: np.ndarray, notes: list[str], doubts: list[st
 
 def _logged_propensities(log: Log, notes: list[str], doubts: list[str]) -> np.ndarray:
     """(N,): the log's own, and those in a column that nobody named but that plainly has them."""
-    data = log._decisions
+    data = log.decisions
     lacking = data.played & np.isnan(data.propensities)
     if data.schema.columns["propensity"] is not None or not lacking.any():
         return data.propensities
@@ -168,8 +168,8 @@ def _as_chances(cells: pd.Series, rows: np.ndarray) -> np.ndarray | None:
 def _fit_the_choices(log: Log, chances: np.ndarray) -> bool:
     """Weighted by 1 / p, the choices of each arm add up to the decisions that offered it."""
     (rows,) = np.nonzero(~np.isnan(chances))
-    chosen, weights, width = log._decisions.chosen[rows], 1 / chances[rows], len(log.arms)
-    tried, counts = np.bincount(chosen, minlength=width) > 0, log._decisions.counts[rows]
+    chosen, weights, width = log.decisions.chosen[rows], 1 / chances[rows], len(log.arms)
+    tried, counts = np.bincount(chosen, minlength=width) > 0, log.decisions.counts[rows]
     offers = counts @ offered_in(log)[rows]
     gaps = (np.bincount(chosen, counts * weights, width) - offers)[tried]
     variances = np.bincount(chosen, counts * weights * (weights - 1), width)[tried]

@@ -3,7 +3,8 @@
 from ppl_its.io.encoding import Encoded, Encoding
 from ppl_its.io.log import Log
 from ppl_its.io.reading import example_log, read_log, read_with
-from ppl_its.io.text import printable, write_csv
+from ppl_its.io.writing import write_csv
+from ppl_its.runtime.text import printable
 
 __all__ = [
     "Encoded",

@@ -5,7 +5,7 @@ import numpy as np
 from ppl_its.io import cells
 from ppl_its.io.schema import Schema, spellings
 from ppl_its.io.table import Table, header_key
-from ppl_its.io.text import counted, quoted
+from ppl_its.runtime.text import counted, quoted
 
 _PEOPLE = ("NA", "Na", "Nan", "None", "none")  # also initials, names and labels
 _OPTING_OUT = {"none", "none of these", "none of the above", "neither", "nothing", "opt out"}

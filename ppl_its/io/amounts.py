@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ppl_its.io.cells import FALSE, MISSING, TRUE, as_text, require_text
+from ppl_its.io.cells import FALSE, MISSING, TRUE, require_text
 from ppl_its.io.table import Table
-from ppl_its.io.text import quoted
+from ppl_its.problem.names import as_text
+from ppl_its.runtime.text import quoted
 
 _UNITS = "[$€£¥₹%]"
 _SPACE = "[ \xa0\u202f]"

@@ -3,16 +3,15 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ppl_its.io.table import NOT_TEXT, Table, tidy
-from ppl_its.io.text import counted, listed, quoted
+from ppl_its.io.table import NOT_TEXT, Table
 from ppl_its.problem import limits
-from ppl_its.problem.tasks import natural
+from ppl_its.problem.names import as_name, natural, tidy
+from ppl_its.runtime.text import counted, listed, quoted
 
 # How programs write that a value is absent, in lower case.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "(null)", "\\n", "none")
@@ -29,22 +28,9 @@ class Names(NamedTuple):
     names: list[str]
 
 
-def as_name(value: Any) -> str:
-    """Names are always text, so that a number is the same name in every file format."""
-    if isinstance(value, float | np.floating) and float(value).is_integer():
-        return str(int(value))
-    text = tidy(as_text(value))
-    return text.removesuffix(" 00:00:00") if isinstance(value, datetime) else text
-
-
 def typed_name(text: str) -> str:
     """The name that `text` has once pandas or a spreadsheet has made a number or a date of it."""
     return as_name(float(text)) if _FLOAT.fullmatch(text) else text.removesuffix(" 00:00:00")
-
-
-def as_text(value: Any) -> str:
-    """Some programs store text in Parquet as plain bytes."""
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
 def require_text(table: Table, texts: Iterable[str], row_of: Callable[[int], Any]) -> None:

@@ -8,10 +8,10 @@ import numpy as np
 from ppl_its.io.offers import Options
 from ppl_its.io.schema import Schema
 from ppl_its.io.terms import Term, term_of
-from ppl_its.io.text import quoted
 from ppl_its.problem import limits
 from ppl_its.problem.logs import written_out
 from ppl_its.problem.sparse_features import SparseFeatures
+from ppl_its.runtime.text import quoted
 
 # The variance of the level that all arms share, in units of the prior's scale squared.
 LEVEL_VARIANCE = 25.0

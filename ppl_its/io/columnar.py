@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ppl_its.io.grids import check_size, from_frame
 from ppl_its.io.table import Format, Table
-from ppl_its.io.text import quoted
+from ppl_its.runtime.text import quoted
 
 
 def read(name: str, data: bytes, kind: str, form: Format) -> Table:

@@ -9,10 +9,10 @@ from ppl_its.errors import InputError
 from ppl_its.io.arm_noise import arm_noise
 from ppl_its.io.coding import Coding
 from ppl_its.io.layouts import Decisions
-from ppl_its.io.text import counted, quoted
 from ppl_its.model.rewards import family_of
 from ppl_its.problem import Rows, checks
 from ppl_its.problem.logs import written_out
+from ppl_its.runtime.text import counted, quoted
 
 # The rewards of one arm show only the noise, and the arms may differ by this many times as much.
 # With more arms their sd is a better guide, and the factor falls towards 1.

@@ -18,9 +18,10 @@ from ppl_its.io.offers import Options, read_options
 from ppl_its.io.schema import USUAL, Schema
 from ppl_its.io.table import Format, Table, is_empty
 from ppl_its.io.terms import term_from
-from ppl_its.io.text import listed, quoted
 from ppl_its.problem import Bandit, checks
+from ppl_its.problem.names import as_name
 from ppl_its.problem.sparse_features import SparseFeatures
+from ppl_its.runtime.text import listed, quoted
 
 
 class Encoded(NamedTuple):
@@ -127,7 +128,7 @@ class Encoding:
 
         `features` are the arm's values for the columns of the log's table of arms, if it had any.
         """
-        name, old, given = cells.as_name(name), self.coding, dict(features or {})
+        name, old, given = as_name(name), self.coding, dict(features or {})
         if not name or name in self.arms:
             raise InputError(f"a new arm needs a name of its own, not {quoted(name)}")
         read = {term.name for term in old.features} & old.fixed.keys()
@@ -138,7 +139,7 @@ class Encoding:
         for key, values in old.fixed.items():
             value = given.get(key, values[0])
             if values.dtype == object:
-                value = levels.level_of(cells.as_name(value))
+                value = levels.level_of(as_name(value))
             elif key in given:
                 value = checks.number(float(value) if isinstance(value, bool) else value, key)
             fixed[key] = np.append(values, np.array([value], values.dtype))
@@ -184,7 +185,7 @@ class Encoding:
             num_arms: (N,) how many of the arms there were at each decision, if some came later.
         """
         ids = np.asarray(decision_id)
-        names = np.array(list(map(cells.as_name, np.ravel(arm))), object)
+        names = np.array(list(map(as_name, np.ravel(arm))), object)
         frames = [] if rows is None else [rows] if isinstance(rows, pd.DataFrame) else list(rows)
         layout, header = self.schema.layout, journals.HEADERS
         if not frames:

@@ -18,7 +18,7 @@ from ppl_its.errors import InputError
 from ppl_its.io import columnar, plain, workbooks
 from ppl_its.io.grids import check_size, from_frame
 from ppl_its.io.table import Format, Table, drop_idle_rows, header_key
-from ppl_its.io.text import listed, printable
+from ppl_its.runtime.text import listed, printable
 
 
 @runtime_checkable

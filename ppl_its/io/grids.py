@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 
 from ppl_its.errors import InputError
-from ppl_its.io.table import Format, Table, header_key, tidy
+from ppl_its.io.table import Format, Table, header_key
 from ppl_its.problem import limits
+from ppl_its.problem.names import tidy
 
 MAX_BYTES = 2_000_000_000
 HEAD = 100  # rows in which to look for the header

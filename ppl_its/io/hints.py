@@ -12,7 +12,7 @@ from ppl_its.io import amounts
 from ppl_its.io.cells import combined
 from ppl_its.io.schema import Schema
 from ppl_its.io.table import Table, header_key
-from ppl_its.io.text import quoted
+from ppl_its.runtime.text import quoted
 
 _COST = re.compile(
     r"\b(costs?|loss(es)?|latency|errors?|regret|penalty|fail(ed|ures?)?|defects?|delay|expenses?"

@@ -7,10 +7,10 @@ import numpy as np
 from ppl_its.io import cells
 from ppl_its.io.schema import USUAL, Schema
 from ppl_its.io.table import Table, is_empty
-from ppl_its.io.text import counted
+from ppl_its.problem.names import POLICY
+from ppl_its.runtime.text import counted
 
 MARKER = "by_policy"
-POLICY = "(policy)"  # stands for the expert in those rows
 HEADERS = {role: role for role in ("arm", "reward", "cost", "chosen", "available", "propensity")}
 HEADERS["decision"] = "decision_id"
 

@@ -11,8 +11,8 @@ from ppl_its.io.offers import Options, read_options, with_offered
 from ppl_its.io.schema import USUAL, Schema
 from ppl_its.io.table import Table
 from ppl_its.io.task_names import columns_of, read_tasks
-from ppl_its.io.text import counted, quoted
 from ppl_its.problem import limits
+from ppl_its.runtime.text import counted, quoted
 
 
 class Decisions(NamedTuple):

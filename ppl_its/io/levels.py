@@ -8,7 +8,7 @@ import pandas as pd
 
 from ppl_its.io import amounts, cells
 from ppl_its.io.table import Table
-from ppl_its.io.text import quoted
+from ppl_its.runtime.text import quoted
 
 MISSING = cells.NO_LEVEL
 MOST_LEVELS = 100

@@ -8,15 +8,13 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
-from ppl_its.io.cells import as_name
 from ppl_its.io.defaults import default_model
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.io.formats import Source
-from ppl_its.io.journals import POLICY
 from ppl_its.io.layouts import Decisions
-from ppl_its.io.text import counted, listed, worded
 from ppl_its.problem import Bandit, Demonstrations, Expert, History
-from ppl_its.problem.tasks import natural
+from ppl_its.problem.names import POLICY, as_name, natural
+from ppl_its.runtime.text import counted, listed, worded
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,36 +28,36 @@ class Log:
 
     reward: str
     notes: list[str]
-    _decisions: Decisions
-    _encoding: Encoding
+    decisions: Decisions
+    encoding: Encoding
     unread: pd.DataFrame  # the columns that were given no role, with a row for each decision
 
     @property
     def arms(self) -> tuple[str, ...]:
         """The names of the K arms."""
-        return self._encoding.arms
+        return self.encoding.arms
 
     @property
     def experts(self) -> tuple[str, ...]:
         """The names of the J experts."""
-        return tuple(name for name in self._decisions.experts if name != POLICY)
+        return tuple(name for name in self.decisions.experts if name != POLICY)
 
     @property
     def tasks(self) -> tuple[str, ...]:
         """Their names; none without a `task_column`."""
-        names = self._decisions.tasks
+        names = self.decisions.tasks
         return () if names is None else tuple(sorted(set(names), key=natural))
 
     @property
     def costs(self) -> bool:
         """Whether the outcomes are costs, so that lower is better."""
-        return self._encoding.schema.costs
+        return self.encoding.schema.costs
 
     def __len__(self) -> int:
-        return len(self._decisions.chosen)
+        return len(self.decisions.chosen)
 
     def __repr__(self) -> str:
-        decisions = self._decisions.counts.sum()
+        decisions = self.decisions.counts.sum()
         sizes = (decisions, "decision"), (len(self.arms), "arm"), (len(self.experts), "expert")
         tasks = f", {counted(len(self.tasks), 'task')}" * bool(self.tasks)
         return f"Log({', '.join(counted(*size) for size in sizes)}{tasks})"
@@ -78,14 +76,14 @@ class Log:
         if isinstance(expert, Mapping | pd.Series):
             given = {x if x is None else as_name(x): value for x, value in expert.items()}
         if None in given:
-            pairs = zip(self._decisions.experts, self._decisions.groups, strict=True)
+            pairs = zip(self.decisions.experts, self.decisions.groups, strict=True)
             given = {
                 x: given.get(x) or _newcomer(given, group) for x, group in pairs if x != POLICY
             }
         if unknown := [name for name in given if name not in self.experts]:
             raise InputError(f"no expert {listed(unknown)}; the experts are {listed(self.experts)}")
         given = {**given, POLICY: Expert(beta=0.0, lam=0.0)}
-        data, names = self._decisions, np.array(self.arms, dtype=object)
+        data, names = self.decisions, np.array(self.arms, dtype=object)
         default = Expert(bias=None, lapse=None, habit=0.0 if data.tasks is None else None)
         return [
             Demonstrations(
@@ -94,7 +92,7 @@ class Log:
                 expert=_in_group(given.get(name) or default, group),
                 name=name,
                 available=None if data.options.available is None else data.options.available[rows],
-                features=self._encoding.features(data.options.take(rows)),
+                features=self.encoding.features(data.options.take(rows)),
                 rows=data.labels[rows],
                 counts=_unless_ones(data.counts[rows]),
                 tasks=None if data.tasks is None else data.tasks[rows],
@@ -104,11 +102,11 @@ class Log:
 
     def history(self, source: Source | None = None) -> History:
         """This log, or another table with its columns and arms, as the learner's own pulls."""
-        data = self._decisions
+        data = self.decisions
         if source is not None:
-            data = self._encoding.decisions(self._encoding.load(source), by_experts=False)
+            data = self.encoding.decisions(self.encoding.load(source), by_experts=False)
         rows = np.arange(len(data.chosen))
-        features = self._encoding.features(data.options)
+        features = self.encoding.features(data.options)
         return History(
             np.array(self.arms, dtype=object)[data.chosen],
             data.rewards,
@@ -123,12 +121,12 @@ class Log:
         They have the shapes (K, d) and (K,), and each is None where the bandit needs none.
         """
         if isinstance(source, Mapping | pd.Series):
-            wide = self._decisions.schema.layout != "long"
+            wide = self.decisions.schema.layout != "long"
             try:
                 source = pd.DataFrame([dict(source)] if wide else dict(source))
             except ValueError:
                 raise InputError("the options need a list of one length for each column") from None
-        features, available, *_ = self._encoding.encode(source, single=True)
+        features, available, *_ = self.encoding.encode(source, single=True)
         return {
             "features": None if features is None else features[0],
             "available": None if available is None else available[0],
@@ -150,16 +148,16 @@ class Log:
         model, _ = self._model(
             noise_sd=noise_sd, prior_mean=prior_mean, prior_sd=prior_sd, beta=beta
         )
-        coding = self._encoding.coding
+        coding = self.encoding.coding
         if not coding.is_independent:
             actions = None if coding.is_contextual else coding.actions()
-            return LogBandit(actions, names=self.arms, encoding=self._encoding, **model)
+            return LogBandit(actions, names=self.arms, encoding=self.encoding, **model)
         # A later table could not be read without these options.
         named = any(
-            self._encoding.schema.columns[x] is not None for x in ("cost", "count", "trials")
+            self.encoding.schema.columns[x] is not None for x in ("cost", "count", "trials")
         )
-        if named or self._encoding.schema.tasks:
-            return LogBandit.independent(self.arms, encoding=self._encoding, **model)
+        if named or self.encoding.schema.tasks:
+            return LogBandit.independent(self.arms, encoding=self.encoding, **model)
         return Bandit.independent(self.arms, **model)
 
     def assumptions(self, **known: float | None) -> list[str]:
@@ -169,7 +167,7 @@ class Log:
 
     def _model(self, **known: float | None) -> tuple[dict[str, Any], list[str]]:
         known = dict.fromkeys(("noise_sd", "prior_mean", "prior_sd", "beta")) | known
-        model, words = default_model(self._encoding.coding, self._decisions, self.reward, **known)
+        model, words = default_model(self.encoding.coding, self.decisions, self.reward, **known)
         return model | {"costs": self.costs}, words
 
 

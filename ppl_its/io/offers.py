@@ -12,8 +12,9 @@ import pandas as pd
 from ppl_its.io import amounts, cells, levels
 from ppl_its.io.schema import Schema, spellings
 from ppl_its.io.table import Table, header_key
-from ppl_its.io.text import quoted
 from ppl_its.problem import limits
+from ppl_its.problem.names import as_name
+from ppl_its.runtime.text import quoted
 
 
 class Options(NamedTuple):
@@ -36,11 +37,11 @@ def _lists(table: Table, column: int) -> tuple[np.ndarray, np.ndarray, list[str]
     if not isinstance(found.dtype, pd.StringDtype):  # A list has no hash.
         found = found.astype(object).map(lambda x: tuple(x) if pd.api.types.is_list_like(x) else x)
     codes, values = pd.factorize(found, use_na_sentinel=False)
-    values = [x if isinstance(x, tuple) else "" if pd.isna(x) else cells.as_name(x) for x in values]
+    values = [x if isinstance(x, tuple) else "" if pd.isna(x) else as_name(x) for x in values]
     text = "\n".join(x for x in values if isinstance(x, str))
     mark = next((mark for mark in "|;," if mark in text), "|")
     limits.within(text.count(mark), limits.MAX_ROWS, f"listed arms in {table.name}", "fit a sample")
-    name_of = lru_cache(None, typed=True)(cells.as_name)
+    name_of = lru_cache(None, typed=True)(as_name)
     lists = [list(filter(None, map(name_of, _entries(value, mark)))) for value in values]
     owner = np.repeat(np.arange(len(lists)), list(map(len, lists)))
     return codes, owner, [x for names in lists for x in names], cells.first_rows(codes)[owner]

@@ -9,7 +9,7 @@ import pandas as pd
 from ppl_its.io import cells
 from ppl_its.io.schema import USUAL, Schema, spellings
 from ppl_its.io.table import Table, header_key
-from ppl_its.io.text import counted, listed, quoted
+from ppl_its.runtime.text import counted, listed, quoted
 
 SIDES = {
     "a": ("a", "arm a", "option a", "model a", "left"),

@@ -15,7 +15,7 @@ import pandas as pd
 from ppl_its.errors import InputError
 from ppl_its.io.grids import HEAD, check_size, find_header, from_frame, from_grid, no_header
 from ppl_its.io.table import UNDECODED, Format, Table, is_empty
-from ppl_its.io.text import printable, quoted
+from ppl_its.runtime.text import printable, quoted
 
 # Other code pages cannot be told from these in a few short names, so they must be asked for.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")

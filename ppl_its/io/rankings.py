@@ -14,8 +14,9 @@ from ppl_its.errors import InputError
 from ppl_its.io import amounts, cells
 from ppl_its.io.schema import Schema
 from ppl_its.io.table import Table
-from ppl_its.io.text import counted, quoted
 from ppl_its.problem import limits
+from ppl_its.problem.names import as_name
+from ppl_its.runtime.text import counted, quoted
 
 
 class Picks(NamedTuple):
@@ -111,5 +112,5 @@ def _chosen(
 
 
 def _error(table: Table, column: dict[str, int], cause: str, row: int | np.integer) -> InputError:
-    name = cells.as_name(table.take(column["decision"]).iloc[row])
+    name = as_name(table.take(column["decision"]).iloc[row])
     return table.error(f"decision {quoted(name)} {cause}", row)

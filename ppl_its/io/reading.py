@@ -18,9 +18,10 @@ from ppl_its.io.layouts import Decisions
 from ppl_its.io.log import Log
 from ppl_its.io.schema import USUAL, Schema, arm_headers
 from ppl_its.io.table import Format, Table, header_key, is_empty
-from ppl_its.io.text import counted, listed, quoted, worded
 from ppl_its.model.rewards import NAMES, family_of
 from ppl_its.problem import checks, limits
+from ppl_its.problem.names import as_name
+from ppl_its.runtime.text import counted, listed, quoted, worded
 
 
 def example_log() -> Path:
@@ -124,7 +125,7 @@ def read_log(
     wanted, context = _columns(features, "features"), _columns(context, "context")
     coded = _columns(categories, "categories")
     shared = Format(decimal=decimal, encoding=encoding)
-    none = None if none_option is None else cells.as_name(none_option) or None
+    none = None if none_option is None else as_name(none_option) or None
     if cost_column and reward_column:
         raise InputError("give `cost_column` or `reward_column`, not both")
     if trials_column and reward not in (None, "bernoulli", "negated_bernoulli", "poisson"):

@@ -10,7 +10,7 @@ import numpy as np
 
 from ppl_its.io.cells import Names
 from ppl_its.io.table import Table, is_empty
-from ppl_its.io.text import quoted
+from ppl_its.runtime.text import quoted
 
 _TOTAL = re.compile(
     r"\b(?:(?:grand|sub|running)?[ -]?totals?|overall|sum|summary|average|avg|mean|count|result"

@@ -1,7 +1,6 @@
 """A table's cells as they were found, and where each came from."""
 
 import re
-import unicodedata
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,18 +11,12 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.io.text import counted, listed, printable, quoted
+from ppl_its.problem.names import tidy
+from ppl_its.runtime.text import counted, listed, printable, quoted
 
 UNDECODED = "\uffff"  # Stands for bytes that were not text; Unicode keeps it free for such uses.
 NOT_TEXT = re.compile(f"[\0\ud800-\udfff{UNDECODED}]")
 _PADDING = " \t\r\n\xa0\ufeff"
-_SPACES = str.maketrans("\xa0\u2007\u2009\u202f", "    ")
-_EDGES = re.compile(r"^[\s\ufeff\u200b]+|(?<![\s\ufeff\u200b])[\s\ufeff\u200b]+$")
-
-
-def tidy(text: str) -> str:
-    """`text` without the differences that nobody can see."""
-    return unicodedata.normalize("NFC", _EDGES.sub("", text.translate(_SPACES)))
 
 
 @lru_cache(maxsize=16384, typed=True)

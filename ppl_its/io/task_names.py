@@ -1,17 +1,14 @@
 """Each row's task, from one column or from several."""
 
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
-from ppl_its.errors import InputError
 from ppl_its.io import cells
 from ppl_its.io.schema import Schema
 from ppl_its.io.table import Table
-from ppl_its.io.text import counted, listed, quoted
-
-_BETWEEN = "/"
+from ppl_its.problem.names import BETWEEN_PARTS
+from ppl_its.runtime.text import counted, listed, quoted
 
 
 def columns_of(table: Table, schema: Schema) -> list[int]:
@@ -29,7 +26,7 @@ def read_tasks(table: Table, schema: Schema) -> cells.Names | None:
     parts = [cells.names(table, column, None, schema.case) for column in columns]
     codes = reduce(cells.combined, (part.codes for part in parts), np.zeros(len(table), np.int64))
     rows = cells.first_rows(codes)
-    names = [_BETWEEN.join(part.names[part.codes[row]] for part in parts) for row in rows]
+    names = [BETWEEN_PARTS.join(part.names[part.codes[row]] for part in parts) for row in rows]
     if len(set(names)) < len(names):
         twice = next(at for at, name in enumerate(names) if names.index(name) != at)
         cause = f"two tasks would both be called {quoted(names[twice])}; rename one"
@@ -37,12 +34,3 @@ def read_tasks(table: Table, schema: Schema) -> cells.Names | None:
     headers = listed(table.headers[column] for column in columns)
     table.notes.append(f"The log has {counted(len(names), 'task')}, by {headers}.")
     return cells.Names(codes, names)
-
-
-def task_name(task: Any) -> str:
-    """As a log calls the task that a user names, by one value for each of its columns."""
-    parts = task if isinstance(task, list | tuple) else [task]
-    names = ["" if x is None or x != x else cells.as_name(x) for x in parts]
-    if not (names and all(names)):
-        raise InputError(f"task is {task!r}, which is empty; give the task a name")
-    return _BETWEEN.join(names)

@@ -13,8 +13,8 @@ import pandas as pd
 
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.io import cells, levels
-from ppl_its.io.text import counted, listed, quoted
-from ppl_its.problem.tasks import natural
+from ppl_its.problem.names import as_name, natural
+from ppl_its.runtime.text import counted, listed, quoted
 
 OTHER = "(other)"
 
@@ -75,7 +75,7 @@ class Category:
     def encode(self, values: np.ndarray) -> np.ndarray:
         """(n, labels) from (n,)."""
         codes, found = cells.factorized(values)
-        names = [levels.level_of(cells.as_name(value)) for value in found]
+        names = [levels.level_of(as_name(value)) for value in found]
         names += [levels.MISSING] * bool((codes < 0).any())
         places = np.array([self._position(name) for name in names], dtype=np.int64)
         if unseen := [x for x, at in zip(names, places, strict=True) if at == len(self.levels)]:

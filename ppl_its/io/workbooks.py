@@ -12,7 +12,7 @@ import pandas as pd
 from ppl_its.errors import InputError
 from ppl_its.io.grids import HEAD, check_size, find_header, from_grid, no_header
 from ppl_its.io.table import Format, Table, header_key
-from ppl_its.io.text import listed, quoted
+from ppl_its.runtime.text import listed, quoted
 
 
 def read(name: str, data: bytes, form: Format, keys: dict[str, int], what: str) -> Table:

@@ -166,7 +166,7 @@ def _table(
         if sites := judge.unjudged(result.posterior):
             notes.append(f"{name}: not judged on {', '.join(sites)}, which only one side has.")
     for name, posterior in posteriors.items():
-        if not _has_the_data(posterior._problem, problem):
+        if not _has_the_data(posterior.problem, problem):
             report(f"{name} was fitted to other data than these.", warn=True)
 
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="sampler"), COLUMNS)

@@ -128,7 +128,7 @@ class Judge:
         self.reference, found = reference, reference.diagnostics
         # A conflict between the model and the data is no fault of any sampler's.
         self.doubts = [x for x in found.problems if x not in found.misfits]
-        values = reference._values
+        values = reference.values
         options = [values.actions] if isinstance(values, OwnArmMeans) else decisions(problem)
         self._yardstick = Yardstick(reference.samples, options, values)
 
@@ -144,11 +144,11 @@ class Judge:
                 raise InputError(
                     f"each {site} has shape {other} in {name}, and {own} in the reference"
                 )
-        if type(posterior._values) is not type(self.reference._values):
+        if type(posterior.values) is not type(self.reference.values):
             raise InputError(
                 f"this model has its own arm_mean, so {name} and the reference both need it"
             )
-        distances = self._yardstick.measure(posterior.samples, posterior._values)
+        distances = self._yardstick.measure(posterior.samples, posterior.values)
         converged = found.max_rhat <= MAX_RHAT and found.min_ess >= MIN_ESS
         return {
             "coordinates": entry.coordinates,

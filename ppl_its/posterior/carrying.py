@@ -13,7 +13,6 @@ from jax import Array
 from scipy.special import ndtri
 
 from ppl_its.inference.fast.task_evidence import TaskEvidence
-from ppl_its.io.journals import POLICY
 from ppl_its.model.assembly import build_model, follows_prior
 from ppl_its.model.handlers import Supply
 from ppl_its.model.hyperpriors import draw_parameters
@@ -23,6 +22,7 @@ from ppl_its.posterior.predictive import gathered, over_draws
 from ppl_its.posterior.task_tables import parameter
 from ppl_its.problem import Bandit, Expert, Problem, checks
 from ppl_its.problem.expert import DEFAULT_TRUST, groups_of
+from ppl_its.problem.names import POLICY
 from ppl_its.problem.serialising import describe_expert
 from ppl_its.runtime.diagonal import MAX_DENSE
 from ppl_its.runtime.seeds import as_key, key_words

@@ -14,13 +14,13 @@ import numpyro.distributions as dist
 from scipy.special import softmax
 
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.io.text import percent, worded
 from ppl_its.model.arm_values import Values
 from ppl_its.posterior.conflicts import Summary
 from ppl_its.posterior.diagnostics import Diagnostics
 from ppl_its.posterior.tables import arm_name, decisions, prob_best, spread
 from ppl_its.problem import Problem
 from ppl_its.runtime.diagonal import Diagonal, spectrum
+from ppl_its.runtime.text import percent, worded
 
 _DRAWS = 2000
 _DRAWN = 0.1  # the least that the choices add to an arm's chance, for that to be worth a word

@@ -13,7 +13,6 @@ from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.model_target import ModelEvidence, Whole
 from ppl_its.inference.numpyro_api import data_of, run_model
 from ppl_its.inference.targets import target_of
-from ppl_its.io.text import worded
 from ppl_its.posterior.averages import about_arms
 from ppl_its.posterior.choice_share import weigh_sources
 from ppl_its.posterior.conflicts import NO_NOISE, find_conflicts, summarise
@@ -24,6 +23,7 @@ from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.task_fitting import fit_tasks
 from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
 from ppl_its.runtime.progress import Progress, reporting
+from ppl_its.runtime.text import worded
 from ppl_its.samplers.chains import run_chains
 from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.registry import resolve

@@ -12,7 +12,6 @@ from scipy.special import logsumexp
 from ppl_its.errors import InputError
 from ppl_its.inference.fast.building import build_evidence
 from ppl_its.inference.fast.choice_counts import count_choices
-from ppl_its.io.journals import POLICY
 from ppl_its.model import running
 from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.posterior import predictive
@@ -20,6 +19,7 @@ from ppl_its.posterior.other_logs import as_demos
 from ppl_its.posterior.tables import slices, spread
 from ppl_its.posterior.uninformative_experts import with_blind_beliefs
 from ppl_its.problem import Demonstrations, Expert, Problem, Rows
+from ppl_its.problem.names import POLICY
 from ppl_its.problem.serialising import describe_expert
 from ppl_its.runtime.seeds import as_key, key_words
 

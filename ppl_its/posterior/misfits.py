@@ -4,13 +4,13 @@ import numpy as np
 
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.fast.reward_statistics import equilibrated
-from ppl_its.io.text import printable, quoted
 from ppl_its.model.rewards.family import Fitted
 from ppl_its.posterior.conflicts import Summary
 from ppl_its.posterior.tables import arm_name, slices
 from ppl_its.problem import Problem
 from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.linalg import row_squares
+from ppl_its.runtime.text import printable, quoted
 
 
 def find_misfits(problem: Problem, evidence: Evidence, summary: Summary) -> list[str] | None:

@@ -9,14 +9,13 @@ import pandas as pd
 
 from ppl_its.errors import InputError
 from ppl_its.io import Log, read_log, read_with
-from ppl_its.io.cells import as_name
 from ppl_its.io.coding import Coding
-from ppl_its.io.journals import POLICY
 from ppl_its.io.offers import Options
 from ppl_its.io.table import header_key
-from ppl_its.io.text import listed
 from ppl_its.problem import Demonstrations, Expert, Problem
 from ppl_its.problem.bandit import arm_labels
+from ppl_its.problem.names import POLICY, as_name
+from ppl_its.runtime.text import listed
 
 
 def as_demos(
@@ -28,11 +27,11 @@ def as_demos(
         log = source
     else:
         log = read_log(source) if encoding is None else read_with(encoding, source)
-    if log.costs != bandit.costs and not np.isnan(log._decisions.rewards).all():
+    if log.costs != bandit.costs and not np.isnan(log.decisions.rewards).all():
         raise InputError(
             "read both logs with `cost_column`, or neither: only one of them has costs"
         )
-    data, labels = log._decisions, arm_labels(bandit, bandit.num_arms or len(log.arms))
+    data, labels = log.decisions, arm_labels(bandit, bandit.num_arms or len(log.arms))
     names = list(map(as_name, labels))
     if unknown := [name for name in log.arms if name not in names]:
         raise InputError(

@@ -43,9 +43,9 @@ class Posterior:
     stats: dict[str, np.ndarray]
     sampler: str
     diagnostics: Diagnostics
-    _problem: Problem
-    _evidence: Evidence | ModelEvidence
-    _seed: int
+    problem: Problem
+    target: Evidence | ModelEvidence
+    seed: int
 
     @property
     def theta(self) -> np.ndarray:
@@ -60,7 +60,7 @@ class Posterior:
     @property
     def prob_best(self) -> np.ndarray:
         """(K,): each arm's chance of being the best. For a context, see `predict`."""
-        if self._problem.bandit.actions is None:
+        if self.problem.bandit.actions is None:
             raise InputError("the best arm depends on the context; use predict(features)")
         return self.predict()
 
@@ -71,7 +71,7 @@ class Posterior:
         Inferred competence, noise and prior are held at their posterior medians, since the joint
         mode of a hierarchical model is degenerate.
         """
-        return mode(self._evidence, self._flat)
+        return mode(self.target, self.draws)
 
     def predict(self, features: Any = None, *, available: Any = None) -> np.ndarray:
         """Each option's chance of being the best of those `available`.
@@ -84,8 +84,8 @@ class Posterior:
                 raise InputError(f"available needs one row for each of {len(features)} decisions")
             rows = [self.predict(f, available=a) for f, a in zip(features, offers, strict=True)]
             return np.reshape(rows, np.shape(features)[:2])
-        options, offered = decision(self._problem.bandit, features, available)
-        return tables.prob_best(self._values, options, offered)
+        options, offered = decision(self.problem.bandit, features, available)
+        return tables.prob_best(self.values, options, offered)
 
     def summary(
         self, features: Any = None, *, available: Any = None, interval: float = 0.9
@@ -100,19 +100,19 @@ class Posterior:
 
         A contextual bandit has arms only given `features`; without them this is `coefficients()`.
         """
-        bandit = self._problem.bandit
+        bandit = self.problem.bandit
         if bandit.actions is None and features is None:
             return self.coefficients(interval=interval)
         options, offered = decision(bandit, features, available)
-        table = tables.arm_table(bandit, self._values, options, offered, interval)
-        if self._crowd is None:
+        table = tables.arm_table(bandit, self.values, options, offered, interval)
+        if self.crowd is None:
             return table
-        return table.assign(**preference_table(self._crowd, options, offered, interval))
+        return table.assign(**preference_table(self.crowd, options, offered, interval))
 
     def coefficients(self, *, interval: float = 0.9) -> pd.DataFrame:
         """One row for each entry of θ: `mean`, `sd`, `low` and `high`."""
-        index = pd.Index(theta_labels(self._problem.bandit), name="feature")
-        return tables.describe(self._flat["theta"], interval).set_axis(index)
+        index = pd.Index(theta_labels(self.problem.bandit), name="feature")
+        return tables.describe(self.draws["theta"], interval).set_axis(index)
 
     def experts(self, *, interval: float = 0.9) -> pd.DataFrame:
         """One row for each expert: `beta`, `lam` and `gain`, as medians with `_low` and `_high`.
@@ -124,7 +124,7 @@ class Posterior:
 
         Without rewards, `gain` and `guide` measure an expert by what the others prefer.
         """
-        return expert_table(self._problem, self._evidence, self._flat, self._values, interval)
+        return expert_table(self.problem, self.target, self.draws, self.values, interval)
 
     def log_predictive(
         self, log: Any, *, expert: Expert | Mapping[str, Expert] | None = None
@@ -141,11 +141,9 @@ class Posterior:
             expert: the competence of new experts in a `Log` or a table, as for `Log.demos`. By
                 default that of the fitted experts if they all have the same, and else inferred.
         """
-        if not isinstance(self._evidence, Evidence):
+        if not isinstance(self.target, Evidence):
             raise InputError("log_predictive cannot run a whole model of your own on other data")
-        return log_predictive(
-            self._problem, self._evidence.model, self._flat, self._seed, log, expert
-        )
+        return log_predictive(self.problem, self.target.model, self.draws, self.seed, log, expert)
 
     def carry_over(self) -> tuple[Bandit, dict[Any, Expert]]:
         """Of a fit to several tasks: the prior for a new one, and each `Expert` by name."""
@@ -160,7 +158,7 @@ class Posterior:
         """
         from ppl_its.posterior import export  # It imports xarray, which a service can do without.
 
-        return export.to_arviz(self._to_tree(pointwise))
+        return export.to_arviz(self.to_tree(pointwise))
 
     def __repr__(self) -> str:
         chains, draws, *_, dim = self.theta.shape
@@ -169,38 +167,38 @@ class Posterior:
         )
         return f"Posterior({self.sampler}: {chains} chains of {draws} draws, d={dim}, {kind})"
 
-    def _to_tree(self, pointwise: bool | None = None) -> "xr.DataTree":
+    def to_tree(self, pointwise: bool | None = None) -> "xr.DataTree":
         from ppl_its.posterior import export
 
         return export.to_tree(
-            self._problem,
-            self._evidence,
+            self.problem,
+            self.target,
             self.samples,
             self.stats,
-            family=self._values.family,
+            family=self.values.family,
             sampler=self.sampler,
             diagnostics=self.diagnostics,
-            seed=self._seed,
+            seed=self.seed,
             pointwise=pointwise,
         )
 
     @cached_property
-    def _values(self) -> Values:
-        if isinstance(self._evidence, Evidence):
-            return Values.of(self._evidence.model.family, self._flat)
+    def values(self) -> Values:
+        if isinstance(self.target, Evidence):
+            return Values.of(self.target.model.family, self.draws)
         # A whole model that does not use the bandit's reward function lacks its parameters.
-        bandit = self._problem.bandit
+        bandit = self.problem.bandit
         family = bandit.family
-        used = family.part is None or set(family.part.names) <= self._flat.keys()
+        used = family.part is None or set(family.part.names) <= self.draws.keys()
         family = family if used else family_of("gaussian", costs=bandit.costs)
-        return values_of(family, self._flat, bandit.options)
+        return values_of(family, self.draws, bandit.options)
 
     @cached_property
-    def _crowd(self) -> Crowd | None:
-        rewarded = has_rewards(self._problem, self._evidence)
-        return None if rewarded else Crowd.of(self._problem, self._flat)
+    def crowd(self) -> Crowd | None:
+        rewarded = has_rewards(self.problem, self.target)
+        return None if rewarded else Crowd.of(self.problem, self.draws)
 
     @cached_property
-    def _flat(self) -> dict[str, np.ndarray]:
+    def draws(self) -> dict[str, np.ndarray]:
         count = self.theta.shape[0] * self.theta.shape[1]
         return {name: x.reshape(count, *x.shape[2:]) for name, x in self.samples.items()}

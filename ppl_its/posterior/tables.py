@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
-from ppl_its.io.text import quoted
 from ppl_its.model.arm_values import OwnArmMeans, Values
 from ppl_its.problem import Bandit, Problem, checks
 from ppl_its.problem.bandit import arm_labels
 from ppl_its.runtime.diagonal import Diagonal
+from ppl_its.runtime.text import quoted
 
 CELLS = 4_000_000
 _MAX_DECISIONS = 20

@@ -9,13 +9,13 @@ import pandas as pd
 
 from ppl_its.errors import InputError
 from ppl_its.inference.fast.task_evidence import TaskEvidence
-from ppl_its.io.task_names import task_name
 from ppl_its.model.arm_values import Values
 from ppl_its.posterior import tables, task_tables
 from ppl_its.posterior.carrying import CarryOver
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Expert
 from ppl_its.problem.bandit import theta_labels
+from ppl_its.problem.names import task_name
 from ppl_its.problem.options import decision
 from ppl_its.problem.tasks import Tasks
 
@@ -30,7 +30,7 @@ class TaskPosterior(Posterior):
     A method that takes `task=` answers for that one, in the shapes that a fit of one task has.
     """
 
-    _evidence: TaskEvidence  # type: ignore[assignment]
+    target: TaskEvidence  # type: ignore[assignment]
 
     @property
     def tasks(self) -> tuple[Any, ...]:
@@ -54,7 +54,7 @@ class TaskPosterior(Posterior):
             return self._of_one(task).predict(features, available=available)
         options, offered = self._offers(features, available)
         at = slice(None) if task is None else [self._position(task)]
-        draws = replace(self._values, theta=self._values.theta[:, at])
+        draws = replace(self.values, theta=self.values.theta[:, at])
         chances = task_tables.chances_of_best(draws, options, offered[at])
         return chances if task is None else chances[0]
 
@@ -67,22 +67,22 @@ class TaskPosterior(Posterior):
         task: Any = None,
     ) -> pd.DataFrame:
         """A row for each task and arm, as for one task. `prob_best` adds up to 1 within a task."""
-        if self._problem.bandit.actions is None and features is None:
+        if self.problem.bandit.actions is None and features is None:
             return self.coefficients(interval=interval, task=task)
         options, offered = self._offers(features, available)
         if task is None:
-            return task_tables.arm_table(self._problem, self._values, options, offered, interval)
+            return task_tables.arm_table(self.problem, self.values, options, offered, interval)
         own = offered[self._position(task)]
         return tables.arm_table(
-            self._problem.bandit, self._of_one(task)._values, options, own, interval
+            self.problem.bandit, self._of_one(task).values, options, own, interval
         )
 
     def coefficients(self, *, interval: float = 0.9, task: Any = None) -> pd.DataFrame:
         """A row for each task and entry of θ: `mean`, `sd`, `low` and `high`."""
         if task is not None:
             return self._of_one(task).coefficients(interval=interval)
-        index = task_tables.pairs(task=self.tasks, feature=theta_labels(self._problem.bandit))
-        return tables.describe(self._flat["theta"].reshape(-1, len(index)), interval).set_axis(
+        index = task_tables.pairs(task=self.tasks, feature=theta_labels(self.problem.bandit))
+        return tables.describe(self.draws["theta"].reshape(-1, len(index)), interval).set_axis(
             index
         )
 
@@ -91,7 +91,7 @@ class TaskPosterior(Posterior):
 
         `gain` and `prob_picks_best` describe the choices that they made.
         """
-        return task_tables.record_table(self._problem, self._flat, self._values, interval)
+        return task_tables.record_table(self.problem, self.draws, self.values, interval)
 
     def habits(self, *, interval: float = 0.9) -> pd.DataFrame:
         """A row for each expert and arm or feature: what their habit adds to its logit.
@@ -99,20 +99,18 @@ class TaskPosterior(Posterior):
         That is the log of the factor on the odds of taking an arm, against their average arm. It is
         an average over their errors, which blur a habit as they do everything else.
         """
-        model, bandit, flat = self._evidence.model, self._problem.bandit, self._flat
+        model, bandit, flat = self.target.model, self.problem.bandit, self.draws
         slopes = model.family.sign * task_tables.slopes(model, flat)
         logits, entry = slopes[..., None] * task_tables.leans(model, flat), "feature"
         if bandit.is_independent:
             logits, entry = logits - logits.mean(2, keepdims=True), "arm"
-        index = task_tables.pairs(
-            expert=self._problem.expert_names, **{entry: theta_labels(bandit)}
-        )
+        index = task_tables.pairs(expert=self.problem.expert_names, **{entry: theta_labels(bandit)})
         return tables.describe(logits.reshape(len(logits), -1), interval).set_axis(index)
 
     def carry_over(self) -> tuple[Bandit, dict[Any, Expert]]:
         """The prior for one new task, and an `Expert` for each name. That of None is a newcomer."""
-        carried = CarryOver(self._problem, self._evidence, self._flat)
-        return carried.bandit(), carried.experts() | {None: carried.newcomer(self._seed)}
+        carried = CarryOver(self.problem, self.target, self.draws)
+        return carried.bandit(), carried.experts() | {None: carried.newcomer(self.seed)}
 
     def log_predictive(self, log: Any, *, expert: Any = None) -> pd.DataFrame:
         raise InputError("log_predictive serves one task; carry_over() to it, and fit that")
@@ -120,23 +118,21 @@ class TaskPosterior(Posterior):
     def __repr__(self) -> str:
         return super().__repr__().replace("d=", f"{len(self.tasks):,} tasks, d=")
 
-    def _to_tree(self, pointwise: bool | None = None) -> "xr.DataTree":
+    def to_tree(self, pointwise: bool | None = None) -> "xr.DataTree":
         from ppl_its.posterior import export, task_export  # They import xarray, which is slow.
 
-        attrs = export.attributes(self._problem, self.sampler, self.diagnostics, self._seed)
+        attrs = export.attributes(self.problem, self.sampler, self.diagnostics, self.seed)
         arrays = self.samples, self.stats
-        return task_export.to_tree(
-            self._problem, self._evidence, *arrays, attrs, self._seed, pointwise
-        )
+        return task_export.to_tree(self.problem, self.target, *arrays, attrs, self.seed, pointwise)
 
     @property
     def _tasks(self) -> Tasks:
-        assert self._problem.tasks is not None
-        return self._problem.tasks
+        assert self.problem.tasks is not None
+        return self.problem.tasks
 
     @cached_property
-    def _values(self) -> Values:
-        return Values.of(self._evidence.model.family, self._flat)
+    def values(self) -> Values:
+        return Values.of(self.target.model.family, self.draws)
 
     def _position(self, task: Any) -> int:
         is_known = not isinstance(task, list | tuple) and task in self.tasks
@@ -149,7 +145,7 @@ class TaskPosterior(Posterior):
         return Posterior(**fields | {"samples": samples})
 
     def _offers(self, features: Any, available: Any) -> tuple[Any, np.ndarray]:
-        options, offered = decision(self._problem.bandit, features, available)
+        options, offered = decision(self.problem.bandit, features, available)
         if features is None and available is None:
-            return options, task_tables.task_arms(self._problem)
+            return options, task_tables.task_arms(self.problem)
         return options, np.tile(offered, (len(self.tasks), 1))

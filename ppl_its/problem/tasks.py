@@ -1,6 +1,5 @@
 """The tasks of a log, such as stores or items, each of which has a θ of its own."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import pandas as pd
 
 from ppl_its.errors import InputError
 from ppl_its.problem import checks, limits
+from ppl_its.problem.names import natural
 
 
 class Tasks(NamedTuple):
@@ -64,10 +64,3 @@ def checked_tasks(value: Any, rows: int) -> np.ndarray:
         if pd.isna(name) is True or not str(name).strip():
             raise InputError(f"tasks[{np.argmax(codes == at)}] is empty; give each task a name")
     return checks.frozen(np.array(checks.labels(names, "tasks"), dtype=object)[codes])
-
-
-def natural(name: str) -> tuple[list[Any], str]:
-    """A sorting key that puts A2 before A10."""
-    parts = re.split(r"([0-9]+)", name.casefold())
-    digits = [part.lstrip("0") for part in parts]
-    return [(len(digits[i]), digits[i]) if i % 2 else part for i, part in enumerate(parts)], name

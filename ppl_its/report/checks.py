@@ -11,12 +11,12 @@ import pandas as pd
 from ppl_its.evaluation.option_values import with_beliefs
 from ppl_its.inference.fast.choice_counts import count_choices
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.io.journals import POLICY
 from ppl_its.model.spec import ModelSpec
 from ppl_its.posterior import predictive
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread
 from ppl_its.problem import Rows
+from ppl_its.problem.names import POLICY
 
 REPLICAS = 400
 MAX_ROWS = 20_000
@@ -36,7 +36,7 @@ class Check(NamedTuple):
 
 def check_choices(posterior: Posterior) -> Check:
     """Each arm's share of each expert's decisions, indexed by (expert, arm)."""
-    problem = posterior._problem.written_out(or_sample=True)
+    problem = posterior.problem.written_out(or_sample=True)
     model, names = _model(posterior), problem.bandit.names
     samples = with_beliefs(posterior, _thinned(posterior))[0]
     kept = []
@@ -44,7 +44,7 @@ def check_choices(posterior: Posterior) -> Check:
         cost = len(names) if problem.options_change(j) else 1
         most = min(MAX_ROWS, _WORK // (REPLICAS * cost * len(problem.demos)))
         kept.append(spread(len(log), max(most, 50)))
-    some, rng = problem.with_decisions(kept), np.random.default_rng(posterior._seed)
+    some, rng = problem.with_decisions(kept), np.random.default_rng(posterior.seed)
     every = predictive.choices(
         model, count_choices(some), np.concatenate(some.chosen), samples, rng
     )
@@ -56,17 +56,17 @@ def check_choices(posterior: Posterior) -> Check:
         # An arm that neither the expert nor the replicas take says nothing about the fit.
         parts[name] = part[(part.observed > 0) | (part.high > 0)]
     people = [j for j, name in enumerate(problem.expert_names) if name != POLICY]
-    total = sum(posterior._problem.demos[j].size for j in people)
+    total = sum(posterior.problem.demos[j].size for j in people)
     parts.pop(POLICY, None)
     return Check(pd.concat(parts), sum(len(kept[j]) for j in people), total)
 
 
 def check_rewards(posterior: Posterior) -> tuple[Check, np.ndarray]:
     """Each pulled arm's mean reward, and the rewards themselves: the log's first, then replicas."""
-    problem = posterior._problem.written_out(or_sample=True)
+    problem = posterior.problem.written_out(or_sample=True)
     kept = spread(len(problem.rows.arms), MAX_ROWS)
     rows = Rows._make(None if column is None else column[kept] for column in problem.rows)
-    rng = np.random.default_rng(posterior._seed)
+    rng = np.random.default_rng(posterior.seed)
     replicas = predictive.rewards(
         _model(posterior), problem.bandit, rows, _thinned(posterior), rng
     ).replica
@@ -74,17 +74,17 @@ def check_rewards(posterior: Posterior) -> tuple[Check, np.ndarray]:
     arms, arm_of, counts = np.unique(rows.arms, return_inverse=True, return_counts=True)
     means = np.stack([np.bincount(arm_of, x) / counts for x in rewards])
     table = _compared(means, pd.Index([problem.bandit.names[arm] for arm in arms]))
-    return Check(table.assign(rows=counts), len(kept), posterior._problem.rows.size), rewards
+    return Check(table.assign(rows=counts), len(kept), posterior.problem.rows.size), rewards
 
 
 def _model(posterior: Posterior) -> ModelSpec:
-    assert isinstance(posterior._evidence, Evidence)
-    return posterior._evidence.model
+    assert isinstance(posterior.target, Evidence)
+    return posterior.target.model
 
 
 def _thinned(posterior: Posterior) -> dict[str, np.ndarray]:
-    kept = spread(len(posterior._flat["theta"]), REPLICAS)
-    return {name: x[kept] for name, x in posterior._flat.items()}
+    kept = spread(len(posterior.draws["theta"]), REPLICAS)
+    return {name: x[kept] for name, x in posterior.draws.items()}
 
 
 def _compared(values: np.ndarray, index: pd.Index) -> pd.DataFrame:

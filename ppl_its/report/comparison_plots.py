@@ -28,7 +28,7 @@ def plot_marginals(comparison: pd.DataFrame, *, max_panels: int = 12) -> Figure:
     truth, draws = _flat(reference), {name: _flat(post) for name, post in others.items()}
     errors = [abs(x.mean(0) - truth.mean(0)) + abs(x.std(0) - truth.std(0)) for x in draws.values()]
     shown = worst(np.max(errors, axis=0) / truth.std(0), max_panels)
-    labels = theta_labels(reference._problem.bandit)
+    labels = theta_labels(reference.problem.bandit)
     figure, panels = panel_grid(len(shown), 2.3)
     for axes, entry in zip(panels, shown, strict=True):
         edges = _edges([truth[:, entry], *(x[:, entry] for x in draws.values())])
@@ -59,7 +59,7 @@ def plot_contours(comparison: pd.DataFrame) -> Figure:
     x, y, density, source = _surface(reference, edges)
     ordered = np.sort(density, axis=None)[::-1]
     levels = np.unique(ordered[np.searchsorted(ordered.cumsum() / ordered.sum(), _MASSES)])
-    labels = [short(f"theta[{name!r}]") for name in theta_labels(reference._problem.bandit)]
+    labels = [short(f"theta[{name!r}]") for name in theta_labels(reference.problem.bandit)]
     figure, panels = panel_grid(len(draws), 3.0)
     for number, (axes, (name, theta)) in enumerate(zip(panels, draws.items(), strict=True)):
         points = theta[:: -(-len(theta) // _MAX_POINTS)]
@@ -86,7 +86,7 @@ def _surface(reference: Posterior, edges: list[np.ndarray]) -> tuple[Any, Any, n
     """θ's density on cells of equal area, in the layout of `Axes.contour`, and its source."""
     from ppl_its.samplers.grid import theta_density
 
-    evidence = reference._evidence  # The grid itself refuses a user's own model.
+    evidence = reference.target  # The grid itself refuses a user's own model.
     try:
         return *theta_density(evidence), "the posterior, from the grid"
     except SamplerError:

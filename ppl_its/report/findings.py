@@ -8,15 +8,15 @@ import pandas as pd
 from ppl_its.evaluation.option_values import chances_of_being_best, pieces
 from ppl_its.evaluation.target_policy import offered_in
 from ppl_its.io import Log
-from ppl_its.io.journals import POLICY
-from ppl_its.io.text import counted, listed, quoted, worded
 from ppl_its.model.arm_values import Values
 from ppl_its.model.rewards.family import Family
 from ppl_its.posterior import tables
 from ppl_its.posterior.preferences import ranks
 from ppl_its.posterior.result import Posterior
+from ppl_its.problem.names import POLICY
 from ppl_its.report.segments import Segments, sample_of
 from ppl_its.report.words import Unit, percent
+from ppl_its.runtime.text import counted, listed, quoted, worded
 
 INTERVAL = 0.9
 _WORK = 200_000_000
@@ -40,18 +40,18 @@ class Findings:
             posterior,
             arm_table(log, posterior),
             posterior.experts().drop(POLICY, errors="ignore"),
-            None if posterior._problem.bandit.is_independent else posterior.coefficients(),
+            None if posterior.problem.bandit.is_independent else posterior.coefficients(),
             parameter_table(posterior),
             Segments.of(log, posterior, INTERVAL),
         )
 
     @property
     def contextual(self) -> bool:
-        return self.posterior._problem.bandit.actions is None
+        return self.posterior.problem.bandit.actions is None
 
     @property
     def rewarded(self) -> bool:
-        return bool(len(self.posterior._problem.rows.arms))
+        return bool(len(self.posterior.problem.rows.arms))
 
     @property
     def has_preferences(self) -> bool:
@@ -59,7 +59,7 @@ class Findings:
 
     @property
     def family(self) -> Family:
-        return self.posterior._problem.bandit.family
+        return self.posterior.problem.bandit.family
 
     def worded(self, sentence: str) -> str:
         return worded(sentence, self.family.sign < 0)
@@ -176,7 +176,7 @@ class Findings:
         ]
 
     def about_fit(self) -> str:
-        problem, (chains, draws) = self.posterior._problem, self.posterior.theta.shape[:2]
+        problem, (chains, draws) = self.posterior.problem, self.posterior.theta.shape[:2]
         who = [counted(len(self.experts), "expert")] * bool(len(self.experts))
         who += ["a policy"] * (POLICY in problem.expert_names)
         return (
@@ -192,9 +192,9 @@ class Findings:
 
 def parameter_table(posterior: Posterior) -> pd.DataFrame:
     """The inferred numbers that belong to no expert."""
-    own = [k for k, x in posterior._flat.items() if x.ndim == 1 and k not in _FIRST]
-    shared = {k: posterior._flat[k] for k in (*_FIRST, *own) if k in posterior._flat}
-    values = np.reshape(list(shared.values()), (-1, len(posterior._values)))
+    own = [k for k, x in posterior.draws.items() if x.ndim == 1 and k not in _FIRST]
+    shared = {k: posterior.draws[k] for k in (*_FIRST, *own) if k in posterior.draws}
+    values = np.reshape(list(shared.values()), (-1, len(posterior.values)))
     names = pd.Index([k.replace("prior_scale", "prior_sd") for k in shared], name="parameter")
     return tables.describe(values.T, INTERVAL).set_axis(names)
 
@@ -210,13 +210,13 @@ def arm_table(log: Log, posterior: Posterior) -> pd.DataFrame:
     An arm's mean and rank are then taken over the decisions that offered it, and its chances over
     them all.
     """
-    bandit, draws = posterior._problem.bandit, posterior._values
+    bandit, draws = posterior.problem.bandit, posterior.values
     if bandit.actions is not None:
         return posterior.summary(interval=INTERVAL)
     offered, most = offered_in(log), max(200, _WORK // (len(draws) * len(log.arms)))
     rows = sample_of(log, np.arange(len(log)), most)
     rows = np.append(rows, offered.argmax(0)[~offered[rows].any(0)])  # No arm may be missed.
-    features, offered = log._encoding.features(log._decisions.options.take(rows)), offered[rows]
+    features, offered = log.encoding.features(log.decisions.options.take(rows)), offered[rows]
 
     def averaged(draws: Values) -> tuple[np.ndarray, np.ndarray]:
         parts = pieces(draws, bandit, features, draws.means)
@@ -226,7 +226,7 @@ def arm_table(log: Log, posterior: Posterior) -> pd.DataFrame:
 
     values, chances = averaged(draws)
     table = tables.describe(values, INTERVAL).assign(prob_best=chances)
-    if (crowd := posterior._crowd) is not None:
+    if (crowd := posterior.crowd) is not None:
         values, chances = averaged(crowd.values())
         table = table.assign(prob_preferred=chances, **ranks(values, INTERVAL))
     return table.set_axis(pd.Index(bandit.names, name="arm"))

@@ -184,7 +184,7 @@ def _check(check: Check, shown: pd.DataFrame, *, percent: bool) -> dict[str, Any
 
 def _chains(post: Posterior) -> list[dict[str, Any]]:
     """For each site, its worst R-hat and ESS, and the trace of its slowest entry."""
-    entries, experts = theta_labels(post._problem.bandit), post._problem.expert_names
+    entries, experts = theta_labels(post.problem.bandit), post.problem.expert_names
     axes: dict[str, list[Any]] = {"theta": [entries], "belief": [experts, entries]}
     axes |= {name: [experts] for name in ("beta", "lam", "lapse")} | {"population": [POPULATION]}
     rows = []

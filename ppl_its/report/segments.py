@@ -16,7 +16,7 @@ from ppl_its.io.levels import MISSING
 from ppl_its.posterior import tables
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem.logs import written_out
-from ppl_its.problem.tasks import natural
+from ppl_its.problem.names import natural
 from ppl_its.report.words import rounded
 
 _DRAWS, _ROWS, _WORK = 500, 20_000, 200_000_000
@@ -46,23 +46,23 @@ class Segments:
     @classmethod
     def of(cls, log: Log, posterior: Posterior, interval: float) -> "Segments | None":
         """None if no decision has a sole first choice."""
-        data, bandit = log._decisions, posterior._problem.bandit
+        data, bandit = log.decisions, posterior.problem.bandit
         people = data.played & ~data.by_policy
         (every,) = np.nonzero(people if people.any() else data.played)
         if not len(every):
             return None
         most, sign = np.clip(_WORK // _DRAWS // len(log.arms), 200, _ROWS), bandit.family.sign
         rows, size = sample_of(log, every, most), data.counts[every].sum()
-        values = posterior._values
+        values = posterior.values
         draws = values[tables.spread(len(values), _DRAWS)]
         options, chosen = data.options.take(rows), data.chosen[rows]
         offered = offered_in(log)[rows]
-        splits = {x.name: _split(options.context[x.name]) for x in log._encoding.coding.context}
+        splits = {x.name: _split(options.context[x.name]) for x in log.encoding.coding.context}
         members = [np.eye(len(split.labels))[split.codes] for split in splits.values()]
         member = np.hstack([np.zeros((len(rows), 0)), *members])  # (N, segments)
         taken, gaps = np.empty((2, len(draws), len(rows)))
         sums = np.zeros((len(draws), member.shape[1], len(log.arms)))
-        features = log._encoding.features(options)
+        features = log.encoding.features(options)
         for part, means in option_values.pieces(draws, bandit, features, draws.means):
             if features is None:  # Centred on all the draws, to agree with the table of arms.
                 means = means - means.mean(0) + values.means(values.linear(bandit.options)).mean(0)
@@ -114,7 +114,7 @@ class Segments:
 
 def sample_of(log: Log, rows: np.ndarray, most: int) -> np.ndarray:
     """At most so many of the decisions that `rows` stand for, each as its row."""
-    rows = rows[written_out(log._decisions.counts[rows], most)]
+    rows = rows[written_out(log.decisions.counts[rows], most)]
     return rows[tables.spread(len(rows), most)]
 
 

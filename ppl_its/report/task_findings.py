@@ -8,12 +8,12 @@ import pandas as pd
 from ppl_its.evaluation.option_values import chances_of_being_best, task_positions
 from ppl_its.evaluation.target_policy import offered_in
 from ppl_its.io import Log
-from ppl_its.io.journals import POLICY
-from ppl_its.io.text import counted, listed
 from ppl_its.posterior import tables, task_tables
 from ppl_its.posterior.task_result import TaskPosterior
+from ppl_its.problem.names import POLICY
 from ppl_its.report.findings import INTERVAL, Findings, parameter_table
 from ppl_its.report.words import COMPETENCE, experts_in_words, percent
+from ppl_its.runtime.text import counted, listed
 
 SURE = 0.9
 _DRAWS = 400
@@ -30,12 +30,12 @@ class TaskFindings(Findings):
 
     @classmethod
     def of(cls, log: Log, posterior: TaskPosterior) -> "TaskFindings":  # type: ignore[override]
-        bandit = posterior._problem.bandit
+        bandit = posterior.problem.bandit
         arms = _over_decisions(log, posterior) if bandit.actions is None else posterior.summary()
         ranked = arms.reset_index().sort_values("prob_best", ascending=False, kind="stable")
         place = ranked.groupby("task").cumcount()
         first, second = (ranked[place == at].set_index("task") for at in range(2))
-        sizes = pd.Series(log._decisions.counts).groupby(log._decisions.tasks).sum()
+        sizes = pd.Series(log.decisions.counts).groupby(log.decisions.tasks).sum()
         tasks = first.assign(decisions=sizes, next_arm=second.arm, next_chance=second.prob_best)
         return cls(
             log,
@@ -100,12 +100,12 @@ class TaskFindings(Findings):
 
 def _over_decisions(log: Log, posterior: TaskPosterior) -> pd.DataFrame:
     """Where features change: each arm's chance of being best, averaged over a task's decisions."""
-    draws, data = posterior._values[tables.spread(len(posterior._values), _DRAWS)], log._decisions
-    tasks, features = task_positions(posterior, data.tasks), log._encoding.features(data.options)
+    draws, data = posterior.values[tables.spread(len(posterior.values), _DRAWS)], log.decisions
+    tasks, features = task_positions(posterior, data.tasks), log.encoding.features(data.options)
     chances = chances_of_being_best(
-        draws, posterior._problem.bandit, features, offered_in(log), tasks
+        draws, posterior.problem.bandit, features, offered_in(log), tasks
     )
     sums = pd.DataFrame(chances * data.counts[:, None]).groupby(tasks).sum().to_numpy()
     index = task_tables.pairs(task=posterior.tasks, arm=log.arms)
     table = pd.DataFrame({"prob_best": (sums / sums.sum(1, keepdims=True)).ravel()}, index)
-    return table[task_tables.task_arms(posterior._problem).ravel()]
+    return table[task_tables.task_arms(posterior.problem).ravel()]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ppl_its.io.text import percent
+from ppl_its.runtime.text import percent
 
 COMPETENCE = ("beta", "lam", "bias", "lapse")
 

@@ -56,7 +56,7 @@ def write_report(
         notes = log.notes + log.assumptions()
     else:
         check_fitted_to(log, posterior)
-        if not isinstance(posterior._evidence, Evidence | TaskEvidence):
+        if not isinstance(posterior.target, Evidence | TaskEvidence):
             raise InputError("the report cannot check a whole model of your own; use to_arviz()")
         notes = [*log.notes, "The priors and the experts' competence are those of the given fit."]
     write_page(path, title, findings_of(log, posterior), notes, settings)
@@ -83,12 +83,12 @@ def write_page(
 
     Returns the findings as the page has them, and the reasons to doubt that second fit.
     """
-    checks, problem = findings.posterior.diagnostics, findings.posterior._problem
+    checks, problem = findings.posterior.diagnostics, findings.posterior.problem
     without, doubts = None, list[str]()
     if not isinstance(findings, TaskFindings):
         without, doubts = _rewards_alone(findings.posterior, settings)
     if without is not None:
-        checks = restated(checks, problem, findings.posterior._values, without._values)
+        checks = restated(checks, problem, findings.posterior.values, without.values)
         findings = replace(findings, posterior=replace(findings.posterior, diagnostics=checks))
     verdict, doubts = reworded(findings.worded(checks.verdict)), list(map(reworded, doubts))
     texts: Any = {"title": title, "notes": notes, "verdict": verdict, "files": files}
@@ -102,7 +102,7 @@ def write_page(
 
 
 def _rewards_alone(full: Posterior, settings: dict[str, Any]) -> tuple[Posterior | None, list[str]]:
-    bandit, rows = full._problem.bandit, full._problem.rows
+    bandit, rows = full.problem.bandit, full.problem.rows
     arms = np.array(bandit.names, dtype=object)[rows.arms]
     history = History(arms, rows.rewards, features=rows.features, counts=rows.weights)
     try:

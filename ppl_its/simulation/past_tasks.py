@@ -36,7 +36,7 @@ def learner_after(
     fitted = bandit if world.dim else bandit.replace(actions=Diagonal(np.ones(bandit.dim)))
     # The learner knows θ's prior, and so that tasks have nothing in common.
     record = fit_record(fitted.replace(common_share=0.0), demos, run, **_CHAIN)
-    carried = CarryOver(record._problem, record._evidence, record._flat)
+    carried = CarryOver(record.problem, record.target, record.draws)
     learned = replace(carried.bandit(), actions=None)
     return build_model(
         learned, [*carried.experts().values()], log_lengths(scenario), world.num_arms
