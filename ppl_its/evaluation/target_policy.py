@@ -14,7 +14,7 @@ from ppl_its.errors import InputError
 from ppl_its.evaluation.option_values import chances_of_being_best, task_positions
 from ppl_its.evaluation.seen import has_seen, is_own_journal
 from ppl_its.io import Encoding, Log
-from ppl_its.posterior.other_logs import recoded
+from ppl_its.io.other_logs import recoded
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread
 from ppl_its.problem import Bandit, Demonstrations, Problem, checks, limits

@@ -12,10 +12,11 @@ from scipy.special import logsumexp
 from ppl_its.errors import InputError
 from ppl_its.inference.fast.building import build_evidence
 from ppl_its.inference.fast.choice_counts import count_choices
+from ppl_its.io import Log, read_log, read_with
+from ppl_its.io.other_logs import as_demos
 from ppl_its.model import running
 from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.posterior import predictive
-from ppl_its.posterior.other_logs import as_demos
 from ppl_its.posterior.tables import slices, spread
 from ppl_its.posterior.uninformative_experts import with_blind_beliefs
 from ppl_its.problem import Demonstrations, Expert, Problem, Rows
@@ -39,7 +40,10 @@ def log_predictive(
     """See `Posterior.log_predictive`. `samples` are draws (n, ...) of the fit."""
     places = None
     if not isinstance(log, Demonstrations | list | tuple):
-        log, places = as_demos(fitted, log, expert)
+        if not isinstance(log, Log):
+            encoding = getattr(fitted.bandit, "encoding", None)
+            log = read_log(log) if encoding is None else read_with(encoding, log)
+        log, places = as_demos(log, fitted, expert)
     elif expert is not None:
         raise InputError("Demonstrations have an expert of their own; leave out expert=")
     new = Problem.of(fitted.bandit, log)
