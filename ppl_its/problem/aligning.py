@@ -2,52 +2,62 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from ppl_its.errors import InputError
+from ppl_its.problem.names import Name, first_few
+
+T = TypeVar("T")
+Labelled: TypeAlias = pd.Series | pd.DataFrame
+# What a user may give for an array.
+Entries: TypeAlias = ArrayLike | Labelled | Mapping[Name, object]
+# The names along one axis, in their order.
+Axis: TypeAlias = Sequence[Name] | pd.Index
 
 
-def labelled(value: Any) -> Any:
+def labelled(value: T) -> T | Labelled:
     """A mapping as a Series, or as a DataFrame with a row for each key. All else as it is."""
     if not isinstance(value, Mapping):
         return value
-    keys, entries = pd.Index(list(value), dtype=object), list(value.values())
+    keys = pd.Index(list(value), dtype=object)
+    entries = list(value.values())
     if any(map(pd.api.types.is_list_like, entries)):
         rows = [dict(x) if isinstance(x, Mapping | pd.Series) else x for x in entries]
         return pd.DataFrame(rows, keys)
     return pd.Series(entries, keys)
 
 
-def has_labels(value: Any) -> bool:
+def has_labels(value: object) -> bool:
     return isinstance(value, pd.Series | pd.DataFrame | Mapping)
 
 
-def aligned(value: Any, name: str, *axes: Sequence[Any] | pd.Index | None) -> Any:
+def aligned(value: T, name: str, *axes: Axis | None) -> T | Labelled:
     """`value` with each axis in the order of the names given for it; None gives no order."""
     if not has_labels(value):
         return value
-    value = labelled(value)
-    for axis, (index, names) in enumerate(zip(value.axes, axes, strict=False)):
+    table: Labelled = labelled(value)
+    for axis, (index, names) in enumerate(zip(table.axes, axes, strict=False)):
         if names is not None and (order := _order(index, names, name)) is not None:
-            value = value.take(order, axis=axis)
-    return value
+            table = table.take(order, axis=axis)
+    return table
 
 
-def _order(index: pd.Index, names: Sequence[Any] | pd.Index, name: str) -> list[int] | None:
+def _order(index: pd.Index, names: Axis, name: str) -> list[int] | None:
     """Where each of `names` is in `index`, or None if it goes by position."""
     if isinstance(names, pd.Index) and index.equals(names):  # Even where labels repeat.
         return None
-    places, wanted = {_text(x): at for at, x in enumerate(index)}, list(map(_text, names))
+    places = {_text(label): at for at, label in enumerate(index)}
+    wanted = list(map(_text, names))
     known = set(wanted)
     # Its type does not tell pandas' own numbering: the keys {10, 2} become a RangeIndex too.
     numbered = index.dtype.kind in "iu" and index.equals(pd.RangeIndex(len(index)))
     if numbered and known.isdisjoint(places):
         return None
     if stray := [label for label in places if label not in known]:
-        shown = ", ".join(map(repr, wanted[:8])) + ", ..." * (len(wanted) > 8)
-        fault = f"include {stray[0]!r}, which is not among {shown}"
+        fault = f"include {stray[0]!r}, which is not among {first_few(wanted)}"
     elif missing := [label for label in wanted if label not in places]:
         fault = f"lack {missing[0]!r}"
     elif not len(index) == len(places) == len(wanted):
@@ -60,7 +70,8 @@ def _order(index: pd.Index, names: Sequence[Any] | pd.Index, name: str) -> list[
     )
 
 
-def _text(label: Any) -> str:
+def _text(label: object) -> str:
     """The names of a log are text, even where they are numbers."""
-    is_float = isinstance(label, numbers.Real) and not isinstance(label, numbers.Integral)
-    return str(int(label) if is_float and float(label).is_integer() else label)
+    if isinstance(label, numbers.Real) and not isinstance(label, numbers.Integral):
+        return str(int(float(label)) if float(label).is_integer() else label)
+    return str(label)

@@ -1,25 +1,36 @@
 """The arms, and what is believed about them before any data."""
 
+from __future__ import annotations
+
 import numbers
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from ppl_its.errors import InputError
 from ppl_its.model.rewards import check_reward, family_of
 from ppl_its.problem import checks, limits
-from ppl_its.problem.aligning import aligned, labelled
+from ppl_its.problem.aligning import Axis, Entries, aligned, labelled
+from ppl_its.problem.names import Name, first_few
 from ppl_its.runtime.diagonal import Diagonal
 
+if TYPE_CHECKING:  # Reading a log does not wait for JAX.
+    from jax import Array
+    from numpyro.distributions import Distribution
+
+    from ppl_its.model.rewards.family import Family
+
 _FEWER_DIMENSIONS = "describe the arms by fewer features"
+_FEWER_ARMS = "leave out arms that cannot win"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, init=False)
 class Bandit:
     """A linear bandit: arm a pays a·θ, with θ ~ N(prior_mean, prior_scale² prior_cov).
 
@@ -46,22 +57,69 @@ class Bandit:
             distribution, or None to infer it.
     """
 
-    actions: Any
+    actions: Float[np.ndarray, "K d"] | Diagonal | None
     _: KW_ONLY
-    names: Any = None
-    prior_mean: Any = 0.0
-    prior_cov: Any = 1.0
-    prior_scale: Any = 1.0
-    noise_sd: Any = 1.0
-    noise_ratios: Any = None
-    reward: Any = "gaussian"
-    feature_names: Any = None
-    prior: Callable[..., Any] | None = None
-    costs: bool = False
-    common_share: Any = None
+    names: tuple[Name, ...] | None
+    prior_mean: Float[np.ndarray, " d"] | Distribution
+    prior_cov: Float[np.ndarray, "d d"] | Diagonal
+    prior_scale: float | Distribution
+    noise_sd: float | Distribution
+    noise_ratios: Float[np.ndarray, " K"] | None
+    reward: str | Callable[[Array], Distribution]
+    feature_names: tuple[Name, ...] | None
+    prior: Callable[[int], Distribution] | None
+    costs: bool
+    common_share: float | Distribution | None
+
+    def __init__(
+        self,
+        actions: Entries | Diagonal | None,
+        *,
+        names: Iterable[Name] | None = None,
+        prior_mean: Entries | Distribution = 0.0,
+        prior_cov: Entries | Diagonal = 1.0,
+        prior_scale: float | Distribution = 1.0,
+        noise_sd: float | Distribution = 1.0,
+        noise_ratios: Entries | None = None,
+        reward: str | Callable[[Array], Distribution] = "gaussian",
+        feature_names: Iterable[Name] | None = None,
+        prior: Callable[[int], Distribution] | None = None,
+        costs: bool = False,
+        common_share: float | Distribution | None = None,
+    ) -> None:
+        count, dim = _sizes(actions, prior_cov)
+        _check_rewards(reward, noise_sd, costs)
+        checks.part(prior, "prior")
+        arms = None if names is None else checks.labels(names, "names", count)
+        columns = None
+        if feature_names is not None:
+            columns = checks.labels(feature_names, "feature_names", dim)
+
+        actions = aligned(actions, "actions", arms, columns)
+        matrix = _matrix(actions)
+        entries: Axis | None = columns  # what labels along θ are matched with
+        if columns is None and _is_identity(matrix):
+            entries = arms or range(dim)
+        elif columns is None:
+            entries = columns = _named_columns(actions)
+        prior_cov = aligned(prior_cov, "prior_cov", entries, entries)
+        vars(self).update(
+            actions=matrix,
+            names=arms,
+            prior_mean=_prior_mean(aligned(prior_mean, "prior_mean", entries), dim),
+            prior_cov=checks.covariance(prior_cov, "prior_cov", dim),
+            prior_scale=checks.positive_or_prior(prior_scale, "prior_scale"),
+            noise_sd=checks.positive_or_prior(noise_sd, "noise_sd"),
+            noise_ratios=_noise_ratios(noise_ratios, arms or range(count or 0)),
+            reward=reward,
+            feature_names=columns,
+            prior=prior,
+            costs=costs,
+            common_share=_common_share(common_share),
+        )
 
     @classmethod
-    def independent(cls, arms: int | Iterable[Any], **options: Any) -> "Bandit":
+    def independent(cls, arms: int | Iterable[Name], **options: Any) -> Bandit:
         """Arms with one mean each, from their number or their names.
 
         Past 2,000 of them, `actions` and `prior_cov` are not arrays, but have a `diagonal()`.
@@ -71,11 +129,11 @@ class Bandit:
         else:
             options["names"] = checks.labels(arms, "names")
             count = len(options["names"])
-        limits.within(count, limits.MAX_ARMS, "independent arms", "leave out arms that cannot win")
+        limits.within(count, limits.MAX_ARMS, "independent arms", _FEWER_ARMS)
         return cls(Diagonal(np.ones(count)), **options)
 
     @classmethod
-    def contextual(cls, dim: int, **options: Any) -> "Bandit":
+    def contextual(cls, dim: int, **options: Any) -> Bandit:
         """A bandit whose every decision brings `dim` features for each of its options."""
         dim = checks.integer(dim, "dim")
         limits.within(dim, limits.MAX_DIM, "features", _FEWER_DIMENSIONS)
@@ -85,64 +143,6 @@ class Bandit:
         cov = aligned(options.get("prior_cov", 1.0), "prior_cov", entries, entries)
         options["prior_cov"] = checks.covariance(cov, "prior_cov", dim)
         return cls(None, **options)
-
-    def __post_init__(self) -> None:
-        fields: dict[str, Any] = {}
-        if self.actions is None:
-            if np.ndim(self.prior_cov) != 2:
-                raise InputError("actions is None; for changing features use Bandit.contextual")
-            count, dim = None, len(self.prior_cov)
-        elif isinstance(self.actions, Diagonal):
-            count = dim = len(self.actions)
-            actions = self.actions if dim > limits.MAX_DIM else checks.frozen(self.actions.dense())
-        else:
-            actions = checks.floats(labelled(self.actions), "actions")
-            if actions.ndim != 2 or actions.size == 0:
-                raise InputError(
-                    f"actions must have shape (arms, features), not {actions.shape}; "
-                    "for arms without features use Bandit.independent"
-                )
-            count, dim = actions.shape
-            limits.within(count, limits.MAX_ARMS, "arms", "leave out arms that cannot win")
-            limits.within(dim, limits.MAX_DIM, "features", _FEWER_DIMENSIONS)
-        check_reward(
-            self.reward if isinstance(self.reward, str) else checks.part(self.reward, "reward")
-        )
-        checks.part(self.prior, "prior")
-        if not isinstance(self.costs, bool):
-            raise InputError(f"costs must be True or False, not {self.costs!r}")
-        if (
-            isinstance(self.reward, str)
-            and checks.is_prior(self.noise_sd)
-            and not self.family.has_noise
-        ):
-            raise InputError(f"there is no noise_sd to infer with {self.family}; leave it out")
-        if self.names is not None:
-            fields["names"] = checks.labels(self.names, "names", count)
-        if self.feature_names is not None:
-            fields["feature_names"] = checks.labels(self.feature_names, "feature_names", dim)
-        names, entries = fields.get("names"), fields.get("feature_names")
-        if self.actions is not None:
-            ordered = aligned(self.actions, "actions", names, entries)
-            if ordered is not self.actions:
-                actions = checks.floats(ordered, "actions")
-            fields["actions"] = actions
-            if entries is None and _is_identity(actions):
-                entries = names or range(dim)
-            elif entries is None and _has_named_columns(ordered):
-                entries = fields["feature_names"] = checks.labels(ordered.columns, "actions")
-        fields["prior_mean"] = _prior_mean(aligned(self.prior_mean, "prior_mean", entries), dim)
-        cov = aligned(self.prior_cov, "prior_cov", entries, entries)
-        fields["prior_cov"] = checks.covariance(cov, "prior_cov", dim)
-        fields["prior_scale"] = checks.positive_or_prior(self.prior_scale, "prior_scale")
-        fields["noise_sd"] = checks.positive_or_prior(self.noise_sd, "noise_sd")
-        if self.common_share is not None:
-            fields["common_share"] = _common_share(self.common_share)
-        if self.noise_ratios is not None:
-            arms = names or (range(count) if count else ())
-            fields["noise_ratios"] = _noise_ratios(self.noise_ratios, arms)
-        for name, value in fields.items():
-            object.__setattr__(self, name, value)
 
     @property
     def dim(self) -> int:
@@ -159,39 +159,85 @@ class Bandit:
     @cached_property
     def is_independent(self) -> bool:
         """Whether θ is simply the arms' means."""
-        return self.actions is not None and _is_identity(self.actions)
+        return _is_identity(self.actions)
 
-    def replace(self, **changes: Any) -> "Bandit":
+    def replace(self, **changes: Any) -> Bandit:
         """A copy with some arguments changed."""
         return replace(self, **changes)
 
     def __repr__(self) -> str:
-        costs = ", costs=True" * self.costs
+        costs = ", costs=True" if self.costs else ""
         return f"Bandit(num_arms={self.num_arms}, dim={self.dim}, reward={self.reward!r}{costs})"
 
     @cached_property
-    def family(self) -> Any:
+    def family(self) -> Family:
         return family_of(self.reward, costs=self.costs)
 
     @cached_property
-    def options(self) -> Any:
-        """`actions` in the form that is cheapest to multiply."""
+    def options(self) -> Float[np.ndarray, "K d"] | Diagonal | None:
+        """`actions` in the form that is cheapest to multiply. A contextual bandit has none."""
         return Diagonal(np.ones(self.dim)) if self.is_independent else self.actions
 
     @cached_property
-    def _positions(self) -> dict[Any, int]:
-        return {name: index for index, name in enumerate(self.names)}
+    def positions(self) -> dict[Name, int]:
+        """The index of each arm that has a name."""
+        return {name: index for index, name in enumerate(self.names or ())}
 
 
-def _is_identity(actions: Any) -> bool:
-    return isinstance(actions, Diagonal) or np.array_equal(actions, np.eye(actions.shape[1]))
+def _sizes(
+    actions: Entries | Diagonal | None, prior_cov: Entries | Diagonal
+) -> tuple[int | None, int]:
+    """K, which is None where the options change, and d."""
+    if actions is None:
+        cov = checks.floats(labelled(prior_cov), "prior_cov")
+        if cov.ndim != 2:
+            raise InputError("actions is None; for changing features use Bandit.contextual")
+        return None, len(cov)
+    if isinstance(actions, Diagonal):
+        return len(actions), len(actions)
+    matrix = checks.floats(labelled(actions), "actions")
+    if matrix.ndim != 2 or matrix.size == 0:
+        raise InputError(
+            f"actions must have shape (arms, features), not {matrix.shape}; "
+            "for arms without features use Bandit.independent"
+        )
+    count, dim = matrix.shape
+    limits.within(count, limits.MAX_ARMS, "arms", _FEWER_ARMS)
+    limits.within(dim, limits.MAX_DIM, "features", _FEWER_DIMENSIONS)
+    return count, dim
 
 
-def _has_named_columns(actions: Any) -> bool:
-    return isinstance(actions, pd.DataFrame) and all(isinstance(x, str) for x in actions.columns)
+def _check_rewards(reward: str | Callable, noise_sd: float | Distribution, costs: bool) -> None:
+    if not isinstance(reward, str):
+        checks.part(reward, "reward")
+    check_reward(reward)
+    if not isinstance(costs, bool):
+        raise InputError(f"costs must be True or False, not {costs!r}")
+    if isinstance(reward, str) and checks.is_prior(noise_sd):
+        family = family_of(reward)
+        if not family.has_noise:
+            raise InputError(f"there is no noise_sd to infer with {family}; leave it out")
 
 
-def _prior_mean(value: Any, dim: int) -> Any:
+def _matrix(actions: Entries | Diagonal | None) -> Float[np.ndarray, "K d"] | Diagonal | None:
+    if isinstance(actions, Diagonal):
+        return checks.written_out_if_small(actions)
+    return None if actions is None else checks.floats(actions, "actions")
+
+
+def _is_identity(actions: Float[np.ndarray, "K d"] | Diagonal | None) -> bool:
+    if isinstance(actions, np.ndarray):
+        return np.array_equal(actions, np.eye(actions.shape[1]))
+    return actions is not None
+
+
+def _named_columns(actions: object) -> tuple[Name, ...] | None:
+    if isinstance(actions, pd.DataFrame) and all(isinstance(x, str) for x in actions.columns):
+        return checks.labels(actions.columns, "actions")
+    return None
+
+
+def _prior_mean(value: Entries | Distribution, dim: int) -> Float[np.ndarray, " d"] | Distribution:
     if checks.is_prior(value):
         return checks.prior(value, "prior_mean", positive=False)
     mean = checks.floats(value, "prior_mean")
@@ -200,17 +246,19 @@ def _prior_mean(value: Any, dim: int) -> Any:
     return checks.frozen(np.broadcast_to(mean, (dim,)).copy())
 
 
-def _common_share(value: Any) -> Any:
-    if not checks.is_prior(value):
-        if checks.share(value, "common_share") == 1:
-            raise InputError("common_share must be below 1; if all tasks have one θ, they are one")
-        return float(value)
-    if getattr(checks.prior(value, "common_share", positive=True).support, "upper_bound", 2) > 1:
-        raise InputError("the prior for common_share must be over 0 to 1, as a Beta is")
-    return value
+def _common_share(value: float | Distribution | None) -> float | Distribution | None:
+    if value is None:
+        return None
+    if checks.is_prior(value):
+        return checks.prior(value, "common_share", positive=True, most=1)
+    if checks.share(value, "common_share") == 1:
+        raise InputError("common_share must be below 1; if all tasks have one θ, they are one")
+    return float(value)
 
 
-def _noise_ratios(value: Any, arms: Sequence[Any]) -> np.ndarray:
+def _noise_ratios(value: Entries | None, arms: Sequence[Name]) -> Float[np.ndarray, " K"] | None:
+    if value is None:
+        return None
     if not arms:
         raise InputError("noise_ratios belong to arms, so give this contextual bandit names")
     ratios = checks.floats(aligned(value, "noise_ratios", arms), "noise_ratios")
@@ -219,71 +267,76 @@ def _noise_ratios(value: Any, arms: Sequence[Any]) -> np.ndarray:
     return ratios
 
 
-def noise_ratios(bandit: Bandit, arms: np.ndarray) -> np.ndarray | None:
+def noise_ratios(bandit: Bandit, arms: Int[np.ndarray, " n"]) -> Float[np.ndarray, " n"] | None:
     """The factor on the noise sd for each of these arms, or None if it is always 1."""
-    applies = bandit.noise_ratios is not None and bandit.reward == "gaussian"
-    return bandit.noise_ratios[arms] if applies else None
-
-
-def refused_reward(bandit: Bandit, rewards: np.ndarray) -> tuple[int, str] | None:
-    """The position of the first number that cannot be a reward here, and the reason."""
-    if bandit.reward == "gaussian" or not (bad := bandit.family.refuses(rewards)).any():
+    if bandit.noise_ratios is None or bandit.reward != "gaussian":
         return None
-    return int(bad.argmax()), f"{bandit.family.requirement}, not {rewards[bad.argmax()]:g}"
+    return bandit.noise_ratios[arms]
 
 
-def arm_labels(bandit: Bandit, count: int) -> list[Any]:
+def refused_reward(bandit: Bandit, rewards: Float[np.ndarray, " n"]) -> tuple[int, str] | None:
+    """The position of the first number that cannot be a reward here, and the reason."""
+    if bandit.reward == "gaussian":  # It takes any number, and its family would import JAX.
+        return None
+    is_refused = bandit.family.refuses(rewards)
+    if not is_refused.any():
+        return None
+    first = int(is_refused.argmax())
+    return first, f"{bandit.family.requirement}, not {rewards[first]:g}"
+
+
+def arm_labels(bandit: Bandit, count: int) -> list[Name]:
     """How users refer to each of `count` options."""
     return list(range(count) if bandit.names is None else bandit.names)
 
 
-def theta_names(bandit: Bandit) -> tuple[Any, ...] | None:
-    """The names of θ's entries, if they have any."""
-    return bandit.feature_names or (bandit.names if bandit.is_independent else None)
-
-
-def theta_axis(bandit: Bandit) -> Sequence[Any] | None:
-    """What labels along θ are matched with. Independent arms without names have their indices."""
-    return theta_names(bandit) or (range(bandit.dim) if bandit.is_independent else None)
-
-
-def arm_axis(bandit: Bandit) -> Sequence[Any] | None:
+def arm_axis(bandit: Bandit) -> Sequence[Name] | None:
     """What labels along the arms are matched with. Options that change and have no names: None."""
-    return bandit.names or (None if bandit.actions is None else range(len(bandit.actions)))
+    if bandit.actions is None:
+        return bandit.names
+    return bandit.names or range(len(bandit.actions))
 
 
-def theta_labels(bandit: Bandit) -> list[Any]:
+def theta_axis(bandit: Bandit) -> Sequence[Name] | None:
+    """What labels along θ are matched with. Independent arms without names have their indices."""
+    return bandit.feature_names or (arm_axis(bandit) if bandit.is_independent else None)
+
+
+def theta_labels(bandit: Bandit) -> list[Name]:
     """How users refer to each entry of θ."""
-    return list(theta_names(bandit) or range(bandit.dim))
+    return list(theta_axis(bandit) or range(bandit.dim))
 
 
-def arm_indices(bandit: Bandit, arms: np.ndarray, count: int | None, where: str) -> np.ndarray:
+def arm_indices(
+    bandit: Bandit, arms: np.ndarray, count: int | None, where: str
+) -> Int[np.ndarray, " n"]:
     """The positions of `arms` among `count` options; a `count` of None sets no upper end."""
-    # Long logs repeat few arms many times, so each distinct one is looked up once.
-    few = len(arms) <= 1
-    codes, distinct = (slice(None), arms) if few else pd.factorize(arms, use_na_sentinel=False)
+    if len(arms) > 1:  # Long logs repeat few arms many times, so each is looked up once.
+        codes, distinct = pd.factorize(arms, use_na_sentinel=False)
+    else:
+        codes, distinct = slice(None), arms
     positions = np.array([arm_position(bandit, arm, count) for arm in distinct], dtype=np.int64)
     indices = positions[codes]
-    if (indices < 0).any():
-        row = int(np.argmax(indices < 0))
-        if bandit.names is not None:
-            known = ", ".join(map(repr, bandit.names[:8])) + ", ..." * (len(bandit.names) > 8)
-        else:
-            known = "indices from 0" + ("" if count is None else f" to {count - 1}")
-        arm = arms[row].item() if isinstance(arms[row], np.generic) else arms[row]
-        raise InputError(f"{where}, row {row}: unknown arm {arm!r}; the arms are {known}")
-    return indices
+    if (indices >= 0).all():
+        return indices
+    if bandit.names is not None:
+        known = first_few(bandit.names)
+    else:
+        known = "indices from 0" + ("" if count is None else f" to {count - 1}")
+    row = int(np.argmax(indices < 0))
+    arm = arms[row].item() if isinstance(arms[row], np.generic) else arms[row]
+    raise InputError(f"{where}, row {row}: unknown arm {arm!r}; the arms are {known}")
 
 
-def arm_position(bandit: Bandit, arm: Any, count: int | None) -> int:
+def arm_position(bandit: Bandit, arm: Name, count: int | None) -> int:
     """−1 if there is no such arm. A log's names are text, so 7 also names the arm "7"."""
-    if bandit.names is not None and arm in bandit._positions:
-        return bandit._positions[arm]
+    if bandit.names is not None and arm in bandit.positions:
+        return bandit.positions[arm]
     is_number = isinstance(arm, numbers.Real) and not isinstance(arm, bool)
     if not (is_number and float(arm).is_integer()):
         return -1
     if bandit.names is not None:
-        return bandit._positions.get(str(int(arm)), -1)
+        return bandit.positions.get(str(int(arm)), -1)
     return int(arm) if 0 <= int(arm) < (count or limits.MAX_ARMS) else -1
 
 

@@ -1,17 +1,31 @@
 """An expert's competence (Section 2.1): known, estimated, or inferred under a prior."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from ppl_its.errors import InputError
 from ppl_its.problem import checks
-from ppl_its.problem.aligning import aligned, has_labels, labelled
+from ppl_its.problem.aligning import Entries, Labelled, aligned, has_labels, labelled
 from ppl_its.problem.bandit import Bandit, theta_axis
+from ppl_its.problem.names import Name
+
+if TYPE_CHECKING:  # Reading a log does not wait for JAX.
+    from jax import Array
+    from numpyro.distributions import Distribution
 
 ESTIMATORS = ("mle", "entropy")
 DEFAULT_TRUST = 0.78
+# The arguments whose place each part takes.
+_REPLACED = {
+    "belief": ("lam", "belief_cov", "bias", "trust", "habit", "lean"),
+    "choice": ("lapse",),
+}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -46,106 +60,117 @@ class Expert:
         belief: in place of `lam`, `belief_cov` and `bias`, a function of θ which returns one.
     """
 
-    beta: Any = None
-    lam: Any = None
-    belief_cov: Any = None
+    beta: float | str | Distribution | None = None
+    lam: float | Distribution | None = None
+    belief_cov: Entries | None = None
     trust: float = DEFAULT_TRUST
     entropy_scale: float = 2.5
-    bias: Any = 0.0
-    group: Any = None
-    lapse: Any = 0.0
-    habit: Any = 0.0
-    lean: Any = None
-    choice: Callable[..., Any] | None = None
-    belief: Callable[..., Any] | None = None
+    bias: float | Distribution | None = 0.0
+    group: Name | None = None
+    lapse: float | Distribution | None = 0.0
+    habit: float | Distribution | None = 0.0
+    lean: Entries | None = None
+    choice: Callable[[Array, Array], Distribution] | None = None
+    belief: Callable[[Array], Distribution] | None = None
 
     def __post_init__(self) -> None:
-        fields: dict[str, Any] = {}
-        if isinstance(self.beta, str):
-            if self.beta not in ESTIMATORS:
-                raise InputError(f"beta must be a number, 'mle' or 'entropy', not {self.beta!r}")
-        elif checks.is_prior(self.beta):
-            checks.prior(self.beta, "beta", positive=False)
-        elif self.beta is not None:
-            fields["beta"] = checks.number(self.beta, "beta")
-        if checks.is_prior(self.lam):
-            checks.prior(self.lam, "lam", positive=True)
-        elif self.lam is not None:
-            fields["lam"] = checks.number(self.lam, "lam", minimum=0, infinite=True)
-        if self.belief_cov is not None:
-            values = checks.floats(cov := labelled(self.belief_cov), "belief_cov")
-            fields["belief_cov"] = cov.copy() if has_labels(cov) else values  # See `for_bandit`.
-        if self.lean is not None:
-            values = checks.floats(lean := labelled(self.lean), "lean")
-            fields["lean"] = lean.copy() if has_labels(lean) else values
-        fields["trust"] = checks.share(self.trust, "trust", strictly=True)
-        if self.lam is not None and fields["trust"] != DEFAULT_TRUST:
+        vars(self).update(
+            beta=_beta(self.beta),
+            lam=_lam(self.lam),
+            belief_cov=_along_theta(self.belief_cov, "belief_cov"),
+            lean=_along_theta(self.lean, "lean"),
+            trust=checks.share(self.trust, "trust", strictly=True),
+            entropy_scale=checks.number(self.entropy_scale, "entropy_scale", minimum=0),
+            group=None if self.group is None else checks.labels([self.group], "group")[0],
+            bias=_size(self.bias, "bias"),
+            lapse=_size(self.lapse, "lapse", most=1.0),
+            habit=_size(self.habit, "habit"),
+        )
+        if self.lam is not None and self.trust != DEFAULT_TRUST:
             raise InputError("trust sets the default prior for lam; give one of them, not both")
-        fields["entropy_scale"] = checks.number(self.entropy_scale, "entropy_scale", minimum=0)
-        if self.group is not None:
-            (fields["group"],) = checks.labels([self.group], "group")
-        for name, most in (("bias", math.inf), ("lapse", 1.0), ("habit", math.inf)):
-            fields[name] = _size(getattr(self, name), name, most)
-        for name, value in fields.items():
-            object.__setattr__(self, name, value)
-        self._check_parts()
+        for role, names in _REPLACED.items():
+            part = vars(self)[role]
+            checks.part(part, role)
+            given = [name for name in names if not is_default(self, name)]
+            if part is not None and given:
+                raise InputError(
+                    f"{role} takes the place of {given[0]}; give one of them, not both"
+                )
+        if self.beta == "mle" and self.choice is not None:
+            raise InputError("beta 'mle' is the softmax's, not a choice function's; leave it out")
 
     @property
     def lapses(self) -> bool:
         """Whether any of their choices may be at random."""
-        return not (isinstance(self.lapse, float) and self.lapse == 0)
+        return not is_default(self, "lapse")
 
-    def _check_parts(self) -> None:
-        replaced: dict[str, dict[str, Any]] = {
-            "belief": {"lam": None, "belief_cov": None, "bias": 0.0, "trust": DEFAULT_TRUST}
-            | {"habit": 0.0, "lean": None},
-            "choice": {"lapse": 0.0},
-        }
-        for role, defaults in replaced.items():
-            if checks.part(getattr(self, role), role) is None:
-                continue
-            for name, default in defaults.items():
-                value = getattr(self, name)
-                if not (value is default or (isinstance(value, float) and value == default)):
-                    raise InputError(
-                        f"{role} takes the place of {name}; give one of them, not both"
-                    )
-        if self.beta == "mle" and self.choice is not None:
-            raise InputError("beta 'mle' is the softmax's, not a choice function's; leave it out")
+
+def is_default(expert: Expert, name: str) -> bool:
+    """Whether one of the expert's arguments is as if it had been left out."""
+    value = vars(expert)[name]
+    return isinstance(value, float | None) and value == vars(Expert)[name]
 
 
 def for_bandit(expert: Expert, bandit: Bandit, name: str = "belief_cov") -> Expert:
     """`expert` with a checked `belief_cov` and `lean`, in the order of the bandit's θ."""
+    entries = theta_axis(bandit)
     if has_labels(expert.belief_cov):
-        cov = aligned(expert.belief_cov, name, *[theta_axis(bandit)] * 2)
-        expert = replace(expert, belief_cov=cov.to_numpy())
+        cov = aligned(expert.belief_cov, name, entries, entries)
+        expert = replace(expert, belief_cov=np.asarray(cov))
     if expert.belief_cov is not None:
         checks.covariance(expert.belief_cov, name, bandit.dim)
+    if expert.lean is None:
+        return expert
     name = name.removesuffix("belief_cov") + "lean"
-    if has_labels(expert.lean):
-        expert = replace(expert, lean=aligned(expert.lean, name, theta_axis(bandit)).to_numpy())
-    if expert.lean is not None and expert.lean.shape != (bandit.dim,):
-        raise InputError(f"{name} has shape {expert.lean.shape}; give {bandit.dim} numbers")
-    return expert
+    lean = np.asarray(aligned(expert.lean, name, entries))
+    if lean.shape != (bandit.dim,):
+        raise InputError(f"{name} has shape {lean.shape}; give {bandit.dim} numbers")
+    return replace(expert, lean=lean) if has_labels(expert.lean) else expert
 
 
-def groups_of(experts: Sequence[Expert]) -> dict[Any, list[int]]:
+def groups_of(experts: Sequence[Expert]) -> dict[Name | None, list[int]]:
     """The members of each group that shares an error, by its name."""
-    groups: dict[Any, list[int]] = {}
+    groups: dict[Name | None, list[int]] = {}
     for j, expert in enumerate(experts):
         if expert.bias != 0:
             groups.setdefault(expert.group, []).append(j)
     return groups
 
 
-def _size(value: Any, name: str, most: float) -> Any:
+def _beta(value: float | str | Distribution | None) -> float | str | Distribution | None:
+    if isinstance(value, str) and value not in ESTIMATORS:
+        raise InputError(f"beta must be a number, 'mle' or 'entropy', not {value!r}")
+    if isinstance(value, str | None):
+        return value
+    if checks.is_prior(value):
+        return checks.prior(value, "beta", positive=False)
+    return checks.number(value, "beta")
+
+
+def _lam(value: float | Distribution | None) -> float | Distribution | None:
     if value is None:
         return None
     if checks.is_prior(value):
-        checks.prior(value, name, positive=True)
-        if getattr(value.support, "upper_bound", math.inf) > most:
-            raise InputError(f"the prior for {name} must be over 0 to {most:g}, as a Beta is")
-        return value
+        return checks.prior(value, "lam", positive=True)
+    return checks.number(value, "lam", minimum=0, infinite=True)
+
+
+def _along_theta(value: Entries | None, name: str) -> np.ndarray | Labelled | None:
+    """Labels are kept until `for_bandit` knows their order."""
+    if value is None:
+        return None
+    table: Labelled = labelled(value)
+    array = checks.floats(table, name)
+    return table.copy() if has_labels(table) else array
+
+
+def _size(
+    value: float | Distribution | None, name: str, most: float = math.inf
+) -> float | Distribution | None:
+    if value is None:
+        return None
+    if checks.is_prior(value):
+        return checks.prior(value, name, positive=True, most=most)
     if checks.number(value, name, minimum=0) > most:
         raise InputError(f"{name} must lie between 0 and {most:g}, not {value}")
     return float(value)

@@ -1,6 +1,7 @@
 """Priors and experts as plain data, for files that hold no code."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpyro.distributions as dist
 from ppl_its.errors import InputError
 from ppl_its.model.parts import digest_of, name_of
 from ppl_its.problem.checks import is_prior
-from ppl_its.problem.expert import Expert
+from ppl_its.problem.expert import Expert, is_default
 from ppl_its.runtime.ordering import ordered
 
 # Each family that can be stored, with its parameters. Only these are ever built from a file.
@@ -31,12 +32,17 @@ FAMILIES = {
     "RightTruncatedDistribution": ("base_dist", "high"),
     "TwoSidedTruncatedDistribution": ("base_dist", "low", "high"),
 }
+# An expert's fields that are left out at their defaults. Stored studies are found by a digest of
+# the rest, so a new field belongs here.
+_OPTIONAL = ("bias", "group", "lapse", "habit", "lean", "choice", "belief")
 
 
-def encode(value: Any) -> Any:
+def encode(value: object) -> Any:
     """A number, word, array or prior as JSON data."""
+    if isinstance(value, str | None):
+        return value
     if not is_prior(value):
-        return value if value is None or isinstance(value, str) else np.asarray(value).tolist()
+        return np.asarray(value).tolist()
     family = type(value).__name__
     if family not in FAMILIES or type(value) is not getattr(dist, family):
         raise InputError(
@@ -46,7 +52,7 @@ def encode(value: Any) -> Any:
     return {"family": family} | {name: encode(getattr(value, name)) for name in FAMILIES[family]}
 
 
-def decode(data: Any) -> Any:
+def decode(data: object) -> Any:
     """The inverse of `encode`."""
     if not isinstance(data, dict):
         return data
@@ -64,23 +70,21 @@ def encode_expert(expert: Expert) -> dict[str, Any]:
     }
 
 
-def _stated(expert: Expert) -> dict[str, Any]:
-    """Its fields, less those that are off. Stored studies are found by a digest of the rest."""
-    off = {"bias": 0.0, "group": None, "lapse": 0.0, "choice": None, "belief": None, "habit": 0.0}
-    stated = {k: x for k, x in vars(expert).items() if k not in off or x != off[k]}
-    return {k: x for k, x in stated.items() if k != "lean" or x is not None}
+def _stated(expert: Expert) -> dict[str, object]:
+    off = {name for name in _OPTIONAL if is_default(expert, name)}
+    return {name: value for name, value in vars(expert).items() if name not in off}
 
 
-def decode_expert(data: dict[str, Any]) -> Expert:
+def decode_expert(data: Mapping[str, object]) -> Expert:
     return Expert(**{name: decode(value) for name, value in data.items()})
 
 
-def settings_of(built_in: Any) -> dict[str, Any]:
+def settings_of(built_in: object) -> dict[str, object]:
     """The fields of a sampler or a rule of ours, with any NumPy numbers as Python's."""
     return {k: x.item() if hasattr(x, "item") else x for k, x in vars(built_in).items()}
 
 
-def describe(value: Any) -> Any:
+def describe(value: object) -> Any:
     """Like `encode`, but a part or any other prior is told apart by a digest of its contents."""
     if callable(value) and not is_prior(value):
         digest = digest_of(value)
