@@ -5,12 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 
 from ppl_its.cli.folder import output_folder
 from ppl_its.errors import InputError
+from ppl_its.runtime import files
 from ppl_its.runtime.files import atomic
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -147,3 +149,84 @@ def test_every_output_is_synced_before_any_moves_and_the_new_folder_after(steps,
             (folder / name).write_text(name)
     a, b, inner, outer = (x.stat().st_ino for x in (out / "a", out / "b", out, tmp_path))
     assert steps == [a, b, "move", "move", inner, outer]
+
+
+def pretend(monkeypatch, platform):
+    """Returns the list of the pauses that are asked for."""
+    pauses = []
+    monkeypatch.setattr(files, "sys", types.SimpleNamespace(platform=platform))
+    monkeypatch.setattr(files, "time", types.SimpleNamespace(sleep=pauses.append))
+    return pauses
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin", "win32"])
+def test_only_windows_has_no_private_folder_for_unfinished_files(platform, tmp_path, monkeypatch):
+    """There Python gives the mode 0o700, and no other, permissions that the files inherit."""
+    modes = []
+    pretend(monkeypatch, platform)
+    monkeypatch.setattr(os, "mkdir", lambda path, mode: modes.append(mode))
+    files.scratch_folder(tmp_path)
+    assert modes == [0o777 if platform == "win32" else 0o700]
+
+
+def hold_open(monkeypatch, times):
+    """So many renames fail, as on Windows while another process has the target open."""
+    refusals, move = iter(range(times)), Path.replace
+
+    def replace(source, target):
+        if next(refusals, None) is not None:
+            raise PermissionError(errno.EACCES, "Access is denied", str(source))
+        return move(source, target)
+
+    monkeypatch.setattr(Path, "replace", replace)
+
+
+def test_on_windows_a_save_waits_for_a_reader(tmp_path, monkeypatch):
+    save(tmp_path / "agent", "old")
+    pauses = pretend(monkeypatch, "win32")
+    hold_open(monkeypatch, 3)
+    save(tmp_path / "agent", "new")
+    assert ((tmp_path / "agent").read_text(), names(tmp_path), len(pauses)) == ("new", ["agent"], 3)
+
+
+@pytest.mark.parametrize(("platform", "waits"), [("win32", True), ("linux", False)])
+def test_a_file_that_stays_open_is_left_as_it_was(platform, waits, tmp_path, monkeypatch):
+    save(tmp_path / "agent", "old")
+    pauses = pretend(monkeypatch, platform)
+    hold_open(monkeypatch, 100)
+    with pytest.raises(PermissionError) as caught:
+        save(tmp_path / "agent", "new")
+    assert caught.value.filename == str(tmp_path / "agent")
+    assert bool(pauses) == ("another program has the file open" in str(caught.value)) == waits
+    assert ((tmp_path / "agent").read_text(), names(tmp_path)) == ("old", ["agent"])
+
+
+def macos_drive(monkeypatch, steps, failure=None):
+    def control(descriptor, command):
+        if failure:
+            raise OSError(failure, os.strerror(failure))
+        steps.append((command, os.fstat(descriptor).st_ino))
+
+    pretend(monkeypatch, "darwin")
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", "full", raising=False)
+    monkeypatch.setattr("fcntl.fcntl", control)
+
+
+def test_on_macos_the_drive_is_told_to_empty_its_cache(steps, tmp_path, monkeypatch):
+    macos_drive(monkeypatch, steps)
+    save(tmp_path / "agent", "text")
+    file, folder = (x.stat().st_ino for x in (tmp_path / "agent", tmp_path))
+    assert steps == [("full", file), "move", ("full", folder)]
+
+
+def test_on_macos_a_file_system_without_that_is_synced_as_elsewhere(steps, tmp_path, monkeypatch):
+    macos_drive(monkeypatch, steps, errno.ENOTSUP)
+    save(tmp_path / "agent", "text")
+    assert steps == [(tmp_path / "agent").stat().st_ino, "move", tmp_path.stat().st_ino]
+
+
+def test_on_macos_a_failing_drive_stops_the_save(steps, tmp_path, monkeypatch):
+    macos_drive(monkeypatch, steps, errno.EIO)
+    with pytest.raises(OSError, match="Input/output"):
+        save(tmp_path / "agent", "text")
+    assert (steps, names(tmp_path)) == ([], [])
