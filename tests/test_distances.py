@@ -12,7 +12,7 @@ from scipy.special import expit
 from scipy.stats import binom, norm
 
 import ppl_its as its
-from ppl_its.laboratory.distances import MEASURES, VERDICT_LEVEL, Yardstick
+from ppl_its.laboratory.distances import MEASURES, VERDICT_LEVEL, Yardstick, win_shares
 from ppl_its.samplers.pareto import judge_weights, pareto_k
 
 from cases import MAX_Z
@@ -37,7 +37,8 @@ def sites(rng, memory=0.0):
 
 def measure(reference, other):
     reference, other = (x if isinstance(x, dict) else {"theta": x} for x in (reference, other))
-    return Yardstick(reference, [np.eye(reference["theta"].shape[-1])]).measure(other)
+    wins = [win_shares(np.concatenate(x["theta"])) for x in (reference, other)]
+    return Yardstick(reference, wins[:1]).measure(other, wins[1:])
 
 
 def row(candidate, reference, demos=DEMOS):
@@ -65,7 +66,7 @@ def test_only_the_joint_distance_sees_a_lost_correlation():
 
 def test_without_options_there_are_no_chances_of_being_best():
     first, second = (sites(np.random.default_rng(seed)) for seed in range(2))
-    assert np.isnan(Yardstick(first, []).measure(second).values["prob_best_tv"])
+    assert np.isnan(Yardstick(first, []).measure(second, []).values["prob_best_tv"])
 
 
 @pytest.mark.slow
@@ -160,6 +161,9 @@ THETA = np.random.default_rng(0).standard_normal((2, 500, 3))
         ({"theta": THETA[0, 0]}, r"theta has shape \(3,\)"),
         ({"theta": THETA[..., :2]}, "theta has 2 entries"),
         ({"theta": THETA[:, :10]}, "at least 80 draws"),
+        ({"theta": THETA[:, :, None]}, "theta has 1 × 3 entries"),
+        ({"theta": [THETA[0], THETA[1, :400]]}, "chains of theta have from 400 to 500 draws"),
+        ({"beta": [THETA[0], THETA[1, :400]]}, "chains of beta have from 400 to 500 draws"),
         ({"theta": THETA * np.nan}, "NaN or infinite"),
         ({"theta": [["a", "b", "c"]]}, "array of numbers"),
         ({"theta": pd.DataFrame(THETA[0], columns=list("abz"))}, "include 'z'"),

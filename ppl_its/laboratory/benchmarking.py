@@ -7,18 +7,18 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from ppl_its.errors import InputError, SamplerError
-from ppl_its.inference.fast.building import build_evidence
+from ppl_its.inference.targets import target_of
 from ppl_its.laboratory import judging
 from ppl_its.laboratory.distances import MEASURES, MIN_DRAWS
 from ppl_its.laboratory.draws import Draws
-from ppl_its.laboratory.judging import Bench, Entry, Judge, distinct, labelled
+from ppl_its.laboratory.judging import Bench, Entry, Judge, Row, by_label, doubts_of
 from ppl_its.laboratory.problems import catalogue
 from ppl_its.laboratory.problems.frozen import CHAINS, FrozenProblem
 from ppl_its.problem import Problem, checks
@@ -34,7 +34,6 @@ from ppl_its.simulation.run_options import RunOptions
 from ppl_its.simulation.runs import Runner, concatenated
 from ppl_its.simulation.simulation import health_problems, variable
 
-Row = dict[str, Any]
 Benchmarked = str | Sampler | Callable[..., Draws]
 # A sampler, a function that gives draws, or the name of a baseline.
 Entrant = Adapter | Callable[..., Draws] | str
@@ -42,16 +41,6 @@ Entrant = Adapter | Callable[..., Draws] | str
 # The learners that ignore the experts' choices, and the rule of each.
 BASELINES = {"partial": "thompson", "epsilon_greedy": "epsilon_greedy"}
 _WITH_ERRORS = (*MEASURES, "sd_ratio", "gradients", "densities", "ess_per_second", "seconds")
-_WORDS = ("coordinates", "verdict", "notes")
-COLUMNS = [
-    *(
-        column
-        for name in judging.COLUMNS
-        if name not in ("reference_ess_per_second", "verdict")  # A stored reference has no time.
-        for column in (name, f"{name}_se")[: 1 + (name in _WITH_ERRORS)]
-    ),
-    *("regret", "regret_se", "seconds_per_decision", "verdict", "notes"),
-]
 
 
 class RowSizes(NamedTuple):
@@ -96,20 +85,20 @@ def benchmark(
     Returns:
         A row for each (sampler, problem). Where a sampler cannot serve, its `verdict` says why.
     """
-    given = (num_draws, num_repeats, num_runs, horizon)
-    least = RowSizes(MIN_DRAWS // CHAINS, num_repeats=1, num_runs=1, horizon=1)
-    sizes = RowSizes._make(
-        checks.integer(usual if size is None else size, name, minimum)
-        for name, size, usual, minimum in zip(
-            RowSizes._fields, given, QUICK if quick else FULL, least, strict=True
-        )
+    usual = QUICK if quick else FULL
+    sizes = RowSizes(
+        num_draws=_size(num_draws, "num_draws", usual.num_draws, MIN_DRAWS // CHAINS),
+        num_repeats=_size(num_repeats, "num_repeats", usual.num_repeats),
+        num_runs=_size(num_runs, "num_runs", usual.num_runs),
+        horizon=_size(horizon, "horizon", usual.horizon),
     )
-    seed, entrants = checks.integer(seed, "seed", 0), _entrants(samplers)
+    seed = checks.integer(seed, "seed", 0)
+    entrants = by_label(samplers, _entrant, _name)
     trials = [_Trial(problem, sizes, seed) for problem in _chosen(problems)]
     store = None if out is None else Store(out)
-    # Before any work, so that a sampler which cannot be described is refused at once.
-    described = {name: store and _describe(entrant) for name, entrant in entrants.items()}
     if store is not None:
+        # Before any work, so that a sampler which cannot be described is refused at once.
+        described = {name: _describe(entrant) for name, entrant in entrants.items()}
         store.prepare()
 
     rows: dict[tuple[str, str], Row] = {}
@@ -117,22 +106,42 @@ def benchmark(
         tick(0, len(entrants) * len(trials))
         for name, entrant in entrants.items():
             for trial in trials:
-                row = trial.stored_row(entrant, described[name], store) if store else None
-                rows[name, trial.problem.name] = row or trial.row(entrant)
+                if store is None:
+                    row = trial.row(entrant)
+                else:
+                    row = trial.stored_row(entrant, described[name], store)
+                rows[name, trial.problem.name] = row
                 tick(len(rows), len(entrants) * len(trials))
     index = pd.MultiIndex.from_tuples(list(rows), names=["sampler", "problem"])
-    return pd.DataFrame(list(rows.values()), index, COLUMNS)
+    return pd.DataFrame(list(rows.values()), index, _columns())
+
+
+def _size(given: int | None, name: str, usual: int, minimum: int = 1) -> int:
+    return usual if given is None else checks.integer(given, name, minimum)
+
+
+def _columns() -> list[str]:
+    """Those of a comparison, with standard errors. A stored reference has no time."""
+    columns = []
+    for name in judging.COLUMNS:
+        if name not in ("reference_ess_per_second", "verdict"):
+            columns.append(name)
+        if name in _WITH_ERRORS:
+            columns.append(f"{name}_se")
+    return [*columns, "regret", "regret_se", "seconds_per_decision", "verdict", "notes"]
 
 
 class _Trial:
     """One problem, with the judge and the worlds that every sampler meets on it."""
 
     def __init__(self, problem: FrozenProblem, sizes: RowSizes, seed: int) -> None:
-        self.problem, self._sizes, self._seed = problem, sizes, seed
+        self.problem = problem
+        self._sizes = sizes
+        self._seed = seed
         sequence = np.random.SeedSequence([seed, zlib.crc32(problem.name.encode())])
         self._run_seed, *self._fit_seeds = sequence.generate_state(1 + sizes.num_repeats).tolist()
 
-    def stored_row(self, entrant: Entrant, description: Any, store: Store) -> Row:
+    def stored_row(self, entrant: Entrant, description: object, store: Store) -> Row:
         """The row from the folder, where it is put first if it is missing."""
         settings = {"sampler": description, "problem": self.problem.describe(), "seed": self._seed}
         settings |= self._sizes._asdict() | {"versions": library_versions()}
@@ -145,7 +154,7 @@ class _Trial:
         return row
 
     def row(self, entrant: Entrant) -> Row:
-        row: Row = dict.fromkeys(_WORDS, "") | {"reference_converged": not self._judge.doubts}
+        row: Row = {"coordinates": "", "notes": "", "reference_converged": not self._judge.doubts}
         notes: list[str] = []
         if isinstance(entrant, str):
             row["verdict"] = "baseline: it ignores the choices"
@@ -162,7 +171,7 @@ class _Trial:
     @cached_property
     def _bench(self) -> Bench:
         problem = Problem.of(self.problem.bandit, self.problem.demos, self.problem.history)
-        return Bench(problem, build_evidence(problem), self._sizes.num_draws, CHAINS)
+        return Bench(problem, target_of(problem, None), self._sizes.num_draws, CHAINS)
 
     @cached_property
     def _judge(self) -> Judge:
@@ -186,10 +195,9 @@ class _Trial:
         # Only the first repeat compiles.
         row = dict(numbers.mean()) | {"compile_seconds": entries[0].compile_seconds}
         row |= {f"{name}_se": numbers[name].sem() for name in _WITH_ERRORS}
-        middle = sorted(repeats.index, key=lambda at: _gravity(repeats["verdict"][at]))
-        typical = middle[len(middle) // 2]
-        found = entries[typical].posterior.diagnostics
-        notes += [x for x in found.problems if x not in found.misfits]
+        by_gravity = sorted(repeats.index, key=lambda at: _gravity(repeats["verdict"][at]))
+        typical = by_gravity[len(by_gravity) // 2]
+        notes += doubts_of(entries[typical].posterior)
         return row | dict(repeats.loc[typical, ["coordinates", "verdict"]])
 
     def _fit(self, entrant: Adapter | Callable[..., Draws], seed: int) -> Entry:
@@ -205,7 +213,8 @@ class _Trial:
         return entry._replace(seconds=seconds) if draws.seconds is None else entry
 
     def _regret(self, method: Adapter | str, policy: str, notes: list[str]) -> Row:
-        runs, horizon = self._sizes.num_runs, self._sizes.horizon
+        runs = self._sizes.num_runs
+        horizon = self._sizes.horizon
         try:
             runner = Runner(self._replay, method, None, self._run_seed, None, RunOptions.of(policy))
             runner.compile()
@@ -229,14 +238,7 @@ def _gravity(verdict: str) -> tuple[bool, ...]:
     return tuple(word in verdict for word in ("differs", "not converged", "borderline"))
 
 
-def _entrants(samplers: Any) -> dict[str, Entrant]:
-    pairs = labelled(samplers)
-    found = [_entrant(given) for _, given in pairs]
-    labels = (label or _name(x) for (label, _), x in zip(pairs, found, strict=True))
-    return dict(zip(distinct(labels), found, strict=True))
-
-
-def _entrant(given: Any) -> Entrant:
+def _entrant(given: object) -> Entrant:
     if isinstance(given, str) and given not in CLASSES:
         if given not in BASELINES:
             known = ", ".join((*CLASSES, *BASELINES))
@@ -244,8 +246,9 @@ def _entrant(given: Any) -> Entrant:
         return given
     if isinstance(given, Draws):
         raise InputError("Draws are of one problem; give a function from a problem to its Draws")
-    is_function = callable(given) and not isinstance(given, type | Sampler)
-    return given if is_function else resolve(given)
+    if callable(given) and not isinstance(given, type | Sampler):
+        return given
+    return resolve(given)
 
 
 def _name(entrant: Entrant) -> str:
@@ -254,27 +257,31 @@ def _name(entrant: Entrant) -> str:
     return entrant.name if isinstance(entrant, Adapter) else getattr(entrant, "__name__", "draws")
 
 
-def _describe(entrant: Entrant) -> dict[str, Any]:
+def _describe(entrant: Entrant) -> dict[str, object]:
     """A user's sampler is known by its code and settings, as it must be in a later process."""
     if isinstance(entrant, str):
         return {"baseline": entrant}
     if not isinstance(entrant, Adapter):
         return {"code": fingerprint(entrant)}
     described = describe_sampler(entrant)
-    return described | ({"code": fingerprint(entrant.sampler)} if "class" in described else {})
+    if "class" in described:
+        return described | {"code": fingerprint(entrant.sampler)}
+    return described
 
 
-def _chosen(problems: Any) -> list[FrozenProblem]:
+def _chosen(problems: object) -> list[FrozenProblem]:
     known = catalogue.problems()
     problems = known if problems is None else problems
     if isinstance(problems, Mapping):
         problems = problems.values()
-    elif isinstance(problems, str) or not isinstance(problems, Iterable):
+    if isinstance(problems, str) or not isinstance(problems, Iterable):
         problems = [problems]
-    found: list[Any] = [known.get(x, x) if isinstance(x, str) else x for x in problems]
-    for problem in found:
+    found = {}
+    for given in problems:
+        problem = known.get(given) if isinstance(given, str) else given
         if not isinstance(problem, FrozenProblem):
-            raise InputError(f"unknown problem {problem!r}; choose from {', '.join(known)}")
+            raise InputError(f"unknown problem {given!r}; choose from {', '.join(known)}")
+        found[problem.name] = problem
     if not found:
         raise InputError("problems is empty; name at least one, or leave it out for all")
-    return list({problem.name: problem for problem in found}.values())
+    return list(found.values())

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
 
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.inference.fast.padding import trimmed
 from ppl_its.laboratory.conditions import Condition, Where, condition, worlds
-from ppl_its.laboratory.costs import coordinates_of
 from ppl_its.laboratory.datasets import ModelTemplate, Sites, Template
+from ppl_its.laboratory.judging import coordinates_of
 from ppl_its.laboratory.ranks import Band, autocorrelation, band, count_below, rank_of_first
 from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
 from ppl_its.runtime.compiling import float64
@@ -68,20 +69,20 @@ class Calibration:
     @cached_property
     def table(self) -> pd.DataFrame:
         """One row for each quantity: `max_deviation`, `coverage`, `passed` and `miss`."""
-        limit, count = self._band, len(self.ranks)
-        gaps = self._below / count - limit.expected
-        passed = ((self._below >= limit.low) & (self._below <= limit.high)).all(1)
+        inside = (self._below >= self.band.low) & (self._below <= self.band.high)
+        passed = inside.all(1)
         # Each rank stands for a stretch of quantiles, of which this much is in the central 90%.
         ends = np.array([self.ranks, self.ranks + 1]) / (self.num_draws + 1)
         coverage = np.diff(ends.clip(0.05, 0.95), axis=0)[0].mean(0) * (self.num_draws + 1)
-        shift, spread = gaps.sum(1), gaps @ np.sign(0.5 - limit.expected)
-        miss = np.where(
-            abs(shift) > abs(spread),
-            np.where(shift > 0, "too high", "too low"),
-            np.where(spread > 0, "too narrow", "too wide"),
+        shift = self.gaps.sum(1)
+        spread = self.gaps @ np.sign(0.5 - self.band.expected)
+        miss = np.select(
+            [passed, shift > abs(spread), -shift > abs(spread), spread > 0],
+            ["", "too high", "too low", "too narrow"],
+            "too wide",
         )
-        columns = {"max_deviation": abs(gaps).max(1), "coverage": coverage, "passed": passed}
-        return pd.DataFrame(columns | {"miss": np.where(passed, "", miss)}, self.ranks.columns)
+        columns = {"max_deviation": abs(self.gaps).max(1), "coverage": coverage}
+        return pd.DataFrame(columns | {"passed": passed, "miss": miss}, self.ranks.columns)
 
     @property
     def passed(self) -> bool:
@@ -95,34 +96,40 @@ class Calibration:
         failed = table[~table["passed"]]
         word = "passed" if self.passed else "failed"
         lead = f"{self.sampler} {word} calibration on {len(self.ranks) + self.missing} data sets:"
-        place = (
-            f"It worked in {'whitened' if self.coordinates == 'whitened' else 'model'} coordinates."
-        )
         if len(failed):
-            listed = ", ".join(f"{x} ({miss})" for x, miss in failed["miss"][:_MAX_LISTED].items())
+            listed = [f"{name} ({miss})" for name, miss in failed["miss"].items()]
+            if len(listed) > _MAX_LISTED:
+                listed[_MAX_LISTED:] = ["..."]
             found = (
-                f"the ranks of {len(failed)} of {len(table)} quantities are not uniform: {listed}"
-                f"{', ...' * (len(failed) > _MAX_LISTED)}. Their ECDFs are off by up to "
+                f"the ranks of {len(failed)} of {len(table)} quantities are not uniform: "
+                f"{', '.join(listed)}. Their ECDFs are off by up to "
                 f"{failed['max_deviation'].max():.3f}."
             )
         else:
-            width = (self._band.high / len(self.ranks) - self._band.expected).max()
+            width = (self.band.high / len(self.ranks) - self.band.expected).max()
             found = (
                 f"the ranks of all {len(table)} quantities stay in their bands, which allow an "
                 f"ECDF to be off by up to {width:.3f}."
             )
+        place = f"It worked in {self.coordinates} coordinates."
         return " ".join([lead, found, *self.problems, place])
 
     def __repr__(self) -> str:
         return f"Calibration({self.verdict})"
 
     @property
-    def _band(self) -> Band:
+    def band(self) -> Band:
+        """The counts of ranks, `low` and `high`, that may lie below each `expected` share."""
         return band(len(self.ranks), self.num_draws, (1 - self.level) / self.ranks.shape[1])
 
     @cached_property
-    def _below(self) -> np.ndarray:
-        return count_below(self.ranks.to_numpy(), self._band.cuts)
+    def gaps(self) -> Float[np.ndarray, "quantities points"]:
+        """Each quantity's ECDF less the uniform one, at the points of the `band`."""
+        return self._below / len(self.ranks) - self.band.expected
+
+    @cached_property
+    def _below(self) -> Int[np.ndarray, "quantities points"]:
+        return count_below(self.ranks.to_numpy(), self.band.cuts)
 
 
 def calibrate(

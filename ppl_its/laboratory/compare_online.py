@@ -1,22 +1,26 @@
 """Samplers against a reference along the same runs."""
 
 import warnings
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array, lax, random
+from jaxtyping import Bool, Float, Int
 
 from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.laboratory.costs import Cost, coordinates_of
-from ppl_its.laboratory.distances import MEASURES, Yardstick
-from ppl_its.learner import Knowledge, Learner
+from ppl_its.inference.target import Target
+from ppl_its.laboratory.distances import MEASURES, Sites, Yardstick, win_shares
+from ppl_its.laboratory.judging import Cost, Row, coordinates_of
+from ppl_its.learner import Chain, Knowledge, Learner
 from ppl_its.model.arm_values import Values
+from ppl_its.model.spec import Sample
 from ppl_its.posterior.diagnostics import diagnose
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.compiling import compiled, float64, result_shapes, to_numpy
 from ppl_its.runtime.cores import in_threads
 from ppl_its.runtime.diagonal import dense
@@ -29,157 +33,207 @@ from ppl_its.simulation.playing import Player, Setting, set_up
 from ppl_its.simulation.regret import mean_and_se
 from ppl_its.simulation.run_options import RunOptions
 from ppl_its.simulation.runs import Runner, concatenated
-from ppl_its.simulation.settings import Worlds, check_runs
+from ppl_its.simulation.settings import Assume, Worlds, check_runs
 from ppl_its.simulation.simulation import recorded_steps
 
 _FIGURES = (*MEASURES, "sd_ratio", "regret")
 _METERED_STEPS = 100
 
 
+class Along(NamedTuple):
+    """The arguments of `compare`."""
+
+    world: Worlds
+    assume: Assume
+    model: Callable[..., None] | None
+    steps: int | Iterable[int] | None
+    num_runs: int
+    num_draws: int
+    num_chains: int
+    seed: int
+
+    def runner(self, sampler: Adapter, record: tuple[str, ...] = ()) -> Runner:
+        options = RunOptions.of(record=record)
+        return Runner(self.world, sampler, self.assume, self.seed, None, options)
+
+    def fit(self, sampler: Adapter, target: Target, seed: int) -> tuple[Sites, Sites]:
+        return run_chains(
+            sampler, target, num_draws=self.num_draws, num_chains=self.num_chains, seed=seed
+        )
+
+
+class _Played(NamedTuple):
+    """One run of the reference, which every sampler then meets pull by pull."""
+
+    number: np.int64
+    arms: Int[AnyArray, " steps"]
+    rewards: Float[AnyArray, " steps"]
+
+
+class _Moment(NamedTuple):
+    """What is known before one decision of a run, and what is on offer in it."""
+
+    target: Target
+    options: Float[AnyArray, "K d"]
+    offered: Bool[AnyArray, " K"]
+
+    def wins(self, samples: Sites) -> list[np.ndarray]:
+        distinct = np.unique(self.options[self.offered], axis=0)
+        if len(distinct) < 2:
+            return []
+        flat = {name: np.concatenate(x) for name, x in samples.items()}
+        values = Values.of(self.target.model.family, flat)
+        return [win_shares(values.scores(values.linear(distinct)))]
+
+
 @float64
 def compare_along(
-    world: Worlds,
-    samplers: dict[str, Adapter],
-    reference: Adapter,
-    *,
-    steps: Any,
-    num_runs: int,
-    assume: Any,
-    seed: int,
-    num_draws: int,
-    num_chains: int,
-    tick: Report,
+    along: Along, samplers: dict[str, Adapter], reference: Adapter, tick: Report
 ) -> pd.DataFrame:
     """See `compare`. The histories are those that the reference plays by Thompson sampling."""
-    num_runs, first = check_runs(world, num_runs), np.geomspace(1, world.horizon, 4).round()
-    steps = recorded_steps(first.astype(int) if steps is None else steps, world.horizon)
-    leader = Runner(world, reference, assume, seed, None, RunOptions.of(record=("arm", "reward")))
-    runners = {name: Runner(world, sampler, assume, seed) for name, sampler in samplers.items()}
-    histories = _played(leader, num_runs, np.arange(1, world.horizon + 1))
-    first_history = (np.int64(0), histories["arm"][0], histories["reward"][0])
-    about = {name: _about(runner, first_history, steps[-1]) for name, runner in runners.items()}
-    chains = [name for name, runner in runners.items() if _remembers(runner)]
-    rows, doubted = [], 0
-    fit = partial(run_chains, num_draws=num_draws, num_chains=num_chains)
-    for run in range(num_runs):
-        history = (np.int64(run), histories["arm"][run], histories["reward"][run])
-        seeds = np.random.SeedSequence((seed, run)).generate_state(1 + len(samplers)).tolist()
-        carried = {name: _carried(runners[name], history, steps, num_draws) for name in chains}
+    num_runs = check_runs(along.world, along.num_runs)
+    horizon = along.world.horizon
+    usual = np.geomspace(1, horizon, 4).round().astype(int)
+    steps = recorded_steps(usual if along.steps is None else along.steps, horizon)
+    leader = along.runner(reference, record=("arm", "reward"))
+    runners = {name: along.runner(sampler) for name, sampler in samplers.items()}
+    runs = _runs_of(leader, num_runs, horizon)
+    about = {name: _about(runner, runs[0], steps[-1]) for name, runner in runners.items()}
+
+    rows: list[Row] = []
+    doubted = 0
+    for played in runs:
+        sequence = np.random.SeedSequence((along.seed, played.number))
+        first_seed, *seeds = sequence.generate_state(1 + len(samplers)).tolist()
+        carried = {
+            name: _carried(runner, played, steps, along.num_draws)
+            for name, runner in runners.items()
+            if _remembers(runner)
+        }
         for at, step in enumerate(steps):
-            arguments = (leader.setting, *history, step - 1)
-            evidence, options, offered = to_numpy(
-                compiled(_after, leader.player, *arguments)(*arguments)
-            )
-            truth, stats = fit(reference, evidence, seed=seeds[0])
+            arguments = (leader.setting, played, step - 1)
+            moment = to_numpy(compiled(_after, leader.player, *arguments)(*arguments))
+            truth, stats = along.fit(reference, moment.target, first_seed)
             doubted += not diagnose(reference, truth, stats).ok
-            decisions = [x for x in [np.unique(options[offered], axis=0)] if len(x) > 1]
-            yardstick = Yardstick(truth, decisions, _values(evidence, truth))
-            for (name, sampler), own in zip(samplers.items(), seeds[1:], strict=True):
+            yardstick = Yardstick(truth, moment.wins(truth))
+            for (name, sampler), seed in zip(samplers.items(), seeds, strict=True):
+                draws: Sites
                 if name in carried:
                     draws = {site: x[None, :, at] for site, x in carried[name].items()}
                 else:
-                    draws = fit(sampler.online(), evidence, seed=own)[0]
-                found = yardstick.measure(draws, _values(evidence, draws))
-                rows.append({"sampler": name, "step": step} | found.columns())
-        tick(run + 1, num_runs)
+                    draws, _ = along.fit(sampler.online(), moment.target, seed)
+                found = yardstick.measure(draws, moment.wins(draws))
+                rows.append({"sampler": name, "step": step, **found.columns()})
+        tick(int(played.number) + 1, num_runs)
 
-    groups = pd.DataFrame(rows).groupby(["sampler", "step"], sort=False)
-    table = groups.mean().join(groups.sem().add_suffix("_se")).sort_index(sort_remaining=True)
-    table = table.reindex(pd.MultiIndex.from_product([samplers, steps], names=["sampler", "step"]))
-    regrets = [_played(runner, num_runs, steps)["regret"].T for runner in runners.values()]
-    table["regret"], table["regret_se"] = mean_and_se(np.concatenate(regrets))
-    ends = ("", "_se", "_floor")
-    table = table[[name + end for name in _FIGURES for end in ends if name + end in table]]
+    table = _averaged(rows, runners, num_runs, steps)
     table = table.join(pd.DataFrame.from_dict(about, "index").rename_axis("sampler"))
-    table.attrs["notes"] = [
-        f"The reference, {reference.name}, had not converged in {doubted} of its "
-        f"{num_runs * len(steps)} fits, so the distances are in doubt. Take more draws."
-    ] * bool(doubted)
-    for note in table.attrs["notes"]:
+    table.attrs["notes"] = []
+    if doubted:
+        note = (
+            f"The reference, {reference.name}, had not converged in {doubted} of its "
+            f"{num_runs * len(steps)} fits, so the distances are in doubt. Take more draws."
+        )
+        table.attrs["notes"].append(note)
         warnings.warn(note, InferenceWarning, stacklevel=4)
     return table
 
 
-def _played(runner: Runner, num_runs: int, steps: np.ndarray) -> dict[str, np.ndarray]:
-    found = concatenated(runner.play(range(num_runs), steps))
-    if runner.player.record and np.isnan(found["regret"]).any():
-        raise InputError(f"the reference, {runner.name}, had no draw to give; use 'nuts'")
-    return found
+def _runs_of(leader: Runner, num_runs: int, horizon: int) -> list[_Played]:
+    found = concatenated(leader.play(range(num_runs), np.arange(1, horizon + 1)))
+    if np.isnan(found["regret"]).any():
+        raise InputError(f"the reference, {leader.name}, had no draw to give; use 'nuts'")
+    return list(map(_Played, np.arange(num_runs), found["arm"], found["reward"]))
 
 
-def _values(evidence: Evidence, samples: dict[str, np.ndarray]) -> Values:
-    flat = {name: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for name, x in samples.items()}
-    return Values.of(evidence.model.family, flat)
+def _averaged(
+    rows: list[Row], runners: dict[str, Runner], num_runs: int, steps: Int[np.ndarray, " steps"]
+) -> pd.DataFrame:
+    """The means over the runs, and the regret of each sampler's own runs in the same worlds."""
+    groups = pd.DataFrame(rows).groupby(["sampler", "step"])
+    index = pd.MultiIndex.from_product([runners, steps], names=["sampler", "step"])
+    table = groups.mean().join(groups.sem().add_suffix("_se")).reindex(index)
+    results = [concatenated(runner.play(range(num_runs), steps)) for runner in runners.values()]
+    table["regret"], table["regret_se"] = mean_and_se(np.vstack([x["regret"].T for x in results]))
+    columns = [name + end for name in _FIGURES for end in ("", "_se", "_floor")]
+    return table[[name for name in columns if name in table]]
 
 
-def _first_evidence(runner: Runner) -> Evidence:
+def _first_target(runner: Runner) -> Target:
     return result_shapes(set_up, runner.player, runner.setting, 0).knowledge.evidence
 
 
 def _remembers(runner: Runner) -> bool:
     sampler = runner.player.learner.sampler
-    return remembers(sampler, result_shapes(_state, sampler, _first_evidence(runner)))
+    return remembers(sampler, result_shapes(_first_state, sampler, _first_target(runner)))
 
 
-def _state(sampler: Adapter, evidence: Evidence) -> Any:
-    return sampler.init(random.key(0), evidence)
+def _first_state(sampler: Adapter, target: Target) -> object:
+    return sampler.init(random.key(0), target)
 
 
-def _about(runner: Runner, history: tuple, last_step: int) -> dict[str, Any]:
+def _about(runner: Runner, played: _Played, last_step: int) -> Row:
     """The coordinates, and the cost of a decision over the first steps of one run."""
-    learner, count = runner.player.learner, min(last_step, _METERED_STEPS)
-    player = runner.player._replace(learner=Learner(learner.sampler.metered, learner.policy))
-    arguments = (runner.setting, *history, np.array([count - 1]), np.int64(0))
-    program = compiled(_follow, player, *arguments)
+    learner = runner.player.learner
+    count = min(last_step, _METERED_STEPS)
+    metered = runner.player._replace(learner=Learner(learner.sampler.metered, learner.policy))
+    arguments = (runner.setting, played, np.array([count - 1]), np.int64(0))
+    program = compiled(_follow, metered, *arguments)
     with reading() as counts:
         jax.block_until_ready(program(*arguments))
         jax.effects_barrier()
-        cost = Cost.of(counts, count)
-    return {
-        "coordinates": coordinates_of(learner.sampler, _first_evidence(runner))
-    } | cost._asdict()
+        cost = {kind: counts[kind] / count for kind in Cost._fields}
+    return {"coordinates": coordinates_of(learner.sampler, _first_target(runner)), **cost}
 
 
-def _carried(runner: Runner, history: tuple, steps: np.ndarray, count: int) -> Any:
-    """Samples (chains, steps, ...). Each chain meets the history pull by pull, as in a run."""
-    arguments = (runner.setting, *history, steps - 1)
+def _carried(
+    runner: Runner, played: _Played, steps: Int[np.ndarray, " steps"], num_chains: int
+) -> dict[str, Float[np.ndarray, "chains steps ..."]]:
+    """One draw at each of the steps, from each of many chains that were carried through a run."""
+    arguments = (runner.setting, played, steps - 1)
     program = compiled(_follow, runner.player, *arguments, np.int64(0))
-    found = in_threads(lambda chain: to_numpy(program(*arguments, np.int64(chain))), range(count))
+    found = in_threads(lambda chain: to_numpy(program(*arguments, chain)), np.arange(num_chains))
     return jax.tree.map(lambda *xs: np.stack(xs), *found)
 
 
-def _after(
-    player: Player, setting: Setting, number: Array, arms: Array, rewards: Array, count: Array
-) -> tuple[Evidence, Array, Array]:
-    """The evidence after `count` pulls, and the next decision."""
-    run = set_up(player, setting, number)
+def _after(player: Player, setting: Setting, played: _Played, num_pulls: Array) -> _Moment:
+    run = set_up(player, setting, played.number)
 
     def learn(t: Array, knowledge: Knowledge) -> Knowledge:
-        return run.learn(knowledge, run.offer(t), arms[t], rewards[t])
+        return run.learn(knowledge, run.offer(t), played.arms[t], played.rewards[t])
 
-    options, offered, *_ = run.offer(count)
-    return lax.fori_loop(0, count, learn, run.knowledge).evidence, dense(options), offered
+    knowledge = lax.fori_loop(0, num_pulls, learn, run.knowledge)
+    offer = run.offer(num_pulls)
+    return _Moment(knowledge.evidence, dense(offer.options), offer.offered)
+
+
+class _Following(NamedTuple):
+    chain: Chain
+    knowledge: Knowledge
+    kept: Sample  # a row for each of the steps
 
 
 def _follow(
     player: Player,
     setting: Setting,
-    number: Array,
-    arms: Array,
-    rewards: Array,
-    counts: Array,
-    replica: Array,
-) -> dict[str, Array]:
-    run, learner = set_up(player, setting, number), player.learner
-    init_key, key = random.split(random.fold_in(run.keys["init"], replica))
-    first = (learner.init(init_key, run.knowledge), run.knowledge)
-    believe, (_, example) = traced_once(partial(learner.believe, key, count=1), *first)
+    played: _Played,
+    num_pulls: Int[Array, " steps"],
+    chain_number: Array,
+) -> Sample:
+    """One chain's draw after each of these numbers of pulls."""
+    run = set_up(player, setting, played.number)
+    init_key, key = random.split(random.fold_in(run.keys["init"], chain_number))
+    first = player.learner.init(init_key, run.knowledge)
+    one_draw = partial(player.learner.believe, key, count=1)
+    believe, (_, example) = traced_once(one_draw, first, run.knowledge)
 
-    def step(t: Array, carry: tuple) -> tuple:
-        chain, knowledge, found = carry
-        chain, belief = believe(chain, knowledge)
-        found = {k: x.at[(counts < t).sum()].set(belief.samples[k][0]) for k, x in found.items()}
-        return chain, run.learn(knowledge, run.offer(t), arms[t], rewards[t]), found
+    def step(t: Array, now: _Following) -> _Following:
+        chain, belief = believe(now.chain, now.knowledge)
+        # Each draw overwrites the row of the next wanted step, until that step is reached.
+        row = (num_pulls < t).sum()
+        kept = {name: x.at[row].set(belief.samples[name][0]) for name, x in now.kept.items()}
+        knowledge = run.learn(now.knowledge, run.offer(t), played.arms[t], played.rewards[t])
+        return _Following(chain, knowledge, kept)
 
-    blank = {name: jnp.repeat(x, len(counts), axis=0) for name, x in example.samples.items()}
-    return lax.fori_loop(0, counts[-1] + 1, step, (*first, blank))[2]
+    blank = {name: jnp.repeat(x, len(num_pulls), axis=0) for name, x in example.samples.items()}
+    return lax.fori_loop(0, num_pulls[-1] + 1, step, _Following(first, run.knowledge, blank)).kept

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,27 +9,27 @@ import pandas as pd
 from ppl_its.errors import InferenceWarning, InputError, SamplerError
 from ppl_its.inference.fast.building import with_estimates
 from ppl_its.inference.targets import target_of
-from ppl_its.laboratory.compare_online import compare_along
+from ppl_its.laboratory.compare_online import Along, compare_along
 from ppl_its.laboratory.distances import MIN_DRAWS
 from ppl_its.laboratory.draws import Draws
 from ppl_its.laboratory.judging import (
     COLUMNS,
     REFERENCE,
     Bench,
+    Candidate,
     Entry,
     Judge,
-    candidate,
-    distinct,
-    labelled,
-    name_of,
+    Row,
+    by_label,
+    doubts_of,
 )
 from ppl_its.posterior.fitting import check_draws
 from ppl_its.posterior.medians import fix_at_medians, needs_fixed
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demos, History, Problem, checks
-from ppl_its.runtime.progress import Progress, reporting
+from ppl_its.runtime.progress import Progress, Report, reporting
 from ppl_its.samplers.contract import Adapter, Sampler
-from ppl_its.samplers.registry import CLASSES
+from ppl_its.samplers.registry import CLASSES, resolve
 from ppl_its.simulation.settings import Assume, Worlds
 
 Compared = str | Sampler | Posterior | Draws
@@ -39,7 +38,7 @@ Compared = str | Sampler | Posterior | Draws
 class _Posteriors(dict[str, Posterior]):
     """pandas copies `attrs` deeply at every operation, and these are large and never change."""
 
-    def __deepcopy__(self, memo: dict) -> "_Posteriors":
+    def __deepcopy__(self, memo: object) -> "_Posteriors":
         return self
 
 
@@ -65,7 +64,8 @@ def compare(
     all. A reference in doubt, or a requested sampler that fails, raises an `InferenceWarning`.
 
     Args:
-        bandit: with its logs, one problem. A `Scenario` or a `Replay` instead follows runs.
+        bandit: with its logs, one problem, of one task or of several. A `Scenario` or a `Replay`
+            instead follows runs.
         samplers: names, samplers, a `Posterior` or `Draws`, or a dict of them by label. By default,
             every built-in sampler that can serve the problem; along runs, 'nuts' and 'bootstrap'.
         reference: one of the same, which is taken as the truth.
@@ -82,54 +82,75 @@ def compare(
     total = checks.integer(num_draws, "num_draws") * checks.integer(num_chains, "num_chains")
     if total < MIN_DRAWS:
         raise InputError(f"a comparison needs at least {MIN_DRAWS} draws in all; take more draws")
-    is_along = isinstance(bandit, Worlds)
-    pairs = labelled(
-        (("nuts", "bootstrap") if is_along else tuple(CLASSES)) if samplers is None else samplers
-    )
-    judge, *others = (candidate(x) for x in (reference, *(x for _, x in pairs)))
-    labels = (
-        name_of(x) if label is None else label for (label, _), x in zip(pairs, others, strict=True)
-    )
-    named: dict[str, Any] = dict(zip(distinct(labels), others, strict=True))
-    all_run = all(isinstance(x, Adapter) for x in (judge, *others))
+    seed = checks.integer(seed, "seed", 0)
+    usual = ("nuts", "bootstrap") if isinstance(bandit, Worlds) else tuple(CLASSES)
+    judge = _candidate(reference)
+    named = by_label(usual if samplers is None else samplers, _candidate, _name_of)
+    runnable = {name: x for name, x in named.items() if isinstance(x, Adapter)}
+    all_run = isinstance(judge, Adapter) and len(runnable) == len(named)
+
     if isinstance(bandit, Worlds):
-        if any(x is not None for x in (demos, history, model)):
-            raise InputError("a Scenario or a Replay has its own logs and model; leave those out")
+        if demos is not None or history is not None:
+            raise InputError("a Scenario or a Replay has its own logs; leave those out")
         if not (all_run and isinstance(judge, Adapter)):
             raise InputError(
                 "along runs, every step needs new draws; give samplers, not their draws"
             )
         checks.integer(num_draws, "along runs, num_draws", MIN_DRAWS)
-        options: Any = {"steps": steps, "num_runs": num_runs, "assume": assume, "seed": seed}
-        options |= {"num_draws": num_draws, "num_chains": num_chains}
+        along = Along(bandit, assume, model, steps, num_runs, num_draws, num_chains, seed)
         with reporting(progress, "Comparing along runs") as tick:
-            return compare_along(bandit, named, judge, **options, tick=tick)
+            return compare_along(along, runnable, judge, tick)
     if steps is not None or assume is not None:
         raise InputError("steps and assume are for a Scenario or a Replay, in place of the bandit")
+
     problem = with_estimates(Problem.of(bandit, demos, history))
     check_draws(problem, num_draws, num_chains)
-    # Each run has its own seed, so that even the reference's own kind is independent of it.
-    sequence = np.random.SeedSequence(checks.integer(seed, "seed", 0))
-    seeds = sequence.generate_state(len(named) + 1).tolist()
     notes: list[str] = []
-    results: dict[str, Entry | SamplerError] = {}
     with reporting(progress, "Comparing the samplers") as tick:
-        given = (problem.bandit, problem.demos, history)
         # Draws that were given are of the problem as it stands.
-        if model is None and all_run and any(needs_fixed(x, *given) for x in (judge, *others)):
-            bandit, demos, notes = fix_at_medians(*given, seed=seed)
-            problem = Problem.of(bandit, demos, history)
+        if model is None and all_run:
+            problem, notes = _as_all_can_serve(problem, [judge, *named.values()], seed)
         bench = Bench(problem, target_of(problem, model), num_draws, num_chains)
-        truth = bench.run(judge, seeds[0])
-        for done, (name, sampler) in enumerate(named.items(), 1):
-            try:
-                results[name] = bench.costed(sampler, seeds[done])
-            except SamplerError as error:
-                results[name] = error
-            tick(done, len(named))
-    if all(isinstance(x, SamplerError) for x in results.values()):
-        raise next(iter(results.values()))  # type: ignore[misc]
+        truth, results = _run_all(bench, judge, named, seed, tick)
     return _table(problem, truth, results, notes, were_named=samplers is not None)
+
+
+def _candidate(given: object) -> Candidate:
+    return given if isinstance(given, Posterior | Draws) else resolve(given)
+
+
+def _name_of(given: Candidate) -> str:
+    return given.sampler if isinstance(given, Posterior) else given.name
+
+
+def _as_all_can_serve(
+    problem: Problem, samplers: list[Candidate], seed: int
+) -> tuple[Problem, list[str]]:
+    """With its parameters fixed if any sampler needs that, and notes that say so."""
+    given = (problem.bandit, problem.demos, problem.history)
+    if not any(needs_fixed(sampler, *given) for sampler in samplers):
+        return problem, []
+    bandit, demos, notes = fix_at_medians(*given, seed=seed)
+    return Problem.of(bandit, demos, problem.history), notes
+
+
+def _run_all(
+    bench: Bench, judge: Candidate, named: dict[str, Candidate], seed: int, tick: Report
+) -> tuple[Entry, dict[str, Entry | SamplerError]]:
+    # Each run has its own seed, so that even the reference's own kind is independent of it.
+    seeds = np.random.SeedSequence(seed).generate_state(len(named) + 1).tolist()
+    truth = bench.run(judge, seeds[0])
+    results: dict[str, Entry | SamplerError] = {}
+    for done, (name, sampler) in enumerate(named.items(), 1):
+        try:
+            results[name] = bench.costed(sampler, seeds[done])
+        except SamplerError as error:
+            results[name] = error
+        tick(done, len(named))
+    errors = [result for result in results.values() if isinstance(result, SamplerError)]
+    if len(errors) == len(results):
+        raise errors[0]
+    return truth, results
 
 
 def _table(
@@ -140,34 +161,36 @@ def _table(
     *,
     were_named: bool,
 ) -> pd.DataFrame:
-    def report(note: str, *, warn: bool) -> None:
+    def warn(note: str) -> None:
         notes.append(note)
-        if warn:
-            warnings.warn(note, InferenceWarning, stacklevel=4)
+        warnings.warn(note, InferenceWarning, stacklevel=4)
 
-    judge, lead = Judge(problem, truth.posterior), f"The reference, {truth.posterior.sampler},"
+    judge = Judge(problem, truth.posterior)
+    lead = f"The reference, {truth.posterior.sampler},"
     for conflict in truth.posterior.diagnostics.misfits:
-        report(conflict, warn=True)
+        warn(conflict)
     if judge.doubts:
-        doubt = f"{lead} has not converged, so every row is in doubt."
-        report(" ".join([doubt, *judge.doubts]), warn=True)
+        warn(" ".join([f"{lead} has not converged, so every row is in doubt.", *judge.doubts]))
     if truth.posterior.approximate:
-        report(f"{lead} is itself an approximation.", warn=False)
+        notes.append(f"{lead} is itself an approximation.")
 
-    posteriors, rows = _Posteriors({REFERENCE: truth.posterior}), dict[str, dict[str, Any]]()
+    posteriors = _Posteriors({REFERENCE: truth.posterior})
+    rows: dict[str, Row] = {}
     for name, result in results.items():
-        if isinstance(result, SamplerError):
-            report(f"No draws from {name}: {result}", warn=were_named)
-            rows |= {name: {"verdict": f"no draws: {result}"}} if were_named else {}
-            continue
-        posteriors[name], found = result.posterior, result.posterior.diagnostics
-        rows[name] = judge.row(name, result)
-        notes += [f"{name}: {x}" for x in found.problems if x not in found.misfits]
-        if sites := judge.unjudged(result.posterior):
-            notes.append(f"{name}: not judged on {', '.join(sites)}, which only one side has.")
+        if isinstance(result, Entry):
+            posteriors[name] = result.posterior
+            rows[name] = judge.row(name, result)
+            notes += [f"{name}: {doubt}" for doubt in doubts_of(result.posterior)]
+            if sites := judge.unjudged(result.posterior):
+                notes.append(f"{name}: not judged on {', '.join(sites)}, which only one side has.")
+        elif were_named:
+            rows[name] = {"verdict": f"no draws: {result}"}
+            warn(f"No draws from {name}: {result}")
+        else:
+            notes.append(f"No draws from {name}: {result}")
     for name, posterior in posteriors.items():
-        if not _has_the_data(posterior.problem, problem):
-            report(f"{name} was fitted to other data than these.", warn=True)
+        if _data_of(posterior.problem) != _data_of(problem):
+            warn(f"{name} was fitted to other data than these.")
 
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="sampler"), COLUMNS)
     table["reference_ess_per_second"] = truth.ess_per_second
@@ -176,8 +199,7 @@ def _table(
     return table
 
 
-def _has_the_data(fitted: Problem, problem: Problem) -> bool:
-    first, second = ([*x.chosen, x.rows.arms, x.rows.rewards] for x in (fitted, problem))
-    return len(first) == len(second) and all(
-        map(np.array_equal, map(np.sort, first), map(np.sort, second))
-    )
+def _data_of(problem: Problem) -> list[bytes]:
+    """Each expert's choices, the arms pulled and the rewards, whatever their order."""
+    columns = [*problem.chosen, problem.rows.arms, problem.rows.rewards]
+    return [np.sort(column).tobytes() for column in columns]

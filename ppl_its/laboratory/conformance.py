@@ -1,19 +1,21 @@
 """The checks that every built-in sampler passes, for a sampler of your own."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
+from jax.extend.core import ClosedJaxpr
+from jaxtyping import Float
 from numpyro.diagnostics import effective_sample_size
 from scipy.special import log_softmax, softmax
 
-from ppl_its.inference.fast.building import build_evidence
-from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.target import Target
+from ppl_its.inference.targets import target_of
 from ppl_its.problem import Bandit, Demonstrations, Expert, Problem, Rows, checks
 from ppl_its.runtime.compiling import compiled, float64, to_numpy, tracing
 from ppl_its.runtime.keys import of_constants
@@ -25,7 +27,8 @@ from ppl_its.samplers.registry import resolve
 # Ten arms on a circle. The expert favours the first, and the rewards that follow favour the third.
 _ANGLES = 2 * np.pi * np.arange(10) / 10
 _ACTIONS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1)
-_BETA, _LAM = 2.0, 3.0
+_BETA = 2.0
+_LAM = 3.0
 _CHOSEN = np.array([0, 0, 1, 0, 9, 0, 1, 0, 9, 8])
 _PULLED = np.arange(200) % 10
 _REWARDS = _ACTIONS[_PULLED] @ np.array([0.4, 1.2]) + np.sin(np.arange(200))
@@ -34,21 +37,22 @@ _CHAINS = 4
 _MAX_Z = 4.5
 _MIN_ESS = 100
 
-Failure = tuple[str, str]
+Failure = tuple[str, str]  # the check's name, and the reason
+Chains = Float[np.ndarray, "chain draw d"]
 
 
 class Answer(NamedTuple):
     """A posterior of θ, as weighted draws."""
 
-    theta: np.ndarray
-    weights: np.ndarray
+    theta: Float[np.ndarray, "n d"]
+    weights: Float[np.ndarray, " n"]
 
     @property
-    def mean(self) -> np.ndarray:
+    def mean(self) -> Float[np.ndarray, " d"]:
         return self.weights @ self.theta
 
     @property
-    def sd(self) -> np.ndarray:
+    def sd(self) -> Float[np.ndarray, " d"]:
         return np.sqrt(self.weights @ (self.theta - self.mean) ** 2)
 
 
@@ -66,49 +70,50 @@ def check_sampler(sampler: str | Sampler, *, num_draws: int = 1000, seed: int = 
         num_draws: draws in each of four chains. More find smaller errors.
         seed: the same seed gives the same verdict.
     """
-    adapter, key = resolve(sampler), as_key(seed_words(checks.integer(seed, "seed", 0)))
+    adapter = resolve(sampler)
+    key = as_key(seed_words(checks.integer(seed, "seed", 0)))
     num_draws = checks.integer(num_draws, "num_draws", 100)
     demos = Demonstrations(_CHOSEN, expert=Expert(beta=_BETA, lam=_LAM))
-    evidence = build_evidence(Problem.of(Bandit(_ACTIONS), demos))
-    adapter.check(evidence)
+    target = target_of(Problem.of(Bandit(_ACTIONS), demos), None)
+    adapter.check(target)
     online = adapter.online()
 
     failures = []
     for variant in dict.fromkeys([adapter, online]):
-        failures += _attempt("works under jit and vmap", _check_trace, variant, key, evidence)
+        failures += _attempt("works under jit and vmap", _check_trace(variant, key, target))
     # Draws from a sampler of the wrong form would only repeat those failures in worse words.
     if not failures:
-        failures += _attempt("works under scan", _check_fit, adapter, evidence, num_draws, seed)
-        failures += _attempt("works online", _check_online, online, evidence, num_draws, key)
+        failures += _attempt("works under scan", _check_fit(adapter, target, num_draws, seed))
+        failures += _attempt("works online", _check_online(online, target, num_draws, key))
     if failures:
         lines = [f"- {name}: {reason}" for name, reason in dict(failures).items()]
         raise AssertionError("\n".join([f"{adapter.name} failed these checks:", *lines]))
 
 
-def _attempt(name: str, check: Callable[..., Iterator[Failure]], *arguments: Any) -> list[Failure]:
+def _attempt(name: str, check: Iterator[Failure]) -> list[Failure]:
     try:
-        return list(check(*arguments))
+        return list(check)
     except Exception as error:  # A user's code can raise anything.
         return [(name, f"{type(error).__name__}: " + str(error).strip().partition("\n")[0])]
 
 
-def _check_trace(adapter: Adapter, key: Array, evidence: Evidence) -> Iterator[Failure]:
+def _check_trace(adapter: Adapter, key: Array, target: Target) -> Iterator[Failure]:
     """What can be seen without running anything."""
 
-    def first_draw(key: Array, evidence: Evidence) -> tuple:
-        state = adapter.sampler.init(key, evidence)
-        return state, *adapter.sampler.draw(key, state, evidence)[:2]
+    def first_draw(key: Array, target: Target) -> tuple[object, object, object]:
+        before = adapter.sampler.init(key, target)
+        sample, after, _ = adapter.sampler.draw(key, before, target)
+        return before, sample, after
 
-    batch = jax.tree.map(lambda x: jnp.stack([x, x]), (key, evidence))
+    batch = jax.tree.map(lambda x: jnp.stack([x, x]), (key, target))
     with tracing:
-        (one, shapes), (other, _) = (
-            jax.make_jaxpr(jax.vmap(first_draw), return_shape=True)(*batch) for _ in range(2)
-        )
+        one, shapes = jax.make_jaxpr(jax.vmap(first_draw), return_shape=True)(*batch)
+        other = jax.make_jaxpr(jax.vmap(first_draw))(*batch)
     if _contents(one) != _contents(other):
         yield "is pure", "two calls differ; take all randomness from the key, and change no object"
 
     before, sample, after = shapes
-    expected = {"theta": (evidence.dim,), "belief": (1, evidence.dim)}
+    expected = {"theta": (target.dim,), "belief": (1, target.dim)}
     if not isinstance(sample, dict):
         yield "site names and shapes", f"the sample must be a dict of the sites {expected}"
         return
@@ -118,17 +123,14 @@ def _check_trace(adapter: Adapter, key: Array, evidence: Evidence) -> Iterator[F
     if narrow := [name for name, x in sample.items() if x.dtype != np.float64]:
         yield "float64", f"{', '.join(narrow)} has another type"
     if _structure(before) != _structure(after):
-        yield (
-            "stable state",
-            "draw must return a state of the structure, shapes and types of init's",
-        )
+        advice = "draw must return a state of the structure, shapes and types of init's"
+        yield "stable state", advice
 
 
-def _check_fit(adapter: Adapter, evidence: Evidence, count: int, seed: int) -> Iterator[Failure]:
-    first, again = (
-        run_chains(adapter, evidence, num_draws=draws, num_chains=_CHAINS, seed=seed)[0]["theta"]
-        for draws in (count, 50)
-    )
+def _check_fit(adapter: Adapter, target: Target, count: int, seed: int) -> Iterator[Failure]:
+    run = partial(run_chains, adapter, target, num_chains=_CHAINS, seed=seed)
+    first = run(num_draws=count)[0]["theta"]
+    again = run(num_draws=50)[0]["theta"]
     if not np.array_equal(first[:, :50], again):
         yield "is deterministic", "the same keys gave different draws"
     if np.array_equal(first[0], first[1]):
@@ -141,13 +143,11 @@ def _check_fit(adapter: Adapter, evidence: Evidence, count: int, seed: int) -> I
         yield from _check_agreement("agrees with the posterior", first, answer)
 
 
-def _check_online(
-    adapter: Adapter, evidence: Evidence, count: int, key: Array
-) -> Iterator[Failure]:
-    arguments = (evidence, np.arange(len(_PULLED) + count))
+def _check_online(adapter: Adapter, target: Target, count: int, key: Array) -> Iterator[Failure]:
+    arguments = (target, np.arange(len(_PULLED) + count))
     program = compiled(_stream, adapter, key, *arguments)
     theta = np.stack([to_numpy(program(k, *arguments)) for k in random.split(key, _CHAINS)])
-    during, after = theta[:, : len(_PULLED)], theta[:, len(_PULLED) :]
+    during, after = np.split(theta, [len(_PULLED)], axis=1)
     if not np.isfinite(theta).all():
         yield "follows new rewards", "some draws were not finite"
         return
@@ -155,19 +155,20 @@ def _check_online(
         advice = "recompute any stored density, and take enough steps for a fresh draw"
         yield "does not freeze", f"{still:.0%} of draws repeated the last one; {advice}"
     answer = _answer(with_rewards=True)
-    gap, ratio = (after.mean((0, 1)) - answer.mean) / answer.sd, after.std((0, 1)) / answer.sd
+    gap = (after.mean((0, 1)) - answer.mean) / answer.sd
+    ratio = after.std((0, 1)) / answer.sd
     if np.abs(gap).max() > 1 or ratio.max() > 2:
         yield "follows new rewards", _contrast(after, answer)
     elif not adapter.approximate:
         yield from _check_agreement("agrees with the posterior online", after, answer)
 
 
-def _stream(adapter: Adapter, key: Array, evidence: Evidence, times: Array) -> Array:
+def _stream(adapter: Adapter, key: Array, target: Target, times: Array) -> Array:
     """θ at each time. One reward arrives after each draw, for as long as there are any."""
 
     def step(carry: tuple, time: Array) -> tuple:
         state, rewards = carry
-        now = replace(evidence, rewards=rewards)
+        now = replace(target, rewards=rewards)
         sample, state, _ = adapter.draw(random.fold_in(draw_key, time), state, now)
         arm = jnp.asarray(_PULLED)[time]
         pull = Rows(arm[None], jnp.asarray(_REWARDS)[time][None], None)  # type: ignore[arg-type]
@@ -176,15 +177,16 @@ def _stream(adapter: Adapter, key: Array, evidence: Evidence, times: Array) -> A
         return (state, rewards), sample["theta"]
 
     init_key, draw_key = random.split(key)
-    return lax.scan(step, (adapter.init(init_key, evidence), evidence.rewards), times)[1]
+    return lax.scan(step, (adapter.init(init_key, target), target.rewards), times)[1]
 
 
-def _check_agreement(name: str, theta: np.ndarray, answer: Answer) -> Iterator[Failure]:
+def _check_agreement(name: str, theta: Chains, answer: Answer) -> Iterator[Failure]:
     def moments(theta: np.ndarray) -> np.ndarray:
         gap = theta - answer.mean
         return np.concatenate([gap, gap**2, gap.prod(-1, keepdims=True)], axis=-1)
 
-    found, expected = moments(theta), moments(answer.theta)
+    found = moments(theta)
+    expected = moments(answer.theta)
     with np.errstate(invalid="ignore", divide="ignore"):
         ess = np.nan_to_num(effective_sample_size(found))
     ess = np.where(ess < 0, theta[..., 0].size, ess)
@@ -197,10 +199,10 @@ def _check_agreement(name: str, theta: np.ndarray, answer: Answer) -> Iterator[F
         yield name, f"a moment is {z:.1f} standard errors off: {_contrast(theta, answer)}"
 
 
-@functools.cache
+@cache
 def _answer(*, with_rewards: bool) -> Answer:
     """By importance sampling from the posterior without the choices."""
-    used = len(_PULLED) * with_rewards
+    used = len(_PULLED) if with_rewards else 0
     design = _ACTIONS[_PULLED[:used]]
     covariance = np.linalg.inv(np.eye(2) + design.T @ design)
     rng = np.random.default_rng(0)
@@ -210,18 +212,18 @@ def _answer(*, with_rewards: bool) -> Answer:
     return Answer(theta, softmax(log_chances[:, _CHOSEN].sum(1)))
 
 
-def _contrast(theta: np.ndarray, answer: Answer) -> str:
+def _contrast(theta: Chains, answer: Answer) -> str:
     return (
         f"theta has mean {theta.mean((0, 1)).round(3)} and sd {theta.std((0, 1)).round(3)}, "
         f"where the posterior has {answer.mean.round(3)} and {answer.sd.round(3)}"
     )
 
 
-def _structure(tree: Any) -> tuple:
+def _structure(tree: object) -> object:
     leaves, structure = jax.tree.flatten(tree)
     return structure, [(x.shape, x.dtype) for x in leaves]
 
 
-def _contents(traced: Any) -> tuple:
+def _contents(traced: ClosedJaxpr) -> object:
     """A traced program's operations, and all the numbers that it holds."""
     return [step.primitive.name for step in traced.eqns], of_constants(traced)

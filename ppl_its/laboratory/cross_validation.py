@@ -2,12 +2,12 @@
 
 import warnings
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InferenceWarning, InputError
+from ppl_its.laboratory.judging import doubts_of
 from ppl_its.posterior.fitting import fit_quietly
 from ppl_its.problem import Bandit, Demos, History, Problem, checks
 from ppl_its.runtime.progress import Progress, reporting
@@ -49,30 +49,31 @@ def leave_one_expert_out(
     if not scored:
         raise InputError("there is no expert with a decision to leave out")
     count = min(checks.integer(max_fits, "max_fits", 2), len(scored))
-    order = (
-        scored
-        if count == len(scored)
-        else np.random.default_rng(checks.integer(seed, "seed", 0)).permutation(scored)
-    )
-    settings: Any = {"num_draws": num_draws, "num_chains": num_chains, "seed": seed}
+    order = list(scored)
+    if count < len(scored):
+        np.random.default_rng(checks.integer(seed, "seed", 0)).shuffle(order)
     rows = {}
     with reporting(progress, "Leaving experts out") as report:
         for fold in range(count):
-            held = [int(j) for j in order[fold::count]]
-            others = [log for j, log in enumerate(logs) if j not in held]
+            held = order[fold::count]
             posterior = fit_quietly(
-                problem.bandit, others, history, sampler=sampler, progress=False, **settings
+                problem.bandit,
+                [log for j, log in enumerate(logs) if j not in held],
+                history,
+                sampler=sampler,
+                num_draws=num_draws,
+                num_chains=num_chains,
+                seed=seed,
+                progress=False,
             )
-            checked = posterior.diagnostics
-            for doubt in (x for x in checked.problems if x not in checked.misfits):
+            for doubt in doubts_of(posterior):
                 warnings.warn(f"In fold {fold}: {doubt}", InferenceWarning, stacklevel=2)
-            table, start = posterior.log_predictive([logs[j] for j in held]), 0
+            table = posterior.log_predictive([logs[j] for j in held])
+            owners = np.repeat(held, [len(logs[j]) for j in held])
+            sums = table.groupby(owners).sum(min_count=1)
             for j in held:
-                own, start = table.iloc[start : start + len(logs[j])], start + len(logs[j])
-                sums = {
-                    f"elpd_{name}s": own[name].sum(min_count=1) for name in ("choice", "reward")
-                }
-                rows[j] = {"decisions": logs[j].size, "fold": fold} | sums
+                rows[j] = (logs[j].size, fold, sums["choice"][j], sums["reward"][j])
             report(fold + 1, count)
     names = pd.Index([logs[j].name for j in scored], name="expert")
-    return pd.DataFrame([rows[j] for j in scored], names)
+    columns = ["decisions", "fold", "elpd_choices", "elpd_rewards"]
+    return pd.DataFrame([rows[j] for j in scored], names, columns)

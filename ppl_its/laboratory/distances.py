@@ -4,19 +4,22 @@ Every measure is a function of differences between averages. Each side's chains 
 much longer than their autocorrelation, so that the blocks act as short independent runs. The
 scatter of the blocks' averages about their own side's then shows how the measure would vary if
 both sides followed one distribution (a Gaussian multiplier bootstrap on batch means).
+
+The axes are B blocks of L draws each, and R replicates of that bootstrap. With several tasks, d
+counts the entries of all their θs.
 """
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 from scipy.special import gammaln
 
-from ppl_its.model.arm_values import Values
 from ppl_its.posterior.tables import slices
 
-Sites = Mapping[str, np.ndarray]
+Sites = Mapping[str, Float[np.ndarray, "chain draw ..."]]
 
 # Each measure, and what it is about in a verdict.
 MEASURES = {
@@ -41,7 +44,8 @@ _MIN_RARE_WINS = 10
 # Another site's distribution function is read at these quantiles of the reference's.
 _LEVELS = (0.05, 0.25, 0.5, 0.75, 0.95)
 # θ's are read at sinh(k × step) sds, out to 10⁴: finely only where the draws are.
-_STEP, _REACH = 0.125, 80
+_STEP = 0.125
+_REACH = 80
 
 
 class Distances(NamedTuple):
@@ -59,9 +63,8 @@ class Distances(NamedTuple):
                 for name, about in MEASURES.items()
                 if name != "site_error" and abs(self.values[name]) > margin * self.floors[name]
             ]
-            above += [
-                k for k, x in self.site_errors.items() if x > margin * self.floors["site_error"]
-            ]
+            limit = margin * self.floors["site_error"]
+            above += [site for site, error in self.site_errors.items() if error > limit]
             if above:
                 return f"{word}: {', '.join(above)}"
         return "within noise"
@@ -71,103 +74,127 @@ class Distances(NamedTuple):
         return self.values | floors | {"sd_ratio": self.sd_ratio}
 
 
+class _Measure(NamedTuple):
+    value: float
+    noise: Float[np.ndarray, " R"]  # what it might have been, if both sides were alike
+
+
 class _Averages(NamedTuple):
     """The averages of each block of one side's draws."""
 
-    means: np.ndarray  # (B, d), in the reference's sds
-    variances: np.ndarray  # (B, d)
-    cdfs: np.ndarray  # (B, directions, points)
-    wins: np.ndarray  # (B, decisions' options): each option's share of wins
+    means: Float[np.ndarray, "B d"]  # in the reference's sds
+    variances: Float[np.ndarray, "B d"]
+    cdfs: Float[np.ndarray, "B directions points"]
+
+
+def win_shares(scores: Float[np.ndarray, "n K"]) -> Float[np.ndarray, "B K"]:
+    """How often each option of one decision is the best, in each block of the draws."""
+    return _shares(_blocks(scores[None]).argmax(2), scores.shape[1])
 
 
 class Yardstick:
-    """A reference's sites (chain, draw, ...), ready to measure others against."""
+    """A reference's draws, ready to measure others against.
 
-    def __init__(self, samples: Sites, decisions: list[Any], draws: Values | None = None) -> None:
-        """Chances of being best are averaged over the options (K, d) in `decisions`.
+    Each side brings its `win_shares` for the same decisions, over which the chances of being best
+    are averaged.
+    """
 
-        They go by the mean rewards under the same `draws`, or without those by a·θ.
-        """
-        theta = samples["theta"]
-        self._sites = {k: _blocks(x) for k, x in samples.items() if k != "theta" and x.size}
+    def __init__(self, samples: Sites, wins: Sequence[Float[np.ndarray, "B K"]]) -> None:
+        self._sites = {name: _blocks(x) for name, x in samples.items() if x.size}
+        blocks = self._sites.pop("theta")
+        flat = blocks.reshape(-1, blocks.shape[-1])
+        self._mean = flat.mean(0)
+        self._sd = np.where(flat.std(0) > 0, flat.std(0), 1.0)
+
         # These numbers only integrate, so every comparison may share them.
-        self._rng = np.random.default_rng(0)
-        self._decisions = decisions
-        blocks = _blocks(theta)
-        flat = blocks.reshape(-1, theta.shape[-1])
-        self._mean, self._sd = flat.mean(0), np.where(flat.std(0) > 0, flat.std(0), 1.0)
-        standard = (flat - self._mean) / self._sd
-        whitener, stretch = _whitening(standard)
-        self._projection = whitener @ _directions(self._rng, len(whitener))
-        self._own = self._averages(blocks, stretch.reshape(*blocks.shape[:2], 1), draws)
-        self._weights = self._rng.standard_normal((_REPLICATES, 2 * len(blocks)))
+        rng = np.random.default_rng(0)
+        directions = _directions(rng, flat.shape[1])
+        self._weights = rng.standard_normal((_REPLICATES, 2 * _BLOCKS))
+        self._projection, stretch = _whitened((flat - self._mean) / self._sd, directions)
+        self._own = self._averages(blocks, stretch.reshape(_BLOCKS, -1, 1))
+        self._wins = wins
+        self._num_draws = len(flat)
 
-        ends = np.cumsum([len(options) for options in self._decisions], dtype=int)
-        chances = np.split(self._own.wins.mean(0), ends[:-1])
-        self._rare = np.concatenate([p < _RARE * p.max(initial=0) for p in chances])
-        self._rare_wins = self._own.wins.mean(0) @ self._rare
-        self._enough_rare = self._rare_wins * len(flat) >= _MIN_RARE_WINS
-
-    def measure(self, samples: Sites, draws: Values | None = None) -> Distances:
+    def measure(self, samples: Sites, wins: Sequence[Float[np.ndarray, "B K"]]) -> Distances:
         """The distances of other draws, in θ and in each further site that both have."""
-        own, other = self._own, self._averages(_blocks(samples["theta"]), 1.0, draws)
-        variance = other.variances.mean(0)
-        ratio = np.sqrt(variance)
-        results = {
-            "mean_error": self._noisy(other.means, own.means, lambda x: np.abs(x).max(1)),
-            "energy_distance": self._energy(other.cdfs, own.cdfs),
+        other = self._averages(_blocks(samples["theta"]), 1.0)
+        sd_ratios = np.sqrt(other.variances.mean(0))
+        measures = {
+            "mean_error": self._gap(other.means, self._own.means, _largest),
+            "sd_error": _Measure(np.abs(sd_ratios - 1).max(), self._sd_noise(other.variances)),
+            "energy_distance": self._energy(other.cdfs, self._own.cdfs),
         }
-        relative = other.variances / np.where(variance > 0, variance, 1.0)
-        sd_noise = self._weights @ _errors(relative, own.variances) / 2
-        results["sd_error"] = np.abs(ratio - 1).max(), np.abs(sd_noise).max(1)
-        if self._decisions:
-            seen = (own.wins + other.wins).any(0)
-            results["prob_best_tv"] = self._noisy(
-                other.wins[:, seen],
-                own.wins[:, seen],
-                lambda x: np.abs(x).sum(1) / (2 * len(self._decisions)),
-            )
-        if self._enough_rare:
-            shares = [side.wins @ self._rare[:, None] / self._rare_wins for side in (own, other)]
-            results["under_exploration"] = self._noisy(shares[0], shares[1], lambda x: x[:, 0])
+        if wins:
+            measures |= self._of_the_best(np.hstack(wins))
         sites = self._site_errors(samples)
         if sites:
             errors, noises = zip(*sites.values(), strict=True)
-            results["site_error"] = max(errors), np.max(noises, axis=0)
+            measures["site_error"] = _Measure(max(errors), np.max(noises, axis=0))
 
-        values, floors = dict.fromkeys(MEASURES, math.nan), dict.fromkeys(MEASURES, math.nan)
+        values = dict.fromkeys(MEASURES, math.nan)
+        floors = dict.fromkeys(MEASURES, math.nan)
         worst = np.zeros(_REPLICATES)
-        for name, (value, noise) in results.items():
-            values[name], floors[name] = float(value), float(np.quantile(abs(noise), FLOOR_LEVEL))
+        for name, (value, noise) in measures.items():
+            values[name] = float(value)
+            floors[name] = float(np.quantile(abs(noise), FLOOR_LEVEL))
             if floors[name] > 0:
                 worst = np.maximum(worst, abs(noise) / floors[name])
         margin = max(1.0, float(np.quantile(worst, VERDICT_LEVEL)))
-        site_errors = {name: float(error) for name, (error, _) in sites.items()}
-        return Distances(values, floors, float(np.median(ratio)), margin, site_errors)
+        site_errors = {name: float(error.value) for name, error in sites.items()}
+        return Distances(values, floors, float(np.median(sd_ratios)), margin, site_errors)
 
-    def _site_errors(self, samples: Sites) -> dict[str, tuple[float, np.ndarray]]:
-        """The largest gap between distribution functions. A λ's sd would be ruled by its tail."""
-        found = {}
-        for name in (x for x in self._sites if x in samples):
-            own, other = self._sites[name], _blocks(samples[name])
-            varies = np.isfinite(own).all((0, 1)) & (own != own[:1, :1]).any((0, 1))
-            if varies.any():
-                own, other = own[..., varies], other[..., varies]
-                cuts = np.quantile(own, _LEVELS, axis=(0, 1))
-                below = (np.hstack([(x <= cut).mean(1) for cut in cuts]) for x in (other, own))
-                found[name] = self._noisy(next(below), next(below), lambda x: np.abs(x).max(1))
+    def _sd_noise(self, variances: Float[np.ndarray, "B d"]) -> Float[np.ndarray, " R"]:
+        overall = variances.mean(0)
+        relative = variances / np.where(overall > 0, overall, 1.0)
+        # An sd's relative error is half of its variance's.
+        return _largest(self._weights @ _errors(relative, self._own.variances) / 2)
+
+    def _of_the_best(self, other: Float[np.ndarray, "B options"]) -> dict[str, _Measure]:
+        """From the win shares of all the decisions' options, side by side."""
+
+        def total_variation(gaps: np.ndarray) -> np.ndarray:
+            return np.abs(gaps).sum(1) / (2 * len(self._wins))
+
+        own = np.hstack(self._wins)
+        seen = (own + other).any(0)
+        found = {"prob_best_tv": self._gap(other[:, seen], own[:, seen], total_variation)}
+        chances = [shares.mean(0) for shares in self._wins]
+        rare = np.concatenate([each < _RARE * each.max() for each in chances])
+        rare_wins = own.mean(0) @ rare
+        if rare_wins * self._num_draws >= _MIN_RARE_WINS:
+            weights = rare[:, None] / rare_wins
+            found["under_exploration"] = self._gap(own @ weights, other @ weights, np.ravel)
         return found
 
-    def _noisy(
-        self, first: np.ndarray, second: np.ndarray, size: Callable[[np.ndarray], np.ndarray]
-    ) -> tuple[float, np.ndarray]:
+    def _site_errors(self, samples: Sites) -> dict[str, _Measure]:
+        """The largest gap between distribution functions. A λ's sd would be ruled by its tail."""
+        found = {}
+        for name, own in self._sites.items():
+            varies = np.isfinite(own).all((0, 1)) & (own != own[:1, :1]).any((0, 1))
+            if name in samples and varies.any():
+                cuts = np.quantile(own[..., varies], _LEVELS, axis=(0, 1))
+                theirs = _shares_below(_blocks(samples[name])[..., varies], cuts)
+                found[name] = self._gap(theirs, _shares_below(own[..., varies], cuts), _largest)
+        return found
+
+    def _gap(
+        self,
+        first: Float[np.ndarray, "B n"],
+        second: Float[np.ndarray, "B n"],
+        size: Callable[[Float[np.ndarray, "rows n"]], Float[np.ndarray, " rows"]],
+    ) -> _Measure:
         """The `size` of the difference between two sides' averages, and of its replicated noise."""
         errors = _errors(first, second)
         noise = [size(self._weights[at] @ errors) for at in slices(_REPLICATES, errors.shape[1])]
-        return size((first.mean(0) - second.mean(0))[None])[0], np.concatenate(noise)
+        difference = first.mean(0) - second.mean(0)
+        return _Measure(size(difference[None])[0], np.concatenate(noise))
 
-    def _energy(self, first: np.ndarray, second: np.ndarray) -> tuple[float, np.ndarray]:
-        """The root of 2 E|X − Y| − E|X − X′| − E|Y − Y′|.
+    def _energy(
+        self,
+        first: Float[np.ndarray, "B directions points"],
+        second: Float[np.ndarray, "B directions points"],
+    ) -> _Measure:
+        """The root of 2 E|X − Y| − E|X − X′| − E|Y − Y′|, from distribution functions F and G.
 
         On a line that sum is 2 ∫ (F − G)², and in d dimensions it is a constant times the average
         of that over directions. This takes time linear in the draws.
@@ -176,67 +203,76 @@ class Yardstick:
         constant = math.sqrt(math.pi) * math.exp(gammaln((dim + 1) / 2) - gammaln(dim / 2))
         widths = np.diff(np.sinh(_STEP * (np.arange(-_REACH, _REACH + 2) - 0.5)))
         scale = np.sqrt(2 * constant * widths / directions)
-        used = (np.ptp(first, axis=0) + np.ptp(second, axis=0) + abs(first[0] - second[0])) > 0
-        first, second = (first * scale)[:, used], (second * scale)[:, used]
+        used = np.ptp(np.concatenate([first, second]), axis=0) > 0
+        first = (first * scale)[:, used]
+        second = (second * scale)[:, used]
         errors = _errors(first, second)
         squares = ((self._weights @ (errors @ errors.T)) * self._weights).sum(1)
-        return float(np.linalg.norm(first.mean(0) - second.mean(0))), np.sqrt(squares.clip(0))
+        distance = np.linalg.norm(first.mean(0) - second.mean(0))
+        return _Measure(float(distance), np.sqrt(squares.clip(0)))
 
     def _averages(
-        self, blocks: np.ndarray, stretch: np.ndarray | float, draws: Values | None
+        self, blocks: Float[np.ndarray, "B L d"], stretch: Float[np.ndarray, "B L 1"] | float
     ) -> _Averages:
         standard = (blocks - self._mean) / self._sd
         variances = ((standard - standard.mean((0, 1))) ** 2).mean(1)
         places = np.ceil(np.arcsinh((standard * stretch) @ self._projection) / _STEP)
         places = places.clip(-_REACH, _REACH).astype(int) + _REACH
         cdfs = _shares(np.swapaxes(places, 1, 2), 2 * _REACH + 1).cumsum(-1)
-        values = (
-            blocks @ x.T if draws is None else _blocks(draws.scores(draws.linear(x))[None])
-            for x in self._decisions
-        )
-        wins = [_shares(x.argmax(2), x.shape[2]) for x in values]
-        joined = np.concatenate([np.zeros((len(blocks), 0)), *wins], axis=1)
-        return _Averages(standard.mean(1), variances, cdfs, joined)
+        return _Averages(standard.mean(1), variances, cdfs)
 
 
-def _blocks(site: np.ndarray) -> np.ndarray:
-    """(B, length, entries): consecutive draws of (chain, draw, ...), less the few left over."""
+def _blocks(site: Float[np.ndarray, "chain draw ..."]) -> Float[np.ndarray, "B L entries"]:
+    """Consecutive draws, less the few that are left over."""
     flat = site.reshape(site.shape[0] * site.shape[1], -1)
     return flat[: len(flat) // _BLOCKS * _BLOCKS].reshape(_BLOCKS, -1, flat.shape[1])
 
 
-def _errors(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """(2 B, n): times standard normal weights, this has the noise of the averages' difference."""
-    count = len(first)
+def _errors(
+    first: Float[np.ndarray, "B n"], second: Float[np.ndarray, "B n"]
+) -> Float[np.ndarray, "2*B n"]:
+    """Times standard normal weights, this has the noise of the difference between the averages."""
     gaps = np.concatenate([first - first.mean(0), second - second.mean(0)])
-    return gaps / math.sqrt(count * (count - 1))
+    return gaps / math.sqrt(_BLOCKS * (_BLOCKS - 1))
 
 
-def _shares(labels: np.ndarray, count: int) -> np.ndarray:
-    """(..., count): how often each label occurs along the last axis."""
+def _largest(gaps: Float[np.ndarray, "rows n"]) -> Float[np.ndarray, " rows"]:
+    return np.abs(gaps).max(1)
+
+
+def _shares(labels: Int[np.ndarray, "... L"], count: int) -> Float[np.ndarray, "... count"]:
+    """How often each of `count` labels occurs along the last axis."""
     rows = math.prod(labels.shape[:-1])
     flat = labels + count * np.arange(rows).reshape(*labels.shape[:-1], 1)
     totals = np.bincount(flat.ravel(), minlength=rows * count)
     return totals.reshape(*labels.shape[:-1], count) / labels.shape[-1]
 
 
-def _whitening(standard: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A matrix that decorrelates standardised draws (n, d), and a factor for each of them.
+def _shares_below(
+    blocks: Float[np.ndarray, "B L n"], cuts: Float[np.ndarray, "levels n"]
+) -> Float[np.ndarray, "B levels*n"]:
+    return np.hstack([(blocks <= cut).mean(1) for cut in cuts])
+
+
+def _whitened(
+    standard: Float[np.ndarray, "n d"], directions: Float[np.ndarray, "d directions"]
+) -> tuple[Float[np.ndarray, "d directions"], Float[np.ndarray, " n"]]:
+    """The directions in the space where these draws are uncorrelated, and a factor for each draw.
 
     Draws whitened by their own covariance lie closer in than fresh ones do. The factor gives each
     the length that it would have had if it had been left out.
     """
     count, dim = standard.shape
     if count < 20 * dim:  # Too few draws to learn the correlations from.
-        return np.eye(dim), np.ones(count)
+        return directions, np.ones(count)
     values, vectors = np.linalg.eigh(standard.T @ standard / count)
     whitener = (vectors / np.sqrt(values.clip(1e-14))) @ vectors.T
     leverage = ((standard @ whitener) ** 2).sum(1) / count
-    return whitener, 1 / np.sqrt(1 - leverage.clip(0, 0.5))
+    return whitener @ directions, 1 / np.sqrt(1 - leverage.clip(0, 0.5))
 
 
-def _directions(rng: np.random.Generator, dim: int) -> np.ndarray:
-    """(d, n): unit vectors in orthogonal sets, which cover the sphere more evenly."""
+def _directions(rng: np.random.Generator, dim: int) -> Float[np.ndarray, "d directions"]:
+    """Unit vectors in orthogonal sets, which cover the sphere more evenly."""
     width = min(dim, 4 * _DIRECTIONS)
-    sets = 1 if dim == 1 else -(-_DIRECTIONS // width)
+    sets = 1 if dim == 1 else math.ceil(_DIRECTIONS / width)
     return np.concatenate(np.linalg.qr(rng.standard_normal((sets, dim, width))).Q, axis=1)

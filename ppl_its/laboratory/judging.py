@@ -1,15 +1,17 @@
-"""One row of a comparison: a run of a sampler, and the judgement of its draws."""
+"""One row of a comparison: a run of a sampler, its cost, and the judgement of its draws."""
 
 import math
 import time
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+import jax
+from jax import Array
 
 from ppl_its.errors import InputError
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.model_target import ModelEvidence
-from ppl_its.laboratory.costs import Cost, coordinates_of, cost_of
-from ppl_its.laboratory.distances import MEASURES, MIN_DRAWS, Yardstick
+from ppl_its.inference.target import Target
+from ppl_its.laboratory.distances import MEASURES, MIN_DRAWS, Yardstick, win_shares
 from ppl_its.laboratory.draws import Draws
 from ppl_its.model.arm_values import OwnArmMeans
 from ppl_its.posterior.diagnostics import MAX_RHAT, MIN_ESS
@@ -17,9 +19,15 @@ from ppl_its.posterior.fitting import checked_posterior
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import decisions
 from ppl_its.problem import Problem
-from ppl_its.samplers.chains import CompiledChain, run_chains
+from ppl_its.runtime.compiling import float64, result_shapes
+from ppl_its.runtime.metering import metering, reading
+from ppl_its.runtime.seeds import as_key, seed_words
+from ppl_its.samplers.chains import PIECE, CompiledChain, run_chains
 from ppl_its.samplers.contract import Adapter, Sampler
-from ppl_its.samplers.registry import resolve
+
+T = TypeVar("T")
+Candidate = Adapter | Posterior | Draws
+Row = dict[str, float | str]
 
 REFERENCE = "reference"
 COLUMNS = [
@@ -28,7 +36,40 @@ COLUMNS = [
     *("sd_ratio", "gradients", "densities", "ess_per_second", "reference_ess_per_second"),
     *("seconds", "compile_seconds", "reference_converged", "verdict"),
 ]
-Candidate = Adapter | Posterior | Draws
+# Each report of an evaluation is a call into Python. After this many, the rest is extrapolated.
+_MOST_REPORTS = 3000
+
+
+def by_label(
+    samplers: object, resolve: Callable[[object], T], name_of: Callable[[T], str]
+) -> dict[str, T]:
+    """One sampler, several or a dict of them, each resolved and under a label of its own."""
+    if isinstance(samplers, Mapping):
+        resolved = [resolve(given) for given in samplers.values()]
+        stems = [str(label) for label in samplers]
+    else:
+        if isinstance(samplers, str | Sampler) or not isinstance(samplers, Iterable):
+            samplers = [samplers]
+        resolved = [resolve(given) for given in samplers]
+        stems = [name_of(sampler) for sampler in resolved]
+    if not resolved:
+        raise InputError("samplers is empty; name at least one, or leave it out for all")
+    found: dict[str, T] = {}
+    for stem, sampler in zip(stems, resolved, strict=True):
+        label = stem
+        copy = 1
+        while label in found or label == REFERENCE:
+            copy += 1
+            label = f"{stem} ({copy})"
+        found[label] = sampler
+    return found
+
+
+class Cost(NamedTuple):
+    """For each draw, with an equal share of the start and the warm-up."""
+
+    gradients: float = math.nan
+    densities: float = math.nan
 
 
 class Entry(NamedTuple):
@@ -38,50 +79,18 @@ class Entry(NamedTuple):
     seconds: float = math.nan
     compile_seconds: float = math.nan
     coordinates: str = "unknown"
-    cost: Cost = Cost(math.nan, math.nan)
+    cost: Cost = Cost()
 
     @property
     def ess_per_second(self) -> float:
         return self.posterior.diagnostics.min_ess / self.seconds if self.seconds else math.nan
 
 
-def candidate(given: Any) -> Candidate:
-    return given if isinstance(given, Posterior | Draws) else resolve(given)
-
-
-def name_of(given: Candidate) -> str:
-    return given.sampler if isinstance(given, Posterior) else given.name
-
-
-def labelled(samplers: Any) -> list[tuple[str | None, Any]]:
-    """One sampler, several or a dict of them, as pairs of a label, if it has one, and a sampler."""
-    if isinstance(samplers, Mapping):
-        pairs: list[tuple[str | None, Any]] = [(str(label), x) for label, x in samplers.items()]
-    elif isinstance(samplers, str | Sampler) or not isinstance(samplers, Iterable):
-        pairs = [(None, samplers)]
-    else:
-        pairs = [(None, x) for x in samplers]
-    if not pairs:
-        raise InputError("samplers is empty; name at least one, or leave it out for all")
-    return pairs
-
-
-def distinct(stems: Iterable[str]) -> list[str]:
-    names: list[str] = []
-    for stem in stems:
-        name, copy = stem, 1
-        while name in names or name == REFERENCE:
-            copy += 1
-            name = f"{stem} ({copy})"
-        names.append(name)
-    return names
-
-
 class Bench(NamedTuple):
     """A problem, and the size of each run on it."""
 
     problem: Problem
-    evidence: Evidence | ModelEvidence
+    target: Target
     num_draws: int
     num_chains: int
 
@@ -89,67 +98,66 @@ class Bench(NamedTuple):
         if not isinstance(given, Adapter):
             return self._given(given)
         start = time.perf_counter()
-        CompiledChain(given, self.evidence)
+        CompiledChain(given, self.target)
         ready = time.perf_counter()
-        draws = run_chains(
-            given, self.evidence, num_draws=self.num_draws, num_chains=self.num_chains, seed=seed
+        samples, stats = run_chains(
+            given, self.target, num_draws=self.num_draws, num_chains=self.num_chains, seed=seed
         )
         seconds = time.perf_counter() - ready
-        posterior = checked_posterior(self.problem, self.evidence, given, *draws, seed)
-        return Entry(posterior, seconds, ready - start)
+        posterior = checked_posterior(self.problem, self.target, given, samples, stats, seed)
+        return Entry(posterior, seconds, compile_seconds=ready - start)
 
     def costed(self, given: Candidate, seed: int) -> Entry:
         """`run`, and then one chain again, slowly, to count its work."""
         entry = self.run(given, seed)
         if not isinstance(given, Adapter):
             return entry
-        cost = cost_of(given.metered, self.evidence, self.num_draws, seed)
-        return entry._replace(coordinates=coordinates_of(given, self.evidence), cost=cost)
+        cost = _cost_of(given, self.target, self.num_draws, seed)
+        return entry._replace(coordinates=coordinates_of(given, self.target), cost=cost)
 
     def _given(self, given: Posterior | Draws) -> Entry:
-        chains, draws, dim = given.theta.shape
-        if dim != self.evidence.dim:
+        chains, draws, *shape = given.theta.shape
+        wanted = self.problem.theta_shape
+        if tuple(shape) != wanted:
             raise InputError(
-                f"theta has {dim} entries in {given!r}, and {self.evidence.dim} in this problem; "
-                "its axes must be (chain, draw, d)"
+                f"theta has {' × '.join(map(str, shape))} entries in {given!r}, and "
+                f"{' × '.join(map(str, wanted))} in this problem; its axes must be "
+                "(chain, draw, d), or for several tasks (chain, draw, task, d)"
             )
         if chains * draws < MIN_DRAWS:
             raise InputError(f"a comparison needs at least {MIN_DRAWS} draws; {given!r} has fewer")
         if isinstance(given, Posterior):
             return Entry(given)
         seconds = math.nan if given.seconds is None else given.seconds
-        return Entry(given.as_posterior(self.problem, self.evidence), seconds)
+        return Entry(given.as_posterior(self.problem, self.target), seconds)
 
 
 class Judge:
     """A reference, against which others are measured."""
 
     def __init__(self, problem: Problem, reference: Posterior) -> None:
-        self.reference, found = reference, reference.diagnostics
-        # A conflict between the model and the data is no fault of any sampler's.
-        self.doubts = [x for x in found.problems if x not in found.misfits]
+        self.reference = reference
+        self.doubts = doubts_of(reference)
         values = reference.values
-        options = [values.actions] if isinstance(values, OwnArmMeans) else decisions(problem)
-        self._yardstick = Yardstick(reference.samples, options, values)
+        self._decisions = (
+            [values.actions] if isinstance(values, OwnArmMeans) else decisions(problem)
+        )
+        self._yardstick = Yardstick(reference.samples, self._wins(reference))
 
     def unjudged(self, posterior: Posterior) -> list[str]:
         """The sites that only one of the two has."""
         return sorted(self.reference.samples.keys() ^ posterior.samples.keys())
 
-    def row(self, name: str, entry: Entry) -> dict[str, Any]:
-        posterior, found = entry.posterior, entry.posterior.diagnostics
-        for site in self.reference.samples.keys() & posterior.samples.keys():
-            own, other = (x.samples[site].shape[2:] for x in (self.reference, posterior))
-            if own != other:
-                raise InputError(
-                    f"each {site} has shape {other} in {name}, and {own} in the reference"
-                )
-        if type(posterior.values) is not type(self.reference.values):
-            raise InputError(
-                f"this model has its own arm_mean, so {name} and the reference both need it"
-            )
-        distances = self._yardstick.measure(posterior.samples, posterior.values)
-        converged = found.max_rhat <= MAX_RHAT and found.min_ess >= MIN_ESS
+    def row(self, name: str, entry: Entry) -> Row:
+        posterior = entry.posterior
+        self._require_alike(name, posterior)
+        distances = self._yardstick.measure(posterior.samples, self._wins(posterior))
+        verdict = distances.verdict()
+        checks = posterior.diagnostics
+        if not (checks.max_rhat <= MAX_RHAT and checks.min_ess >= MIN_ESS):
+            verdict = f"not converged; {verdict}"
+        if self.doubts:
+            verdict = f"reference not converged; {verdict}"
         return {
             "coordinates": entry.coordinates,
             **distances.columns(),
@@ -157,7 +165,65 @@ class Judge:
             "ess_per_second": entry.ess_per_second,
             "seconds": entry.seconds,
             "compile_seconds": entry.compile_seconds,
-            "verdict": "reference not converged; " * bool(self.doubts)
-            + "not converged; " * (not converged)
-            + distances.verdict(),
+            "verdict": verdict,
         }
+
+    def _wins(self, posterior: Posterior) -> list:
+        values = posterior.values
+        return [win_shares(values.scores(values.linear(x))) for x in self._decisions]
+
+    def _require_alike(self, name: str, posterior: Posterior) -> None:
+        for site in self.reference.samples.keys() & posterior.samples.keys():
+            own = self.reference.samples[site].shape[2:]
+            other = posterior.samples[site].shape[2:]
+            if own != other:
+                raise InputError(
+                    f"each {site} has shape {other} in {name}, and {own} in the reference"
+                )
+        if "arm_mean" in self.unjudged(posterior):
+            raise InputError(
+                f"this model has its own arm_mean, so {name} and the reference both need it"
+            )
+
+
+def doubts_of(posterior: Posterior) -> list[str]:
+    """A conflict between the model and the data is no fault of any sampler's."""
+    checks = posterior.diagnostics
+    return [problem for problem in checks.problems if problem not in checks.misfits]
+
+
+@float64
+def _cost_of(sampler: Adapter, target: Target, num_draws: int, seed: int) -> Cost:
+    """Of the first chain that `run_chains` would run."""
+    program = CompiledChain(sampler.metered, target)
+    totals: list[Counter[str]] = []  # after each piece of the chain
+    with reading() as counts:
+
+        def goes_on(_: object) -> bool:
+            jax.effects_barrier()
+            totals.append(counts.copy())
+            return counts["reports"] - totals[0]["reports"] < _MOST_REPORTS
+
+        # The first piece includes the warm-up, so it takes a second to tell a draw's own cost.
+        count = max(num_draws, 2 * PIECE)
+        program.run(seed_words(seed), 0, program.prepared(target), count, goes_on)
+
+    def per_draw(kind: str) -> float:
+        first = totals[0][kind]
+        each_later = (totals[-1][kind] - first) / (PIECE * (len(totals) - 1))
+        return (first + each_later * (num_draws - PIECE)) / num_draws
+
+    return Cost(per_draw("gradients"), per_draw("densities"))
+
+
+@float64
+def coordinates_of(sampler: Adapter, target: Target) -> str:
+    """Whitened if the sampler ever asks for such a frame, and else the model's own."""
+    asked = result_shapes(_frames_asked_for, sampler, seed_words(0), target)
+    return "whitened" if "whitened" in asked else "model"
+
+
+def _frames_asked_for(sampler: Adapter, words: Array, target: Target) -> dict[str, None]:
+    with metering() as asked:
+        sampler.draw(as_key(words), sampler.init(as_key(words), target), target)
+    return dict.fromkeys(asked)

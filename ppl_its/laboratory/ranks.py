@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 from numpyro import diagnostics
 from scipy.stats import binom, poisson, rankdata
 
@@ -13,20 +14,24 @@ _MAX_POINTS = 50
 class Band(NamedTuple):
     """Of uniform ranks, between `low` and `high` lie below each of the `cuts`, all at once."""
 
-    cuts: np.ndarray
-    expected: np.ndarray  # the share below each cut
-    low: np.ndarray
-    high: np.ndarray
+    cuts: Int[np.ndarray, " points"]
+    expected: Float[np.ndarray, " points"]  # the share below each cut
+    low: Int[np.ndarray, " points"]
+    high: Int[np.ndarray, " points"]
 
 
-def rank_of_first(rng: np.random.Generator, values: np.ndarray) -> np.ndarray:
-    """(q,): how many of the other rows of `values` lie below the first. Ties fall at random."""
-    below, tied = (values[1:] < values[0]).sum(0), (values[1:] == values[0]).sum(0)
+def rank_of_first(
+    rng: np.random.Generator, values: Float[np.ndarray, "n q"]
+) -> Int[np.ndarray, " q"]:
+    """How many of the other rows of `values` lie below the first. Ties fall at random."""
+    below = (values[1:] < values[0]).sum(0)
+    tied = (values[1:] == values[0]).sum(0)
     return below + rng.integers(tied + 1)
 
 
-def count_below(ranks: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    """(q, points), from ranks (n, q)."""
+def count_below(
+    ranks: Int[np.ndarray, "n q"], cuts: Int[np.ndarray, " points"]
+) -> Int[np.ndarray, "q points"]:
     return np.stack([np.searchsorted(column, cuts) for column in np.sort(ranks, axis=0).T])
 
 
@@ -37,15 +42,18 @@ def band(count: int, num_draws: int, miss: float) -> Band:
     expected = cuts / (num_draws + 1)
 
     def pointwise(gamma: float) -> Band:
-        low, high = (f(gamma / 2, count, expected[1:-1]) for f in (binom.ppf, binom.isf))
-        return Band(cuts, expected, *(np.r_[0, x, count].astype(int) for x in (low, high)))
+        low = np.r_[0, binom.ppf(gamma / 2, count, expected[1:-1]), count]
+        high = np.r_[0, binom.isf(gamma / 2, count, expected[1:-1]), count]
+        return Band(cuts, expected, low.astype(int), high.astype(int))
 
     # The pointwise level lies between Bonferroni's and the simultaneous one itself.
     safe, unsafe = miss / len(cuts), miss
     for _ in range(10):
         middle = np.sqrt(safe * unsafe)
-        enough = _coverage(pointwise(middle), count) >= 1 - miss
-        safe, unsafe = (middle, unsafe) if enough else (safe, middle)
+        if _coverage(pointwise(middle), count) >= 1 - miss:
+            safe = middle
+        else:
+            unsafe = middle
     return pointwise(safe)
 
 
@@ -58,8 +66,8 @@ def _coverage(band: Band, count: int) -> float:
     return float(chances[0] / poisson.pmf(count, count))
 
 
-def autocorrelation(values: np.ndarray, lags: int) -> np.ndarray:
-    """(lags, 2 q): a chain's autocorrelation from lag 1 on, from `values` (draw, q).
+def autocorrelation(values: Float[np.ndarray, "n q"], lags: int) -> Float[np.ndarray, "lags 2*q"]:
+    """A chain's autocorrelation in each of q quantities, from lag 1 on.
 
     It is taken in the ranks and in their distance from the middle, side by side,
     because NUTS can alternate about the middle while it stays in the tails.

@@ -14,9 +14,9 @@ def plot_calibration(result: Calibration, *, max_panels: int = 12) -> Figure:
     """
     if not isinstance(result, Calibration):
         raise InputError(f"plot_calibration takes what calibrate returns, not {type(result)}")
-    table, band, count = result.table, result._band, len(result.ranks)
+    table, band, count = result.table, result.band, len(result.ranks)
     shown = worst((table["max_deviation"] + ~table["passed"]).to_numpy(), max_panels)
-    gaps = result._below / count - band.expected
+    gaps = result.gaps
     low, high = band.low / count - band.expected, band.high / count - band.expected
     reach = 1.3 * max(abs(gaps).max(), high.max(), -low.min())
     figure, panels = panel_grid(len(shown), 2.3)

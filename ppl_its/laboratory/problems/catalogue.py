@@ -9,7 +9,8 @@ from ppl_its.problem import Bandit, Expert
 def problems() -> dict[str, FrozenProblem]:
     """The frozen problems of `benchmark`, by name. docs/benchmark.md describes them."""
     # Problems of one shape share their compiled programs, so most have five arms and ten choices.
-    five, good = Bandit.independent(5), Expert(beta=5.0, lam=10.0)
+    five = Bandit.independent(5)
+    good = Expert(beta=5.0, lam=10.0)
     found = [
         FrozenProblem("paper", "The paper's five arms, with β = 5 and 1/λ = 0.1.", five, good),
         FrozenProblem(
@@ -103,6 +104,7 @@ def problems() -> dict[str, FrozenProblem]:
 def _linear(correlation: float) -> Bandit:
     """20 arms on the unit sphere in five dimensions."""
     rng = np.random.RandomState(0)  # NumPy promises that this generator's stream never changes.
-    own, common = rng.standard_normal((20, 5)), rng.standard_normal((20, 1))
+    own = rng.standard_normal((20, 5))
+    common = rng.standard_normal((20, 1))
     actions = np.sqrt(1 - correlation) * own + np.sqrt(correlation) * common
     return Bandit((actions / np.linalg.norm(actions, axis=1, keepdims=True)).round(4))

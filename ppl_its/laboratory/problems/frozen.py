@@ -4,7 +4,6 @@ import hashlib
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,8 @@ from ppl_its.runtime.progress import Progress
 from ppl_its.simulation.replay import Replay
 from ppl_its.simulation.settings import describe_worlds
 
-CHAINS, DRAWS = 4, 1000
+CHAINS = 4
+DRAWS = 1000
 # A stored file has these beside the reference's sites.
 _NOT_SITES = ("arms", "rewards", "true_theta")
 # Beliefs with more entries than this would be most of the package's size.
@@ -72,7 +72,7 @@ class FrozenProblem:
     @cached_property
     def reference(self) -> Draws:
         """4000 nearly independent draws of θ, of what is inferred, and of the beliefs if few."""
-        return Draws(**{k: x for k, x in self._stored.items() if k not in _NOT_SITES})
+        return _as_draws({k: x for k, x in self._stored.items() if k not in _NOT_SITES})
 
     @cached_property
     def standard_errors(self) -> dict[str, np.ndarray]:
@@ -83,14 +83,23 @@ class FrozenProblem:
         """New reference draws, made as the stored ones were."""
         return self.draws_given(self.demos, seed=seed, progress=progress)
 
-    def draws_given(self, demos: list[Demonstrations], **options: Any) -> Draws:
-        """A reference for any logs on this bandit. `options` are for `fit`."""
-        sizes: Any = {"num_chains": CHAINS, "num_draws": DRAWS * self.thin}
-        samples = fit(self.bandit, demos, sampler=self.sampler, **sizes, **options).samples
-        has_many = len(demos) * self.bandit.dim > _MOST_BELIEFS
-        sites = [name for name in samples if name != "belief" or not has_many]
-        kept: dict[str, Any] = {name: samples[name][:, :: self.thin] for name in sites}
-        return Draws(**kept)
+    def draws_given(
+        self, demos: list[Demonstrations], *, seed: int = 0, progress: Progress = None
+    ) -> Draws:
+        """A reference for any logs on this bandit."""
+        posterior = fit(
+            self.bandit,
+            demos,
+            sampler=self.sampler,
+            num_draws=DRAWS * self.thin,
+            num_chains=CHAINS,
+            seed=seed,
+            progress=progress,
+        )
+        kept = {name: x[:, :: self.thin] for name, x in posterior.samples.items()}
+        if len(demos) * self.bandit.dim > _MOST_BELIEFS:
+            kept.pop("belief", None)
+        return _as_draws(kept)
 
     def replay(self, num_runs: int, *, horizon: int = 1000, seed: int = 0) -> Replay:
         """Worlds that could have given this log: each θ is a draw from its true posterior.
@@ -103,7 +112,7 @@ class FrozenProblem:
         thetas = np.resize(rng.permutation(stored.reshape(-1, shape[1])), shape)
         return Replay(self.bandit, thetas, [self.demos] * num_runs, horizon=horizon)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, object]:
         """Plain data that change whenever the problem or its reference does."""
         return {
             "file": hashlib.sha256(self.path.read_bytes()).hexdigest(),
@@ -112,6 +121,10 @@ class FrozenProblem:
         }
 
     @cached_property
-    def _stored(self) -> dict[str, Any]:
+    def _stored(self) -> dict[str, np.ndarray]:
         with np.load(self.path) as file:
             return dict(file)
+
+
+def _as_draws(sites: dict[str, np.ndarray]) -> Draws:
+    return Draws(sites.pop("theta"), log_weights=None, seconds=None, **sites)
