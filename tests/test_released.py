@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -16,9 +17,22 @@ import ppl_its as its
 
 import released
 import released_2
+import released_3
 
 EXPECTED = json.loads((released.FOLDER / "expected.json").read_text())
 EXPECTED_2 = json.loads((released_2.FOLDER / "expected.json").read_text())
+EXPECTED_3 = json.loads((released_3.FOLDER / "expected.json").read_text())
+
+
+def as_table(text):
+    return pd.read_csv(io.StringIO(text))
+
+
+def assert_same_summary(table, expected):
+    theirs = pd.DataFrame(expected)
+    gaps = (table["mean"].to_numpy() - theirs["mean"]) / theirs["sd"]
+    assert gaps.abs().max() < 0.25
+    np.testing.assert_allclose(table["sd"], theirs["sd"], rtol=0.15)
 
 
 @pytest.mark.parametrize("name", released.studies())
@@ -70,15 +84,10 @@ def test_an_agent_of_format_2_opens_whole_and_can_be_saved_again(name, tmp_path)
     agent.save(tmp_path / "agent")
     for each in (agent, its.Agent.load(tmp_path / "agent", resume=True)):
         journal = each.journal().drop(columns="time").to_csv(index=False)
-        pd.testing.assert_frame_equal(
-            *(pd.read_csv(io.StringIO(x)) for x in (journal, expected["journal"]))
-        )
+        pd.testing.assert_frame_equal(as_table(journal), as_table(expected["journal"]))
         assert each.health == expected["health"]
         if "summary" in expected:
-            table, theirs = each.summary(num_draws=4000), pd.DataFrame(expected["summary"])
-            gaps = (table["mean"].to_numpy() - theirs["mean"]) / theirs["sd"]
-            assert gaps.abs().max() < 0.25
-            np.testing.assert_allclose(table["sd"], theirs["sd"], rtol=0.15)
+            assert_same_summary(each.summary(num_draws=4000), expected["summary"])
 
 
 def test_rows_that_01ba503_folded_wrongly_are_folded_again():
@@ -96,6 +105,67 @@ def test_a_posterior_of_01ba503_has_the_groups_and_variables_of_todays():
     for name, group in theirs.children.items():
         assert set(group.data_vars) <= set(ours[name].data_vars)
     assert theirs["posterior"]["theta"].shape == (2, 20, 3)
+
+
+@pytest.mark.parametrize(
+    "name", ["pending", "changed", pytest.param("of_a_task", marks=pytest.mark.slow)]
+)
+def test_an_agent_of_format_3_opens_whole_and_goes_on_as_it_would_have(name, tmp_path):
+    expected, offer = EXPECTED_3[name], released_3.offer(name)
+    agent = its.Agent.load(released_3.FOLDER / f"{name}.its", resume=True)
+    agent.save(tmp_path / "agent")
+    for each in (agent, its.Agent.load(tmp_path / "agent", resume=True)):
+        journal = as_table(each.journal().to_csv(index=False))
+        pd.testing.assert_frame_equal(journal, as_table(expected["journal"]))
+        assert (each.health, repr(each)) == (expected["health"], expected["repr"])
+        assert_same_summary(each.summary(**offer, num_draws=4000), expected["summary"])
+        # A chain magnifies another machine's rounding, so only its first steps must be the same.
+        assert [each.select(**offer) for _ in range(10)] == expected["selections"][:10]
+
+
+def test_the_pending_outcomes_of_format_3_count_once_they_have_come():
+    agent = its.Agent.load(released_3.FOLDER / "pending.its")
+    journal = agent.journal()
+    assert "90 rewards" in repr(agent)
+    agent.observe(journal.decision_id[journal.reward.isna()], 0)
+    assert "110 rewards" in repr(agent)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("one_task", (3,)), ("tasks", (6, 3))])
+def test_a_posterior_of_5ecefbe_opens_in_arviz(name, shape):
+    import arviz as az
+
+    theta = az.from_netcdf(released_3.FOLDER / f"{name}.nc").posterior["theta"]
+    assert theta.shape == (2, 20, *shape)
+    np.testing.assert_array_equal(theta, EXPECTED_3[name])
+
+
+@pytest.mark.slow
+def test_posteriors_of_5ecefbe_have_the_groups_variables_and_axes_of_todays():
+    for name, posterior in released_3.posteriors().items():
+        theirs = xr.open_datatree(released_3.FOLDER / f"{name}.nc", engine="h5netcdf")
+        ours = posterior.to_arviz()
+        for group in theirs.children.keys() - {"sample_stats"}:  # Those are the sampler's own.
+            for variable, values in theirs[group].data_vars.items():
+                assert dict(ours[group][variable].sizes) == dict(values.sizes)
+
+
+def test_a_study_of_5ecefbe_is_found_whole(tmp_path):
+    shutil.copytree(released_3.FOLDER / "study", tmp_path, dirs_exist_ok=True)
+    calls = []
+    result = its.sweep(**released_3.study(), out=tmp_path, progress=lambda *x: calls.append(x))
+    assert [done / total for done, total in calls] == [1]
+    np.testing.assert_array_equal(result["regret"], EXPECTED_3["study"])
+
+
+def test_a_benchmark_of_5ecefbe_is_found_whole_under_its_own_versions(tmp_path):
+    """A row is known by the versions too, and holds times, which no rerun would repeat."""
+    shutil.copytree(released_3.FOLDER / "benchmark", tmp_path, dirs_exist_ok=True)
+    versions = "ppl_its.laboratory.benchmarking.library_versions"
+    with mock.patch(versions, return_value=EXPECTED_3["versions"]):
+        found = as_table(its.benchmark(**released_3.BENCHMARK, out=tmp_path).to_csv())
+    expected = as_table(EXPECTED_3["benchmark"])
+    pd.testing.assert_frame_equal(found[expected.columns], expected)
 
 
 @pytest.mark.slow

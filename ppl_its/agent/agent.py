@@ -126,6 +126,16 @@ class Agent:
         return list(self._experience.arms.labels)
 
     @property
+    def problem(self) -> Problem:
+        """Its bandit and the experts' logs, as `Posterior.problem` has them."""
+        return self._memory.problem
+
+    @property
+    def encoding(self) -> Encoding | None:
+        """How it reads raw rows, if it was made from a log."""
+        return self._experience.arms.encoding
+
+    @property
     def health(self) -> dict[str, int]:
         """Counts of `draws`, and of `divergences`, `stuck` draws and `failed_solves` among them."""
         counters = self._decider.counters
@@ -186,6 +196,11 @@ class Agent:
             doubts = self._decider.certainty(options, offered)
         _warn(doubts)
         return chances
+
+    def chances(self, count: int, *, features: Any = None, available: Any = None) -> np.ndarray:
+        """(N, K): `probabilities` for N decisions; `features` is (N, K, d), `available` (N, K)."""
+        with self._lock():
+            return self._decider.chances(*self._decisions(features, available, count))
 
     def decide(
         self, rows: pd.DataFrame | int, *, ids: Any = None, k: int = 1, keep: Any = None
@@ -281,6 +296,14 @@ class Agent:
         with self._lock():
             rows, arms = self._experience.decisions.rows(), self._experience.arms
         return raw.journal(rows, arms)
+
+    def updates(self) -> pd.DataFrame:
+        """The `arm` and the `reward` of the latest outcomes that were given to `update`."""
+        with self._lock():
+            book = self._experience.updates.rows()
+            labels = objects(self.arms)
+        arms = labels[book["played"]] if len(labels) else book["played"]
+        return pd.DataFrame({"arm": arms, "reward": book["reward"]})
 
     def summary(
         self,
