@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
@@ -17,8 +17,10 @@ from ppl_its.errors import InferenceWarning, InputError, SamplerError
 
 # Each is a module here, with a function called `command`.
 COMMANDS = ("fit", "evaluate", "compare", "benchmark", "simulate", "sweep", "bound")
-# Typer exports neither Click's class nor, where it bundles Click, its own.
-_UsageError: Any = typer.BadParameter.__base__
+if TYPE_CHECKING:
+    _UsageError = typer.BadParameter
+else:  # Typer exports neither Click's class nor, where it bundles Click, its own.
+    _UsageError = typer.BadParameter.__base__
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -75,9 +77,17 @@ class _WarningPrinter:
         self.fallback = warnings.showwarning
         self.shown: set[str] = set()
 
-    def __call__(self, message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+    def __call__(
+        self,
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: TextIO | None = None,
+        line: str | None = None,
+    ) -> None:
         if not issubclass(category, InferenceWarning):
-            self.fallback(message, category, *args, **kwargs)
+            self.fallback(message, category, filename, lineno, file, line)
         elif str(message) not in self.shown:
             self.shown.add(str(message))
             output.tell(f"warning: {with_flags(str(message))}")

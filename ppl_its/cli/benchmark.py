@@ -3,17 +3,19 @@
 import pkgutil
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit
 
 from ppl_its.cli import output
-from ppl_its.cli.folder import output_folder
-from ppl_its.cli.options import Json, Seed, flag
+from ppl_its.cli.folder import check_folder, output_folder
+from ppl_its.cli.options import Json, Seed, flag, split_names
 from ppl_its.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from ppl_its.samplers.contract import Sampler
 
 _FILES = ("benchmark.csv", "error-against-cost.png", "regret-against-error.png")
 _SHOWN = ("energy_distance", "gradients", "densities", "seconds", "regret")
@@ -45,11 +47,9 @@ def command(
         raise InputError("name at least one sampler, as in: ppl-its benchmark nuts bootstrap")
     from ppl_its.laboratory.benchmarking import benchmark
 
-    named = {name: _imported(name) if ":" in name else name for name in _split(samplers)}
-    chosen = None if problems is None else _split(problems)
-    # Only a check: a scratch folder held through the work would outlive a killed job.
-    with output_folder(out, _FILES):
-        pass
+    named = {name: _imported(name) if ":" in name else name for name in split_names(samplers)}
+    chosen = None if problems is None else split_names(problems)
+    check_folder(out, _FILES)
     try:
         with output.progress_bar("Benchmarking") as bar:
             table = benchmark(named, chosen, quick=quick, out=out, seed=seed, progress=bar)
@@ -61,20 +61,17 @@ def command(
         if folder is not None:
             _write(folder, table)
     if json:
-        output.print_json({"rows": table.reset_index().to_dict("records")})
+        output.print_json({"rows": output.records(table)})
     else:
         _show(table)
     if out is not None:
         output.tell(f"Wrote {', '.join(_FILES)} to {out}.")
 
 
-def _split(values: list[str]) -> list[str]:
-    return ",".join(values).replace(",", " ").split()
-
-
-def _imported(name: str) -> Any:
+def _imported(name: str) -> "Sampler":
     """The module may be a file in the working directory, as under `python -m`."""
-    sys.path.insert(0, here := str(Path.cwd()))
+    here = str(Path.cwd())
+    sys.path.insert(0, here)
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
@@ -97,9 +94,9 @@ def _write(folder: Path, table: "pd.DataFrame") -> None:
     from ppl_its.io import write_csv
     from ppl_its.report.benchmark_plots import plot_error_against_cost, plot_regret_against_error
 
-    write_csv(table, folder / _FILES[0])
-    plot_error_against_cost(table).savefig(folder / _FILES[1], dpi=150)
-    plot_regret_against_error(table).savefig(folder / _FILES[2], dpi=150)
+    write_csv(table, folder / "benchmark.csv")
+    plot_error_against_cost(table).savefig(folder / "error-against-cost.png", dpi=150)
+    plot_regret_against_error(table).savefig(folder / "regret-against-error.png", dpi=150)
 
 
 def _show(table: "pd.DataFrame") -> None:

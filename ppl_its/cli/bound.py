@@ -1,7 +1,7 @@
 """`ppl-its bound`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ppl_its.cli import output
 from ppl_its.cli.naming import as_flags
@@ -35,11 +35,16 @@ def command(
 
     if (size is None) != (epsilon is None):
         raise InputError("Theorem 4.4 needs both --size and --epsilon")
-    settings: dict[str, Any] = {"num_arms": num_arms, "horizon": horizon, "num_demos": num_demos}
-    settings |= {"beta": beta, "lam": lam}
+    settings = {
+        "num_arms": num_arms,
+        "horizon": horizon,
+        "num_demos": num_demos,
+        "beta": beta,
+        "lam": lam,
+    }
     given_set = None
     with as_flags(*settings, "size", "epsilon"):
-        bound = regret_bound(**settings)
+        bound = regret_bound(num_arms, horizon, num_demos, beta, lam)
         if size is not None and epsilon is not None:
             regret = informative_set_bound(num_arms, horizon, size, epsilon)
             given_set = {"size": size, "epsilon": epsilon, "regret": regret}
@@ -51,7 +56,7 @@ def command(
     output.say(f"K = {num_arms:,}, T = {horizon:,}, N = {num_demos:,}, β = {beta:g}, λ = {lam:g}")
     _show(bound)
     if given_set:
-        verdict = ", which is vacuous" * bool(given_set["vacuous"])
+        verdict = ", which is vacuous" if given_set["vacuous"] else ""
         output.say(
             f"Theorem 4.4, for a set of {size:g} arms that lacks the best with chance "
             f"{epsilon:g}: {given_set['regret']:.4g}{verdict}."

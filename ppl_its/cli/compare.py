@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from ppl_its.cli import output
 from ppl_its.cli.folder import output_folder, write_netcdf
 from ppl_its.cli.naming import with_flags
-from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed, flag
+from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed, flag, split_names
 from ppl_its.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def command(
     from ppl_its.laboratory.comparison import REFERENCE, compare
     from ppl_its.samplers.registry import CLASSES
 
-    names = None if samplers is None else ",".join(samplers).replace(",", " ").split()
+    names = None if samplers is None else split_names(samplers)
     if names and len(set(names)) < len(names):
         raise InputError("--samplers names a sampler twice; give each once")
     saved = [f"{name}.nc" for name in (REFERENCE, *CLASSES)]
@@ -68,17 +68,21 @@ def command(
     if json:
         output.notes(notes, as_json=True)
         checks = table.attrs["posteriors"][REFERENCE].diagnostics
-        about = {name: getattr(checks, name) for name in ("max_rhat", "min_ess", "divergences")}
-        about |= {"sampler": reference, "converged": table["reference_converged"].iloc[0]}
-        rows = table.reset_index().to_dict("records")
-        output.print_json({"samplers": rows, "reference": about, "notes": notes})
+        about = {
+            "max_rhat": checks.max_rhat,
+            "min_ess": checks.min_ess,
+            "divergences": checks.divergences,
+            "sampler": reference,
+            "converged": table["reference_converged"].iloc[0],
+        }
+        output.print_json({"samplers": output.records(table), "reference": about, "notes": notes})
     else:
         output.say(
             f"Samplers against {reference} on {flags.title}: {chains} chains of {draws} draws"
         )
         _show(table, notes)
     if out is not None:
-        output.tell(f"Wrote {out / _FILES[0]}, with the plots and the posteriors beside it.")
+        output.tell(f"Wrote {out / 'comparison.csv'}, with the plots and the posteriors beside it.")
 
 
 def _write(folder: Path, table: "pd.DataFrame") -> None:
@@ -90,7 +94,7 @@ def _write(folder: Path, table: "pd.DataFrame") -> None:
     for name, post in table.attrs["posteriors"].items():
         # Pointwise groups for eight posteriors would be large, and say nothing about the samplers.
         write_netcdf(post.to_tree(pointwise=False), folder / f"{name}.nc")
-    if post.theta.shape[-1] == 2:
+    if post.theta[0, 0].size == 2:
         plot_contours(table).savefig(folder / "contours.png", dpi=150)
 
 

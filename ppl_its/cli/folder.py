@@ -4,18 +4,20 @@ import io
 import os
 import shutil
 import signal
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ppl_its.errors import InputError
-from ppl_its.runtime.files import PARTIAL, sync_file, sync_folder
+from ppl_its.runtime.files import move, scratch_folder, sync_file, sync_folder
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 # How `kill`, a scheduler or a closed terminal ends a process. Python cleans up after neither.
-_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_ENDINGS = [x for x in signal.Signals if x.name in ("SIGTERM", "SIGHUP")]
 
 
 @contextmanager
@@ -30,13 +32,7 @@ def output_folder(
     if path is None:
         yield None
         return
-    if path.exists() and not path.is_dir():
-        raise InputError(f"--out {path} is a file; give a folder")
-    inputs = [file for file in keep if file.exists()]
-    for target in (path / name for name in names):
-        if target.is_dir() or (target.exists() and any(map(target.samefile, inputs))):
-            what = "a folder" if target.is_dir() else "your input"
-            raise InputError(f"--out would replace {target}, which is {what}; give another folder")
+    _check_targets(path, names, keep)
     made = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
     with ExitStack() as cleanup:
         # A signal that `nohup` or a calling program has taken is left to them.
@@ -45,14 +41,14 @@ def output_folder(
         cleanup.callback(_remove_empty, made)
         try:
             path.mkdir(parents=True, exist_ok=True)
-            scratch = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=path))
+            scratch = scratch_folder(path)
         except OSError as error:
             raise InputError(f"--out {path} cannot be written: {error.strerror}") from None
         removal = cleanup.enter_context(ExitStack())
         removal.callback(shutil.rmtree, scratch, ignore_errors=True)
         new, old = scratch / "new", scratch / "old"
-        for folder in (new, old):
-            folder.mkdir()
+        new.mkdir()
+        old.mkdir()
         yield new
         for file in sorted(new.iterdir()):
             sync_file(file)
@@ -71,22 +67,38 @@ def output_folder(
         made.clear()
 
 
+def check_folder(path: Path | None, names: Iterable[str], *, keep: Iterable[Path] = ()) -> None:
+    """Refuse what `output_folder` would. A scratch folder held for hours would outlive a kill."""
+    with output_folder(path, names, keep=keep):
+        pass
+
+
+def _check_targets(path: Path, names: Iterable[str], keep: Iterable[Path]) -> None:
+    if path.exists() and not path.is_dir():
+        raise InputError(f"--out {path} is a file; give a folder")
+    inputs = [file for file in keep if file.exists()]
+    for target in (path / name for name in names):
+        if target.is_dir() or (target.exists() and any(map(target.samefile, inputs))):
+            what = "a folder" if target.is_dir() else "your input"
+            raise InputError(f"--out would replace {target}, which is {what}; give another folder")
+
+
 def _replace_all(path: Path, new: Path, old: Path) -> None:
     """Move the `new` files into `path`, and theirs out to `old`. A failure undoes every move."""
     with ExitStack() as undo:
         for file in sorted(new.iterdir()):
             target = path / file.name
             if target.is_file():
-                target.replace(old / file.name)
+                move(target, old / file.name)
                 undo.callback(_move_back, old / file.name, target)
-            file.replace(target)
+            move(file, target)
             undo.callback(_move_back, target, file)
         undo.pop_all()
 
 
 def _move_back(source: Path, target: Path) -> None:
     if not target.exists():  # Or else the file that is there could not be moved back itself.
-        source.replace(target)
+        move(source, target)
 
 
 def _remove_empty(folders: list[Path]) -> None:
@@ -125,7 +137,8 @@ def _handling(numbers: list[signal.Signals], action: Callable[[int], None]) -> I
         yield
 
 
-def write_netcdf(data: Any, path: Path) -> None:
-    """A Dataset or a DataTree. It goes through memory, since HDF5 fails badly on a full disk."""
-    data.to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")
+def write_netcdf(data: "xr.Dataset | xr.DataTree", path: Path) -> None:
+    """It goes through memory, since HDF5 fails badly on a full disk."""
+    buffer = io.BytesIO()
+    data.to_netcdf(buffer, engine="h5netcdf")
     path.write_bytes(buffer.getbuffer())

@@ -37,9 +37,12 @@ def in_terminal(message: str) -> str:
     def flag(match: re.Match[str]) -> str:
         if match[1] is None:
             return match[0]
-        name, value = match[1].replace("_", "-"), match[2]
-        if value in (None, "True", "False"):
-            return f"--{'no-' * (value == 'False')}{name}"
+        name = match[1].replace("_", "-")
+        value = match[2]
+        if value == "False":
+            return f"--no-{name}"
+        if value in (None, "True"):
+            return f"--{name}"
         return f"--{name} " + shlex.quote(value.strip("'"))
 
     return _ARGUMENT.sub(flag, message)

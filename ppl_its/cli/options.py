@@ -3,8 +3,9 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable
-from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_type_hints
 
@@ -27,7 +28,7 @@ Json = Annotated[bool, Option("--json", help="Print only JSON on standard output
 def flag(
     metavar: str | None,
     help: str,
-    default: Any = None,
+    default: object = None,
     *,
     names: str = "",
     least: int | None = None,
@@ -35,6 +36,19 @@ def flag(
     """The default of a dataclass's field or a command's argument, for `with_groups` to read."""
     option = Option(*names.split(), metavar=metavar, help=help, min=least)
     return field(default=default, metadata={"option": option})
+
+
+def number_or_word(text: str) -> float | str:
+    """The library refuses a word that it does not know, in the terms of that argument."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return text.strip()
+
+
+def split_names(values: Iterable[str]) -> list[str]:
+    """Of a flag that may be repeated, and may list several names each time."""
+    return " ".join(values).replace(",", " ").split()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,22 +68,21 @@ class ModelFlags:
     def expert(self, *, across_tasks: bool = False) -> "Expert":
         from ppl_its.problem import Expert
 
-        given: dict[str, Any] = {"lam": self.lam, "trust": self.trust}
-        if self.beta is not None:
-            try:
-                given["beta"] = float(self.beta)
-            except ValueError:
-                given["beta"] = self.beta
         if self.lam is not None and self.trust is not None:
             raise InputError("--trust sets the prior for lam; give --trust or --lam, not both")
-        given = {name: value for name, value in given.items() if value is not None}
         if self.habit is not None and not across_tasks:
             raise InputError("--habit is a lean that lasts across tasks, so give --task-column")
-        for name in ("bias", "lapse", *["habit"] * across_tasks):  # Inferred wherever λ is.
-            value = getattr(self, name)
-            given[name] = 0.0 if value is None and self.lam is not None else value
+        unsaid = None if self.lam is None else 0.0  # The three below are inferred wherever λ is.
+        habit = unsaid if self.habit is None else self.habit
         try:
-            return Expert(**given)
+            expert = Expert(
+                beta=None if self.beta is None else number_or_word(self.beta),
+                lam=self.lam,
+                bias=unsaid if self.bias is None else self.bias,
+                lapse=unsaid if self.lapse is None else self.lapse,
+                habit=habit if across_tasks else 0.0,
+            )
+            return expert if self.trust is None else replace(expert, trust=self.trust)
         except InputError as error:  # Each message starts with its argument's name.
             raise InputError(f"--{error}") from None
 
@@ -146,12 +159,20 @@ class LogFlags:
             raise InputError("give either a LOG file or --example")
         expert = self.model.expert(across_tasks=bool(self.reader.task_column))
         log = read_log(self.log or example_log(), **asdict(self.reader))
-        known = {key: getattr(self.model, key) for key in ("noise_sd", "prior_mean", "prior_sd")}
-        known["beta"] = expert.beta if isinstance(expert.beta, float) else None
-        notes = ["This example log is synthetic: its experts are simulated."] * self.example
+        known = {
+            "noise_sd": self.model.noise_sd,
+            "prior_mean": self.model.prior_mean,
+            "prior_sd": self.model.prior_sd,
+            "beta": expert.beta if isinstance(expert.beta, float) else None,
+        }
+        notes = []
+        if self.example:
+            notes.append("This example log is synthetic: its experts are simulated.")
         # The example's place in the package is of no interest, and would be on the report.
         notes += [x.replace(str(example_log()), example_log().name) for x in log.notes]
-        notes += [*log.assumptions(**known), *_competence(expert) * bool(log.experts)]
+        notes += log.assumptions(**known)
+        if log.experts:
+            notes += _competence(expert)
         return Loaded(log, log.bandit(**known), log.demos(expert), list(map(in_terminal, notes)))
 
 
@@ -169,27 +190,34 @@ _LAPSE = {
 def _competence(expert: "Expert") -> list[str]:
     estimates = {"mle": "estimated by maximum likelihood", "entropy": "estimated from the entropy"}
     beta = "inferred" if expert.beta is None else estimates.get(expert.beta)
-    lam = f"inferred, with a prior chance of {expert.trust:g} (--trust) that it is large"
-    if expert.lam is not None:
-        lam = f"fixed at {expert.lam:g}" + ", so they know the true values" * math.isinf(expert.lam)
-    return [
+    if expert.lam is None:
+        lam = f"inferred, with a prior chance of {expert.trust:g} (--trust) that it is large"
+    elif math.isinf(expert.lam):
+        lam = "fixed at inf, so they know the true values"
+    else:
+        lam = f"fixed at {expert.lam:g}"
+    sentences = [
         f"Each expert's deliberateness beta is {beta or f'fixed at {expert.beta:g}'} (--beta).",
         f"Each expert's knowledgeability lam is {lam} (--lam).",
         _BIAS.get(expert.bias)
         or f"The experts of a group share an error of {expert.bias:g} sds of the arms (--bias).",
         _LAPSE.get(expert.lapse)
         or f"Each choice is random with a chance of {expert.lapse:g} (--lapse).",
-        *["Each expert may lean towards some arms in every task (--habit)."] * (expert.habit != 0),
-        "An expert holds one belief throughout a task, and the arms do not change over time.",
     ]
+    if expert.habit != 0:
+        sentences.append("Each expert may lean towards some arms in every task (--habit).")
+    sentences.append(
+        "An expert holds one belief throughout a task, and the arms do not change over time."
+    )
+    return sentences
 
 
-def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """`command` for Typer: each argument that is a dataclass becomes one flag for each field."""
 
     @functools.wraps(command)
-    def flat(**values: Any) -> Any:
-        return _call(command, values)
+    def flat(**values: object) -> None:
+        _call(command, values)
 
     parameters = _parameters(command)
     flat.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -197,19 +225,28 @@ def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
     return flat
 
 
-def _parameters(target: Any) -> list[inspect.Parameter]:
-    hints, result = get_type_hints(target, include_extras=True), []
+def _parameters(target: Callable[..., object]) -> list[inspect.Parameter]:
+    """Of a command or a dataclass, with each `flag` as Typer's annotation and a plain default."""
+    hints = get_type_hints(target, include_extras=True)
     declared = {x.name: x for x in fields(target)} if is_dataclass(target) else {}
+    found = []
     for name, parameter in inspect.signature(target).parameters.items():
-        hint, default = hints[name], parameter.default
-        if isinstance(found := declared.get(name, default), Field) and found.metadata:
-            hint, default = Annotated[hint, found.metadata["option"]], found.default
-        own = parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hint, default=default)
-        result += _parameters(hint) if is_dataclass(hint) else [own]
-    return result
+        hint = hints[name]
+        if isinstance(hint, type) and is_dataclass(hint):
+            found += _parameters(hint)
+            continue
+        default = parameter.default
+        described = declared.get(name, default)
+        if isinstance(described, Field) and described.metadata:
+            hint = Annotated[hint, described.metadata["option"]]
+            default = described.default
+        found.append(
+            parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hint, default=default)
+        )
+    return found
 
 
-def _call(target: Any, values: dict[str, Any]) -> Any:
+def _call(target: Callable[..., object], values: dict[str, object]) -> object:
     hints = get_type_hints(target)
     arguments = {
         name: _call(hints[name], values) if is_dataclass(hints[name]) else values[name]

@@ -5,11 +5,13 @@ import math
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ppl_its.runtime.progress import Report, reporting
+from ppl_its.runtime.text import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,26 +19,26 @@ if TYPE_CHECKING:
 
 def tell(text: str) -> None:
     """One line on standard error."""
-    from ppl_its.io import printable
-
     print(printable(text), file=sys.stderr)
 
 
 def say(text: str = "", *, bullet: bool = False) -> None:
     """A paragraph on standard output, wrapped if that is a terminal."""
-    from ppl_its.io import printable
-
-    text = "- " * bullet + printable(text)
+    text = f"- {printable(text)}" if bullet else printable(text)
     if sys.stdout.isatty():
         width = min(shutil.get_terminal_size().columns, 100)
-        text = textwrap.fill(text, width, subsequent_indent="  " * bullet, break_on_hyphens=False)
+        indent = "  " if bullet else ""
+        text = textwrap.fill(text, width, subsequent_indent=indent, break_on_hyphens=False)
     print(text)
 
 
 def notes(sentences: Iterable[str], *, as_json: bool = False) -> None:
     """Beside JSON they go to standard error."""
     for sentence in sentences:
-        tell(f"note: {sentence}") if as_json else say(sentence, bullet=True)
+        if as_json:
+            tell(f"note: {sentence}")
+        else:
+            say(sentence, bullet=True)
 
 
 def print_table(frame: "pd.DataFrame", title: str | None = None) -> None:
@@ -46,9 +48,7 @@ def print_table(frame: "pd.DataFrame", title: str | None = None) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from ppl_its.io import printable
-
-    def cell(value: Any) -> Text:
+    def cell(value: object) -> Text:
         if isinstance(value, float):
             value = "-" if math.isnan(value) else f"{value:.4g}"
         return Text(printable(value))
@@ -59,20 +59,28 @@ def print_table(frame: "pd.DataFrame", title: str | None = None) -> None:
     for name in frame.columns:
         table.add_column(cell(name), justify="right", overflow="fold")
     for label, *values in frame.itertuples(name=None):
-        table.add_row(*map(cell, (*(label if frame.index.nlevels > 1 else [label]), *values)))
+        labels = label if frame.index.nlevels > 1 else [label]
+        table.add_row(*map(cell, [*labels, *values]))
     if title:
         say(title)
     # A pipe has no width, and a row that is folded there cannot be searched.
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
-def print_json(value: Any) -> None:
+def records(frame: "pd.DataFrame") -> list[dict[Hashable, object]]:
+    """The rows of `frame` with their labels, for `print_json`."""
+    return frame.reset_index().to_dict("records")
+
+
+def print_json(value: object) -> None:
     """Strict JSON on standard output: infinity is "inf", and what is undefined is null."""
     print(json.dumps(_strict(value), indent=2, allow_nan=False))
 
 
-def _strict(value: Any) -> Any:
-    if hasattr(value, "tolist"):
+def _strict(value: object) -> object:
+    import numpy as np
+
+    if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
         return {str(key): _strict(item) for key, item in value.items()}
@@ -86,13 +94,13 @@ def _strict(value: Any) -> Any:
 @contextmanager
 def progress_bar(label: str) -> Iterator[Report]:
     """Gives a `progress(done, total)` for any thread. Off a terminal, lines say what runs."""
-    announced: dict[str, object] = {}
-
-    with reporting(True if sys.stderr.isatty() else None, label) as report:
+    on_terminal = sys.stderr.isatty()
+    first_call = threading.Lock()  # It is never released, so only one thread ever gets it.
+    with reporting(True if on_terminal else None, label) as report:
 
         def announce(done: int, total: int) -> None:
             # Only once work is under way, so that bad input still gives a single line.
-            if announced.setdefault(label, token := object()) is token and not sys.stderr.isatty():
+            if not on_terminal and first_call.acquire(blocking=False):
                 tell(f"{label}...")
             report(done, total)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ppl_its.cli import output
 from ppl_its.cli.folder import write_netcdf
+from ppl_its.runtime.text import counted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,15 +34,18 @@ def summarise(
 def show(
     result: "xr.Dataset", table: "pd.DataFrame", baseline: str | None, *, as_json: bool
 ) -> None:
-    step, runs = result["step"][-1].item(), result.sizes["run"]
+    step = result["step"][-1].item()
     if as_json:
         stored = {name: json.loads(result.attrs[name]) for name in ("settings", "versions")}
-        rows = table.reset_index().to_dict("records")
         about = {"step": step, "baseline": baseline, "seed": int(result.attrs["seed"])}
-        output.print_json({"regret": rows} | about | stored)
+        output.print_json({"regret": output.records(table)} | about | stored)
         return
-    shown = table.drop(columns=["runs", *["failed_runs"] * (not table["failed_runs"].any())])
-    output.print_table(shown, f"Regret at step {step:,}, over {runs:,} run{'s' * (runs > 1)}")
+    shown = table.drop(columns="runs")
+    if not table["failed_runs"].any():
+        shown = shown.drop(columns="failed_runs")
+    output.print_table(
+        shown, f"Regret at step {step:,}, over {counted(result.sizes['run'], 'run')}"
+    )
     output.say()
     output.say("se is the mean's standard error, and p95 the 95th percentile of the runs.")
     if baseline is not None:

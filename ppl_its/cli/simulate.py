@@ -1,5 +1,6 @@
 """`ppl-its simulate`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from ppl_its.cli import output, results
 from ppl_its.cli.folder import output_folder
 from ppl_its.cli.naming import as_flags
-from ppl_its.cli.options import Json, Seed, flag
+from ppl_its.cli.options import Json, Seed, flag, number_or_word
 from ppl_its.errors import InputError
 from ppl_its.model.rewards import NAMES
 
 if TYPE_CHECKING:
+    from ppl_its.problem import Expert
     from ppl_its.simulation.scenario import Scenario
-    from ppl_its.simulation.settings import Assume
 
 _MAX_RECORDED = 1000
 _ADVICE = {"methods has the unknown": "unknown --method", "give record_steps": "lower --runs"}
@@ -62,7 +63,7 @@ class AssumeFlags:
     infer: bool = flag(None, "Infer beta and lam, unless assumed.", False, names="--infer")
     trust: float | None = flag("P", "Infer, with this prior chance that an expert knows the arms.")
 
-    def assume(self, world: "Scenario") -> "Assume":
+    def assume(self, world: "Scenario") -> "Sequence[Expert]":
         from ppl_its.problem import Expert
         from ppl_its.simulation.settings import changed_experts
 
@@ -76,10 +77,12 @@ class AssumeFlags:
             "assume.trust": self.trust,
         }
         changes = {name: value for name, value in given.items() if value is not None}
-        for name in ("bias", "lapse"):
-            text = getattr(self, f"assume_{name}")
-            given_value = getattr(world, name) if text is None else _values(text)
-            changes[f"assume.{name}"] = None if given_value == "infer" else given_value
+        for name, text, truth in (
+            ("assume.bias", self.assume_bias, world.bias),
+            ("assume.lapse", self.assume_lapse, world.lapse),
+        ):
+            value = truth if text is None else _values(text)
+            changes[name] = None if value == "infer" else value
         flags = {name: f"--assume-{name}" for name in ("beta", "lam", "bias", "lapse")}
         flags["trust"] = "--trust"
         with as_flags(**{f"assume.{name}": flag for name, flag in flags.items()} | flags):
@@ -104,10 +107,15 @@ class ConductFlags:
         names = dict.fromkeys(name.strip() for name in self.policy.split(","))
         with as_flags("floor", "policy"):
             rules = [built_in(name)(floor=self.floor) for name in names]
-        found: dict[str, Any] = {"over": {"policy": rules}} if rules[1:] else {"policy": rules[0]}
-        record = self.record and [name.strip() for name in self.record.split(",")]
-        found |= {"half_life": self.half_life, "assume_horizon": self.assume_horizon}
-        return found | {"record": record}
+        record = self.record.split(",") if self.record else None
+        found = {
+            "half_life": self.half_life,
+            "assume_horizon": self.assume_horizon,
+            "record": record and [name.strip() for name in record],
+        }
+        if len(rules) > 1:
+            return found | {"over": {"policy": rules}}
+        return found | {"policy": rules[0]}
 
 
 def command(
@@ -141,40 +149,33 @@ def command(
             )
         table, baseline = results.summarise(result, None, folder)
     if not as_json:
-        for line in _described(world, assume, learner.assume_reward, conduct):
+        output.say(_about_world(world))
+        for line in _about_experts(world, assume):
             output.say(line)
+        given = asdict(conduct) | {"record": None, "assumed reward": learner.assume_reward}
+        output.say(f"Learner: {', '.join(f'{k} {x}' for k, x in given.items() if x)}.")
         output.say()
     results.show(result, table, baseline, as_json=as_json)
     if out is not None:
         output.tell(f"Wrote {', '.join(results.FILES)} to {out}.")
 
 
-def _described(
-    world: "Scenario", assume: Any, reward: str | None, conduct: ConductFlags
-) -> list[str]:
+def _about_world(world: "Scenario") -> str:
+    arms = "independent arms" if world.dim is None else f"arms with {world.dim} features"
+    if world.contextual:
+        arms += ", fresh at each step"
+    outcomes = f"{world.reward} rewards"
+    if world.reward in ("gaussian", "student_t"):
+        outcomes += f" with a noise sd of {world.noise_sd:g}"
+    further = {"prior mean": world.prior_mean, "drift": world.drift, "jump": world.jump}
+    facts = [f"{world.num_arms} {arms}", outcomes]
+    facts += [f"{name} {value:g}" for name, value in further.items() if value]
+    return f"World: {'; '.join(facts)}; {world.horizon:,} steps."
+
+
+def _about_experts(world: "Scenario", assume: "Sequence[Expert]") -> list[str]:
     from ppl_its.simulation.scenario import per_expert, true_experts
 
-    def said(expert: Any) -> str:
-        values = {name: getattr(expert, name) for name in ("beta", "lam", "bias", "lapse")}
-        values = {k: x for k, x in values.items() if k in ("beta", "lam") or x != 0}
-        values |= {"trust": expert.trust} if expert.lam is None else {}
-        words = {
-            k: f"{x:g}" if isinstance(x, float) else x or "inferred" for k, x in values.items()
-        }
-        return ", ".join(f"{name} {word}" for name, word in words.items())
-
-    arms = "independent arms" if world.dim is None else f"arms with {world.dim} features"
-    facts = [f"{world.num_arms} {arms}" + ", fresh at each step" * world.contextual]
-    facts.append(
-        f"{world.reward} rewards"
-        + f" with a noise sd of {world.noise_sd:g}" * (world.reward in ("gaussian", "student_t"))
-    )
-    facts += [
-        f"{k.replace('_', ' ')} {x:g}"
-        for k in ("prior_mean", "drift", "jump")
-        if (x := getattr(world, k))
-    ]
-    lines = [f"World: {'; '.join(facts)}; {world.horizon:,} steps."]
     logs = zip(
         true_experts(world),
         assume,
@@ -182,25 +183,31 @@ def _described(
         per_expert(world, "epsilon"),
         strict=True,
     )
+    lines = []
     for number, (truth, assumed, count, epsilon) in enumerate(logs, 1):
         rule = "" if epsilon is None else f", greedy with epsilon {epsilon:g}"
         lines.append(
-            f"Expert {number}: {count} decisions; {said(truth)}{rule}. "
-            f"The learner assumes {said(assumed)}."
+            f"Expert {number}: {count} decisions; {_competence(truth)}{rule}. "
+            f"The learner assumes {_competence(assumed)}."
         )
-    given = asdict(conduct) | {"record": None, "assumed reward": reward}
-    return [*lines, f"Learner: {', '.join(f'{k} {x}' for k, x in given.items() if x)}."]
+    return lines
 
 
-def _values(text: str | None) -> Any:
-    """One value, or with commas one for each expert. The library refuses what stays a word."""
+def _competence(expert: "Expert") -> str:
+    values = {"beta": expert.beta, "lam": expert.lam}
+    values |= {k: x for k, x in (("bias", expert.bias), ("lapse", expert.lapse)) if x != 0}
+    if expert.lam is None:
+        values["trust"] = expert.trust
+    return ", ".join(
+        f"{name} {value:g}" if isinstance(value, float) else f"{name} {value or 'inferred'}"
+        for name, value in values.items()
+    )
+
+
+def _values(text: str | None) -> object:
+    """One value, or with commas one for each expert."""
     if text is None or text.strip().lower() == "none":
         return None
     if "," in text:
         return [_values(part) for part in text.split(",")]
-    for kind in (int, float):
-        try:
-            return kind(text)
-        except ValueError:
-            continue
-    return text.strip()
+    return number_or_word(text)

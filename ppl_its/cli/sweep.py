@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit
 
 from ppl_its.cli import output, results
-from ppl_its.cli.folder import output_folder
+from ppl_its.cli.folder import check_folder, output_folder
 from ppl_its.cli.options import Json, flag
 
 
@@ -27,9 +27,7 @@ def command(
     from ppl_its.simulation.sweeps import sweep
 
     arguments, baseline = read_study(study)
-    # Only a check: a scratch folder held through the sweep would outlive a killed job.
-    with output_folder(out, results.FILES, keep=[study]):
-        pass
+    check_folder(out, results.FILES, keep=[study])
     counts: list[tuple[int, int]] = []
     try:
         with output.progress_bar("Sweeping") as bar:

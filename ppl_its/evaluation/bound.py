@@ -67,7 +67,8 @@ def informative_set_bound(
         epsilon: ε, the chance that the set lacks the best arm.
         reward_range: C₁, the expected range of the arms' means. By default Eq. 4.5's.
     """
-    num_arms, horizon = _count(num_arms, "num_arms", 1), _count(horizon, "horizon", 1)
+    num_arms = _count(num_arms, "num_arms", 1)
+    horizon = _count(horizon, "horizon", 1)
     size = checks.number(size, "size", minimum=1)
     epsilon = checks.number(epsilon, "epsilon", minimum=0)
     if size > num_arms:
@@ -94,7 +95,8 @@ def regret_bound(num_arms: int, horizon: int, num_demos: int, beta: float, lam: 
         beta: the expert's deliberateness β, which may be infinite.
         lam: the expert's knowledgeability λ, which may be infinite.
     """
-    arms, steps = _count(num_arms, "num_arms", 2), _count(horizon, "horizon", 1)
+    arms = _count(num_arms, "num_arms", 2)
+    steps = _count(horizon, "horizon", 1)
     demos = _count(num_demos, "num_demos", 0)
     beta = checks.number(beta, "beta", minimum=0, infinite=True)
     lam = checks.number(lam, "lam", minimum=0, infinite=True)
@@ -103,8 +105,12 @@ def regret_bound(num_arms: int, horizon: int, num_demos: int, beta: float, lam: 
     alpha1 = math.nan
     if log_t_beta > 0:
         alpha1 = 0.0 if math.isinf(beta) else arms * min(log_t_beta / beta, 1)
-    # An expert who knows θ pays nothing for knowledge, however greedy they are.
-    ratio = 0.0 if math.isinf(lam) or not beta else beta / lam if lam else math.inf
+    if math.isinf(lam) or not beta:
+        ratio = 0.0  # An expert who knows θ pays nothing for knowledge, however greedy they are.
+    elif not lam:
+        ratio = math.inf
+    else:
+        ratio = beta / lam
     log_alpha2 = ratio * math.sqrt(2 * math.log(steps * arms))
 
     failed = []
@@ -117,7 +123,8 @@ def regret_bound(num_arms: int, horizon: int, num_demos: int, beta: float, lam: 
     elif alpha1 >= 1:
         failed.append(f"f₁ needs α₁ < 1, for log(1/α₁) to be positive, but α₁ = {alpha1:.4g}.")
 
-    trivial, prior_free = steps * _range(arms), math.sqrt(steps * arms * math.log(arms))
+    trivial = steps * _range(arms)
+    prior_free = math.sqrt(steps * arms * math.log(arms))
     printed, squared = (
         _reading(arms, steps, demos, log_t_beta, alpha1, power * log_alpha2) for power in (1, 2)
     )

@@ -3,16 +3,17 @@
 import itertools
 import math
 import textwrap
-from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.container import ErrorbarContainer
 from matplotlib.figure import Figure
 
 from ppl_its.errors import InputError
-from ppl_its.io import printable
-from ppl_its.report.panels import add_legend, line_style
+from ppl_its.report.panels import Panels, line_style
+from ppl_its.runtime.text import printable
 from ppl_its.simulation.regret import Results, mean_and_se, regret_of
 
 MAX_PANELS = 24
@@ -41,48 +42,52 @@ def plot_regret(result: Results, *, x: str | None = None, ax: Axes | None = None
             f"{len(settings):,} settings are too many for one figure (at most {MAX_PANELS}); "
             "choose some with result.sel"
         )
-    panels: list[Any] = _panels(len(settings)) if ax is None else [ax] * len(settings)
-    y_label = "mean regret" + f" at step {regret['step'][-1].item():,}" * (x is not None)
-
-    lines: dict[tuple[Any, str], Any] = {}
-    for index, (panel, setting) in enumerate(zip(panels, settings, strict=True)):
+    panels = _panels(len(settings)) if ax is None else Panels.given([ax] * len(settings))
+    y_label = "mean regret" if x is None else f"mean regret at step {regret['step'][-1].item():,}"
+    lines = {}
+    for index, (panel, setting) in enumerate(zip(panels.axes, settings, strict=True)):
         title = ", ".join(f"{name} = {_text(value)}" for name, value in setting.items())
         for row, method in enumerate(regret["method"].to_numpy()):
             runs = regret.isel(method=row).sel(setting)
+            # In shared axes, each setting needs styles and labels of its own.
             number = row if ax is None else index * regret.sizes["method"] + row
-            style = line_style(number)
-            line = _curve(panel, runs, style) if x is None else _points(panel, runs, x, style)
-            line.set_label(_text(method) + f", {title}" * bool(ax is not None and title))
-            lines[number, line.get_label()] = line
+            label = f"{_text(method)}, {title}" if ax is not None and title else _text(method)
+            line = _curve(panel, runs, number) if x is None else _points(panel, runs, x, number)
+            line.set_label(label)
+            lines[number, label] = line
         if ax is None:
             panel.set_title(textwrap.fill(title, 40), fontsize="medium", parse_math=False)
         panel.set_xlabel(x or "step")
         panel.grid(alpha=0.25)
-        if ax is not None or panel.get_subplotspec().is_first_col():
+        place = panel.get_subplotspec()
+        if ax is not None or (place is not None and place.is_first_col()):
             panel.set_ylabel(f"{y_label} (± {_SPREAD} se)")
 
-    figure = panels[0].figure
     if ax is None:
-        panels[0].set_ylim(bottom=0)
-        add_legend(figure, lines.values(), [label for _, label in lines], 3, "upper")
-    else:
-        for text in ax.legend(frameon=False).get_texts():
-            text.set_parse_math(False)
-    return figure.figure  # Of a subfigure, the whole.
+        panels.axes[0].set_ylim(bottom=0)
+        panels.legend(lines.values(), [label for _, label in lines], 3, "upper")
+    else:  # With whatever else has been drawn there.
+        panels.legend(*ax.get_legend_handles_labels(), 1)
+    return panels.figure
 
 
-def _panels(count: int) -> list[Any]:
-    columns = 2 if count == 4 else min(count, 3 if count <= 9 else 4)
+def _panels(count: int) -> Panels:
+    columns = min(count, 3) if count <= 9 else 4
+    if count == 4:
+        columns = 2
     rows = math.ceil(count / columns)
     size = (6.4, 4.4) if count == 1 else (3.8 * columns, 3.1 * rows + 0.5)
-    grid = Figure(size, layout="constrained").subplots(rows, columns, sharey=True, squeeze=False)
+    figure = Figure(size, layout="constrained")
+    grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
     for spare in grid.flat[count:]:
         spare.remove()
-    return list(grid.flat[:count])
+    return Panels(figure, list(grid.flat[:count]), is_own=True)
 
 
-def _curve(ax: Axes, runs: xr.DataArray, style: dict[str, Any]) -> Any:
-    steps, (mean, se) = runs["step"].to_numpy(), mean_and_se(runs.to_numpy())
+def _curve(ax: Axes, runs: xr.DataArray, number: int) -> Artist | ErrorbarContainer:
+    style = line_style(number)
+    steps = runs["step"].to_numpy()
+    mean, se = mean_and_se(runs.to_numpy())
     if len(steps) == 1:
         return ax.errorbar(steps, mean, _SPREAD * se, marker="o", capsize=3, **style)
     low, high = mean - _SPREAD * se, mean + _SPREAD * se
@@ -90,7 +95,8 @@ def _curve(ax: Axes, runs: xr.DataArray, style: dict[str, Any]) -> Any:
     return ax.plot(steps, mean, **style)[0]
 
 
-def _points(ax: Axes, runs: xr.DataArray, x: str, style: dict[str, Any]) -> Any:
+def _points(ax: Axes, runs: xr.DataArray, x: str, number: int) -> ErrorbarContainer:
+    style = line_style(number)
     mean, se = mean_and_se(runs.isel(step=-1).to_numpy())
     values = runs[x].to_numpy()
     if values.dtype.kind in "if" and np.isfinite(values).all():
@@ -98,9 +104,11 @@ def _points(ax: Axes, runs: xr.DataArray, x: str, style: dict[str, Any]) -> Any:
             ax.set_xscale("log")
     else:
         labels = [textwrap.fill(_text(value), 14) for value in values.tolist()]
-        if values.dtype.kind != "f":  # Nothing lies between two labels.
-            style = style | {"linestyle": "none"}
-        values = values.argsort().argsort() if values.dtype.kind == "f" else np.arange(len(values))
+        if values.dtype.kind == "f":  # With an infinite one, each stands at its rank.
+            values = values.argsort().argsort()
+        else:  # Nothing lies between two labels.
+            style["linestyle"] = "none"
+            values = np.arange(len(values))
         ax.set_xticks(values, labels, parse_math=False)
     order = values.argsort()
     return ax.errorbar(
@@ -108,5 +116,5 @@ def _points(ax: Axes, runs: xr.DataArray, x: str, style: dict[str, Any]) -> Any:
     )
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else printable(value)
