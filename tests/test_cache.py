@@ -37,8 +37,8 @@ def folder(tmp_path, monkeypatch, trace_patched_code):
 
 @pytest.fixture
 def traces(monkeypatch):
-    seen, trace = [], compiling._Job._trace
-    monkeypatch.setattr(compiling._Job, "_trace", lambda job: seen.append(1) or trace(job))
+    seen, trace = [], compiling._trace
+    monkeypatch.setattr(compiling, "_trace", lambda *x, **k: seen.append(1) or trace(*x, **k))
     return seen
 
 
@@ -313,8 +313,8 @@ import jax, numpy as np
 from ppl_its.runtime import compiling, executables, linalg
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
-trace = compiling._Job._trace
-compiling._Job._trace = lambda job: print("traced") or trace(job)
+trace = compiling._trace
+compiling._trace = lambda *x, **k: print("traced") or trace(*x, **k)
 matrix = 4 * np.eye(20)
 print(compiling.compiled(linalg.each, linalg.covariance_root, matrix)(matrix)[0, 0])
 """

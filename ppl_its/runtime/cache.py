@@ -56,7 +56,8 @@ def read(key: str) -> bytes | None:
             # Asked of the open file, which nobody can swap for another any more.
             if not _is_private(os.fstat(file.fileno())):
                 return None
-            checksum, content = file.read(_CHECKSUM_BYTES), file.read()
+            checksum = file.read(_CHECKSUM_BYTES)
+            content = file.read()
     except OSError:
         return None
     if checksum != _checksum(key, content):

@@ -5,14 +5,17 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
 from numpyro import handlers
 
 from ppl_its.runtime import executables, forks, fusing, keys
-from ppl_its.runtime.executables import Executable, Program, Recent
+from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.executables import Executable, Lowering, Program, Recent
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,7 +23,7 @@ T = TypeVar("T")
 # Past this many numbers a problem needs the memory that a second compilation would take.
 _LARGE = 200_000
 # XLA's own level runs a tenth faster, and takes up to 1.6 times as long to compile.
-_QUICKLY: dict[str, dict[str, Any]] = {"cpu": {"xla_backend_optimization_level": 1}}
+_QUICKLY = {"xla_backend_optimization_level": 1}
 _programs = Recent[Program]()
 # NumPyro's handler stack is shared between threads, so only one of them may trace at a time.
 tracing = threading.RLock()
@@ -51,7 +54,7 @@ def to_numpy(tree: T) -> T:
 
 
 def compiled(
-    function: Callable[..., Any], static: Hashable, *example: Any, long_running: bool = False
+    function: Callable[..., object], static: Hashable, *example: object, long_running: bool = False
 ) -> Program:
     """`function(static, *args)`, compiled for arguments of the shapes of `example`.
 
@@ -60,121 +63,140 @@ def compiled(
     them on disk for later processes. Only a `long_running` program is optimised in full, since
     the wait for any other is mostly its compilation.
     """
-    job = _Job(function, static, example, long_running=long_running)
-    job.build()
-    return job.finish()
-
-
-def result_shapes(function: Callable[..., Any], static: Hashable, *example: Any) -> Any:
-    """The shapes of `function(static, *example)`, traced once for arguments of these shapes."""
-    leaves, structure = jax.tree.flatten(example)
-    return _traced_shapes(function, static, structure, _shapes(tuple(map(jax.typeof, leaves))))
-
-
-@functools.lru_cache(Recent.SIZE)
-def _traced_shapes(
-    function: Callable[..., Any], static: Hashable, structure: Any, leaves: tuple
-) -> Any:
-    with tracing, handlers.block():
-        return jax.eval_shape(functools.partial(function, static), *structure.unflatten(leaves))
+    plan = _plan(function, static, example, long_running=long_running)
+    return plan.program or _finish(plan, _build(plan))
 
 
 def compiled_all(
-    start: Callable[..., Any],
+    start: Callable[..., object],
     static: Hashable,
     example: tuple,
-    others: Callable[[Any], list[tuple[Callable[..., Any], tuple]]],
+    others: Callable[[PyTree], list[tuple[Callable[..., object], tuple]]],
 ) -> list[Program]:
     """Several programs, `compiled` side by side.
 
     `others` takes the shapes of the result of `start`, and lists functions with their examples.
     """
-    jobs = [_Job(start, static, example)]
-    large = sum(x.size for x in jax.tree.leaves(example)) > _LARGE
-    with ThreadPoolExecutor(1 if large else 2) as pool:
-        built = [pool.submit(float64(jobs[0].build))]
-        for function, arguments in others(jobs[0].result):
-            jobs.append(_Job(function, static, arguments))
-            built.append(pool.submit(float64(jobs[-1].build)))
-        for future in built:
-            future.result()
-    return [job.finish() for job in jobs]
+    is_large = sum(x.size for x in jax.tree.leaves(example)) > _LARGE
+    first = _plan(start, static, example)
+    with ThreadPoolExecutor(1 if is_large else 2) as pool:
+        jobs = [(first, pool.submit(float64(_build), first))]
+        for function, arguments in others(first.result):
+            plan = _plan(function, static, arguments)
+            jobs.append((plan, pool.submit(float64(_build), plan)))
+    return [_finish(plan, built.result()) for plan, built in jobs]
 
 
-class _Job:
-    """The way to one program: from memory, from the cache without tracing, from it, or from XLA.
+def result_shapes(function: Callable[..., T], static: Hashable, *example: object) -> T:
+    """The shapes of `function(static, *example)`, traced once for arguments of these shapes."""
+    leaves, structure = jax.tree.flatten(example)
+    return _traced_shapes(function, static, structure, _shapes(tuple(leaves)))
 
-    Making a job tells the shapes of its `result`. `build` is the slow part. It never traces, so a
-    thread that holds the tracing lock can hand it to another and wait.
+
+@functools.lru_cache(Recent.SIZE)
+def _traced_shapes(
+    function: Callable[..., object], static: Hashable, structure: PyTreeDef, leaves: tuple
+) -> PyTree:
+    arguments = jax.tree.unflatten(structure, leaves)
+    with tracing, handlers.block():
+        return jax.eval_shape(functools.partial(function, static), *arguments)
+
+
+class _Call(NamedTuple):
+    """What is asked for, but for the arguments' arrays."""
+
+    function: Callable[..., object]
+    static: Hashable
+    structure: PyTreeDef  # of the arguments
+    long_running: bool
+    fuse: bool
+
+
+class _Plan(NamedTuple):
+    """The way to one program: from memory, from the cache without tracing, from it, or from XLA."""
+
+    call: _Call
+    leaves: list[AnyArray]  # of the example
+    result: PyTree  # its shapes
+    program: Program | None = None  # if it is in memory
+    call_key: str | None = None
+    program_key: str | None = None
+    lowering: Lowering | None = None  # if the function had to be traced
+
+
+def _plan(
+    function: Callable[..., object], static: Hashable, example: tuple, *, long_running: bool = False
+) -> _Plan:
+    leaves, structure = jax.tree.flatten(example)
+    call = _Call(function, static, structure, long_running, fusing.is_wanted())
+    if program := _programs.get(_memory_key(call, leaves)):
+        return _Plan(call, leaves, program.out_info, program)
+    plan = _Plan(call, leaves, result=None, call_key=keys.of_call(call, leaves))
+    if shortcut := executables.load_shortcut(plan.call_key):
+        return plan._replace(program_key=shortcut.program_key, result=shortcut.result)
+    return _trace(plan, fuse=call.fuse)
+
+
+def _trace(plan: _Plan, *, fuse: bool) -> _Plan:
+    """`plan`, with all that tracing its function shows."""
+    call = plan.call
+    shapes = None
+
+    def flat(*leaves: jax.Array) -> tuple:
+        nonlocal shapes
+        result = call.function(call.static, *jax.tree.unflatten(call.structure, leaves))
+        shapes = _shapes(result)
+        return tuple(jax.tree.leaves(result))
+
+    # `block` keeps any handler that the user has entered from acting on our model.
+    with tracing, handlers.block(), fusing.switched(fuse):
+        traced = jax.jit(flat, keep_unused=True).trace(*plan.leaves)
+    options: dict[str, str | int] = dict(fusing.OPTIONS) if fuse else {}
+    if not call.long_running and jax.default_backend() == "cpu":
+        options |= _QUICKLY
+    lowered = traced.lower()
+    lowering = Lowering(lowered, lowered.as_text(), options, fuse)
+    key = keys.of_program(traced.jaxpr, lowering.text, plan.leaves, options)
+    return plan._replace(result=shapes, program_key=key, lowering=lowering)
+
+
+def _build(plan: _Plan) -> Executable | None:
+    """Load the executable, or else compile it if the function has been traced.
+
+    This is the slow part. It never traces, so a thread that holds the tracing lock can hand it to
+    another and wait.
     """
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        static: Hashable,
-        example: tuple,
-        *,
-        long_running: bool = False,
-    ) -> None:
-        self.function, self.fuse = functools.partial(function, static), fusing.is_wanted()
-        self.level = {} if long_running else _QUICKLY.get(jax.default_backend(), {})
-        self.leaves, self.structure = jax.tree.flatten(example)
-        self.call = (function, static, long_running, self.fuse, self.structure)
-        self.memory_key = (self.call, tuple((x.shape, x.dtype) for x in self.leaves))
-        self.executable: Executable | None = None
-        self.lowered: jax.stages.Lowered | None = None
-        self.program = _programs.get(self.memory_key)
-        if self.program is not None:
-            self.result = self.program.out_info
-            return
-        self.call_key = keys.of_call(self.call, self.leaves)
-        if shortcut := executables.load_shortcut(self.call_key):
-            self.program_key, self.result = shortcut
-        else:
-            self._trace()
-
-    def build(self) -> None:
-        """Load the executable, or else compile it if the function has been traced."""
-        if self.program is not None:
-            return
-        outputs = len(jax.tree.leaves(self.result))
-        self.executable = executables.load(self.program_key, len(self.leaves), outputs)
-        if self.executable is None and self.lowered is not None:
-            try:
-                self.executable = executables.compile(self.program_key, self.lowered, self.options)
-            except jax.errors.JaxRuntimeError:
-                if not self.fuse:
-                    raise
-
-    def finish(self) -> Program:
-        if self.program is not None:
-            return self.program
-        while self.executable is None:
-            # Either a shortcut outlived its executable, or this version of XLA refuses to fuse.
-            self.fuse = self.fuse and self.lowered is None
-            self._trace()
-            self.build()
-        if self.lowered is not None:
-            executables.store_shortcut(self.call_key, self.program_key, self.result)
-        return _programs.put(self.memory_key, Program(self.executable, self.result))
-
-    def _trace(self) -> None:
-        def flat(*leaves: Any) -> tuple:
-            result = self.function(*jax.tree.unflatten(self.structure, leaves))
-            self.result = _shapes(jax.tree.map(jax.typeof, result))
-            return tuple(jax.tree.leaves(result))
-
-        # `block` keeps any handler that the user has entered from acting on our model.
-        with tracing, handlers.block(), fusing.switched(self.fuse):
-            traced = jax.jit(flat, keep_unused=True).trace(*self.leaves)
-        self.lowered = traced.lower()
-        self.options = (fusing.OPTIONS if self.fuse else {}) | self.level
-        self.program_key = keys.of_program(
-            traced, self.lowered.as_text(), self.leaves, self.options
-        )
+    outputs = len(jax.tree.leaves(plan.result))
+    loaded = executables.load(plan.program_key, len(plan.leaves), outputs)
+    if loaded is not None or plan.lowering is None:
+        return loaded
+    try:
+        return executables.compile(plan.program_key, plan.lowering)
+    except jax.errors.JaxRuntimeError:
+        if plan.lowering.is_fused:
+            return None
+        raise
 
 
-def _shapes(result: Any) -> Any:
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type), result
-    )
+def _finish(plan: _Plan, executable: Executable | None) -> Program:
+    if plan.program is not None:
+        return plan.program
+    while executable is None:
+        # Either a shortcut outlived its executable, or this version of XLA refuses to fuse.
+        plan = _trace(plan, fuse=plan.call.fuse and plan.lowering is None)
+        executable = _build(plan)
+    if plan.lowering is not None:
+        executables.store_shortcut(plan.call_key, plan.program_key, plan.result)
+    return _programs.put(_memory_key(plan.call, plan.leaves), Program(executable, plan.result))
+
+
+def _memory_key(call: _Call, leaves: list[AnyArray]) -> Hashable:
+    return call, tuple((x.shape, x.dtype) for x in leaves)
+
+
+def _shapes(arrays: PyTree) -> PyTree:
+    def shape(array: AnyArray) -> jax.ShapeDtypeStruct:
+        kind = jax.typeof(array)
+        return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+
+    return jax.tree.map(shape, arrays)

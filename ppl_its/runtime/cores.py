@@ -4,12 +4,13 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
 
 from ppl_its.runtime.compiling import float64
 
+Item = TypeVar("Item")
 T = TypeVar("T")
 
 
@@ -20,7 +21,8 @@ class _SerialBlas:
     """
 
     def __init__(self) -> None:
-        self._lock, self._users = threading.RLock(), 0
+        self._lock = threading.RLock()
+        self._users = 0
 
     def __enter__(self) -> None:
         with self._lock:
@@ -39,12 +41,14 @@ _serial_blas = _SerialBlas()
 
 
 def num_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):  # A container may be allowed only some of them.
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def in_threads(
-    function: Callable[[Any], T],
-    items: Iterable[Any],
+    function: Callable[[Item], T],
+    items: Iterable[Item],
     threads: int | None = None,
     *,
     on_exit: Callable[[], None] = lambda: None,

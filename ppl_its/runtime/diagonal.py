@@ -1,21 +1,37 @@
 """Diagonal matrices, which keep the cost of independent arms linear in their number."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar, cast
 
 import numpy as np
+from jaxtyping import Float
+from numpy.typing import DTypeLike
 
 from ppl_its.errors import InputError
+
+if TYPE_CHECKING:  # Reading a log does not wait for JAX.
+    from ppl_its.runtime.arrays import AnyArray
+
+A = TypeVar("A", bound="AnyArray")
+A_co = TypeVar("A_co", bound="AnyArray", covariant=True)
 
 # The most rows of a square matrix that is ever written out.
 MAX_DENSE = 2_000
 
 
+class Structured(Protocol[A_co]):
+    """A matrix, or a stack of them, that is stored by its structure."""
+
+    def dense(self) -> A_co: ...
+
+
 @dataclass(frozen=True, eq=False)
-class Diagonal:
+class Diagonal(Generic[A]):
     """A diagonal matrix, or a stack of them. NumPy reads it as the dense one."""
 
-    entries: Any  # (..., d), in NumPy or JAX
+    entries: A  # (..., d)
     __array_ufunc__ = None  # So that `array @ diagonal` comes here, and writes nothing out.
 
     @property
@@ -27,39 +43,39 @@ class Diagonal:
         return self.entries.ndim + 1
 
     @property
-    def T(self) -> "Diagonal":
+    def T(self) -> Self:
         return self
 
     def __len__(self) -> int:
         return len(self.entries)
 
-    def __getitem__(self, at: Any) -> Any:
+    def __getitem__(self, at: int | slice | tuple | AnyArray) -> Any:
         """Some matrices of a stack, or some rows of one matrix."""
         if self.ndim > 2:
             return Diagonal(self.entries[at])
         columns = np.arange(len(self))
         return np.where(columns[at][..., None] == columns, self.entries, 0.0)
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: AnyArray | Diagonal) -> Any:
         if isinstance(other, Diagonal):
             return Diagonal(self.entries * other.entries)
         return self.entries * other if other.ndim == 1 else self.entries[..., None] * other
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self, other: AnyArray) -> Any:
         return other * (self.entries if self.ndim == 2 else self.entries[..., None, :])
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.dense(), dtype)
 
-    def diagonal(self) -> Any:
+    def diagonal(self) -> A:
         return self.entries
 
-    def apply(self, vector: Any) -> Any:
+    def apply(self, vector: AnyArray) -> Any:
         return self.entries * vector
 
     apply_transposed = apply
 
-    def dense(self) -> Any:
+    def dense(self) -> A:
         dim = self.shape[-1]
         if dim > MAX_DENSE:
             raise InputError(
@@ -68,15 +84,17 @@ class Diagonal:
                 "'elliptical', independent priors and beliefs, and no features."
             )
         identity = np.eye(dim).reshape((1,) * (self.ndim - 2) + (dim, dim))
-        return self.entries[..., None] * identity
+        return cast(A, self.entries[..., None] * identity)
 
 
-def dense(matrix: Any) -> Any:
+def dense(matrix: A | Structured[A]) -> A:
     """An array, from one or from any matrix that is stored by its structure."""
     return matrix.dense() if hasattr(matrix, "dense") else matrix
 
 
-def compact(matrix: Any) -> Any:
+def compact(
+    matrix: Float[np.ndarray, "*stack d d"] | Diagonal,
+) -> Float[np.ndarray, "*stack d d"] | Diagonal:
     """A NumPy matrix or stack as a `Diagonal` if it is one, and else as it is."""
     if isinstance(matrix, Diagonal):
         return matrix
@@ -85,7 +103,9 @@ def compact(matrix: Any) -> Any:
     return Diagonal(entries.copy()) if is_diagonal else matrix
 
 
-def spectrum(matrix: Any) -> tuple[np.ndarray, Any]:
+def spectrum(
+    matrix: Float[np.ndarray, "d d"] | Diagonal,
+) -> tuple[Float[np.ndarray, " d"], Float[np.ndarray, "d d"] | Diagonal]:
     """A symmetric NumPy matrix's eigenvalues, in any order, and its eigenvectors as columns."""
     if isinstance(matrix, Diagonal):
         return matrix.entries, Diagonal(np.ones(len(matrix)))

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
+from jaxtyping import PyTree
 
 from ppl_its.runtime import cache, keys
 
@@ -29,7 +30,8 @@ class Recent(Generic[T]):
     SIZE = 64
 
     def __init__(self) -> None:
-        self.values, self._lock = OrderedDict[Hashable, T](), threading.Lock()
+        self.values = OrderedDict[Hashable, T]()
+        self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> T | None:
         with self._lock:
@@ -45,6 +47,22 @@ class Recent(Generic[T]):
         return value
 
 
+class Lowering(NamedTuple):
+    """A traced function, ready for XLA."""
+
+    lowered: jax.stages.Lowered
+    text: str
+    options: dict[str, Any]
+    is_fused: bool
+
+
+class Shortcut(NamedTuple):
+    """What tracing a call has shown, so that a later process need not trace it."""
+
+    program_key: str
+    result: PyTree  # its shapes
+
+
 class Executable(NamedTuple):
     """It takes arrays, and gives a tuple of them."""
 
@@ -56,16 +74,19 @@ class Executable(NamedTuple):
 class Program:
     """An executable, as a function of pytrees."""
 
-    def __init__(self, executable: Executable, out_info: Any) -> None:
-        self.executable, self.out_info = executable, out_info
-        self._result: Any = jax.tree.structure(out_info)
+    def __init__(self, executable: Executable, out_info: PyTree) -> None:
+        self.executable = executable
+        self.out_info = out_info
+        self._structure = jax.tree.structure(out_info)
 
-    def __call__(self, *arguments: Any) -> Any:
-        code, _, batches_lapack = self.executable
-        if not batches_lapack:
-            return self._result.unflatten(code(*jax.tree.leaves(arguments)))
-        with _one_at_a_time:
-            return self._result.unflatten(jax.block_until_ready(code(*jax.tree.leaves(arguments))))
+    def __call__(self, *arguments: object) -> PyTree:
+        leaves = jax.tree.leaves(arguments)
+        if self.executable.batches_lapack:
+            with _one_at_a_time:
+                outputs = jax.block_until_ready(self.executable.code(*leaves))
+        else:
+            outputs = self.executable.code(*leaves)
+        return jax.tree.unflatten(self._structure, outputs)
 
 
 _executables = Recent[Executable]()
@@ -74,10 +95,12 @@ _executables = Recent[Executable]()
 # compiling gives the same answers, so each function below takes any error for a missing entry.
 
 
-def compile(key: str | None, lowered: jax.stages.Lowered, options: dict[str, Any]) -> Executable:
+def compile(key: str | None, lowering: Lowering) -> Executable:
     """Compile, and keep the result under a key from `keys.of_program`."""
-    text, code = lowered.as_text(), lowered.compile(dict(options))
-    executable = Executable(code, "@lapack_" in text, bool(_BATCHED_LAPACK.search(text)))
+    code = lowering.lowered.compile(lowering.options)
+    calls_lapack = "@lapack_" in lowering.text
+    batches_lapack = bool(_BATCHED_LAPACK.search(lowering.text))
+    executable = Executable(code, calls_lapack, batches_lapack)
     if key is None:
         return executable
     # Code that came from JAX's own cache loses its kernels if it is stored a second time.
@@ -85,7 +108,8 @@ def compile(key: str | None, lowered: jax.stages.Lowered, options: dict[str, Any
         with suppress(Exception):
             loaded: Any = code.runtime_executable()
             devices = [device.id for device in loaded.local_devices()]
-            cache.write(key, pickle.dumps((serialize(code)[0], devices, *executable[1:])))
+            serialised, *_ = serialize(code)
+            cache.write(key, pickle.dumps((serialised, devices, calls_lapack, batches_lapack)))
     return _executables.put(key, executable)
 
 
@@ -93,43 +117,44 @@ def load(key: str | None, inputs: int, outputs: int) -> Executable | None:
     """The executable under `key`, which takes and gives so many arrays."""
     if key is None:
         return None
-    if (found := _executables.get(key)) or (content := cache.read(key)) is None:
+    if found := _executables.get(key):
         return found
+    if (content := cache.read(key)) is None:
+        return None
     try:
         serialised, ids, calls_lapack, batches_lapack = pickle.loads(content)
         if calls_lapack:
             _prepare_lapack()
         # By default JAX would load it for all devices, and then ask for arguments on each.
         devices = [device for i in ids for device in jax.devices() if device.id == i]
-        takes, gives = map(jax.tree.structure, (((0,) * inputs, {}), (0,) * outputs))
+        takes = jax.tree.structure(((0,) * inputs, {}))  # by position, and none by keyword
+        gives = jax.tree.structure((0,) * outputs)
         code = deserialize_and_load(serialised, takes, gives, execution_devices=devices)
     except Exception:
         return None
     return _executables.put(key, Executable(code, calls_lapack, batches_lapack))
 
 
-def store_shortcut(call_key: str | None, program_key: str | None, result: Any) -> None:
-    """Note what tracing a call has shown: its executable's key, and the shapes of its result."""
+def store_shortcut(call_key: str | None, program_key: str | None, result: PyTree) -> None:
     leaves, structure = jax.tree.flatten(result)
     description = keys.describe(structure)
     # Tracing may have imported a module since the key was made.
     if call_key and program_key and description and keys.sources_are_as_imported():
         with suppress(Exception):
             shapes = [(x.shape, x.dtype, x.weak_type) for x in leaves]
-            content = pickle.dumps((program_key, structure, shapes, description))
-            if pickle.loads(content)[1] == structure:
-                cache.write(call_key, content)
+            if pickle.loads(pickle.dumps(structure)) == structure:
+                cache.write(call_key, pickle.dumps((program_key, structure, shapes, description)))
 
 
-def load_shortcut(call_key: str | None) -> tuple[str | None, Any] | None:
+def load_shortcut(call_key: str | None) -> Shortcut | None:
     if call_key is None or (content := cache.read(call_key)) is None:
         return None
     with suppress(Exception):
         program_key, structure, shapes, description = pickle.loads(content)
         # A distribution in the result may order its fields otherwise in this process.
         if keys.describe(structure) == description:
-            leaves = [jax.ShapeDtypeStruct(*x[:2], weak_type=x[2]) for x in shapes]
-            return program_key, jax.tree.unflatten(structure, leaves)
+            leaves = [jax.ShapeDtypeStruct(*kind, weak_type=is_weak) for *kind, is_weak in shapes]
+            return Shortcut(program_key, jax.tree.unflatten(structure, leaves))
     return None
 
 

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ _FIRST_HOMES = {
 }
 
 
-def fingerprint(sampler: Any) -> str:
+def fingerprint(sampler: object) -> str:
     """Covers its attributes and methods, and the functions, closures and globals that they name.
 
     Code in another installed package counts by its name and version.
@@ -52,9 +52,9 @@ class _Walk:
     def __init__(self, own_package: str) -> None:
         self.own_package = own_package
         self.open: list[int] = []
-        self.definitions: dict[Any, str] = {}
+        self.definitions: dict[object, str] = {}
 
-    def text(self, value: Any) -> str:
+    def text(self, value: object) -> str:
         if value is None or type(value) in (bool, int, float, complex, str, bytes):
             return repr(value)
         if id(value) in self.open:
@@ -70,7 +70,7 @@ class _Walk:
             self.definitions[value] = digest
         return digest
 
-    def parts(self, value: Any) -> list[Any]:
+    def parts(self, value: Any) -> Sequence[object]:
         if isinstance(value, jax.Array) and is_key(value):
             value = jax.random.key_data(value)
         if isinstance(value, np.ndarray | np.generic | jax.Array):
@@ -111,7 +111,7 @@ class _Walk:
             return [recipe]
         return [type(value), *(list(x) if isinstance(x, Iterator) else x for x in recipe)]
 
-    def function(self, function: types.FunctionType) -> list[Any]:
+    def function(self, function: types.FunctionType) -> list[object]:
         module = function.__globals__.get("__name__", "")
         closure = [cell.cell_contents for cell in function.__closure__ or ()]
         if version := self.installed(module):
@@ -124,19 +124,21 @@ class _Walk:
         imported = {i.argval for i in instructions if i.opname == "IMPORT_NAME"}
         if late := sorted(name for name in imported if not self.installed(name)):
             raise TypeError(f"it imports {late[0] or 'a module'} inside a function")
-        # Of the user's own modules, only what this function names.
-        modules = [x for x in (*used.values(), *closure) if isinstance(x, types.ModuleType)]
-        reached = []
-        for each in modules:
-            if not self.installed(each.__name__):
-                reached.append(found := _pick(vars(each), attributes))
-                modules += [
-                    x
-                    for x in found.values()
-                    if isinstance(x, types.ModuleType) and x not in modules
-                ]
+        reached = self.in_own_modules([*used.values(), *closure], attributes)
         defaults = (function.__defaults__, function.__kwdefaults__)
         return [function.__code__, defaults, closure, used, reached]
+
+    def in_own_modules(self, values: list[object], names: set[str]) -> list[dict[str, object]]:
+        """What has these `names` in the user's modules among `values`, and in those inside them."""
+        modules = [x for x in values if isinstance(x, types.ModuleType)]
+        reached = []
+        for module in modules:  # The list grows as it is read.
+            if not self.installed(module.__name__):
+                found = _pick(vars(module), names)
+                reached.append(found)
+                inner = [x for x in found.values() if isinstance(x, types.ModuleType)]
+                modules += [x for x in inner if x not in modules]
+        return reached
 
     def installed(self, module: str) -> str | None:
         """The version of an installed package; None for the user's own code."""
@@ -165,5 +167,5 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
-def _pick(namespace: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+def _pick(namespace: Mapping[str, object], names: set[str]) -> dict[str, object]:
     return {name: namespace[name] for name in sorted(names) if name in namespace}

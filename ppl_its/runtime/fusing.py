@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
@@ -62,7 +63,7 @@ def fused(function: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
         if not _fits_a_kernel(traced.jaxpr):
             return jax.tree.unflatten(structure, jax.core.eval_jaxpr(traced.jaxpr, traced.consts))
 
-        def body(inputs: list[Any]) -> tuple[list[Any], Any]:
+        def body(inputs: list[Array]) -> tuple[list[Array], Array]:
             return jax.core.eval_jaxpr(traced.jaxpr, inputs), _witness(inputs)
 
         # If XLA saw that an input is a constant, it would copy it in and leave the input unused.
@@ -90,7 +91,7 @@ def _calls_out(step: JaxprEqn) -> bool:
     return step.primitive.name in _CALLS_OUT
 
 
-def _witness(inputs: list[Any]) -> Any:
+def _witness(inputs: list[Array]) -> Array:
     """A number that depends on every input.
 
     XLA aborts the process if it simplifies away the last use of a kernel's input, as it does with

@@ -12,7 +12,7 @@ import re
 import sys
 import types
 import uuid
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,10 @@ import numpy as np
 import numpyro
 import scipy
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.tree_util import PyTreeDef
 
 from ppl_its.runtime import IMPORTED_AT
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.fusing import is_key
 
 # Raise this when an entry's content changes its meaning.
@@ -39,22 +41,24 @@ class _Foreign(Exception):
     """A value whose effect on tracing cannot be told from its description."""
 
 
-def of_program(traced: Any, text: str, leaves: list[Any], options: dict[str, Any]) -> str | None:
+def of_program(
+    traced: ClosedJaxpr, text: str, leaves: list[AnyArray], options: Mapping[str, object]
+) -> str | None:
     """A key for a traced function. None if it must not be stored, or its text does not tell all."""
-    constants = list(map(_constant, _constants(traced.jaxpr)))
+    constants = list(map(_constant, _constants(traced)))
     # From JAX 0.12, the text leaves out the values of large constants, and marks their places.
     if _CALLBACK.search(text) or text.count("jax.const = true") > len(constants):
         return None
     # Loading such a program would unpickle a copy of the keys' type, which JAX then takes for the
     # original. From there on, `jax.random.poisson` would fail in the whole process.
-    if any(map(is_key, [*leaves, *traced.jaxpr.out_avals])):
+    if any(map(is_key, [*leaves, *traced.out_avals])):
         return None
     # The text does not say which types are weak, or which device an argument is on.
-    signature = repr(traced.jaxpr.out_avals), list(map(_argument, leaves))
+    signature = repr(traced.out_avals), list(map(_argument, leaves))
     return _digest(text, constants, signature, options, _surroundings())
 
 
-def of_call(call: tuple, leaves: list[Any]) -> str | None:
+def of_call(call: tuple, leaves: list[AnyArray]) -> str | None:
     """A key for a function, its settings and its arguments. None if any of it is the user's."""
     if (text := describe(call)) is None or not sources_are_as_imported():
         return None
@@ -63,12 +67,12 @@ def of_call(call: tuple, leaves: list[Any]) -> str | None:
     return _digest(text, arguments, _source_digest(), libraries, _surroundings())
 
 
-def of_constants(traced: Any) -> str:
+def of_constants(traced: ClosedJaxpr) -> str:
     """A digest of all the numbers that a jaxpr holds, in whatever order."""
     return _digest(sorted(map(_constant, _constants(traced, least_ndim=0))))
 
 
-def identity(code: Any) -> Hashable:
+def identity(code: object) -> Hashable:
     """Equal only for objects that are sure to trace alike, and unchanged by pickling.
 
     A user's code may read anything, such as a file, so it is traced again on each call of `fit`,
@@ -77,7 +81,7 @@ def identity(code: Any) -> Hashable:
     return describe(code) or uuid.uuid4()
 
 
-def describe(value: Any) -> str | None:
+def describe(value: object) -> str | None:
     """Text that is equal, in any process, only for values that trace alike; None if unsure."""
     try:
         return repr(_parts(value))
@@ -94,7 +98,7 @@ def sources_are_as_imported() -> bool:
     return bool(changed) and max(changed) < IMPORTED_AT
 
 
-def _parts(value: Any) -> Any:
+def _parts(value: Any) -> object:
     kind = type(value)
     if value is None or kind in (bool, int, float, complex, str, bytes):
         return repr(value)
@@ -108,7 +112,7 @@ def _parts(value: Any) -> Any:
         return repr(value)
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
         return kind.__name__, _constant(value)
-    if kind is jax.tree_util.PyTreeDef:
+    if kind is PyTreeDef:
         return _tree(value)
     if isinstance(value, type | types.FunctionType):
         return _name(value)
@@ -117,47 +121,47 @@ def _parts(value: Any) -> Any:
     return _name(kind), _parts(_state(value))
 
 
-def _state(value: Any) -> Any:
+def _state(value: object) -> object:
     """All that an instance of a trusted class holds."""
     if isinstance(value, tuple):
         return tuple(value), getattr(value, "__dict__", None)
     # A base class of another library, or slots, could hold more than the attributes show.
-    bases = type(value).__mro__[:-1]
-    if not hasattr(value, "__dict__") or any(
-        vars(base).get("__slots__")
-        or base.__module__.partition(".")[0] not in (*_TRUSTED, "abc", "typing")
-        for base in bases
-    ):
+    for base in type(value).__mro__[:-1]:
+        if vars(base).get("__slots__") or _package(base) not in (*_TRUSTED, "abc", "typing"):
+            raise _Foreign
+    if not hasattr(value, "__dict__"):
         raise _Foreign
     return sorted(vars(value).items())
 
 
-def _tree(structure: Any) -> Any:
+def _tree(structure: PyTreeDef) -> object:
     if (node := structure.node_data()) is None:
         return "leaf"
     kind, static = node
     name = kind.__name__ if kind in (tuple, list, dict, type(None)) else _name(kind)
     # A NumPyro distribution lists its fields in an order that varies from process to process.
-    order = [
-        getattr(kind, method)()
-        for method in ("gather_pytree_data_fields", "gather_pytree_aux_fields")
-        if hasattr(kind, method)
-    ]
+    order = []
+    if hasattr(kind, "gather_pytree_data_fields"):
+        order = [kind.gather_pytree_data_fields(), kind.gather_pytree_aux_fields()]
     return name, order, _parts(static), [_tree(child) for child in structure.children()]
 
 
-def _name(definition: Any) -> str:
+def _name(definition: type | types.FunctionType) -> str:
     """The name of a trusted class or function, if importing that name gives this very object.
 
     That rules out closures, lambdas, and a user's function that has taken the name of ours.
     """
     module = str(definition.__module__)
-    found: Any = sys.modules.get(module)
+    found: object = sys.modules.get(module)
     for part in definition.__qualname__.split("."):
         found = getattr(found, part, None)
-    if found is not definition or module.partition(".")[0] not in _TRUSTED:
+    if found is not definition or _package(definition) not in _TRUSTED:
         raise _Foreign
     return f"{module}:{definition.__qualname__}"
+
+
+def _package(definition: type | types.FunctionType) -> str:
+    return str(definition.__module__).partition(".")[0]
 
 
 def _argument(leaf: Any) -> tuple:
@@ -166,7 +170,7 @@ def _argument(leaf: Any) -> tuple:
     return leaf.shape, str(leaf.dtype), getattr(leaf, "weak_type", False), place
 
 
-def _constants(value: Any, least_ndim: int = 1) -> Iterator[Any]:
+def _constants(value: object, least_ndim: int = 1) -> Iterator[object]:
     """The arrays that a jaxpr, or any jaxpr inside it, closes over."""
     if isinstance(value, ClosedJaxpr | Jaxpr):
         yield from getattr(value, "consts", ())
@@ -174,8 +178,9 @@ def _constants(value: Any, least_ndim: int = 1) -> Iterator[Any]:
         value = [jaxpr.outvars, *((x.invars, *x.params.values()) for x in jaxpr.eqns)]
     if isinstance(value, Literal) and np.ndim(value.val) >= least_ndim:
         yield value.val
-    for item in value if isinstance(value, tuple | list) else ():
-        yield from _constants(item, least_ndim)
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _constants(item, least_ndim)
 
 
 def _constant(value: Any) -> tuple:
@@ -187,7 +192,8 @@ def _constant(value: Any) -> tuple:
 
 def _surroundings() -> tuple:
     """All that turns one program into different machine code, or one call into another program."""
-    values, device = jax.config.values, jax.devices()[0]
+    values = jax.config.values
+    device = jax.devices()[0]
     return (
         (_FORMAT, jax.__version__, jaxlib.__version__, sys.version_info[:2]),
         (device.platform, device.device_kind, device.client.platform_version, _processor()),
@@ -221,5 +227,5 @@ def _source_digest() -> str:
     return _digest([(x[start:], hashlib.sha256(Path(x).read_bytes()).digest()) for x in _sources()])
 
 
-def _digest(*parts: Any) -> str:
+def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -6,12 +6,15 @@ A LAPACK call costs more than a 5 by 5 factorisation does, and cannot be part of
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, Protocol, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jaxtyping import Float
 
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import Diagonal
 
 # The largest dimension that plain loops serve. Above it, LAPACK and BLAS are faster.
@@ -20,6 +23,7 @@ SMALL = 16
 LIGHT = 200_000
 
 T = TypeVar("T")
+A = TypeVar("A", np.ndarray, Array)
 
 
 def static() -> Any:
@@ -36,17 +40,27 @@ def pytree(cls: type[T]) -> type[T]:
 jax.tree_util.register_dataclass(Diagonal)
 
 
-def transpose(matrix: Array) -> Array:
+class Operator(Protocol):
+    """A matrix that is stored by its structure, and knows how to multiply a vector."""
+
+    def apply(self, vector: Array, /) -> Array: ...
+
+    def apply_transposed(self, vector: Array, /) -> Array: ...
+
+
+def transpose(matrix: Float[AnyArray, "*stack m n"]) -> Float[Array, "*stack n m"]:
     return jnp.swapaxes(matrix, -1, -2)
 
 
-def diagonal(matrix: Array) -> Array:
-    """(..., d). The gradient of `jnp.diagonal` scatters, which a fused kernel cannot."""
+def diagonal(matrix: Float[Array, "*stack d d"]) -> Float[Array, "*stack d"]:
+    """The gradient of `jnp.diagonal` scatters, which a fused kernel cannot."""
     return (matrix * jnp.eye(matrix.shape[-1])).sum(-1)
 
 
-def apply(matrix: Any, vector: Array) -> Array:
-    """matrix @ vector. A matrix that is stored by its structure knows how."""
+def apply(
+    matrix: Float[AnyArray, "*#stack m n"] | Operator, vector: Float[Array, "*#stack n"]
+) -> Float[Array, "*stack m"]:
+    """matrix @ vector."""
     if hasattr(matrix, "apply"):
         return matrix.apply(vector)
     if _suits_blas(matrix, vector):
@@ -54,7 +68,9 @@ def apply(matrix: Any, vector: Array) -> Array:
     return (matrix * vector[..., None, :]).sum(-1)
 
 
-def apply_transposed(matrix: Any, vector: Array) -> Array:
+def apply_transposed(
+    matrix: Float[AnyArray, "*#stack m n"] | Operator, vector: Float[Array, "*#stack m"]
+) -> Float[Array, "*stack n"]:
     """matrixᵀ @ vector."""
     if hasattr(matrix, "apply_transposed"):
         return matrix.apply_transposed(vector)
@@ -63,7 +79,7 @@ def apply_transposed(matrix: Any, vector: Array) -> Array:
     return (matrix * vector[..., :, None]).sum(-2)
 
 
-def _suits_blas(matrix: Array, vector: Array) -> bool:
+def _suits_blas(matrix: AnyArray, vector: Array) -> bool:
     """A fused kernel can multiply a matrix by a vector, but not by another matrix."""
     products = math.prod(jnp.broadcast_shapes(matrix.shape[:-2], vector.shape[:-1]))
     if products * math.prod(matrix.shape[-2:]) > LIGHT:
@@ -72,14 +88,16 @@ def _suits_blas(matrix: Array, vector: Array) -> bool:
     return one_vector_each and max(matrix.shape[-2:]) > SMALL
 
 
-def product(left: Array, right: Array) -> Array:
+def product(
+    left: Float[Array, "*#stack m r"], right: Float[Array, "*#stack r n"]
+) -> Float[Array, "*stack m n"]:
     """left @ right."""
     if max(left.shape[-2], right.shape[-1]) > SMALL:
         return left @ right
     return (left[..., :, :, None] * right[..., None, :, :]).sum(-2)
 
 
-def covariance_root(precision: Array) -> Array:
+def covariance_root(precision: Float[Array, "*stack d d"]) -> Float[Array, "*stack d d"]:
     """The upper triangular R with R Rᵀ = precision⁻¹, so that R z is a draw for standard z."""
     dim = precision.shape[-1]
     if not dim:
@@ -106,7 +124,9 @@ def _lapack_root(precision: Array) -> Array:
     return jax.scipy.linalg.solve_triangular(lower, jnp.eye(len(lower)), lower=True).T
 
 
-def back_substitute(upper: Array, vector: Array) -> Array:
+def back_substitute(
+    upper: Float[Array, "*stack d d"], vector: Float[Array, "*stack d"]
+) -> Float[Array, "*stack d"]:
     """upper⁻¹ @ vector, for upper triangular matrices."""
     dim = vector.shape[-1]
 
@@ -119,27 +139,31 @@ def back_substitute(upper: Array, vector: Array) -> Array:
     return lax.fori_loop(0, dim, one_entry, jnp.zeros_like(vector))
 
 
-def eigen(matrix: Array) -> tuple[Array, Array]:
+def eigen(
+    matrix: Float[Array, "*stack d d"],
+) -> tuple[Float[Array, "*stack d"], Float[Array, "*stack d d"]]:
     """A symmetric matrix's eigenvalues in rising order, and its eigenvectors as columns."""
     return each(jnp.linalg.eigh, matrix)
 
 
-def each(function: Callable[[Array], Any], matrices: Array) -> Any:
+def each(function: Callable[[Array], T], matrices: Array) -> T:
     """Apply a LAPACK routine to a matrix, or to a stack one by one, which cannot deadlock."""
     return function(matrices) if matrices.ndim == 2 else lax.map(function, matrices)
 
 
-def solve(root: Array, vector: Array) -> Array:
+def solve(
+    root: Float[Array, "*stack d d"], vector: Float[Array, "*stack d"]
+) -> Float[Array, "*stack d"]:
     """precision⁻¹ @ vector, given `covariance_root(precision)`."""
     return apply(root, apply_transposed(root, vector))
 
 
-def row_squares(root: Any) -> Any:
-    """(..., d): the variances, from a covariance's root."""
+def row_squares(root: A | Diagonal[A]) -> A:
+    """The variances (..., d), from a covariance's root."""
     return root.entries**2 if isinstance(root, Diagonal) else (root**2).sum(-1)
 
 
-def log_determinant(triangle: Any) -> Array:
+def log_determinant(triangle: Float[AnyArray, "*stack d d"] | Diagonal) -> Float[Array, "*stack"]:
     if isinstance(triangle, Diagonal):
         return jnp.log(triangle.entries).sum(-1)
     return jnp.log(jnp.diagonal(triangle, axis1=-2, axis2=-1)).sum(-1)

@@ -2,23 +2,28 @@
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Float, Int, PyTree
+
+from ppl_its.runtime.arrays import AnyArray
 
 T = TypeVar("T")
+Result = TypeVar("Result")
+Work = TypeVar("Work")
 
 
-def namespace(array: Any) -> ModuleType:
+def namespace(array: object) -> ModuleType:
     """JAX's NumPy for one of JAX's arrays, and else NumPy."""
     # Asking `Array` is slow, and an agent does so many times for each reward.
     return np if type(array) is np.ndarray or not isinstance(array, Array) else jnp
 
 
-def sum_by(index: Any, values: Any, size: int) -> Any:
+def sum_by(index: Int[AnyArray, " n"], values: Float[AnyArray, " n"], size: int) -> Any:
     """(size,): the sum of the `values` at each `index`."""
     if namespace(index) is np:
         return np.bincount(index, values, size)
@@ -27,13 +32,14 @@ def sum_by(index: Any, values: Any, size: int) -> Any:
     return jax.ops.segment_sum(values, index, size)
 
 
-def with_rows_at(array: Any, index: Any, rows: Any) -> Any:
+def with_rows_at(array: AnyArray, index: Int[AnyArray, " n"], rows: AnyArray) -> Any:
     """A copy of `array` with `rows` at `index`. A row whose index is past the end is left out."""
     if namespace(index) is jnp:
         return jnp.asarray(array).at[index].set(rows, mode="drop")
-    array, inside = array.copy(), index < len(array)
-    array[index[inside]] = rows[inside]
-    return array
+    copy = np.asarray(array).copy()
+    inside = index < len(array)
+    copy[index[inside]] = rows[inside]
+    return copy
 
 
 def when(condition: Array, update: Callable[[T], T], state: T) -> T:
@@ -45,22 +51,35 @@ def when(condition: Array, update: Callable[[T], T], state: T) -> T:
     return lax.fori_loop(0, condition.astype(int), lambda _, state: update(state), state)
 
 
-def traced_once(function: Callable[..., T], *example: Any) -> tuple[Callable[..., T], T]:
+def traced_once(function: Callable[..., T], *example: object) -> tuple[Callable[..., T], T]:
     """`function`, and zeros in the shape of its result. Calling it again costs no tracing."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*example)
 
-    def replay(*arguments: Any) -> T:
+    def replay(*arguments: object) -> T:
         flat = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), flat)
 
     return replay, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
 
-def repeat(step: Callable[[T, Any], tuple[T, Any, Any]], carry: T, work: Any) -> tuple[T, Any]:
+class _Turn(NamedTuple):
+    carry: PyTree
+    result: PyTree
+    work: PyTree
+
+
+def repeat(
+    step: Callable[[T, Work], tuple[T, Result, Work]], carry: T, work: Work
+) -> tuple[T, Result]:
     """`carry, result, work = step(carry, work)`, until there is no work. Gives the first two."""
     if namespace(work) is np:
         while work:
             carry, result, work = step(carry, work)
         return carry, result
     step, (_, result, _) = traced_once(step, carry, work)
-    return lax.while_loop(lambda x: x[2] > 0, lambda x: step(x[0], x[2]), (carry, result, work))[:2]
+    last = lax.while_loop(
+        lambda turn: turn.work > 0,
+        lambda turn: _Turn(*step(turn.carry, turn.work)),
+        _Turn(carry, result, work),
+    )
+    return last.carry, last.result

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import jax
 from jax import Array, lax
@@ -75,7 +74,7 @@ def _report(kind: str, x: Array, times: int = 1) -> None:
         return ()
 
     @report.def_vmap
-    def report_a_batch(size: int, _: Any, x: Array) -> tuple[tuple[()], tuple[()]]:
+    def report_a_batch(size: int, _: object, x: Array) -> tuple[tuple[()], tuple[()]]:
         _report(kind, x, size * times)
         return (), ()
 

@@ -4,9 +4,8 @@ NumPyro takes that order from a set of names. A program with a distribution amon
 would then differ from one process to the next, and so would a digest of the distribution.
 """
 
-from typing import Any
-
 import jax
+from jaxtyping import PyTree
 from numpyro.distributions import Distribution
 
 from ppl_its.runtime.linalg import pytree, static
@@ -16,11 +15,11 @@ from ppl_its.runtime.linalg import pytree, static
 class Ordered:
     """A distribution, taken apart by `ordered`."""
 
-    fields: dict[str, Any]  # JAX flattens a dict in the order of its keys.
-    kind: Any = static()
-    settings: tuple[tuple[str, Any], ...] = static()
+    fields: dict[str, PyTree]  # JAX flattens a dict in the order of its keys.
+    kind: type[Distribution] = static()
+    settings: tuple[tuple[str, object], ...] = static()
 
-    def distribution(self) -> Any:
+    def distribution(self) -> Distribution:
         fields = jax.tree.map(
             lambda x: x.distribution() if isinstance(x, Ordered) else x,
             self.fields,
@@ -32,8 +31,9 @@ class Ordered:
         )
 
 
-def ordered(distribution: Any) -> Ordered:
-    kind, (children, settings) = type(distribution), distribution.tree_flatten()
+def ordered(distribution: Distribution) -> Ordered:
+    kind = type(distribution)
+    children, settings = distribution.tree_flatten()
     fields = jax.tree.map(
         lambda x: ordered(x) if isinstance(x, Distribution) else x,
         dict(zip(kind.gather_pytree_data_fields(), children, strict=True)),

@@ -1,7 +1,10 @@
 """The two things that JAX and NumPyro have no public way to tell. Each has a fallback."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from numpyro.primitives import Messenger
 
 
 def jax_has_started() -> bool:
@@ -10,6 +13,6 @@ def jax_has_started() -> bool:
     return bool(getattr(bridge, "backends_are_initialized", bool)())
 
 
-def active_handlers() -> list[Any]:
+def active_handlers() -> "list[Messenger]":
     """NumPyro's effect handlers, the innermost first. Empty if they cannot be found."""
     return getattr(sys.modules.get("numpyro.primitives"), "_PYRO_STACK", [])[::-1]

@@ -4,18 +4,19 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import NamedTuple, Self
 
 from ppl_its.errors import InputError
 
 Report = Callable[[int, int], None]
 Progress = Report | bool | None
-_QUIET, _BETWEEN = 4.0, 10.0  # seconds before the first line, and between lines
+_QUIET = 4.0  # seconds before the first line
+_BETWEEN = 10.0  # and at least between lines
 _COMPILING = "compiling and warming up; a new size of problem takes 5 to 20 s to compile"
 
 
-@contextmanager
-def reporting(progress: Progress, label: str) -> Iterator[Report]:
+def reporting(progress: Progress, label: str) -> AbstractContextManager[Report]:
     """A function of (done, total): the user's own, or news on standard error, or nothing.
 
     With None, a terminal's main thread gets a bar. Anything else gets a line once the wait is long.
@@ -24,39 +25,49 @@ def reporting(progress: Progress, label: str) -> Iterator[Report]:
         raise InputError(
             f"progress must be True, False or a function of (done, total), not {progress!r}"
         )
-    if progress is None:
-        on_terminal = sys.stderr is not None and sys.stderr.isatty()
-        if not (on_terminal and threading.current_thread() is threading.main_thread()):
-            with _Lines(label) as lines:
-                yield lines
-            return
-    if progress is None or progress is True:
-        from rich.console import Console
-        from rich.markup import escape
-        from rich.progress import Progress as Bar
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if callable(progress):
+        return nullcontext(progress)
+    if progress is False:
+        return nullcontext(lambda done, total: None)
+    return _bar(label) if progress or (on_terminal and in_main_thread) else _Lines(label)
 
-        with Bar(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            task, text = bar.add_task(f"{escape(label)}: {_COMPILING}", total=None), escape(label)
 
-            def report(done: int, total: int) -> None:
-                if done:
-                    bar.update(task, description=text, completed=done, total=total)
+@contextmanager
+def _bar(label: str) -> Iterator[Report]:
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress as Bar
 
-            yield report
-    else:
-        yield progress or (lambda done, total: None)
+    text = escape(label)
+    with Bar(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(f"{text}: {_COMPILING}", total=None)
+
+        def report(done: int, total: int) -> None:
+            if done:
+                bar.update(task, description=text, completed=done, total=total)
+
+        yield report
+
+
+class _Reading(NamedTuple):
+    seconds: float
+    done: int
+    total: int
 
 
 class _Lines:
     """Plain lines, for a log file or a notebook."""
 
     def __init__(self, label: str) -> None:
-        self._label, self._over = label, threading.Event()
-        self._first: tuple[float, int] | None = None
-        self._last = (0.0, 0, 0)
+        self._label = label
+        self._first: _Reading | None = None  # in which anything was done
+        self._last = _Reading(0.0, 0, 0)
+        self._over = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
-    def __enter__(self) -> "_Lines":
+    def __enter__(self) -> Self:
         self._thread.start()
         return self
 
@@ -65,8 +76,9 @@ class _Lines:
         self._thread.join()
 
     def __call__(self, done: int, total: int) -> None:
-        self._last = (time.monotonic(), done, total)
-        self._first = self._first or (self._last[:2] if done else None)
+        self._last = _Reading(time.monotonic(), done, total)
+        if self._first is None and done:
+            self._first = self._last
 
     def _watch(self) -> None:
         wait = _QUIET
@@ -77,10 +89,11 @@ class _Lines:
             wait = max(_BETWEEN, min(60.0, 1.5 * wait))
 
     def _news(self) -> str:
-        (now, done, total), first = self._last, self._first
+        first, last = self._first, self._last
         if first is None:
             return _COMPILING
-        if done == first[1]:
-            return f"{done / total:.0%} done"
-        left = (now - first[0]) / (done - first[1]) * (total - done)
-        return f"{done / total:.0%} done, about {left:.0f} s left"
+        share = f"{last.done / last.total:.0%} done"
+        if last.done == first.done:
+            return share
+        pace = (last.seconds - first.seconds) / (last.done - first.done)
+        return f"{share}, about {pace * (last.total - last.done):.0f} s left"

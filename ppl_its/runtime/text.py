@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import SupportsFloat
 
 # Control codes, line separators, the marks that reorder a line, and halves of surrogate pairs.
 _CONTROL = re.compile(
@@ -23,7 +23,8 @@ def printable(text: object) -> str:
 def quoted(value: object) -> str:
     """A user's name or cell for a message."""
     text = str(value)
-    return f"'{printable(text[:40])}{'...' * (len(text) > 40)}'"
+    more = "..." if len(text) > 40 else ""
+    return f"'{printable(text[:40])}{more}'"
 
 
 def listed(values: Iterable[object], most: int = 12) -> str:
@@ -32,8 +33,8 @@ def listed(values: Iterable[object], most: int = 12) -> str:
     return ", ".join(map(quoted, values[:most])) + more
 
 
-def counted(count: Any, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * int(count != 1)}"
+def counted(count: SupportsFloat, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def percent(chance: float) -> str:
