@@ -1,7 +1,7 @@
 """A user's function in the model: calling it, and checking it before anything compiles."""
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jax import Array
+from numpyro.distributions.constraints import Constraint
 from numpyro.primitives import Messenger
 
 from ppl_its.errors import InputError
@@ -33,17 +35,17 @@ class Part:
 
     role: str
     identity: Hashable  # see `keys.identity`
-    function: Callable[..., Any] = field(compare=False, repr=False)
+    function: Callable[..., dist.Distribution] = field(compare=False, repr=False)
     sites: tuple[tuple[str, tuple[int, ...]], ...] = ()  # its parameters, with their shapes
     # The support of each entry, unless that moves with the argument or the parameters.
-    support: Any = field(default=None, compare=False, repr=False)
+    support: Constraint | None = field(default=None, compare=False, repr=False)
     is_bounded: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(name for name, _ in self.sites)
 
-    def draw(self, *arguments: Any) -> tuple[Any, dict[str, Any]]:
+    def draw(self, *arguments: int | Array) -> tuple[dist.Distribution, dict[str, Array]]:
         """Sample its parameters. Returns the distribution, and the parameters by name."""
         with _Listener() as listener:
             try:
@@ -55,7 +57,7 @@ class Part:
                 fn = dist.Normal()
         return fn, {name: message["value"] for name, message in listener.sites}
 
-    def given(self, values: dict[str, Any], *arguments: Any) -> Any:
+    def given(self, values: Mapping[str, Array], *arguments: int | Array) -> dist.Distribution:
         """Its distribution at known parameters. No handler outside sees any site."""
         own = {name: values[name] for name in self.names}
         with numpyro.handlers.block(), numpyro.handlers.substitute(data=own):
@@ -83,11 +85,11 @@ class _Listener(Messenger):
             message["stop"] = True
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
 
 
-def digest_of(function: Any) -> str | None:
+def digest_of(function: object) -> str | None:
     """None if there is no telling whether the function has changed."""
     try:
         return fingerprint(function)
@@ -95,7 +97,7 @@ def digest_of(function: Any) -> str | None:
         return None
 
 
-def stand_ins(role: str, size: int, value: Any, lead: tuple[int, ...] = ()) -> tuple:
+def stand_ins(role: str, size: int, value: float | Array, lead: tuple[int, ...] = ()) -> tuple:
     """Arguments for a part, filled with `value`. `size` is d, or for a choice K."""
     if role == "prior":
         return (size,)
@@ -107,24 +109,25 @@ def stand_ins(role: str, size: int, value: Any, lead: tuple[int, ...] = ()) -> t
 
 
 @float64
-def checked_part(role: str, function: Callable[..., Any], size: int = 0) -> Part:
+def checked_part(role: str, function: Callable[..., dist.Distribution], size: int = 0) -> Part:
     """Trace `function` on shapes alone, and raise an `InputError` if it is not a sound part."""
     part = Part(role, keys.identity(function), function)
-    leads = [(size + 1, size + 2), ()] if role in ("reward", "choice") else [()]
-    found = [_traced(part, size, lead) for lead in leads]
-    if found[0].sites != found[-1].sites:
+    is_by_row = role in ("reward", "choice")
+    found = _traced(part, size, lead=(size + 1, size + 2) if is_by_row else ())
+    if is_by_row and found.sites != _traced(part, size, lead=()).sites:
         raise InputError(
             f"{part} has parameters whose names or shapes change with the number of rows; they are "
             "drawn once, so give each a fixed shape"
         )
-    return found[0]
+    return found
 
 
 def _traced(part: Part, size: int, lead: tuple[int, ...]) -> Part:
     found = []
 
     def trace() -> None:
-        key, arguments = jax.random.key(0), stand_ins(part.role, size, 0.5, lead)
+        key = jax.random.key(0)
+        arguments = stand_ins(part.role, size, 0.5, lead)
         with numpyro.handlers.block(), numpyro.handlers.seed(rng_seed=key), _Listener() as seen:
             fn = part.function(*arguments)
         if "param" in seen.others:
@@ -174,39 +177,57 @@ def _check_sites(part: Part, sites: list[tuple[str, dict[str, Any]]]) -> None:
             )
 
 
-def _check_result(part: Part, fn: Any, size: int, lead: tuple[int, ...]) -> None:
+def _check_result(part: Part, fn: object, size: int, lead: tuple[int, ...]) -> None:
     if not isinstance(fn, dist.Distribution):
         raise InputError(f"{part} must return a NumPyro distribution, not {type(fn).__name__}")
-    if part.role in ("prior", "belief"):
-        if fn.shape() != (size,):
-            raise InputError(
-                f"{part} returns a distribution of shape {fn.shape()}, but theta has shape "
-                f"({size},); end it with .expand([dim]).to_event(1)"
-            )
-        if fn.support.is_discrete or shapes.entry_support(fn).event_dim:
-            raise InputError(
-                f"{part} has the support {fn.support}; each entry must be continuous, on the "
-                "whole line or between bounds of its own"
-            )
-    elif (fn.batch_shape, fn.event_shape) != (lead, ()):
-        given = lead if part.role == "reward" else (*lead, size)
+    if part.role == "reward":
+        _check_rows(part, fn, lead, argument=lead)
+        _check_mean(part, fn)
+    elif part.role == "choice":
+        _check_rows(part, fn, lead, argument=(*lead, size))
+        _check_options(part, fn, size)
+    else:
+        _check_over_theta(part, fn, size)
+    jax.eval_shape(fn.sample, jax.random.key(0))
+
+
+def _check_over_theta(part: Part, fn: dist.Distribution, dim: int) -> None:
+    if fn.shape() != (dim,):
+        raise InputError(
+            f"{part} returns a distribution of shape {fn.shape()}, but theta has shape "
+            f"({dim},); end it with .expand([dim]).to_event(1)"
+        )
+    if fn.support.is_discrete or shapes.entry_support(fn).event_dim:
+        raise InputError(
+            f"{part} has the support {fn.support}; each entry must be continuous, on the "
+            "whole line or between bounds of its own"
+        )
+
+
+def _check_rows(
+    part: Part, fn: dist.Distribution, lead: tuple[int, ...], argument: tuple[int, ...]
+) -> None:
+    if fn.batch_shape != lead or fn.event_shape:
         raise InputError(
             f"{part} returns a distribution of batch shape {fn.batch_shape} and event shape "
-            f"{fn.event_shape} for an argument of shape {given}; it needs the batch shape {lead}, "
-            "with one number for each row"
+            f"{fn.event_shape} for an argument of shape {argument}; it needs the batch shape "
+            f"{lead}, with one number for each row"
         )
-    elif part.role == "choice":
-        if not fn.support.is_discrete or getattr(fn.support, "upper_bound", size - 1) != size - 1:
-            raise InputError(
-                f"{part} must return a distribution over the indices of its {size} options, such "
-                "as a Categorical with their shape"
-            )
-    else:
-        try:
-            _ = fn.mean
-        except NotImplementedError:
-            raise InputError(
-                f"{part} returns a {type(fn).__name__}, whose mean NumPyro cannot give. An arm's "
-                "value is its mean reward, so return a subclass with a `mean` property"
-            ) from None
-    jax.eval_shape(fn.sample, jax.random.key(0))
+
+
+def _check_options(part: Part, fn: dist.Distribution, count: int) -> None:
+    if not fn.support.is_discrete or getattr(fn.support, "upper_bound", count - 1) != count - 1:
+        raise InputError(
+            f"{part} must return a distribution over the indices of its {count} options, such "
+            "as a Categorical with their shape"
+        )
+
+
+def _check_mean(part: Part, fn: dist.Distribution) -> None:
+    try:
+        _ = fn.mean
+    except NotImplementedError:
+        raise InputError(
+            f"{part} returns a {type(fn).__name__}, whose mean NumPyro cannot give. An arm's "
+            "value is its mean reward, so return a subclass with a `mean` property"
+        ) from None

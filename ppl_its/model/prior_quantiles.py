@@ -1,11 +1,14 @@
 """What draws from a part's own prior show: where its parameters lie, and where it then lies."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from numpyro.distributions import Distribution
 
 from ppl_its.errors import InputError
 from ppl_its.model import shapes
@@ -19,16 +22,16 @@ LEVELS = np.array([0.1587, 0.5, 0.8413])  # A normal's mean, and one sd to each 
 
 
 class PriorQuantiles(NamedTuple):
-    centres: dict[str, Any]  # each parameter's middle, in the coordinates of `shapes.from_free`
-    spreads: dict[str, Any]  # and roughly its sd there
-    location: Any  # (d,), for a prior or a belief whose parameters are at their middles
-    root: Any  # (d, d): the Cholesky factor of a covariance of about its size
-    leak: Any  # a choice rule's chance of taking an option that is not on offer
-    total: Any  # and of taking any option
+    centres: dict[str, Array]  # each parameter's middle, in the coordinates of `shapes.from_free`
+    spreads: dict[str, Array]  # and roughly its sd there
+    location: Float[Array, " d"]  # for a prior or a belief whose parameters are at their middles
+    root: Float[Array, "d d"]  # the Cholesky factor of a covariance of about its size
+    leak: float | Array  # a choice rule's chance of taking an option that is not on offer
+    total: float | Array  # and of taking any option
 
 
 @float64
-def prior_quantiles(part: Part, size: int, typical: Any) -> PriorQuantiles:
+def prior_quantiles(part: Part, size: int, typical: ArrayLike) -> PriorQuantiles:
     """`typical` stands for the part's argument."""
     typical = np.asarray(typical, np.float64)
     found: PriorQuantiles = to_numpy(compiled(_quantiles, (part, size), typical)(typical))
@@ -40,7 +43,7 @@ def prior_quantiles(part: Part, size: int, typical: Any) -> PriorQuantiles:
             )
     if not (np.isfinite(found.root).all() and (np.diag(found.root) > 0).all()):
         raise InputError(f"{part} returns a distribution without a finite, positive spread")
-    if not abs(found.total - 1) < 1e-5:
+    if not abs(float(found.total) - 1) < 1e-5:
         raise InputError(f"the chances of {part} add up to {found.total:.6g}, and not to 1")
     return found
 
@@ -51,7 +54,7 @@ def _quantiles(settings: tuple[Part, int], typical: Array) -> PriorQuantiles:
     def draw(key: Array) -> dict[str, Array]:
         frees: dict[str, Array] = {}
 
-        def supplied(name: str, fn: Any, _: None) -> tuple[Array, Array]:
+        def supplied(name: str, fn: Distribution, _: None) -> tuple[Array, Array]:
             frees[name] = shapes.draw_free(fn, random.fold_in(key, len(frees)))
             return shapes.from_free(fn, frees[name])
 
@@ -61,9 +64,10 @@ def _quantiles(settings: tuple[Part, int], typical: Array) -> PriorQuantiles:
         return {name: x + 0 * supply.values[name].sum() for name, x in frees.items()}
 
     frees = jax.vmap(draw)(random.split(random.key(0), _DRAWS))
-    points = {name: jnp.quantile(x, LEVELS, axis=0) for name, x in frees.items()}
-    centres = {name: x[1] for name, x in points.items()}
-    spreads = {name: (x[2] - x[0]) / 2 for name, x in points.items()}
+    centres, spreads = {}, {}
+    for name, draws in frees.items():
+        low, centres[name], high = jnp.quantile(draws, LEVELS, axis=0)
+        spreads[name] = (high - low) / 2
     with Supply(free=centres):
         fn, own = part.draw(*stand_ins(part.role, size, typical))
     found = PriorQuantiles(centres, spreads, jnp.zeros(1), jnp.ones((1, 1)), 0.0, 1.0)
@@ -71,7 +75,8 @@ def _quantiles(settings: tuple[Part, int], typical: Array) -> PriorQuantiles:
         root = getattr(shapes.unwrapped(fn), "scale_tril", jnp.diag(shapes.spread(fn)))
         return found._replace(location=shapes.location(fn), root=root)
     if part.role == "choice":
-        logits, offered = jnp.linspace(-1, 1, size), jnp.arange(size) < max(1, size - 1)
+        logits = jnp.linspace(-1, 1, size)
+        offered = jnp.arange(size) < max(1, size - 1)
         chances = jnp.exp(log_chances(part.given(own, logits, offered), size))
         everything = jnp.exp(log_chances(part.given(own, logits, offered | True), size))
         return found._replace(leak=(chances * ~offered).sum(), total=everything.sum())

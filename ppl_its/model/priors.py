@@ -1,7 +1,7 @@
 """θ's Gaussian prior, and the default priors of the experts, which are free of units."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,15 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import ndtri
 from jax.scipy.stats import norm
-from numpyro.distributions import constraints, transforms
+from jaxtyping import Float
+from numpyro.distributions import Distribution, constraints, transforms
 
 from ppl_its.model.spec import ModelSpec
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.linalg import apply, log_determinant
+
+Scalar: TypeAlias = float | AnyArray  # or with a leading axis, one for each expert
 
 # The default prior on β is this Gamma on its *decisiveness*: β times the sd of the options' values
 # as the expert believes them. That product has no units, and stays moderate however noisy the
@@ -30,19 +34,22 @@ POOLED_SHARE = 0.5
 POPULATION = ("decisiveness", "lam", "lapse")
 # Across tasks, lapses that all experts had in common could hardly be told from weaker signals.
 TASK_POPULATION = ("surplus", "signal", "habit")
-LAPSE_LOGITS, LAPSE_SD = (-3.9, 10.0), 1.1
+LAPSE_LOGITS = (-3.9, 10.0)  # of one who seldom lapses, and of one who never looks
+LAPSE_SD = 1.1
 LONG_LOG = 30  # decisions
 LAPSE_UNIT = 2.0  # in logits, of a sampler's coordinate
 
 
-class Gaussian(dist.Distribution):
+class Gaussian(Distribution):
     """θ's built-in prior. `MultivariateNormal` would call LAPACK, which a fused kernel cannot."""
 
     support = constraints.real_vector
     pytree_data_fields = ("loc", "factor", "model")
 
-    def __init__(self, model: ModelSpec, mean: Any, scale: Any) -> None:
-        self.loc, self.factor, self.model = model.prior_mean + mean, scale, model
+    def __init__(self, model: ModelSpec, mean: Scalar, scale: Scalar) -> None:
+        self.loc = model.prior_mean + mean
+        self.factor = scale
+        self.model = model
         super().__init__(jnp.shape(self.loc)[:-1], (model.dim,), validate_args=False)
 
     @property
@@ -59,7 +66,7 @@ class Gaussian(dist.Distribution):
         return norm.logpdf(standard).sum(-1) - self.model.dim * jnp.log(self.factor) - volume
 
 
-class TwoCases(dist.Distribution):
+class TwoCases(Distribution):
     """Normal about `first` with chance `share`, and else about `second`.
 
     NumPyro's own mixture would do, but it computes as it is built, and is slow to trace.
@@ -68,12 +75,16 @@ class TwoCases(dist.Distribution):
     arg_constraints: ClassVar = dict.fromkeys(("share", "first", "second", "sd"), constraints.real)
     support = constraints.real
 
-    def __init__(self, share: Any, first: float, second: float, sd: float) -> None:
-        self.share, self.first, self.second, self.sd = share, first, second, sd
+    def __init__(self, share: Scalar, first: float, second: float, sd: float) -> None:
+        self.share = share
+        self.first = first
+        self.second = second
+        self.sd = sd
         super().__init__(batch_shape=np.shape(share), validate_args=False)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
-        shape, (case_key, key) = sample_shape + self.batch_shape, jax.random.split(key)
+        shape = sample_shape + self.batch_shape
+        case_key, key = jax.random.split(key)
         is_first = jax.random.bernoulli(case_key, self.share, shape)
         noise = jax.random.normal(key, shape)
         return jnp.where(is_first, self.first, self.second) + self.sd * noise
@@ -91,20 +102,25 @@ class Bend(transforms.Transform):
 
     _ROUNDING = 0.25
 
-    def __init__(self, at: Any, height: float, left: float, right: float) -> None:
-        self.at, self.height, self.left, self.right = at, height, left, right
-        self._mean, self._half = (left + right) / 2, (right - left) / 2
+    def __init__(self, at: Scalar, height: float, left: float, right: float) -> None:
+        self.at = at
+        self.height = height
+        self.left = left
+        self.right = right
+        self._mean = (left + right) / 2
+        self._half = (right - left) / 2
 
-    def __call__(self, x: Any) -> Array:
+    def __call__(self, x: Array) -> Array:
         gap = x - self.at
         return self.height + self._mean * gap + self._half * jnp.sqrt(gap**2 + self._ROUNDING**2)
 
-    def _inverse(self, y: Any) -> Array:
-        rise, product = y - self.height, self.left * self.right
+    def _inverse(self, y: Array) -> Array:
+        rise = y - self.height
+        product = self.left * self.right
         root = jnp.sqrt(rise**2 + product * self._ROUNDING**2)
         return self.at + (self._mean * rise - self._half * root) / product
 
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
+    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: object = None) -> Array:
         gap = x - self.at
         return jnp.log(self._mean + self._half * gap / jnp.sqrt(gap**2 + self._ROUNDING**2))
 
@@ -119,32 +135,33 @@ class Bend(transforms.Transform):
 class Sinh(transforms.Transform):
     """Like an exponential in both directions, and smooth through 0."""
 
-    def __call__(self, x: Any) -> Array:
+    def __call__(self, x: Array) -> Array:
         return jnp.sinh(x)
 
-    def _inverse(self, y: Any) -> Array:
+    def _inverse(self, y: Array) -> Array:
         return jnp.arcsinh(y)
 
-    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
+    def log_abs_det_jacobian(self, x: Array, y: Array, intermediates: object = None) -> Array:
         return jnp.logaddexp(x, -x) - math.log(2)
 
     def tree_flatten(self) -> tuple:
         return (), ((), {})
 
 
-def standard_normal(dim: int) -> Any:
+def standard_normal(dim: int) -> Distribution:
     return dist.Normal().expand([dim]).to_event(1)
 
 
-def scores(population: Array | None) -> list[Any]:
+def scores(population: Array | None) -> list[Distribution]:
     """The distribution of an expert's three scores, given the population's if there is one."""
     if population is None:
         return [dist.Normal()] * len(POPULATION)
-    common, own = math.sqrt(POOLED_SHARE), math.sqrt(1 - POOLED_SHARE)
+    common = math.sqrt(POOLED_SHARE)
+    own = math.sqrt(1 - POOLED_SHARE)
     return [dist.Normal(common * score, own) for score in population]
 
 
-def beta_prior(believed_sd: Any, score: Any = None) -> Any:
+def beta_prior(believed_sd: Scalar, score: Distribution | None = None) -> Distribution:
     """The default prior on β: a decisiveness over `believed_sd`. A pooled expert has a `score`."""
     unit = transforms.AffineTransform(0.0, 1 / believed_sd, constraints.positive)
     if score is None:
@@ -153,7 +170,7 @@ def beta_prior(believed_sd: Any, score: Any = None) -> Any:
     return dist.TransformedDistribution(score, steps)
 
 
-def lam_prior(trust: Any, score: Any = None) -> Any:
+def lam_prior(trust: Scalar, score: Distribution | None = None) -> Distribution:
     """The default prior on λ. Either way λ is above 3 with a chance of about `trust`."""
     if score is None:
         cases = TwoCases(trust, math.log(20.0), math.log(0.4), 0.8)
@@ -162,7 +179,7 @@ def lam_prior(trust: Any, score: Any = None) -> Any:
     return dist.TransformedDistribution(score, [bend, transforms.ExpTransform()])
 
 
-def signal_prior(trust: Any, score: Any) -> Any:
+def signal_prior(trust: Scalar, score: Distribution | None) -> Distribution:
     """Across tasks, the default prior on how far an expert's choices follow θ, in logits.
 
     It is above 2 with a chance of about `trust`, and below 0 for one who is contrary.
@@ -171,7 +188,7 @@ def signal_prior(trust: Any, score: Any) -> Any:
     return dist.TransformedDistribution(score or dist.Normal(), [bend, Sinh()])
 
 
-def surplus_prior(signal: Array, score: Any) -> Any:
+def surplus_prior(signal: Array, score: Distribution | None) -> Distribution:
     """Of the decisiveness that the signal leaves unexplained, and that comes from their error.
 
     As in one task, whoever follows θ closely is expected to be nearly perfect. The second term
@@ -180,35 +197,36 @@ def surplus_prior(signal: Array, score: Any) -> Any:
     return _log_normal(score, 3.5 / (1 + (signal / 2.2) ** 4) + signal**2 / 35, 0.8)
 
 
-def habit_prior(logit: Any, score: Any) -> Any:
+def habit_prior(logit: Scalar, score: Distribution | None) -> Distribution:
     """In units of the habit that moves a choice by one `logit`, so that a guesser can have one."""
     return _log_normal(score, 0.3 * logit, 1.0)
 
 
-def _log_normal(score: Any, median: Any, sd: float) -> Any:
+def _log_normal(score: Distribution | None, median: Scalar, sd: float) -> Distribution:
     steps = [transforms.AffineTransform(jnp.log(median), sd), transforms.ExpTransform()]
     return dist.TransformedDistribution(score or dist.Normal(), steps)
 
 
-def common_share_prior() -> Any:
+def common_share_prior() -> Distribution:
     return dist.TransformedDistribution(dist.Normal(-1.0, 2.0), transforms.SigmoidTransform())
 
 
-def level_spread_prior() -> Any:
+def level_spread_prior() -> Distribution:
     """Of the tasks' levels, in prior sds of θ."""
     return dist.LogNormal(math.log(0.5), 1.2)
 
 
-def lapse_prior(population: Array | None, is_long: Array | None) -> Any:
+def lapse_prior(population: Array | None, is_long: Array | None) -> Distribution:
     """An expert seldom lapses, or else, if the log `is_long`, is a logger who never looks.
 
     A prior with mass in between would add nothing that a low β does not say, and a curved ridge.
     Nor would the second case in a short log, where a crowd's chains would have to cross to it.
     """
-    shift: Any = 0.0
+    shift: Scalar = 0.0
     sd = LAPSE_SD
     if population is not None:
-        sd, shift = sd * math.sqrt(1 - POOLED_SHARE), sd * math.sqrt(POOLED_SHARE) * population[2]
+        shift = sd * math.sqrt(POOLED_SHARE) * population[POPULATION.index("lapse")]
+        sd *= math.sqrt(1 - POOLED_SHARE)
     steps = [transforms.AffineTransform(shift, 1.0), transforms.SigmoidTransform()]
     logit = dist.Normal(LAPSE_LOGITS[0], sd)
     if is_long is not None:
@@ -216,7 +234,7 @@ def lapse_prior(population: Array | None, is_long: Array | None) -> Any:
     return dist.TransformedDistribution(logit, steps)
 
 
-def bias_prior(*, across_tasks: bool) -> Any:
+def bias_prior(*, across_tasks: bool) -> Distribution:
     """One task cannot show that a shared error is small, and so gets a cautious prior. Many can."""
     if not across_tasks:
         return dist.LogNormal(0.0, 0.6)
@@ -224,23 +242,25 @@ def bias_prior(*, across_tasks: bool) -> Any:
     return dist.TransformedDistribution(dist.Normal(), steps)
 
 
-def believed_sd(variances: Any, prior_scale: Any, error_scale: Any) -> Array:
+def believed_sd(
+    variances: Float[Array, "*experts 3"], prior_scale: Scalar, error_scale: Scalar
+) -> Array:
     """The prior sd of an expert's values a·ϑ among the options.
 
-    `variances` (..., 3) are owed to the prior mean and, at unit scales, to θ and the error.
+    The three `variances` are owed to the prior mean and, at unit scales, to θ and the error.
     """
     total = variances[..., 0] + prior_scale**2 * variances[..., 1]
     total = total + error_scale**2 * variances[..., 2]
     return jnp.sqrt(jnp.where(total > 0, total, 1.0))
 
 
-def error_scale(lam: Array, follows_prior: Array, prior_scale: Any) -> Array:
+def error_scale(lam: Array, follows_prior: Array, prior_scale: Scalar) -> Array:
     """The factor on `belief_root`, 1/λ. It is 0 at λ = 0, where the belief is not about θ."""
     scale = jnp.where(follows_prior, prior_scale, 1.0)
     return jnp.where(lam > 0, scale / jnp.where(lam > 0, lam, 1.0), 0.0)
 
 
-def blind_scale(beta: Any, variances: Any) -> Array:
+def blind_scale(beta: Scalar, variances: Float[Array, "*experts 3"]) -> Array:
     """The factor on `belief_root` at λ = 0."""
     sd = jnp.sqrt(jnp.where(variances[..., 2] > 0, variances[..., 2], 1.0))
     return BLIND_DECISIVENESS / (jnp.where(beta == 0, 1.0, jnp.abs(beta)) * sd)

@@ -1,8 +1,9 @@
 """The families of rewards. "student_t" is the class `StudentTFamily` in `student_t.py`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ppl_its.errors import InputError
 
@@ -16,11 +17,11 @@ NAMES: tuple[str, ...] = (
     "poisson",
     "negative_binomial",
     "revenue",
+    "negated_bernoulli",
 )
-NAMES += ("negated_bernoulli",)
 
 
-def check_reward(reward: Any) -> None:
+def check_reward(reward: object) -> None:
     """This imports no family, so that reading a log does not wait for JAX."""
     if not (reward in NAMES if isinstance(reward, str) else callable(reward)):
         raise InputError(
@@ -29,7 +30,7 @@ def check_reward(reward: Any) -> None:
         )
 
 
-def family_of(reward: Any, *, costs: bool = False) -> "Family":
+def family_of(reward: str | Callable, *, costs: bool = False) -> "Family":
     """The family with a name, or that of a user's function."""
     if costs:
         return replace(family_of(reward), sign=-1.0)

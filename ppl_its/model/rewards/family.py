@@ -4,16 +4,22 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from types import ModuleType
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
+from jaxtyping import Bool, Float, Int
 
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.parts import Part
+from ppl_its.runtime.arrays import AnyArray
 
-Sums = dict[str, Any]
+A = TypeVar("A", bound=AnyArray)
+Sums = dict[str, Any]  # by name, arrays of NumPy or of JAX
+Sites = Mapping[str, float | AnyArray]  # one draw of the model's parameters, by name
 
 
 class Defaults(NamedTuple):
@@ -27,27 +33,39 @@ class Defaults(NamedTuple):
 class Fitted(NamedTuple):
     """The recorded rewards, beside the fit that they give without the choices."""
 
-    rewards: np.ndarray
-    value: np.ndarray  # each one's a·θ
-    variance: np.ndarray  # of that estimate
+    rewards: Float[np.ndarray, " n"]
+    value: Float[np.ndarray, " n"]  # each one's a·θ
+    variance: Float[np.ndarray, " n"]  # of that estimate
     parameters: Parameters
-    arms: np.ndarray
-    noise_ratios: np.ndarray | None
+    arms: Int[np.ndarray, " n"]
+    noise_ratios: Float[np.ndarray, " n"] | None
 
 
-# A sentence, and the reward that it names as {row}, or whose arm it names as {arm}.
-Misfit = tuple[str, int | None]
+class Moments(NamedTuple):
+    """Of a reward, at each of some values of a·θ. A single number holds for all of them."""
+
+    mean: np.ndarray
+    slope: np.ndarray  # of the mean, in a·θ
+    sd: np.ndarray
+
+
+class Misfit(NamedTuple):
+    sentence: str
+    row: int | None = None  # the reward that it names as {row}, or whose arm it names as {arm}
+
+
 # Each test of fit raises a false alarm this often, at most.
 FALSE_ALARMS = 0.003
 
 
-def outlier(rewards: np.ndarray, row: Any) -> Misfit:
+def outlier(rewards: Float[np.ndarray, " n"], row: int | np.integer) -> Misfit:
     """No family that discounts it is advised, since such a one would not estimate the mean."""
-    return (
+    sentence = (
         f"The reward {rewards[row]:.6g} in {{row}} is an outlier, and can distort every arm's "
         "estimate. Correct it if it is a mistake. If it is real, it belongs in its arm's mean, "
         "which stays in doubt until more such rewards have been seen."
-    ), int(row)
+    )
+    return Misfit(sentence, int(row))
 
 
 @dataclass(frozen=True)
@@ -77,8 +95,8 @@ class Family(ABC):
         """Sample its `sites` into `parameters.own`."""
         return parameters
 
-    def coordinates(self, parameters: Parameters) -> Any:
-        """(p,): all its parameters, on a scale where their log-likelihood is nearly quadratic."""
+    def coordinates(self, parameters: Parameters) -> Float[AnyArray, " p"]:
+        """All its parameters, on a scale where their log-likelihood is nearly quadratic."""
         values = [parameters.noise_sd] if self.has_noise else []
         values += [parameters.own[name] for name in self.sites]
         return jnp.log(jnp.stack(values)) if values else np.zeros(0)
@@ -88,38 +106,39 @@ class Family(ABC):
         return self.has_noise + len(self.sites)
 
     @abstractmethod
-    def distribution(self, value: Array, parameters: Parameters) -> Any: ...
+    def distribution(self, value: Array, parameters: Parameters) -> dist.Distribution: ...
 
-    def mean(self, value: Any, xp: Any = np) -> Any:
+    def mean(self, value: A, xp: ModuleType = np) -> A:
         """The mean reward, which rises with `value`. `xp` is NumPy, or JAX's NumPy."""
         return value
 
-    def moments(self, value: np.ndarray, sites: Mapping[str, Any]) -> tuple[Any, Any, Any]:
-        """The mean, its slope in `value`, and the sd, at one draw of the `sites`."""
-        return value, 1.0, sites["noise_sd"]
+    def moments(self, value: np.ndarray, sites: Sites) -> Moments:
+        return Moments(value, np.ones(()), np.asarray(sites["noise_sd"]))
 
     def misfits(self, fitted: Fitted) -> list[Misfit] | None:
         """The ways in which the rewards are not of this family; None if it has no tests."""
         return None
 
-    def often_pays_nothing(self, rewards: np.ndarray) -> bool:
+    def often_pays_nothing(self, rewards: Float[np.ndarray, " n"]) -> bool:
         """Whether 0 is a usual reward, given some that were reported."""
         return self.is_rate
 
-    def refuses(self, rewards: np.ndarray) -> np.ndarray:
+    def refuses(self, rewards: Float[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
         """Which of these finite numbers cannot be a reward."""
         return np.zeros(rewards.shape, bool)
 
-    def defaults(self, rewards: np.ndarray) -> Defaults:
+    def defaults(self, rewards: Float[np.ndarray, " n"]) -> Defaults:
         """From one or more recorded rewards."""
         scale = float(rewards.std(ddof=1)) if np.ptp(rewards) > 0 else 0.0
         return Defaults(float(rewards.mean()), 2 * scale, scale)
 
-    def sums(self, reward: Any, xp: Any) -> Sums:
+    def sums(self, reward: AnyArray, xp: ModuleType) -> Sums:
         """What is kept of each reward. `xp` is NumPy, or JAX's NumPy."""
         return {"reward": reward}
 
-    def log_likelihood(self, value: Array, trials: Array, sums: Sums, parameters: Any) -> Array:
+    def log_likelihood(
+        self, value: Array, trials: Array, sums: Sums, parameters: Parameters
+    ) -> Array:
         """Of rows that stand for `trials` pulls each. A row with none must give 0, and no NaN."""
         fn = self.distribution(value, parameters)
         reward = jnp.where(trials > 0, sums["reward"], fn.support.feasible_like(value))
@@ -134,10 +153,10 @@ class LogLink(Family):
 
     unit = "logs of the mean reward"
 
-    def mean(self, value: Any, xp: Any = np) -> Any:
+    def mean(self, value: A, xp: ModuleType = np) -> A:
         with np.errstate(over="ignore"):
             return xp.exp(value)
 
-    def defaults(self, rewards: np.ndarray) -> Defaults:
+    def defaults(self, rewards: Float[np.ndarray, " n"]) -> Defaults:
         mean = rewards.mean() if rewards.any() else 0.5 / len(rewards)
         return Defaults(math.log(mean), 2.0, 0.5)

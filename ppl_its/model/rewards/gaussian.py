@@ -1,14 +1,21 @@
 """The paper's rewards: N(a·θ, noise_sd²)."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jaxtyping import Float, Int
 from scipy.special import fdtrc, stdtr
 
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.rewards.family import FALSE_ALARMS, Family, Fitted, Misfit, outlier
+from ppl_its.model.rewards.family import (
+    FALSE_ALARMS,
+    Family,
+    Fitted,
+    Misfit,
+    outlier,
+)
 
 _HEAVY_TAILS = (
     "The rewards have heavy tails, with a kurtosis of {:.3g} where a Gaussian has 3. Each arm's "
@@ -27,51 +34,51 @@ class GaussianFamily(Family):
     about = "Rewards are Gaussian, so an arm's estimate follows its average (`reward`)."
     has_noise = log_concave = is_conjugate = True
 
-    def distribution(self, value: Array, parameters: Parameters) -> Any:
+    def distribution(self, value: Array, parameters: Parameters) -> dist.Distribution:
         return dist.Normal(value, parameters.noise_sd)
 
     def misfits(self, fitted: Fitted) -> list[Misfit] | None:
-        rewards, residuals = fitted.rewards, fitted.rewards - fitted.value
+        rewards = fitted.rewards
+        errors = rewards - fitted.value
         assumed = fitted.parameters.of_pulls(fitted.noise_ratios).noise_sd * np.ones(len(rewards))
-        slack = 1 - fitted.variance / assumed**2  # 1 less the leverage
-        if slack.sum() < 4 or residuals @ residuals <= 1e-20 * (rewards @ rewards):
+        slack = 1 - fitted.variance / assumed**2
+        if slack.sum() < 4 or errors @ errors <= 1e-20 * (rewards @ rewards):
             return None
         if other := _other_family(rewards):
-            return [(other, None)]
+            return [Misfit(other)]
         (rows,) = np.nonzero(slack > 0.01)
-        residuals, slack, assumed = residuals[rows], slack[rows], assumed[rows]
-        arms = np.unique(fitted.arms[rows], return_inverse=True)[1]
-        if (worst := _outlier(residuals, slack, arms)) is not None:
-            return [outlier(rewards, rows[worst])]
-
-        scores, freedom = residuals / assumed, np.bincount(arms, slack)
-        squares = np.bincount(arms, scores**2)
-        own, left = squares / freedom, (freedom.sum() - freedom).clip(1e-9)
-        excess = own / ((squares.sum() - squares) / left).clip(1e-300)
-        chances = np.where((own > 2) & (excess > 4), fdtrc(freedom, left, excess), 1.0)
-        if len(chances) * chances.min() < FALSE_ALARMS:
-            at = int(np.argmax(arms == chances.argmin()))
-            sds = np.sqrt(own[arms[at]]) * assumed[at], assumed[at]
-            return [(_NOISY_ARM.format(*sds), int(rows[at]))]
-
-        scores = scores / np.sqrt(slack)
-        if fitted.noise_ratios is not None:  # They are wide on purpose, some more than others.
-            scores = (scores / np.sqrt(own.clip(1e-12))[arms])[own[arms] > 1e-12]
-        enough = min(slack.sum(), len(scores)) >= 20
-        if enough and (kurtosis := (scores**4).mean() / (scores**2).mean() ** 2) > 4.5:
-            from scipy.stats import kurtosistest  # It is slow to import, and seldom needed.
-
-            if kurtosistest(scores, alternative="greater").pvalue < FALSE_ALARMS:
-                return [(_HEAVY_TAILS.format(kurtosis), None)]
-        return []
+        _, arms = np.unique(fitted.arms[rows], return_inverse=True)
+        residuals = _Residuals(rows, arms, errors[rows], assumed[rows], slack[rows])
+        found = (
+            _outlier(residuals, rewards)
+            or _noisy_arm(residuals)
+            or _heavy_tails(residuals, by_arm=fitted.noise_ratios is not None)
+        )
+        return [found] if found else []
 
 
-def _outlier(residuals: np.ndarray, slack: np.ndarray, arms: np.ndarray) -> int | None:
+class _Residuals(NamedTuple):
+    """Of the rewards that do not fix their own fitted values."""
+
+    rows: Int[np.ndarray, " n"]  # among all the rewards
+    arms: Int[np.ndarray, " n"]  # numbered without gaps
+    errors: Float[np.ndarray, " n"]
+    assumed_sd: Float[np.ndarray, " n"]
+    slack: Float[np.ndarray, " n"]  # 1 less the leverage, which is each one's degrees of freedom
+
+    def by_arm(self) -> tuple[Float[np.ndarray, " K"], Float[np.ndarray, " K"]]:
+        """Each arm's sum of squares in assumed variances, and its degrees of freedom."""
+        squares = np.bincount(self.arms, (self.errors / self.assumed_sd) ** 2)
+        return squares, np.bincount(self.arms, self.slack)
+
+
+def _outlier(residuals: _Residuals, rewards: Float[np.ndarray, " n"]) -> Misfit | None:
     """The worst residual, if it stands out from all others, and from those of its own arm too."""
-    squares = residuals**2 / slack
+    squares = residuals.errors**2 / residuals.slack
     worst = int(squares.argmax())
-    for among in (np.ones(len(arms), bool), arms == arms[worst]):
-        total, freedom = (residuals[among] ** 2).sum(), slack[among].sum() - 1
+    for among in (np.ones(len(squares), bool), residuals.arms == residuals.arms[worst]):
+        total = (residuals.errors[among] ** 2).sum()
+        freedom = residuals.slack[among].sum() - 1
         if freedom < 0.5:  # Two rewards cannot tell which of them is off.
             continue
         # In sds of the others, it follows Student's t.
@@ -80,12 +87,49 @@ def _outlier(residuals: np.ndarray, slack: np.ndarray, arms: np.ndarray) -> int 
         # In a long log, one that barely moves the noise sd does no harm.
         if chance > FALSE_ALARMS or score < max(25, freedom / 20):
             return None
-    return worst
+    return outlier(rewards, residuals.rows[worst])
 
 
-def _other_family(rewards: np.ndarray) -> str | None:
+def _noisy_arm(residuals: _Residuals) -> Misfit | None:
+    """An F test of each arm's variance against that of all the others."""
+    squares, freedom = residuals.by_arm()
+    variance = squares / freedom
+    others_freedom = (freedom.sum() - freedom).clip(1e-9)
+    others_variance = (squares.sum() - squares) / others_freedom
+    excess = variance / others_variance.clip(1e-300)
+    chances = np.where((variance > 2) & (excess > 4), fdtrc(freedom, others_freedom, excess), 1.0)
+    if not len(chances) * chances.min() < FALSE_ALARMS:
+        return None
+    arm = chances.argmin()
+    first = np.argmax(residuals.arms == arm)
+    assumed = residuals.assumed_sd[first]
+    sentence = _NOISY_ARM.format(np.sqrt(variance[arm]) * assumed, assumed)
+    return Misfit(sentence, int(residuals.rows[first]))
+
+
+def _heavy_tails(residuals: _Residuals, *, by_arm: bool) -> Misfit | None:
+    """`by_arm` scales each arm by its own scatter, since ratios of noise are wide on purpose."""
+    scores = residuals.errors / residuals.assumed_sd / np.sqrt(residuals.slack)
+    if by_arm:
+        squares, freedom = residuals.by_arm()
+        variance = (squares / freedom)[residuals.arms]
+        scatters = variance > 1e-12
+        scores = scores[scatters] / np.sqrt(variance[scatters])
+    if min(residuals.slack.sum(), len(scores)) < 20:
+        return None
+    kurtosis = (scores**4).mean() / (scores**2).mean() ** 2
+    if kurtosis > 4.5:
+        from scipy.stats import kurtosistest  # It is slow to import, and seldom needed.
+
+        if kurtosistest(scores, alternative="greater").pvalue < FALSE_ALARMS:
+            return Misfit(_HEAVY_TAILS.format(kurtosis))
+    return None
+
+
+def _other_family(rewards: Float[np.ndarray, " n"]) -> str | None:
     """A Gaussian has no floor at which rewards pile up."""
-    zeros, rest = (rewards == 0).mean(), rewards[rewards != 0]
+    zeros = (rewards == 0).mean()
+    rest = rewards[rewards != 0]
     if len(rewards) < 30 or zeros < 0.3 or (rest < 0).any():
         return None
     lead = f"The rewards are not Gaussian: {zeros:.0%} are 0, and the rest"

@@ -1,16 +1,18 @@
 """A click as a cost of −1, as Vowpal Wabbit logs it: 0 with chance sigmoid(a·θ), and else −1."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from types import ModuleType
+from typing import ClassVar, cast
 
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jaxtyping import Bool, Float
 from numpyro.distributions import constraints
 
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.rewards.bernoulli import BernoulliFamily
-from ppl_its.model.rewards.family import Defaults, Sums
+from ppl_its.model.rewards.family import A, Defaults, Moments, Sites, Sums
+from ppl_its.runtime.arrays import AnyArray
 
 
 class BernoulliLessOne(dist.Distribution):
@@ -33,26 +35,27 @@ class BernoulliLessOne(dist.Distribution):
 
 
 class NegatedBernoulliFamily(BernoulliFamily):
-    name, noun = "negated_bernoulli", "mean reward"
+    name = "negated_bernoulli"
+    noun = "mean reward"
     about = "Rewards are -1 or 0: an arm's value is the logit of its chance of a 0."
     requirement = "a negated click must be -1 or 0"
 
-    def distribution(self, value: Array, parameters: Parameters) -> Any:
+    def distribution(self, value: Array, parameters: Parameters) -> dist.Distribution:
         return BernoulliLessOne(value)
 
-    def mean(self, value: Any, xp: Any = np) -> Any:
-        return -super().mean(-value, xp)
+    def mean(self, value: A, xp: ModuleType = np) -> A:
+        return cast(A, -super().mean(-value, xp))
 
-    def moments(self, value: np.ndarray, sites: Mapping[str, Any]) -> tuple[Any, Any, Any]:
-        return self.mean(value), *super().moments(value, sites)[1:]
+    def moments(self, value: np.ndarray, sites: Sites) -> Moments:
+        return super().moments(value, sites)._replace(mean=self.mean(value))
 
-    def refuses(self, rewards: np.ndarray) -> np.ndarray:
+    def refuses(self, rewards: Float[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
         return super().refuses(rewards + 1)
 
-    def defaults(self, rewards: np.ndarray) -> Defaults:
+    def defaults(self, rewards: Float[np.ndarray, " n"]) -> Defaults:
         return super().defaults(rewards + 1)
 
-    def sums(self, reward: Any, xp: Any) -> Sums:
+    def sums(self, reward: AnyArray, xp: ModuleType) -> Sums:
         return super().sums(reward + 1, xp)
 
     def __str__(self) -> str:

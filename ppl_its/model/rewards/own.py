@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
+from jaxtyping import Bool, Float
 
 from ppl_its.model import shapes
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.parts import Part, checked_part, stand_ins
 from ppl_its.model.rewards.family import Family
+from ppl_its.runtime.arrays import AnyArray
 
 
 class OwnFamily(Family):
@@ -20,7 +22,7 @@ class OwnFamily(Family):
     has_heavy_tails = True
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "OwnFamily":
+    def of(cls, function: Callable[[Array], dist.Distribution]) -> "OwnFamily":
         return cls(checked_part("reward", function))
 
     @property
@@ -35,7 +37,7 @@ class OwnFamily(Family):
             own=parameters.own | own, noise_sd=jnp.where(scale > 0, scale, 1)
         )
 
-    def coordinates(self, parameters: Parameters) -> Any:
+    def coordinates(self, parameters: Parameters) -> Float[AnyArray, " p"]:
         values = (jnp.ravel(parameters.own[name]) for name in self.part.names)
         return jnp.concatenate([jnp.zeros(0), *values])
 
@@ -43,10 +45,10 @@ class OwnFamily(Family):
     def num_coordinates(self) -> int:
         return sum(math.prod(shape) for _, shape in self.part.sites)
 
-    def distribution(self, value: Array, parameters: Parameters) -> Any:
+    def distribution(self, value: Array, parameters: Parameters) -> dist.Distribution:
         return self.part.given(parameters.own, value)
 
-    def refuses(self, rewards: np.ndarray) -> np.ndarray:
+    def refuses(self, rewards: Float[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
         support = self.part.support
         return super().refuses(rewards) if support is None else ~np.asarray(support(rewards))
 

@@ -6,8 +6,8 @@ An arm's estimate therefore follows its average revenue even where the arms real
 mixture of the two, as a rare and large sale does from a frequent and small one.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from types import ModuleType
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,13 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import gammaln
+from jaxtyping import Bool, Float
 from numpyro.distributions import constraints, transforms
 from scipy.special import expit
 
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.rewards.family import Fitted, LogLink, Misfit, Sums, outlier
+from ppl_its.model.rewards.family import A, Fitted, LogLink, Misfit, Moments, Sites, Sums, outlier
+from ppl_its.runtime.arrays import AnyArray
 
 # Amounts that are all alike, as at one price, would have an infinite density without this.
 _LEAST_CV = 0.1
@@ -50,22 +52,25 @@ class Sale(dist.Distribution):
         return jnp.log(self.shape_) + jax.nn.log_sigmoid(self.logits) - self.log_mean
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
-        (sale_key, key), size = jax.random.split(key), sample_shape + self.batch_shape
+        sale_key, key = jax.random.split(key)
+        size = sample_shape + self.batch_shape
         amount = jnp.exp(jax.random.loggamma(key, self.shape_, size) - self.log_rate)
         return jnp.where(jax.random.logistic(sale_key, size) < self.logits, amount, 0.0)
 
     def log_prob(self, value: Array) -> Array:
         return self.log_likelihood(1.0, _sums(value, jnp))
 
-    def log_likelihood(self, trials: Any, sums: Sums) -> Array:
-        shape, sales = self.shape_, sums["sales"]
+    def log_likelihood(self, trials: float | Array, sums: Sums) -> Array:
+        shape = self.shape_
+        sales = sums["sales"]
         amounts = sales * (shape * self.log_rate - gammaln(shape)) + (shape - 1) * sums["logs"]
         amounts -= jnp.exp(self.log_rate) * sums["total"]
         return sales * self.logits - trials * jax.nn.softplus(self.logits) + amounts
 
 
 class RevenueFamily(LogLink):
-    name, noun = "revenue", "mean revenue"
+    name = "revenue"
+    noun = "mean revenue"
     about = (
         "Rewards are revenue, which is 0 or a Gamma amount: an arm's value is the log of its mean "
         "revenue, and a better arm sells both more often and for more (`reward`)."
@@ -88,9 +93,10 @@ class RevenueFamily(LogLink):
         logits = _logits(value, parameters.own | {"level": parameters.level}, jnp)
         return Sale(value, logits, parameters.own["amount_cv"] ** -2)
 
-    def moments(self, value: np.ndarray, sites: Mapping[str, Any]) -> tuple[Any, Any, Any]:
-        mean, rate = self.mean(value), expit(_logits(value, sites, np))
-        return mean, mean, mean * np.sqrt((1 + sites["amount_cv"] ** 2) / rate - 1)
+    def moments(self, value: np.ndarray, sites: Sites) -> Moments:
+        mean = self.mean(value)
+        rate = expit(_logits(value, sites, np))
+        return Moments(mean, mean, mean * np.sqrt((1 + sites["amount_cv"] ** 2) / rate - 1))
 
     def misfits(self, fitted: Fitted) -> list[Misfit] | None:
         """Real amounts have a longer tail than a Gamma's, so only one far beyond that is named."""
@@ -101,29 +107,32 @@ class RevenueFamily(LogLink):
             return []
         return [outlier(fitted.rewards, fitted.rewards.argmax())]
 
-    def often_pays_nothing(self, rewards: np.ndarray) -> bool:
+    def often_pays_nothing(self, rewards: Float[np.ndarray, " n"]) -> bool:
         return True
 
-    def refuses(self, rewards: np.ndarray) -> np.ndarray:
+    def refuses(self, rewards: Float[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
         return rewards < 0
 
-    def sums(self, reward: Any, xp: Any) -> Sums:
+    def sums(self, reward: AnyArray, xp: ModuleType) -> Sums:
         return _sums(reward, xp)
 
-    def log_likelihood(self, value: Array, trials: Array, sums: Sums, parameters: Any) -> Array:
+    def log_likelihood(
+        self, value: Array, trials: Array, sums: Sums, parameters: Parameters
+    ) -> Array:
         return self.distribution(value, parameters).log_likelihood(trials, sums)
 
     def __str__(self) -> str:
         return "revenue"
 
 
-def _logits(value: Any, sites: Mapping[str, Any], xp: Any) -> Any:
+def _logits(value: A, sites: Sites, xp: ModuleType) -> A:
     """The log odds x of a sale, where the mean amount is proportional to exp(x × amount_cv²).
 
     So log sigmoid(x) + x × amount_cv² is `value` plus a constant. That side is concave, and
     Newton's method climbs to the root from below.
     """
-    rate, slope = sites["conversion"], sites["amount_cv"] ** 2
+    rate = sites["conversion"]
+    slope = sites["amount_cv"] ** 2
     typical = xp.log(rate) - xp.log1p(-rate)
     goal = value - sites["level"] + xp.log(rate) + slope * typical
     x = xp.maximum(goal / (1 + slope), goal / slope)
@@ -135,6 +144,6 @@ def _logits(value: Any, sites: Mapping[str, Any], xp: Any) -> Any:
     return x
 
 
-def _sums(reward: Any, xp: Any) -> Sums:
+def _sums(reward: AnyArray, xp: ModuleType) -> Sums:
     sold = reward > 0
     return {"sales": 1.0 * sold, "total": reward, "logs": xp.log(xp.where(sold, reward, 1.0))}

@@ -1,17 +1,16 @@
 """Rewards with heavy tails: Student's t about a·θ, with `noise_sd` as its scale."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from jaxtyping import Float
 from numpyro.distributions import constraints, transforms
 
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.rewards.family import Defaults, Family
+from ppl_its.model.rewards.family import Defaults, Family, Moments, Sites
 
 _MAD_TO_SD = 1.4826
 
@@ -32,14 +31,15 @@ class StudentTFamily(Family):
         prior = dist.TransformedDistribution(dist.LogNormal(math.log(4.0), 1.0), shift)
         return parameters._replace(own=parameters.own | {"df": numpyro.sample("df", prior)})
 
-    def distribution(self, value: Array, parameters: Parameters) -> Any:
+    def distribution(self, value: Array, parameters: Parameters) -> dist.Distribution:
         return dist.StudentT(parameters.own["df"], value, parameters.noise_sd)
 
-    def moments(self, value: np.ndarray, sites: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    def moments(self, value: np.ndarray, sites: Sites) -> Moments:
         df = max(float(sites["df"]), 2.2)  # Below 2 there is no sd.
-        return value, 1.0, sites["noise_sd"] * math.sqrt(df / (df - 2))
+        of_scale = super().moments(value, sites)
+        return of_scale._replace(sd=of_scale.sd * math.sqrt(df / (df - 2)))
 
-    def defaults(self, rewards: np.ndarray) -> Defaults:
+    def defaults(self, rewards: Float[np.ndarray, " n"]) -> Defaults:
         """By medians, so that an outlier does not set the priors."""
         centre = float(np.median(rewards))
         gaps = np.abs(rewards - centre)
