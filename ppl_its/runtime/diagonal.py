@@ -110,3 +110,16 @@ def spectrum(
     if isinstance(matrix, Diagonal):
         return matrix.entries, Diagonal(np.ones(len(matrix)))
     return np.linalg.eigh(matrix)
+
+
+def equilibrated(
+    gram: Float[np.ndarray, "d d"] | Diagonal,
+) -> tuple[Float[np.ndarray, " d"], Float[np.ndarray, "d d"] | Diagonal]:
+    """Values and vectors V with Vᵀ gram V = diag(values), which do not depend on θ's units.
+
+    Scaling first keeps the small eigenvalues accurate when the features' units differ widely.
+    """
+    squares = gram.diagonal()
+    units = Diagonal(1 / np.sqrt(np.where(squares > 0, squares, 1.0)))
+    values, vectors = spectrum(units @ gram @ units)
+    return values, units @ vectors
