@@ -1,6 +1,7 @@
 """The package in its users' processes: imports, forks, threads, and code that they bring."""
 
 import itertools
+import json
 import subprocess
 import sys
 import types
@@ -14,6 +15,7 @@ import pytest
 
 import ppl_its as its
 from ppl_its.runtime import private_names
+from ppl_its.runtime.fingerprint import fingerprint
 
 import cases
 
@@ -98,6 +100,13 @@ def test_a_stored_sweep_is_played_again_when_its_part_reads_other_numbers(tmp_pa
     assert (large, found) == (pytest.approx(2 * small), 0)
     assert small > 0
     assert regret(1.0) == (small, 8)
+
+
+def test_what_a_users_code_may_hold_of_ours_keeps_its_digest():
+    """Stored studies are found by those. The file was written by the code of 5ecefbe."""
+    path = Path(__file__).parent / "fixtures" / "released_digests.json"
+    released = json.loads(path.read_text(encoding="utf-8"))
+    assert {name: fingerprint(eval(f"its.{name}"))[:12] for name in released} == released
 
 
 def test_only_the_command_line_changes_the_filters_of_warnings():
