@@ -1,1 +1,1 @@
-"""What a sampler is given: the `Target` protocol, and the two routes that provide one."""
+"""The `Target`: a posterior, as samplers, learners and results all see it."""

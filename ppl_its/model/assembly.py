@@ -190,7 +190,11 @@ class _Builder:
         sites |= self.own(self.prior) | self.own(self.family.part)
         if sum(expert.bias is None for expert in self.experts) > 1:
             sites["population"] = (None, np.zeros(3), np.ones(3))
-        if self.num_tasks and not isinstance(self.bandit.common_share, float):
+        if (
+            self.num_tasks
+            and self.prior is None
+            and not isinstance(self.bandit.common_share, float)
+        ):
             sites["common_share"] = _site(self.bandit.common_share)
         if self.num_tasks and "prior_mean" in sites:
             sites["level_spread"] = _STANDARD
@@ -214,7 +218,8 @@ class _Builder:
             for name, default in defaults.items()
             if (value := getattr(expert, name)) is None or is_prior(value)
         }
-        if self.num_tasks and expert.beta is None and expert.lam is None:  # They may be contrary.
+        is_unknown = expert.beta is None and expert.lam is None and belief is None
+        if self.num_tasks and is_unknown:  # They may be contrary.
             del sites["beta"], sites["lam"]
             sites |= {"signal": _STANDARD, "surplus": _STANDARD}
         form = {
@@ -293,14 +298,8 @@ def _columns(sites: dict[str, Site]) -> Any:
 
 
 def _cohort(kind: str, members: tuple[int, ...], columns: Any, form: dict[str, Any]) -> Cohort:
-    plain: dict[str, Any] = {
-        "choice": None,
-        "belief": None,
-        "lapses": False,
-        "pooled": False,
-        "has_long_logs": False,
-    }
-    return Cohort(*columns, kind=kind, members=members, **plain | form)  # type: ignore[misc]
+    given, centres, spreads = columns
+    return Cohort(given, centres, spreads, kind=kind, members=members, **form)
 
 
 def _is_traced(tree: Any) -> bool:

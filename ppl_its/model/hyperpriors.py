@@ -1,39 +1,53 @@
 """Drawing the model's parameters: the prior's own, the rewards', and each expert's competence."""
 
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpyro
+import numpyro.distributions as dist
 from jax import Array
+from jaxtyping import Float
 
-from ppl_its.model import priors, records, shapes
+from ppl_its.model import priors, shapes, tasks
 from ppl_its.model.handlers import for_each
-from ppl_its.model.parameters import Parameters
+from ppl_its.model.parameters import Parameters, Person
 from ppl_its.model.parts import stand_ins
-from ppl_its.model.spec import Cohort, ModelSpec, Sample
+from ppl_its.model.spec import Cohort, Matrices, ModelSpec, Sample
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.linalg import apply_transposed, row_squares
 
 
-def draw_parameters(spec: ModelSpec, prior_scale: Any = None) -> Parameters:
+class _Known(NamedTuple):
+    """What is known of an expert beforehand. A number that is inferred holds a placeholder."""
+
+    beta: Array
+    lam: Array
+    lapse: Array
+    habit: Array | None
+    bias: Array  # their share of their group's
+    trust: AnyArray
+    has_long_log: AnyArray
+    follows_prior: AnyArray
+    belief_root: Matrices
+    option_variances: AnyArray
+
+
+class _Scores(NamedTuple):
+    """The distributions of a pooled expert's standard scores, given the population's."""
+
+    beta: dist.Distribution | None = None
+    lam: dist.Distribution | None = None
+    habit: dist.Distribution | None = None
+
+
+def draw_parameters(spec: ModelSpec, prior_scale: Array | None = None) -> Parameters:
     """With `prior_scale`, θ's prior is the caller's own, and has no sites here."""
-    fixed, shared, own = spec.fixed, spec.shared, dict[str, Array]()
-    mean, scale = fixed.prior_mean, prior_scale
-    if scale is None and spec.prior is None:
-        mean = _site(shared, "prior_mean", fixed.prior_mean)
-        scale = _site(shared, "prior_scale", fixed.prior_scale)
-    elif scale is None and spec.prior is not None:
-        fn, own = spec.prior.draw(spec.dim)
-        mean = (shapes.location(fn) - spec.prior_mean).mean()
-        scale = relative_spread(fn, spec.prior_root)
-    noise_sd = _site(shared, "noise_sd", fixed.noise_sd)
-    parameters = fixed._replace(prior_mean=mean, prior_scale=scale, noise_sd=noise_sd, own=own)
+    fixed, shared = spec.fixed, spec.shared
+    parameters = _of_the_prior(spec, prior_scale)
+    parameters = parameters._replace(noise_sd=_site(shared, "noise_sd", fixed.noise_sd))
     parameters = spec.family.draw(parameters)
-    if "population" in shared.centres:
-        traits = priors.standard_normal(len(priors.POPULATION))
-        population = {"population": numpyro.sample("population", traits)}
-        parameters = parameters._replace(own=parameters.own | population)
-    if spec.num_tasks:
-        parameters = parameters._replace(own=parameters.own | _between_tasks(spec))
+    parameters = parameters._replace(own=parameters.own | _of_the_crowd_and_tasks(spec))
 
     def group(cohort: Cohort, bias: Array) -> Sample:
         default = priors.bias_prior(across_tasks=bool(spec.num_tasks))
@@ -44,75 +58,141 @@ def draw_parameters(spec: ModelSpec, prior_scale: Any = None) -> Parameters:
     return _with_competence(spec, parameters) if spec.experts else parameters
 
 
-def theta_prior(spec: ModelSpec, parameters: Parameters) -> Any:
+def theta_prior(spec: ModelSpec, parameters: Parameters) -> dist.Distribution:
+    """Of one task."""
     if spec.prior is not None:
         return spec.prior.given(parameters.own, spec.dim)
     return priors.Gaussian(spec, parameters.prior_mean, parameters.prior_scale)
 
 
-def relative_spread(fn: Any, root: Any) -> Array:
+def people(spec: ModelSpec, parameters: Parameters) -> Person:
+    """The experts, as their beliefs and their choices need them."""
+    beta, lam = parameters.beta, parameters.lam
+    scale = priors.error_scale(lam, spec.follows_prior, parameters.prior_scale)
+    scale = jnp.where(lam > 0, scale, priors.blind_scale(beta, spec.option_variances))
+    scale *= tasks.orientation(parameters)
+    parts = [part for x in spec.experts for part in (x.choice, x.belief) if part is not None]
+    own = {name: parameters.personal[name] for part in parts for name in part.names}
+    # Of costs, an expert prefers the low ones.
+    return Person(spec.family.sign * beta, lam, parameters.lapse, scale, own)
+
+
+def relative_spread(fn: dist.Distribution, root: Matrices) -> Float[Array, ""]:
     """How many times wider `fn` is than the Gaussian with the Cholesky factor `root`."""
     return jnp.exp(jnp.log(shapes.spread(fn) / jnp.sqrt(row_squares(root))).mean())
 
 
-def _between_tasks(spec: ModelSpec) -> Sample:
-    share = spec.fixed.own["common_share"]
-    own = {"common_share": _site(spec.shared, "common_share", share, priors.common_share_prior())}
+def _of_the_prior(spec: ModelSpec, prior_scale: Array | None) -> Parameters:
+    fixed = spec.fixed._replace(own={})
+    if prior_scale is not None:
+        return fixed._replace(prior_scale=prior_scale)
+    if spec.prior is None:
+        mean = _site(spec.shared, "prior_mean", fixed.prior_mean)
+        scale = _site(spec.shared, "prior_scale", fixed.prior_scale)
+        return fixed._replace(prior_mean=mean, prior_scale=scale)
+    fn, own = spec.prior.draw(spec.dim)
+    mean = (shapes.location(fn) - spec.prior_mean).mean()
+    scale = relative_spread(fn, spec.prior_root)
+    return fixed._replace(prior_mean=mean, prior_scale=scale, own=own)
+
+
+def _of_the_crowd_and_tasks(spec: ModelSpec) -> Sample:
+    own = {}
+    if "population" in spec.shared.centres:
+        traits = priors.standard_normal(len(priors.POPULATION))
+        own["population"] = numpyro.sample("population", traits)
+    if spec.num_tasks:
+        share = spec.fixed.own["common_share"]
+        own["common_share"] = _site(spec.shared, "common_share", share, priors.common_share_prior())
     if "level_spread" in spec.shared.centres:
         own["level_spread"] = numpyro.sample("level_spread", priors.level_spread_prior())
     return own
 
 
 def _with_competence(spec: ModelSpec, parameters: Parameters) -> Parameters:
-    def expert(cohort: Cohort, given: dict[str, Any]) -> Sample:
-        population = parameters.own.get("population") if cohort.pooled else None
-        scores = priors.scores(population) if cohort.pooled else [None] * 3
-        (of_beta, of_lam, of_habit), own = scores, dict[str, Array]()
-        scale, variances = parameters.prior_scale, given["option_variances"]
-        seen = scale * jnp.hypot(1.0, given["bias"])  # the sd of θ plus the group's error
-        if spec.num_tasks and "signal" in cohort.centres:
-            default = priors.signal_prior(given["trust"], of_lam)
-            own["signal"] = _site(cohort, "signal", None, default, standardised=True)
-            default = priors.surplus_prior(own["signal"], of_beta)
-            own["surplus"] = _site(cohort, "surplus", None, default, standardised=True)
-            beta, error = records.competence(own["signal"], own["surplus"], seen, variances)
-            lam = jnp.where(given["follows_prior"], scale, 1.0) / error
-        else:
-            if cohort.belief is None:
-                default = priors.lam_prior(given["trust"], of_lam)
-                lam = _site(cohort, "lam", given["lam"], default, standardised=cohort.pooled)
-            else:
-                fn, own = cohort.belief.draw(spec.prior_mean)
-                lam = 1 / relative_spread(fn, given["belief_root"])
-            error = priors.error_scale(lam, given["follows_prior"], scale)
-            sd = priors.believed_sd(variances, seen, error)
-            default = priors.beta_prior(sd, of_beta)
-            beta = _site(cohort, "beta", given["beta"], default, standardised=True)
-        if spec.has_habits:
-            logit = records.habit_of_a_logit(beta, error, scale, variances)
-            default = priors.habit_prior(logit, of_habit)
-            own["habit"] = _site(cohort, "habit", given["habit"], default, standardised=True)
-        is_long = given["has_long_log"] if cohort.has_long_logs else None
-        default = priors.lapse_prior(None if spec.num_tasks else population, is_long)
-        lapse = _site(cohort, "lapse", given["lapse"], default, standardised=cohort.pooled)
-        if cohort.choice is not None:
-            own = own | cohort.choice.draw(*stand_ins("choice", spec.width, 0.0))[1]
-        return own | {"beta": beta, "lam": lam, "lapse": lapse}
-
-    competence = ("beta", "lam", "lapse")
-    about = ("trust", "has_long_log", "follows_prior", "belief_root", "option_variances")
-    given = {name: getattr(parameters, name) for name in competence}
-    given |= {name: getattr(spec, name) for name in about}
-    given["bias"] = apply_transposed(spec.loading, parameters.bias)
-    given |= spec.fixed.personal
-    drawn = for_each(spec.experts, expert, given)
-    beta, lam, lapse = map(drawn.pop, competence)
+    known = _Known(
+        beta=parameters.beta,
+        lam=parameters.lam,
+        lapse=parameters.lapse,
+        habit=spec.fixed.personal.get("habit"),
+        bias=apply_transposed(spec.loading, parameters.bias),
+        trust=spec.trust,
+        has_long_log=spec.has_long_log,
+        follows_prior=spec.follows_prior,
+        belief_root=spec.belief_root,
+        option_variances=spec.option_variances,
+    )
+    drawn = for_each(spec.experts, partial(_draw_expert, spec, parameters), known)
+    beta, lam, lapse = map(drawn.pop, ("beta", "lam", "lapse"))
     return parameters._replace(beta=beta, lam=lam, lapse=lapse, personal=drawn)
 
 
-def _site(cohort: Cohort, name: str, fixed: Any, default: Any = None, **infer: Any) -> Any:
+def _draw_expert(spec: ModelSpec, parameters: Parameters, cohort: Cohort, known: _Known) -> Sample:
+    population = parameters.own.get("population") if cohort.pooled else None
+    scores = _Scores(*priors.scores(population)) if cohort.pooled else _Scores()
+    scale = parameters.prior_scale
+    if spec.num_tasks and "signal" in cohort.centres:
+        own = _by_signal(cohort, known, scores, scale)
+    else:
+        own = _by_decisiveness(spec, cohort, known, scores, scale)
+
+    if spec.has_habits:
+        error = priors.error_scale(own["lam"], known.follows_prior, scale)
+        logit = tasks.habit_of_a_logit(own["beta"], error, scale, known.option_variances)
+        default = priors.habit_prior(logit, scores.habit)
+        own["habit"] = _site(cohort, "habit", known.habit, default, standardised=True)
+
+    is_long = known.has_long_log if cohort.has_long_logs else None
+    default = priors.lapse_prior(None if spec.num_tasks else population, is_long)
+    own["lapse"] = _site(cohort, "lapse", known.lapse, default, standardised=cohort.pooled)
+    if cohort.choice is not None:
+        own |= cohort.choice.draw(*stand_ins("choice", spec.width, 0.0))[1]
+    return own
+
+
+def _by_decisiveness(
+    spec: ModelSpec, cohort: Cohort, known: _Known, scores: _Scores, scale: Array
+) -> Sample:
+    """λ, and then β in the unit of what the expert believes."""
+    own: Sample = {}
+    if cohort.belief is None:
+        default = priors.lam_prior(known.trust, scores.lam)
+        lam = _site(cohort, "lam", known.lam, default, standardised=cohort.pooled)
+    else:
+        fn, own = cohort.belief.draw(spec.prior_mean)
+        lam = 1 / relative_spread(fn, known.belief_root)
+    error = priors.error_scale(lam, known.follows_prior, scale)
+    sd = priors.believed_sd(known.option_variances, _seen(known, scale), error)
+    beta = _site(cohort, "beta", known.beta, priors.beta_prior(sd, scores.beta), standardised=True)
+    return own | {"beta": beta, "lam": lam}
+
+
+def _by_signal(cohort: Cohort, known: _Known, scores: _Scores, scale: Array) -> Sample:
+    """β and λ, from what a record over many tasks shows of them. See `tasks.py`."""
+    default = priors.signal_prior(known.trust, scores.lam)
+    signal = _site(cohort, "signal", None, default, standardised=True)
+    default = priors.surplus_prior(signal, scores.beta)
+    surplus = _site(cohort, "surplus", None, default, standardised=True)
+    beta, error = tasks.competence(signal, surplus, _seen(known, scale), known.option_variances)
+    lam = jnp.where(known.follows_prior, scale, 1.0) / error
+    return {"signal": signal, "surplus": surplus, "beta": beta, "lam": lam}
+
+
+def _seen(known: _Known, scale: Array) -> Array:
+    """The sd of θ plus the group's error."""
+    return scale * jnp.hypot(1.0, known.bias)
+
+
+def _site(
+    cohort: Cohort,
+    name: str,
+    fixed: Array | None,
+    default: dist.Distribution | None = None,
+    **infer: bool,
+) -> Array:
     """A parameter: fixed, or drawn from the user's prior, or from the default one."""
     if name not in cohort.centres:
+        assert fixed is not None
         return fixed
     if name in cohort.priors:
         return numpyro.sample(name, cohort.priors[name].distribution())

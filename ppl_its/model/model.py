@@ -1,134 +1,138 @@
-"""The model of Hao et al. (2023), as one NumPyro function.
+"""The model of Hao et al. (2023), as one NumPyro function on the tables of `problem/table.py`.
 
-`numpyro_model` runs it on a user's logs, `simulation/worlds.py` draws worlds from it, and the fast
-route runs it without data and adds their likelihood from sufficient statistics.
+Fits, agents, simulated worlds, calibration and predictions all run it. Sums stand in for it only
+while they give the same density, which `inference/targets.py` finds out.
 """
-
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from jaxtyping import Bool, Float
 
-from ppl_its.model import priors, tasks
-from ppl_its.model.handlers import for_each
-from ppl_its.model.hyperpriors import draw_parameters, theta_prior
+from ppl_its.model import tasks
+from ppl_its.model.handlers import for_each, for_rules, noise, repeated
+from ppl_its.model.hyperpriors import draw_parameters, people, theta_prior
 from ppl_its.model.parameters import Parameters, Person
 from ppl_its.model.spec import Cohort, ModelSpec, Sample
+from ppl_its.problem.table import Options, Rows, Table
+from ppl_its.runtime.index import take_rows
 from ppl_its.runtime.linalg import apply
 
 
-class ChoiceData(NamedTuple):
-    """One expert's N decisions, or with a leading axis every expert's."""
-
-    options: Any  # (N, K, d); None where they are always `Data.actions`
-    offered: Any  # (N, K) booleans
-    chosen: Any  # (N,); None to draw them
-    counts: Any = None  # (N,): how many alike decisions each stands for; None for one
-    visits: Any = None  # `tasks.Visits`, where there are several tasks
-
-
-class Data(NamedTuple):
-    """The experts' decisions, and the n pulls whose reward was recorded. Both may be absent."""
-
-    actions: Any = None  # (K, d)
-    decisions: ChoiceData | None = None
-    # (n,): a·θ of each pull, given θ and the experts' choices (J, N).
-    pull_values: Callable[[Array, Any], Array] | None = None
-    rewards: Any = None  # (n,); None to draw them
-    counts: Any = None  # (n,), as for decisions
-    noise_ratios: Any = None  # (n,): factors on the noise sd; None for 1
-    cells: tasks.Cells | None = None  # where there are several tasks
-
-
 def model(
-    spec: ModelSpec, data: Data, parameters: Parameters | None = None, theta: Array | None = None
-) -> Sample:
-    """The joint distribution whose posterior is Eq. 3.1. A caller may bring its first two lines."""
+    spec: ModelSpec, table: Table, parameters: Parameters | None = None, theta: Array | None = None
+) -> None:
+    """The joint distribution whose posterior is Eq. 3.1. A caller may bring its first two steps."""
     if parameters is None:  # β, λ, the noise and their like: each a number, or drawn from a prior
         parameters = draw_parameters(spec)
-    if spec.num_tasks:  # Beyond the paper, the same experts may come back in many tasks,
-        theta = tasks.draw_thetas(spec, parameters)
-    elif theta is None:
-        theta = numpyro.sample("theta", theta_prior(spec, parameters))
+    if theta is None:
+        theta = draw_theta(spec, parameters)
+    thetas = jnp.reshape(theta, (-1, spec.dim))  # A row for each task. The paper has one.
 
-    shared_error = jnp.zeros((0, spec.dim))
-    # and a group of them may make one mistake together, in each of its tasks.
-    if count := spec.num_groups if data.cells is None else len(data.cells.group):
-        with numpyro.plate("group", count):
-            shared_error = numpyro.sample("shared_error", priors.standard_normal(spec.dim))
+    if spec.experts:
+        experts = people(spec, parameters)
+        centres = belief_centres(spec, parameters, thetas)
+        beliefs = numpyro.deterministic("belief", draw_beliefs(spec, experts, centres))
 
-    def expert(cohort: Cohort, person: Person, centre: Any, log: ChoiceData | None) -> Sample:
-        if log is None or log.visits is None:
-            belief = draw_belief(cohort, person, centre)
-        else:
-            belief = tasks.draw_beliefs(spec, person, centre, log.visits)
-        if log is None or not len(log.offered):
-            return {"belief": belief}
-        options = data.actions if log.options is None else log.options
-        with numpyro.plate("decision", len(log.offered)), _repeated(log.counts):
-            rule = choice(cohort, person, belief, options, log.offered)
-            return {"belief": belief, "choices": numpyro.sample("choices", rule, obs=log.chosen)}
+    if (decisions := table.decisions) is not None and decisions.num_rows:
+        chooser = experts.take(decisions.expert)
+        believed = value(take_rows(beliefs, decisions.belief), decisions.options)
+        logits = chooser.beta[:, None] * believed
+        rule = for_rules(spec.experts, choice, decisions.expert, chooser, logits, decisions.offered)
+        with numpyro.plate("decision", decisions.num_rows), repeated(decisions.weight):
+            numpyro.sample("choices", rule, obs=decisions.choice)
 
-    if data.cells is None:
-        centres: Any = belief_centres(spec, parameters, theta, shared_error)
-    else:
-        centres = tasks.belief_centres(spec, parameters, theta, shared_error, data.cells)
-    sites = for_each(spec.experts, expert, people(spec, parameters), centres, data.decisions)
-
-    if data.pull_values is not None:
-        values = data.pull_values(theta, sites.get("choices"))
-        with numpyro.plate("pull", len(values)), _repeated(data.counts):
-            reward = spec.family.distribution(values, parameters.of_pulls(data.noise_ratios))
-            sites["rewards"] = numpyro.sample("rewards", reward, obs=data.rewards)
-    return {"theta": theta, "shared_error": shared_error, "belief": centres} | sites
+    if (pulls := table.pulls) is not None and len(pulls.arms):
+        values = pulled_values(thetas, pulls, table.actions)
+        reward = spec.family.distribution(values, parameters.of_pulls(pulls.noise_ratios))
+        with numpyro.plate("pull", len(pulls.arms)), repeated(pulls.weights):
+            numpyro.sample("rewards", reward, obs=pulls.rewards)
 
 
-def draw_belief(cohort: Cohort, person: Person, centre: Array) -> Array:
-    """Section 2.1: ϑ ~ N(θ, belief_cov / λ²), where `centre` is θ plus any shared error."""
-    if cohort.belief is not None:
-        return numpyro.sample("belief", cohort.belief.given(person.own, centre))
-    error = apply(person.error_root, numpyro.sample("error", priors.standard_normal(len(centre))))
-    # At λ = 0 the belief has nothing to do with θ.
-    return jnp.where(person.lam > 0, centre, 0.0) + person.error_scale * error
+def value(theta: Float[Array, "... d"], options: Options) -> Float[Array, "... K"]:
+    """What each option is worth: a·θ. Rewards follow it at θ, and experts at their belief."""
+    return apply(options, theta)
 
 
-def choice(cohort: Cohort, person: Person, belief: Array, options: Any, offered: Array) -> Any:
-    """Eq. 2.1: P(a) ∝ exp(β a·ϑ), among the options (..., K, d) that are `offered` (..., K).
-
-    `options` is None for independent arms.
-    """
-    weights = person.beta * belief
-    logits = weights if options is None else apply(options, weights)
-    logits, offered = jnp.broadcast_to(logits, offered.shape), jnp.asarray(offered)
+def choice(
+    cohort: Cohort, person: Person, logits: Float[Array, "... K"], offered: Bool[Array, "... K"]
+) -> dist.Distribution:
+    """Eq. 2.1: P(a) ∝ exp(β a·ϑ) among the options on offer, unless the expert lapses."""
     if cohort.choice is not None:
         return cohort.choice.given(person.own, logits, offered)
     softmax = dist.Categorical(logits=jnp.where(offered, logits, -1e30))
     if not cohort.lapses:
         return softmax
     at_random = offered / offered.sum(-1, keepdims=True)
-    return dist.Categorical(probs=(1 - person.lapse) * softmax.probs + person.lapse * at_random)
+    lapse = person.lapse[..., None]
+    return dist.Categorical(probs=(1 - lapse) * softmax.probs + lapse * at_random)
 
 
-def belief_centres(spec: ModelSpec, parameters: Parameters, theta: Array, shared: Array) -> Array:
-    """(J, d): θ plus each expert's lean, and share of the groups' standardised errors (G, d)."""
-    sizes = parameters.prior_scale * parameters.bias[:, None]
-    errors = sizes * apply(spec.prior_root, shared)
-    centres = theta[None, :] + (spec.loading[:, :, None] * errors[:, None, :]).sum(0)
-    return centres if spec.lean is None else centres + spec.lean
+def draw_theta(spec: ModelSpec, parameters: Parameters) -> Float[Array, "*tasks d"]:
+    """Beyond the paper, tasks each have a θ, about a mean that they share."""
+    if spec.has_task_means:
+        return numpyro.sample("theta", tasks.theta_prior(spec, parameters))
+    prior = theta_prior(spec, parameters)
+    return numpyro.sample("theta", prior, sample_shape=spec.theta_shape[:-1])
 
 
-def people(spec: ModelSpec, parameters: Parameters) -> Person:
-    beta, lam = parameters.beta, parameters.lam
-    scale = priors.error_scale(lam, spec.follows_prior, parameters.prior_scale)
-    scale = jnp.where(lam > 0, scale, priors.blind_scale(beta, spec.option_variances))
-    scale = scale * tasks.orientation(parameters) if spec.num_tasks else scale
-    beta = spec.family.sign * beta  # Of costs, an expert prefers the low ones.
-    return Person(beta, lam, parameters.lapse, scale, spec.belief_root, parameters.personal)
+def belief_centres(
+    spec: ModelSpec, parameters: Parameters, thetas: Float[Array, "T d"]
+) -> Float[Array, "B d"]:
+    """θ, plus the mistake that the expert's group makes in that task, plus the expert's lean."""
+    beliefs = spec.beliefs
+    centres = take_rows(thetas, beliefs.task)
+    if spec.num_groups:
+        sds = take_rows(parameters.prior_scale * parameters.bias, beliefs.cell_group)
+        shared = noise("shared_error", len(sds), spec.dim)
+        mistakes = sds[:, None] * apply(spec.prior_root, shared)
+        mistakes = jnp.pad(mistakes, [(0, len(beliefs.cell_task) - len(sds)), (0, 0)])
+        centres += beliefs.share[:, None] * take_rows(mistakes, beliefs.cell)
+    if spec.has_habits:
+        habits = tasks.leans(spec, parameters, noise("lean", spec.num_experts, spec.dim))
+        centres += take_rows(habits, beliefs.expert)
+    if spec.lean is not None:
+        centres += take_rows(spec.lean, beliefs.expert)
+    return centres
 
 
-def _repeated(counts: Any) -> AbstractContextManager[Any]:
-    return nullcontext() if counts is None else numpyro.handlers.scale(scale=counts)
+def draw_beliefs(
+    spec: ModelSpec, experts: Person, centres: Float[Array, "B d"]
+) -> Float[Array, "B d"]:
+    """Section 2.1: ϑ ~ N(centre, belief_cov / λ²), for each expert in each task."""
+    beliefs = spec.beliefs
+    holder = experts.take(beliefs.expert)
+    # At λ = 0 the belief has nothing to do with θ.
+    centres = jnp.where(holder.lam[:, None] > 0, centres, 0.0)
+
+    drawn = slice(beliefs.num_drawn)
+    centre, scale = centres[drawn], holder.error_scale[drawn, None]
+    error = noise("error", beliefs.num_drawn, spec.dim, centre=centre, scale=scale)
+    gaussian = centre + scale * apply(beliefs.root, error)
+
+    # A belief that serves one choice has its error integrated out, which blurs that choice.
+    lone = slice(beliefs.num_drawn, None)
+    blur = tasks.attenuation(holder.beta[lone] * holder.error_scale[lone], beliefs.lone_variance)
+    found = jnp.concatenate([gaussian, blur[:, None] * centres[lone]])
+    if all(cohort.belief is None for cohort in beliefs.cohorts):
+        return found
+    return for_each(beliefs.cohorts, _own_belief, holder, centres, found)["belief"]
+
+
+def _own_belief(cohort: Cohort, person: Person, centre: Array, gaussian: Array) -> Sample:
+    if cohort.belief is None:
+        return {"belief": gaussian}
+    return {"belief": numpyro.sample("belief", cohort.belief.given(person.own, centre))}
+
+
+def pulled_values(
+    thetas: Float[Array, "T d"], pulls: Rows, actions: Options | None
+) -> Float[Array, " n"]:
+    """The value of the option behind each reward."""
+    if pulls.features is not None:
+        own = thetas if pulls.tasks is None else take_rows(thetas, pulls.tasks)
+        return value(own, pulls.features[:, None, :])[:, 0]
+    assert actions is not None
+    cell = pulls.arms if pulls.tasks is None else pulls.tasks * len(actions) + pulls.arms
+    return take_rows(value(thetas, actions).ravel(), cell)

@@ -1,6 +1,13 @@
 """One value of everything in the model but θ, the shared errors and the beliefs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.index import take_rows
 
 # The sites that the model itself may have. Those of expert or group j end in `_j`.
 SITES = ("beta", "lam", "noise_sd", "prior_mean", "prior_scale", "bias", "lapse")
@@ -10,32 +17,44 @@ RESERVED |= {"arm_mean", "chain", "draw", "arm", "feature", "expert", "group", "
 
 
 class Person(NamedTuple):
-    """What one expert believes and chooses by, or with a leading axis every expert."""
+    """What experts believe and choose by. It has a row for each expert, belief or decision."""
 
-    beta: Any
-    lam: Any
-    lapse: Any
-    error_scale: Any  # 1/λ, in the units of θ
-    error_root: Any  # (d, d): the Cholesky factor of belief_cov
-    own: dict[str, Any]  # the parameters of their choice rule and their belief
+    beta: Float[Array, " J"]  # with the sign that makes the preferred option's logit the highest
+    lam: Float[Array, " J"]
+    lapse: Float[Array, " J"]
+    error_scale: Float[Array, " J"]  # 1/λ, in the units of θ
+    own: dict[str, Array]  # the parameters of their choice rule and their belief
+
+    def take(self, expert: Int[AnyArray, " n"] | None) -> "Person":
+        """A row for each entry of `expert`."""
+        # One table is taken faster than its four columns are.
+        table = jnp.stack([self.beta, self.lam, self.lapse, self.error_scale], axis=1)
+        beta, lam, lapse, error_scale = take_rows(table, expert).T
+        own = {name: take_rows(x, expert) for name, x in self.own.items()}
+        return Person(beta, lam, lapse, error_scale, own)
 
 
 class Parameters(NamedTuple):
     """Where a part has taken a field's place, the field holds the part's nearest equivalent."""
 
-    beta: Any  # (J,)
-    lam: Any  # (J,)
-    noise_sd: Any
-    prior_mean: Any  # The common mean that is added to every entry of θ's fixed prior mean.
-    prior_scale: Any
-    bias: Any  # (G,)
-    lapse: Any  # (J,)
-    level: Any  # A typical a·θ, which gives a reward family's priors their unit.
-    own: dict[str, Any]  # the parameters of the prior, of the reward and of the population
-    personal: dict[str, Any]  # those of the choice rules and the beliefs, each (J, ...)
+    beta: Float[Array, " J"]
+    lam: Float[Array, " J"]
+    noise_sd: Float[Array, ""]
+    prior_mean: Float[Array, ""]  # the common mean, added to every entry of θ's fixed prior mean
+    prior_scale: Float[Array, ""]
+    bias: Float[Array, " G"]
+    lapse: Float[Array, " J"]
+    level: Float[Array, ""]  # a typical a·θ, which gives a reward family's priors their unit
+    own: dict[str, Array]  # the parameters of the prior, of the reward and of the population
+    personal: dict[str, Array]  # those of the choice rules and the beliefs, each (J, ...)
 
-    def of_pulls(self, noise_ratios: Any) -> "Parameters":
+    def of_pulls(self, noise_ratios: Float[AnyArray, " n"] | None) -> "Parameters":
         """With a noise sd for each pull, where the arms differ in that."""
-        return (
-            self if noise_ratios is None else self._replace(noise_sd=self.noise_sd * noise_ratios)
-        )
+        if noise_ratios is None:
+            return self
+        return self._replace(noise_sd=self.noise_sd * noise_ratios)
+
+    def by_site(self) -> dict[str, Array]:
+        """Each under the name that its site has, or would have if it were inferred."""
+        fields = self._asdict()
+        return {name: fields[name] for name in SITES} | self.own | self.personal

@@ -2,23 +2,28 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import field
-from typing import TYPE_CHECKING, Any
+from dataclasses import field, replace
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Bool, Float, Int
 
 from ppl_its.model.parameters import SITES, Parameters
 from ppl_its.model.parts import Part
+from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.linalg import pytree, static
 from ppl_its.runtime.ordering import Ordered
 
 if TYPE_CHECKING:
     from ppl_its.model.rewards.family import Family
 
-Sample = dict[str, Array]
+T = TypeVar("T")
+Sample: TypeAlias = dict[str, Array]
+Matrices: TypeAlias = Float[AnyArray, "*stack d d"] | Diagonal
 
 
 @pytree
@@ -32,13 +37,14 @@ class Cohort:
     # For every parameter: its prior's middle and rough sd, in the coordinates of `from_free`.
     centres: dict[str, Array]
     spreads: dict[str, Array]
-    kind: str = static()  # "problem", "group" or "expert"
+    kind: str = static()  # "problem", "group", "expert" or "belief"
     members: tuple[int, ...] = static()
-    choice: Part | None = static()
-    belief: Part | None = static()
-    lapses: bool = static()
-    pooled: bool = static()
-    has_long_logs: bool = static()  # whether any member may be a logger who never looks
+    choice: Part | None = field(default=None, metadata={"static": True})
+    belief: Part | None = field(default=None, metadata={"static": True})
+    lapses: bool = field(default=False, metadata={"static": True})
+    pooled: bool = field(default=False, metadata={"static": True})
+    # Whether any member may be a logger who never looks.
+    has_long_logs: bool = field(default=False, metadata={"static": True})
 
     @property
     def key(self) -> tuple[str, tuple[int, ...]]:
@@ -46,9 +52,9 @@ class Cohort:
 
     @property
     def sites(self) -> tuple[str, ...]:
-        return (*self.centres, *("error", "belief", "choices") * (self.kind == "expert"))
+        return ("belief",) if self.kind == "belief" else tuple(self.centres)
 
-    def rows(self, tree: Any) -> Any:
+    def rows(self, tree: T) -> T:
         """The members' rows of each array. A slice where one will do, since that can be fused."""
         first, last = self.members[0], self.members[-1]
         adjacent = last - first + 1 == len(self.members)
@@ -56,17 +62,60 @@ class Cohort:
         return jax.tree.map(lambda x: x[at], tree)
 
 
-def joined(cohorts: Sequence[Cohort], parts: Sequence[Any]) -> Array:
+def joined(cohorts: Sequence[Cohort], parts: Sequence[Array | None]) -> Array:
     """One array from the cohorts' rows. A cohort whose part is None gets NaN."""
-    like = next(x for x in parts if x is not None)
-    whole = jnp.concatenate(
-        [
-            jnp.full((len(cohort.members), *like.shape[1:]), jnp.nan) if x is None else x
-            for cohort, x in zip(cohorts, parts, strict=True)
-        ]
-    )
+    shape = next(x for x in parts if x is not None).shape[1:]
+    filled = [
+        jnp.full((len(cohort.members), *shape), jnp.nan) if x is None else x
+        for cohort, x in zip(cohorts, parts, strict=True)
+    ]
+    whole = jnp.concatenate(filled)
     members = [member for cohort in cohorts for member in cohort.members]
     return whole if members == sorted(members) else whole[np.argsort(members)]
+
+
+def belief_cohorts(experts: Sequence[Cohort], holder: Int[np.ndarray, " B"]) -> tuple[Cohort, ...]:
+    """The beliefs that follow each of the experts' parts. None if they are all Gaussian."""
+    if all(cohort.belief is None for cohort in experts):
+        return ()
+    members: dict[Part | None, list[int]] = {}
+    for cohort in experts:
+        members.setdefault(cohort.belief, []).extend(cohort.members)
+    rows = {part: np.flatnonzero(np.isin(holder, own)) for part, own in members.items()}
+    return tuple(
+        Cohort({}, {}, {}, kind="belief", members=tuple(at.tolist()), belief=part)
+        for part, at in rows.items()
+        if len(at)
+    )
+
+
+@pytree
+class Beliefs:
+    """The B pairs of an expert and a task that occur, each of which has a belief.
+
+    The first R have an error that is drawn, and the others serve a lone choice. A *cell* is a pair
+    of a group and a task. Those that have a shared error come first, and then those of no group.
+    """
+
+    expert: Int[AnyArray, " B"]
+    task: Int[AnyArray, " B"]
+    cell: Int[AnyArray, " B"]
+    share: Float[AnyArray, " B"]  # that its expert has of the cell's shared error
+    cell_task: Int[AnyArray, " C"]
+    cell_group: Int[AnyArray, " shared"]
+    root: Matrices  # of each drawn error's covariance at λ = 1; only one if they are all the same
+    whitener: Matrices  # its inverse
+    # Of the error in an option's value, at λ = 1 and a prior scale of 1.
+    lone_variance: Float[AnyArray, " B-R"]
+    # A change of θ that adds 1 to every option's value, which no choice can show; 0 if none does.
+    level: Float[AnyArray, " d"] | None
+    cohorts: tuple[Cohort, ...]  # see `belief_cohorts`
+    follow_prior: bool = static()  # whether `root` is the prior's
+
+    @property
+    def num_drawn(self) -> int:
+        """R."""
+        return len(self.expert) - len(self.lone_variance)
 
 
 @pytree
@@ -75,16 +124,16 @@ class ModelSpec:
 
     # Where a part has taken their place, the next five describe a Gaussian of about its size.
     # Its four matrices are each a `Diagonal` if they all can be.
-    prior_mean: Array  # (d,), without the common mean where that is inferred
-    prior_root: Any  # (d, d): the Cholesky factor of prior_cov
-    prior_whitener: Any  # (d, d): its inverse
-    belief_root: Any  # (J, d, d): the Cholesky factor of each belief_cov
-    belief_whitener: Any  # (J, d, d): their inverses
-    follows_prior: Array  # (J,): whether the belief's error scales with the prior
-    trust: Array  # (J,)
-    has_long_log: Array  # (J,): see `priors.lapse_prior`
-    loading: Array  # (G, J): the share of each group's bias that each expert has
-    option_variances: Array  # (J, 3): see `priors.believed_sd`
+    prior_mean: Float[AnyArray, " d"]  # without the common mean where that is inferred
+    prior_root: Matrices  # the Cholesky factor of prior_cov
+    prior_whitener: Matrices  # its inverse
+    belief_root: Matrices  # (J, d, d): the Cholesky factor of each belief_cov
+    belief_whitener: Matrices  # their inverses
+    follows_prior: Bool[AnyArray, " J"]  # whether the belief's error scales with the prior
+    trust: Float[AnyArray, " J"]
+    has_long_log: Bool[AnyArray, " J"]  # see `priors.lapse_prior`
+    loading: Float[AnyArray, "G J"]  # the share of each group's bias that each expert has
+    option_variances: Float[AnyArray, "J 3"]  # see `priors.believed_sd`
     fixed: Parameters  # Entries that are inferred hold a placeholder.
     shared: Cohort
     groups: tuple[Cohort, ...]
@@ -92,18 +141,53 @@ class ModelSpec:
     prior: Part | None = static()
     family: "Family" = static()
     width: int = static()  # K, the options in each decision of a log
-    lean: Any = None  # (J, d): the leans that are known, if any is
-    # T, or 0 for a log of one task, which has no plate over them. See `tasks.py`.
+    lean: Float[AnyArray, "J d"] | None = None  # the leans that are known, if any is
+    # T, or 0 for a log of one task, whose θ has no axis over them.
     num_tasks: int = field(default=0, metadata={"static": True})
     has_habits: bool = field(default=False, metadata={"static": True})  # only across tasks
+    visits: Beliefs | None = None  # None for one task; see `beliefs`
 
     @property
     def dim(self) -> int:
         return self.prior_mean.shape[-1]
 
     @property
+    def theta_shape(self) -> tuple[int, ...]:
+        return (self.num_tasks, self.dim) if self.num_tasks else (self.dim,)
+
+    @property
     def num_experts(self) -> int:
         return self.loading.shape[-1]
+
+    @property
+    def num_groups(self) -> int:
+        return self.loading.shape[-2]
+
+    @property
+    def beliefs(self) -> Beliefs:
+        """In one task, belief j is expert j's, and cell g is group g's."""
+        if self.visits is not None:
+            return self.visits
+        experts, groups = np.arange(self.num_experts), np.arange(self.num_groups)
+        return Beliefs(
+            expert=experts,
+            task=0 * experts,
+            cell=self.loading.argmax(0) if self.num_groups else 0 * experts,
+            share=self.loading.sum(0),
+            cell_task=0 * groups,
+            cell_group=groups,
+            root=self.belief_root,
+            whitener=self.belief_whitener,
+            lone_variance=np.zeros(0),
+            level=None,
+            cohorts=belief_cohorts(self.experts, experts),
+            follow_prior=False,
+        )
+
+    @property
+    def has_task_means(self) -> bool:
+        """Whether tasks share a mean. Under a user's prior they share its parameters instead."""
+        return bool(self.num_tasks) and self.prior is None
 
     @property
     def has_parts(self) -> bool:
@@ -112,12 +196,15 @@ class ModelSpec:
         return any((self.prior, self.family.part, *personal))
 
     @property
-    def num_groups(self) -> int:
-        return self.loading.shape[-2]
+    def has_gaussian_belief(self) -> Bool[np.ndarray, " J"]:
+        found = np.ones(self.num_experts, bool)
+        for cohort in self.experts:
+            found[list(cohort.members)] = cohort.belief is None
+        return found
 
     @property
-    def membership(self) -> Array:
-        """(G, J): 1 where an expert has any share of a group's error, and else 0."""
+    def membership(self) -> Float[AnyArray, "G J"]:
+        """1 where an expert has any share of a group's error, and else 0."""
         return 1.0 * (self.loading > 0)
 
     @property
@@ -125,11 +212,16 @@ class ModelSpec:
         return *self.experts, *self.groups, self.shared
 
     @property
-    def inferred(self) -> tuple[str, ...]:
-        """The sites beside `theta` and `belief`."""
+    def parameter_sites(self) -> tuple[str, ...]:
+        """The parameters that are inferred."""
         names = {name for cohort in self.cohorts for name in cohort.centres}
         known = [name for name in SITES if name in names]
-        return *known, *sorted(names - {*known}), *["shared_error"] * bool(self.num_groups)
+        return *known, *sorted(names - {*known})
+
+    @property
+    def inferred(self) -> tuple[str, ...]:
+        """The sites of one task, beside `theta` and `belief`."""
+        return (*self.parameter_sites, "shared_error") if self.num_groups else self.parameter_sites
 
     @property
     def reward_sites(self) -> tuple[str, ...]:
@@ -140,12 +232,25 @@ class ModelSpec:
     @property
     def extras(self) -> tuple[str, ...]:
         """In words, whatever takes the model beyond a Gaussian times a log-concave likelihood."""
-        found = [self.prior, None if self.family.log_concave else self.family]
+        found: list[object] = [self.prior]
+        if not self.family.log_concave:
+            found.append(self.family)
         for cohort in self.experts:
-            found += [cohort.choice, cohort.belief, "lapses" * cohort.lapses]  # type: ignore[list-item]
-        found.append("a shared error" * bool(self.num_groups))  # type: ignore[arg-type]
-        found.append("a lean" * (self.lean is not None))  # type: ignore[arg-type]
-        return tuple(dict.fromkeys(str(x) for x in found if x))
+            found += [cohort.choice, cohort.belief, "lapses" if cohort.lapses else None]
+        if self.num_groups:
+            found.append("a shared error")
+        if self.lean is not None:
+            found.append("a lean")
+        if self.num_tasks:
+            found.append("several tasks")
+        return tuple(dict.fromkeys(str(x) for x in found if x is not None))
+
+    def without_experts(self) -> "ModelSpec":
+        """For running only what θ and the rewards need."""
+        return replace(self, experts=(), groups=(), visits=None)
+
+    def with_beta(self, beta: Float[Array, " J"]) -> "ModelSpec":
+        return replace(self, fixed=self.fixed._replace(beta=beta))
 
     def coordinates(self) -> Iterator[tuple[Cohort, str, slice]]:
         """Where each parameter lies in a vector of them all."""
@@ -161,7 +266,7 @@ class ModelSpec:
         spans = [at for _, name, at in self.coordinates() if name in names or not names]
         return tuple(entry for at in spans for entry in range(at.start, at.stop))
 
-    def has(self, name: str) -> np.ndarray:
+    def has(self, name: str) -> Bool[np.ndarray, " members"]:
         """Whether each expert, or for `bias` each group, has the parameter `name` to infer."""
         cohorts = self.groups if name == "bias" else self.experts
         found = np.zeros(sum(len(cohort.members) for cohort in cohorts), bool)

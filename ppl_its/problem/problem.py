@@ -1,49 +1,23 @@
-"""A bandit and its logs, checked against each other and turned into indices."""
+"""A bandit and its logs, checked against each other and turned into the model's tables."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from ppl_its.errors import InputError
 from ppl_its.problem import checks, limits
-from ppl_its.problem.bandit import Bandit, arm_indices, noise_ratios, refused_reward
+from ppl_its.problem.bandit import Bandit, arm_indices, refused_reward
 from ppl_its.problem.expert import Expert
-from ppl_its.problem.logs import Demonstrations, History, in_order, written_out
+from ppl_its.problem.logs import Demonstrations, History, written_out
+from ppl_its.problem.table import Decisions, Options, Rows
 from ppl_its.problem.tasks import Tasks
 
 Demos = Demonstrations | Sequence[Demonstrations] | None
-
-
-class Rows(NamedTuple):
-    """The pulls whose reward was recorded."""
-
-    arms: np.ndarray  # (n,) indices
-    rewards: np.ndarray  # (n,)
-    features: np.ndarray | None  # (n, d) of the arm pulled; None where they are the actions'
-    weights: np.ndarray | None = None  # (n,): how many pulls each counts for; None for 1
-    noise_ratios: np.ndarray | None = None  # (n,): factors on the noise sd; None for 1
-
-    def on(self, bandit: Bandit) -> "Rows":
-        """With the noise that `bandit` gives their arms."""
-        ratios = noise_ratios(bandit, self.arms)
-        return self if ratios is None else self._replace(noise_ratios=ratios)
-
-    @property
-    def size(self) -> int:
-        """How many pulls they stand for."""
-        return len(self.arms) if self.weights is None else round(self.weights.sum())
-
-    def design(self, bandit: Bandit) -> np.ndarray:
-        """(n, d): the features behind each reward."""
-        return bandit.actions[self.arms] if self.features is None else self.features
-
-    def means(self, bandit: Bandit, theta: Any) -> Any:
-        """(..., n): a·θ for each row, from θ of shape (..., d)."""
-        if self.features is None:
-            return (theta if bandit.is_independent else theta @ bandit.actions.T)[..., self.arms]
-        return theta @ self.features.T
+L = TypeVar("L", Demonstrations, History)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +27,9 @@ class Problem:
     bandit: Bandit
     demos: tuple[Demonstrations, ...]
     history: History | None
-    chosen: tuple[np.ndarray, ...]  # for each expert, (N,) indices
+    chosen: tuple[Int[np.ndarray, " N"], ...]  # for each expert, as indices
     rows: Rows  # each expert's rewards in turn, then the history's
-    tasks: Tasks | None = None  # None for one task
+    tasks: Tasks | None = None  # None for one task, whose θ has no axis over tasks
 
     @classmethod
     def of(
@@ -64,55 +38,95 @@ class Problem:
         demos: Demos = None,
         history: History | None = None,
         *,
-        across_tasks: bool = False,
+        is_record: bool = False,
+        across_tasks: bool = True,
     ) -> "Problem":
-        """Logs of several tasks are refused, unless the caller can work `across_tasks`."""
-        if not isinstance(bandit, Bandit):
-            raise InputError(f"bandit must be a Bandit, not {type(bandit).__name__}")
+        """Logs that name one task are that task's own, unless they are a record to carry over."""
         logs = _as_tuple(demos)
-        if history is not None and not isinstance(history, History):
-            raise InputError(f"history must be a History, not {type(history).__name__}")
-        limits.within(len(logs), limits.MAX_EXPERTS, "experts", "pool experts into groups")
-        cells, what = (1, "arms") if bandit.is_independent else (bandit.dim, "features²")
-        limits.within(
-            len(logs) * bandit.dim * cells,
-            limits.MAX_CELLS // 4,
-            f"experts × {what}",
-            "pool experts into groups, or use fewer features",
-        )
-        chosen, parts, ordered = [], [], []
-        for name, log in zip(_expert_names(logs), logs, strict=True):
-            where = f"demonstrations of {name!r}"
-            ordered.append(log := in_order(log, bandit, where))
+        _check_arguments(bandit, logs, history)
+        places = [f"demonstrations of {name!r}" for name in _expert_names(logs)]
+        logs = tuple(log.in_order(bandit, at) for log, at in zip(logs, places, strict=True))
+        if history is not None:
+            history = history.in_order(bandit, "history")
+        every = logs if history is None else (*logs, history)
+        tasks = Tasks.of(every, bandit.dim)
+        if tasks is not None and len(tasks.names) == 1 and not is_record:
+            tasks = None
+            logs = tuple(replace(log, tasks=None) for log in logs)
+            history = None if history is None else replace(history, tasks=None)
+
+        chosen, parts = [], []
+        for log, where in zip(every, [*places, "history"], strict=False):
             chosen.append(_chosen(bandit, log, where))
             parts.append(_recorded(bandit, log, chosen[-1], where))
-        if history is not None:
-            history = in_order(history, bandit, "history")
-            parts.append(history_rows(bandit, history))
-        tasks = Tasks.of([*ordered, *[history] * (history is not None)], bandit.dim)
-        if tasks is not None and len(tasks.names) == 1:
-            ordered, tasks = [replace(log, tasks=None) for log in ordered], None
-            history = None if history is None else replace(history, tasks=None)
-        if tasks is not None and not across_tasks:
+        rows = _joined(bandit, parts).on(bandit)
+        if tasks is not None:
+            names = [log.tasks[~np.isnan(log.rewards)] for log in every if len(log)]
+            rows = rows._replace(tasks=tasks.positions(np.concatenate(names)))
+        return cls(bandit, logs, history, tuple(chosen[: len(logs)]), rows, tasks)
+
+    def require_one_task(self) -> "Problem":
+        """Itself, for whatever chooses arms, since that happens in one task at a time."""
+        if self.tasks is not None:
             raise InputError(
-                f"this takes the logs of one task, and these have {len(tasks.names):,}. Start an "
+                f"this takes the logs of one task, and these have {self.num_tasks:,}. Start an "
                 "agent with Agent.from_log(log, task=...), or fit them all and carry_over() to one"
             )
-        rows = _joined(bandit, parts).on(bandit)
-        return cls(bandit, tuple(ordered), history, tuple(chosen), rows, tasks)
+        return self
+
+    @property
+    def num_tasks(self) -> int:
+        return 1 if self.tasks is None else len(self.tasks.names)
 
     @property
     def theta_shape(self) -> tuple[int, ...]:
         dim = self.bandit.dim
-        return (dim,) if self.tasks is None else (len(self.tasks.names), dim)
+        return (dim,) if self.tasks is None else (self.num_tasks, dim)
 
     @property
     def experts(self) -> list[Expert]:
         return [log.expert for log in self.demos]
 
     @property
-    def expert_names(self) -> tuple[Any, ...]:
+    def expert_names(self) -> tuple[Hashable, ...]:
         return _expert_names(self.demos)
+
+    @property
+    def width(self) -> int:
+        """K, the most options in any decision."""
+        widths = [self.options(j).shape[-2] for j in range(len(self.demos))]
+        return max([self.bandit.num_arms or 1, *widths])
+
+    @cached_property
+    def decisions(self) -> Decisions:
+        return self.tabulated()
+
+    def tabulated(self) -> Decisions:
+        """`decisions`, made afresh. Where features change, it may be too large to keep."""
+        logs = self.demos
+        expert = np.repeat(np.arange(len(logs), dtype=np.int32), [len(log) for log in logs])
+        task = np.zeros_like(expert)
+        if self.tasks is not None and len(expert):
+            names = np.concatenate([log.tasks for log in logs if len(log)])
+            task = self.tasks.positions(names).astype(np.int32)
+        weight = None
+        if any(log.counts is not None for log in logs):
+            weight = np.concatenate([1.0 * log.repeats for log in logs])
+        choice = np.concatenate([np.zeros(0, np.int64), *self.chosen])
+        table = Decisions(expert, task, expert, self._options(), self._offered(), choice, weight)
+        return table if self.tasks is None else table._replace(belief=self._beliefs(table))
+
+    def is_lone(self, decisions: Decisions) -> Bool[np.ndarray, " N"]:
+        """Whether each of `decisions` is all that its expert did in its task.
+
+        Such a belief serves nothing else, and the model integrates its error out. So it does where
+        λ is 0, and the choices say nothing about θ. A belief of the user's own is always drawn.
+        """
+        pair = np.unique(self._pairs(decisions), return_inverse=True)[1]
+        is_once = (np.bincount(pair, decisions.weights) <= 1)[pair]
+        is_blind = np.array([x.lam == 0 for x in self.experts], bool)[decisions.expert]
+        is_gaussian = np.array([x.belief is None for x in self.experts], bool)[decisions.expert]
+        return is_blind | (is_once & is_gaussian)
 
     def with_experts(self, experts: Sequence[Expert]) -> "Problem":
         """The same data under other beliefs about the experts."""
@@ -126,92 +140,155 @@ class Problem:
 
     @property
     def is_counted(self) -> bool:
-        return any(
-            log is not None and log.counts is not None for log in (*self.demos, self.history)
-        )
+        return any(log.counts is not None for log in self._logs)
 
     def written_out(self, *, or_sample: bool = False) -> "Problem":
         """With a row for each decision. Too many are refused, unless a sample of them will do."""
         if not self.is_counted:
             return self
-        logs: list[Any] = [*self.demos, *[self.history] * (self.history is not None)]
-        size, most = sum(log.size for log in logs), limits.MAX_WRITTEN_OUT
-        if cells := max(
-            (x.features[0].size for x in logs if len(x) and x.features is not None), default=0
-        ):
-            most = min(most, limits.MAX_CELLS // (5 * cells))
+        size = sum(log.size for log in self._logs)
+        most = limits.MAX_WRITTEN_OUT
+        for log in self._logs:
+            if len(log) and log.features is not None:
+                most = min(most, limits.MAX_CELLS // (5 * log.features[0].size))
         if not or_sample:
             limits.within(size, most, "counted decisions to write out", "use a smaller log")
-        picks = (written_out(log.repeats, -(-most * log.size // size)) for log in logs)
-        logs = [_take(replace(x, counts=None), at) for x, at in zip(logs, picks, strict=True)]
-        demos, history = logs[: len(self.demos)], logs[len(self.demos) :]
-        return Problem.of(self.bandit, demos, *history, across_tasks=True)
+
+        def repeated(log: L) -> L:
+            share = -(-most * log.size // size)
+            return _take(replace(log, counts=None), written_out(log.repeats, share))
+
+        demos = [repeated(log) for log in self.demos]
+        history = None if self.history is None else repeated(self.history)
+        return Problem.of(self.bandit, demos, history, is_record=self.tasks is not None)
 
     def options_change(self, expert: int) -> bool:
         return self.demos[expert].available is not None or self.options(expert).ndim == 3
 
-    def options(self, expert: int) -> np.ndarray:
+    def options(self, expert: int) -> Float[np.ndarray, "*decisions K d"]:
         """The features that an expert chose among: (K, d) if they never change, else (N, K, d)."""
         features = self.demos[expert].features
         if features is None and self.bandit.actions is None:  # An empty log needs none.
             return np.zeros((0, self.bandit.num_arms or 1, self.bandit.dim))
         return self.bandit.actions if features is None else features
 
+    @property
+    def _logs(self) -> tuple[Demonstrations | History, ...]:
+        return self.demos if self.history is None else (*self.demos, self.history)
+
+    def _options(self) -> Options:
+        bandit, logs = self.bandit, self.demos
+        if bandit.actions is not None and all(log.features is None for log in logs):
+            return bandit.options
+        shape = (sum(map(len, logs)), self.width, bandit.dim)
+        limits.within(int(np.prod(shape)), limits.MAX_CELLS, "feature values", "use fewer rows")
+        features = np.zeros(shape)
+        for j, rows in enumerate(self._spans()):
+            options = self.options(j)
+            features[rows, : options.shape[-2]] = options
+        return features
+
+    def _offered(self) -> Bool[np.ndarray, "N K"] | None:
+        """A decision with fewer options than others is not offered the rest."""
+        logs, width = self.demos, self.width
+        widths = [self.options(j).shape[-2] for j in range(len(logs))]
+        is_narrow = any(len(log) and own < width for log, own in zip(logs, widths, strict=True))
+        if not is_narrow and all(log.available is None for log in logs):
+            return None
+        offered = np.zeros((sum(map(len, logs)), width), bool)
+        for log, own, rows in zip(logs, widths, self._spans(), strict=True):
+            if len(log):
+                offered[rows, :own] = True if log.available is None else log.available
+        return offered
+
+    def _spans(self) -> list[slice]:
+        ends = np.cumsum([len(log) for log in self.demos])
+        return [slice(end - len(log), end) for log, end in zip(self.demos, ends, strict=True)]
+
+    def _pairs(self, decisions: Decisions) -> Int[np.ndarray, " N"]:
+        return np.asarray(decisions.expert, np.int64) * self.num_tasks + np.asarray(decisions.task)
+
+    def _beliefs(self, decisions: Decisions) -> Int[np.ndarray, " N"]:
+        """One for each pair of an expert and a task that occurs. The lone ones come last."""
+        keys = self._pairs(decisions) + self.is_lone(decisions) * len(self.demos) * self.num_tasks
+        return np.unique(keys, return_inverse=True)[1].astype(np.int32)
+
 
 def history_rows(bandit: Bandit, history: History, where: str = "history") -> Rows:
     return _recorded(bandit, history, _chosen(bandit, history, where), where)
 
 
-def _take(log: Any, at: np.ndarray) -> Any:
+def _check_arguments(bandit: object, logs: Sequence[Demonstrations], history: object) -> None:
+    if not isinstance(bandit, Bandit):
+        raise InputError(f"bandit must be a Bandit, not {type(bandit).__name__}")
+    if history is not None and not isinstance(history, History):
+        raise InputError(f"history must be a History, not {type(history).__name__}")
+    limits.within(len(logs), limits.MAX_EXPERTS, "experts", "pool experts into groups")
+    if bandit.is_independent:
+        cells, what = bandit.dim, "experts × arms"
+    else:
+        cells, what = bandit.dim**2, "experts × features²"
+    advice = "pool experts into groups, or use fewer features"
+    limits.within(len(logs) * cells, limits.MAX_CELLS // 4, what, advice)
+
+
+def _take(log: L, at: np.ndarray) -> L:
     names = ("arms", "rewards", "available", "features", "rows", "counts", "tasks")
-    return replace(log, **{k: x[at] for k in names if (x := getattr(log, k, None)) is not None})
+    columns = {name: x for name, x in vars(log).items() if name in names and x is not None}
+    return replace(log, **{name: x[at] for name, x in columns.items()})
 
 
-def _as_tuple(demos: Any) -> tuple[Demonstrations, ...]:
-    logs = () if demos is None else tuple(demos) if isinstance(demos, list | tuple) else (demos,)
-    for log in logs:
+def _as_tuple(demos: Demos) -> tuple[Demonstrations, ...]:
+    if demos is None:
+        return ()
+    logs = []
+    for log in demos if isinstance(demos, list | tuple) else [demos]:
         if not isinstance(log, Demonstrations):
             hint = "; pass it as history=" if isinstance(log, History) else ""
             raise InputError(
                 f"demos must be Demonstrations or a list of them, not {type(log).__name__}{hint}"
             )
-    return logs
+        logs.append(log)
+    return tuple(logs)
 
 
-def _expert_names(logs: Sequence[Demonstrations]) -> tuple[Any, ...]:
+def _expert_names(logs: Sequence[Demonstrations]) -> tuple[Hashable, ...]:
     names = [f"expert {j}" if log.name is None else log.name for j, log in enumerate(logs)]
     return checks.labels(names, "the list of experts")
 
 
-def _chosen(bandit: Bandit, log: Demonstrations | History, where: str) -> np.ndarray:
-    count, features = bandit.num_arms, log.features
-    if features is None and bandit.actions is None and len(log):
-        raise InputError(f"{where}: a contextual bandit needs features= for each decision")
-    if features is not None:
-        if features.shape[-1] != bandit.dim:
-            raise InputError(
-                f"{where}: {features.shape[-1]} features, but the bandit has {bandit.dim}"
-            )
-        if features.ndim == 3:
-            if count not in (None, features.shape[1]):
-                raise InputError(
-                    f"{where}: features has {features.shape[1]} options, "
-                    f"but the bandit has {count} arms"
-                )
-            count = features.shape[1]
+def _chosen(bandit: Bandit, log: Demonstrations | History, where: str) -> Int[np.ndarray, " N"]:
+    count = _num_options(bandit, log, where)
     arms = arm_indices(bandit, log.arms, count, where)
-    available = getattr(log, "available", None)
-    if available is not None and len(log):
-        if available.shape[1] != count:
-            raise InputError(
-                f"{where}: available has {available.shape[1]} columns, but there are {count} arms"
-            )
-        absent = ~available[np.arange(len(arms)), arms]
-        if absent.any():
-            row = int(absent.argmax())
-            arm = log.arms[row : row + 1].tolist()[0]
-            raise InputError(f"{where}, row {row}: the chosen arm {arm!r} was not on offer")
+    if isinstance(log, History) or log.available is None or not len(log):
+        return arms
+    if (columns := log.available.shape[1]) != count:
+        raise InputError(f"{where}: available has {columns} columns, but there are {count} arms")
+    absent = ~log.available[np.arange(len(arms)), arms]
+    if absent.any():
+        row = int(absent.argmax())
+        arm = log.arms[row : row + 1].tolist()[0]
+        raise InputError(f"{where}, row {row}: the chosen arm {arm!r} was not on offer")
     return arms
+
+
+def _num_options(bandit: Bandit, log: Demonstrations | History, where: str) -> int | None:
+    """None if neither the bandit nor the log tells."""
+    features = log.features
+    if features is None:
+        if bandit.actions is None and len(log):
+            raise InputError(f"{where}: a contextual bandit needs features= for each decision")
+        return bandit.num_arms
+    if features.shape[-1] != bandit.dim:
+        raise InputError(f"{where}: {features.shape[-1]} features, but the bandit has {bandit.dim}")
+    if features.ndim == 2:
+        return bandit.num_arms
+    if bandit.num_arms not in (None, features.shape[1]):
+        raise InputError(
+            f"{where}: features has {features.shape[1]} options, "
+            f"but the bandit has {bandit.num_arms} arms"
+        )
+    return features.shape[1]
 
 
 def _recorded(bandit: Bandit, log: Demonstrations | History, arms: np.ndarray, where: str) -> Rows:

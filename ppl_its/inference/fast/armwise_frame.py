@@ -12,12 +12,12 @@ numbers in the comments are equations of docs/frames.md.
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ppl_its.inference.fast.newton import Concave, Point, find_mode
+from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.noncentred import (
     NonCentredFrame,
     cautious_error_scale,
@@ -27,6 +27,8 @@ from ppl_its.inference.fast.noncentred import (
     surrogate_beta,
     to_members,
 )
+from ppl_its.inference.fast.statistics import Statistics
+from ppl_its.inference.newton import Concave, find_mode
 from ppl_its.inference.target import Jumps
 from ppl_its.model.parameters import Parameters
 from ppl_its.runtime.linalg import (
@@ -38,9 +40,6 @@ from ppl_its.runtime.linalg import (
     solve,
     static,
 )
-
-if TYPE_CHECKING:
-    from ppl_its.inference.fast.evidence import Evidence
 
 
 class LogitSurrogate(NamedTuple):
@@ -72,7 +71,7 @@ class ArmwiseFrame(NonCentredFrame):
     jumps: Jumps = static()
 
     @classmethod
-    def fit(cls, evidence: "Evidence", previous: "ArmwiseFrame | None") -> "ArmwiseFrame":
+    def fit(cls, evidence: Statistics, previous: "ArmwiseFrame | None") -> "ArmwiseFrame":
         model, zeros = evidence.model, jnp.zeros(evidence.dim)
         if previous is None:
             logits, start, near = _fit_logits(evidence), None, None
@@ -96,7 +95,7 @@ class ArmwiseFrame(NonCentredFrame):
         experts, arms = self.logits.value.shape
         return self.offset.size + experts + arms * (1 + experts + self.num_groups)
 
-    def place(self, z: Array, parameters: Parameters, evidence: "Evidence") -> tuple[Point, Array]:
+    def place(self, z: Array, parameters: Parameters, evidence: Statistics) -> tuple[Point, Array]:
         model, rewards, count = evidence.model, self.parabola, len(self.logits.value)
         noise, member = Point.split(z[count:], model.dim), model.membership
         by_group, by_member = partial(sum_by_group, member), partial(to_members, member)
@@ -154,7 +153,7 @@ class ArmwiseFrame(NonCentredFrame):
 
 
 def fit_parabola(
-    evidence: "Evidence", parameters: Parameters, near: Array | None = None
+    evidence: Statistics, parameters: Parameters, near: Array | None = None
 ) -> RewardExpansion:
     """Where the rewards are not Gaussian, the search for the mode starts `near`."""
     model, rewards = evidence.model, evidence.rewards
@@ -178,7 +177,7 @@ def fit_parabola(
     return RewardExpansion(theta, *rewards.expand_armwise(theta, parameters), parameters.noise_sd)
 
 
-def _fit_logits(evidence: "Evidence") -> LogitSurrogate:
+def _fit_logits(evidence: Statistics) -> LogitSurrogate:
     """(13) Fit each expert's logits to their own choices, so that they hold for a wrong one too."""
     model, choices, parameters = evidence.model, evidence.choices.as_softmax(), evidence.typical
     if not model.num_experts:

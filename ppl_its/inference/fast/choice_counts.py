@@ -1,17 +1,19 @@
 """The choices as counts for each distinct choice set, and the softmax's derivatives on them."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Bool, Float, Int
 
 from ppl_its.errors import SamplerError
-from ppl_its.problem import Problem, limits
-from ppl_its.runtime.diagonal import Diagonal, dense
+from ppl_its.model.spec import ModelSpec
+from ppl_its.problem import Decisions, limits
+from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.linalg import (
     LIGHT,
     apply,
@@ -25,6 +27,8 @@ from ppl_its.runtime.loops import namespace, sum_by
 from ppl_its.runtime.metering import counted
 from ppl_its.runtime.size_classes import size_class, widened
 
+T = TypeVar("T")
+
 
 class Factors(NamedTuple):
     """Changing features as `basis @ mixing`, where a few columns of a log fill many entries of θ.
@@ -32,8 +36,8 @@ class Factors(NamedTuple):
     With a context, each option's features are the same few numbers in its own arm's entries.
     """
 
-    basis: Any  # (..., S, C): the distinct columns
-    mixing: Any  # (C, K, d): 1 where a column goes
+    basis: Float[AnyArray, "B S C"]  # the distinct columns
+    mixing: Float[AnyArray, "C K d"]  # 1 where a column goes
 
     def apply(self, weights: Array) -> Array:
         """(..., S, K): the logits, from `weights` (..., d)."""
@@ -49,12 +53,12 @@ class Choices:
     `weights` of shape (J, d): each expert's β ϑ.
     """
 
-    counts: Array  # (B, S, K)
-    available: Array | None  # (B, S, K) booleans; None if everything always was
+    counts: Float[Array, "B S K"]
+    available: Bool[Array, "B S K"] | None  # None if everything always was
     # (B, S, K, d), or (K, d) if shared, or None for independent arms. For the softmax they are
     # centred, which leaves it as it is.
-    features: Array | None
-    owner: Array | None  # (B,) each block's expert; None if block j is expert j's
+    features: Float[Array, "*sets K d"] | None
+    owner: Int[Array, " B"] | None  # each block's expert; None if block j is expert j's
     num_experts: int = static()
     max_rows: int = static()  # The longest log, or d if less: bounds `empirical_fisher`'s rank.
     is_softmax: bool = static()  # If not, the derivatives below only guide a frame.
@@ -69,12 +73,11 @@ class Choices:
 
     def of_first(self, count: int) -> "Choices":
         """Without the later options, where features change and those were never on offer."""
-        counts, available = (
-            x if x is None else x[..., :count] for x in (self.counts, self.available)
-        )
+        counts = self.counts[..., :count]
+        available = None if self.available is None else self.available[..., :count]
         factors = self.factors and self.factors._replace(mixing=self.factors.mixing[:, :count])
         features = None if self.features is None else self.features[:, :, :count]
-        return replace(self, counts=counts, available=available, features=features, factors=factors)  # type: ignore[arg-type]
+        return replace(self, counts=counts, available=available, features=features, factors=factors)
 
     def totals(self) -> Array:
         """(J, K): how often each expert chose each option."""
@@ -92,24 +95,6 @@ class Choices:
             )
         logits, odds = self._logits(counted(weights))
         return (self.counts * logits).sum() - (self.counts.sum(-1) * jnp.log(odds.sum(-1))).sum()
-
-    def lapsing_log_likelihoods(self, weights: Array, lapse: Array, is_heard: Array) -> Array:
-        """(B,): of the experts who are heard (J,), who choose at random with the chance `lapse`."""
-        odds, (lapse, is_heard) = (
-            self._logits(counted(weights))[1],
-            self.per_block((lapse, is_heard)),
-        )
-        width = (
-            self.counts.shape[-1]
-            if self.available is None
-            else self.available.sum(-1, keepdims=True)
-        )
-        counts, total = self.counts * is_heard[:, None, None], odds.sum(-1, keepdims=True)
-        if self.features_change:  # Each set has one choice, and so needs one logarithm.
-            odds = jnp.where(self.counts > 0, odds, 0.0).sum(-1, keepdims=True)
-            counts = counts.sum(-1, keepdims=True)
-        chances = (1 - lapse[:, None, None]) / total * odds + lapse[:, None, None] / width
-        return (counts * jnp.log(jnp.where(counts > 0, chances, 1.0))).sum((1, 2))
 
     def log_likelihoods(self, weights: Array) -> Array:
         """(J,): each expert's part of the softmax's `log_likelihood`."""
@@ -140,36 +125,16 @@ class Choices:
         seen = self.per_expert((offered * (2 - miss) - 2 * (self.counts * chances).sum(-1)).sum(1))
         return scores * jnp.where(seen > expected, expected / seen, 1.0).clip(0, 1)[:, None, None]
 
-    def variances(self, root: Any, xp: Any) -> Any:
-        """(J,): the mean variance of a·x among a decision's options, for x ~ N(0, root rootᵀ).
-
-        `root` is (d, r), or (J, d, r) with one for each expert. `xp` is NumPy or JAX's NumPy.
-        """
-        shares = xp.ones_like(self.counts) if self.available is None else 1.0 * self.available
-        shares = shares / shares.sum(-1, keepdims=True)
-        root = self.per_block(root) if root.ndim == 3 else root
-        if self.features is None and isinstance(root, Diagonal):
-            sets = (shares * (1 - shares) * root.entries.reshape(-1, 1, root.shape[-1]) ** 2).sum(
-                -1
-            )
-        else:
-            root = dense(root).reshape(-1, 1, *root.shape[-2:])
-            values = root if self.features is None else xp.matmul(self.features, root)
-            values = values - values[..., :1, :]  # A large common part would cost precision.
-            means = xp.matmul(shares[..., None, :], values)[..., 0, :]
-            sets = (shares * (values**2).sum(-1)).sum(-1) - (means**2).sum(-1)
-        rows = self.counts.sum(-1)
-        totals = xp.stack([(rows * sets).sum(1), rows.sum(1)])
-        if self.owner is not None:
-            totals = totals @ (self.owner[:, None] == xp.arange(self.num_experts)[None, :])
-        return totals[0].clip(0) / totals[1].clip(1e-300)
+    def logits(self, weights: Float[Array, "J d"]) -> Float[Array, "B S K"]:
+        """β a·ϑ, for each option of each set. Sets whose features are the same share a row."""
+        own = self.per_block(weights)
+        if self.factors:
+            return self.factors.apply(own)
+        return own[:, None, :] if self.features is None else apply(self.features, own[:, None, :])
 
     def _logits(self, weights: Array) -> tuple[Array, Array]:
-        logits = self.per_block(weights)[:, None, :]
-        if self.factors:
-            logits = self.factors.apply(logits[:, 0])
-        elif self.features is not None:
-            logits = apply(self.features, logits)
+        """Less their largest, and the odds of what is on offer."""
+        logits = self.logits(weights)
         masked = logits if self.available is None else jnp.where(self.available, logits, -jnp.inf)
         top = lax.stop_gradient(masked.max(-1, keepdims=True))
         return logits - top, jnp.exp(masked - top)
@@ -200,7 +165,7 @@ class Choices:
         cross = product(transpose(half), means)
         return self.per_expert(squares - cross - transpose(cross))
 
-    def per_block(self, experts: Any) -> Any:
+    def per_block(self, experts: T) -> T:
         """(B, ...): each block's own row of every array (J, ...) in a pytree."""
         return experts if self.owner is None else jax.tree.map(lambda x: x[self.owner], experts)
 
@@ -211,111 +176,87 @@ class Choices:
         return jnp.zeros((self.num_experts, *blocks.shape[1:])).at[self.owner].add(blocks)
 
 
-class Counted(NamedTuple):
-    choices: Choices
-    places: list[np.ndarray]  # for each expert (N,): each decision's set among all B × S
+class _Blocks(NamedTuple):
+    """Where each set of options lies among the B × S places."""
+
+    shape: tuple[int, int]
+    place: Int[np.ndarray, " sets"]
+    owner: Int[np.ndarray, " B"] | None
+
+    @classmethod
+    def of(cls, expert: Int[np.ndarray, " sets"], num_experts: int) -> "_Blocks":
+        sizes = np.bincount(expert, minlength=num_experts)
+        size = int(sizes.max(initial=1))
+        if size * num_experts > 2 * sizes.sum() + 64:
+            size = -(-int(sizes.sum()) // num_experts) + 1
+        blocks = np.maximum(1, -(-sizes // size))
+        first_place = (np.cumsum(blocks) - blocks) * size
+        first_set = np.cumsum(sizes) - sizes
+        place = np.arange(len(expert)) + (first_place - first_set)[expert]
+        owner = None if (blocks == 1).all() else np.repeat(np.arange(num_experts), blocks)
+        return cls((int(blocks.sum()), size), place, owner)
+
+    def laid_out(self, rows: AnyArray, fill: float | bool) -> AnyArray:
+        """(B, S, ...), from a row for each set."""
+        count = self.shape[0] * self.shape[1]
+        if len(rows) < count:
+            table = np.full((count, *rows.shape[1:]), fill)
+            table[self.place] = rows
+            rows = table
+        return rows.reshape(*self.shape, *rows.shape[1:])
 
 
-def tally(
-    experts: Sequence[Any],
-    available: Any,
-    features: Any,
-    places: Any,
-    chosen: Any,
-    weights: Any,
-    *,
-    max_rows: int,
-    owner: Any = None,
-) -> Choices:
-    """Count decisions, in NumPy for a user's log and while JAX traces for a simulated one.
-
-    Args:
-        experts: for each, anything with their `choice` and whether they have `lapses`.
-        available: (B, S, K), for every set of options.
-        features: as in `Choices`, before they are centred.
-        places, chosen, weights: (N,): each decision's set among all B × S, its option, its weight.
-    """
-    xp, is_centred = namespace(chosen), all(x.choice is None for x in experts)
-    counts = sum_by(places * available.shape[-1] + chosen, weights, available.size)
-    if features is not None and features.ndim == 4:
-        shares = available / available.sum(-1, keepdims=True)
-        features = features - is_centred * (shares[..., None, :] @ features)
-        features = xp.where(available[..., None], features, 0.0)
-    elif features is not None:
-        features = features - is_centred * features.mean(0)
-    is_softmax = is_centred and not any(x.lapses for x in experts)
-    counts = 1.0 * counts.reshape(available.shape)
-    return Choices(counts, available, features, owner, len(experts), max_rows, is_softmax)
-
-
-def width_of(problem: Problem) -> int:
-    """The most options in any decision."""
-    widths = (problem.options(j).shape[-2] for j in range(len(problem.demos)))
-    return max(problem.bandit.num_arms or 1, *widths, 1)
-
-
-def count_choices(problem: Problem, weights: Sequence[np.ndarray] | None = None) -> Counted:
-    """Reduce every expert's log to counts. With `weights`, each decision counts so many times."""
-    bandit, logs = problem.bandit, problem.demos
-    changing = bandit.actions is None or any(log.features is not None for log in logs)
-    width = width_of(problem)
-    tables = [_sets(problem, j, width, changing) for j in range(len(logs))]
-    sizes = np.array([len(table[0]) for table in tables], dtype=int)
-    size = int(sizes.max(initial=1))
-    if size * len(logs) > 2 * sizes.sum() + 64:
-        size = -(-int(sizes.sum()) // len(logs)) + 1
-    blocks = np.maximum(1, -(-sizes // size))
-    cells = int(blocks.sum()) * size * width * (bandit.dim if changing else 1)
-    limits.within(cells, limits.MAX_CELLS, "numbers in the choice sets", "fit a sample of the log")
-
-    starts = (np.cumsum(blocks) - blocks) * size
-
-    def stacked(column: int, fill: Any, *tail: int) -> Any:
-        result = np.full((int(blocks.sum()) * size, width, *tail), fill)
-        for start, table in zip(starts, tables, strict=True):
-            result[start : start + len(table[column])] = table[column]
-        return result.reshape(int(blocks.sum()), size, width, *tail)
-
-    places = [start + table[1] for start, table in zip(starts, tables, strict=True)]
-    available = stacked(0, True)
-    features: Any = None if bandit.is_independent else bandit.actions
-    features = stacked(2, 0.0, bandit.dim) if changing else features
-    sets, chosen = (np.concatenate([np.zeros(0, np.int64), *x]) for x in (places, problem.chosen))
-    counts = np.concatenate([[], *(log.repeats for log in logs)])
-    choices = tally(
-        problem.experts,
-        available,
-        features,
-        sets,
-        chosen,
-        counts * np.concatenate(weights) if weights else counts,
-        max_rows=min(bandit.dim, max((log.size for log in logs), default=0)),
-        owner=None if (blocks == 1).all() else np.repeat(np.arange(len(logs)), blocks),
+def count_choices(spec: ModelSpec, decisions: Decisions) -> Choices:
+    """In NumPy for a user's log, and while JAX traces for a simulated one, which has no gaps."""
+    assert decisions.choice is not None
+    first, set_of = decisions.sets()
+    blocks = _Blocks.of(np.asarray(decisions.expert)[first], spec.num_experts)
+    cells = blocks.shape[0] * blocks.shape[1] * decisions.width
+    numbers = cells * (spec.dim if decisions.options_change else 1)
+    limits.within(
+        numbers, limits.MAX_CELLS, "numbers in the choice sets", "fit a sample of the log"
     )
-    if available.all() and all(log.available is None for log in logs):
-        choices = replace(choices, available=None)
-    return Counted(replace(choices, factors=_factored(features) if changing else None), places)
+
+    places = blocks.place[set_of] * decisions.width + decisions.choice
+    counts = 1.0 * sum_by(places, decisions.weights, cells).reshape(*blocks.shape, decisions.width)
+    available = None
+    if decisions.offered is not None:
+        available = blocks.laid_out(decisions.offered[first], True)
+
+    is_centred = all(cohort.choice is None for cohort in spec.experts)
+    features = None if isinstance(decisions.options, Diagonal) else decisions.options
+    factors = None
+    if features is not None and decisions.options_change:
+        features = blocks.laid_out(features, 0.0)
+        factors = _factored(features) if isinstance(features, np.ndarray) else None
+    if features is not None:
+        features = _on_offer(features, available, is_centred=is_centred)
+    return Choices(
+        counts=counts,
+        available=available,
+        features=features,
+        owner=blocks.owner,
+        num_experts=spec.num_experts,
+        max_rows=min(spec.dim, _longest_log(decisions)),
+        is_softmax=is_centred and not any(cohort.lapses for cohort in spec.experts),
+        factors=factors,
+    )
 
 
-def _sets(problem: Problem, expert: int, width: int, changing: bool) -> tuple[np.ndarray, ...]:
-    """One expert's offers (S, K), each decision's set (N,), and any features (S, K, d)."""
-    arms, offered = problem.chosen[expert], problem.demos[expert].available
-    if not changing:
-        if offered is None or not len(arms):
-            return np.ones((1, width), bool), 0 * arms
-        packed = np.ascontiguousarray(np.packbits(offered, axis=1))
-        keys = packed.view(f"V{packed.shape[1]}").ravel()
-        _, first, set_of = np.unique(keys, return_index=True, return_inverse=True)
-        return offered[first], set_of
-    options = problem.options(expert)
-    count, dim = options.shape[-2:]
-    limits.within(len(arms) * width * dim, limits.MAX_CELLS, "feature values", "use fewer rows")
-    available = np.zeros((len(arms), width), bool)
-    if len(arms):
-        available[:, :count] = True if offered is None else offered
-    features = np.zeros((len(arms), width, dim))
-    features[:, :count] = options
-    return available, np.arange(len(arms)), features
+def _on_offer(features: AnyArray, available: AnyArray | None, *, is_centred: bool) -> AnyArray:
+    """The features as `Choices` keeps them. Changing ones are 0 for what is not on offer."""
+    if features.ndim == 2 or available is None:
+        return features - features.mean(-2, keepdims=True) if is_centred else features
+    if is_centred:
+        shares = available / available.sum(-1, keepdims=True)
+        features = features - shares[..., None, :] @ features
+    return namespace(features).where(available[..., None], features, 0.0)
+
+
+def _longest_log(decisions: Decisions) -> int:
+    weights = decisions.weight
+    repeats = weights.clip(1) if isinstance(weights, np.ndarray) else None
+    return int(np.bincount(np.asarray(decisions.expert), repeats).max(initial=0))
 
 
 def _factored(features: np.ndarray) -> Factors | None:

@@ -6,24 +6,21 @@ each move by itself. `HierarchicalFrame` hides that, as it places θ by every ex
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl_its.inference.fast import any_parts
+from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.hierarchical_frame import Common, HierarchicalFrame
-from ppl_its.inference.fast.newton import Point
 from ppl_its.inference.fast.noncentred import partly_centred
+from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.target import Jumps
 from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.runtime.linalg import pytree, static
-
-if TYPE_CHECKING:
-    from ppl_its.inference.fast.evidence import Evidence
 
 _CROWD = 32  # With fewer experts, two blocks save less time than they take to compile.
 
@@ -66,7 +63,7 @@ class CrowdFrame:
     def jumps(self) -> Jumps:
         return tuple((at - self.first, gap) for at, gap in self.whole.jumps if at >= self.first)
 
-    def row_jumps(self, evidence: "Evidence") -> tuple[np.ndarray, np.ndarray]:
+    def row_jumps(self, evidence: Statistics) -> tuple[np.ndarray, np.ndarray]:
         """Masks of the entries of `rows` that can have two modes, and each mask's gap between them.
 
         A mask has at most one entry in a row. A gap that is not known is 0.
@@ -78,15 +75,15 @@ class CrowdFrame:
             mask[list(cohort.members), self.traits.index(name)] = True
         return masks, np.array([jumps[at.start] or 0.0 for *_, at in found])
 
-    def log_density(self, z: Array, evidence: "Evidence") -> Array:
+    def log_density(self, z: Array, evidence: Statistics) -> Array:
         """The joint log density at z and `rows`, up to a constant."""
         point, parameters, rest = self._constrain(z, evidence)
         return evidence.log_joint(point, parameters) + rest
 
-    def sample(self, z: Array, evidence: "Evidence") -> Sample:
+    def sample(self, z: Array, evidence: Statistics) -> Sample:
         return evidence.sample(*self._constrain(z, evidence)[:2])
 
-    def row_densities(self, z: Array, evidence: "Evidence") -> Callable[[Array], Array]:
+    def row_densities(self, z: Array, evidence: Statistics) -> Callable[[Array], Array]:
         """From any `rows`, each expert's log density given z, (J,), up to a constant."""
         model, common, count = evidence.model, self._common(z, evidence), len(self.traits)
         # A trait that an expert lacks has a standard normal in its place.
@@ -101,14 +98,14 @@ class CrowdFrame:
             if choices.is_softmax:
                 fit = choices.log_likelihoods(evidence.effective_beta(parameters)[:, None] * belief)
             else:
-                by_block = any_parts.choice_log_likelihoods(model, parameters, belief, choices)
+                by_block = evidence.choice_log_likelihoods(parameters, belief)
                 fit = choices.per_expert(by_block)
             squares = (own**2).sum(-1) + (is_spare * rows[:, :count] ** 2).sum(-1)
             return prior + volume + fit - 0.5 * squares
 
         return densities
 
-    def _constrain(self, z: Array, evidence: "Evidence") -> tuple[Point, Parameters, Array]:
+    def _constrain(self, z: Array, evidence: Statistics) -> tuple[Point, Parameters, Array]:
         common, errors = self._common(z, evidence), self.rows[:, len(self.traits) :]
         standard = self._standard(z, self.rows, evidence)
         parameters, log_prior = running.constrain(evidence.model, standard)
@@ -116,14 +113,14 @@ class CrowdFrame:
         point = Point(common.theta, jnp.concatenate([own, common.shared]))
         return point, parameters, log_prior + common.log_volume + volumes.sum()
 
-    def _common(self, z: Array, evidence: "Evidence") -> Common:
+    def _common(self, z: Array, evidence: Statistics) -> Common:
         standard = self._standard(z, self.typical_rows, evidence)
         noise = Point.split(z[len(standard) - self.first :], evidence.dim)
         return self.whole.place_common(
             *noise, running.constrain(evidence.model, standard)[0], evidence
         )
 
-    def _standard(self, z: Array, rows: Array, evidence: "Evidence") -> Array:
+    def _standard(self, z: Array, rows: Array, evidence: Statistics) -> Array:
         """All the parameters, as `running.constrain` takes them."""
         own = [
             cohort.rows(rows[:, self.traits.index(name)])

@@ -5,19 +5,21 @@ The numbers in the comments are equations of docs/frames.md.
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_its.inference.fast.newton import Point, find_mode
+from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.noncentred import (
     cautious_error_scale,
     find_offset,
     sum_by_group,
     surrogate_beta,
 )
+from ppl_its.inference.fast.statistics import Statistics
+from ppl_its.inference.newton import find_mode
 from ppl_its.model.parameters import Parameters
 from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.linalg import (
@@ -30,9 +32,6 @@ from ppl_its.runtime.linalg import (
     transpose,
 )
 
-if TYPE_CHECKING:
-    from ppl_its.inference.fast.evidence import Evidence
-
 _CUTS = 6.0  # n choices add at most n² over this to the precision of a standardised error.
 
 
@@ -44,7 +43,7 @@ class Surrogate(NamedTuple):
     value: Array  # (J, r)
     precision: Array  # (J, r), for each decision of the log
 
-    def without_errors(self, evidence: "Evidence", parameters: Parameters) -> tuple[Array, ...]:
+    def without_errors(self, evidence: Statistics, parameters: Parameters) -> tuple[Array, ...]:
         """(5) β (J, 1), and the precision of each expert's own error and the gain, both (J, r).
 
         With that error integrated out, the gain turns a residual in `value` into a gradient of the
@@ -74,7 +73,7 @@ class Anchor(NamedTuple):
     noise_sd: Array
 
 
-def fit_surrogate(evidence: "Evidence") -> Surrogate:
+def fit_surrogate(evidence: Statistics) -> Surrogate:
     """(6) It is fitted to the choices alone, so that it holds even if an expert is wrong."""
     model, parameters = evidence.model, evidence.typical
     scale, root = cautious_error_scale(evidence, parameters), dense(model.belief_root)
@@ -96,7 +95,7 @@ def fit_surrogate(evidence: "Evidence") -> Surrogate:
 
 
 def find_anchor(
-    evidence: "Evidence", surrogate: Surrogate, start: Array | None, near: Array | None
+    evidence: Statistics, surrogate: Surrogate, start: Array | None, near: Array | None
 ) -> tuple[Anchor, Array, Array]:
     """The anchor, and the posterior mean and sd of each standardised parameter, roughly."""
     model, typical = evidence.model, evidence.typical
@@ -115,7 +114,7 @@ def find_anchor(
 
 
 def _anchor(
-    evidence: "Evidence", surrogate: Surrogate, parameters: Parameters, near: Array
+    evidence: Statistics, surrogate: Surrogate, parameters: Parameters, near: Array
 ) -> Anchor:
     """(7) Each expert's precision and gradient are in θ, at the Gaussian factor's centre."""
     model, base, projection = (

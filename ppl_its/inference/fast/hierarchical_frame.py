@@ -9,14 +9,15 @@ The Gaussian's precision is taken as diagonal in bases that are found once, at t
 an evaluation needs no factorisation. The numbers in the comments are equations of docs/frames.md.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.gaussian_surrogate import Surrogate, find_anchor, fit_surrogate
-from ppl_its.inference.fast.newton import Point
 from ppl_its.inference.fast.noncentred import NonCentredFrame, jumps_of, sum_by_group, to_members
+from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.target import Jumps
 from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
@@ -31,9 +32,6 @@ from ppl_its.runtime.linalg import (
     static,
     transpose,
 )
-
-if TYPE_CHECKING:
-    from ppl_its.inference.fast.evidence import Evidence
 
 
 class PriorScaleTerms(NamedTuple):
@@ -95,7 +93,7 @@ class HierarchicalFrame(NonCentredFrame):
     jumps: Jumps = static()
 
     @classmethod
-    def fit(cls, evidence: "Evidence", previous: "HierarchicalFrame | None") -> "HierarchicalFrame":
+    def fit(cls, evidence: Statistics, previous: "HierarchicalFrame | None") -> "HierarchicalFrame":
         model, root = evidence.model, dense(evidence.model.prior_root)
         if previous is None:
             surrogate, start, near = fit_surrogate(evidence), None, None
@@ -144,7 +142,7 @@ class HierarchicalFrame(NonCentredFrame):
         groups = 0 if self.crowds is None else len(self.crowds.member)
         return self.offset.size + self.anchor.size * (1 + len(self.seen_anchor) + groups)
 
-    def place(self, z: Array, parameters: Parameters, evidence: "Evidence") -> tuple[Point, Array]:
+    def place(self, z: Array, parameters: Parameters, evidence: Statistics) -> tuple[Point, Array]:
         noise, count = Point.split(z, self.anchor.size), len(self.seen_anchor)
         common = self.place_common(noise.theta, noise.error[count:], parameters, evidence)
         own, volumes = self.place_own(noise.error[:count], common, parameters, evidence)
@@ -152,7 +150,7 @@ class HierarchicalFrame(NonCentredFrame):
         return point, common.log_volume + volumes.sum()
 
     def place_common(
-        self, z: Array, shared: Array, parameters: Parameters, evidence: "Evidence"
+        self, z: Array, shared: Array, parameters: Parameters, evidence: Statistics
     ) -> Common:
         """θ and the groups' errors, at their entries of z: (d,) and (G, d)."""
         surrogate, groups = self.observation, self.crowds
@@ -217,7 +215,7 @@ class HierarchicalFrame(NonCentredFrame):
         return Common(theta, shared, self.seen_anchor + seen(guess + step, moved), log_volume)
 
     def place_own(
-        self, z: Array, common: Common, parameters: Parameters, evidence: "Evidence"
+        self, z: Array, common: Common, parameters: Parameters, evidence: Statistics
     ) -> tuple[Array, Array]:
         """(12) The experts' errors at their entries of z, (J, d), and each one's log Jacobian."""
         surrogate = self.observation

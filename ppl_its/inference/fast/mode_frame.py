@@ -1,19 +1,18 @@
 """The frame for known competence: centred on the mode, and whitened there (docs/frames.md)."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
-from ppl_its.inference.fast.newton import TOLERANCE, Curvature, Point, find_mode
+from ppl_its.inference.fast.conditional import Curvature, Point
 from ppl_its.inference.fast.point_frame import PointFrame
+from ppl_its.inference.fast.statistics import Statistics
+from ppl_its.inference.newton import TOLERANCE, find_mode
 from ppl_its.inference.target import Jumps
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Sample
 from ppl_its.runtime.linalg import apply, back_substitute, pytree
-
-if TYPE_CHECKING:
-    from ppl_its.inference.fast.evidence import Evidence
 
 
 @pytree
@@ -29,7 +28,7 @@ class ModeFrame(PointFrame):
 
     @classmethod
     def fit(
-        cls, evidence: "Evidence", previous: "ModeFrame | None", *, laplace: bool = False
+        cls, evidence: Statistics, previous: "ModeFrame | None", *, laplace: bool = False
     ) -> "ModeFrame":
         """With `laplace` the curvature is the Hessian itself, however greedy an expert is."""
         conditional, start = evidence.conditional(), previous and previous.mode
@@ -47,10 +46,10 @@ class ModeFrame(PointFrame):
         shift = self.curvature.spread(Point.split(z, len(self.mode.theta)))
         return Point(*map(jnp.add, self.mode, shift))
 
-    def constrain(self, z: Array, evidence: "Evidence") -> tuple[Point, Parameters, Array]:
+    def constrain(self, z: Array, evidence: Statistics) -> tuple[Point, Parameters, Array]:
         return self.point(z), evidence.fixed, self.log_volume
 
-    def invert(self, sample: Sample, evidence: "Evidence", elsewhere: Array) -> Array:
+    def invert(self, sample: Sample, evidence: Statistics, elsewhere: Array) -> Array:
         (point, is_given), (theta_root, error_root, coupling) = (
             evidence.point_of(sample),
             self.curvature,

@@ -1,21 +1,19 @@
 """The frame that does nothing for a sampler: the model's own sites, each made unconstrained."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions.transforms import biject_to
 
-from ppl_its.inference.fast.newton import Point
+from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.point_frame import PointFrame
+from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.target import Jumps
 from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Sample
 from ppl_its.runtime.linalg import pytree, static
-
-if TYPE_CHECKING:
-    from ppl_its.inference.fast.evidence import Evidence
 
 
 @pytree
@@ -39,7 +37,7 @@ class ModelCoordinates(PointFrame):
         return value, fn.log_prob(value).sum() + transform.log_abs_det_jacobian(free, value).sum()
 
     @classmethod
-    def of(cls, evidence: "Evidence") -> "ModelCoordinates":
+    def of(cls, evidence: Statistics) -> "ModelCoordinates":
         model = evidence.model
         entries = model.dim * (1 + model.num_experts + model.num_groups)
         return cls(evidence.fingerprint(), len(model.places()), entries)
@@ -48,12 +46,12 @@ class ModelCoordinates(PointFrame):
     def size(self) -> int:
         return self.num_parameters + self.num_entries
 
-    def constrain(self, z: Array, evidence: "Evidence") -> tuple[Point, Parameters, Array]:
+    def constrain(self, z: Array, evidence: Statistics) -> tuple[Point, Parameters, Array]:
         first, rest = z[: self.num_parameters], z[self.num_parameters :]
         found = running.parameters_at(evidence.model, first, convert=self.convert)
         return Point.split(rest, evidence.dim), *found
 
-    def invert(self, sample: Sample, evidence: "Evidence", elsewhere: Array) -> Array:
+    def invert(self, sample: Sample, evidence: Statistics, elsewhere: Array) -> Array:
         point, is_given = evidence.point_of(sample, _off_support)
         rest = jnp.where(is_given.flat(), point.flat(), elsewhere[self.num_parameters :])
         return jnp.concatenate([running.coordinates_of(evidence.model, sample, _off_support), rest])

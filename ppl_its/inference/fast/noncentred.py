@@ -6,7 +6,7 @@ z holds the parameters first, and then θ and the errors, standardised given the
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +14,14 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
 
-from ppl_its.inference.fast.newton import Point
+from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.point_frame import PointFrame
+from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.target import Jumps
 from ppl_its.model import priors, running
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Cohort, ModelSpec, Sample
 from ppl_its.runtime.linalg import apply_transposed, diagonal
-
-if TYPE_CHECKING:
-    from ppl_its.inference.fast.evidence import Evidence
 
 # A pooled λ has one mode a priori. Only among this few experts can it have two a posteriori.
 _FEW = 8
@@ -38,17 +36,17 @@ class NonCentredFrame(PointFrame):
     is_log_concave = False
 
     @abstractmethod
-    def place(self, z: Array, parameters: Parameters, evidence: "Evidence") -> tuple[Point, Array]:
+    def place(self, z: Array, parameters: Parameters, evidence: Statistics) -> tuple[Point, Array]:
         """θ and the errors at the rest of z, and the log Jacobian."""
 
-    def constrain(self, z: Array, evidence: "Evidence") -> tuple[Point, Parameters, Array]:
+    def constrain(self, z: Array, evidence: Statistics) -> tuple[Point, Parameters, Array]:
         count = self.offset.size
         standard = partly_centred(self.offset + self.width * z[:count], evidence)
         parameters, log_prior = running.constrain(evidence.model, standard)
         point, log_volume = self.place(z[count:], parameters, evidence)
         return point, parameters, log_prior + log_volume + jnp.log(self.width).sum()
 
-    def invert(self, sample: Sample, evidence: "Evidence", elsewhere: Array) -> Array:
+    def invert(self, sample: Sample, evidence: Statistics, elsewhere: Array) -> Array:
         standard, parameters = (
             running.standardise(evidence.model, sample),
             evidence.parameters(sample),
@@ -66,7 +64,7 @@ class NonCentredFrame(PointFrame):
         return jnp.concatenate([first, start - step])
 
 
-def partly_centred(standard: Array, evidence: "Evidence") -> Array:
+def partly_centred(standard: Array, evidence: Statistics) -> Array:
     """Let the population move without its members, as far as their own choices hold them.
 
     A member's score is the population's plus one of their own. Where the data fix that sum, the two
@@ -95,13 +93,13 @@ def to_members(member: Array, groups: Array) -> Array:
     return (member.reshape(*member.shape, *[1] * (groups.ndim - 1)) * groups[:, None]).sum(0)
 
 
-def cautious_error_scale(evidence: "Evidence", parameters: Parameters) -> Array:
+def cautious_error_scale(evidence: Statistics, parameters: Parameters) -> Array:
     """`error_scale` with each inferred λ at most 1, so that a surrogate suits a guesser too."""
     cautious = evidence.error_scale(parameters._replace(lam=jnp.minimum(parameters.lam, 1.0)))
     return jnp.where(evidence.model.follows_prior, cautious, evidence.error_scale(parameters))
 
 
-def surrogate_beta(evidence: "Evidence", parameters: Parameters) -> Array:
+def surrogate_beta(evidence: Statistics, parameters: Parameters) -> Array:
     """(J, 1): β for a surrogate. An expert who mostly lapses shows little of their belief."""
     beta = evidence.effective_beta(parameters)[:, None]
     lapses = any(cohort.lapses for cohort in evidence.model.experts)
@@ -109,7 +107,7 @@ def surrogate_beta(evidence: "Evidence", parameters: Parameters) -> Array:
 
 
 def find_offset(
-    evidence: "Evidence",
+    evidence: Statistics,
     start: Array | None,
     near: Array | None,
     locate: Callable[[Parameters, Array], tuple[Any, Array]],

@@ -5,20 +5,18 @@ its prior and touches no data, so the posterior of all the rest is exactly what 
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from ppl_its.inference.fast.choice_counts import Choices
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.target import Target
-from ppl_its.model.spec import ModelSpec
+from ppl_its.model.spec import Matrices, ModelSpec
 from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.size_classes import size_class, widened
 
-T = TypeVar("T", bound=Target)
-_PER_EXPERT = ("beta", "lam", "lapse")
+T = TypeVar("T")
+PER_EXPERT = ("beta", "lam", "lapse")
 # Past this many numbers in a density, padding would slow a fit by more than it is likely to save.
 _LONG_FIT = 500
 
@@ -30,71 +28,52 @@ class Sizes(NamedTuple):
     is_tight: bool  # Only the rows are padded, and by little.
 
 
-def padded(evidence: T, *, spare_arms: int = 0) -> T:
-    """`evidence` in NumPy arrays of its class, unless a user's code would see the difference."""
-    if not isinstance(evidence, Evidence) or evidence.model.has_parts:
-        return evidence
-    model, choices, rewards = jax.tree.map(
-        np.asarray, (evidence.model, evidence.choices, evidence.rewards)
-    )
-    experts, arms, cells = model.num_experts, model.width, choices.counts.size
-    is_long_fit = evidence.is_final and (cells + model.dim * (1 + experts)) > _LONG_FIT
-    if not is_long_fit:
-        arms = arms if choices.features_change else size_class(arms + spare_arms)
-        experts = size_class(experts) if experts > 1 else experts
-    sizes = Sizes(experts, arms, arms if choices.features is None else model.dim, is_long_fit)
-    return replace(
-        evidence,
-        model=_model(model, sizes),
-        choices=_choices(choices, sizes),
-        rewards=rewards.widened(sizes.arms, sizes.dim),
-    )
+def sizes_for(model: ModelSpec, choices: Choices, spare_arms: int, *, is_final: bool) -> Sizes:
+    experts, arms = model.num_experts, model.width
+    numbers = choices.counts.size + model.dim * (1 + experts)
+    is_long_fit = is_final and numbers > _LONG_FIT
+    if not is_long_fit and not choices.features_change:
+        arms = size_class(arms + spare_arms)
+    if not is_long_fit and experts > 1:
+        experts = size_class(experts)
+    dim = arms if choices.features is None else model.dim
+    return Sizes(experts, arms, dim, is_long_fit)
 
 
-def trimmed(samples: dict[str, Any], evidence: Target) -> dict[str, Any]:
-    """Draws from the padded `evidence`, with any leading axes, less what the padding added."""
-    if not isinstance(evidence, Evidence):
-        return samples
-    experts, dim = slice(evidence.model.num_experts), slice(evidence.dim)
-    axes = {"theta": (dim,), "belief": (experts, dim), "shared_error": (dim,)}
-    axes |= dict.fromkeys(_PER_EXPERT, (experts,))
-    return {name: x[(..., *axes.get(name, ()))] for name, x in samples.items()}
+def padded_model(model: ModelSpec, sizes: Sizes) -> ModelSpec:
+    """The extra experts are copies of the last, with empty logs."""
+    count = model.num_experts
 
+    def more(tree: T) -> T:
+        extra = sizes.experts - count
+        return jax.tree.map(lambda x: widened(x, len(x) + extra, mode="edge"), tree)
 
-def more_experts(values: Any, count: int) -> Any:
-    """Every array (J, ...) of a pytree with `count` more rows, each a copy of its last."""
-    return jax.tree.map(lambda x: widened(x, len(x) + count, mode="edge"), values)
-
-
-def _model(model: ModelSpec, sizes: Sizes) -> ModelSpec:
-    last, count = model.num_experts - 1, sizes.experts - model.num_experts
-    cohorts = tuple(
-        replace(more_experts(x, count), members=(*x.members, *range(last + 1, sizes.experts)))
-        if last in x.members
-        else x
-        for x in model.experts
-    )
-    names = ("prior_root", "prior_whitener", "belief_root", "belief_whitener")
-    fields = {name: _square(getattr(model, name), sizes.dim) for name in names}
-    personal = ("follows_prior", "trust", "has_long_log", "option_variances")
-    fields |= more_experts({name: getattr(model, name) for name in personal}, count)
-    fields |= more_experts({name: fields[name] for name in names[2:]}, count)
-    fixed = more_experts({name: getattr(model.fixed, name) for name in _PER_EXPERT}, count)
-    if model.lean is not None:
-        fields["lean"] = widened(model.lean, sizes.experts, sizes.dim)
-    fields["has_long_log"][last + 1 :] = False
+    cohorts = list(model.experts)
+    for at, cohort in enumerate(cohorts):
+        if count - 1 in cohort.members:
+            members = (*cohort.members, *range(count, sizes.experts))
+            cohorts[at] = replace(more(cohort), members=members)
+    fixed = model.fixed
     return replace(
         model,
-        **fields,
         prior_mean=widened(model.prior_mean, sizes.dim, mode="edge"),
+        prior_root=_square(model.prior_root, sizes.dim),
+        prior_whitener=_square(model.prior_whitener, sizes.dim),
+        belief_root=more(_square(model.belief_root, sizes.dim)),
+        belief_whitener=more(_square(model.belief_whitener, sizes.dim)),
+        follows_prior=more(model.follows_prior),
+        trust=more(model.trust),
+        has_long_log=widened(model.has_long_log, sizes.experts),
         loading=widened(model.loading, None, sizes.experts),
-        fixed=model.fixed._replace(**fixed),
-        experts=cohorts,
+        option_variances=more(model.option_variances),
+        fixed=fixed._replace(beta=more(fixed.beta), lam=more(fixed.lam), lapse=more(fixed.lapse)),
+        experts=tuple(cohorts),
         width=sizes.arms,
+        lean=None if model.lean is None else widened(model.lean, sizes.experts, sizes.dim),
     )
 
 
-def _square(matrix: Any, dim: int) -> Any:
+def _square(matrix: Matrices, dim: int) -> Matrices:
     """Triangular matrices whose diagonals go on with their last entry, so inverses stay so."""
     lead = [None] * (matrix.ndim - 2)
     if isinstance(matrix, Diagonal):
@@ -103,41 +82,37 @@ def _square(matrix: Any, dim: int) -> Any:
     return widened(matrix, *lead, dim, dim) + new * matrix[..., -1:, -1:]
 
 
-def _choices(choices: Choices, sizes: Sizes) -> Choices:
-    if not sizes.experts:
-        counts: Any = np.zeros((0, 1, sizes.arms))
-        nothing = _features(choices, (0, 1), sizes.arms)
-        return replace(choices, counts=counts, features=nothing)
+def padded_choices(choices: Choices, sizes: Sizes) -> Choices:
     blocks, sets, _ = choices.counts.shape
     blocks = sizes.experts if choices.owner is None else size_class(blocks)
-    shape = (
-        blocks,
-        sets if sets == 1 else size_class(sets, per_doubling=8 if sizes.is_tight else 2),
-    )
-    available = (
-        np.ones(choices.counts.shape, bool) if choices.available is None else choices.available
-    )
-    available = widened(widened(available, *shape, mode="edge"), *shape, sizes.arms)
-    is_whole = choices.features_change or sizes.is_tight
-    factors = choices.factors and choices.factors._replace(
-        basis=widened(choices.factors.basis, *shape)
-    )
+    if sets > 1:
+        sets = size_class(sets, per_doubling=8 if sizes.is_tight else 2)
+    features = choices.features
+    if choices.features_change:
+        features = widened(features, blocks, sets)
+    elif features is not None:
+        features = widened(features, sizes.arms)
+    counts = widened(choices.counts, blocks, sets, sizes.arms)
+    if not sizes.experts:
+        return replace(choices, counts=counts, features=features)
+
+    available = choices.available
+    keeps_its_arms = choices.features_change or sizes.is_tight
+    if available is None and not keeps_its_arms:
+        available = np.ones(choices.counts.shape, bool)
+    if available is not None:
+        available = widened(widened(available, blocks, sets, mode="edge"), None, None, sizes.arms)
+    factors = choices.factors
+    if factors is not None:
+        factors = factors._replace(basis=widened(factors.basis, blocks, sets))
+    max_rows = choices.max_rows if sizes.is_tight else size_class(choices.max_rows, per_doubling=1)
     return replace(
         choices,
-        counts=widened(choices.counts, *shape, sizes.arms),
-        available=None if is_whole and choices.available is None else available,
-        features=_features(choices, shape, sizes.arms),
+        counts=counts,
+        available=available,
+        features=features,
         factors=factors,
         owner=None if choices.owner is None else widened(choices.owner, blocks),
         num_experts=sizes.experts,
-        max_rows=min(
-            sizes.dim,
-            choices.max_rows if sizes.is_tight else size_class(choices.max_rows, per_doubling=1),
-        ),
+        max_rows=min(sizes.dim, max_rows),
     )
-
-
-def _features(choices: Choices, shape: tuple[int, int], arms: int) -> Any:
-    if choices.features is None:
-        return None
-    return widened(choices.features, *(shape if choices.features_change else [arms]))

@@ -1,22 +1,22 @@
 """What the fast route's frames share: z gives the parameters, and a `Point` of θ and the errors."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array, random
 
-from ppl_its.inference.fast.newton import Point
+from ppl_its.inference.fast.conditional import Point
+from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Sample
-
-if TYPE_CHECKING:
-    from ppl_its.inference.fast.evidence import Evidence
 
 
 class PointFrame(ABC):
     coordinates: ClassVar[str] = "whitened"
-    # How a point reaches the support of a user's prior or belief. See `any_parts.at_point`.
+    is_structured: ClassVar[bool] = True
+    is_learned: ClassVar[bool] = False
+    # How a point reaches the support of a user's prior or belief. See `running.from_coordinates`.
     convert: ClassVar[Any] = None
 
     @property
@@ -24,27 +24,30 @@ class PointFrame(ABC):
     def size(self) -> int: ...
 
     @abstractmethod
-    def constrain(self, z: Array, evidence: "Evidence") -> tuple[Point, Parameters, Array]:
+    def constrain(self, z: Array, evidence: Statistics) -> tuple[Point, Parameters, Array]:
         """The point and parameters at z, and the parameters' log prior plus the log Jacobian."""
 
     @abstractmethod
-    def invert(self, sample: Sample, evidence: "Evidence", elsewhere: Array) -> Array:
+    def invert(self, sample: Sample, evidence: Statistics, elsewhere: Array) -> Array:
         """A z that gives `sample`, and is `elsewhere` in the directions that it leaves open."""
 
-    def log_density(self, z: Array, evidence: "Evidence") -> Array:
+    def pace(self, evidence: Statistics) -> float:
+        return 1.0
+
+    def log_density(self, z: Array, evidence: Statistics) -> Array:
         point, parameters, rest = self.constrain(z, evidence)
         return evidence.log_joint(point, parameters, self.convert) + rest
 
-    def log_prior(self, z: Array, evidence: "Evidence") -> Array:
+    def log_prior(self, z: Array, evidence: Statistics) -> Array:
         point, parameters, rest = self.constrain(z, evidence)
         return evidence.log_prior_at(point, parameters, self.convert) + rest
 
-    def log_likelihood(self, z: Array, evidence: "Evidence") -> Array:
+    def log_likelihood(self, z: Array, evidence: Statistics) -> Array:
         return evidence.log_likelihood(self.sample(z, evidence))
 
-    def sample(self, z: Array, evidence: "Evidence") -> Sample:
+    def sample(self, z: Array, evidence: Statistics) -> Sample:
         return evidence.sample(*self.constrain(z, evidence)[:2], self.convert)
 
-    def position(self, sample: Sample, evidence: "Evidence", key: Array | None = None) -> Array:
+    def position(self, sample: Sample, evidence: Statistics, key: Array | None = None) -> Array:
         noise = jnp.zeros(self.size) if key is None else random.normal(key, (self.size,))
         return self.invert(sample, evidence, noise)

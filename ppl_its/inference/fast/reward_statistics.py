@@ -37,6 +37,7 @@ class GaussianRewards:
     moment: Any  # (d,): Σ a e
     sum_squares: Any  # Σ e²
     count: Any
+    is_summed = True
     num_rows = 0  # The rows that each evaluation reads.
 
     @classmethod
@@ -199,6 +200,7 @@ class RewardRows:
     per_arm: bool = static()
     family: Family = static()
     folded: Folded | None = None  # an agent's other rows
+    is_summed = True
 
     @property
     def clicks(self) -> Array:

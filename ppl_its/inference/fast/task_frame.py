@@ -2,202 +2,241 @@
 
 Each site is drawn given those above it, as if all data below it were one Gaussian observation: its
 `Message`. So a site is centred as far as the data hold it, at whatever parameters the chain is.
+The frame only places the sites. Their density is the model's own.
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.scipy.stats import norm
+from jax import Array, lax, random
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Float
+from numpyro.optim import Adam
 
 from ppl_its.inference.fast.task_maps import Affine, Message, ParameterMap
-from ppl_its.inference.fast.task_statistics import Held
+from ppl_its.inference.general import Evaluation
+from ppl_its.inference.table_target import Latent, TableTarget
 from ppl_its.inference.target import Jumps
-from ppl_its.model import records, running, tasks
-from ppl_its.model.model import people
+from ppl_its.model import handlers, running, tasks
+from ppl_its.model.hyperpriors import people
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.spec import Sample
-from ppl_its.runtime.linalg import apply, apply_transposed, pytree, static
+from ppl_its.model.spec import ModelSpec, Sample
+from ppl_its.model.supply import Supply
+from ppl_its.runtime.diagonal import Diagonal
+from ppl_its.runtime.fusing import fused
+from ppl_its.runtime.index import add_rows, take_rows
+from ppl_its.runtime.linalg import apply, apply_transposed, log_determinant, pytree, static
 
-if TYPE_CHECKING:
-    from ppl_its.inference.fast.task_evidence import TaskEvidence, Unfolded
-
+_SITES = ("common", "lean", "task_level", "theta", "shared_error", "error")
 _PACE = 3.0
+_STEPS, _AVERAGED, _FIRST_RATE, _LAST_RATE = 1500, 600, 0.08, 0.015
+_FIRST_WIDTH = 0.1
+_PER_CHOICE = 0.1  # about the Fisher information of one choice in one logit
+
+
+def serves(spec: ModelSpec, latent: tuple[Latent, ...]) -> bool:
+    """Whether the model has a hierarchy over tasks, and no site that the frame cannot place."""
+    return spec.has_task_means and all(site.name in _SITES for site in latent)
+
+
+class StandIn(NamedTuple):
+    """A Gaussian observation in the place of data.
+
+    Choices observe logits, and rewards θ's entries in units of the typical `prior_scale`.
+    """
+
+    place: Array
+    precision: Array
 
 
 @pytree
 class TaskFrame:
-    """z holds the parameters, and then each of the evidence's `shapes` in turn."""
+    """z holds the parameters, and then each of the target's latent sites in turn."""
 
     parameters: ParameterMap
-    # By site and source: the place and the precision of an observation. Choices observe logits, and
-    # rewards θ's entries in units of `typical.prior_scale`. None in the model's own coordinates.
-    observations: dict[tuple[str, str], tuple[Array, Array]] | None
-    # (P,) logits: how far each belief's choices show only the order of its values, and not gaps
-    firmness: Array
+    stand_ins: dict[tuple[str, str], StandIn]  # by site, and by "choices" or "rewards"
+    # In logits, how far each belief's choices show only the order of its values, and not gaps.
+    firmness: Float[Array, " R"]
     typical: Parameters
-    per_expert: Array  # (J,): how many beliefs each has
-    lone_share: Array  # (J,): of those
+    per_expert: Float[Array, " J"]  # how many beliefs each has
+    lone_share: Float[Array, " J"]  # of those
+    fingerprint: Array
     size: int = static()
+    coordinates: ClassVar[str] = "whitened"
     is_log_concave: ClassVar[bool] = False
+    is_structured: ClassVar[bool] = False
+    is_learned: ClassVar[bool] = True
     jumps: ClassVar[Jumps] = ()
 
-    @classmethod
-    def plain(cls, evidence: "TaskEvidence") -> "TaskFrame":
-        model = evidence.model
-        size = len(model.places()) + sum(map(math.prod, evidence.shapes.values()))
-        typical = running.constrain(model, jnp.zeros(len(model.places())))[0]
-        lone, repeated = (
-            jnp.zeros(model.num_experts) if x is None else x.expert.add(jnp.ones(len(x)))
-            for x in (evidence.lone, evidence.repeated)
-        )
-        firmness = jnp.zeros(len(evidence.repeated or ()))
-        counts = lone + repeated, lone / (lone + repeated).clip(1)
-        return cls(ParameterMap.zeros(model), None, firmness, typical, *counts, size)
+    def pace(self, evidence: TableTarget) -> np.ndarray:
+        """The tasks' many entries set the step size and the length of a path.
 
-    @property
-    def coordinates(self) -> str:
-        return "model" if self.observations is None else "whitened"
-
-    @property
-    def is_learned(self) -> bool:
-        """Whether a draw of N(0, I) is near one of the posterior, so a chain may start there."""
-        return self.observations is not None
-
-    def pace(self, evidence: "TaskEvidence") -> np.ndarray:
-        """(size,): factors on a chain's inverse mass.
-
-        The tasks' many entries set the step size and the length of a path. So what they all share
-        can move faster at little cost, and it must, since they hold it back together.
+        So what they all share can move faster at little cost, and it must, since they hold it back.
         """
-        sizes = {name: math.prod(shape) for name, shape in evidence.shapes.items()}
-        shared = np.repeat([name in ("common", "lean") for name in sizes], list(sizes.values()))
-        return np.where(np.r_[np.ones(len(self.parameters.offset)), shared], _PACE, 1.0)
+        parts = [np.full(len(self.parameters.offset), _PACE)]
+        for name, shape in evidence.shapes.items():
+            parts.append(np.full(math.prod(shape), _PACE if name in ("common", "lean") else 1.0))
+        return np.concatenate(parts)
 
-    @property
-    def fingerprint(self) -> Array:
-        return jnp.zeros(2)
+    def log_density(self, z: Array, evidence: TableTarget) -> Array:
+        found = self._evaluate(z, evidence)
+        return found.log_prior + found.log_likelihood
 
-    def log_density(self, z: Array, evidence: "TaskEvidence") -> Array:
-        found, parameters, density = self._constrain(z, evidence)
-        return density + evidence.log_likelihood_at(found, parameters)
+    def log_prior(self, z: Array, evidence: TableTarget) -> Array:
+        return self._evaluate(z, evidence).log_prior
 
-    def log_prior(self, z: Array, evidence: "TaskEvidence") -> Array:
-        return self._constrain(z, evidence)[2]
+    def log_likelihood(self, z: Array, evidence: TableTarget) -> Array:
+        return self._evaluate(z, evidence).log_likelihood
 
-    def log_likelihood(self, z: Array, evidence: "TaskEvidence") -> Array:
-        return evidence.log_likelihood_at(*self._constrain(z, evidence)[:2])
+    def sample(self, z: Array, evidence: TableTarget) -> Sample:
+        return self._evaluate(z, evidence).sample
 
-    def sample(self, z: Array, evidence: "TaskEvidence") -> Sample:
-        return evidence.sample(*self._constrain(z, evidence)[:2])
+    def position(self, sample: Sample, evidence: TableTarget, key: Array | None = None) -> Array:
+        evidence.require_every_site(sample)
+        model, parameters, parts = evidence.model, evidence.parameters(sample), {}
 
-    def position(self, sample: Sample, evidence: "TaskEvidence", key: Array | None = None) -> Array:
-        found, parameters, _ = evidence.at_sample(sample)
-        conditional, parts, widths = _Conditionals(self, evidence, parameters), {}, {}
+        def inverted(name: str, mean: Array, affine: Affine) -> tuple[Array, Array]:
+            standard = sample[name]
+            if name == "theta":
+                gap = apply(model.prior_whitener, standard - model.prior_mean)
+                standard = (gap - mean) / parameters.prior_scale
+            parts[name] = affine.inverse(standard)
+            return standard, jnp.zeros(())
 
-        def note(name: str, mean: Array, sd: Array) -> Array:
-            affine = conditional(name, mean, sd)
-            parts[name], widths[name] = affine.inverse(found.standard[name]), sd * affine.scale
-            return conditional.noted(name, sd, found.standard[name])
-
-        evidence.unfold(parameters, note)
-        parts |= conditional.turned(parts, widths["theta"], -1)
-        first = self.parameters.inverse(running.standardise(evidence.model, sample))
+        placer = _Placer(self, evidence, parameters, inverted)
+        evidence.run(parameters, placer.supply())
+        parts |= placer.turned(parts, -1)
+        first = self.parameters.inverse(running.standardise(model, sample))
         return jnp.concatenate([first, *(parts[name].ravel() for name in evidence.shapes)])
 
-    def _constrain(
-        self, z: Array, evidence: "TaskEvidence"
-    ) -> tuple["Unfolded", Parameters, Array]:
+    def _evaluate(self, z: Array, evidence: TableTarget) -> Evaluation:
         start, parts = len(self.parameters.offset), {}
-        standard = self.parameters(z[:start])
-        parameters, density = running.constrain(evidence.model, standard)
+        parameters, log_prior = running.constrain(evidence.model, self.parameters(z[:start]))
         for name, shape in evidence.shapes.items():
-            end = start + math.prod(shape)
-            parts[name], start = z[start:end].reshape(shape), end
-        conditional, terms = (
-            _Conditionals(self, evidence, parameters),
-            [self.parameters.log_width.sum()],
-        )
+            parts[name] = z[start : start + math.prod(shape)].reshape(shape)
+            start += math.prod(shape)
 
-        def place(name: str, mean: Array, sd: Array) -> Array:
-            affine = conditional(name, mean, sd)
+        def placed(name: str, mean: Array, affine: Affine) -> tuple[Array, Array]:
             if name == "theta":
-                parts.update(conditional.turned(parts, sd * affine.scale, 1))
-            value, volume = affine(parts[name])
-            terms.append(volume + norm.logpdf(value).sum())
-            return conditional.noted(name, sd, value)
+                parts.update(placer.turned(parts, 1))
+            return affine(parts[name])
 
-        found = evidence.unfold(parameters, place)
-        return found, parameters, density + sum(terms)
+        placer = _Placer(self, evidence, parameters, placed)
+        found = evidence.run(parameters, placer.supply())
+        log_prior += found.log_prior + self.parameters.log_width.sum()
+        return found._replace(log_prior=log_prior)
 
 
-class _Conditionals:
-    """Each site's `Affine` at one value of the parameters, asked for from the top down."""
+# From a site's name, its prior mean and its map, its standardised value and the log Jacobian.
+_Move = Callable[[str, Array, Affine], tuple[Array, Array]]
 
-    def __init__(self, frame: TaskFrame, evidence: "TaskEvidence", parameters: Parameters) -> None:
-        self.frame, self.evidence, self.parameters = frame, evidence, parameters
-        model, self.person = evidence.model, people(evidence.model, parameters)
+
+class _Placer:
+    """Each site at one value of the parameters, from the top down.
+
+    Means are whitened gaps from `prior_mean`, in which the entries are independent a priori.
+    """
+
+    def __init__(
+        self, frame: TaskFrame, target: TableTarget, parameters: Parameters, move: _Move
+    ) -> None:
+        self.frame, self.parameters, self.move = frame, parameters, move
+        self.model, self.shapes = target.model, target.shapes
+        self.beliefs = self.model.beliefs
+        self.person = people(self.model, parameters)
+        self.spread = self.person.beta * self.person.error_scale  # of an error, in logits
         # How far an expert's logits follow θ.
-        self.spread = spread = self.person.beta * self.person.error_scale
-        self.slope = self.person.beta * records.attenuation(spread, frame.lone_share)
+        self.slope = self.person.beta * tasks.attenuation(self.spread, frame.lone_share)
         squares = (frame.per_expert * self.slope**2).sum() / frame.per_expert.sum().clip(1)
-        self.usual_slope, self.held = jnp.sqrt(squares + 1e-300), evidence.held
-        self.level = apply(model.prior_whitener, evidence.level)
-        self.origin = frame.typical.prior_mean * apply(model.prior_whitener, jnp.ones(model.dim))
+        self.usual_slope = jnp.sqrt(squares + 1e-300)
+        self.ones = apply(self.model.prior_whitener, jnp.ones(self.model.dim))
+        self.level = apply(self.model.prior_whitener, self.beliefs.level)
         self.leans: Array | None = None
+        self.placed: dict[str, tuple[Array, Array]] = {}
 
-    def noted(self, name: str, sd: Array, value: Array) -> Array:
-        """The choices show θ plus the choosers' leans, so later messages allow for those."""
-        if name == "lean":
-            self.leans = sd * value
-        return value
+    def supply(self) -> Supply:
+        self._place_what_tasks_share()
 
-    def __call__(self, name: str, mean: Array, sd: Array) -> Affine:
-        evidence, level, typical = self.evidence, self.level, self.frame.typical
-        if self.frame.observations is None:
-            return Affine(0.0, 1.0, None, None)
-        rewards = choices = None
-        if (name, "rewards") in self.frame.observations:
-            rewards = self._message(name, "rewards", 1 / typical.prior_scale)
-            origin = typical.prior_mean if name == "task_level" else self.origin
-            weight = (typical.noise_sd / self.parameters.noise_sd) ** 2 if name == "theta" else 1.0
-            gradient = rewards.gradient + rewards.precision * origin
-            rewards = Message(weight * gradient, weight * rewards.precision)
-        if name == "common" and self.held:
-            choices = self._message(name, "choices", self.usual_slope)
-        elif name == "lean":
-            choices = self._message(name, "choices", self.slope[:, None])
-        elif name == "theta" and self.held:
-            sds = evidence.cell_group.take(
-                tasks.scales_of(evidence.model, self.parameters).shared_error
+        def known(site: handlers.Message) -> tuple[Array, Array]:
+            standard, volume = self.placed[site["name"]]
+            return standard, site["fn"].log_prob(standard).sum() + volume
+
+        own = {"theta": self._theta, "shared_error": self._shared_error, "error": self._error}
+        return Supply(placed=dict.fromkeys(self.placed, known) | own)
+
+    def _place_what_tasks_share(self) -> None:
+        scales, typical = tasks.scales_of(self.parameters), self.frame.typical
+
+        def place(name: str, mean: Array, sd: Array, origin: Array, slope: Array) -> Array:
+            rewards, choices = self._of_rewards(name, origin), self._of_choices(name, slope)
+            affine = Affine.given(mean, sd, rewards, choices, self.level)
+            self.placed[name] = self.move(name, mean, affine)
+            return sd * self.placed[name][0]
+
+        mean, origin = self.parameters.prior_mean * self.ones, typical.prior_mean * self.ones
+        mean += place("common", mean, scales.common, origin, self.usual_slope)
+        if "lean" in self.shapes:
+            self.leans = place("lean", mean, scales.lean[:, None], origin, self.slope[:, None])
+        if "task_level" in self.shapes:
+            level = (mean * self.ones).sum() / (self.ones**2).sum()
+            place("task_level", level, scales.task_level, typical.prior_mean, self.usual_slope)
+
+    def _theta(self, site: handlers.Message) -> tuple[Array, Array]:
+        model, typical, fn = self.model, self.frame.typical, site["fn"]
+        sd = self.parameters.prior_scale
+        mean = apply(model.prior_whitener, fn.loc - model.prior_mean)
+        weight = (typical.noise_sd / self.parameters.noise_sd) ** 2
+        rewards = self._of_rewards("theta", typical.prior_mean * self.ones, weight)
+        choices = None
+        if self._has_choices:
+            sds = jnp.pad(
+                self._shared_sds, (0, len(self.beliefs.cell_task) - len(self._shared_sds))
             )
-            sds = jnp.pad(sds, (0, len(evidence.cell_task.at) - len(sds)))
-            choices = Message(*map(evidence.cell_task.add, self._of_cells.through(sds[:, None])))
-        elif name == "shared_error" and self.held:
-            choices = Message(*(x[: len(mean)] for x in self._of_cells))
-        elif name == "error" and evidence.repeated is not None:
-            choices = self._of_beliefs
-            level = apply(evidence.error_roots[1], evidence.level)
-        return Affine.given(mean, sd, rewards, choices, level)
+            of_cells = self._of_cells.through(sds[:, None])
+            choices = of_cells.summed(self.beliefs.cell_task, model.num_tasks)
+        affine = Affine.given(mean, sd, rewards, choices, self.level)
+        self.theta_sd = sd * affine.scale
+        standard, volume = self.move("theta", mean, affine)
+        self.gap = mean + sd * standard
+        theta = model.prior_mean + apply(model.prior_root, self.gap)
+        volume += model.num_tasks * (model.dim * jnp.log(sd) + log_determinant(model.prior_root))
+        return theta, fn.log_prob(theta).sum() + volume
 
-    def turned(self, z: Sample, theta_sd: Array, sign: int) -> Sample:
+    def _shared_error(self, site: handlers.Message) -> tuple[Array, Array]:
+        count = len(self._shared_sds)
+        mean = take_rows(self.gap, self.beliefs.cell_task[:count])
+        choices = None
+        if self._has_choices:
+            choices = Message(*(x[:count] for x in self._of_cells))
+        affine = Affine.given(mean, self._shared_sds[:, None], None, choices, self.level)
+        standard, volume = self.move("shared_error", mean, affine)
+        return standard, site["fn"].log_prob(standard).sum() + volume
+
+    def _error(self, site: handlers.Message) -> tuple[Array, Array]:
+        whitener = self.beliefs.whitener
+        mean = apply(whitener, site["infer"]["centre"] - self.model.prior_mean)
+        level = apply(whitener, self.beliefs.level)
+        affine = Affine.given(mean, site["infer"]["scale"], None, self._of_beliefs, level)
+        standard, volume = self.move("error", mean, affine)
+        return standard, site["fn"].log_prob(standard).sum() + volume
+
+    def turned(self, z: Sample, sign: int) -> Sample:
         """θ's and the shared error's coordinates, rotated so that only the first moves their sum.
 
         The choices see nothing else, and so do not hold `bias` wherever those coordinates are.
         """
-        evidence = self.evidence
-        is_one_group = evidence.model.num_groups == 1 and "shared_error" in z
-        if not (self.frame.is_learned and self.held and is_one_group):
+        # That needs one group, which chose in every task.
+        if self.model.num_groups != 1 or self.shapes.get("shared_error") != self.shapes["theta"]:
             return {}
         first, second = z["theta"], z["shared_error"]
-        if first.shape != second.shape:  # Nobody chose in some task.
-            return {}
-        sd = tasks.scales_of(evidence.model, self.parameters).shared_error
-        cosine = theta_sd * lax.rsqrt(1 + self._of_cells.precision[: len(first)] * sd**2)
+        sd = self.parameters.prior_scale * self.parameters.bias
+        cosine = self.theta_sd * lax.rsqrt(1 + self._of_cells.precision[: len(first)] * sd**2)
         length = lax.rsqrt(cosine**2 + sd**2)
         cosine, sine = cosine * length, sign * sd * length
         return {
@@ -205,39 +244,156 @@ class _Conditionals:
             "shared_error": sine * first + cosine * second,
         }
 
+    @property
+    def _has_choices(self) -> bool:
+        return bool(len(self.beliefs.expert))
+
+    @cached_property
+    def _shared_sds(self) -> Float[Array, " shared"]:
+        sds = self.parameters.prior_scale * self.parameters.bias
+        return take_rows(sds, self.beliefs.cell_group)
+
+    @cached_property
+    def _of_holders(self) -> Float[Array, "3 R"]:
+        """For each drawn belief: β, the log attenuation, and the error's scale."""
+        columns = [
+            self.person.beta,
+            jnp.log(tasks.attenuation(self.spread)),
+            self.person.error_scale,
+        ]
+        return take_rows(jnp.stack(columns, 1), self.beliefs.expert[: self.beliefs.num_drawn]).T
+
     @cached_property
     def _of_beliefs(self) -> Message:
-        held = self.evidence.repeated
-        assert held is not None
+        beta, log_attenuation, _ = self._of_holders
         # A large error makes the softmax a wall, which holds a belief no tighter as β grows.
-        damping = held.expert.take(jnp.log(records.attenuation(self.spread)))
-        damping = jnp.exp(damping * jax.nn.sigmoid(self.frame.firmness))
-        slope = held.expert.take(self.person.beta) * damping
-        return self._message("error", "choices", slope[:, None])
+        slope = beta * jnp.exp(log_attenuation * jax.nn.sigmoid(self.frame.firmness))
+        return _message(self.frame.stand_ins["error", "choices"], slope[:, None])
 
     @cached_property
     def _of_cells(self) -> Message:
-        """Beliefs pass their own messages on if they can. All others share one for each cell."""
-        evidence, parts = self.evidence, []
-        if without_messages(evidence):
-            parts.append(self._message("cells", "choices", self.usual_slope))
+        """Beliefs pass their own messages on if they can. All others share one for each cell.
+
+        The choices show θ plus the choosers' leans, so the messages allow for those.
+        """
+        beliefs, parts = self.beliefs, []
+        if (pooled := self._of_choices("cells", self.usual_slope)) is not None:
             if self.leans is not None:
                 weights = self.frame.per_expert * self.slope**2
                 weights /= jnp.where(weights.any(), weights.sum(), 1.0)
-                parts[-1] = parts[-1].less(apply_transposed(self.leans, weights))
-        if (held := evidence.repeated) is not None and evidence.errors_follow_prior:
-            own = self._of_beliefs.through(held.expert.take(self.person.error_scale)[:, None])
-            own = own if self.leans is None else own.less(held.expert.take(self.leans))
-            parts.append(Message(*map(held.cell.add, own)))
-        return Message(*map(sum, zip(*parts, strict=True)))
+                pooled = pooled.less(apply_transposed(self.leans, weights))
+            parts.append(pooled)
+        if beliefs.num_drawn and beliefs.follow_prior:
+            drawn = slice(beliefs.num_drawn)
+            *_, error_scale = self._of_holders
+            own = self._of_beliefs.through(error_scale[:, None])
+            if self.leans is not None:
+                own = own.less(take_rows(self.leans, beliefs.expert[drawn]))
+            parts.append(own.summed(beliefs.cell[drawn], len(beliefs.cell_task)))
+        return jax.tree.map(lambda *xs: sum(xs), *parts)
 
-    def _message(self, name: str, source: str, slope: Array) -> Message:
-        """Of x, where `slope` x is observed."""
-        assert self.frame.observations is not None
-        place, precision = self.frame.observations[name, source]
-        return Message(precision * slope * place, precision * slope**2)
+    def _of_rewards(self, name: str, origin: Array, weight: Array | float = 1.0) -> Message | None:
+        if (stand_in := self.frame.stand_ins.get((name, "rewards"))) is None:
+            return None
+        gradient, precision = _message(stand_in, 1 / self.frame.typical.prior_scale)
+        return Message(weight * (gradient + precision * origin), weight * precision)
+
+    def _of_choices(self, name: str, slope: Array) -> Message | None:
+        stand_in = self.frame.stand_ins.get((name, "choices"))
+        return None if stand_in is None else _message(stand_in, slope)
 
 
-def without_messages(evidence: "TaskEvidence") -> list[Held]:
-    """The beliefs that have no message of their own in the coordinates of θ."""
-    return [x for x in evidence.held if x is evidence.lone or not evidence.errors_follow_prior]
+def _message(stand_in: StandIn, slope: Array) -> Message:
+    """Of x, where `slope` x is observed."""
+    return Message(stand_in.precision * slope * stand_in.place, stand_in.precision * slope**2)
+
+
+def learn(target: TableTarget) -> TaskFrame:
+    """Maximise the evidence's lower bound for z ~ N(0, I), with one draw at each step."""
+    guess = _first_guess(target)
+    zeros = {key: StandIn(0 * x.place, 0 * x.place) for key, x in guess.stand_ins.items()}
+    start, unravel = ravel_pytree((guess.parameters, guess.firmness, zeros))
+
+    def frame_at(free: Array) -> TaskFrame:
+        parameters, firmness, changes = unravel(free)
+        stand_ins = {
+            key: StandIn(change.place, guess.stand_ins[key].precision * jnp.exp(change.precision))
+            for key, change in changes.items()
+        }
+        return replace(guess, parameters=parameters, stand_ins=stand_ins, firmness=firmness)
+
+    def loss(free: Array, number: Array) -> Array:
+        # Steps come in pairs with opposite draws, which cancels most of their noise.
+        z = random.normal(random.fold_in(random.key(0), number // 2), (guess.size,))
+        return -frame_at(free).log_density(jnp.where(number % 2, -z, z), target)
+
+    def step(number: Array, carry: tuple[object, Array]) -> tuple[object, Array]:
+        state, total = carry
+        free = optimiser.get_params(state)
+        gradient = jax.grad(loss)(free, number)
+        state = optimiser.update(jnp.where(jnp.isfinite(gradient), gradient, 0.0), state)
+        return state, total + free * (number >= _STEPS - _AVERAGED)
+
+    optimiser = Adam(lambda at: _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** (at / _STEPS), b2=0.99)
+    loop = fused(lax.fori_loop, target.is_light)
+    _, total = loop(0, _STEPS, step, (optimiser.init(start), 0 * start))
+    return frame_at(total / _AVERAGED)
+
+
+def _first_guess(target: TableTarget) -> TaskFrame:
+    """Each stand-in's precision follows from the amount of data behind it."""
+    model, beliefs, decisions = target.model, target.model.beliefs, target.decisions
+    count = len(beliefs.expert)
+    sizes = target.heard_weights() * (1.0 if target.counts is None else target.counts.sum(-1))
+    if decisions.belief is not None:
+        sizes = add_rows(sizes, decisions.belief, count)
+    is_heard, is_lone = 1.0 * (sizes > 0), np.arange(count) >= beliefs.num_drawn
+    per_expert = add_rows(is_heard, beliefs.expert, model.num_experts)
+    lone = add_rows(is_heard * is_lone, beliefs.expert, model.num_experts)
+
+    precisions = _of_the_rewards(target) if target.rewards.num_rows else {}
+    ones = jnp.full(model.dim, _PER_CHOICE)
+    # These beliefs have no message of their own in the coordinates of θ.
+    if (is_pooled := is_lone | (not beliefs.follow_prior)).any():
+        of_cells = add_rows(jnp.sqrt(sizes) * is_pooled, beliefs.cell, len(beliefs.cell_task))
+        precisions["cells", "choices"] = of_cells[:, None] * ones
+    if count:
+        precisions["common", "choices"] = model.num_tasks * ones
+    if "lean" in target.shapes:
+        precisions["lean", "choices"] = per_expert[:, None] * ones
+    if beliefs.num_drawn:
+        precisions["error", "choices"] = sizes[: beliefs.num_drawn, None] * ones
+    return TaskFrame(
+        parameters=ParameterMap.of_width(model, _FIRST_WIDTH),
+        stand_ins={key: StandIn(jnp.zeros_like(x), x) for key, x in precisions.items()},
+        firmness=jnp.zeros(beliefs.num_drawn),
+        typical=target.typical,
+        per_expert=per_expert,
+        lone_share=lone / per_expert.clip(1),
+        fingerprint=target.fingerprint(),
+        size=len(model.places()) + sum(map(math.prod, target.shapes.values())),
+    )
+
+
+def _of_the_rewards(target: TableTarget) -> dict[tuple[str, str], Array]:
+    """From Σ (a·column)² over each task's pulls, for each column of the prior's root."""
+    model, typical, rows = target.model, target.typical, target.pulls.table()
+    assert rows.tasks is not None
+    weights = target.pulls.weights
+    if rows.noise_ratios is not None:
+        weights = weights / rows.noise_ratios**2
+    if rows.features is None:
+        assert target.actions is not None
+        width, columns = len(target.actions), target.actions @ model.prior_root
+        trials = add_rows(weights, rows.tasks * width + rows.arms, model.num_tasks * width)
+        squares = Diagonal(columns.entries**2) if isinstance(columns, Diagonal) else columns**2
+        information = trials.reshape(-1, width) @ squares
+    else:
+        squares = (rows.features @ model.prior_root) ** 2
+        information = add_rows(weights[:, None] * squares, rows.tasks, model.num_tasks)
+    unit = typical.prior_scale / (typical.noise_sd if model.family.has_noise else 2.0)
+    own = information * unit**2
+    found = {("theta", "rewards"): own, ("common", "rewards"): (own / (1 + own)).sum(0)}
+    if "task_level" in target.shapes:
+        found["task_level", "rewards"] = (own / (1 + own)).sum(1)
+    return found

@@ -1,21 +1,23 @@
 """The linear maps that the frame for several tasks is made of (docs/frames.md, 19 and 20)."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from ppl_its.model.spec import ModelSpec
+from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.index import add_rows
 from ppl_its.runtime.linalg import apply
 
 
 class Message(NamedTuple):
     """The log-likelihood `gradient` x − `precision` x² / 2, entry by entry."""
 
-    gradient: Any
-    precision: Any
+    gradient: Array
+    precision: Array
 
     def through(self, sd: Array) -> "Message":
         """What it says of the mean of x, whose sd about that is `sd`."""
@@ -26,37 +28,44 @@ class Message(NamedTuple):
         """What it says of x less a known `part`."""
         return Message(self.gradient - self.precision * part, self.precision)
 
+    def summed(self, at: AnyArray, size: int) -> "Message":
+        """What all its rows that point to one of `size` places say together."""
+        return Message(add_rows(self.gradient, at, size), add_rows(self.precision, at, size))
+
 
 class Affine(NamedTuple):
     """shift + scale (z + gain y yᵀ z) along the last axis: a site, given its messages."""
 
-    shift: Any
-    scale: Any
-    axis: Any  # y
-    gain: Any
+    shift: Array
+    scale: Array
+    axis: Array | None  # y
+    gain: Array
 
     @classmethod
     def given(
         cls, mean: Array, sd: Array, rewards: Message | None, choices: Message | None, level: Array
     ) -> "Affine":
         """The choices cannot see a change along `level`, so that direction keeps its prior."""
-        shift: Any = 0.0
-        scale: Any = 1.0
-        axis = gain = None
+        shift, scale = jnp.zeros(()), jnp.ones(())
+        axis, gain = None, jnp.zeros(())
         if rewards is not None:
             scale = lax.rsqrt(1 + rewards.precision * sd**2)
             shift = sd * scale**2 * (rewards.gradient - rewards.precision * mean)
-            mean, sd = mean + sd * shift, sd * scale
+            mean = mean + sd * shift
+            sd = sd * scale
         if choices is not None:
             root = lax.rsqrt(1 + choices.precision * sd**2)
             gradient = root**2 * (choices.gradient - choices.precision * mean)
             weights = choices.precision * level
             before = _total(weights * level)
             nothing = before <= 0  # There is no such direction, or no choice was made.
-            before, after = before + nothing, _total(root**2 * weights * level) + nothing
+            before += nothing
+            after = _total(root**2 * weights * level) + nothing
             gradient -= root**2 * weights * _total(gradient * level) / after
-            axis, gain = root * sd * weights, 1 / (after + jnp.sqrt(before) * jnp.sqrt(after))
-            shift, scale = shift + scale * sd * gradient, scale * root
+            axis = root * sd * weights
+            gain = 1 / (after + jnp.sqrt(before) * jnp.sqrt(after))
+            shift += scale * sd * gradient
+            scale *= root
         return cls(shift, scale, axis, gain)
 
     def __call__(self, z: Array) -> tuple[Array, Array]:
@@ -90,9 +99,10 @@ class ParameterMap(NamedTuple):
     shear: Array  # (n, m): how each moves with the last m
 
     @classmethod
-    def zeros(cls, model: ModelSpec) -> "ParameterMap":
-        count, shared = len(model.places()), len(replace(model, experts=()).places())
-        return cls(jnp.zeros(count), jnp.zeros(count), jnp.zeros((count, shared)))
+    def of_width(cls, model: ModelSpec, width: float) -> "ParameterMap":
+        count = len(model.places())
+        shared = len(replace(model, experts=()).places())
+        return cls(jnp.zeros(count), jnp.full(count, np.log(width)), jnp.zeros((count, shared)))
 
     def __call__(self, z: Array) -> Array:
         return self.offset + jnp.exp(self.log_width) * (z + self._sheared(z))

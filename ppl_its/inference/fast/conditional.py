@@ -1,19 +1,19 @@
-"""Damped Newton steps on the loss of Lemma 5.1, for any number of experts.
+"""The posterior at fixed parameters, and Newton's step on its loss (Lemma 5.1).
 
 With `Parameters` fixed the loss is convex. It is written in θ and each belief's standardised error
 e, where ϑ = θ + E e, so that λ = ∞ is simply E = 0. Experts meet only through θ, so a step costs
 J + 1 factorisations of size d, and not one of size (J + 1) d. docs/frames.md has the algebra.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ppl_its.inference.fast.choice_counts import Choices
+from ppl_its.inference.newton import MAX_STEPS, TOLERANCE, Solution, find_mode
 from ppl_its.runtime.linalg import (
     apply,
     apply_transposed,
@@ -24,10 +24,6 @@ from ppl_its.runtime.linalg import (
     solve,
     transpose,
 )
-
-# On the squared Newton decrement, which is the squared distance to the solution in posterior sds.
-TOLERANCE = 1e-8
-MAX_STEPS = 200
 
 
 class Point(NamedTuple):
@@ -103,7 +99,7 @@ class Conditional:
         *,
         tolerance: float = TOLERANCE,
         max_steps: int = MAX_STEPS,
-    ) -> "Solution":
+    ) -> Solution[Point]:
         """The minimiser of Lemma 5.1's loss."""
         return find_mode(self, start, tolerance=tolerance, max_steps=max_steps)
 
@@ -169,57 +165,3 @@ class Conditional:
         """The gradient, and the inverse Hessian times it."""
         gradient, curvature = self.expand(point)
         return gradient, curvature.solve(gradient)
-
-
-class Concave(NamedTuple):
-    """Any other density for `find_mode`, with the three members of a `Conditional` that it uses."""
-
-    centre: Array
-    log_density: Callable[[Array], Array]
-    newton_step: Callable[[Array], tuple[Array, Array]]
-
-
-class Solution(NamedTuple):
-    point: Any
-    converged: Array
-    num_steps: Array
-
-
-def find_mode(
-    density: Any,
-    start: Any = None,
-    *,
-    tolerance: float = TOLERANCE,
-    max_steps: int = MAX_STEPS,
-) -> Solution:
-    """Maximise a `Conditional` or a `Concave` by Newton steps halved until they gain enough."""
-
-    def newton(carry: tuple) -> tuple:
-        point, value, _, count = carry
-        gradient, step = density.newton_step(point)
-        products = jax.tree.map(lambda g, dx: (g * dx).sum(), gradient, step)
-        decrement = jax.tree.reduce(jnp.add, products)
-
-        def moved(length: Array) -> Any:
-            return jax.tree.map(lambda x, dx: x + length * dx, point, step)
-
-        def gains_too_little(search: tuple) -> Array:
-            length, reached = search
-            rounding = 1e-13 * jnp.abs(value)
-            enough = reached >= value + 0.1 * length * decrement - rounding
-            return ~enough & (length > 1e-12) & (decrement > tolerance)
-
-        def halve(search: tuple) -> tuple:
-            return search[0] / 2, density.log_density(moved(search[0] / 2))
-
-        # The search starts from a failed step of length 2, so the density is compiled only once.
-        length, reached = lax.while_loop(gains_too_little, halve, (jnp.array(2.0), -jnp.inf))
-        return moved(jnp.minimum(length, 1.0)), reached, decrement, count + 1
-
-    start = density.centre if start is None else start
-    point, _, decrement, count = lax.while_loop(
-        lambda carry: (carry[2] > tolerance) & (carry[3] < max_steps),
-        newton,
-        (start, density.log_density(start), jnp.array(jnp.inf), jnp.array(0)),
-    )
-    return Solution(point, jnp.abs(decrement) <= tolerance, count)

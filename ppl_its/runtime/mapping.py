@@ -1,0 +1,48 @@
+"""Running a function of one draw over many draws, in pieces that fit in memory."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from ppl_its.runtime.compiling import compiled, float64, to_numpy
+
+T = TypeVar("T")
+
+# The numbers that one piece of work may hold.
+CELLS = 4_000_000
+
+
+def over_draws(
+    function: Callable[..., T], static: Hashable, draws: object, *constants: object, cells: int = 1
+) -> Iterator[T]:
+    """`function(static, draw, *constants)` for each row of the pytree `draws`, piece by piece.
+
+    `cells` is the numbers that one draw needs. The pieces have one size, and share one program.
+    """
+    count = len(jax.tree.leaves(draws)[0])
+    enough = 1 << (count - 1).bit_length()
+    affordable = 1 << (max(1, CELLS // cells).bit_length() - 1)
+    size = min(enough, affordable)
+    for start in range(0, count, size):
+        rows = np.arange(start, start + size).clip(0, count - 1)
+        piece = jax.tree.map(lambda x, at=rows: x[at], draws)
+        results = _run(function, static, piece, *constants)
+        yield jax.tree.map(lambda x, kept=count - start: x[:kept], results)
+
+
+def gathered(pieces: Iterable[T]) -> T:
+    """The pieces of `over_draws` as one."""
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *pieces)
+
+
+@float64
+def _run(function: Callable[..., T], static: Hashable, *arguments: object) -> T:
+    program = compiled(_mapped, (function, static), *arguments)
+    return to_numpy(program(*arguments))
+
+
+def _mapped(call: tuple[Callable[..., T], Hashable], draws: object, *constants: object) -> T:
+    function, static = call
+    return jax.vmap(lambda draw: function(static, draw, *constants))(draws)
