@@ -308,6 +308,10 @@ class LogBandit(Bandit):
 
     encoding: Encoding | None = field(default=None, kw_only=True)
 
+    def __init__(self, actions: Any, *, encoding: Encoding | None = None, **options: Any) -> None:
+        super().__init__(actions, **options)
+        vars(self).update(encoding=encoding)
+
 
 def _with_tuples(data: Mapping[str, Any]) -> dict[str, Any]:
     return {key: tuple(x) if isinstance(x, list) else x for key, x in data.items()}
