@@ -16,7 +16,8 @@ from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import apply
-from ppl_its.samplers.contract import Info, require_conditional
+from ppl_its.samplers.conjugate import require_conditional
+from ppl_its.samplers.contract import Info
 
 
 @dataclass(frozen=True, kw_only=True)

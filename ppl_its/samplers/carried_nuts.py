@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax, random
@@ -12,8 +12,18 @@ from ppl_its.model.spec import Sample
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.splitmix import light_key
 from ppl_its.samplers.contract import Info
-from ppl_its.samplers.moves import elliptical_slice
+from ppl_its.samplers.moves import Position, elliptical_slice
 from ppl_its.samplers.nuts_transition import NUTSState, default_accept, transition
+
+_WARMUP = 30  # sweeps, which the first draw makes
+# The chain and the sweeps of warm-up still to make. Saved agents have it as a plain tuple.
+_State: TypeAlias = tuple[NUTSState, Array]
+
+
+class _Sweep(NamedTuple):
+    z: Position
+    step_size: Array
+    totals: Info  # over its transitions
 
 
 @dataclass(frozen=True)
@@ -30,58 +40,64 @@ class CarriedNUTS:
     name: ClassVar[str] = "nuts"
     approximate: ClassVar[bool] = False
     takes_padding: ClassVar[bool] = True
-    _WARMUP: ClassVar[int] = 30
 
-    def init(self, key: Array, evidence: Target) -> tuple[NUTSState, Array]:
+    def init(self, key: Array, evidence: Target) -> _State:
         frame = evidence.frame()
         chain = NUTSState.untuned(frame, jnp.zeros(frame.size), self.max_tree_depth)
-        return chain, jnp.array(self._WARMUP)
+        return chain, jnp.array(_WARMUP)
 
-    def draw(
-        self, key: Array, state: tuple[NUTSState, Array], evidence: Target
-    ) -> tuple[Sample, Any, Info]:
+    def draw(self, key: Array, state: _State, evidence: Target) -> tuple[Sample, _State, Info]:
         chain, warmup = state
         chain = chain._replace(frame=evidence.frame(chain.frame))
-        sample, z, step_size, info = fused(self._run, evidence.is_light)(
-            key, chain, warmup, evidence
-        )
+        run = fused(self._run, evidence.is_light)
+        sample, z, step_size, info = run(key, chain, warmup, evidence)
         return sample, (chain._replace(z=z, step_size=step_size), 0 * warmup), info
 
-    def frame_position(self, state: tuple[NUTSState, Array]) -> tuple[Frame, Array]:
-        return state[0].frame, state[0].z
+    def frame_position(self, state: _State) -> tuple[Frame, Position]:
+        chain, _ = state
+        return chain.frame, chain.z
 
-    def _run(self, key: Array, chain: NUTSState, warmup: Array, evidence: Target) -> tuple:
-        key, log_density = light_key(key), partial(chain.frame.log_density, evidence=evidence)
-
-        def sweep(left: Array, carry: tuple) -> tuple:
-            z, step_size, _ = carry
-            slice_key, _, tree_key = random.split(random.fold_in(key, left), 3)
-            z = elliptical_slice(slice_key, z, log_density)[0]
-
-            def onward(i: Array, inner: tuple) -> tuple:
-                state = chain._replace(z=inner[0], step_size=step_size)
-                (z, *_), info = transition(
-                    random.fold_in(tree_key, i), state, evidence, self.max_tree_depth, rounds
-                )
-                return z, {name: total + info[name] for name, total in inner[1].items()}
-
-            z, totals = lax.fori_loop(0, self.transitions, onward, (z, nothing))
-            # After the warm-up the gain is so low that the step size barely depends on the draw.
-            gain = jnp.where(left < warmup, 0.7, 0.05)
-            miss = totals["acceptance_rate"] / self.transitions - target
-            return z, (step_size * jnp.exp(gain * miss)).clip(1e-3, 1.5), totals
-
+    def _run(
+        self, key: Array, chain: NUTSState, warmup: Array, evidence: Target
+    ) -> tuple[Sample, Position, Array, Info]:
+        """Any warm-up, and then the one sweep of this draw."""
+        key = light_key(key)
         # A pooled expert's β and λ have long tails, where longer steps diverge.
         steep = 0.95 if "population" in evidence.inferred else 0.9
-        target = self.target_accept or default_accept(chain.frame, evidence, 0.8, steep)
-        rounds = 2 if len(chain.frame.jumps) == 1 else 1
-        nothing = {name: jnp.zeros(()) for name in ("acceptance_rate", "diverging", "n_steps")}
-        z, step_size, totals = lax.fori_loop(
-            0, warmup + 1, sweep, (chain.z, chain.step_size, nothing)
-        )
+        aim = self.target_accept or default_accept(chain.frame, evidence, 0.8, steep)
+
+        def tuned_sweep(number: Array, now: _Sweep) -> _Sweep:
+            start = chain._replace(z=now.z, step_size=now.step_size)
+            z, totals = self._sweep(random.fold_in(key, number), start, evidence)
+            # After the warm-up the gain is so low that the step size barely depends on the draw.
+            gain = jnp.where(number < warmup, 0.7, 0.05)
+            miss = totals["acceptance_rate"] / self.transitions - aim
+            return _Sweep(z, (now.step_size * jnp.exp(gain * miss)).clip(1e-3, 1.5), totals)
+
+        first = _Sweep(chain.z, chain.step_size, _no_totals())
+        last = lax.fori_loop(0, warmup + 1, tuned_sweep, first)
         info = {
-            "diverging": totals["diverging"] > 0,
-            "n_steps": totals["n_steps"],
-            "stuck": jnp.all(z == chain.z),
+            "diverging": last.totals["diverging"] > 0,
+            "n_steps": last.totals["n_steps"],
+            "stuck": jnp.all(last.z == chain.z),
         }
-        return chain.frame.sample(z, evidence), z, step_size, info
+        return chain.frame.sample(last.z, evidence), last.z, last.step_size, info
+
+    def _sweep(self, key: Array, chain: NUTSState, evidence: Target) -> tuple[Position, Info]:
+        """A slice step and then the transitions, with the sums of their statistics."""
+        slice_key, _, tree_key = random.split(key, 3)
+        rounds = 2 if len(chain.frame.jumps) == 1 else 1
+
+        def onward(number: Array, carry: tuple[Position, Info]) -> tuple[Position, Info]:
+            z, totals = carry
+            own_key = random.fold_in(tree_key, number)
+            end = transition(own_key, chain._replace(z=z), evidence, self.max_tree_depth, rounds)
+            return end.z, {name: total + end.info[name] for name, total in totals.items()}
+
+        log_density = partial(chain.frame.log_density, evidence=evidence)
+        z, _ = elliptical_slice(slice_key, chain.z, log_density)
+        return lax.fori_loop(0, self.transitions, onward, (z, _no_totals()))
+
+
+def _no_totals() -> Info:
+    return {name: jnp.zeros(()) for name in ("acceptance_rate", "diverging", "n_steps")}

@@ -1,14 +1,18 @@
 """Running any sampler's chains: the one loop over draws, and the programs of a fit."""
 
+import itertools
+import math
+import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import Array, lax, random
+from jaxtyping import Float, PyTree
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.fast.padding import trimmed
 from ppl_its.inference.target import Target
 from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
@@ -23,8 +27,10 @@ from ppl_its.samplers.weighted import LOG_WEIGHT, resampled
 
 # Chains advance in pieces, so that any number of draws runs the same program and can be stopped.
 PIECE = 50
+# After so many, a chain keeps its draws, and whatever is wrong with them is reported.
+MAX_RESTARTS = 3
 
-Arrays = dict[str, np.ndarray]
+Arrays: TypeAlias = dict[str, np.ndarray]
 
 
 class Drawn(NamedTuple):
@@ -32,46 +38,52 @@ class Drawn(NamedTuple):
 
     samples: Sample
     info: Info
-    z: Any = None  # the chain's positions, if the sampler has a frame
+    z: Float[Array, "n size"] | None = None  # the chain's positions, if the sampler has a frame
 
 
 def draws(
     sampler: Adapter,
     key: Array,
-    state: Any,
+    state: PyTree,
     evidence: Target,
-    count: Any,
+    count: int | Array,
     *,
-    first: Any = 0,
+    first: int | Array = 0,
     rows: int | None = None,
-) -> tuple[Any, Drawn]:
+) -> tuple[PyTree, Drawn]:
     """The state after `count` draws, and those draws. Draw n takes the key `fold_in(key, n)`.
 
     Where `count` is traced, the result has `rows` rows, and those after the draws are zeros.
     """
-    if rows is None and count > 1:
-        many = sampler.draw_many(random.fold_in(key, first), state, evidence, count)
-        if many is not None:
-            return many[0], Drawn(*many[1])
 
-    def draw(state: Any, at: Any) -> tuple[Any, Drawn]:
+    def draw(state: PyTree, at: int | Array) -> tuple[PyTree, Drawn]:
         own_key = fused(random.fold_in, evidence.is_small)(key, first + at)
         sample, state, info = sampler.draw(own_key, state, evidence)
-        return state, Drawn(sample, info, sampler.position(state)[1] if sampler.has_frame else None)
+        if not sampler.has_frame:
+            return state, Drawn(sample, info)
+        _, z = sampler.position(state)
+        return state, Drawn(sample, info, z)
 
-    if rows is None and count == 1:
-        state, drawn = draw(state, 0)
-        return state, jax.tree.map(lambda x: x[None], drawn)
+    if rows is None:
+        rows = int(count)
+        if rows == 1:
+            state, drawn = draw(state, 0)
+            return state, jax.tree.map(lambda x: x[None], drawn)
+        if many := sampler.draw_many(random.fold_in(key, first), state, evidence, rows):
+            state, samples, info = many
+            return state, Drawn(samples, info)
+
     replay, (_, zeros) = traced_once(draw, state, np.int64(0))
 
-    def step(at: Array, carry: tuple[Any, Drawn]) -> tuple[Any, Drawn]:
-        state, drawn = replay(carry[0], at.astype(int))
-        rows = jax.tree.map(
-            lambda xs, x: lax.dynamic_update_index_in_dim(xs, x, at, 0), carry[1], drawn
+    def step(at: Array, carry: tuple[PyTree, Drawn]) -> tuple[PyTree, Drawn]:
+        state, table = carry
+        state, drawn = replay(state, at.astype(int))
+        table = jax.tree.map(
+            lambda xs, x: lax.dynamic_update_index_in_dim(xs, x, at, 0), table, drawn
         )
-        return state, rows
+        return state, table
 
-    table = jax.tree.map(lambda x: lax.broadcast(x, (rows or count,)), zeros)
+    table = jax.tree.map(lambda x: lax.broadcast(x, (rows,)), zeros)
     return lax.fori_loop(0, count, step, (state, table))
 
 
@@ -81,7 +93,9 @@ class CompiledChain:
     @float64
     def __init__(self, sampler: Adapter, evidence: Target) -> None:
         sampler.check(evidence)
-        self.sampler, key, index = sampler, seed_words(0), np.int64(0)
+        self.sampler = sampler
+        key = seed_words(0)
+        index = np.int64(0)
         sized = sampler.sized(evidence.final())
         self._start, self._advance = compiled_all(
             _start,
@@ -89,7 +103,8 @@ class CompiledChain:
             (key, index, sized),
             lambda state: [(_advance, (key, index, index, state, sized))],
         )
-        self._is_weighted = LOG_WEIGHT in self._advance.out_info[1][1]
+        _, _, info = self._advance.out_info
+        self._is_weighted = LOG_WEIGHT in info
         self.is_independent = not (self._is_weighted or remembers(sampler, self._start.out_info))
 
     def prepared(self, evidence: Target) -> Target:
@@ -104,33 +119,88 @@ class CompiledChain:
         count: int,
         goes_on: Callable[[Arrays], bool],
         thin: int = 1,
+        on_restart: Callable[[int], object] = lambda pieces: None,
     ) -> tuple[Arrays, Arrays]:
         """One sample in `thin` of `count` draws, and every draw's statistics.
 
-        It stops early once `goes_on` is false for the samples of a piece. Weighted samples are
-        resampled, while the statistics stay those of the draws as they were made.
+        It stops early once `goes_on` is false for the samples of a piece. After each piece the
+        sampler may ask to `restart`, and `on_restart` then hears how many pieces are thrown away.
         """
-        state, parts = self._start(key, np.int64(chain), evidence), []
-        thin, thin_later = (1, thin) if self._is_weighted else (thin, 1)
-        for piece, first in enumerate(range(0, count, PIECE)):
-            state, part = self._advance(key, np.int64(chain), np.int64(piece), state, evidence)
-            samples, stats = jax.tree.map(lambda x, end=count - first: x[:end], to_numpy(part))
-            kept = slice((thin - 1 - first) % thin, None, thin)
-            parts.append(({name: x[kept] for name, x in samples.items()}, stats))
+        state = self._start(key, np.int64(chain), evidence)
+        numbers = map(np.int64, itertools.count())  # No piece takes an earlier one's key.
+        attempt = _Attempt(1 if self._is_weighted else thin)
+        while attempt.size < count:
+            state, *piece = self._advance(key, np.int64(chain), next(numbers), state, evidence)
+            samples, stats = _first_rows(piece, count - attempt.size)
+            if self.sampler.may_restart:
+                stats |= attempt.record(len(samples["theta"]))
+            attempt.add(samples, stats)
             if not goes_on(samples):
                 break
-        samples, stats = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
-        if not self._is_weighted:
-            return samples, stats
-        if not np.isfinite(stats[LOG_WEIGHT].max()):
+            if attempt.restarts == MAX_RESTARTS:
+                continue
+            restarted = self.sampler.restart(state, stats, evidence)
+            if restarted is not None:
+                on_restart(len(attempt.stats))
+                state = restarted
+                attempt = attempt.discarded()
+
+        samples = _joined(attempt.samples)
+        stats = _joined(attempt.stats)
+        if self._is_weighted:
+            stats["source_draw"] = self._resampled(stats[LOG_WEIGHT], [*key, chain])
+            kept = stats["source_draw"][thin - 1 :: thin]
+            samples = {name: x[kept] for name, x in samples.items()}
+        return samples, stats
+
+    def _resampled(self, log_weights: np.ndarray, seed: list[int]) -> np.ndarray:
+        """The samples are resampled, while the statistics stay those of the draws as made."""
+        if not np.isfinite(log_weights.max()):
             raise SamplerError(f"'{self.sampler.name}' gave a log_weight of NaN or ∞, or only −∞")
-        picked = resampled(stats[LOG_WEIGHT], np.random.default_rng([*key, chain]))
-        return {name: x[picked[thin_later - 1 :: thin_later]] for name, x in samples.items()}, stats
+        return resampled(log_weights, np.random.default_rng(seed))
 
 
-def remembers(sampler: Adapter, state: Any) -> bool:
+@dataclass
+class _Attempt:
+    """A chain's pieces since it last started: one sample in `thin`, and all the statistics."""
+
+    thin: int
+    restarts: int = 0
+    discarded_divergences: int = 0
+    size: int = 0
+    samples: list[Arrays] = field(default_factory=list)
+    stats: list[Arrays] = field(default_factory=list)
+
+    def add(self, samples: Arrays, stats: Arrays) -> None:
+        first_kept = (self.thin - 1 - self.size) % self.thin
+        self.samples.append({name: x[first_kept :: self.thin] for name, x in samples.items()})
+        self.stats.append(stats)
+        self.size += len(samples["theta"])
+
+    def record(self, count: int) -> Arrays:
+        """What became of the earlier attempts, as statistics of `count` draws."""
+        return {
+            "restarts": np.full(count, self.restarts),
+            "discarded_divergences": np.full(count, self.discarded_divergences),
+        }
+
+    def discarded(self) -> "_Attempt":
+        """The next attempt, which keeps nothing of this one but those counts."""
+        divergences = int(np.count_nonzero(_joined(self.stats).get("diverging", 0)))
+        return _Attempt(self.thin, self.restarts + 1, self.discarded_divergences + divergences)
+
+
+def _first_rows(tables: list[Sample], count: int) -> list[Arrays]:
+    return jax.tree.map(lambda x: x[:count], to_numpy(tables))
+
+
+def _joined(pieces: list[Arrays]) -> Arrays:
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def remembers(sampler: Adapter, state: PyTree) -> bool:
     """Whether a draw may depend on those before it."""
-    return bool(jax.tree.leaves(state)) and not getattr(sampler.sampler, "independent", False)
+    return bool(jax.tree.leaves(state)) and not sampler.independent
 
 
 @float64
@@ -144,27 +214,30 @@ def run_chains(
     progress: Report | None = None,
 ) -> tuple[Arrays, Arrays]:
     """The samples and the sampler's statistics, each with leading axes (chain, draw)."""
-    program = CompiledChain(sampler, evidence)
-    key, prepared = seed_words(checks.integer(seed, "seed", 0)), program.prepared(evidence)
-    finished: list[bool] = []
-    stop: list[bool] = []
+    key = seed_words(checks.integer(seed, "seed", 0))
+    final = evidence.final()
+    program = CompiledChain(sampler, final)
+    prepared = program.prepared(final)
+    stop = threading.Event()
+    finished = itertools.count(1)
+    # In pieces. A list, since each chain's thread may add to it.
+    work = [math.ceil(num_draws / PIECE) * num_chains]
 
     def goes_on(samples: Arrays) -> bool:
-        finished.append(True)
         if progress is not None:
-            progress(len(finished), -(-num_draws // PIECE) * num_chains)
+            progress(next(finished), sum(work))
         if not np.isfinite(samples["theta"]).all():
-            stop.append(True)
-        return not stop
+            stop.set()
+        return not stop.is_set()
 
     def chain(number: int) -> tuple[Arrays, Arrays]:
-        return program.run(key, number, prepared, num_draws, goes_on)
+        return program.run(key, number, prepared, num_draws, goes_on, on_restart=work.append)
 
-    chains = list(in_threads(chain, range(num_chains), on_exit=lambda: stop.append(True)))
+    chains = list(in_threads(chain, range(num_chains), on_exit=stop.set))
     for samples, stats in chains:
         if not np.isfinite(samples["theta"]).all():
             raise no_draw_error(sampler, {name: x[None] for name, x in stats.items()})
-    chains = [(trimmed(samples, evidence), stats) for samples, stats in chains]
+    chains = [(evidence.trimmed(samples), stats) for samples, stats in chains]
     return jax.tree.map(lambda *xs: np.stack(xs), *chains)
 
 
@@ -176,13 +249,14 @@ def no_draw_error(sampler: Adapter, stats: Arrays) -> SamplerError:
     return SamplerError(f"'{sampler.name}' could not give a draw. {reasons}")
 
 
-def _start(sampler: Adapter, key: Array, chain: Array, evidence: Target) -> Any:
-    return sampler.init(random.fold_in(random.fold_in(as_key(key), chain), 0), evidence)
+def _start(sampler: Adapter, key: Array, chain: Array, evidence: Target) -> PyTree:
+    chain_key = random.fold_in(as_key(key), chain)
+    return sampler.init(random.fold_in(chain_key, 0), evidence)
 
 
 def _advance(
-    sampler: Adapter, key: Array, chain: Array, piece: Array, state: Any, evidence: Target
-) -> Any:
-    key = random.fold_in(random.fold_in(as_key(key), chain), piece + 1)
-    state, drawn = draws(sampler, key, state, evidence, PIECE)
-    return state, (drawn.samples, drawn.info)
+    sampler: Adapter, key: Array, chain: Array, piece: Array, state: PyTree, evidence: Target
+) -> tuple[PyTree, Sample, Info]:
+    chain_key = random.fold_in(as_key(key), chain)
+    state, drawn = draws(sampler, random.fold_in(chain_key, piece + 1), state, evidence, PIECE)
+    return state, drawn.samples, drawn.info

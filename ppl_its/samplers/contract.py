@@ -1,17 +1,16 @@
 """The contract between a sampler and `fit`, `Agent` and `simulate`."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Protocol, TypeAlias, cast, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float, PyTree, Shaped
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.fast.padding import padded
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.runtime import keys
@@ -19,8 +18,9 @@ from ppl_its.runtime.metering import metering
 from ppl_its.samplers.pareto import judge_weights, pareto_k
 from ppl_its.samplers.weighted import LOG_WEIGHT, one_of_many
 
-T = TypeVar("T", bound=Target)
-Info = dict[str, Array]
+# One draw's statistics, and those of many draws once they have left JAX.
+Info: TypeAlias = dict[str, Array]
+Stats: TypeAlias = Mapping[str, Shaped[np.ndarray, "*chain draw"]]
 
 
 @runtime_checkable
@@ -34,6 +34,8 @@ class Sampler(Protocol):
     - `approximate`: False if its draws follow the posterior itself. The default is True.
     - `check(evidence)`: raises `SamplerError` if it cannot serve these shapes. Not under `jit`.
     - `online()`: the sampler to use when every decision takes one draw, which must then be fresh.
+    - `restart(state, stats, evidence)`: None, or a state from which a fit's chain starts again
+      without any of its draws so far. `stats` are those of its latest draws. Not under `jit`.
     - `diagnose(stats)`: sentences of warning, from every draw's `info` stacked as (chain, draw).
     - `summarise(stats)`: a dict of figures from the same, for `Diagnostics.extra`.
     - `frame_position(state)`: the chain's frame and its z there. A pool of its draws then follows
@@ -43,10 +45,10 @@ class Sampler(Protocol):
     - `takes_padding`: True to get evidence padded to a class of size, which then share programs.
     """
 
-    def init(self, key: Array, evidence: Target) -> Any:
+    def init(self, key: Array, evidence: Target) -> PyTree:
         """The state before the first draw: any pytree of arrays."""
 
-    def draw(self, key: Array, state: Any, evidence: Target) -> tuple[Sample, Any, Any]:
+    def draw(self, key: Array, state: PyTree, evidence: Target) -> tuple[Sample, PyTree, object]:
         """One sample by the model's site names, the next state, and a dict or tuple of statistics.
 
         The statistics `diverging`, `stuck` and `failed` (a solve that did not converge) are counted
@@ -55,19 +57,43 @@ class Sampler(Protocol):
         """
 
 
+class _OptionalMethods(Protocol):
+    def check(self, evidence: Target) -> None: ...
+    def online(self) -> Sampler: ...
+    def restart(self, state: PyTree, stats: Stats, evidence: Target) -> PyTree | None: ...
+    def diagnose(self, stats: Stats) -> Iterable[str]: ...
+    def summarise(self, stats: Stats) -> Mapping[str, float]: ...
+    def frame_position(self, state: PyTree) -> tuple[Frame, Array]: ...
+    def draw_many(
+        self, key: Array, state: PyTree, evidence: Target, count: int
+    ) -> tuple[PyTree, tuple[Sample, Info]]: ...
+
+
+_OPTIONAL_METHODS = [name for name in vars(_OptionalMethods) if not name.startswith("_")]
+
+
 class Adapter:
     """Any sampler, with the optional parts filled in, and hashable so that it compiles once."""
 
     def __init__(
         self, sampler: Sampler, *, is_online: bool = False, is_metered: bool = False
     ) -> None:
-        self.sampler, self._is_online, self._is_metered = sampler, is_online, is_metered
+        self.sampler = sampler
         self.name = str(getattr(sampler, "name", type(sampler).__name__))
         self.approximate = bool(getattr(sampler, "approximate", True))
-        self.has_frame = hasattr(sampler, "frame_position")
-        self._key = keys.identity(sampler), is_online, is_metered
-        carried = None if is_online else getattr(sampler, "online", lambda: sampler)()
-        self._online = None if carried is None else Adapter(carried, is_online=True)
+        self.independent = bool(getattr(sampler, "independent", False))
+        self._takes_padding = bool(getattr(sampler, "takes_padding", False))
+        # Names and not bound methods, which the cache of programs could not tell apart.
+        self._methods = frozenset(name for name in _OPTIONAL_METHODS if hasattr(sampler, name))
+        self._optional = cast(_OptionalMethods, sampler)
+        self.has_frame = "frame_position" in self._methods
+        self._is_online = is_online
+        self._is_metered = is_metered
+        self._key = (keys.identity(sampler), is_online, is_metered)
+        self._online = None
+        if not is_online:
+            carried = self._optional.online() if "online" in self._methods else sampler
+            self._online = Adapter(carried, is_online=True)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -75,41 +101,98 @@ class Adapter:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Adapter) and self._key == other._key
 
-    def init(self, key: Array, evidence: Target) -> Any:
-        with metering() if self._is_metered else nullcontext():
-            return self.sampler.init(key, evidence)
-
-    def draw(self, key: Array, state: Any, evidence: Target) -> tuple[Sample, Any, Info]:
-        """Online, a weighted draw is no answer, so one is picked from many."""
-        with metering() if self._is_metered else nullcontext():
-            found = self._checked_draw(key, state, evidence)
-            if not (self._is_online and LOG_WEIGHT in found[2]):
-                return found
-            return one_of_many(partial(self._checked_draw, evidence=evidence), key, found)
-
-    def draw_many(self, key: Array, state: Any, evidence: Target, count: int) -> Any:
-        """The sampler's own way to many draws of equal weight. None if it has none."""
-        if not hasattr(self.sampler, "draw_many"):
-            return None
-        with metering() if self._is_metered else nullcontext():
-            state, (samples, info) = self.sampler.draw_many(key, state, evidence, count)
-        return None if LOG_WEIGHT in info else (state, (samples, info))
+    def online(self) -> "Adapter":
+        return self._online or self
 
     @cached_property
     def metered(self) -> "Adapter":
         """The same, with its evaluations counted. See `runtime/metering.py`."""
         return Adapter(self.sampler, is_online=self._is_online, is_metered=True)
 
-    def _checked_draw(self, key: Array, state: Any, evidence: Target) -> tuple[Sample, Any, Info]:
+    def check(self, evidence: Target) -> None:
+        if "check" in self._methods:
+            self._optional.check(evidence)
+
+    def sized(self, evidence: Target, *, spare_arms: int = 0) -> Target:
+        """The evidence as the sampler is given it. `evidence.trimmed` undoes that in its draws."""
+        return evidence.padded(spare_arms=spare_arms) if self._takes_padding else evidence
+
+    def init(self, key: Array, evidence: Target) -> PyTree:
+        with self._metering():
+            return self.sampler.init(key, evidence)
+
+    def draw(self, key: Array, state: PyTree, evidence: Target) -> tuple[Sample, PyTree, Info]:
+        """Online, a weighted draw is no answer, so one is picked from many."""
+        draw = partial(self._checked_draw, evidence=evidence)
+        with self._metering():
+            sample, state, info = draw(key, state)
+            if self._is_online and LOG_WEIGHT in info:
+                return one_of_many(draw, key, sample, state, info)
+        return sample, state, info
+
+    def draw_many(
+        self, key: Array, state: PyTree, evidence: Target, count: int
+    ) -> tuple[PyTree, Sample, Info] | None:
+        """The sampler's own way to many draws of equal weight. None if it has none."""
+        if "draw_many" not in self._methods:
+            return None
+        with self._metering():
+            state, (samples, info) = self._optional.draw_many(key, state, evidence, count)
+        return None if LOG_WEIGHT in info else (state, samples, info)
+
+    def position(self, state: PyTree) -> tuple[Frame, Float[Array, " size"]]:
+        """For a sampler that `has_frame`: that frame, and the chain's z in it."""
+        return self._optional.frame_position(state)
+
+    @property
+    def may_restart(self) -> bool:
+        return "restart" in self._methods
+
+    def restart(self, state: PyTree, stats: Stats, evidence: Target) -> PyTree | None:
+        return self._optional.restart(state, stats, evidence) if self.may_restart else None
+
+    def diagnose(self, stats: Stats) -> list[str]:
+        """Reasons to doubt the draws."""
+        doubts = list(self._optional.diagnose(stats)) if "diagnose" in self._methods else []
+        if LOG_WEIGHT in stats:
+            doubts += judge_weights(stats[LOG_WEIGHT])
+        return doubts
+
+    def summarise(self, stats: Stats) -> dict[str, float]:
+        figures = _counts(stats)
+        if LOG_WEIGHT in stats:
+            figures["pareto_k"] = pareto_k(stats[LOG_WEIGHT])
+        if "summarise" in self._methods:
+            figures.update(self._optional.summarise(stats))
+        return figures
+
+    def remarks(self, stats: Stats) -> list[str]:
+        """What a count of the draws that diverged leaves out. They are no reasons for doubt."""
+        counts = _counts(stats)
+        remarks = []
+        transitions = counts.get("divergent_transitions", 0)
+        if transitions > np.sum(stats.get("diverging", 0)):
+            remarks.append(f"A draw takes several transitions, and {transitions:.0f} diverged.")
+        if restarts := counts.get("restarts"):
+            times = "once" if restarts == 1 else f"{restarts:.0f} times"
+            remarks.append(
+                f"A chain started again {times}, and its earlier draws were thrown away; "
+                f"{counts['discarded_divergences']:.0f} of those had diverged."
+            )
+        return remarks
+
+    def _metering(self) -> AbstractContextManager[object]:
+        return metering() if self._is_metered else nullcontext()
+
+    def _checked_draw(
+        self, key: Array, state: PyTree, evidence: Target
+    ) -> tuple[Sample, PyTree, Info]:
         sample, state, info = self.sampler.draw(key, state, evidence)
-        shape = (
-            jnp.shape(sample["theta"])
-            if isinstance(sample, Mapping) and "theta" in sample
-            else None
-        )
-        if shape != (wanted := getattr(evidence, "theta_shape", (evidence.dim,))):
+        has_theta = isinstance(sample, Mapping) and "theta" in sample
+        if not has_theta or jnp.shape(sample["theta"]) != evidence.theta_shape:
             raise SamplerError(
-                f"{self.name}.draw must return a dict with 'theta' of shape {wanted} first"
+                f"{self.name}.draw must return a dict with 'theta' of shape "
+                f"{evidence.theta_shape} first"
             )
         if missing := [name for name in evidence.inferred if name not in sample]:
             raise SamplerError(
@@ -117,32 +200,19 @@ class Adapter:
             )
         return dict(sample), state, scalars(info)
 
-    def position(self, state: Any) -> tuple[Frame, Array]:
-        """For a sampler that `has_frame`: that frame, and the chain's z in it."""
-        return self.sampler.frame_position(state)  # type: ignore[attr-defined]
 
-    def check(self, evidence: Target) -> None:
-        if hasattr(self.sampler, "check"):
-            self.sampler.check(evidence)
-
-    def sized(self, evidence: T, *, spare_arms: int = 0) -> T:
-        """The evidence as the sampler is given it. `padding.trimmed` undoes that in its draws."""
-        takes_padding = getattr(self.sampler, "takes_padding", False)
-        return padded(evidence, spare_arms=spare_arms) if takes_padding else evidence
-
-    def online(self) -> "Adapter":
-        return self._online or self
-
-    def diagnose(self, stats: Mapping[str, np.ndarray]) -> list[str]:
-        own = list(self.sampler.diagnose(stats)) if hasattr(self.sampler, "diagnose") else []
-        return own + (judge_weights(stats[LOG_WEIGHT]) if LOG_WEIGHT in stats else [])
-
-    def summarise(self, stats: Mapping[str, np.ndarray]) -> dict[str, float]:
-        own = dict(self.sampler.summarise(stats)) if hasattr(self.sampler, "summarise") else {}
-        return ({"pareto_k": pareto_k(stats[LOG_WEIGHT])} if LOG_WEIGHT in stats else {}) | own
+def _counts(stats: Stats) -> dict[str, float]:
+    """Totals over all chains."""
+    counts = {}
+    if "divergences" in stats:
+        counts["divergent_transitions"] = float(np.sum(stats["divergences"]))
+    for name in ("restarts", "discarded_divergences"):
+        if name in stats:  # Each of a chain's draws has the chain's count.
+            counts[name] = float(np.max(stats[name], axis=-1).sum())
+    return counts
 
 
-def scalars(info: Any) -> Info:
+def scalars(info: PyTree) -> Info:
     """Those among a dict or a named tuple of statistics."""
     fields = info._asdict() if hasattr(info, "_asdict") else info or {}
     return {
@@ -150,19 +220,3 @@ def scalars(info: Any) -> Info:
         for name, value in fields.items()
         if isinstance(value, Array | np.ndarray | np.generic | int | float) and not jnp.shape(value)
     }
-
-
-def require_conditional(name: str, evidence: Target) -> Evidence:
-    """Refuse a problem whose posterior is more than its `conditional()`."""
-    if evidence.extras or not isinstance(evidence, Evidence):
-        other = "elliptical" if isinstance(evidence, Evidence) else "laplace"
-        raise SamplerError(
-            f"'{name}' is built on the Gaussian prior and a log-concave likelihood, so it cannot "
-            f"serve {' or '.join(evidence.extras)}; use 'nuts', '{other}' or 'variational'"
-        )
-    if evidence.inferred:
-        raise SamplerError(
-            f"'{name}' cannot infer {', '.join(evidence.inferred)}; give numbers instead, "
-            "or use 'nuts'"
-        )
-    return evidence

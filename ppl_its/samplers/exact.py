@@ -24,7 +24,8 @@ from ppl_its.problem import checks
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import apply, solve
 from ppl_its.runtime.loops import when
-from ppl_its.samplers.contract import Info, require_conditional
+from ppl_its.samplers.conjugate import require_conditional
+from ppl_its.samplers.contract import Info
 
 # A chain's store of work, and what each draw adds to it, in the units of `_cost`. The store carries
 # a run through a few hard decisions, and the allowance bounds the time of a long one.

@@ -19,7 +19,8 @@ from ppl_its.runtime.compiling import compiled, float64, to_numpy
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.loops import when
 from ppl_its.samplers import lattice
-from ppl_its.samplers.contract import Info, require_conditional
+from ppl_its.samplers.conjugate import require_conditional
+from ppl_its.samplers.contract import Info
 from ppl_its.samplers.grid_layouts import OverBelief, OverTheta, errors_are_proportional
 from ppl_its.samplers.lattice import Box, Masses
 

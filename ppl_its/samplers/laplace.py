@@ -12,7 +12,8 @@ from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.runtime.fusing import fused
-from ppl_its.samplers.contract import Info, require_conditional
+from ppl_its.samplers.conjugate import require_conditional
+from ppl_its.samplers.contract import Info
 from ppl_its.samplers.pareto import JudgedByRatios, log_standard_normal
 
 # How far the centre may lie from the mode, in posterior sds.

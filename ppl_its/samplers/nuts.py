@@ -1,16 +1,14 @@
 """The No-U-Turn sampler in a fit: its settings, its warm-up and its draws."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
+from jaxtyping import Bool
 
-from ppl_its.inference.fast.crowd_frame import CrowdFrame
-from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
@@ -18,42 +16,55 @@ from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.loops import when
 from ppl_its.runtime.splitmix import light_key
 from ppl_its.samplers.carried_nuts import CarriedNUTS
-from ppl_its.samplers.contract import Info
+from ppl_its.samplers.conjugate import redraw_theta
+from ppl_its.samplers.contract import Info, Stats
 from ppl_its.samplers.crowd import Members
-from ppl_its.samplers.moves import elliptical_slice, redraw_theta
-from ppl_its.samplers.nuts_transition import NUTSState, default_accept, no_info, transition
+from ppl_its.samplers.moves import Position, elliptical_slice
+from ppl_its.samplers.nuts_transition import (
+    NUTSState,
+    Potential,
+    Transition,
+    default_accept,
+    no_info,
+    transition,
+)
 from ppl_its.samplers.tuning import Tuning, within_modes
 
-_JUMPS, _SELDOM = 12, 0.1
+_JUMPS = 12  # between two transitions, about
+_SELDOM = 0.1
 # The largest frame whose transitions cost less than checking their draws does.
 _SMALL_FRAME = 200
 # With more entries than this in a belief, its β and λ drift too slowly for a warm-up to see it.
 _LONG_BELIEF = 32
-# After a divergence the step size shrinks by this factor, at most so many times in a chain.
-_SHRINK, _MOST_SHRINKS = 0.7, 6
+# A chain's steps are too long where this share of its latest draws have so low an acceptance rate.
+_OFTEN_REFUSED = 0.1
+_REFUSED = 0.3
 
 
-class _Progress(NamedTuple):
-    """The first draw does the warm-up, so that NUTS is compiled once and not twice."""
+class _Chain(NamedTuple):
+    """All that a transition can change. The first draw does the warm-up, to compile NUTS once."""
 
-    warmup: Array  # the transitions still to make
-    transitions: Array  # for each draw
-    shrinks: Array
-    energy: Array  # the potential at z; NaN if it is not known
-    gradient: Array
-    has_jumped: Array  # for each of the frame's jumps
+    z: Position
+    potential: Potential
     crowd: Members | None  # the experts, where they move by themselves and are no part of z
-
-
-class _Loop(NamedTuple):
-    """From one transition to the next."""
-
-    done: Array
-    z: Array
-    progress: _Progress
     tuning: Tuning
     max_depth: Array
-    depths: Array  # their sum over the second half of the warm-up
+    warmup: Array  # its transitions, or 0 once it is over
+    depths: Array  # the sum of the trees' depths in its second half
+    transitions: Array  # for each draw
+    has_jumped: Bool[Array, " jumps"]
+
+
+class _State(NamedTuple):
+    frame: Frame
+    chain: _Chain
+
+
+class _Draw(NamedTuple):
+    """A draw in the making."""
+
+    done: Array  # transitions, with those of any warm-up
+    chain: _Chain
     info: Info
 
 
@@ -69,9 +80,9 @@ class NUTS:
             default 200, or 500 for a whole model of your own.
         target_accept: the acceptance rate to tune for; higher gives fewer divergences. Where only θ
             and the beliefs are unknown, the default is 0.75 to 0.98 as an expert gets greedier.
-            Otherwise it is 0.8, and each of a chain's first six divergences shrinks its step size
-            and repeats the transition. With a part of your own it is 0.98, or 0.9 on a large
-            problem. A carried chain aims at 0.9, or 0.95 for pooled experts.
+            Otherwise it is 0.8. With a part of your own it is 0.98, or 0.9 on a large problem. A
+            carried chain aims at 0.9, or 0.95 for pooled experts. Unless you give a rate, a fit's
+            chain that diverges may throw its draws away and start again with shorter steps.
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along, and
             for each draw of a small problem where more than θ and the beliefs is unknown. Any other
@@ -87,179 +98,262 @@ class NUTS:
     takes_padding: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        for name in (
-            "max_tree_depth",
-            "transitions",
-            *["num_warmup"] * (self.num_warmup is not None),
-        ):
-            checks.integer(getattr(self, name), name)
+        checks.integer(self.max_tree_depth, "max_tree_depth")
+        checks.integer(self.transitions, "transitions")
+        if self.num_warmup is not None:
+            checks.integer(self.num_warmup, "num_warmup")
         if self.target_accept is not None:
             checks.share(self.target_accept, "target_accept", strictly=True)
 
-    def init(self, key: Array, evidence: Target) -> tuple[NUTSState, _Progress]:
-        frame: Any = evidence.frame()
+    def init(self, key: Array, evidence: Target) -> _State:
         key = light_key(key)
-        is_learned, crowd = getattr(frame, "is_learned", False), None
-        if blocks := CrowdFrame.of(frame, evidence):
-            frame, crowd = blocks, Members.start(random.fold_in(key, 1), blocks)
+        whole = evidence.frame()
+        frame, crowd = Members.split_off(random.fold_in(key, 1), whole, evidence)
+        chain = _Chain(
+            z=_scattered(key, whole, frame.size, evidence),
+            potential=Potential.unknown(frame.size),
+            crowd=crowd,
+            tuning=Tuning.start(jnp.array(0.5), jnp.ones(frame.size)),
+            max_depth=jnp.array(self.max_tree_depth),
+            warmup=jnp.array(self.num_warmup or (200 if _is_tailored(whole) else 500)),
+            depths=jnp.array(0),
+            transitions=jnp.array(_Kernel(self, frame, evidence, crowd).least_transitions),
+            has_jumped=jnp.zeros(len(frame.jumps), bool),
+        )
+        return _State(frame, chain)
 
-        def scatter(i: Array, z: Array) -> Array:
-            log_density = partial(frame.log_density, evidence=evidence)
-            return elliptical_slice(random.fold_in(key, i), z, log_density)[0]
-
-        # Chains must start apart for R-hat to mean anything, yet never beyond a wall. Slice steps
-        # see to both. They would take seconds to compile in a frame with parameters, which gets a
-        # random point instead, nearer to its centre as an expert is greedier.
-        if isinstance(evidence, Evidence) and not frame.is_log_concave:
-            gentleness = 1 - evidence.greediness(evidence.typical).max(initial=0.0)
-            z = 0.7 * gentleness**4 * random.normal(key, (frame.size,))
-        elif is_learned:
-            z = random.normal(key, (frame.size,))
-        else:
-            z = fused(lax.fori_loop, evidence.is_light)(0, 10, scatter, jnp.zeros(frame.size))
-        warmup = self.num_warmup or (200 if isinstance(evidence, Evidence) or is_learned else 500)
-        counts = map(jnp.array, (warmup, self._least_transitions(frame, evidence), 0))
-        unknown = jnp.full((), jnp.nan), jnp.zeros(frame.size)
-        progress = _Progress._make([*counts, *unknown, jnp.zeros(len(frame.jumps), bool), crowd])
-        return NUTSState.untuned(frame, z, self.max_tree_depth), progress
-
-    def draw(
-        self, key: Array, state: tuple[NUTSState, _Progress], evidence: Target
-    ) -> tuple[Sample, Any, Info]:
-        (chain, progress), (key, theta_key) = state, random.split(light_key(key))
-        frame = chain.frame if progress.crowd else evidence.frame(chain.frame)
-        if frame is not chain.frame:  # The data may have changed.
-            progress = progress._replace(energy=jnp.full((), jnp.nan))
-        run = fused(self._run, evidence.is_light)
-        moved, progress, sample, info = run(key, chain._replace(frame=frame), progress, evidence)
-        if isinstance(evidence, Evidence) and frame.is_log_concave and evidence.is_small:
+    def draw(self, key: Array, state: _State, evidence: Target) -> tuple[Sample, _State, Info]:
+        frame, chain = state
+        key, theta_key = random.split(light_key(key))
+        if chain.crowd is None:
+            frame = evidence.frame(frame)
+        if frame is not state.frame:  # The data may have changed.
+            chain = chain._replace(potential=Potential.unknown(frame.size))
+        kernel = _Kernel(self, frame, evidence, chain.crowd)
+        sample, chain, info = fused(kernel.draw, evidence.is_light)(key, chain)
+        if frame.is_log_concave and evidence.is_small:
             sample["theta"] = redraw_theta(theta_key, sample, evidence)
-        return sample, (NUTSState(frame, *moved), progress), info
+        return sample, _State(frame, chain), info
+
+    def restart(self, state: _State, stats: Stats, evidence: Target) -> _State | None:
+        """With shorter steps, if it has met a narrow place, as a warm-up is too short to do."""
+        frame, chain = state
+        if self.target_accept is not None:
+            return None
+        has_diverged = stats["diverging"].any()
+        is_tailored = chain.crowd is not None or _is_tailored(frame)
+        if is_tailored and not evidence.model.has_parts:
+            return _State(frame, self._halved(chain, 1)) if has_diverged else None
+        # With try after try, a chain would at last stay out of a funnel's neck by luck, and pass.
+        if stats["restarts"].any():
+            return None
+        # At the mouth of the neck, most paths are refused and few diverge.
+        is_held_up = np.mean(stats["acceptance_rate"] < _REFUSED) >= _OFTEN_REFUSED
+        if not (has_diverged or is_held_up):
+            return None
+        transitions = np.maximum(np.asarray(chain.transitions), self.transitions)
+        return _State(frame, self._halved(chain, 2)._replace(transitions=transitions))
+
+    def summarise(self, stats: Stats) -> dict[str, float]:
+        restarts = np.max(stats.get("restarts", np.zeros(1)), axis=-1)
+        figures = {"step_size_shrinks": float(restarts.sum())}
+        if "expert_divergences" in stats:
+            figures["expert_divergences"] = float(stats["expert_divergences"].sum())
+        return figures
 
     def online(self) -> CarriedNUTS:
-        depth = min(self.max_tree_depth, 7)
-        return CarriedNUTS(self.transitions, self.target_accept, depth)
+        return CarriedNUTS(self.transitions, self.target_accept, min(self.max_tree_depth, 7))
 
-    def diagnose(self, stats: Mapping[str, np.ndarray]) -> list[str]:
+    def diagnose(self, stats: Stats) -> list[str]:
         share = (stats["tree_depth"] >= self.max_tree_depth).mean()
         if share < 0.2:
             return []
         return [
-            f"{share:.0%} of NUTS's paths were cut short at max_tree_depth, so it explored slowly. "
-            "If an expert is almost greedy, use sampler='elliptical'; else raise max_tree_depth."
+            f"{share:.0%} of NUTS's draws had a path cut short at max_tree_depth, so it explored "
+            "slowly. If an expert is almost greedy, use sampler='elliptical'; else raise "
+            "max_tree_depth."
         ]
 
-    def summarise(self, stats: Mapping[str, np.ndarray]) -> dict[str, float]:
-        return {"step_size_shrinks": float(stats["shrinks"].max(-1).sum())}
-
-    def _least_transitions(self, frame: Frame, evidence: Target) -> int:
-        """For each draw. The warm-up may find that more are needed."""
-        if evidence.is_light and frame.jumps and evidence.dim > _LONG_BELIEF:
-            return 2 * self.transitions
-        takes_all = _is_cheap(frame, evidence) and not frame.is_log_concave
-        # Across tasks, a guesser's record has a long tail, which a warm-up seldom visits.
-        takes_all = takes_all or (getattr(frame, "is_learned", False) and evidence.is_light)
-        return max(1, self.transitions // (1 if takes_all else 2))
-
-    def _run(self, key: Array, chain: NUTSState, progress: _Progress, evidence: Target) -> tuple:
-        """The warm-up's transitions, then a draw's. It diverged if any of the latter did."""
-        frame, warmup = chain.frame, progress.warmup
-        # That frame is already whitened better than a mass matrix from a short warm-up could be.
-        whitened = frame.is_log_concave
-        is_cheap, target = _is_cheap(frame, evidence), self.target_accept
-        if isinstance(evidence, Evidence) and evidence.model.has_parts:
-            # A part can make a funnel that no frame removes, and that long steps pass by unwarned.
-            target = target or (0.98 if is_cheap else 0.9)
-        most_shrinks = 0 if whitened or target else _MOST_SHRINKS
-        rate = target or default_accept(frame, evidence, 0.75, 0.8)
-        # Between draws. At 0.7, 4000 of them just suffice for R-hat, so where there may be a second
-        # mode, which a warm-up can miss, a chain does better if it can afford to.
-        correlation = 0.5 if is_cheap or (evidence.is_light and frame.jumps) else 0.7
-        pace = frame.pace(evidence) if hasattr(frame, "pace") else 1.0
-        # Five rounds do all that jumps can between two transitions; a crowd cannot afford them.
-        rounds = min(5, 1 + _JUMPS // max(1, len(frame.jumps)))
-
-        def step(now: _Loop) -> _Loop:
-            index, tuning, max_depth, own = now.done, now.tuning, now.max_depth, now.progress
-            tree_key, own_key = random.split(random.fold_in(key, index + own.shrinks))
-            jitter, chance = random.uniform(own_key, (2,))
-            # A path that ends a whole turn from its start shows no U-turn, and goes round again.
-            step_size = tuning.step_size * (0.85 + 0.3 * jitter)
-            inverse_mass = within_modes(tuning.inverse_mass, _is_split(frame)) * pace
-            state = NUTSState(frame, now.z, step_size, inverse_mass, max_depth)
-            known: Any = own.energy, own.gradient
-            spent: Any = 0
-            if own.crowd:
-                crowd_key = random.fold_in(own_key, 1)
-                crowd, spent = own.crowd.moved(crowd_key, frame, now.z, evidence, index, warmup)
-                own, state = own._replace(crowd=crowd), state._replace(frame=crowd.given(frame))
-                known = None
-            # Where a density is dear, a jump that has never been accepted is seldom tried.
-            is_turn = (index < warmup // 2) | (chance < _SELDOM)
-            wanted = None if evidence.is_light or not frame.jumps else own.has_jumped | is_turn
-            (z, energy, gradient), info = transition(
-                tree_key, state, evidence, self.max_tree_depth, rounds, known, wanted
-            )
-            own = own._replace(
-                has_jumped=own.has_jumped | (info.pop("jumped") & (index >= warmup // 4))
-            )
-
-            def tune(old: Tuning) -> Tuning:
-                seen = jnp.stack([z, gradient, z - now.z])
-                new = old.after(
-                    index + 1,
-                    warmup,
-                    rate - info["acceptance_rate"],
-                    seen,
-                    is_block=bool(own.crowd),
-                )
-                return new._replace(inverse_mass=old.inverse_mass) if whitened else new
-
-            tuning, is_kept = when(index < warmup, tune, tuning), index >= warmup
-            depths = now.depths + info["tree_depth"] * (index >= warmup // 2)
-            if whitened:  # There, a doubling past the usual depth mostly retraces the path.
-                usual = (depths // jnp.maximum(warmup - warmup // 2, 1)).clip(
-                    min(3, self.max_tree_depth)
-                )
-                max_depth = jnp.where(index == warmup - 1, usual, max_depth)
-
-            def thin(old: Array) -> Array:
-                if own.crowd:
-                    old = jnp.maximum(old, own.crowd.tuning.transitions_for(correlation))
-                wanted = jnp.maximum(old, tuning.transitions_for(correlation))
-                return wanted.clip(max=2 * self.transitions)
-
-            count = when(index == warmup - 1, thin, own.transitions)
-            # The warm-up is too short to meet a narrow place that one transition in 500 does.
-            again = info["diverging"] & is_kept & (own.shrinks < most_shrinks)
-            tuning = tuning._replace(step_size=tuning.step_size * jnp.where(again, _SHRINK, 1.0))
-            info["diverging"] = is_kept & (now.info["diverging"] | (info["diverging"] & ~again))
-            info["n_steps"] = is_kept * (now.info["n_steps"] + info["n_steps"] + spent)
-            # A posterior with such a place often has a second mode too, and is slow to cross.
-            count = jnp.where(again & is_cheap, 2 * self.transitions, count)
-            own = own._replace(
-                transitions=count, shrinks=own.shrinks + again, energy=energy, gradient=gradient
-            )
-            return _Loop(index + ~again, z, own, tuning, max_depth, depths, info)
-
-        zero, tuning = jnp.array(0), Tuning.start(chain.step_size, chain.inverse_mass)
-        first = _Loop(zero, chain.z, progress, tuning, chain.max_depth, zero, no_info())
-        last = lax.while_loop(lambda now: now.done < warmup + now.progress.transitions, step, first)
-        moved = last.z, last.tuning.step_size, last.tuning.inverse_mass, last.max_depth
-        info = last.info | {"shrinks": last.progress.shrinks}
-        final = last.progress.crowd.given(frame) if last.progress.crowd else frame
-        return (
-            moved,
-            last.progress._replace(warmup=0 * warmup),
-            final.sample(last.z, evidence),
-            info,
+    def _halved(self, chain: _Chain, times: int) -> _Chain:
+        """With shorter steps, and room for paths as long. In NumPy, which compiles nothing."""
+        step_size = np.asarray(chain.tuning.step_size) / 2**times
+        max_depth = np.minimum(np.asarray(chain.max_depth) + times, self.max_tree_depth)
+        return chain._replace(
+            tuning=chain.tuning._replace(step_size=step_size), max_depth=max_depth
         )
 
 
-def _is_cheap(frame: Frame, evidence: Target) -> bool:
-    return evidence.is_light and frame.size <= _SMALL_FRAME and not isinstance(frame, CrowdFrame)
+def _is_tailored(frame: Frame) -> bool:
+    """Whether it was made for the model, and so removes its funnels. Any other is linear."""
+    return frame.is_structured or frame.is_learned
 
 
-def _is_split(frame: Frame) -> np.ndarray:
-    """Which entries of z have two modes at known places."""
-    return np.isin(range(frame.size), [entry for entry, gap in frame.jumps if gap is not None])
+def _scattered(key: Array, frame: Frame, size: int, evidence: Target) -> Position:
+    """A chain's start. Chains must start apart for R-hat to mean anything, yet not beyond a wall.
+
+    Slice steps see to both. They would take seconds to compile in a frame with parameters, which
+    gets a random point instead, nearer to its centre as an expert is greedier.
+    """
+    if frame.is_structured and not frame.is_log_concave:
+        gentleness = 1 - evidence.greediness(evidence.typical).max(initial=0.0)
+        return 0.7 * gentleness**4 * random.normal(key, (size,))
+    if frame.is_learned:
+        return random.normal(key, (size,))
+    log_density = partial(frame.log_density, evidence=evidence)
+
+    def step(number: Array, z: Position) -> Position:
+        z, _ = elliptical_slice(random.fold_in(key, number), z, log_density)
+        return z
+
+    return fused(lax.fori_loop, evidence.is_light)(0, 10, step, jnp.zeros(size))
+
+
+class _Kernel:
+    """NUTS's transitions on one posterior, and the choices that follow from its size and kind."""
+
+    def __init__(
+        self, settings: NUTS, frame: Frame, evidence: Target, crowd: Members | None
+    ) -> None:
+        self.settings = settings
+        self.frame = frame
+        self.evidence = evidence
+        self.is_block = crowd is not None  # Then z is only what the experts have in common.
+        self.is_cheap = evidence.is_light and frame.size <= _SMALL_FRAME and not self.is_block
+        self.has_cheap_jumps = evidence.is_light and bool(frame.jumps)
+
+    @property
+    def least_transitions(self) -> int:
+        """For each draw. The warm-up may find that more are needed."""
+        usual = self.settings.transitions
+        if self.has_cheap_jumps and self.evidence.dim > _LONG_BELIEF:
+            return 2 * usual
+        if self.is_cheap and not self.frame.is_log_concave:
+            return usual
+        # Across tasks, a guesser's record has a long tail, which a warm-up seldom visits.
+        if not self.is_block and self.frame.is_learned and self.evidence.is_light:
+            return usual
+        return max(1, usual // 2)
+
+    def _aim(self) -> Array | float:
+        """The acceptance rate to tune for."""
+        if self.settings.target_accept is not None:
+            return self.settings.target_accept
+        if self.evidence.model.has_parts:
+            # A part can make a funnel that no frame removes, and that long steps pass by unwarned.
+            return 0.98 if self.is_cheap else 0.9
+        return default_accept(self.frame, self.evidence, 0.75, 0.8)
+
+    def draw(self, key: Array, chain: _Chain) -> tuple[Sample, _Chain, Info]:
+        """Any warm-up, and then the transitions of one draw."""
+        aim = self._aim()
+        warmup = chain.warmup
+
+        def step(now: _Draw) -> _Draw:
+            chain, end = self._transition(random.fold_in(key, now.done), now.chain, now.done)
+            chain = self._adapted(chain, end, now.done, aim)
+            chain = chain._replace(z=end.z, potential=end.potential)
+            return _Draw(now.done + 1, chain, _tallied(now.info, end.info, now.done - warmup + 1))
+
+        first = _Draw(jnp.array(0), chain, self._no_info())
+        last = lax.while_loop(lambda now: now.done < warmup + now.chain.transitions, step, first)
+        chain = last.chain._replace(warmup=0 * warmup)
+        return self._frame_of(chain).sample(chain.z, self.evidence), chain, last.info
+
+    def _transition(self, key: Array, chain: _Chain, index: Array) -> tuple[_Chain, Transition]:
+        """The chain once any crowd has moved, and a transition of its z."""
+        tree_key, own_key = random.split(key)
+        jitter, chance = random.uniform(own_key, (2,))
+        # A path that ends a whole turn from its start shows no U-turn, and goes round again.
+        step_size = chain.tuning.step_size * (0.85 + 0.3 * jitter)
+        known: Potential | None = chain.potential
+        move = None
+        if chain.crowd is not None:
+            crowd_key = random.fold_in(own_key, 1)
+            move = chain.crowd.moved(
+                crowd_key, self.frame, chain.z, self.evidence, index, chain.warmup
+            )
+            chain = chain._replace(crowd=move.members)
+            known = None
+
+        wanted = None
+        if self.frame.jumps and not self.evidence.is_light:
+            # Where a density is dear, a jump that has never been accepted is seldom tried.
+            wanted = chain.has_jumped | (index < chain.warmup // 2) | (chance < _SELDOM)
+        # Five rounds do all that jumps can between two transitions; a crowd cannot afford them.
+        rounds = min(5, 1 + _JUMPS // max(1, len(self.frame.jumps)))
+        inverse_mass = self._inverse_mass(chain.tuning)
+        state = NUTSState(self._frame_of(chain), chain.z, step_size, inverse_mass, chain.max_depth)
+        end = transition(
+            tree_key, state, self.evidence, self.settings.max_tree_depth, rounds, known, wanted
+        )
+
+        info = end.info | {"divergences": end.info["diverging"].astype(int)}
+        if move is not None:
+            info["n_steps"] += move.gradients
+            info["expert_divergences"] = move.divergences
+        return chain, end._replace(info=info)
+
+    def _adapted(self, chain: _Chain, end: Transition, index: Array, aim: Array | float) -> _Chain:
+        """With what the transition from its z to `end` teaches. Only a warm-up tunes anything."""
+        warmup = chain.warmup
+        is_last = index == warmup - 1
+
+        def tune(old: Tuning) -> Tuning:
+            seen = jnp.stack([end.z, end.potential.gradient, end.z - chain.z])
+            miss = aim - end.info["acceptance_rate"]
+            new = old.after(index + 1, warmup, miss, seen, is_block=self.is_block)
+            if self.frame.is_log_concave:  # It is whitened better than a short warm-up could do.
+                return new._replace(inverse_mass=old.inverse_mass)
+            return new
+
+        chain = chain._replace(
+            tuning=when(index < warmup, tune, chain.tuning),
+            has_jumped=chain.has_jumped | (end.jumped & (index >= warmup // 4)),
+        )
+        if self.frame.is_log_concave:  # There, a doubling past the usual depth retraces the path.
+            is_late = (index >= warmup // 2) & (index < warmup)
+            depths = chain.depths + is_late * end.info["tree_depth"]
+            usual = depths // jnp.maximum(warmup - warmup // 2, 1)
+            usual = usual.clip(min(3, self.settings.max_tree_depth))
+            max_depth = jnp.where(is_last, usual, chain.max_depth)
+            chain = chain._replace(depths=depths, max_depth=max_depth)
+        transitions = when(is_last, lambda _: self._enough_transitions(chain), chain.transitions)
+        return chain._replace(transitions=transitions)
+
+    def _enough_transitions(self, chain: _Chain) -> Array:
+        """For each draw, by the autocorrelations that the warm-up saw."""
+        # At 0.7 between draws, 4000 of them just suffice for R-hat. So where there may be a second
+        # mode, which a warm-up can miss, a chain does better if it can afford to.
+        correlation = 0.5 if self.is_cheap or self.has_cheap_jumps else 0.7
+        count = jnp.maximum(chain.transitions, chain.tuning.transitions_for(correlation))
+        if chain.crowd is not None:
+            count = jnp.maximum(count, chain.crowd.tuning.transitions_for(correlation))
+        return count.clip(max=2 * self.settings.transitions)
+
+    def _inverse_mass(self, tuning: Tuning) -> Array:
+        split = [entry for entry, gap in self.frame.jumps if gap is not None]
+        variances = within_modes(tuning.inverse_mass, np.isin(range(self.frame.size), split))
+        return variances if self.is_block else variances * self.frame.pace(self.evidence)
+
+    def _frame_of(self, chain: _Chain) -> Frame:
+        return self.frame if chain.crowd is None else chain.crowd.given(self.frame)
+
+    def _no_info(self) -> Info:
+        info = no_info() | {"divergences": jnp.zeros((), int)}
+        if self.is_block:
+            info["expert_divergences"] = jnp.zeros((), int)
+        return info
+
+
+def _tallied(before: Info, new: Info, count: Array) -> Info:
+    """A draw's statistics after `count` of its own transitions, which is under 1 in a warm-up.
+
+    `energy`, `lp` and `step_size` are the last transition's, since that ends at the draw.
+    """
+    sums = [name for name in ("n_steps", "divergences", "expert_divergences") if name in new]
+    info = new | {name: before[name] + new[name] for name in sums}
+    info["diverging"] = before["diverging"] | new["diverging"]
+    info["tree_depth"] = jnp.maximum(before["tree_depth"], new["tree_depth"])
+    mean = before["acceptance_rate"]
+    info["acceptance_rate"] = mean + (new["acceptance_rate"] - mean) / jnp.maximum(count, 1)
+    return {name: jnp.where(count > 0, info[name], x) for name, x in before.items()}

@@ -4,48 +4,67 @@ This calls NumPyro's tree builder directly. Its `hmc` kernel keeps the last ener
 with which a chain freezes as soon as the data change, and `MCMC` compiles on every run.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax, random
+from jaxtyping import Bool, Float
 from numpyro.infer import hmc_util
 
-from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.target import Frame, Target
 from ppl_its.samplers.contract import Info
-from ppl_its.samplers.moves import Jumper
+from ppl_its.samplers.moves import Jumper, Position
 
 _HOPELESS = 1e300
 
 
 class NUTSState(NamedTuple):
     frame: Frame
-    z: Array
+    z: Position
     step_size: Array
-    inverse_mass: Array
+    inverse_mass: Float[Array, " size"]
     max_depth: Array
 
     @classmethod
-    def untuned(cls, frame: Frame, z: Array, max_depth: int) -> "NUTSState":
+    def untuned(cls, frame: Frame, z: Position, max_depth: int) -> "NUTSState":
         return cls(frame, z, jnp.array(0.5), jnp.ones(frame.size), jnp.array(max_depth))
+
+
+class Potential(NamedTuple):
+    """Minus the log density at a point, and its gradient."""
+
+    energy: Array  # NaN if it is not known
+    gradient: Float[Array, " size"]
+
+    @classmethod
+    def unknown(cls, size: int) -> "Potential":
+        return cls(jnp.full((), jnp.nan, float), jnp.zeros(size))
+
+
+class Transition(NamedTuple):
+    z: Position
+    potential: Potential
+    info: Info
+    jumped: Bool[Array, " jumps"]  # which of the frame's jumps were accepted
 
 
 def default_accept(
     frame: Frame, evidence: Target, gentle: float, otherwise: float
 ) -> Array | float:
     """The default acceptance rate. The steeper a known softmax, the shorter a step must be."""
-    if not (isinstance(evidence, Evidence) and frame.is_log_concave):
+    if not frame.is_log_concave:
         return otherwise
-    greediness = evidence.greediness().max(initial=0.0)
+    greediness = evidence.greediness(evidence.typical).max(initial=0.0)
     # The rate starts to rise at a decisiveness of 7, and is 0.92 at 15 and 0.95 at 30.
     return 0.98 - (0.98 - gentle) * (0.055 / jnp.maximum(greediness, 0.055))
 
 
 def no_info() -> Info:
-    kinds = {"diverging": bool, "n_steps": int, "tree_depth": int}
-    kinds |= dict.fromkeys(("acceptance_rate", "step_size", "energy", "lp"), float)
-    return {name: jnp.zeros((), kind) for name, kind in kinds.items()}
+    """Zeros in the place of a transition's statistics."""
+    counts = {name: jnp.zeros((), int) for name in ("n_steps", "tree_depth")}
+    numbers = {name: jnp.zeros(()) for name in ("acceptance_rate", "step_size", "energy", "lp")}
+    return {"diverging": jnp.array(False)} | counts | numbers
 
 
 def transition(
@@ -54,63 +73,98 @@ def transition(
     evidence: Target,
     max_tree_depth: int,
     rounds: int,
-    known: tuple | None = None,
-    wanted: Array | None = None,
-) -> tuple[tuple, Info]:
-    """Any `wanted` jumps, then one NUTS transition. It gives z, its potential energy and gradient.
+    known: Potential | None = None,
+    wanted: Bool[Array, " jumps"] | None = None,
+) -> Transition:
+    """`rounds` of any `wanted` jumps, and then one NUTS transition.
 
-    `known` may have those two at the start, on the evidence as it is now. The statistic `jumped`
-    marks the jumps that were accepted.
+    `known` may have the potential at the start, on the evidence as it is now.
     """
-    kinetic = hmc_util.euclidean_kinetic_energy
-    start, leapfrog = hmc_util.velocity_verlet(
-        lambda z: -state.frame.log_density(z, evidence), kinetic
-    )
-    momentum_key, tree_key = random.split(key)
-    momentum = random.normal(momentum_key, state.z.shape) * lax.rsqrt(state.inverse_mass)
+    trees = _Trees(key, state, evidence, max_tree_depth)
+    if state.frame.is_log_concave and known is None:
+        end = trees.grow(state.z, None, state.step_size, state.max_depth)
+        extra_gradients: int | Array = 1
+    else:
+        jumper = Jumper(random.fold_in(key, 2), state.frame, rounds, wanted)
+        end, extra_gradients = _jump_and_grow(trees, jumper, known)
+    return end._replace(info=end.info | {"n_steps": end.info["n_steps"] + extra_gradients})
 
-    def grow(root: Any, step_size: Array, depth: Array) -> tuple[tuple, Info]:
+
+class _Trees:
+    """NumPyro's tree builder, with one transition's momentum and key."""
+
+    def __init__(self, key: Array, state: NUTSState, evidence: Target, max_tree_depth: int) -> None:
+        self.state = state
+        self._max_tree_depth = max_tree_depth
+        self._start, self._leapfrog = hmc_util.velocity_verlet(
+            lambda z: -state.frame.log_density(z, evidence), hmc_util.euclidean_kinetic_energy
+        )
+        momentum_key, self._key = random.split(key)
+        self._momentum = random.normal(momentum_key, state.z.shape) * lax.rsqrt(state.inverse_mass)
+
+    def grow(
+        self, z: Position, potential: Potential | None, step_size: Array, depth: Array
+    ) -> Transition:
+        """The point that a tree from z proposes. A potential that is not given is worked out."""
         tree = hmc_util.build_tree(
-            leapfrog,
-            kinetic,
-            root,
-            state.inverse_mass,
+            self._leapfrog,
+            hmc_util.euclidean_kinetic_energy,
+            self._start(z, self._momentum, *(potential or ())),
+            self.state.inverse_mass,
             step_size,
-            tree_key,
-            max_tree_depth=(depth, max_tree_depth),
+            self._key,
+            max_tree_depth=(depth, self._max_tree_depth),
         )
         info = {
             "diverging": tree.diverging,
             "n_steps": tree.num_proposals,
             "tree_depth": tree.depth,
             "acceptance_rate": tree.sum_accept_probs / tree.num_proposals,
-            "step_size": state.step_size,
+            "step_size": self.state.step_size,
             "energy": tree.z_proposal_energy,
             "lp": -tree.z_proposal_pe,
         }
-        return (tree.z_proposal, tree.z_proposal_pe, tree.z_proposal_grad), info
+        reached = Potential(tree.z_proposal_pe, tree.z_proposal_grad)
+        return Transition(tree.z_proposal, reached, info, _no_jumps(self.state.frame))
 
-    if state.frame.is_log_concave and known is None:
-        point, info = grow(start(state.z, momentum), state.step_size, state.max_depth)
-        return point, info | {"n_steps": info["n_steps"] + 1}
-    # A frame's density takes seconds to compile, for each place that calls it. So the tree
-    # builder evaluates the first point and each jump too: a tree of one step of length 0, from a
-    # root of hopeless energy, returns the energy and the gradient at that root.
-    jumper = Jumper(random.fold_in(key, 2), state.frame, rounds, wanted)
 
-    def turn(number: Array, carry: tuple) -> tuple:
-        (z, energy, gradient), is_last = carry[0], number == jumper.count
-        moved, needed = jumper.propose(number, z)
-        root = start(moved, momentum, jnp.where(is_last, energy, _HOPELESS), is_last * gradient)
-        found, info = grow(root, is_last * state.step_size, jnp.where(is_last, state.max_depth, 1))
-        taken = (number < 0) | is_last | (energy - found[1] > needed)
-        jumped = taken & (number >= 0) & ~is_last & (jnp.arange(len(none)) == jumper.which(number))
-        point = jax.tree.map(lambda new, old: jnp.where(taken, new, old), found, carry[0])
-        return point, info | {"jumped": carry[1]["jumped"] | jumped}
+def _jump_and_grow(
+    trees: _Trees, jumper: Jumper, known: Potential | None
+) -> tuple[Transition, int | Array]:
+    """The jumper's turns and then a tree, and the count of gradients before that tree.
 
-    first_turn = -1 if known is None else -jnp.isnan(known[0]).astype(int)
-    point = (state.z, *(known or (jnp.zeros(()), jnp.zeros_like(state.z))))
-    none = jnp.zeros(len(state.frame.jumps), bool)
-    first = point, no_info() | {"jumped": none}
-    point, info = lax.fori_loop(first_turn, jumper.count + 1, turn, first)
-    return point, info | {"n_steps": info["n_steps"] + jumper.count - first_turn}
+    A frame's density takes seconds to compile, for each place that calls it. So the tree builder
+    evaluates the first point (turn −1) and each jump too: a tree of one step of length 0, from a
+    root of hopeless energy, returns the potential at that root.
+    """
+    state = trees.state
+
+    def turn(number: Array, now: Transition) -> Transition:
+        is_last = number == jumper.count
+        is_jump = (number >= 0) & ~is_last
+        z, needed = jumper.propose(number, now.z)
+        energy = jnp.where(is_last, now.potential.energy, _HOPELESS)
+        root = Potential(energy, is_last * now.potential.gradient)
+        depth = jnp.where(is_last, state.max_depth, 1)
+        found = trees.grow(z, root, is_last * state.step_size, depth)
+
+        is_taken = ~is_jump | (now.potential.energy - found.potential.energy > needed)
+        z, potential = jax.tree.map(
+            lambda new, old: jnp.where(is_taken, new, old),
+            (found.z, found.potential),
+            (now.z, now.potential),
+        )
+        is_this_jump = jnp.arange(len(now.jumped)) == jumper.which(number)
+        return Transition(z, potential, found.info, now.jumped | is_this_jump & is_jump & is_taken)
+
+    if known is None:
+        first_turn: int | Array = -1
+        known = Potential(jnp.zeros(()), jnp.zeros_like(state.z))
+    else:
+        first_turn = jnp.where(jnp.isnan(known.energy), -1, 0)
+    first = Transition(state.z, known, no_info(), _no_jumps(state.frame))
+    return lax.fori_loop(first_turn, jumper.count + 1, turn, first), jumper.count - first_turn
+
+
+def _no_jumps(frame: Frame) -> Bool[Array, " jumps"]:
+    return jnp.zeros(len(frame.jumps), bool)
