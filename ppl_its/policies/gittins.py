@@ -1,13 +1,19 @@
 """An index in the manner of Gittins's, for a finite horizon."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float
 
 from ppl_its.policies.rule import Outlook, Rule
 from ppl_its.problem import checks
+
+
+class _Search(NamedTuple):
+    index: Float[Array, " K"]
+    is_rising: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,14 +39,16 @@ class Gittins(Rule):
         super().__post_init__()
         checks.number(self.patience, "patience", minimum=0)
 
-    def __call__(self, key: Array, outlook: Outlook) -> Array:
-        mean, future = outlook.average(outlook.values), self.patience * (outlook.steps_left - 1)
+    def __call__(self, key: Array, outlook: Outlook) -> Float[Array, " K"]:
+        mean = outlook.average(outlook.values)
+        future = self.patience * (outlook.steps_left - 1)
 
         # Newton's steps rise to the root, and end on it, since the equation is piecewise linear.
-        def rise(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            above = jnp.where(outlook.values > carry[0][None, :], 1.0, 0.0)
-            gain, chance = outlook.average(above * outlook.values), outlook.average(above)
+        def rise(now: _Search) -> _Search:
+            above = jnp.where(outlook.values > now.index[None, :], 1.0, 0.0)
+            gain = outlook.average(above * outlook.values)
+            chance = outlook.average(above)
             index = (mean + future * gain) / (1 + future * chance)
-            return jnp.maximum(index, carry[0]), (index > carry[0]).any()
+            return _Search(jnp.maximum(index, now.index), (index > now.index).any())
 
-        return lax.while_loop(lambda carry: carry[1], rise, (mean, jnp.array(True)))[0]
+        return lax.while_loop(lambda now: now.is_rising, rise, _Search(mean, jnp.array(True))).index

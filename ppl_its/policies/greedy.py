@@ -1,7 +1,7 @@
 """Play the arm with the highest posterior mean."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jax import Array
 
@@ -29,7 +29,7 @@ class EpsilonGreedy(Greedy):
 
     epsilon: float = 0.1
     name: ClassVar[str] = "epsilon_greedy"
-    floor: ClassVar[Any] = property(lambda self: self.epsilon)  # type: ignore[misc]
+    floor: ClassVar[property] = property(lambda self: self.epsilon)  # type: ignore[misc, assignment]
 
     def __post_init__(self) -> None:
         checks.share(self.epsilon, "epsilon")

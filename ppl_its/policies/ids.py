@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float
 
 from ppl_its.policies.rule import MixedRule, Outlook
 from ppl_its.runtime.linalg import product
@@ -24,26 +25,37 @@ class IDS(MixedRule):
 
     name: ClassVar[str] = "ids"
 
-    def chances(self, key: Array, outlook: Outlook) -> Array:
+    def chances(self, key: Array, outlook: Outlook) -> Float[Array, " K"]:
         regret, gain = regrets_and_gains(outlook)
-        arms = ones = jnp.arange(len(regret))
+        arms = jnp.arange(len(regret))
+        firsts = arms
         if len(arms) > _CANDIDATES:
             alone = jnp.where(outlook.offered, _ratio(regret, gain), jnp.inf)
-            ones = lax.top_k(-alone, _CANDIDATES)[1].astype(int)
-        # The ratio is convex in the share of a pair's first arm, and this is its stationary point.
-        more, further = (x[ones][:, None] - x[None, :] for x in (regret, gain))
-        share = regret[None, :] / more - 2 * gain[None, :] / further
-        share = jnp.where(more * further > 0, share, jnp.where(more < further, 1.0, 0.0)).clip(0, 1)
-        ratios = _ratio(regret[None, :] + share * more, gain[None, :] + share * further)
-        possible = outlook.offered[ones][:, None] & outlook.offered[None, :]
+            _, best_alone = lax.top_k(-alone, _CANDIDATES)
+            firsts = best_alone.astype(int)
+
+        # Each has a row for a pair's first arm, and a column for its second.
+        more_regret = regret[firsts][:, None] - regret[None, :]
+        more_gain = gain[firsts][:, None] - gain[None, :]
+        # The ratio is convex in the first arm's share, and this is its stationary point.
+        stationary = regret[None, :] / more_regret - 2 * gain[None, :] / more_gain
+        all_or_none = jnp.where(more_regret < more_gain, 1.0, 0.0)
+        shares = jnp.where(more_regret * more_gain > 0, stationary, all_or_none).clip(0, 1)
+        ratios = _ratio(regret[None, :] + shares * more_regret, gain[None, :] + shares * more_gain)
+
+        possible = outlook.offered[firsts][:, None] & outlook.offered[None, :]
         at = jnp.where(possible, ratios, jnp.inf).argmin()
-        one, other, share = ones[at // len(arms)], at % len(arms), share.ravel()[at]
-        return jnp.where(arms == one, share, 0.0) + jnp.where(arms == other, 1 - share, 0.0)
+        row, second = divmod(at, len(arms))
+        share = shares.ravel()[at]
+        return jnp.where(arms == firsts[row], share, 0.0) + jnp.where(
+            arms == second, 1 - share, 0.0
+        )
 
 
-def regrets_and_gains(outlook: Outlook) -> tuple[Array, Array]:
-    """(K,) each: an arm's expected regret, and how much its mean varies with the best arm."""
-    values, best = outlook.values, outlook.best()
+def regrets_and_gains(outlook: Outlook) -> tuple[Float[Array, " K"], Float[Array, " K"]]:
+    """Each arm's expected regret, and how much its mean varies with the best arm."""
+    values = outlook.values
+    best = outlook.best()
     regret = outlook.average((best * values).sum(1, keepdims=True) - values)
     gaps = outlook.weights[:, None] * (values - outlook.average(values)[None, :])
     chances = outlook.average(best)
@@ -55,7 +67,8 @@ def regrets_and_gains(outlook: Outlook) -> tuple[Array, Array]:
 
 def information_ratio(outlook: Outlook, chances: Array) -> Array:
     """Of playing each arm with these chances."""
-    return _ratio(*((chances * x).sum() for x in regrets_and_gains(outlook)))
+    regret, gain = regrets_and_gains(outlook)
+    return _ratio((chances * regret).sum(), (chances * gain).sum())
 
 
 def _ratio(regret: Array, gain: Array) -> Array:

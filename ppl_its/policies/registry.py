@@ -1,12 +1,13 @@
 """The rules that have a name, and any rule as the rest of the package uses it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
+from jaxtyping import Bool, Float, Int
 
 from ppl_its.errors import InputError
 from ppl_its.model.parts import digest_of, name_of
@@ -19,19 +20,24 @@ from ppl_its.policies.top_two import TopTwo
 from ppl_its.policies.ucb import UCB
 from ppl_its.problem.serialising import settings_of
 from ppl_its.runtime import keys
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.samplers.contract import Info, scalars
 
-CLASSES = {kind.name: kind for kind in (Thompson, Greedy, EpsilonGreedy, UCB, IDS, Gittins, TopTwo)}
+CLASSES: dict[str, type[Rule]] = {
+    kind.name: kind for kind in (Thompson, Greedy, EpsilonGreedy, UCB, IDS, Gittins, TopTwo)
+}
 # The keys with which a user's rule is tried, to estimate its chances.
 _TRIES = 256
 _SHORTEST_LIFE = 100
+A = TypeVar("A", np.ndarray, Array)
 
 
 class Policy:
     """A rule with its optional parts filled in, and hashable so that it compiles once."""
 
-    def __init__(self, rule: Callable[..., Any]) -> None:
-        self.rule, self.name = rule, str(getattr(rule, "name", name_of(rule)))
+    def __init__(self, rule: Callable[[Array, Outlook], object]) -> None:
+        self.rule = rule
+        self.name = str(getattr(rule, "name", name_of(rule)))
         self.num_draws: int = getattr(rule, "num_draws", NUM_DRAWS)
         self.floor: float = getattr(rule, "floor", 0.0)
         check_settings(self.num_draws, self.floor)
@@ -50,7 +56,9 @@ class Policy:
         """Whether it is the paper's rule, but for any `floor`."""
         return self.needs_only_order and self.num_draws == 1
 
-    def choose(self, key: Array, outlook: Outlook, top: int = 1) -> tuple[Array, Array, Info]:
+    def choose(
+        self, key: Array, outlook: Outlook, top: int = 1
+    ) -> tuple[Int[Array, " top"], Bool[Array, ""], Info]:
         """The `top` best arms on offer, whether no score was NaN, and the rule's scalars.
 
         Arms with equal scores have equal chances.
@@ -59,14 +67,15 @@ class Policy:
         scores, info = self.scores(rule_key, outlook)
         is_sound = ~(outlook.offered & (jnp.isnan(scores) | jnp.isnan(outlook.values[0]))).any()
         explores, among_equals = random.uniform(own_key, (2,))
-        scores = jnp.where(explores < self.floor, 0.0, scores) if self.floor else scores
+        if self.floor:
+            scores = jnp.where(explores < self.floor, 0.0, scores)
         if top == 1:
             return pick(among_equals, winners(scores, outlook.offered))[None], is_sound, info
         shuffled = random.uniform(random.fold_in(own_key, 0), scores.shape)
         return jnp.lexsort((shuffled, -scores, ~outlook.offered))[:top], is_sound, info
 
-    def scores(self, key: Array, outlook: Outlook) -> tuple[Array, Info]:
-        """(K,), and the scalars that the rule returns beside them. Both are before any `floor`."""
+    def scores(self, key: Array, outlook: Outlook) -> tuple[Float[Array, " K"], Info]:
+        """Before any `floor`, and with the scalars that the rule returns beside them."""
         found = self.rule(key, outlook)
         scores, info = found if isinstance(found, tuple) and len(found) == 2 else (found, {})
         if not isinstance(scores, Array | np.ndarray) or scores.shape != outlook.offered.shape:
@@ -76,15 +85,15 @@ class Policy:
             )
         return jnp.asarray(scores, float), scalars(info)
 
-    def chances(self, key: Array, outlook: Outlook) -> Array:
-        """(K,): of playing each arm, before any `floor`."""
+    def chances(self, key: Array, outlook: Outlook) -> Float[Array, " K"]:
+        """Of playing each arm, before any `floor`."""
         if self.is_built_in and isinstance(self.rule, Rule) and self.num_draws > 1:
             return self.rule.chances(key, outlook)
         tries, weights = self.tries(key, outlook)
         return (weights[:, None] * winners(tries, outlook.offered)).sum(0)
 
-    def tries(self, key: Array, outlook: Outlook) -> tuple[Array, Array]:
-        """Scores (n, K) that the rule might give, and their chances (n,).
+    def tries(self, key: Array, outlook: Outlook) -> tuple[Float[Array, "n K"], Float[Array, " n"]]:
+        """Scores that the rule might give, and their chances.
 
         A rule that takes one draw is tried on each of the outlook's, and any other with many keys.
         """
@@ -98,7 +107,7 @@ class Policy:
         each = random.split(key, len(outlook.values))
         return jax.vmap(on_one)(each, outlook.values), outlook.weights
 
-    def floored(self, chances: Any, offered: Any, top: int = 1, least: float = 0.0) -> Any:
+    def floored(self, chances: A, offered: A, top: int = 1, least: float = 0.0) -> A:
         """`chances` (..., K) of being among the `top`, after the floor and `least` more."""
         share = 1 - (1 - self.floor) * (1 - least)
         return (1 - share) * chances + share * top * offered / offered.sum(-1, keepdims=True)
@@ -107,23 +116,24 @@ class Policy:
         """A built-in rule's name and settings, or a digest of a user's code, as plain data."""
         if self.is_built_in:
             return {"name": self.name, "settings": settings_of(self.rule)}
-        code = {"code": digest} if (digest := digest_of(self.rule)) else {"token": id(self.rule)}
+        digest = digest_of(self.rule)
+        code = {"code": digest} if digest else {"token": id(self.rule)}
         return {"name": self.name, "num_draws": self.num_draws, "floor": self.floor} | code
 
 
-def built_in(name: str) -> Any:
+def built_in(name: str) -> type[Rule]:
     """The class of the rule called `name`."""
     if name not in CLASSES:
         raise InputError(f"unknown policy {name!r}; choose from {', '.join(CLASSES)}")
     return CLASSES[name]
 
 
-def described(description: dict[str, Any]) -> Any:
+def described(description: dict[str, Any]) -> Rule:
     """The built-in rule that `Policy.describe` gave."""
     return built_in(description["name"])(**description["settings"])
 
 
-def resolve(policy: Any) -> Policy:
+def resolve(policy: object) -> Policy:
     if isinstance(policy, Policy):
         return policy
     if isinstance(policy, str):
@@ -136,7 +146,8 @@ def resolve(policy: Any) -> Policy:
     return Policy(policy)
 
 
-def steps_left(step: Any, horizon: Any) -> Any:
+def steps_left(step: int | AnyArray, horizon: int | AnyArray) -> float | AnyArray:
     """A learner with no horizon (0), or past it, expects to go on as long again."""
+    # Products with a condition serve Python's numbers and traced ones alike.
     life = step + (step < _SHORTEST_LIFE) * (_SHORTEST_LIFE - step)
-    return 1.0 * (life + (step < horizon) * (horizon - step - life))
+    return 1.0 * ((step < horizon) * (horizon - step) + (step >= horizon) * life)

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, random
+from jaxtyping import Bool, Float
 
 from ppl_its.problem import checks
 
@@ -23,18 +24,18 @@ class Outlook(NamedTuple):
         steps_left: those still to make, this one included.
     """
 
-    values: Array
-    weights: Array
-    offered: Array
+    values: Float[Array, "n K"]
+    weights: Float[Array, " n"]
+    offered: Bool[Array, " K"]
     step: Array
     steps_left: Array
 
-    def average(self, draws: Array) -> Array:
-        """(K,): the posterior mean of any quantity (draws, K)."""
+    def average(self, draws: Float[Array, "n K"]) -> Float[Array, " K"]:
+        """The posterior mean of any quantity."""
         return (self.weights[:, None] * draws).sum(0)
 
-    def best(self) -> Array:
-        """(draws, K): 1 for the best arm on offer in each draw."""
+    def best(self) -> Float[Array, "n K"]:
+        """1 for the best arm on offer in each draw."""
         return winners(self.values, self.offered)
 
 
@@ -56,10 +57,10 @@ class Rule(ABC):
         check_settings(self.num_draws, self.floor)
 
     @abstractmethod
-    def __call__(self, key: Array, outlook: Outlook) -> Any: ...
+    def __call__(self, key: Array, outlook: Outlook) -> Float[Array, " K"]: ...
 
-    def chances(self, key: Array, outlook: Outlook) -> Array:
-        """(K,): of playing each arm."""
+    def chances(self, key: Array, outlook: Outlook) -> Float[Array, " K"]:
+        """Of playing each arm."""
         return winners(self(key, outlook), outlook.offered)
 
 
@@ -69,22 +70,22 @@ class MixedRule(Rule):
 
     is_deterministic: ClassVar[bool] = False
 
-    def __call__(self, key: Array, outlook: Outlook) -> Array:
+    def __call__(self, key: Array, outlook: Outlook) -> Float[Array, " K"]:
         arm = pick(random.uniform(key), self.chances(key, outlook))
         means = outlook.average(outlook.values)
         return jnp.where(jnp.arange(len(means)) == arm, jnp.inf, means)
 
     @abstractmethod
-    def chances(self, key: Array, outlook: Outlook) -> Array: ...
+    def chances(self, key: Array, outlook: Outlook) -> Float[Array, " K"]: ...
 
 
-def check_settings(num_draws: Any, floor: Any) -> None:
+def check_settings(num_draws: object, floor: object) -> None:
     checks.integer(num_draws, "a rule's num_draws")
     checks.share(floor, "floor")
 
 
-def winners(scores: Array, offered: Array) -> Array:
-    """(..., K): 1 for the highest score on offer, shared equally in a tie."""
+def winners(scores: Float[Array, "... K"], offered: Bool[Array, " K"]) -> Float[Array, "... K"]:
+    """1 for the highest score on offer, shared equally in a tie."""
     offered = jnp.broadcast_to(offered, scores.shape)
     scores = jnp.where(offered, scores, -jnp.inf)
     top = (offered & (scores == scores.max(-1, keepdims=True))).astype(float)

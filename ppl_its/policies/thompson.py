@@ -1,9 +1,8 @@
 """Thompson sampling (Section 3): play the best arm of one draw."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import numpy as np
 from jax import Array, random
 
 from ppl_its.policies.rule import Outlook, Rule, pick
@@ -30,8 +29,3 @@ class Thompson(Rule):
 
     def chances(self, key: Array, outlook: Outlook) -> Array:
         return outlook.average(outlook.best())
-
-    def scores_of_each(self, values: np.ndarray) -> np.ndarray:
-        """The scores under many single draws at once, in NumPy, for `values` of any shape."""
-        one_draw: Any = Outlook(values[None], *[None] * 4)  # type: ignore[arg-type]
-        return np.asarray(self(None, one_draw))  # type: ignore[arg-type]

@@ -34,15 +34,18 @@ class UCB(Rule):
             checks.share(self.quantile, "quantile", strictly=True)
 
     def __call__(self, key: Array, outlook: Outlook) -> Array:
-        values, mean = outlook.values, outlook.average(outlook.values)
+        values = outlook.values
+        mean = outlook.average(values)
         tail = 1 / (outlook.step + 2) if self.quantile is None else 1 - self.quantile
+        # The part of that tail which the draws can show.
         seen = jnp.maximum(tail, jnp.minimum(0.5, 2 * (outlook.weights**2).sum()))
 
         def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-            middle = (ends[0] + ends[1]) / 2
-            low = outlook.average(jnp.where(values > middle[None, :], 1.0, 0.0)) > seen
-            return jnp.where(low, middle, ends[0]), jnp.where(low, ends[1], middle)
+            low, high = ends
+            middle = (low + high) / 2
+            is_under = outlook.average(jnp.where(values > middle[None, :], 1.0, 0.0)) > seen
+            return jnp.where(is_under, middle, low), jnp.where(is_under, high, middle)
 
-        quantile = lax.fori_loop(0, _HALVINGS, halve, (values.min(0), values.max(0)))[1]
+        _, quantile = lax.fori_loop(0, _HALVINGS, halve, (values.min(0), values.max(0)))
         sd = jnp.sqrt(outlook.average((values - mean[None, :]) ** 2))
         return quantile + sd * (ndtri(seen) - ndtri(tail))

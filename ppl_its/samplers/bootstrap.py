@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax, random
@@ -56,7 +56,11 @@ class Bootstrap:
     @property
     def name(self) -> str:
         kind = self.weights if isinstance(self.weights, str) else "own"
-        changes = ["as printed"] * self.as_printed + [f"{kind} weights"] * (kind != "exponential")
+        changes = []
+        if self.as_printed:
+            changes.append("as printed")
+        if kind != "exponential":
+            changes.append(f"{kind} weights")
         return f"bootstrap ({', '.join(changes)})" if changes else "bootstrap"
 
     def check(self, evidence: Target) -> None:
@@ -70,7 +74,9 @@ class Bootstrap:
     def init(self, key: Array, evidence: Evidence) -> tuple[()]:
         return ()
 
-    def draw(self, key: Array, state: Any, evidence: Evidence) -> tuple[Sample, Any, Info]:
+    def draw(
+        self, key: Array, state: tuple[()], evidence: Evidence
+    ) -> tuple[Sample, tuple[()], Info]:
         sample, info = fused(self._solve, evidence.is_small)(key, evidence)
         return sample, state, info
 
@@ -101,7 +107,8 @@ class Bootstrap:
 
     def _weigh(self, key: Array, counts: Array) -> Array:
         function = self.weights if callable(self.weights) else _WEIGHTS[self.weights]
-        if jnp.shape(weights := function(key, counts)) != counts.shape:
+        weights = function(key, counts)
+        if jnp.shape(weights) != counts.shape:
             raise InputError(
                 f"weights(key, counts) must give one sum of weights for each count, in the shape "
                 f"{counts.shape}, and gave {jnp.shape(weights)}"
@@ -114,6 +121,12 @@ class Bootstrap:
         return evidence.sample(solution.point), info
 
 
+class _Gammas(NamedTuple):
+    weights: Array
+    is_pending: Array
+    turn: Array
+
+
 def _exponential(key: Array, counts: Array) -> Array:
     """Gamma(count) draws for whole counts, by Marsaglia and Tsang (2000), and 0 for a count of 0.
 
@@ -121,17 +134,17 @@ def _exponential(key: Array, counts: Array) -> Array:
     """
     shape = jnp.maximum(counts, 1.0) - 1 / 3
 
-    def propose(carry: tuple) -> tuple:
-        weights, pending, turn = carry
-        normal_key, level_key = random.split(random.fold_in(key, turn))
+    def propose(now: _Gammas) -> _Gammas:
+        normal_key, level_key = random.split(random.fold_in(key, now.turn))
         normal = random.normal(normal_key, counts.shape)
         cube = (1 + normal * lax.rsqrt(9 * shape)) ** 3
         level = jnp.log(random.uniform(level_key, counts.shape))
         accepted = (cube > 0) & (level < normal**2 / 2 + shape * (1 - cube + jnp.log(abs(cube))))
-        return jnp.where(pending, shape * cube, weights), pending & ~accepted, turn + 1
+        weights = jnp.where(now.is_pending, shape * cube, now.weights)
+        return _Gammas(weights, now.is_pending & ~accepted, now.turn + 1)
 
-    start = (jnp.zeros_like(shape), counts > 0, 0)
-    return lax.while_loop(lambda carry: carry[1].any(), propose, start)[0]
+    start = _Gammas(jnp.zeros_like(shape), counts > 0, jnp.array(0))
+    return lax.while_loop(lambda now: now.is_pending.any(), propose, start).weights
 
 
 def _dirichlet(key: Array, counts: Array) -> Array:

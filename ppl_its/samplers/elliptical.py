@@ -10,12 +10,12 @@ from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
 from ppl_its.samplers.contract import Info
-from ppl_its.samplers.moves import slice_steps
+from ppl_its.samplers.moves import Position, slice_steps
 
 
 class SliceState(NamedTuple):
     frame: Frame
-    z: Array
+    z: Position
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,8 @@ class Elliptical:
     def init(self, key: Array, evidence: Target) -> SliceState:
         frame = evidence.frame()
         steps = self.num_warmup * self.transitions
-        return SliceState(frame, slice_steps(key, jnp.zeros(frame.size), frame, evidence, steps)[0])
+        z, _ = slice_steps(key, jnp.zeros(frame.size), frame, evidence, steps)
+        return SliceState(frame, z)
 
     def draw(
         self, key: Array, state: SliceState, evidence: Target
@@ -51,5 +52,5 @@ class Elliptical:
         info = {"n_evaluations": count, "stuck": jnp.all(z == state.z)}
         return frame.sample(z, evidence), SliceState(frame, z), info
 
-    def frame_position(self, state: SliceState) -> tuple[Frame, Array]:
+    def frame_position(self, state: SliceState) -> tuple[Frame, Position]:
         return state

@@ -6,7 +6,6 @@ exact draws; the one at the mode wastes the fewest proposals.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -14,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
+from jaxtyping import Float
 
 from ppl_its.errors import InputError
 from ppl_its.inference.fast.evidence import Evidence
@@ -25,7 +25,7 @@ from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import apply, solve
 from ppl_its.runtime.loops import when
 from ppl_its.samplers.conjugate import require_conditional
-from ppl_its.samplers.contract import Info
+from ppl_its.samplers.contract import Info, Stats
 
 # A chain's store of work, and what each draw adds to it, in the units of `_cost`. The store carries
 # a run through a few hard decisions, and the allowance bounds the time of a long one.
@@ -41,13 +41,20 @@ class Envelope(NamedTuple):
     height: Array
     slope: Point
     mean: Point
-    root: Array
+    root: Float[Array, "d d"]
 
 
 class RejectionState(NamedTuple):
     envelope: Envelope
     proposals_left: Array
     fingerprint: Array
+
+
+class _Search(NamedTuple):
+    key: Array
+    point: Point
+    accepted: Array
+    proposals: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,11 +90,11 @@ class Exact:
     ) -> tuple[Sample, RejectionState, Info]:
         return fused(self._draw, evidence.is_small)(key, state, evidence)
 
-    def summarise(self, stats: Mapping[str, np.ndarray]) -> dict[str, float]:
+    def summarise(self, stats: Stats) -> dict[str, float]:
         accepted = np.sum(np.logical_not(stats["failed"]))
         return {"acceptance_rate": float(accepted / max(np.sum(stats["proposals"]), 1))}
 
-    def diagnose(self, stats: Mapping[str, np.ndarray]) -> list[str]:
+    def diagnose(self, stats: Stats) -> list[str]:
         if not np.any(stats["failed"]):
             return []
         return [
@@ -108,10 +115,11 @@ class Exact:
         )
         rate = self.budget / _cost(evidence)
         allowed = jnp.minimum(state.proposals_left + rate * _ALLOWANCE, rate * _BURST)
-        point, accepted, count = _reject(key, envelope, evidence.conditional(), allowed)
-        sample = jax.tree.map(lambda x: jnp.where(accepted, x, jnp.nan), evidence.sample(point))
-        state = RejectionState(envelope, allowed - count, fingerprint)
-        return sample, state, {"failed": ~accepted, "proposals": count}
+        found = _reject(key, envelope, evidence.conditional(), allowed)
+        sample = evidence.sample(found.point)
+        sample = jax.tree.map(lambda x: jnp.where(found.accepted, x, jnp.nan), sample)
+        state = RejectionState(envelope, allowed - found.proposals, fingerprint)
+        return sample, state, {"failed": ~found.accepted, "proposals": found.proposals}
 
 
 def _envelope(evidence: Evidence, start: Point | None) -> Envelope:
@@ -124,36 +132,34 @@ def _envelope(evidence: Evidence, start: Point | None) -> Envelope:
     return Envelope(touch, height, slope, mean, conditional.root)
 
 
-def _reject(
-    key: Array, envelope: Envelope, conditional: Conditional, allowed: Array
-) -> tuple[Point, Array, Array]:
-    """The first proposal accepted, whether there was one, and how many were needed."""
-    mean, touch, slope = envelope.mean, envelope.touch, envelope.slope
+def _reject(key: Array, envelope: Envelope, conditional: Conditional, allowed: Array) -> _Search:
+    """Up to the first proposal that is accepted, or the last that is `allowed`."""
+    mean = envelope.mean
 
     def propose(noise: Array) -> tuple[Point, Array]:
         point = Point(mean.theta + apply(envelope.root, noise[0]), mean.error + noise[1:])
-        rise = sum((g * (x - at)).sum() for g, x, at in zip(slope, point, touch, strict=True))
+        parts = zip(envelope.slope, point, envelope.touch, strict=True)
+        rise = sum((slope * (x - touch)).sum() for slope, x, touch in parts)
         return point, conditional.log_likelihood(point) - envelope.height - rise
 
-    def attempt(carry: tuple) -> tuple:
-        key, _, _, count = carry
-        key, noise_key, level_key = random.split(key, 3)
+    def attempt(search: _Search) -> _Search:
+        key, noise_key, level_key = random.split(search.key, 3)
         noise = random.normal(noise_key, (_BLOCK, 1 + len(mean.error), len(mean.theta)))
         points, log_chances = jax.vmap(propose)(noise)
         passed = random.uniform(level_key, (_BLOCK,)) < jnp.exp(log_chances)
         first = jnp.where(passed, jnp.arange(_BLOCK), _BLOCK - 1).min()
-        return key, jax.tree.map(lambda x: x[first], points), passed.any(), count + first + 1
+        point = jax.tree.map(lambda x: x[first], points)
+        return _Search(key, point, passed.any(), search.proposals + first + 1)
 
-    return lax.while_loop(
-        lambda carry: ~carry[2] & (carry[3] < allowed),
-        attempt,
-        (key, mean, jnp.array(False), jnp.array(0)),
-    )[1:]
+    start = _Search(key, mean, jnp.array(False), jnp.array(0))
+    return lax.while_loop(lambda now: ~now.accepted & (now.proposals < allowed), attempt, start)
 
 
 def _cost(evidence: Evidence) -> float:
     """Roughly the nanoseconds of one proposal. A count, unlike a clock, keeps draws repeatable."""
-    dim, choices, rewards = evidence.dim, evidence.choices, evidence.rewards
+    dim = evidence.dim
+    choices = evidence.choices
     numbers = (1 + choices.num_experts) * dim * (25 + dim / 2)
-    options = math.prod(choices.counts.shape) * (10 + (0 if choices.features is None else dim))
-    return 100 + numbers + options + rewards.num_rows * (30 + dim)
+    per_option = 10 if choices.features is None else 10 + dim
+    options = math.prod(choices.counts.shape) * per_option
+    return 100 + numbers + options + evidence.rewards.num_rows * (30 + dim)

@@ -4,18 +4,24 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax, random
+from jaxtyping import Float, PyTree
 
 from ppl_its.errors import InputError
 from ppl_its.inference.target import check_coordinates
 from ppl_its.problem import checks
 from ppl_its.samplers.contract import Info, Sampler, scalars
+from ppl_its.samplers.moves import Density, Position
 from ppl_its.samplers.outside import Algorithm, LogDensity, Outside, learning_rate, repeated
+
+if TYPE_CHECKING:
+    from blackjax.base import SamplingAlgorithm, VIAlgorithm
 
 # Those whose every transition is a long path. BlackJAX's window adaptation tunes them.
 _HAMILTONIAN = ("nuts", "hmc", "mhmc", "multinomial_hmc")
@@ -24,21 +30,27 @@ _SMC = ("adaptive_tempered_smc", "tempered_smc")
 _ABOUT_A_GAUSSIAN = {"elliptical_slice": "cov", "mgrad_gaussian": "covariance"}
 # They take a density as a kernel does, but their state is no one point of a chain.
 _NO_KERNELS = ("orbital_hmc", "schrodinger_follmer", "multipathfinder", "_adaptation", "_warmup")
-_MAX_STAGES, _FIXED_STAGES, _LEAPFROG_STEPS = 200, 30, 5
+_MASS = "inverse_mass_matrix"
+# For tempered SMC.
+_MAX_STAGES = 200
+_FIXED_STAGES = 30
+_LEAPFROG_STEPS = 5
 
 
 def from_blackjax(
-    algorithm: Any,
+    algorithm: object,
     *,
     coordinates: str = "model",
     steps: int | None = None,
     num_warmup: int | None = None,
-    **parameters: Any,
+    **parameters: object,
 ) -> Sampler:
     """A sampler from an algorithm such as `blackjax.mala`, with its `parameters` as keywords.
 
     Without a `step_size`, NUTS, HMC and MCLMC are tuned by BlackJAX's own adaptation. A mass matrix
-    that is left out is the identity. docs/writing-a-sampler.md lists each kind's defaults.
+    that is left out is the identity, and a number stands for that multiple of it. Where NUTS or HMC
+    is tuned, the one that you give is where the tuning starts. docs/writing-a-sampler.md lists
+    each kind's defaults.
 
     Args:
         coordinates: "model" for the model's own unconstrained sites, or "whitened" for our frame.
@@ -48,184 +60,273 @@ def from_blackjax(
         num_warmup: a kernel's first transitions, which are discarded, 500; or a variational
             method's gradient steps, 3000.
     """
-    blackjax = _blackjax()
-    name = next((k for k, x in vars(blackjax).items() if x is algorithm), None)
-    name = name or getattr(algorithm, "__name__", type(algorithm).__name__)
+    name = _name_of(algorithm)
+    kind = _kind_of(algorithm, name)
+    steps = checks.integer(kind.usual_steps(name) if steps is None else steps, "steps")
+    if num_warmup is None:
+        num_warmup = 3000 if kind is _Variational else 500
+    made = kind(algorithm, name, parameters, steps, checks.integer(num_warmup, "num_warmup", 0))
+    made.check()
+    return Outside(made, f"blackjax.{name}", check_coordinates(coordinates), not made.is_exact)
+
+
+def _name_of(algorithm: object) -> str:
+    for name, member in vars(_blackjax()).items():
+        if member is algorithm:
+            return name
+    return getattr(algorithm, "__name__", type(algorithm).__name__)
+
+
+def _kind_of(algorithm: object, name: str) -> type["_Settings"]:
     takes = _parameters(algorithm)
-    density_name = next(iter(takes), None)
-    is_variational = "optimizer" in takes and density_name == "logdensity_fn"
-    usual_steps = 1 if name in _HAMILTONIAN else 5 if name in _SMC else 20
-    steps = checks.integer(usual_steps if steps is None else steps, "steps")
-    num_warmup = (3000 if is_variational else 500) if num_warmup is None else num_warmup
-    settings = (algorithm, parameters, steps, checks.integer(num_warmup, "num_warmup", 0))
-    made: _Settings
+    first = next(iter(takes), None)
     if name == "pathfinder":
-        made = _Pathfinder(*settings)
-    elif name in _SMC:
-        made = _SMCSampler(*settings)
-    elif is_variational:
-        made = _Variational(*settings)
-    elif name in _ABOUT_A_GAUSSIAN or (
-        density_name in ("logdensity_fn", "grad_estimator") and not name.endswith(_NO_KERNELS)
-    ):
-        made = _BlackJAXKernel(*settings, name)
-    else:
-        raise InputError(
-            "from_blackjax takes a kernel such as blackjax.mala, a stochastic-gradient or a "
-            f"variational method, pathfinder, or tempered SMC; {name} is none of these"
-        )
-    if missing := sorted(made.required() - set(parameters)):
-        raise InputError(f"blackjax.{name} needs {' and '.join(missing)}; give it as a keyword")
-    if unknown := sorted(set(parameters) - made.accepted()):
-        known = ", ".join(sorted(made.accepted()))
-        raise InputError(f"blackjax.{name} cannot take {unknown[0]!r} here; it takes {known}")
-    is_exact = (
-        isinstance(made, _BlackJAXKernel) and name != "mclmc" and density_name != "grad_estimator"
+        return _Pathfinder
+    if name in _SMC:
+        return _SMCSampler
+    if first == "logdensity_fn" and "optimizer" in takes:
+        return _Variational
+    takes_density = first in ("logdensity_fn", "grad_estimator")
+    if name in _ABOUT_A_GAUSSIAN or (takes_density and not name.endswith(_NO_KERNELS)):
+        return _BlackJAXKernel
+    raise InputError(
+        "from_blackjax takes a kernel such as blackjax.mala, a stochastic-gradient or a "
+        f"variational method, pathfinder, or tempered SMC; {name} is none of these"
     )
-    return Outside(made, f"blackjax.{name}", check_coordinates(coordinates), not is_exact)
 
 
-def _blackjax() -> Any:
+def _blackjax() -> ModuleType:
     try:
         return import_module("blackjax")
     except ModuleNotFoundError:
         raise InputError("from_blackjax needs BlackJAX; install the extra [blackjax]") from None
 
 
-def _parameters(algorithm: Any) -> dict[str, inspect.Parameter]:
+def _parameters(algorithm: object) -> dict[str, inspect.Parameter]:
     factory = getattr(algorithm, "differentiable", algorithm)
     return dict(inspect.signature(factory).parameters) if callable(factory) else {}
 
 
 @dataclass(frozen=True)
 class _Settings(Algorithm):
-    algorithm: Any
+    algorithm: Any  # BlackJAX's have no type in common
+    name: str
     parameters: dict[str, Any]
     steps: int
     num_warmup: int
 
+    @staticmethod
+    def usual_steps(name: str) -> int:
+        if name in _HAMILTONIAN:
+            return 1
+        return 5 if name in _SMC else 20
+
+    @property
+    def is_exact(self) -> bool:
+        return False
+
     def accepted(self) -> set[str]:
         """The names that a user may give."""
-        return set(list(_parameters(self.algorithm))[1:])
+        _, *names = _parameters(self.algorithm)
+        return set(names)
 
     def required(self) -> set[str]:
         return set()
 
+    def check(self) -> None:
+        if missing := sorted(self.required() - set(self.parameters)):
+            raise InputError(
+                f"blackjax.{self.name} needs {' and '.join(missing)}; give it as a keyword"
+            )
+        if unknown := sorted(set(self.parameters) - self.accepted()):
+            known = ", ".join(sorted(self.accepted()))
+            raise InputError(
+                f"blackjax.{self.name} cannot take {unknown[0]!r} here; it takes {known}"
+            )
+
 
 @dataclass(frozen=True)
 class _BlackJAXKernel(_Settings):
-    """Its state is the chain's, and whichever parameters were tuned."""
-
-    name: str
+    """Its state is a pair: the chain's, and whichever parameters were tuned."""
 
     @property
     def is_tuned(self) -> bool:
         return self.name in (*_HAMILTONIAN, "mclmc") and "step_size" not in self.parameters
 
     @property
+    def is_exact(self) -> bool:
+        return self.name != "mclmc" and not self._takes_gradient
+
+    @property
     def _takes_gradient(self) -> bool:
         return "grad_estimator" in _parameters(self.algorithm)
 
     def accepted(self) -> set[str]:
-        extra = {"step_size", "temperature"} if self._takes_gradient else set()
         if self.is_tuned and self.name == "mclmc":  # Its adaptation would overrule any other.
             return {"step_size"}
-        extra |= {"target_acceptance_rate"} if self.is_tuned else set()
-        return (super().accepted() | extra) - {"cov_svd"}
+        names = super().accepted() - {"cov_svd"}
+        if self._takes_gradient:
+            names |= {"step_size", "temperature"}
+        if self.is_tuned:
+            names.add("target_acceptance_rate")
+        return names
 
     def required(self) -> set[str]:
-        takes = list(_parameters(self.algorithm).values())[1:]
+        _, *takes = _parameters(self.algorithm).values()
         names = {x.name for x in takes if x.default is x.empty and x.kind is not x.VAR_KEYWORD}
-        names |= {"step_size"} if self._takes_gradient else set()
-        return names - {"inverse_mass_matrix", "mean", "cov", *("step_size", "L") * self.is_tuned}
+        if self._takes_gradient:
+            names.add("step_size")
+        if self.is_tuned:
+            names -= {"step_size", "L"}
+        return names - {_MASS, "mean", "cov"}
 
-    def fit(self, key: Array, density: LogDensity, z: Array) -> Any:
-        blackjax, (first, second) = _blackjax(), random.split(key)
+    def check(self) -> None:
+        super().check()
+        if self._has_own_metric:
+            return
+        mass = _checked_mass(self.parameters.get(_MASS))
+        if mass.ndim == 2 and self.name == "mclmc":
+            raise InputError(f"blackjax.mclmc takes no full {_MASS}; give its diagonal")
+
+    @property
+    def _has_own_metric(self) -> bool:
+        """Whether the mass is a function or BlackJAX's `Metric`, which cannot be tuned."""
+        mass = self.parameters.get(_MASS)
+        is_metric = callable(mass) or isinstance(mass, _blackjax().mcmc.metrics.Metric)
+        return is_metric and not self.is_tuned
+
+    def _mass(self, size: int) -> Array:
+        if self._has_own_metric:
+            return self.parameters[_MASS]
+        mass = _checked_mass(self.parameters.get(_MASS))
+        if mass.ndim and len(mass) != size:
+            raise InputError(
+                f"{_MASS} has the shape {mass.shape}, and the sampler moves {size} unknowns: θ, "
+                "the beliefs and whatever is inferred. Give one of that size, or a single number"
+            )
+        return jnp.asarray(mass if mass.ndim else np.full(size, mass))
+
+    def fit(self, key: Array, density: LogDensity, z: Position) -> PyTree:
+        start_key, warmup_key = random.split(key)
+        blackjax = _blackjax()
         if not self.is_tuned:
-            state = self._start(first, density, z, {})
-            return repeated(self._transition(density, {}), second, state, self.num_warmup)[0], {}
+            chain = self._start(start_key, density, z, {})
+            chain, _ = repeated(self._transition(density, {}), warmup_key, chain, self.num_warmup)
+            return chain, {}
         if self.name == "mclmc":
-            state, tuned, *_ = blackjax.mclmc_find_L_and_step_size(
+            chain, tuned, *_ = blackjax.mclmc_find_L_and_step_size(
                 blackjax.mclmc.build_kernel(),
                 self.num_warmup * self.steps,  # It tunes on three tenths of that.
-                blackjax.mclmc.init(z, density, first),
-                second,
+                blackjax.mclmc.init(z, density, start_key),
+                warmup_key,
                 density,
             )
-            return state, tuned._asdict()
-        options = dict(self.parameters)
-        if "inverse_mass_matrix" in options:
-            options["initial_inverse_mass_matrix"] = options.pop("inverse_mass_matrix")
+            return chain, tuned._asdict()
+        options = {name: x for name, x in self.parameters.items() if name != _MASS}
+        if _MASS in self.parameters:
+            mass = self._mass(density.size)
+            options |= {f"initial_{_MASS}": mass, "is_mass_matrix_diagonal": mass.ndim == 1}
         warmup = blackjax.window_adaptation(self.algorithm, density, **options)
-        state, tuned = warmup.run(first, z, self.num_warmup)[0]
-        return state, {name: tuned[name] for name in ("step_size", "inverse_mass_matrix")}
+        (chain, tuned), _ = warmup.run(start_key, z, self.num_warmup)
+        return chain, {name: tuned[name] for name in ("step_size", _MASS)}
 
-    def refresh(self, key: Array, density: LogDensity, state: Any) -> Any:
-        return self._start(key, density, _position(state[0]), state[1]), state[1]
+    def refresh(self, key: Array, density: LogDensity, state: PyTree) -> PyTree:
+        chain, tuned = state
+        return self._start(key, density, _position(chain), tuned), tuned
 
-    def step(self, key: Array, density: LogDensity, state: Any) -> tuple[Any, Array, Info]:
-        chain, info = repeated(self._transition(density, state[1]), key, state[0], self.steps)
-        return (chain, state[1]), _position(chain), info
+    def step(self, key: Array, density: LogDensity, state: PyTree) -> tuple[PyTree, Position, Info]:
+        chain, tuned = state
+        chain, info = repeated(self._transition(density, tuned), key, chain, self.steps)
+        return (chain, tuned), _position(chain), info
 
-    def _made(self, density: LogDensity, tuned: dict[str, Array]) -> Any:
+    def _made(self, density: LogDensity, tuned: dict[str, Array]) -> "SamplingAlgorithm":
         takes = _parameters(self.algorithm)
-        given = {k: x for k, x in (self.parameters | tuned).items() if k in takes}
-        ones = jnp.ones(density.size)
-        if "inverse_mass_matrix" in takes:
-            mass = given.get("inverse_mass_matrix")
-            mass = 1.0 if mass is None else mass
-            given["inverse_mass_matrix"] = mass * ones if jnp.isscalar(mass) else mass
-        if field := _ABOUT_A_GAUSSIAN.get(self.name):
-            mean, cov = given.get("mean", 0.0) * ones, np.asarray(given.get(field, 1.0), float)
-            cov = cov if cov.ndim == 2 else cov * np.eye(density.size)
-            precision = np.linalg.inv(cov)
-
-            def ratio(z: Array) -> Array:
-                return density(z) + 0.5 * (z - mean) @ precision @ (z - mean)
-
-            return self.algorithm(ratio, **given | {"mean": mean, field: jnp.asarray(cov)})
+        given = {name: x for name, x in (self.parameters | tuned).items() if name in takes}
+        if _MASS in takes and _MASS not in tuned:
+            given[_MASS] = self._mass(density.size)
+        if self.name in _ABOUT_A_GAUSSIAN:
+            return self._about_a_gaussian(density, given)
         if self._takes_gradient:  # The statistics are sufficient, so there is no minibatch to draw.
             return self.algorithm(lambda z, _: jax.grad(density)(z), **given)
         return self.algorithm(density, **given)
 
-    def _start(self, key: Array, density: LogDensity, z: Array, tuned: dict[str, Array]) -> Any:
+    def _about_a_gaussian(
+        self, density: LogDensity, given: dict[str, Array]
+    ) -> "SamplingAlgorithm":
+        field = _ABOUT_A_GAUSSIAN[self.name]
+        mean = given.get("mean", 0.0) * jnp.ones(density.size)
+        cov = np.asarray(given.get(field, 1.0), float)
+        if cov.ndim < 2:
+            cov = cov * np.eye(density.size)
+        precision = np.linalg.inv(cov)
+
+        def ratio(z: Position) -> Array:
+            return density(z) + 0.5 * (z - mean) @ precision @ (z - mean)
+
+        return self.algorithm(ratio, **given | {"mean": mean, field: jnp.asarray(cov)})
+
+    def _start(
+        self, key: Array, density: LogDensity, z: Position, tuned: dict[str, Array]
+    ) -> PyTree:
         return jax.tree.map(jnp.asarray, self._made(density, tuned).init(z, key))
 
-    def _transition(self, density: LogDensity, tuned: dict[str, Array]) -> Callable[..., Any]:
-        kernel = self._made(density, tuned)
+    def _transition(
+        self, density: LogDensity, tuned: dict[str, Array]
+    ) -> Callable[[Array, PyTree], tuple[PyTree, Info]]:
+        kernel: Any = self._made(density, tuned)  # A stochastic-gradient `step` takes more.
 
-        def transition(key: Array, state: Any) -> tuple[Any, Info]:
+        def transition(key: Array, chain: PyTree) -> tuple[PyTree, Info]:
             if self._takes_gradient:
-                size, heat = self.parameters["step_size"], self.parameters.get("temperature", 1)
-                return kernel.step(key, state, None, size, heat), {}
-            state, info = kernel.step(key, state)
-            return state, {
-                "diverging" if k == "is_divergent" else k: x for k, x in scalars(info).items()
-            }
+                temperature = self.parameters.get("temperature", 1)
+                return kernel.step(key, chain, None, self.parameters["step_size"], temperature), {}
+            chain, found = kernel.step(key, chain)
+            info = scalars(found)
+            if "is_divergent" in info:
+                info["diverging"] = info.pop("is_divergent")
+            return chain, info
 
         return transition
 
 
-def _position(state: Any) -> Array:
-    return getattr(state, "position", state)
+def _position(chain: PyTree) -> Position:
+    return getattr(chain, "position", chain)
+
+
+def _checked_mass(given: object) -> Float[np.ndarray, "..."]:
+    try:
+        mass = np.asarray(1.0 if given is None else given, float)
+    except (TypeError, ValueError):
+        mass = np.array(np.nan)
+    is_sound = mass.ndim <= 2 and np.isfinite(mass).all()
+    if is_sound and mass.ndim == 2:
+        is_symmetric = mass.shape == mass.T.shape and np.allclose(mass, mass.T)
+        is_sound = is_symmetric and (np.linalg.eigvalsh(mass) > 0).all()
+    elif is_sound:
+        is_sound = (mass > 0).all()
+    if not is_sound:
+        raise InputError(
+            f"{_MASS} must be a positive number, a vector of them, or a symmetric matrix that is "
+            "positive definite"
+        )
+    return mass
 
 
 @dataclass(frozen=True)
 class _Variational(_Settings):
-    def fit(self, key: Array, density: LogDensity, z: Array) -> Any:
+    def fit(self, key: Array, density: LogDensity, z: Position) -> PyTree:
         return self._improved(key, density, self._made(density).init(z), self.num_warmup)
 
-    def refresh(self, key: Array, density: LogDensity, state: Any) -> Any:
+    def refresh(self, key: Array, density: LogDensity, state: PyTree) -> PyTree:
         return self._improved(key, density, state, self.steps)
 
-    def step(self, key: Array, density: LogDensity, state: Any) -> tuple[Any, Array, Info]:
+    def step(self, key: Array, density: LogDensity, state: PyTree) -> tuple[PyTree, Position, Info]:
         return state, self._made(density).sample(key, state, 1)[0], {}
 
-    def _made(self, density: LogDensity) -> Any:
+    def _made(self, density: LogDensity) -> "VIAlgorithm":
         adam = import_module("optax").adam(learning_rate(self.num_warmup), b2=0.99)
         return self.algorithm(density, **{"optimizer": adam, "num_samples": 8} | self.parameters)
 
-    def _improved(self, key: Array, density: LogDensity, state: Any, steps: int) -> Any:
+    def _improved(self, key: Array, density: LogDensity, state: PyTree, steps: int) -> PyTree:
         step = self._made(density).step
         return lax.fori_loop(0, steps, lambda i, x: step(random.fold_in(key, i), x)[0], state)
 
@@ -233,26 +334,33 @@ class _Variational(_Settings):
 @dataclass(frozen=True)
 class _Pathfinder(_Settings):
     def accepted(self) -> set[str]:
-        return set(list(_parameters(self.algorithm.approximate))[3:-1])
+        _key, _density, _start, *names, _keywords = _parameters(self.algorithm.approximate)
+        return set(names)
 
-    def fit(self, key: Array, density: LogDensity, z: Array) -> Any:
+    def fit(self, key: Array, density: LogDensity, z: Position) -> PyTree:
         """A path that began near the mode would be too short to learn the curvature from."""
         start_key, key = random.split(key)
         start = z + random.uniform(start_key, z.shape, minval=-2, maxval=2)
         return self.algorithm.approximate(key, density, start, **self.parameters)[0]
 
-    def refresh(self, key: Array, density: LogDensity, state: Any) -> Any:
+    def refresh(self, key: Array, density: LogDensity, state: PyTree) -> PyTree:
         return self.fit(key, density, state.position)
 
-    def step(self, key: Array, density: LogDensity, state: Any) -> tuple[Any, Array, Info]:
+    def step(self, key: Array, density: LogDensity, state: PyTree) -> tuple[PyTree, Position, Info]:
         return state, self.algorithm.sample(key, state, 1)[0][0], {"elbo": state.elbo}
 
 
 class _Particles(NamedTuple):
-    z: Array  # (n, size), of equal weight and in no order
-    log_density: Array  # (n,)
+    z: Float[Array, "n size"]  # of equal weight and in no order
+    log_density: Float[Array, " n"]
     served: Array
     reached_posterior: Array
+
+
+class _Tempering(NamedTuple):
+    state: PyTree  # BlackJAX's
+    stages: Array
+    is_done: Array
 
 
 @dataclass(frozen=True)
@@ -270,7 +378,7 @@ class _SMCSampler(_Settings):
     def accepted(self) -> set[str]:
         return super().accepted() - {"loglikelihood_fn", "extra_parameters"} | {"num_particles"}
 
-    def is_spent(self, state: _Particles) -> Any:
+    def is_spent(self, state: _Particles) -> Array:
         return state.served >= self._count
 
     def fit(self, key: Array, density: LogDensity, z: Array) -> _Particles:
@@ -285,27 +393,29 @@ class _SMCSampler(_Settings):
         start = self.algorithm.init(state.z)._replace(weights=weights, tempering_param=jnp.ones(()))
         return self._tempered(key, density, start)
 
-    def step(self, key: Array, density: LogDensity, state: _Particles) -> tuple[Any, Array, Info]:
+    def step(
+        self, key: Array, density: LogDensity, state: _Particles
+    ) -> tuple[PyTree, Position, Info]:
         info = {"failed": ~state.reached_posterior}
         return state._replace(served=state.served + 1), state.z[state.served], info
 
-    def _tempered(self, key: Array, density: LogDensity, start: Any) -> _Particles:
-        def stage(carry: tuple) -> tuple:
-            state, number, _ = carry
-            keys = random.split(random.fold_in(key, number))
-            heat = jnp.maximum(((number + 1) / _FIXED_STAGES) ** 3, state.tempering_param).clip(
-                0, 1
-            )
-            schedule = () if self._is_adaptive else (heat,)
-            moved = self._made(keys[0], density, state.particles).step(keys[1], state, *schedule)[0]
+    def _tempered(self, key: Array, density: LogDensity, start: PyTree) -> _Particles:
+        def stage(now: _Tempering) -> _Tempering:
+            kernel_key, step_key = random.split(random.fold_in(key, now.stages))
+            smc = self._made(kernel_key, density, now.state.particles)
+            heat = now.state.tempering_param
+            if self._is_adaptive:
+                moved, _ = smc.step(step_key, now.state)
+            else:
+                scheduled = ((now.stages + 1) / _FIXED_STAGES) ** 3
+                moved, _ = smc.step(step_key, now.state, jnp.maximum(scheduled, heat).clip(0, 1))
             # A stage moves the particles at the last heat, so one more follows the full one.
-            return moved, number + 1, state.tempering_param >= 1 - 1e-12
+            return _Tempering(moved, now.stages + 1, heat >= 1 - 1e-12)
 
-        state, _, is_done = lax.while_loop(
-            lambda carry: ~carry[2] & (carry[1] < _MAX_STAGES), stage, (start, 0, jnp.array(False))
-        )
-        z = random.permutation(random.fold_in(key, _MAX_STAGES), state.particles)
-        return _Particles(z, jax.vmap(density)(z), jnp.zeros((), int), is_done)
+        first = _Tempering(start, jnp.array(0), jnp.array(False))
+        last = lax.while_loop(lambda now: ~now.is_done & (now.stages < _MAX_STAGES), stage, first)
+        z = random.permutation(random.fold_in(key, _MAX_STAGES), last.state.particles)
+        return _Particles(z, jax.vmap(density)(z), jnp.zeros((), int), last.is_done)
 
     def _made(self, key: Array, density: LogDensity, particles: Array) -> Any:
         blackjax = _blackjax()
@@ -317,11 +427,15 @@ class _SMCSampler(_Settings):
             "mcmc_parameters": {"step_size": lengths, "variances": particles.var(0)[None] + 1e-300},
             "resampling_fn": import_module("blackjax.smc.resampling").systematic,
             "num_mcmc_steps": self.steps,
-        } | ({"target_ess": 0.5} if self._is_adaptive else {})
+        }
+        if self._is_adaptive:
+            defaults["target_ess"] = 0.5
         given = {name: x for name, x in self.parameters.items() if name != "num_particles"}
         return self.algorithm(density.log_prior, density.log_likelihood, **defaults | given)
 
 
-def _short_hmc(key: Array, state: Any, density: Any, step_size: Array, variances: Array) -> Any:
+def _short_hmc(
+    key: Array, state: PyTree, density: Density, step_size: Array, variances: Array
+) -> PyTree:
     kernel = _blackjax().hmc.build_kernel()
     return kernel(key, state, density, step_size, variances, _LEAPFROG_STEPS)

@@ -3,24 +3,29 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jax import Array, lax, random
-from numpyro.infer import HMC, SVI, Trace_ELBO, init_to_value
+from jaxtyping import PyTree
+from numpyro.infer import ELBO, HMC, SVI, Trace_ELBO, init_to_value
 from numpyro.infer.autoguide import AutoGuide
 from numpyro.infer.ensemble import EnsembleSampler
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.infer.sa import SAState
+from numpyro.infer.svi import SVIState
 
 from ppl_its.errors import InputError
 from ppl_its.inference.target import check_coordinates
 from ppl_its.problem import checks
 from ppl_its.samplers.contract import Info, Sampler
+from ppl_its.samplers.moves import Position
 from ppl_its.samplers.outside import Algorithm, LogDensity, Outside, learning_rate, repeated
+
+# A kernel's statistics, by our names for them.
+_STATISTICS = {"acceptance_rate": "accept_prob", "diverging": "diverging"}
 
 
 def from_numpyro(
@@ -29,7 +34,7 @@ def from_numpyro(
     coordinates: str = "model",
     steps: int | None = None,
     num_warmup: int | None = None,
-    **options: Any,
+    **options: object,
 ) -> Sampler:
     """A sampler from the class of a NumPyro kernel, such as `BarkerMH`, or of an autoguide.
 
@@ -47,17 +52,20 @@ def from_numpyro(
             f"numpyro.infer.BarkerMH, with its options as keywords; got {kind!r}"
         )
     is_guide = issubclass(kind, AutoGuide)
-    steps = checks.integer(
-        (1 if issubclass(kind, HMC) else 20) if steps is None else steps, "steps"
-    )
-    num_warmup = (3000 if is_guide else 500) if num_warmup is None else num_warmup
-    num_warmup = checks.integer(num_warmup, "num_warmup", int(is_guide))
+    if steps is None:
+        steps = 1 if issubclass(kind, HMC) else 20
+    if num_warmup is None:
+        num_warmup = 3000 if is_guide else 500
+    steps = checks.integer(steps, "steps")
+    num_warmup = checks.integer(num_warmup, "num_warmup", 1 if is_guide else 0)
     algorithm: Algorithm = _Kernel(kind, options, steps, num_warmup)
     if is_guide:
-        optim, loss = options.pop("optim", None), options.pop("loss", None)
+        optim = options.pop("optim", None)
+        loss = options.pop("loss", None)
         algorithm = _AutoGuide(kind, options, steps, num_warmup, optim, loss)
+    density_argument = "model" if is_guide else "potential_fn"
     try:
-        inspect.signature(kind).bind(**{"model" if is_guide else "potential_fn": None}, **options)
+        inspect.signature(kind).bind(**{density_argument: None}, **options)
     except TypeError as error:
         raise InputError(
             f"{kind.__name__} cannot be made from a density and these options: {error}"
@@ -67,50 +75,51 @@ def from_numpyro(
 
 @dataclass(frozen=True)
 class _Kernel(Algorithm):
-    kind: Any
-    options: dict[str, Any]
+    kind: type
+    options: dict[str, object]
     steps: int
     num_warmup: int
 
-    def fit(self, key: Array, density: LogDensity, z: Array) -> Any:
-        keys = random.split(key, 3)
+    def fit(self, key: Array, density: LogDensity, z: Array) -> PyTree:
+        walkers_key, start_key, _ = random.split(key, 3)
         if issubclass(self.kind, EnsembleSampler):
-            z = z + random.normal(keys[0], (2 * max(8, 2 * density.size), density.size))
-        kernel, state = self._started(keys[1], density, z)
+            walkers = 2 * max(8, 2 * density.size)
+            z = z + random.normal(walkers_key, (walkers, density.size))
+        kernel, state = self._started(start_key, density, z)
         return lax.fori_loop(0, self.num_warmup, lambda _, x: kernel.sample(x, (), {}), state)
 
-    def refresh(self, key: Array, density: LogDensity, state: Any) -> Any:
+    def refresh(self, key: Array, density: LogDensity, state: PyTree) -> PyTree:
         """A new start at the same point computes whatever the kernel keeps of the density."""
         if isinstance(state, SAState):  # It keeps a whole cloud of points.
             energies = -jax.vmap(density)(state.adapt_state.zs)
             cloud = state.adapt_state._replace(pes=energies)
             return state._replace(potential_energy=-density(state.z), adapt_state=cloud)
-        fresh = self._started(key, density, self._position(density, state))[1]
+        _, fresh = self._started(key, density, self._position(density, state))
         learned = {"i", "adapt_state", "inner_state"} & set(state._fields)
         return fresh._replace(**{name: getattr(state, name) for name in learned})
 
-    def step(self, key: Array, density: LogDensity, state: Any) -> tuple[Any, Array, Info]:
+    def step(self, key: Array, density: LogDensity, state: PyTree) -> tuple[PyTree, Array, Info]:
         with density.standing_in():
-            kernel = self._started(key, density, self._position(density, state))[0]
+            kernel, _ = self._started(key, density, self._position(density, state))
 
-        def transition(_: Array, state: Any) -> tuple[Any, Info]:
+        def transition(_: Array, state: PyTree) -> tuple[PyTree, Info]:
             state = kernel.sample(state, (), {})
-            names = {"accept_prob": "acceptance_rate", "diverging": "diverging"}
+            fields = state._asdict()
             return state, {
-                new: getattr(state, old) for old, new in names.items() if hasattr(state, old)
+                ours: fields[name] for ours, name in _STATISTICS.items() if name in fields
             }
 
         state, info = repeated(transition, key, state, self.steps)
         # An ensemble's draw is its first walker.
         return state, self._position(density, state).reshape(-1, density.size)[0], info
 
-    def _made(self, density: LogDensity) -> Any:
+    def _made(self, density: LogDensity) -> MCMCKernel:
         return self.kind(potential_fn=lambda z: -density(z), **self.options)
 
-    def _position(self, density: LogDensity, state: Any) -> Array:
+    def _position(self, density: LogDensity, state: PyTree) -> Array:
         return getattr(state, self._made(density).sample_field)
 
-    def _started(self, key: Array, density: LogDensity, z: Array) -> tuple[Any, Any]:
+    def _started(self, key: Array, density: LogDensity, z: Array) -> tuple[MCMCKernel, PyTree]:
         """A kernel can `sample` only after its `init`."""
         kernel = self._made(density)
         return kernel, kernel.init(random.split(key, z.shape[:-1]), self.num_warmup, z, (), {})
@@ -118,25 +127,29 @@ class _Kernel(Algorithm):
 
 @dataclass(frozen=True)
 class _AutoGuide(Algorithm):
-    kind: Any
-    options: dict[str, Any]
+    kind: type
+    options: dict[str, object]
     steps: int
     num_warmup: int
-    optim: Any
-    loss: Any
+    optim: object  # NumPyro's or Optax's
+    loss: ELBO | None
 
-    def fit(self, key: Array, density: LogDensity, z: Array) -> Any:
-        return _improved(*self._started(key, density, z), self.num_warmup)
+    def fit(self, key: Array, density: LogDensity, z: Position) -> SVIState:
+        svi, state = self._started(key, density, z)
+        return _improved(svi, state, self.num_warmup)
 
-    def refresh(self, key: Array, density: LogDensity, state: Any) -> Any:
-        return _improved(self._started(key, density)[0], state, self.steps)
+    def refresh(self, key: Array, density: LogDensity, state: SVIState) -> SVIState:
+        svi, _ = self._started(key, density, jnp.zeros(density.size))
+        return _improved(svi, state, self.steps)
 
-    def step(self, key: Array, density: LogDensity, state: Any) -> tuple[Any, Array, Info]:
-        svi = self._started(key, density)[0]
+    def step(
+        self, key: Array, density: LogDensity, state: SVIState
+    ) -> tuple[SVIState, Position, Info]:
+        svi, _ = self._started(key, density, jnp.zeros(density.size))
         return state, svi.guide.sample_posterior(key, svi.get_params(state))["z"], {}
 
-    def _started(self, key: Array, density: LogDensity, z: Array | None = None) -> tuple[Any, Any]:
-        start = init_to_value(values={"z": jnp.zeros(density.size) if z is None else z})
+    def _started(self, key: Array, density: LogDensity, z: Position) -> tuple[SVI, SVIState]:
+        start = init_to_value(values={"z": z})
         model = _as_model(density)
         svi = SVI(
             model,
@@ -156,5 +169,5 @@ def _as_model(density: LogDensity) -> Callable[[], None]:
     return model
 
 
-def _improved(svi: Any, state: Any, steps: int) -> Any:
+def _improved(svi: SVI, state: SVIState, steps: int) -> SVIState:
     return lax.fori_loop(0, steps, lambda _, state: svi.stable_update(state)[0], state)

@@ -1,14 +1,15 @@
 """Grid-TS (Section 6.4): the posterior by brute force, on a grid that follows it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from ppl_its.errors import SamplerError
 from ppl_its.inference.fast.evidence import Evidence
@@ -20,16 +21,19 @@ from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.loops import when
 from ppl_its.samplers import lattice
 from ppl_its.samplers.conjugate import require_conditional
-from ppl_its.samplers.contract import Info
+from ppl_its.samplers.contract import Info, Stats
 from ppl_its.samplers.grid_layouts import OverBelief, OverTheta, errors_are_proportional
 from ppl_its.samplers.lattice import Box, Masses
 
 MAX_DIM = 3
 MAX_EDGE_MASS = 1e-3
 MAX_UNRESOLVED_MASS = 0.01
+_MAX_UNRESOLVED_ONLINE = 0.05
 # Nodes along each axis for d = 1, 2 and 3.
-_POINTS, _ONLINE_POINTS = (1024, 192, 56), (256, 36, 32)
-_MAX_NODES, _MAX_WORK = 2e7, 4e9
+_POINTS = (1024, 192, 56)
+_ONLINE_POINTS = (256, 36, 32)
+_MAX_NODES = 2e7
+_MAX_WORK = 4e9
 _MAX_LAYINGS = 25
 # A new grid is laid until it has this little at its edge, and kept until it has ten times as much.
 _EDGE_WHEN_LAID = 2e-5
@@ -38,18 +42,26 @@ _SHRINKAGE = 0.3
 # It is kept until the mass that it misplaces has doubled, and has reached this.
 _HARMLESS = 0.002
 
-Layout = OverBelief | OverTheta
+Layout: TypeAlias = OverBelief | OverTheta
+T = TypeVar("T")
 
 
 class GridState(NamedTuple):
     box: Box
-    tables: Any
+    tables: PyTree  # the layout's, of the choices' likelihood
     masses: Masses
     edge_mass: Array
     unresolved_mass: Array
     unresolved_when_laid: Array
     fingerprint: Array
     choices_fingerprint: Array
+
+
+class _Laying(NamedTuple):
+    next_box: Box
+    laid: GridState | None  # on the box before it
+    goes_on: Array
+    count: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,11 +91,11 @@ class Grid:
                 "use 'nuts' or 'exact'"
             )
         evidence = require_conditional(self.name, evidence)
-        points, experts = self._layout(evidence).points, evidence.choices.num_experts
-        rows = evidence.rewards.num_rows
+        points = self._layout(evidence).points
         nodes = points**evidence.dim
-        stored = (1 + experts) * max(nodes, points**2)
-        if stored > _MAX_NODES or nodes * (evidence.choices.counts.size + rows) > _MAX_WORK:
+        stored = (1 + evidence.choices.num_experts) * max(nodes, points**2)
+        work = nodes * (evidence.choices.counts.size + evidence.rewards.num_rows)
+        if stored > _MAX_NODES or work > _MAX_WORK:
             raise SamplerError(
                 f"'grid' cannot afford {nodes:,} nodes for this many experts and distinct rows; "
                 "use 'nuts', or a Grid with fewer points"
@@ -92,12 +104,13 @@ class Grid:
 
     def init(self, key: Array, evidence: Evidence) -> GridState:
         # The first draw lays the grid, so that laying is compiled once and not twice.
-        return _blank(partial(_lay, self._layout(evidence)), evidence)
+        return _blank(lambda: _lay(self._layout(evidence), evidence))
 
     def draw(
         self, key: Array, state: GridState, evidence: Evidence
     ) -> tuple[Sample, GridState, Info]:
-        layout, fingerprint = self._layout(evidence), evidence.fingerprint()
+        layout = self._layout(evidence)
+        fingerprint = evidence.fingerprint()
         state, stale = self._follow(layout, state, evidence)
         state = when(stale, lambda _: _lay(layout, evidence), state)
         state = state._replace(fingerprint=fingerprint, choices_fingerprint=_of_choices(evidence))
@@ -116,10 +129,10 @@ class Grid:
     def online(self) -> "Grid":
         return OnlineGrid(points=self.points)
 
-    def summarise(self, stats: Mapping[str, np.ndarray]) -> dict[str, float]:
+    def summarise(self, stats: Stats) -> dict[str, float]:
         return {name: float(np.max(stats[name])) for name in ("edge_mass", "unresolved_mass")}
 
-    def diagnose(self, stats: Mapping[str, np.ndarray]) -> list[str]:
+    def diagnose(self, stats: Stats) -> list[str]:
         edge, unresolved = self.summarise(stats).values()
         problems = []
         if edge > MAX_EDGE_MASS:
@@ -168,7 +181,7 @@ class OnlineGrid(Grid):
         return state._replace(masses=masses, edge_mass=edge, unresolved_mass=unresolved), ~fits
 
     def _is_too_rough(self, state: GridState) -> Array:
-        return (state.edge_mass > MAX_EDGE_MASS) | (state.unresolved_mass > 0.05)
+        return (state.edge_mass > MAX_EDGE_MASS) | (state.unresolved_mass > _MAX_UNRESOLVED_ONLINE)
 
 
 @float64
@@ -186,43 +199,55 @@ def theta_density(evidence: Target) -> tuple[np.ndarray, np.ndarray, np.ndarray]
 
 def _density(points: int, evidence: Evidence) -> tuple[Array, Array]:
     layout = OverTheta(points)
-    box, _, masses = _lay(layout, evidence)[:3]
+    state = _lay(layout, evidence)
+    box = state.box
     cell = jnp.abs(jnp.linalg.det(box.basis)) * box.step[0].prod()
-    return box.nodes(0, points), masses.nodes[0] / cell
+    return box.nodes(0, points), state.masses.nodes[0] / cell
 
 
 def _lay(layout: Layout, evidence: Evidence) -> GridState:
     """Start at the mode, then move the box to the mass that it finds: greed fools the curvature."""
+    setting: PyTree  # Each layout has its own kind.
     box, setting = layout.start(evidence)
 
-    def attempt(carry: tuple) -> tuple:
-        box, _, _, count = carry
+    def attempt(now: _Laying) -> _Laying:
+        box = now.next_box
         tables = layout.tabulate(box, setting, evidence.conditional())
         masses, edge, unresolved = _weighed(layout, box, tables, evidence)
-        marks = evidence.fingerprint(), _of_choices(evidence)
-        state = GridState(box, tables, masses, edge, unresolved, unresolved, *marks)
-        ticks = box.ticks(layout.points)
-        turn = layout.turn(lattice.covariance(masses.nodes[0], ticks[0]))
-        low, step = jax.vmap(lattice.covering, (0, 0, None))(
-            masses.nodes, ticks, jnp.linalg.inv(turn)
+        laid = GridState(
+            box,
+            tables,
+            masses,
+            edge_mass=edge,
+            unresolved_mass=unresolved,
+            unresolved_when_laid=unresolved,
+            fingerprint=evidence.fingerprint(),
+            choices_fingerprint=_of_choices(evidence),
         )
-        tighter = layout.aligned(Box(box.origin, box.basis @ turn, low, step), setting)
-        gain = jnp.log(box.step / tighter.step).sum(-1).max() - jnp.linalg.slogdet(turn)[1]
-        spills = edge > _EDGE_WHEN_LAID
+        tighter, gain = _tightened(layout, box, setting, masses)
         wider = layout.aligned(box.widened(layout.points), setting)
+        spills = edge > _EDGE_WHEN_LAID
         box = jax.tree.map(lambda a, b: jnp.where(spills, a, b), wider, tighter)
-        return box, state, spills | (gain > _SHRINKAGE), count + 1
+        return _Laying(box, laid, spills | (gain > _SHRINKAGE), now.count + 1)
 
-    blank = _blank(attempt, (box, None, True, 0))[1]
-    return lax.while_loop(
-        lambda carry: carry[2] & (carry[3] < _MAX_LAYINGS),
-        attempt,
-        (box, blank, jnp.array(True), jnp.array(0)),
-    )[1]
+    first = _Laying(box, None, jnp.array(True), jnp.array(0))
+    first = first._replace(laid=_blank(lambda: attempt(first).laid))
+    last = lax.while_loop(lambda now: now.goes_on & (now.count < _MAX_LAYINGS), attempt, first)
+    return cast(GridState, last.laid)
+
+
+def _tightened(layout: Layout, box: Box, setting: PyTree, masses: Masses) -> tuple[Box, Array]:
+    """A box that just covers the masses, and how much smaller its cells are in log volume."""
+    ticks = box.ticks(layout.points)
+    turn = layout.turn(lattice.covariance(masses.nodes[0], ticks[0]))
+    low, step = jax.vmap(lattice.covering, (0, 0, None))(masses.nodes, ticks, jnp.linalg.inv(turn))
+    tighter = layout.aligned(Box(box.origin, box.basis @ turn, low, step), setting)
+    gain = jnp.log(box.step / tighter.step).sum(-1).max() - jnp.linalg.slogdet(turn).logabsdet
+    return tighter, gain
 
 
 def _weighed(
-    layout: Layout, box: Box, tables: Any, evidence: Evidence
+    layout: Layout, box: Box, tables: PyTree, evidence: Evidence
 ) -> tuple[Masses, Array, Array]:
     """The masses at the nodes, the mass at the edge, and the mass that the cells misplace."""
     nodes = layout.weigh(box, tables, evidence.conditional())
@@ -231,11 +256,11 @@ def _weighed(
     return masses, edge, jax.vmap(lattice.unresolved_mass)(nodes).max()
 
 
-def _blank(function: Any, argument: Any) -> Any:
-    """The shape of `function(argument)`, filled with NaN, which equals no fingerprint."""
+def _blank(function: Callable[[], T]) -> T:
+    """The shape of `function()`, filled with NaN, which equals no fingerprint."""
     return jax.tree.map(
         lambda x: jnp.full(x.shape, jnp.nan if x.dtype == float else 0, x.dtype),
-        jax.eval_shape(function, argument),
+        jax.eval_shape(function),
     )
 
 
@@ -252,9 +277,8 @@ def _is_fusable(layout: Layout, evidence: Evidence) -> bool:
 def _require_proportional(evidence: Evidence) -> None:
     """Where only the shapes are known this passes, and `draw` gives NaN instead."""
     abstract = jax.ShapeDtypeStruct | jax.core.Tracer
-    if evidence.choices.num_experts < 2 or any(
-        isinstance(x, abstract) for x in jax.tree.leaves(evidence)
-    ):
+    is_abstract = any(isinstance(x, abstract) for x in jax.tree.leaves(evidence))
+    if evidence.choices.num_experts < 2 or is_abstract:
         return
     if not compiled(_proportional, None, evidence)(evidence):
         raise SamplerError(

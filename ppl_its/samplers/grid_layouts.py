@@ -7,11 +7,12 @@ rewards arrive, and the rest, which is cheap.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax, random
+from jaxtyping import Float
 
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.fast.newton import Conditional
@@ -37,10 +38,10 @@ class OverBelief:
 
     points: int
 
-    def start(self, evidence: Evidence) -> tuple[Box, Any]:
+    def start(self, evidence: Evidence) -> tuple[Box, tuple[()]]:
         conditional = evidence.conditional()
         mode = conditional.mode(tolerance=1e-3).point
-        curvature = conditional.expand(mode, evidence.greediness())[1]
+        _, curvature = conditional.expand(mode, evidence.greediness())
         blur = conditional.belief_root
         shared = curvature.theta_root + (blur @ curvature.coupling).sum(0) @ curvature.theta_root
         own = (blur @ curvature.error_root).sum(0)
@@ -51,39 +52,42 @@ class OverBelief:
     def turn(self, covariance: Array) -> Array:
         return jnp.linalg.cholesky(covariance)
 
-    def aligned(self, box: Box, setting: Any) -> Box:
+    def aligned(self, box: Box, setting: tuple[()]) -> Box:
         return box
 
-    def tabulate(self, box: Box, setting: Any, conditional: Conditional) -> Any:
-        beta, choices = conditional.beta[:, None], conditional.choices
+    def tabulate(self, box: Box, setting: tuple[()], conditional: Conditional) -> Array:
+        beta = conditional.beta[:, None]
+        choices = conditional.choices
         return _at_nodes(
             lambda belief: choices.log_likelihood(beta * belief[None, :]),
             box.nodes(0, self.points),
             choices.counts.size,
         )
 
-    def weigh(self, box: Box, tables: Any, conditional: Conditional) -> Array:
+    def weigh(self, box: Box, tables: Array, conditional: Conditional) -> Array:
         gaussian = _log_gaussian(box, self.points, conditional, self._whitener(conditional))
         return lattice.normalised(tables + gaussian)[None]
 
     def draw(
-        self, key: Array, box: Box, tables: Any, masses: Masses, conditional: Conditional
+        self, key: Array, box: Box, tables: Array, masses: Masses, conditional: Conditional
     ) -> tuple[Array, Array]:
         node_key, noise_key = random.split(key)
         _, node, move = _first_grid_draw(node_key, box, masses)
         belief = box.place(node + move)
         # Matheron's rule: draw θ and ϑ without the choices, then regress θ on the change in ϑ.
-        noise = random.normal(noise_key, (2, len(belief)))
-        root, whitener = conditional.root, self._whitener(conditional)
-        theta = conditional.centre.theta + apply(root, noise[0])
-        change = belief - theta - apply(conditional.belief_root.sum(0), noise[1])
+        theta_noise, error_noise = random.normal(noise_key, (2, len(belief)))
+        root = conditional.root
+        whitener = self._whitener(conditional)
+        theta = conditional.centre.theta + apply(root, theta_noise)
+        change = belief - theta - apply(conditional.belief_root.sum(0), error_noise)
         half = product(whitener, root)
         theta += apply(root, apply(half.T, apply(whitener, change)))
         return theta, jnp.broadcast_to(belief, conditional.centre.error.shape)
 
     def _whitener(self, conditional: Conditional) -> Array:
         """W with Wᵀ W = (S + E Eᵀ)⁻¹."""
-        root, blur = conditional.root, conditional.belief_root.sum(0)
+        root = conditional.root
+        blur = conditional.belief_root.sum(0)
         return covariance_root(product(root, root.T) + product(blur, blur.T)).T
 
 
@@ -94,17 +98,17 @@ class Blur(NamedTuple):
     rewards conflict. In return the blur is centred `shift` away from θ, and θ gains the slope.
     """
 
-    sd: Array  # (J,)
-    slope: Array  # (J, d)
-    shift: Array  # (J, d)
+    sd: Float[Array, " J"]
+    slope: Float[Array, "J d"]
+    shift: Float[Array, "J d"]
 
 
 class Tables(NamedTuple):
     blur: Blur
-    kernels: Array  # (J, d, n, n): along each axis, from θ's node to the belief's
-    sharp: Array  # (J, n, ..., n): the likelihood over its tangent, at the belief's nodes
-    blurred: Array  # (J, n, ..., n): the same at θ's nodes, with the belief summed out
-    log_likelihood: Array  # (n, ..., n): of all the choices, at θ's nodes
+    kernels: Float[Array, "J d n n"]  # along each axis, from θ's node to the belief's
+    sharp: Float[Array, "J ..."]  # the likelihood over its tangent, at the belief's nodes
+    blurred: Float[Array, "J ..."]  # the same at θ's nodes, with the belief summed out
+    log_likelihood: Float[Array, "..."]  # of all the choices, at θ's nodes
 
 
 @dataclass(frozen=True)
@@ -121,7 +125,7 @@ class OverTheta:
         conditional = evidence.conditional()
         mode = conditional.mode(tolerance=1e-3).point
         root, whitener, sd = _isotropic(evidence)
-        curvature = conditional.expand(mode, evidence.greediness())[1]
+        _, curvature = conditional.expand(mode, evidence.greediness())
         theta_root = whitener @ curvature.theta_root
         turn = self.turn(theta_root @ theta_root.T)
         errors = turn.T @ whitener @ conditional.belief_root
@@ -147,7 +151,8 @@ class OverTheta:
         )
 
     def tabulate(self, box: Box, blur: Blur, conditional: Conditional) -> Tables:
-        ticks, beta = box.ticks(self.points), conditional.beta[:, None]
+        ticks = box.ticks(self.points)
+        beta = conditional.beta[:, None]
 
         def over_tangent(index: Array) -> Array:
             gap = apply(box.basis, box.low[1:] + box.step[1:] * index[None, :])
@@ -201,7 +206,8 @@ def errors_are_proportional(evidence: Evidence) -> Array:
 
 def _isotropic(evidence: Evidence) -> tuple[Array, Array, Array]:
     """The root of the first belief_cov in use, or the prior's; its inverse; each error's sd."""
-    model, errors = evidence.model, evidence.conditional().belief_root
+    model = evidence.model
+    errors = evidence.conditional().belief_root
     first = jnp.append(errors.any((1, 2)), True).argmax()
     root = jnp.concatenate([dense(model.belief_root), dense(model.prior_root)[None]])[first]
     whitener = jnp.linalg.inv(root)
@@ -214,7 +220,8 @@ def _is_narrow(box: Box, blur: Blur) -> Array:
 
 
 def _kernels(box: Box, blur: Blur, points: int) -> Array:
-    ticks, narrow = box.ticks(points), _is_narrow(box, blur)[..., None, None]
+    ticks = box.ticks(points)
+    narrow = _is_narrow(box, blur)[..., None, None]
     sd = blur.sd[:, None, None, None]
     gaps = ticks[1:, :, None, :] - ticks[:1, :, :, None]
     wide = jnp.exp(-0.5 * (gaps / jnp.where(narrow, 1.0, sd)) ** 2)
@@ -237,11 +244,11 @@ def _around(origin: Array, basis: Array, sds: Array, points: int) -> Box:
 
 def _at_nodes(function: Callable[[Array], Array], nodes: Array, cells: int) -> Array:
     """`function` of each of `nodes` (n, ..., n, d), in batches that bound the memory."""
-    shape, dim = nodes.shape[:-1], nodes.shape[-1]
+    *shape, dim = nodes.shape
     sizes = (len(nodes) ** power for power in range(dim + 1))
     batch = max(size for size in sizes if size == 1 or size * cells <= _CELLS_AT_ONCE)
     values = lax.map(jax.vmap(function), nodes.reshape(math.prod(shape) // batch, batch, dim))
-    return values.reshape(shape + values.shape[2:])
+    return values.reshape(*shape, *values.shape[2:])
 
 
 def _log_gaussian(box: Box, points: int, conditional: Conditional, whitener: Array) -> Array:

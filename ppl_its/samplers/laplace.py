@@ -1,23 +1,24 @@
 """Laplace's method (Remark 5.3): the Gaussian with the posterior's mode and Hessian."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax, random
 
-from ppl_its.errors import SamplerError
-from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.runtime.fusing import fused
 from ppl_its.samplers.conjugate import require_conditional
-from ppl_its.samplers.contract import Info
+from ppl_its.samplers.contract import Info, Stats
 from ppl_its.samplers.pareto import JudgedByRatios, log_standard_normal
 
 # How far the centre may lie from the mode, in posterior sds.
 _TOLERANCE = 0.02
+# After new rewards, a general frame takes only a few steps towards the mode in each search.
+_MOST_SEARCHES = 20
 
 
 class LaplaceState(NamedTuple):
@@ -38,28 +39,57 @@ class Laplace(JudgedByRatios):
     independent: ClassVar[bool] = True
 
     def check(self, evidence: Target) -> None:
-        if isinstance(evidence, Evidence):
+        if evidence.is_structured:
             require_conditional(self.name, evidence)
-        elif not getattr(evidence.mode_frame(), "is_peak", True):
-            raise SamplerError(
-                "'laplace' needs a smooth peak, and found none in this model's density; "
-                "use 'nuts' or 'variational'"
-            )
 
     def init(self, key: Array, evidence: Target) -> LaplaceState:
-        return _fit(evidence, None)
+        return _at(evidence.mode_frame(), evidence)
 
     def draw(
         self, key: Array, state: LaplaceState, evidence: Target
     ) -> tuple[Sample, LaplaceState, Info]:
-        changed = jnp.any(evidence.fingerprint() != state.frame.fingerprint)
-        state = lax.cond(changed, lambda: _fit(evidence, state.frame), lambda: state)
+        previous = state.frame
+        changed = jnp.any(evidence.fingerprint() != previous.fingerprint)
+        state = lax.cond(changed, lambda: _at(_moved(previous, evidence), evidence), lambda: state)
         sample, log_ratio = fused(_draw, evidence.is_light)(key, state.frame, evidence)
-        return sample, state, {"log_ratio": log_ratio, "failed": ~state.converged}
+        info = {"log_ratio": log_ratio, "failed": ~state.converged}
+        if not state.frame.is_structured:
+            info["no_peak"] = ~_is_peak(state.frame)
+            sample["theta"] = jnp.where(info["no_peak"], jnp.nan, sample["theta"])
+        return sample, state, info
+
+    def diagnose(self, stats: Stats) -> list[str]:
+        if np.any(stats.get("no_peak", False)):
+            return [
+                "It needs a smooth peak, and found none in this model's density; use 'nuts' or "
+                "'variational'."
+            ]
+        return super().diagnose(stats)
 
 
-def _fit(evidence: Target, previous: Any) -> LaplaceState:
-    frame = evidence.mode_frame(previous)
+def _moved(previous: Frame, evidence: Target) -> Frame:
+    """To the mode of the evidence as it is now."""
+    if previous.is_structured:
+        return evidence.mode_frame(previous)
+
+    def goes_on(search: tuple[Frame, Array]) -> Array:
+        frame, count = search
+        return (count == 0) | (~_is_peak(frame) & (count < _MOST_SEARCHES))
+
+    def again(search: tuple[Frame, Array]) -> tuple[Frame, Array]:
+        frame, count = search
+        return evidence.mode_frame(frame), count + 1
+
+    frame, _ = lax.while_loop(goes_on, again, (previous, jnp.array(0)))
+    return frame
+
+
+def _is_peak(frame: Frame) -> Array:
+    """Only the mode frame of a general target can miss, and so only that says."""
+    return frame.is_peak  # type: ignore[attr-defined]
+
+
+def _at(frame: Frame, evidence: Target) -> LaplaceState:
     return LaplaceState(frame, fused(_is_centred, evidence.is_light)(frame, evidence))
 
 

@@ -4,20 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax, random
+from jaxtyping import PyTree
 from numpyro import handlers
 
-from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.runtime.fusing import fused, is_key
 from ppl_its.runtime.linalg import pytree, static
 from ppl_its.runtime.loops import when
 from ppl_its.samplers.contract import Info
+from ppl_its.samplers.moves import Position
 
 # What was tuned to the posterior is tuned again once the rewards have grown by this factor.
 _GROWTH = 1.5
@@ -27,15 +28,18 @@ class LogDensity:
     """The posterior as an outside algorithm sees it: a function of one flat vector."""
 
     def __init__(self, frame: Frame, evidence: Target) -> None:
-        self.frame, self.evidence, self.size, self._is_real = frame, evidence, frame.size, True
+        self.frame = frame
+        self.evidence = evidence
+        self.size = frame.size
+        self._is_real = True
 
-    def __call__(self, z: Array) -> Array:
+    def __call__(self, z: Position) -> Array:
         return self._evaluate(self.frame.log_density, z)
 
-    def log_prior(self, z: Array) -> Array:
+    def log_prior(self, z: Position) -> Array:
         return self._evaluate(self.frame.log_prior, z)
 
-    def log_likelihood(self, z: Array) -> Array:
+    def log_likelihood(self, z: Position) -> Array:
         return self._evaluate(self.frame.log_likelihood, z)
 
     def prior_draw(self, key: Array) -> Array:
@@ -51,7 +55,7 @@ class LogDensity:
         finally:
             self._is_real = True
 
-    def _evaluate(self, function: Callable[[Array, Target], Array], z: Array) -> Array:
+    def _evaluate(self, function: Callable[[Array, Target], Array], z: Position) -> Array:
         if not self._is_real:
             return -0.5 * (z**2).sum()
         with handlers.block():  # An algorithm of NumPyro's must not see the model's own sites.
@@ -67,26 +71,26 @@ class Algorithm(ABC):
         return True
 
     @abstractmethod
-    def fit(self, key: Array, density: LogDensity, z: Array) -> Any:
+    def fit(self, key: Array, density: LogDensity, z: Position) -> PyTree:
         """The state after the warm-up or the optimisation, which starts at z."""
 
     @abstractmethod
-    def refresh(self, key: Array, density: LogDensity, state: Any) -> Any:
+    def refresh(self, key: Array, density: LogDensity, state: PyTree) -> PyTree:
         """The state after the data have changed a little. No stored density may remain."""
 
     @abstractmethod
-    def step(self, key: Array, density: LogDensity, state: Any) -> tuple[Any, Array, Info]:
+    def step(self, key: Array, density: LogDensity, state: PyTree) -> tuple[PyTree, Array, Info]:
         """The next state, a draw, and statistics."""
 
-    def is_spent(self, state: Any) -> Any:
+    def is_spent(self, state: PyTree) -> Array | bool:
         """Whether it has no draw left."""
         return False
 
 
 class OutsideState(NamedTuple):
     frame: Frame
-    z: Array
-    own: Any  # the algorithm's, without its random keys
+    z: Position
+    own: PyTree  # the algorithm's, without its random keys
     rewards_at_fit: Array  # NaN before the first
 
 
@@ -101,7 +105,7 @@ class Outside:
 
     @property
     def name(self) -> str:
-        return self.title + " (whitened)" * (self.coordinates == "whitened")
+        return f"{self.title} (whitened)" if self.coordinates == "whitened" else self.title
 
     def __repr__(self) -> str:
         return f"Sampler({self.title}, coordinates={self.coordinates!r})"
@@ -120,26 +124,29 @@ class Outside:
     def draw(
         self, key: Array, state: OutsideState, evidence: Target
     ) -> tuple[Sample, OutsideState, Info]:
-        frame, algorithm = evidence.frame(state.frame), self.algorithm
-        density, count = LogDensity(frame, evidence), _reward_count(evidence)
+        algorithm = self.algorithm
+        frame = evidence.frame(state.frame)
+        density = LogDensity(frame, evidence)
+        count = jnp.asarray(evidence.rewards.count, float)
         outgrown = algorithm.is_tuned & (count >= _GROWTH * state.rewards_at_fit + 2)
         needs_fit = jnp.isnan(state.rewards_at_fit) | outgrown | algorithm.is_spent(state.own)
 
-        def run() -> tuple:
-            keys = random.split(key, 5)
+        def run() -> tuple[Sample, Position, PyTree, Info]:
+            fit_key, refresh_key, old_keys, step_key, new_keys = random.split(key, 5)
 
-            def fit(turn: Array, own: Any) -> Any:
+            def fit(turn: Array, own: PyTree) -> PyTree:
                 # Unless it depends on the turn, XLA hoists the fit and runs it at every draw.
-                return _like(own, algorithm.fit(random.fold_in(keys[0], turn), density, state.z))
+                return _like(own, algorithm.fit(random.fold_in(fit_key, turn), density, state.z))
 
-            def refresh(own: Any) -> Any:
-                return _like(own, algorithm.refresh(keys[1], density, _with_keys(keys[2], own)))
+            def refresh(own: PyTree) -> PyTree:
+                refreshed = algorithm.refresh(refresh_key, density, _with_keys(old_keys, own))
+                return _like(own, refreshed)
 
             own = lax.fori_loop(0, needs_fit.astype(int), fit, state.own)
             if frame is not state.frame:  # In a fit they are one object, and no data arrive.
                 has_changed = jnp.any(frame.fingerprint != state.frame.fingerprint)
                 own = when(has_changed & ~needs_fit, refresh, own)
-            moved, z, info = algorithm.step(keys[3], density, _with_keys(keys[4], own))
+            moved, z, info = algorithm.step(step_key, density, _with_keys(new_keys, own))
             return frame.sample(z, evidence), z, _like(own, moved), info
 
         sample, z, own, info = fused(run, evidence.is_light)()
@@ -148,24 +155,22 @@ class Outside:
 
 
 def repeated(
-    step: Callable[[Array, Any], tuple[Any, Info]], key: Array, state: Any, count: int
-) -> Any:
-    """The state after `count` steps, and the mean of each statistic. One divergence is enough."""
+    step: Callable[[Array, PyTree], tuple[PyTree, Info]], key: Array, state: PyTree, count: int
+) -> tuple[PyTree, Info]:
+    """The state after `count` steps, the mean of each statistic, and the count of divergences."""
     state, infos = lax.scan(
         lambda state, at: step(random.fold_in(key, at), state), state, jnp.arange(count)
     )
-    return state, {
-        k: x.any() if k == "diverging" else x.mean(dtype=float) for k, x in infos.items()
-    }
+    info = {name: x.mean(dtype=float) for name, x in infos.items()}
+    if "diverging" in infos:
+        info["divergences"] = infos["diverging"].sum()
+        info["diverging"] = infos["diverging"].any()
+    return state, info
 
 
 def learning_rate(num_steps: int) -> Callable[[Array], Array]:
     """For a variational fit: falling from 0.1 to 0.0003, and then 0.01 to follow new data."""
     return lambda step: jnp.where(step < num_steps, 0.1 * 0.003 ** ((step / num_steps) ** 2), 0.01)
-
-
-def _reward_count(evidence: Target) -> Array:
-    return jnp.asarray(evidence.rewards.count if isinstance(evidence, Evidence) else 0, float)
 
 
 @pytree
@@ -175,12 +180,12 @@ class _KeyPlace:
     shape: tuple[int, ...] = static()
 
 
-def _without_keys(tree: Any) -> Any:
+def _without_keys(tree: PyTree) -> PyTree:
     arrays = jax.tree.map(jnp.asarray, tree)
     return jax.tree.map(lambda x: _KeyPlace(x.shape) if is_key(x) else x, arrays)
 
 
-def _with_keys(key: Array, tree: Any) -> Any:
+def _with_keys(key: Array, tree: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(tree, lambda x: isinstance(x, _KeyPlace))
     filled = [
         random.split(random.fold_in(key, at), x.shape) if isinstance(x, _KeyPlace) else x
@@ -189,6 +194,6 @@ def _with_keys(key: Array, tree: Any) -> Any:
     return jax.tree.unflatten(structure, filled)
 
 
-def _like(stored: Any, state: Any) -> Any:
+def _like(stored: PyTree, state: PyTree) -> PyTree:
     """`state` as it is stored."""
     return jax.tree.map(lambda old, new: new.astype(old.dtype), stored, _without_keys(state))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 from jax import Array
+from jaxtyping import Float
 from scipy.special import logsumexp, softmax
 
 _MIN_DRAWS = 100
@@ -39,12 +40,13 @@ class JudgedByRatios:
 def judge_weights(log_weights: np.ndarray, proposal: str = "the proposal") -> list[str]:
     """A warning if k̂ is above min(1 − 1/log₁₀ S, 0.7), for S draws (Vehtari et al. 2024)."""
     limit = min(1 - 1 / math.log10(max(np.size(log_weights), _MIN_DRAWS)), 0.7)
-    return [
-        f"Pareto k is {k:.2f}, above {limit:.2g}: {proposal} misses part of the posterior. "
-        "Use sampler='nuts'."
-        for k in [pareto_k(log_weights)]
-        if k > limit
-    ]
+    k = pareto_k(log_weights)
+    if k > limit:
+        return [
+            f"Pareto k is {k:.2f}, above {limit:.2g}: {proposal} misses part of the posterior. "
+            "Use sampler='nuts'."
+        ]
+    return []
 
 
 def log_standard_normal(noise: Array) -> Array:
@@ -66,9 +68,12 @@ def pareto_k(log_ratios: np.ndarray) -> float:
         return 0.0
     cutoff = max(top[0], math.log(np.finfo(float).tiny) / 2)
     excess = np.exp(cutoff) * np.expm1(top[top > cutoff] - cutoff)
+    return math.inf if len(excess) < 5 else _shape_of(excess)
+
+
+def _shape_of(excess: Float[np.ndarray, " n"]) -> float:
+    """Of a generalised Pareto distribution, from its draws in rising order."""
     count = len(excess)
-    if count < 5:
-        return math.inf
     candidates = 30 + math.isqrt(count)
     spread = 1 - np.sqrt(candidates / (np.arange(candidates) + 0.5))
     rates = 1 / excess[-1] + spread / (3 * excess[int(count / 4 + 0.5) - 1])

@@ -1,17 +1,23 @@
 """Any sampler's draw, followed by a few moves that leave the posterior as it is."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TypeAlias
 
+import numpy as np
 from jax import Array, random
+from jaxtyping import PyTree
 
-from ppl_its.inference.target import Target
+from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
 from ppl_its.runtime.fusing import fused
-from ppl_its.samplers.contract import Info, Sampler
+from ppl_its.samplers.contract import Adapter, Info, Sampler, Stats
 from ppl_its.samplers.moves import slice_steps
 from ppl_its.samplers.registry import resolve
+from ppl_its.samplers.weighted import LOG_WEIGHT
+
+# The other sampler's state, and the frame of the moves. Saved agents have it as a plain tuple.
+_State: TypeAlias = tuple[PyTree, Frame]
 
 
 @dataclass(frozen=True)
@@ -36,32 +42,55 @@ class Polished:
         object.__setattr__(self, "sampler", resolve(self.sampler).sampler)
 
     @property
+    def _first(self) -> Adapter:
+        return resolve(self.sampler)
+
+    @property
     def name(self) -> str:
-        return f"{resolve(self.sampler).name} + {self.steps} move{'s' * (self.steps > 1)}"
+        moves = "1 move" if self.steps == 1 else f"{self.steps} moves"
+        return f"{self._first.name} + {moves}"
 
     @property
     def approximate(self) -> bool:
-        return resolve(self.sampler).approximate
+        return self._first.approximate
 
     @property
     def independent(self) -> bool:
-        return getattr(self.sampler, "independent", False)
+        return self._first.independent
 
     def check(self, evidence: Target) -> None:
-        resolve(self.sampler).check(evidence)
+        self._first.check(evidence)
 
     def online(self) -> "Polished":
-        return Polished(resolve(self.sampler).online().sampler, steps=self.steps)
+        return Polished(self._first.online().sampler, steps=self.steps)
 
-    def init(self, key: Array, evidence: Target) -> tuple:
-        return resolve(self.sampler).init(key, evidence), evidence.frame()
+    def init(self, key: Array, evidence: Target) -> _State:
+        return self._first.init(key, evidence), evidence.frame()
 
-    def draw(self, key: Array, state: tuple, evidence: Target) -> tuple[Sample, Any, Info]:
-        keys, frame = random.split(key, 3), evidence.frame(state[1])
-        start, own, info = resolve(self.sampler).draw(keys[0], state[0], evidence)
+    def draw(self, key: Array, state: _State, evidence: Target) -> tuple[Sample, _State, Info]:
+        own, previous = state
+        start_key, position_key, move_key = random.split(key, 3)
+        frame = evidence.frame(previous)
+        start, own, info = self._first.draw(start_key, own, evidence)
 
         def polish() -> Sample:
-            z = frame.position(start, evidence, keys[1])
-            return frame.sample(slice_steps(keys[2], z, frame, evidence, self.steps)[0], evidence)
+            z = frame.position(start, evidence, position_key)
+            z, _ = slice_steps(move_key, z, frame, evidence, self.steps)
+            return frame.sample(z, evidence)
 
         return fused(polish, evidence.is_small)(), (own, frame), info
+
+    def restart(self, state: _State, stats: Stats, evidence: Target) -> _State | None:
+        own, frame = state
+        restarted = self._first.restart(own, stats, evidence)
+        return None if restarted is None else (restarted, frame)
+
+    def summarise(self, stats: Stats) -> dict[str, float]:
+        """The other sampler's figures, which are of the draws before the moves."""
+        return self._first.summarise(stats)
+
+    def diagnose(self, stats: Stats) -> list[str]:
+        """The other sampler's doubts, but for the error of an approximation, which moves mend."""
+        if self.approximate and not np.any(stats.get("failed", False)):
+            return []
+        return self._first.diagnose({name: x for name, x in stats.items() if name != LOG_WEIGHT})

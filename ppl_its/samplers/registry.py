@@ -1,7 +1,5 @@
 """The samplers that have a name."""
 
-from typing import Any
-
 from ppl_its.errors import InputError
 from ppl_its.samplers.bootstrap import Bootstrap
 from ppl_its.samplers.contract import Adapter, Sampler
@@ -13,17 +11,17 @@ from ppl_its.samplers.nuts import NUTS
 from ppl_its.samplers.variational import Variational
 
 _KINDS = (NUTS, Bootstrap, Grid, Exact, Laplace, Variational, Elliptical)
-CLASSES = {kind.__name__.lower(): kind for kind in _KINDS}
+CLASSES: dict[str, type] = {kind.__name__.lower(): kind for kind in _KINDS}
 
 
-def built_in(name: str) -> Any:
+def built_in(name: str) -> type:
     """The class of the sampler called `name`."""
     if name not in CLASSES:
         raise InputError(f"unknown sampler {name!r}; choose from {', '.join(CLASSES)}")
     return CLASSES[name]
 
 
-def resolve(sampler: Any) -> Adapter:
+def resolve(sampler: object) -> Adapter:
     """A name or a user's object, as the rest of the package uses it."""
     if isinstance(sampler, Adapter):
         return sampler

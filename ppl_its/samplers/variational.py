@@ -5,9 +5,9 @@ plain gradient step is a natural gradient step, so one learning rate suits every
 gradient's noise vanishes where the posterior is Gaussian.
 """
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,19 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array, lax, random
 from jax.example_libraries import optimizers
+from jaxtyping import Float
 from numpyro.infer import SVI, Trace_ELBO
+from numpyro.infer.svi import SVIState
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
+from ppl_its.runtime.compiling import float64, result_shapes
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import SMALL, apply, diagonal, product
 from ppl_its.samplers.contract import Info
+from ppl_its.samplers.moves import Density
 from ppl_its.samplers.pareto import JudgedByRatios, log_standard_normal
 
 MAX_UNKNOWNS = 1000
@@ -42,8 +45,24 @@ _TOLERANCE = 0.04
 class Guide(NamedTuple):
     """z ~ N(mean, root rootᵀ) in the frame, with `root` lower triangular."""
 
-    mean: Array
-    root: Array
+    mean: Float[Array, " size"]
+    root: Float[Array, "size size"]
+
+
+class _Fit(NamedTuple):
+    guide: Guide
+    converged: Array
+    rounds: Array
+
+
+class _Improved(NamedTuple):
+    last: Guide
+    average: Guide  # over the rounds
+    has_moved: Array  # whether most steps could be taken
+
+
+# The frame, the guide and the count of rewards. Saved agents have it as a plain tuple.
+_Carried: TypeAlias = tuple[Frame, Guide, Array]
 
 
 class GuideState(NamedTuple):
@@ -75,10 +94,7 @@ class Variational(JudgedByRatios):
             checks.integer(getattr(self, name), name)
 
     def check(self, evidence: Target) -> None:
-        if isinstance(evidence, Evidence):
-            size = evidence.dim * (1 + evidence.choices.num_experts + evidence.model.num_groups)
-        else:
-            size = evidence.frame().size
+        size = _count_unknowns(evidence)
         if size > MAX_UNKNOWNS:
             raise SamplerError(
                 f"'variational' fits a full covariance to at most {MAX_UNKNOWNS:,} unknowns, "
@@ -87,46 +103,42 @@ class Variational(JudgedByRatios):
 
     def init(self, key: Array, evidence: Target) -> GuideState:
         frame = evidence.frame()
-        frame, guide, converged = self._fit(key, frame, _standard(frame.size), evidence)
-        return GuideState(frame, guide, converged, evidence.fingerprint())
+        return self._fitted(key, frame, _standard(frame.size), evidence)
 
     def draw(
         self, key: Array, state: GuideState, evidence: Target
     ) -> tuple[Sample, GuideState, Info]:
         fit_key, key = random.split(key)
-        fingerprint = evidence.fingerprint()
-        frame, guide, converged = lax.cond(
-            jnp.any(fingerprint != state.fingerprint),
-            lambda: self._fit(fit_key, evidence.frame(state.frame), state.guide, evidence),
-            lambda: state[:3],
+        fitted = lax.cond(
+            jnp.any(evidence.fingerprint() != state.fingerprint),
+            lambda: self._fitted(fit_key, evidence.frame(state.frame), state.guide, evidence),
+            lambda: state,
         )
-        sample, log_ratio = _draw(key, frame, guide, evidence)
-        info = {"log_ratio": log_ratio, "failed": ~converged}
-        return sample, GuideState(frame, guide, converged, fingerprint), info
+        sample, log_ratio = _draw(key, fitted.frame, fitted.guide, evidence)
+        return sample, fitted, {"log_ratio": log_ratio, "failed": ~fitted.converged}
 
     def online(self) -> "CarriedVariational":
         return CarriedVariational(self)
 
-    def _fit(self, key: Array, frame: Frame, guide: Guide, evidence: Target) -> tuple:
+    def _fitted(self, key: Array, frame: Frame, guide: Guide, evidence: Target) -> GuideState:
         """Stages of doubling length and falling rate, until two of their averages agree."""
-        allowed = -(-self.max_steps // _ROUND)
+        allowed = math.ceil(self.max_steps / _ROUND)
 
-        def stage(carry: tuple) -> tuple:
-            guide, _, done = carry
-            rounds = jnp.minimum(done + _FIRST_STAGE, allowed - done)
-            rate = _RATE * jnp.sqrt(_FIRST_STAGE / (done + _FIRST_STAGE))
-            stage_key = random.fold_in(key, done)
-            _, average, moved = _improve(stage_key, frame, guide, evidence, rounds, rate)
+        def stage(fit: _Fit) -> _Fit:
+            wanted = fit.rounds + _FIRST_STAGE
+            rounds = jnp.minimum(wanted, allowed - fit.rounds)
+            rate = _RATE * jnp.sqrt(_FIRST_STAGE / wanted)
+            stage_key = random.fold_in(key, fit.rounds)
+            found = _improve(stage_key, frame, fit.guide, evidence, rounds, rate)
             # A stage cut short could agree only because it had no time to move.
-            full = (done > 0) & (rounds == done + _FIRST_STAGE)
-            converged = full & moved & (_distance(guide, average) < _TOLERANCE)
-            return average, converged, done + rounds
+            is_full = (fit.rounds > 0) & (rounds == wanted)
+            agrees = _distance(fit.guide, found.average) < _TOLERANCE
+            return _Fit(found.average, is_full & found.has_moved & agrees, fit.rounds + rounds)
 
-        start, loop = (
-            (guide, jnp.array(False), jnp.array(0)),
-            _fused(lax.while_loop, frame, evidence),
-        )
-        return frame, *loop(lambda carry: ~carry[1] & (carry[2] < allowed), stage, start)[:2]
+        loop = fused(lax.while_loop, _is_fusable(frame, evidence))
+        first = _Fit(guide, jnp.array(False), jnp.array(0))
+        fit = loop(lambda fit: ~fit.converged & (fit.rounds < allowed), stage, first)
+        return GuideState(frame, fit.guide, fit.converged, evidence.fingerprint())
 
 
 @dataclass(frozen=True)
@@ -140,33 +152,45 @@ class CarriedVariational(JudgedByRatios):
     def check(self, evidence: Target) -> None:
         self.settings.check(evidence)
 
-    def init(self, key: Array, evidence: Evidence) -> tuple[Any, Guide, Array]:
+    def init(self, key: Array, evidence: Target) -> _Carried:
         frame = evidence.frame()
         # `draw` refits for longer the more rewards are new. With −∞ as the count so far, the first
         # draw does a full fit, and `init` need not compile a second copy of the optimiser.
         return frame, _standard(frame.size), jnp.full((), -jnp.inf, float)
 
-    def draw(self, key: Array, state: tuple, evidence: Evidence) -> tuple[Sample, Any, Info]:
+    def draw(self, key: Array, state: _Carried, evidence: Target) -> tuple[Sample, _Carried, Info]:
         previous, guide, seen = state
-        frame, count = evidence.frame(previous), jnp.asarray(evidence.rewards.count, float)
+        frame = evidence.frame(previous)
+        count = jnp.asarray(evidence.rewards.count, float)
         new_rewards = jnp.abs(count - seen).clip(1, _CATCH_UP).astype(int)
-        rounds = new_rewards * -(-self.settings.online_steps // _ROUND)
+        rounds = new_rewards * math.ceil(self.settings.online_steps / _ROUND)
 
-        def run(key: Array, guide: Guide) -> tuple:
+        def run(key: Array, guide: Guide) -> tuple[Sample, Guide, Info]:
             fit_key, key = random.split(key)
-            guide, _, moved = _improve(fit_key, frame, guide, evidence, rounds, _RATE)
-            return guide, moved, *_draw(key, frame, guide, evidence)
+            found = _improve(fit_key, frame, guide, evidence, rounds, _RATE)
+            sample, log_ratio = _draw(key, frame, found.last, evidence)
+            return sample, found.last, {"log_ratio": log_ratio, "failed": ~found.has_moved}
 
-        guide, moved, sample, log_ratio = _fused(run, frame, evidence)(key, guide)
-        return sample, (frame, guide, count), {"log_ratio": log_ratio, "failed": ~moved}
+        sample, guide, info = fused(run, _is_fusable(frame, evidence))(key, guide)
+        return sample, (frame, guide, count), info
+
+
+@float64
+def _count_unknowns(evidence: Target) -> int:
+    model = evidence.model
+    if evidence.is_structured:
+        return model.dim * (1 + model.num_experts + model.num_groups)
+    return result_shapes(_plain_frame, None, evidence).size
+
+
+def _plain_frame(_: None, evidence: Target) -> Frame:
+    return evidence.frame(coordinates="model")
 
 
 def _improve(
-    key: Array, frame: Frame, guide: Guide, evidence: Target, rounds: Array, rate: Any
-) -> tuple[Guide, Guide, Array]:
-    """The guide after `rounds`, its average over them, and whether most steps could be taken."""
-
-    def one_round(index: Array, carry: tuple) -> tuple:
+    key: Array, frame: Frame, guide: Guide, evidence: Target, rounds: Array, rate: Array | float
+) -> _Improved:
+    def one_round(index: Array, carry: tuple[Guide, Guide, Array]) -> tuple[Guide, Guide, Array]:
         guide, total, taken = carry
 
         def log_density(u: Array) -> Array:
@@ -178,12 +202,10 @@ def _improve(
 
     start = (guide, jax.tree.map(jnp.zeros_like, guide), jnp.array(0))
     guide, total, taken = lax.fori_loop(0, rounds, one_round, start)
-    return guide, jax.tree.map(lambda x: x / rounds, total), 2 * taken > rounds * _ROUND
+    return _Improved(guide, jax.tree.map(lambda x: x / rounds, total), 2 * taken > rounds * _ROUND)
 
 
-def _svi(
-    key: Array, log_density: Callable[[Array], Array], size: int, rate: Any
-) -> tuple[Guide, Array]:
+def _svi(key: Array, log_density: Density, size: int, rate: Array | float) -> tuple[Guide, Array]:
     """One round from N(0, I), and the number of its steps whose loss was finite.
 
     The ELBO is written as E[log p − log N(0, I)] − KL(q ‖ N(0, I)), and the second term is exact.
@@ -210,13 +232,14 @@ def _svi(
         u = mean[None, :] + jnp.concatenate([noise, -noise])
         numpyro.sample("u", dist.Delta(u, divergence, event_dim=2))
 
-    def descend(_: Any, gradient: Any, values: Any) -> Any:
+    def descend(_: Array, gradient: Sample, values: Sample) -> Sample:
         step = jax.tree.map(lambda g: rate * g, gradient)
         return jax.tree.map(jnp.subtract, values, optimizers.clip_grads(step, _LONGEST_STEP))
 
-    def step(_: int, carry: tuple) -> tuple:
-        state, loss = svi.stable_update(carry[0])
-        return state, carry[1] + jnp.isfinite(loss)
+    def step(_: int, carry: tuple[SVIState, Array]) -> tuple[SVIState, Array]:
+        state, count = carry
+        state, loss = svi.stable_update(state)
+        return state, count + jnp.isfinite(loss)
 
     descent = optimizers.Optimizer(lambda values: values, descend, lambda values: values)
     svi = SVI(model, guide, descent, Trace_ELBO())
@@ -245,5 +268,5 @@ def _standard(size: int) -> Guide:
     return Guide(jnp.zeros(size), jnp.eye(size))
 
 
-def _fused(function: Callable[..., Any], frame: Frame, evidence: Target) -> Callable[..., Any]:
-    return fused(function, evidence.is_light and frame.size <= SMALL)
+def _is_fusable(frame: Frame, evidence: Target) -> bool:
+    return evidence.is_light and frame.size <= SMALL
