@@ -175,6 +175,17 @@ def test_the_gaussian_approximations_serve_a_users_model(sampler, method, fit_er
     assert post.diagnostics.failed_solves == 0
 
 
+def test_laplace_follows_new_rewards_in_a_users_model():
+    bandit, demos, _ = plane(beta=3.0, lam=5.0)
+    agent = its.Agent(bandit, demos, model=heavy_tailed, sampler="laplace", seed=0)
+    values = bandit.actions @ [-1.5, 1.0]
+    for arm in np.arange(300) % len(values):
+        agent.update(arm, values[arm])
+    # The standard error of θ is now about 0.1.
+    assert np.mean([values[agent.select()] for _ in range(20)]) > values.max() - 0.2
+    assert agent.health["failed_solves"] == 0
+
+
 def funnel():
     scale = numpyro.sample("scale", dist.HalfNormal())
     numpyro.sample("theta", dist.Normal(0.0, scale).expand([2]).to_event(1))

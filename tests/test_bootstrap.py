@@ -7,8 +7,6 @@ import pytest
 from scipy import stats
 
 import ppl_its as its
-from ppl_its.inference.fast.building import build_evidence
-from ppl_its.problem import Problem
 
 import cases
 
@@ -27,7 +25,7 @@ def test_the_weights_of_equal_rows_add_up_to_independent_gamma_draws():
     counts = [1, 2, 0, 7, 100_000]
     demos = its.Demonstrations(np.repeat(range(5), counts), expert=its.Expert(beta=1, lam=1))
     with jax.enable_x64(True):
-        evidence = build_evidence(Problem.of(its.Bandit.independent(5), demos, None))
+        evidence = its.evidence(its.Bandit.independent(5), demos)
         keys = jax.random.split(jax.random.key(0), 50_000)
         perturbed = jax.vmap(lambda key: its.Bootstrap().perturb(key, evidence).choices.counts)
         weights = np.array(jax.jit(perturbed)(keys))[:, 0, 0]
@@ -40,11 +38,12 @@ def test_the_weights_of_equal_rows_add_up_to_independent_gamma_draws():
 
 def test_single_solves_agree_with_cvxpy():
     bandit, demos, history = cases.problem("two_experts_general_prior")
-    problem = Problem.of(bandit, demos, history)
-    design, sampler = problem.rows.design(bandit) / bandit.noise_sd, its.Bootstrap()
+    pulled = [np.array(log.arms)[np.isfinite(log.rewards)] for log in [*demos, history]]
+    design = bandit.actions[np.concatenate(pulled).astype(int)] / bandit.noise_sd
+    sampler = its.Bootstrap()
     factor = np.linalg.cholesky(np.linalg.inv(bandit.prior_cov) + design.T @ design).T
     with jax.enable_x64(True):
-        evidence = build_evidence(problem)
+        evidence = its.evidence(bandit, demos, history)
         both = jax.jit(
             lambda key: (sampler.perturb(key, evidence), sampler.draw(key, (), evidence)[0])
         )
@@ -142,6 +141,13 @@ def test_polishing_takes_the_bootstrap_to_the_posterior():
         for sampler in (its.Polished(), "bootstrap")
     ]
     assert abs(scores[0]).max() < cases.MAX_Z < abs(scores[1]).max()
+
+
+def test_polishing_hides_no_doubt_about_a_sampler_that_claims_to_be_exact():
+    stats = {"edge_mass": np.array([[0.0, 0.02]]), "unresolved_mass": np.zeros((1, 2))}
+    (warning,) = its.Polished("grid").diagnose(stats)
+    assert "2.0% of the mass lies at the grid's edge" in warning
+    assert its.Polished("grid").summarise(stats)["edge_mass"] == 0.02
 
 
 @pytest.mark.slow

@@ -12,7 +12,6 @@ from scipy import stats
 from scipy.special import log_expit, softmax
 
 import ppl_its as its
-from ppl_its.inference.fast.crowd_frame import CrowdFrame
 from ppl_its.runtime.compiling import compiled, float64
 
 pytestmark = pytest.mark.slow
@@ -44,7 +43,9 @@ def test_a_crowd_of_two_kinds_matches_quadrature():
     demos = [its.Demonstrations(logs[j // 8], expert=kinds[j % 2]) for j in range(32)]
     bandit = its.Bandit.independent(2)
     evidence = its.evidence(bandit, demos).final()
-    assert float64(jax.eval_shape)(lambda: CrowdFrame.of(evidence.frame(), evidence)) is not None
+    assert (
+        float64(jax.eval_shape)(lambda: its.CrowdFrame.of(evidence.frame(), evidence)) is not None
+    )
     samples = its.fit(bandit, demos, num_draws=2000).samples
 
     gaps = np.linspace(-1, 2.5, 71)
@@ -67,7 +68,7 @@ def test_a_crowd_of_two_kinds_matches_quadrature():
 
 def densities(_, evidence, z, rows, moved):
     whole = evidence.frame()
-    frame = replace(CrowdFrame.of(whole, evidence), rows=rows, typical_rows=rows)
+    frame = replace(its.CrowdFrame.of(whole, evidence), rows=rows, typical_rows=rows)
     z, count = z[: frame.size], len(frame.traits)
     traits = rows[:, :count].T.ravel()
     shared = len(whole.offset) - len(traits) + evidence.dim

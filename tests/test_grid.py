@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 
 import ppl_its as its
-from ppl_its.inference.fast.building import build_evidence
-from ppl_its.problem import Problem
 from ppl_its.samplers.grid import theta_density
 
 import brute_force
@@ -67,7 +65,7 @@ def test_mass_at_the_edge_is_reported():
 
 @pytest.mark.slow
 def test_the_density_for_contours_has_the_posteriors_moments():
-    x, y, density = theta_density(build_evidence(Problem.of(*cases.problem("plane"))))
+    x, y, density = theta_density(its.evidence(*cases.problem("plane")))
     nodes = np.stack([x, y], axis=-1)
     cell = abs(np.linalg.det([nodes[1, 0] - nodes[0, 0], nodes[0, 1] - nodes[0, 0]]))
     masses, nodes = cell * density.ravel(), nodes.reshape(-1, 2)
