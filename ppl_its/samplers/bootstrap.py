@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax, random
 
 from ppl_its.errors import InputError, SamplerError
+from ppl_its.inference.fast.conditional import Conditional, Point
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.fast.newton import Conditional, Point
 from ppl_its.inference.target import Target
 from ppl_its.model.spec import Sample
 from ppl_its.problem import checks

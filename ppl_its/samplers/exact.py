@@ -16,8 +16,8 @@ from jax import Array, lax, random
 from jaxtyping import Float
 
 from ppl_its.errors import InputError
+from ppl_its.inference.fast.conditional import Conditional, Point
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.fast.newton import Conditional, Point
 from ppl_its.inference.target import Target
 from ppl_its.model.spec import Sample
 from ppl_its.problem import checks

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax, random
 from jaxtyping import Float
 
+from ppl_its.inference.fast.conditional import Conditional
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.fast.newton import Conditional
 from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.linalg import apply, covariance_root, product, transpose
 from ppl_its.samplers import lattice
