@@ -5,47 +5,52 @@ import secrets
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from datetime import timedelta
 from functools import reduce
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
 
-from ppl_its.agent import expert_logs, from_tasks, storage, tables as raw
+from ppl_its.agent import expert_logs, outcomes, storage, tables as raw
 from ppl_its.agent.arms import AddedArm, Arms, as_of_now, encoding_of
 from ppl_its.agent.book import objects
-from ppl_its.agent.deciding import Decider, Settings
+from ppl_its.agent.deciding import Decider, ManyOptions, Record, Settings
 from ppl_its.agent.experience import MAX_DECISIONS, Archive, Experience
 from ppl_its.agent.expert_logs import LogBatch
-from ppl_its.agent.memory import Memory
+from ppl_its.agent.memory import Logged, Memory
 from ppl_its.agent.merging import merged, with_arms
-from ppl_its.agent.outcomes import for_each_id, outcome_rows
-from ppl_its.agent.record import Record
 from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.inference.fast.building import with_estimates
-from ppl_its.inference.fast.reward_statistics import statistics_of
+from ppl_its.inference.targets import with_estimates
 from ppl_its.io import Log
 from ppl_its.io.encoding import Encoding
 from ppl_its.io.reading import read_with
 from ppl_its.policies import registry as policies
 from ppl_its.posterior import tables
-from ppl_its.posterior.conflicts import find_conflicts, summarise
+from ppl_its.posterior.conflicts import find_conflicts
 from ppl_its.posterior.experts import expert_table
 from ppl_its.posterior.fitting import check_draws, sampled, warned
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demonstrations, Demos, History, Problem, Rows, checks
-from ppl_its.problem.bandit import arm_indices, arm_position, refused_reward
-from ppl_its.problem.logs import LARGEST_REWARD
-from ppl_its.problem.names import POLICY
+from ppl_its.problem.aligning import Entries
+from ppl_its.problem.bandit import arm_indices, arm_position
+from ppl_its.problem.names import POLICY, Name
 from ppl_its.problem.options import decision
+from ppl_its.problem.problem import history_rows
+from ppl_its.problem.table import Options
 from ppl_its.runtime import forks
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.samplers.contract import Sampler
-from ppl_its.samplers.describing import describe_sampler
+from ppl_its.samplers.describing import describe_sampler, described_sampler
 from ppl_its.samplers.health import HEALTH
 from ppl_its.samplers.registry import resolve
+
+Rule = Callable[..., object]
 
 
 class Agent:
@@ -60,6 +65,7 @@ class Agent:
         demos: the experts' logs, if there are any.
         history: the learner's own earlier pulls.
         sampler: a name or an object, as for `fit`.
+        model: a whole NumPyro model, as for `fit`. It must leave its data to `likelihood`.
         seed: agents without one explore differently from each other.
         policy: "thompson", "greedy", "epsilon_greedy", "ucb", "ids", "gittins" or "top_two"; one of
             their classes, with settings; or a function of `(key, outlook)` that scores the arms.
@@ -76,8 +82,9 @@ class Agent:
         history: History | None = None,
         *,
         sampler: str | Sampler = "nuts",
+        model: Callable[..., None] | None = None,
         seed: int | None = None,
-        policy: str | Callable[..., Any] = "thompson",
+        policy: str | Rule = "thompson",
         horizon: int | None = None,
         half_life: float | None = None,
         max_decisions: int = MAX_DECISIONS,
@@ -86,18 +93,25 @@ class Agent:
         if half_life is not None:
             half_life = checks.number(half_life, "half_life", minimum=1)
         limit = checks.integer(max_decisions, "max_decisions")
-        problem = with_estimates(Problem.of(bandit, demos, history))
-        rewards = statistics_of(bandit, bandit.family, problem.rows)
+        problem = Problem.of(bandit, demos, history)
+        problem.require_one_task()
+        problem = with_estimates(problem)
+        arms = Arms.of(bandit, encoding_of(bandit))
+        logs = (LogBatch("first", 0.0, 0.0, problem.demos),)
+        logged = Logged.of(arms, logs, half_life, model)
+        rewards = logged.target.rewards
+        if problem.history is not None and len(problem.history):
+            rewards = rewards.add(history_rows(bandit, problem.history).on(bandit), bandit.options)
         archive = Archive(rewards, 0.0, problem.rows.size, {})
-        arms, logs = (
-            Arms.of(bandit, encoding_of(bandit)),
-            LogBatch("first", 0.0, 0.0, problem.demos),
-        )
-        self._begin(settings, Memory(Experience(arms, (logs,), archive, half_life, limit)), {})
+        experience = Experience(arms, logs, archive, half_life, limit, model)
+        with reporting(None, "Starting the agent"):
+            self._begin(Decider(settings, Memory(experience, logged=logged), {}))
         _warn(self._conflicts())
 
     @classmethod
-    def from_log(cls, log: Log, *, expert: Any = None, task: Any = None, **options: Any) -> "Agent":
+    def from_log(
+        cls, log: Log, *, expert: Any = None, task: object = None, **options: Any
+    ) -> "Agent":
         """An agent with the log's default model, which reads raw rows as the log was read.
 
         Args:
@@ -110,18 +124,15 @@ class Agent:
         if not isinstance(log, Log):
             raise InputError(f"from_log takes what read_log returns, not a {type(log).__name__}")
         known = {k: options.pop(k, None) for k in ("noise_sd", "prior_mean", "prior_sd", "beta")}
-        logged = log.bandit(**known), log.demos(expert), options.get("seed") or 0
-        bandit, demos, records, doubts = from_tasks.start_of(log, task, *logged)
-        _warn([f"In the fit of the other tasks: {doubt}" for doubt in doubts])
-        agent = cls(bandit, demos, **options)
-        agent._experience.logs = (agent._experience.logs[0]._replace(records=records or None),)
-        agent._experience.arms = Arms.of(agent._bandit, log.encoding)
-        with reporting(None, "Starting the agent"):  # `decide` needs the pool, and `select` not.
-            agent._decider.fill_pool()
+        seed = options.get("seed") or 0
+        start = expert_logs.start_of(log, task, log.bandit(**known), log.demos(expert), seed)
+        _warn([f"In the fit of the other tasks: {doubt}" for doubt in start.doubts])
+        agent = cls(start.bandit, start.demos, **options)
+        agent._go_by_log(log, start)
         return agent
 
     @property
-    def arms(self) -> list[Any]:
+    def arms(self) -> list[Name]:
         """Every arm, retired ones too, in the order of masks, features and `probabilities`."""
         return list(self._experience.arms.labels)
 
@@ -141,7 +152,9 @@ class Agent:
         counters = self._decider.counters
         return {name: counters[name] for name in ("draws", *HEALTH)}
 
-    def select(self, *, available: Any = None, features: Any = None, k: int | None = None) -> Any:
+    def select(
+        self, *, available: object = None, features: Entries | None = None, k: int | None = None
+    ) -> Any:
         """The arm that the rule plays; with `k`, a list of its k best in order.
 
         Args:
@@ -152,10 +165,17 @@ class Agent:
         with self._lock():
             best = self._decider.choose(*self._decision(features, available, k), k or 1)
             names = self._bandit.names
-        chosen = [arm if names is None else names[arm] for arm in best.tolist()]
+        chosen = best if names is None else [names[arm] for arm in best]
         return chosen[0] if k is None else chosen
 
-    def update(self, arm: Any, reward: Any, *, features: Any = None, available: Any = None) -> None:
+    def update(
+        self,
+        arm: Name | ArrayLike,
+        reward: Entries,
+        *,
+        features: Entries | None = None,
+        available: object = None,
+    ) -> None:
         """Learn from one outcome or from a batch, however late and in any order.
 
         If any part is wrong, this raises and nothing changes.
@@ -168,8 +188,8 @@ class Agent:
                 learner's own choices are no evidence.
         """
         with self._lock():
-            features, available = as_of_now(self._encoding, features, available)
-            rows = outcome_rows(self._bandit, arm, reward, features, available)
+            features, available = as_of_now(self.encoding, features, available)
+            rows = outcomes.outcome_rows(self._bandit, arm, reward, features, available)
             if not len(rows.arms):
                 return
             self._memory.learn_updates(self._experience.add_updates(rows), rows)
@@ -179,12 +199,12 @@ class Agent:
     def probabilities(
         self,
         *,
-        available: Any = None,
-        features: Any = None,
+        available: object = None,
+        features: Entries | None = None,
         k: int | None = None,
         num_draws: int | None = None,
-    ) -> np.ndarray:
-        """(K,): each arm's chance of being returned by `select` with the same arguments.
+    ) -> Float[np.ndarray, " K"]:
+        """Each arm's chance of being returned by `select` with the same arguments.
 
         Asking changes no later decision. For Thompson sampling it is a Monte Carlo estimate, which
         is never 0 for an arm on offer: from a pool of draws that follows the rewards, or from
@@ -197,13 +217,24 @@ class Agent:
         _warn(doubts)
         return chances
 
-    def chances(self, count: int, *, features: Any = None, available: Any = None) -> np.ndarray:
-        """(N, K): `probabilities` for N decisions; `features` is (N, K, d), `available` (N, K)."""
+    def chances(
+        self,
+        count: int,
+        *,
+        features: ManyOptions | None = None,
+        available: Bool[np.ndarray, "N K"] | None = None,
+    ) -> Float[np.ndarray, "N K"]:
+        """`probabilities` for N decisions, whose `features` (N, K, d) are in the agent's coding."""
         with self._lock():
             return self._decider.chances(*self._decisions(features, available, count))
 
     def decide(
-        self, rows: pd.DataFrame | int, *, ids: Any = None, k: int = 1, keep: Any = None
+        self,
+        rows: pd.DataFrame | int,
+        *,
+        ids: str | ArrayLike | pd.Series | None = None,
+        k: int = 1,
+        keep: str | Iterable[str] | None = None,
     ) -> pd.DataFrame:
         """Decide for each of many raw rows, and keep the decisions for `observe` and `journal`.
 
@@ -219,22 +250,24 @@ class Agent:
         Returns:
             `decision_id`, `arm` and `propensity`, with the index of `rows`.
         """
-        k = checks.integer(k, "k")
-        if self._encoding and isinstance(rows, pd.DataFrame) and self._encoding.candidates(rows):
-            self._add_candidates(rows, ids, keep)
+        request = raw.Request(rows, ids, keep, checks.integer(k, "k"))
+        if self.encoding and isinstance(rows, pd.DataFrame) and self.encoding.candidates(rows):
+            self._change(lambda old: _with_candidates(old, rows, request))
         with self._lock():
-            asked = raw.asked(rows, self._experience.arms, ids, keep)
-            names = asked.ids
-            if names is not None and k > 1:
-                names = [f"{name}/{position}" for name in names for position in range(1, k + 1)]
-            places, doubts = self._decided(asked, names, k)
-            made = raw.answer(self._experience.decisions, places, self._experience.arms, asked, k)
+            asked = raw.asked(request, self._experience.arms)
+            places, doubts = self._decided(asked)
+            made = raw.answer(self._experience.decisions, places, self._experience.arms, asked)
             doubts += self._memory.trim()
         _warn(doubts)
         return made
 
     def observe(
-        self, decision_id: Any, reward: Any, *, arm: Any = None, replace: bool = False
+        self,
+        decision_id: Name | ArrayLike | pd.Series,
+        reward: Entries,
+        *,
+        arm: Entries | None = None,
+        replace: bool = False,
     ) -> None:
         """Take the outcomes of some of `decide`'s decisions, however late and in any order.
 
@@ -248,40 +281,41 @@ class Agent:
                 the agent's own or None.
             replace: whether these correct earlier outcomes, as a refund does.
         """
-        ids = list(decision_id) if np.ndim(decision_id) == 1 else [decision_id]
-        rewards = checks.floats(for_each_id(decision_id, reward, "reward"), "reward")
+        rewards = checks.floats(outcomes.for_each_id(decision_id, reward, "reward"), "reward")
         with self._lock():
-            experience, bandit = self._experience, self._bandit
-            self._check_rewards(rewards)
-            places, book = experience.places_of(ids), experience.decisions
+            experience = self._experience
+            book = experience.decisions
+            bandit = self._bandit
+            outcomes.check_rewards(bandit, rewards)
+            places = experience.places_of(outcomes.listed_ids(decision_id))
             played = book["played"][places]
             if arm is not None:
-                named = for_each_id(decision_id, arm, "arm")
+                named = outcomes.for_each_id(decision_id, arm, "arm")
                 given = ~pd.isna(named)
                 played[given] = arm_indices(bandit, named[given], bandit.num_arms, "arm")
             new = experience.news_among(places, rewards, played, replace=replace)
-            places, columns = places[new], {"reward": rewards[new], "played": played[new]}
-            changes = (book["reward"][places] != rewards[new]) | (
-                book["played"][places] != played[new]
-            )
+            places = places[new]
+            columns = {"reward": rewards[new], "played": played[new]}
+            changes = np.any([book[name][places] != x for name, x in columns.items()], 0)
+            corrected = bool((changes & book["learned"][places]).any())
             if "features" in book:
                 columns["features"] = raw.features_of(book, places, played[new], experience.arms)
-            corrected = bool((changes & book["learned"][places]).any())
-            experience.set_outcomes(places, **columns)
+            experience.report(places, **columns)
             doubts = self._doubts(self._memory.learn_outcomes(corrected=corrected))
         _warn(doubts)
 
-    def expire(self, older_than: Any, *, reward: float = 0.0) -> int:
+    def expire(self, older_than: float | str | timedelta, *, reward: float = 0.0) -> int:
         """Presume `reward` for each decision that has waited this long, and return their number.
 
         `older_than` is in seconds, or is a timedelta or a text such as "3 days".
         """
         wait = checks.seconds(older_than, "older_than")
+        reward = checks.number(reward, "reward")
         with self._lock():
-            self._check_rewards(np.array([reward := checks.number(reward, "reward")]))
-            experience = self._experience
-            places, experience.silence = experience.awaited(time.time() - wait), reward
-            experience.set_outcomes(places, presumed=True, reward=reward)
+            outcomes.check_rewards(self._bandit, np.array([reward]))
+            places = self._experience.awaited(time.time() - wait)
+            self._experience.silence = reward
+            self._experience.presume(places, reward)
             doubts = self._doubts(self._memory.learn_outcomes())
         _warn(doubts)
         return len(places)
@@ -294,7 +328,8 @@ class Agent:
         agent. The column `by_policy` keeps the choices from being taken for an expert's.
         """
         with self._lock():
-            rows, arms = self._experience.decisions.rows(), self._experience.arms
+            rows = self._experience.decisions.rows()
+            arms = self._experience.arms
         return raw.journal(rows, arms)
 
     def updates(self) -> pd.DataFrame:
@@ -308,23 +343,26 @@ class Agent:
     def summary(
         self,
         *,
-        available: Any = None,
-        features: Any = None,
+        available: object = None,
+        features: Entries | None = None,
         interval: float = 0.9,
         num_draws: int = 1000,
     ) -> pd.DataFrame:
         """The arms on offer, as in `Posterior.summary`, from the running chain."""
         with self._lock():
             options, offered = self._decision(features, available, None)
-            bandit, draws = self._bandit, self._decider.values(self._decider.fresh_draws(num_draws))
-        return tables.arm_table(bandit, draws, options, offered, interval)
+            bandit = self._bandit
+            values = self._decider.values(self._decider.fresh_draws(num_draws))
+        return tables.arm_table(bandit, values, options, offered, interval)
 
     def experts(self, *, interval: float = 0.9, num_draws: int = 1000) -> pd.DataFrame:
         """The experts, as in `Posterior.experts`, from the running chain."""
         with self._lock():
-            problem, evidence = self._memory.problem, self._memory.knowledge.target()
-            values = self._decider.values(draws := self._decider.fresh_draws(num_draws))
-        return expert_table(problem, evidence, draws, values, interval)
+            problem = self.problem
+            target = self._memory.knowledge.weighted()
+            draws = self._decider.fresh_draws(num_draws)
+            values = self._decider.values(draws)
+        return expert_table(problem, target, draws, values, interval)
 
     def posterior(
         self,
@@ -339,20 +377,28 @@ class Agent:
         An agent keeps sums of its rewards, so the pointwise groups cover the experts' logs only.
         """
         with self._lock():
-            problem, evidence = self._memory.problem, self._memory.knowledge.target()
+            problem = self.problem
+            target = self._memory.knowledge.weighted()
         check_draws(problem, num_draws, num_chains)
-        sizes: Any = {"num_draws": num_draws, "num_chains": num_chains}
-        sampler = self._decider.settings.sampler
-        return warned(sampled(problem, evidence, sampler, **sizes, seed=seed, progress=progress))
+        posterior = sampled(
+            problem,
+            target,
+            self._decider.settings.sampler,
+            num_draws=num_draws,
+            num_chains=num_chains,
+            seed=seed,
+            progress=progress,
+        )
+        return warned(posterior)
 
     def add_arm(
         self,
-        name: Any = None,
+        name: Name | None = None,
         *,
-        features: Any = None,
+        features: Entries | None = None,
         prior_mean: float | None = None,
         prior_sd: float | None = None,
-    ) -> Any:
+    ) -> Name:
         """Add an arm that the experts were never offered, or bring back a retired one. Returns it.
 
         In a log's bandit with a context, the new arm gets coefficients of its own.
@@ -364,18 +410,18 @@ class Agent:
             prior_mean: for an independent arm; by default the average of the others'.
             prior_sd: likewise.
         """
+        new = AddedArm(time.time(), name, features, prior_mean, prior_sd)
         with self._lock():
             arm = arm_position(self._bandit, name, self._bandit.num_arms)
-            if arm in self._experience.arms.retired:
-                if any(x is not None for x in (features, prior_mean, prior_sd)):
+            if name is not None and arm in self._experience.arms.retired:
+                if features is not None or new.has_prior:
                     raise InputError(f"{name!r} is a retired arm; bring it back by its name alone")
                 self._experience.arms = self._experience.arms.turned(arm)
                 return name
-        new = AddedArm(time.time(), name, features, prior_mean, prior_sd)
         self._change(lambda old: with_arms(old, old.arms.with_arm(new)))
         return self.arms[-1]
 
-    def retire_arm(self, arm: Any) -> None:
+    def retire_arm(self, arm: Name) -> None:
         """Never select `arm` again. Its data still count, as do its late outcomes."""
         with self._lock():
             bandit = self._bandit
@@ -394,14 +440,10 @@ class Agent:
                 `from_log(task=)` it is by default what the other tasks have shown.
         """
         if not isinstance(demos, Demonstrations | list | tuple):
-            if self._encoding is None or isinstance(demos, Log):
-                raise InputError("add_demos takes Demonstrations, or after from_log a raw table")
-            arms, records = self._experience.arms, self._experience.logs[0].records
-            if expert is None and records:
-                expert = from_tasks.for_arms(records, arms.first[0], arms.bandit)
-            demos = read_with(self._encoding, demos).demos(expert)
+            demos = self._read_demos(demos, expert)
         new = Problem.of(self._bandit, demos)
-        has_totals = self._encoding and self._encoding.schema.columns["trials"]
+        new.require_one_task()
+        has_totals = self.encoding and self.encoding.schema.columns["trials"]
         if POLICY in new.expert_names and not (has_totals and new.is_counted):
             raise InputError("add_demos takes people's decisions; leave the journal's rows out")
 
@@ -427,13 +469,13 @@ class Agent:
         if any((x.sampler, x.policy) != (records[0].sampler, records[0].policy) for x in records):
             raise InputError("these replicas have different samplers or rules; load them alike")
         counters = {name: max(x.counters[name] for x in records) for name in records[0].counters}
-        selected = max(
-            x.counters["decisions"] - sum(x.experience.decided.values()) for x in records
-        )
-        counters["decisions"] = max(selected, 0) + sum(experience.decided.values())
-        agent, memory = cls.__new__(cls), Memory(experience)
-        doubts, settings = memory.trim(), replace(agents[0]._decider.settings, seed=_seed(seed))
-        agent._begin(settings, memory, counters, seed_for_questions=0)
+        selected = max(x.counters["decisions"] - x.experience.decisions.total for x in records)
+        counters["decisions"] = max(selected, 0) + experience.decisions.total
+        memory = Memory(experience)
+        doubts = memory.trim()
+        settings = replace(agents[0]._decider.settings, seed=_seed(seed))
+        with reporting(None, "Starting the agent"):
+            agent = cls._of(Decider(settings, memory, counters, seed_for_questions=0))
         _warn(doubts)
         return agent
 
@@ -451,9 +493,10 @@ class Agent:
         sampler: str | Sampler | None = None,
         seed: int | None = None,
         resume: bool = False,
-        policy: str | Callable[..., Any] | None = None,
-        prior: Callable[..., Any] | None = None,
-        reward: Callable[..., Any] | None = None,
+        policy: str | Rule | None = None,
+        model: Callable[..., None] | None = None,
+        prior: Callable[..., object] | None = None,
+        reward: Callable[..., object] | None = None,
         choice: storage.Parts = None,
         belief: storage.Parts = None,
     ) -> "Agent":
@@ -466,14 +509,18 @@ class Agent:
             resume: keep the saved randomness instead, and so make exactly the decisions that the
                 saved agent would have made.
             policy: needed if the agent had a rule of your own; else it changes the rule.
-            prior, reward, choice, belief: the agent's parts, which the file does not hold. The last
-                two serve every expert who had one, or are a dict by the expert's name.
+            model, prior, reward, choice, belief: the agent's whole model and its parts, which the
+                file does not hold. The last two serve every expert who had one, or are a dict by
+                the expert's name.
         """
         if resume and seed is not None:
             raise InputError("resume=True keeps the saved seed; give one of them, not both")
-        record = storage.read(path, prior=prior, reward=reward, choice=choice, belief=belief)
-        sampler, policy = storage.code_of(path, record, sampler, policy)
-        return cls._restored(record, sampler, policy, record.seed if resume else seed)
+        record, logged = storage.read(path, storage.Code(model, prior, reward, choice, belief))
+        if sampler is None:
+            sampler = described_sampler(_built_in(path, "sampler", record.sampler))
+        if policy is None:
+            policy = policies.described(_built_in(path, "policy", record.policy))
+        return cls._restored(record, sampler, policy, record.seed if resume else seed, logged)
 
     def __reduce__(self) -> tuple:
         """A pickle or a copy is a replica with fresh randomness, as a loaded agent is."""
@@ -481,32 +528,56 @@ class Agent:
         return self._restored, (self._record(), settings.sampler.sampler, settings.policy.rule)
 
     def __repr__(self) -> str:
-        sampler, rewards = self._decider.settings.sampler.name, self._memory.observed
-        return f"Agent({self._bandit}, sampler={sampler!r}, {rewards} rewards)"
+        sampler = self._decider.settings.sampler.name
+        return f"Agent({self._bandit}, sampler={sampler!r}, {self._memory.observed} rewards)"
 
     @classmethod
     def _restored(
-        cls, record: Record, sampler: Any, policy: Any, seed: int | None = None
+        cls,
+        record: Record,
+        sampler: str | Sampler,
+        policy: str | Rule,
+        seed: int | None = None,
+        logged: Logged | None = None,
     ) -> "Agent":
-        agent, memory = cls.__new__(cls), Memory(record.experience.replica(), record.snapshot)
+        memory = Memory(record.experience.replica(), record.snapshot, logged)
         settings = Settings(resolve(sampler), policies.resolve(policy), _seed(seed), record.horizon)
-        same = describe_sampler(settings.sampler)["name"] == record.sampler["name"]
-        agent._begin(settings, memory, record.counters, record.chain if same else None)
+        is_same = describe_sampler(settings.sampler)["name"] == record.sampler["name"]
+        with reporting(None, "Starting the agent"):
+            decider = Decider(settings, memory, record.counters, record.chain if is_same else None)
+        return cls._of(decider)
+
+    @classmethod
+    def _of(cls, decider: Decider) -> "Agent":
+        agent = cls.__new__(cls)
+        agent._begin(decider)
         return agent
+
+    def _begin(self, decider: Decider) -> None:
+        self._decider = decider
+        self._mutex = threading.RLock()
+        self._saving = threading.Lock()
+        self._checked = self._memory.observed  # the rewards when `_doubts` was last asked
+
+    def _go_by_log(self, log: Log, start: expert_logs.Start) -> None:
+        experience = self._experience
+        experience.logs = (experience.logs[0]._replace(records=start.records),)
+        experience.arms = Arms.of(self._bandit, log.encoding)
+        with reporting(None, "Starting the agent"):  # `decide` needs the pool, and `select` not.
+            self._decider.warm_up()
 
     def _record(self) -> Record:
         with self._lock():
-            decider, settings = self._decider, self._decider.settings
-            snapshot = self._memory.snapshot()
-            code = describe_sampler(settings.sampler), settings.policy.describe()
-            state = self._experience.replica(), snapshot, decider.saved(), decider.counters
-            return Record(*state, *code, settings.seed, settings.horizon)
+            return self._decider.record()
 
-    def _begin(self, *arguments: Any, **options: Any) -> None:
-        self._mutex, self._saving = threading.RLock(), threading.Lock()
-        with reporting(None, "Starting the agent"):
-            self._decider = Decider(*arguments, **options)
-        self._checked = self._memory.observed  # the rewards when `_doubts` was last asked
+    def _read_demos(self, source: Any, expert: Any) -> list[Demonstrations]:
+        arms = self._experience.arms
+        if arms.encoding is None or isinstance(source, Log):
+            raise InputError("add_demos takes Demonstrations, or after from_log a raw table")
+        records = self._experience.logs[0].records
+        if expert is None and records:
+            expert = expert_logs.for_arms(records, arms.first_bandit, arms.bandit)
+        return read_with(arms.encoding, source).demos(expert)
 
     def _change(self, change: Callable[[Experience], Experience]) -> None:
         """Go on with other arms or logs. If that fails, nothing changes."""
@@ -519,16 +590,7 @@ class Agent:
             changed.writer = self._experience.writer
             self._decider.adopt(Memory(changed))
 
-    def _add_candidates(self, rows: pd.DataFrame, ids: Any, keep: Any) -> None:
-        def change(old: Experience) -> Experience:
-            names = old.arms.encoding.candidates(rows) if old.arms.encoding else []
-            arms = reduce(Arms.with_arm, (AddedArm(time.time(), x) for x in names), old.arms)
-            raw.asked(rows, arms, ids, keep)  # Rows that are refused must add no arm.
-            return with_arms(old, arms)
-
-        self._change(change)
-
-    def _lock(self) -> Any:
+    def _lock(self) -> AbstractContextManager[object]:
         forks.enter()
         return self._mutex
 
@@ -544,93 +606,93 @@ class Agent:
     def _bandit(self) -> Bandit:
         return self._experience.arms.bandit
 
-    @property
-    def _encoding(self) -> Encoding | None:
-        return self._experience.arms.encoding
-
-    def _decided(
-        self, asked: raw.Asked, ids: list[Any] | None, k: int
-    ) -> tuple[np.ndarray, list[str]]:
+    def _decided(self, asked: raw.Asked) -> tuple[Int[np.ndarray, " n"], list[str]]:
         """Where the journal has each decision, after making those that are new; and warnings."""
-        experience, count = self._experience, len(asked.labels)
-        places = raw.retried(experience.decisions, asked, ids, k)
+        places = raw.retried(self._experience.decisions, asked)
         (new,) = (places[:, 0] < 0).nonzero()
         if not len(new):
             return places.ravel(), []
-        at = slice(None) if len(new) == count else new
-        features, available = (x if x is None else x[at] for x in asked[:2])
-        options, offered = self._decisions(features, available, len(new))
+        if len(new) < len(places):
+            asked = asked.take(new)
+        options, offered = self._decisions(asked.features, asked.available, len(new))
+        k = asked.k
         if k > (fewest := offered.sum(1).min()):
             raise InputError(f"k is {k}, but a decision has only {fewest} arms available")
-        doubts = self._decider.certainty(options if features is None else options[0], offered[0])
+        doubts = self._decider.certainty(options[0] if options.ndim == 3 else options, offered[0])
         arms, propensities = self._decider.choose_many(options, offered, k)
         rows = np.arange(len(new)).repeat(k)
-        added = experience.add_decisions(
-            ids and objects(ids).reshape(count, k)[at].ravel().tolist(),
+        ids = asked.row_ids()
+        added = self._experience.add_decisions(
+            None if ids is None else ids.ravel().tolist(),
             arms.ravel(),
-            features=None if features is None else features[rows, arms.ravel()],
+            None if asked.features is None else asked.features[rows, arms.ravel()],
             propensity=propensities.ravel(),
             position=np.tile(np.arange(1, k + 1), len(new)) if k > 1 else 0,
             num_arms=offered.shape[1],
             headers=objects([asked.headers]),
-            cells=asked.cells[at][rows],
+            cells=asked.cells[rows],
         )
-        places[at] = np.arange(added.start, added.stop).reshape(-1, k)
+        places[new] = np.arange(added.start, added.stop).reshape(-1, k)
         return places.ravel(), doubts
 
-    def _decision(self, features: Any, available: Any, k: int | None) -> tuple[Any, np.ndarray]:
-        options, offered = decision(self._bandit, *as_of_now(self._encoding, features, available))
-        offered = self._active(offered)
+    def _decision(
+        self, features: Entries | None, available: object, k: int | None
+    ) -> tuple[Options, Bool[np.ndarray, " K"]]:
+        options, offered = decision(self._bandit, *as_of_now(self.encoding, features, available))
+        offered = self._experience.arms.active(offered)
         if k is not None and checks.integer(k, "k") > offered.sum():
             raise InputError(f"k is {k}, but only {offered.sum()} arms are available")
         return options, offered
 
-    def _decisions(self, features: Any, available: Any, count: int) -> tuple[Any, np.ndarray]:
+    def _decisions(
+        self, features: ManyOptions | None, available: Bool[np.ndarray, "N K"] | None, count: int
+    ) -> tuple[ManyOptions, Bool[np.ndarray, "N K"]]:
         options = self._bandit.options if features is None else features
-        offered = np.ones((count, options.shape[-2]), bool) if available is None else available
-        return options, self._active(np.array(offered))
-
-    def _active(self, offered: np.ndarray) -> np.ndarray:
-        if retired := self._experience.arms.retired:
-            offered[..., retired] = False
-            if not offered.any(-1).all():
-                raise InputError("every available arm is retired")
-        return offered
-
-    def _chances(self, features: Any, available: Any, count: int) -> np.ndarray:
-        """(N, K): the policy in many decisions, for `evaluate`."""
-        with self._lock():
-            return self._decider.chances(*self._decisions(features, available, count))
-
-    def _check_rewards(self, rewards: np.ndarray) -> None:
-        if not (np.abs(rewards) <= LARGEST_REWARD).all():
-            History(np.zeros(len(rewards), int), rewards)  # It says what is wrong.
-        if refused := refused_reward(self._bandit, rewards):
-            raise InputError(f"reward {refused[0]}: {refused[1]}")
+        if options is None:
+            raise InputError("a contextual bandit needs features of shape (N, K, d) for this")
+        offered = np.ones((count, options.shape[-2]), bool)
+        if available is not None:
+            offered &= available
+        return options, self._experience.arms.active(offered)
 
     def _doubts(self, rows: Rows) -> list[str]:
         """About outcomes that have just been learned."""
         memory = self._memory
         # An agent that forgets is meant for rewards that change.
         found = [] if self._experience.half_life else self._decider.watch.check(memory, rows)
-        has_doubled, self._checked = (
-            memory.observed.bit_length() > self._checked.bit_length(),
-            memory.observed,
-        )
-        return found + (self._conflicts() if has_doubled else [])
+        has_doubled = memory.observed.bit_length() > self._checked.bit_length()
+        self._checked = memory.observed
+        return found + self._conflicts() if has_doubled else found
 
     def _conflicts(self) -> list[str]:
         """With a prior or a noise that is fixed. One that is inferred would follow the rewards."""
-        evidence = self._memory.knowledge.evidence
-        if {*evidence.model.reward_sites, "prior_mean", "prior_scale"} & {*evidence.inferred}:
+        target = self._memory.knowledge.target
+        if {*target.model.reward_sites, "prior_mean", "prior_scale"} & {*target.inferred}:
             return []
-        return list(find_conflicts(evidence, summarise(evidence)))
+        return list(find_conflicts(target))
+
+
+def _with_candidates(old: Experience, rows: pd.DataFrame, request: raw.Request) -> Experience:
+    names = old.arms.encoding.candidates(rows) if old.arms.encoding else []
+    arms = reduce(Arms.with_arm, (AddedArm(time.time(), name) for name in names), old.arms)
+    raw.asked(request, arms)  # Rows that are refused must add no arm.
+    return with_arms(old, arms)
+
+
+def _built_in(path: object, role: str, saved: dict[str, Any]) -> dict[str, Any]:
+    """The description of a sampler or a rule, if that is enough to make it again."""
+    if "settings" not in saved:
+        raise InputError(
+            f"{path} was saved with your own {role}, {saved.get('class', saved['name'])}; "
+            f"pass it again as load(path, {role}=...)"
+        )
+    return saved
 
 
 def _seed(seed: int | None) -> int:
     return secrets.randbits(63) if seed is None else seed
 
 
-def _warn(doubts: list[str]) -> None:
+def _warn(doubts: Sequence[str]) -> None:
     for doubt in doubts:
         warnings.warn(doubt, InferenceWarning, stacklevel=3)

@@ -7,54 +7,77 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float, Int
+from pandas.api.extensions import ExtensionArray
 from scipy.linalg import block_diag
 
 from ppl_its.agent.book import objects
 from ppl_its.errors import InputError
 from ppl_its.io.arm_noise import root_mean_square
+from ppl_its.io.coding import Coding
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.problem import Bandit, checks
-from ppl_its.problem.aligning import aligned
+from ppl_its.problem.aligning import Entries, aligned
 from ppl_its.problem.bandit import arm_labels
+from ppl_its.problem.names import Name
 from ppl_its.runtime.diagonal import Diagonal, compact
 from ppl_its.runtime.size_classes import widened
 
 
 class AddedArm(NamedTuple):
-    """A call of `Agent.add_arm`, as plain data."""
+    """A call of `Agent.add_arm`. Once `Arms` has taken it, it is plain data."""
 
     time: float
-    name: Any
-    features: dict[str, Any] | list[float] | None = None
+    name: Name | None
+    features: Entries | None = None
     prior_mean: float | None = None
     prior_sd: float | None = None
+
+    @property
+    def has_prior(self) -> bool:
+        return self.prior_mean is not None or self.prior_sd is not None
 
 
 @dataclass(frozen=True, eq=False)
 class Arms:
     bandit: Bandit
     encoding: Encoding | None
-    first: tuple[Bandit, Encoding | None]  # those two before any arm was added
+    # Those two before any arm was added.
+    first_bandit: Bandit
+    first_encoding: Encoding | None
     added: tuple[AddedArm, ...] = ()
     # How often each arm has been retired or brought back, so that it is retired if that is odd.
-    turns: dict[Any, int] = field(default_factory=dict)
+    turns: dict[Name, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, bandit: Bandit, encoding: Encoding | None) -> "Arms":
-        return cls(bandit, encoding, (bandit, encoding))
+        return cls(bandit, encoding, bandit, encoding)
 
     @cached_property
-    def labels(self) -> list[Any]:
+    def labels(self) -> list[Name]:
         return arm_labels(self.bandit, self.bandit.num_arms or 0)
 
     @cached_property
-    def column(self) -> Any:
+    def column(self) -> np.ndarray | ExtensionArray:
         """The labels in the type that a DataFrame would give them, which takes time to find."""
         return pd.Series(objects(self.labels)).values
 
     @cached_property
     def retired(self) -> list[int]:
         return [self.labels.index(arm) for arm, turns in self.turns.items() if turns % 2]
+
+    def features_of(self, arms: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
+        """A contextual bandit has none of its own, so it is asked only about no arms."""
+        options = self.bandit.options
+        return np.zeros((0, self.bandit.dim)) if options is None else options[arms]
+
+    def active(self, offered: Bool[np.ndarray, "... K"]) -> Bool[np.ndarray, "... K"]:
+        """Take the retired arms out of `offered`, in place."""
+        if self.retired:
+            offered[..., self.retired] = False
+            if not offered.any(-1).all():
+                raise InputError("every available arm is retired")
+        return offered
 
     def turned(self, arm: int) -> "Arms":
         """With an active arm retired, or a retired one brought back."""
@@ -63,84 +86,80 @@ class Arms:
 
     def with_arm(self, arm: AddedArm) -> "Arms":
         """With a new last arm."""
-        old, before, name, features = self.bandit, self.encoding, arm.name, arm.features
+        old = self.bandit
+        bandit = None
         encoding = None  # An arm that is given by its encoded features has no raw columns.
-        if before is not None and name is not None and isinstance(features, Mapping | None):
-            encoding, places = before.with_arm(name, features)
-            name = encoding.arms[-1]
-        is_plain, ratios = arm.prior_mean is None and arm.prior_sd is None, old.noise_ratios
-        if before and encoding and not old.is_independent and is_plain:
-            bandit = _with_columns(old, before, encoding, places)
-        else:
-            plain = old if ratios is None else old.replace(noise_ratios=None)
-            bandit = _with_arm(plain, name, features, arm.prior_mean, arm.prior_sd)
-            bandit = bandit.replace(encoding=encoding) if isinstance(bandit, LogBandit) else bandit
-        if ratios is not None:
-            bandit = bandit.replace(noise_ratios=np.append(ratios, root_mean_square(ratios)))
-        if features is not None and not isinstance(features, Mapping):
-            features = bandit.actions[-1].tolist()
-        added = (*self.added, arm._replace(name=name, features=features))
-        return replace(self, bandit=bandit, encoding=encoding, added=added)
+        if self.encoding and arm.name is not None and isinstance(arm.features, Mapping | None):
+            encoding, places = self.encoding.with_arm(arm.name, arm.features)
+            arm = arm._replace(name=encoding.arms[-1])
+            if not (old.is_independent or arm.has_prior):
+                bandit = _with_columns(old, self.encoding, encoding, places)
+        if bandit is None:
+            bandit = _with_arm(old.replace(noise_ratios=None), arm)
+            if isinstance(bandit, LogBandit):
+                bandit = bandit.replace(encoding=encoding)
+        if old.noise_ratios is not None:
+            ratios = np.append(old.noise_ratios, root_mean_square(old.noise_ratios))
+            bandit = bandit.replace(noise_ratios=ratios)
+        if not isinstance(arm.features, Mapping | None):
+            arm = arm._replace(features=np.asarray(bandit.actions)[-1].tolist())
+        return replace(self, bandit=bandit, encoding=encoding, added=(*self.added, arm))
 
 
 def merged_arms(replicas: Sequence[Arms]) -> Arms:
     """Every replica's arms, in the order in which they were first added."""
-    first, calls = replicas[0].first[0], dict[Any, AddedArm]()
+    first = replicas[0].first_bandit
+    calls: dict[Name, AddedArm] = {}
     for arms in replicas:
-        bandit = arms.first[0]
+        bandit = arms.first_bandit
         if (bandit.names, bandit.num_arms, bandit.dim) != (first.names, first.num_arms, first.dim):
             raise InputError("these replicas were saved in an earlier format, with different arms")
-        for at, arm in enumerate(arms.added):
-            other = calls.setdefault(label := at if arm.name is None else arm.name, arm)
-            if other[1:] != arm[1:]:
-                label = first.num_arms + at if arm.name is None else label  # type: ignore[operator]
+        for label, arm in zip(arms.labels[first.num_arms :], arms.added, strict=True):
+            other = calls.setdefault(label, arm)
+            if other._replace(time=arm.time) != arm:
                 raise InputError(f"two replicas added the arm {label!r}, each with other arguments")
             calls[label] = min(other, arm, key=lambda x: x.time)
     added = list(calls.values())
     if first.names is not None:
         added.sort(key=lambda x: x.time)
+    merged = reduce(Arms.with_arm, added, Arms.of(first, replicas[0].first_encoding))
+    # Sorted, so that each arm's highest count stays.
     turns = sorted((x for arms in replicas for x in arms.turns.items()), key=lambda x: x[1])
-    return replace(reduce(Arms.with_arm, added, Arms.of(*replicas[0].first)), turns=dict(turns))
+    return replace(merged, turns=dict(turns))
 
 
 def as_of_now(encoding: Encoding | None, features: Any, available: Any) -> tuple[Any, Any]:
     """Arrays from `Log.options`, which knows only the log's arms, with the arms added since.
 
-    A new arm is on offer if its features follow from the others', as they do from a context.
+    Anything else passes as it is. A new arm is on offer if its features follow from the others', as
+    they do from a context.
     """
-    if encoding is None or (features is None and not isinstance(available, np.ndarray)):
+    if encoding is None:
         return features, available
-    coding, count = encoding.coding, len(encoding.arms)
+    coding = encoding.coding
+    count = len(coding.arms)
     if isinstance(available, np.ndarray) and available.dtype == bool and available.ndim == 1:
         available = widened(available, max(count, len(available)))
-    if not isinstance(features, np.ndarray) or features.shape[-1:] >= (coding.dim,):
-        if (
-            getattr(features, "ndim", 0) == 2
-            and available is not None
-            and len(features) < count == len(available)
-        ):
-            return widened(features, count), available
+    if not isinstance(features, np.ndarray) or not features.ndim:
+        return features, available
+    if features.shape[-1] >= coding.dim:
+        if features.ndim == 2 and available is not None and len(features) < count == len(available):
+            features = widened(features, count)
         return features, available
     earlier = (replace(coding, arms=coding.arms[:n]) for n in range(count - 1, 0, -1))
-    if (old := next((x for x in earlier if x.dim == features.shape[-1]), None)) is None:
+    old = next((x for x in earlier if x.dim == features.shape[-1]), None)
+    if old is None:
         return features, available
-    names, rows = (
-        pd.Index(coding.names()),
-        features.ndim > 1 and features.shape[-2] == len(old.arms),
-    )
-    shape = (*features.shape[:-2], count) if rows else features.shape[:-1]
-    grown = np.zeros((*shape, coding.dim))
-    (grown[..., : len(old.arms), :] if rows else grown)[..., names.get_indexer(old.names())] = (
-        features
-    )
-    if rows and available is None and coding.features:
-        available = np.arange(count) < len(old.arms) if features.ndim == 2 else None
-    elif rows and available is None:
-        first = f"[{old.arms[0]}]"
-        stems = [name.removesuffix(first) for name in old.names() if name.endswith(first)]
-        context = grown[..., 0, names.get_indexer([stem + first for stem in stems])]
-        for at, arm in enumerate(coding.arms[len(old.arms) :], len(old.arms)):
-            grown[..., at, names.get_indexer([f"{stem}[{arm}]" for stem in stems])] = context
+    grown = np.zeros((*features.shape[:-1], coding.dim))
+    grown[..., pd.Index(coding.names()).get_indexer(old.names())] = features
+    has_all_arms = features.ndim > 1 and features.shape[-2] == len(old.arms)
+    if not has_all_arms:
+        return grown, available
+    grown = widened(grown, *[None] * (grown.ndim - 2), count)
+    if available is None and not coding.features:
+        _share_context(grown, old, coding)
+    elif available is None and features.ndim == 2:
+        available = np.arange(count) < len(old.arms)
     return grown, available
 
 
@@ -151,79 +170,101 @@ def encoding_of(bandit: Bandit) -> Encoding | None:
     return encoding if fits else None
 
 
-def _with_columns(old: Bandit, before: Encoding, after: Encoding, places: np.ndarray) -> Bandit:
+def extended(cov: np.ndarray | Diagonal, variance: float) -> np.ndarray:
+    """A covariance, or a vector of variances, with one more entry that is independent."""
+    if cov.ndim == 1:
+        return np.append(cov, variance)
+    cov = compact(cov)
+    if isinstance(cov, Diagonal):
+        return np.append(cov.diagonal(), variance)
+    return block_diag(cov, variance)
+
+
+def _share_context(features: Float[np.ndarray, "... K d"], old: Coding, new: Coding) -> None:
+    """Give the arms that `old` lacks the first arm's context, in place."""
+    names = pd.Index(new.names())
+    suffix = f"[{old.arms[0]}]"
+    stems = [name.removesuffix(suffix) for name in old.names() if name.endswith(suffix)]
+    context = features[..., 0, names.get_indexer([stem + suffix for stem in stems])]
+    for at in range(len(old.arms), len(new.arms)):
+        own = names.get_indexer([f"{stem}[{new.arms[at]}]" for stem in stems])
+        features[..., at, own] = context
+
+
+def _with_columns(
+    old: Bandit, before: Encoding, after: Encoding, places: Int[np.ndarray, " d"]
+) -> Bandit:
     """The log's default prior. If the user has changed it, the new entries are independent."""
     is_inferred = checks.is_prior(old.prior_mean)
     like = old.replace(prior_mean=0.0) if is_inferred else old
-    default, bandit = before.bandit(like), after.bandit(like)
-    mean, cov = bandit.prior_mean.copy(), bandit.prior_cov.copy()
+    bandit = after.bandit(like)
+    mean = bandit.prior_mean.copy()
     mean[places] = like.prior_mean
-    added = old.prior_cov - default.prior_cov  # The default itself adds to a noisy arm's variance.
-    is_wider = old.noise_ratios is not None and np.linalg.eigvalsh(added)[0] > -1e-9 * added.max()
-    if not (is_wider or np.allclose(default.prior_cov, old.prior_cov, rtol=1e-9, atol=0)):
-        cov[places], cov[:, places] = 0.0, 0.0
+    cov = np.array(bandit.prior_cov)
+    if not _has_default_prior(old, before.bandit(like)):
+        cov[places] = 0.0
+        cov[:, places] = 0.0
     cov[np.ix_(places, places)] = old.prior_cov
-    mean = old.prior_mean if is_inferred else mean
-    return bandit.replace(prior_mean=mean, prior_cov=cov, prior=old.prior)
+    return bandit.replace(
+        prior_mean=old.prior_mean if is_inferred else mean, prior_cov=cov, prior=old.prior
+    )
 
 
-def _with_arm(
-    old: Bandit, name: Any, features: Any, prior_mean: float | None, prior_sd: float | None
-) -> Bandit:
+def _has_default_prior(bandit: Bandit, default: Bandit) -> bool:
+    if np.allclose(default.prior_cov, bandit.prior_cov, rtol=1e-9, atol=0):
+        return True
+    if bandit.noise_ratios is None:
+        return False
+    # A log adds to the variance of a noisy arm.
+    excess = np.subtract(bandit.prior_cov, default.prior_cov)
+    return bool(np.linalg.eigvalsh(excess)[0] > -1e-9 * excess.max())
+
+
+def _with_arm(old: Bandit, arm: AddedArm) -> Bandit:
     if old.num_arms is None:
         raise InputError(
             "this bandit has no list of arms; pass the new option's features to select"
         )
-    if old.names is None and name is not None:
+    if old.names is None and arm.name is not None:
         raise InputError("this bandit's arms have no names, so add the arm without one")
-    if old.names is not None and name is None:
+    if old.names is not None and arm.name is None:
         raise InputError("this bandit's arms have names, so the new one needs a name")
-    names = None if old.names is None else (*old.names, name)
-    if old.is_independent and features is None:
-        bandit = _with_dimension(old, names, prior_mean, prior_sd)
-    elif prior_mean is not None or prior_sd is not None:
+    names = None if old.names is None else (*old.names, arm.name)
+    if old.is_independent and arm.features is None:
+        return old.replace(
+            actions=Diagonal(np.ones(old.dim + 1)),
+            names=names,
+            feature_names=None,
+            **_independent_prior(old, arm),
+        )
+    if arm.has_prior:
         raise InputError("an arm with features takes its prior from them; leave the prior out")
-    elif old.actions is None:
-        if features is not None:
+    if old.actions is None:
+        if arm.features is not None:
             raise InputError("in a contextual bandit, features go to select and not to add_arm")
-        bandit = old.replace(names=names)
-    else:
-        if features is None or np.shape(features) != (old.dim,):
-            raise InputError(f"the new arm needs features: {old.dim} numbers")
-        row = checks.floats(aligned(features, "features", old.feature_names), "features")
-        bandit = old.replace(actions=np.vstack([old.actions, row]), names=names)
-    return bandit
+        return old.replace(names=names)
+    if isinstance(arm.features, Mapping | None) or np.shape(arm.features) != (old.dim,):
+        raise InputError(f"the new arm needs features: {old.dim} numbers")
+    row = checks.floats(aligned(arm.features, "features", old.feature_names), "features")
+    return old.replace(actions=np.vstack([np.asarray(old.actions), row]), names=names)
 
 
-def _with_dimension(old: Bandit, names: Any, mean: float | None, sd: float | None) -> Bandit:
+def _independent_prior(old: Bandit, arm: AddedArm) -> dict[str, object]:
     """By default the new arm is a priori like the others, and independent of them."""
-    if old.prior is not None and (mean is not None or sd is not None):
+    if old.prior is not None and arm.has_prior:
         raise InputError("the bandit's prior function gives the new arm its prior; leave that out")
     means = old.prior_mean
-    if not checks.is_prior(means):
-        means = np.append(
-            means, means.mean() if mean is None else checks.number(mean, "prior_mean")
-        )
-    elif mean is not None:
-        raise InputError("the arms' common mean is inferred, so leave prior_mean out")
+    if checks.is_prior(means):
+        if arm.prior_mean is not None:
+            raise InputError("the arms' common mean is inferred, so leave prior_mean out")
+    elif arm.prior_mean is None:
+        means = np.append(means, means.mean())
+    else:
+        means = np.append(means, checks.number(arm.prior_mean, "prior_mean"))
     variance = old.prior_cov.diagonal().mean()
-    if sd is not None:
+    if arm.prior_sd is not None:
         if checks.is_prior(old.prior_scale):
             raise InputError("the prior's scale is inferred, so leave prior_sd out")
-        checks.positive_or_prior(checks.number(sd, "prior_sd"), "prior_sd")
-        variance = (sd / old.prior_scale) ** 2
-    return old.replace(
-        actions=Diagonal(np.ones(old.dim + 1)),
-        names=names,
-        prior_mean=means,
-        prior_cov=extended(old.prior_cov, variance),
-        feature_names=None,
-    )
-
-
-def extended(cov: Any, variance: float) -> Any:
-    """A covariance, or a vector of variances, with one more entry that is independent."""
-    cov = cov if cov.ndim == 1 else compact(cov)
-    if isinstance(cov, np.ndarray) and cov.ndim == 2:
-        return block_diag(cov, variance)
-    return np.append(cov if cov.ndim == 1 else cov.diagonal(), variance)
+        checks.positive_or_prior(checks.number(arm.prior_sd, "prior_sd"), "prior_sd")
+        variance = (arm.prior_sd / old.prior_scale) ** 2
+    return {"prior_mean": means, "prior_cov": extended(old.prior_cov, variance)}

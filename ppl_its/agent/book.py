@@ -1,16 +1,19 @@
 """Decisions or outcomes in columns, oldest first. Adding or dropping one takes constant time."""
 
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
+from jaxtyping import Int
 
+from ppl_its.problem import Rows
 from ppl_its.problem.names import as_name
+
+Columns = dict[str, np.ndarray]
 
 # An outcome's standing. Each correction adds 1, and where replicas differ the highest stands.
 PENDING, PRESUMED, REPORTED = range(3)
 # Each column's value until it is given one.
-OUTCOME_COLUMNS: dict[str, Any] = {
+OUTCOME_COLUMNS: dict[str, object] = {
     "time": 0.0,  # of the decision, in seconds since 1970
     "tick": 0.0,  # the decisions and updates made up to it, which is the clock of a half-life
     "writer": None,  # the replica that made it
@@ -33,19 +36,32 @@ DECISION_COLUMNS = OUTCOME_COLUMNS | {
     "cells": None,  # the raw rows that it was made on: an array, or after loading a list of lists
 }
 _SPARE_CELLS = 16_000_000
-Columns = dict[str, np.ndarray]
 
 
 class Book:
-    """It also has the column `features`, of the arm played, once any row has had those."""
+    """It also has the column `features`, of the arm played, once any row has had those.
 
-    def __init__(self, defaults: dict[str, Any], columns: Columns | None = None) -> None:
-        self.defaults, self._start, self._end, self._dropped = defaults, 0, 0, 0
-        self._room = 0  # the rows that every column can hold
+    Attributes:
+        written: by replica, how many rows it has ever written, whether or not they are still here.
+        dropped: how many rows have left. A row's place plus this never changes.
+    """
+
+    def __init__(
+        self,
+        defaults: Mapping[str, object],
+        columns: Columns | None = None,
+        written: Mapping[str, int] | None = None,
+    ) -> None:
+        self.defaults = defaults
+        self.written = dict(written or {})
+        self.dropped = 0
         self._columns = {name: np.full(0, value) for name, value in defaults.items()}
+        self._room = 0  # the rows that every column can hold
+        self._start = 0
+        self._end = 0
         self._places: dict[str, int] = {}  # by id, counted from the first row ever
         if columns:
-            self.append(len(columns["time"]), **columns)
+            self.append(len(columns["time"]), columns)
 
     def __len__(self) -> int:
         return self._end - self._start
@@ -58,77 +74,92 @@ class Book:
         return self._columns[name][self._start : self._end]
 
     @property
-    def dropped(self) -> int:
-        """A row's place plus this never changes."""
-        return self._dropped
+    def total(self) -> int:
+        """How many rows all the replicas have written."""
+        return sum(self.written.values())
 
-    def rows(self, at: Any = slice(None)) -> Columns:
+    def rows(self, at: np.ndarray | slice = slice(None)) -> Columns:
         return {name: self[name][at].copy() for name in self._columns}
 
-    def copy(self) -> "Book":
-        return Book(self.defaults, self.rows())
+    def pulls(self, at: np.ndarray | slice) -> Rows:
+        features = self["features"][at] if "features" in self else None
+        return Rows(self["played"][at], self["reward"][at], features)
 
-    def append(self, count: int, **values: Any) -> slice:
-        """Add rows, and return their places."""
+    def copy(self) -> "Book":
+        return self.with_rows(self.rows())
+
+    def with_rows(self, columns: Columns) -> "Book":
+        return Book(self.defaults, columns, self.written)
+
+    def append(self, count: int, values: Mapping[str, object]) -> slice:
+        """Add rows, and return their places. A column has `count` values, or one for all."""
         if "features" in values and "features" not in self:
-            shape = self._room, values["features"].shape[1]
-            self._columns["features"] = np.zeros(shape)
+            dim = np.asarray(values["features"]).shape[1]
+            self._columns["features"] = np.zeros((self._room, dim))
         if self._end + count > self._room:
             self._make_room(count)
-        first = self._end - self._start
-        new = slice(self._end, self._end + count)
         for name, value in values.items():
-            self._columns[name][new] = value
+            self._columns[name][self._end : self._end + count] = value
+        new = slice(len(self), len(self) + count)
         self._end += count
         if "id" in values:
-            places = range(self._dropped + first, self._dropped + len(self))
-            self._places.update(zip(keys_of(values["id"]), places, strict=True))
-        return slice(first, first + count)
+            places = range(self.dropped + new.start, self.dropped + new.stop)
+            self._places.update(zip(keys_of(self["id"][new]), places, strict=True))
+        return new
 
     def drop(self, count: int) -> None:
         """Forget the oldest rows."""
         if "id" in self:
             for key in keys_of(self["id"][:count]):
                 del self._places[key]
-            self["id"][:count] = self["cells"][:count] = None
-        self._start, self._dropped = self._start + count, self._dropped + count
+            self["id"][:count] = None
+            self["cells"][:count] = None
+        self._start += count
+        self.dropped += count
 
-    def find(self, ids: Collection[Any]) -> np.ndarray:
+    def find(self, ids: Collection[object]) -> Int[np.ndarray, " n"]:
         """Each id's place, or −1."""
         found = np.array([self._places.get(key, -1) for key in keys_of(ids)], np.int64)
-        return np.maximum(found - self._dropped, -1)
+        return np.maximum(found - self.dropped, -1)
 
     def _make_room(self, count: int) -> None:
         """Fresh memory is slow to write, so the rows move within a column that is long enough."""
         kept = len(self)
-        size = kept + count + max(256, kept // 4 if self._dropped else kept)
+        size = kept + count + max(256, kept // 4 if self.dropped else kept)
         for name, old in self._columns.items():
-            new, default = old, self.defaults.get(name, 0.0)
-            if len(old) < size and name == "features":
-                # Zeros take no memory until they are written, so this wide column gets many.
-                spare = min(15 * size, _SPARE_CELLS // old.shape[1])
-                new = np.zeros((size + spare, old.shape[1]))
-            elif len(old) < size:
-                new = np.full(size + size // 8, default)
-            if new is not old or self._start:  # Only flat arrays may overlap without a copy.
-                new[:kept].reshape(-1)[:] = self[name].reshape(-1)
-                new[kept : self._end if new is old else 0] = default
-            self._columns[name] = new
-        self._start, self._end, self._room = 0, kept, size
+            default = self.defaults.get(name, 0.0)
+            if len(old) < size:
+                self._columns[name] = _longer(old, size, default)
+                self._columns[name][:kept] = old[self._start : self._end]
+            elif self._start:
+                # Only flat arrays may overlap without a copy.
+                old[:kept].reshape(-1)[:] = self[name].reshape(-1)
+                old[kept : self._end] = default
+        self._room = size
+        self._start = 0
+        self._end = kept
 
 
-def key_of(decision_id: Any) -> str:
+def _longer(column: np.ndarray, size: int, default: object) -> np.ndarray:
+    if column.ndim == 1:
+        return np.full(size + size // 8, default)
+    # Zeros take no memory until they are written, so the wide column of features gets many.
+    spare = min(15 * size, _SPARE_CELLS // column.shape[1])
+    return np.zeros((size + spare, column.shape[1]))
+
+
+def key_of(decision_id: object) -> str:
     """7, 7.0 and "7" are one id, since a table may give it back as any of them."""
     return decision_id.strip() if isinstance(decision_id, str) else as_name(decision_id)
 
 
-def keys_of(ids: Collection[Any]) -> list[str]:
-    try:
-        return list(map(str.strip, ids))  # Most ids are text, and this is ten times as fast.
+def keys_of(ids: Collection[object]) -> list[str]:
+    try:  # Most ids are text, and this is ten times as fast.
+        return list(map(str.strip, ids))  # type: ignore[arg-type]
     except TypeError:
         return list(map(key_of, ids))
 
 
-def objects(values: Iterable[Any]) -> np.ndarray:
+def objects(values: Iterable[object]) -> np.ndarray:
     """One entry for each value, even where those are lists."""
     return np.fromiter(values, object)

@@ -1,32 +1,42 @@
 """An agent's chain from one live decision to the next, in indices and arrays. It takes no lock."""
 
 import warnings
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import random
+from jaxtyping import Bool, Float, Int
 
-from ppl_its.agent.memory import Memory
-from ppl_its.agent.packing import pack
-from ppl_its.agent.programs import ASK, DECIDE, START, Carried, CompiledLearner, Key
+from ppl_its.agent.experience import Experience
+from ppl_its.agent.memory import Memory, Snapshot
+from ppl_its.agent.programs import ASK, DECIDE, START, Programs, key_of
 from ppl_its.agent.watch import Watch
-from ppl_its.errors import InferenceWarning, InputError
+from ppl_its.errors import InferenceWarning
 from ppl_its.inference.pool import Pool
-from ppl_its.learner import Belief, Chain, Knowledge, Offer
-from ppl_its.model.arm_values import Values
-from ppl_its.policies.batches import best_first, thompson_chances, thompson_scores
+from ppl_its.inference.values import Values
+from ppl_its.learner import Belief, Chain, Knowledge, Learner, Offer, outlook
+from ppl_its.model.spec import Sample
+from ppl_its.policies.batches import thompson_chances, thompson_scores
 from ppl_its.policies.registry import Policy, steps_left
+from ppl_its.policies.rule import Outlook
+from ppl_its.policies.thompson import Thompson
 from ppl_its.posterior.fitting import check_draws
 from ppl_its.posterior.tables import among_best
 from ppl_its.problem import checks
+from ppl_its.problem.sparse_features import SparseFeatures
+from ppl_its.problem.table import Options
 from ppl_its.runtime.compiling import float64
-from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.fusing import is_key
 from ppl_its.runtime.size_classes import widened
 from ppl_its.samplers.contract import Adapter
+from ppl_its.samplers.describing import describe_sampler
 from ppl_its.samplers.health import HEALTH, TOLERATED
+
+# Those of N decisions: (N, K, d), or (K, d) if they are the same in all.
+ManyOptions: TypeAlias = Options | SparseFeatures
 
 _FAULTS = {"divergences": "diverged", "stuck": "did not move", "failed_solves": "did not converge"}
 # It keeps a batch's random numbers apart from those of a caller who uses the same seed.
@@ -48,16 +58,52 @@ class Settings:
 
 class SavedChain(NamedTuple):
     layout: str  # the names, shapes and types of the leaves
-    leaves: list[Any]  # of the sampler's state
+    leaves: list[np.ndarray]  # of the sampler's state
     last_theta: np.ndarray
     pool: Pool | None
     pool_is_current: bool
 
 
+@dataclass(frozen=True)
+class Record:
+    """All that an agent's future decisions depend on, for a file, a pickle or a merge."""
+
+    experience: Experience
+    snapshot: Snapshot | None  # None to work the belief out from the experience
+    chain: SavedChain | None
+    counters: dict[str, int]
+    sampler: dict[str, Any]  # See `describe_sampler`.
+    policy: dict[str, Any]  # See `Policy.describe`.
+    seed: int
+    horizon: int | None
+
+
+class _Place(NamedTuple):
+    """A chain, and how many rewards there were at its last draw."""
+
+    chain: Chain
+    rewards_seen: int
+
+
+class _Answer(NamedTuple):
+    """Many draws, which serve again for as long as the knowledge is the same."""
+
+    knowledge: Knowledge
+    before: _Place
+    after: _Place
+    belief: Belief
+
+
+class _Odds(NamedTuple):
+    """A rule and a view by which to choose, and the chances that they give before any floor."""
+
+    policy: Policy
+    view: Outlook
+    chances: Float[np.ndarray, " K"]
+
+
 class Decider:
     """A decision depends only on the seed, and on the knowledge at each decision so far."""
-
-    _drawn: tuple[Knowledge, int, dict[str, Any]] | None  # the last answer of `fresh_draws`
 
     def __init__(
         self,
@@ -68,91 +114,120 @@ class Decider:
         *,
         seed_for_questions: int | None = None,
     ) -> None:
-        self.settings, self.policy, self.watch = settings, settings.policy, Watch()
-        self.decisions, self._has_checked = counters.get("decisions", 0), False
+        self.settings = settings
+        self.policy = settings.policy
+        self.watch = Watch()
+        self.decisions = counters.get("decisions", 0)
+        self._has_checked_certainty = False
         other = settings.seed if seed_for_questions is None else seed_for_questions
-        self._keys = {x: _key(settings.seed if x == DECIDE else other, x) for x in range(3)}
+        self._keys = {stream: key_of(other, stream) for stream in (START, ASK)}
+        self._keys[DECIDE] = key_of(settings.seed, DECIDE)
         self._start(memory, counters, saved)
 
     @property
     def counters(self) -> dict[str, int]:
-        chain = self._chain
-        counts = {"draws": chain.draws, "decisions": self.decisions}
-        counts["rewards_seen"] = chain.state.observed
+        chain, rewards_seen = self._place
+        counts = {"draws": int(chain.draws), "decisions": self.decisions}
+        counts["rewards_seen"] = rewards_seen
         return counts | dict(zip(HEALTH, chain.health.tolist(), strict=True))
 
-    def prepare(self, memory: Memory) -> CompiledLearner:
+    def prepare(self, memory: Memory) -> Programs:
         """Compile, if this size of problem is new. That changes nothing."""
         sampler = self.settings.sampler.online()
-        return CompiledLearner(sampler, self.policy, memory.knowledge.evidence)
+        return Programs(sampler, memory.knowledge.target, self.policy.num_draws)
 
     def adopt(self, memory: Memory) -> None:
         """Take on data of a new shape. If the sampler refuses them, nothing changes."""
         self._start(memory, self.counters, None)
 
     @float64
-    def fill_pool(self) -> None:
-        """Now, so that the first batch or question does not wait for it."""
-        if self._chain.pool is not None:
-            self._commit(*self._next_belief(), 0)
+    def warm_up(self) -> None:
+        """Fill the pool and compile now, so that the first batch or question does not wait."""
+        if self._place.chain.pool is not None:
+            self._commit(*self._next_belief(), decisions=0)
+        count = self.memory.problem.bandit.num_arms
+        if count and self.policy.is_thompson:
+            view = self._one_draw_each(np.zeros((1, count)), np.ones((1, count), bool))
+            self._programs.choose_each(self.policy, self._keys[DECIDE], np.arange(1), view, 1)
 
     @float64
-    def saved(self) -> SavedChain:
-        knowledge, chain = self._knowledge(), self._chain
-        packed = chain.state.packed
-        state = replace(packed, floats=np.asarray(packed.floats)).tree()
-        leaves = [
-            np.asarray(random.key_data(x) if is_key(x) else x) for x in jax.tree.leaves(state)
-        ]
-        last = self._learner.beliefs.get(DECIDE)
-        is_current = last is not None and last[1] is knowledge and last[2].pool is chain.pool
-        pool = chain.pool if chain.pool and chain.pool.drawn else None
-        return SavedChain(_layout(state), leaves, chain.last_theta, pool, is_current)
-
-    @float64
-    def choose(self, options: Any, offered: np.ndarray, top: int) -> np.ndarray:
-        """The best `top` arms of one decision."""
-        knowledge, offer = self._knowledge(), self._offer(options, offered)
-        chain, decision = self._learner.decide(
-            self._keys[DECIDE], self._chain, knowledge, offer, top
+    def record(self) -> Record:
+        knowledge = self._knowledge()
+        chain = self._place.chain
+        leaves = [random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(chain.state)]
+        saved = SavedChain(
+            _layout(chain.state),
+            list(map(np.asarray, leaves)),
+            np.asarray(chain.last_theta),
+            chain.pool if chain.pool and chain.pool.drawn else None,
+            self._has_current_pool(knowledge),
         )
-        self._commit(chain, decision.belief, 1)
-        return decision.arms
+        return Record(
+            self.memory.experience.replica(),
+            self.memory.snapshot(),
+            saved,
+            self.counters,
+            describe_sampler(self.settings.sampler),
+            self.policy.describe(),
+            self.settings.seed,
+            self.settings.horizon,
+        )
+
+    @float64
+    def choose(self, options: Options, offered: Bool[np.ndarray, " K"], top: int) -> list[int]:
+        """The best `top` arms of one decision."""
+        knowledge = self._knowledge()
+        key = self._keys[DECIDE]
+        offer = self._offer(options, offered)
+        if self.policy.num_draws == 1:
+            chain = self._caught_up(DECIDE, self._place)
+            chain, decision = self._learner.decide(key, chain, knowledge, offer, top)
+            self._commit(_Place(chain, self.memory.observed), decision.belief, decisions=1)
+            return decision.arms.tolist()
+        # Such a rule's draws may be there already, if its chances have been asked for.
+        place, belief = self._next_belief()
+        choice = self._learner.choose(key, knowledge, belief, offer, top)
+        self._commit(place, belief, decisions=1)
+        return choice.arms.tolist()
 
     @float64
     def choose_many(
-        self, options: Any, offered: np.ndarray, top: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The best `top` arms for each row of `offered` (N, K), and the chance that each had."""
-        chain, belief = self._next_belief()
-        chances = self.policy.floored(self._chances(belief, options, offered, top), offered, top)
-        seeds = np.random.SeedSequence(
-            self.settings.seed, spawn_key=(_BATCH_STREAM, self.decisions)
-        )
-        rng, rows = np.random.default_rng(seeds), np.arange(len(offered))
-        if top == 1:
-            sums = chances.cumsum(1)
-            arms = (sums > rng.random((len(rows), 1)) * sums[:, -1:]).argmax(1)[:, None]
+        self, options: ManyOptions, offered: Bool[np.ndarray, "N K"], top: int
+    ) -> tuple[Int[np.ndarray, "N top"], Float[np.ndarray, "N top"]]:
+        """The best `top` arms of each decision, and the chance that each of them had."""
+        place, belief = self._next_belief()
+        key = self._keys[DECIDE]
+        if self.policy.is_thompson:
+            chances = self._chances(belief, options, offered, top)
+            view = self._one_draw_each(
+                self._scores_of_picks(belief, options, len(offered)), offered
+            )
+            arms = self._programs.choose_each(self.policy, key, np.arange(len(offered)), view, top)
         else:
-            scores = self._random_scores(belief, options, offered, rng)
-            scores[rng.random(len(rows)) < self.policy.floor] = 0.0
-            arms = best_first(scores, offered, rng)[:, :top]
-        self._commit(chain, belief, len(rows))
-        return arms, chances[rows[:, None], arms].clip(0, 1)
+            chances = np.empty(offered.shape)
+            arms = np.empty((len(offered), top), int)
+            for rows, offer in self._alike(options, offered):
+                odds = self._odds(belief, offer, top)
+                chances[rows] = odds.chances
+                arms[rows] = self._programs.choose_each(odds.policy, key, rows, odds.view, top)
+        self._commit(place, belief, decisions=len(offered))
+        chances = self.policy.floored(chances, offered, top)
+        return arms, np.take_along_axis(chances, arms, 1).clip(0, 1)
 
     @float64
     def chances(
-        self, options: Any, offered: np.ndarray, top: int = 1, num_draws: int | None = None
-    ) -> np.ndarray:
-        """(N, K): of being among the `top` arms of each decision. This changes no decision."""
+        self,
+        options: ManyOptions,
+        offered: Bool[np.ndarray, "N K"],
+        top: int = 1,
+        num_draws: int | None = None,
+    ) -> Float[np.ndarray, "N K"]:
+        """Of being among the `top` arms of each decision. This changes no decision."""
         if self.policy.num_draws > 1:
-            found = self._chances(self._next_belief()[1], options, offered, top)
-            return self.policy.floored(found, offered, top)
+            _, belief = self._next_belief()
+            return self.policy.floored(self._chances(belief, options, offered, top), offered, top)
         if num_draws is None:
-            knowledge, learner = self._knowledge(), self._learner
-            last = learner.beliefs.get(ASK)
-            chain = self._chain if last is None else last[0] if last[1] is knowledge else last[2]
-            belief = learner.believe(self._keys[ASK], chain, knowledge, learner.pool_size)[1]
+            belief = self._belief_for_questions()
         else:
             weights = np.full(checks.integer(num_draws, "num_draws"), 1 / num_draws)
             belief = Belief(self.fresh_draws(num_draws), weights, {})
@@ -161,144 +236,214 @@ class Decider:
         return self.policy.floored(found, offered, top, 1 / (len(belief.weights) + 1))
 
     @float64
-    def certainty(self, options: Any, offered: np.ndarray) -> list[str]:
+    def certainty(self, options: Options, offered: Bool[np.ndarray, " K"]) -> list[str]:
         """A warning, the first time that the chances of a deterministic rule are asked for."""
         policy = self.policy
-        if self._has_checked or policy.floor or policy.num_draws == 1 or offered.sum() < 2:
+        if (
+            self._has_checked_certainty
+            or policy.floor
+            or policy.num_draws == 1
+            or offered.sum() < 2
+        ):
             return []
-        self._has_checked = True
-        certain = getattr(policy.rule, "is_deterministic", None)
-        if certain is None:
-            tries = self._tries(self._next_belief()[1], options, offered)[0]
-            certain = (tries == tries[:1]).all()
+        self._has_checked_certainty = True
+        is_certain = getattr(policy.rule, "is_deterministic", None)
+        if is_certain is None:
+            _, belief = self._next_belief()
+            view = self._view(belief, self._offer(options, offered))
+            scores = self._programs.tries(policy, self._keys[DECIDE], view).values
+            is_certain = (scores == scores[:1]).all()
+        if not is_certain:
+            return []
         return [
             f"The rule {policy.name} is deterministic, so its propensities are 0 or 1, and "
             "its log cannot evaluate another policy. Give it a floor, as in Gittins(floor=0.05)."
-        ] * bool(certain)
+        ]
 
     @float64
-    def fresh_draws(self, count: int) -> dict[str, Any]:
+    def fresh_draws(self, count: int) -> Sample:
         """Of every site, from a copy of the chain. They serve every question until an update."""
         check_draws(self.memory.problem, count, 1)
         knowledge = self._knowledge()
-        if self._drawn is None or self._drawn[0] is not knowledge or self._drawn[1] != count:
-            drawn = self._learner.advance(self._keys[ASK], self._chain, knowledge, count)[1]
-            self._drawn = (knowledge, count, drawn.samples)
-        return self._drawn[2]
+        if knowledge is not self._fresh_knowledge or len(self._fresh["theta"]) != count:
+            chain = self._caught_up(ASK, self._place)
+            sampler = self._learner.sampler
+            _, drawn = self._programs.advance(sampler, self._keys[ASK], chain, knowledge, count)
+            self._fresh: Sample = drawn.samples
+            self._fresh_knowledge: Knowledge | None = knowledge
+        return self._fresh
 
-    def values(self, samples: dict[str, Any]) -> Values:
-        return Values.of(self._learner.evidence.model.family, samples)
+    def values(self, samples: Sample) -> Values:
+        return Values(self._programs.target, samples)
 
     @float64
     def _start(self, memory: Memory, counters: dict[str, int], saved: SavedChain | None) -> None:
-        learner, knowledge = self.prepare(memory), memory.knowledge
-        learner.observed = memory.observed
+        programs = self.prepare(memory)
+        learner = Learner(self.settings.sampler.online(), self.policy, programs)
+        knowledge = memory.knowledge
+        chain = learner.init(self._keys[START], knowledge, programs.pool_size)
         health = np.array([counters.get(name, 0) for name in HEALTH])
-        chain = learner.init(self._keys[START], knowledge)
-        chain = chain._replace(draws=counters.get("draws", 0), health=health)
-        if saved is not None and saved.layout == _layout(like := chain.state.packed.shapes()):
-            chain = _resumed(learner, knowledge, chain, saved, like, counters["rewards_seen"])
-        options = memory.problem.bandit.options
-        if options is not None:  # Compile the rule now, and show a fault in it before any decision.
-            # Thompson sampling needs its program only for a tie, which independent arms never have.
-            theta: Any = np.arange(options.shape[1])[None] * float(isinstance(options, Diagonal))
-            belief = Belief({"theta": theta}, np.ones(1), {})
-            if not self.policy.is_thompson or knowledge.evidence.model.family.part:
-                belief = learner.believe(
-                    self._keys[DECIDE], chain, knowledge, self.policy.num_draws
-                )[1]
-            offer = self._offer(options, np.ones(len(options), bool))
-            learner.choose(self._keys[DECIDE], knowledge, belief, offer, 1)
-        self.memory, self._learner, self._chain = memory, learner, chain
-        self._drawn = None
+        place = _Place(
+            chain._replace(draws=counters.get("draws", 0), health=health), memory.observed
+        )
+        answers: dict[int, _Answer] = {}  # each stream's last
+        if saved is not None and saved.layout == _layout(chain.state):
+            place = _Place(_resumed(place.chain, saved), counters["rewards_seen"])
+            pool = place.chain.pool
+            if saved.pool_is_current and pool is not None and pool is saved.pool:
+                samples, _ = programs.revisit(learner.sampler, place.chain, knowledge, pool.z)
+                answers[DECIDE] = _Answer(knowledge, place, place, Belief(samples, pool.shares, {}))
+        self._try_rule(learner, place.chain, memory)
+        self.memory = memory
+        self._programs = programs
+        self._learner = learner
+        self._place = place
+        self._answers = answers
+        self._fresh_knowledge = None
         self.watch.forget()
 
+    def _try_rule(self, learner: Learner, chain: Chain, memory: Memory) -> None:
+        """Compile the rule now, and show a fault in it before any decision."""
+        bandit = memory.problem.bandit
+        if bandit.num_arms is None:
+            return
+        offered = np.ones(bandit.num_arms, bool)
+        if self.policy.is_thompson:  # It has no faults, so no draw need be made.
+            view = self._one_draw_each(np.zeros(bandit.num_arms), offered)
+            learner.steps.choose(self.policy, self._keys[DECIDE], view, 1)
+        elif bandit.options is not None:
+            offer = self._offer(bandit.options, offered)
+            learner.decide(self._keys[DECIDE], chain, memory.knowledge, offer)
+
     def _knowledge(self) -> Knowledge:
-        knowledge, compiled_for = self.memory.knowledge, self._learner.evidence.rewards
-        rewards = knowledge.evidence.rewards
-        if (rewards.is_separable, rewards.num_rows) != (
-            compiled_for.is_separable,
-            compiled_for.num_rows,
-        ):
-            self.adopt(self.memory)  # Fixed arms have come with features of their own.
-        self._learner.observed = self.memory.observed
+        knowledge = self.memory.knowledge
+        if not self._programs.suits(knowledge.target):
+            self.adopt(self.memory)
         return knowledge
 
-    def _next_belief(self) -> tuple[Chain, Belief]:
-        """The draws for the next decisions, and the chain after them."""
-        knowledge, learner = self._knowledge(), self._learner
-        return learner.believe(self._keys[DECIDE], self._chain, knowledge, learner.pool_size)
+    def _caught_up(self, stream: int, place: _Place) -> Chain:
+        """A batch of rewards may be a surprise, so two draws are discarded for each doubling."""
+        news = abs(self.memory.observed - place.rewards_seen)
+        if news < 2:
+            return place.chain
+        count = 2 * (news.bit_length() - 1)
+        sampler = self._learner.sampler
+        key = self._keys[stream]
+        return self._programs.advance(sampler, key, place.chain, self.memory.knowledge, count)[0]
 
-    def _offer(self, options: Any, offered: np.ndarray) -> Offer:
-        left = steps_left(self.decisions, self.settings.horizon or 0)
-        return Offer(options, offered, self.decisions, left)
+    def _believe(self, stream: int, place: _Place) -> _Answer:
+        knowledge = self.memory.knowledge
+        last = self._answers.get(stream)
+        if last is None or last.knowledge is not knowledge or last.before is not place:
+            chain = self._caught_up(stream, place)
+            count = self._programs.pool_size
+            chain, belief = self._learner.believe(self._keys[stream], chain, knowledge, count)
+            last = _Answer(knowledge, place, _Place(chain, self.memory.observed), belief)
+            self._answers[stream] = last
+        return last
 
-    def _commit(self, chain: Chain, belief: Belief, decisions: int) -> None:
-        before, self._chain = self._chain.health.tolist(), chain
+    def _has_current_pool(self, knowledge: Knowledge) -> bool:
+        last = self._answers.get(DECIDE)
+        pool = self._place.chain.pool
+        if last is None or pool is None:
+            return False
+        return last.knowledge is knowledge and last.after.chain.pool is pool
+
+    def _next_belief(self) -> tuple[_Place, Belief]:
+        """The chain after the draws for the next decisions, and those draws."""
+        if self._has_current_pool(self._knowledge()):
+            return self._place, self._answers[DECIDE].belief
+        answer = self._believe(DECIDE, self._place)
+        return answer.after, answer.belief
+
+    def _belief_for_questions(self) -> Belief:
+        """From a copy of the chain, which then goes its own way with a pool of its own."""
+        knowledge = self._knowledge()
+        last = self._answers.get(ASK)
+        if last is not None and last.knowledge is knowledge:
+            return last.belief
+        return self._believe(ASK, self._place if last is None else last.after).belief
+
+    def _commit(self, place: _Place, belief: Belief, *, decisions: int) -> None:
+        before = self._place.chain.health.tolist()
+        after = place.chain.health.tolist()
+        self._place = place
         self.decisions += decisions
         self.watch.expect(belief.samples, self.memory, was_played=len(belief.weights) == 1)
-        if (after := chain.health.tolist()) == before:
+        if after == before:
             return
+        draws = place.chain.draws
         for name, count, earlier in zip(HEALTH, after, before, strict=True):
             # The next slice step mends a rare divergence.
-            is_many = name != "divergences" or count >= max(32, TOLERATED[name] * chain.draws)
+            is_many = name != "divergences" or count >= max(32, TOLERATED[name] * draws)
             if is_many and count.bit_length() > earlier.bit_length():
                 warnings.warn(
-                    f"'{self.settings.sampler.name}' {_FAULTS[name]} at {count} of {chain.draws} "
+                    f"'{self.settings.sampler.name}' {_FAULTS[name]} at {count} of {draws} "
                     "draws so far, so those may not follow its target. Check the prior against "
                     "the rewards, or try another sampler.",
                     InferenceWarning,
                     stacklevel=5,
                 )
 
-    def _chances(self, belief: Belief, options: Any, offered: np.ndarray, top: int) -> np.ndarray:
-        if options.ndim == 2 and len(offered) > 1:  # Decisions with the same offer are alike.
-            offers, copy_of = np.unique(offered, axis=0, return_inverse=True)
-            found = [self._chances(belief, options, x[None], top) for x in offers]
-            return np.concatenate(found)[copy_of]
-        if self.policy.is_thompson:
+    def _offer(self, options: Options, offered: Bool[np.ndarray, " K"]) -> Offer:
+        left = steps_left(self.decisions, self.settings.horizon or 0)
+        return Offer(options, offered, self.decisions, left)
+
+    def _view(self, belief: Belief, offer: Offer) -> Outlook:
+        return outlook(self.policy, self._programs.target, belief, offer)
+
+    def _one_draw_each(
+        self, scores: Float[np.ndarray, "*N K"], offered: Bool[np.ndarray, "*N K"]
+    ) -> Outlook:
+        left = steps_left(self.decisions, self.settings.horizon or 0)
+        return Outlook(scores[..., None, :], np.ones(1), offered, self.decisions, left)
+
+    def _scores_of_picks(
+        self, belief: Belief, options: ManyOptions, count: int
+    ) -> Float[np.ndarray, "N K"]:
+        """Each decision takes its own draw from the pool, and needs the values under no other."""
+        spawn_key = _BATCH_STREAM, self.decisions
+        rng = np.random.default_rng(np.random.SeedSequence(self.settings.seed, spawn_key=spawn_key))
+        picks = rng.choice(len(belief.weights), count, p=belief.weights)
+        return thompson_scores(self.values(belief.samples)[picks], options)
+
+    def _alike(
+        self, options: ManyOptions, offered: Bool[np.ndarray, "N K"]
+    ) -> Iterator[tuple[Int[np.ndarray, " n"], Offer]]:
+        """The decisions that have the same offer, and that offer."""
+        if options.ndim == 3:
+            for row, own in enumerate(offered):
+                yield np.array([row]), self._offer(options[row], own)
+        elif (offered == offered[:1]).all():
+            yield np.arange(len(offered)), self._offer(options, offered[0])
+        else:
+            offers, kind = np.unique(offered, axis=0, return_inverse=True)
+            ends = np.bincount(kind.ravel()).cumsum()
+            for rows, own in zip(np.split(kind.ravel().argsort(), ends[:-1]), offers, strict=True):
+                yield rows, self._offer(options, own)
+
+    def _chances(
+        self, belief: Belief, options: ManyOptions, offered: Bool[np.ndarray, "N K"], top: int
+    ) -> Float[np.ndarray, "N K"]:
+        if self.policy.is_thompson and options.ndim == 3:  # All at once is far quicker.
             values = self.values(belief.samples)
             return thompson_chances(values, belief.weights, options, offered, top)
         chances = np.empty(offered.shape)
-        for at, offer in enumerate(offered):
-            own = options[at] if options.ndim == 3 else options
-            if top == 1:
-                chances[at] = self._rule("chances", belief, own, offer)[: len(offer)]
-            else:
-                tries, weights = self._tries(belief, own, offer)
-                chances[at] = weights @ among_best(
-                    np.where(offer, tries.clip(-1e308), -np.inf), top
-                )
-        if np.isnan(chances).any():
-            raise InputError(f"the rule {self.policy.name} gave NaN for an arm that is on offer")
+        for rows, offer in self._alike(options, offered):
+            chances[rows] = self._odds(belief, offer, top).chances
         return chances
 
-    def _random_scores(
-        self, belief: Belief, options: Any, offered: np.ndarray, rng: np.random.Generator
-    ) -> np.ndarray:
-        """(N, K): for each decision, one of the scores that `_chances` averages over."""
-        if self.policy.is_thompson:
-            draws = rng.choice(len(belief.weights), len(offered), p=belief.weights)
-            return thompson_scores(self.values(belief.samples)[draws], options)
-        scores = np.empty(offered.shape)
-        for at, offer in enumerate(offered):
-            tries, weights = self._tries(
-                belief, options[at] if options.ndim == 3 else options, offer
-            )
-            scores[at] = rng.choice(tries, p=weights)
-        return scores
-
-    def _tries(self, belief: Belief, options: Any, offered: np.ndarray) -> tuple[Any, Any]:
-        table = self._rule("tries", belief, options, offered)
-        return table[:, : len(offered)], table[:, -1]
-
-    def _rule(self, task: str, belief: Belief, options: Any, offered: np.ndarray) -> np.ndarray:
-        return self._learner.rule(task, self._keys[DECIDE], belief, self._offer(options, offered))
-
-
-def _key(seed: int, stream: int) -> Key:
-    first, second = np.random.SeedSequence(seed).generate_state(2).tolist()
-    return first, second, stream
+    def _odds(self, belief: Belief, offer: Offer, top: int) -> _Odds:
+        """A rule whose chances have no formula is tried many times, and one try is then played."""
+        policy = self.policy
+        view = self._view(belief, offer)
+        if top == 1 and policy.is_built_in and policy.num_draws > 1:
+            return _Odds(policy, view, self._programs.chances(policy, self._keys[DECIDE], view))
+        if not policy.is_thompson:  # Its tries are the draws themselves.
+            view = self._programs.tries(policy, self._keys[DECIDE], view)
+            policy = Policy(Thompson(floor=policy.floor))
+        scores = np.where(offer.offered, view.values.clip(-1e308), -np.inf)
+        return _Odds(policy, view, view.weights @ among_best(scores, top))
 
 
 def _layout(state: Any) -> str:
@@ -306,24 +451,12 @@ def _layout(state: Any) -> str:
     return ";".join(f"{jax.tree_util.keystr(path)}:{x.dtype}{x.shape}" for path, x in leaves)
 
 
-def _resumed(
-    learner: CompiledLearner,
-    knowledge: Knowledge,
-    chain: Chain,
-    saved: SavedChain,
-    like: Any,
-    observed: int,
-) -> Chain:
-    shapes, structure = jax.tree.flatten(like)
-    pairs = zip(saved.leaves, shapes, strict=True)
-    leaves = [random.wrap_key_data(leaf) if is_key(shape) else leaf for leaf, shape in pairs]
-    state = Carried(pack(jax.tree.unflatten(structure, leaves), np), observed)
-    chain = chain._replace(state=state, last_theta=widened(saved.last_theta, len(chain.last_theta)))
-    if (pool := saved.pool) is None or chain.pool is None or pool.z.shape != chain.pool.z.shape:
-        return chain
-    chain = chain._replace(pool=pool)
-    if saved.pool_is_current:
-        samples = learner.reweigh(state, knowledge, pool, pool.z, 0)[1]
-        belief = Belief(samples, pool.weights / pool.weights.sum(), {})
-        learner.beliefs[DECIDE] = (chain, knowledge, chain, belief)
-    return chain
+def _resumed(chain: Chain, saved: SavedChain) -> Chain:
+    fresh, structure = jax.tree.flatten(chain.state)
+    pairs = zip(saved.leaves, fresh, strict=True)
+    leaves = [random.wrap_key_data(leaf) if is_key(like) else leaf for leaf, like in pairs]
+    pool = chain.pool
+    if pool is not None and saved.pool is not None and saved.pool.z.shape == pool.z.shape:
+        pool = saved.pool
+    last_theta = widened(saved.last_theta, len(chain.last_theta))
+    return chain._replace(state=structure.unflatten(leaves), last_theta=last_theta, pool=pool)

@@ -6,10 +6,12 @@ unique among replicas, and each can tell what another has not seen.
 
 import secrets
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from ppl_its.agent.arms import Arms
 from ppl_its.agent.book import (
@@ -23,7 +25,7 @@ from ppl_its.agent.book import (
 )
 from ppl_its.agent.expert_logs import LogBatch
 from ppl_its.errors import InputError
-from ppl_its.inference.fast.reward_statistics import Rewards
+from ppl_its.inference.rewards import Rewards
 from ppl_its.problem import Rows
 
 MAX_DECISIONS = 100_000
@@ -49,95 +51,134 @@ class Experience:
     archive: Archive
     half_life: float | None
     limit: int = MAX_DECISIONS
+    model: Callable[..., None] | None = None  # a user's whole one
     origin: str = field(default_factory=new_name)  # the same for all replicas of one agent
     decisions: Book = field(default_factory=lambda: Book(DECISION_COLUMNS))
     updates: Book = field(default_factory=lambda: Book(OUTCOME_COLUMNS))  # those without an id
-    # By replica: the rows that it has written in each book, and the calls that told it outcomes.
-    decided: dict[str, int] = field(default_factory=dict)
-    updated: dict[str, int] = field(default_factory=dict)
-    told: dict[str, int] = field(default_factory=dict)
+    told: dict[str, int] = field(default_factory=dict)  # by replica, its calls that told outcomes
     silence: float | None = None  # the reward that `expire` presumes, once it has been called
 
     def __post_init__(self) -> None:
-        self.writer, self.clock = new_name(), sum([*self.decided.values(), *self.updated.values()])
+        self.writer = new_name()
+        self.clock = self.decisions.total + self.updates.total
+
+    @property
+    def books(self) -> tuple[Book, Book]:
+        return self.decisions, self.updates
 
     def replica(self) -> "Experience":
-        names = ("decisions", "updates", "decided", "updated", "told")
-        return replace(self, **{name: getattr(self, name).copy() for name in names})
+        return replace(
+            self, decisions=self.decisions.copy(), updates=self.updates.copy(), told=dict(self.told)
+        )
 
-    def add_decisions(self, ids: list[Any] | None, arms: np.ndarray, **columns: Any) -> slice:
-        first, prefix = self.decided.get(self.writer, 0), f"{self.writer}-"
-        names = ids or [f"{prefix}{n}" for n in range(first, first + len(arms))]
-        return self._add(self.decisions, self.decided, arms, id=objects(names), arm=arms, **columns)
+    def add_decisions(
+        self,
+        ids: Sequence[object] | None,
+        arms: Int[np.ndarray, " N"],
+        features: Float[np.ndarray, "N d"] | None,
+        **columns: object,
+    ) -> slice:
+        if ids is None:
+            first = self.decisions.written.get(self.writer, 0)
+            ids = [f"{self.writer}-{n}" for n in range(first, first + len(arms))]
+        return self._add(
+            self.decisions, arms, features, columns | {"id": objects(ids), "arm": arms}
+        )
 
     def add_updates(self, rows: Rows) -> slice:
-        columns = {"reward": rows.rewards, "standing": REPORTED, "learned": True} | self.new_call()
-        return self._add(self.updates, self.updated, rows.arms, features=rows.features, **columns)
+        columns = {"reward": rows.rewards, "standing": REPORTED, "learned": True} | self._new_call()
+        features = None if rows.features is None else np.asarray(rows.features)
+        return self._add(self.updates, np.asarray(rows.arms), features, columns)
 
-    def new_call(self) -> dict[str, Any]:
-        """The columns that mark the outcomes of one more call."""
-        self.told[self.writer] = self.told.get(self.writer, 0) + 1
-        return {"teller": self.writer, "told": self.told[self.writer]}
-
-    def places_of(self, ids: list[Any]) -> np.ndarray:
-        places = self.decisions.find(ids)
-        if (places < 0).any():
-            name = ids[int(places.argmin())]
-            writer, _, digits = str(name).strip().partition("-")
-            why = "is unknown to this agent"
-            if digits.isdecimal() and int(digits) < self.decided.get(writer, 0):
-                why = f"is older than the {self.limit:,} that this agent keeps"
-            elif sum(self.decided.values()) > len(self.decisions):
-                why += f", or older than the {self.limit:,} that it keeps"
-            raise InputError(f"the decision {name!r} {why}; nothing was observed")
-        return places
+    def places_of(self, ids: Sequence[object]) -> Int[np.ndarray, " n"]:
+        book = self.decisions
+        places = book.find(ids)
+        if (places >= 0).all():
+            return places
+        name = ids[int(places.argmin())]
+        writer, _, digits = str(name).strip().partition("-")
+        why = "is unknown to this agent"
+        if digits.isdecimal() and int(digits) < book.written.get(writer, 0):
+            why = f"is older than the {self.limit:,} that this agent keeps"
+        elif book.total > len(book):
+            why += f", or older than the {self.limit:,} that it keeps"
+        raise InputError(f"the decision {name!r} {why}; nothing was observed")
 
     def news_among(
-        self, places: np.ndarray, rewards: np.ndarray, arms: np.ndarray, *, replace: bool
-    ) -> np.ndarray:
+        self,
+        places: Int[np.ndarray, " n"],
+        rewards: Float[np.ndarray, " n"],
+        arms: Int[np.ndarray, " n"],
+        *,
+        replace: bool,
+    ) -> Int[np.ndarray, " m"]:
         """Which of these outcomes change anything. It raises for a contradiction."""
-        book, (_, first, same) = self.decisions, np.unique(places, True, True)
+        book = self.decisions
+        _, first, same = np.unique(places, return_index=True, return_inverse=True)
+        first_rewards = rewards[first][same]
+        disagrees = (rewards != first_rewards) | (arms != arms[first][same])
         is_new = (book["reward"][places] != rewards) | (book["played"][places] != arms)
         is_reported = book["standing"][places] >= REPORTED
-        is_fixed = (is_reported & (not replace)) | book["archived"][places]
-        repeats = (rewards != rewards[first][same]) | (arms != arms[first][same])
-        if (clash := (is_new & is_fixed) | repeats).any():
-            at = int(clash.argmax())
-            earlier = rewards[first][same][at] if repeats[at] else book["reward"][places[at]]
-            now = "another arm" if earlier == rewards[at] else f"{rewards[at]:g}"
+        is_fixed = book["archived"][places] | (is_reported & (not replace))
+        clash = (is_new & is_fixed) | disagrees
+        if not clash.any():
+            return first[(is_new | ~is_reported)[first]]
+        at = int(clash.argmax())
+        earlier = first_rewards[at] if disagrees[at] else book["reward"][places[at]]
+        now = "another arm" if earlier == rewards[at] else f"{rewards[at]:g}"
+        if disagrees[at]:
+            advice = ""
+        elif book["archived"][places[at]]:
+            advice = ". It comes from a file of an earlier format, and cannot be corrected"
+        else:
             advice = ". To correct an outcome, pass replace=True"
-            if book["archived"][places[at]]:
-                advice = ". It comes from a file of an earlier format, and cannot be corrected"
-            raise InputError(
-                f"the decision {book['id'][places[at]]!r} already has the reward {earlier:g}, and "
-                f"now {now}; nothing was observed{advice * (not repeats[at])}"
-            )
-        return first[(is_new | ~is_reported)[first]]
+        raise InputError(
+            f"the decision {book['id'][places[at]]!r} already has the reward {earlier:g}, and "
+            f"now {now}; nothing was observed{advice}"
+        )
 
-    def set_outcomes(self, places: np.ndarray, *, presumed: bool = False, **columns: Any) -> None:
-        book = self.decisions
-        standing = PRESUMED if presumed else np.maximum(book["standing"][places] + 1, REPORTED)
-        for name, values in (columns | {"standing": standing} | self.new_call()).items():
-            book[name][places] = values
+    def report(self, places: Int[np.ndarray, " n"], **columns: np.ndarray) -> None:
+        standing = np.maximum(self.decisions["standing"][places] + 1, REPORTED)
+        self._set_outcomes(places, {**columns, "standing": standing})
 
-    def awaited(self, before: float) -> np.ndarray:
+    def presume(self, places: Int[np.ndarray, " n"], reward: float) -> None:
+        self._set_outcomes(places, {"reward": reward, "standing": PRESUMED})
+
+    def awaited(self, before: float) -> Int[np.ndarray, " n"]:
         """The decisions that were made by that time, and have no outcome."""
         end = self.decisions["time"].searchsorted(before, "right")
         return np.flatnonzero(self.decisions["standing"][:end] == PENDING)
 
+    def _set_outcomes(self, places: Int[np.ndarray, " n"], columns: dict[str, object]) -> None:
+        for name, values in (columns | self._new_call()).items():
+            self.decisions[name][places] = values
+
+    def _new_call(self) -> dict[str, object]:
+        """The columns that mark the outcomes of one more call."""
+        self.told[self.writer] = self.told.get(self.writer, 0) + 1
+        return {"teller": self.writer, "told": self.told[self.writer]}
+
     def _add(
-        self, book: Book, counts: dict[str, int], arms: np.ndarray, /, features: Any, **columns: Any
+        self,
+        book: Book,
+        arms: Int[np.ndarray, " N"],
+        features: Float[np.ndarray, "N d"] | None,
+        columns: dict[str, object],
     ) -> slice:
-        count, first, actions = len(arms), counts.get(self.writer, 0), self.arms.bandit.options
-        if features is not None or "features" in book:
-            columns["features"] = actions[arms] if features is None else features
-        is_first = "features" in columns and "features" not in book
+        count = len(arms)
+        first = book.written.get(self.writer, 0)
+        steps = np.arange(count) if count > 1 else 0
         # A book stays in the order of time even if the clock is set back.
         now = max(time.time(), book["time"][-1]) if len(book) else time.time()
-        steps = np.arange(count) if count > 1 else 0
-        columns |= {"time": now, "tick": steps + (self.clock + 1), "number": steps + first}
-        places = book.append(count, writer=self.writer, played=arms, **columns)
-        if is_first and places.start:
-            book["features"][: places.start] = actions[book["played"][: places.start]]
-        counts[self.writer], self.clock = first + count, self.clock + count
+        columns |= {"time": now, "tick": self.clock + 1 + steps, "number": first + steps}
+        columns |= {"writer": self.writer, "played": arms}
+        had_features = "features" in book
+        if had_features or features is not None:
+            columns["features"] = self.arms.features_of(arms) if features is None else features
+        places = book.append(count, columns)
+        if features is not None and not had_features:
+            earlier = slice(places.start)
+            book["features"][earlier] = self.arms.features_of(book["played"][earlier])
+        book.written[self.writer] = first + count
+        self.clock += count
         return places

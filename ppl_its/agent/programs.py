@@ -1,12 +1,14 @@
-"""The learner for a live agent: its methods that need JAX, as compiled programs.
+"""A learner's `Steps` for a live agent: each is a compiled program that takes and gives NumPy.
 
-Each array that crosses into or out of a program costs about as much as a small draw does. So what
-changes between calls travels as one vector, and what comes back is one table.
+They are compiled one by one, so that another number of options, of arms to return or of draws never
+compiles the sampler again. Each array that crosses into or out of a program takes time. So what
+changes between calls travels as one vector, and the draws come back as one table.
 """
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
+from itertools import accumulate, pairwise
 from threading import Event
 from typing import Any, NamedTuple
 
@@ -15,321 +17,386 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 from jax.flatten_util import ravel_pytree
+from jaxtyping import Float, Int
 
-from ppl_its.agent.packing import Packed, pack
 from ppl_its.errors import InputError
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.fast.padding import trimmed
-from ppl_its.inference.pool import Pool, revisit
-from ppl_its.learner import Belief, Chain, Knowledge, Learner, Offer, outlook, rule_key
-from ppl_its.model.arm_values import linear_values
-from ppl_its.model.rewards.family import Family
+from ppl_its.inference.target import Target
+from ppl_its.learner import TRACED, Chain, Choice, Knowledge, Steps, rule_key
 from ppl_its.model.spec import Sample
-from ppl_its.policies.registry import Policy, resolve
+from ppl_its.policies.registry import Policy
+from ppl_its.policies.rule import Outlook
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.compiling import compiled, compiled_all, float64
 from ppl_its.runtime.cores import in_threads
 from ppl_its.runtime.executables import Program
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.linalg import pytree, static
-from ppl_its.runtime.seeds import as_key
+from ppl_its.runtime.seeds import as_key, seed_words
 from ppl_its.runtime.size_classes import size_class
 from ppl_its.samplers.chains import Drawn, no_draw_error
-from ppl_its.samplers.contract import Adapter, Info
+from ppl_its.samplers.contract import Adapter
+from ppl_its.samplers.health import HEALTH
 
-# Separate streams of random numbers, so that asking an agent never changes what it does.
-START, DECIDE, ASK = range(3)
-_HEADER = 6  # a key's three words, the first draw's number, the count, and the choices' weight
-_MOST_DRAWS, _MOST_CELLS = 50, 8192  # in one table
-# A pool for Thompson sampling: this many draws of a small problem, and fewer where they are dear.
-_LARGE_POOL, _SMALL_POOL, _SMALLEST_POOL, _POOL_CELLS = 1000, 256, 32, 4_000_000
+# Separate streams of random numbers, so that asking an agent never changes what it does. Each row
+# of a batch has one of its own, from `ROWS` on.
+START, DECIDE, ASK, ROWS = range(4)
+_MOST_DRAWS = 50  # in one table
+_MOST_CELLS = 8192
+# A pool for Thompson sampling has this many draws of a small problem, and fewer of a dear one.
+_LARGE_POOL = 1000
+_SMALL_POOL = 256
+_SMALLEST_POOL = 32
+_POOL_CELLS = 4_000_000
 # From so many draws a chain forks. The branches do not go by the cores, or the draws would too.
-_MANY_DRAWS, _BRANCHES = 100, 4
+_MANY_DRAWS = 100
+_BRANCHES = 4
+_ROWS_AT_ONCE = 128  # of a batch, unless they would have more than `_POOL_CELLS` values
 
-Key = tuple[int, int, int]  # two words from a seed, and a stream
+
+def key_of(seed: int, stream: int) -> Int[np.ndarray, " 3"]:
+    """What `Programs` takes for a key: two words from a seed, and a stream."""
+    return np.append(seed_words(seed), stream).astype(np.int64)
 
 
-class Carried(NamedTuple):
-    """An agent's `Chain.state`."""
+def stream_key(words: Int[Array, " 3"], number: int | Int[Array, ""]) -> Array:
+    """The JAX key of `key_of`. `fold_in` counts to 2³², and a service may outlive that."""
+    key = as_key(words[:2].astype(jnp.uint32))
+    return random.fold_in(random.fold_in(key, words[2]), number >> 32)
 
-    packed: Packed  # the sampler's
-    observed: int  # the rewards that it has met
+
+class News(NamedTuple):
+    """What changes between two calls of the sampler, beside its state."""
+
+    key: Int[AnyArray, " 3"]
+    first: int | Int[AnyArray, ""]  # the number of the first draw to make
+    num_draws: int | Int[AnyArray, ""]
+    choice_weight: float | Float[AnyArray, ""] | None
+    last_theta: Float[AnyArray, " d"]
+    rewards: list[AnyArray]  # the leaves of the target's store
 
 
 @pytree
 class DrawTable:
-    """The chain's new faults, and then a row for each draw with its sites one after another."""
+    """The chain's new faults, and then a row for each draw with its columns one after another."""
 
-    numbers: Array
-    columns: tuple[tuple[str, tuple[int, ...]], ...] = static()  # each site's name and shape
+    numbers: Float[Array, " cells"]
+    # Each column's group, which is a field of `Drawn`, its name and its shape.
+    columns: tuple[tuple[str, str, tuple[int, ...]], ...] = static()
 
 
-class CompiledLearner(Learner):
-    """For one model and one shape of rewards. Call it in `float64`, with `observed` up to date."""
+class _Stretch(NamedTuple):
+    """Some draws of one chain."""
+
+    state: Any  # after them
+    rows: Float[np.ndarray, "n width"]
+    faults: Int[np.ndarray, " 3"]
+
+
+class Programs(Steps):
+    """For one sampler, one model and one shape of rewards. Call it in `float64`."""
 
     @float64
-    def __init__(self, sampler: Adapter, policy: Policy, evidence: Evidence) -> None:
-        super().__init__(sampler, policy)
-        sampler.check(evidence)
-        self.evidence, sized = evidence, sampler.sized(evidence, spare_arms=1)
-        self.observed, self._sized = 0, jax.device_put(sized)
-        self._constants = jax.tree.leaves(self._sized)  # Flattening them each time is slow.
-        self._has_own_reward = evidence.model.family.part is not None
-        self._blank, self._places = _layout(evidence, sized)
-        self._rules: dict[tuple, Program] = {}
-        self.beliefs: dict[int, tuple[Chain, Knowledge, Chain, Belief]] = {}  # each stream's last
-        self.pool_size = policy.num_draws
-        if policy.num_draws == 1:
-            cells = sized.dim * (1 + sized.model.num_experts + sized.model.num_groups)
-            size = _LARGE_POOL if sized.is_small or not sampler.has_frame else _SMALL_POOL
-            self.pool_size = max(_SMALLEST_POOL, min(size, _POOL_CELLS // cells))
+    def __init__(self, sampler: Adapter, target: Target, num_draws: int) -> None:
+        """`num_draws` are those that the policy takes."""
+        sampler.check(target)
+        self.target = target
+        self._shapes = _shapes_of_rewards(target)
+        self._sampler = sampler
+        # A rule's own draws stay one chain's, as they are in `simulate`.
+        self._forking_streams = (ASK, DECIDE) if num_draws == 1 else (ASK,)
+        sized = sampler.sized(target, spare_arms=1)
+        self.pool_size = _pool_size(sampler, sized) if num_draws == 1 else num_draws
+        self._nowhere = np.full(sized.dim, np.nan)
+        self._constants = jax.device_put(jax.tree.leaves(sized))  # Flattening them again is slow.
+        self._blank, self._places = _layout(target, sized)
+        self._rules: dict[tuple[object, ...], Program] = {}
 
-        def others(packed: Packed) -> list[tuple]:
-            found: list[tuple] = [(_advance, (sized, packed, self._blank))]
+        def others(state: Any) -> list[tuple]:
+            found: list[tuple] = [(_advance, (sized, state, self._blank))]
             if sampler.has_frame:
-                z = np.zeros((self.pool_size, *sampler.position(packed.shapes())[1].shape))
-                found.append((_revisit, (sized, packed, self._blank, z)))
+                _, z = sampler.position(state)
+                points = np.zeros((self.pool_size, *z.shape))
+                found.append((_revisit, (sized, state, self._blank, points)))
             return found
 
-        self._init, self._advance, *self._revisit = compiled_all(
-            _init, sampler, (sized, self._blank), others
-        )
-        table = self._advance.out_info[1]
-        sizes = [math.prod(shape) for _, shape in table.columns]
-        self._width, spans = sum(sizes), np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-        self._piece = (table.numbers.size - 3) // self._width
-        # Where each site's entries lie in a row, with and without the padding.
-        places = {k: at.reshape(shape) for (k, shape), at in zip(table.columns, spans, strict=True)}
-        sites = trimmed({name: at for name, at in places.items() if "/" not in name}, evidence)
-        self._columns, self._sites = (jax.tree.map(_quick_index, x) for x in (places, sites))
-        self._frame_size = places["chain/z"].size if sampler.has_frame else 0
+        programs = compiled_all(_start, sampler, (sized, self._blank), others)
+        self._start, self._advance, *self._revisit = programs
+        _, table = self._advance.out_info
+        edges = [0, *accumulate(math.prod(shape) for *_, shape in table.columns)]
+        self._columns = {
+            (group, name): (slice(*span), shape)
+            for (group, name, shape), span in zip(table.columns, pairwise(edges), strict=True)
+        }
+        self._width = edges[-1]
+        self._theta, _ = self._columns["samples", "theta"]
+        self._piece = (table.numbers.size - len(HEALTH)) // self._width
 
-    def init(self, key: Key, knowledge: Knowledge, pool_size: int = 0) -> Chain:
-        nowhere = np.full(self._sized.dim, np.nan)
-        packed = self._init(self._sized, self._news(key, knowledge, 0, 0, nowhere))
-        pool = None
-        if self.sampler.has_frame:
-            pool = Pool.empty(self.pool_size, self._frame_size, np)
-        return Chain(Carried(packed, self.observed), 0, nowhere, np.zeros(3, int), pool)
+    def suits(self, target: Target) -> bool:
+        """Rewards change their shape if they outgrow it, or if fixed arms come with features."""
+        return _shapes_of_rewards(target) == self._shapes
 
-    def believe(
-        self, key: Key, chain: Chain, knowledge: Knowledge, count: int
-    ) -> tuple[Chain, Belief]:
-        """A pool that is up to date is used again, and so is the answer to a repeated question."""
-        if count > 1 and (last := self.beliefs.get(key[2])) and last[1] is knowledge:
-            if chain is last[0]:
-                return last[2:]
-            if chain.pool is not None and chain.pool is last[2].pool:
-                return chain, last[3]
-        found = super().believe(key, chain, knowledge, count)
-        if count > 1:
-            self.beliefs[key[2]] = (chain, knowledge, *found)
-        return found
+    def start(self, sampler: Adapter, key: AnyArray, knowledge: Knowledge) -> Chain:
+        state = self._start(self._constants, self._news(key, knowledge, range(0), self._nowhere))
+        return Chain(state, 0, self._nowhere, np.zeros(len(HEALTH), int))
 
     def advance(
-        self, key: Key, chain: Chain, knowledge: Knowledge, count: Any, most: int | None = None
+        self,
+        sampler: Adapter,
+        key: AnyArray,
+        chain: Chain,
+        knowledge: Knowledge,
+        count: int | Int[AnyArray, ""],
+        most: int | None = None,
     ) -> tuple[Chain, Drawn]:
-        (packed, observed), number, last, health, pool = chain
-        # A batch of rewards may be a surprise, so some draws after one are discarded.
-        discarded = 2 * (max(abs(self.observed - observed), 1).bit_length() - 1)
-        numbers = range(number, number + discarded + int(count))
-        # A rule's own draws stay one chain's, as they are in `simulate`.
-        may_fork = self.sampler.has_frame and (key[2] == ASK or self.policy.num_draws == 1)
-        if may_fork and count >= _MANY_DRAWS:
-            packed, rows, faults = self._forked(key, knowledge, packed, last, numbers, discarded)
-        else:
-            packed, rows, faults = self._run(key, knowledge, packed, last, numbers)
-        rows = rows[discarded:]
-        z = rows[:, self._columns["chain/z"]] if most else None
-        samples: Any = {name: rows[:, at] for name, at in self._sites.items()}
-        state, last = Carried(packed, self.observed), rows[-1, self._columns["theta"]]
-        return Chain(state, numbers.stop, last, health + faults, pool), Drawn(samples, {}, z)
+        numbers = range(chain.draws, int(chain.draws + count))
+        forks = count >= _MANY_DRAWS and sampler.has_frame and key[2] in self._forking_streams
+        run = self._forked if forks else self._run
+        state, rows, faults = run(key, knowledge, chain.state, chain.last_theta, numbers)
+        samples = self.target.trimmed(self._group(rows, "samples"))
+        z = None if most is None else self._group(rows, "z")["z"]
+        after = Chain(state, numbers.stop, rows[-1, self._theta], chain.health + faults, chain.pool)
+        return after, Drawn(samples, {}, z)
 
-    def reweigh(
-        self, state: Carried, knowledge: Knowledge, pool: Pool, z: Any, fresh: Any
-    ) -> tuple[Pool, Sample]:
-        def evaluate(z: np.ndarray) -> tuple[Sample, np.ndarray]:
-            news = self._news((0, 0, 0), knowledge, 0, 0, np.zeros(self._sized.dim))
-            found = self._revisit[0](self._constants, state.packed, news, z)
-            samples, log_density = jax.tree.map(np.asarray, found)
-            return trimmed(samples, self.evidence), log_density
+    def revisit(
+        self, sampler: Adapter, chain: Chain, knowledge: Knowledge, z: Float[AnyArray, "n size"]
+    ) -> tuple[Sample, Float[np.ndarray, " n"]]:
+        news = self._news(np.zeros(3), knowledge, range(0), self._nowhere)
+        found = self._revisit[0](self._constants, chain.state, news, z)
+        samples, log_density = jax.tree.map(np.asarray, found)
+        return self.target.trimmed(samples), log_density
 
-        return pool.refreshed(z, fresh, evaluate)
+    def choose(self, policy: Policy, key: AnyArray, view: Outlook, top: int) -> Choice:
+        arms = self._rule(_choose if top == 1 else _rank, policy, key, view)
+        _require_sound(policy, arms.min() >= 0)
+        return Choice(arms[..., :top], True, {})
 
-    def choose(
-        self, key: Key, knowledge: Knowledge, belief: Belief, offer: Offer, top: int
-    ) -> tuple[Any, Any, Info]:
-        rule: Any = self.policy.rule
-        if top == 1 and self.policy.is_thompson and not (rule.floor or self._has_own_reward):
-            # A program would take a fifth of the step, and only a tie needs its random numbers.
-            linear = linear_values(belief.samples["theta"], offer.options)[0]
-            scores = rule.scores_of_each(self.evidence.model.family.sign * linear)
-            scores = np.where(offer.offered, scores, -np.inf)
-            if len(best := (scores == scores.max()).nonzero()[0]) == 1:
-                return best, True, {}
-        found = self.rule("choose" if top == 1 else "rank", key, belief, offer)
-        if not found[0]:
-            raise InputError(f"the rule {self.policy.name} gave NaN for an arm that is on offer")
-        return found[1 : 1 + top], True, {}
+    def choose_each(
+        self, policy: Policy, key: np.ndarray, rows: Int[np.ndarray, " N"], view: Outlook, top: int
+    ) -> Int[np.ndarray, "N top"]:
+        """`choose` for some rows of a batch, each with its own key.
 
-    def rule(self, task: str, key: Key, belief: Belief, offer: Offer) -> np.ndarray:
-        """What `_rule` gives, for any number of options."""
-        family, count = self.evidence.model.family, len(offer.offered)
+        They share one view, unless its values and what is offered have a first axis over them.
+        """
+        keys = np.tile(key, (len(rows), 1))
+        keys[:, 2] = ROWS + rows
+        is_shared = view.offered.ndim == 1
+        if is_shared and len(rows) == 1:
+            return np.asarray(self.choose(policy, keys[0], view, top).arms)[None]
+        cells = len(view.weights) * size_class(view.offered.shape[-1] + 1)
+        size = min(_ROWS_AT_ONCE, max(1, _POOL_CELLS // (4 * cells)))
+        found = []
+        for start in range(0, len(rows), size):
+            at = np.arange(start, start + size).clip(max=len(rows) - 1)
+            own = (
+                view
+                if is_shared
+                else view._replace(values=view.values[at], offered=view.offered[at])
+            )
+            found.append(self.choose(policy, keys[at], own, top).arms)
+        return np.concatenate(found)[: len(rows)]
+
+    def chances(self, policy: Policy, key: np.ndarray, view: Outlook) -> Float[np.ndarray, " K"]:
+        """`Policy.chances`."""
+        chances = self._rule(_chances, policy, key, view)[: len(view.offered)]
+        _require_sound(policy, not np.isnan(chances).any())
+        return chances
+
+    def tries(self, policy: Policy, key: np.ndarray, view: Outlook) -> Outlook:
+        """`Policy.tries`, as a view whose values are the scores."""
+        table = self._rule(_tries, policy, key, view)
+        scores = table[:, : len(view.offered)]
+        _require_sound(policy, not np.isnan(scores[:, view.offered]).any())
+        return view._replace(values=scores, weights=table[:, -1])
+
+    def _rule(
+        self, function: Callable[..., Array], policy: Policy, key: AnyArray, view: Outlook
+    ) -> np.ndarray:
+        count = view.offered.shape[-1]
         # A user's rule may count the arms, and so sees no padding.
-        width = size_class(count + 1) if self.policy.is_built_in else count
-        table = np.zeros((len(belief.weights) + 1, width + 1))
-        table[0, :count], table[1:, width] = offer.offered, belief.weights
-        table[1:, :count] = linear_values(belief.samples["theta"], offer.options)
-        news = np.concatenate([(*key, offer.step, offer.steps_left), table], axis=None)
-        own = {} if family.part is None else {k: belief.samples[k] for k in family.part.names}
-        if (program := self._rules.get((task, table.shape))) is None:
-            program = compiled(_rule, (self.policy, family, task, table.shape), news, own)
-            self._rules[task, table.shape] = program
-        return np.asarray(program(news, own))
+        width = size_class(count + 1) if policy.is_built_in else count
+        padded = Outlook(
+            _with_columns(view.values, width),
+            view.weights,
+            _with_columns(view.offered, width),
+            np.int64(view.step),
+            np.float64(view.steps_left),
+        )
+        kind = function, policy, key.shape, padded.values.shape
+        if kind not in self._rules:
+            self._rules[kind] = compiled(function, policy, key, padded)
+        return np.asarray(self._rules[kind](key, padded))
 
     def _run(
         self,
-        key: Key,
+        key: AnyArray,
         knowledge: Knowledge,
-        packed: Packed,
-        last: np.ndarray,
+        state: Any,
+        last_theta: AnyArray,
         numbers: range,
         stop: Event | None = None,
-    ) -> tuple[Packed, np.ndarray, np.ndarray]:
-        """The state after the draws with these numbers, a row for each, and their faults."""
-        tables, faults = [], np.zeros(3, int)
-        for first in numbers[:: self._piece]:
-            size = min(self._piece, numbers.stop - first)
-            news = self._news(key, knowledge, first, size, last)
-            packed, table = self._advance(self._constants, packed, news)
-            flat = np.asarray(table.numbers)
-            tables.append(flat[3 : 3 + size * self._width].reshape(size, -1))
-            thetas = tables[-1][:, self._columns["theta"]]
-            if not np.isfinite(thetas).all():
-                stats = {k: tables[-1][None, :, at] for k, at in self._columns.items() if "/" in k}
-                raise no_draw_error(
-                    self.sampler, {k.removeprefix("info/"): x for k, x in stats.items()}
-                )
-            last, faults = thetas[-1], faults + flat[:3].astype(int)
+    ) -> _Stretch:
+        """The draws with these numbers."""
+        pieces = []
+        faults = np.zeros(len(HEALTH), int)
+        for at in range(0, len(numbers), self._piece):
+            piece = numbers[at : at + self._piece]
+            news = self._news(key, knowledge, piece, last_theta)
+            state, table = self._advance(self._constants, state, news)
+            cells = np.asarray(table.numbers)
+            faults += cells[: len(HEALTH)].astype(int)
+            rows = cells[len(HEALTH) :].reshape(-1, self._width)[: len(piece)]
+            if not np.isfinite(rows[:, self._theta]).all():
+                stats = {name: x[None] for name, x in self._group(rows, "info").items()}
+                raise no_draw_error(self._sampler, stats)
+            pieces.append(rows)
+            last_theta = rows[-1, self._theta]
             if stop is not None and stop.is_set():  # Another branch has failed, or Ctrl-C came.
                 break
-        return packed, tables[0] if len(tables) == 1 else np.concatenate(tables), faults
+        return _Stretch(state, pieces[0] if len(pieces) == 1 else np.concatenate(pieces), faults)
 
     def _forked(
-        self,
-        key: Key,
-        knowledge: Knowledge,
-        packed: Packed,
-        last: np.ndarray,
-        numbers: range,
-        discarded: int,
-    ) -> tuple[Packed, np.ndarray, np.ndarray]:
-        """As `_run`, but after its first kept draw the chain forks, so as to use several cores."""
-        stem = self._run(key, knowledge, packed, last, numbers[: discarded + 1])
-        rest, last = numbers[discarded + 1 :], stem[1][-1, self._columns["theta"]]
-        size = -(-len(rest) // _BRANCHES)
-        parts = [rest[at : at + size] for at in range(0, len(rest), size)]
-        branch = partial(self._run, key, knowledge, stem[0], last, stop=(stop := Event()))
-        branches = in_threads(branch, parts, on_exit=stop.set)
-        states, rows, faults = zip(stem, *branches, strict=True)
-        return states[-1], np.concatenate(rows), np.sum(faults, 0)
+        self, key: AnyArray, knowledge: Knowledge, state: Any, last_theta: AnyArray, numbers: range
+    ) -> _Stretch:
+        """As `_run`, but after its first draw the chain forks, so as to use several cores."""
+        stem = self._run(key, knowledge, state, last_theta, numbers[:1])
+        size = math.ceil((len(numbers) - 1) / _BRANCHES)
+        parts = [numbers[at : at + size] for at in range(1, len(numbers), size)]
+        stop = Event()
+        branch = partial(
+            self._run, key, knowledge, stem.state, stem.rows[0, self._theta], stop=stop
+        )
+        stretches = [stem, *in_threads(branch, parts, on_exit=stop.set)]
+        rows = np.concatenate([x.rows for x in stretches])
+        return _Stretch(stretches[-1].state, rows, np.sum([x.faults for x in stretches], 0))
+
+    def _group(self, rows: Float[np.ndarray, "n width"], group: str) -> dict[str, Any]:
+        return {
+            name: rows[:, span].reshape(len(rows), *shape)
+            for (own, name), (span, shape) in self._columns.items()
+            if own == group
+        }
 
     def _news(
-        self, key: Key, knowledge: Knowledge, number: int, count: int, last_theta: np.ndarray
-    ) -> np.ndarray:
-        news, rewards = self._blank.copy(), jax.tree.leaves(knowledge.evidence.rewards)
-        header = (*key, number, count, knowledge.choice_weight)
-        news[self._places] = np.concatenate([header, last_theta, *rewards], axis=None)
-        return news
+        self, key: AnyArray, knowledge: Knowledge, numbers: range, last_theta: AnyArray
+    ) -> Float[np.ndarray, " news"]:
+        rewards = jax.tree.leaves(knowledge.target.rewards)
+        news = News(key, numbers.start, len(numbers), knowledge.choice_weight, last_theta, rewards)
+        vector = self._blank.copy()
+        vector[self._places] = np.concatenate(jax.tree.leaves(news), axis=None)
+        return vector
 
 
-def _quick_index(places: np.ndarray) -> Any:
-    """A number or a slice for these places if there is one, since those copy nothing."""
-    if places.ndim == 1 and len(places) and (np.diff(places) == 1).all():
-        return slice(int(places[0]), int(places[-1]) + 1)
-    return places if places.ndim else int(places)
+def _require_sound(policy: Policy, is_sound: bool) -> None:
+    if not is_sound:
+        raise InputError(f"the rule {policy.name} gave NaN for an arm that is on offer")
 
 
-def _layout(real: Evidence, sized: Evidence) -> tuple[np.ndarray, np.ndarray]:
-    """The news at the padded sizes, and the places in it of the real entries."""
-    header = np.zeros(_HEADER + sized.dim)
-    wholes, parts = ([header, *jax.tree.leaves(x.rewards)] for x in (sized, real))
-    places, start = [], 0
+def _shapes_of_rewards(target: Target) -> list[tuple[int, ...]]:
+    return [x.shape for x in jax.tree.leaves(target.rewards)]
+
+
+def _cells(target: Target) -> int:
+    """About how many numbers a draw has."""
+    return target.dim * (1 + target.model.num_experts + target.model.num_groups)
+
+
+def _pool_size(sampler: Adapter, target: Target) -> int:
+    size = _LARGE_POOL if target.is_small or not sampler.has_frame else _SMALL_POOL
+    return max(_SMALLEST_POOL, min(size, _POOL_CELLS // _cells(target)))
+
+
+def _with_columns(array: AnyArray, width: int) -> np.ndarray:
+    """Padded with zeros. `np.pad` would take a tenth of a small problem's step."""
+    padded = np.zeros((*array.shape[:-1], width), array.dtype)
+    padded[..., : array.shape[-1]] = array
+    return padded
+
+
+def _no_news(target: Target, dim: int) -> News:
+    zero = np.zeros((), int)
+    return News(np.zeros(3, int), zero, zero, 0.0, np.zeros(dim), jax.tree.leaves(target.rewards))
+
+
+def _layout(real: Target, sized: Target) -> tuple[np.ndarray, np.ndarray]:
+    """The news as a vector at the padded sizes, and the places in it of the real entries."""
+    wholes = jax.tree.leaves(_no_news(sized, sized.dim))
+    parts = jax.tree.leaves(_no_news(real, sized.dim))
+    places = []
+    start = 0
     for whole, part in zip(wholes, parts, strict=True):
         index = start + np.arange(np.size(whole)).reshape(np.shape(whole))
         places.append(index[tuple(map(slice, np.shape(part)))])
         start += np.size(whole)
-    return np.concatenate(wholes, axis=None), np.concatenate(places, axis=None)
+    return np.concatenate(wholes, axis=None, dtype=float), np.concatenate(places, axis=None)
 
 
-def stream_key(words: Array, number: Any) -> Array:
-    """The JAX key for a `Key`. `fold_in` counts to 2³², and a service may outlive that."""
-    key = as_key(words[:2].astype(jnp.uint32))
-    return random.fold_in(random.fold_in(key, words[2].astype(int)), number >> 32)
+def _opened(target: Target, vector: Float[Array, " news"]) -> tuple[News, Knowledge]:
+    """The news, with a key of JAX's in it, and the knowledge that they make."""
+
+    def opened() -> News:
+        _, unravel = ravel_pytree(_no_news(target, target.dim))
+        news = unravel(vector)
+        return news._replace(key=stream_key(news.key, news.first))
+
+    # Unless they are fused, the slices take a quarter of a small problem's step.
+    news = fused(opened, target.is_small)()
+    rewards = jax.tree.unflatten(jax.tree.structure(target.rewards), news.rewards)
+    return news, Knowledge(target.with_rewards(rewards), news.choice_weight)
 
 
-def _opened(evidence: Evidence, packed: Packed | None, news: Array) -> tuple:
-    """The key, the chain, the count of draws and the knowledge."""
-
-    def unpacked() -> tuple:
-        header, last, sums = jnp.split(news, [_HEADER, _HEADER + evidence.dim])
-        number, count = header[3:5].astype(int)
-        chain = Chain(packed and packed.tree(), number, last, jnp.zeros(3, int))
-        rewards = ravel_pytree(evidence.rewards)[1](sums)
-        return (
-            stream_key(header, number),
-            chain,
-            count,
-            rewards,
-            header[5] * evidence.choices.counts,
-        )
-
-    # Unless they are fused, the dozens of slices take a quarter of a small problem's step.
-    *rest, rewards, counts = fused(unpacked, evidence.is_small)()
-    choices = replace(evidence.choices, counts=counts)
-    return *rest, Knowledge(replace(evidence, rewards=rewards, choices=choices))
+def _start(sampler: Adapter, target: Target, vector: Array) -> Any:
+    news, knowledge = _opened(target, vector)
+    return TRACED.start(sampler, random.fold_in(news.key, 0), knowledge).state
 
 
-def _init(sampler: Adapter, evidence: Evidence, news: Array) -> Packed:
-    key, _, _, knowledge = _opened(evidence, None, news)
-    return pack(Learner(sampler, resolve("thompson")).init(random.fold_in(key, 0), knowledge).state)
+def _advance(sampler: Adapter, target: Target, state: Any, vector: Array) -> tuple[Any, DrawTable]:
+    news, knowledge = _opened(target, vector)
+    most = min(_MOST_DRAWS, max(1, _MOST_CELLS // (2 * _cells(target))))
+    chain = Chain(state, news.first, news.last_theta, jnp.zeros(len(HEALTH), int))
+    chain, drawn = TRACED.advance(sampler, news.key, chain, knowledge, news.num_draws, most)
+    columns = {("samples", name): x for name, x in drawn.samples.items()}
+    columns |= {("info", name): x for name, x in drawn.info.items()}
+    if drawn.z is not None:
+        columns["z", "z"] = drawn.z
 
-
-def _advance(sampler: Adapter, evidence: Evidence, packed: Packed, news: Array) -> tuple:
-    key, chain, count, knowledge = _opened(evidence, packed, news)
-    cells = 2 * evidence.dim * (1 + evidence.model.num_experts + evidence.model.num_groups)
-    most = min(_MOST_DRAWS, max(1, _MOST_CELLS // cells))
-    chain, drawn = Learner(sampler, resolve("thompson")).advance(key, chain, knowledge, count, most)
-    columns = drawn.samples | {f"info/{name}": x for name, x in drawn.info.items()}
-    columns |= {} if drawn.z is None else {"chain/z": drawn.z}
-
-    def results() -> tuple[Packed, Array]:
+    def numbers() -> Array:
         rows = [x.reshape(most, math.prod(x.shape[1:])) for x in columns.values()]
-        numbers = jnp.concatenate([chain.health, jnp.concatenate(rows, 1, float).ravel()])
-        return pack(chain.state), numbers
+        return jnp.concatenate([chain.health, jnp.concatenate(rows, 1, float).ravel()])
 
-    packed, numbers = fused(results, evidence.is_small)()
-    return packed, DrawTable(numbers, tuple((name, x.shape[1:]) for name, x in columns.items()))
-
-
-def _revisit(sampler: Adapter, evidence: Evidence, packed: Packed, news: Array, z: Array) -> tuple:
-    _, chain, _, knowledge = _opened(evidence, packed, news)
-    return revisit(sampler.position(chain.state)[0], z, knowledge.evidence)
+    layout = tuple((*column, x.shape[1:]) for column, x in columns.items())
+    return chain.state, DrawTable(fused(numbers, target.is_small)(), layout)
 
 
-def _rule(static: tuple[Policy, Family, str, tuple[int, int]], news: Array, own: Sample) -> Array:
-    """A flag and the arms, to "choose" or "rank"; the arms' "chances"; or "tries" and weights."""
-    policy, family, task, shape = static
+def _revisit(
+    sampler: Adapter, target: Target, state: Any, vector: Array, z: Array
+) -> tuple[Sample, AnyArray]:
+    news, knowledge = _opened(target, vector)
+    chain = Chain(state, news.first, news.last_theta, jnp.zeros(len(HEALTH), int))
+    return TRACED.revisit(sampler, chain, knowledge, z)
 
-    def run() -> Array:
-        table, step = news[5:].reshape(shape), news[3].astype(int)
-        offer = Offer(None, table[0, :-1] > 0, step, news[4])
-        view = outlook(policy, family, table[1:, :-1], Belief(own, table[1:, -1], {}), offer)
-        key = rule_key(stream_key(news, step), step)
-        if task == "chances":
-            return policy.chances(key, view)
-        if task == "tries":
-            return jnp.column_stack(policy.tries(key, view))
-        arms, is_sound, _ = policy.choose(key, view, 1 if task == "choose" else shape[1] - 1)
-        return jnp.concatenate([is_sound[None], arms], dtype=int)
 
-    return fused(run, task == "choose" and shape[0] == 2 and shape[1] < 1000)()
+def _choose(policy: Policy, words: Array, view: Outlook, top: int = 1) -> Int[Array, "*N top"]:
+    """The arms for one key, or for each of N. They are −1 where a score was NaN."""
+
+    def one(words: Array, values: Array, offered: Array) -> Array:
+        own = view._replace(values=values, offered=offered)
+        choice = TRACED.choose(policy, stream_key(words, view.step), own, top)
+        return jnp.where(choice.is_sound, choice.arms, -1)
+
+    if words.ndim == 1:
+        is_tiny = len(view.values) == 1 and len(view.offered) < 1000
+        return fused(one, is_tiny)(words, view.values, view.offered)
+    axis = None if view.offered.ndim == 1 else 0
+    return jax.vmap(one, (0, axis, axis))(words, view.values, view.offered)
+
+
+def _rank(policy: Policy, words: Array, view: Outlook) -> Int[Array, "*N K"]:
+    return _choose(policy, words, view, view.offered.shape[-1])
+
+
+def _chances(policy: Policy, words: Array, view: Outlook) -> Float[Array, " K"]:
+    return policy.chances(rule_key(stream_key(words, view.step), view.step), view)
+
+
+def _tries(policy: Policy, words: Array, view: Outlook) -> Float[Array, "n K+1"]:
+    return jnp.column_stack(policy.tries(rule_key(stream_key(words, view.step), view.step), view))

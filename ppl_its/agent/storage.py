@@ -15,58 +15,54 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ppl_its.agent.arms import AddedArm, Arms
 from ppl_its.agent.book import DECISION_COLUMNS, OUTCOME_COLUMNS, Book, objects
-from ppl_its.agent.deciding import SavedChain
+from ppl_its.agent.deciding import Record, SavedChain
 from ppl_its.agent.experience import Archive, Experience
 from ppl_its.agent.expert_logs import LogBatch
-from ppl_its.agent.memory import Snapshot
-from ppl_its.agent.record import Record
-from ppl_its.agent.stored_rewards import Arrays, read_rewards, reward_arrays, under
-from ppl_its.agent.upgrading import upgraded
+from ppl_its.agent.memory import Logged, Snapshot
+from ppl_its.agent.upgrading import Header, upgraded
 from ppl_its.errors import InputError
 from ppl_its.inference.pool import Pool
+from ppl_its.inference.rewards import Arrays, Folding, under
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.model.parts import name_of
-from ppl_its.policies import registry as policies
 from ppl_its.problem import Bandit, Demonstrations, Problem, serialising
-from ppl_its.problem.names import as_text
+from ppl_its.problem.names import Name, as_text
 from ppl_its.runtime.diagonal import Diagonal, compact
 from ppl_its.runtime.files import atomic
 from ppl_its.runtime.versions import library_versions
-from ppl_its.samplers.describing import described_sampler
 
 FORMAT_VERSION = 3
 _MAGIC = b"ppl-its agent\n"
-Parts = Callable[..., Any] | Mapping[Any, Callable[..., Any]] | None
-_OF_THE_RECORD = ("counters", "sampler", "policy", "seed", "horizon")
-_OF_THE_EXPERIENCE = ("half_life", "limit", "origin", "decided", "updated", "told", "silence")
-_BOOKS = {"decisions": DECISION_COLUMNS, "updates": OUTCOME_COLUMNS}
+# One function for all who had one, or one for each expert by name.
+Parts = Callable[..., object] | Mapping[Name, Callable[..., object]] | None
+
+
+class Code(NamedTuple):
+    """The user's functions, which a file knows only by their names."""
+
+    model: Callable[..., None] | None
+    prior: Parts
+    reward: Parts
+    choice: Parts
+    belief: Parts
 
 
 def write(path: str | os.PathLike[str], record: Record) -> None:
-    experience, snapshot, chain = record.experience, record.snapshot, record.chain
-    assert snapshot is not None and chain is not None
-    arrays: Arrays = {"last_theta": chain.last_theta}
-    header = {"versions": library_versions()} | _problem_data(experience, arrays)
-    header |= {name: getattr(record, name) for name in _OF_THE_RECORD}
-    header |= {name: getattr(experience, name) for name in _OF_THE_EXPERIENCE}
-    header |= {name: _book_data(name, getattr(experience, name), arrays) for name in _BOOKS}
-    header |= {"archive": experience.archive[1:], "now": snapshot.now, "added": snapshot.added}
-    arrays |= reward_arrays("archive", experience.archive.rewards)
-    arrays |= reward_arrays("rewards", snapshot.rewards)
-    arrays |= {k: x for k in ("centre", "settled") if (x := getattr(snapshot, k)) is not None}
-    header |= {"chain_layout": chain.layout, "pool_is_current": chain.pool_is_current}
-    arrays |= {f"chain/{i}": leaf for i, leaf in enumerate(chain.leaves)}
-    arrays |= {f"pool/{k}": x for k, x in chain.pool._asdict().items()} if chain.pool else {}
-
-    archive = io.BytesIO()
+    arrays: Arrays = {}
+    header: Header = {"versions": library_versions()}
+    header |= _arms_data(record.experience.arms, arrays)
+    header |= _logs_data(record.experience, arrays)
+    header |= _experience_data(record.experience, arrays)
+    header |= _state_data(record, arrays)
     arrays["header"] = np.frombuffer(json.dumps(header, default=_plain).encode(), np.uint8)
+    archive = io.BytesIO()
     np.savez_compressed(archive, **arrays)
     payload = archive.getvalue()
     with atomic(path) as temporary:
@@ -74,52 +70,123 @@ def write(path: str | os.PathLike[str], record: Record) -> None:
         temporary.write_bytes(_MAGIC + lines.encode() + payload)
 
 
-def _problem_data(experience: Experience, arrays: Arrays) -> dict[str, Any]:
-    """The first bandit, the arms added since, and the logs. This adds to `arrays`."""
-    arms, demos = experience.arms, list[Any]()
-    bandit, encoding = arms.first
-    cov = compact(bandit.prior_cov)
-    arrays["prior_cov"] = (
-        bandit.prior_cov if bandit.actions is None else getattr(cov, "entries", cov)
-    )
+def read(path: str | os.PathLike[str], code: Code) -> tuple[Record, Logged | None]:
+    """The record, and what its logs give if that had to be worked out."""
+    payload = _verified(Path(path))
+    try:
+        with np.load(io.BytesIO(payload), allow_pickle=False) as archive:
+            arrays = dict(archive)
+        header = json.loads(arrays["header"].tobytes())
+        _put_code(header, code)
+        arms = _arms(header, arrays)
+        demos = [
+            _log(arms.bandit, entry, under(arrays, f"demos/{j}/"))
+            for j, entry in enumerate(header["demos"])
+        ]
+        chain = _chain(header, arrays)
+        if "log_batches" not in header:
+            digest = hashlib.sha256(payload).hexdigest()
+            return upgraded(header, arrays, arms, demos, chain, digest), None
+        logs = _batches(header, arrays, demos)
+    except _WrongCode as error:
+        raise InputError(f"{path} {error}") from None
+    except _DAMAGE as error:
+        raise InputError(f"{path} does not hold a whole agent: {error}") from error
+    logged = Logged.of(arms, logs, header["half_life"], code.model)
+    try:
+        return _record(header, arrays, arms, logs, chain, logged, code), logged
+    except _DAMAGE as error:
+        raise InputError(
+            f"{path} does not hold its rewards as this model keeps them: {error!r}"
+        ) from error
+
+
+_DAMAGE = (KeyError, TypeError, ValueError, IndexError)
+
+
+class _WrongCode(Exception):
+    """The file is sound, and the call to `load` is not."""
+
+
+# Each of these gives some entries of the header, and adds to `arrays`.
+
+
+def _arms_data(arms: Arms, arrays: Arrays) -> Header:
+    """The first bandit, and the arms added since."""
+    bandit = arms.first_bandit
+    cov = bandit.prior_cov if bandit.actions is None else compact(bandit.prior_cov)
+    arrays["prior_cov"] = cov.entries if isinstance(cov, Diagonal) else cov
     if bandit.noise_ratios is not None:
         arrays["noise_ratios"] = bandit.noise_ratios
     if bandit.actions is not None and not bandit.is_independent:
-        arrays["actions"] = bandit.actions
-    fields = {name: getattr(bandit, name) for name in ("names", "feature_names", "reward", "costs")}
-    parts = {name: x for name in ("prior", "reward") if callable(x := getattr(bandit, name))}
-    fields |= {name: {"part": name_of(x)} for name, x in parts.items()}
-    for name in ("prior_mean", "prior_scale", "noise_sd"):
-        fields[name] = serialising.encode(getattr(bandit, name))
-    for batch in experience.logs:
-        chosen = Problem.of(arms.bandit, batch.demos).chosen
-        for j, log in enumerate(batch.demos):
-            columns = {
-                name: getattr(log, name) for name in ("rewards", "available", "features", "counts")
-            }
-            columns |= {"arms": chosen[j], "belief_cov": log.expert.belief_cov}
-            prefix = f"demos/{len(demos)}"
-            arrays |= {f"{prefix}/{name}": x for name, x in columns.items() if x is not None}
-            arrays |= {} if batch.ages is None else {f"ages/{len(demos)}": batch.ages[j]}
-            expert = serialising.encode_expert(replace(log.expert, belief_cov=None))
-            demos.append({"name": log.name, "expert": expert})
+        arrays["actions"] = np.asarray(bandit.actions)
+    fields = {
+        "names": bandit.names,
+        "feature_names": bandit.feature_names,
+        "reward": {"part": name_of(bandit.reward)} if callable(bandit.reward) else bandit.reward,
+        "costs": bandit.costs,
+        "prior_mean": serialising.encode(bandit.prior_mean),
+        "prior_scale": serialising.encode(bandit.prior_scale),
+        "noise_sd": serialising.encode(bandit.noise_sd),
+    }
+    if bandit.prior is not None:
+        fields["prior"] = {"part": name_of(bandit.prior)}
     return {
         "bandit": fields,
         "independent": bandit.is_independent,
-        "encoding": encoding and encoding.to_data(),
+        "encoding": arms.first_encoding and arms.first_encoding.to_data(),
         "added_arms": arms.added,
         "turns": list(arms.turns.items()),
-        "demos": demos,
-        "log_batches": [(*batch[:3], len(batch.demos)) for batch in experience.logs],
-        "records": [
-            (name, serialising.encode_expert(expert))
-            for name, expert in (experience.logs[0].records or {}).items()
-        ],
     }
 
 
-def _book_data(name: str, book: Book, arrays: Arrays) -> dict[str, Any]:
-    """Its columns of text and raw cells. This adds the others to `arrays`."""
+def _logs_data(experience: Experience, arrays: Arrays) -> Header:
+    demos: list[Header] = []
+    for batch in experience.logs:
+        chosen = Problem.of(experience.arms.bandit, batch.demos).chosen
+        for j, log in enumerate(batch.demos):
+            columns = {
+                "arms": chosen[j],
+                "rewards": log.rewards,
+                "available": log.available,
+                "features": log.features,
+                "counts": log.counts,
+                "belief_cov": log.expert.belief_cov,
+            }
+            prefix = f"demos/{len(demos)}"
+            arrays |= {f"{prefix}/{k}": np.asarray(x) for k, x in columns.items() if x is not None}
+            if batch.ages is not None:
+                arrays[f"ages/{len(demos)}"] = batch.ages[j]
+            expert = serialising.encode_expert(replace(log.expert, belief_cov=None))
+            demos.append({"name": log.name, "expert": expert})
+    records = experience.logs[0].records or {}
+    return {
+        "demos": demos,
+        "log_batches": [(x.name, x.time, x.tick, len(x.demos)) for x in experience.logs],
+        "records": [(name, serialising.encode_expert(x)) for name, x in records.items()],
+    }
+
+
+def _experience_data(experience: Experience, arrays: Arrays) -> Header:
+    archive = experience.archive
+    arrays |= archive.rewards.as_arrays("archive")
+    return {
+        "archive": (archive.tick, archive.size, archive.told),
+        "half_life": experience.half_life,
+        "limit": experience.limit,
+        "model": experience.model and {"part": name_of(experience.model)},
+        "origin": experience.origin,
+        "decisions": _book_data("decisions", experience.decisions, arrays),
+        "decided": experience.decisions.written,
+        "updates": _book_data("updates", experience.updates, arrays),
+        "updated": experience.updates.written,
+        "told": experience.told,
+        "silence": experience.silence,
+    }
+
+
+def _book_data(name: str, book: Book, arrays: Arrays) -> Header:
+    """Its columns of text and raw cells go in the header."""
     data = {}
     for column, values in book.rows().items():
         if column in ("writer", "teller", "headers"):  # These repeat.
@@ -131,71 +198,39 @@ def _book_data(name: str, book: Book, arrays: Arrays) -> dict[str, Any]:
     return data
 
 
-def _plain(value: Any) -> Any:
+def _state_data(record: Record, arrays: Arrays) -> Header:
+    snapshot, chain = record.snapshot, record.chain
+    assert snapshot is not None and chain is not None
+    arrays |= snapshot.rewards.as_arrays("rewards")
+    places = {"centre": snapshot.folding.centre, "settled": snapshot.folding.settled}
+    arrays |= {name: x for name, x in places.items() if x is not None}
+    arrays["last_theta"] = chain.last_theta
+    arrays |= {f"chain/{i}": leaf for i, leaf in enumerate(chain.leaves)}
+    if chain.pool is not None:
+        arrays |= {f"pool/{name}": np.asarray(x) for name, x in chain.pool._asdict().items()}
+    return {
+        "now": snapshot.now,
+        "added": snapshot.folding.added,
+        "chain_layout": chain.layout,
+        "pool_is_current": chain.pool_is_current,
+        "counters": record.counters,
+        "sampler": record.sampler,
+        "policy": record.policy,
+        "seed": record.seed,
+        "horizon": record.horizon,
+    }
+
+
+def _plain(value: object) -> object:
     """A cell of a raw row, or a NumPy number, as JSON data."""
     if pd.isna(value) is True:
         return None
-    if isinstance(value, np.ndarray | np.generic | set | frozenset):
-        return list(value) if isinstance(value, set | frozenset) else value.tolist()
-    return as_text(value)
+    if isinstance(value, set | frozenset):
+        return list(value)
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else as_text(value)
 
 
-def code_of(path: Any, record: Record, sampler: Any, policy: Any) -> list[Any]:
-    """The sampler and the rule: those given, or else the record's if they are built in."""
-    found = []
-    for role, given, make in (
-        ("sampler", sampler, described_sampler),
-        ("policy", policy, policies.described),
-    ):
-        saved = getattr(record, role)
-        if given is None and "settings" not in saved:
-            raise InputError(
-                f"{path} was saved with your own {role}, {saved.get('class', saved['name'])}; "
-                f"pass it again as load(path, {role}=...)"
-            )
-        found.append(make(saved) if given is None else given)
-    return found
-
-
-def read(path: str | os.PathLike[str], **parts: Parts) -> Record:
-    payload = _verified(Path(path))
-    try:
-        with np.load(io.BytesIO(payload), allow_pickle=False) as archive:
-            return _record(dict(archive), parts, hashlib.sha256(payload).hexdigest())
-    except _WrongParts as error:
-        raise InputError(f"{path} {error}") from None
-    except (KeyError, TypeError, ValueError, IndexError) as error:
-        raise InputError(f"{path} does not hold a whole agent: {error}") from error
-
-
-class _WrongParts(Exception):
-    """The file is sound, and the call to `load` is not."""
-
-
-def _with_parts(header: dict[str, Any], parts: Mapping[str, Parts]) -> None:
-    """Put each of the user's functions where the header has its name."""
-    owners: list[tuple[Any, Any]] = [(None, header["bandit"])]
-    for j, entry in enumerate(header["demos"]):
-        owners.append((f"expert {j}" if entry["name"] is None else entry["name"], entry["expert"]))
-    for role, given in parts.items():
-        wanted = [(name, x) for name, x in owners if isinstance(x.get(role), dict)]
-        names = sorted({fields[role]["part"] for _, fields in wanted})
-        if given is not None and not wanted:
-            raise _WrongParts(f"was saved with no {role} function; leave {role}= out")
-        if len(names) > 1 and not isinstance(given, Mapping):
-            raise _WrongParts(
-                f"has experts with different {role} functions ({', '.join(names)}); pass them "
-                f"again as load(path, {role}={{expert's name: function}})"
-            )
-        for name, fields in wanted:
-            function = given.get(name) if isinstance(given, Mapping) else given
-            if function is None:
-                whose = "" if name is None else f" for {name!r}"
-                raise _WrongParts(
-                    f"was saved with your own {role}{whose}, {fields[role]['part']}, and holds no "
-                    f"code; pass it again as load(path, {role}=...)"
-                )
-            fields[role] = function
+# Reading.
 
 
 def _verified(path: Path) -> bytes:
@@ -209,76 +244,125 @@ def _verified(path: Path) -> bytes:
                 f"{path} has format {int(version[1])}, from a newer ppl_its; this version reads "
                 f"formats up to {FORMAT_VERSION}, so upgrade it"
             )
-        digest, payload = file.readline(80), file.read()
+        digest = file.readline(80)
+        payload = file.read()
     if not version or digest != hashlib.sha256(payload).hexdigest().encode() + b"\n":
         raise InputError(f"{path} is damaged: it was cut short or altered after it was saved")
     return payload
 
 
-def _record(arrays: Arrays, parts: Mapping[str, Parts], digest: str) -> Record:
-    header = json.loads(arrays["header"].tobytes())
-    _with_parts(header, parts)
-    added = (AddedArm(*x) for x in header.get("added_arms", ()))
-    arms = reduce(Arms.with_arm, added, _first_arms(header, arrays))
-    demos = [
-        _log(arms.bandit, x, under(arrays, f"demos/{j}/")) for j, x in enumerate(header["demos"])
-    ]
-    leaves, pool = under(arrays, "chain/"), under(arrays, "pool/")
-    chain = SavedChain(
-        header["chain_layout"],
-        [leaves[str(i)] for i in range(len(leaves))],
-        arrays["last_theta"],
-        Pool(**pool) if pool else None,
-        header.get("pool_is_current", False),
-    )
-    if "log_batches" not in header:
-        return upgraded(header, arrays, arms, demos, chain, digest)
-    batches, first = [], 0
-    for name, time, tick, count in header["log_batches"]:
-        ages = tuple(arrays[k] for j in range(first, first + count) if (k := f"ages/{j}") in arrays)
-        batches.append(
-            LogBatch(name, time, tick, tuple(demos[first : first + count]), ages or None)
-        )
-        first += count
-    if records := {name: serialising.decode_expert(x) for name, x in header.get("records", ())}:
-        batches[0] = batches[0]._replace(records=records)
-    fields: dict[str, Any] = {name: header[name] for name in _OF_THE_EXPERIENCE}
-    fields |= {name: _book(name, header[name], arrays) for name in _BOOKS}
-    experience = Experience(
-        replace(arms, turns=dict(header["turns"])),
-        tuple(batches),
-        Archive(read_rewards(arms.bandit, arrays, "archive"), *header["archive"]),
-        **fields,
-    )
-    rewards = read_rewards(arms.bandit, arrays, "rewards")
-    centres = arrays.get("centre"), arrays.get("settled")
-    snapshot = Snapshot(rewards, header["now"], *centres, header["added"])
-    return Record(experience, snapshot, chain, **{name: header[name] for name in _OF_THE_RECORD})
+def _put_code(header: Header, code: Code) -> None:
+    """Put each of the user's functions where the header has its name."""
+    owners: list[tuple[Name | None, Header]] = [(None, header), (None, header["bandit"])]
+    for j, entry in enumerate(header["demos"]):
+        owners.append((f"expert {j}" if entry["name"] is None else entry["name"], entry["expert"]))
+    owners += header.get("records", ())
+    for role, given in code._asdict().items():
+        wanted = [(name, x) for name, x in owners if isinstance(x.get(role), dict)]
+        names = sorted({fields[role]["part"] for _, fields in wanted})
+        if given is not None and not wanted:
+            raise _WrongCode(f"was saved with no {role} function; leave {role}= out")
+        if len(names) > 1 and not isinstance(given, Mapping):
+            raise _WrongCode(
+                f"has experts with different {role} functions ({', '.join(names)}); pass them "
+                f"again as load(path, {role}={{expert's name: function}})"
+            )
+        for name, fields in wanted:
+            function = given.get(name) if isinstance(given, Mapping) else given
+            if function is None:
+                whose = "" if name is None else f" for {name!r}"
+                raise _WrongCode(
+                    f"was saved with your own {role}{whose}, {fields[role]['part']}, and holds no "
+                    f"code; pass it again as load(path, {role}=...)"
+                )
+            fields[role] = function
 
 
-def _first_arms(header: dict[str, Any], arrays: Arrays) -> Arms:
+def _arms(header: Header, arrays: Arrays) -> Arms:
     options = {name: serialising.decode(value) for name, value in header["bandit"].items()}
-    options["noise_ratios"] = arrays.get("noise_ratios")
-    cov, coded = arrays["prior_cov"], header.get("encoding")
-    actions = Diagonal(np.ones(len(cov))) if header.get("independent") else arrays.get("actions")
-    encoding = Encoding.from_data(coded) if coded else None
+    options |= {"noise_ratios": arrays.get("noise_ratios"), "prior_cov": arrays["prior_cov"]}
+    actions: np.ndarray | Diagonal | None = arrays.get("actions")
+    if header.get("independent"):
+        actions = Diagonal(np.ones(len(arrays["prior_cov"])))
+    encoding = Encoding.from_data(header["encoding"]) if header.get("encoding") else None
     if encoding is None or header["independent"]:
-        return Arms.of(Bandit(actions, prior_cov=cov, **options), encoding)
-    return Arms.of(LogBandit(actions, prior_cov=cov, encoding=encoding, **options), encoding)
+        first = Arms.of(Bandit(actions, **options), encoding)
+    else:
+        first = Arms.of(LogBandit(actions, encoding=encoding, **options), encoding)
+    arms = reduce(Arms.with_arm, (AddedArm(*x) for x in header.get("added_arms", ())), first)
+    return replace(arms, turns=dict(header.get("turns", ())))
 
 
-def _log(bandit: Bandit, entry: dict[str, Any], columns: Arrays) -> Demonstrations:
+def _log(bandit: Bandit, entry: Header, columns: Arrays) -> Demonstrations:
     fields = entry["expert"] | {"belief_cov": columns.pop("belief_cov", None)}
     if bandit.names is not None:
         columns["arms"] = objects(bandit.names)[columns["arms"]]
     return Demonstrations(**columns, expert=serialising.decode_expert(fields), name=entry["name"])
 
 
-def _book(name: str, data: dict[str, list[Any]], arrays: Arrays) -> Book:
+def _batches(header: Header, arrays: Arrays, demos: list[Demonstrations]) -> tuple[LogBatch, ...]:
+    batches = []
+    first = 0
+    for name, time, tick, count in header["log_batches"]:
+        own = range(first, first + count)
+        ages = tuple(arrays[f"ages/{j}"] for j in own if f"ages/{j}" in arrays)
+        batches.append(LogBatch(name, time, tick, tuple(demos[j] for j in own), ages or None))
+        first += count
+    records = {name: serialising.decode_expert(x) for name, x in header.get("records", ())}
+    return batches[0]._replace(records=records or None), *batches[1:]
+
+
+def _chain(header: Header, arrays: Arrays) -> SavedChain:
+    leaves = under(arrays, "chain/")
+    pool = under(arrays, "pool/")
+    return SavedChain(
+        header["chain_layout"],
+        [leaves[str(i)] for i in range(len(leaves))],
+        arrays["last_theta"],
+        Pool(**pool) if pool else None,
+        header.get("pool_is_current", False),
+    )
+
+
+def _record(
+    header: Header,
+    arrays: Arrays,
+    arms: Arms,
+    logs: tuple[LogBatch, ...],
+    chain: SavedChain,
+    logged: Logged,
+    code: Code,
+) -> Record:
+    store = logged.target.rewards
+    decisions = _columns("decisions", header["decisions"], arrays)
+    updates = _columns("updates", header["updates"], arrays)
+    experience = Experience(
+        arms,
+        logs,
+        Archive(store.restored(arrays, "archive", arms.bandit), *header["archive"]),
+        half_life=header["half_life"],
+        limit=header["limit"],
+        model=code.model,
+        origin=header["origin"],
+        decisions=Book(DECISION_COLUMNS, decisions, header["decided"]),
+        updates=Book(OUTCOME_COLUMNS, updates, header["updated"]),
+        told=header["told"],
+        silence=header["silence"],
+    )
+    folding = Folding(arrays.get("centre"), arrays.get("settled"), header["added"])
+    snapshot = Snapshot(store.restored(arrays, "rewards", arms.bandit), header["now"], folding)
+    settings = (header[name] for name in ("counters", "sampler", "policy", "seed", "horizon"))
+    return Record(experience, snapshot, chain, *settings)
+
+
+def _columns(name: str, data: Header, arrays: Arrays) -> Arrays:
+    """Of a book."""
     columns = under(arrays, f"{name}/")
     for column, values in data.items():
-        values = list(map(tuple, values)) if column == "headers" else values
-        # A code of −1 stands for None.
-        repeated = column in columns
-        columns[column] = objects([*values, None])[columns[column] if repeated else slice(-1)]
-    return Book(_BOOKS[name], columns)
+        if column == "headers":
+            values = list(map(tuple, values))
+        if column in columns:  # It repeats, and so has codes, of which −1 stands for None.
+            columns[column] = objects([*values, None])[columns[column]]
+        else:
+            columns[column] = objects(values)
+    return columns

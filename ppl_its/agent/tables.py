@@ -1,17 +1,18 @@
 """An agent's tables: the raw rows that it decides on, and its journal."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float, Int
 
 from ppl_its.agent.arms import Arms
-from ppl_its.agent.book import Book, Columns, key_of, objects
+from ppl_its.agent.book import Book, Columns, key_of, keys_of, objects
 from ppl_its.errors import InputError
-from ppl_its.io.encoding import Encoding
+from ppl_its.io.encoding import Encoded, Encoding
 from ppl_its.io.journals import MARKER
 from ppl_its.problem import checks, limits
 from ppl_its.problem.sparse_features import SparseFeatures
@@ -20,57 +21,81 @@ from ppl_its.runtime.text import listed
 _OWN = ("decision_id", "arm", "propensity", "reward", "time", "position", MARKER)
 _KEPT = "kept:"  # before the header of a column that is only carried along
 # pandas takes as long to make an index of text as to make the rest of a small table.
-_ANSWER = [pd.Index(["decision_id", "arm", "propensity", "position"][:size]) for size in (3, 4)]
+_ANSWER = pd.Index(["decision_id", "arm", "propensity"])
+_RANKED_ANSWER = pd.Index([*_ANSWER, "position"])
+
+
+class Request(NamedTuple):
+    """The arguments of `Agent.decide`."""
+
+    rows: pd.DataFrame | int
+    ids: object
+    keep: str | Iterable[str] | None
+    k: int
 
 
 class Asked(NamedTuple):
-    """N decisions to make."""
+    """N decisions to make, each of k arms."""
 
     features: SparseFeatures | None
-    available: np.ndarray | None  # (N, K)
+    available: Bool[np.ndarray, "N K"] | None
     labels: pd.Index
-    ids: list[Any] | None
+    ids: list[str | int] | None
     headers: tuple[str, ...]
     cells: np.ndarray  # (N,): for the journal, each decision's raw rows
+    k: int
 
-
-def asked(rows: Any, arms: Arms, ids: Any, keep: Any) -> Asked:
-    bandit, encoding = arms.bandit, arms.encoding
-    keep = [keep] if isinstance(keep, str) else list(keep or ())
-    is_count = isinstance(rows, numbers.Integral)
-    if not (is_count or isinstance(rows, pd.DataFrame)):
-        raise InputError(f"decide takes a DataFrame or a count, not a {type(rows).__name__}")
-    index = pd.RangeIndex(checks.integer(rows, "the count", 0)) if is_count else rows.index
-    table: Any = {} if is_count else rows
-    named = [*keep, ids] if isinstance(ids, str) else keep
-    if encoding is None and (bandit.actions is None or any(x not in named for x in table)):
-        raise InputError(
-            "to decide on raw rows, make the agent by Agent.from_log; else use select, or for "
-            "fixed arms decide(count)"
+    def take(self, at: Int[np.ndarray, " n"]) -> "Asked":
+        return self._replace(
+            features=None if self.features is None else self.features[at],
+            available=None if self.available is None else self.available[at],
+            labels=self.labels[at],
+            ids=None if self.ids is None else objects(self.ids)[at].tolist(),
+            cells=self.cells[at],
         )
-    if is_count and encoding is not None and bandit.actions is None:
-        raise InputError(f"decide needs a DataFrame with the columns {list(encoding.columns)}")
+
+    def row_ids(self) -> np.ndarray | None:
+        """(N, k): the ids of the journal's rows."""
+        if self.ids is None:
+            return None
+        if self.k == 1:
+            return objects(self.ids)[:, None]
+        ids = (f"{name}/{position}" for name in self.ids for position in range(1, self.k + 1))
+        return objects(ids).reshape(-1, self.k)
+
+
+def asked(request: Request, arms: Arms) -> Asked:
+    rows, ids = request.rows, request.ids
+    keep = [request.keep] if isinstance(request.keep, str) else list(request.keep or ())
+    table = _table_of(rows, arms, [*keep, ids] if isinstance(ids, str) else keep)
     if absent := [name for name in keep if name not in table]:
         raise InputError(f"keep names {listed(absent)}, which the rows lack")
-    features, available, group = None, None, np.arange(len(index))
-    headers, read = tuple[str, ...](), np.empty((len(index), 0))
-    if is_count or encoding is None or not len(index):
-        size = len(index) * (bandit.num_arms or 1)
-        limits.within(size, limits.MAX_CELLS, "decisions × arms", "decide in smaller batches")
+    if arms.encoding is not None and isinstance(rows, pd.DataFrame) and len(rows):
+        read = arms.encoding.encode(rows)
     else:
-        features, available, index, headers, read, group = encoding.encode(rows)
-    keep = [name for name in keep if name not in headers]
-    if clash := [name for name in keep if name in _OWN + ("cost",) * bandit.costs]:
+        size = len(table) * (arms.bandit.num_arms or 1)
+        limits.within(size, limits.MAX_CELLS, "decisions × arms", "decide in smaller batches")
+        read = Encoded(
+            None, None, table.index, (), np.empty((len(table), 0)), np.arange(len(table))
+        )
+
+    keep = [name for name in keep if name not in read.headers]
+    own = (*_OWN, "cost") if arms.bandit.costs else _OWN
+    if clash := [name for name in keep if name in own]:
         raise InputError(f"the journal has a column {listed(clash)} of its own; rename yours")
-    read = np.hstack([read, table[keep].to_numpy(object)]) if keep else read
-    headers += tuple(f"{_KEPT}{name}" for name in keep)
-    cells = by_decision(read, group) if headers else np.full(len(index), None)
-    ids = table[ids] if isinstance(ids, str) and ids in table else ids
-    ids = _ids(ids, None if is_count else rows.index, index, group)
-    return Asked(features, available, index, ids, headers, cells)
+    headers = (*read.headers, *(f"{_KEPT}{name}" for name in keep))
+    cells = np.hstack([read.cells, table[keep].to_numpy(object)]) if keep else read.cells
+    cells = by_decision(cells, read.group) if headers else np.full(len(read.index), None)
+
+    if isinstance(ids, str) and ids in table:
+        ids = table[ids]
+    if isinstance(ids, pd.Series) and isinstance(rows, pd.DataFrame):
+        ids = _aligned_ids(ids, rows.index, read.index)
+    names = None if ids is None else _ids(ids, len(read.index), read.group)
+    return Asked(read.sparse, read.available, read.index, names, headers, cells, request.k)
 
 
-def by_decision(cells: np.ndarray, group: np.ndarray) -> np.ndarray:
+def by_decision(cells: np.ndarray, group: Int[np.ndarray, " rows"]) -> np.ndarray:
     """The rows of each decision. As arrays, they give the garbage collector nothing to search."""
     sizes = np.bincount(group)
     if len(sizes) == len(cells):
@@ -78,42 +103,18 @@ def by_decision(cells: np.ndarray, group: np.ndarray) -> np.ndarray:
     return objects(np.split(cells[group.argsort(kind="stable")], sizes.cumsum()[:-1]))
 
 
-def _ids(ids: Any, rows: pd.Index | None, labels: pd.Index, group: np.ndarray) -> list[Any] | None:
-    """One for each decision, from one for each decision or for each of the raw `rows`."""
-    if ids is None:
-        return None
-    if isinstance(ids, pd.Series) and rows is not None and not ids.index.equals(rows):
-        wanted = labels if len(ids) == len(labels) else rows
-        if ids.index.is_unique and len(ids) == len(wanted) and wanted.isin(ids.index).all():
-            ids = ids.loc[wanted]
-        elif not ids.index.equals(pd.RangeIndex(len(ids))):
-            raise InputError(
-                "the labels of ids are not those of the rows; pass .to_numpy() to go by position"
-            )
-    found = objects([ids] if isinstance(ids, str) or not isinstance(ids, Iterable) else ids)
-    if len(found) == len(group) != len(labels):
-        each, found = found, found[np.unique(group, return_index=True)[1]]
-        if (each != found[group]).any():
-            raise InputError("ids must be the same for all the rows of one decision")
-    if len(found) != len(labels):
-        raise InputError(f"ids has {len(found)} entries, but there are {len(labels)} decisions")
-    plain = [x.item() if isinstance(x, np.generic) else x for x in found]
-    if any(pd.isna(x) is True or not key_of(x) for x in plain):
-        raise InputError("ids has a missing entry")
-    plain = [x if isinstance(x, str | int) else key_of(x) for x in plain]
-    if (again := pd.Index(list(map(key_of, plain)), object).duplicated()).any():
-        raise InputError(f"ids has {plain[again.argmax()]!r} twice; give each decision its own")
-    return plain
-
-
-def retried(book: Book, asked: Asked, ids: list[Any] | None, k: int) -> np.ndarray:
-    """(N, k): where the journal has each decision already, or −1."""
+def retried(book: Book, asked: Asked) -> Int[np.ndarray, "N k"]:
+    """Where the journal has each decision already, or −1."""
+    ids = asked.row_ids()
     if ids is None or asked.ids is None:
-        return np.full((len(asked.labels), k), -1)
-    places = book.find(ids).reshape(-1, k)
+        return np.full((len(asked.labels), asked.k), -1)
+    places = book.find(ids.ravel()).reshape(ids.shape)
+    # The same id may have been used with a smaller k, with a larger one, or for another row.
     is_other = (places < 0).any(1) & (places >= 0).any(1)
-    for name in (asked.ids if k > 1 else None, [f"{x}/{k + 1 if k > 1 else 1}" for x in asked.ids]):
-        is_other |= name is not None and book.find(name) >= 0
+    if asked.k > 1:
+        is_other |= book.find(asked.ids) >= 0
+    next_position = asked.k + 1 if asked.k > 1 else 1
+    is_other |= book.find([f"{name}/{next_position}" for name in asked.ids]) >= 0
     (known,) = (places[:, 0] >= 0).nonzero()
     if asked.features is not None and len(known):
         first = places[known, 0]
@@ -127,36 +128,40 @@ def retried(book: Book, asked: Asked, ids: list[Any] | None, k: int) -> np.ndarr
     return places
 
 
-def answer(book: Book, places: np.ndarray, arms: Arms, asked: Asked, k: int) -> pd.DataFrame:
+def answer(book: Book, places: Int[np.ndarray, " n"], arms: Arms, asked: Asked) -> pd.DataFrame:
     """What `decide` returns for these decisions."""
-    ids, chosen, *rest = (book[name][places] for name in ("id", "arm", "propensity", "position"))
-    chosen = chosen if arms.bandit.names is None else arms.column.take(chosen)
-    columns = dict(enumerate([ids.tolist(), chosen, *rest[: 1 + (k > 1)]]))
-    table = pd.DataFrame(columns, asked.labels.repeat(k) if k > 1 else asked.labels, copy=False)
-    table.columns = _ANSWER[k > 1].copy()
-    return table
+    chosen = book["arm"][places]
+    if arms.bandit.names is not None:
+        chosen = arms.column.take(chosen)
+    columns = [book["id"][places].tolist(), chosen, book["propensity"][places]]
+    if asked.k == 1:
+        return _table(columns, _ANSWER, asked.labels)
+    return _table(
+        [*columns, book["position"][places]], _RANKED_ANSWER, asked.labels.repeat(asked.k)
+    )
 
 
-def features_of(book: Book, places: np.ndarray, played: np.ndarray, arms: Arms) -> np.ndarray:
+def features_of(
+    book: Book, places: Int[np.ndarray, " n"], played: Int[np.ndarray, " n"], arms: Arms
+) -> Float[np.ndarray, "n d"]:
     """Of the arms `played` at some of the journal's decisions."""
     features = book["features"][places]
-    if not (other := played != book["played"][places]).any():
+    (overruled,) = (played != book["played"][places]).nonzero()
+    if not len(overruled):
         return features
     assert arms.encoding is not None
-    found: list[np.ndarray] = []
-    for frame in frames(
-        arms.encoding, book["headers"][places[other]], book["cells"][places[other]]
-    ):
-        options, available, *_ = arms.encoding.encode(frame)
-        assert options is not None
-        rows = np.arange(len(options)), played[other][len(found) :][: len(options)]
-        if available is not None and not (offered := available[rows]).all():
-            name = book["id"][places[other][len(found) + offered.argmin()]]
+    at = places[overruled]
+    for frame in frames(arms.encoding, book["headers"][at], book["cells"][at]):
+        read = arms.encoding.encode(frame)
+        assert read.sparse is not None
+        own, overruled = np.split(overruled, [len(read.sparse)])
+        pulls = np.arange(len(own)), played[own]
+        if read.available is not None and not (offered := read.available[pulls]).all():
+            name = book["id"][places[own[offered.argmin()]]]
             raise InputError(
                 f"that arm was not on offer at the decision {name!r}; nothing was observed"
             )
-        found += list(options[rows])
-    features[other] = found
+        features[own] = read.sparse[pulls]
     return features
 
 
@@ -164,7 +169,7 @@ def frames(encoding: Encoding | None, headers: np.ndarray, cells: np.ndarray) ->
     """The raw rows of some decisions, in one frame for each stretch that has the same columns."""
     found = []
     for names, run in groupby(zip(headers, cells, strict=True), lambda x: x[0] or ()):
-        decisions: list[Any] = [[[]] if rows is None else rows for _, rows in run]
+        decisions = [[[]] if rows is None else rows for _, rows in run]
         frame = pd.DataFrame([[*row] for rows in decisions for row in rows], columns=list(names))
         if encoding is not None and encoding.schema.layout == "long":
             header = encoding.schema.headers.get("decision", "decision")
@@ -174,31 +179,91 @@ def frames(encoding: Encoding | None, headers: np.ndarray, cells: np.ndarray) ->
 
 
 def journal(book: Columns, arms: Arms) -> pd.DataFrame:
-    columns = {
-        "decision_id": pd.Series(book["id"]).infer_objects().to_numpy(),
-        "arm": objects(arms.labels)[book["played"]],
-        "propensity": np.where(book["played"] == book["arm"], book["propensity"], np.nan),
-        "reward": book["reward"],
-    }
-    raw, encoding = frames(arms.encoding, book["headers"], book["cells"]), arms.encoding
+    raw = frames(arms.encoding, book["headers"], book["cells"])
     kept = [frame.loc[:, [x.startswith(_KEPT) for x in frame]] for frame in raw]
-    if encoding is None:
-        table = pd.DataFrame(columns | {MARKER: True})
-        table = table.rename(columns={"reward": "cost"}) if arms.bandit.costs else table
-    else:
-        read = [frame.drop(columns=own.columns) for frame, own in zip(raw, kept, strict=True)]
-        described = read if any(frame.shape[1] for frame in read) else None
-        table = encoding.journal(described, **columns, num_arms=book["num_arms"])
+    read = [frame.drop(columns=own.columns) for frame, own in zip(raw, kept, strict=True)]
+    table = _outcomes(book, arms, read)
     sizes = [1 if rows is None else len(rows) for rows in book["cells"]]
-    decision = np.repeat(np.arange(len(sizes)), sizes)
-    # A log may have a context of that name.
-    name = "decision_time" if "time" in table else "time"
-    table[name] = pd.to_datetime(
-        (book["time"][decision] * 1e6).astype(np.int64), unit="us", utc=True
-    )
+    decision = np.repeat(np.arange(len(sizes)), sizes)  # of each of the table's rows
+    name = "decision_time" if "time" in table else "time"  # A log may have a context of that name.
+    microseconds = (book["time"][decision] * 1e6).astype(np.int64)
+    table[name] = pd.to_datetime(microseconds, unit="us", utc=True)
     if book["position"].any():
         table["position"] = np.where(book["position"] > 0, book["position"], np.nan)[decision]
     if any(frame.shape[1] for frame in kept):
         carried = pd.concat(kept, ignore_index=True)
         table = table.assign(**{x.removeprefix(_KEPT): carried[x] for x in carried})
     return table
+
+
+def _outcomes(book: Columns, arms: Arms, read: list[pd.DataFrame]) -> pd.DataFrame:
+    """The decisions and their outcomes, laid out as the log was."""
+    columns = {
+        "decision_id": pd.Series(book["id"]).infer_objects().to_numpy(),
+        "arm": objects(arms.labels)[book["played"]],
+        "propensity": np.where(book["played"] == book["arm"], book["propensity"], np.nan),
+        "reward": book["reward"],
+    }
+    if arms.encoding is None:
+        table = pd.DataFrame(columns | {MARKER: True})
+        return table.rename(columns={"reward": "cost"}) if arms.bandit.costs else table
+    described = read if any(frame.shape[1] for frame in read) else None
+    return arms.encoding.journal(described, **columns, num_arms=book["num_arms"])
+
+
+def _table(columns: Sequence[object], headers: pd.Index, index: pd.Index) -> pd.DataFrame:
+    table = pd.DataFrame(dict(enumerate(columns)), index, copy=False)
+    table.columns = headers.copy()
+    return table
+
+
+def _table_of(rows: object, arms: Arms, named: list[str]) -> pd.DataFrame:
+    """The rows, or for a count so many empty ones. `named` are the columns that need no reading."""
+    is_count = isinstance(rows, numbers.Integral)
+    if is_count:
+        rows = pd.DataFrame(index=pd.RangeIndex(checks.integer(rows, "the count", 0)))
+    if not isinstance(rows, pd.DataFrame):
+        raise InputError(f"decide takes a DataFrame or a count, not a {type(rows).__name__}")
+    is_contextual = arms.bandit.actions is None
+    if arms.encoding is None:
+        if is_contextual or any(name not in named for name in rows):
+            raise InputError(
+                "to decide on raw rows, make the agent by Agent.from_log; else use select, or for "
+                "fixed arms decide(count)"
+            )
+    elif is_count and is_contextual:
+        raise InputError(f"decide needs a DataFrame with the columns {list(arms.encoding.columns)}")
+    return rows
+
+
+def _aligned_ids(ids: pd.Series, rows: pd.Index, decisions: pd.Index) -> pd.Series:
+    """In the order of the raw rows, or of the decisions if there is one for each of those."""
+    if ids.index.equals(rows):
+        return ids
+    wanted = decisions if len(ids) == len(decisions) else rows
+    if ids.index.is_unique and len(ids) == len(wanted) and wanted.isin(ids.index).all():
+        return ids.loc[wanted]
+    if ids.index.equals(pd.RangeIndex(len(ids))):
+        return ids
+    raise InputError(
+        "the labels of ids are not those of the rows; pass .to_numpy() to go by position"
+    )
+
+
+def _ids(ids: object, count: int, group: Int[np.ndarray, " rows"]) -> list[str | int]:
+    """One for each of `count` decisions, from one for each decision or for each raw row."""
+    found = objects([ids] if isinstance(ids, str) or not isinstance(ids, Iterable) else ids)
+    if len(found) == len(group) != count:
+        of_each_row = found
+        found = of_each_row[np.unique(group, return_index=True)[1]]
+        if (of_each_row != found[group]).any():
+            raise InputError("ids must be the same for all the rows of one decision")
+    if len(found) != count:
+        raise InputError(f"ids has {len(found)} entries, but there are {count} decisions")
+    plain = [x.item() if isinstance(x, np.generic) else x for x in found]
+    if any(pd.isna(x) is True or not key_of(x) for x in plain):
+        raise InputError("ids has a missing entry")
+    names = [x if isinstance(x, str | int) else key_of(x) for x in plain]
+    if (again := pd.Index(keys_of(names), object).duplicated()).any():
+        raise InputError(f"ids has {names[again.argmax()]!r} twice; give each decision its own")
+    return names

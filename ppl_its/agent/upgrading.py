@@ -16,19 +16,20 @@ from ppl_its.agent.book import (
     PRESUMED,
     REPORTED,
     Book,
+    Columns,
     objects,
 )
-from ppl_its.agent.deciding import SavedChain
+from ppl_its.agent.deciding import Record, SavedChain
 from ppl_its.agent.experience import MAX_DECISIONS, Archive, Experience
 from ppl_its.agent.expert_logs import LogBatch
-from ppl_its.agent.folding import Folder, can_fold
-from ppl_its.agent.memory import MOST_ROWS, Memory, Snapshot, rows_of
-from ppl_its.agent.record import Record
-from ppl_its.agent.stored_rewards import Arrays, read_rewards, under
+from ppl_its.agent.memory import Memory, Snapshot, kept_after
 from ppl_its.errors import InferenceWarning
-from ppl_its.inference.fast.reward_statistics import statistics_of
+from ppl_its.inference.rewards import NOT_FOLDED, Arrays, Rewards, under
+from ppl_its.inference.targets import target_of
 from ppl_its.io.encoding import Encoding
 from ppl_its.problem import Demonstrations, Problem
+
+Header = dict[str, Any]  # JSON
 
 # It stands for the replica that was told whatever the file does not hold row by row.
 _EARLIER = "earlier format"
@@ -36,76 +37,44 @@ _MISFOLDED = 6.0  # posterior sds between the stored belief and that of the rows
 
 
 def upgraded(
-    header: dict[str, Any],
+    header: Header,
     arrays: Arrays,
     arms: Arms,
     demos: list[Demonstrations],
     chain: SavedChain,
     digest: str,
 ) -> Record:
-    bandit, half_life = arms.bandit, header.get("half_life")
-    # Every agent from one file of format 1 is its replica.
-    ledger = header.get("ledger", {"limit": MAX_DECISIONS, "origin": digest})
-    books: dict[str, Any] = {}
-    for name, counts in (("decisions", "decided"), ("updates", "updated")):
-        data = ledger.get(name, {"counts": {}, "batches": []})
-        books[counts] = data["counts"]
-        books[name] = _book(name, data["batches"], under(arrays, f"{name}/"), arms)
-    decisions, updates = books["decisions"], books["updates"]
-    now = sum([*books["decided"].values(), *books["updated"].values()])
-    ticks = np.arange(now - len(decisions) - len(updates), now) + 1.0
-    decisions["tick"][:], updates["tick"][:] = np.split(ticks, [len(decisions)])
-
-    ages = None
-    if half_life:
-        weights = (header["fade"] * arrays[f"weights/{j}"] for j in range(len(demos)))
-        ages = tuple(-half_life * np.log2(x) for x in weights)
-    stored, logged = read_rewards(bandit, arrays, "rewards"), Problem.of(bandit, demos).rows
+    experience = _experience(header, arrays, arms, demos, digest)
+    stored = experience.archive.rewards.restored(arrays, "rewards", arms.bandit)
     observed = header.get("observed") or round(float(stored.count))
-    known = int(decisions["learned"].sum()) + len(updates)
-    missing = observed - known - len(logged.arms)
-    if ages:
-        rewarded = [x[~np.isnan(log.rewards)] for x, log in zip(ages, demos, strict=True)]
-        logged = logged._replace(weights=0.5 ** (np.concatenate(rewarded) / half_life))
-    experience = Experience(
-        replace(arms, turns={arms.labels[arm]: 1 for arm in header["retired"]}),
-        (LogBatch("first", 0.0, now, tuple(demos), ages),),
-        Archive(statistics_of(bandit, bandit.family, logged), now, len(logged.arms), {}),
-        half_life,
-        ledger["limit"],
-        ledger["origin"],
-        **books,
-    )
+    known = sum(int(book["learned"].sum()) for book in experience.books)
+    missing = observed - known - experience.archive.size
+    is_folded = bool(arrays.get("past/count"))
 
-    is_folded = can_fold(stored) and bool(stored.folded and stored.folded.in_theta.count)
-    if missing > 0 and is_folded and known > missing and _is_misfolded(experience, stored):
+    if is_folded and known > missing > 0 and _is_misfolded(experience, stored):
         warnings.warn(
             f"This agent's older rewards were folded wrongly. The {observed - missing:,} that its "
             f"file keeps row by row were folded again, and the other {missing:,} are left out.",
             InferenceWarning,
-            stacklevel=5,
+            stacklevel=4,
         )
     elif missing > 0:
-        rewards, size = stored, observed
-        if can_fold(stored) or half_life:
-            for book in (decisions, updates):
+        has_sums = arrays.get("rewards/per_arm", True)  # Gaussian sums have no such entry.
+        if has_sums and not experience.half_life:
+            rewards = _without_books(stored, experience)
+            size = observed - known
+        else:
+            for book in experience.books:
                 book["archived"][:] = book["learned"]
-        else:  # Sums can be taken apart, so that the journal's outcomes can still be corrected.
-            for book in (x for x in (decisions, updates) if x["learned"].any()):
-                rows = rows_of(book, book["learned"])
-                rewards = rewards.add(
-                    rows._replace(weights=-np.ones(len(rows.arms))), bandit.options
-                )
-            size -= known
-        experience.archive = Archive(rewards, now, size, {_EARLIER: missing})
+            rewards = stored
+            size = observed
+        experience.archive = Archive(rewards, experience.clock, size, {_EARLIER: missing})
         experience.told[_EARLIER] = missing
 
-    # Rows that were folded are folded again.
-    is_sound = not can_fold(stored) or not (is_folded or stored.num_rows > MOST_ROWS)
     counters = {"decisions": header["counters"]["draws"]} | header["counters"]
     return Record(
         experience,
-        Snapshot(stored, now) if is_sound else None,
+        None if is_folded else Snapshot(stored, experience.clock),  # Such rows are folded again.
         chain._replace(pool_is_current=counters.pop("pool_seen", None) == observed),
         counters,
         header["sampler"],
@@ -115,48 +84,104 @@ def upgraded(
     )
 
 
-def _is_misfolded(experience: Experience, stored: Any) -> bool:
-    evidence = Memory(experience.replica()).knowledge.evidence
-    ours, theirs = Folder(evidence.model, None), Folder(evidence.model, None)
-    ours.locate(evidence.rewards.merged())  # type: ignore[union-attr]
-    theirs.locate(stored.merged())
-    return ours.distance(theirs.theta) > _MISFOLDED
+def _experience(
+    header: Header, arrays: Arrays, arms: Arms, demos: list[Demonstrations], digest: str
+) -> Experience:
+    """With only the logs' rewards in its archive."""
+    # Every agent from one file of format 1 is its replica.
+    ledger = header.get("ledger", {"limit": MAX_DECISIONS, "origin": digest})
+    decisions = _book("decisions", ledger, arrays, arms)
+    updates = _book("updates", ledger, arrays, arms)
+    now = decisions.total + updates.total
+    ticks = np.arange(now - len(decisions) - len(updates), now) + 1.0
+    decisions["tick"][:] = ticks[: len(decisions)]
+    updates["tick"][:] = ticks[len(decisions) :]
+
+    bandit = arms.bandit
+    half_life = header.get("half_life")
+    logged = Problem.of(bandit, demos).rows
+    ages = None
+    if half_life and demos:
+        weights = (header["fade"] * arrays[f"weights/{j}"] for j in range(len(demos)))
+        ages = tuple(-half_life * np.log2(x) for x in weights)
+        rewarded = [x[~np.isnan(log.rewards)] for x, log in zip(ages, demos, strict=True)]
+        logged = logged._replace(weights=kept_after(np.concatenate(rewarded), half_life))
+    rewards = target_of(replace(Problem.of(bandit), rows=logged)).rewards
+    return Experience(
+        replace(arms, turns={arms.labels[arm]: 1 for arm in header["retired"]}),
+        (LogBatch("first", 0.0, now, tuple(demos), ages),),
+        Archive(rewards, now, len(logged.arms), {}),
+        half_life=half_life,
+        limit=ledger["limit"],
+        origin=ledger["origin"],
+        decisions=decisions,
+        updates=updates,
+    )
 
 
-def _book(name: str, batches: list[dict[str, Any]], arrays: Arrays, arms: Arms) -> Book:
+def _without_books(sums: Rewards, experience: Experience) -> Rewards:
+    """Sums can be taken apart, so that the journal's outcomes can still be corrected."""
+    for book in experience.books:
+        rows = book.pulls(book["learned"])
+        if len(rows.arms):
+            negated = rows._replace(weights=-np.ones(len(rows.arms)))
+            sums = sums.add(negated, experience.arms.bandit.options)
+    return sums
+
+
+def _is_misfolded(experience: Experience, stored: Rewards) -> bool:
+    target = Memory(experience.replica()).knowledge.target
+    return stored.keeper(target.model, NOT_FOLDED).gap(target.rewards, stored) > _MISFOLDED
+
+
+def _book(name: str, ledger: Header, arrays: Arrays, arms: Arms) -> Book:
     defaults = DECISION_COLUMNS if name == "decisions" else OUTCOME_COLUMNS
-    if not batches:
-        return Book(defaults)
-    sizes = [batch["size"] for batch in batches]
-    arm, propensity, reward = arrays["numbers"].T
-    columns = {
-        key: np.repeat(objects(batch[key] for batch in batches), sizes)
-        for key in ("time", "writer", "num_arms", "has_features")
-    }
-    # The file does not say which zeros `expire` wrote, so a late outcome may replace any.
-    standing = np.where(np.isnan(reward), PENDING, np.where(reward == 0, PRESUMED, REPORTED))
-    number = np.concatenate([batch["first"] + np.arange(batch["size"]) for batch in batches])
-    columns |= {"number": number, "played": arm.astype(int), "reward": reward}
-    columns |= {"standing": standing, "learned": standing != PENDING}
-    columns["teller"] = np.full(len(arm), _EARLIER, object)
-    if (described := columns.pop("has_features").astype(bool)).any():
-        columns["features"] = features = np.zeros((len(arm), arms.bandit.dim))
-        features[described] = arrays["features"]
-        if not described.all():
-            features[~described] = arms.bandit.options[columns["played"][~described]]
+    data = ledger.get(name, {"counts": {}, "batches": []})
+    if not data["batches"]:
+        return Book(defaults, None, data["counts"])
+    columns = _columns(data["batches"], under(arrays, f"{name}/"), arms)
     if name == "decisions":
-        raw = [_raw(batch, arms.encoding) for batch in batches]
-        columns["headers"] = np.repeat(objects(headers for headers, _ in raw), sizes)
-        columns["cells"] = np.concatenate([cells for _, cells in raw])
-        columns["id"] = objects(map("{}-{}".format, columns["writer"], number))
-        columns |= {"arm": columns["played"], "propensity": propensity}
-    else:
-        del columns["num_arms"]
+        columns |= _raw_columns(data["batches"], arms.encoding)
+        columns["id"] = objects(map("{}-{}".format, columns["writer"], columns["number"]))
     order = np.argsort(columns["time"].astype(float), kind="stable")
-    return Book(defaults, {key: x[order] for key, x in columns.items()})
+    wanted = {*defaults, "features"}
+    return Book(defaults, {k: x[order] for k, x in columns.items() if k in wanted}, data["counts"])
 
 
-def _raw(batch: dict[str, Any], encoding: Encoding | None) -> tuple[tuple[str, ...], np.ndarray]:
+def _columns(batches: list[Header], arrays: Arrays, arms: Arms) -> Columns:
+    def of_batches(key: str) -> np.ndarray:
+        return np.repeat(objects(x[key] for x in batches), [x["size"] for x in batches])
+
+    arm, propensity, reward = arrays["numbers"].T
+    played = arm.astype(int)
+    # The file does not say which zeros `expire` wrote, so a late outcome may replace any.
+    standing = np.select([np.isnan(reward), reward == 0], [PENDING, PRESUMED], REPORTED)
+    columns = {key: of_batches(key) for key in ("time", "writer", "num_arms")}
+    columns |= {
+        "number": np.concatenate([x["first"] + np.arange(x["size"]) for x in batches]),
+        "arm": played,
+        "played": played,
+        "propensity": propensity,
+        "reward": reward,
+        "standing": standing,
+        "learned": standing != PENDING,
+        "teller": np.full(len(arm), _EARLIER, object),
+    }
+    has_features = of_batches("has_features").astype(bool)
+    if has_features.any():
+        columns["features"] = np.zeros((len(arm), arms.bandit.dim))
+        columns["features"][has_features] = arrays["features"]
+        columns["features"][~has_features] = arms.features_of(played[~has_features])
+    return columns
+
+
+def _raw_columns(batches: list[Header], encoding: Encoding | None) -> Columns:
+    headers, cells = zip(*(_raw(batch, encoding) for batch in batches), strict=True)
+    sizes = [batch["size"] for batch in batches]
+    return {"headers": np.repeat(objects(headers), sizes), "cells": np.concatenate(cells)}
+
+
+def _raw(batch: Header, encoding: Encoding | None) -> tuple[tuple[str, ...], np.ndarray]:
     """A batch's raw rows, as `tables.asked` keeps them."""
     if batch["cells"] is None or encoding is None:
         return (), np.full(batch["size"], None)

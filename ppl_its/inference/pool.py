@@ -7,38 +7,50 @@ keep half of its effective size. A sampler that has no frame is simply asked for
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 from jax import Array
+from jaxtyping import Float, Int
 
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.target import Frame
+from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.loops import namespace
 
-# Below this share of its size, a pool makes up for a sixth of the difference at each step.
-_AIM, _STEPS_TO_AIM = 0.625, 6
+# Below this share of its size, a pool makes up for the difference over so many steps.
+_AIM = 0.625
+_STEPS_TO_AIM = 6
 
 
 class Pool(NamedTuple):
-    z: Any  # (n, size)
-    log_density: Any  # (n,), when each was last weighted
-    weights: Any  # (n,): 1 for a fresh draw. The older ones add up to their effective size.
-    drawn: Any  # The next draw takes the place `drawn` mod n.
+    z: Float[AnyArray, "n size"]
+    log_density: Float[AnyArray, " n"]  # when each was last weighted
+    # 1 for a fresh draw. The older ones add up to their effective size.
+    weights: Float[AnyArray, " n"]
+    drawn: Int[AnyArray, ""]  # The next draw takes the place `drawn` mod n.
 
     @classmethod
-    def empty(cls, count: int, size: int, xp: Any) -> "Pool":
+    def empty(cls, count: int, size: int, xp: ModuleType) -> "Pool":
         return cls(xp.zeros((count, size)), xp.zeros(count), xp.zeros(count), xp.zeros((), int))
 
+    @property
+    def shares(self) -> Float[AnyArray, " n"]:
+        return self.weights / self.weights.sum()
+
     def refreshed(
-        self, z: Any, fresh: Any, evaluate: Callable[[Any], tuple[Sample, Any]]
+        self,
+        z: Float[AnyArray, "m size"],
+        fresh: Int[AnyArray, ""],
+        evaluate: Callable[[AnyArray], tuple[Sample, AnyArray]],
     ) -> tuple["Pool", Sample]:
         """With the first `fresh` of `z` in place of its oldest points; and all its samples.
 
         `evaluate` gives the samples and the log densities at many points, as `revisit` does.
         """
-        xp, count = namespace(self.weights), len(self.weights)
+        xp = namespace(self.weights)
+        count = len(self.weights)
         turn = (xp.arange(count) - self.drawn) % count
         is_fresh = turn < fresh
         z = xp.where(is_fresh[:, None], z[xp.minimum(turn, len(z) - 1)], self.z)
@@ -51,31 +63,32 @@ class Pool(NamedTuple):
         old = old * old.sum() / xp.maximum((old**2).sum(), 1.0)
         return Pool(z, log_density, xp.where(is_fresh, 1.0, old), self.drawn + fresh), samples
 
-    def upkeep(self) -> Any:
+    def upkeep(self) -> Int[AnyArray, ""]:
         """The fresh draws for a step: one, and more as the effective size nears a half.
 
         That spreads the work over the steps, so that few of them meet a `shortfall`.
         """
-        xp, count, size = namespace(self.weights), len(self.weights), self.weights.sum()
-        more = xp.maximum(_AIM * count - size, 0) // _STEPS_TO_AIM
+        xp = namespace(self.weights)
+        count = len(self.weights)
+        more = xp.maximum(_AIM * count - self.weights.sum(), 0) // _STEPS_TO_AIM
         return xp.where(self.drawn == 0, count, 1 + more).astype(int)
 
-    def shortfall(self) -> Any:
+    def shortfall(self) -> Int[AnyArray, ""]:
         """The fresh draws to make next: none once half of the effective size is there."""
-        xp, lack = namespace(self.weights), len(self.weights) / 2 - self.weights.sum()
+        xp = namespace(self.weights)
+        lack = len(self.weights) / 2 - self.weights.sum()
         # More than is lacking, since the points that they replace had some weight too.
         return xp.where(lack <= 0, 0, xp.ceil(1.5 * lack)).astype(int)
 
 
-def revisit(frame: Frame, z: Array, evidence: Evidence) -> tuple[Sample, Array]:
-    """θ, λ and the sites that belong to no expert, and the log density, at each of the points z."""
-    names = (
-        "theta",
-        *(x for x in evidence.inferred if x in ("lam", *evidence.model.shared.centres)),
-    )
+def revisit(
+    frame: Frame, z: Float[AnyArray, "n size"], target: Target
+) -> tuple[Sample, Float[Array, " n"]]:
+    """At each point, its density and θ, λ and the sites that value options or are no expert's."""
+    wanted = {"theta", "lam", *target.value_sites, *target.model.shared.sites}
 
     def one(z: Array) -> tuple[Sample, Array]:
-        sample = frame.sample(z, evidence)
-        return {name: sample[name] for name in names}, frame.log_density(z, evidence)
+        sample = {name: x for name, x in frame.sample(z, target).items() if name in wanted}
+        return sample, frame.log_density(z, target)
 
     return jax.vmap(one)(z)

@@ -1,13 +1,17 @@
 """The store in which a target keeps its rewards."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar, Protocol, Self
+from typing import ClassVar, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
+from jaxtyping import Float, Int
 
 from ppl_its.model.parameters import Parameters
+from ppl_its.model.spec import Matrices, ModelSpec
+from ppl_its.problem import Bandit
 from ppl_its.problem.table import Options, Rows
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.linalg import pytree
@@ -15,6 +19,74 @@ from ppl_its.runtime.loops import namespace, with_rows_at
 from ppl_its.runtime.size_classes import size_class, widened
 
 FEWEST_ROWS = 256
+Arrays: TypeAlias = dict[str, np.ndarray]
+R = TypeVar("R")
+
+
+class Places(NamedTuple):
+    """Where one bandit's arms and entries of θ lie in another `bandit`, which has more."""
+
+    bandit: Bandit
+    arms: Int[np.ndarray, " K"]
+    entries: Int[np.ndarray, " d"]
+
+    @property
+    def num_arms(self) -> int:
+        assert self.bandit.num_arms is not None
+        return self.bandit.num_arms
+
+    @property
+    def arm_order(self) -> Int[np.ndarray, " arms"]:
+        """For each arm of `bandit`, its place among the old arms followed by the new ones."""
+        return _order(self.arms, self.num_arms)
+
+    @property
+    def entry_order(self) -> Int[np.ndarray, " entries"]:
+        """The same for the entries of θ."""
+        return _order(self.entries, self.bandit.dim)
+
+
+class Folding(NamedTuple):
+    """What a `Keeper` that folds rows has worked out. See `fast/folding.py`."""
+
+    centre: np.ndarray | None  # of the posterior about which it folds
+    settled: np.ndarray | None  # θ when all the rows were last folded
+    added: int  # the rows since then
+
+
+NOT_FOLDED = Folding(None, None, 0)
+
+
+class Keeper(Generic[R]):
+    """It keeps an agent's store in shapes that seldom change. This one is for sums, which do not.
+
+    An agent has two stores: all that it knows, and an archive of the rewards that have left its
+    journal. Where a method gives None, the agent makes the first afresh from those two.
+    """
+
+    @property
+    def folding(self) -> Folding:
+        return NOT_FOLDED
+
+    def resumed(self, rewards: R) -> R | None:
+        """For a store that was saved."""
+        return rewards
+
+    def grown(self, before: R, after: R, count: int) -> R | None:
+        """For a store that has just been given `count` pulls."""
+        return after
+
+    def afresh(self, rewards: R, archive: R) -> tuple[R, R]:
+        """For a store that has just been made afresh, and for its archive."""
+        return rewards, archive
+
+    def is_crowded(self, archive: R) -> bool:
+        """Whether the archive has grown so large that `afresh` would make it smaller."""
+        return False
+
+    def gap(self, first: R, second: R) -> float:
+        """How far folding has left two stores' posteriors apart, in the first one's sds."""
+        return 0.0
 
 
 class Rewards(Protocol):
@@ -53,6 +125,25 @@ class Rewards(Protocol):
 
     def widened(self, arms: int, dim: int) -> Self:
         """The same pulls, with more arms and entries of θ that they do not touch."""
+
+    # What an agent needs beside those. These run only on NumPy's arrays.
+
+    def relabelled(self, places: Places) -> Self:
+        """The same pulls in a bandit that has more arms."""
+
+    def as_arrays(self, name: str) -> Arrays:
+        """For a file. Each key begins with `name`."""
+
+    def restored(self, arrays: Arrays, name: str, bandit: Bandit) -> Self:
+        """The store of this kind that `as_arrays` gave."""
+
+    def information(
+        self, theta: Float[np.ndarray, " d"], of_a_pull: Callable[[np.ndarray], np.ndarray]
+    ) -> Matrices | None:
+        """Σ of_a_pull(a·θ) a aᵀ. None where the rewards need not follow a·θ."""
+
+    def keeper(self, model: ModelSpec, folding: Folding) -> Keeper:
+        """For an agent whose archive this is."""
 
 
 @pytree
@@ -111,8 +202,7 @@ class Pulls:
         used = (xp.arange(1, self.num_rows + 1) * (self.weights > 0)).max(initial=0)
         needed = used + len(new.arms)
         if xp is np and needed > self.num_rows:
-            room = max(FEWEST_ROWS, size_class(int(needed), per_doubling=1))
-            old = Pulls.of(old, room).rows
+            old = Pulls.of(old, _room(int(needed))).rows
         places = used + xp.arange(len(new.arms))
         return Pulls(jax.tree.map(lambda have, more: with_rows_at(have, places, more), old, new))
 
@@ -125,6 +215,48 @@ class Pulls:
         if self.rows.features is None:
             return self
         return Pulls(self.rows._replace(features=widened(self.rows.features, None, dim)))
+
+    def relabelled(self, places: Places) -> "Pulls":
+        rows = self.widened(places.num_arms, places.bandit.dim).rows
+        features = None if rows.features is None else rows.features[:, places.entry_order]
+        return Pulls(rows._replace(arms=places.arms[rows.arms], features=features))
+
+    def as_arrays(self, name: str) -> Arrays:
+        columns = self.rows._asdict().items()
+        return {f"{name}/pulls/{key}": np.asarray(x) for key, x in columns if x is not None}
+
+    def restored(self, arrays: Arrays, name: str, bandit: Bandit) -> "Pulls":
+        columns = under(arrays, f"{name}/pulls/")
+        if not columns:
+            raise KeyError("sums cannot be taken apart into the rows that this model scores")
+        return Pulls(Rows(**{"features": None} | columns))
+
+    def information(
+        self, theta: Float[np.ndarray, " d"], of_a_pull: Callable[[np.ndarray], np.ndarray]
+    ) -> None:
+        return None
+
+    def keeper(self, model: ModelSpec, folding: Folding) -> Keeper:
+        return _RoomKeeper()
+
+
+class _RoomKeeper(Keeper[Pulls]):
+    """Plain rows are all kept. Spare ones save compiling again at the first reward."""
+
+    def afresh(self, rewards: Pulls, archive: Pulls) -> tuple[Pulls, Pulls]:
+        return Pulls.of(rewards.rows, _room(rewards.num_rows)), archive
+
+
+def under(arrays: Arrays, prefix: str) -> Arrays:
+    return {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}
+
+
+def _room(count: int) -> int:
+    return max(FEWEST_ROWS, size_class(count, per_doubling=1))
+
+
+def _order(places: np.ndarray, count: int) -> np.ndarray:
+    return np.argsort(np.concatenate([places, np.setdiff1d(np.arange(count), places)]))
 
 
 def _weighted(rows: Rows) -> Rows:

@@ -225,6 +225,10 @@ class Target(ABC):
         """Raise if it cannot take new rewards."""
         return None
 
+    def narrowed(self, width: int) -> Self:
+        """The same posterior, where no expert was offered an option past the first `width`."""
+        return self
+
     def with_rewards(self, rewards: Rewards) -> Self:
         return replace(self, rewards=rewards)  # type: ignore[type-var]
 

@@ -6,9 +6,9 @@ from jaxtyping import Float
 
 from ppl_its.inference.fast.choice_counts import count_choices
 from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.fast.reward_statistics import FEWEST_ROWS, RewardRows, no_rewards
+from ppl_its.inference.fast.reward_statistics import RewardRows, no_rewards
 from ppl_its.inference.fast.task_sums import TaskSums
-from ppl_its.inference.rewards import Rewards
+from ppl_its.inference.rewards import FEWEST_ROWS, Rewards
 from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import Decisions, Table, limits
 from ppl_its.runtime.diagonal import Diagonal

@@ -74,6 +74,12 @@ class Evidence(Statistics):
             actions=None,
         )
 
+    def narrowed(self, width: int) -> "Evidence":
+        if self.model.has_parts:  # A user's code would see the difference.
+            return self
+        model = replace(self.model, width=width)
+        return replace(self, model=model, choices=self.choices.of_first(width))
+
     def trimmed(self, samples: Mapping[str, S]) -> dict[str, S]:
         experts, dim = slice(self.model.num_experts), slice(self.dim)
         axes = {"theta": (dim,), "belief": (experts, dim), "shared_error": (dim,)}

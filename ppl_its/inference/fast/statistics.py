@@ -11,7 +11,8 @@ from jaxtyping import Float
 from ppl_its.errors import SamplerError
 from ppl_its.inference.fast.choice_counts import Choices
 from ppl_its.inference.fast.conditional import Conditional, Point
-from ppl_its.inference.fast.reward_statistics import GaussianRewards, RewardRows
+from ppl_its.inference.fast.gaussian_sums import GaussianRewards
+from ppl_its.inference.fast.reward_statistics import RewardRows
 from ppl_its.inference.outcomes import Outcomes
 from ppl_its.inference.target import Target, fingerprint_of
 from ppl_its.model import priors, running
