@@ -12,7 +12,7 @@ from ppl_its.problem import checks
 
 
 class _Search(NamedTuple):
-    index: Float[Array, " K"]
+    indices: Float[Array, " K"]
     is_rising: Array
 
 
@@ -45,10 +45,11 @@ class Gittins(Rule):
 
         # Newton's steps rise to the root, and end on it, since the equation is piecewise linear.
         def rise(now: _Search) -> _Search:
-            above = jnp.where(outlook.values > now.index[None, :], 1.0, 0.0)
+            above = jnp.where(outlook.values > now.indices[None, :], 1.0, 0.0)
             gain = outlook.average(above * outlook.values)
             chance = outlook.average(above)
             index = (mean + future * gain) / (1 + future * chance)
-            return _Search(jnp.maximum(index, now.index), (index > now.index).any())
+            return _Search(jnp.maximum(index, now.indices), (index > now.indices).any())
 
-        return lax.while_loop(lambda now: now.is_rising, rise, _Search(mean, jnp.array(True))).index
+        first = _Search(mean, jnp.array(True))
+        return lax.while_loop(lambda now: now.is_rising, rise, first).indices

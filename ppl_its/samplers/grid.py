@@ -61,7 +61,7 @@ class _Laying(NamedTuple):
     next_box: Box
     laid: GridState | None  # on the box before it
     goes_on: Array
-    count: Array
+    attempts: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,11 +228,11 @@ def _lay(layout: Layout, evidence: Evidence) -> GridState:
         wider = layout.aligned(box.widened(layout.points), setting)
         spills = edge > _EDGE_WHEN_LAID
         box = jax.tree.map(lambda a, b: jnp.where(spills, a, b), wider, tighter)
-        return _Laying(box, laid, spills | (gain > _SHRINKAGE), now.count + 1)
+        return _Laying(box, laid, spills | (gain > _SHRINKAGE), now.attempts + 1)
 
     first = _Laying(box, None, jnp.array(True), jnp.array(0))
     first = first._replace(laid=_blank(lambda: attempt(first).laid))
-    last = lax.while_loop(lambda now: now.goes_on & (now.count < _MAX_LAYINGS), attempt, first)
+    last = lax.while_loop(lambda now: now.goes_on & (now.attempts < _MAX_LAYINGS), attempt, first)
     return cast(GridState, last.laid)
 
 

@@ -24,7 +24,7 @@ class _Slice(NamedTuple):
     angle: Array  # of the next proposal, between `low` and `high`
     low: Array
     high: Array
-    count: Array
+    turns: Array
 
 
 def elliptical_slice(key: Array, z: Position, log_density: Density) -> tuple[Position, Array]:
@@ -36,22 +36,22 @@ def elliptical_slice(key: Array, z: Position, log_density: Density) -> tuple[Pos
 
     # The first turn is at z itself and sets the level, so that the density is compiled only once.
     def shrink(now: _Slice) -> _Slice:
-        is_first = now.count == 0
+        is_first = now.turns == 0
         proposal = jnp.where(is_first, z, z * jnp.cos(now.angle) + axis * jnp.sin(now.angle))
         excess = log_density(proposal) + 0.5 * (proposal**2).sum()
         low = jnp.where(now.angle < 0, now.angle, now.low)
         high = jnp.where(now.angle < 0, now.high, now.angle)
-        following = low + (high - low) * random.uniform(random.fold_in(key, now.count - 1))
+        following = low + (high - low) * random.uniform(random.fold_in(key, now.turns - 1))
         angle = jnp.where(is_first, now.angle, following)
         level = jnp.where(is_first, excess + jnp.log(height), now.level)
         accepted = ~is_first & (excess > level)
-        return _Slice(proposal, level, accepted, angle, low, high, now.count + 1)
+        return _Slice(proposal, level, accepted, angle, low, high, now.turns + 1)
 
     first = _Slice(
         z, jnp.zeros(()), jnp.array(False), angle, angle - 2 * jnp.pi, angle, jnp.array(0)
     )
-    last = lax.while_loop(lambda now: ~now.accepted & (now.count <= _MAX_SHRINKS), shrink, first)
-    return jnp.where(last.accepted, last.proposal, z), last.count
+    last = lax.while_loop(lambda now: ~now.accepted & (now.turns <= _MAX_SHRINKS), shrink, first)
+    return jnp.where(last.accepted, last.proposal, z), last.turns
 
 
 class Jumper:

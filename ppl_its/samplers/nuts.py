@@ -12,6 +12,7 @@ from jaxtyping import Bool
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.loops import when
 from ppl_its.runtime.splitmix import light_key
@@ -51,7 +52,7 @@ class _Chain(NamedTuple):
     max_depth: Array
     warmup: Array  # its transitions, or 0 once it is over
     depths: Array  # the sum of the trees' depths in its second half
-    transitions: Array  # for each draw
+    transitions: AnyArray  # for each draw
     has_jumped: Bool[Array, " jumps"]
 
 

@@ -15,7 +15,7 @@ import numpyro
 import numpyro.distributions as dist
 from jax import Array, lax, random
 from jax.example_libraries import optimizers
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.svi import SVIState
 
@@ -232,7 +232,7 @@ def _svi(key: Array, log_density: Density, size: int, rate: Array | float) -> tu
         u = mean[None, :] + jnp.concatenate([noise, -noise])
         numpyro.sample("u", dist.Delta(u, divergence, event_dim=2))
 
-    def descend(_: Array, gradient: Sample, values: Sample) -> Sample:
+    def descend(_: int, gradient: PyTree, values: PyTree) -> PyTree:
         step = jax.tree.map(lambda g: rate * g, gradient)
         return jax.tree.map(jnp.subtract, values, optimizers.clip_grads(step, _LONGEST_STEP))
 
