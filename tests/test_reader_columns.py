@@ -96,7 +96,7 @@ def test_missing_values_have_coefficients_of_their_own():
     np.testing.assert_allclose(found["age=(missing)[1]"], table.age.isna() - 0.1)
     np.testing.assert_allclose(found["segment=(missing)[1]"], table.index.isin(range(3, 9)) - 0.1)
     with pytest.warns(InferenceWarning, match="'age' is missing, as it never was"):
-        row = sales()._encoding.encode(export(1).assign(age=None))
+        row = sales().encoding.encode(export(1).assign(age=None))
     assert row.features[0, 0, 12] == 0
 
 
@@ -230,9 +230,9 @@ def test_a_journal_says_which_arms_there_were():
     journal = journal_of(sales(arms=[1, 2, 3, 4]), num_arms=[3] * 6 + [4] * 6)
     (demos,) = read_log(journal, context=CONTEXT).demos()
     assert demos.available[:, 3].tolist() == [False] * 6 + [True] * 6
-    plain = read_log(export(), **ROLES)._encoding
+    plain = read_log(export(), **ROLES).encoding
     assert len(read_log(plain.journal(None, ["x", "y"], [1, 2], [0.3, 1], [0, 1]))) == 2
-    assert sales()._encoding.journal([], [], [], [], []).columns[1:4].tolist() == CONTEXT
+    assert sales().encoding.journal([], [], [], [], []).columns[1:4].tolist() == CONTEXT
 
 
 @pytest.mark.parametrize(
@@ -255,6 +255,6 @@ def test_a_journal_of_options_is_read_alone_or_mixed(took):
 def test_propensities_are_read_only_where_they_are_named():
     table = export().assign(propensity=0.25)
     assert np.isnan(sales(table).decisions.propensities).all()
-    assert (sales(table, propensity_column="propensity")._decisions.propensities == 0.25).all()
+    assert (sales(table, propensity_column="propensity").decisions.propensities == 0.25).all()
     with pytest.raises(InputError, match="row 0: 'p' is 25; the chance"):
         sales(table.assign(p=25), propensity_column="p")

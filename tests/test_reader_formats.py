@@ -17,7 +17,7 @@ import pyarrow as pa
 import pytest
 
 from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.io import grids, read_log
+from ppl_its.io import read_log, table
 
 FRAME = pd.DataFrame({"arm": list("abab"), "reward": [1.0, 2.0, 3.0, 4.0]})
 CSV = FRAME.to_csv(index=False).encode()
@@ -189,7 +189,7 @@ LARGE = FRAME.assign(page="x" * 10_000)
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_limit_is_on_the_unpacked_size(read, monkeypatch, name, content):
-    monkeypatch.setattr(grids, "MAX_BYTES", 30_000)
+    monkeypatch.setattr(table, "MAX_BYTES", 30_000)
     assert len(content) < 30_000
     with pytest.raises(InputError, match=r"unpacked bytes.*past the limit"):
         read(content, name)

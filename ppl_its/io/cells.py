@@ -1,14 +1,17 @@
 """A column as names or flags. What could be read in two ways is refused."""
 
+import ast
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
+from numpy.typing import ArrayLike
 
-from ppl_its.io.table import NOT_TEXT, Table
+from ppl_its.io.table import NOT_TEXT, Codes, Flags, Table
 from ppl_its.problem import limits
 from ppl_its.problem.names import as_name, natural, tidy
 from ppl_its.runtime.text import counted, listed, quoted
@@ -24,8 +27,18 @@ _FLOAT = re.compile(r"-?\d{1,15}(?:\.\d+)?")
 
 
 class Names(NamedTuple):
-    codes: np.ndarray  # (rows,) indices into `names`
+    codes: Codes  # indices into `names`
     names: list[str]
+
+    def at(self, row: int | np.integer) -> str:
+        return self.names[self.codes[row]]
+
+    def where(self, test: Callable[[str], object]) -> Flags:
+        return np.array([bool(test(name)) for name in self.names])[self.codes]
+
+    def each(self, change: Callable[[str], object] = str) -> np.ndarray:
+        """(rows,): each row's name, or what `change` makes of it."""
+        return np.array(list(map(change, self.names)), object)[self.codes]
 
 
 def typed_name(text: str) -> str:
@@ -33,7 +46,7 @@ def typed_name(text: str) -> str:
     return as_name(float(text)) if _FLOAT.fullmatch(text) else text.removesuffix(" 00:00:00")
 
 
-def require_text(table: Table, texts: Iterable[str], row_of: Callable[[int], Any]) -> None:
+def require_text(table: Table, texts: Iterable[str], row_of: Callable[[int], int]) -> None:
     for at, text in enumerate(texts):
         if NOT_TEXT.search(text):
             raise table.error(
@@ -52,15 +65,17 @@ def distinct(table: Table, column: int) -> Names:
         codes, values = factorized(cells)
     except (TypeError, NotImplementedError):
         row = int(np.argmin([pd.api.types.is_scalar(cell) for cell in cells]))
-        header = quoted(table.headers[column])
-        raise table.error(f"{header} holds several values; give one in each cell", row) from None
-    texts = [as_name(value) for value in values] + [""] * bool((codes < 0).any())
-    require_text(table, texts, lambda at: np.argmax(codes == at))
+        cause = f"{table.title(column)} holds several values; give one in each cell"
+        raise table.error(cause, row) from None
+    texts = list(map(as_name, values))
+    if (codes < 0).any():  # The code of a missing value is -1, which then points to this.
+        texts.append("")
+    require_text(table, texts, lambda at: int(np.argmax(codes == at)))
     merged, found = factorized(np.array(texts, dtype=object))
     return Names(merged[codes], found)
 
 
-def factorized(values: pd.Series | np.ndarray) -> tuple[np.ndarray, list[Any]]:
+def factorized(values: pd.Series | np.ndarray) -> tuple[Codes, list]:
     """As `pandas.factorize`, which is slow for the single row of a live decision."""
     if len(values) == 1 and isinstance(text := values.tolist()[0], str):
         return np.zeros(1, np.int64), [text]
@@ -74,49 +89,61 @@ def filled(table: Table, column: int) -> Names:
     """As `distinct`, where no cell may be empty."""
     codes, found = distinct(table, column)
     if "" in found:
-        cause = f"{quoted(table.headers[column])} is empty; fill it in or remove the row"
+        cause = f"{table.title(column)} is empty; fill it in or remove the row"
         raise table.error(cause, np.argmax(codes == found.index("")))
     return Names(codes, found)
 
 
 def resolve(
-    table: Table, texts: Any, rows: np.ndarray, known: Sequence[str] | None, case: str | None
+    table: Table, texts: ArrayLike, rows: Codes, known: Sequence[str] | None, case: str | None
 ) -> Names:
     """Where each of `texts`, which stand in `rows`, is among the `known` names, or its own."""
     codes, found = factorized(np.asarray(texts, object))
     rows = rows[first_rows(codes)]
     require_text(table, found, rows.__getitem__)
-    # pandas writes the codes 1 and 2 as 1.0 and 2.0 if their column has a gap or a fraction.
-    floats = (_FLOAT.fullmatch(x) and repr(float(x)) == x for x in found if x != NO_LEVEL)
-    found = list(map(typed_name, found)) if known is None and all(floats) else found
-    spellings: dict[str, list[str]] = {}
-    for name in sorted(set(found)) if known is None else known:
-        spellings.setdefault(name.casefold(), []).append(name)
-    for group in spellings.values() if known is None and case != "keep" else ():
-        if len(group) > 1 and case is None:
-            raise table.error(
-                f"{listed(group)} differ only in case; use `case='merge'` if they are the same, "
-                "or `case='keep'` if they are not",
-                max(rows[found.index(name)] for name in group),
-            )
-        del group[1:]
-    names = list(known or sorted((x for group in spellings.values() for x in group), key=natural))
     if known is None:
-        _note_lookalikes(table, names)
-    positions, merged = {name: at for at, name in enumerate(names)}, []
-    for at, name in enumerate(found):
+        # pandas writes the codes 1 and 2 as 1.0 and 2.0 if their column has a gap or a fraction.
+        if all(_FLOAT.fullmatch(x) and repr(float(x)) == x for x in found if x != NO_LEVEL):
+            found = list(map(typed_name, found))
+        known = _own_names(table, found, rows, case)
+    spellings = _by_case(known)
+    positions = {name: at for at, name in enumerate(known)}
+    merged = []
+    for name, row in zip(found, rows, strict=True):
         if name in positions:
             continue
         alike = spellings.get(name.casefold(), [])
-        if len(twins := retyped(name, names)) != 1 and (case != "merge" or len(alike) != 1):
-            fix = f"the arms are {listed(names, 8)}; correct it, or add it to `arms`"
+        if len(twins := retyped(name, known)) != 1 and (case != "merge" or len(alike) != 1):
+            fix = f"the arms are {listed(known, 8)}; correct it, or add it to `arms`"
             fix = f"use `case='merge'` if it is {quoted(alike[0])}" if len(alike) == 1 else fix
-            raise table.error(f"unknown arm {quoted(name)}; {fix}", rows[at])
-        merged += [name] * bool(alike)
+            raise table.error(f"unknown arm {quoted(name)}; {fix}", row)
+        if alike:
+            merged.append(name)
         positions[name] = positions[(alike or twins)[0]]
     if merged:
         table.notes.append(f"Merged with names that differ only in case: {listed(merged)}.")
-    return Names(np.array([positions[name] for name in found], np.int64)[codes], names)
+    return Names(np.array([positions[name] for name in found], np.int64)[codes], list(known))
+
+
+def _own_names(table: Table, found: list[str], rows: Codes, case: str | None) -> list[str]:
+    """In their natural order, and in one spelling each unless the case is kept."""
+    groups = _by_case(sorted(set(found))).values()
+    if case is None and (group := next((x for x in groups if len(x) > 1), None)):
+        raise table.error(
+            f"{listed(group)} differ only in case; use `case='merge'` if they are the same, "
+            "or `case='keep'` if they are not",
+            max(rows[found.index(name)] for name in group),
+        )
+    names = sorted(set(found) if case == "keep" else (x[0] for x in groups), key=natural)
+    _note_lookalikes(table, names)
+    return names
+
+
+def _by_case(names: Iterable[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(name.casefold(), []).append(name)
+    return groups
 
 
 def retyped(name: str, known: Sequence[str]) -> list[str]:
@@ -142,7 +169,8 @@ def _note_lookalikes(table: Table, names: Sequence[str]) -> None:
 
 def names(table: Table, column: int, known: Sequence[str] | None, case: str | None) -> Names:
     """Each row's index into the `known` names, or else into the column's own, and those names."""
-    (codes, found), header = filled(table, column), quoted(table.headers[column])
+    codes, found = filled(table, column)
+    header = table.title(column)
     what = f"names under {header} in {table.name}"
     limits.within(len(found), limits.MAX_ARMS, what, "check that it is the right column")
     raw = [value for value in table.take(column).unique() if isinstance(value, str)]
@@ -155,22 +183,35 @@ def names(table: Table, column: int, known: Sequence[str] | None, case: str | No
     return Names(positions[codes], every)
 
 
-def combined(first: np.ndarray, second: np.ndarray | int = 0) -> np.ndarray:
-    """One code for each pair of codes, in the order in which the pairs first occur."""
-    return pd.factorize(first * (np.max(second, initial=0) + 1) + second)[0]
+def combined(*parts: Codes) -> Codes:
+    """One code for each combination of codes, in the order in which those first occur."""
+    codes = np.zeros(len(parts[0]), np.int64)
+    for part in parts:
+        codes = pd.factorize(codes * (part.max(initial=0) + 1) + part)[0]
+    return codes
 
 
-def first_rows(codes: np.ndarray) -> np.ndarray:
+def first_rows(codes: Codes) -> Int[np.ndarray, " codes"]:
     """Where each of the codes 0, 1, ... first occurs."""
     return np.unique(codes, return_index=True)[1]
 
 
-def flags(table: Table, column: int) -> np.ndarray:
-    codes, found = distinct(table, column)
-    for at, text in enumerate(found):
-        if text.lower() not in _FLAGS:
-            raise table.error(
-                f"{quoted(table.headers[column])} is {quoted(text)}; use 1/0, true/false or yes/no",
-                np.argmax(codes == at),
-            )
-    return np.array([_FLAGS[text.lower()] for text in found])[codes]
+def flags(table: Table, column: int, fix: str = "") -> Flags:
+    found = distinct(table, column)
+    if (bad := found.where(lambda text: text.lower() not in _FLAGS)).any():
+        cause = f"is {quoted(found.at(bad.argmax()))}; use 1/0, true/false or yes/no{fix}"
+        raise table.error(f"{table.title(column)} {cause}", bad.argmax())
+    return found.where(lambda text: _FLAGS[text.lower()])
+
+
+def entries(cell: str, mark: str) -> list[str]:
+    """Of a|b, or of a list as Python, JSON, NumPy or PostgreSQL print it."""
+    if not (inner := re.fullmatch(r"\[([^|]*)\]|\{([^|]*)\}|\(([^|()]*,[^|()]*)\)", cell)):
+        return cell.split(mark)
+    text = inner[inner.lastindex or 0]
+    bare = r"[^,;\s][^,;]*" if re.search("[,;]", text) or cell[0] == "{" else r"\S+"
+    found = re.findall(rf"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|{bare}""", text)
+    try:
+        return [ast.literal_eval(x) if x[0] in "'\"" else x for x in found]
+    except (SyntaxError, ValueError):
+        return cell.split(mark)

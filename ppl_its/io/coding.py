@@ -1,17 +1,26 @@
-"""How the columns of a log become the entries of θ, the same way for every decision."""
+"""How the columns of a log become the entries of θ, the same way for every decision.
 
+A term is one column as centred numbers. Its prior lets the column add a variance of 1 to an
+option's value, whatever its units.
+"""
+
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int, Shaped
 
+from ppl_its.errors import InferenceWarning, InputError
+from ppl_its.io import cells, levels
+from ppl_its.io.layouts import Decisions
 from ppl_its.io.offers import Options
-from ppl_its.io.schema import Schema
-from ppl_its.io.terms import Term, term_of
 from ppl_its.problem import limits
 from ppl_its.problem.logs import written_out
+from ppl_its.problem.names import as_name, natural
 from ppl_its.problem.sparse_features import SparseFeatures
-from ppl_its.runtime.text import quoted
+from ppl_its.runtime.text import counted, listed, quoted
 
 # The variance of the level that all arms share, in units of the prior's scale squared.
 LEVEL_VARIANCE = 25.0
@@ -21,42 +30,169 @@ LEVEL_VARIANCE = 25.0
 SHARED_VARIANCE = 1.0
 
 
+@dataclass(frozen=True)
+class Number:
+    """A missing value counts as the mean. If the log has `gaps`, it has a coefficient too."""
+
+    name: str
+    mean: float
+    variance: float
+    gaps: float  # the share of the log in which it is missing
+
+    @classmethod
+    def of(cls, name: str, values: Float[np.ndarray, " n"], notes: list[str]) -> "Number | None":
+        known = values[~np.isnan(values)]
+        if not len(known):
+            return None
+        if gaps := len(values) - len(known):
+            notes.append(
+                f"{quoted(name)} is missing in {counted(gaps, 'decision')}; there its mean stands "
+                "in, and being missing has coefficients of its own."
+            )
+        # Below this, a difference is rounding error, which scaling would blow up.
+        varies = known.std() > max(1e-13 * np.abs(known).max(), 1e-100)
+        variance = float(known.var()) if varies else float(known[0]) ** 2 or 1.0
+        term = cls(name, float(known.mean()), variance, gaps / len(values))
+        return term if varies or gaps else None
+
+    def labels(self) -> list[str]:
+        return [self.name, f"{self.name}={levels.MISSING}"] if self.gaps else [self.name]
+
+    def covariance(self) -> Float[np.ndarray, "labels labels"]:
+        return np.diag([1 / self.variance, 1.0] if self.gaps else [1 / self.variance])
+
+    def encode(self, values: Shaped[np.ndarray, " n"]) -> Float[np.ndarray, "n labels"]:
+        if values.dtype == object:
+            raise InputError(f"{quoted(self.name)} holds text here, but numbers in the first log")
+        missing = np.isnan(values)
+        centred = np.where(missing, 0.0, values - self.mean)
+        if self.gaps:
+            return np.stack([centred, missing - self.gaps], axis=1)
+        if missing.any():
+            doubt = "is missing, as it never was in the log; its mean stands in."
+            warnings.warn(f"{quoted(self.name)} {doubt}", InferenceWarning, stacklevel=2)
+        return centred[:, None]
+
+
+@dataclass(frozen=True)
+class Category:
+    """Every level has an effect from one prior, and so has a level that the log never showed.
+
+    A coefficient is a level's effect less that of the first level, which is the most common.
+    """
+
+    name: str
+    levels: tuple[str, ...]
+    shares: tuple[float, ...]
+    keep_case: bool
+
+    @classmethod
+    def of(
+        cls, name: str, values: np.ndarray, case: str | None, notes: list[str]
+    ) -> "Category | None":
+        counts = pd.Series(values).value_counts().to_dict()
+        if len(counts) < 2:
+            return None
+        names = sorted(counts, key=natural)
+        names.insert(0, names.pop(names.index(max(names, key=counts.__getitem__))))
+        notes.append(
+            f"{quoted(name)} is a category with {len(names):,} levels; its coefficients are "
+            f"differences from {quoted(names[0])}."
+        )
+        if levels.MISSING in counts:
+            where = counted(counts[levels.MISSING], "cell")
+            notes.append(f"{quoted(name)} is missing in {where}, which are a level of their own.")
+        shares = tuple(counts[level] / len(values) for level in names)
+        return cls(name, tuple(names), shares, case == "keep")
+
+    def labels(self) -> list[str]:
+        other = "(other)"
+        while other in self.levels:
+            other = f"({other})"
+        return [f"{self.name}={level}" for level in (*self.levels[1:], other)]
+
+    def covariance(self) -> Float[np.ndarray, "labels labels"]:
+        # The floor keeps a rare level from getting a huge prior for being rare.
+        mixed = max(1 - float(np.square(self.shares).sum()), 0.25)
+        return (np.eye(len(self.levels)) + 1) / mixed
+
+    def encode(self, values: Shaped[np.ndarray, " n"]) -> Float[np.ndarray, "n labels"]:
+        codes, found = cells.factorized(values)
+        names = [levels.level_of(as_name(value)) for value in found]
+        if (codes < 0).any():
+            names.append(levels.MISSING)
+        places = np.array([self._position(name) for name in names], dtype=np.int64)
+        if unseen := [x for x, at in zip(names, places, strict=True) if at == len(self.levels)]:
+            what = f"The log never showed {listed(unseen, 3)} under {quoted(self.name)}"
+            doubt = f"{what}, so the prior stands in for its effect."
+            warnings.warn(doubt, InferenceWarning, stacklevel=2)
+        return self._rows[places[codes]]
+
+    def _position(self, name: str) -> int:
+        if name in self._positions:
+            return self._positions[name]
+        if name in (levels.MISSING, *levels.WORDS):  # pandas reads each of these words as NaN.
+            alike = [x for x in (levels.MISSING, *levels.WORDS) if x in self._positions]
+        else:
+            alike = cells.retyped(name, self.levels)
+            if not self.keep_case:
+                alike += [x for x in self.levels if x.casefold() == name.casefold()]
+        return self._positions[alike[0]] if alike else len(self.levels)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {level: at for at, level in enumerate(self.levels)}
+
+    @cached_property
+    def _rows(self) -> Float[np.ndarray, "levels+1 labels"]:
+        return (np.eye(len(self.levels) + 1) - [*self.shares, 0.0])[:, 1:]
+
+
+Term = Number | Category
+
+
+def _terms(columns: dict[str, np.ndarray], case: str | None, notes: list[str]) -> tuple[Term, ...]:
+    terms: list[Term] = []
+    for name, x in columns.items():
+        term = Category.of(name, x, case, notes) if x.dtype == object else Number.of(name, x, notes)
+        if term is None:
+            notes.append(f"{quoted(name)} never varies, so it is left out.")
+        else:
+            terms.append(term)
+    return tuple(terms)
+
+
 @dataclass(frozen=True, eq=False)
 class Coding:
-    """θ is the arms' constants or one intercept, the features, then each context column by arm."""
+    """θ is the arms' constants or one intercept, the features, the context by arm, the periods."""
 
     arms: tuple[str, ...]
     constants: bool
     intercept: bool
-    fixed: dict[str, np.ndarray]  # (K,) each: the features in the table of arms
+    fixed: dict[str, Shaped[np.ndarray, " K"]]  # the features in the table of arms
     features: tuple[Term, ...]  # fixed or not
     context: tuple[Term, ...]
     none: str | None  # the arm that has no features, and so always has a constant
+    periods: Category | None = None  # Centred, so that an option without one is in an average one.
 
     @classmethod
     def of(
         cls,
-        schema: Schema,
+        data: Decisions,
         fixed: dict[str, np.ndarray],
-        options: Options,
-        counts: np.ndarray,
         constants: bool | None,
         rewarded: bool,
         notes: list[str],
     ) -> "Coding":
-        arms, size = schema.arms or (), options.decisions
-        if (counts > 1).any():  # Each row weighs in the columns' centres as its decisions do.
-            width = len(arms) * len(options.features) + 1
-            at = written_out(counts, min(limits.MAX_WRITTEN_OUT, limits.MAX_CELLS // (10 * width)))
-            options = options.take(np.append(at, np.setdiff1d(np.arange(size), at)))
+        schema = data.schema
+        arms = schema.arms or ()
+        options = _as_often_as_counted(data)
         described = np.array([arm != schema.none for arm in arms])
         offered = _described(options, described)
         columns = {name: values[described] for name, values in fixed.items()}
         columns |= {name: values[offered] for name, values in options.features.items()}
-        features, context = (
-            tuple(filter(None, (term_of(name, x, schema.case, notes) for name, x in part.items())))
-            for part in (columns, options.context)
-        )
+        features = _terms(columns, schema.case, notes)
+        context = _terms(options.context, schema.case, notes)
         changing = [term.name for term in features if term.name not in fixed]
         for name in changing:
             values = options.features[name]
@@ -68,24 +204,30 @@ class Coding:
                 )
         if constants is None or not (features or context):
             constants = bool(context or changing) or not features
+        periods = None
+        if options.periods is not None and not np.isnan(data.rewards).all():
+            periods = Category.of(str(schema.columns["period"]), options.periods, schema.case, [])
         intercept = rewarded and not constants
-        coding = cls(arms, constants, intercept, fixed, features, context, schema.none)
-        coding.check_size(size)
+        coding = cls(arms, constants, intercept, fixed, features, context, schema.none, periods)
+        coding.check_size(len(data.chosen), with_periods=True)
         return coding
 
-    def check_size(self, decisions: int) -> None:
+    def check_size(self, decisions: int, *, with_periods: bool = False) -> None:
         if self.is_independent:
             limits.within(self.dim, limits.MAX_ARMS, "arms", "leave out arms that cannot win")
             return
+        with_periods = with_periods and self.periods is not None
+        longer = "; or use longer periods, or give `period_column=''`" if with_periods else ""
         advice = "describe the arms by `features`, with `constants=False` and few `context` columns"
-        limits.within(self.dim, limits.MAX_DIM, "arms' constants and coefficients", advice)
-        count = (decisions if self.is_contextual else 1) * len(self.arms) * self.dim
+        limits.within(self.dim, limits.MAX_DIM, "arms' constants and coefficients", advice + longer)
+        count = (decisions if self.is_contextual or with_periods else 1) * len(self.arms) * self.dim
         what = "feature values (decisions × arms × coefficients)"
-        limits.within(count, limits.MAX_CELLS, what, "take a sample of the rows, or fewer features")
+        advice = "take a sample of the rows, or fewer features"
+        limits.within(count, limits.MAX_CELLS, what, advice + longer)
 
     @property
     def is_independent(self) -> bool:
-        return not (self.features or self.context)
+        return not (self.features or self.context or self.periods)
 
     @property
     def is_contextual(self) -> bool:
@@ -98,27 +240,32 @@ class Coding:
 
     @cached_property
     def dim(self) -> int:
-        shared, own = (sum(len(x.labels()) for x in part) for part in (self.features, self.context))
-        return self.levels + self._lone_constant + shared + own * len(self.arms)
+        return len(self.arms) if self.is_independent else len(self.names())
 
     @property
     def _lone_constant(self) -> bool:
         return self.none is not None and not self.constants
 
     def names(self) -> list[str]:
-        names = [f"constant[{arm}]" for arm in self.arms] * self.constants
-        names += ["(intercept)"] * self.intercept + [f"constant[{self.none}]"] * self._lone_constant
+        names = [f"constant[{arm}]" for arm in self.arms] if self.constants else []
+        if self.intercept:
+            names.append("(intercept)")
+        if self._lone_constant:
+            names.append(f"constant[{self.none}]")
         names += [label for term in self.features for label in term.labels()]
-        labels = [label for term in self.context for label in term.labels()]
-        return names + [f"{label}[{arm}]" for label in labels for arm in self.arms]
+        names += [
+            f"{x}[{arm}]" for term in self.context for x in term.labels() for arm in self.arms
+        ]
+        return names + (self.periods.labels() if self.periods else [])
 
     def prior(
-        self, centre: float, variances: np.ndarray | float = 1.0, *, known: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
+        self, centre: float, variances: np.ndarray | float, periods: float, *, known: bool
+    ) -> tuple[Float[np.ndarray, " d"], Float[np.ndarray, "d d"]]:
         """θ's mean and covariance, where the arms' level is near `centre`, or `known` to be it.
 
         Each column adds as much to the variance of the arms' values, and all add up to 1.
-        `variances` (K,) are factors on the part that is each arm's own.
+        `variances` (K,) are factors on the part that is each arm's own. `periods` is the variance
+        that the periods add on top.
         """
         from scipy.linalg import block_diag  # SciPy is slow to import.
 
@@ -128,28 +275,28 @@ class Coding:
             *(term.covariance() for term in self.features),
             *(np.kron(term.covariance(), own + SHARED_VARIANCE) for term in self.context),
         ) / (self.constants + len(self.features) + len(self.context))
+        if self.periods:
+            cov = block_diag(cov, periods * self.periods.covariance())
         mean = np.zeros(self.dim)
         mean[: self.levels] = centre
         if not known:
             cov[: self.levels, : self.levels] += LEVEL_VARIANCE
         return mean, cov
 
-    def encode(self, options: Options) -> np.ndarray:
-        """(N, K, d): the centred features of each option."""
-        return self.sparse(options).dense()
+    def encode(self, options: Options) -> Float[np.ndarray, "N K d"]:
+        """The centred features of each option."""
+        features = self.sparse(options).dense()
+        if self.periods and options.periods is not None:
+            features[..., -len(self.periods.levels) :] = self.periods.encode(options.periods)[
+                :, None
+            ]
+        return features
 
     def sparse(self, options: Options) -> SparseFeatures:
-        """The same, with only each arm's own among the constants and the context's coefficients."""
-        arms, described = np.arange(len(self.arms)), np.array([x != self.none for x in self.arms])
-        shared = self.levels + self._lone_constant + sum(len(x.labels()) for x in self.features)
-        columns = np.hstack(
-            [
-                np.repeat(arms[:, None] * self.constants, bool(self.levels), axis=1),
-                np.tile(np.arange(self.levels, shared), (len(arms), 1)),
-                np.arange(shared, self.dim).reshape(-1, len(arms)).T,
-            ]
-        )
-        values, at = np.zeros((options.decisions, *columns.shape)), int(self.levels > 0)
+        """The same in an average period, with only the entries of θ that each arm uses."""
+        described = np.array([arm != self.none for arm in self.arms])
+        values = np.zeros((options.decisions, *self._entries.shape))
+        at = int(self.levels > 0)
         values[..., :at] = 1
         if self._lone_constant:
             values[:, ~described, at] = 1
@@ -167,14 +314,33 @@ class Coding:
             values[..., at:] = np.hstack(context)[:, None]
         if self.is_contextual and options.available is not None:
             values[~options.available] = 0
-        return SparseFeatures(values, columns, self.dim)
+        return SparseFeatures(values, self._entries, self.dim)
 
-    def actions(self) -> np.ndarray:
-        """(K, d): the arms' features, where they are the same at every decision."""
-        return self.encode(Options(1, None, {}, {}))[0]
+    @cached_property
+    def _entries(self) -> Int[np.ndarray, "K m"]:
+        """Those of θ that each arm uses: its level, the shared ones, and its own."""
+        count = len(self.arms)
+        level = np.arange(count)[:, None] if self.constants else np.zeros((count, self.levels), int)
+        start = self.levels + self._lone_constant + sum(len(x.labels()) for x in self.features)
+        shared = np.tile(np.arange(self.levels, start), (count, 1))
+        own = start + np.arange(count * sum(len(term.labels()) for term in self.context))
+        return np.hstack([level, shared, own.reshape(-1, count).T])
+
+    def actions(self) -> Float[np.ndarray, "K d"] | None:
+        """The arms' features, where they are the same at every decision."""
+        return None if self.is_contextual else self.encode(Options(1, None, {}, {}))[0]
 
 
-def _described(options: Options, described: np.ndarray) -> np.ndarray:
-    """(N, K): the options that are on offer and have features."""
+def _as_often_as_counted(data: Decisions) -> Options:
+    """So that each row weighs in the columns' centres as its decisions do."""
+    if (data.counts == 1).all():
+        return data.options
+    width = len(data.schema.arms or ()) * len(data.options.features) + 1
+    at = written_out(data.counts, min(limits.MAX_WRITTEN_OUT, limits.MAX_CELLS // (10 * width)))
+    return data.options.take(np.append(at, np.setdiff1d(np.arange(len(data.counts)), at)))
+
+
+def _described(options: Options, described: Bool[np.ndarray, " K"]) -> Bool[np.ndarray, "N K"]:
+    """The options that are on offer and have features."""
     everywhere = np.broadcast_to(described, (options.decisions, len(described)))
     return everywhere if options.available is None else everywhere & options.available

@@ -1,15 +1,20 @@
 """The default model for a log, whose answer does not depend on the log's units."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+from jaxtyping import Float
 
 from ppl_its.errors import InputError
-from ppl_its.io.arm_noise import arm_noise
+from ppl_its.io.arm_noise import ArmNoise, arm_noise
 from ppl_its.io.coding import Coding
 from ppl_its.io.layouts import Decisions
 from ppl_its.model.rewards import family_of
+from ppl_its.model.rewards.family import Defaults
 from ppl_its.problem import Rows, checks
 from ppl_its.problem.logs import written_out
 from ppl_its.runtime.text import counted, quoted
@@ -20,159 +25,209 @@ _UNSEEN_SPREAD = 20.0
 _MOST_REWARDS = 1_000_000  # of those in counted rows, to set the priors by
 _FEW_ARMS, _MOST_GAP = 2, 20
 _MOST_NOISE = 1000.0  # in sds of the rewards: room for an agent's later ones
+_LEAST_DRIFT = 0.02  # the least sd of the periods' levels, over the arms' typical one
 
 
-def default_model(
-    coding: Coding,
-    data: Decisions,
-    reward: str,
-    noise_sd: float | None,
-    prior_mean: float | None,
-    prior_sd: float | None,
-    beta: float | None,
-) -> tuple[dict[str, Any], list[str]]:
-    """`Bandit`'s keywords for the prior and the noise, and the same in words."""
-    import numpyro.distributions as dist  # Reading a log must not wait for JAX.
+@dataclass
+class DefaultModel:
+    """`Bandit`'s `keywords` for the prior and the noise, and the same in `words`."""
 
-    noise_sd, prior_sd = _positive(noise_sd, "`noise_sd`"), _positive(prior_sd, "`prior_sd`")
-    if prior_mean is not None:
-        prior_mean = checks.number(prior_mean, "`prior_mean`")
-    (recorded,) = np.nonzero(~np.isnan(data.rewards))
-    pulled, family, counts = data.chosen[recorded], family_of(reward), data.counts[recorded]
-    seen = data.rewards[recorded][written_out(counts, _MOST_REWARDS)]
-    if noise_sd is not None and not family.has_noise:
-        raise InputError(
-            f"the rewards are {str(family).removesuffix(' rewards')}, which have no noise sd; "
-            "leave out `noise_sd`, or use `reward='gaussian'`"
-        )
-    words = [family.about] if len(seen) or not family.is_conjugate else []
-    if not len(seen) and beta:
-        # Clearly preferred options lie a few units of 1/β apart.
-        words.append("No reward is recorded, so the given beta sets the values' scale.")
-        prior_mean, scale = prior_mean or 0.0, 3 / abs(checks.number(beta, "`beta`"))
-        centre, width = prior_mean, scale
-    elif not len(seen):
-        words.append(
-            "No reward is recorded, so the values are on an arbitrary scale: "
-            "only their order and the ratios of their differences come from the data."
-        )
-        prior_sd = prior_sd or 1.0
-        prior_mean = prior_mean or 0.0
-        centre, width, scale = prior_mean, prior_sd, prior_sd
-    else:
-        centre, width, scale = family.defaults(seen)
-        if not scale > 0:
-            scale = prior_sd or noise_sd or abs(centre) or 1.0
-            width = 2 * scale
-            words.append(f"The rewards never vary, so {scale:.4g} stands in for their sd.")
+    coding: Coding
+    data: Decisions
+    reward: str
+    # What the user knows.
+    noise_sd: float | None = None
+    prior_mean: float | None = None
+    prior_sd: float | None = None
+    beta: float | None = None
 
-    spread, tried = scale, len(np.unique(pulled))
-    if coding.constants and prior_sd is None and 0 < tried < max(2, len(coding.arms)):
-        if family.has_noise:  # Other families' priors are not taken from the rewards' sd.
-            doubt = 1 + (_UNSEEN_SPREAD - 1) / tried**2
-            spread, width = doubt * scale, doubt * width
+    def __post_init__(self) -> None:
+        self.noise_sd = _positive(self.noise_sd, "`noise_sd`")
+        self.prior_sd = _positive(self.prior_sd, "`prior_sd`")
+        if self.prior_mean is not None:
+            self.prior_mean = checks.number(self.prior_mean, "`prior_mean`")
+        self.family = family_of(self.reward)
+        if self.noise_sd is not None and not self.family.has_noise:
+            raise InputError(
+                f"the rewards are {str(self.family).removesuffix(' rewards')}, which have no noise "
+                "sd; leave out `noise_sd`, or use `reward='gaussian'`"
+            )
+        self.paid = self.data.take(np.flatnonzero(~np.isnan(self.data.rewards)))
+        self.sample = written_out(self.paid.counts, _MOST_REWARDS)
+        self.seen = self.paid.rewards[self.sample]
+        self.is_one_task = self.data.tasks is None or len(set(self.data.tasks)) == 1
+        self.keywords: dict[str, Any] = {"reward": self.reward}
+        self.words = [self.family.about] if len(self.seen) or not self.family.is_conjugate else []
+
+        typical = self._typical() if len(self.seen) else self._without_rewards()
+        arms = self._widened(typical)
+        floor = self._noise_floor(typical.scale)
+        noise = self._arm_noise(max(floor, 1e-7 * typical.scale))
+        self._set_prior(arms, self._variances(noise), self._drift(typical.scale))
+        if not self.is_one_task:
+            self._describe_tasks()
+        if self.family.has_noise:
+            self._set_noise(typical.scale, floor, noise)
+
+    def _typical(self) -> Defaults:
+        typical = self.family.defaults(self.seen)
+        if typical.scale > 0:
+            return typical
+        scale = self.prior_sd or self.noise_sd or abs(typical.centre) or 1.0
+        self.words.append(f"The rewards never vary, so {scale:.4g} stands in for their sd.")
+        return Defaults(typical.centre, 2 * scale, scale)
+
+    def _without_rewards(self) -> Defaults:
+        self.prior_mean = self.prior_mean or 0.0
+        if self.beta:  # Clearly preferred options lie a few units of 1/β apart.
+            self.words.append("No reward is recorded, so the given beta sets the values' scale.")
+            scale = 3 / abs(checks.number(self.beta, "`beta`"))
+        else:
+            self.words.append(
+                "No reward is recorded, so the values are on an arbitrary scale: "
+                "only their order and the ratios of their differences come from the data."
+            )
+            scale = self.prior_sd = self.prior_sd or 1.0
+        return Defaults(self.prior_mean, scale, scale)
+
+    def _widened(self, typical: Defaults) -> Defaults:
+        """Where some arms have no rewards, those of the others understate how far arms differ."""
+        tried = len(np.unique(self.paid.chosen))
+        is_partial = 0 < tried < max(2, len(self.coding.arms))
+        if not (is_partial and self.coding.constants and self.prior_sd is None):
+            return typical
         if tried <= _FEW_ARMS:
-            words.append(
+            self.words.append(
                 f"With rewards for only {counted(tried, 'arm')}, the log cannot show how far arms "
                 "differ, so the interval of an arm without rewards rests on a wide guess."
             )
+        # Other families' priors are not taken from the rewards' sd.
+        doubt = 1 + (_UNSEEN_SPREAD - 1) / tried**2 if self.family.has_noise else 1
+        return Defaults(typical.centre, doubt * typical.width, doubt * typical.scale)
 
-    floor, noise = _noise_floor(seen, scale) if family.has_noise and len(seen) else 0.0, None
-    # Pooled over tasks, an arm's rewards and choices say little of its noise or of its being new.
-    is_one_task = data.tasks is None or len(set(data.tasks)) == 1
-    if family.is_conjugate and noise_sd is None and len(seen) and is_one_task:
-        features = coding.encode(data.options)[recorded, pulled] if coding.is_contextual else None
-        noise = arm_noise(
-            Rows(pulled, data.rewards[recorded], features, 1.0 * counts),
-            len(coding.arms),
-            max(floor, 1e-7 * scale),
-        )
-    variances = noise.prior_variances if noise and prior_sd is None else 1.0
+    def _noise_floor(self, scale: float) -> float:
+        """The sd of the rewards' rounding, where they tie, which would drive the noise sd to 0."""
+        values, counts = np.unique(self.seen, return_counts=True)
+        if len(values) == 1:
+            return scale / 2
+        # The two rewards that stand for an average are no ties, unless they are one.
+        has_spread = self.data.schema.has_averages and len(values) > len(set(self.paid.rows))
+        if has_spread or not 0 < len(values) <= 0.75 * len(self.seen):
+            return 0.0
+        steps = np.diff(values)[(counts[1:] > 1) | (counts[:-1] > 1)]
+        return float(np.clip(steps.min() / math.sqrt(12), scale / 1e4, scale / 4))
 
-    model: dict[str, Any] = {"reward": reward}
-    if coding.is_independent:
-        if len(seen) and prior_sd is None and data.options.available is None and is_one_task:
-            variances = variances * _unchosen_variances(data, len(coding.arms))
-        model["prior_cov"] = variances
-        model["prior_mean"] = dist.Normal(centre, width) if prior_mean is None else prior_mean
-        level = f"inferred, from a prior of {centre:.4g} ± {width:.4g}"
-    else:
-        # One inferred mean for every entry of θ would tie the coefficients to the rewards' level.
-        known = prior_mean is not None
-        mean, cov = coding.prior(
-            centre if prior_mean is None else prior_mean, variances, known=known
-        )
-        model |= {"prior_mean": mean, "prior_cov": cov, "feature_names": coding.names()}
-        level = f"inferred, from a wide prior around {centre:.4g}"
-        terms = ["a constant of its own"] * coding.constants + ["an intercept"] * coding.intercept
-        terms += ["its centred features times shared coefficients"] * bool(coding.features)
-        terms += ["the centred context times coefficients of its own"] * bool(coding.context)
-        words.append(
-            f"An arm's value is {' plus '.join(terms)}. "
-            "Each coefficient's prior is scaled to its column, so units do not matter."
-            + " A context may also move all arms alike."
-            * bool(coding.context)
-        )
-    if prior_mean is not None:
-        level = f"{prior_mean:.4g} a priori"
-    if not coding.levels:
-        level = "0, since choices alone cannot tell it"
-    words.append(f"The mean of the arms' values is {level} (`prior_mean`).")
+    def _arm_noise(self, floor: float) -> ArmNoise | None:
+        paid = self.paid
+        if not (self.family.is_conjugate and self.noise_sd is None and len(self.seen)):
+            return None
+        features = None
+        if self.coding.is_contextual or self.coding.periods:
+            features = self.coding.encode(paid.options)[range(len(paid.chosen)), paid.chosen]
+        rows = Rows(paid.chosen, paid.rewards, features, 1.0 * paid.counts)
+        tasks = 0 if paid.tasks is None else pd.factorize(paid.tasks)[0]
+        return arm_noise(rows, len(self.coding.arms), floor, tasks)
 
-    model["prior_scale"] = prior_sd or dist.LogNormal(math.log(spread), 1.0)
-    words.append(f"The sd of the arms' values is {_said(prior_sd, spread)} (`prior_sd`).")
-    if not is_one_task:
-        words.append(
-            "Each task has its own values. What the tasks have in common is inferred"
-            + ", and so is each one's level" * checks.is_prior(model["prior_mean"])
-            + ". Every arm is taken to be on offer in every task (`available_column`)"
-            * (data.options.available is None)
-            + "."
-        )
-    if not family.has_noise:
-        return model, words
-    if noise_sd or not len(seen):
-        model["noise_sd"], said = noise_sd or scale, _said(noise_sd, scale)
-    elif noise:
-        # Without the lower end, the noise sd would shrink until the widening was undone.
-        model["noise_sd"] = dist.LogUniform(noise.sd, _MOST_NOISE * scale)
-        model["noise_ratios"], sds = noise.ratios, noise.sd * noise.ratios
-        ends = [f"{sds[k]:.4g} for {quoted(coding.arms[k])}" for k in (sds.argmin(), sds.argmax())]
-        said = (
-            "each arm's own, since they are skewed or differ in scatter: "
-            f"from {' to '.join(ends)}, with room for rare rewards that the log has missed"
-        )
-    elif floor:
-        model["noise_sd"] = dist.LogUniform(floor, _MOST_NOISE * scale)
-        said = f"the same for all arms, inferred, and at least {floor:.4g} since rewards tie"
-    else:
-        model["noise_sd"] = dist.LogNormal(math.log(scale / 2), 1.5)
-        said = f"the same for all arms and {_said(None, scale / 2)}"
-    return model, words + [f"The rewards' noise sd is {said} (`noise_sd`)."] * bool(len(seen))
+    def _variances(self, noise: ArmNoise | None) -> Float[np.ndarray, " K"] | float:
+        """Factors on the prior, for a noisy arm, and for one that nobody chose.
 
+        The experts may shun that one, or it may be new to them. The choices alone would make it
+        surely bad. Pooled over tasks, they say little of its being new.
+        """
+        if self.prior_sd is not None or not len(self.seen):
+            return 1.0
+        variances = noise.prior_variances if noise else 1.0
+        has_columns = self.coding.features or self.coding.context
+        if has_columns or self.data.options.available is not None or not self.is_one_task:
+            return variances
+        choices = np.bincount(self.data.chosen, self.data.counts, len(self.coding.arms))
+        others = choices[choices > 0]
+        unchosen = 1 + min(others.min() - 1, _MOST_GAP) * (1 - 1 / len(others))
+        return variances * np.where(choices > 0, 1.0, unchosen)
 
-def _unchosen_variances(data: Decisions, count: int) -> np.ndarray:
-    """(K,): factors on the prior, for an arm that nobody chose though every other was chosen often.
+    def _drift(self, scale: float) -> float:
+        """The sd of the periods' levels, as their own rewards show it."""
+        if not self.coding.periods or self.paid.options.periods is None:
+            return 0.0
+        by_period = pd.Series(self.seen).groupby(self.paid.options.periods[self.sample])
+        levels = by_period.transform(lambda x: self.family.defaults(x.to_numpy()).centre)
+        return max(float(levels.std(ddof=0)), _LEAST_DRIFT * scale)
 
-    The experts may shun it, or it may be new to them. The choices alone would make it surely bad.
-    """
-    choices = np.bincount(data.chosen, data.counts, count)
-    others = choices[choices > 0]
-    return np.where(choices > 0, 1.0, 1 + min(others.min() - 1, _MOST_GAP) * (1 - 1 / len(others)))
+    def _set_prior(self, arms: Defaults, variances: np.ndarray | float, drift: float) -> None:
+        coding = self.coding
+        is_known = self.prior_mean is not None
+        centre = arms.centre if self.prior_mean is None else self.prior_mean
+        if coding.is_independent:
+            mean = centre if is_known else dist.Normal(centre, arms.width)
+            self.keywords |= {"prior_mean": mean, "prior_cov": variances}
+            level = f"inferred, from a prior of {centre:.4g} ± {arms.width:.4g}"
+        else:
+            # One inferred mean for every entry of θ would tie the coefficients to the level.
+            periods = (drift / (self.prior_sd or arms.scale)) ** 2
+            mean, cov = coding.prior(centre, variances, periods, known=is_known)
+            self.keywords |= {"prior_mean": mean, "prior_cov": cov, "feature_names": coding.names()}
+            level = f"inferred, from a wide prior around {centre:.4g}"
+            self._describe_terms(drift)
+        if not coding.levels:
+            level = "0, since choices alone cannot tell it"
+        elif is_known:
+            level = f"{centre:.4g} a priori"
+        self.words.append(f"The mean of the arms' values is {level} (`prior_mean`).")
+        self.keywords["prior_scale"] = self.prior_sd or dist.LogNormal(math.log(arms.scale), 1.0)
+        spread = _said(self.prior_sd, arms.scale)
+        self.words.append(f"The sd of the arms' values is {spread} (`prior_sd`).")
 
+    def _describe_terms(self, drift: float) -> None:
+        coding = self.coding
+        terms = {
+            "a constant of its own": coding.constants,
+            "an intercept": coding.intercept,
+            "its centred features times shared coefficients": coding.features,
+            "the centred context times coefficients of its own": coding.context,
+        }
+        if coding.features or coding.context:
+            self.words.append(
+                f"An arm's value is {' plus '.join(filter(terms.get, terms))}. Each coefficient's "
+                "prior is scaled to its column, so units do not matter."
+                + (" A context may also move all arms alike." if coding.context else "")
+            )
+        if coding.periods:
+            self.words.append(
+                f"Each of the {len(coding.periods.levels):,} periods under "
+                f"{quoted(coding.periods.name)} has a level that all arms share, with a prior sd "
+                f"around {drift:.2g}. An arm's value is for an average period (`period_column`)."
+            )
 
-def _noise_floor(rewards: np.ndarray, scale: float) -> float:
-    """Ties would drive the noise sd to 0, though they show only that it is within a rounding step.
+    def _describe_tasks(self) -> None:
+        sentence = "Each task has its own values. What the tasks have in common is inferred"
+        if checks.is_prior(self.keywords["prior_mean"]):
+            sentence += ", and so is each one's level"
+        if self.data.options.available is None:
+            sentence += ". Every arm is taken to be on offer in every task (`available_column`)"
+        self.words.append(f"{sentence}.")
 
-    This is the sd of such rounding, up to a quarter of `scale`; or 0 if few rewards tie.
-    """
-    values, counts = np.unique(rewards, return_counts=True)
-    if len(values) == 1:
-        return scale / 2
-    if len(values) > 0.75 * len(rewards):
-        return 0.0
-    steps = np.diff(values)[(counts[1:] > 1) | (counts[:-1] > 1)]
-    return float(np.clip(steps.min() / math.sqrt(12), scale / 1e4, scale / 4))
+    def _set_noise(self, scale: float, floor: float, noise: ArmNoise | None) -> None:
+        if self.noise_sd or not len(self.seen):
+            self.keywords["noise_sd"] = self.noise_sd or scale
+            said = _said(self.noise_sd, scale)
+        elif noise:
+            # Without the lower end, the noise sd would shrink until the widening was undone.
+            self.keywords["noise_sd"] = dist.LogUniform(noise.sd, _MOST_NOISE * scale)
+            self.keywords["noise_ratios"] = noise.ratios
+            sds = pd.Series(noise.sd * noise.ratios, self.coding.arms)
+            ends = [f"{sds[arm]:.4g} for {quoted(arm)}" for arm in (sds.idxmin(), sds.idxmax())]
+            said = (
+                "each arm's own, since they are skewed or differ in scatter: "
+                f"from {' to '.join(ends)}, with room for rare rewards that the log has missed"
+            )
+        elif floor:
+            self.keywords["noise_sd"] = dist.LogUniform(floor, _MOST_NOISE * scale)
+            said = f"the same for all arms, inferred, and at least {floor:.4g} since rewards tie"
+        else:
+            self.keywords["noise_sd"] = dist.LogNormal(math.log(scale / 2), 1.5)
+            said = f"the same for all arms and {_said(None, scale / 2)}"
+        if len(self.seen):
+            self.words.append(f"The rewards' noise sd is {said} (`noise_sd`).")
 
 
 def _said(fixed: float | None, median: float) -> str:

@@ -3,40 +3,40 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float, Int, Shaped
 from numpy.typing import ArrayLike
 
 from ppl_its.errors import InputError
-from ppl_its.io import amounts, cells, formats, journals, layouts, levels, pairs, sources
-from ppl_its.io.coding import LEVEL_VARIANCE, Coding
+from ppl_its.io import amounts, cells, formats, journals, layouts, levels, offers, pairs
+from ppl_its.io.coding import LEVEL_VARIANCE, Category, Coding, Number, Term
 from ppl_its.io.formats import Source
-from ppl_its.io.grids import from_frame
-from ppl_its.io.offers import Options, read_options
 from ppl_its.io.schema import USUAL, Schema
-from ppl_its.io.table import Format, Table, is_empty
-from ppl_its.io.terms import term_from
+from ppl_its.io.table import Codes, Format, Table, from_frame, is_empty
 from ppl_its.problem import Bandit, checks
 from ppl_its.problem.names import as_name
 from ppl_its.problem.sparse_features import SparseFeatures
 from ppl_its.runtime.text import listed, quoted
+
+if TYPE_CHECKING:
+    from ppl_its.io.log import Log
 
 
 class Encoded(NamedTuple):
     """N decisions that are yet to be made."""
 
     sparse: SparseFeatures | None  # None where the features are the bandit's actions
-    available: np.ndarray | None  # (N, K); None where every arm is on offer
+    available: Bool[np.ndarray, "N K"] | None  # None where every arm is on offer
     index: pd.Index  # type: ignore[assignment]  # the rows' labels, or the decisions' if long
     headers: tuple[str, ...]  # of the columns that were read, less one that only groups the rows
-    cells: np.ndarray  # (raw rows, headers)
-    group: np.ndarray  # each raw row's decision
+    cells: Shaped[np.ndarray, "rows headers"]
+    group: Codes  # each raw row's decision
 
     @property
-    def features(self) -> np.ndarray | None:
-        """(N, K, d)."""
+    def features(self) -> Float[np.ndarray, "N K d"] | None:
         return None if self.sparse is None else self.sparse.dense()
 
 
@@ -66,30 +66,31 @@ class Encoding:
             table = formats.from_memory(source, self.form, "rows")
         if not len(table):
             raise table.error("there are none")
-        schema, index = self.schema, table.cells.index
-        column = sources.locate(table, schema)
-        used = sorted({at for key, at in column.items() if key != "decision"})
-        headers, read = tuple(table.headers[at] for at in used), table.as_found(used)
+        schema = self.schema
+        index = table.cells.index
+        table.roles = offers.locate(table, schema)
+        used = sorted({at for key, at in table.roles.items() if key != "decision"})
+        headers = tuple(table.headers[at] for at in used)
+        read = table.as_found(used)
         if schema.layout == "pairs":
             columns = schema.columns | {"expert": "", "available": ""}
             schema = pairs.as_options(table, replace(schema, columns=columns), None)
-            column = sources.locate(table, schema)
-        spare = {"decision", "available"} if single or schema.layout == "long" else set()
-        needed = {} if self.schema.layout == "pairs" else schema.headers
-        if absent := [x for key, x in needed.items() if key not in column and key not in spare]:
-            raise table.error(
-                f"there is no column {listed(absent)}, which the log had; {table.contents()}"
-            )
+            table.roles = offers.locate(table, schema)
+        else:
+            spare = {"decision", "available"} if single or schema.layout == "long" else ()
+            if absent := [x for k, x in schema.headers.items() if k not in {*table.roles, *spare}]:
+                cause = f"there is no column {listed(absent)}, which the log had"
+                raise table.error(f"{cause}; {table.contents()}")
         group = arm = np.arange(len(table))
         if schema.layout == "long":
-            arm, _ = cells.names(table, column["arm"], schema.arms, schema.case)
-            group, labels = self._groups(table, column)
+            arm = cells.names(table, table.roles["arm"], schema.arms, schema.case).codes
+            group, labels = self._groups(table)
             index = index if self.schema.layout == "pairs" else labels
         if single and len(index) > 1:
             what = "decisions" if self.schema.layout == "long" else "rows, each a decision"
             raise table.error(f"{len(index):,} {what}; give one")
         self.coding.check_size(len(index))
-        offer = read_options(table, schema, column.get("available"), group, arm)
+        offer = offers.read_options(table, schema, group, arm)
         if offer.available is not None and not (some := offer.available.any(1)).all():
             raise table.error("no arm is on offer", np.argmax(group == some.argmin()))
         table.warn(stacklevel=3)
@@ -102,35 +103,39 @@ class Encoding:
         if self.schema.layout != "long" or not self.schema.features or self.coding.fixed:
             return []
         table = from_frame("the rows", rows, self.form)
-        if (column := sources.locate(table, self.schema).get("arm")) is None:
+        if (column := offers.locate(table, self.schema).get("arm")) is None:
             return []
         known = set(map(str.casefold, self.arms))
         return [x for x in cells.filled(table, column)[1] if x.casefold() not in known]
 
-    def features(self, options: Options) -> np.ndarray | None:
-        return self.coding.encode(options) if self.coding.is_contextual else None
+    def features(self, options: offers.Options) -> Float[np.ndarray, "N K d"] | None:
+        """None where they are the bandit's actions."""
+        has_periods = self.coding.periods and options.periods is not None
+        return self.coding.encode(options) if self.coding.is_contextual or has_periods else None
 
     def load(self, source: Source, what: str = "log") -> Table:
         return formats.load(source, self.form, self.schema.expected(), what)
 
     def decisions(self, table: Table, *, by_experts: bool = True) -> layouts.Decisions:
-        """A later table with outcomes. It needs no groups, propensities or counts."""
+        """A later table with outcomes. It needs no groups, propensities, counts or periods."""
         columns = self.schema.columns | ({} if by_experts else {"expert": "", "group": ""})
-        for role in ("group", "propensity", "count"):
+        for role in ("group", "propensity", "count", "period"):
             if (given := columns[role]) and table.find(given, option=f"{role}_column") is None:
-                columns[role] = None
+                columns |= dict.fromkeys((role, "sd", "sem") if role == "count" else (role,))
         return layouts.decisions(table, replace(self.schema, columns=columns))
 
     def with_arm(
-        self, name: Any, features: Mapping[str, Any] | None = None
-    ) -> tuple["Encoding", np.ndarray]:
+        self, name: object, features: Mapping[str, object] | None = None
+    ) -> tuple["Encoding", Int[np.ndarray, " d"]]:
         """With one more arm, and where the entries of the old θ are in the new one.
 
         `features` are the arm's values for the columns of the log's table of arms, if it had any.
         """
-        name, old, given = as_name(name), self.coding, dict(features or {})
+        name = as_name(name)
         if not name or name in self.arms:
             raise InputError(f"a new arm needs a name of its own, not {quoted(name)}")
+        old = self.coding
+        given = dict(features or {})
         read = {term.name for term in old.features} & old.fixed.keys()
         if not read <= given.keys() <= old.fixed.keys():
             wanted = listed(old.fixed) or "none, since the log had no table of arms"
@@ -146,7 +151,7 @@ class Encoding:
         coding = replace(old, arms=(*self.arms, name), fixed=fixed)
         coding.check_size(1)
         schema = replace(self.schema, arms=coding.arms)
-        added = {k: x[0] for k, x in sources.wanted(schema).items() if k not in schema.headers}
+        added = {k: x[0] for k, x in offers.wanted(schema).items() if k not in schema.headers}
         grown = replace(self, schema=replace(schema, headers=schema.headers | added), coding=coding)
         return grown, pd.Index(coding.names()).get_indexer(old.names())
 
@@ -156,16 +161,19 @@ class Encoding:
         Its old entries keep their prior, and the new ones are tied to them as those are together.
         """
         coding = self.coding
-        kept = {key: getattr(like, key) for key in ("prior_scale", "noise_sd", "reward", "costs")}
+        kept: dict[str, Any] = {"prior_scale": like.prior_scale, "noise_sd": like.noise_sd}
+        kept |= {"reward": like.reward, "costs": like.costs}
         if coding.is_independent:
             mean = like.prior_mean if checks.is_prior(like.prior_mean) else like.prior_mean[0]
-            return Bandit.independent(self.arms, prior_mean=mean, **kept)
+            return LogBandit.independent(self.arms, prior_mean=mean, **kept)
         # A noisy arm's own variance may exceed that of the level, which two constants share.
         known = like.prior_cov[0, int(coding.constants and like.num_arms != 1)] < LEVEL_VARIANCE
-        mean, cov = coding.prior(like.prior_mean[0], known=known)
-        actions = None if coding.is_contextual else coding.actions()
+        drift = (
+            like.prior_cov[-1, -1] / coding.periods.covariance()[-1, -1] if coding.periods else 0
+        )
+        mean, cov = coding.prior(like.prior_mean[0], 1.0, drift, known=known)
         kept |= {"prior_mean": mean, "prior_cov": cov, "feature_names": coding.names()}
-        return LogBandit(actions, names=self.arms, encoding=self, **kept)
+        return LogBandit(coding.actions(), names=self.arms, encoding=self, **kept)
 
     def journal(
         self,
@@ -186,30 +194,21 @@ class Encoding:
         """
         ids = np.asarray(decision_id)
         names = np.array(list(map(as_name, np.ravel(arm))), object)
-        frames = [] if rows is None else [rows] if isinstance(rows, pd.DataFrame) else list(rows)
-        layout, header = self.schema.layout, journals.HEADERS
-        if not frames:
-            layout = "wide" if len(ids) else layout
-            blank = [self._header(key) for key in self.schema.headers if key != "decision"]
-            described = pd.DataFrame(index=range(len(ids)), columns=blank * (not len(ids)))
-            group = np.arange(len(ids))
-        else:
-            described, group = self._described(frames)
-        if group.max(initial=-1) + 1 != len(ids):
-            raise InputError(f"the rows hold {group.max() + 1:,} decisions, not {len(ids):,}")
-        if layout == "wide":
-            counts = np.broadcast_to(len(self.arms) if num_arms is None else num_arms, len(ids))
-            self._list_arms(described, counts)
-        made: dict[str, Any] = {}
+        frames = [rows] if isinstance(rows, pd.DataFrame) else list(rows or ())
+        described, group = self._described(frames, len(ids))
+        layout = "wide" if len(ids) and not frames else self.schema.layout
+        header = journals.HEADERS
         played = np.ones(len(group), bool)
         if layout == "long":
             played = described[header["arm"]].to_numpy() == names[group]
-            made[header["chosen"]] = played.astype(int)
-            if (bare := np.bincount(group, played, len(ids)) == 0).any():  # It chose none of them.
-                played |= bare[group]
+            made = {header["chosen"]: played.astype(int)}
+            played |= (np.bincount(group, played, len(ids)) == 0)[group]  # It chose none of them.
+        elif layout == "pairs":
+            made = {self.schema.columns["chosen"] or pairs.WINNER[0]: names}
         else:
-            winner = self.schema.columns["chosen"] or pairs.WINNER[0]
-            made[winner if layout == "pairs" else header["arm"]] = names
+            made = {header["arm"]: names}
+            counts = len(self.arms) if num_arms is None else num_arms
+            self._list_arms(described, np.broadcast_to(counts, len(ids)))
         outcome = "cost" if self.schema.costs else "reward"
         for role, values in (("propensity", propensity), (outcome, reward)):
             made[header[role]] = np.where(played, np.asarray(values, float)[group], np.nan)
@@ -230,14 +229,16 @@ class Encoding:
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Encoding":
         try:
-            schema, coding = _with_tuples(data["schema"]), _with_tuples(data["coding"])
+            coding = _with_tuples(data["coding"])
             coding["fixed"] = {
                 name: np.array(x, object if isinstance(x[0], str) else float)
                 for name, x in coding["fixed"].items()
             }
-            coding |= {k: tuple(map(term_from, coding[k])) for k in ("features", "context")}
+            coding |= {k: tuple(map(_term, coding[k])) for k in ("features", "context")}
+            coding["periods"] = coding.get("periods") and _term(coding["periods"])
             # A log that stored neither was read with 0 as the first rank, and with 5% as 5.
-            schema, form = {"zero_rank": "first"} | schema, {"percent": 1} | data["form"]
+            schema: dict[str, Any] = {"zero_rank": "first"} | _with_tuples(data["schema"])
+            form = {"percent": 1} | data["form"]
             schema["columns"] = dict.fromkeys(USUAL) | schema["columns"]
             return cls(Schema(**schema), Coding(**coding), Format(**form), data["reward"])
         except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -246,47 +247,59 @@ class Encoding:
     def _header(self, key: str) -> str:
         return key if key == "arm" else self.schema.headers.get(key, key)
 
-    def _groups(self, table: Table, column: dict[str, int]) -> tuple[np.ndarray, pd.Index]:
+    def _groups(self, table: Table) -> tuple[Codes, pd.Index]:
         """With one row per option: each row's decision, and the decisions' labels."""
-        if "decision" not in column:
+        if (column := table.roles.get("decision")) is None:
             return np.zeros(len(table), np.int64), pd.RangeIndex(1)
-        group, _ = cells.filled(table, column["decision"])
+        group = cells.filled(table, column).codes
         given = self.schema.columns["expert"]
-        expert = None if given == "" else table.find(given or USUAL["expert"][0])
-        if expert is not None:  # Each may number their decisions from the start.
-            group = cells.combined(group, cells.distinct(table, expert).codes)
-        labels = table.take(column["decision"]).iloc[cells.first_rows(group)]
-        return group, pd.Index(labels, name=table.headers[column["decision"]])
+        if given != "" and (expert := table.find(given or "expert")) is not None:
+            group = cells.combined(group, cells.distinct(table, expert).codes)  # Each counts anew.
+        labels = table.take(column).iloc[cells.first_rows(group)]
+        return group, pd.Index(labels, name=table.headers[column])
 
-    def _described(self, frames: list[pd.DataFrame]) -> tuple[pd.DataFrame, np.ndarray]:
+    def _described(self, frames: list[pd.DataFrame], size: int) -> tuple[pd.DataFrame, Codes]:
         """The columns that `encode` read, under the log's headers, and each row's decision."""
-        long, parts, groups, count = self.schema.layout == "long", [], [], 0
-        # Without the log beside it, its 1.250 would be read as 1.25.
-        coded, commas = self.schema.categories, self.form.log_decimal == ","
-        keys = (x for x in self.schema.headers if x.startswith(("context:", "feature:")))
-        numbers = {key for key in keys if commas and key.split(":")[1] not in coded}
+        schema = self.schema
+        if not frames:
+            blank = [self._header(key) for key in schema.headers if key != "decision" and not size]
+            return pd.DataFrame(index=range(size), columns=blank), np.arange(size)
+        parts, groups = [], []
+        count = 0
         for frame in frames:
             table = from_frame("the rows", frame, self.form)
-            column = sources.locate(table, self.schema)
-            group = self._groups(table, column)[0] if long else np.arange(len(table))
-            part = {self._header(key): table.take(at).array for key, at in column.items()}
-            for key in numbers & column.keys():
-                part[self._header(key)] = amounts.optional(table, column[key])
-            if long:
+            table.roles = offers.locate(table, schema)
+            part = {self._header(key): self._cells(table, key) for key in table.roles}
+            group = np.arange(len(table))
+            if schema.layout == "long":
+                group = self._groups(table)[0]
                 part.pop(self._header("decision"), None)
-                arm, _ = cells.names(table, column["arm"], self.arms, self.schema.case)
-                part["arm"] = np.array(self.arms, object)[arm]
                 part.setdefault(self._header("available"), True)
             parts.append(pd.DataFrame(part, index=range(len(table))))
             groups.append(count + group)
             count += group.max(initial=-1) + 1
+        if count != size:
+            raise InputError(f"the rows hold {count:,} decisions, not {size:,}")
         described = pd.concat(parts, ignore_index=True)
-        unlisted = long and "available" not in self.schema.headers
+        unlisted = schema.layout == "long" and "available" not in schema.headers
         if unlisted and described["available"].eq(True).all():
             del described["available"]
         return described, np.concatenate(groups)
 
-    def _list_arms(self, described: pd.DataFrame, counts: np.ndarray) -> None:
+    def _cells(self, table: Table, key: str) -> object:
+        """For a journal, which must mean the same without the log beside it."""
+        if key == "arm":
+            return cells.names(table, table.roles[key], self.arms, self.schema.case).each()
+        is_term = key.startswith(("context:", "feature:"))
+        if (
+            is_term
+            and self.form.log_decimal == ","
+            and not self.schema.is_category(key.split(":")[1])
+        ):
+            return amounts.optional(table, table.roles[key])  # Or 1.250 would be read as 1.25.
+        return table.take(table.roles[key]).array
+
+    def _list_arms(self, described: pd.DataFrame, counts: Int[np.ndarray, " N"]) -> None:
         """Say what was on offer where the rows did not, if that was not every arm."""
         header = self._header("available")
         if self.schema.available_by_arm:
@@ -302,7 +315,7 @@ class Encoding:
             described[header] = given.astype(object).mask(is_empty(given), every)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, init=False)
 class LogBandit(Bandit):
     """A log's bandit. It knows what its θ means, so that a fit can be applied to other rows."""
 
@@ -312,6 +325,18 @@ class LogBandit(Bandit):
         super().__init__(actions, **options)
         vars(self).update(encoding=encoding)
 
+    def read(self, source: Source) -> "Log":
+        """Another table of decisions, read as the log was."""
+        from ppl_its.io.reading import read_log, read_with  # Those make bandits of this class.
 
-def _with_tuples(data: Mapping[str, Any]) -> dict[str, Any]:
+        return read_log(source) if self.encoding is None else read_with(self.encoding, source)
+
+
+def _term(data: Mapping[str, Any]) -> Term:
+    if "levels" in data:
+        return Category(**_with_tuples(data))
+    return Number(data["name"], *(float(data[k]) for k in ("mean", "variance", "gaps")))
+
+
+def _with_tuples(data: Mapping[str, object]) -> dict[str, Any]:
     return {key: tuple(x) if isinstance(x, list) else x for key, x in data.items()}

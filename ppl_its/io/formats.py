@@ -1,4 +1,4 @@
-"""From a file or a frame to a `Table`: unpack it, and hand it to its format's reader."""
+"""From a file, a folder or a frame to a `Table`. Text and workbooks have readers of their own."""
 
 import io
 import lzma
@@ -6,26 +6,34 @@ import os
 import re
 import tarfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, Protocol, TypeAlias, runtime_checkable
+from typing import IO, Protocol, TypeAlias, runtime_checkable
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from ppl_its.errors import InputError
-from ppl_its.io import columnar, plain, workbooks
-from ppl_its.io.grids import check_size, from_frame
-from ppl_its.io.table import Format, Table, drop_idle_rows, header_key
-from ppl_its.runtime.text import listed, printable
+from ppl_its.io import idle, plain
+from ppl_its.io.table import Format, Table, check_size, from_frame, header_key
+from ppl_its.runtime.text import listed, printable, quoted
 
 
 @runtime_checkable
 class ArrowStream(Protocol):
     """A Polars frame, an Arrow table, or anything else that Arrow's own interface can read."""
 
-    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
+
+
+@runtime_checkable
+class _PolarsFrame(Protocol):
+    columns: list[str]
+
+    def get_columns(self) -> list[Iterable[object]]: ...
 
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | ArrowStream
@@ -60,21 +68,21 @@ _REFUSED = {
 }
 
 
-def load(source: Any, form: Format, expected: Mapping[str, int], what: str = "log") -> Table:
+def load(source: object, form: Format, expected: Mapping[str, int], what: str = "log") -> Table:
     """Read `source`. The header is the row whose `expected` names weigh most."""
     if isinstance(source, str | os.PathLike):
         keys = {header_key(name): weight for name, weight in expected.items()}
         table = _from_path(Path(source), form, keys, what)
     else:
         table = from_memory(source, form, what)
-    drop_idle_rows(table)
+    idle.skip_blank_rows(table)
     if not len(table):  # Formulas that were never computed look like empty rows.
         errors = (fault for fault in table.faults.values() if isinstance(fault, InputError))
         raise next(errors, table.error("there are no rows below the header"))
     return table
 
 
-def from_memory(source: Any, form: Format, what: str) -> Table:
+def from_memory(source: object, form: Format, what: str) -> Table:
     if isinstance(source, pd.DataFrame):
         return from_frame(f"the {what} DataFrame", source, form)
     if not isinstance(source, ArrowStream):
@@ -83,20 +91,31 @@ def from_memory(source: Any, form: Format, what: str) -> Table:
             + type(source).__name__
         )
     with _reading(name := f"the {what} {type(source).__name__}", "an Arrow table"):
-        return columnar.from_arrow(name, source, form)
+        if isinstance(source, _PolarsFrame):
+            source = pa.table(list(map(_as_arrow, source.get_columns())), source.columns)
+        stream = pa.RecordBatchReader.from_stream(source)
+        return _from_batches(name, stream.schema, stream, form)
+
+
+def _as_arrow(column: Iterable[object]) -> pa.ChunkedArray | pa.Array:
+    try:
+        return pa.chunked_array(column)
+    except pa.ArrowInvalid:  # Arrow lacks some of Polars' types, such as Int128.
+        return pa.array([None if cell is None else str(cell) for cell in column], pa.string())
 
 
 def _from_path(path: Path, form: Format, keys: dict[str, int], what: str) -> Table:
     name = printable(path)
     with _reading(name, "a folder of Parquet files" if path.is_dir() else "a file"):
         if path.is_dir():
-            return columnar.from_folder(name, path, form)
+            return _from_folder(name, path, form)
         check_size(name, 0, 0, path.stat().st_size)
         data = _contents(name, path.open("rb"))
     if (kind := _kind(name, data)) in _COMPRESSED:
         with _reading(name, kind):
             file = io.BytesIO(data)
-            data = _contents(name, lzma.open(file) if kind == "xz" else pa.input_stream(file, kind))  # noqa: SIM115
+            with lzma.open(file) if kind == "xz" else pa.input_stream(file, kind) as unpacked:
+                data = _contents(name, unpacked)
     if (kind := _kind(name, data)) in (_ZIP, _TAR):
         with _reading(name, kind):
             data = _contents(name, _only_member(name, data, kind))
@@ -108,8 +127,12 @@ def _from_path(path: Path, form: Format, keys: dict[str, int], what: str) -> Tab
         if kind == "text":
             return plain.read(name, data, form, keys)
         if kind == _WORKBOOK:
+            from ppl_its.io import workbooks  # Slow to import, and most logs are not workbooks.
+
             return workbooks.read(name, data, form, keys, what)
-        return columnar.read(name, data, kind, form)
+        if kind == "Stata":
+            return _from_stata(name, data, form)
+        return _from_batches(name, *_batches(data, kind), form)
 
 
 def _contents(name: str, file: IO[bytes] | io.BufferedIOBase) -> bytes:
@@ -137,14 +160,100 @@ def _kind(name: str, data: bytes) -> str:
 
 def _only_member(name: str, data: bytes, kind: str) -> IO[bytes]:
     file = io.BytesIO(data)
-    archive: Any = zipfile.ZipFile(file) if kind == _ZIP else tarfile.TarFile(fileobj=file)
-    files = archive.namelist() if kind == _ZIP else [x.name for x in archive if x.isfile()]
+    if kind == _ZIP:
+        archive = zipfile.ZipFile(file)
+        files = archive.namelist()
+    else:
+        tar = tarfile.TarFile(fileobj=file)
+        files = [member.name for member in tar if member.isfile()]
     # macOS adds hidden files to each archive that it makes.
     files = [x for x in files if not (x.endswith("/") or PurePosixPath(x).name.startswith("."))]
     if len(files) != 1:
         held = listed(files) or "no file"
         raise InputError(f"{name}: the archive holds {held}; unpack it, and give one file")
-    return archive.open(files[0]) if kind == _ZIP else archive.extractfile(files[0])
+    return archive.open(files[0]) if kind == _ZIP else tar.extractfile(files[0]) or io.BytesIO()
+
+
+def _batches(data: bytes, kind: str) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
+    from pyarrow import feather, parquet  # Slow to import.
+
+    buffer = pa.BufferReader(data)
+    if kind == "Parquet":
+        file = parquet.ParquetFile(buffer)
+        return file.schema_arrow, file.iter_batches(batch_size=4096)
+    if kind == "ORC":
+        file = import_module("pyarrow.orc").ORCFile(buffer)  # Not every build of Arrow has it.
+        return file.schema, map(file.read_stripe, range(file.nstripes))
+    if data.startswith(b"ARROW1"):
+        file = pa.ipc.open_file(buffer)
+        return file.schema, map(file.get_batch, range(file.num_record_batches))
+    file = pa.ipc.open_stream(buffer) if kind == "Arrow" else feather.read_table(buffer).to_reader()
+    return file.schema, file
+
+
+def _from_folder(name: str, path: Path, form: Format) -> Table:
+    """Its Parquet files in the order of their paths. A subfolder such as day=3 adds a column."""
+    from pyarrow import dataset
+
+    if (path / "_delta_log").exists() or (path / ".hoodie").exists():
+        raise InputError(
+            f"{name}: a Delta Lake or Hudi table keeps the files of rows that were removed; read "
+            "it with its own library, such as by polars.read_delta, and give or save that table"
+        )
+    files = list(dataset.dataset(path).get_fragments())
+    if not files:
+        raise FileNotFoundError("it is empty")
+    # Left to itself, Arrow takes the first file's columns only, and reads arm=007 as 7.
+    held = pa.unify_schemas([file.physical_schema for file in files], promote_options="permissive")
+    keys = dict.fromkeys(key for file in files for key in re.findall("([^/=]+)=[^/]*/", file.path))
+    added = pa.schema([(key, pa.string()) for key in keys if key not in held.names])
+    schema = pa.unify_schemas([held, added])
+    whole = dataset.dataset(path, schema, partitioning=dataset.partitioning(added, flavor="hive"))
+    return _from_batches(name, schema, whole.to_batches(), form)
+
+
+def _from_batches(name: str, schema: pa.Schema, batches: Iterable, form: Format) -> Table:
+    """Unpack a batch at a time, so as to stop at the limits."""
+    kept = []
+    rows = size = 0
+    for batch in batches:
+        rows += batch.num_rows
+        size += batch.get_total_buffer_size()
+        check_size(name, rows, len(schema), size)
+        kept.append(batch)
+    whole = pa.Table.from_batches(kept, schema)
+    suited = [at for at, field in enumerate(schema) if _suits_pandas(field.type)]
+    table = _numbered(name, whole.select(suited).to_pandas(integer_object_nulls=True), form)
+    for at in sorted(set(range(len(schema))) - set(suited)):
+        table.packed[table.append(schema.names[at], np.arange(rows))] = whole[at]
+    return table
+
+
+def _suits_pandas(kind: pa.DataType) -> bool:
+    if pa.types.is_dictionary(kind):  # Polars numbers its categories in a way that pandas lacks.
+        return pa.types.is_signed_integer(kind.index_type)
+    return not (pa.types.is_nested(kind) or pa.types.is_time(kind))
+
+
+def _from_stata(name: str, data: bytes, form: Format) -> Table:
+    try:
+        return _numbered(name, pd.read_stata(io.BytesIO(data)), form)
+    except ValueError:  # pandas refuses a whole file if two codes of one column share a label.
+        table = _numbered(name, pd.read_stata(io.BytesIO(data), convert_categoricals=False), form)
+    for at, header in enumerate(table.headers):
+        try:
+            table.cells[at] = pd.read_stata(io.BytesIO(data), columns=[header])[header].array
+        except ValueError:
+            table.faults[at] = table.error(
+                f"several codes of {quoted(header)} share a label; give each its own, or decode it"
+            )
+    return table
+
+
+def _numbered(name: str, frame: pd.DataFrame, form: Format) -> Table:
+    table = from_frame(name, frame, form)
+    table.cells.index = pd.RangeIndex(1, len(table) + 1)
+    return table
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import numpy as np
 
 from ppl_its.io import cells
 from ppl_its.io.schema import USUAL, Schema
-from ppl_its.io.table import Table, is_empty
+from ppl_its.io.table import Flags, Table, is_empty
 from ppl_its.problem.names import POLICY
 from ppl_its.runtime.text import counted
 
@@ -15,7 +15,7 @@ HEADERS = {role: role for role in ("arm", "reward", "cost", "chosen", "available
 HEADERS["decision"] = "decision_id"
 
 
-def policy_rows(table: Table) -> np.ndarray:
+def policy_rows(table: Table) -> Flags:
     """Which rows a policy decided."""
     column = table.find(MARKER)
     return np.zeros(len(table), bool) if column is None else cells.flags(table, column)
@@ -29,57 +29,59 @@ def with_costs(table: Table, schema: Schema) -> Schema:
     return schema
 
 
-def merged(table: Table, schema: Schema, own: np.ndarray) -> Schema:
+def merged(table: Table, schema: Schema, own: Flags) -> Schema:
     """Move the policy's `own` rows under people's headers, and return the schema for both."""
     if not own.any():
         return schema
-    columns, named = dict(schema.columns), map(table.find, (*schema.features, *schema.context))
-    table.used = {at for at in named if at is not None}
-    flagged = columns["rank"] or HEADERS["chosen"] in table.headers
-    wide = schema.layout == "wide" or not (schema.layout or flagged)
+    table.used = table.positions(*schema.features, *schema.context)
+    columns = _joined(table, schema, own)
+    given = columns["expert"]
+    if (experts := _peoples(table, given, "expert")) is None:
+        if given and not own.all():
+            table.require(given, "expert_column")
+        experts = table.require(MARKER, "")
+        table.fill(experts, "expert", ~own)
+    table.fill(experts, POLICY, own)
+    columns["expert"] = table.headers[experts]
+    if own.all():
+        columns["group"] = ""
+        for role in ("count", "trials", "sd", "sem", "period"):  # A journal has none of its own.
+            if _peoples(table, columns[role], role) is None:
+                columns[role] = ""
+    rows = counted(own.sum(), "row")
+    table.notes.append(f"A policy decided {rows} ({MARKER}), so only their rewards are evidence.")
+    return replace(schema, columns=columns)
+
+
+def _joined(table: Table, schema: Schema, own: Flags) -> dict[str, str | None]:
+    """The header of each role, once the journal's column and people's are one."""
+    columns = dict(schema.columns)
+    is_flagged = columns["rank"] or HEADERS["chosen"] in table.headers
+    is_wide = schema.layout == "wide" or not (schema.layout or is_flagged)
     for role, header in HEADERS.items():
-        ours = table.headers.index(header) if header in table.headers else None
-        if ours is None or ours in table.used or columns[role] == "":
+        if header not in table.headers or (ours := table.headers.index(header)) in table.used:
             continue
-        if role == "cost" and not schema.costs:
+        if columns[role] == "" or (role == "cost" and not schema.costs):
             continue
         table.used.add(ours)
         theirs = _peoples(table, columns[role], role)
         if role == "chosen" and columns["rank"]:
             if (theirs := table.find(columns["rank"], option="rank_column")) is None:
                 columns["rank"] = None
-        elif role == "decision" and wide:
+        elif role == "decision" and is_wide:
             columns[role] = ""  # People's rows may have no id.
             continue
         if theirs is None:
             by_arm = role == "available" and columns[role]
             columns[role] = columns[role] if by_arm else header
             continue
-        values = table.cells.iloc[:, ours].to_numpy(object)
+        values = table.peek(ours).to_numpy(object)
         if role == "chosen":
-            codes, found = cells.distinct(table, ours)
-            chosen = np.isin(np.char.lower(found), ("1", "1.0", "true"))[codes]
+            chosen = cells.distinct(table, ours).where(lambda x: x.lower() in ("1", "1.0", "true"))
             values = np.where(chosen, 1, np.nan if columns["rank"] else 0)
-        table.fill(theirs, values, own & is_empty(table.cells.iloc[:, theirs]))
+        table.fill(theirs, values, own & is_empty(table.peek(theirs)))
         table.retire(ours)
-
-    experts = _peoples(table, given := columns["expert"], "expert")
-    if experts is None and given and not own.all():
-        table.require(given, "expert_column")
-    marker = table.require(MARKER, "")
-    if experts is None:
-        table.fill(experts := marker, "expert", ~own)
-    table.fill(experts, POLICY, own)
-    columns["expert"] = table.headers[experts]
-    if own.all():
-        columns["group"] = ""
-        for role in ("count", "trials"):  # Each row of a journal is one decision.
-            columns[role] = "" if _peoples(table, columns[role], role) is None else columns[role]
-    table.notes.append(
-        f"A policy decided {counted(own.sum(), 'row')} ({MARKER}), so only their rewards are "
-        "evidence."
-    )
-    return replace(schema, columns=columns)
+    return columns
 
 
 def _peoples(table: Table, given: str | None, role: str) -> int | None:

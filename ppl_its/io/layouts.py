@@ -1,292 +1,360 @@
 """From a table's rows to decisions: one row for each (wide), or one for each option (long)."""
 
 from dataclasses import replace
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int, Shaped
 
-from ppl_its.io import absent, amounts, cells, hints, journals, pairs, rankings, sources, summaries
-from ppl_its.io.offers import Options, read_options, with_offered
+from ppl_its.io import (
+    amounts,
+    cells,
+    idle,
+    journals,
+    levels,
+    offers,
+    outcomes,
+    pairs,
+    rankings,
+    summaries,
+)
+from ppl_its.io.cells import Names
+from ppl_its.io.offers import Options
+from ppl_its.io.rankings import Picks
 from ppl_its.io.schema import USUAL, Schema
-from ppl_its.io.table import Table
-from ppl_its.io.task_names import columns_of, read_tasks
+from ppl_its.io.table import Codes, Flags, Numbers, Table
 from ppl_its.problem import limits
-from ppl_its.runtime.text import counted, quoted
+from ppl_its.problem.names import BETWEEN_PARTS, POLICY
+from ppl_its.runtime.text import counted, listed, quoted
 
 
 class Decisions(NamedTuple):
-    """N choices. A ranking or a tie is several, and a total is one for each of its two rewards."""
+    """N choices. A ranking or a tie is several, and a total or an average is two."""
 
     schema: Schema  # settled
-    experts: tuple[str, ...]  # with `journals.POLICY` if a policy decided some
+    experts: tuple[str, ...]  # with `POLICY` if a policy decided some
     groups: tuple[str | None, ...]  # each expert's
-    expert: np.ndarray  # (N,) indices
-    chosen: np.ndarray  # (N,) indices
-    rewards: np.ndarray  # (N,)
-    propensities: np.ndarray  # (N,) NaN where none was logged
-    decision: np.ndarray  # (N,) indices, which the choices of one ranking share
-    played: np.ndarray  # (N,) whether it is a decision's sole first choice
-    rows: np.ndarray  # (N,) positions in the table
-    labels: np.ndarray  # (N,) what the table calls those rows
-    counts: np.ndarray  # (N,) how many alike choices each stands for
+    expert: Int[np.ndarray, " N"]
+    chosen: Int[np.ndarray, " N"]
+    rewards: Float[np.ndarray, " N"]
+    propensities: Float[np.ndarray, " N"]  # NaN where none was logged
+    decision: Int[np.ndarray, " N"]  # which the choices of one ranking share
+    played: Bool[np.ndarray, " N"]  # whether it is a decision's sole first choice
+    rows: Int[np.ndarray, " N"]  # positions in the table
+    labels: Shaped[np.ndarray, " N"]  # what the table calls those rows
+    counts: Int[np.ndarray, " N"]  # how many alike choices each stands for
     options: Options
-    tasks: np.ndarray | None = None  # (N,) names
+    tasks: Shaped[np.ndarray, " N"] | None = None  # names
 
     @property
-    def by_policy(self) -> np.ndarray:
-        return (np.array(self.experts) == journals.POLICY)[self.expert]
+    def by_policy(self) -> Bool[np.ndarray, " N"]:
+        return (np.array(self.experts) == POLICY)[self.expert]
 
-    def take(self, at: np.ndarray) -> "Decisions":
+    def take(self, at: Codes) -> "Decisions":
         columns = {k: x[at] for k, x in self._asdict().items() if isinstance(x, np.ndarray)}
         return self._replace(**columns, options=self.options.take(at))
 
-    def by_expert(self) -> list[np.ndarray]:
+    def by_expert(self) -> list[Codes]:
         """The positions of each expert's choices."""
         sizes = np.bincount(self.expert, minlength=len(self.experts))
         return np.split(np.argsort(self.expert, kind="stable"), sizes.cumsum()[:-1])
 
 
 def decisions(table: Table, given: Schema) -> Decisions:
-    given = journals.with_costs(table, given)
-    own, paired = journals.policy_rows(table), pairs.holds_pairs(table, given)
+    """Read a table. Unless the schema is settled, this is a first log, which settles it."""
+    idle.skip_further_headers(table, given)
+    idle.skip_repeats(table, given)
+    given = pairs.with_sides(table, journals.with_costs(table, given))
+    own = journals.policy_rows(table)
     schema = journals.merged(table, given, own)
-    headers = sources.headers(table, replace(schema, layout="pairs")) if paired else {}
-    schema = pairs.as_options(table, schema, own) if paired else schema
-    column = _roles(table, schema)
-    long, rivalled = _is_long(table, column, schema)
-    _note_columns(table, column, layout := "pairs" if paired else "long" if long else "wide")
-    if "cost" in column:
-        column["reward"] = column.pop("cost")
-    values = amounts.optional(table, column.get("reward"))
-    table.keep(made := ~absent.missed_trials(table, column["arm"], schema, values, rivalled))
-    values, group = values[made], np.arange(len(table))
-    (arm, arms), experts = _names(table, column, schema, values, layout)
-    tasks = read_tasks(table, schema)
-    if long:  # Every expert may number their decisions from the start, and in every task.
-        group = cells.combined(cells.filled(table, column["decision"]).codes, experts.codes)
-        group = group if tasks is None else cells.combined(group, tasks.codes)
-    if (by_arm := bool(schema.columns["available"]) and "available" not in column) and long:
-        table.require(str(schema.columns["available"]), "available_column")
-    schema = replace(schema, arms=tuple(arms), available_by_arm=by_arm)
-    schema = replace(schema, layout="long" if long else "wide")
-    if schema.none is None and not schema.settled:
-        schema = replace(schema, none=absent.featureless(table, schema, arm))
+    headers = {}
+    if given.layout == "pairs":
+        headers = offers.headers(table, schema)
+        schema = pairs.as_options(table, schema, own)
+    _find_roles(table, schema)
+    schema, values = _answered(table, schema, given.layout == "pairs", own.any())
+    data = _choices(table, schema, values, given.layout == "pairs")
 
-    offer = read_options(table, schema, column.get("available"), group, arm)
-    own = (np.array(experts.names) == journals.POLICY)[experts.codes]
-    picks = rankings.Picks(group, arm, offer.available, np.ones(len(table), bool))
-    if long:
-        picks = rankings.picks(table, column, schema, group, arm, offer.available, own)
-    rows, chosen, available, played = picks
-    if len(rows) != offer.decisions:
-        offer = offer.take(group[rows])._replace(available=available)
-    if available is not None and not (ok := available[range(len(rows)), chosen]).all():
-        name = quoted(arms[chosen[ok.argmin()]])
-        raise table.error(f"the chosen arm {name} was not on offer", rows[ok.argmin()])
-
-    rewards, earned = _of_picks(values, picks, group, arm), np.full(group.max() + 1, np.nan)
-    earned[group[rows[played]]] = rewards[played]
-    if others := not paired and (~np.isnan(values) & (values != earned[group])).sum():
-        table.notes.append(f"The rewards of {counted(others, 'option')} not chosen are ignored.")
-    if "reward" in column:  # A policy's missing reward is one that has not come yet.
-        due = played & ~own[rows]
-        rewards[due] = _settle_missing(table, rewards[due], schema.missing_reward)
-    chances = _of_picks(amounts.optional(table, column.get("propensity")), picks, group, arm)
-    if (bad := (chances <= 0) | (chances > 1 + 1e-9)).any():
-        raise table.error(
-            f"{quoted(table.headers[column['propensity']])} is {chances[bad][0]:g}; the chance of "
-            "a choice that was made must be above 0 and at most 1",
-            rows[bad.argmax()],
+    settled = given
+    if not given.settled:
+        found = {} if own.all() else outcomes.recognise(table, data.schema, values)
+        described = data.options.features | data.options.context
+        settled = replace(
+            data.schema,
+            columns=given.columns | found,
+            layout=given.layout or data.schema.layout,
+            categories=tuple(name for name, x in described.items() if x.dtype == object),
+            headers=headers or offers.headers(table, data.schema),
+            settled=True,
         )
-    groups = _groups(table, column, experts, schema.case)
-    unsaid = {x for x in USUAL if given.columns[x] is None and not (given.settled or own.all())}
-    if "cost" in unsaid:
-        hints.about_costs(table, schema, column.get("reward"))
-    if {"count", "trials"} <= unsaid:
-        hints.about_counts(table, column["arm"], values)
+    if "period" in table.roles:
+        periods = levels.read(table, [table.roles["period"]], given)[data.rows, 0]
+        data = data._replace(options=data.options._replace(periods=periods))
+    data = data._replace(schema=settled)
+    if {"count", "trials", "sd", "sem"} & {*table.roles}:
+        data = _counted(table, data)
+    _note_columns(table, str(settled.layout))
     table.warn(stacklevel=3)
-    coded = tuple(k for k, x in (offer.features | offer.context).items() if x.dtype == object)
-    settled = replace(schema, headers=headers or sources.headers(table, schema), settled=True)
-    settled = replace(settled, layout=layout, columns=given.columns, categories=coded)
-    data = Decisions(
-        schema=given if given.settled else settled,
-        experts=tuple(experts.names),
-        groups=groups,
-        expert=experts.codes[rows],
-        chosen=chosen,
-        rewards=rewards,
-        propensities=chances,
-        decision=group[rows],
-        played=played,
-        options=offer,
-        rows=rows,
-        labels=table.cells.index[rows].to_numpy(),
-        counts=np.ones(len(rows), np.int64),
-        tasks=None if tasks is None else np.array(tasks.names, object)[tasks.codes[rows]],
-    )
-    return _counted(table, column, data) if {"count", "trials"} & {*column} else data
+    return data
 
 
-def _counted(table: Table, column: dict[str, int], data: Decisions) -> Decisions:
-    """With each row's count, and without the rows whose count is 0."""
-
-    def numbers(role: str) -> np.ndarray:
-        if role not in column:
-            return np.ones(len(data.rows))
-        needed = np.isin(np.arange(len(table)), data.rows[~data.by_policy])
-        found = np.nan_to_num(amounts.floats(table, column[role], needed)[data.rows], nan=1.0)
-        if (bad := (found < 0) | (found % 1 != 0)).any():
-            cause = f"is {found[bad][0]:g}; `{role}_column` needs whole numbers of at least 0"
-            raise table.error(f"{quoted(table.headers[column[role]])} {cause}", data.rows[bad][0])
-        return found
-
-    counts, trials, totals = numbers("count"), numbers("trials"), data.rewards
-    if (bad := counts != counts[cells.first_rows(data.decision)][data.decision]).any():
-        raise table.error("the count changes within a ranking; give it one", data.rows[bad][0])
-    if "trials" in column:
-        if data.schema.layout != "wide" or "reward" not in column:
-            cause = "`trials_column` needs a row for each total, which `reward_column` names"
-            raise table.error(f"{cause}; {table.contents()}")
-        if (bad := (totals % 1 > 0) | ((trials == 0) & (np.abs(totals) > 0))).any():
-            cause = f"{totals[bad][0]:g} cannot be the clicks of {trials[bad][0]:g} trials"
-            raise table.error(f"{cause}; give their number, not their rate", data.rows[bad][0])
-        table.notes.append("Totals hold no choices, so only their rewards are evidence.")
-        # Two rewards, one apart, that add up to the total. For clicks these are the very outcomes,
-        # and the likelihood of Poisson counts reads only their sum.
-        low, extra = np.divmod(totals, np.maximum(trials, 1))
-        extra, each = np.nan_to_num(extra), np.arange(2 * len(totals))
-        counts = (counts * [extra, trials - extra]).T.ravel()
-        data = data.take(each // 2)._replace(experts=(journals.POLICY,), groups=(None,))
-        data = data._replace(expert=0 * each, decision=each, rewards=np.c_[low + 1, low].ravel())
-    if not counts.any():
-        raise table.error("every row stands for 0 decisions; check the column that counts them")
-    limits.within(int(counts.sum()), limits.MAX_DECISIONS, "decisions", "check the counts")
-    return data._replace(counts=counts.astype(np.int64)).take(np.flatnonzero(counts))
-
-
-def _roles(table: Table, schema: Schema) -> dict[str, int]:
-    """The column of each role that the table has."""
-    found: dict[str, int] = {}
+def _find_roles(table: Table, schema: Schema) -> None:
     # What the user named is claimed first, so that no usual name can take it.
-    named = (table.find(name, option="features") for name in (*schema.features, *schema.context))
-    table.used = {at for at in named if at is not None}
+    table.used = table.positions(*schema.features, *schema.context)
     for role in sorted(USUAL, key=lambda role: schema.columns[role] is None):
-        given, option = schema.columns[role], f"{role}_column"
-        by_arm = role == "available" and given and table.find(given, option=option) is None
+        given = schema.columns[role]
+        by_arm = (
+            role == "available" and given and table.find(given, option="available_column") is None
+        )
         if by_arm or (role == "chosen" and schema.columns["rank"]):
             continue
-        if (at := table.role(given, USUAL[role], option)) is None:
+        if (at := table.role(given, USUAL[role], schema.option(role))) is None:
             continue
         if at in table.used:
-            raise table.error(f"{quoted(table.headers[at])} is named for two purposes; give it one")
-        table.used.add(found.setdefault(role, at))
-    if "arm" not in found:
+            raise table.error(f"{table.title(at)} is named for two purposes; give it one")
+        table.used.add(at)
+        table.roles["reward" if role == "cost" else role] = at
+    if "arm" not in table.roles:
         raise table.error(
             f"there is no column 'arm'; {table.contents()}; name the arms' column with "
-            "`arm_column`, and for one row per option give `decision_column` and `chosen_column`"
+            "`arm_column`, or for pairs their `side_columns`, and for one row per option give "
+            "`decision_column` and `chosen_column`"
         )
-    return {role: found[role] for role in USUAL if role in found}
 
 
-def _is_long(table: Table, column: dict[str, int], schema: Schema) -> tuple[bool, np.ndarray]:
-    """Whether a row is an option, and which rows share their decision with another."""
-    shared, marked = np.zeros(len(table), bool), "chosen" in column or "rank" in column
-    if "rank" in column and (schema.layout == "wide" or "decision" not in column):
-        cause = "a ranking has one row per option, so `rank_column` needs `decision_column`"
-        raise table.error(f"{cause}; {table.contents()}")
+def _answered(
+    table: Table, schema: Schema, is_paired: bool, has_policy: bool
+) -> tuple[Schema, Numbers]:
+    """Settle the layout, keep the rows that hold an answer, and read their rewards."""
+    roles = table.roles
+    idle.unwrap_lists(table, schema)
+    for role in {"reward", "rank"} & {*roles}:
+        if (coded := idle.is_declared(table, roles[role], schema)).any():
+            table.fill(roles[role], None, coded)
+    table.skip(idle.is_declared(table, roles["arm"], schema), "row", " with no answer")
+    if schema.best_worst and "rank" in roles:
+        rankings.skip_unshown(table)
+    if len(table):
+        layout, rivalled = _layout(table, schema)
+        if layout == "wide":
+            table.roles = roles = {
+                k: x for k, x in roles.items() if k not in ("decision", "chosen")
+            }
+        table.used = {*roles.values(), *table.positions(journals.MARKER)}
+        values = outcomes.rewards(table, schema)
+        values = values[idle.skip_unanswered(table, schema, values, rivalled)]
+    if not len(table):
+        raise table.error("no row has an arm; check `arm_column`, `arms` and `missing`")
+    schema = replace(schema, layout=layout)
+    is_unnamed = "reward" in roles and schema.columns["reward"] is None and not has_policy
+    if is_unnamed and (schema.has_pay if schema.settled else outcomes.is_pay(table, values)):
+        table.notes.append(
+            f"{table.title(roles.pop('reward'))} is taken for a fixed payment, and not for an "
+            "outcome; to read it as one, name it as `reward_column`."
+        )
+        return replace(schema, has_pay=True), np.full(len(table), np.nan)
+    return schema, values
+
+
+def _layout(table: Table, schema: Schema) -> tuple[str, Flags]:
+    """Whether it is "wide" or "long", and which rows share their decision with another."""
+    roles = table.roles
+    shared = np.zeros(len(table), bool)
+    is_marked = "chosen" in roles or "rank" in roles
+    if "rank" in roles and (schema.layout == "wide" or "decision" not in roles):
+        cause = f"a ranking has one row per option, so `{schema.option('rank')}` needs"
+        raise table.error(f"{cause} `decision_column`; {table.contents()}")
     if schema.layout == "wide":
-        return False, shared
-    if "decision" in column:
-        keys = [column[x] for x in {"decision", "expert"} & {*column}] + columns_of(table, schema)
-        group = reduce(cells.combined, (cells.distinct(table, at).codes for at in keys))
+        return "wide", shared
+    if "decision" in roles:
+        keys = [roles[x] for x in {"decision", "expert"} & {*roles}] + _task_columns(table, schema)
+        group = cells.combined(*(cells.distinct(table, at).codes for at in keys))
         shared = np.bincount(group)[group] > 1
-    if (long := marked and "decision" in column) or not (schema.layout or marked or shared.any()):
-        return long, shared
+    if is_marked and "decision" in roles:
+        return "long", shared
+    if not (schema.layout or is_marked or shared.any()):
+        return "wide", shared
     # Read as wide, a long table would count every option as a choice.
-    missing = " and ".join(f"`{x}_column`" for x in ("decision", "chosen") if x not in column)
+    missing = " and ".join(f"`{x}_column`" for x in ("decision", "chosen") if x not in roles)
     raise table.error(
         f"for one row per option, name {missing}; {table.contents()}; "
         "if each row is a decision, use `layout='wide'`"
     )
 
 
-def _note_columns(table: Table, column: dict[str, int], layout: str) -> None:
-    reads = [role for role in column if layout != "wide" or role not in ("decision", "chosen")]
-    marker = table.find(journals.MARKER)
-    table.used = {column[role] for role in reads} | (set() if marker is None else {marker})
-    row = {"wide": "decision", "long": "option of a decision", "pairs": "pair"}[layout]
-    row = "total" if "trials" in column else row + " and its repeats" * ("count" in column)
-    shown = [role for role in reads if layout != "pairs" or role not in ("arm", "decision", "rank")]
-    names = ", ".join(f"{role} {quoted(table.headers[column[role]])}" for role in shown)
-    table.notes.append(f"One row is one {row}." + f" Columns: {names}." * bool(names))
+def _choices(table: Table, schema: Schema, values: Numbers, is_paired: bool) -> Decisions:
+    """`values` are the rows' rewards."""
+    (arm, arms), experts = _names(table, schema, values, is_paired)
+    tasks = _tasks(table, schema)
+    by_arm = bool(schema.columns["available"]) and "available" not in table.roles
+    schema = replace(schema, arms=tuple(arms), available_by_arm=by_arm)
+    group = np.arange(len(table))
+    if schema.layout == "long":  # Each expert may number their decisions anew, and in each task.
+        if by_arm:
+            table.require(str(schema.columns["available"]), "available_column")
+        keys = (cells.filled(table, table.roles["decision"]), experts, tasks or experts)
+        group = cells.combined(*(key.codes for key in keys))
+    if schema.none is None and not schema.settled:
+        schema = replace(schema, none=offers.featureless(table, schema, arm))
+    options = offers.read_options(table, schema, group, arm)
+    own = experts.where(POLICY.__eq__)
+    picks = Picks(group, arm, options.available, np.ones(len(table), bool))
+    if schema.layout == "long":
+        picks = rankings.picks(table, schema, group, arm, options.available, own)
+        options = options.take(group[picks.rows])._replace(available=picks.available)
+    rows, chosen, available, played = picks
+    if available is not None and not (ok := available[range(len(rows)), chosen]).all():
+        name = quoted(arms[chosen[ok.argmin()]])
+        raise table.error(f"the chosen arm {name} was not on offer", rows[ok.argmin()])
+
+    rewards = _of_picks(values, picks, group, arm)
+    earned = np.full(group.max() + 1, np.nan)
+    earned[group[rows[played]]] = rewards[played]
+    if others := not is_paired and (~np.isnan(values) & (values != earned[group])).sum():
+        table.notes.append(f"The rewards of {counted(others, 'option')} not chosen are ignored.")
+    if "reward" in table.roles:
+        due = played & ~own[rows]  # A policy's missing reward is one that has not come yet.
+        rewards[due] = outcomes.settle_missing(table, rewards[due], schema.missing_reward)
+    chances = _of_picks(amounts.optional(table, table.roles.get("propensity")), picks, group, arm)
+    if (bad := (chances <= 0) | (chances > 1 + 1e-9)).any():
+        raise table.error(
+            f"{table.title(table.roles['propensity'])} is {chances[bad][0]:g}; the chance of a "
+            "choice that was made must be above 0 and at most 1",
+            rows[bad.argmax()],
+        )
+    return Decisions(
+        schema=schema,
+        experts=tuple(experts.names),
+        groups=_groups(table, experts, schema.case),
+        expert=experts.codes[rows],
+        chosen=chosen,
+        rewards=rewards,
+        propensities=chances,
+        decision=group[rows],
+        played=played,
+        options=options,
+        rows=rows,
+        labels=table.cells.index[rows].to_numpy(),
+        counts=np.ones(len(rows), np.int64),
+        tasks=None if tasks is None else tasks.each()[rows],
+    )
 
 
-def _names(
-    table: Table, column: dict[str, int], schema: Schema, rewards: np.ndarray, layout: str
-) -> tuple[cells.Names, cells.Names]:
+def _names(table: Table, schema: Schema, rewards: Numbers, is_paired: bool) -> tuple[Names, Names]:
     """Each row's arm and expert."""
-    arms = cells.names(table, column["arm"], schema.arms, schema.case)
-    experts = cells.Names(np.zeros(len(table), np.int64), ["expert"])
-    if "expert" in column:
-        experts = cells.names(table, column["expert"], None, schema.case)
+    arms = cells.names(table, table.roles["arm"], schema.arms, schema.case)
+    experts = Names(np.zeros(len(table), np.int64), ["expert"])
+    if "expert" in table.roles:
+        experts = cells.names(table, table.roles["expert"], None, schema.case)
     limits.within(len(experts.names), limits.MAX_EXPERTS, f"experts in {table.name}", "pool them")
-    if schema.arms is None and layout != "pairs":
-        summaries.check_arms(table, column["arm"], arms, experts, rewards)
+    if schema.arms is None and not is_paired:
+        summaries.check_arms(table, arms, experts, rewards)
     summaries.check_experts(table, experts, arms, rewards)
-    absent.check_experts(table, experts)
-    if layout == "wide" and "available" in column and schema.arms is None:
-        arms = with_offered(table, column, schema.case)
+    if schema.arms is None and schema.layout == "wide":
+        if "available" in table.roles:
+            arms = offers.with_offered(table, schema.case)
+        elif experts.names != [POLICY] and not schema.has_totals:
+            idle.check_arms(table, schema, arms, rewards)
     if schema.none is not None and schema.none not in arms.names:
         arms.names.append(schema.none)
     limits.within(len(arms.names), limits.MAX_ARMS, f"arms in {table.name}", "check `arm_column`")
     return arms, experts
 
 
-def _groups(
-    table: Table, column: dict[str, int], experts: cells.Names, case: str | None
-) -> tuple[str | None, ...]:
+def _task_columns(table: Table, schema: Schema) -> list[int]:
+    """A later table of one task, such as an agent is given, need not have them."""
+    if schema.settled and all(table.find(x, option="task_column") is None for x in schema.tasks):
+        return []
+    return [table.require(name, "task_column") for name in schema.tasks]
+
+
+def _tasks(table: Table, schema: Schema) -> Names | None:
+    """Each row's task. The parts of a name that comes from several columns are joined."""
+    if not (columns := _task_columns(table, schema)):
+        return None
+    parts = [cells.names(table, column, None, schema.case) for column in columns]
+    codes = cells.combined(*(part.codes for part in parts))
+    rows = cells.first_rows(codes)
+    names = [BETWEEN_PARTS.join(part.at(row) for part in parts) for row in rows]
+    if (again := pd.Index(names).duplicated()).any():
+        cause = f"two tasks would both be called {quoted(names[again.argmax()])}; rename one"
+        raise table.error(cause, rows[again.argmax()])
+    headers = listed(table.headers[column] for column in columns)
+    table.notes.append(f"The log has {counted(len(names), 'task')}, by {headers}.")
+    return Names(codes, names)
+
+
+def _groups(table: Table, experts: Names, case: str | None) -> tuple[str | None, ...]:
     """Each expert's group, which any of their rows may give, or None."""
-    if "group" not in column:
+    if "group" not in table.roles:
         return (None,) * len(experts.names)
-    codes, found = cells.distinct(table, column["group"])
-    named = np.array([name.lower() not in cells.MISSING or name == "NA" for name in found])
-    rows, first = np.flatnonzero(named[codes]), dict[int, int]()
-    group, names = cells.resolve(table, np.array(found, object)[codes[rows]], rows, None, case)
-    if "NA" in names:  # It may be North America.
+    texts = cells.distinct(table, table.roles["group"])
+    (rows,) = np.nonzero(texts.where(lambda x: x.lower() not in cells.MISSING or x == "NA"))
+    groups = cells.resolve(table, texts.each()[rows], rows, None, case)
+    if "NA" in groups.names:  # It may be North America.
         table.doubts.append("'NA' is read as a group's name. If it means none, leave it empty.")
-    for at in cells.first_rows(cells.combined(experts.codes[rows], group)):
-        if (earlier := first.setdefault(member := experts.codes[rows[at]], at)) != at:
+    first: dict[str, int] = {}
+    for at in cells.first_rows(cells.combined(experts.codes[rows], groups.codes)):
+        member = experts.at(rows[at])
+        if (earlier := first.setdefault(member, at)) != at:
             fix = "name who decided with `expert_column`, or give `group_column=''`"
             raise table.error(
-                f"{quoted(experts.names[member])} is in the group {quoted(names[group[at]])} here, "
-                f"but in {quoted(names[group[earlier]])} in row {table.row(rows[earlier])}; "
-                + ("give each expert one group" if "expert" in column else fix),
+                f"{quoted(member)} is in the group {quoted(groups.at(at))} here, but in "
+                f"{quoted(groups.at(earlier))} in row {table.row(rows[earlier])}; "
+                + ("give each expert one group" if "expert" in table.roles else fix),
                 rows[at],
             )
-    return tuple(names[group[first[j]]] if j in first else None for j in range(len(experts.names)))
+    return tuple(groups.at(first[name]) if name in first else None for name in experts.names)
 
 
-def _of_picks(
-    values: np.ndarray, picks: rankings.Picks, group: np.ndarray, arm: np.ndarray
-) -> np.ndarray:
+def _of_picks(values: Numbers, picks: Picks, group: Codes, arm: Codes) -> Numbers:
     """What each played option's row holds. One without a row has what all the others agree on."""
-    result, rowless = values[picks.rows], arm[picks.rows] != picks.chosen
-    if rowless.any():
+    result = values[picks.rows]
+    if (rowless := arm[picks.rows] != picks.chosen).any():
         agreed = np.bincount(group, values != values[cells.first_rows(group)][group]) == 0
         result[rowless & ~agreed[group[picks.rows]]] = np.nan
     return np.where(picks.played, result, np.nan)
 
 
-def _settle_missing(table: Table, rewards: np.ndarray, meaning: str | None) -> np.ndarray:
-    """The decisions' rewards, with 0 for those that are missing if that is their `meaning`."""
-    missing = np.isnan(rewards)
-    if meaning == "zero" and missing.any():
-        table.notes.append(f"Read {counted(missing.sum(), 'missing reward')} as 0.")
-        return np.where(missing, 0.0, rewards)
-    if meaning is None and 0 < missing.sum() < len(rewards) and (rewards[~missing] == 1).all():
-        table.doubts.append(
-            f"Every reward in {table.name} is 1 or missing, so all that count are clicks. Give "
-            "`missing_reward='zero'` if missing means no click, or `missing_reward='unrecorded'`."
-        )
-    return rewards
+def _counted(table: Table, data: Decisions) -> Decisions:
+    """With each row's count, and without the rows whose count is 0."""
+    counts = outcomes.whole_numbers(table, "count", data.rows, ~data.by_policy)
+    if (bad := counts != pd.Series(counts).groupby(data.decision).transform("first")).any():
+        raise table.error("the count changes within a ranking; give it one", data.rows[bad][0])
+    if role := next((x for x in ("trials", "sd", "sem") if x in table.roles), None):
+        if data.schema.layout != "wide" or "reward" not in table.roles:
+            cause = f"`{role}_column` needs a row for each total or average, which `reward_column`"
+            raise table.error(f"{cause} names; {table.contents()}")
+        if role == "trials":
+            trials = outcomes.whole_numbers(table, role, data.rows, ~data.by_policy)
+            split = outcomes.split_totals(table, data.rows, data.rewards, trials)
+            counts = (counts[:, None] * split.counts).ravel()
+        elif "count" in table.roles:
+            split = outcomes.split_averages(table, data.rows, data.rewards, counts)
+            counts = split.counts.ravel()
+        else:
+            cause = f"{table.title(table.roles[role])} is the spread of an average, so name the"
+            fix = f"number behind it with `count_column`; or give `{role}_column=''`"
+            raise table.error(f"{cause} {fix}")
+        each = np.arange(len(counts))
+        data = data.take(each // 2)._replace(decision=each, rewards=split.rewards.ravel())
+        if role == "trials" or set(data.experts) <= {"expert", POLICY}:
+            table.notes.append("Totals and averages hold no choices, so only rewards are evidence.")
+            data = data._replace(experts=(POLICY,), groups=(None,), expert=np.zeros_like(each))
+    if not counts.any():
+        raise table.error("every row stands for 0 decisions; check the column that counts them")
+    limits.within(int(counts.sum()), limits.MAX_DECISIONS, "decisions", "check the counts")
+    return data._replace(counts=counts.astype(np.int64)).take(np.flatnonzero(counts))
+
+
+def _note_columns(table: Table, layout: str) -> None:
+    row = {"wide": "decision", "long": "option of a decision", "pairs": "pair"}[layout]
+    if {"trials", "sd", "sem"} & {*table.roles}:
+        row = "total" if "trials" in table.roles else "average"
+    elif "count" in table.roles:
+        row += " and its repeats"
+    made = ("arm", "decision", "rank") if layout == "pairs" else ()
+    shown = [role for role in USUAL if role in table.roles and role not in made]
+    names = ", ".join(f"{role} {table.title(table.roles[role])}" for role in shown)
+    table.notes.insert(0, f"One row is one {row}." + (f" Columns: {names}." if names else ""))

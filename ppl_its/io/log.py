@@ -2,19 +2,26 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 
 from ppl_its.errors import InputError
-from ppl_its.io.defaults import default_model
+from ppl_its.io import other_logs
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.io.formats import Source
 from ppl_its.io.layouts import Decisions
-from ppl_its.problem import Bandit, Demonstrations, Expert, History
-from ppl_its.problem.names import POLICY, as_name, natural
+from ppl_its.problem import Bandit, Demonstrations, Expert, History, Problem
+from ppl_its.problem.names import POLICY, Name, as_name, natural
 from ppl_its.runtime.text import counted, listed, worded
+
+if TYPE_CHECKING:
+    from ppl_its.io.defaults import DefaultModel
+
+# The competence of all experts, or of some by name.
+Competence = Expert | Mapping[Name | None, Expert] | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,12 +64,13 @@ class Log:
         return len(self.decisions.chosen)
 
     def __repr__(self) -> str:
-        decisions = self.decisions.counts.sum()
-        sizes = (decisions, "decision"), (len(self.arms), "arm"), (len(self.experts), "expert")
-        tasks = f", {counted(len(self.tasks), 'task')}" * bool(self.tasks)
-        return f"Log({', '.join(counted(*size) for size in sizes)}{tasks})"
+        sizes = [counted(self.decisions.counts.sum(), "decision"), counted(len(self.arms), "arm")]
+        sizes.append(counted(len(self.experts), "expert"))
+        if self.tasks:
+            sizes.append(counted(len(self.tasks), "task"))
+        return f"Log({', '.join(sizes)})"
 
-    def demos(self, expert: Expert | Mapping[Any, Expert] | None = None) -> list[Demonstrations]:
+    def demos(self, expert: Competence = None) -> list[Demonstrations]:
         """One `Demonstrations` for each expert.
 
         `expert` is the competence of them all, or of some by name. The default infers everything:
@@ -72,18 +80,17 @@ class Log:
 
         A journal's rows, or totals, come as one named "(policy)", whose choices count for nothing.
         """
-        given: dict[Any, Any] = dict.fromkeys(self.experts, expert)
+        data = self.decisions
+        given: dict[str | None, Expert | None] = dict.fromkeys(self.experts, expert)
         if isinstance(expert, Mapping | pd.Series):
             given = {x if x is None else as_name(x): value for x, value in expert.items()}
         if None in given:
-            pairs = zip(self.decisions.experts, self.decisions.groups, strict=True)
-            given = {
-                x: given.get(x) or _newcomer(given, group) for x, group in pairs if x != POLICY
-            }
+            groups = dict(zip(data.experts, data.groups, strict=True))
+            given = {x: given.get(x) or _newcomer(given, groups[x]) for x in self.experts}
         if unknown := [name for name in given if name not in self.experts]:
             raise InputError(f"no expert {listed(unknown)}; the experts are {listed(self.experts)}")
-        given = {**given, POLICY: Expert(beta=0.0, lam=0.0)}
-        data, names = self.decisions, np.array(self.arms, dtype=object)
+        given[POLICY] = Expert(beta=0.0, lam=0.0)
+        names = np.array(self.arms, dtype=object)
         default = Expert(bias=None, lapse=None, habit=0.0 if data.tasks is None else None)
         return [
             Demonstrations(
@@ -100,6 +107,12 @@ class Log:
             for name, group, rows in zip(data.experts, data.groups, data.by_expert(), strict=True)
         ]
 
+    def demos_for(
+        self, problem: Problem, expert: Competence
+    ) -> tuple[list[Demonstrations], Int[np.ndarray, " N"]]:
+        """The same on the bandit of a fit to another log, and each decision's place in this one."""
+        return other_logs.as_demos(self, problem, expert)
+
     def history(self, source: Source | None = None) -> History:
         """This log, or another table with its columns and arms, as the learner's own pulls."""
         data = self.decisions
@@ -115,7 +128,7 @@ class Log:
             tasks=data.tasks,
         )
 
-    def options(self, source: Source | Mapping[str, Any]) -> dict[str, Any]:
+    def options(self, source: Source | Mapping[str, object]) -> dict[str, np.ndarray | None]:
         """A new decision, laid out as in the log, as the `features` and `available` of an agent.
 
         They have the shapes (K, d) and (K,), and each is None where the bandit needs none.
@@ -145,43 +158,40 @@ class Log:
         `prior_mean` and `prior_sd` describe the arms' values, with or without features. A known
         `beta` matters only in a log without rewards, where it gives those values a scale to infer.
         """
-        model, _ = self._model(
-            noise_sd=noise_sd, prior_mean=prior_mean, prior_sd=prior_sd, beta=beta
-        )
+        known = {"noise_sd": noise_sd, "prior_mean": prior_mean, "prior_sd": prior_sd, "beta": beta}
+        model = self._model(known).keywords | {"costs": self.costs}
         coding = self.encoding.coding
         if not coding.is_independent:
-            actions = None if coding.is_contextual else coding.actions()
-            return LogBandit(actions, names=self.arms, encoding=self.encoding, **model)
-        # A later table could not be read without these options.
-        named = any(
-            self.encoding.schema.columns[x] is not None for x in ("cost", "count", "trials")
+            return LogBandit(coding.actions(), names=self.arms, encoding=self.encoding, **model)
+        schema = self.encoding.schema  # A later table needs it only if the log needed these.
+        named = any(schema.columns[x] is not None for x in ("cost", "count", "trials"))
+        named |= any(
+            (schema.tasks, schema.missing, schema.sides, schema.best_worst, schema.has_pay)
         )
-        if named or self.encoding.schema.tasks:
-            return LogBandit.independent(self.arms, encoding=self.encoding, **model)
-        return Bandit.independent(self.arms, **model)
+        return LogBandit.independent(self.arms, encoding=self.encoding if named else None, **model)
 
     def assumptions(self, **known: float | None) -> list[str]:
         """What `bandit` assumes with the same arguments, in sentences."""
+        sentences = [worded(sentence, self.costs) for sentence in self._model(known).words]
         lead = "Lower is better, and experts prefer it. Every value is in costs (`cost_column`)."
-        return [lead] * self.costs + [worded(x, self.costs) for x in self._model(**known)[1]]
+        return [lead, *sentences] if self.costs else sentences
 
-    def _model(self, **known: float | None) -> tuple[dict[str, Any], list[str]]:
-        known = dict.fromkeys(("noise_sd", "prior_mean", "prior_sd", "beta")) | known
-        model, words = default_model(self.encoding.coding, self.decisions, self.reward, **known)
-        return model | {"costs": self.costs}, words
+    def _model(self, known: Mapping[str, float | None]) -> "DefaultModel":
+        from ppl_its.io.defaults import DefaultModel  # Reading a log must not wait for JAX.
+
+        return DefaultModel(self.encoding.coding, self.decisions, self.reward, **known)
 
 
-def _unless_ones(counts: np.ndarray) -> np.ndarray | None:
+def _unless_ones(counts: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"] | None:
     return None if (counts == 1).all() else counts
 
 
-def _newcomer(experts: Mapping[Any, Any], group: str | None) -> Any:
+def _newcomer(experts: Mapping[str | None, Expert | None], group: str | None) -> Expert | None:
     """They share the error of the group that they join, and so its size."""
-    members = (x for x in experts.values() if group and getattr(x, "group", None) == group)
-    member = next(members, None)
-    return (
-        experts[None] if member is None else replace(experts[None], bias=member.bias, group=group)
-    )
+    for member in experts.values() if group else ():
+        if isinstance(member, Expert) and member.group == group:
+            return replace(experts[None] or Expert(), bias=member.bias, group=group)
+    return experts[None]
 
 
 def _in_group(expert: Expert, group: str | None) -> Expert:

@@ -1,112 +1,155 @@
-"""What was on offer at each decision: availability, features and context."""
+"""What is known of a decision before it is made: what was on offer, features and context."""
 
-import ast
-import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Shaped
 
-from ppl_its.io import amounts, cells, levels
-from ppl_its.io.schema import Schema, spellings
-from ppl_its.io.table import Table, header_key
+from ppl_its.io import amounts, cells, levels, pairs
+from ppl_its.io.schema import USUAL, Schema, spellings
+from ppl_its.io.table import Codes, Flags, Table, header_key
 from ppl_its.problem import limits
 from ppl_its.problem.names import as_name
 from ppl_its.runtime.text import quoted
+
+_OPTING_OUT = {"none", "none of these", "none of the above", "neither", "nothing", "opt out"}
+_OPTING_OUT |= {"no choice", "no purchase", "no offer", "outside", "outside option"}
+_OR_LEAVE_OUT = ", or leave the column out of `{}`, or name it in `categories`"
 
 
 class Options(NamedTuple):
     """What was on offer at N decisions, in the user's units. Levels are text."""
 
     decisions: int  # N
-    available: np.ndarray | None  # (N, K)
-    features: dict[str, np.ndarray]  # each (N, K)
-    context: dict[str, np.ndarray]  # each (N,)
+    available: Bool[np.ndarray, "N K"] | None
+    features: dict[str, Shaped[np.ndarray, "N K"]]
+    context: dict[str, Shaped[np.ndarray, " N"]]
+    periods: Shaped[np.ndarray, " N"] | None = None  # None stands for an average one
 
-    def take(self, rows: np.ndarray) -> "Options":
-        features, context = ({k: x[rows] for k, x in d.items()} for d in self[2:])
-        available = None if self.available is None else self.available[rows]
-        return Options(len(rows), available, features, context)
+    def take(self, rows: Codes) -> "Options":
+        return Options(
+            len(rows),
+            None if self.available is None else self.available[rows],
+            {name: values[rows] for name, values in self.features.items()},
+            {name: values[rows] for name, values in self.context.items()},
+            None if self.periods is None else self.periods[rows],
+        )
 
 
-def _lists(table: Table, column: int) -> tuple[np.ndarray, np.ndarray, list[str], np.ndarray]:
-    """Cells that list arms: each row's list, and for each entry its list, name and first row."""
+def wanted(schema: Schema) -> dict[str, tuple[str, ...]]:
+    """The headers allowed for "context:age", "feature:price[:air]" and "available:air"."""
+    found: dict[str, tuple[str, ...]] = {f"context:{name}": (name,) for name in schema.context}
+    if schema.layout == "long":
+        return found | {f"feature:{name}": (name,) for name in schema.features}
+    words = {arm: [arm] for arm in schema.arms or ()}
+    words = pairs.side_words(schema) if schema.layout == "pairs" else words
+    described = [arm for arm in words if arm != schema.none]
+    for name in schema.features:
+        found |= {f"feature:{name}:{arm}": spellings(name, *words[arm]) for arm in described}
+    if schema.available_by_arm:
+        name = str(schema.columns["available"])
+        flagged = described if schema.none_implied else words
+        found |= {f"available:{arm}": spellings(name, arm) for arm in flagged}
+    return found
+
+
+def locate(table: Table, schema: Schema) -> dict[str, int]:
+    """The columns that describe a decision, by the keys of `wanted` or by their role."""
+    sides = pairs.side_columns(table, schema) if schema.layout == "pairs" else []
+    found: dict[str, int | None] = dict(zip(pairs.SIDES, sides, strict=False))
+    found |= {key: table.find(*names, option="features") for key, names in wanted(schema).items()}
+    table.used = {at for at in found.values() if at is not None}
+    roles = ["decision", "arm"] if schema.layout == "long" else []
+    for role in roles if schema.available_by_arm or sides else [*roles, "available"]:
+        given = schema.columns[role]
+        found[role] = table.find(given, option=f"{role}_column") if given else None
+        if found[role] is None and given != "":
+            found[role] = table.role(None, USUAL[role][: 1 if given else None], f"{role}_column")
+    return {key: at for key, at in found.items() if at is not None}
+
+
+def headers(table: Table, schema: Schema) -> dict[str, str]:
+    used = set(table.used)
+    found = {key: table.headers[at] for key, at in locate(table, schema).items()}
+    table.used = used
+    return found
+
+
+def featureless(table: Table, schema: Schema, arm: Codes) -> str | None:
+    """The arm that is called "none" or the like, if the table gives it no features."""
+    long = schema.layout == "long"
+    for at, name in enumerate((schema.arms or ()) if schema.features else ()):
+        if header_key(name) in _OPTING_OUT:
+            columns = [table.find(*((x,) if long else spellings(x, name))) for x in schema.features]
+            read = [cells.distinct(table, column) for column in columns if column is not None]
+            texts = (x.names[k] for x in read for k in set(x.codes[(arm == at) | (not long)]))
+            if all(text.lower() in cells.MISSING for text in texts):
+                table.notes.append(f"{quoted(name)} has no features, so it has a constant.")
+                return name
+    return None
+
+
+class _Lists(NamedTuple):
+    """Cells that list arms, as the distinct lists and their entries."""
+
+    codes: Codes  # each row's list
+    names: list[str]  # the entries of all the lists, in turn
+    owners: Codes  # each entry's list
+    rows: Codes  # where each entry first stands
+
+
+def _lists(table: Table, column: int) -> _Lists:
     found = table.take(column)
     if not isinstance(found.dtype, pd.StringDtype):  # A list has no hash.
         found = found.astype(object).map(lambda x: tuple(x) if pd.api.types.is_list_like(x) else x)
-    codes, values = pd.factorize(found, use_na_sentinel=False)
-    values = [x if isinstance(x, tuple) else "" if pd.isna(x) else as_name(x) for x in values]
+    codes, values = pd.factorize(found.mask(found.isna(), ""))
+    values = [x if isinstance(x, tuple) else as_name(x) for x in values]
     text = "\n".join(x for x in values if isinstance(x, str))
     mark = next((mark for mark in "|;," if mark in text), "|")
     limits.within(text.count(mark), limits.MAX_ROWS, f"listed arms in {table.name}", "fit a sample")
     name_of = lru_cache(None, typed=True)(as_name)
-    lists = [list(filter(None, map(name_of, _entries(value, mark)))) for value in values]
-    owner = np.repeat(np.arange(len(lists)), list(map(len, lists)))
-    return codes, owner, [x for names in lists for x in names], cells.first_rows(codes)[owner]
+    split = (x if isinstance(x, tuple) else cells.entries(x, mark) for x in values)
+    lists = [list(filter(None, map(name_of, entries))) for entries in split]
+    owners = np.repeat(np.arange(len(lists)), list(map(len, lists)))
+    names = [name for entries in lists for name in entries]
+    return _Lists(codes, names, owners, cells.first_rows(codes)[owners])
 
 
-def _entries(cell: Any, mark: str) -> Any:
-    """Of a list, of a|b, or of a list as Python, JSON, NumPy or PostgreSQL print it."""
-    if isinstance(cell, tuple):
-        return cell
-    if not (inner := re.fullmatch(r"\[([^|]*)\]|\{([^|]*)\}|\(([^|()]*,[^|()]*)\)", cell)):
-        return cell.split(mark)
-    text = inner[inner.lastindex or 0]
-    bare = r"[^,;\s][^,;]*" if re.search("[,;]", text) or cell[0] == "{" else r"\S+"
-    entries = re.findall(rf"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|{bare}""", text)
-    try:
-        return [ast.literal_eval(x) if x[0] in "'\"" else x for x in entries]
-    except (SyntaxError, ValueError):
-        return cell.split(mark)
-
-
-def with_offered(table: Table, column: dict[str, int], case: str | None) -> cells.Names:
+def with_offered(table: Table, case: str | None) -> cells.Names:
     """The chosen arms, among those that were chosen or offered."""
-    _, _, names, rows = _lists(table, column["available"])
-    codes, found = cells.filled(table, column["arm"])
-    rows = np.concatenate([cells.first_rows(codes), rows])
-    positions, every = cells.resolve(table, [*found, *names], rows, None, case)
+    offered = _lists(table, table.roles["available"])
+    codes, found = cells.filled(table, table.roles["arm"])
+    rows = np.concatenate([cells.first_rows(codes), offered.rows])
+    positions, every = cells.resolve(table, [*found, *offered.names], rows, None, case)
     return cells.Names(positions[codes], every)
 
 
-def read_options(
-    table: Table, schema: Schema, offered: int | None, group: np.ndarray, arm: np.ndarray
-) -> Options:
-    arms, count, long = schema.arms or (), int(group.max()) + 1, schema.layout == "long"
+def read_options(table: Table, schema: Schema, group: Codes, arm: Codes) -> Options:
+    """`group` and `arm` are each row's decision and option."""
+    arms = schema.arms or ()
+    count = int(group.max()) + 1
+    is_long = schema.layout == "long"
+    if is_long or "available" in table.roles or schema.features or schema.available_by_arm:
+        what = f"values (decisions × arms × features) in {table.name}"
+        size = count * len(arms) * max(len(schema.features), 1)
+        limits.within(size, limits.MAX_CELLS, what, "fit a sample")
+    available = _available(table, schema, group, arm)
+    live = available[group, arm] if is_long and available is not None else np.ones(len(table), bool)
     described = np.array(arms, object) != schema.none
-    implied = ~described & schema.none_implied  # on offer without being listed
-    if long or offered is not None or schema.features or schema.available_by_arm:
-        size, what = count * len(arms) * max(len(schema.features), 1), "decisions × arms × features"
-        limits.within(size, limits.MAX_CELLS, f"values ({what}) in {table.name}", "fit a sample")
-    available, live = None, np.ones(len(table), bool)
-    if long:
-        if (again := pd.Index(group * len(arms) + arm).duplicated()).any():
-            name = quoted(arms[arm[again.argmax()]])
-            raise table.error(f"{name} is in this decision twice; keep one row", again.argmax())
-        live = live if offered is None else cells.flags(table, offered)
-        available = np.tile(implied, (count, 1))
-        available[group, arm] = live
-    elif offered is not None:
-        codes, owner, names, rows = _lists(table, offered)
-        sets = np.tile(implied, (codes.max() + 1, 1))
-        sets[owner, cells.resolve(table, names, rows, arms, schema.case).codes] = True
-        available = sets[codes]
-    elif schema.available_by_arm:
-        available, name = np.ones((count, len(arms)), bool), str(schema.columns["available"])
-        for at, column in _arm_columns(table, name, arms, ~implied, "available_column").items():
-            available[:, at] = cells.flags(table, column)
     features = {}
     for name in schema.features:
-        if long:
-            place: Any = group[:, None], arm[:, None]
-            columns, needed = [table.require(name, "features")], (live & described[arm])[:, None]
+        if is_long:
+            place: tuple = group[:, None], arm[:, None]
+            columns = [table.require(name, "features")]
+            needed = (live & described[arm])[:, None]
         else:
             place = slice(None), described
-            columns = list(_arm_columns(table, name, arms, described, "features").values())
+            columns = _arm_columns(table, name, np.array(arms)[described], "features")
             needed = np.ones((count, len(columns)), bool) if available is None else available[place]
-        found = _values(table, schema, name, columns, needed)
+        found = _feature(table, schema, name, columns, needed)
         features[name] = np.zeros((count, len(arms)), found.dtype)
         features[name][place] = found
     context = {name: _context(table, schema, name, group, live) for name in schema.context}
@@ -114,69 +157,78 @@ def read_options(
     return Options(count, None if everything else available, features, context)
 
 
-def _values(
-    table: Table,
-    schema: Schema,
-    name: str,
-    columns: list[int],
-    needed: np.ndarray | None,
-    repeats: float = 1.0,
-) -> np.ndarray:
-    """(rows, columns) of numbers or levels. A feature is `needed` somewhere; a context is not."""
-    option = "context" if needed is None else "features"
-    category = header_key(name) in map(header_key, schema.categories)
-    if (
-        category
-        if schema.settled
-        else levels.is_category(table, columns, category, option, repeats)
-    ):
-        values = np.stack([levels.read(table, column) for column in columns], axis=1)
-        return values if schema.settled else levels.one_spelling(table, values, schema.case)
-    fix = f", or leave the column out of `{option}`, or name it in `categories`" * (
-        not schema.settled
-    )
-    if needed is None:
-        return amounts.floats(table, columns[0], False, fix)[:, None]
+def _available(table: Table, schema: Schema, group: Codes, arm: Codes) -> np.ndarray | None:
+    offered = table.roles.get("available")
+    arms = np.array(schema.arms, object)
+    implied = (arms == schema.none) & schema.none_implied  # on offer without being listed
+    if schema.layout == "long":
+        if (again := pd.Index(group * len(arms) + arm).duplicated()).any():
+            name = quoted(arms[arm[again.argmax()]])
+            raise table.error(f"{name} is in this decision twice; keep one row", again.argmax())
+        available = np.tile(implied, (group.max() + 1, 1))
+        available[group, arm] = True if offered is None else cells.flags(table, offered)
+        return available
+    if offered is not None:
+        lists = _lists(table, offered)
+        listed = cells.resolve(table, lists.names, lists.rows, schema.arms, schema.case)
+        sets = np.tile(implied, (lists.codes.max() + 1, 1))
+        sets[lists.owners, listed.codes] = True
+        return sets[lists.codes]
+    if not schema.available_by_arm:
+        return None
+    name = str(schema.columns["available"])
+    columns = _arm_columns(table, name, arms[~implied], "available_column")
+    available = np.ones((len(table), len(arms)), bool)
+    available[:, ~implied] = np.stack([cells.flags(table, at) for at in columns], axis=1)
+    return available
+
+
+def _arm_columns(table: Table, name: str, arms: Sequence[str], option: str) -> list[int]:
+    """In the wide layout a feature has a column for each arm, such as price_air."""
+    found = []
+    for arm in arms:
+        if (column := table.find(*spellings(name, arm), option=option)) is None:
+            advice = "; use `context` for a column that describes the decision"
+            raise table.error(
+                f"with one row per decision, `{option}` {quoted(name)} has no column for the arm "
+                f"{quoted(arm)}, such as {quoted(f'{name}_{arm}')}; {table.contents()}"
+                + (advice if option == "features" else "")
+            )
+        found.append(column)
+    return found
+
+
+def _feature(
+    table: Table, schema: Schema, name: str, columns: list[int], needed: np.ndarray
+) -> Shaped[np.ndarray, "rows columns"]:
+    if schema.is_category(name) or not (schema.settled or levels.are_numbers(table, columns)):
+        return levels.read(table, columns, schema)
+    fix = "" if schema.settled else _OR_LEAVE_OUT.format("features")
     if schema.none is None and not schema.settled:
         fix += "; for an option that has no features, give `none_option`"
     numbers = [amounts.floats(table, at, needed[:, k], fix) for k, at in enumerate(columns)]
     return np.stack(numbers, axis=1)
 
 
-def _arm_columns(
-    table: Table, name: str, arms: Sequence[str], wanted: np.ndarray, option: str
-) -> dict[int, int]:
-    """In the wide layout a feature has a column for each arm, such as price_air."""
-    found = {}
-    for at in np.flatnonzero(wanted).tolist():
-        if (column := table.find(*spellings(name, arms[at]), option=option)) is None:
-            raise table.error(
-                f"with one row per decision, `{option}` {quoted(name)} has no column for the arm "
-                f"{quoted(arms[at])}, such as {quoted(f'{name}_{arms[at]}')}; {table.contents()}"
-                + "; use `context` for a column that describes the decision"
-                * (option == "features")
-            )
-        found[at] = column
-    return found
-
-
-def _context(
-    table: Table, schema: Schema, name: str, group: np.ndarray, live: np.ndarray
-) -> np.ndarray:
-    """A decision's value may stand in any of its rows, and be missing from the others."""
-    column, repeats = table.require(name, "context"), len(group) / (group.max() + 1)
-    values = _values(table, schema, name, [column], None, repeats)[:, 0]
+def _context(table: Table, schema: Schema, name: str, group: Codes, live: Flags) -> np.ndarray:
+    """(N,). A decision's value may stand in any of its rows, and be missing from the others."""
+    column = table.require(name, "context")
+    count = group.max() + 1
+    if schema.is_category(name) or not (
+        schema.settled or levels.are_numbers(table, [column], "context", len(group) / count)
+    ):
+        values = levels.read(table, [column], schema)[:, 0]
+    else:
+        fix = "" if schema.settled else _OR_LEAVE_OUT.format("context")
+        values = amounts.floats(table, column, False, fix)
     if schema.layout != "long":
         return values
     missing = levels.MISSING if values.dtype == object else np.nan
-    result = np.full(group.max() + 1, missing, values.dtype)
     given = live & (values != missing) & ~pd.isna(values)
-    (rows,) = np.nonzero(given)
-    present, first = np.unique(group[rows], return_index=True)
-    result[present] = values[rows[first]]
+    result = np.full(count, missing, values.dtype)
+    present, first = np.unique(group[given], return_index=True)
+    result[present] = values[given][first]
     if (bad := given & (values != result[group])).any():
-        raise table.error(
-            f"{quoted(name)} changes within a decision; name it in `features`, not `context`",
-            bad.argmax(),
-        )
+        cause = f"{quoted(name)} changes within a decision; name it in `features`, not `context`"
+        raise table.error(cause, bad.argmax())
     return result

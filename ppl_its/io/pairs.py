@@ -5,146 +5,188 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
-from ppl_its.io import cells
+from ppl_its.io import cells, idle
 from ppl_its.io.schema import USUAL, Schema, spellings
-from ppl_its.io.table import Table, header_key
+from ppl_its.io.table import Flags, Table, header_key
 from ppl_its.runtime.text import counted, listed, quoted
 
 SIDES = {
     "a": ("a", "arm a", "option a", "model a", "left"),
     "b": ("b", "arm b", "option b", "model b", "right"),
 }
-WINNER = ("winner", "preferred")
+WINNER = ("winner", "preferred", "preference")
 _OUTCOMES = (("winner", "loser"), ("chosen", "rejected"), ("preferred", "rejected"))
-_TIE = re.compile(r"(tie|draw|equal|both ?(bad|good))( \(.*\))?")
+_NUMBERED = ("arm", "option", "model", "generator", "system", "variant", "item", "player")
+_TIE = re.compile(r"(tie|draw|equal|both ?(bad|good))( \(.*\))?|1 5")  # 1.5 is between 1 and 2.
 _ADDED = {"arm": "a or b", "decision": "number of the pair", "rank": "rank in the pair"}
 
 
-def holds_pairs(table: Table, schema: Schema) -> bool:
-    if schema.layout is not None or schema.columns["arm"]:
-        return schema.layout == "pairs"
+def with_sides(table: Table, schema: Schema) -> Schema:
+    """With the layout "pairs" if the table has it, and with its sides if they are numbered."""
+    if schema.settled or schema.layout in ("wide", "long"):
+        return schema
     keys = set(map(header_key, table.headers))
-    sided = all(keys.intersection(names) for names in SIDES.values())
-    return keys.isdisjoint(USUAL["arm"]) and (sided or any(map(keys.issuperset, _OUTCOMES)))
+    is_usual = _outcomes(table) or all(keys.intersection(names) for names in SIDES.values())
+    numbered = ((f"{stem}{gap}1", f"{stem}{gap}2") for stem in _NUMBERED for gap in (" ", ""))
+    sides = schema.sides or (() if is_usual else next(filter(keys.issuperset, numbered), ()))
+    has_arms = schema.columns["arm"] or keys.intersection(USUAL["arm"])
+    if schema.layout or schema.sides or (not has_arms and (is_usual or sides)):
+        return replace(schema, layout="pairs", sides=sides)
+    return schema
+
+
+def side_words(schema: Schema) -> dict[str, list[str]]:
+    """What a winner, or the header of a feature, may call each side."""
+    if not schema.sides:
+        return {side: [side] for side in SIDES}
+    first, second = (set(re.findall(r"\d+|[^\W\d]+", header_key(x))) for x in schema.sides)
+    words = [first - second, second - first]
+    for usual in ("ab", "12"):  # Unless the headers say otherwise, as model_0 and model_1 do.
+        if not all(own & {*usual, "0"} for own in words):
+            words = [own - {*usual} | {word} for own, word in zip(words, usual, strict=True)]
+    return {x: [*sorted(own), y] for x, own, y in zip(SIDES, words, schema.sides, strict=True)}
 
 
 def side_columns(table: Table, schema: Schema) -> list[int]:
     """The columns of a and b. A winner's and a loser's are copied there, with their features."""
-    if words := _outcomes(table):
-        for side, word in zip(SIDES, words, strict=True):
-            _copy(table, (word,), SIDES[side])
-            for name in schema.features:
-                _copy(table, spellings(name, word), spellings(name, side))
-    return [_column(table, names) for names in SIDES.values()]
+    if schema.sides:
+        return [table.require(name, "side_columns") for name in schema.sides]
+    for side, word in zip(SIDES, _outcomes(table), strict=False):
+        _copy(table, (word,), SIDES[side])
+        for name in schema.features:
+            _copy(table, spellings(name, word), spellings(name, side))
+    return [_column(table, names, "side_columns") for names in SIDES.values()]
 
 
-def _outcomes(table: Table) -> tuple[str, str] | None:
+def _outcomes(table: Table) -> tuple[str, ...]:
     """The headers of the winner and the loser, if the table has both."""
-    return next((x for x in _OUTCOMES if set(x) <= set(map(header_key, table.headers))), None)
+    return next(filter(set(map(header_key, table.headers)).issuperset, _OUTCOMES), ())
 
 
 def _copy(table: Table, source: tuple[str, ...], target: tuple[str, ...]) -> None:
-    if (origin := table.find(*source)) is not None:
-        values, column = table.take(origin).array, table.find(*target)
-        if column is None:
-            table.append(target[0], values)
-        else:  # A journal's rows have sides already.
-            table.fill(column, values)
+    if (origin := table.find(*source)) is None:
+        return
+    if (column := table.find(*target)) is None:
+        table.append(target[0], table.take(origin).array)
+    else:  # A journal's rows have sides already.
+        table.fill(column, table.take(origin).array)
 
 
-def _column(table: Table, names: tuple[str, ...]) -> int:
+def _column(table: Table, names: tuple[str, ...], option: str) -> int:
     column = table.find(names[0])
     if column is None and (column := table.find(*names)) is None:
-        raise table.error(f"a table of pairs needs the column '{names[0]}'; {table.contents()}")
+        cause = f"a table of pairs needs the column '{names[0]}', or `{option}`"
+        raise table.error(f"{cause}; {table.contents()}")
     return column
 
 
-def as_options(table: Table, schema: Schema, policy: np.ndarray | None) -> Schema:
+def as_options(table: Table, schema: Schema, policy: Flags | None) -> Schema:
     """Give `table` two rows for each pair, and return the schema that reads them.
 
     `policy` flags the rows of a journal, and is None if the winners are not known yet.
     """
     table.used = set()
     sides = side_columns(table, schema)
-    for column in sides:
-        cells.filled(table, column)
-    names = np.stack([_texts(table, column, schema) for column in sides], axis=1)
-    if policy is not None and (same := names[:, 0] == names[:, 1]).any():
-        if same.all():
-            raise table.error("every pair has one arm on both sides; check the two columns")
-        table.notes.append(f"Skipped {counted(same.sum(), 'pair')} of an arm against itself.")
-        table.keep(~same)
-        names, policy = names[~same], policy[~same]
-    shown = np.stack([table.take(column).to_numpy(object) for column in sides], axis=1)
-    added = {_ADDED["arm"]: shown.ravel(), _ADDED["decision"]: np.arange(len(table)).repeat(2)}
+    added: dict[str, np.ndarray] = {}
     if policy is not None:
-        won = _won(table, sides, names, schema, policy)
-        added[_ADDED["rank"]] = np.where(won, 1.0, np.nan).ravel()
+        added[_ADDED["rank"]] = np.where(
+            _decided(table, sides, schema, policy), 1.0, np.nan
+        ).ravel()
+    added[_ADDED["arm"]] = np.stack([cells.filled(table, at).each() for at in sides], 1).ravel()
+    added[_ADDED["decision"]] = np.arange(len(table)).repeat(2)
     for name in schema.features:
-        columns = [table.find(*spellings(name, side), option="features") for side in SIDES]
-        if None in columns:
+        headers = (spellings(name, *words) for words in side_words(schema).values())
+        columns = [at for x in headers if (at := table.find(*x, option="features")) is not None]
+        if len(columns) < 2:
             raise table.error(
                 f"in a table of pairs, `features` {quoted(name)} needs the columns "
                 f"{quoted(f'{name}_a')} and {quoted(f'{name}_b')}; {table.contents()}"
             )
-        both = pd.concat([table.take(at) for at in columns if at is not None])
+        both = pd.concat(map(table.take, columns))
         added[name] = both.iloc[np.arange(len(both)).reshape(2, -1).T.ravel()].array
     for column in table.used:
         table.retire(column)
     table.keep(np.arange(len(table)).repeat(2))
     for header, values in added.items():
         table.append(header, values)
-    roles = {role: header * (header in added) for role, header in _ADDED.items()}
+    roles = {role: header if header in added else "" for role, header in _ADDED.items()}
     return replace(schema, layout="long", columns=schema.columns | roles | {"chosen": ""})
 
 
 def _texts(table: Table, column: int, schema: Schema) -> np.ndarray:
-    codes, found = cells.distinct(table, column)
-    return np.array([x.casefold() if schema.case == "merge" else x for x in found], object)[codes]
+    return cells.distinct(table, column).each(str.casefold if schema.case == "merge" else str)
 
 
-def _won(
-    table: Table, sides: list[int], names: np.ndarray, schema: Schema, own: np.ndarray
-) -> np.ndarray:
-    """(N, 2): whether each side won. In a tie both did. The policy's `own` rows name an arm."""
-    words = [(x, header_key(table.headers[at])) for x, at in zip(SIDES, sides, strict=True)]
+def _decided(
+    table: Table, sides: list[int], schema: Schema, own: Flags
+) -> Bool[np.ndarray, "rows 2"]:
+    """Keep the pairs that say something, and flag the sides that won. In a tie both did."""
+    names = np.stack([_texts(table, column, schema) for column in sides], axis=1)
+    if (same := (names[:, 0] == names[:, 1]) & (names[:, 0] != "")).any():
+        if same.all():
+            raise table.error("every pair has one arm on both sides; check the two columns")
+        table.notes.append(f"Skipped {counted(same.sum(), 'pair')} of an arm against itself.")
+        table.keep(~same)
+        return _decided(table, sides, schema, own[~same])
+    both = zip(side_words(schema).values(), sides, strict=True)
+    words = [[*map(header_key, (*usual, table.headers[at]))] for usual, at in both]
     won = np.zeros((len(table), 2), bool)
-    given, outcomes = schema.columns["chosen"], _outcomes(table)
-    one_hot = [None if given else table.find(*(f"winner {x}" for x in side)) for side in words]
-    if None not in one_hot:
-        won = np.stack([cells.flags(table, at) for at in one_hot if at is not None], axis=1)
-    elif outcomes:  # The side that is not the loser.
-        losers = _texts(table, _column(table, outcomes[1:]), schema)
+    given = schema.columns["chosen"]
+    one_hot = [at for x in words if (at := table.find(*(f"winner {y}" for y in x))) is not None]
+    if is_one_hot := len(one_hot) == 2 and not given:
+        won = np.stack([cells.flags(table, at) for at in one_hot], axis=1)
+    elif _outcomes(table) and not schema.sides:  # The side that is not the loser.
+        losers = _texts(table, table.require(_outcomes(table)[1], ""), schema)
         won = (names == losers[:, None])[:, ::-1]
     if (column := table.find("winner tie", "tie", "draw")) is not None:
         won = won | cells.flags(table, column)[:, None]
-    if (flagged := won.any(1)).all():
-        return won
-    if None not in one_hot and table.find(*WINNER) is None:
-        raise table.error("neither a winner nor a tie is marked; mark one", flagged.argmin())
-    column = table.require(given, "chosen_column") if given else _column(table, WINNER)
+    if (is_open := ~won.any(1)).any():
+        if is_one_hot and table.find(*WINNER) is None:
+            raise table.error("neither a winner nor a tie is marked; mark one", is_open.argmax())
+        column = _column(table, (given,) if given else WINNER, "chosen_column")
+        blank = cells.distinct(table, column).where(_is_blank) & is_open
+        blank |= idle.is_declared(table, column, schema) & is_open
+        blank &= (names != _texts(table, column, schema)[:, None]).all(1) | (names == "").any(1)
+        table.skip(blank, "pair", " with no answer")
+        if not len(table):
+            raise table.error(f"no pair has a winner under {table.title(column)}")
+        won, names, own = won[~blank], names[~blank], own[~blank]
+        won |= _named_winners(table, column, schema, names, words, own, is_open[~blank])
+    return won
+
+
+def _is_blank(text: str) -> bool:
+    return text.lower() in cells.MISSING and text.lower() != "none"
+
+
+def _named_winners(
+    table: Table,
+    column: int,
+    schema: Schema,
+    names: np.ndarray,
+    words: list[list[str]],
+    own: Flags,
+    is_open: Flags,
+) -> Bool[np.ndarray, "rows 2"]:
+    """In the rows that are still open. The policy's `own` rows name an arm, and never a side."""
     winners = _texts(table, column, schema)
-    keys = pd.Series(winners).map({x: header_key(x) for x in set(winners)})
-    by_name = names == winners[:, None]
-    by_side = np.stack([keys.isin(side) & ~own for side in words], axis=1)
-    named, sided = by_name.any(1) & ~flagged, by_side.any(1) & ~flagged
-    neither = keys.eq(header_key(schema.none)).to_numpy() & schema.none_implied & ~named
-    tie = keys.isin(list(filter(_TIE.fullmatch, set(keys)))).to_numpy() & ~named & ~neither
-    if not (known := flagged | named | sided | tie | neither).all():
-        row = known.argmin()
-        raise table.error(
-            f"the winner is {quoted(winners[row])}; give {listed(names[row])}, 'a', 'b' or 'tie'",
-            row,
-        )
-    # Where arms are called a or b, the other rows show whether the column holds names or sides.
+    keys = cells.distinct(table, column).each(lambda x: header_key(cells.typed_name(x)))
+    by_name = (names == winners[:, None]) & is_open[:, None]
+    by_side = np.stack([pd.Index(keys).isin(side) & is_open & ~own for side in words], axis=1)
+    named = by_name.any(1)
+    sided = by_side.any(1)
+    neither = (keys == header_key(schema.none)) & schema.none_implied & ~named
+    tie = pd.Index(keys).isin(set(filter(_TIE.fullmatch, set(keys)))) & is_open & ~named & ~neither
+    if (unknown := is_open & ~(named | sided | tie | neither)).any():
+        row = unknown.argmax()
+        allowed = listed([*names[row], words[0][0], words[1][0]])
+        raise table.error(f"the winner is {quoted(winners[row])}; give {allowed} or 'tie'", row)
+    # Where arms are called as sides are, the other rows show which of the two the column holds.
     clash = named & sided & (by_name != by_side).any(1)
-    uses_names, uses_sides = (named & ~sided & ~own).any(), (sided & ~named).any()
-    if clash.any() and uses_names == uses_sides:
-        raise table.error(
-            f"the winner {quoted(winners[clash.argmax()])} may be an arm's name or a side; "
-            "rename the arms that are called 'a' or 'b'",
-            clash.argmax(),
-        )
-    said = np.where((named & ~(clash & uses_sides))[:, None], by_name, by_side) | tie[:, None]
-    return np.where(flagged[:, None], won, said)
+    uses_sides = (sided & ~named).any()
+    if clash.any() and uses_sides == (named & ~sided & ~own).any():
+        cause = f"the winner {quoted(winners[clash.argmax()])} may be an arm's name or a side"
+        raise table.error(f"{cause}; rename the arms that are called so", clash.argmax())
+    return np.where((named & ~(clash & uses_sides))[:, None], by_name, by_side) | tie[:, None]

@@ -7,35 +7,26 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
-from ppl_its.io.grids import HEAD, check_size, find_header, from_frame, from_grid, no_header
-from ppl_its.io.table import UNDECODED, Format, Table, is_empty
+from ppl_its.io import table as tables
+from ppl_its.io.table import HEAD, UNDECODED, Codes, Format, Header, Table, check_size, is_empty
 from ppl_its.runtime.text import printable, quoted
 
 # Other code pages cannot be told from these in a few short names, so they must be asked for.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-_PLAIN = bytes([*b"\t\n\r", *range(32, 127)])
-
-
-def _encoding_of(data: bytes) -> str | None:
-    if data and not data.translate(None, _PLAIN):  # Loading the detector takes a tenth of a second.
-        return "utf-8"
-    import chardet
-
-    found = chardet.detect(
-        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
-    )
-    return found.get("encoding")
 
 
 def read(name: str, data: bytes, form: Format, keys: dict[str, int]) -> Table:
+    import chardet  # Slow to import, and a DataFrame does not need it.
+
     check_size(name, max(data.count(b"\n"), data.count(b"\r")) - 1, 1)
-    encoding = form.encoding or _encoding_of(data)
+    encoding = form.encoding or chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
+    ).get("encoding")
     if encoding is None:
         raise InputError(
             f"{name}: the file is not text, nor of a known format; name its encoding with "
@@ -50,7 +41,7 @@ def read(name: str, data: bytes, form: Format, keys: dict[str, int]) -> Table:
     if re.match(r"\s*<(!doctype|html|table|\?xml)\b", text, re.IGNORECASE):
         raise InputError(f"{name}: the file is HTML or XML; save the table as CSV")
     if start := re.match(r'\s*(\[\s*)?\{\s*["}]', text):
-        table = from_frame(name, _json(name, text, is_list=bool(start[1])), form)
+        table = tables.from_frame(name, _json(name, text, is_list=bool(start[1])), form)
     else:
         table = _delimited(name, text, form, keys)
     if form.encoding is None and not (data.isascii() or encoding.lower().startswith("utf")):
@@ -60,42 +51,53 @@ def read(name: str, data: bytes, form: Format, keys: dict[str, int]) -> Table:
 
 def _delimited(name: str, text: str, form: Format, keys: dict[str, int]) -> Table:
     matches = islice(re.finditer(r"[^\r\n]*(?:\r\n?|\n|\Z)", text), form.header_row or HEAD)
-    lines, found = [match[0] for match in matches], {}
-    for mark in form.delimiter or ",;\t|":
-        head, ends, reader = [], [0], csv.reader(lines, delimiter=mark, skipinitialspace=True)
-        with suppress(csv.Error):  # A cell too long for the csv module lies below the header.
-            for row in reader:
-                head.append(row)
-                ends.append(reader.line_num)
-        score, at = find_header(head, keys, form.header_row)
-        found[mark] = score, at, sum(map(len, lines[: ends[at]]))
-    mark = max(found, key=lambda mark: found[mark][0])
-    (_, filled), at, start = found[mark]
-    if not filled:
-        raise no_header(name, form)
-    lengths = _row_lengths(name, text := text[start:], mark, at)
+    lines = [match[0] for match in matches]
+    found = {mark: _header(lines, mark, form, keys) for mark in form.delimiter or ",;\t|"}
+    mark = max(found, key=lambda mark: found[mark][0].score)
+    header, start = found[mark]
+    if not header.filled:
+        raise tables.no_header(name, form)
+    text = text[start:]
+    lengths = _row_lengths(name, text, mark, header.at)
     check_size(name, len(lengths) - 1, lengths.max())
-    exact: dict[str, Any] = {
-        "na_filter": False,
-        "skip_blank_lines": False,
-        "dtype": "string[pyarrow]",
-    }
-    file, names = io.BytesIO(text.encode(errors="replace")), range(lengths.max())
-    grid = pd.read_csv(file, sep=mark, header=None, names=names, skipinitialspace=True, **exact)
+    grid = pd.read_csv(
+        io.BytesIO(text.encode(errors="replace")),
+        sep=mark,
+        names=range(lengths.max()),
+        dtype="string[pyarrow]",
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+    )
     width = lengths[0]
-    if rows := [x.argmin() for k in names[width:] if not (x := is_empty(grid[k])).all()]:
+    if rows := [x.argmin() for k in grid.columns[width:] if not (x := is_empty(grid[k])).all()]:
         raise InputError(
-            f"{name}, row {at + 1 + min(rows)}: {lengths[min(rows)]} cells, but the header has "
-            f"{width}; quote cells that hold the delimiter, or check `delimiter` and `header_row`"
+            f"{name}, row {header.at + 1 + min(rows)}: {lengths[min(rows)]} cells, but the header "
+            f"has {width}; quote cells that hold the delimiter, or check `delimiter` and "
+            "`header_row`"
         )
-    table = from_grid(name, grid.iloc[:, :width], at, replace(form, delimiter=mark))
+    table = tables.from_grid(name, grid.iloc[:, :width], header.at, replace(form, delimiter=mark))
     table.short = lengths[1:] < width
     return table
 
 
-def _row_lengths(name: str, text: str, mark: str, at: int) -> np.ndarray:
+def _header(lines: list[str], mark: str, form: Format, keys: dict[str, int]) -> tuple[Header, int]:
+    """The header if `mark` is the delimiter, and the number of characters above it."""
+    reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
+    head = []
+    lines_above = [0]
+    with suppress(csv.Error):  # A cell too long for the csv module lies below the header.
+        for row in reader:
+            head.append(row)
+            lines_above.append(reader.line_num)
+    header = tables.find_header(head, keys, form.header_row)
+    return header, sum(map(len, lines[: lines_above[header.at]]))
+
+
+def _row_lengths(name: str, text: str, mark: str, at: int) -> Codes:
     """The cells in each row. pandas pads a short row, and lets a stray quote swallow rows."""
-    opening, edge = rf'(?<![^{re.escape(mark)}\r\n]) *"', rf"(?![^{re.escape(mark)}\r\n])"
+    opening = rf'(?<![^{re.escape(mark)}\r\n]) *"'
+    edge = rf"(?![^{re.escape(mark)}\r\n])"
     outline = re.sub(rf'{opening}(?:[^"]++|"")*+"{edge}', "q", text) if '"' in text else text
     outline = outline.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n")
     if '"' in outline and (stray := re.search(opening, outline)):
@@ -108,17 +110,17 @@ def _row_lengths(name: str, text: str, mark: str, at: int) -> np.ndarray:
 
 
 def _json(name: str, text: str, *, is_list: bool) -> pd.DataFrame:
-    def parsed(text: str, number: int) -> Any:
+    def parsed(text: str, number: int) -> list | dict:
         try:
             return json.loads(text)
-        except (ValueError, RecursionError) as error:
+        except json.JSONDecodeError as error:
             raise InputError(
-                f"{name}, row {number + getattr(error, 'lineno', 1) - 1}: not valid JSON "
-                f"({printable(getattr(error, 'msg', error))}); write one object on each line"
+                f"{name}, row {number + error.lineno - 1}: not valid JSON "
+                f"({printable(error.msg)}); write one object on each line"
             ) from None
 
     if is_list:
-        records = dict(enumerate(parsed(text, 1), 1))
+        records: dict = dict(enumerate(parsed(text, 1), 1))
     else:
         lines = enumerate(re.split(r"\r\n?|\n", text), 1)
         records = {number: parsed(line, number) for number, line in lines if line.strip()}

@@ -9,73 +9,93 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Int
 
 from ppl_its.errors import InputError
-from ppl_its.io import amounts, cells
+from ppl_its.io import amounts, cells, journals
 from ppl_its.io.schema import Schema
-from ppl_its.io.table import Table
+from ppl_its.io.table import Codes, Flags, Numbers, Table
 from ppl_its.problem import limits
 from ppl_its.problem.names import as_name
 from ppl_its.runtime.text import counted, quoted
+
+_BEST, _MIDDLE, _WORST = 1.0, 2.0, 3.0  # as ranks
+_MARKS = dict.fromkeys(("1", "+1", "best", "most", "b"), _BEST) | {"0": _MIDDLE, "": _MIDDLE}
+_MARKS |= dict.fromkeys(("-1", "−1", "worst", "least", "w"), _WORST)
+_OR_BEST_WORST = "if 1 marks the best and -1 the worst, name it as `best_worst_column`"
 
 
 class Picks(NamedTuple):
     """M choices, in the order of their decisions."""
 
-    rows: np.ndarray  # (M,) positions in the table
-    chosen: np.ndarray  # (M,) indices of arms
-    available: np.ndarray | None  # (M, K)
-    played: np.ndarray  # (M,) whether it is a decision's sole first choice, which has its reward
+    rows: Int[np.ndarray, " M"]  # positions in the table
+    chosen: Int[np.ndarray, " M"]
+    available: Bool[np.ndarray, "M K"] | None
+    played: Bool[np.ndarray, " M"]  # whether it is a sole first choice, which has the reward
+
+
+def skip_unshown(table: Table) -> None:
+    """Where options that were neither best nor worst have a 0, an empty one was not shown."""
+    marks = cells.distinct(table, table.roles["rank"]).each(_mark)
+    if (marks == "0").any():
+        table.skip((marks == "") & ~journals.policy_rows(table), "option", " with no mark")
+
+
+def _mark(text: str) -> str:
+    return "" if text.lower() in cells.MISSING else cells.typed_name(text).lower()
 
 
 def picks(
-    table: Table,
-    column: dict[str, int],
-    schema: Schema,
-    group: np.ndarray,
-    arm: np.ndarray,
-    available: np.ndarray | None,
-    by_policy: np.ndarray,
+    table: Table, schema: Schema, group: Codes, arm: Codes, available: np.ndarray | None, own: Flags
 ) -> Picks:
-    """`group` and `arm` are each row's decision and option, and `available` is (N, K)."""
-    arms, first = schema.arms or (), cells.first_rows(group)
-    if "rank" in column:
-        ranks = amounts.optional(table, column["rank"])
-        if (zero := ranks == 0).any() and schema.zero_rank is None and not (ranks < 0).any():
-            fix = "give `zero_rank='first'` or `zero_rank='unranked'`"
-            raise table.error(f"a rank of 0 may be the first place or none; {fix}", zero.argmax())
-        ranks = np.where(zero & (schema.zero_rank == "unranked"), np.nan, ranks)
-    else:
-        ranks = np.where(_chosen(table, column, schema, group, by_policy), 1.0, np.nan)
+    """`group` and `arm` are each row's decision and option. `own` rows are a policy's."""
+    first = cells.first_rows(group)
+    ranks = _ranks(table, schema, group, own)
     (rows,) = np.nonzero(~np.isnan(ranks))
-    chosen, rank = arm[rows], ranks[rows]
-    if len(open_ := np.setdiff1d(np.arange(len(first)), group[rows])):
+    chosen = arm[rows]
+    rank = ranks[rows]
+    if len(unranked := np.setdiff1d(np.arange(len(first)), group[rows])):
         if not schema.none_implied:
-            what = "ranked row; rank one" if "rank" in column else "chosen row; mark exactly one"
+            is_ranking = "rank" in table.roles
+            what = "ranked row; rank one" if is_ranking else "chosen row; mark exactly one"
             fix = "or give `none_option` a name for choosing none"
-            raise _error(table, column, f"has no {what}, {fix}", first[open_[0]])
-        rows, rank = np.append(rows, first[open_]), np.append(rank, np.ones(len(open_)))
-        chosen = np.append(chosen, np.full(len(open_), arms.index(str(schema.none))))
+            raise _error(table, f"has no {what}, {fix}", first[unranked[0]])
+        rows = np.append(rows, first[unranked])
+        rank = np.append(rank, np.ones(len(unranked)))
+        chosen = np.append(chosen, np.full(len(unranked), _none(schema)))
     order = np.lexsort((chosen, rank, group[rows]))
-    rows, chosen, rank, decision = rows[order], chosen[order], rank[order], group[rows[order]]
-    if len(rows) == len(first):
-        return Picks(rows, chosen, available, np.ones(len(rows), bool))
+    found = Picks(rows[order], chosen[order], available, np.ones(len(rows), bool))
+    if len(rows) == len(first) and not schema.best_worst:
+        return found
+    return _in_turn(table, schema, found, group[found.rows], rank[order])
 
+
+def _in_turn(table: Table, schema: Schema, found: Picks, decision: Codes, rank: Numbers) -> Picks:
+    """Each ranked option as a choice among those that were not placed above it."""
+    width = len(schema.arms or ())
     what = f"values (ranks × arms) in {table.name}"
-    limits.within(len(rows) * len(arms), limits.MAX_CELLS, what, "fit a sample of the log")
-    places = np.full((len(first), len(arms)), np.inf)
-    places[decision, chosen] = rank
-    left = places[decision] >= rank[:, None]
-    top = rank == places.min(1)[decision]
-    tied = (places[decision] == rank[:, None]).sum(1) > 1
-    if available is not None:
-        left &= available[decision]
-    below = left & (places[decision] > rank[:, None])
+    limits.within(len(rank) * width, limits.MAX_CELLS, what, "fit a sample of the log")
+    places = np.full((decision.max() + 1, width), np.inf)
+    places[decision, found.chosen] = rank
+    places = places[decision]
+    offered = True if found.available is None else found.available[decision]
+    is_self = found.chosen[:, None] == np.arange(width)
+    below = offered & (places > rank[:, None])
+    level = places == rank[:, None]
+    top = rank == places.min(1)
+    tied = level.sum(1) > 1
+    if schema.best_worst:  # Nothing is known of the order among the rest, so each beats the worst.
+        left = below | (offered & is_self)
+        if not (kept := below.any(1) | (rank == _BEST)).any():
+            raise table.error("no option is marked as best or worst; check `best_worst_column`")
+        return Picks(
+            found.rows[kept], found.chosen[kept], left[kept], (rank == _BEST)[kept] & ~tied[kept]
+        )
+    left = below | (offered & level)
     if schema.none_implied:  # That nobody placed it does not break a tie for the last place.
-        none = arms.index(str(schema.none))
-        below[:, none] &= ~tied | np.isfinite(places[decision, none])
+        below[:, _none(schema)] &= ~tied | np.isfinite(places[:, _none(schema)])
     # The last place is no choice. An option that was not on offer stays, to be refused.
-    kept = top | below.any(1) | ~left[np.arange(len(rows)), chosen]
+    kept = top | below.any(1) | ~left[is_self]
     if (ties := tied & kept).any():
         table.notes.append(
             f"Ties in {counted(len(set(decision[ties])), 'decision')}: each tied option counts as "
@@ -84,33 +104,58 @@ def picks(
     if (last := tied & ~kept).any():
         where = counted(len(set(decision[last])), "decision")
         table.notes.append(f"Options tied for the last place count as unplaced, in {where}.")
-    return Picks(rows[kept], chosen[kept], left[kept], (top & ~tied)[kept])
+    return Picks(found.rows[kept], found.chosen[kept], left[kept], (top & ~tied)[kept])
 
 
-def _chosen(
-    table: Table, column: dict[str, int], schema: Schema, group: np.ndarray, by_policy: np.ndarray
-) -> np.ndarray:
-    first, people = cells.first_rows(group), ~by_policy
-    codes, found = cells.distinct(table, column["chosen"])
-    arm_codes, arms = cells.distinct(table, column["arm"])
-    same_throughout = (codes == codes[first][group])[people].all()
-    named = {found[at] for at in np.unique(codes[people])} <= {*arms, schema.none}
-    if not (same_throughout and named and people[first].sum() < people.sum()):
-        chosen = cells.flags(table, column["chosen"])
+def _none(schema: Schema) -> int:
+    return (schema.arms or ()).index(str(schema.none))
+
+
+def _ranks(table: Table, schema: Schema, group: Codes, own: Flags) -> Numbers:
+    if "rank" not in table.roles:
+        return np.where(_chosen(table, schema, group, own), 1.0, np.nan)
+    column = table.roles["rank"]
+    if schema.best_worst:
+        marks = cells.distinct(table, column)
+        ranks = marks.each(lambda text: _MARKS.get(_mark(text), np.nan)).astype(float)
+        if (bad := np.isnan(ranks)).any():
+            cause = f"{table.title(column)} is {quoted(marks.at(bad.argmax()))}"
+            raise table.error(f"{cause}; use 1 for the best, -1 for the worst, or 0", bad.argmax())
+        return ranks
+    ranks = amounts.optional(table, column)
+    if not (schema.zero_rank or schema.settled) and set(np.nan_to_num(ranks)) - {0} == {-1, 1}:
+        cause = f"{table.title(column)} would put -1 first; {_OR_BEST_WORST}"
+        raise table.error(f"{cause}, and if not, give `zero_rank='first'`")
+    if (zero := ranks == 0).any() and schema.zero_rank is None and not (ranks < 0).any():
+        fix = "give `zero_rank='first'` or `zero_rank='unranked'`"
+        raise table.error(f"a rank of 0 may be the first place or none; {fix}", zero.argmax())
+    return np.where(zero & (schema.zero_rank == "unranked"), np.nan, ranks)
+
+
+def _chosen(table: Table, schema: Schema, group: Codes, own: Flags) -> Flags:
+    first = cells.first_rows(group)
+    people = ~own
+    said = cells.distinct(table, table.roles["chosen"])
+    arms = cells.distinct(table, table.roles["arm"])
+    same_throughout = (said.codes == said.codes[first][group])[people].all()
+    are_arms = said.where({*arms.names, schema.none}.__contains__)[people].all()
+    if not (same_throughout and are_arms and people[first].sum() < people.sum()):
+        fix = f"; {_OR_BEST_WORST}" if "-1" in map(_mark, said.names) else ""
+        chosen = cells.flags(table, table.roles["chosen"], fix)
     else:  # Each row names the arm that was chosen, though a journal's have flags.
-        chosen = pd.Index(arms).get_indexer(found)[codes] == arm_codes
-        chosen[by_policy] = (np.array(found) == "1")[codes[by_policy]]
-        some = np.array([name != schema.none for name in found])[codes] & people
+        chosen = pd.Index(arms.names).get_indexer(said.names)[said.codes] == arms.codes
+        chosen[own] = said.each()[own] == "1"
+        some = (said.each() != schema.none) & people
         if (lost := some & (np.bincount(group, chosen) == 0)[group]).any():
-            name = quoted(found[codes[row := lost.argmax()]])
-            raise _error(table, column, f"has no chosen row: none is for {name}", row)
+            name = quoted(said.at(lost.argmax()))
+            raise _error(table, f"has no chosen row: none is for {name}", lost.argmax())
     if (again := np.bincount(group, chosen) > 1).any():
         one, two = np.flatnonzero(chosen & (group == again.argmax()))[:2]
         fix = "mark exactly one, or name `expert_column` if each expert numbers their own decisions"
-        raise _error(table, column, f"has a chosen row already (row {table.row(one)}); {fix}", two)
+        raise _error(table, f"has a chosen row already (row {table.row(one)}); {fix}", two)
     return chosen
 
 
-def _error(table: Table, column: dict[str, int], cause: str, row: int | np.integer) -> InputError:
-    name = as_name(table.take(column["decision"]).iloc[row])
+def _error(table: Table, cause: str, row: int | np.integer) -> InputError:
+    name = as_name(table.take(table.roles["decision"]).iloc[row])
     return table.error(f"decision {quoted(name)} {cause}", row)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ppl_its.io.cells import Names
-from ppl_its.io.table import Table, is_empty
+from ppl_its.io.cells import MISSING, Names
+from ppl_its.io.table import Codes, Flags, Numbers, Table, is_empty
 from ppl_its.runtime.text import quoted
 
 _TOTAL = re.compile(
@@ -25,20 +25,23 @@ _FILLER = re.compile(r"\b(?:of|for|all|arms?|experts?|rows?|rewards?|g[eé]n[eé
 _STATISTIC = re.compile(r"\W*(?:all(?: \w+)?|n|median|min(?:imum)?|max(?:imum)?|sd|std\w*)\W*")
 _REMARK = re.compile(r"(?:sources?|notes?|quelle|fuente|n\.?b\.?)\s*:|[*†‡©]+\s*\w+ \w")
 _PROSE = re.compile(r"\S\s+\S+\s+\S|[:=]\s|^[*#(\[†‡©]|^[-=_]{3}")
+_PEOPLE = ("NA", "Na", "Nan", "None", "none")  # These may be initials, names or labels.
 
 
-def check_arms(table: Table, column: int, arms: Names, experts: Names, rewards: np.ndarray) -> None:
+def check_arms(table: Table, arms: Names, experts: Names, rewards: Numbers) -> None:
     sure, unsure = _totals(arms, experts, rewards)
     once = np.bincount(arms.codes)[arms.codes] == 1
     # In any language: a name that stands once, at an end, beside the sum of all the rest.
     if once.sum() <= 2 and np.count_nonzero(np.nan_to_num(rewards)) > 3:
         whole = np.isclose(2 * rewards[[0, -1]], np.nansum(rewards), rtol=1e-6, atol=0)
         unsure[[0, -1]] |= once[[0, -1]] & whole & (rewards[[0, -1]] != 0)
-    beside = [at for at, header in enumerate(table.headers) if header and at != column]
-    alone, remark = once & bool(beside), once & _matching(_REMARK.match, arms)
+    beside = [at for at, header in enumerate(table.headers) if header and at != table.roles["arm"]]
+    alone = once & bool(beside)
     for at in beside:
-        alone[alone] = is_empty(table.cells.iloc[:, at][alone])
-    prose, usual = _matching(_PROSE.search, arms), ~(alone | remark)
+        alone[alone] = is_empty(table.cells[at][alone])
+    remark = once & _matching(_REMARK.match, arms)
+    prose = _matching(_PROSE.search, arms)
+    usual = ~(alone | remark)
     if usual.any() and not prose[usual].any():  # Or else the arms are sentences, as headlines are.
         head, tail = _ends(~usual | sure | unsure)
         sure |= remark | (alone & prose & (head | tail))
@@ -48,18 +51,27 @@ def check_arms(table: Table, column: int, arms: Names, experts: Names, rewards: 
     _report(table, arms, sure, unsure, "an arm", "list the arms with `arms`")
 
 
-def check_experts(table: Table, experts: Names, arms: Names, rewards: np.ndarray) -> None:
+def check_experts(table: Table, experts: Names, arms: Names, rewards: Numbers) -> None:
     # An expert may well have one row and a reward like the others' mean, so the name must tell.
     if (named := _matching(_TOTAL.search, experts)).any():
         sure, unsure = _totals(experts, arms, rewards)
         _report(table, experts, sure & named, unsure & named, "an expert", "rename the expert")
+    for at, name in enumerate(experts.names):  # Unknown experts must not pass for one person.
+        if name.lower() in MISSING:
+            row = np.argmax(experts.codes == at)
+            fix = "fill it in or remove the row"
+            if name not in _PEOPLE:
+                raise table.error(f"the expert is {quoted(name)}, which is no name; {fix}", row)
+            table.doubts.append(
+                f"{quoted(name)} is read as one expert's name (first row {table.row(row)}). If it "
+                f"means that the expert is unknown, {fix}."
+            )
 
 
-def _report(
-    table: Table, column: Names, sure: np.ndarray, unsure: np.ndarray, noun: str, fix: str
-) -> None:
-    row, fix = sure.argmax() if sure.any() else unsure.argmax(), f"remove the row, or {fix}"
-    name = quoted(column.names[column.codes[row]])
+def _report(table: Table, column: Names, sure: Flags, unsure: Flags, noun: str, fix: str) -> None:
+    row = sure.argmax() if sure.any() else unsure.argmax()
+    name = quoted(column.at(row))
+    fix = f"remove the row, or {fix}"
     if sure.any():
         raise table.error(f"{name} looks like a remark or a total, not {noun}; {fix}", row)
     if unsure.any():
@@ -69,9 +81,10 @@ def _report(
         )
 
 
-def _totals(column: Names, other: Names, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _totals(column: Names, other: Names, rewards: Numbers) -> tuple[Flags, Flags]:
     """The rows that are totals, and those that may be. `other` is a column to sum within."""
-    codes, worded = column.codes, _matching(_TOTAL.search, column)
+    codes = column.codes
+    worded = _matching(_TOTAL.search, column)
     suspect = worded | _matching(_STATISTIC.fullmatch, column)
     if suspect.all() or not suspect.any():
         return np.zeros(len(codes), bool), np.zeros(len(codes), bool)
@@ -80,27 +93,28 @@ def _totals(column: Names, other: Names, rewards: np.ndarray) -> tuple[np.ndarra
     stems |= {_FILLER.sub("", name.casefold()): at for at, name in enumerate(column.names)}
     rest = (_FILLER.sub("", _TOTAL.sub("", name.casefold())) for name in column.names)
     subject = np.array([stems.get(stem, -2) for stem in rest])[codes]
-    label, rows, (head, tail) = worded & (subject > -2), np.bincount(codes)[codes], _ends(suspect)
+    label = worded & (subject > -2)
+    rows = np.bincount(codes)[codes]
+    head, tail = _ends(suspect)
     by_arm = codes, np.where(subject < 0, codes, subject)
     sums = _sums(~suspect, rewards, (other.codes, other.codes), by_arm)
     # In a log of clicks, a 0 or a 1 equals many a sum by chance.
     telling = np.bincount(codes, sums & (rewards != 0) & (rewards != 1))[codes] > 0
-    summed, last = (
-        suspect & telling & (2 * np.bincount(codes, sums)[codes] > rows),
-        (rows == 1) & tail,
-    )
+    summed = suspect & telling & (2 * np.bincount(codes, sums)[codes] > rows)
+    last = (rows == 1) & tail
     sure = _matching(_SUBTOTAL.search, column) | (label & last) | (summed & (label | head | tail))
     closing = np.bincount(codes, np.diff(other.codes, append=-1) != 0)[codes] == rows
     return sure, (label & ((rows == 1) | closing)) | summed | (worded & last)
 
 
-def _sums(plain: np.ndarray, rewards: np.ndarray, *groupings: tuple[np.ndarray, ...]) -> np.ndarray:
+def _sums(plain: Flags, rewards: Numbers, *groupings: tuple[Codes, Codes]) -> Flags:
     """Which rows hold the sum, mean or number of several `plain` rows.
 
     Those may be all of them, the block just above or below, or a part of one of the `groupings`.
     A grouping gives the part that each row is in, and the part that each row might sum.
     """
-    counted, result = plain & ~np.isnan(rewards), np.zeros(len(plain), bool)
+    counted = plain & ~np.isnan(rewards)
+    result = np.zeros(len(plain), bool)
     block = np.cumsum(np.diff(plain, prepend=False) & plain)  # Others share the one above them.
     for part, own in ((0 * block,) * 2, (block, block), (block, block + 1), *groupings):
         count = np.bincount(part, counted, own.max() + 1)[own]
@@ -111,10 +125,10 @@ def _sums(plain: np.ndarray, rewards: np.ndarray, *groupings: tuple[np.ndarray, 
     return result
 
 
-def _matching(match: Callable[[str], object], column: Names) -> np.ndarray:
-    return np.array([bool(match(name.casefold())) for name in column.names])[column.codes]
+def _matching(match: Callable[[str], object], column: Names) -> Flags:
+    return column.where(lambda name: match(name.casefold()))
 
 
-def _ends(flagged: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _ends(flagged: Flags) -> tuple[Flags, Flags]:
     """The unbroken runs of `flagged` rows at the top and at the bottom."""
     return np.logical_and.accumulate(flagged), np.logical_and.accumulate(flagged[::-1])[::-1]

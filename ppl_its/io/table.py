@@ -5,15 +5,26 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
 
 from ppl_its.errors import InferenceWarning, InputError
+from ppl_its.problem import limits
 from ppl_its.problem.names import tidy
 from ppl_its.runtime.text import counted, listed, printable, quoted
 
+# One entry for each row of a table.
+Flags: TypeAlias = Bool[np.ndarray, " rows"]
+Codes: TypeAlias = Int[np.ndarray, " rows"]
+Numbers: TypeAlias = Float[np.ndarray, " rows"]
+
+MAX_BYTES = 2_000_000_000
+HEAD = 100  # rows in which to look for the header
 UNDECODED = "\uffff"  # Stands for bytes that were not text; Unicode keeps it free for such uses.
 NOT_TEXT = re.compile(f"[\0\ud800-\udfff{UNDECODED}]")
 _PADDING = " \t\r\n\xa0\ufeff"
@@ -48,10 +59,13 @@ class Table:
     form: Format
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # notes that also warn
-    short: np.ndarray | None = None  # (rows,): which had fewer cells than the header
+    short: Flags | None = None  # the rows that had fewer cells than the header
+    roles: dict[str, int] = field(default_factory=dict)  # the column of the arm, the reward, ...
     used: set[int] = field(default_factory=set)
     # By column: an error or a doubt, which matters only if the column is read.
     faults: dict[int, InputError | str] = field(default_factory=dict)
+    # Columns that are converted only if they are read. Until then `cells` holds positions in them.
+    packed: dict[int, pa.ChunkedArray] = field(default_factory=dict)
     marks: set[str] = field(default_factory=set)  # the decimal marks that its numbers have shown
     doubtful_point: InputError | None = None  # about a 1.234, should a column show decimal commas
 
@@ -64,30 +78,41 @@ class Table:
         return len(self.cells)
 
     def take(self, column: int) -> pd.Series:
+        """Read a column."""
         if isinstance(fault := self.faults.get(column), InputError):
             raise fault
-        self.doubts += [fault] if fault else []
+        if fault:
+            self.doubts.append(fault)
         self.used.add(column)
+        return self.peek(column)
+
+    def peek(self, column: int) -> pd.Series:
+        """Look at a column, which does not count as reading it."""
+        if column in self.packed:
+            values = pd.Series(self.packed.pop(column).to_pylist(), dtype=object)
+            self.fill(column, values.iloc[self.cells[column]], np.ones(len(self), bool))
         return self.cells[column]
 
     def as_found(self, columns: list[int]) -> np.ndarray:
         """(rows, columns): those cells, as objects unless they are all floats."""
+        for column in self.packed.keys() & columns:
+            self.peek(column)
         part = self.cells.take(columns, axis=1)
         is_plain = all(kind == np.float64 for kind in part.dtypes.tolist())
         return part.to_numpy(None if is_plain else object)
 
-    def append(self, header: str, values: Any) -> int:
+    def append(self, header: str, values: ArrayLike) -> int:
         self.cells = self.cells.copy(deep=False)
         self.cells.insert(column := len(self.headers), column, values)
         self.headers.append(header)
         return column
 
-    def fill(self, column: int, values: Any, rows: np.ndarray | None = None) -> None:
+    def fill(self, column: int, values: object, rows: Flags | None = None) -> None:
         """Write `values` into some `rows` of a column, or else into its empty cells."""
-        old = self.cells.iloc[:, column]
+        old = self.peek(column)
         rows = is_empty(old) if rows is None else rows
         merged = np.where(rows, np.asarray(values, object), old.to_numpy(object))
-        self.cells = self.cells.copy(deep=False)  # It may be the user's DataFrame.
+        self.cells = self.cells.copy(deep=False)
         self.cells.isetitem(column, pd.Series(merged, old.index, object))
 
     def retire(self, column: int) -> None:
@@ -95,14 +120,27 @@ class Table:
         self.headers[column] = ""
         self.fill(column, None, np.ones(len(self), bool))
 
-    def keep(self, rows: np.ndarray) -> None:
-        """Only these `rows`, given as flags or as positions."""
-        if rows.dtype != bool or not rows.all():
-            self.cells = self.cells.iloc[rows]
-            self.short = None if self.short is None else self.short[rows]
+    def keep(self, rows: Flags | Codes) -> None:
+        self.cells = self.cells.iloc[rows]
+        self.short = None if self.short is None else self.short[rows]
+
+    def skip(self, rows: Flags, noun: str, why: str = "", *, in_doubt: bool = False) -> None:
+        """Drop some rows, and say so."""
+        if rows.any():
+            what = f"{counted(rows.sum(), noun)} in {self.name}"
+            sentences = self.doubts if in_doubt else self.notes
+            sentences.append(f"Skipped {what} (first row {self.row(rows.argmax())}){why}.")
+            self.keep(~rows)
 
     def row(self, position: int | np.integer) -> str:
         return printable(self.cells.index[int(position)])
+
+    def title(self, column: int) -> str:
+        return quoted(self.headers[column])
+
+    def words(self, column: int) -> str:
+        """The header's words in lower case, also where it is written as pageViews."""
+        return header_key(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", self.headers[column]))
 
     def error(self, cause: str, position: int | np.integer | None = None) -> InputError:
         place = "" if position is None else f", row {self.row(position)}"
@@ -116,9 +154,9 @@ class Table:
         """The one column with any of these names. `option` is the argument that could name it."""
         found = [at for at, header in enumerate(self.headers) if header in names]
         if len(found) != 1 or unused:
-            keys, taken = set(map(header_key, names)), self.used if unused else ()
-            columns = enumerate(map(header_key, self.headers))
-            found = [at for at, key in columns if key in keys and at not in taken]
+            keys = set(map(header_key, names))
+            found = [at for at, header in enumerate(self.headers) if header_key(header) in keys]
+            found = [at for at in found if not (unused and at in self.used)]
         if len(found) > 1:
             headers = [self.headers[at] for at in found]
             fix = f"name one with `{option}`" if option and len(set(headers)) > 1 else "rename one"
@@ -126,6 +164,10 @@ class Table:
         if not found and any(self._unnest(name) for name in names if "." in name):
             return self.find(*names, option=option, unused=unused)
         return found[0] if found else None
+
+    def positions(self, *names: str) -> set[int]:
+        """The columns of those of the names that the table has."""
+        return {at for name in names if (at := self.find(name)) is not None}
 
     def require(self, name: str, option: str) -> int:
         if (column := self.find(name, option=option)) is None:
@@ -150,7 +192,7 @@ class Table:
         """If `name` is a field of a column of records, as c.user is, give each field a column."""
         for at, header in enumerate(self.headers):
             if header and name.casefold().startswith(f"{header.casefold()}."):
-                records = [x if isinstance(x, Mapping) else {} for x in self.cells.iloc[:, at]]
+                records = [x if isinstance(x, Mapping) else {} for x in self.peek(at)]
                 if any(records):
                     self.retire(at)
                     for key, values in pd.json_normalize(records).items():
@@ -159,30 +201,65 @@ class Table:
         return False
 
 
-def drop_idle_rows(table: Table) -> None:
-    """Drop the rows that are empty, and the headers left by joining files end to end."""
-    named, keep = table.unused(), np.ones(len(table), bool)
-    for noun, least in (("empty row", 1), ("repeated header", 2)):
-        rows = np.arange(len(table) if len(named) >= least else 0)
-        for at in named:  # Each column is looked at only where no earlier one has ruled it out.
-            cells = table.cells.iloc[rows, at]
-            rows = rows[is_empty(cells) if least == 1 else _equal(cells, table.headers[at])]
-        if len(rows):
-            keep[rows] = False
-            table.notes.append(f"Skipped {counted(len(rows), noun)} in {table.name}.")
-    table.keep(keep)
-    if table.short is not None and table.short.any():
-        table.notes.append(
-            f"Cells are missing at the end of {counted(table.short.sum(), 'row')} in {table.name} "
-            f"(first row {table.row(table.short.argmax())}); they are read as empty."
-        )
+class Header(NamedTuple):
+    """The row that is most like a header."""
+
+    weight: int = 0  # of the known names in it
+    filled: int = 0  # its cells that are not empty
+    at: int = 0  # its position
+
+    @property
+    def score(self) -> tuple[int, int]:
+        return self.weight, self.filled
 
 
-def is_empty(column: pd.Series) -> np.ndarray:
-    return _equal(column, "") | column.isna().to_numpy()
+def find_header(head: Sequence[Sequence], keys: dict[str, int], given: int | None) -> Header:
+    best = Header()
+    for at in range(len(head)) if given is None else range(given - 1, min(given, len(head))):
+        filled = [header_key(cell) for cell in head[at] if cell is not None and str(cell).strip()]
+        weight = sum(keys.get(key, 0) for key in set(filled))
+        # Among rows that name nothing, a wider one further down is more likely a faulty row.
+        if (weight, len(filled)) > best.score and (weight or best.filled < 2):
+            best = Header(weight, len(filled), at)
+    return best
 
 
-def _equal(column: pd.Series, text: str) -> np.ndarray:
+def no_header(name: str, form: Format) -> InputError:
+    if form.header_row is None:
+        return InputError(f"{name}: the file is empty")
+    return InputError(f"{name}, row {form.header_row}: the row is empty; check `header_row`")
+
+
+def from_grid(name: str, grid: pd.DataFrame, at: int, form: Format) -> Table:
+    """`grid` begins with the header, which has `at` rows above it in the file."""
+    cells = grid.iloc[1:].set_axis(pd.RangeIndex(at + 2, at + 1 + len(grid)))
+    notes = [f"The header of {name} is row {at + 1}; the rows above it are skipped."] if at else []
+    return Table(name, list(map(_title, grid.iloc[0])), cells, form, notes)
+
+
+def from_frame(name: str, frame: pd.DataFrame, form: Format) -> Table:
+    check_size(name, *frame.shape)
+    levels = [level for level in frame.index.names if level is not None and level not in frame]
+    cells = frame.reset_index(levels).set_axis(frame.index) if levels else frame
+    return Table(name, list(map(_title, cells.columns.tolist())), cells, form)
+
+
+def _title(cell: object) -> str:
+    title = "" if cell is None else tidy(str(cell))
+    return "" if re.fullmatch(r"Unnamed: \d+", title) else title
+
+
+def check_size(name: str, rows: int, columns: int, size: int = 0) -> None:
+    limits.within(rows, limits.MAX_ROWS, f"rows in {name}", "fit a sample of the log")
+    limits.within(rows * columns, limits.MAX_CELLS, f"cells in {name}", "leave out unused columns")
+    limits.within(size, MAX_BYTES, f"unpacked bytes in {name}", "fit a sample of the log")
+
+
+def is_empty(column: pd.Series) -> Flags:
+    return holds_text(column, "") | column.isna().to_numpy()
+
+
+def holds_text(column: pd.Series, text: str) -> Flags:
     if column.dtype.kind in "biufcmM":
         return np.zeros(len(column), bool)
     if isinstance(column.dtype, pd.StringDtype) and not NOT_TEXT.search(text):
