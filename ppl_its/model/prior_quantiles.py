@@ -13,8 +13,8 @@ from numpyro.distributions import Distribution
 from ppl_its.errors import InputError
 from ppl_its.model import shapes
 from ppl_its.model.handlers import log_chances
-from ppl_its.model.supply import Supply
 from ppl_its.model.parts import Part, stand_ins
+from ppl_its.model.supply import Supply
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
 
 _DRAWS = 1000

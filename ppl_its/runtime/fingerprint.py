@@ -26,6 +26,7 @@ _BOOKKEEPING = {
 # Stored digests name our classes and functions by the modules that first held them.
 _FIRST_HOMES = {
     "inference.fast.evidence": "model.evidence",
+    "inference.fast.conditional": "inference.fast.newton",
     "inference.numpyro_api": "model.plain",
     "agent.": "online.",
     **dict.fromkeys(("simulation.", "evaluation.", "laboratory."), "studies."),

@@ -6,7 +6,7 @@ A LAPACK call costs more than a 5 by 5 factorisation does, and cannot be part of
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar, dataclass_transform
+from typing import Any, Protocol, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +52,7 @@ def transpose(matrix: Float[AnyArray, "*stack m n"]) -> Float[Array, "*stack n m
     return jnp.swapaxes(matrix, -1, -2)
 
 
-def diagonal(matrix: Float[Array, "*stack d d"]) -> Float[Array, "*stack d"]:
+def diagonal(matrix: Float[AnyArray, "*stack d d"]) -> Float[Array, "*stack d"]:
     """The gradient of `jnp.diagonal` scatters, which a fused kernel cannot."""
     return (matrix * jnp.eye(matrix.shape[-1])).sum(-1)
 
@@ -89,11 +89,11 @@ def _suits_blas(matrix: AnyArray, vector: Array) -> bool:
 
 
 def product(
-    left: Float[Array, "*#stack m r"], right: Float[Array, "*#stack r n"]
+    left: Float[AnyArray, "*#stack m r"], right: Float[AnyArray, "*#stack r n"]
 ) -> Float[Array, "*stack m n"]:
     """left @ right."""
     if max(left.shape[-2], right.shape[-1]) > SMALL:
-        return left @ right
+        return cast(Array, left @ right)
     return (left[..., :, :, None] * right[..., None, :, :]).sum(-2)
 
 

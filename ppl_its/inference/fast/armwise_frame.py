@@ -11,15 +11,16 @@ numbers in the comments are equations of docs/frames.md.
 """
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float
 
 from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.noncentred import (
     NonCentredFrame,
+    Start,
     cautious_error_scale,
     find_offset,
     jumps_of,
@@ -31,6 +32,7 @@ from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.newton import Concave, find_mode
 from ppl_its.inference.target import Jumps
 from ppl_its.model.parameters import Parameters
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.linalg import (
     apply,
     covariance_root,
@@ -45,17 +47,70 @@ from ppl_its.runtime.linalg import (
 class LogitSurrogate(NamedTuple):
     """Each expert's logits, less a level, are observed as `value`."""
 
-    value: Array  # (J, K)
-    precision: Array  # (J, K), for each decision of the log
+    value: Float[Array, "J K"]
+    precision: Float[Array, "J K"]  # for each decision of the log
 
 
 class RewardExpansion(NamedTuple):
     """The rewards' log-likelihood to second order, at the mode that they and the prior give."""
 
-    theta: Array  # (K,)
-    slope: Array
-    curvature: Array
+    theta: Float[Array, " K"]
+    slope: Float[Array, " K"]
+    curvature: Float[Array, " K"]
     noise_sd: Array  # at which those were taken
+
+
+class _Observed(NamedTuple):
+    """(13) The choices as noisy observations of the logits, at one value of the parameters."""
+
+    member: Float[AnyArray, "G J"]  # 1 or 0
+    prior_sd: Float[Array, " K"]
+    error_sd: Float[Array, "J K"]
+    shared_sd: Float[Array, "G K"]
+    beta: Float[Array, "J 1"]
+    logit_precision: Float[Array, "J K"]
+    residual: Float[Array, "J K"]  # at the anchor, where the errors and the levels are 0
+
+    def by_group(self, experts: Float[Array, "J K"]) -> Float[Array, "G K"]:
+        return sum_by_group(self.member, experts)
+
+    def by_member(self, groups: Float[Array, "G K"]) -> Float[Array, "J K"]:
+        return to_members(self.member, groups)
+
+
+class _Gains(NamedTuple):
+    """(14) What is left of the observations once the errors are integrated out."""
+
+    error_precision: Float[Array, "J K"]
+    marginal_precision: Float[Array, "J K"]
+    gain: Float[Array, "J K"]
+    shared_precision: Float[Array, "G K"]
+    shared_gain: Float[Array, "J K"]
+    theta_gain: Float[Array, "J K"]
+
+
+class _ThetaFactor(NamedTuple):
+    """(15) θ's log density about the anchor, where the levels are 0."""
+
+    precision: Float[Array, " K"]
+    gradient: Float[Array, " K"]
+
+
+class _Levels(NamedTuple):
+    """(16) The levels' Gaussian."""
+
+    mean: Float[Array, " J"]
+    root: Float[Array, "J J"]
+    no_choices: Float[Array, " J"]  # 1 for an expert whose level is therefore N(0, 1)
+
+
+class _Drawn(NamedTuple):
+    """(17) The sites, given the levels."""
+
+    step: Float[Array, " K"]  # θ less the anchor
+    own: Float[Array, "J K"]
+    shared: Float[Array, "G K"]
+    residual: Float[Array, "J K"]  # of (13), at all of those
 
 
 @pytree
@@ -63,8 +118,8 @@ class ArmwiseFrame(NonCentredFrame):
     """z holds the parameters, each expert's level, θ, each expert's error, then each group's."""
 
     logits: LogitSurrogate
-    offset: Array
-    width: Array
+    offset: Float[Array, " n"]
+    width: Float[Array, " n"]
     parabola: RewardExpansion
     fingerprint: Array
     num_groups: int = static()
@@ -72,21 +127,19 @@ class ArmwiseFrame(NonCentredFrame):
 
     @classmethod
     def fit(cls, evidence: Statistics, previous: "ArmwiseFrame | None") -> "ArmwiseFrame":
-        model, zeros = evidence.model, jnp.zeros(evidence.dim)
-        if previous is None:
-            logits, start, near = _fit_logits(evidence), None, None
-        else:
-            logits, start, near = previous.logits, previous.offset, previous.parabola.theta
+        model = evidence.model
+        zeros = jnp.zeros(evidence.dim)
+        logits = _fit_logits(evidence) if previous is None else previous.logits
+        start = None if previous is None else Start(previous.offset, previous.parabola.theta)
 
         def locate(parameters: Parameters, near: Array) -> tuple[RewardExpansion, Array]:
             rewards = fit_parabola(evidence, parameters, near)
-            over_prior = (
-                rewards.curvature * (parameters.prior_scale * model.prior_root.entries) ** 2
-            )
+            prior_sd = parameters.prior_scale * model.prior_root.diagonal()
+            over_prior = rewards.curvature * prior_sd**2
             return rewards, (over_prior / (1 + over_prior)).sum()
 
         blank = RewardExpansion(zeros, zeros, zeros, jnp.zeros(()))
-        rewards, offset, width = find_offset(evidence, start, near, locate, blank)
+        rewards, offset, width = find_offset(evidence, start, locate, blank)
         fingerprint = evidence.fingerprint()
         return cls(logits, offset, width, rewards, fingerprint, model.num_groups, jumps_of(model))
 
@@ -96,69 +149,118 @@ class ArmwiseFrame(NonCentredFrame):
         return self.offset.size + experts + arms * (1 + experts + self.num_groups)
 
     def place(self, z: Array, parameters: Parameters, evidence: Statistics) -> tuple[Point, Array]:
-        model, rewards, count = evidence.model, self.parabola, len(self.logits.value)
-        noise, member = Point.split(z[count:], model.dim), model.membership
-        by_group, by_member = partial(sum_by_group, member), partial(to_members, member)
-        prior_sd = parameters.prior_scale * model.prior_root.entries
-        error_sd = evidence.error_scale(parameters)[:, None] * model.belief_root.entries
+        count = len(self.logits.value)
+        noise = Point.split(z[count:], evidence.dim)
+        observed = self._observed(parameters, evidence)
+        gains = _gains(observed)
+        theta = self._theta_factor(observed, gains, parameters, evidence)
+        levels = _levels(observed, gains, theta)
+        level = levels.mean + apply(levels.root, z[:count])
+        drawn = _draw(observed, gains, theta, level, noise)
+        log_volume = _log_jacobian(gains, theta, levels)
+        deviance = _level_deviance(observed, levels, level, drawn.residual)
+        point = Point(self.parabola.theta + drawn.step, jnp.concatenate([drawn.own, drawn.shared]))
+        return point, log_volume - 0.5 * deviance.sum()
+
+    def _observed(self, parameters: Parameters, evidence: Statistics) -> _Observed:
+        model = evidence.model
+        anchor = self.parabola.theta
+        member = model.membership
+        prior_sd = parameters.prior_scale * model.prior_root.diagonal()
+        error_sd = evidence.error_scale(parameters)[:, None] * model.belief_root.diagonal()
         shared_sd = parameters.bias[:, None] * prior_sd[None, :]
         beta = surrogate_beta(evidence, parameters)
         logit_precision = self.logits.precision * evidence.choices.totals().sum(-1, keepdims=True)
-        residual = self.logits.value - beta * (rewards.theta - rewards.theta.mean())[None, :]
+        residual = self.logits.value - beta * (anchor - anchor.mean())[None, :]
+        return _Observed(member, prior_sd, error_sd, shared_sd, beta, logit_precision, residual)
 
-        # (14) Integrate out each expert's error, and then each group's.
-        error_precision = 1 + logit_precision * (beta * error_sd) ** 2
-        marginal_precision = logit_precision / error_precision
-        gain = beta * marginal_precision
-        shared_precision = 1 + shared_sd**2 * by_group(gain * beta)
-        shared_gain = gain * by_member(shared_sd**2 / shared_precision)
-        theta_gain = gain / (1 + by_member(shared_precision - 1))
-
-        # (15) θ's precision, and its gradient at the anchor where the levels are 0.
+    def _theta_factor(
+        self, observed: _Observed, gains: _Gains, parameters: Parameters, evidence: Statistics
+    ) -> _ThetaFactor:
+        """(15) Add up what the prior, the rewards and the choices say."""
+        rewards = self.parabola
         reward_weight = (rewards.noise_sd / parameters.noise_sd) ** 2
-        precision = prior_sd**-2 + reward_weight * rewards.curvature + (theta_gain * beta).sum(0)
-        gap = rewards.theta - model.prior_mean - parameters.prior_mean
-        gradient = reward_weight * rewards.slope - gap / prior_sd**2
-        gradient += (theta_gain * residual).sum(0)
+        precision = observed.prior_sd**-2 + reward_weight * rewards.curvature
+        precision += (gains.theta_gain * observed.beta).sum(0)
+        gap = rewards.theta - evidence.model.prior_mean - parameters.prior_mean
+        gradient = reward_weight * rewards.slope - gap / observed.prior_sd**2
+        gradient += (gains.theta_gain * observed.residual).sum(0)
+        return _ThetaFactor(precision, gradient)
 
-        # (16) Integrating θ out leaves a Gaussian in the levels. One with no choices is N(0, 1).
-        no_choices = 1.0 * (logit_precision.sum(-1) == 0)
-        uncoupled = marginal_precision.sum(-1) * (1 + 1e-12) + no_choices
-        coupling = product(member.T, member) * product(shared_gain, gain.T)
-        coupling += product(theta_gain / precision[None, :], theta_gain.T)
-        root = covariance_root(jnp.diag(uncoupled) - coupling)
-        explained = shared_gain * by_member(by_group(gain * residual))
-        explained += theta_gain * (gradient / precision)[None, :]
-        level_gradient = (explained - marginal_precision * residual).sum(-1)
-        level = solve(root, level_gradient) + apply(root, z[:count])
 
-        # (17) Draw the rest in the opposite order, each given those before.
-        step = (gradient + (theta_gain * level[:, None]).sum(0)) / precision
-        step += noise.theta * lax.rsqrt(precision)
-        residual = residual + level[:, None] - beta * step[None, :]
-        shared = shared_sd * by_group(gain * residual) / shared_precision
-        shared += noise.error[count:] * lax.rsqrt(shared_precision)
-        residual -= beta * by_member(shared_sd * shared)
-        own = error_sd * gain * residual + noise.error[:count] * lax.rsqrt(error_precision)
-        residual -= beta * error_sd * own
+def _gains(observed: _Observed) -> _Gains:
+    """(14) Integrate out each expert's error, and then each group's."""
+    beta = observed.beta
+    error_precision = 1 + observed.logit_precision * (beta * observed.error_sd) ** 2
+    marginal_precision = observed.logit_precision / error_precision
+    gain = beta * marginal_precision
+    shared_precision = 1 + observed.shared_sd**2 * observed.by_group(gain * beta)
+    shared_gain = gain * observed.by_member(observed.shared_sd**2 / shared_precision)
+    theta_gain = gain / (1 + observed.by_member(shared_precision - 1))
+    return _Gains(
+        error_precision, marginal_precision, gain, shared_precision, shared_gain, theta_gain
+    )
 
-        # (18) The log Jacobian, and the levels' normalised density given the beliefs.
-        precisions = jnp.concatenate([precision[None, :], error_precision, shared_precision])
-        log_volume = jnp.log(diagonal(root)).sum() - 0.5 * jnp.log(precisions).sum()
-        level_precision = logit_precision.sum(-1) + no_choices
-        weighted_gap = (logit_precision * residual).sum(-1) + no_choices * level
-        deviance = weighted_gap**2 / level_precision - jnp.log(level_precision / (2 * math.pi))
-        point = Point(rewards.theta + step, jnp.concatenate([own, shared]))
-        return point, log_volume - 0.5 * deviance.sum()
+
+def _levels(observed: _Observed, gains: _Gains, theta: _ThetaFactor) -> _Levels:
+    """(16) Integrate out θ too."""
+    no_choices = 1.0 * (observed.logit_precision.sum(-1) == 0)
+    uncoupled = gains.marginal_precision.sum(-1) * (1 + 1e-12) + no_choices
+    same_group = product(observed.member.T, observed.member)
+    coupling = same_group * product(gains.shared_gain, gains.gain.T)
+    coupling += product(gains.theta_gain / theta.precision[None, :], gains.theta_gain.T)
+    root = covariance_root(jnp.diag(uncoupled) - coupling)
+    group_gradient = observed.by_group(gains.gain * observed.residual)
+    explained = gains.shared_gain * observed.by_member(group_gradient)
+    explained += gains.theta_gain * (theta.gradient / theta.precision)[None, :]
+    level_gradient = (explained - gains.marginal_precision * observed.residual).sum(-1)
+    return _Levels(solve(root, level_gradient), root, no_choices)
+
+
+def _draw(
+    observed: _Observed, gains: _Gains, theta: _ThetaFactor, level: Float[Array, " J"], noise: Point
+) -> _Drawn:
+    """(17) Draw the sites in the opposite order, each given those before."""
+    beta = observed.beta
+    count = len(level)
+    step = (theta.gradient + (gains.theta_gain * level[:, None]).sum(0)) / theta.precision
+    step += noise.theta * lax.rsqrt(theta.precision)
+    residual = observed.residual + level[:, None] - beta * step[None, :]
+
+    shared = observed.shared_sd * observed.by_group(gains.gain * residual) / gains.shared_precision
+    shared += noise.error[count:] * lax.rsqrt(gains.shared_precision)
+    residual -= beta * observed.by_member(observed.shared_sd * shared)
+
+    own = observed.error_sd * gains.gain * residual
+    own += noise.error[:count] * lax.rsqrt(gains.error_precision)
+    residual -= beta * observed.error_sd * own
+    return _Drawn(step, own, shared, residual)
+
+
+def _log_jacobian(gains: _Gains, theta: _ThetaFactor, levels: _Levels) -> Array:
+    """(18) Its first term."""
+    rows = [theta.precision[None, :], gains.error_precision, gains.shared_precision]
+    precisions = jnp.concatenate(rows)
+    return jnp.log(diagonal(levels.root)).sum() - 0.5 * jnp.log(precisions).sum()
+
+
+def _level_deviance(
+    observed: _Observed, levels: _Levels, level: Float[Array, " J"], residual: Float[Array, "J K"]
+) -> Float[Array, " J"]:
+    """(18) Minus twice the log of each level's normalised density, given the beliefs."""
+    level_precision = observed.logit_precision.sum(-1) + levels.no_choices
+    weighted_gap = (observed.logit_precision * residual).sum(-1) + levels.no_choices * level
+    return weighted_gap**2 / level_precision - jnp.log(level_precision / (2 * math.pi))
 
 
 def fit_parabola(
     evidence: Statistics, parameters: Parameters, near: Array | None = None
 ) -> RewardExpansion:
     """Where the rewards are not Gaussian, the search for the mode starts `near`."""
-    model, rewards = evidence.model, evidence.rewards
+    model = evidence.model
+    rewards = evidence.rewards
     mean = model.prior_mean + parameters.prior_mean
-    prior_precision = (parameters.prior_scale * model.prior_root.entries) ** -2
+    prior_precision = (parameters.prior_scale * model.prior_root.diagonal()) ** -2
 
     def log_density(theta: Array) -> Array:
         squares = (prior_precision * (theta - mean) ** 2).sum()
@@ -170,7 +272,8 @@ def fit_parabola(
         return gradient, gradient / (prior_precision + curvature)
 
     if model.family.is_conjugate:
-        theta = mean + newton_step(mean)[1]
+        _, step = newton_step(mean)
+        theta = mean + step
     else:
         posterior = Concave(mean, log_density, newton_step)
         theta = find_mode(posterior, near, tolerance=1e-3, max_steps=50).point
@@ -179,13 +282,17 @@ def fit_parabola(
 
 def _fit_logits(evidence: Statistics) -> LogitSurrogate:
     """(13) Fit each expert's logits to their own choices, so that they hold for a wrong one too."""
-    model, choices, parameters = evidence.model, evidence.choices.as_softmax(), evidence.typical
+    model = evidence.model
+    choices = evidence.choices.as_softmax()
+    parameters = evidence.typical
     if not model.num_experts:
-        return LogitSurrogate(*[jnp.zeros((0, evidence.dim))] * 2)
+        nobody = jnp.zeros((0, evidence.dim))
+        return LogitSurrogate(nobody, nobody)
     beta = evidence.effective_beta(parameters)[:, None]
-    error_sd = cautious_error_scale(evidence, parameters)[:, None] * model.belief_root.entries
-    sd = beta * jnp.hypot(parameters.prior_scale * model.prior_root.entries[None, :], error_sd)
-    mean, counts = beta * (model.prior_mean - model.prior_mean.mean())[None, :], choices.totals()
+    error_sd = cautious_error_scale(evidence, parameters)[:, None] * model.belief_root.diagonal()
+    sd = beta * jnp.hypot(parameters.prior_scale * model.prior_root.diagonal()[None, :], error_sd)
+    mean = beta * (model.prior_mean - model.prior_mean.mean())[None, :]
+    counts = choices.totals()
 
     def log_density(standard: Array) -> Array:
         return choices.log_likelihood(mean + sd * standard) - 0.5 * (standard**2).sum()

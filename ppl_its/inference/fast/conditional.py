@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float
 
 from ppl_its.inference.fast.choice_counts import Choices
 from ppl_its.inference.newton import MAX_STEPS, TOLERANCE, Solution, find_mode
@@ -34,8 +35,8 @@ class Point(NamedTuple):
         error: (J, d): the standardised error of each expert's belief.
     """
 
-    theta: Array
-    error: Array
+    theta: Float[Array, " d"]
+    error: Float[Array, "J d"]
 
     @classmethod
     def split(cls, z: Array, dim: int) -> "Point":
@@ -49,9 +50,9 @@ class Point(NamedTuple):
 class Curvature(NamedTuple):
     """A Gaussian over a `Point`, as θ's marginal and each error's conditional given θ."""
 
-    theta_root: Array  # (d, d)
-    error_root: Array  # (J, d, d)
-    coupling: Array  # (J, d, d): how each error's conditional mean moves with θ
+    theta_root: Float[Array, "d d"]
+    error_root: Float[Array, "J d d"]
+    coupling: Float[Array, "J d d"]  # how each error's conditional mean moves with θ
 
     def spread(self, noise: Point) -> Point:
         """A draw about zero, from standard normal `noise`."""
@@ -86,10 +87,10 @@ class Conditional:
     """
 
     centre: Point
-    precision: Array
-    root: Array
-    belief_root: Array
-    beta: Array
+    precision: Float[Array, "d d"]
+    root: Float[Array, "d d"]
+    belief_root: Float[Array, "J d d"]
+    beta: Float[Array, " J"]
     choices: Choices
     rewards: Any  # None, or with a `log_likelihood` of θ and its `expand`
 
@@ -146,7 +147,8 @@ class Conditional:
         if greediness is not None:
             fisher = self.choices.empirical_fisher(weights)
             hessian += greediness[:, None, None] * (fisher - hessian)
-        slope, hessian = self.beta[:, None] * slope, self.beta[:, None, None] ** 2 * hessian
+        slope = self.beta[:, None] * slope
+        hessian = self.beta[:, None, None] ** 2 * hessian
         theta = slope.sum(0) - apply(self.precision, point.theta - self.centre.theta)
         error = apply_transposed(self.belief_root, slope) - (point.error - self.centre.error)
 
@@ -157,7 +159,8 @@ class Conditional:
         precision = self.precision + (hessian - product(transpose(half), half)).sum(0)
         if self.rewards is not None:
             reward_slope, reward_hessian = self.rewards.expand(point.theta)
-            theta, precision = theta + reward_slope, precision + reward_hessian
+            theta += reward_slope
+            precision += reward_hessian
         curvature = Curvature(covariance_root(precision), error_root, -product(error_root, half))
         return Point(theta, error), curvature
 

@@ -6,20 +6,21 @@ each move by itself. `HierarchicalFrame` hides that, as it places θ by every ex
 """
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Bool, Float
 
 from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.hierarchical_frame import Common, HierarchicalFrame
 from ppl_its.inference.fast.noncentred import partly_centred
 from ppl_its.inference.fast.statistics import Statistics
-from ppl_its.inference.target import Jumps
+from ppl_its.inference.target import Frame, Jumps, Target
 from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.spec import ModelSpec, Sample
+from ppl_its.model.spec import Sample
 from ppl_its.runtime.linalg import pytree, static
 
 _CROWD = 32  # With fewer experts, two blocks save less time than they take to compile.
@@ -33,18 +34,18 @@ class CrowdFrame:
     """
 
     whole: HierarchicalFrame
-    rows: Array  # (J, m + d): each expert's `traits`, then their error
-    typical_rows: Array  # by which θ and the groups' errors are placed
+    rows: Float[Array, "J m+d"]  # each expert's `traits`, then their error
+    typical_rows: Float[Array, "J m+d"]  # by which θ and the groups' errors are placed
     traits: tuple[str, ...] = static()
     first: int = static()  # the count of the experts' own parameters, which `whole` has first
     is_log_concave: ClassVar[bool] = False
 
     @classmethod
-    def of(cls, whole: Any, evidence: Any) -> "CrowdFrame | None":
+    def of(cls, whole: Frame, evidence: Target) -> "CrowdFrame | None":
         """The frame `whole` in two blocks, if that is the faster way to sample it."""
-        if not (isinstance(whole, HierarchicalFrame) and evidence.is_final):
+        if not (isinstance(whole, HierarchicalFrame) and cast(Statistics, evidence).is_final):
             return None
-        model: ModelSpec = evidence.model
+        model = evidence.model
         own = [name for cohort in model.experts for name in cohort.centres for _ in cohort.members]
         # A population moves slowly while its members are held, which only their jumps make up for.
         has_jumps = any(at < len(own) for at, _ in whole.jumps)
@@ -63,17 +64,22 @@ class CrowdFrame:
     def jumps(self) -> Jumps:
         return tuple((at - self.first, gap) for at, gap in self.whole.jumps if at >= self.first)
 
-    def row_jumps(self, evidence: Statistics) -> tuple[np.ndarray, np.ndarray]:
+    def row_jumps(
+        self, evidence: Statistics
+    ) -> tuple[Bool[np.ndarray, "n J m+d"], Float[np.ndarray, " n"]]:
         """Masks of the entries of `rows` that can have two modes, and each mask's gap between them.
 
         A mask has at most one entry in a row. A gap that is not known is 0.
         """
-        model, jumps = evidence.model, dict(self.whole.jumps)
-        found = [x for x in model.coordinates() if x[2].start < self.first and x[2].start in jumps]
-        masks = np.zeros((len(found), *self.rows.shape), bool)
-        for mask, (cohort, name, _) in zip(masks, found, strict=True):
-            mask[list(cohort.members), self.traits.index(name)] = True
-        return masks, np.array([jumps[at.start] or 0.0 for *_, at in found])
+        jumps = dict(self.whole.jumps)
+        masks, gaps = [], []
+        for cohort, name, at in evidence.model.coordinates():
+            if at.start < self.first and at.start in jumps:
+                mask = np.zeros(self.rows.shape, bool)
+                mask[list(cohort.members), self.traits.index(name)] = True
+                masks.append(mask)
+                gaps.append(jumps[at.start] or 0.0)
+        return np.array(masks, bool).reshape(len(gaps), *self.rows.shape), np.array(gaps)
 
     def log_density(self, z: Array, evidence: Statistics) -> Array:
         """The joint log density at z and `rows`, up to a constant."""
@@ -81,11 +87,14 @@ class CrowdFrame:
         return evidence.log_joint(point, parameters) + rest
 
     def sample(self, z: Array, evidence: Statistics) -> Sample:
-        return evidence.sample(*self._constrain(z, evidence)[:2])
+        point, parameters, _ = self._constrain(z, evidence)
+        return evidence.sample(point, parameters)
 
     def row_densities(self, z: Array, evidence: Statistics) -> Callable[[Array], Array]:
         """From any `rows`, each expert's log density given z, (J,), up to a constant."""
-        model, common, count = evidence.model, self._common(z, evidence), len(self.traits)
+        model = evidence.model
+        common = self._common(z, evidence)
+        count = len(self.traits)
         # A trait that an expert lacks has a standard normal in its place.
         is_spare = ~np.stack([model.has(name) for name in self.traits], -1)
 
@@ -94,7 +103,8 @@ class CrowdFrame:
             parameters, prior = running.constrain_by_expert(model, standard)
             own, volume = self.whole.place_own(rows[:, count:], common, parameters, evidence)
             point = Point(common.theta, jnp.concatenate([own, common.shared]))
-            belief, choices = evidence.sample(point, parameters)["belief"], evidence.choices
+            belief = evidence.sample(point, parameters)["belief"]
+            choices = evidence.choices
             if choices.is_softmax:
                 fit = choices.log_likelihoods(evidence.effective_beta(parameters)[:, None] * belief)
             else:
@@ -106,7 +116,8 @@ class CrowdFrame:
         return densities
 
     def _constrain(self, z: Array, evidence: Statistics) -> tuple[Point, Parameters, Array]:
-        common, errors = self._common(z, evidence), self.rows[:, len(self.traits) :]
+        common = self._common(z, evidence)
+        errors = self.rows[:, len(self.traits) :]
         standard = self._standard(z, self.rows, evidence)
         parameters, log_prior = running.constrain(evidence.model, standard)
         own, volumes = self.whole.place_own(errors, common, parameters, evidence)
@@ -116,9 +127,8 @@ class CrowdFrame:
     def _common(self, z: Array, evidence: Statistics) -> Common:
         standard = self._standard(z, self.typical_rows, evidence)
         noise = Point.split(z[len(standard) - self.first :], evidence.dim)
-        return self.whole.place_common(
-            *noise, running.constrain(evidence.model, standard)[0], evidence
-        )
+        parameters, _ = running.constrain(evidence.model, standard)
+        return self.whole.place_common(noise.theta, noise.error, parameters, evidence)
 
     def _standard(self, z: Array, rows: Array, evidence: Statistics) -> Array:
         """All the parameters, as `running.constrain` takes them."""
@@ -127,5 +137,6 @@ class CrowdFrame:
             for cohort, name, at in evidence.model.coordinates()
             if at.start < self.first
         ]
-        offset, width = self.whole.offset[self.first :], self.whole.width[self.first :]
+        offset = self.whole.offset[self.first :]
+        width = self.whole.width[self.first :]
         return partly_centred(jnp.concatenate([*own, offset + width * z[: len(offset)]]), evidence)

@@ -31,11 +31,12 @@ class ModeFrame(PointFrame):
         cls, evidence: Statistics, previous: "ModeFrame | None", *, laplace: bool = False
     ) -> "ModeFrame":
         """With `laplace` the curvature is the Hessian itself, however greedy an expert is."""
-        conditional, start = evidence.conditional(), previous and previous.mode
+        conditional = evidence.conditional()
+        start = None if previous is None else previous.mode
         # A chain needs the centre only roughly, and after one more reward that takes one step.
         tolerance = TOLERANCE if laplace or start is None else 0.1
         mode = find_mode(conditional, start, tolerance=tolerance).point
-        curvature = conditional.expand(mode, None if laplace else evidence.greediness())[1]
+        _, curvature = conditional.expand(mode, None if laplace else evidence.greediness())
         return cls(mode, curvature, curvature.log_determinant(), evidence.fingerprint())
 
     @property
@@ -50,10 +51,8 @@ class ModeFrame(PointFrame):
         return self.point(z), evidence.fixed, self.log_volume
 
     def invert(self, sample: Sample, evidence: Statistics, elsewhere: Array) -> Array:
-        (point, is_given), (theta_root, error_root, coupling) = (
-            evidence.point_of(sample),
-            self.curvature,
-        )
+        point, is_given = evidence.point_of(sample)
+        theta_root, error_root, coupling = self.curvature
         theta = point.theta - self.mode.theta
         error = point.error - self.mode.error - apply(coupling, theta)
         found = Point(back_substitute(theta_root, theta), back_substitute(error_root, error))

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
+from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import biject_to
 
 from ppl_its.inference.fast.conditional import Point
@@ -13,6 +14,7 @@ from ppl_its.inference.target import Jumps
 from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Sample
+from ppl_its.model.supply import Convert
 from ppl_its.runtime.linalg import pytree, static
 
 
@@ -30,11 +32,9 @@ class ModelCoordinates(PointFrame):
     is_log_concave: ClassVar[bool] = False
     jumps: ClassVar[Jumps] = ()
 
-    @staticmethod
-    def convert(name: str, fn: Any, free: Array) -> tuple[Array, Array]:
-        transform = biject_to(fn.support)
-        value = transform(free)
-        return value, fn.log_prob(value).sum() + transform.log_abs_det_jacobian(free, value).sum()
+    @property
+    def convert(self) -> Convert:
+        return _onto_support
 
     @classmethod
     def of(cls, evidence: Statistics) -> "ModelCoordinates":
@@ -48,13 +48,19 @@ class ModelCoordinates(PointFrame):
 
     def constrain(self, z: Array, evidence: Statistics) -> tuple[Point, Parameters, Array]:
         first, rest = z[: self.num_parameters], z[self.num_parameters :]
-        found = running.parameters_at(evidence.model, first, convert=self.convert)
-        return Point.split(rest, evidence.dim), *found
+        parameters, log_prior = running.parameters_at(evidence.model, first, convert=self.convert)
+        return Point.split(rest, evidence.dim), parameters, log_prior
 
     def invert(self, sample: Sample, evidence: Statistics, elsewhere: Array) -> Array:
         point, is_given = evidence.point_of(sample, _off_support)
         rest = jnp.where(is_given.flat(), point.flat(), elsewhere[self.num_parameters :])
         return jnp.concatenate([running.coordinates_of(evidence.model, sample, _off_support), rest])
+
+
+def _onto_support(name: str, fn: Distribution, free: Array) -> tuple[Array, Array]:
+    transform = biject_to(fn.support)
+    value = transform(free)
+    return value, fn.log_prob(value).sum() + transform.log_abs_det_jacobian(free, value).sum()
 
 
 def _off_support(site: dict[str, Any]) -> Array:

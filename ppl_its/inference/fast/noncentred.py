@@ -6,13 +6,14 @@ z holds the parameters first, and then θ and the errors, standardised given the
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
+from jaxtyping import Float
 
 from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.point_frame import PointFrame
@@ -21,6 +22,7 @@ from ppl_its.inference.target import Jumps
 from ppl_its.model import priors, running
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Cohort, ModelSpec, Sample
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.linalg import apply_transposed, diagonal
 
 # A pooled λ has one mode a priori. Only among this few experts can it have two a posteriori.
@@ -28,11 +30,12 @@ _FEW = 8
 # For each trait, its place in the population, and the count of known entries of a belief at which
 # we centre halfway.
 _CENTRING = {"beta": (0, 6.0), "lam": (1, 40.0)}
+_MAX_TURNS = 30
 
 
 class NonCentredFrame(PointFrame):
-    offset: Array  # (n,): where z = 0 lies among the standardised parameters
-    width: Array  # (n,): their rough posterior sds
+    offset: Float[Array, " n"]  # where z = 0 lies among the standardised parameters
+    width: Float[Array, " n"]  # their rough posterior sds
     is_log_concave = False
 
     @abstractmethod
@@ -47,20 +50,20 @@ class NonCentredFrame(PointFrame):
         return point, parameters, log_prior + log_volume + jnp.log(self.width).sum()
 
     def invert(self, sample: Sample, evidence: Statistics, elsewhere: Array) -> Array:
-        standard, parameters = (
-            running.standardise(evidence.model, sample),
-            evidence.parameters(sample),
-        )
+        standard = running.standardise(evidence.model, sample)
+        parameters = evidence.parameters(sample)
         # The shear leaves the population as it is, so adding its shift again undoes it.
         first = (2 * standard - partly_centred(standard, evidence) - self.offset) / self.width
-        (point, is_given), start = evidence.point_of(sample), elsewhere[self.offset.size :]
+        point, is_given = evidence.point_of(sample)
+        start = elsewhere[self.offset.size :]
 
         def miss(rest: Array) -> Array:
-            gap = self.place(rest, parameters, evidence)[0].flat() - point.flat()
+            placed, _ = self.place(rest, parameters, evidence)
+            gap = placed.flat() - point.flat()
             return jnp.where(is_given.flat(), gap, 0.0)
 
         # Given the parameters the map is affine, so the shortest step that closes the gap is exact.
-        step = jnp.linalg.lstsq(jax.jacfwd(miss)(start), miss(start))[0]
+        step, *_ = jnp.linalg.lstsq(jax.jacfwd(miss)(start), miss(start))
         return jnp.concatenate([first, start - step])
 
 
@@ -73,8 +76,9 @@ def partly_centred(standard: Array, evidence: Statistics) -> Array:
     model = evidence.model
     if "population" not in model.shared.centres:
         return standard
-    population, parts = standard[model.places("population")[0] :], []
+    population = standard[model.places("population")[0] :]
     known = jnp.minimum(evidence.choices.totals().sum(-1) / 2, model.dim)  # entries of each belief
+    parts = []
     for cohort, name, at in model.coordinates():
         parts.append(standard[at])
         if cohort.pooled and name in _CENTRING and name not in cohort.priors:
@@ -83,36 +87,71 @@ def partly_centred(standard: Array, evidence: Statistics) -> Array:
     return jnp.concatenate(parts)
 
 
-def sum_by_group(member: Array, experts: Array) -> Array:
-    """(G, ...): the sum of `experts` (J, ...) over each group, where `member` (G, J) is 1."""
-    return (member.reshape(*member.shape, *[1] * (experts.ndim - 1)) * experts[None]).sum(1)
+def sum_by_group(
+    member: Float[AnyArray, "G J"], experts: Float[Array, "J ..."]
+) -> Float[Array, "G ..."]:
+    """The sum of `experts` over each group, where `member` is 1."""
+    return (_with_axes_of(experts, member) * experts[None]).sum(1)
 
 
-def to_members(member: Array, groups: Array) -> Array:
-    """(J, ...): each expert's row of `groups` (G, ...), or zeros for one who is in none."""
-    return (member.reshape(*member.shape, *[1] * (groups.ndim - 1)) * groups[:, None]).sum(0)
+def to_members(
+    member: Float[AnyArray, "G J"], groups: Float[Array, "G ..."]
+) -> Float[Array, "J ..."]:
+    """Each expert's row of `groups`, or zeros for one who is in none."""
+    return (_with_axes_of(groups, member) * groups[:, None]).sum(0)
 
 
-def cautious_error_scale(evidence: Statistics, parameters: Parameters) -> Array:
+def _with_axes_of(rows: Array, member: Float[AnyArray, "G J"]) -> Array:
+    """`member`, with an axis of length 1 for each that one of the `rows` has."""
+    return cast(Array, member.reshape(member.shape + (1,) * (rows.ndim - 1)))
+
+
+def cautious_error_scale(evidence: Statistics, parameters: Parameters) -> Float[Array, " J"]:
     """`error_scale` with each inferred λ at most 1, so that a surrogate suits a guesser too."""
     cautious = evidence.error_scale(parameters._replace(lam=jnp.minimum(parameters.lam, 1.0)))
     return jnp.where(evidence.model.follows_prior, cautious, evidence.error_scale(parameters))
 
 
-def surrogate_beta(evidence: Statistics, parameters: Parameters) -> Array:
-    """(J, 1): β for a surrogate. An expert who mostly lapses shows little of their belief."""
+def surrogate_beta(evidence: Statistics, parameters: Parameters) -> Float[Array, "J 1"]:
+    """β for a surrogate. An expert who mostly lapses shows little of their belief."""
     beta = evidence.effective_beta(parameters)[:, None]
     lapses = any(cohort.lapses for cohort in evidence.model.experts)
     return beta * (1 - parameters.lapse[:, None]) if lapses else beta
 
 
+class Start(NamedTuple):
+    """Where an earlier frame stood."""
+
+    offset: Float[Array, " n"]
+    theta: Float[Array, " d"]
+
+
+class Anchored(Protocol):
+    """A named tuple of what a frame needs to know at one θ."""
+
+    @property
+    def theta(self) -> Float[Array, " d"]: ...
+
+    def _replace(self, *, theta: Array) -> Self: ...
+
+
+A = TypeVar("A", bound=Anchored)
+
+
+class _Turn(NamedTuple, Generic[A]):
+    offset: Float[Array, " n"]
+    width: Float[Array, " n"]
+    anchor: A
+    move_in_sds: Array
+    number: Array | int
+
+
 def find_offset(
     evidence: Statistics,
-    start: Array | None,
-    near: Array | None,
-    locate: Callable[[Parameters, Array], tuple[Any, Array]],
-    blank: Any,
-) -> tuple[Any, Array, Array]:
+    start: Start | None,
+    locate: Callable[[Parameters, Array], tuple[A, Array]],
+    blank: A,
+) -> tuple[A, Float[Array, " n"], Float[Array, " n"]]:
     """A frame's anchor for θ, and its `offset` and `width`.
 
     Only the rewards' parameters leave their prior's N(0, 1): with a million rewards the noise's
@@ -121,59 +160,79 @@ def find_offset(
     `locate(parameters, near)` gives an anchor like `blank`, and the degrees of freedom that its θ
     takes from the rewards. Its parameters have only the sites that belong to no expert.
     """
-    model: ModelSpec = replace(evidence.model, experts=(), groups=())
-    start = jnp.zeros(len(evidence.model.places())) if start is None else start
-    first = len(start) - len(model.places())
-    others, start = start[:first], start[first:]
-    moved = model.places(*model.reward_sites) if model.reward_sites else ()
-    if near is None:
-        near = model.prior_mean + running.constrain(model, start)[0].prior_mean
-    if not moved:
-        anchor = locate(running.constrain(model, start)[0], near)[0]
-        return anchor, jnp.concatenate([others, start]), jnp.ones(first + len(start))
-    selection = 1.0 * (np.array(moved)[:, None] == np.arange(len(start)))
+    model = replace(evidence.model, experts=(), groups=())
+    offset = jnp.zeros(len(evidence.model.places())) if start is None else start.offset
+    first = len(offset) - len(model.places())
+    of_experts, offset = offset[:first], offset[first:]
 
-    def turn(carry: tuple) -> tuple:
-        offset, _, last, _, count = carry
-        anchor, freedom = locate(running.constrain(model, offset)[0], last.theta)
+    def parameters_at(offset: Array) -> Parameters:
+        return running.constrain(model, offset)[0]
 
-        def objective(change: Array) -> Array:
-            changed, prior = running.constrain(model, offset + apply_transposed(selection, change))
-            fit = evidence.outcomes(changed).log_likelihood(anchor.theta)
-            # Without those degrees of freedom, the noise would look smaller than it is.
-            return fit + freedom * jnp.log(changed.noise_sd) + prior
+    near = model.prior_mean + parameters_at(offset).prior_mean if start is None else start.theta
+    if not (model.reward_sites and model.places(*model.reward_sites)):
+        anchor, _ = locate(parameters_at(offset), near)
+        return anchor, jnp.concatenate([of_experts, offset]), jnp.ones(first + len(offset))
 
-        gradient, hessian_times = jax.linearize(jax.grad(objective), jnp.zeros(len(moved)))
-        curvature = -diagonal(jax.vmap(hessian_times)(jnp.eye(len(moved))))
-        curvature = jnp.nan_to_num(curvature).clip(1.0)
-        step = jnp.nan_to_num(gradient / curvature).clip(-1, 1)
-        width = 1 + apply_transposed(selection, lax.rsqrt(curvature) - 1)
-        offset = (offset + apply_transposed(selection, step)).clip(-20, 20)
-        return offset, width, anchor, (jnp.abs(step) * jnp.sqrt(curvature)).max(), count + 1
+    def turn(last: _Turn[A]) -> _Turn[A]:
+        anchor, freedom = locate(parameters_at(last.offset), last.anchor.theta)
+        offset, width, move = _newton_step(evidence, model, last.offset, anchor.theta, freedom)
+        return _Turn(offset, width, anchor, move, last.number + 1)
 
-    offset, width, anchor, *_ = lax.while_loop(
-        lambda carry: (carry[3] > 0.5) & (carry[4] < 30),
+    found = lax.while_loop(
+        lambda last: (last.move_in_sds > 0.5) & (last.number < _MAX_TURNS),
         turn,
-        (start, jnp.ones_like(start), blank._replace(theta=near), jnp.array(jnp.inf), 0),
+        _Turn(offset, jnp.ones_like(offset), blank._replace(theta=near), jnp.array(jnp.inf), 0),
     )
-    return anchor, jnp.concatenate([others, offset]), jnp.concatenate([jnp.ones(first), width])
+    offset = jnp.concatenate([of_experts, found.offset])
+    return found.anchor, offset, jnp.concatenate([jnp.ones(first), found.width])
+
+
+def _newton_step(
+    evidence: Statistics,
+    model: ModelSpec,
+    offset: Float[Array, " n"],
+    theta: Float[Array, " d"],
+    freedom: Array,
+) -> tuple[Float[Array, " n"], Float[Array, " n"], Array]:
+    """Move the rewards' parameters given θ. Returns the offset, the width and the move in sds."""
+    moved = np.array(model.places(*model.reward_sites))
+    selection = 1.0 * (moved[:, None] == np.arange(len(offset)))
+
+    def objective(change: Array) -> Array:
+        changed, prior = running.constrain(model, offset + apply_transposed(selection, change))
+        fit = evidence.outcomes(changed).log_likelihood(theta)
+        # Without those degrees of freedom, the noise would look smaller than it is.
+        return fit + freedom * jnp.log(changed.noise_sd) + prior
+
+    gradient, hessian_times = jax.linearize(jax.grad(objective), jnp.zeros(len(moved)))
+    curvature = -diagonal(jax.vmap(hessian_times)(jnp.eye(len(moved))))
+    curvature = jnp.nan_to_num(curvature).clip(1.0)
+    step = jnp.nan_to_num(gradient / curvature).clip(-1, 1)
+    width = 1 + apply_transposed(selection, lax.rsqrt(curvature) - 1)
+    reached = (offset + apply_transposed(selection, step)).clip(-20, 20)
+    return reached, width, (jnp.abs(step) * jnp.sqrt(curvature)).max()
 
 
 def jumps_of(model: ModelSpec) -> Jumps:
-    """The entries of z whose posterior can have two modes."""
-    gap = (priors.LAPSE_LOGITS[1] - priors.LAPSE_LOGITS[0]) / priors.LAPSE_UNIT
-    return tuple(
-        (entry, gap if name == "lapse" and cohort.has_long_logs else None)
-        for cohort, name, at in model.coordinates()
-        if name == "bias"
-        or (name == "lam" and _has_two_cases(model, cohort))
-        or (name == "lapse" and (cohort.has_long_logs or name in cohort.priors))
-        for entry in range(at.start, at.stop)
-    )
+    """The entries of z whose posterior can have two modes, each with their gap if that is known."""
+    seldom, always = priors.LAPSE_LOGITS
+    jumps: list[tuple[int, float | None]] = []
+    for cohort, name, at in model.coordinates():
+        entries = range(at.start, at.stop)
+        if name == "lapse" and cohort.has_long_logs:
+            jumps += [(entry, (always - seldom) / priors.LAPSE_UNIT) for entry in entries]
+        elif _has_two_cases(model, cohort, name):
+            jumps += [(entry, None) for entry in entries]
+    return tuple(jumps)
 
 
-def _has_two_cases(model: ModelSpec, cohort: Cohort) -> bool:
-    """Whether λ can. Under a prior that is concave in log λ, NUTS crosses what dip there is."""
-    if "lam" in cohort.priors:
+def _has_two_cases(model: ModelSpec, cohort: Cohort, name: str) -> bool:
+    if name == "lapse":
+        return name in cohort.priors
+    if name != "lam":
+        return name == "bias"
+    if (
+        "lam" in cohort.priors
+    ):  # Under one that is concave in log λ, NUTS crosses what dip there is.
         return cohort.priors["lam"].kind not in (dist.LogNormal, dist.Gamma)
     return model.num_experts <= _FEW or not cohort.pooled

@@ -1,7 +1,7 @@
 """What the fast route's frames share: z gives the parameters, and a `Point` of θ and the errors."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array, random
@@ -10,14 +10,18 @@ from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Sample
+from ppl_its.model.supply import Convert
 
 
 class PointFrame(ABC):
     coordinates: ClassVar[str] = "whitened"
     is_structured: ClassVar[bool] = True
     is_learned: ClassVar[bool] = False
-    # How a point reaches the support of a user's prior or belief. See `running.from_coordinates`.
-    convert: ClassVar[Any] = None
+
+    @property
+    def convert(self) -> Convert | None:
+        """How `running.from_coordinates` reaches the support of a user's prior or belief."""
+        return None
 
     @property
     @abstractmethod
@@ -46,7 +50,8 @@ class PointFrame(ABC):
         return evidence.log_likelihood(self.sample(z, evidence))
 
     def sample(self, z: Array, evidence: Statistics) -> Sample:
-        return evidence.sample(*self.constrain(z, evidence)[:2], self.convert)
+        point, parameters, _ = self.constrain(z, evidence)
+        return evidence.sample(point, parameters, self.convert)
 
     def position(self, sample: Sample, evidence: Statistics, key: Array | None = None) -> Array:
         noise = jnp.zeros(self.size) if key is None else random.normal(key, (self.size,))

@@ -40,7 +40,8 @@ class GaussianFamily(Family):
     def misfits(self, fitted: Fitted) -> list[Misfit] | None:
         rewards = fitted.rewards
         errors = rewards - fitted.value
-        assumed = fitted.parameters.of_pulls(fitted.noise_ratios).noise_sd * np.ones(len(rewards))
+        noise_sd = fitted.parameters.of_pulls(fitted.noise_ratios).noise_sd
+        assumed = np.broadcast_to(noise_sd, rewards.shape)
         slack = 1 - fitted.variance / assumed**2
         if slack.sum() < 4 or errors @ errors <= 1e-20 * (rewards @ rewards):
             return None
