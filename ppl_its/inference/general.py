@@ -72,10 +72,12 @@ class GeneralTarget(Target):
 
     def frame(self, previous: Frame | None = None, *, coordinates: str | None = None) -> Frame:
         coordinates, previous = requested(coordinates, previous)
+        if previous is not None and self.settled is not None:
+            return previous
         if coordinates == "model":
             return ModelFrame.plain(self)
         if self.settled is not None:
-            return self.settled if previous is None else previous
+            return self.settled
         if previous is None:
             return self.fit_frame(None)
         same = jnp.all(self.fingerprint() == previous.fingerprint)
@@ -165,6 +167,7 @@ class ModelFrame:
         is_peak = is_concave & (jnp.linalg.norm(slope @ root) < 1e-2)
 
         if isinstance(previous, ModelFrame):  # A search that has not ended goes on next time.
+            assert previous.root is not None
             is_usable, fallback, fallback_root = is_concave, previous.mode, previous.root
         else:  # A funnel has no mode, and its neck would be the worst place to whiten at.
             is_usable, fallback, fallback_root = is_peak, start, jnp.eye(len(start))

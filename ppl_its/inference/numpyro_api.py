@@ -16,7 +16,7 @@ from numpyro.primitives import Messenger, apply_stack
 
 from ppl_its.errors import InferenceWarning
 from ppl_its.inference.estimates import with_estimates
-from ppl_its.model.assembly import median_of
+from ppl_its.model.cohorts import median_of
 from ppl_its.model.handlers import Message, repeated
 from ppl_its.model.hyperpriors import draw_parameters, relative_spread
 from ppl_its.model.layout import spec_of

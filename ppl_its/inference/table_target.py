@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from ppl_its.model.handlers import Message, log_chance_of_counts
 from ppl_its.model.hyperpriors import theta_prior
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec, Sample
-from ppl_its.model.supply import Address, Supply
+from ppl_its.model.supply import Supply
 from ppl_its.problem import Decisions, Table, limits
 from ppl_its.problem.table import Options
 from ppl_its.runtime.arrays import AnyArray
@@ -151,11 +152,8 @@ class TableTarget(GeneralTarget):
         """The model on the data, at these parameters and at the sites that `supply` gives."""
         decisions, weights = self.decisions, self.heard_weights()
 
-        def counted_choices(site: Message) -> tuple[Array, Array]:
-            terms = log_chance_of_counts(site["fn"], weights[:, None] * self.counts)
-            return site["value"], terms.sum()
-
         if self.counts is not None:
+            counted_choices = partial(_at_counts, weights[:, None] * self.counts)
             supply.placed = {**supply.placed, "choices": counted_choices}
         pulls = None if self.rewards.is_summed else self.pulls.table()
         table = Table(self.actions, with_any_choices(decisions._replace(weight=weights)), pulls)
@@ -191,7 +189,9 @@ class TableTarget(GeneralTarget):
         supply = self._supply_at(sample, parameters)
         supply.note = running.to_coordinates
         self.run(parameters, supply)
-        found: dict[Address, Array] = {(None, "error"): supply.values.get("error")} | supply.notes
+        found = supply.notes
+        if "error" in supply.placed and "error" in self.shapes:
+            found[None, "error"] = supply.values["error"]
         parts = [found[site.cohort, site.name].ravel() for site in self.latent]
         return jnp.concatenate([running.standardise(self.model, sample), *parts])
 
@@ -251,6 +251,10 @@ class TableTarget(GeneralTarget):
         parameters = {name: sample[name] for name in self.model.parameter_sites}
         size = sum(math.prod(site.shape) for site in self.latent)
         return climb(_given_parameters, np.zeros(size), self, parameters)
+
+
+def _at_counts(counts: Float[Array, "N K"], site: Message) -> tuple[Array, Array]:
+    return site["value"], log_chance_of_counts(site["fn"], counts).sum()
 
 
 def _given_parameters(x: Array, target: TableTarget, sample: Sample) -> tuple[Array, Array]:

@@ -18,7 +18,7 @@ from ppl_its.inference.rewards import Pulls, Rewards
 from ppl_its.inference.table_target import TableTarget, latent_sites
 from ppl_its.inference.target import Target
 from ppl_its.inference.whole import Model, Whole, WholeTarget
-from ppl_its.model.layout import spec_of as spec_of, with_option_variances
+from ppl_its.model.layout import spec_of as spec_of, with_option_variances, with_variances
 from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import Bandit, Decisions, Demos, History, Problem, Rows, Table
 from ppl_its.problem.table import Options
@@ -141,7 +141,7 @@ def target_like(target: Target, problem: Problem) -> Target:
     # These set the unit of the known experts' parameters, which must mean what they did.
     known = target.model.option_variances
     variances = np.concatenate([known, other.model.option_variances[len(known) :]])
-    return replace(other, model=replace(other.model, option_variances=variances))  # type: ignore[type-var]
+    return replace(other, model=with_variances(other.model, variances))  # type: ignore[type-var]
 
 
 def evidence(

@@ -126,7 +126,7 @@ class WholeTarget(GeneralTarget):
     actions: Options | None
     decisions: Decisions | None  # in place of those in the logs that the model is given
     choice_weight: AnyArray
-    data: Sample  # in place of the values of its observed sites
+    data: dict[str, AnyArray]  # in place of the values of its observed sites
     settled: Frame | None
     whole: Whole = static()
     sums_apply: bool = static()
@@ -184,14 +184,15 @@ class WholeTarget(GeneralTarget):
         return self._answered_by(answer)
 
     def _own_job(self, given: Given) -> Job:
-        if self.decisions is None:
-            return job_of(given)
+        """The model may have put priors of its own into the bandit or the experts."""
         bandit, demos, _ = self.whole.given
-        if given.bandit is bandit and given.demos is demos:
-            spec = self.model
-        else:
-            spec = replace(job_of(given).spec, option_variances=self.model.option_variances)
-        return Job(spec, Table(self.actions, self.decisions), None)
+        spec = self.model
+        if not (given.bandit is bandit and given.demos is demos):
+            spec = replace(job_of(given).spec, option_variances=spec.option_variances)
+        if self.decisions is not None:
+            return Job(spec, Table(self.actions, self.decisions), None)
+        decisions = self.whole.problem.decisions
+        return Job(spec, Table(self.actions, decisions), decisions.spans(spec.num_experts))
 
     def _answered_by(self, answer: Callable[[Given], Job]) -> Callable[[], None]:
         def program() -> None:
@@ -275,7 +276,7 @@ class WholeTarget(GeneralTarget):
         if not self.has_arm_means:
             return super().values(samples, options, only_order=only_order)
         means = samples["arm_mean"]
-        if not isinstance(options, np.ndarray) or np.array_equal(options, self.actions):
+        if not isinstance(options, np.ndarray) or np.array_equal(options, np.asarray(self.actions)):
             return means
         # An option is known by its features.
         is_arm = (options[..., None, :] == np.asarray(self.actions)).all(-1)
@@ -416,7 +417,7 @@ def _arguments_of(model: Model, given: Given) -> tuple:
 
 
 def _check_theta(sites: dict[str, Message], shape: tuple[int, ...]) -> None:
-    if np.shape(_values(sites).get("theta")) != shape:
+    if np.shape(_values(sites).get("theta", 0)) != shape:
         raise InputError(f"model must have a latent site named 'theta' of shape {shape}")
 
 
@@ -434,7 +435,7 @@ def _has_two_modes(name: str, fn: dist.Distribution) -> bool:
 
 
 def _same_data(first: Problem, second: Problem) -> bool:
-    def parts(problem: Problem) -> tuple[list[object], object]:
+    def parts(problem: Problem) -> tuple[list[np.ndarray], object]:
         options = problem.bandit.options
         arms = len(options) if isinstance(options, Diagonal) else options
         return jax.tree.flatten((arms, len(problem.demos), problem.decisions, problem.rows))

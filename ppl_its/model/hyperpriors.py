@@ -14,7 +14,6 @@ from ppl_its.model.handlers import for_each
 from ppl_its.model.parameters import Parameters, Person
 from ppl_its.model.parts import stand_ins
 from ppl_its.model.spec import Cohort, Matrices, ModelSpec, Sample
-from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.linalg import apply_transposed, row_squares
 
 
@@ -26,11 +25,11 @@ class _Known(NamedTuple):
     lapse: Array
     habit: Array | None
     bias: Array  # their share of their group's
-    trust: AnyArray
-    has_long_log: AnyArray
-    follows_prior: AnyArray
+    trust: Array
+    has_long_log: Array
+    follows_prior: Array
     belief_root: Matrices
-    option_variances: AnyArray
+    option_variances: Array
 
 
 class _Scores(NamedTuple):

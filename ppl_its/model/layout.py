@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from types import ModuleType
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -37,11 +38,12 @@ def spec_of(problem: Problem, decisions: Decisions | None = None) -> ModelSpec:
     for expert in problem.experts:
         if isinstance(expert.beta, str):
             raise InputError(f"the {expert.beta} estimate of beta serves one task; leave beta out")
-    variances = spec.option_variances
+    variances = np.asarray(spec.option_variances)
     chose = np.array([len(log) > 0 for log in problem.demos], bool)
     if chose.any():  # They give β its unit, which an expert without choices takes from the others.
         variances = np.where(chose[:, None], variances, variances[chose].mean(0))
-    return replace(spec, option_variances=variances, visits=_visits(problem, spec, decisions))
+    spec = with_variances(spec, variances)
+    return replace(spec, visits=_visits(problem, spec, decisions))
 
 
 def with_option_variances(spec: ModelSpec, decisions: Decisions) -> ModelSpec:
@@ -63,7 +65,11 @@ def with_option_variances(spec: ModelSpec, decisions: Decisions) -> ModelSpec:
         own = sets.take(rows)
         roots = (spec.prior_mean[:, None], spec.prior_root, spec.belief_root[j])
         found.append(_mean_variances(own.options, own.offered, weights[rows], roots, np))
-    return replace(spec, option_variances=np.array(found))
+    return with_variances(spec, np.array(found))
+
+
+def with_variances(spec: ModelSpec, variances: Float[np.ndarray, "J 3"]) -> ModelSpec:
+    return replace(spec, option_variances=cast(jax.Array, variances))
 
 
 def _traced_variances(spec: ModelSpec, decisions: Decisions) -> Float[jax.Array, "J 3"]:
@@ -74,7 +80,7 @@ def _traced_variances(spec: ModelSpec, decisions: Decisions) -> Float[jax.Array,
         options, offered, weights = own
         roots = (spec.prior_mean[:, None], spec.prior_root, belief_root)
         options = decisions.options if options is None else options
-        return _mean_variances(options, offered, weights, roots, jnp)
+        return jnp.asarray(_mean_variances(options, offered, weights, roots, jnp))
 
     options = decisions.options if decisions.options_change else None
     columns = jax.tree.map(by_expert, (options, decisions.offered, decisions.weights))
@@ -103,7 +109,7 @@ def _variances(
     shares = shares / shares.sum(-1, keepdims=True)
     if isinstance(options, Diagonal) and isinstance(root, Diagonal):
         return (shares * (1 - shares) * root.entries**2).sum(-1)
-    values = root if isinstance(options, Diagonal) else xp.matmul(options, dense(root))
+    values = dense(root) if isinstance(options, Diagonal) else xp.matmul(options, dense(root))
     values = values - values[..., :1, :]  # A large common part would cost precision.
     means = xp.matmul(shares[:, None, :], values)[:, 0]
     squares = (shares * (values**2).sum(-1)).sum(-1)
@@ -134,7 +140,7 @@ def _visits(problem: Problem, spec: ModelSpec, decisions: Decisions) -> Beliefs:
         root=root,
         whitener=_of_beliefs(spec.belief_whitener, expert[~is_lone]),
         lone_variance=_lone_variances(spec, decisions.take(first[is_lone])),
-        level=_level(decisions),
+        level=cast(jax.Array, _level(decisions)),
         cohorts=belief_cohorts(spec.experts, expert),
         follow_prior=np.array_equal(_stored(root), _stored(spec.prior_root)),
     )

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Sample: TypeAlias = dict[str, Array]
-Matrices: TypeAlias = Float[AnyArray, "*stack d d"] | Diagonal
+Matrices: TypeAlias = Float[Array, "*stack d d"] | Diagonal[Array]
 
 
 @pytree
@@ -108,7 +108,7 @@ class Beliefs:
     # Of the error in an option's value, at λ = 1 and a prior scale of 1.
     lone_variance: Float[AnyArray, " B-R"]
     # A change of θ that adds 1 to every option's value, which no choice can show; 0 if none does.
-    level: Float[AnyArray, " d"] | None
+    level: Float[Array, " d"]
     cohorts: tuple[Cohort, ...]  # see `belief_cohorts`
     follow_prior: bool = static()  # whether `root` is the prior's
 
@@ -124,16 +124,16 @@ class ModelSpec:
 
     # Where a part has taken their place, the next five describe a Gaussian of about its size.
     # Its four matrices are each a `Diagonal` if they all can be.
-    prior_mean: Float[AnyArray, " d"]  # without the common mean where that is inferred
+    prior_mean: Float[Array, " d"]  # without the common mean where that is inferred
     prior_root: Matrices  # the Cholesky factor of prior_cov
     prior_whitener: Matrices  # its inverse
     belief_root: Matrices  # (J, d, d): the Cholesky factor of each belief_cov
     belief_whitener: Matrices  # their inverses
-    follows_prior: Bool[AnyArray, " J"]  # whether the belief's error scales with the prior
-    trust: Float[AnyArray, " J"]
-    has_long_log: Bool[AnyArray, " J"]  # see `priors.lapse_prior`
-    loading: Float[AnyArray, "G J"]  # the share of each group's bias that each expert has
-    option_variances: Float[AnyArray, "J 3"]  # see `priors.believed_sd`
+    follows_prior: Bool[Array, " J"]  # whether the belief's error scales with the prior
+    trust: Float[Array, " J"]
+    has_long_log: Bool[Array, " J"]  # see `priors.lapse_prior`
+    loading: Float[Array, "G J"]  # the share of each group's bias that each expert has
+    option_variances: Float[Array, "J 3"]  # see `priors.believed_sd`
     fixed: Parameters  # Entries that are inferred hold a placeholder.
     shared: Cohort
     groups: tuple[Cohort, ...]
@@ -141,7 +141,7 @@ class ModelSpec:
     prior: Part | None = static()
     family: "Family" = static()
     width: int = static()  # K, the options in each decision of a log
-    lean: Float[AnyArray, "J d"] | None = None  # the leans that are known, if any is
+    lean: Float[Array, "J d"] | None = None  # the leans that are known, if any is
     # T, or 0 for a log of one task, whose θ has no axis over them.
     num_tasks: int = field(default=0, metadata={"static": True})
     has_habits: bool = field(default=False, metadata={"static": True})  # only across tasks
@@ -179,7 +179,7 @@ class ModelSpec:
             root=self.belief_root,
             whitener=self.belief_whitener,
             lone_variance=np.zeros(0),
-            level=None,
+            level=0 * self.prior_mean,
             cohorts=belief_cohorts(self.experts, experts),
             follow_prior=False,
         )
@@ -203,7 +203,7 @@ class ModelSpec:
         return found
 
     @property
-    def membership(self) -> Float[AnyArray, "G J"]:
+    def membership(self) -> Float[Array, "G J"]:
         """1 where an expert has any share of a group's error, and else 0."""
         return 1.0 * (self.loading > 0)
 

@@ -15,6 +15,7 @@ from ppl_its.problem.expert import Expert
 from ppl_its.problem.logs import Demonstrations, History, written_out
 from ppl_its.problem.table import Decisions, Options, Rows
 from ppl_its.problem.tasks import Tasks
+from ppl_its.runtime.diagonal import Diagonal
 
 Demos = Demonstrations | Sequence[Demonstrations] | None
 L = TypeVar("L", Demonstrations, History)
@@ -48,7 +49,7 @@ class Problem:
         logs = tuple(log.in_order(bandit, at) for log, at in zip(logs, places, strict=True))
         if history is not None:
             history = history.in_order(bandit, "history")
-        every = logs if history is None else (*logs, history)
+        every: list[Demonstrations | History] = [*logs] if history is None else [*logs, history]
         tasks = Tasks.of(every, bandit.dim)
         if tasks is not None and len(tasks.names) == 1 and not is_record:
             tasks = None
@@ -61,7 +62,7 @@ class Problem:
             parts.append(_recorded(bandit, log, chosen[-1], where))
         rows = _joined(bandit, parts).on(bandit)
         if tasks is not None:
-            names = [log.tasks[~np.isnan(log.rewards)] for log in every if len(log)]
+            names = [log.tasks[~np.isnan(log.rewards)] for log in every if log.tasks is not None]
             rows = rows._replace(tasks=tasks.positions(np.concatenate(names)))
         return cls(bandit, logs, history, tuple(chosen[: len(logs)]), rows, tasks)
 
@@ -165,12 +166,13 @@ class Problem:
     def options_change(self, expert: int) -> bool:
         return self.demos[expert].available is not None or self.options(expert).ndim == 3
 
-    def options(self, expert: int) -> Float[np.ndarray, "*decisions K d"]:
+    def options(self, expert: int) -> Float[np.ndarray, "*decisions K d"] | Diagonal:
         """The features that an expert chose among: (K, d) if they never change, else (N, K, d)."""
-        features = self.demos[expert].features
-        if features is None and self.bandit.actions is None:  # An empty log needs none.
-            return np.zeros((0, self.bandit.num_arms or 1, self.bandit.dim))
-        return self.bandit.actions if features is None else features
+        if (features := self.demos[expert].features) is not None:
+            return features
+        if self.bandit.actions is not None:
+            return self.bandit.actions
+        return np.zeros((0, self.bandit.num_arms or 1, self.bandit.dim))  # An empty log needs none.
 
     @property
     def _logs(self) -> tuple[Demonstrations | History, ...]:
@@ -178,7 +180,7 @@ class Problem:
 
     def _options(self) -> Options:
         bandit, logs = self.bandit, self.demos
-        if bandit.actions is not None and all(log.features is None for log in logs):
+        if bandit.options is not None and all(log.features is None for log in logs):
             return bandit.options
         shape = (sum(map(len, logs)), self.width, bandit.dim)
         limits.within(int(np.prod(shape)), limits.MAX_CELLS, "feature values", "use fewer rows")

@@ -112,13 +112,17 @@ class Rows(NamedTuple):
 
     def design(self, bandit: Bandit) -> Float[AnyArray, "n d"]:
         """The features behind each reward."""
-        return bandit.options[self.arms] if self.features is None else self.features
+        if self.features is not None:
+            return self.features
+        assert bandit.options is not None
+        return bandit.options[self.arms]
 
     def means(self, bandit: Bandit, theta: Float[AnyArray, "... d"]) -> Float[AnyArray, "... n"]:
         """a·θ for each row of one task."""
-        if self.features is None:
-            return (theta @ bandit.options.T)[..., self.arms]
-        return theta @ self.features.T
+        if self.features is not None:
+            return theta @ self.features.T
+        assert bandit.options is not None
+        return (theta @ bandit.options.T)[..., self.arms]
 
 
 class Table(NamedTuple):

@@ -6,6 +6,7 @@ from jaxtyping import Float
 
 from ppl_its.inference.fast.choice_counts import count_choices
 from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.inference.fast.gaussian_sums import GaussianRewards
 from ppl_its.inference.fast.reward_statistics import RewardRows, no_rewards
 from ppl_its.inference.fast.task_sums import TaskSums
 from ppl_its.inference.rewards import FEWEST_ROWS, Rewards
@@ -18,7 +19,7 @@ from ppl_its.runtime.loops import namespace, sum_by
 def evidence_of(spec: ModelSpec, table: Table, *, room: int = 0, merges: bool = False) -> Evidence:
     """Of one task. The arguments are those of `sums_of`."""
     assert table.decisions is not None
-    rewards = sums_of(spec, table, room=room, merges=merges)
+    rewards = _of_one_task(spec, table, room, merges)
     return Evidence(rewards, count_choices(spec, table.decisions), spec, table.actions)
 
 
@@ -27,10 +28,17 @@ def sums_of(spec: ModelSpec, table: Table, *, room: int, merges: bool) -> Reward
 
     If it `merges` equal pulls, its shapes depend on the rewards.
     """
+    assert table.pulls is not None
+    if spec.num_tasks:
+        return TaskSums.of_tasks(spec, table.pulls, table.actions)
+    return _of_one_task(spec, table, room, merges)
+
+
+def _of_one_task(
+    spec: ModelSpec, table: Table, room: int, merges: bool
+) -> GaussianRewards | RewardRows:
     actions, _, pulls = table
     assert pulls is not None
-    if spec.num_tasks:
-        return TaskSums.of_tasks(spec, pulls, actions)
     xp = namespace(pulls.rewards)
     count = len(pulls.arms)
     rows = FEWEST_ROWS if xp is np else count + room

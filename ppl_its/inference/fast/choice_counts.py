@@ -54,11 +54,11 @@ class Choices:
     """
 
     counts: Float[Array, "B S K"]
-    available: Bool[Array, "B S K"] | None  # None if everything always was
+    available: Bool[AnyArray, "B S K"] | None  # None if everything always was
     # (B, S, K, d), or (K, d) if shared, or None for independent arms. For the softmax they are
     # centred, which leaves it as it is.
-    features: Float[Array, "*sets K d"] | None
-    owner: Int[Array, " B"] | None  # each block's expert; None if block j is expert j's
+    features: Float[AnyArray, "*sets K d"] | None
+    owner: Int[AnyArray, " B"] | None  # each block's expert; None if block j is expert j's
     num_experts: int = static()
     max_rows: int = static()  # The longest log, or d if less: bounds `empirical_fisher`'s rank.
     is_softmax: bool = static()  # If not, the derivatives below only guide a frame.
@@ -160,7 +160,7 @@ class Choices:
         if self.features is None:
             squares = totals[:, None, :] * jnp.eye(totals.shape[-1])
         else:
-            squares = product(self.features.T * totals[:, None, :], self.features)
+            squares = product(self.features.T * totals[:, None, :], jnp.asarray(self.features))
         half = self._weighted_sum(shares) - 0.5 * shares.sum(-1, keepdims=True) * means
         cross = product(transpose(half), means)
         return self.per_expert(squares - cross - transpose(cross))

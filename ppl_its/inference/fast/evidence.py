@@ -43,17 +43,18 @@ class Evidence(Statistics):
             return previous
         if coordinates == "model":
             return ModelCoordinates.of(self)
-        fit: Callable[..., Frame]
-        if self.is_armwise:
-            fit = fused(ArmwiseFrame.fit, self.is_light)
-        elif self.inferred or self.extras:
-            fit = HierarchicalFrame.fit
-        else:
-            fit = fused(ModeFrame.fit, self.is_small)
+        fit = self._way_to_fit()
         if previous is None:
             return fit(self, None)
         same = jnp.all(self.fingerprint() == previous.fingerprint)
         return jax.lax.cond(same, lambda: previous, lambda: fit(self, previous))
+
+    def _way_to_fit(self) -> Callable[..., Frame]:
+        if self.is_armwise:
+            return fused(ArmwiseFrame.fit, self.is_light)
+        if self.inferred or self.extras:
+            return HierarchicalFrame.fit
+        return fused(ModeFrame.fit, self.is_small)
 
     def mode_frame(self, previous: Frame | None = None) -> ModeFrame:
         assert isinstance(previous, ModeFrame | None)
@@ -82,9 +83,14 @@ class Evidence(Statistics):
 
     def trimmed(self, samples: Mapping[str, S]) -> dict[str, S]:
         experts, dim = slice(self.model.num_experts), slice(self.dim)
-        axes = {"theta": (dim,), "belief": (experts, dim), "shared_error": (dim,)}
-        axes |= dict.fromkeys(padding.PER_EXPERT, (experts,))
-        return {name: x[(..., *axes.get(name, ()))] for name, x in samples.items()}
+        found = dict(samples)
+        for name in found.keys() & {"theta", "shared_error"}:
+            found[name] = found[name][..., dim]
+        for name in found.keys() & padding.PER_EXPERT:
+            found[name] = found[name][..., experts]
+        if "belief" in found:
+            found["belief"] = found["belief"][..., experts, dim]
+        return found
 
     @float64
     def peak(self, sample: Sites) -> tuple[np.ndarray, bool]:

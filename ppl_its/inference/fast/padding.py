@@ -88,10 +88,9 @@ def padded_choices(choices: Choices, sizes: Sizes) -> Choices:
     if sets > 1:
         sets = size_class(sets, per_doubling=8 if sizes.is_tight else 2)
     features = choices.features
-    if choices.features_change:
-        features = widened(features, blocks, sets)
-    elif features is not None:
-        features = widened(features, sizes.arms)
+    if features is not None:
+        lead = (blocks, sets) if choices.features_change else (sizes.arms,)
+        features = widened(features, *lead)
     counts = widened(choices.counts, blocks, sets, sizes.arms)
     if not sizes.experts:
         return replace(choices, counts=counts, features=features)

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
@@ -59,5 +60,5 @@ class TaskSums(Pulls):
     def log_likelihood(self, theta: Float[Array, "T d"], parameters: Parameters) -> Array:
         values = value(theta, self.actions).ravel()
         own = parameters.of_pulls(self.rows.noise_ratios)
-        total = self.family.log_likelihood(values, self.weights, self.sums, own).sum()
+        total = self.family.log_likelihood(values, jnp.asarray(self.weights), self.sums, own).sum()
         return total if self.scatter is None else total - self.scatter / 2 / parameters.noise_sd**2
