@@ -16,9 +16,8 @@ from scipy.special import log_softmax
 from scipy.stats import entropy, multivariate_normal, norm
 
 import ppl_its as its
-from ppl_its.inference.fast import any_parts
-from ppl_its.inference.fast.building import build_evidence, with_estimates
-from ppl_its.inference.fast.newton import Point
+from ppl_its import Point
+from ppl_its.inference.targets import target_of, with_estimates
 from ppl_its.problem import Problem
 from ppl_its.runtime import linalg
 
@@ -75,7 +74,7 @@ def mixed_problem(kind):
 @pytest.mark.slow
 def test_the_frames_density_is_the_plain_models(kind):
     problem = mixed_problem(kind)
-    evidence = build_evidence(Problem.of(*problem))
+    evidence = its.evidence(*problem)
 
     def plain_sites(z, frame):
         if not evidence.inferred:
@@ -107,21 +106,23 @@ def test_the_frames_density_is_the_plain_models(kind):
 def test_the_collapsed_route_is_the_general_one(kind):
     bandit, demos, history = mixed_problem("clicks" if kind == "counts" else kind)
     bandit = bandit.replace(reward="poisson") if kind == "counts" else bandit
-    evidence = build_evidence(Problem.of(bandit, demos, history))
+    evidence = its.evidence(bandit, demos, history)
     rng = np.random.default_rng(1)
     point = Point(rng.normal(size=2), rng.normal(size=(len(demos), 2)))
+    general = target_of(Problem.of(bandit, demos, history), fast=False)
 
     @jax.jit
-    def both(evidence):
-        parameters = evidence.typical
-        sites, density = any_parts.at_point(evidence.model, point, parameters)
-        return evidence.log_joint(point, parameters), density + evidence._log_likelihood(
-            sites, parameters
-        )
+    def both(evidence, general):
+        sample = evidence.sample(point, evidence.typical)
+        closed_form = evidence.log_joint(point, evidence.typical)
+        closed_form -= evidence.log_prior_at(point, evidence.typical)
+        densities = evidence.log_density(sample), general.log_density(sample)
+        return closed_form, general.log_likelihood(sample), *densities
 
-    collapsed, program = map(float, both(evidence))
-    # For the expert at λ = 0, only the collapsed route has a constant.
-    assert collapsed == pytest.approx(program - np.log(demos[2].available.sum(1)).sum(), rel=1e-12)
+    closed_form, rows, fast_density, general_density = map(float, both(evidence, general))
+    # For the expert at λ = 0, only the closed form has a constant.
+    assert closed_form == pytest.approx(rows - np.log(demos[2].available.sum(1)).sum(), rel=1e-12)
+    assert fast_density == pytest.approx(general_density, rel=1e-12)
 
 
 @pytest.mark.parametrize("kind", ["crowd", "contextual parts"])
@@ -145,7 +146,7 @@ def test_the_general_frames_density_is_the_plain_models(kind):
             its.Expert(choice=parts.careless),
         ]
     demos = [replace(log, expert=expert) for log, expert in zip(demos, experts, strict=True)]
-    evidence = build_evidence(Problem.of(bandit, demos, history))
+    evidence = its.evidence(bandit, demos, history)
     model = evidence.model
 
     def plain_sites(z, frame):
@@ -203,14 +204,14 @@ def test_the_density_of_a_sample_is_equation_3_1():
         + log_softmax(3 * bandit.actions @ belief)[demos.arms.astype(int)].sum()
         + norm.logpdf(rewards, bandit.actions[arms] @ theta).sum()
     )
-    evidence = build_evidence(Problem.of(bandit, demos, history))
+    evidence = its.evidence(bandit, demos, history)
     found = jax.jit(its.Evidence.log_density)(evidence, {"theta": theta, "belief": belief[None]})
     assert found == pytest.approx(expected, rel=1e-12)
 
 
 @pytest.mark.parametrize("kind", ["fixed", "contextual clicks"])
 def test_the_newton_step_uses_the_true_gradient_and_hessian(kind):
-    evidence = build_evidence(Problem.of(*mixed_problem(kind)))
+    evidence = its.evidence(*mixed_problem(kind))
     rng = np.random.default_rng(2)
     flat, unravel = ravel_pytree(Point(rng.normal(size=2), rng.normal(size=(3, 2))))
 
@@ -241,7 +242,7 @@ def test_rewards_far_from_zero_lose_no_precision():
     rng = np.random.default_rng(4)
     arms, noise = rng.integers(2, size=1000), rng.normal(size=1000)
     history = its.History(arms, 1e9 + noise)
-    rewards = build_evidence(Problem.of(its.Bandit.independent(2), None, history)).rewards
+    rewards = its.evidence(its.Bandit.independent(2), None, history).rewards
     assert rewards.residual_squares(np.full(2, 1e9)) == pytest.approx(noise @ noise, rel=1e-6)
 
 

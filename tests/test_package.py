@@ -18,8 +18,8 @@ from ppl_its.runtime.cores import in_threads
 PACKAGE = Path(its.__file__).parent
 # A problem is checked against its family of rewards, so those come before the rest of the model.
 LAYERS = ["runtime", "model.parameters", "model.shapes", "model.parts", "model.rewards", "problem"]
-LAYERS += ["io", "model", "inference", "samplers", "posterior", "policies", "learner", "agent"]
-LAYERS += ["simulation", "laboratory", "evaluation", "report", "cli"]
+LAYERS += ["model", "inference", "samplers", "posterior", "policies", "learner", "simulation"]
+LAYERS += ["laboratory", "io", "agent", "evaluation", "report", "cli"]
 
 
 def imports():
@@ -52,6 +52,17 @@ def test_imports_point_backwards_and_have_no_cycle():
     graph = imports()
     assert [(a, b) for a in graph for b in graph[a] if layer(b) > layer(a)] == []
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)
+
+
+def test_only_the_routes_and_some_samplers_know_the_fast_route():
+    inside = "ppl_its.inference.fast"
+    users = {
+        name.removeprefix("ppl_its.")
+        for name, imported in imports().items()
+        if not name.startswith(inside) and any(x.startswith(inside) for x in imported)
+    }
+    others = {name for name in users if not name.startswith("samplers.")}
+    assert others == {"inference.targets", "inference.estimates"}
 
 
 def test_no_class_name_stands_twice():

@@ -9,11 +9,8 @@ from numpyro import handlers
 from numpyro.infer.util import log_density
 
 import ppl_its as its
-from ppl_its.inference.fast.building import build_evidence
-from ppl_its.inference.fast.newton import Point
 from ppl_its.model.rewards import NAMES
 from ppl_its.model.running import parameters_of
-from ppl_its.problem import Problem
 
 import cases
 
@@ -72,11 +69,11 @@ def test_every_family_is_tried():
 def test_both_routes_have_one_density(family, kind):
     arguments = problem(family, kind)
     with jax.enable_x64(True):
-        evidence = build_evidence(Problem.of(*arguments))
+        evidence = its.evidence(*arguments)
         trace = handlers.trace(handlers.seed(its.numpyro_model, 0)).get_trace(*arguments)
         sites = {k: x["value"] for k, x in trace.items() if x["type"] != "plate"}
         errors = [sites[f"error_{j}"] for j in range(len(arguments[1]))]
-        point = Point(sites["theta"], jnp.stack([*errors, *sites.get("shared_error", ())]))
+        point = its.Point(sites["theta"], jnp.stack([*errors, *sites.get("shared_error", ())]))
         parameters, prior = parameters_of(evidence.model, sites)
         fast = prior + evidence.log_joint(point, parameters)
         if (ratios := arguments[0].noise_ratios) is not None:  # The sums leave out this constant.

@@ -9,13 +9,14 @@ import pytest
 from jax.flatten_util import ravel_pytree
 from numpyro.infer.util import log_density
 from scipy.special import softmax
+from scipy.stats import norm
 
 import ppl_its as its
-from ppl_its.inference.fast import task_statistics
-from ppl_its.inference.fast.task_building import build_task_evidence
-from ppl_its.inference.fast.task_learning import learn_frame
-from ppl_its.model.records import attenuation, competence
-from ppl_its.problem import Problem
+from ppl_its.inference.fast import task_frame
+from ppl_its.model.tasks import attenuation, competence
+from ppl_its.runtime import index
+
+import parts
 
 DEFAULT = its.Expert(bias=None, lapse=None, habit=None)
 # Each expert has tasks with several choices and with one, and nobody chose in the task "e".
@@ -75,28 +76,34 @@ def contexts(rng):
     return bandit, demos, None
 
 
+def with_parts(rng):
+    bandit = its.Bandit.independent(3, prior=parts.sparse, reward=parts.heavy)
+    experts = [its.Expert(choice=parts.careless), its.Expert(belief=parts.hazy), DEFAULT]
+    return bandit, logs(experts, rng, lambda n: rng.normal(size=n)), None
+
+
 def by_expert(sample, evidence):
     """The sites as `numpyro_model` names them."""
-    model, sites = evidence.model, dict(sample)
-    for cohort in (*model.experts, *model.groups):
+    model = evidence.model
+    cohorts = (*model.experts, *model.groups)
+    stacked = {"beta", "lam", "belief", *(name for x in cohorts for name in x.centres)}
+    sites = {name: x for name, x in sample.items() if name not in stacked}
+    for cohort in cohorts:
         sites |= {f"{k}_{j}": sample[k][j] for k in cohort.centres for j in cohort.members}
-    for j in range(model.num_experts):
-        sites[f"lean_{j}"] = sample["lean"][j]
-        sites[f"error_{j}"] = sample["error"][np.flatnonzero(evidence.repeated.expert.at == j)]
-    return {
-        k: x
-        for k, x in sites.items()
-        if k not in ("beta", "lam", "lapse", "bias", "habit", "signal", "surplus")
-    }
+    for cohort in model.beliefs.cohorts:
+        sites |= {f"belief_{at}": sample["belief"][at] for at in cohort.members}
+    return sites
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("case", "few"), [(defaults, 0), (known, 10_000), (contexts, 0)])
+@pytest.mark.parametrize(
+    ("case", "few"), [(defaults, 0), (known, 10_000), (contexts, 0), (with_parts, 10_000)]
+)
 def test_the_density_is_numpyros(case, few, monkeypatch):
-    monkeypatch.setattr(task_statistics, "_FEW_ENTRIES", few)  # Both kinds of `Index`.
+    monkeypatch.setattr(index, "FEW_ENTRIES", few)  # Both ways of taking rows.
     arguments = case(np.random.default_rng(0))
     with jax.enable_x64(True):
-        evidence = build_task_evidence(Problem.of(*arguments, across_tasks=True))
+        evidence = its.evidence(*arguments)
 
         @jax.jit
         def both(key, sign):
@@ -111,6 +118,29 @@ def test_the_density_is_numpyros(case, few, monkeypatch):
             np.testing.assert_allclose(ours, theirs, rtol=1e-9)
 
 
+def test_the_likelihood_is_that_of_the_manual():
+    """Ann chooses twice in the task a and once in b, and Bob once in b."""
+    expert = its.Expert(beta=2.0, lam=1.5, bias=0.5, habit=0.4, lapse=0.1)
+    demos = [
+        its.Demonstrations([0, 2, 1], [0.3, None, -1.0], expert=expert, tasks=list("aab")),
+        its.Demonstrations([2], expert=replace(expert, bias=0.25), tasks="b"),
+    ]
+    rng = np.random.default_rng(0)
+    shapes = {"theta": (2, 3), "common": (3,), "shared_error": (2, 3), "lean": (2, 3)}
+    sample = {name: rng.normal(size=x) for name, x in (shapes | {"error": (1, 3)}).items()}
+    theta, shared, lean = sample["theta"], sample["shared_error"], 0.4 * sample["lean"]
+    blur = 1 / np.sqrt(1 + 6 * (2 / 1.5 / np.pi) ** 2)
+    repeated = theta[0] + 0.5 * shared[0] + lean[0] + sample["error"][0] / 1.5
+    lone = blur * (theta[1] + np.outer([0.5, 0.25], shared[1]) + lean)
+    chances = 0.9 * softmax(2 * np.array([repeated, repeated, *lone]), axis=1) + 0.1 / 3
+    expected = np.log(chances[range(4), [0, 2, 1, 2]]).sum()
+    expected += norm.logpdf([0.3, -1.0], [theta[0, 0], theta[1, 1]]).sum()
+    with jax.enable_x64(True):
+        evidence = its.evidence(its.Bandit.independent(3, common_share=0.2), demos)
+        found = jax.jit(type(evidence).log_likelihood)(evidence, sample)
+    assert float(found) == pytest.approx(expected, rel=1e-12)
+
+
 @pytest.mark.slow
 def test_a_frame_is_a_change_of_variables_whatever_it_has_learned():
     rng = np.random.default_rng(1)
@@ -119,8 +149,8 @@ def test_a_frame_is_a_change_of_variables_whatever_it_has_learned():
     demos = [replace(log, expert=DEFAULT) for log in demos]
     history = replace(history, tasks=list("dda"))
     with jax.enable_x64(True):
-        evidence = build_task_evidence(Problem.of(bandit, demos, history, across_tasks=True))
-        shapes = jax.eval_shape(lambda: learn_frame(None, evidence))
+        evidence = its.evidence(bandit, demos, history)
+        shapes = jax.eval_shape(lambda: task_frame.learn(evidence))
         frame = jax.tree.map(lambda x: rng.uniform(0.1, 0.6, x.shape), shapes)
 
         def sites(z):
@@ -162,9 +192,7 @@ def test_the_evidence_grows_with_the_rows_and_not_with_experts_times_tasks():
             its.Demonstrations(own % 3, own / 7, expert=DEFAULT, tasks=own // 4)
             for own in (rows[rows // 2 % experts == j] for j in range(experts))
         ]
-        evidence = build_task_evidence(
-            Problem.of(its.Bandit.independent(3), demos, across_tasks=True)
-        )
+        evidence = its.evidence(its.Bandit.independent(3), demos)
         return sum(np.size(x) for x in jax.tree.leaves(evidence))
 
     assert numbers(1000, 100) < 10.1 * numbers(100, 10)
