@@ -112,6 +112,11 @@ class Target(ABC):
     is_whole: ClassVar[bool] = False  # whether it is a user's whole model
 
     @property
+    def has_factors(self) -> bool:
+        """Whether its density has terms that are neither a prior nor a likelihood of data."""
+        return False
+
+    @property
     def user_model(self) -> Callable[..., None] | None:
         """The function that was given as `model=`, if one was."""
         return None

@@ -141,6 +141,10 @@ class WholeTarget(GeneralTarget):
         return ("a model of your own",)
 
     @property
+    def has_factors(self) -> bool:
+        return self.whole.has_factors
+
+    @property
     def user_model(self) -> Model:
         return self.whole.model
 

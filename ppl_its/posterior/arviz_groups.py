@@ -1,34 +1,32 @@
-"""The arrays behind ArviZ's groups, for the package's program and for a user's whole model.
+"""The arrays behind ArviZ's groups. Every value in them belongs to the draw at its position.
 
 Each group is a dict by site. Draws have one leading axis; the export splits it into chains.
 """
 
-import re
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from jax import Array, random
+from jaxtyping import Float
 
-from ppl_its.inference.fast.choice_counts import count_choices
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.model_target import ModelEvidence, observed_sites, trace_sites
-from ppl_its.model import running
-from ppl_its.model.handlers import prior_terms
-from ppl_its.model.spec import ModelSpec, Sample
+from ppl_its.errors import InputError
+from ppl_its.inference.target import Target
+from ppl_its.inference.values import Values
+from ppl_its.model.spec import Sample
 from ppl_its.posterior import predictive
-from ppl_its.posterior.lapse_cases import summed_out
-from ppl_its.posterior.predictive import gathered, over_draws
-from ppl_its.posterior.uninformative_experts import with_blind_beliefs
+from ppl_its.posterior.carrying import Lasting
+from ppl_its.posterior.predictive import Arrays
 from ppl_its.problem import Problem, limits
-from ppl_its.runtime.seeds import as_key, key_words
+from ppl_its.runtime.mapping import gathered
 
-Arrays = dict[str, np.ndarray]
-Groups = dict[str, Arrays]
+if TYPE_CHECKING:
+    from ppl_its.posterior.result import Posterior
 
 PRIOR_DRAWS = 1000
 # Past this many numbers in a group (200 MB), the pointwise groups are made only on request.
 HUGE = 25_000_000
+# Across tasks, the errors are standardised noise, and the two others give β and λ.
+_HIDDEN_IN_TASKS = ("error", "shared_error", "signal", "surplus")
+
 _ON_REQUEST = (
     "log_likelihood and the predictive groups are left out; to_arviz(pointwise=True) makes them."
 )
@@ -36,60 +34,157 @@ _COUNTED = (
     "The decisions are too many to write out, so constant_data has each row's count, and "
     "log_likelihood and the predictive groups are left out."
 )
+_NO_BELIEFS = "The sampler gave no beliefs, so the choices have no pointwise groups."
+_NO_ERRORS = (
+    "The draws of each belief's error were too many to keep, so the choices have no pointwise "
+    "groups; fit with fewer draws."
+)
 
 
-def program_groups(
-    problem: Problem, evidence: Evidence, samples: Arrays, wanted: bool | None, seed: int
-) -> tuple[Groups, list[str]]:
-    """The groups beside the posterior, and notes on what they leave out."""
-    model, rng = evidence.model, np.random.default_rng(seed)
-    total, notes, rows = len(samples["theta"]), [], problem.rows
-    needed = {name: samples[name] for name in ("theta", *model.inferred)}
-    groups = {
-        "prior": predictive.prior_draws(model, rng, min(total, PRIOR_DRAWS)),
-        "log_prior": _top_level(gathered(over_draws(_prior_terms, None, needed, model))),
-        "observed_data": {},
-    }
-    observed = groups["observed_data"]
-    if any(map(len, problem.chosen)):
-        observed["choices"] = np.concatenate(problem.chosen)
-    if len(rows.arms):
-        kind = np.int32 if model.family.is_rate else int if model.family.is_whole else float
-        observed["rewards"] = rows.rewards.astype(kind)
-    if (more := round(float(evidence.rewards.count)) - rows.size) > 0:
-        notes.append(f"{more:,} more rewards are in the posterior, but were not kept row by row.")
-    slow = total * evidence.choices.counts.size > 20 * HUGE
-    if not _make_pointwise(wanted, total, observed, slow=slow):
-        return groups, [*notes, _COUNTED if problem.is_counted else _ON_REQUEST]
-    if "choices" in observed and "belief" not in samples:
-        notes.append("The sampler gave no beliefs, so the choices have no pointwise groups.")
-    counted = count_choices(problem)
+class Groups(NamedTuple):
+    arrays: dict[str, Arrays]  # by group and by site
+    notes: list[str]  # on what they leave out
+    problem: Problem  # with the rows that they have
 
-    def pointwise(draws: Arrays) -> tuple[Arrays, ...]:
-        found = {}
-        if "choices" in observed and "belief" in draws:
-            found["choices"] = predictive.choices(model, counted, observed["choices"], draws, rng)
-        if "rewards" in observed:
-            found["rewards"] = predictive.rewards(model, problem.bandit, rows, draws, rng)
-        return tuple({name: both[at] for name, both in found.items()} for at in range(2))
 
-    if "choices" in observed:
-        samples, doubts = with_blind_beliefs(problem, model, samples, seed)
+def groups_of_fit(posterior: "Posterior", wanted: bool | None) -> Groups:
+    """`wanted` says whether to make the pointwise groups. None leaves that to their size."""
+    target = posterior.target
+    draws = posterior.draws
+    stats = {"sample_stats": _of_the_kept_draws(posterior.stats)}
+    if not draws.keys() >= set(target.inferred):
+        note = "The draws lack some sites, so they have no other groups."
+        shown = {"posterior": _with_arm_means(posterior.problem, target, draws)}
+        return Groups(shown | stats, [note], posterior.problem)
+
+    problem, reason = _pointwise_rows(posterior, wanted)
+    notes = _about_the_density(problem, target)
+    if reason is None:
+        draws, doubts = posterior.complete_draws
         notes += doubts
-    groups["log_likelihood"], groups["posterior_predictive"] = pointwise(samples)
-    if "lapse" in samples and "choices" in groups["log_likelihood"]:
-        groups["log_likelihood"] |= summed_out(
-            problem, groups["log_likelihood"]["choices"], samples["lapse"], rng
+    rng = np.random.default_rng(posterior.seed)
+    groups = {"posterior": _shown(problem, target, draws), **stats}
+    groups["log_prior"] = _top_level(gathered(predictive.mapped(_prior_terms, None, draws, target)))
+    groups["observed_data"] = _observed(problem, target)
+    try:
+        count = min(len(draws["theta"]), PRIOR_DRAWS)
+        prior = predictive.completed(target, {}, rng, count, sites={*draws, "belief"})
+        prior = {name: x for name, x in prior.items() if x.size}
+        groups["prior"] = _shown(problem, target, prior)
+    except NotImplementedError:
+        prior = None
+        notes.append("The prior cannot be sampled, so there are no prior groups.")
+    if reason is not None:
+        return Groups(groups, [*notes, reason], problem)
+
+    if problem.decisions.num_rows and not (target.is_whole or target.predicts_choices(draws)):
+        notes.append(_NO_BELIEFS if problem.tasks is None else _NO_ERRORS)
+    data = (problem.decisions, problem.rows)
+    try:
+        terms, replicas = predictive.predictions(target, draws, *data, rng)
+    except NotImplementedError:
+        groups["log_likelihood"] = predictive.log_likelihoods(target, draws, *data)
+        notes.append("The observed sites cannot be sampled, so there are no predictive groups.")
+        return Groups(groups, notes, problem)
+    groups["log_likelihood"] = terms
+    groups["posterior_predictive"] = _compact(target, replicas)
+    if prior is not None:
+        groups["prior_predictive"] = _compact(
+            target, predictive.replicas(target, prior, *data, rng)
         )
-    groups["prior_predictive"] = pointwise(groups["prior"])[1]
-    return groups, notes
+    return Groups(groups, notes, problem)
 
 
-def _prior_terms(_: None, sample: Sample, model: ModelSpec) -> Sample:
-    return running.prior_terms(model, sample)
+def _of_the_kept_draws(stats: Arrays) -> Arrays:
+    """A weighted sampler's statistics are those of the draws as it made them, before resampling."""
+    if "source_draw" in stats:
+        source = stats["source_draw"]
+        stats = {name: np.take_along_axis(x, source, 1) for name, x in stats.items()}
+        stats["source_draw"] = source
+    return {name: x.ravel() for name, x in stats.items()}
 
 
-def _top_level(terms: Arrays) -> Arrays:
+def _pointwise_rows(posterior: "Posterior", wanted: bool | None) -> tuple[Problem, str | None]:
+    """The problem with a row for each observation, and any reason not to make pointwise groups."""
+    problem, target = posterior.problem, posterior.target
+    try:
+        written = problem.written_out()
+    except InputError:
+        if wanted:
+            raise
+        return problem, _COUNTED
+
+    def size(problem: Problem) -> int:
+        return sum(x.size for x in target.observed(problem).values())
+
+    if size(written) != size(problem):  # A whole model may keep the rows as it was given them.
+        problem = written
+    count = len(posterior.values)
+    if wanted:
+        what = "draws × rows in a pointwise group"
+        advice = "fit with fewer draws, or a sample of the log"
+        limits.within(count * size(problem), 2 * limits.MAX_CELLS, what, advice)
+    elif wanted is not None or count * size(problem) > HUGE:
+        return problem, _ON_REQUEST
+    elif count * len(problem.decisions.sets()[0]) * problem.width > 20 * HUGE:
+        return problem, _ON_REQUEST  # They would be slow to make.
+    return problem, None
+
+
+def _about_the_density(problem: Problem, target: Target) -> list[str]:
+    notes = []
+    if target.has_factors:
+        notes.append("The model's factors are in the posterior, and in no other group.")
+    if (more := round(float(target.rewards.count)) - problem.rows.size) > 0:
+        notes.append(f"{more:,} more rewards are in the posterior, but were not kept row by row.")
+    return notes
+
+
+def _shown(problem: Problem, target: Target, draws: Arrays) -> Arrays:
+    """The sites as a user reads them."""
+    draws = _with_arm_means(problem, target, draws)
+    if target.is_whole:
+        return draws
+    if problem.tasks is None:
+        # Beliefs at λ = 0 stand apart, since they are there only beside the pointwise groups.
+        return draws | {"blind_belief": draws["belief"]} if "belief" in draws else draws
+    if target.model.has_habits:
+        draws = draws | {"lean": np.asarray(Lasting.of(target, draws).leans)}
+    return {name: x for name, x in draws.items() if name not in _HIDDEN_IN_TASKS}
+
+
+def _with_arm_means(problem: Problem, target: Target, draws: Arrays) -> Arrays:
+    """With the arms' mean rewards, where they differ from θ."""
+    bandit = problem.bandit
+    values = Values(target, draws)
+    if "arm_mean" in draws or bandit.actions is None:
+        return draws
+    if len(values) * problem.num_tasks * len(bandit.actions) > HUGE:
+        return draws
+    means = values.means(bandit.options)
+    is_theta = bandit.is_independent and np.array_equal(means, values.theta)
+    return draws if is_theta else draws | {"arm_mean": means}
+
+
+def _observed(problem: Problem, target: Target) -> Arrays:
+    observed = target.observed(problem)
+    if "rewards" in observed and target.model.family.is_whole and not target.is_whole:
+        observed["rewards"] = observed["rewards"].astype(int)
+    return _compact(target, observed)
+
+
+def _compact(target: Target, data: Arrays) -> Arrays:
+    """With clicks in half the memory."""
+    if "rewards" in data and target.model.family.is_rate and not target.is_whole:
+        return data | {"rewards": data["rewards"].astype(np.int32)}
+    return data
+
+
+def _prior_terms(_: None, sample: Sample, target: Target) -> Sample:
+    return target.prior_terms(sample)
+
+
+def _top_level(terms: dict[str, Float[np.ndarray, "n ... 2"]]) -> Arrays:
     """The log priors that depend on no other site, from `prior_terms` at each draw.
 
     Prior sensitivity raises `log_prior` to a power. Doing that to the lower levels of a hierarchy
@@ -97,71 +192,8 @@ def _top_level(terms: Arrays) -> Arrays:
     """
     found = {}
     for name, x in terms.items():
-        present = np.isfinite(x[..., 1]).all(0)
-        top = present & (x[..., 1] == x[:1, ..., 1]).all(0)
-        if top.any():
-            found[name] = np.where(top, x[..., 0], 0.0)
+        density, mark = x[..., 0], x[..., 1]
+        is_top = np.isfinite(mark).all(0) & (mark == mark[:1]).all(0)
+        if is_top.any():
+            found[name] = np.where(is_top, density, 0.0)
     return found
-
-
-def own_model_groups(
-    evidence: ModelEvidence, samples: Arrays, wanted: bool | None, seed: int
-) -> tuple[Groups, list[str]]:
-    """The same for a user's model, by tracing it."""
-    total, notes, function = len(samples["theta"]), [], evidence.whole.function
-    if evidence.whole.has_factors:
-        notes.append("The model's factors are in the posterior, and in no other group.")
-    observed = dict(evidence.whole.observed)
-    rows = _make_pointwise(wanted, total, observed)
-    notes += [_ON_REQUEST] * (not rows)
-    words = key_words(np.random.default_rng(seed), total)
-    cells = 1 + rows * evidence.dim * sum(x.size for x in observed.values())
-
-    def traced(replicate: bool, draws: tuple) -> Any:
-        return gathered(over_draws(_model_groups, (function, rows, replicate), draws, cells=cells))
-
-    try:
-        found = traced(True, (words, samples))
-    except NotImplementedError:
-        found = traced(False, (words, samples))
-        notes.append("The observed sites cannot be sampled, so there are no predictive groups.")
-    groups = {
-        "observed_data": observed,
-        "log_prior": _top_level(found["log_prior"]),
-        "log_likelihood": found["log_likelihood"],
-        "posterior_predictive": found["replica"],
-    }
-    try:
-        prior = traced(bool(found["replica"]), (words[:PRIOR_DRAWS], {}))
-    except NotImplementedError:
-        return groups, [*notes, "The prior cannot be sampled, so there are no prior groups."]
-    return groups | {"prior": prior["sites"], "prior_predictive": prior["replica"]}, notes
-
-
-def _model_groups(
-    settings: tuple[Callable[[], None], bool, bool], draw: tuple[Array, Sample]
-) -> Any:
-    """At one draw of a user's model. Sites that the draw lacks come from the prior."""
-    (function, rows, replicate), key = settings, as_key(draw[0])
-    sites = trace_sites(function, draw[1], random.fold_in(key, 0))
-    found: dict[str, Sample] = {"sites": {}, "log_prior": {}, "log_likelihood": {}, "replica": {}}
-    for name, site in sites.items():
-        if not site.get("is_observed"):
-            found["sites"][name] = site["value"]
-            # The beliefs' errors are standard normal only because they were standardised.
-            if site["type"] == "sample" and not re.fullmatch(r"error_\d+|shared_error", name):
-                found["log_prior"][name] = prior_terms(site)
-    for number, (name, site) in enumerate(observed_sites(sites).items() if rows else (), 1):
-        density = found["log_likelihood"][name] = site["fn"].log_prob(site["value"])
-        if replicate:
-            expanded = site["fn"].expand(density.shape)
-            found["replica"][name] = expanded.sample(random.fold_in(key, number))
-    return found
-
-
-def _make_pointwise(wanted: bool | None, draws: int, observed: Arrays, slow: bool = False) -> bool:
-    cells = draws * sum(x.size for x in observed.values())
-    if wanted:
-        advice = "fit with fewer draws, or a sample of the log"
-        limits.within(cells, 2 * limits.MAX_CELLS, "draws × rows in a pointwise group", advice)
-    return (cells <= HUGE and not slow) if wanted is None else bool(wanted)

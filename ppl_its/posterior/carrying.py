@@ -1,155 +1,210 @@
-"""From a fit of several tasks to the priors of one more.
+"""From a fit of several tasks to the experts' habits, and to the priors of one more task.
 
 Each posterior is passed on apart from the others, as a storable distribution like it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jaxtyping import Float
 from scipy.special import ndtri
 
-from ppl_its.inference.fast.task_evidence import TaskEvidence
+from ppl_its.errors import InputError
+from ppl_its.inference.target import Target
+from ppl_its.model import running, tasks
 from ppl_its.model.assembly import build_model, follows_prior
-from ppl_its.model.handlers import Supply
-from ppl_its.model.hyperpriors import draw_parameters
+from ppl_its.model.hyperpriors import draw_parameters, people
+from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec, Sample
-from ppl_its.posterior import task_tables
-from ppl_its.posterior.predictive import gathered, over_draws
-from ppl_its.posterior.task_tables import parameter
+from ppl_its.model.supply import Supply
 from ppl_its.problem import Bandit, Expert, Problem, checks
 from ppl_its.problem.expert import DEFAULT_TRUST, groups_of
 from ppl_its.problem.names import POLICY
 from ppl_its.problem.serialising import describe_expert
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import MAX_DENSE
+from ppl_its.runtime.mapping import gathered, over_draws
 from ppl_its.runtime.seeds import as_key, key_words
 
-Arrays = Mapping[str, np.ndarray]
 # A record bounds an error only from above, so its posterior is skewed. That side is the one kept.
 _WORST = 0.1
+
+
+class Lasting(NamedTuple):
+    """What holds in every task, at each of n draws."""
+
+    parameters: Parameters
+    mean: Float[AnyArray, "n d"]  # of the tasks' θ
+    level_sd: Float[AnyArray, " n"]  # of a task's level
+    leans: Float[AnyArray, "n J d"]  # what each expert adds to θ
+    slopes: Float[AnyArray, "n J"]  # how far a lone choice's logits follow what they believe
+
+    @classmethod
+    def of(cls, target: Target, draws: Mapping[str, np.ndarray]) -> "Lasting":
+        if target.is_whole:
+            raise InputError(
+                "only a whole model's own sites say what its tasks share; read them in `samples`"
+            )
+        model = replace(target.model, visits=None)
+        names = draws.keys() & {*model.parameter_sites, "common", "lean"}
+        needed = {name: draws[name] for name in names} | {"theta": draws["theta"][:, 0]}
+        cells = model.dim * (1 + model.num_experts)
+        return gathered(over_draws(_lasting, None, needed, model, cells=cells))
+
+
+def _lasting(_: None, sample: Sample, model: ModelSpec) -> Lasting:
+    parameters = running.parameters_of(model, sample)[0]
+    mean = model.prior_mean + parameters.prior_mean
+    if model.has_task_means:
+        mean = model.prior_mean + tasks.common_mean(model, parameters, sample["common"])
+    leans = jnp.zeros((model.num_experts, model.dim)) if model.lean is None else model.lean
+    if model.has_habits:
+        leans += tasks.leans(model, parameters, sample["lean"])
+    experts = people(model, parameters)
+    blur = tasks.attenuation(experts.beta * experts.error_scale, model.option_variances[:, 2])
+    slopes = jnp.where(experts.lam > 0, experts.beta * blur, 0.0)
+    return Lasting(parameters, mean, tasks.scales_of(parameters).task_level, leans, slopes)
+
+
+class _Traits(NamedTuple):
+    """Draws of what one expert is like."""
+
+    beta: Float[AnyArray, " n"]
+    lam: Float[AnyArray, " n"]
+    lapse: Float[AnyArray, " n"]
+    bias: Float[AnyArray, " n"]
+    doubt: Float[AnyArray, " n"]  # about their lean, as a variance. It counts as error.
 
 
 class CarryOver:
     """The prior of a new task, and what is known of those who may choose in it."""
 
-    def __init__(self, problem: Problem, evidence: TaskEvidence, samples: Arrays) -> None:
-        self.problem, self.model, self.samples = problem, evidence.model, samples
-        model, self.scale = self.model, parameter(evidence.model, samples, "prior_scale")
-        share = parameter(model, samples, "common_share")
-        common = (self.scale * np.sqrt(share / (1 - share)))[:, None] * samples["common"]
-        self.shifts = parameter(model, samples, "prior_mean")[:, None] + common @ model.prior_root.T
-        level = evidence.level @ model.prior_whitener.T
+    def __init__(self, problem: Problem, target: Target, draws: Mapping[str, np.ndarray]) -> None:
+        self.problem = problem
+        self.model = target.model
+        self.draws = draws
+        self.lasting = Lasting.of(target, draws)
+        self.scale = np.asarray(self.lasting.parameters.prior_scale)
+        level = self.model.beliefs.level @ self.model.prior_whitener.T
         self.level = level / (np.linalg.norm(level) or 1.0)
         # An inferred λ and a bias are relative to the prior's sd, which is this in the new task.
+        common = self.lasting.mean - self.lasting.parameters.prior_mean[:, None]
         self.unit = np.sqrt(np.mean(self.scale**2) + self._seen(common - common.mean(0)).mean())
 
     def bandit(self) -> Bandit:
-        old, samples, changes = self.problem.bandit, self.samples, dict[str, Any]()
-        cov, level = np.mean(self.scale**2), self.scale * samples.get("level_spread", 0.0)
+        """A prior that is a user's function stays, and its parameters start afresh."""
+        old = self.problem.bandit
+        if "noise_sd" in self.draws:
+            old = old.replace(noise_sd=_log_normal(self.draws["noise_sd"]))
+        if old.prior is not None:
+            return old
+        means = np.asarray(self.lasting.mean)
+        gaps = means - means.mean(0)
         if old.dim > MAX_DENSE:
-            cov = cov * old.prior_cov.diagonal() + self.shifts.var(0) + np.mean(level**2)
+            cov = np.mean(self.scale**2) * old.prior_cov.diagonal() + gaps.var(0)
         else:
-            gaps = self.shifts - self.shifts.mean(0)
-            cov = cov * old.prior_cov + gaps.T @ gaps / len(gaps) + np.mean(level**2)
-        changes["prior_scale"] = float(self.unit)
+            cov = np.mean(self.scale**2) * old.prior_cov + gaps.T @ gaps / len(gaps)
+        cov = cov + np.mean(self.lasting.level_sd**2)
+        scale: float | dist.Distribution = float(self.unit)
         if checks.is_prior(old.prior_scale):
             doubt = np.log(self.scale).std()
-            changes["prior_scale"] = dist.LogNormal(
-                float(np.log(self.unit) - doubt**2), float(doubt)
-            )
-        if "noise_sd" in samples:
-            changes["noise_sd"] = _log_normal(samples["noise_sd"])
-        mean = self.model.prior_mean + self.shifts.mean(0)
-        return old.replace(prior_mean=mean, prior_cov=cov / self.unit**2, **changes)
+            scale = dist.LogNormal(float(np.log(self.unit) - doubt**2), float(doubt))
+        return old.replace(
+            prior_mean=means.mean(0), prior_cov=cov / self.unit**2, prior_scale=scale
+        )
 
-    def experts(self) -> dict[Any, Expert]:
-        model, samples, problem = self.model, self.samples, self.problem
-        leans, found = task_tables.leans(model, samples), {}
-        traits = {name: parameter(model, samples, name) for name in ("beta", "lam", "lapse")}
-        for j, (name, expert) in enumerate(zip(problem.expert_names, problem.experts, strict=True)):
-            own = {trait: x[:, j] for trait, x in traits.items()}
+    def experts(self) -> dict[Hashable, Expert]:
+        parameters = self.lasting.parameters
+        found = {}
+        for j, name in enumerate(self.problem.expert_names):
+            expert = self.problem.demos[j].expert
+            beta = parameters.beta[:, j]
+            leans = self.lasting.leans[:, j]
             # Choices show β times the lean, so a draw tells of the lean as far as its β is large.
-            weights = own["beta"] ** 2 + 1e-300
-            lean = np.average(leans[:, j], 0, weights)
-            gaps = (leans[:, j] - lean) @ model.prior_whitener.T
-            expert = replace(expert, lean=lean) if lean.any() else expert
-            found[name] = self._carried(expert, own, self._seen(gaps), self._bias(expert))
+            lean = np.average(leans, 0, beta**2 + 1e-300)
+            if lean.any():
+                expert = replace(expert, lean=lean)
+            bias = self._bias(expert)
+            traits = _Traits(
+                beta=beta,
+                lam=parameters.lam[:, j],
+                lapse=parameters.lapse[:, j],
+                bias=np.zeros_like(beta) if bias is None else bias,
+                doubt=self._seen(leans - lean),
+            )
+            found[name] = self._carried(expert, traits)
         found.pop(POLICY, None)
         return found
 
     def newcomer(self, seed: int) -> Expert:
         """Like the fitted experts if they were all given alike, and else like a log's default."""
         problem, model = self.problem, self.model
-        people = [
-            x
-            for x, name in zip(problem.experts, problem.expert_names, strict=True)
-            if name != POLICY
-        ]
-        alike = len({repr(describe_expert(replace(x, group=None))) for x in people}) == 1
-        expert = people[0] if alike else Expert(bias=None, lapse=None, habit=None)
-        expert = replace(
-            expert, group=people[0].group if len({x.group for x in people}) == 1 else None
-        )
+        known = [log.expert for log in problem.demos if log.name != POLICY]
+        kinds = {repr(describe_expert(replace(x, group=None))) for x in known}
+        groups = {x.group for x in known}
+        expert = known[0] if len(kinds) == 1 else Expert(bias=None, lapse=None, habit=None)
+        expert = replace(expert, group=groups.pop() if len(groups) == 1 else None)
+
         # Two of them, since a lone expert has no population.
         pair = build_model(
             problem.bandit, [expert] * 2, [0, 0], model.width, num_tasks=model.num_tasks
         )
         variances = np.asarray(model.option_variances).max(0, initial=0.0)
-        twice: Any = np.tile(variances, (2, 1))
-        pair = replace(pair, option_variances=twice)
-        sizes = {name: x.shape for name, x in pair.shared.centres.items()}
-        given = {k: x for k, x in self.samples.items() if sizes.get(k) == x.shape[1:]}
+        pair = replace(pair, option_variances=np.tile(variances, (2, 1)))
+        given = {name: self.draws[name] for name in pair.shared.centres if name in self.draws}
         if (bias := self._bias(expert)) is not None and pair.num_groups:
             given["bias"] = bias[:, None]
         words = key_words(np.random.default_rng(seed), len(self.scale))
-        own = gathered(over_draws(_drawn_from_population, None, (words, given), pair))
-        habits = (self.scale * own["habit"]) ** 2
-        return self._carried(expert, own, habits, own["bias"] if bias is None else bias)
+        traits = gathered(over_draws(_from_the_population, None, (words, given), pair))
+        return self._carried(expert, traits)
 
-    def _bias(self, expert: Expert) -> np.ndarray | None:
+    def _bias(self, expert: Expert) -> Float[AnyArray, " n"] | None:
         """The draws of their group's, if the fit has that group."""
         groups = list(groups_of(self.problem.experts))
         if expert.group not in groups:
             return None
-        return parameter(self.model, self.samples, "bias")[:, groups.index(expert.group)]
+        return self.lasting.parameters.bias[:, groups.index(expert.group)]
 
-    def _carried(self, expert: Expert, own: Arrays, doubt: np.ndarray, bias: Any) -> Expert:
-        """The `doubt` about their lean, as a variance in each draw, counts as error."""
-        changes: dict[str, Any] = {"habit": 0.0, "trust": DEFAULT_TRUST}
+    def _carried(self, expert: Expert, traits: _Traits) -> Expert:
+        changes: dict[str, float | dist.Distribution] = {"habit": 0.0, "trust": DEFAULT_TRUST}
         sureness = 1.0  # of β's sign. Doubt about it also counts as error.
         if not isinstance(expert.beta, float):
-            changes["beta"] = _one_sign(own["beta"])
-            sureness = max(abs(np.sign(own["beta"]).mean()), 0.05)
+            changes["beta"] = _one_sign(traits.beta)
+            sureness = max(abs(np.sign(traits.beta).mean()), 0.05)
         if follows_prior(expert):
-            error = np.sqrt((self.scale / own["lam"]) ** 2 + doubt)
+            error = np.sqrt((self.scale / traits.lam) ** 2 + traits.doubt)
             changes["lam"] = _log_normal(sureness * self.unit / error, _WORST)
-        elif not isinstance(expert.lam, float):
-            changes["lam"] = _log_normal(sureness * own["lam"], _WORST)
+        elif expert.belief is None and not isinstance(expert.lam, float):
+            changes["lam"] = _log_normal(sureness * traits.lam, _WORST)
         if isinstance(expert.bias, float):
             changes["bias"] = float(expert.bias * np.median(self.scale) / self.unit)
         else:
-            changes["bias"] = _log_normal(bias * self.scale / self.unit, 1 - _WORST)
+            changes["bias"] = _log_normal(traits.bias * self.scale / self.unit, 1 - _WORST)
         if not isinstance(expert.lapse, float):
-            changes["lapse"] = _beta(own["lapse"])
+            changes["lapse"] = _beta(traits.lapse)
         return replace(expert, **changes)
 
-    def _seen(self, gaps: np.ndarray) -> np.ndarray:
-        """(n,): the mean square of whitened gaps (n, d), without the level that no choice shows."""
-        squares = (gaps**2).sum(1) - (gaps @ self.level) ** 2
+    def _seen(self, gaps: Float[AnyArray, "n d"]) -> Float[np.ndarray, " n"]:
+        """The mean square of the gaps in the prior's sds, less the level that no choice shows."""
+        whitened = gaps @ self.model.prior_whitener.T
+        squares = (whitened**2).sum(1) - (whitened @ self.level) ** 2
         return squares.clip(0) / max(1.0, self.model.dim - self.level @ self.level)
 
 
-def _drawn_from_population(_: None, draw: tuple[Array, Sample], pair: ModelSpec) -> Sample:
-    with Supply(given=draw[1], key=as_key(draw[0])):
-        found = draw_parameters(pair)
-    own = {name: getattr(found, name)[0] for name in ("beta", "lam", "lapse")}
-    return own | {"bias": found.bias.sum(), "habit": found.personal.get("habit", 0 * found.beta)[0]}
+def _from_the_population(_: None, draw: tuple[Array, Sample], pair: ModelSpec) -> _Traits:
+    words, given = draw
+    with Supply(given=given, key=as_key(words)):
+        drawn = draw_parameters(pair)
+    doubt = tasks.scales_of(drawn).lean[0] ** 2
+    return _Traits(drawn.beta[0], drawn.lam[0], drawn.lapse[0], drawn.bias.sum(), doubt)
 
 
-def _log_normal(draws: np.ndarray, tail: float | None = None) -> Any:
+def _log_normal(draws: Float[AnyArray, " n"], tail: float | None = None) -> dist.LogNormal:
     """With the draws' median, and their spread or else their quantile `tail`."""
     logs = np.log(draws)
     centre = np.median(logs)
@@ -157,15 +212,16 @@ def _log_normal(draws: np.ndarray, tail: float | None = None) -> Any:
     return dist.LogNormal(float(centre), max(float(sd), 1e-3))
 
 
-def _one_sign(draws: np.ndarray) -> Any:
+def _one_sign(draws: Float[AnyArray, " n"]) -> dist.Distribution:
     """β with its likelier sign. A chain could not cross between the two."""
-    if (draws < 0).mean() <= 0.5:
+    negative = draws[draws < 0]
+    if len(negative) <= len(draws) / 2:
         return _log_normal(draws[draws > 0])
-    size = float(-np.median(own := draws[draws < 0]))
-    return dist.Normal(-size, float(np.clip(own.std(), size / 1000, size / 4)))
+    size = float(-np.median(negative))
+    return dist.Normal(-size, float(np.clip(negative.std(), size / 1000, size / 4)))
 
 
-def _beta(draws: np.ndarray) -> Any:
+def _beta(draws: Float[AnyArray, " n"]) -> dist.Beta:
     """Neither of its parameters is under 1, where its density would have no bound."""
     mean = float(draws.mean())
     size = max(mean * (1 - mean) / max(float(draws.var()), 1e-12) - 1, 1 / min(mean, 1 - mean))

@@ -1,19 +1,13 @@
 """Rewards that plainly contradict the prior or the noise sd, as dollars do N(0, I)."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-import jax
 import numpy as np
+from jaxtyping import Float
 from scipy.special import betaln, chdtr, chdtrc
 
-from ppl_its.inference.fast.armwise_frame import fit_parabola
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.fast.newton import find_mode
-from ppl_its.inference.fast.padding import more_experts, padded
-from ppl_its.inference.fast.reward_statistics import GaussianRewards, equilibrated
-from ppl_its.runtime.compiling import compiled, float64, to_numpy
-from ppl_its.runtime.diagonal import Diagonal, spectrum
+from ppl_its.inference.rewards_alone import RewardsAlone, fit_rewards
+from ppl_its.inference.target import Target
+from ppl_its.model.rewards.family import Fitted
+from ppl_its.model.spec import ModelSpec
 
 # A conflict must be both this unlikely and this large a factor in sd, so that neither bad luck in
 # a small log nor a slight misfit in a huge one raises it.
@@ -22,122 +16,105 @@ _FACTOR = 2.0
 NO_NOISE = "The rewards have no noise"
 
 
-class Summary(NamedTuple):
-    """The evidence at one value of the parameters."""
-
-    parameters: Any
-    greediness: Any  # (J,)
-    # The rewards' log-likelihood as a parabola, fitted at the mode that they give alone.
-    theta: Any
-    slope: Any
-    gram: Any  # a `Diagonal` where the arms are separable
-
-
-@float64
-def summarise(evidence: Evidence, sample: Mapping[str, np.ndarray] | None = None) -> Summary:
-    """At the parameters in `sample`, or at their prior medians."""
-    sized, personal = padded(evidence), ("beta", "lam", "lapse")
-    count, dim = evidence.model.num_experts, evidence.dim
-    if sample is not None:
-        sample = {name: x for name, x in sample.items() if name != "shared_error"}
-        own = {name: sample[name] for name in personal if name in sample}
-        sample |= more_experts(own, sized.model.num_experts - count)
-    found = to_numpy(compiled(_summary, None, sized, sample)(sized, sample))
-    parameters = found.parameters._replace(
-        **{name: getattr(found.parameters, name)[:count] for name in personal}
-    )
-    parabola = jax.tree.map(lambda x: x[(slice(dim),) * x.ndim], found[2:])
-    return Summary(parameters, found.greediness[:count], *parabola)
+def find_conflicts(target: Target, alone: RewardsAlone | None = None) -> list[str]:
+    """Sentences of warning. By default the rewards are fitted at the parameters' prior medians."""
+    alone = alone or fit_rewards(target)
+    if alone is None:
+        return []
+    model = target.model
+    found = []
+    if model.family.is_conjugate:
+        found += _with_the_noise(model, alone, float(target.rewards.count))
+    if model.prior is None:  # A part may have any tails.
+        found += _with_the_prior(model, alone)
+    return found
 
 
-def _summary(_: None, evidence: Evidence, sample: Any) -> Summary:
-    parameters = evidence.typical if sample is None else evidence.parameters(sample)
-    if evidence.is_separable:
-        theta, slope, bends = fit_parabola(evidence, parameters)[:3]
-        return Summary(parameters, evidence.greediness(parameters), theta, slope, Diagonal(bends))
-    sketch = evidence.approximate_conditional(parameters)
-    theta = sketch.centre.theta
-    if sketch.rewards is not None:
-        theta = find_mode(sketch.without_experts(), tolerance=1e-4).point.theta
-    rewards = evidence.outcomes(parameters).expand(theta)
-    return Summary(parameters, evidence.greediness(parameters), theta, *rewards)
-
-
-def find_conflicts(evidence: Evidence, summary: Summary) -> tuple[str, ...]:
-    """Sentences of warning."""
-    model, parameters, found = evidence.model, summary.parameters, []
-    if not evidence.rewards.count:
-        return ()
-    if isinstance(evidence.rewards, GaussianRewards):
-        found += _noise_conflict(evidence, parameters)
-    if model.prior is not None:  # A part may have any tails.
-        return tuple(found)
-    root, gram = jax.tree.map(lambda x: parameters.prior_scale * x, model.prior_root), summary.gram
-    gap = summary.theta - np.asarray(model.prior_mean) - parameters.prior_mean
-    slope = summary.slope + gram @ gap
-
+def _with_the_prior(model: ModelSpec, alone: RewardsAlone) -> list[str]:
     # Under the prior, the slope along each direction that the rewards see has a known variance.
-    values, vectors = spectrum(root.T @ gram @ root)
-    seen = values > 1e-12 * values.max()
-    scores = (slope @ root @ vectors)[seen] ** 2 / (values * (1 + values))[seen]
+    curvatures, basis = alone.directions()
+    seen = curvatures > 1e-12 * curvatures.max()
+    slopes = alone.slope_at(alone.prior_mean) @ basis
+    scores = slopes[seen] ** 2 / (curvatures * (1 + curvatures))[seen]
     if seen.any() and too_large(scores.sum(), seen.sum()) and _beyond_picking(scores, len(seen)):
-        found.append(
+        return [
             f"The rewards contradict the prior: they lie {np.sqrt(scores.mean()):.3g} sds from "
             f"what it expects. Give prior_mean and prior_cov in {model.family.unit}, or infer "
             "prior_mean and prior_scale."
-        )
-    return tuple(found)
+        ]
+    return []
 
 
-def _beyond_picking(scores: np.ndarray, dim: int) -> bool:
+def _beyond_picking(scores: Float[np.ndarray, " n"], dim: int) -> bool:
     """Whether no pick of so many directions among `dim` should score this high.
 
     Experts and agents play the best arms, and the best of thousands lie far out in the prior.
     """
-    count, mean = len(scores), scores.mean()
+    count = len(scores)
+    mean = scores.mean()
     log_picks = -np.log(dim + 1) - betaln(count + 1, dim - count + 1)
     return bool(count / 2 * (mean - 1 - np.log(mean)) > log_picks)  # Chernoff's bound
 
 
-def _noise_conflict(evidence: Evidence, parameters: Any) -> list[str]:
-    rewards, noise_sd = jax.tree.map(np.asarray, evidence.rewards), float(parameters.noise_sd)
-    values, vectors = equilibrated(rewards.products)
-    seen = values > 1e-11
-    explained = ((rewards.moment @ vectors)[seen] ** 2 / values[seen]).sum()
-    freedom = float(rewards.count - seen.sum())
-    squares = max(float(rewards.sum_squares - explained), 0.0)
+def _with_the_noise(model: ModelSpec, alone: RewardsAlone, count: float) -> list[str]:
+    noise_sd = float(alone.parameters.noise_sd)
+    best = alone.least_squares()
+    explained = noise_sd**2 * ((alone.slope @ best.root) ** 2).sum()
+    squares = max(alone.squares - explained, 0.0)
+    freedom = count - best.rank
+    # Rounding leaves a little, in proportion to the rewards' size.
+    size = noise_sd**2 * (best.theta @ alone.gram @ best.theta)
+    if freedom < 3 or squares > 1e-13 * alone.squares + 1e-24 * size:
+        return _with_the_scatter(model, noise_sd, squares, freedom)
+
+    is_inferred = "noise_sd" in model.shared.centres
+    spread = noise_sd * np.sqrt(alone.directions()[0].sum() / count)  # of a·θ, under the prior
+    is_served = _has_floor(model) if is_inferred else noise_sd <= spread / 20
+    if is_served:
+        return []
+    return [
+        f"{NO_NOISE}: the same pull always paid the same. A noise sd of 0 cannot be "
+        f"{'inferred' if is_inferred else 'sampled'}, so give a small one, such as "
+        f"noise_sd={spread / 100:.1g}."
+    ]
+
+
+def residual_conflicts(model: ModelSpec, fitted: Fitted) -> list[str]:
+    """With the noise sd, for rewards that have no fit alone."""
+    if not model.family.is_conjugate:
+        return []
+    noise_sd = float(fitted.parameters.noise_sd)
+    ratios = 1.0 if fitted.noise_ratios is None else fitted.noise_ratios
+    squares = (((fitted.rewards - fitted.value) / ratios) ** 2).sum()
+    leverage = fitted.variance / (noise_sd * ratios) ** 2
+    return _with_the_scatter(model, noise_sd, squares, (1 - leverage).sum())
+
+
+def _with_the_scatter(
+    model: ModelSpec, noise_sd: float, squares: float, freedom: float
+) -> list[str]:
+    """Between the noise sd and the residuals' sum of `squares`."""
     if freedom < 1:
         return []
-    inferred, root = "noise_sd" in evidence.inferred, evidence.model.prior_root
-    variance = (root.T @ rewards.products @ root).diagonal().sum() / rewards.count
-    spread = parameters.prior_scale * np.sqrt(variance)
-    # Rounding leaves a little, in proportion to the rewards' size.
-    size = rewards.origin @ rewards.products @ rewards.origin
-    if freedom >= 3 and squares <= 1e-13 * rewards.sum_squares + 1e-24 * size:
-        if _has_floor(evidence) if inferred else noise_sd <= spread / 20:
-            return []
-        return [
-            f"{NO_NOISE}: the same pull always paid the same. A noise sd of 0 cannot be "
-            f"{'inferred' if inferred else 'sampled'}, so give a small one, such as "
-            f"noise_sd={spread / 100:.1g}."
-        ]
     score = squares / noise_sd**2
     too_small = chdtr(freedom, score) < _P_VALUE and score < freedom / _FACTOR**2
-    too_small = too_small and not (
-        inferred and _has_floor(evidence)
-    )  # That is what a floor is for.
-    if not (too_small or too_large(score, freedom)):
+    # Keeping the noise sd above the scatter is what a floor is for.
+    if not (too_large(score, freedom) or (too_small and not _has_floor(model))):
         return []
-    advice = "Widen its prior." if inferred else "Give noise_sd in the rewards' units, or infer it."
+    advice = "Give noise_sd in the rewards' units, or infer it."
+    if "noise_sd" in model.shared.centres:
+        advice = "Widen its prior."
     return [
         f"The rewards contradict noise_sd = {noise_sd:.3g}: they scatter with an sd of "
         f"{np.sqrt(squares / freedom):.3g}. {advice}"
     ]
 
 
-def _has_floor(evidence: Evidence) -> bool:
-    """Whether the prior of the noise sd keeps it away from 0."""
-    support = evidence.model.shared.priors["noise_sd"].distribution().support
+def _has_floor(model: ModelSpec) -> bool:
+    """Whether the noise sd has a prior that keeps it away from 0."""
+    if "noise_sd" not in model.shared.priors:
+        return False
+    support = model.shared.priors["noise_sd"].distribution().support
     return bool(getattr(support, "lower_bound", 0) > 0)
 
 

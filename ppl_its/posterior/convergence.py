@@ -7,6 +7,7 @@ And with it or with NumPyro's, checking a crowd's beliefs would take longer than
 import functools
 
 import numpy as np
+from jaxtyping import Float
 from scipy import fft
 from scipy.special import ndtri
 
@@ -17,48 +18,54 @@ MIN_DRAWS = 8
 _AT_ONCE = 16  # quantities, whose arrays then stay in the processor's cache
 
 
-def convergence(draws: np.ndarray) -> np.ndarray:
-    """(3, n): R-hat, bulk ESS and tail ESS of draws of shape (chain, draw, n).
+def convergence(draws: Float[np.ndarray, "chain draw n"]) -> Float[np.ndarray, "3 n"]:
+    """Each quantity's R-hat, bulk ESS and tail ESS.
 
     One chain is judged by its two halves. A quantity that never changes gives NaN.
     """
     if draws.shape[1] < MIN_DRAWS:
         return np.full((3, draws.shape[2]), np.nan)
     pieces = [draws[..., at : at + _AT_ONCE] for at in range(0, draws.shape[2], _AT_ONCE)]
-    found = (in_threads if len(pieces) > 4 else map)(_convergence, pieces)
-    return np.concatenate(list(found), axis=1)
+    run = in_threads if len(pieces) > 4 else map
+    return np.concatenate(list(run(_convergence, pieces)), axis=1)
 
 
-def standard_errors(draws: np.ndarray) -> np.ndarray:
-    """The Monte Carlo error of the mean of draws (chain, draw, ...), each entry of which varies."""
+def standard_errors(draws: Float[np.ndarray, "chain draw ..."]) -> np.ndarray:
+    """The Monte Carlo error of the mean of each entry, all of which must vary."""
     return draws.std((0, 1), ddof=1) / np.sqrt(_ess(np.moveaxis(draws, (0, 1), (-2, -1))))
 
 
-def _convergence(draws: np.ndarray) -> np.ndarray:
-    half, by_quantity = draws.shape[1] // 2, np.moveaxis(draws, 2, 0)
+def _convergence(draws: Float[np.ndarray, "chain draw n"]) -> Float[np.ndarray, "3 n"]:
+    half = draws.shape[1] // 2
+    by_quantity = np.moveaxis(draws, 2, 0)
     split = np.concatenate([by_quantity[..., :half], by_quantity[..., -half:]], axis=1)
     flat = np.ascontiguousarray(split).reshape(len(split), -1)
-    bulk, ordered = _normal_scores(flat)
+    scores, ordered = _normal_scores(flat)
     count = flat.shape[1]
-    low, high = (ordered[:, int(level * (count - 1)), None] for level in (0.05, 0.95))
+    low = ordered[:, int(0.05 * (count - 1)), None]
+    high = ordered[:, int(0.95 * (count - 1)), None]
     median = ordered[:, (count - 1) // 2 : count // 2 + 1].mean(1, keepdims=True)
-    folded = _normal_scores(np.abs(flat - median))[0].reshape(split.shape)
-    series = np.stack([bulk, flat <= low, flat <= high], dtype=np.float32).reshape(3, *split.shape)
     with np.errstate(invalid="ignore", divide="ignore"):
-        within, total = _variances(np.stack([series[0], folded]))
-        ess = _ess(series)
-        return np.stack([np.fmax(*np.sqrt(total / within)), ess[0], np.fmin(ess[1], ess[2])])
+        folded = _normal_scores(np.abs(flat - median))[0]
+        within, total = _variances(np.stack([scores, folded]).reshape(2, *split.shape))
+        rhat = np.fmax(*np.sqrt(total / within))
+        series = np.stack([scores, flat <= low, flat <= high], dtype=np.float32)
+        bulk, *tails = _ess(series.reshape(3, *split.shape))
+    return np.stack([rhat, bulk, np.fmin(*tails)])
 
 
-def _variances(chains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Within the chains (..., chain, draw), and the estimate of the posterior's."""
-    count, within = chains.shape[-1], chains.var(-1, ddof=1).mean(-1, dtype=float)
-    return within, within * (count - 1) / count + chains.mean(-1).var(-1, ddof=1, dtype=float)
+def _variances(chains: Float[np.ndarray, "... chain draw"]) -> tuple[np.ndarray, np.ndarray]:
+    """Within the chains, and the estimate of the posterior's."""
+    count = chains.shape[-1]
+    within = chains.var(-1, ddof=1).mean(-1, dtype=float)
+    between = chains.mean(-1).var(-1, ddof=1, dtype=float)
+    return within, within * (count - 1) / count + between
 
 
-def _ess(chains: np.ndarray) -> np.ndarray:
+def _ess(chains: Float[np.ndarray, "... chain draw"]) -> np.ndarray:
     """By Geyer's initial monotone sequence."""
-    length, size = chains.shape[-1], chains.shape[-2] * chains.shape[-1]
+    length = chains.shape[-1]
+    size = chains.shape[-2] * length
     padded = fft.next_fast_len(2 * length, real=True)
     spectra = fft.rfft(chains - chains.mean(-1, keepdims=True), padded)
     power = (spectra.real**2 + spectra.imag**2).mean(-2)
@@ -72,7 +79,7 @@ def _ess(chains: np.ndarray) -> np.ndarray:
     return size / np.maximum(2 * (pairs[..., 0] + later.sum(-1)) - 1, 1 / np.log10(size))
 
 
-def _normal_scores(flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _normal_scores(flat: Float[np.ndarray, "n draws"]) -> tuple[np.ndarray, np.ndarray]:
     """Of each row's ranks, where ties share their mean rank; and the rows in order."""
     count = flat.shape[1]
     order = (flat.argsort(1) + count * np.arange(len(flat))[:, None]).ravel()

@@ -1,105 +1,176 @@
 """What draws say about the experts."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
 
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.model_target import ModelEvidence
-from ppl_its.model.arm_values import Values
+from ppl_its.inference.target import Target
+from ppl_its.inference.values import Values
+from ppl_its.posterior import predictive
 from ppl_its.posterior.gains import gains
 from ppl_its.posterior.preferences import Crowd
-from ppl_its.posterior.prob_picks_best import picks_best
-from ppl_its.posterior.tables import ends, spread
+from ppl_its.posterior.tables import at_decisions, ends, spread
 from ppl_its.problem import Problem
 from ppl_its.problem.expert import groups_of
+from ppl_its.runtime.mapping import CELLS
 
 # A label needs this much certainty that the gain is above a half (good), under a quarter (poor),
 # or under a half though above nothing (fair).
 _SURE = 0.8
 # With fewer decisions than this, a label would describe the crowd or the prior, not the expert.
-_FEWEST = 4
-_COLUMNS = ["decisions", "beta", "beta_low", "beta_high", "lam", "lam_low", "lam_high"]
-_COLUMNS += ["prob_picks_best", "gain", "gain_low", "gain_high", "guide"]
+_FEWEST_DECISIONS = 4
+_DRAWS_FOR_GAINS = 500
+# For the chance of picking the best.
+_FEWEST_DRAWS = 200
+_MOST_DECISIONS = 200
 
 
 def expert_table(
     problem: Problem,
-    evidence: Evidence | ModelEvidence,
-    samples: Mapping[str, np.ndarray],
+    target: Target,
+    draws: Mapping[str, np.ndarray],
     values: Values,
     interval: float,
 ) -> pd.DataFrame:
-    """From draws (n, ...)."""
-    chances = picks_best(problem, evidence, samples, values)
-    all_gains = gains(problem, _standards(problem, evidence, samples, values))
-    return competence_table(problem, samples, chances, all_gains, interval)
+    """See `Posterior.experts`."""
+    levels = [0.5, *ends(interval)]
+    columns: dict[str, object] = {"decisions": [log.size for log in problem.demos]}
+    if problem.tasks is not None:
+        columns["tasks"] = [len(tasks) for tasks in _tasks_visited(problem)]
+    beta = _quantiles(problem, draws, "beta", levels)
+    columns |= _named("beta", beta)
+    columns |= _named("lam", _quantiles(problem, draws, "lam", levels))
+    columns["prob_picks_best"] = _picks_best(problem, target, draws, values)
+
+    gain = np.full((len(levels), len(problem.demos)), np.nan)
+    guides = ["unclear"] * len(problem.demos)
+    for j, own in gains(problem, _standards(problem, target, draws, values)).items():
+        gain[:, j] = np.quantile(own, levels)
+        if problem.demos[j].size >= _FEWEST_DECISIONS:
+            guides[j] = _guide(own)
+    columns |= _named("gain", gain)
+    columns["guide"] = guides
+
+    for name in ("bias", "lapse") if problem.tasks is None else ("bias", "lapse", "habit"):
+        if any(vars(expert)[name] != 0 for expert in problem.experts):
+            columns |= _named(name, _quantiles(problem, draws, name, levels))
+    if problem.tasks is not None:
+        betas = draws["beta"] if np.shape(draws.get("beta"))[1:] == beta.shape[1:] else beta[:1]
+        columns["prob_contrary"] = (betas < 0).mean(0)
+    return pd.DataFrame(columns, pd.Index(problem.expert_names, name="expert"))
 
 
-def competence_table(
-    problem: Problem,
-    samples: Mapping[str, np.ndarray],
-    chances: np.ndarray,
-    all_gains: Mapping[int, np.ndarray],
-    interval: float,
-) -> pd.DataFrame:
-    """Given each expert's chance of picking the best, and draws of each gain that is known."""
-    levels, rows = [0.5, *ends(interval)], []
-    group_of = {
-        j: g for g, members in enumerate(groups_of(problem.experts).values()) for j in members
-    }
-    extra = ["bias", "lapse", *["habit"] * (problem.tasks is not None)]
-    extra = [k for k in extra if any(getattr(x, k) != 0 for x in problem.experts)]
-    for j, log in enumerate(problem.demos):
-        row: dict[str, Any] = {"decisions": log.size, "prob_picks_best": chances[j]}
-        for name in ("beta", "lam", *extra):
-            given, column = getattr(log.expert, name), group_of.get(j) if name == "bias" else j
-            draws = np.array([given if isinstance(given, float) else np.nan])
-            if name in samples and (name in ("beta", "lam") or not isinstance(given, float)):
-                draws = samples[name][:, column]
-            row |= _named(name, np.quantile(draws, levels, method="nearest"))
-        if log.expert.belief is not None:
-            row |= _named("lam", [np.nan] * 3)
-        row |= _named("gain", [np.nan] * 3) | {"guide": "unclear"}
-        if j in all_gains:
-            row |= _guide(all_gains[j], levels, log.size)
-        rows.append(row)
-    columns = _COLUMNS + [column for name in extra for column in _named(name, levels)]
-    return pd.DataFrame(rows, pd.Index(problem.expert_names, name="expert"), columns)
+def has_rewards(problem: Problem, target: Target) -> bool:
+    """An agent keeps its own rewards only in its target."""
+    return bool(len(problem.rows.arms) or target.rewards.count)
 
 
-def has_rewards(problem: Problem, evidence: Evidence | ModelEvidence) -> bool:
-    """An agent's own rewards are only in its evidence, and a user's model has only the rows."""
-    return bool(
-        len(problem.rows.arms) or (isinstance(evidence, Evidence) and evidence.rewards.count)
-    )
+def _quantiles(
+    problem: Problem, draws: Mapping[str, np.ndarray], name: str, levels: list[float]
+) -> Float[np.ndarray, "levels J"]:
+    """Of one parameter of each expert. NaN where they have none, or a whole model does not say."""
+    experts = problem.experts
+    column_of = dict(enumerate(range(len(experts))))
+    if name == "bias":
+        groups = groups_of(experts).values()
+        column_of = {j: group for group, members in enumerate(groups) for j in members}
+    has_draws = np.shape(draws.get(name))[1:] == (len(set(column_of.values())),)
+    found = np.full((len(levels), len(experts)), np.nan)
+    for j, expert in enumerate(experts):
+        given = vars(expert)[name]
+        if name == "lam" and expert.belief is not None:
+            continue
+        # A whole model may give β or λ a value of its own, in place of the log's.
+        if has_draws and (name in ("beta", "lam") or not isinstance(given, float)):
+            found[:, j] = np.quantile(draws[name][:, column_of[j]], levels, method="nearest")
+        elif isinstance(given, float):
+            found[:, j] = given
+    return found
+
+
+def _named(name: str, points: Float[np.ndarray, "3 J"]) -> dict[str, np.ndarray]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), points, strict=True))
+
+
+def _guide(gain: Float[np.ndarray, " n"]) -> str:
+    low, high = np.quantile(gain, [1 - _SURE, _SURE])
+    if low > 0.5:
+        return "good"
+    if high < 0.25:
+        return "poor"
+    return "fair" if low > 0 and high < 0.5 else "unclear"
+
+
+def _tasks_visited(problem: Problem) -> list[Int[np.ndarray, " tasks"]]:
+    table = problem.decisions
+    return [np.unique(table.task[rows]) for rows in table.spans(len(problem.demos))]
 
 
 def _standards(
-    problem: Problem,
-    evidence: Evidence | ModelEvidence,
-    samples: Mapping[str, np.ndarray],
-    values: Values,
+    problem: Problem, target: Target, draws: Mapping[str, np.ndarray], values: Values
 ) -> Iterator[tuple[int, Values]]:
     """Each expert who can be rated, with the values to rate them by.
 
-    Without rewards θ only echoes the choices, so the standard is what the other experts prefer.
+    Without rewards θ only echoes the choices, so there must be others to be judged by. In one task
+    the standard is then what those prefer. Across tasks θ already weighs them by their records.
     """
-    kept, active = spread(len(values), 500), [j for j, x in enumerate(problem.demos) if len(x)]
-    if has_rewards(problem, evidence):
-        yield from dict.fromkeys(active, values[kept]).items()
-    elif crowd := Crowd.of(problem, {name: x[kept] for name, x in samples.items()}):
+    kept = spread(len(values), _DRAWS_FOR_GAINS)
+    some = values[kept]
+    active = [j for j, log in enumerate(problem.demos) if len(log)]
+    if not active or has_rewards(problem, target):
+        yield from ((j, some) for j in active)
+    elif problem.tasks is not None:
+        visited = _tasks_visited(problem)
+        visitors = np.bincount(np.concatenate(visited))
+        yield from ((j, some) for j in active if (visitors[visited[j]] > 1).any())
+    elif crowd := Crowd.of(problem, {name: x[kept] for name, x in draws.items()}):
         yield from ((j, crowd.values(without=j)) for j in active if crowd.can_judge(j))
 
 
-def _guide(draws: np.ndarray, levels: list[float], decisions: int) -> dict[str, Any]:
-    low, high, *points = np.quantile(draws, [1 - _SURE, _SURE, *levels])
-    labels = {"good": low > 0.5, "poor": high < 0.25, "fair": low > 0 and high < 0.5}
-    sure = (label for label, holds in labels.items() if holds and decisions >= _FEWEST)
-    return _named("gain", points) | {"guide": next(sure, "unclear")}
+def _picks_best(
+    problem: Problem, target: Target, draws: Mapping[str, np.ndarray], values: Values
+) -> Float[np.ndarray, " J"]:
+    """Averaged over the draws and over a spread of the decisions that each expert faced.
+
+    It is NaN where the draws or a user's whole model do not say how an expert chooses.
+    """
+    count = len(problem.demos)
+    unknown = np.full(count, np.nan)
+    if not any(map(len, problem.demos)):
+        return unknown
+    table = problem.decisions.take(_typical_rows(problem))
+    cells = table.num_rows * max(table.width, target.dim)
+    kept = spread(len(values), max(_FEWEST_DRAWS, CELLS // cells))
+    draws = {name: x[kept] for name, x in draws.items()}
+    if not target.predicts_choices(draws):
+        if problem.tasks is None:
+            return unknown
+        # The errors were too many to keep, so this is their chance with errors like those.
+        draws = predictive.completed(target, draws, np.random.default_rng(0), len(kept))
+
+    pieces, set_of = predictive.choice_tables(target, draws, table)
+    total = np.zeros(table.num_rows)
+    start = 0
+    for piece in pieces:
+        if piece is None:
+            return unknown
+        scores = at_decisions(Values.scores, values[kept[start : start + len(piece)]], table)
+        is_best = scores == scores.max(2, keepdims=True)
+        total += (np.exp(piece[:, set_of, : table.width]) * is_best).sum((0, 2))
+        start += len(piece)
+    weights = np.bincount(table.expert, table.weights, count)
+    chances = np.bincount(table.expert, table.weights * total / len(kept), count)
+    return chances / np.where(weights > 0, weights, np.nan)
 
 
-def _named(name: str, points: Any) -> dict[str, float]:
-    return dict(zip((name, f"{name}_low", f"{name}_high"), points, strict=True))
+def _typical_rows(problem: Problem) -> Int[np.ndarray, " N"]:
+    """Some of each expert's decisions. One is enough where they are all alike."""
+    count = len(problem.demos)
+    most = int(np.clip(5 * CELLS // (_FEWEST_DRAWS * problem.width * count), 5, _MOST_DECISIONS))
+    rows = []
+    for j, span in enumerate(problem.decisions.spans(count)):
+        differ = problem.tasks is not None or problem.options_change(j)
+        rows.append(span.start + spread(span.stop - span.start, most if differ else 1))
+    return np.concatenate(rows)

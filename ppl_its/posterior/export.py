@@ -1,28 +1,26 @@
 """A posterior as labelled groups for ArviZ. Only this module knows ArviZ's versions."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
+from jaxtyping import Bool
 
-from ppl_its.errors import InputError
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.model_target import ModelEvidence
-from ppl_its.model.arm_values import Values
-from ppl_its.model.priors import POPULATION
-from ppl_its.model.rewards.family import Family
-from ppl_its.posterior.arviz_groups import HUGE, Arrays, own_model_groups, program_groups
-from ppl_its.posterior.diagnostics import Diagnostics
+from ppl_its.posterior.arviz_groups import groups_of_fit
+from ppl_its.posterior.axes import DIMENSIONS, PER_EXPERT, axes_of
+from ppl_its.posterior.predictive import Arrays
+from ppl_its.posterior.tables import tasks_of_pulls
 from ppl_its.problem import Problem
-from ppl_its.problem.bandit import arm_labels, theta_labels
-from ppl_its.problem.expert import groups_of
+from ppl_its.problem.bandit import arm_labels
 from ppl_its.runtime.versions import library_versions
 
+if TYPE_CHECKING:
+    from ppl_its.posterior.result import Posterior
+
 FORMAT_VERSION = 1
-_PER_EXPERT = ("belief", "beta", "lam", "lapse")
+_OF_SITES = ("posterior", "prior", "log_prior")
 
 
 def to_arviz(tree: xr.DataTree) -> Any:
@@ -35,177 +33,144 @@ def to_arviz(tree: xr.DataTree) -> Any:
     return arviz.InferenceData(attrs=tree.attrs, **groups)
 
 
-def to_tree(
-    problem: Problem,
-    evidence: Evidence | ModelEvidence,
-    samples: Arrays,
-    stats: Arrays,
-    *,
-    family: Family,
-    sampler: str,
-    diagnostics: Diagnostics,
-    seed: int,
-    pointwise: bool | None = None,
-) -> xr.DataTree:
+def to_tree(posterior: "Posterior", pointwise: bool | None = None) -> xr.DataTree:
     """Every group, without ArviZ. Saved as NetCDF, it is read by both generations."""
-    chains, draws = samples["theta"].shape[:2]
-    if problem.is_counted and isinstance(evidence, Evidence):
-        try:  # ArviZ takes each row for one observation.
-            problem = problem.written_out()
-        except InputError:
-            if pointwise:
-                raise
-            pointwise = False
-    flat = {name: x.reshape(chains * draws, *x.shape[2:]) for name, x in samples.items()}
-    groups: dict[str, Arrays]
-    free: Arrays
-    if isinstance(evidence, Evidence) and not flat.keys() >= set(evidence.inferred):
-        groups, notes, free = {}, ["The draws lack some sites, so they have no other groups."], {}
-    elif isinstance(evidence, Evidence):
-        groups, notes = program_groups(problem, evidence, flat, pointwise, seed)
-        free = _free_entries(evidence)
-    else:
-        groups, notes = own_model_groups(evidence, flat, pointwise, seed)
-        groups = {name: _one_site_of_choices(problem, group) for name, group in groups.items()}
-        free = _varying_entries(problem, flat)
-    groups = {"posterior": flat} | groups
-    groups["sample_stats"] = {name: x.reshape(-1) for name, x in stats.items()}
-    attrs = attributes(problem, sampler, diagnostics, seed)
-    attrs |= {"notes": " ".join(notes)} if notes else {}
-
-    nodes = {"/": xr.Dataset(attrs=attrs)}
+    groups, notes, problem = groups_of_fit(posterior, pointwise)
+    free = _free_entries(posterior, groups["posterior"])
+    variables: dict[str, dict[str, xr.DataArray]] = {}
     for name, group in groups.items():
-        if name in ("posterior", "prior") and group and "arm_mean" not in group:
-            group = group | _arm_values(problem, Values.of(family, group))
-        if name in ("posterior", "prior", "log_prior"):
-            group = {site: x for site, x in group.items() if free.get(site, np.True_).any()}
-        lead = None if name == "observed_data" else 1 if name.startswith("prior") else chains
-        variables = {
-            str(site).replace("/", "_"): _labelled(problem, site, x, lead, free.get(site))
-            for site, x in group.items()
-            if x.size
-        }
-        if variables:
-            nodes[name] = xr.Dataset(variables, attrs=attrs)
-    if known := constants(problem):  # ArviZ 0.x drops an empty group, and 1.x keeps it.
+        chains = 1 if name.startswith("prior") else len(posterior.theta)
+        variables[name] = {}
+        for site, x in group.items():
+            own = free.get(site) if name in _OF_SITES else None
+            if x.size and (own is None or own.any()):
+                lead = None if name == "observed_data" else chains
+                variables[name][site] = _labelled(problem, site, x, lead, own)
+
+    names = _variable_names(variables)
+    for site, name in names.items():
+        if name != site:
+            notes.append(f"The site {site!r} is called {name!r} here.")
+    attrs = _attributes(posterior)
+    if notes:
+        attrs["notes"] = _text(" ".join(notes))
+    nodes = {"/": xr.Dataset(attrs=attrs)}
+    for name, group in variables.items():
+        if group:  # ArviZ 0.x drops an empty group, and 1.x keeps it.
+            nodes[name] = xr.Dataset({names[site]: x for site, x in group.items()}, attrs=attrs)
+    if known := _constants(problem):
         nodes["constant_data"] = known.assign_attrs(attrs)
     return xr.DataTree.from_dict(nodes)
 
 
-def attributes(
-    problem: Problem, sampler: str, diagnostics: Diagnostics, seed: int
-) -> dict[str, Any]:
-    return {
+def _variable_names(variables: dict[str, dict[str, xr.DataArray]]) -> dict[str, str]:
+    """By site. NetCDF allows no slash, and xarray takes a dimension's namesake for its labels."""
+    dimensions = {dim for group in variables.values() for x in group.values() for dim in x.dims}
+    reserved = {*DIMENSIONS, *dimensions}
+    sites = dict.fromkeys(site for group in variables.values() for site in group)
+    names: dict[str, str] = {}
+    for site in sites:
+        name = site.replace("/", "_")
+        while name in reserved or (name != site and name in sites):
+            name += "_"
+        reserved.add(name)
+        names[site] = name
+    return names
+
+
+def _attributes(posterior: "Posterior") -> dict[str, str | int]:
+    attrs: dict[str, str | int] = {
         "inference_library": "ppl_its",
         "inference_library_version": library_versions()["ppl_its"],
         **{f"{name}_version": number for name, number in library_versions().items()},
         "arviz_version": version("arviz"),
         "format_version": FORMAT_VERSION,
-        "sampler": sampler,
-        "approximate": int(diagnostics.approximate),  # NetCDF has no booleans.
-        "verdict": _text(diagnostics.verdict),
-        "seed": str(seed),
-        **({"costs": 1} if problem.bandit.costs else {}),
+        "sampler": posterior.sampler,
+        "approximate": int(posterior.approximate),  # NetCDF has no booleans.
+        "verdict": _text(posterior.diagnostics.verdict),
+        "seed": str(posterior.seed),
     }
+    if posterior.problem.bandit.costs:
+        attrs["costs"] = 1
+    return attrs
 
 
-def _free_entries(evidence: Evidence) -> Arrays:
-    """Which experts have a belief, and which experts or groups have each inferred parameter."""
-    model = evidence.model
-    names = {name for cohort in (*model.experts, *model.groups) for name in cohort.centres}
-    return {name: model.has(name) for name in names} | {"belief": np.asarray(model.fixed.lam) > 0}
+def _free_entries(posterior: "Posterior", draws: Arrays) -> dict[str, Bool[np.ndarray, "*J"]]:
+    """Whether a site is no constant, or for which of the experts or groups it is none."""
+    problem, model = posterior.problem, posterior.target.model
 
+    def varies(x: np.ndarray) -> np.ndarray:
+        return (x != x[:1]).any(0) & ~np.isnan(x).all(0)
 
-def _varying_entries(problem: Problem, samples: Arrays) -> Arrays:
-    """The same for a user's model, where only the draws can tell."""
     free = {}
-    for name, x in samples.items():
-        if name != "theta" and len(x) > 1:
-            varies = (x != x[:1]).any(0) & np.isfinite(x).all(0)
-            stacked = name in _PER_EXPERT and x.shape[1:2] == (len(problem.demos),)
-            free[name] = varies.reshape(len(varies), -1).any(1) if stacked else varies.any()
+    if posterior.target.is_whole:  # Only the draws can tell.
+        for name, x in draws.items():
+            if name != "theta" and len(x) > 1:
+                is_stacked = name in PER_EXPERT and x.shape[1:2] == (len(problem.demos),)
+                rows = varies(x).reshape(len(problem.demos) if is_stacked else 1, -1).any(1)
+                free[name] = rows if is_stacked else rows[0]
+    elif problem.tasks is None:  # Across tasks, every variable has a row for every expert.
+        names = {name for cohort in (*model.experts, *model.groups) for name in cohort.centres}
+        free = {name: model.has(name) for name in names}
+        free["belief"] = np.asarray(model.fixed.lam) > 0
+        free["blind_belief"] = np.zeros(len(problem.demos), bool)
+        if "blind_belief" in draws:
+            free["blind_belief"] = ~free["belief"] & varies(draws["blind_belief"]).any(-1)
     return free
 
 
-def _one_site_of_choices(problem: Problem, group: Arrays) -> Arrays:
-    """`likelihood` has a site for each expert, where the built-in groups have one for all."""
-    sizes = {f"choices_{j}": (len(log),) for j, log in enumerate(problem.demos) if len(log)}
-    found = {name: x.shape[-1:] for name, x in group.items() if re.fullmatch(r"choices_\d+", name)}
-    if not sizes or found != sizes or "choices" in group:
-        return group
-    rest = {name: x for name, x in group.items() if name not in sizes}
-    return {"choices": np.concatenate([group[name] for name in sizes], axis=-1)} | rest
-
-
-def _arm_values(problem: Problem, draws: Values) -> Arrays:
-    """The arms' mean rewards, where they differ from θ."""
-    bandit = problem.bandit
-    if bandit.actions is None or len(draws) * len(bandit.actions) > HUGE:
-        return {}
-    means = draws.means(draws.linear(bandit.actions))
-    return (
-        {} if bandit.is_independent and np.array_equal(means, draws.theta) else {"arm_mean": means}
-    )
-
-
 def _labelled(
-    problem: Problem, site: str, values: np.ndarray, chains: int | None, free: np.ndarray | None
+    problem: Problem,
+    site: str,
+    values: np.ndarray,
+    chains: int | None,
+    free: Bool[np.ndarray, "*J"] | None,
 ) -> xr.DataArray:
     """One site with its dimensions' names and labels. `chains` is None for data."""
-    bandit, coords = problem.bandit, dict[str, np.ndarray]()
+    coords = {}
     if chains is not None:
         values = values.reshape(chains, -1, *values.shape[1:])
         coords = {"chain": np.arange(chains), "draw": np.arange(values.shape[1])}
-    entry = ("arm" if bandit.is_independent else "feature", theta_labels(bandit))
-    expert = ("expert", problem.expert_names)
-    group = ("group", ["(none)" if x is None else x for x in groups_of(problem.experts)])
-    known: dict[str, list[tuple[str, Any]]] = {
-        "theta": [entry],
-        "arm_mean": [("arm", arm_labels(bandit, bandit.num_arms or 0))],
-        "belief": [expert, entry],
-        "beta": [expert],
-        "lam": [expert],
-        "lapse": [expert],
-        "bias": [group],
-        "shared_error": [group, entry],
-        "population": [("trait", POPULATION)],
-        "choices": [("decision", range(sum(map(len, problem.chosen))))],
-        "rewards": [("pull", range(len(problem.rows.arms)))],
-    }
-    axes = known.get(site, [expert] if free is not None and free.ndim else [])
-    for axis, size in enumerate(values.shape[len(coords) :]):
-        if axis < len(axes) and len(axes[axis][1]) == size:
-            coords[axes[axis][0]] = labels(axes[axis][1])
-        else:
-            coords[f"{site}_dim_{axis}".replace("/", "_")] = np.arange(size)
+    per_expert = free is not None and free.ndim > 0
+    for axis in axes_of(problem, site, values.shape[len(coords) :], per_expert=per_expert):
+        coords[axis.name] = labels(axis.labels)
     array = xr.DataArray(values, coords, list(coords))
     for owner in ("expert", "group"):
         if free is not None and owner in coords and not free.all():
             return array.isel({owner: free}).rename({owner: f"{site}_{owner}".replace("/", "_")})
-    return array.copy() if site in ("theta", *_PER_EXPERT) else array
+    return array.copy() if site in ("theta", *PER_EXPERT) else array
 
 
-def constants(problem: Problem) -> xr.Dataset:
+def _constants(problem: Problem) -> xr.Dataset:
     """Who made each decision and which arm gave each reward, as indices into the labels."""
-    bandit, sizes = problem.bandit, [len(log) for log in problem.demos]
-    variables, coords = {}, {}
+    bandit, rows = problem.bandit, problem.rows
+    sizes = [len(log) for log in problem.demos]
+    variables: dict[str, tuple[str, np.ndarray]] = {}
+    coords = {}
     if bandit.num_arms:
         coords["arm"] = labels(arm_labels(bandit, bandit.num_arms))
     if sum(sizes):
+        coords["expert"] = labels(problem.expert_names)
+        coords["decision"] = np.arange(sum(sizes))
         variables["expert_index"] = ("decision", np.repeat(np.arange(len(sizes)), sizes))
-        coords |= {"expert": labels(problem.expert_names), "decision": np.arange(sum(sizes))}
         if problem.is_counted:
             counts = np.concatenate([log.repeats for log in problem.demos])
             variables["decision_count"] = ("decision", counts)
-    if len(problem.rows.arms):
-        variables["arm_index"] = ("pull", problem.rows.arms)
-        if problem.rows.weights is not None:
-            variables["pull_count"] = ("pull", problem.rows.weights.astype(int))
-        coords["pull"] = np.arange(len(problem.rows.arms))
+    if len(rows.arms):
+        coords["pull"] = np.arange(len(rows.arms))
+        variables["arm_index"] = ("pull", rows.arms)
+        if rows.weights is not None:
+            variables["pull_count"] = ("pull", rows.weights.astype(int))
+    if problem.tasks is not None:
+        coords["task"] = labels(problem.tasks.names)
+        if sum(sizes):
+            variables["task_index"] = ("decision", problem.decisions.task.astype(int))
+        if len(rows.arms):
+            variables["pull_task_index"] = ("pull", tasks_of_pulls(problem))
     return xr.Dataset(variables, coords)
 
 
-def labels(names: Iterable[Any]) -> np.ndarray:
+def labels(names: Iterable[Hashable]) -> np.ndarray:
     """Labels that NetCDF can hold: numbers of one type, or else distinct text."""
     if isinstance(names, range):
         return np.arange(len(names))
@@ -216,5 +181,5 @@ def labels(names: Iterable[Any]) -> np.ndarray:
     return np.array(texts if len(set(texts)) == len(texts) else [repr(name) for name in names])
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return str(value).replace("\0", r"\x00").encode(errors="backslashreplace").decode()

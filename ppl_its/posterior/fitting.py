@@ -1,27 +1,27 @@
 """From a problem to a checked posterior."""
 
+import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from jax import Array
 
-from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.inference.fast.building import with_estimates
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.model_target import ModelEvidence, Whole
-from ppl_its.inference.numpyro_api import data_of, run_model
-from ppl_its.inference.targets import target_of
-from ppl_its.posterior.averages import about_arms
+from ppl_its.errors import InferenceWarning
+from ppl_its.inference.rewards_alone import RewardsAlone, fit_rewards
+from ppl_its.inference.target import Target
+from ppl_its.inference.targets import choose_route, with_estimates
+from ppl_its.inference.values import Values
+from ppl_its.model.spec import Sample
+from ppl_its.posterior import misfits
 from ppl_its.posterior.choice_share import weigh_sources
-from ppl_its.posterior.conflicts import NO_NOISE, find_conflicts, summarise
+from ppl_its.posterior.conflicts import NO_NOISE, find_conflicts, residual_conflicts
 from ppl_its.posterior.diagnostics import Diagnostics, diagnose
-from ppl_its.posterior.misfits import find_misfits
-from ppl_its.posterior.mode import medians
-from ppl_its.posterior.result import Posterior
-from ppl_its.posterior.task_fitting import fit_tasks
-from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
+from ppl_its.posterior.result import Posterior, flattened, medians_of, posterior_of
+from ppl_its.problem import Bandit, Demonstrations, Demos, History, Problem, checks, limits
+from ppl_its.runtime.compiling import compiled, float64
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.runtime.text import worded
 from ppl_its.samplers.chains import run_chains
@@ -59,73 +59,132 @@ def fit(
         progress: True for a bar, False for silence, or a function of (done, total), which any
             thread may call. By default a terminal gets the bar, and anything else a line on
             standard error now and then in a long wait.
-        fast: with False, the sampler gets `numpyro_model` itself, row by row, and no sufficient
+        fast: with False, the sampler gets the model itself, row by row, and no sufficient
             statistics or structured frames. The posterior is the same.
     """
-    settings: Any = {"num_draws": num_draws, "num_chains": num_chains, "seed": seed}
-    settings |= {"sampler": sampler, "model": model, "progress": progress, "fast": fast}
-    return warned(fit_quietly(bandit, demos, history, **settings))
+    posterior = fit_quietly(
+        bandit,
+        demos,
+        history,
+        sampler=sampler,
+        num_draws=num_draws,
+        num_chains=num_chains,
+        seed=seed,
+        model=model,
+        progress=progress,
+        fast=fast,
+    )
+    return warned(posterior)
 
 
 def fit_quietly(
     bandit: Bandit,
-    demos: Demos,
+    demos: Demos = None,
     history: History | None = None,
     *,
     sampler: str | Sampler = "nuts",
+    num_draws: int = 1000,
+    num_chains: int = 4,
+    seed: int = 0,
     model: Callable[..., None] | None = None,
-    **settings: Any,
+    progress: Progress = None,
+    fast: bool = True,
+    is_record: bool = False,
+    keeps_errors: bool = False,
 ) -> Posterior:
-    """`fit`, for a caller who passes on its `diagnostics.problems` in its own words."""
-    adapter, problem = resolve(sampler), Problem.of(bandit, demos, history, across_tasks=True)
-    if problem.tasks is not None:
-        if model is not None:
-            raise InputError("a whole model of your own takes the logs of one task")
-        return fit_tasks(problem, adapter, **settings)
-    problem = with_estimates(problem)
-    check_draws(problem, settings["num_draws"], settings["num_chains"])
-    return sampled(problem, target_of(problem, model), adapter, **settings)
+    """`fit`, for a caller who passes on its `diagnostics.problems` in its own words.
+
+    Args:
+        is_record: whether even logs of one task get the hierarchy over tasks, to be carried over.
+        keeps_errors: whether the draws have the errors of the beliefs in each task, however many.
+    """
+    adapter = resolve(sampler)
+    problem = with_estimates(Problem.of(bandit, demos, history, is_record=is_record))
+    route = choose_route(problem, model=model)
+    target = route.of(problem)
+    # The checks read the rewards' sums, so only the sampler gets the model row by row.
+    given = target if fast else route._replace(is_fast=False).of(problem)
+    sized = sized_for(given, num_draws, num_chains)
+    if not keeps_errors:
+        given = sized
+        target = sized_for(target, num_draws, num_chains)
+    return sampled(
+        problem,
+        target,
+        adapter,
+        num_draws=num_draws,
+        num_chains=num_chains,
+        seed=seed,
+        progress=progress,
+        given=given,
+    )
+
+
+def fit_record(
+    bandit: Bandit,
+    demos: Sequence[Demonstrations],
+    seed: int,
+    *,
+    sampler: str | Sampler = "nuts",
+    num_draws: int = 1000,
+    num_chains: int = 4,
+    progress: Progress = False,
+) -> Posterior:
+    """A fit to carry over. This does not warn."""
+    return fit_quietly(
+        bandit,
+        demos,
+        sampler=sampler,
+        num_draws=num_draws,
+        num_chains=num_chains,
+        seed=seed,
+        progress=progress,
+        is_record=True,
+    )
+
+
+def sized_for(target: Target, num_draws: int, num_chains: int) -> Target:
+    """The target from which to keep so many draws. Bad numbers, and too many, are refused."""
+    total = checks.integer(num_draws, "num_draws") * checks.integer(num_chains, "num_chains")
+    return target.sized_for(total)
+
+
+def check_draws(problem: Problem, num_draws: int, num_chains: int) -> None:
+    total = checks.integer(num_draws, "num_draws") * checks.integer(num_chains, "num_chains")
+    cells = total * problem.bandit.dim * (problem.num_tasks + len(problem.demos))
+    limits.within(cells, 2 * limits.MAX_CELLS, "numbers in the draws", "take fewer draws")
 
 
 def sampled(
     problem: Problem,
-    evidence: Evidence | ModelEvidence,
+    target: Target,
     sampler: Adapter,
     *,
     num_draws: int,
     num_chains: int,
     seed: int,
     progress: Progress,
-    fast: bool = True,
+    given: Target | None = None,
 ) -> Posterior:
-    """Run the chains and check their draws. This does not warn."""
+    """Run the chains and check their draws. This does not warn.
+
+    The sampler may be `given` another target that has the same posterior.
+    """
     with reporting(progress, "Sampling") as report:
-        target = evidence
-        if isinstance(evidence, Evidence) and not fast:
-            spec, data = evidence.model, data_of(problem)
-            target = Whole(lambda: run_model(spec, data), problem).evidence()
         samples, stats = run_chains(
             sampler,
-            target,
+            given or target,
             num_draws=num_draws,
             num_chains=num_chains,
             seed=seed,
             progress=report,
         )
-    if target is not evidence:  # Its sites for single experts are also in their stacks.
-        samples = {k: x for k, x in samples.items() if k in ("theta", "belief", *evidence.inferred)}
-    return checked_posterior(problem, evidence, sampler, samples, stats, seed)
-
-
-def check_draws(problem: Problem, num_draws: int, num_chains: int) -> None:
-    total = checks.integer(num_draws, "num_draws") * checks.integer(num_chains, "num_chains")
-    cells = total * problem.bandit.dim * (1 + len(problem.demos))
-    limits.within(cells, 2 * limits.MAX_CELLS, "numbers in the draws", "take fewer draws")
+    return checked_posterior(problem, target, sampler, samples, stats, seed)
 
 
 def checked_posterior(
     problem: Problem,
-    evidence: Evidence | ModelEvidence,
+    target: Target,
     sampler: Adapter,
     samples: dict[str, np.ndarray],
     stats: dict[str, np.ndarray],
@@ -133,48 +192,105 @@ def checked_posterior(
 ) -> Posterior:
     """Draws with their diagnostics. This does not warn."""
     samples = {name: x for name, x in samples.items() if x.size}
-    if isinstance(evidence, Evidence):
-        if "belief" in samples:
-            samples["belief"][:, :, np.asarray(evidence.fixed.lam) == 0] = np.nan
-        if "lam" in samples:  # The frame's stand-in for a belief part is no draw of the model's.
-            samples["lam"][:, :, [x.belief is not None for x in problem.experts]] = np.nan
-        diagnostics = _with_the_data(problem, evidence, sampler, samples, stats)
+    if target.is_whole:  # The checks on the data are those of the package's model.
+        diagnostics = diagnose(sampler, samples, stats, problem)
     else:
-        diagnostics = diagnose(sampler, samples, stats)
-    return Posterior(samples, stats, sampler.name, diagnostics, problem, evidence, seed)
+        _blank_stand_ins(problem, target, samples)
+        diagnostics = _with_the_data(problem, target, sampler, samples, stats)
+    return posterior_of(samples, stats, sampler.name, diagnostics, problem, target, seed)
+
+
+def _blank_stand_ins(problem: Problem, target: Target, samples: dict[str, np.ndarray]) -> None:
+    """The beliefs at λ = 0, and the λ of a user's belief, are no posterior draws, and get NaN."""
+    model = target.model
+    if "belief" in samples:
+        is_blind = np.asarray(model.fixed.lam) == 0
+        samples["belief"][:, :, is_blind[model.beliefs.expert]] = np.nan
+    if "lam" in samples:
+        samples["lam"][:, :, [expert.belief is not None for expert in problem.experts]] = np.nan
+
+
+class _AboutRewards(NamedTuple):
+    faults: list[str]
+    checked: list[str]  # what was looked for
 
 
 def _with_the_data(
     problem: Problem,
-    evidence: Evidence,
+    target: Target,
     sampler: Adapter,
     samples: dict[str, np.ndarray],
     stats: dict[str, np.ndarray],
 ) -> Diagnostics:
     """The checks on the sampler, and those on how the model suits the data."""
-    flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in samples.items()}
-    summary = summarise(evidence, medians(evidence, flat))
-    conflicts = find_conflicts(evidence, summary)
-    misfits = find_misfits(problem.written_out(or_sample=True), evidence, summary)
-    sources = weigh_sources(problem, evidence, flat, summary)
-    noiseless = "noise_sd" in flat and any(text.startswith(NO_NOISE) for text in conflicts)
-    greedy = bool((summary.greediness > 0.5).any())
-    found = diagnose(sampler, samples, stats, greedy=greedy, explained=noiseless)
-    # A conflict with the prior is the cause of any with the arms' averages.
-    conflicts = conflicts or tuple(about_arms(problem, evidence, flat))
-    faults = (*(misfits or ()), *conflicts, *[sources.sentence] * sources.overrule)
-    faults = tuple(worded(fault, problem.bandit.costs) for fault in faults)
-    checked = ["suit the prior"] * bool(evidence.rewards.count and evidence.model.prior is None)
-    checked += ["show no sign of another family or of an outlier"] * (misfits is not None)
+    draws = flattened(samples)
+    shared = medians_of(draws, target.model.shared.centres)
+    alone = fit_rewards(target, shared)
+    faults, checked = _check_rewards(problem, Values(target, draws), shared, alone)
+    sources = weigh_sources(problem, target, draws, alone)
+    if sources.overrule:
+        faults.append(sources.sentence)
+
+    @functools.cache
+    def remedy() -> str | None:
+        if "noise_sd" in draws and any(text.startswith(NO_NOISE) for text in faults):
+            return "That follows from the rewards' lack of noise, so more draws will not help."
+        if sampler.name != "elliptical" and _is_greedy(target, draws):
+            return "An expert is almost greedy, which suits sampler='elliptical'."
+        return None
+
+    found = diagnose(sampler, samples, stats, problem, remedy)
+    in_words = tuple(worded(fault, problem.bandit.costs) for fault in faults)
     return replace(
         found,
-        problems=(*faults, *found.problems),
-        misfits=faults,
+        problems=(*in_words, *found.problems),
+        misfits=in_words,
         choice_share=sources.choice_share,
         evidence=worded(sources.sentence, problem.bandit.costs),
         rewards_disagree=sources.disagree,
         checked=tuple(checked),
     )
+
+
+def _check_rewards(
+    problem: Problem, values: Values, shared: Mapping[str, np.ndarray], alone: RewardsAlone | None
+) -> _AboutRewards:
+    """`shared` has the medians of the parameters that belong to no expert."""
+    target = values.target
+    model = target.model
+    conflicts = [] if alone is None else find_conflicts(target, alone)
+    checked = ["suit the prior"] if alone is not None and model.prior is None else []
+    if not len(problem.rows.arms):
+        return _AboutRewards(conflicts, checked)
+
+    written = problem.written_out(or_sample=True)
+    of_family = None
+    if model.family.part is None and not (model.prior is not None and model.prior.is_bounded):
+        if alone is not None:
+            fitted = misfits.fitted_alone(written, model.family, alone)
+        else:
+            fitted = misfits.fitted_by_draws(written, values, shared)
+            conflicts = residual_conflicts(model, fitted)
+        of_family = misfits.find_misfits(written, model.family, fitted)
+    if of_family is not None:
+        checked.append("show no sign of another family or of an outlier")
+    # A conflict with the prior is the cause of any with the arms' averages. And an agent has
+    # further rewards that it keeps only as sums.
+    if not conflicts and abs(float(target.rewards.count) - problem.rows.size) <= 0.5:
+        conflicts = misfits.about_arms(written, values)
+    return _AboutRewards([*(of_family or ()), *conflicts], checked)
+
+
+@float64
+def _is_greedy(target: Target, draws: Mapping[str, np.ndarray]) -> bool:
+    if not target.model.num_experts:
+        return False
+    arguments = (target, medians_of(draws, target.model.parameter_sites))
+    return bool((np.asarray(compiled(_greediness, None, *arguments)(*arguments)) > 0.5).any())
+
+
+def _greediness(_: None, target: Target, sample: Sample) -> Array:
+    return target.greediness(target.parameters(sample))
 
 
 def warned(posterior: Posterior) -> Posterior:

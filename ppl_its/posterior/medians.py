@@ -3,19 +3,20 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from ppl_its.errors import InferenceWarning, SamplerError
-from ppl_its.inference.fast.building import build_evidence, with_estimates
+from ppl_its.inference.targets import target_of, with_estimates
 from ppl_its.model.assembly import follows_prior
-from ppl_its.posterior.fitting import checked_posterior
+from ppl_its.posterior.fitting import fit_quietly
+from ppl_its.posterior.result import medians_of
 from ppl_its.problem import Bandit, Demonstrations, Demos, Expert, History, Problem
 from ppl_its.problem.checks import is_prior
 from ppl_its.problem.expert import DEFAULT_TRUST
 from ppl_its.runtime.progress import Report
-from ppl_its.samplers.chains import run_chains
+from ppl_its.samplers.contract import Sampler
 from ppl_its.samplers.registry import resolve
 
 _OF_THE_BANDIT = ("noise_sd", "prior_mean", "prior_scale")
@@ -26,26 +27,34 @@ _LEFT_OUT = (
 )
 
 
+class _Inferred(NamedTuple):
+    site: str
+    expert: int | None = None
+
+    def value(self, medians: Mapping[str, np.ndarray]) -> float:
+        return float(medians[self.site] if self.expert is None else medians[self.site][self.expert])
+
+
 def needs_fixed(
-    sampler: Any, bandit: Bandit, demos: Demos = None, history: History | None = None
+    sampler: str | Sampler, bandit: Bandit, demos: Demos = None, history: History | None = None
 ) -> bool:
     """Whether `sampler` refuses the problem as it is, but accepts it with its parameters fixed."""
-    adapter, problem = resolve(sampler), Problem.of(bandit, demos, history)
-    if not (_inferred(problem) or _unsure(problem)):
+    adapter = resolve(sampler)
+    problem = Problem.of(bandit, demos, history)
+    if not (_inferred(problem) or _has_inferred_extras(problem)):
         return False
 
     def accepts(problem: Problem) -> bool:
         try:
-            adapter.check(build_evidence(problem))
+            adapter.check(target_of(problem))
         except SamplerError:
             return False
         return True
 
     # A sampler's check looks at shapes, so any values will do.
     ones = dict.fromkeys(("beta", "lam"), np.ones(len(problem.demos)))
-    return not accepts(problem) and accepts(
-        _fixed(_independent(problem), ones | dict.fromkeys(_OF_THE_BANDIT, np.ones(())))
-    )
+    ones |= dict.fromkeys(_OF_THE_BANDIT, np.ones(()))
+    return not accepts(problem) and accepts(_fixed(_independent(problem), ones))
 
 
 def fix_at_medians(
@@ -61,77 +70,63 @@ def fix_at_medians(
     If the NUTS fit behind the medians is in doubt, a further note and an `InferenceWarning` say so.
     """
     problem = with_estimates(Problem.of(bandit, demos, history))
-    notes = [_LEFT_OUT] * _unsure(problem)
+    notes = [_LEFT_OUT] if _has_inferred_extras(problem) else []
     problem = _independent(problem)
     if not (inferred := _inferred(problem)):
         return bandit, list(problem.demos), notes
-    nuts, evidence = resolve("nuts"), build_evidence(problem)
-    samples, stats = run_chains(
-        nuts, evidence, num_draws=1000, num_chains=4, seed=seed, progress=progress
-    )
-    medians = {name: np.median(samples[name], (0, 1)) for name in evidence.inferred}
-    values = [
-        f"{name} = {medians[name]:.3g}"
-        if j is None
-        else f"{name} of {problem.expert_names[j]!r} = {medians[name][j]:.3g}"
-        for name, j in inferred[:_MAX_LISTED]
-    ]
-    values += [f"and {len(inferred) - _MAX_LISTED} more"] * (len(inferred) > _MAX_LISTED)
-    notes += [
+    posterior = fit_quietly(bandit, problem.demos, history, seed=seed, progress=progress or False)
+    medians = medians_of(posterior.draws, {x.site for x in inferred})
+    values = []
+    for x in inferred[:_MAX_LISTED]:
+        whose = "" if x.expert is None else f" of {problem.expert_names[x.expert]!r}"
+        values.append(f"{x.site}{whose} = {x.value(medians):.3g}")
+    if len(inferred) > _MAX_LISTED:
+        values.append(f"and {len(inferred) - _MAX_LISTED} more")
+    notes.append(
         f"Fixed at their NUTS medians, so their uncertainty is left out: {', '.join(values)}."
-    ]
-    checks = checked_posterior(problem, evidence, nuts, samples, stats, seed).diagnostics
+    )
     # A misfit to the data is no fault of these medians, and the fit that follows will name it.
-    doubts = [text for text in checks.problems if text not in checks.misfits]
-    if doubts:
+    if doubts := posterior.diagnostics.doubts:
         notes.append(" ".join(["The NUTS fit behind these medians is in doubt.", *doubts]))
         warnings.warn(notes[-1], InferenceWarning, stacklevel=2)
     fixed = _fixed(problem, medians)
     return fixed.bandit, list(fixed.demos), notes
 
 
-def _inferred(problem: Problem) -> list[tuple[str, int | None]]:
-    """Each inferred parameter's name, and its expert if it has one."""
-    shared = [(name, None) for name in _OF_THE_BANDIT if is_prior(getattr(problem.bandit, name))]
-    return shared + [
-        (name, j)
-        for j, expert in enumerate(problem.experts)
-        for name in ("beta", "lam")
-        if _is_inferred(getattr(expert, name)) and expert.belief is None
-    ]
+def _inferred(problem: Problem) -> list[_Inferred]:
+    found = [_Inferred(name) for name in _OF_THE_BANDIT if is_prior(vars(problem.bandit)[name])]
+    for j, expert in enumerate(problem.experts):
+        if expert.belief is None:
+            found += [_Inferred(name, j) for name in _left_open(expert, "beta", "lam")]
+    return found
 
 
-def _unsure(problem: Problem) -> bool:
-    return any(_is_inferred(x.bias) or _is_inferred(x.lapse) for x in problem.experts)
+def _left_open(expert: Expert, *names: str) -> list[str]:
+    """Those of these parameters that are inferred."""
+    given = vars(expert)
+    return [name for name in names if given[name] is None or is_prior(given[name])]
+
+
+def _has_inferred_extras(problem: Problem) -> bool:
+    return any(_left_open(expert, "bias", "lapse") for expert in problem.experts)
 
 
 def _independent(problem: Problem) -> Problem:
     """Without an inferred bias or lapse rate, which these samplers cannot serve even when fixed."""
+    return problem.with_experts(
+        [replace(x, **dict.fromkeys(_left_open(x, "bias", "lapse"), 0.0)) for x in problem.experts]
+    )
+
+
+def _fixed(problem: Problem, medians: Mapping[str, np.ndarray]) -> Problem:
+    numbers: dict[int | None, dict[str, float]] = {}
+    for x in _inferred(problem):
+        numbers.setdefault(x.expert, {})[x.site] = x.value(medians)
+    bandit = problem.bandit.replace(**numbers.get(None, {}))
     experts = []
-    for expert in problem.experts:
-        off: Any = {name: 0.0 for name in ("bias", "lapse") if _is_inferred(getattr(expert, name))}
-        experts.append(replace(expert, **off))
-    return problem.with_experts(experts)
-
-
-def _is_inferred(value: Any) -> bool:
-    return value is None or is_prior(value)
-
-
-def _fixed(problem: Problem, values: Mapping[str, np.ndarray]) -> Problem:
-    numbers = {name: float(values[name]) for name, j in _inferred(problem) if j is None}
-    bandit = problem.bandit.replace(**numbers)
-
-    def fixed(j: int, expert: Expert) -> Expert:
-        changes: dict[str, Any] = {
-            name: float(values[name][j])
-            for name in ("beta", "lam")
-            if _is_inferred(getattr(expert, name)) and expert.belief is None
-        }
+    for j, expert in enumerate(problem.experts):
         if follows_prior(expert):
             # Once λ is a number the default would be I, which is another model.
-            changes["belief_cov"] = bandit.prior_scale**2 * bandit.prior_cov
-        return replace(expert, trust=DEFAULT_TRUST, **changes)
-
-    experts = [fixed(j, expert) for j, expert in enumerate(problem.experts)]
+            expert = replace(expert, belief_cov=bandit.prior_scale**2 * bandit.prior_cov)
+        experts.append(replace(expert, trust=DEFAULT_TRUST, **numbers.get(j, {})))
     return replace(problem, bandit=bandit).with_experts(experts)

@@ -1,45 +1,95 @@
-"""Rewards that do not fit their family. Each family knows its own tests."""
+"""Rewards that do not fit their family, and arms whose rewards belie their fitted mean."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from scipy.special import stdtrit
 
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.fast.reward_statistics import equilibrated
-from ppl_its.model.rewards.family import Fitted
-from ppl_its.posterior.conflicts import Summary
-from ppl_its.posterior.tables import arm_name, slices
+from ppl_its.inference.rewards_alone import RewardsAlone
+from ppl_its.inference.values import Values
+from ppl_its.model.rewards.family import Family, Fitted
+from ppl_its.posterior.tables import arm_name, in_tasks, slices, spread, tasks_of_pulls
 from ppl_its.problem import Problem
+from ppl_its.problem.table import Options
 from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.linalg import row_squares
 from ppl_its.runtime.text import printable, quoted
 
+_DRAWS_FOR_MEANS = 100
+_DRAWS_FOR_VARIANCES = 1000
+_FEWEST_REWARDS = 5
+# A gap must be this unlikely in the whole log, and this share of the range of the arms' means.
+_P_VALUE = 1e-4
+_SHARE = 0.1
 
-def find_misfits(problem: Problem, evidence: Evidence, summary: Summary) -> list[str] | None:
-    """Sentences of warning, or None where nothing was checked."""
-    model, rows, bandit = evidence.model, problem.rows, problem.bandit
-    if not len(rows.arms) or (model.prior is not None and model.prior.is_bounded):
-        return None
-    values, vectors = equilibrated(summary.gram)
-    root = vectors @ Diagonal(np.where(values > 1e-11, values, np.inf) ** -0.5)
-    theta = summary.theta
-    if model.family.is_conjugate:  # Least squares, whose residuals have a known distribution.
-        theta = theta + root @ (root.T @ summary.slope)
-    design = bandit.options if rows.features is None else rows.features
+
+class _Moments(NamedTuple):
+    """Over the draws, for each recorded reward."""
+
+    mean: Float[np.ndarray, " n"]
+    variance: Float[np.ndarray, " n"]
+
+
+def fitted_alone(problem: Problem, family: Family, alone: RewardsAlone) -> Fitted:
+    """The rewards beside their own fit, on which neither the choices nor a wrong prior bear."""
+    rows = problem.rows
+    best = alone.least_squares()
+    # The residuals of least squares have a known distribution. Other families need the prior.
+    theta = best.theta if family.is_conjugate else alone.theta
+    design = problem.bandit.options if rows.features is None else rows.features
     if isinstance(design, Diagonal):
-        variance = row_squares(root)
+        variance = row_squares(best.root)
     else:
-        pieces = slices(len(design), bandit.dim)
-        variance = np.concatenate([row_squares(design[at] @ root) for at in pieces])
-    variance = variance[rows.arms] if rows.features is None else variance
-    fit = rows.means(bandit, theta), variance, summary.parameters
-    found = model.family.misfits(Fitted(rows.rewards, *fit, rows.arms, rows.noise_ratios))
+        pieces = slices(len(design), problem.bandit.dim)
+        variance = np.concatenate([row_squares(design[at] @ best.root) for at in pieces])
+    if rows.features is None:
+        variance = variance[rows.arms]
+    values = rows.means(problem.bandit, theta)
+    return Fitted(rows.rewards, values, variance, alone.parameters, rows.arms, rows.noise_ratios)
+
+
+def fitted_by_draws(problem: Problem, draws: Values, medians: Mapping[str, np.ndarray]) -> Fitted:
+    """The rewards beside the posterior, where they have no fit alone, as those of many tasks."""
+    rows = problem.rows
+    fixed = draws.target.model.fixed
+    own = {name: medians[name] for name in draws.family.sites}
+    parameters = fixed._replace(noise_sd=medians.get("noise_sd", fixed.noise_sd), own=own)
+    scores = _at_pulls(Values.scores, draws[spread(len(draws), _DRAWS_FOR_VARIANCES)], problem)
+    values = draws.family.sign * scores.mean
+    return Fitted(rows.rewards, values, scores.variance, parameters, rows.arms, rows.noise_ratios)
+
+
+def _at_pulls(
+    worth: Callable[[Values, Options], np.ndarray], draws: Values, problem: Problem
+) -> _Moments:
+    rows = problem.rows
+    tasks = tasks_of_pulls(problem)
+    if rows.features is None:
+        values = worth(draws, problem.bandit.options).reshape(len(draws), problem.num_tasks, -1)
+        return _Moments(values.mean(0)[tasks, rows.arms], values.var(0)[tasks, rows.arms])
+    found = _Moments(np.empty(len(tasks)), np.empty(len(tasks)))
+    for part in slices(len(tasks), len(draws) * problem.bandit.dim):
+        values = worth(in_tasks(draws, tasks[part]), rows.features[part, None])[..., 0]
+        found.mean[part] = values.mean(0)
+        found.variance[part] = values.var(0)
+    return found
+
+
+def find_misfits(problem: Problem, family: Family, fitted: Fitted) -> list[str] | None:
+    """Sentences of warning from the family's own tests, or None if it has none to make."""
+    found = family.misfits(fitted)
     if found is None:
         return None
-    return [
-        text
-        if row is None
-        else text.format(row=_place(problem, row), arm=arm_name(problem, rows.arms[row]))
-        for text, row in found
-    ]
+    sentences = []
+    for text, row in found:
+        if row is not None:
+            arm = arm_name(problem, problem.rows.arms[row])
+            text = text.format(row=_place(problem, row), arm=arm)
+        sentences.append(text)
+    return sentences
 
 
 def _place(problem: Problem, row: int) -> str:
@@ -53,3 +103,54 @@ def _place(problem: Problem, row: int) -> str:
         row -= len(recorded)
     assert problem.history is not None
     return f"row {np.flatnonzero(~np.isnan(problem.history.rewards))[row]} of the history"
+
+
+def about_arms(problem: Problem, draws: Values) -> list[str]:
+    """Sentences of warning. The problem has a row for each reward."""
+    found = _contradicted(problem, draws[spread(len(draws), _DRAWS_FOR_MEANS)])
+    bandit = problem.bandit
+    arms = problem.rows.arms
+    infers_spread = "prior_scale" in draws.target.model.shared.centres
+    if infers_spread and bandit.is_independent and bandit.dim > 1 and not np.ptp(arms):
+        found.append(
+            f"Only {arm_name(problem, arms[0])} has rewards, so the log cannot show how far the "
+            "arms differ, and the others' intervals rest on a wide guess. Try them, or give their "
+            "spread as `prior_sd`."
+        )
+    return found
+
+
+def _contradicted(problem: Problem, draws: Values) -> list[str]:
+    """The arm whose fitted mean, over its own pulls, lies furthest from what they paid."""
+    rows = problem.rows
+    fitted = _at_pulls(Values.means, draws, problem).mean
+    residuals = rows.rewards - fitted
+    table = pd.DataFrame({"average": rows.rewards, "fitted": fitted, "gap": residuals})
+    by_arm = table.groupby(rows.arms)
+    means = by_arm.mean()
+    pulls = by_arm.size()
+    if draws.family.discounts_outliers:
+        # Judged by the bulk of the rewards, since far ones would widen the very error that is
+        # to expose them. Their mean scatters about twice as much as the bulk does.
+        sd = by_arm["gap"].quantile(0.84) - by_arm["gap"].quantile(0.16)
+        least = np.quantile(residuals, 0.84) - np.quantile(residuals, 0.16)
+        advice = (
+            "This kind of reward discounts rare, large ones, but an arm earns those too. Unless "
+            "they are mistakes, use `reward='gaussian'`."
+        )
+    else:
+        sd = by_arm["gap"].std()
+        least = (residuals - by_arm["gap"].transform("mean")).std()
+        advice = (
+            "Check the kind of reward, the prior, and whether the features tell the arms apart."
+        )
+    margin = stdtrit(pulls - 1, 1 - _P_VALUE / len(means)) * sd.clip(least) / np.sqrt(pulls)
+    margin = margin.clip(_SHARE * np.ptp(means["fitted"]))
+    excess = (means["gap"].abs() - margin)[(pulls >= _FEWEST_REWARDS) & (margin > 0)]
+    if not (excess > 0).any():
+        return []
+    arm = excess.idxmax()
+    return [
+        f"The fit puts the mean of {arm_name(problem, arm)} at {means['fitted'][arm]:.4g}, but its "
+        f"{pulls[arm]:,} rewards average {means['average'][arm]:.4g}. {advice}"
+    ]

@@ -1,131 +1,253 @@
-"""The model's choices and rewards at given draws: each row's log-likelihood, and a replica of it.
+"""A target's predictions at many draws: each row's log-likelihood, and a replica of it.
 
-`samples` hold draws with one leading axis, and so does every result.
+Draws have one leading axis, and so does every result.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float, Int
 
-from ppl_its.inference.fast.any_parts import choice_table
-from ppl_its.inference.fast.choice_counts import Choices, Counted
-from ppl_its.model import running
-from ppl_its.model.spec import ModelSpec, Sample
-from ppl_its.posterior.tables import CELLS
-from ppl_its.problem import Bandit, Rows
-from ppl_its.runtime.compiling import compiled, float64, to_numpy
+from ppl_its.inference.target import Target
+from ppl_its.inference.targets import target_of
+from ppl_its.model import priors
+from ppl_its.model.spec import Sample
+from ppl_its.posterior.diagnostics import diagnose
+from ppl_its.problem import Decisions, Expert, Problem, Rows
+from ppl_its.runtime.compiling import float64
+from ppl_its.runtime.diagonal import Diagonal
+from ppl_its.runtime.mapping import CELLS, gathered, over_draws
 from ppl_its.runtime.seeds import as_key, key_words
+from ppl_its.samplers.chains import run_chains
+from ppl_its.samplers.registry import resolve
 
-Samples = Mapping[str, np.ndarray]
+T = TypeVar("T")
+Arrays: TypeAlias = dict[str, np.ndarray]
 
-
-class Pointwise(NamedTuple):
-    log_likelihood: np.ndarray  # (draws, rows)
-    replica: np.ndarray
-
-
-def over_draws(
-    function: Callable[..., Any], static: Any, draws: Any, *constants: Any, cells: int = 1
-) -> Iterator[Any]:
-    """`function(static, draw, *constants)` for each row of a pytree, in pieces that fit in memory.
-
-    `cells` is the numbers that one draw needs. The pieces have one size, and share one program.
-    """
-    count = len(jax.tree.leaves(draws)[0])
-    size = 1 << min((count - 1).bit_length(), max(1, CELLS // cells).bit_length() - 1)
-    for start in range(0, count, size):
-        rows = np.arange(start, start + size).clip(0, count - 1)
-        piece = _run((function, static), jax.tree.map(lambda x, at=rows: x[at], draws), *constants)
-        yield jax.tree.map(lambda x, kept=count - start: x[:kept], piece)
+# Pieces have at most so many draws, so that one program serves any number of draws above that.
+_PIECE = 256
+_BLIND_CHAINS = 4
 
 
-def gathered(pieces: Iterator[Any]) -> Any:
-    return jax.tree.map(lambda *xs: np.concatenate(xs), *pieces)
+class Predictions(NamedTuple):
+    """By observed site, each (draws, rows)."""
+
+    log_likelihoods: Arrays
+    replicas: Arrays
 
 
-@float64
-def _run(static: Any, *arguments: Any) -> Any:
-    return to_numpy(compiled(_mapped, static, *arguments)(*arguments))
+class ChoiceTables(NamedTuple):
+    """Each option's log chance, for each distinct set of options that a belief met."""
+
+    pieces: Iterator[Float[np.ndarray, "draws S K"] | None]  # None if the model does not say
+    set_of: Int[np.ndarray, " N"]  # each decision's
 
 
-def _mapped(static: Any, draws: Any, *constants: Any) -> Any:
-    function, settings = static
-    return jax.vmap(lambda draw: function(settings, draw, *constants))(draws)
+class CompleteDraws(NamedTuple):
+    draws: Arrays
+    doubts: list[str]
 
 
-def prior_draws(model: ModelSpec, rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
-    cells = model.dim * (1 + model.num_experts)
-    return gathered(over_draws(_prior_draw, None, key_words(rng, count), model, cells=cells))
+def mapped(
+    function: Callable[..., T],
+    static: Hashable,
+    draws: object,
+    target: Target,
+    *constants: object,
+    cells: int = 0,
+) -> Iterator[T]:
+    """`over_draws` of a function that runs the target's model, and needs `cells` numbers more."""
+    model = target.model
+    cells += model.dim * (model.num_tasks + len(model.beliefs.expert) + 1)
+    return over_draws(
+        function, static, draws, target, *constants, cells=max(cells, CELLS // _PIECE)
+    )
 
 
-def _prior_draw(_: None, words: Array, model: ModelSpec) -> Sample:
-    return running.draw_prior(model, as_key(words))
-
-
-def choice_tables(model: ModelSpec, choices: Choices, samples: Samples) -> Iterator[np.ndarray]:
-    """In pieces (draws, sets, K): each option's log chance in each set of options."""
-    needed = {name: samples[name] for name in ("belief", *model.inferred)}
-    cells = choices.counts.size * (1 if choices.features is None else model.dim)
-    return over_draws(_choice_table, None, needed, model, choices, cells=cells)
-
-
-def _choice_table(_: None, sample: Sample, model: ModelSpec, choices: Choices) -> Array:
-    table = choice_table(model, running.parameters_of(model, sample)[0], sample["belief"], choices)
-    return table.reshape(-1, table.shape[-1])
-
-
-def choices(
-    model: ModelSpec,
-    counted: Counted,
-    chosen: np.ndarray,
-    samples: Samples,
+def completed(
+    target: Target,
+    draws: Mapping[str, np.ndarray],
     rng: np.random.Generator,
-) -> Pointwise:
-    """All decisions, each expert's in turn. The replicas are indices of arms."""
-    places = np.concatenate(counted.places)
-    shape, draw = (len(samples["theta"]), len(places)), 0
-    result = Pointwise(np.empty(shape), np.empty(shape, np.int32))
-    for tables in choice_tables(model, counted.choices, samples):
-        for table in tables:
-            result.log_likelihood[draw] = table[places, chosen]
-            result.replica[draw] = pick(table, places, rng)
-            draw += 1
-    return result
+    count: int,
+    sites: Collection[str] | None = None,
+) -> Arrays:
+    """`count` draws, with whatever they lack drawn from the model. Only these `sites` are kept."""
+    kept = None if sites is None else tuple(sorted(sites))
+    return gathered(mapped(_completed, kept, (key_words(rng, count), dict(draws)), target))
 
 
-def pick(table: np.ndarray, places: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """An option for each decision, from the log chances (sets, K) of the set at its place."""
+def _completed(sites: tuple[str, ...] | None, draw: tuple[Array, Sample], target: Target) -> Sample:
+    words, sample = draw
+    found = target.completed(as_key(words), sample)
+    return {name: x for name, x in found.items() if sites is None or name in sites}
+
+
+def choice_tables(
+    target: Target, draws: Mapping[str, np.ndarray], decisions: Decisions
+) -> ChoiceTables:
+    first, set_of = decisions.sets()
+    # A user's whole model may tell apart decisions that look alike here.
+    if target.is_whole or len(first) == decisions.num_rows:
+        sets = decisions
+        set_of = np.arange(decisions.num_rows)
+    else:
+        sets = decisions.take(first)
+    pieces = mapped(_chances, None, dict(draws), target, sets, cells=_cells(sets, None))
+    return ChoiceTables(pieces, set_of)
+
+
+def _chances(_: None, sample: Sample, target: Target, decisions: Decisions) -> Array | None:
+    return target.chances(sample, decisions)
+
+
+def log_likelihoods(
+    target: Target, draws: Mapping[str, np.ndarray], decisions: Decisions | None, pulls: Rows | None
+) -> Arrays:
+    return predictions(target, draws, decisions, pulls).log_likelihoods
+
+
+def replicas(
+    target: Target,
+    draws: Mapping[str, np.ndarray],
+    decisions: Decisions | None,
+    pulls: Rows | None,
+    rng: np.random.Generator,
+) -> Arrays:
+    return predictions(target, draws, decisions, pulls, rng).replicas
+
+
+def predictions(
+    target: Target,
+    draws: Mapping[str, np.ndarray],
+    decisions: Decisions | None,
+    pulls: Rows | None,
+    rng: np.random.Generator | None = None,
+) -> Predictions:
+    """Without `rng` there are no replicas. Those of choices are indices of arms."""
+    if target.is_whole:
+        return gathered(row_by_row(target, draws, decisions, pulls, rng))
+    found = Predictions({}, {})
+    if pulls is not None and len(pulls.arms):
+        found = gathered(row_by_row(target, draws, None, pulls, rng))
+    if decisions is None or not (decisions.num_rows and target.predicts_choices(draws)):
+        return found
+
+    # Most logs have far fewer sets of options than rows, so the model runs on the sets.
+    pieces, set_of = choice_tables(target, draws, decisions)
+    shape = (len(draws["theta"]), decisions.num_rows)
+    terms = np.empty(shape)
+    picks = np.empty(shape, np.int32)
+    tables = (table for piece in pieces if piece is not None for table in piece)
+    for draw, table in enumerate(tables):
+        terms[draw] = table[set_of, decisions.choice]
+        if rng is not None:
+            picks[draw] = pick(table, set_of, rng)
+    drawn = {} if rng is None else {"choices": picks}
+    return Predictions({"choices": terms} | found.log_likelihoods, drawn | found.replicas)
+
+
+def row_by_row(
+    target: Target,
+    draws: Mapping[str, np.ndarray],
+    decisions: Decisions | None,
+    pulls: Rows | None,
+    rng: np.random.Generator | None = None,
+) -> Iterator[Predictions]:
+    """`predictions`, for some of the draws at a time."""
+    words = None if rng is None else key_words(rng, len(draws["theta"]))
+    cells = _cells(decisions, pulls)
+    pieces = mapped(_predictions, None, (words, dict(draws)), target, decisions, pulls, cells=cells)
+    return map(Predictions._make, pieces)
+
+
+def _predictions(
+    _: None,
+    draw: tuple[Array | None, Sample],
+    target: Target,
+    decisions: Decisions | None,
+    pulls: Rows | None,
+) -> tuple[Sample, Sample]:
+    words, sample = draw
+    drawn = {} if words is None else target.replicate(as_key(words), sample, decisions, pulls)
+    return target.pointwise(sample, decisions, pulls), drawn
+
+
+def _cells(decisions: Decisions | None, pulls: Rows | None) -> int:
+    cells = 0
+    if decisions is not None:
+        dim = 1 if isinstance(decisions.options, Diagonal) else decisions.options.shape[-1]
+        cells += decisions.num_rows * decisions.width * dim
+    if pulls is not None:
+        cells += len(pulls.arms) if pulls.features is None else pulls.features.size
+    return cells
+
+
+def pick(
+    table: Float[np.ndarray, "S K"], set_of: Int[np.ndarray, " N"], rng: np.random.Generator
+) -> Int[np.ndarray, " N"]:
+    """An option for each decision, from the log chances of its set."""
     sums = np.exp(table).cumsum(1)
     # Set s covers the stretch from s to exactly s + 1, so that one search serves all the sets.
     steps = (sums / sums[:, -1:] + np.arange(len(table))[:, None]).ravel()
-    levels = np.minimum(places + rng.random(len(places)), np.nextafter(places + 1.0, 0))
-    return steps.searchsorted(levels, side="right") - places * table.shape[1]
+    levels = np.minimum(set_of + rng.random(len(set_of)), np.nextafter(set_of + 1.0, 0))
+    return steps.searchsorted(levels, side="right") - set_of * table.shape[1]
 
 
-def rewards(
-    model: ModelSpec, bandit: Bandit, rows: Rows, samples: Samples, rng: np.random.Generator | None
-) -> Pointwise:
-    """The recorded rewards in `rows`. Without `rng` there are no replicas."""
-    needed = {name: samples[name] for name in ("theta", *model.inferred)}
-    words = None if rng is None else key_words(rng, len(samples["theta"]))
-    actions = bandit.options if rows.features is None else None
-    cells = len(rows.arms) + (0 if actions is None else len(actions))
-    return gathered(over_draws(_rewards, None, (needed, words), model, rows, actions, cells=cells))
+@float64
+def with_blind_beliefs(problem: Problem, target: Target, draws: Arrays, seed: int) -> CompleteDraws:
+    """With the beliefs of the experts whose λ is 0, and the parameters of their choice rules.
+
+    Those say nothing about θ, so a fit leaves such an expert's choices out. The expert still holds
+    a belief and chooses by it, which is what makes λ = 0 a sound null model. It is sampled here,
+    given those choices alone. Since it is independent of θ, each new draw completes one of the fit.
+    """
+    model = target.model
+    (blind,) = np.nonzero(np.asarray(model.fixed.lam) == 0)
+    # A whole model samples such beliefs itself, and across tasks they are integrated out.
+    if target.is_whole or model.num_tasks or not len(blind) or "belief" not in draws:
+        return CompleteDraws(draws, [])
+    filled = {name: x.copy() for name, x in draws.items()}
+    experts = [problem.experts[j] for j in blind]
+    if all(x.beta == 0 and not x.lapses and x.choice is None for x in experts):
+        filled["belief"][:, blind] = 0.0  # No choice reads them.
+        return CompleteDraws(filled, [])
+
+    count = len(draws["theta"])
+    nuts = resolve("nuts")
+    alone = _of_the_blind(problem, target, blind)
+    num_draws = max(1000, -(-count // _BLIND_CHAINS))
+    own, stats = run_chains(
+        nuts, target_of(alone), num_draws=num_draws, num_chains=_BLIND_CHAINS, seed=seed
+    )
+    for name in own.keys() & draws.keys() - {"theta", *model.shared.centres}:
+        filled[name][:, blind] = own[name].reshape(-1, *own[name].shape[2:])[:count]
+    beta = np.where(model.has("beta"), draws.get("beta", 1.0), model.fixed.beta)[..., blind]
+    filled["belief"][:, blind] /= np.where(beta == 0, 1.0, beta)[..., None]
+    problems = diagnose(nuts, own, stats, alone).problems
+    return CompleteDraws(filled, [f"In the beliefs at lam = 0: {text}" for text in problems])
 
 
-def _rewards(
-    _: None, draw: tuple, model: ModelSpec, rows: Rows, actions: Array | None
-) -> Pointwise:
-    sample, words = draw
-    theta: Any = sample["theta"]
-    values = rows.features @ theta if actions is None else (actions @ theta)[rows.arms]
-    parameters = running.parameters_of(model, sample)[0].of_pulls(rows.noise_ratios)
-    fn = model.family.distribution(values, parameters)
-    replica: Any = None if words is None else fn.sample(as_key(words))
-    if replica is not None and fn.support.is_discrete:
-        replica = replica.astype(jnp.int32 if model.family.is_rate else int)
-    return Pointwise(fn.log_prob(rows.rewards), replica)
+def _of_the_blind(problem: Problem, target: Target, blind: Int[np.ndarray, " B"]) -> Problem:
+    """Their choices alone, with θ pinned at 0 and β = 1, so that each belief is their β ϑ."""
+    model = target.model
+    sizes = np.array(priors.blind_scale(np.ones(len(blind)), model.option_variances[blind]))
+    demos = []
+    for j, size in zip(blind, sizes, strict=True):
+        log = problem.demos[j]
+        root = size * np.asarray(model.belief_root[j])
+        cov = root @ root.T
+        expert = Expert(
+            beta=float(log.expert.beta != 0),
+            lam=1,
+            belief_cov=cov,
+            lapse=log.expert.lapse,
+            choice=log.expert.choice,
+        )
+        demos.append(replace(log, rewards=None, expert=expert, name=problem.expert_names[j]))
+    bandit = problem.bandit.replace(
+        prior=None, prior_mean=0.0, prior_cov=cov, prior_scale=1e-4, reward="gaussian", noise_sd=1.0
+    )
+    return Problem.of(bandit, demos)

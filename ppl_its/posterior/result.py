@@ -1,27 +1,28 @@
 """The result of a fit."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float
 
-from ppl_its.errors import InputError
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.model_target import ModelEvidence
-from ppl_its.model.arm_values import Values, values_of
-from ppl_its.model.rewards import family_of
-from ppl_its.posterior import tables
+from ppl_its.errors import InputError, SamplerError
+from ppl_its.inference.target import Target
+from ppl_its.inference.values import Values
+from ppl_its.posterior import held_out, preferences, tables
+from ppl_its.posterior.carrying import CarryOver, Lasting
 from ppl_its.posterior.diagnostics import Diagnostics
 from ppl_its.posterior.experts import expert_table, has_rewards
-from ppl_its.posterior.held_out import log_predictive
-from ppl_its.posterior.mode import mode
-from ppl_its.posterior.preferences import Crowd, preference_table
+from ppl_its.posterior.predictive import CompleteDraws, with_blind_beliefs
 from ppl_its.problem import Bandit, Expert, Problem
+from ppl_its.problem.aligning import Entries
 from ppl_its.problem.bandit import theta_labels
+from ppl_its.problem.names import task_name
 from ppl_its.problem.options import decision
+from ppl_its.problem.table import Options
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -30,6 +31,10 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior:
     """Draws from a posterior, and what they say. `fit` makes it.
+
+    With several tasks it is a `TaskPosterior`. Arrays then have an axis over the tasks, and tables
+    of arms and features are indexed by task first. A method that takes `task=` answers for that
+    one, in the shapes that a fit of one task has.
 
     Attributes:
         samples: NumPy arrays of shape (chain, draw, ...) by site: `theta`, `belief` (NaN for an
@@ -44,12 +49,12 @@ class Posterior:
     sampler: str
     diagnostics: Diagnostics
     problem: Problem
-    target: Evidence | ModelEvidence
+    target: Target
     seed: int
 
     @property
-    def theta(self) -> np.ndarray:
-        """(chain, draw, d): the draws of θ."""
+    def theta(self) -> Float[np.ndarray, "chain draw *T d"]:
+        """The draws of θ."""
         return self.samples["theta"]
 
     @property
@@ -58,37 +63,58 @@ class Posterior:
         return self.diagnostics.approximate
 
     @property
-    def prob_best(self) -> np.ndarray:
-        """(K,): each arm's chance of being the best. For a context, see `predict`."""
+    def prob_best(self) -> Float[np.ndarray, "*T K"]:
+        """Each arm's chance of being the best. For a context, see `predict`."""
         if self.problem.bandit.actions is None:
             raise InputError("the best arm depends on the context; use predict(features)")
         return self.predict()
 
     @cached_property
-    def mode(self) -> np.ndarray:
-        """(d,): θ at the posterior's mode (Lemma 5.1).
+    def mode(self) -> Float[np.ndarray, "*T d"]:
+        """θ at the posterior's mode (Lemma 5.1).
 
         Inferred competence, noise and prior are held at their posterior medians, since the joint
         mode of a hierarchical model is degenerate.
         """
-        return mode(self.target, self.draws)
+        theta, is_found = self.target.peak(medians_of(self.draws, self.target.inferred))
+        if not is_found:
+            raise SamplerError("the search found no mode; use the draws' mean or median")
+        return theta
 
-    def predict(self, features: Any = None, *, available: Any = None) -> np.ndarray:
+    def predict(
+        self,
+        features: Entries | None = None,
+        *,
+        available: Iterable[object] | None = None,
+        task: Hashable = None,
+    ) -> np.ndarray:
         """Each option's chance of being the best of those `available`.
 
-        Features of shape (K, d) give (K,), and (N, K, d) give (N, K).
+        Features of shape (K, d) give (K,), and (N, K, d) give (N, K). With several tasks, the
+        arms that are available by default are those that each task ever had on offer.
         """
-        if features is not None and np.ndim(features) == 3:
-            offers = [None] * len(features) if available is None else available
-            if len(offers) != len(features):
-                raise InputError(f"available needs one row for each of {len(features)} decisions")
-            rows = [self.predict(f, available=a) for f, a in zip(features, offers, strict=True)]
-            return np.reshape(rows, np.shape(features)[:2])
-        options, offered = decision(self.problem.bandit, features, available)
-        return tables.prob_best(self.values, options, offered)
+        if features is None or np.ndim(features) != 3:
+            options, offered = self._offers(features, available, task)
+            return tables.prob_best(self._of_task(self.values, task), options, offered)
+        if task is None and self.problem.tasks is not None:
+            raise InputError("name the task of these decisions with task=")
+        offers = [None] * len(features) if available is None else list(available)
+        if len(offers) != len(features):
+            raise InputError(f"available needs one row for each of {len(features)} decisions")
+        draws = self._of_task(self.values, task)
+        chances = [
+            tables.prob_best(draws, *decision(self.problem.bandit, own, offer))
+            for own, offer in zip(features, offers, strict=True)
+        ]
+        return np.reshape(chances, np.shape(features)[:2])
 
     def summary(
-        self, features: Any = None, *, available: Any = None, interval: float = 0.9
+        self,
+        features: Entries | None = None,
+        *,
+        available: Iterable[object] | None = None,
+        interval: float = 0.9,
+        task: Hashable = None,
     ) -> pd.DataFrame:
         """One row for each arm: `mean`, `sd`, `low` and `high` of its mean reward, and `prob_best`.
 
@@ -102,17 +128,21 @@ class Posterior:
         """
         bandit = self.problem.bandit
         if bandit.actions is None and features is None:
-            return self.coefficients(interval=interval)
-        options, offered = decision(bandit, features, available)
-        table = tables.arm_table(bandit, self.values, options, offered, interval)
-        if self.crowd is None:
+            return self.coefficients(interval=interval, task=task)
+        options, offered = self._offers(features, available, task)
+        tasks = self.problem.tasks if task is None else None
+        draws = self._of_task(self.values, task)
+        table = tables.arm_table(bandit, draws, options, offered, interval, tasks)
+        if self.likings is None:
             return table
-        return table.assign(**preference_table(self.crowd, options, offered, interval))
+        likings = self._of_task(self.likings, task)
+        return table.assign(**preferences.preference_table(likings, options, offered, interval))
 
-    def coefficients(self, *, interval: float = 0.9) -> pd.DataFrame:
+    def coefficients(self, *, interval: float = 0.9, task: Hashable = None) -> pd.DataFrame:
         """One row for each entry of θ: `mean`, `sd`, `low` and `high`."""
-        index = pd.Index(theta_labels(self.problem.bandit), name="feature")
-        return tables.describe(self.draws["theta"], interval).set_axis(index)
+        tasks = self.problem.tasks if task is None else None
+        index = tables.labelled(tasks, feature=theta_labels(self.problem.bandit))
+        return tables.describe(self._of_task(self.values, task).theta, interval).set_axis(index)
 
     def experts(self, *, interval: float = 0.9) -> pd.DataFrame:
         """One row for each expert: `beta`, `lam` and `gain`, as medians with `_low` and `_high`.
@@ -120,32 +150,33 @@ class Posterior:
         `gain` is 0 if their choices pay like random ones, and 1 if like the best arm on offer.
         `guide` is "good", "fair" or "poor" where it is 80% sure to lie above a half, between 0 and
         a half, or under a quarter; and else "unclear". `prob_picks_best` is their chance of taking
-        the very best arm on offer. `bias` and `lapse` follow if any expert has them.
+        the very best arm on offer. `bias` and `lapse` follow if any expert has them. With several
+        tasks there are also each expert's number of `tasks`, their `habit` and `prob_contrary`.
 
         Without rewards, `gain` and `guide` measure an expert by what the others prefer.
         """
         return expert_table(self.problem, self.target, self.draws, self.values, interval)
 
     def log_predictive(
-        self, log: Any, *, expert: Expert | Mapping[str, Expert] | None = None
+        self, log: object, *, expert: Expert | Mapping[str, Expert] | None = None
     ) -> pd.DataFrame:
         """The log probability of each `choice` and `reward` in a log that the fit has not seen.
 
-        Each is predicted from the fitted data alone. An expert whom the fit knows by name keeps
-        what was learned about them, and any other is a new member of their group. A reward that
-        was not recorded and a policy's choice give NaN. A row that stands for several decisions
-        has the sum of theirs, and their `count`.
+        Each is predicted from the fitted data alone. An expert or a task that the fit knows by name
+        keeps what was learned about it. Any other expert is a new member of their group, and any
+        other task is drawn from what the tasks share. A reward that was not recorded and a policy's
+        choice give NaN. A row that stands for several decisions has the sum of theirs, and their
+        `count`.
 
         Args:
             log: a `Log`, a table laid out as the fitted one was, or `Demonstrations`.
             expert: the competence of new experts in a `Log` or a table, as for `Log.demos`. By
                 default that of the fitted experts if they all have the same, and else inferred.
         """
-        if not isinstance(self.target, Evidence):
-            raise InputError("log_predictive cannot run a whole model of your own on other data")
-        return log_predictive(self.problem, self.target.model, self.draws, self.seed, log, expert)
+        fit = held_out.Fit(self.problem, self.target, self.complete_draws.draws)
+        return held_out.log_predictive(fit, log, expert, self.seed)
 
-    def carry_over(self) -> tuple[Bandit, dict[Any, Expert]]:
+    def carry_over(self) -> tuple[Bandit, dict[Hashable, Expert]]:
         """Of a fit to several tasks: the prior for a new one, and each `Expert` by name."""
         raise InputError("carry_over needs a fit to two tasks or more; see read_log's task_column")
 
@@ -160,45 +191,113 @@ class Posterior:
 
         return export.to_arviz(self.to_tree(pointwise))
 
-    def __repr__(self) -> str:
-        chains, draws, *_, dim = self.theta.shape
-        kind = "approximate, " * self.approximate + (
-            "no problems found" if self.diagnostics.ok else "has problems"
-        )
-        return f"Posterior({self.sampler}: {chains} chains of {draws} draws, d={dim}, {kind})"
-
     def to_tree(self, pointwise: bool | None = None) -> "xr.DataTree":
         from ppl_its.posterior import export
 
-        return export.to_tree(
-            self.problem,
-            self.target,
-            self.samples,
-            self.stats,
-            family=self.values.family,
-            sampler=self.sampler,
-            diagnostics=self.diagnostics,
-            seed=self.seed,
-            pointwise=pointwise,
-        )
+        return export.to_tree(self, pointwise)
 
-    @cached_property
-    def values(self) -> Values:
-        if isinstance(self.target, Evidence):
-            return Values.of(self.target.model.family, self.draws)
-        # A whole model that does not use the bandit's reward function lacks its parameters.
-        bandit = self.problem.bandit
-        family = bandit.family
-        used = family.part is None or set(family.part.names) <= self.draws.keys()
-        family = family if used else family_of("gaussian", costs=bandit.costs)
-        return values_of(family, self.draws, bandit.options)
-
-    @cached_property
-    def crowd(self) -> Crowd | None:
-        rewarded = has_rewards(self.problem, self.target)
-        return None if rewarded else Crowd.of(self.problem, self.draws)
+    def __repr__(self) -> str:
+        chains, draws = self.theta.shape[:2]
+        facts = [f"{chains} chains of {draws} draws"]
+        if self.problem.tasks is not None:
+            facts.append(f"{self.problem.num_tasks:,} tasks")
+        facts.append(f"d={self.theta.shape[-1]}")
+        if self.approximate:
+            facts.append("approximate")
+        facts.append("no problems found" if self.diagnostics.ok else "has problems")
+        return f"Posterior({self.sampler}: {', '.join(facts)})"
 
     @cached_property
     def draws(self) -> dict[str, np.ndarray]:
-        count = self.theta.shape[0] * self.theta.shape[1]
-        return {name: x.reshape(count, *x.shape[2:]) for name, x in self.samples.items()}
+        return flattened(self.samples)
+
+    @cached_property
+    def complete_draws(self) -> CompleteDraws:
+        return with_blind_beliefs(self.problem, self.target, self.draws, self.seed)
+
+    @cached_property
+    def values(self) -> Values:
+        return Values(self.target, self.draws)
+
+    @cached_property
+    def likings(self) -> Values | None:
+        if has_rewards(self.problem, self.target):
+            return None
+        return preferences.likings(self.problem, self.target, self.draws)
+
+    def _of_task(self, draws: Values, task: Hashable) -> Values:
+        return draws if task is None else draws.of_tasks(self._position(task))
+
+    def _position(self, task: Hashable) -> int:
+        tasks = self.problem.tasks
+        if tasks is None:
+            raise InputError("this fit has only one task; leave task out")
+        is_known = not isinstance(task, list | tuple) and task in tasks.names
+        return int(tasks.positions([task if is_known else task_name(task)])[0])
+
+    def _offers(
+        self, features: Entries | None, available: Iterable[object] | None, task: Hashable
+    ) -> tuple[Options, Bool[np.ndarray, "*T K"]]:
+        options, offered = decision(self.problem.bandit, features, available)
+        if self.problem.tasks is None:
+            return options, offered
+        if features is None and available is None:
+            offered = tables.task_arms(self.problem)
+        offered = np.broadcast_to(offered, (self.problem.num_tasks, len(options)))
+        return options, offered if task is None else offered[self._position(task)]
+
+
+class TaskPosterior(Posterior):
+    """The `Posterior` of several tasks, whose `theta` is (chain, draw, task, d)."""
+
+    @property
+    def tasks(self) -> tuple[Hashable, ...]:
+        """The names of the tasks, in the order of their axis in `theta`."""
+        assert self.problem.tasks is not None
+        return self.problem.tasks.names
+
+    def habits(self, *, interval: float = 0.9) -> pd.DataFrame:
+        """A row for each expert and arm or feature: what their habit adds to its logit.
+
+        That is the log of the factor on the odds of taking an arm, against their average arm. It is
+        an average over their errors, which blur a habit as they do everything else.
+        """
+        bandit = self.problem.bandit
+        lasting = Lasting.of(self.target, self.draws)
+        logits = np.asarray(lasting.slopes[..., None] * lasting.leans)
+        experts = self.problem.expert_names
+        if bandit.is_independent:
+            logits = logits - logits.mean(2, keepdims=True)
+            index = tables.pairs(expert=experts, arm=theta_labels(bandit))
+        else:
+            index = tables.pairs(expert=experts, feature=theta_labels(bandit))
+        return tables.describe(logits, interval).set_axis(index)
+
+    def carry_over(self) -> tuple[Bandit, dict[Hashable, Expert]]:
+        """The prior for one new task, and an `Expert` for each name. That of None is a newcomer."""
+        carried = CarryOver(self.problem, self.target, self.draws)
+        return carried.bandit(), carried.experts() | {None: carried.newcomer(self.seed)}
+
+
+def posterior_of(
+    samples: dict[str, np.ndarray],
+    stats: dict[str, np.ndarray],
+    sampler: str,
+    diagnostics: Diagnostics,
+    problem: Problem,
+    target: Target,
+    seed: int,
+) -> Posterior:
+    """A `TaskPosterior` if the problem has tasks."""
+    kind = Posterior if problem.tasks is None else TaskPosterior
+    return kind(samples, stats, sampler, diagnostics, problem, target, seed)
+
+
+def flattened(samples: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """With one axis for all the chains' draws."""
+    chains, draws = samples["theta"].shape[:2]
+    return {name: x.reshape(chains * draws, *x.shape[2:]) for name, x in samples.items()}
+
+
+def medians_of(draws: Mapping[str, np.ndarray], sites: Iterable[str]) -> dict[str, np.ndarray]:
+    return {name: np.asarray(np.median(draws[name], 0)) for name in sites}

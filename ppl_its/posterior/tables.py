@@ -1,20 +1,23 @@
-"""What draws of θ say about the arms."""
+"""What draws of θ say about the arms, in one task or in each of several."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float, Int
 
 from ppl_its.errors import InputError
-from ppl_its.model.arm_values import OwnArmMeans, Values
+from ppl_its.inference.values import Values
 from ppl_its.problem import Bandit, Problem, checks
 from ppl_its.problem.bandit import arm_labels
+from ppl_its.problem.table import Decisions, Options
+from ppl_its.problem.tasks import Tasks
 from ppl_its.runtime.diagonal import Diagonal
+from ppl_its.runtime.mapping import CELLS
 from ppl_its.runtime.text import quoted
 
-CELLS = 4_000_000
-_MAX_DECISIONS = 20
+_MAX_OCCASIONS = 20
 
 
 def slices(count: int, width: int) -> Iterator[slice]:
@@ -23,93 +26,146 @@ def slices(count: int, width: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-def spread(count: int, most: int) -> np.ndarray:
+def spread(count: int, most: int) -> Int[np.ndarray, " n"]:
     """At most `most` of `count` positions. They are random, since a log can be periodic."""
     if count <= most:
         return np.arange(count)
     return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
 
 
-def scores(draws: Values, options: Any) -> np.ndarray:
-    """(n, K): numbers in the order of the options' mean rewards, and equal for equal options."""
-    if isinstance(options, Diagonal) or isinstance(draws, OwnArmMeans):
-        return draws.scores(draws.linear(options))
-    distinct, copy_of = np.unique(options, axis=0, return_inverse=True)
-    return draws.scores(draws.linear(distinct))[:, copy_of]
-
-
-def among_best(values: np.ndarray, top: int = 1) -> np.ndarray:
-    """(..., K): 1 for the `top` largest values, and else 0. Ties share their places equally."""
+def among_best(values: Float[np.ndarray, "... K"], top: int = 1) -> Float[np.ndarray, "... K"]:
+    """1 for the `top` largest values, and else 0. Ties share their places equally."""
     last = np.partition(values, -top, axis=-1)[..., -top, None]
-    above, tied = values > last, values == last
+    above = values > last
+    tied = values == last
     return above + tied * ((top - above.sum(-1, keepdims=True)) / tied.sum(-1, keepdims=True))
 
 
-def prob_best(draws: Values, options: Any, offered: np.ndarray, top: int = 1) -> np.ndarray:
-    """(K,): each option's chance of being among the `top` best on offer."""
-    total = np.zeros(len(options))
-    for part in slices(len(draws), len(options)):
-        total += among_best(np.where(offered, scores(draws[part], options), -np.inf), top).sum(0)
+def prob_best(
+    draws: Values, options: Options, offered: Bool[np.ndarray, "*#T K"], top: int = 1
+) -> Float[np.ndarray, "*T K"]:
+    """Each option's chance of being among the `top` best on offer."""
+    total = np.zeros((*draws.theta.shape[1:-1], len(options)))
+    for part in slices(len(draws), total.size):
+        total += among_best(np.where(offered, draws[part].scores(options), -np.inf), top).sum(0)
     return total / len(draws)
 
 
 def arm_table(
-    bandit: Bandit, draws: Values, options: Any, offered: np.ndarray, interval: float
-) -> pd.DataFrame:
-    """Each option's mean reward (a click rate, for clicks) and its chance of being best."""
-
-    def linear(part: slice) -> np.ndarray:
-        return (
-            draws.theta[:, part] if isinstance(options, Diagonal) else draws.linear(options[part])
-        )
-
-    pieces = slices(len(options), len(draws))
-    parts = [describe(draws.means(linear(part)), interval) for part in pieces]
-    table = pd.concat(parts).assign(prob_best=prob_best(draws, options, offered))
-    return table.set_axis(pd.Index(arm_labels(bandit, len(options)), name="arm"))[offered]
-
-
-def option_values(
-    problem: Problem,
-    j: int,
+    bandit: Bandit,
     draws: Values,
-    rows: np.ndarray,
-    worth: Callable[[np.ndarray], np.ndarray],
-) -> np.ndarray:
-    """(draws, rows, K): the `worth` of a·θ at some of expert j's decisions; −∞ if not on offer."""
-    options, available = problem.options(j), problem.demos[j].available
-    if options.ndim == 3:
-        values = worth(draws.linear(options[rows]))
-    else:
-        values = worth(draws.linear(problem.bandit.options))[:, None]
-    values = np.broadcast_to(values, (len(draws), len(rows), options.shape[-2]))
-    return values if available is None else np.where(available[rows], values, -np.inf)
+    options: Options,
+    offered: Bool[np.ndarray, "*T K"],
+    interval: float,
+    tasks: Tasks | None = None,
+) -> pd.DataFrame:
+    """Each offered option's mean reward (a click rate, for clicks) and its chance of being best."""
+    index = labelled(tasks, arm=arm_labels(bandit, len(options)))
+    rows = np.arange(len(index)).reshape(-1, len(options))
+    # Independent arms have no more means than θ has entries, so they need no pieces.
+    pieces = [slice(None)]
+    if not isinstance(options, Diagonal):
+        pieces = list(slices(len(options), len(draws) * len(rows)))
+    parts = []
+    for part in pieces:
+        means = draws.means(options if len(pieces) == 1 else options[part])
+        parts.append(describe(means, interval).set_axis(rows[:, part].ravel()))
+    table = pd.concat(parts).sort_index().set_axis(index)
+    table["prob_best"] = prob_best(draws, options, offered).ravel()
+    return table[offered.ravel()]
 
 
-def decisions(problem: Problem) -> list[np.ndarray]:
-    """The distinct options (K, d) of each decision over which chances of being best are averaged.
+def task_arms(problem: Problem) -> Bool[np.ndarray, "T K"]:
+    """The arms that were ever on offer in each task. Where nobody chose, all are."""
+    table = problem.decisions
+    found = np.zeros((problem.num_tasks, problem.width), bool)
+    if table.offered is not None:
+        np.logical_or.at(found, table.task, table.offered)
+    found[~found.any(1)] = True
+    found[tasks_of_pulls(problem), problem.rows.arms] = True
+    return found
 
-    That is the arms, or where features change, an even spread of the logged decisions.
+
+def tasks_of_pulls(problem: Problem) -> Int[np.ndarray, " n"]:
+    rows = problem.rows
+    return np.zeros(len(rows.arms), int) if rows.tasks is None else np.asarray(rows.tasks)
+
+
+def in_tasks(draws: Values, tasks: Int[np.ndarray, " N"]) -> Values:
+    """With a θ for each of some rows. That of a lone task serves them all, and is not copied."""
+    return draws.of_tasks(tasks) if draws.theta.ndim == 3 else draws
+
+
+def at_decisions(
+    worth: Callable[[Values, Options], np.ndarray], draws: Values, table: Decisions
+) -> Float[np.ndarray, "n N K"]:
+    """What each option is `worth` in its decision's task; −∞ if it was not on offer."""
+    values = worth(in_tasks(draws, table.task), table.options)
+    values = values.reshape(len(draws), -1, table.width)
+    values = np.broadcast_to(values, (len(draws), table.num_rows, table.width))
+    return values if table.offered is None else np.where(table.offered, values, -np.inf)
+
+
+class Occasion(NamedTuple):
+    """The distinct options of one decision."""
+
+    task: int
+    options: Options
+
+
+def decisions(problem: Problem) -> list[Occasion]:
+    """Those over which chances of being best are averaged.
+
+    That is the arms in an even spread of the tasks, or where features change, an even spread of the
+    logged decisions.
     """
-    logs = [log for log in (*problem.demos, problem.history) if log is not None]
-    logs = [log for log in logs if log.features is not None and log.features.ndim == 3]
-    starts = np.cumsum([0, *map(len, logs)])
-    found = []
-    for row in np.linspace(0, starts[-1] - 1, min(starts[-1], _MAX_DECISIONS)).astype(int):
-        at = np.searchsorted(starts, row, side="right") - 1
-        options, offered = logs[at].features[row - starts[at]], getattr(logs[at], "available", None)
-        found.append(options if offered is None else options[offered[row - starts[at]]])
-    if not found and problem.bandit.is_independent:
-        return [problem.bandit.options] * (problem.bandit.dim > 1)
-    if not found and problem.bandit.actions is not None:
-        found = [problem.bandit.actions]
-    return [options for x in found if len(options := np.unique(x, axis=0)) > 1]
+    if problem.bandit.actions is None:
+        found = [Occasion(task, np.unique(x, axis=0)) for task, x in _logged_options(problem)]
+    else:
+        options = problem.bandit.options
+        distinct = options if isinstance(options, Diagonal) else np.unique(options, axis=0)
+        found = [Occasion(task, distinct) for task in _evenly(problem.num_tasks)]
+    return [occasion for occasion in found if len(occasion.options) > 1]
+
+
+def _logged_options(problem: Problem) -> Iterator[Occasion]:
+    table = problem.decisions
+    history = problem.history
+    shows_options = history is not None and np.ndim(history.features) == 3
+    pulls = len(history) if history is not None and shows_options else 0
+    for row in _evenly(table.num_rows + pulls):
+        if row < table.num_rows:
+            offered = slice(None) if table.offered is None else table.offered[row]
+            yield Occasion(int(table.task[row]), table.options[row][offered])
+        elif history is not None:
+            row -= table.num_rows
+            task = 0 if problem.tasks is None else problem.tasks.positions([history.tasks[row]])[0]
+            yield Occasion(int(task), history.features[row])
+
+
+def _evenly(count: int) -> list[int]:
+    return np.linspace(0, count - 1, min(count, _MAX_OCCASIONS)).astype(int).tolist()
 
 
 def arm_name(problem: Problem, arm: int) -> str:
     """As a sentence calls it."""
     label = arm_labels(problem.bandit, arm + 1)[arm]
     return quoted(label) if isinstance(label, str) else f"arm {label}"
+
+
+def labelled(tasks: Tasks | None, **labels: Iterable[Hashable]) -> pd.Index:
+    """An index of one kind of label, within each task if there are several."""
+    if tasks is not None:
+        return pairs(task=tasks.names, **labels)
+    ((name, values),) = labels.items()
+    return pd.Index(list(values), name=name)
+
+
+def pairs(**labels: Iterable[Hashable]) -> pd.MultiIndex:
+    """Every pair, with levels in the given order. Sorted anew, they would slow each look-up."""
+    first, second = (pd.Index(list(values)) for values in labels.values())
+    codes = np.divmod(np.arange(len(first) * len(second)), len(second))
+    return pd.MultiIndex([first, second], codes, names=list(labels))
 
 
 def ends(interval: float) -> list[float]:
@@ -119,7 +175,12 @@ def ends(interval: float) -> list[float]:
     return [(1 - interval) / 2, (1 + interval) / 2]
 
 
-def describe(values: np.ndarray, interval: float) -> pd.DataFrame:
-    """The mean, sd and central interval of each column of draws."""
-    low, high = np.quantile(values, ends(interval), axis=0)
-    return pd.DataFrame({"mean": values.mean(0), "sd": values.std(0), "low": low, "high": high})
+def describe(values: Float[np.ndarray, "n ..."], interval: float) -> pd.DataFrame:
+    """The `mean`, `sd`, `low` and `high` of each entry of the draws, with a row for each."""
+    columns = values.reshape(len(values), -1)
+    figures = np.empty((4, columns.shape[1]))
+    levels = ends(interval)
+    for part in slices(columns.shape[1], len(columns)):
+        some = columns[:, part]
+        figures[:, part] = some.mean(0), some.std(0), *np.quantile(some, levels, axis=0)
+    return pd.DataFrame(figures.T, columns=["mean", "sd", "low", "high"])
