@@ -10,6 +10,10 @@ def sparse(dim):
     return dist.Laplace(0.0, scale).expand([dim]).to_event(1)
 
 
+def bell(dim):
+    return dist.Logistic(0.0, 1.0).expand([dim]).to_event(1)
+
+
 def heavy(value):
     return dist.StudentT(3.0, value, numpyro.sample("spread", dist.HalfNormal(1.0)))
 

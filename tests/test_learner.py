@@ -39,7 +39,7 @@ def with_the_agents_keys(monkeypatch):
 
     def keys(key, number):
         ours = {"init": random.fold_in(stream(programs.START), 0), "draw": stream(programs.DECIDE)}
-        return keys_of(key, number) | ours
+        return keys_of(key, number)._replace(**ours)
 
     monkeypatch.setattr(playing, "keys_of", keys)
 

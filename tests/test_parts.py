@@ -14,7 +14,7 @@ from scipy.special import softmax
 import ppl_its as its
 
 import cases
-from parts import careless, failures, hazy, heavy, rates, sparse
+from parts import bell, careless, failures, hazy, heavy, rates, sparse
 
 BANDIT = its.Bandit.independent(3, prior=sparse, reward=heavy)
 EXPERT = its.Expert(beta=2.0, choice=careless, belief=hazy)
@@ -249,6 +249,19 @@ def test_a_worlds_experts_follow_their_part():
     lapsing = world.replace(choice=None, beta=1e6, lapse=0.6, num_demos=1)
     shown = its.simulate(lapsing, method="partial", num_runs=2000)["best_shown"].mean()
     assert abs(shown - 0.6) < cases.MAX_Z * (0.6 * 0.4 / 2000) ** 0.5
+
+
+@pytest.mark.slow
+def test_earlier_tasks_with_parts_teach_a_learner_to_reverse_a_contrary_expert():
+    # With two arms the one that they shun is the best, which their rewards alone cannot show.
+    parts = {"choice": careless, "belief": hazy}
+    world = its.Scenario(num_arms=2, beta=-5, horizon=1, prior=bell, reward=heavy, **parts)
+    assume = its.Expert(beta=dist.Normal(0.0, 5.0), **parts)
+    result = its.simulate(world.replace(past_tasks=10), assume=assume, num_runs=20, record="theta")
+    # Playing the arm that the expert likes, or either arm, would lose this or half of it.
+    gaps = np.abs(np.diff(result["theta"].values))[:, 0]
+    saved = gaps / 2 - result["regret"].values[:, 0]
+    assert saved.mean() > 3 * saved.std() / math.sqrt(len(saved))
 
 
 @pytest.mark.slow

@@ -1,17 +1,24 @@
 import math
 import pickle
+from dataclasses import replace
 
+import jax
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import xarray as xr
-from scipy.special import expit, log_softmax
+from scipy.special import expit, log_softmax, softmax
 
 import ppl_its as its
+from ppl_its.simulation import records
+from ppl_its.simulation.runs import Runner
+from ppl_its.simulation.settings import Experiment, describe_worlds
 
 import brute_force
 import cases
+import shapes
 
 EXPERT = its.Expert(beta=2.0, lam=1.5)
 ARMS = its.Bandit.independent(
@@ -34,11 +41,11 @@ def replay(bandit=ARMS, thetas=THETAS, logs=LOGS, horizon=30):
     return its.Replay(bandit, thetas, demos(logs), horizon=horizon)
 
 
-def assert_first_step_is_thompson_sampling(world, method, learned_from):
+def assert_first_step_is_thompson_sampling(world, method, learned_from, prior=None, **options):
     """The first regret is each arm's gap, times its chance of being best by importance sampling."""
-    result = its.simulate(world, method=method, num_runs=4000, record_steps=[1])
+    result = its.simulate(world, method=method, num_runs=4000, record_steps=[1], **options)
     for episode, regret in result["regret"].sel(step=1).groupby("episode"):
-        draws, weights = brute_force.posterior(world.bandit, learned_from[episode], None)
+        draws, weights = brute_force.posterior(prior or world.bandit, learned_from[episode], None)
         means = world.bandit.actions @ world.thetas[episode]
         means = expit(means) if world.bandit.reward == "bernoulli" else means
         arms = (draws[:, : world.bandit.dim] @ world.bandit.actions.T).argmax(1)
@@ -67,6 +74,137 @@ def test_clicks_on_arms_with_features():
     logs = [[([1, 1, 0, 2], [1, NAN, 0, 1])], [([2, 0], [0, NAN])]]
     world = replay(bandit, THETAS[:, :2], logs, horizon=1)
     assert_first_step_is_thompson_sampling(world, "exact", demos(logs))
+
+
+@pytest.mark.slow
+def test_a_whole_model_learns_from_each_episodes_logs():
+    def pessimist(bandit, demos, history):
+        theta = numpyro.sample("theta", dist.Normal(-np.arange(3.0), 2.0).to_event(1))
+        its.likelihood(theta, bandit, demos, history)
+
+    prior = ARMS.replace(prior_mean=-np.arange(3.0), prior_cov=4.0)
+    world = replay(horizon=1)
+    assert_first_step_is_thompson_sampling(world, "nuts", demos(), prior, model=pessimist)
+
+
+@pytest.mark.slow
+def test_costs_ratios_of_noise_and_counts():
+    ratios, truth = np.array([0.2, 1.0, 4.0]), np.array([0.5, -0.5, 0.0])
+    bandit = its.Bandit.independent(3, costs=True, noise_sd=2.0, noise_ratios=ratios)
+    arms, costs, counts = [0, 1, 2, 2], np.array([-0.1, 0.4, -1.0, NAN]), np.array([1, 5, 2, 3])
+
+    def played(counts, num_runs):
+        log = its.Demonstrations(arms, costs, counts=counts, expert=its.Expert(beta=0.5, lam=2))
+        world = its.Replay(bandit, [truth], [log], horizon=2)
+        result = its.simulate(world, method="exact", num_runs=num_runs, record=["arm", "reward"])
+        return result["arm"].values, result["reward"].values, result["regret"].values
+
+    pulled, paid, regret = played(counts, 4000)
+    np.testing.assert_allclose(regret, (truth[pulled] - truth.min()).cumsum(1))
+    squares = ((paid - truth[pulled]) / (2 * ratios[pulled])) ** 2
+    assert abs(squares.mean() - 1) < cases.MAX_Z * math.sqrt(2 / squares.size)
+
+    theta, error = np.random.default_rng(0).normal(size=(2, 10**6, 3))
+    of_choices = log_softmax(-0.5 * (theta + error / 2), 1)[:, arms] @ counts
+    of_costs = -0.5 * ((costs[:3] - theta) / (2 * ratios)) ** 2 @ counts[:3]
+    chances = np.bincount(theta.argmin(1), softmax(of_choices + of_costs))
+    assert_shares(pulled[:, 0], chances)
+    # So many rows could not be written out, and they leave no doubt.
+    assert (played(10**7 * np.array([1, 1, 50, 1]), 20)[0] == 2).all()
+
+
+def assert_shares(arms, chances, draws=math.inf):
+    """`chances` are exact, or else come from so many effective `draws`."""
+    shares = np.bincount(arms, minlength=len(chances)) / len(arms)
+    variances = (chances * (1 - chances) + 1 / len(arms)) * (1 / len(arms) + 1 / draws)
+    assert (np.abs(shares - chances) < cases.MAX_Z * np.sqrt(variances)).all()
+
+
+def test_a_replays_digest_follows_costs_noise_and_counts():
+    def digest(bandit=ARMS, arms=(0, 1), **options):
+        return describe_worlds(
+            its.Replay(bandit, THETAS[:1], [its.Demonstrations(arms, **options)])
+        )
+
+    # Earlier releases wrote counted rows out, and their studies must still be found.
+    assert digest(counts=[2, 1]) == digest(arms=[0, 0, 1])
+    found = [
+        digest(),
+        digest(ARMS.replace(costs=True)),
+        digest(ARMS.replace(noise_ratios=[1, 2, 3])),
+    ]
+    found += [digest(counts=[10**9, 10**9 + more]) for more in (0, 1)]
+    assert len({each["digest"] for each in found}) == len(found)
+
+
+def stores(table=None):
+    """The log of six stores, and their replay."""
+    truth = shapes.stores().attrs["truth"]
+    log = its.read_log(shapes.stores() if table is None else table, task_column="store")
+    return log, its.Replay(log.bandit(noise_sd=1.0), truth, log.demos(), horizon=1)
+
+
+def test_each_task_is_an_episode_with_its_own_rows_and_truth():
+    log, world = stores()
+    labelled = pd.DataFrame(world.thetas, world.tasks, shapes.FRUIT).iloc[::-1, ::-1]
+    assert world.tasks == log.tasks
+    for thetas in (labelled, labelled.T.to_dict()):
+        np.testing.assert_array_equal(world.replace(thetas=thetas).thetas, world.thetas)
+    for episode, (_, rows) in zip(world.episodes, shapes.stores().groupby("store"), strict=True):
+        np.testing.assert_array_equal(episode.rows.rewards, rows.reward)
+    with pytest.raises(its.InputError, match="for each of the log's 6 tasks"):
+        world.replace(thetas=world.thetas[:5])
+    with pytest.raises(its.InputError, match="lack 'store 5'"):
+        world.replace(thetas=labelled.iloc[1:])
+    with pytest.raises(its.InputError, match="episode 0: these logs have several tasks"):
+        its.Replay(world.bandit, world.thetas[:2], [log.demos()] * 2)
+
+
+def test_many_tasks_take_few_fits_and_none_is_in_its_own_record():
+    log = its.Demonstrations([0] * 43, tasks=range(43))
+    experiment = Experiment(its.Replay(ARMS, np.zeros((43, 3)), log))
+    folds = [records.record_number(experiment, run) for run in range(2 * 43)]
+    assert len(set(folds)) == 10
+    for run, fold in enumerate(folds):
+        in_record = records.is_in_record(43, fold)
+        assert not in_record[run % 43]
+        assert in_record.sum() >= 38
+
+
+@pytest.mark.slow
+def test_the_learner_in_a_task_is_that_tasks_agent():
+    log, world = stores()
+    result = its.simulate(world, num_runs=6 * 500, record=["arm"])
+    assert result["task"].values[:7].tolist() == [*log.tasks, "store 0"]
+    for task in log.tasks[:2]:
+        agent = its.Agent.from_log(log, task=task, noise_sd=1.0, seed=0)
+        chances = np.asarray(agent.summary(num_draws=4000)["prob_best"][shapes.FRUIT])
+        assert_shares(result["arm"].values[result["task"] == task, 0], chances, 1000)
+
+
+@pytest.mark.slow
+def test_a_tasks_rewards_reach_the_records_of_the_others_and_not_its_own():
+    _, world = stores()
+    changed = [replace(x, rewards=x.rewards + 5 * (x.tasks == "store 0")) for x in world.demos]
+    before, after = (Runner(Experiment(x)) for x in (world, world.replace(demos=changed)))
+    for run, is_same in enumerate([True, False]):
+        one, other = (jax.tree.leaves(x.start_of(run).setting.model) for x in (before, after))
+        assert all(map(np.array_equal, one, other)) == is_same
+
+
+@pytest.mark.slow
+def test_the_partial_baseline_carries_over_rewards_and_no_choices():
+    """The first arm always pays best, and the expert always ends by choosing the second."""
+    arms, tasks = [0, 1, 2, 1, 1, 1] * 5 + [1], [*np.repeat(range(5), 6), 5]
+    rewards = np.tile([4.0, 0.0, 0.0, NAN, NAN, NAN], 5) + np.random.default_rng(0).normal(size=30)
+    log = its.Demonstrations(arms, [*rewards, NAN], tasks=tasks, expert=its.Expert(beta=9, lam=9))
+    world = its.Replay(its.Bandit.independent(3), [[4.0, 0.0, 0.0]] * 6, log, horizon=1)
+    partial, uninformed = (
+        its.simulate(world, method=method, num_runs=1200, record=["arm"])["arm"].values[5::6, 0]
+        for method in ("partial", "uninformed")
+    )
+    assert_shares(uninformed, np.full(3, 1 / 3))
+    assert (partial == 0).mean() > 0.85
 
 
 @pytest.mark.slow

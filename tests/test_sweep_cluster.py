@@ -121,7 +121,7 @@ def test_a_sweep_survives_the_loss_of_a_busy_worker(cluster, local):
         import os
 
         if os.getpid() == pid:
-            executors.Job.runner = lambda job: os.kill(pid, signal.SIGKILL)
+            executors.Runner = lambda experiment: os.kill(pid, signal.SIGKILL)
 
     cluster.client.run(die_within_the_next_piece, cluster.workers[0].pid)
     xr.testing.assert_identical(its.sweep(WORLD, **STUDY, executor=cluster.client), local)

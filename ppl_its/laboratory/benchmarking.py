@@ -28,10 +28,10 @@ from ppl_its.runtime.versions import library_versions
 from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.describing import describe_sampler
 from ppl_its.samplers.registry import CLASSES, resolve
-from ppl_its.simulation.pieces import Piece, Store
+from ppl_its.simulation.pieces import Store
 from ppl_its.simulation.replay import Replay
-from ppl_its.simulation.run_options import RunOptions
 from ppl_its.simulation.runs import Runner, concatenated
+from ppl_its.simulation.settings import Experiment
 from ppl_its.simulation.simulation import health_problems, variable
 
 Benchmarked = str | Sampler | Callable[..., Draws]
@@ -146,12 +146,7 @@ class _Trial:
         settings = {"sampler": description, "problem": self.problem.describe(), "seed": self._seed}
         settings |= self._sizes._asdict() | {"versions": library_versions()}
         identity = json.dumps(settings, sort_keys=True)
-        for piece in store.read(identity, None, 1):
-            return json.loads(piece.arrays["row"].item())
-        row = self.row(entrant)
-        arrays = {"row": np.array(json.dumps(row).encode())}
-        store.write(identity, None, Piece(range(1), arrays, library_versions()))
-        return row
+        return json.loads(store.text(identity, lambda: json.dumps(self.row(entrant))))
 
     def row(self, entrant: Entrant) -> Row:
         row: Row = {"coordinates": "", "notes": "", "reference_converged": not self._judge.doubts}
@@ -216,7 +211,7 @@ class _Trial:
         runs = self._sizes.num_runs
         horizon = self._sizes.horizon
         try:
-            runner = Runner(self._replay, method, None, self._run_seed, None, RunOptions.of(policy))
+            runner = Runner(Experiment(self._replay, method, seed=self._run_seed, policy=policy))
             runner.compile()
         except SamplerError as error:
             notes.append(f"No regret: {error}")

@@ -31,9 +31,8 @@ from ppl_its.samplers.chains import remembers, run_chains
 from ppl_its.samplers.contract import Adapter
 from ppl_its.simulation.playing import Player, Setting, set_up
 from ppl_its.simulation.regret import mean_and_se
-from ppl_its.simulation.run_options import RunOptions
 from ppl_its.simulation.runs import Runner, concatenated
-from ppl_its.simulation.settings import Assume, Worlds, check_runs
+from ppl_its.simulation.settings import Assume, Experiment, Worlds, check_runs
 from ppl_its.simulation.simulation import recorded_steps
 
 _FIGURES = (*MEASURES, "sd_ratio", "regret")
@@ -53,8 +52,10 @@ class Along(NamedTuple):
     seed: int
 
     def runner(self, sampler: Adapter, record: tuple[str, ...] = ()) -> Runner:
-        options = RunOptions.of(record=record)
-        return Runner(self.world, sampler, self.assume, self.seed, None, options)
+        experiment = Experiment(
+            self.world, sampler, seed=self.seed, assume=self.assume, model=self.model, record=record
+        )
+        return Runner(experiment)
 
     def fit(self, sampler: Adapter, target: Target, seed: int) -> tuple[Sites, Sites]:
         return run_chains(
@@ -111,8 +112,9 @@ def compare_along(
             if _remembers(runner)
         }
         for at, step in enumerate(steps):
-            arguments = (leader.setting, played, step - 1)
-            moment = to_numpy(compiled(_after, leader.player, *arguments)(*arguments))
+            player, setting = leader.start_of(played.number)
+            arguments = (setting, played, step - 1)
+            moment = to_numpy(compiled(_after, player, *arguments)(*arguments))
             truth, stats = along.fit(reference, moment.target, first_seed)
             doubted += not diagnose(reference, truth, stats).ok
             yardstick = Yardstick(truth, moment.wins(truth))
@@ -160,7 +162,7 @@ def _averaged(
 
 
 def _first_target(runner: Runner) -> Target:
-    return result_shapes(set_up, runner.player, runner.setting, 0).knowledge.evidence
+    return result_shapes(set_up, runner.player, runner.setting, 0).knowledge.target
 
 
 def _remembers(runner: Runner) -> bool:
@@ -190,8 +192,9 @@ def _carried(
     runner: Runner, played: _Played, steps: Int[np.ndarray, " steps"], num_chains: int
 ) -> dict[str, Float[np.ndarray, "chains steps ..."]]:
     """One draw at each of the steps, from each of many chains that were carried through a run."""
-    arguments = (runner.setting, played, steps - 1)
-    program = compiled(_follow, runner.player, *arguments, np.int64(0))
+    player, setting = runner.start_of(played.number)
+    arguments = (setting, played, steps - 1)
+    program = compiled(_follow, player, *arguments, np.int64(0))
     found = in_threads(lambda chain: to_numpy(program(*arguments, chain)), np.arange(num_chains))
     return jax.tree.map(lambda *xs: np.stack(xs), *found)
 
@@ -204,7 +207,7 @@ def _after(player: Player, setting: Setting, played: _Played, num_pulls: Array) 
 
     knowledge = lax.fori_loop(0, num_pulls, learn, run.knowledge)
     offer = run.offer(num_pulls)
-    return _Moment(knowledge.evidence, dense(offer.options), offer.offered)
+    return _Moment(knowledge.target, dense(offer.options), offer.offered)
 
 
 class _Following(NamedTuple):
@@ -222,7 +225,7 @@ def _follow(
 ) -> Sample:
     """One chain's draw after each of these numbers of pulls."""
     run = set_up(player, setting, played.number)
-    init_key, key = random.split(random.fold_in(run.keys["init"], chain_number))
+    init_key, key = random.split(random.fold_in(run.keys.init, chain_number))
     first = player.learner.init(init_key, run.knowledge)
     one_draw = partial(player.learner.believe, key, count=1)
     believe, (_, example) = traced_once(one_draw, first, run.knowledge)

@@ -43,6 +43,11 @@ class Conjugate:
     name: ClassVar[str] = "conjugate"
     approximate: ClassVar[bool] = False
 
+    def check(self, evidence: Target) -> None:
+        family = require_conditional(self.name, evidence).model.family
+        if not family.is_conjugate:
+            raise SamplerError(f"'{self.name}' cannot serve {family}; use 'nuts'")
+
     def init(self, key: Array, evidence: Evidence) -> tuple[()]:
         return ()
 

@@ -6,16 +6,18 @@ import logging
 import uuid
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
-
-import numpy as np
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from ppl_its.errors import InputError
 from ppl_its.runtime.compiling import tracing
 from ppl_its.runtime.versions import library_versions
 from ppl_its.simulation.pieces import Piece
 from ppl_its.simulation.plan import Job
-from ppl_its.simulation.runs import concatenated
+from ppl_its.simulation.runs import Batch, Runner, concatenated
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 Work = Mapping[Job, Sequence[range]]
 Pieces = Generator[tuple[Job, Piece], None, None]
@@ -26,16 +28,18 @@ def play_here(work: Work) -> Pieces:
     versions = library_versions()
     for job, ranges in work.items():
         # One stream for the whole job, so that no core waits at the end of a piece.
-        batches: Any = job.runner().play([run for runs in ranges for run in runs], job.steps)
-        with closing(batches):
+        wanted = [run for runs in ranges for run in runs]
+        with closing(Runner(job.experiment).play(wanted, job.steps)) as batches:
             rows = _rows(batches)
             for runs in ranges:
                 yield job, Piece(runs, concatenated(next(rows) for _ in runs), versions)
 
 
-def play_on_cluster(work: Work, client: Any) -> Pieces:
+def play_on_cluster(work: Work, client: "Client") -> Pieces:
     """Dask places the pieces, and computes again those that a lost worker held."""
-    distributed, versions, name = _distributed(), library_versions(), uuid.uuid4().hex
+    distributed = _distributed()
+    versions = library_versions()
+    name = uuid.uuid4().hex
     _check_workers(client, versions)
     for job in work:
         try:
@@ -45,7 +49,7 @@ def play_on_cluster(work: Work, client: Any) -> Pieces:
                 f"{job.place} cannot be sent to the workers ({error}); make your own sampler and "
                 "parts picklable"
             ) from None
-    waiting: dict[Any, Job] = {}
+    waiting = {}
     try:
         for job, ranges in work.items():
             for runs in ranges:
@@ -74,7 +78,7 @@ def play_on_cluster(work: Work, client: Any) -> Pieces:
 
 
 @contextmanager
-def connected(executor: Any) -> Iterator[Any]:
+def connected(executor: "Client | str | None") -> Iterator["Client | None"]:
     """A Dask client, or None. One that is made here from an address is closed afterwards."""
     if executor is None:
         yield None
@@ -99,7 +103,7 @@ def connected(executor: Any) -> Iterator[Any]:
         yield executor
 
 
-def _distributed() -> Any:
+def _distributed() -> ModuleType:
     try:
         import distributed
     except ImportError:
@@ -107,15 +111,14 @@ def _distributed() -> Any:
     return distributed
 
 
-def _check_workers(client: Any, versions: dict[str, str]) -> None:
+def _check_workers(client: "Client", versions: dict[str, str]) -> None:
     if not client.nthreads():  # Usual at first, where a batch system starts them.
         logging.getLogger(__name__).warning("The scheduler has no worker yet; waiting for one.")
     found: dict[str, dict[str, str]] = {}
     for name in versions:
         # A standard function, which even a worker without this package can run.
-        for worker, answer in client.run(
-            importlib.metadata.version, name, on_error="return"
-        ).items():
+        answers = client.run(importlib.metadata.version, name, on_error="return")
+        for worker, answer in answers.items():
             if isinstance(answer, ModuleNotFoundError):
                 raise InputError(f"the worker {worker} lacks {name}; install 'ppl-its[dask]' there")
             if isinstance(answer, str) and name != "ppl_its":  # Each piece checks ours.
@@ -136,12 +139,12 @@ def _require_same(theirs: dict[str, str], ours: dict[str, str], who: str) -> Non
 def _play_piece(job: Job, runs: range, versions: dict[str, str]) -> Piece:
     _require_same(library_versions(), versions, "a worker")  # It may have joined late.
     with tracing:  # The worker's other threads wait for the program, and do not compile it too.
-        runner = job.runner()
+        runner = Runner(job.experiment)
         runner.compile()
     return Piece(runs, concatenated(runner.play(runs, job.steps, threads=1)), versions)
 
 
-def _rows(batches: Iterator[dict[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
+def _rows(batches: Iterator[Batch]) -> Iterator[Batch]:
     for batch in batches:
         for row in range(len(batch["regret"])):
             yield {name: array[row : row + 1] for name, array in batch.items()}

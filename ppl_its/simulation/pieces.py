@@ -6,7 +6,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
 class Store:
     """A folder of pieces. Only the driver touches it."""
 
-    def __init__(self, out: Any) -> None:
+    def __init__(self, out: str | os.PathLike[str]) -> None:
         if not isinstance(out, str | os.PathLike):
             raise InputError(f"out must be the path of a folder, not {out!r}")
         self.root = Path(out) / "pieces"
@@ -79,8 +79,10 @@ class Store:
         about = {"format": FORMAT, "first": first, "last": last, "versions": piece.versions}
         text = json.dumps(about | {"settings": json.loads(identity), "constants": constants})
         arrays: dict[str, Any] = piece.arrays | {"about": np.array(text.encode())}
-        np.savez(buffer := io.BytesIO(), **arrays)
-        content, folder = buffer.getvalue(), self._folder(identity)
+        buffer = io.BytesIO()
+        np.savez(buffer, **arrays)
+        content = buffer.getvalue()
+        folder = self._folder(identity)
         try:
             folder.mkdir(exist_ok=True)
             with atomic(folder / f"{first:06}-{last:06}.{_digest(content)}.npz") as temporary:
@@ -91,6 +93,15 @@ class Store:
                 "kept: make room on the disk and run it again to go on"
             )
             raise OSError(error.errno, advice, str(self.root.parent)) from None
+
+    def text(self, identity: str, make: Callable[[], str]) -> str:
+        """The text stored under `identity`, such as a benchmark's row. A missing one is made."""
+        for piece in self.read(identity, None, 1):
+            return piece.arrays["row"].item().decode()
+        text = make()
+        arrays = {"row": np.array(text.encode())}
+        self.write(identity, None, Piece(range(1), arrays, library_versions()))
+        return text
 
     def _folder(self, identity: str) -> Path:
         return self.root / _digest(f"{FORMAT} {identity}".encode())

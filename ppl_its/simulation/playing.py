@@ -1,144 +1,195 @@
 """One run, to be compiled: the learner's loop in one world, and what is recorded of it."""
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax, random
+from jaxtyping import Float, Int, UInt
 
+from ppl_its.inference.estimates import Estimates, Estimators
+from ppl_its.inference.targets import Route, estimate_betas
 from ppl_its.learner import Belief, Chain, Decision, Knowledge, Learner, Offer, rule_key
-from ppl_its.model.arm_values import linear_values, mean_of, mean_rewards
+from ppl_its.model.layout import with_option_variances
 from ppl_its.model.spec import ModelSpec
 from ppl_its.policies.ids import information_ratio
 from ppl_its.policies.registry import Policy, steps_left
 from ppl_its.policies.rule import NUM_DRAWS, Outlook
-from ppl_its.problem import Rows
+from ppl_its.problem.table import Options
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.seeds import as_key
 from ppl_its.samplers.health import HEALTH
-from ppl_its.simulation.run_options import OF_THE_POSTERIOR
-from ppl_its.simulation.worlds import Logs, Luck, Truth, World, luck, paid
+from ppl_its.simulation.worlds import Episode, Luck, Ratios, World, luck, pulls_of
+
+Variables = dict[str, Array]
 
 # Midway between the two cases of the default prior on λ.
 WELL_INFORMED = 3.0
-PER_RUN = (*HEALTH, "arms_shown", "best_shown")
-PER_EXPERT = ("well_informed", "beta_estimate", "beta_at_bound")
-_TAKEN = {*PER_RUN, *PER_EXPERT, *OF_THE_POSTERIOR, "regret", "arm", "reward", "theta"}
-_TAKEN |= {"theta_path", "run", "step", "expert", "entry", "method", "episode", "about"}
+_OF_THE_POSTERIOR = ("recommended", "simple_regret", "confidence", "information_ratio")
+# The axes that a variable has after `run`, unless that is `step` alone.
+_AXES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys((*HEALTH, "arms_shown", "best_shown"), ()),
+    **dict.fromkeys(("well_informed", "beta_estimate", "beta_at_bound"), ("expert",)),
+    "theta": ("entry",),
+    "theta_path": ("step", "entry"),
+}
+_TAKEN = {*_AXES, *_OF_THE_POSTERIOR, "regret", "arm", "reward"}
+_TAKEN |= {"run", "step", "expert", "entry", "method", "episode", "task", "about"}
 
 
 class Player(NamedTuple):
     """What is compiled into a run."""
 
     learner: Learner
+    route: Route
     record: tuple[str, ...]
-    uses_rewards: bool
-    estimates_beta: bool
-    forgets: bool
     vectorised: bool
+
+    @property
+    def describes_posterior(self) -> bool:
+        return not set(self.record).isdisjoint(_OF_THE_POSTERIOR)
 
 
 class Setting(NamedTuple):
-    """What a run takes as arguments."""
+    """What a run takes as arguments. All but the world and the key are the learner's."""
 
     world: World
-    model: ModelSpec  # the learner's
-    masks: tuple  # see `estimator_masks`
-    kept: Array  # the share of its weight that evidence keeps at each step
-    horizon: Array  # as the learner was told
-    key: Any  # its words
+    key: UInt[AnyArray, " 2"]  # its words
+    model: ModelSpec
+    noise_ratios: Ratios
+    estimators: Estimators | None  # None if no β is to be estimated
+    log_weight: Float[AnyArray, ""]  # of the log's rewards: 1, or 0 to ignore them
+    kept: Float[AnyArray, ""] | None  # the share of its weight that evidence keeps at each step
+    horizon: Int[AnyArray, ""]  # as it was told
+
+
+class Keys(NamedTuple):
+    world: Array
+    noise: Array
+    context: Array
+    init: Array
+    draw: Array
 
 
 class Run(NamedTuple):
     """One run's world, which its number decides, and what the learner knows of it at the start."""
 
     setting: Setting
-    truth: Truth
-    logs: Logs
-    keys: dict[str, Array]
+    episode: Episode
+    keys: Keys
     knowledge: Knowledge
+    estimates: Estimates | None
 
-    def offer(self, t: Array) -> Offer:
-        world, key = self.setting.world, random.fold_in(self.keys["context"], t)
-        options, offered = world.offer(key, self.truth, self.logs)
-        options = options if world.contextual else world.fixed_actions(self.truth)
-        return Offer(options, offered, t, steps_left(t, self.setting.horizon))
+    def offer(self, step: Array) -> Offer:
+        key = random.fold_in(self.keys.context, step)
+        options, offered = self.setting.world.offer(key, self.episode)
+        return Offer(options, offered, step, steps_left(step, self.setting.horizon))
 
-    def reward(self, value: Array) -> Any:
-        """The true distribution of the reward of options with these a·θ."""
-        return self.setting.world.model.family.distribution(value, self.truth.parameters)
+    def of_one_pull(self, offer: Offer) -> Options:
+        """The offer's options, as a table of one pull takes them."""
+        return offer.options[None] if self.episode.actions is None else offer.options
 
     def learn(self, knowledge: Knowledge, offer: Offer, arm: Array, reward: Array) -> Knowledge:
-        world = self.setting.world
-        features = offer.options[arm][None] if world.contextual else None
-        pull: Any = (arm[None], reward[None], features)
-        kept = None if knowledge.choice_weight is None else self.setting.kept
-        return Learner.update(knowledge, Rows(*pull), world.fixed_actions(self.truth), kept)
+        pull = pulls_of(arm[None], reward[None], self.of_one_pull(offer), self.setting.noise_ratios)
+        return Learner.update(knowledge, pull, self.episode.actions, self.setting.kept)
 
 
-def keys_of(key: Array, number: Array) -> dict[str, Array]:
-    names = ("world", "noise", "context", "init", "draw")
-    return dict(zip(names, random.split(random.fold_in(as_key(key), number), 5), strict=True))
+class _State(NamedTuple):
+    """What one step hands to the next."""
+
+    chain: Chain
+    describer: Chain | None  # a second chain, since one draw cannot describe a posterior
+    knowledge: Knowledge
+    theta: Float[Array, " d"]
+
+
+def dims_of(name: str) -> tuple[str, ...]:
+    """Of a variable of the result."""
+    return "run", *_AXES.get(name, ("step",))
+
+
+def keys_of(words: AnyArray, number: Array) -> Keys:
+    return Keys(*random.split(random.fold_in(as_key(words), number), 5))
 
 
 def set_up(player: Player, setting: Setting, number: Array) -> Run:
-    keys, world = keys_of(setting.key, number), setting.world
-    truth, logs = world.draw(keys["world"], number)
-    evidence = world.evidence(setting.model, truth, logs, rewarded=player.uses_rewards)
-    if player.estimates_beta:
-        evidence = evidence.with_estimated_beta(*setting.masks)
-    knowledge = Knowledge(evidence, jnp.ones(()) if player.forgets else None)
-    return Run(setting, truth, logs, keys, knowledge)
+    world, spec = setting.world, setting.model
+    keys = keys_of(setting.key, number)
+    episode = world.draw(keys.world, number, world.parameters(keys.world))
+
+    decisions, pulls = episode.decisions, episode.pulls
+    if not spec.num_experts:  # A baseline sees no choices.
+        decisions = decisions.take(slice(0))
+    pulls = pulls._replace(weights=setting.log_weight * jnp.asarray(pulls.weights))
+    if setting.noise_ratios is not None:
+        pulls = pulls._replace(noise_ratios=setting.noise_ratios[pulls.arms])
+
+    estimates = None
+    if setting.estimators is not None:
+        spec = with_option_variances(spec, decisions)
+        estimates = estimate_betas(spec, decisions, pulls, episode.actions, setting.estimators)
+        spec = spec.with_beta(estimates.beta)
+    target = player.route.target(spec, decisions, pulls, episode.actions, room=world.horizon)
+    choice_weight = None if setting.kept is None else jnp.ones(())
+    return Run(setting, episode, keys, Knowledge(target, choice_weight), estimates)
 
 
-def play(player: Player, setting: Setting, number: Array) -> dict[str, Array]:
-    run, learner, world = set_up(player, setting, number), player.learner, setting.world
-    key, evidence = run.keys["draw"], run.knowledge.evidence
-    describes = not set(player.record).isdisjoint(OF_THE_POSTERIOR)
+def play(player: Player, setting: Setting, number: Array) -> Variables:
+    run = set_up(player, setting, number)
+    learner, horizon = player.learner, setting.world.horizon
+    chain = learner.init(run.keys.init, run.knowledge)
+    describer = None
+    if player.describes_posterior and learner.policy.num_draws == 1:
+        describer = learner.init(run.keys.init, run.knowledge, NUM_DRAWS)
+    first = _State(chain, describer, run.knowledge, run.episode.sites["theta"])
+    each_luck = luck(run.keys.noise, horizon)._replace(key=random.split(run.keys.noise, horizon))
+    last, result = lax.scan(partial(_step, player, run), first, (jnp.arange(horizon), each_luck))
 
-    def step(carry: tuple, inputs: tuple[Array, Luck]) -> tuple:
-        (before, second, knowledge, theta), (t, noise) = carry, inputs
-        offer, theta = run.offer(t), world.moved(run.truth, theta, t, run.keys["world"])
-        chain, decision = learner.decide(key, before, knowledge, offer)
-        arm, belief = decision.arms[0], decision.belief
-        values = linear_values(theta[None], offer.options)[0]
-        reward = paid(run.reward(values[arm]), noise)
-
-        means = jnp.where(offer.offered, mean_of(run.reward(values), values), -jnp.inf)
-        found = {"arm": arm, "reward": reward}
-        if second is not None:
-            second, belief = learner.believe(
-                random.fold_in(key, 2**31), second, knowledge, NUM_DRAWS
-            )
-        if describes:
-            found |= _of_the_posterior(learner.policy, key, knowledge, belief, offer, means)
-        result = _recorded(player.record, found, decision)
-        result |= {"theta_path": theta} if "theta" in player.record and world.changes else {}
-        result["regret"] = jnp.where(decision.is_sound, means.max() - means[arm], jnp.nan)
-        if "lam" in evidence.inferred:
-            samples, weights, _ = decision.belief
-            informed = jnp.where(samples["lam"] > WELL_INFORMED, weights[:, None], 0.0)
-            result["well_informed"] = informed.sum(0)
-        # A decision counts once, however many of its draws had a fault.
-        chain = chain._replace(health=jnp.minimum(chain.health, before.health + 1))
-        return (chain, second, run.learn(knowledge, offer, arm, reward), theta), result
-
-    chain = learner.init(run.keys["init"], run.knowledge)
-    second: Chain | None = None
-    if describes and learner.policy.num_draws == 1:  # One draw cannot describe a posterior.
-        second = learner.init(run.keys["init"], run.knowledge, NUM_DRAWS)
-    steps = (jnp.arange(world.horizon), luck(run.keys["noise"], (world.horizon,)))
-    result: dict[str, Array]
-    start: Any = (chain, second, run.knowledge, run.truth.theta)
-    (chain, *_), result = lax.scan(step, start, steps)
-
-    result |= dict(zip(HEALTH, chain.health, strict=True)) | {"regret": result["regret"].cumsum()}
+    result["regret"] = result["regret"].cumsum()
     if "well_informed" in result:
-        result["well_informed"] = result["well_informed"][-max(1, world.horizon // 10) :].mean(0)
-    return result | _of_the_start(player, run)
+        last_tenth = max(1, horizon // 10)
+        result["well_informed"] = result["well_informed"][-last_tenth:].mean(0)
+    health = dict(zip(HEALTH, jnp.asarray(last.chain.health), strict=True))
+    return result | health | _of_the_start(player, run)
 
 
-def _recorded(
-    names: tuple[str, ...], found: dict[str, Array], decision: Decision
-) -> dict[str, Any]:
+def _step(
+    player: Player, run: Run, state: _State, inputs: tuple[Array, Luck]
+) -> tuple[_State, Variables]:
+    step, own_luck = inputs
+    learner, world, knowledge = player.learner, run.setting.world, state.knowledge
+    theta = world.moved(run.episode.sites | {"theta": state.theta}, step, run.keys.world)
+    sites = run.episode.sites | {"theta": theta}
+
+    offer = run.offer(step)
+    chain, decision = learner.decide(run.keys.draw, state.chain, knowledge, offer)
+    arms = jnp.asarray(decision.arms)
+    arm = arms[0]
+    reward = world.pulled(sites, arms, run.of_one_pull(offer), own_luck)[0]
+
+    earnings = jnp.where(offer.offered, world.earnings(sites, offer.options), -jnp.inf)
+    gaps = earnings.max() - earnings
+    found = {"arm": arm, "reward": reward}
+    describer, belief = state.describer, decision.belief
+    if describer is not None:
+        key = random.fold_in(run.keys.draw, 2**31)
+        describer, belief = learner.believe(key, describer, knowledge, NUM_DRAWS)
+    if player.describes_posterior:
+        found |= _of_the_posterior(learner.policy, run.keys.draw, knowledge, belief, offer, gaps)
+    result = _recorded(player.record, found, decision)
+    result["regret"] = jnp.where(decision.is_sound, gaps[arm], jnp.nan)
+    if world.changes and "theta" in player.record:
+        result["theta_path"] = theta
+    if "lam" in knowledge.target.inferred:
+        is_informed = decision.belief.samples["lam"] > WELL_INFORMED
+        result["well_informed"] = jnp.where(is_informed, decision.belief.weights[:, None], 0).sum(0)
+
+    # A decision counts once, however many of its draws had a fault.
+    chain = chain._replace(health=jnp.minimum(chain.health, state.chain.health + 1))
+    return _State(chain, describer, run.learn(knowledge, offer, arm, reward), theta), result
+
+
+def _recorded(names: tuple[str, ...], found: Variables, decision: Decision) -> Variables:
     result = {name: x for name, x in found.items() if name in names}
     for name, x in (decision.belief.info | decision.info).items():
         if "info" in names or (name in names and name not in found):
@@ -146,33 +197,38 @@ def _recorded(
     return result
 
 
-def _of_the_start(player: Player, run: Run) -> dict[str, Array]:
-    world, truth, evidence = run.setting.world, run.truth, run.knowledge.evidence
-    result = {"theta": truth.theta} if "theta" in player.record else {}
-    if not world.contextual:
-        arms = run.logs.arms[..., None] == jnp.arange(world.num_arms)[None, None, :]
-        shown = (arms & run.logs.real[..., None]).any((0, 1))
-        values = linear_values(truth.theta[None], truth.actions)[0]
-        best = mean_of(run.reward(values), values).argmax()
-        result |= {"arms_shown": shown.sum(), "best_shown": shown[best]}
-    if player.estimates_beta:
-        beta, (mle, entropy, _) = evidence.fixed.beta, run.setting.masks
-        bounded = (mle | entropy) & ((beta == 0) | (beta >= evidence.largest_estimate()))
-        result |= {"beta_estimate": beta, "beta_at_bound": bounded}
+def _of_the_start(player: Player, run: Run) -> Variables:
+    world, episode = run.setting.world, run.episode
+    result = {}
+    if "theta" in player.record:
+        result["theta"] = episode.sites["theta"]
+    if episode.actions is not None:
+        is_chosen = episode.pulls.arms[:, None] == jnp.arange(world.num_arms)[None, :]
+        is_shown = jnp.any(is_chosen & (episode.decisions.weights[:, None] > 0), axis=0)
+        result["arms_shown"] = is_shown.sum()
+        result["best_shown"] = is_shown[world.earnings(episode.sites, episode.actions).argmax()]
+    if run.estimates is not None:
+        result["beta_estimate"] = run.estimates.beta
+        result["beta_at_bound"] = run.estimates.at_bound
     return result
 
 
 def _of_the_posterior(
-    policy: Policy, key: Array, knowledge: Knowledge, belief: Belief, offer: Offer, means: Array
-) -> dict[str, Array]:
-    linear = linear_values(belief.samples["theta"], offer.options)
-    values = mean_rewards(knowledge.evidence.model.family, linear, belief.samples)
-    outlook = Outlook(values, belief.weights, *offer[1:])
-    arm = jnp.where(offer.offered, outlook.average(values), -jnp.inf).argmax()
+    policy: Policy,
+    key: Array,
+    knowledge: Knowledge,
+    belief: Belief,
+    offer: Offer,
+    gaps: Float[Array, " K"],
+) -> Variables:
+    target = knowledge.target
+    earnings = jnp.asarray(target.model.family.sign * target.values(belief.samples, offer.options))
+    outlook = Outlook(earnings, belief.weights, offer.offered, offer.step, offer.steps_left)
+    arm = jnp.where(offer.offered, outlook.average(earnings), -jnp.inf).argmax()
     chances = policy.floored(policy.chances(rule_key(key, offer.step), outlook), offer.offered)
     return {
         "recommended": arm,
-        "simple_regret": means.max() - means[arm],
+        "simple_regret": gaps[arm],
         "confidence": outlook.average(outlook.best())[arm],
         "information_ratio": information_ratio(outlook, chances),
     }

@@ -2,12 +2,12 @@
 
 import json
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from jaxtyping import Float
 
 from ppl_its.errors import InferenceWarning, InputError
 
@@ -47,19 +47,26 @@ def regret_table(result: Results, *, baseline: str | None = None) -> pd.DataFram
     return table.assign_coords({dim: final[dim] for dim in dims}).to_dataframe(dims)
 
 
-def mean_and_se(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def mean_and_se(
+    runs: Float[np.ndarray, "*lead R"],
+) -> tuple[Float[np.ndarray, " *lead"], Float[np.ndarray, " *lead"]]:
     """Over the last axis. One run has no standard error."""
-    mean, count = runs.mean(-1), runs.shape[-1]
-    return mean, runs.std(-1, ddof=1) / np.sqrt(count) if count > 1 else np.nan * mean
+    mean = runs.mean(-1)
+    count = runs.shape[-1]
+    if count == 1:
+        return mean, np.nan * mean
+    return mean, runs.std(-1, ddof=1) / np.sqrt(count)
 
 
 def regret_of(result: Results, *, paired: bool = False) -> xr.DataArray:
     """The regrets as (method, swept names..., step, run). Warns of failed runs."""
-    labelled: list[tuple[Any, Any]]
+    labelled: list[tuple[str | None, xr.Dataset]]
     if isinstance(result, Mapping) and not isinstance(result, xr.Dataset):
         labelled = list(result.items())
+    elif isinstance(result, Sequence):
+        labelled = [(None, each) for each in result]
     else:
-        labelled = [(None, x) for x in (result if isinstance(result, list | tuple) else [result])]
+        labelled = [(None, result)]
     if not labelled:
         raise InputError("there is no result; give one from simulate or sweep")
     parts = [_with_method(each, label) for label, each in labelled]
@@ -92,7 +99,7 @@ def regret_of(result: Results, *, paired: bool = False) -> xr.DataArray:
     return regret
 
 
-def _with_method(result: Any, label: Any) -> xr.DataArray:
+def _with_method(result: object, label: str | None) -> xr.DataArray:
     if not (isinstance(result, xr.Dataset) and "regret" in result and result.sizes.get("run")):
         raise InputError(
             "a result is a Dataset from simulate or sweep, with regret by run; "
@@ -113,7 +120,7 @@ def _with_method(result: Any, label: Any) -> xr.DataArray:
     return regret.reset_coords(drop=True)
 
 
-def _axes(regret: xr.DataArray) -> dict[Any, Any]:
+def _axes(regret: xr.DataArray) -> dict[Hashable, object]:
     return {dim: regret[dim].to_numpy().tolist() for dim in regret.dims if dim != "method"}
 
 

@@ -1,15 +1,19 @@
 """The random worlds of Section 6, as data."""
 
 import dataclasses
-import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ppl_its.errors import InputError
 from ppl_its.model.rewards import check_reward
-from ppl_its.problem import Expert, checks, limits
+from ppl_its.problem import Bandit, Expert, checks, limits
+
+T = TypeVar("T")
+PerExpert = T | Sequence[T]
+Part = Callable[..., object]
 
 _PER_EXPERT = ("beta", "lam", "num_demos", "epsilon", "bias", "lapse", "choice", "belief")
 
@@ -44,81 +48,47 @@ class Scenario:
         jump: a step, from 1, at which θ is drawn afresh.
         past_tasks: how many earlier logs of the same experts, each in a world of its own, an
             informed learner has seen. They teach it what its `assume` leaves to be inferred.
+        costs: whether the outcomes are costs, so that the best arm has the lowest mean.
+        noise_ratios: a factor on `noise_sd` for each arm, as for `Bandit`.
     """
 
     num_arms: int = 5
     dim: int | None = None
-    beta: Any = 5.0
-    lam: Any = 10.0
-    num_demos: Any = 10
+    beta: PerExpert[float] = 5.0
+    lam: PerExpert[float] = 10.0
+    num_demos: PerExpert[int] = 10
     horizon: int = 1000
-    epsilon: Any = None
+    epsilon: PerExpert[float | None] = None
     contextual: bool = False
-    reward: Any = "gaussian"
+    reward: str | Part = "gaussian"
     noise_sd: float = 1.0
     prior_mean: float = 0.0
-    bias: Any = 0.0
-    lapse: Any = 0.0
-    prior: Any = None
-    choice: Any = None
-    belief: Any = None
+    bias: PerExpert[float] = 0.0
+    lapse: PerExpert[float] = 0.0
+    prior: Part | None = None
+    choice: PerExpert[Part | None] = None
+    belief: PerExpert[Part | None] = None
     drift: float = 0.0
     jump: int | None = None
     past_tasks: int = 0
+    costs: bool = False
+    noise_ratios: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
-        fields: dict[str, Any] = {
-            "num_arms": checks.integer(self.num_arms, "num_arms"),
-            "dim": None if self.dim is None else checks.integer(self.dim, "dim"),
-            "horizon": checks.integer(self.horizon, "horizon"),
-            "noise_sd": checks.positive_or_prior(
-                checks.number(self.noise_sd, "noise_sd"), "noise_sd"
-            ),
-            "prior_mean": checks.number(self.prior_mean, "prior_mean"),
-            "drift": checks.number(self.drift, "drift", minimum=0),
-            "jump": None if self.jump is None else checks.integer(self.jump, "jump"),
-            "past_tasks": checks.integer(self.past_tasks, "past_tasks", 0),
-        }
-        parts = (self.prior, self.choice, self.belief, *[self.reward] * callable(self.reward))
-        if fields["past_tasks"] and any(part is not None for part in parts):
-            raise InputError("past_tasks cannot serve functions of your own; leave one of them out")
-        if fields["drift"] > 1 or (fields["drift"] and self.prior is not None):
+        for name, value in (_checked_bandit(self) | _checked_experts(self)).items():
+            object.__setattr__(self, name, value)
+        if self.drift > 1 or (self.drift and self.prior is not None):
             raise InputError("drift must lie between 0 and 1, and needs the Gaussian prior")
-        for name in _PER_EXPERT:
-            value = getattr(self, name)
-            several = isinstance(value, list | tuple) or np.ndim(value) == 1
-            fields[name] = (
-                tuple(_checked(name, x) for x in value) if several else _checked(name, value)
-            )
-        lengths = {len(value) for value in fields.values() if isinstance(value, tuple)}
-        if len(lengths) > 1 or 0 in lengths:
-            raise InputError(
-                f"lists among {', '.join(_PER_EXPERT)} need one entry for each expert, "
-                f"but their lengths are {sorted(lengths)}"
-            )
-        if not isinstance(self.contextual, bool):
-            raise InputError(f"contextual must be True or False, not {self.contextual!r}")
         if self.contextual and self.dim is None:
             raise InputError("a contextual scenario needs dim, the number of features")
-        check_reward(self.reward)
-        checks.part(self.prior, "prior")
-        for name, value in fields.items():
-            object.__setattr__(self, name, value)
         for expert, epsilon in zip(true_experts(self), per_expert(self, "epsilon"), strict=True):
             if epsilon is not None and (expert.lapse or expert.choice is not None):
                 raise InputError("epsilon is a choice rule of its own; leave out lapse and choice")
-        dim = self.dim or self.num_arms
-        limits.within(dim, limits.MAX_DIM, "dimensions", "give a smaller dim")
-        limits.within(self.horizon, limits.MAX_ROWS, "steps", "shorten the horizon")
-        logged = self.num_experts * max(per_expert(self, "num_demos")) + 1
-        cells = logged * (self.num_arms * dim if self.contextual else self.num_arms + dim)
-        limits.within(
-            cells + self.num_arms * dim, limits.MAX_CELLS, "numbers in a world", "shrink it"
-        )
+        _require_within_limits(self)
 
     @property
     def num_experts(self) -> int:
-        values = (getattr(self, name) for name in _PER_EXPERT)
+        values = (vars(self)[name] for name in _PER_EXPERT)
         return max(len(value) if isinstance(value, tuple) else 1 for value in values)
 
     def replace(self, **changes: Any) -> "Scenario":
@@ -128,24 +98,88 @@ class Scenario:
 
 def per_expert(world: Scenario, name: str) -> tuple[Any, ...]:
     """A setting's value for each expert."""
-    value = getattr(world, name)
+    value = vars(world)[name]
     return value if isinstance(value, tuple) else (value,) * world.num_experts
 
 
 def true_experts(world: Scenario) -> list[Expert]:
     names = ("beta", "lam", "bias", "lapse", "choice", "belief")
-    columns = [per_expert(world, name) for name in names]
-    rows = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
-    return [Expert(**row if row["belief"] is None else row | {"lam": None}) for row in rows]
+    experts = []
+    for values in zip(*(per_expert(world, name) for name in names), strict=True):
+        traits = dict(zip(names, values, strict=True))
+        if traits["belief"] is not None:
+            traits["lam"] = None
+        experts.append(Expert(**traits))
+    return experts
 
 
-def _checked(name: str, value: Any) -> Any:
+def true_bandit(world: Scenario) -> Bandit:
+    """What is known before a run's actions are drawn."""
+    names = ("prior_mean", "noise_sd", "noise_ratios", "reward", "prior", "costs")
+    options = {name: vars(world)[name] for name in names}
+    if world.dim is None:
+        return Bandit.independent(world.num_arms, **options)
+    return Bandit.contextual(world.dim, names=range(world.num_arms), **options)
+
+
+def _checked_bandit(world: Scenario) -> dict[str, object]:
+    check_reward(world.reward)
+    checks.part(world.prior, "prior")
+    for name, flag in {"contextual": world.contextual, "costs": world.costs}.items():
+        if not isinstance(flag, bool):
+            raise InputError(f"{name} must be True or False, not {flag!r}")
+    noise_sd = checks.number(world.noise_sd, "noise_sd")
+    checked = {
+        "num_arms": checks.integer(world.num_arms, "num_arms"),
+        "dim": None if world.dim is None else checks.integer(world.dim, "dim"),
+        "horizon": checks.integer(world.horizon, "horizon"),
+        "noise_sd": checks.positive_or_prior(noise_sd, "noise_sd"),
+        "prior_mean": checks.number(world.prior_mean, "prior_mean"),
+        "drift": checks.number(world.drift, "drift", minimum=0),
+        "jump": None if world.jump is None else checks.integer(world.jump, "jump"),
+        "past_tasks": checks.integer(world.past_tasks, "past_tasks", 0),
+    }
+    if world.noise_ratios is not None:
+        arms = Bandit.independent(world.num_arms, noise_ratios=world.noise_ratios)
+        checked["noise_ratios"] = tuple(np.asarray(arms.noise_ratios).tolist())
+    return checked
+
+
+def _checked_experts(world: Scenario) -> dict[str, object]:
+    checked: dict[str, object] = {}
+    lengths = set()
+    for name in _PER_EXPERT:
+        value = vars(world)[name]
+        if isinstance(value, list | tuple) or np.ndim(value) == 1:
+            checked[name] = tuple(_checked_trait(name, each) for each in value)
+            lengths.add(len(value))
+        else:
+            checked[name] = _checked_trait(name, value)
+    if len(lengths) > 1 or 0 in lengths:
+        raise InputError(
+            f"lists among {', '.join(_PER_EXPERT)} need one entry for each expert, "
+            f"but their lengths are {sorted(lengths)}"
+        )
+    return checked
+
+
+def _checked_trait(name: str, value: object) -> object:
     if name == "num_demos":
         return checks.integer(value, name, 0)
     if name in ("choice", "belief"):
         return checks.part(value, name)
     if name == "epsilon":
         return None if value is None else checks.share(value, name)
-    return checks.number(
-        value, name, minimum=0 if name == "lam" else -math.inf, infinite=name == "lam"
-    )
+    if name == "lam":
+        return checks.number(value, name, minimum=0, infinite=True)
+    return checks.number(value, name)
+
+
+def _require_within_limits(world: Scenario) -> None:
+    dim = world.dim or world.num_arms
+    limits.within(dim, limits.MAX_DIM, "dimensions", "give a smaller dim")
+    limits.within(world.horizon, limits.MAX_ROWS, "steps", "shorten the horizon")
+    decisions = world.num_experts * max(per_expert(world, "num_demos")) + 1
+    each = world.num_arms * dim if world.contextual else world.num_arms + dim
+    cells = decisions * each + world.num_arms * dim
+    limits.within(cells, limits.MAX_CELLS, "numbers in a world", "shrink it")

@@ -1,34 +1,177 @@
-"""The settings of a run, in a `Scenario` or a `Replay`: what the learner is told, and as data."""
+"""An `Experiment`: a world, what the learner in it is told, and all of that as plain data."""
 
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
 from ppl_its.errors import InputError
-from ppl_its.problem import Bandit, Expert, checks
+from ppl_its.policies import registry as policies
+from ppl_its.policies.registry import Policy
+from ppl_its.problem import Bandit, Expert, Problem, checks
 from ppl_its.problem.expert import DEFAULT_TRUST, for_bandit
 from ppl_its.problem.serialising import describe, describe_expert
+from ppl_its.samplers import registry as samplers
+from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.describing import describe_sampler
 from ppl_its.simulation.replay import Replay
-from ppl_its.simulation.scenario import Scenario, per_expert, true_experts
+from ppl_its.simulation.scenario import Scenario, per_expert, true_bandit, true_experts
 
 Worlds = Scenario | Replay
+Method = str | Sampler | Adapter
+PolicyLike = str | Policy | Callable[..., object]
 Assume = Expert | Sequence[Expert] | None
+AssumeBandit = Mapping[str, object] | None
+
 BASELINES = ("uninformed", "partial")
 SCENARIO_FIELDS = tuple(entry.name for entry in dataclasses.fields(Scenario))
+# What a sweep may vary beside the scenario: traits of the assumed experts, and the learner's ways.
 ASSUMED = ("assume.beta", "assume.lam", "assume.trust", "assume.bias", "assume.lapse")
-AssumeBandit = Mapping[str, Any] | None
-_OF_THE_BANDIT = ("reward", "noise_sd", "prior", "prior_mean", "prior_cov", "prior_scale")
-# A scenario's description leaves these out, since stored studies are found by a digest of it.
-_OFF = {"bias": 0.0, "lapse": 0.0, "prior": None, "choice": None, "belief": None}
-_OFF |= {"drift": 0.0, "jump": None, "past_tasks": 0}
+SWEPT = ("policy", "half_life", "assume_horizon")
+# What `record` can keep beside the scalars in a sampler's or a rule's `info`.
+RECORDS = {
+    "arm": "the arm played",
+    "reward": "its reward",
+    "theta": "the true theta at the start",
+    "recommended": "the arm with the best posterior mean, before this step's pull",
+    "simple_regret": "that arm's gap in mean reward",
+    "confidence": "the posterior chance that it is the best",
+    "information_ratio": "squared expected regret over the variance-based gain in information",
+}
+_OF_THE_BANDIT = ["reward", "noise_sd", "noise_ratios"]
+_OF_THE_BANDIT += ["prior", "prior_mean", "prior_cov", "prior_scale"]
+# Stored studies are found by a digest of a scenario's description, which has always had these
+# fields. It has any other only where that is not at its default.
+_FIRST_FIELDS = {"num_arms", "dim", "beta", "lam", "num_demos", "horizon", "epsilon", "contextual"}
+_FIRST_FIELDS |= {"reward", "noise_sd", "prior_mean"}
 
 
-def check_runs(world: Any, num_runs: Any) -> int:
+@dataclass(frozen=True, eq=False)
+class Experiment:
+    """One method in one world: all that its runs depend on. The fields are those of `simulate`."""
+
+    world: Worlds
+    method: Method = "nuts"
+    _: KW_ONLY
+    seed: int = 0
+    assume: Assume = None
+    assume_bandit: AssumeBandit = None
+    model: Callable[..., None] | None = None
+    policy: PolicyLike = "thompson"
+    record: Sequence[str] | None = None
+    half_life: float | None = None
+    assume_horizon: int | None = None
+
+    def __post_init__(self) -> None:
+        checked = {
+            "method": as_method(self.method),
+            "seed": checks.integer(self.seed, "seed", 0),
+            "policy": policies.resolve(self.policy),
+            "record": _record_names(self.record),
+        }
+        if self.half_life is not None:
+            checked["half_life"] = checks.number(self.half_life, "half_life", minimum=1)
+        if self.assume_horizon is not None:
+            checked["assume_horizon"] = checks.integer(self.assume_horizon, "assume_horizon")
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        if self.model is not None and not callable(self.model):
+            raise InputError(f"model must be a NumPyro model function, not {self.model!r}")
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.method in BASELINES
+
+    @property
+    def name(self) -> str:
+        return name_of_method(self.method)
+
+    @property
+    def rule(self) -> Policy:
+        return policies.resolve(self.policy)
+
+    @property
+    def recorded(self) -> tuple[str, ...]:
+        return tuple(self.record or ())
+
+    @property
+    def recorded_info(self) -> set[str]:
+        """The names in `record` that only a sampler or a rule can supply."""
+        return set(self.recorded) - {*RECORDS, "info"}
+
+    def experts(self) -> list[Expert]:
+        """The experts in the learner's model. A baseline has none."""
+        assumed = assumed_experts(self.world, self.assume)
+        return [] if self.is_baseline else assumed
+
+    def bandit(self) -> Bandit:
+        """The learner's prior: the truth, with the changes in `assume_bandit`."""
+        changes = {} if self.assume_bandit is None else self.assume_bandit
+        if not isinstance(changes, Mapping) or not set(changes) <= set(_OF_THE_BANDIT):
+            raise InputError(
+                f"assume_bandit must be a dict with keys among {', '.join(_OF_THE_BANDIT)}, "
+                f"not {changes!r}"
+            )
+        truth = bandit_of(self.world)
+        return truth.replace(**changes) if changes else truth
+
+    def describe(self) -> dict[str, object]:
+        """All but the seed, as plain data."""
+        return {
+            "scenario": describe_worlds(self.world),
+            "method": describe_method(self.method),
+            "assume": [describe_expert(expert) for expert in self.experts()],
+        } | self.describe_options()
+
+    def describe_options(self) -> dict[str, object]:
+        """Less the defaults, since stored studies are found by a digest of their settings."""
+        is_default_rule = self.rule.is_thompson and not self.rule.floor
+        options = {
+            "assume_bandit": {k: describe(x) for k, x in (self.assume_bandit or {}).items()},
+            "model": describe(self.model),
+            "policy": None if is_default_rule else self.rule.describe(),
+            "record": list(self.recorded),
+            "half_life": self.half_life,
+            "assume_horizon": self.assume_horizon,
+        }
+        return {name: value for name, value in options.items() if value}
+
+
+def as_method(method: Method, complaint: str = "unknown method") -> str | Adapter:
+    """The name of a baseline, or a sampler."""
+    known = (*BASELINES, *samplers.CLASSES)
+    if isinstance(method, str) and method not in known:
+        raise InputError(f"{complaint} {method!r}; choose from {', '.join(known)}")
+    return str(method) if method in BASELINES else samplers.resolve(method)
+
+
+def name_of_method(method: Method) -> str:
+    return method if isinstance(method, str) else samplers.resolve(method).name
+
+
+def _record_names(record: object) -> tuple[str, ...]:
+    if record is None:
+        return ()
+    names = [*record] if isinstance(record, Iterable) and not isinstance(record, str) else [record]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"record must be a list of names such as {', '.join(RECORDS)}")
+    return tuple(sorted(set(names)))
+
+
+def require_recorded(wanted: set[str], found: Iterable[str]) -> None:
+    if missing := sorted(wanted - {name.removeprefix("info_") for name in found}):
+        raise InputError(
+            f"record has the unknown {missing[0]!r}; choose from {', '.join(RECORDS)}, a scalar in "
+            "the sampler's or the rule's info, or 'info' for all of those"
+        )
+
+
+def check_runs(world: Worlds, num_runs: int) -> int:
     """The number of runs, if `world` can be played that often."""
     if not isinstance(world, Worlds):
         raise InputError(f"the world must be a Scenario or a Replay, not {type(world).__name__}")
@@ -36,61 +179,42 @@ def check_runs(world: Any, num_runs: Any) -> int:
     if isinstance(world, Replay) and num_runs % len(world):
         raise InputError(
             f"give num_runs a multiple of the replay's {len(world)} episodes, such as "
-            f"{-(-num_runs // len(world)) * len(world)}, so that each weighs the same"
+            f"{math.ceil(num_runs / len(world)) * len(world)}, so that each weighs the same"
         )
     return num_runs
 
 
-def run_coords(world: Worlds, num_runs: int) -> dict[str, Any]:
-    """A result's labels along its runs."""
-    runs = np.arange(num_runs)
-    episodes = {"episode": ("run", runs % len(world))} if isinstance(world, Replay) else {}
-    return {"run": runs} | episodes
-
-
-def sweepable(world: Worlds) -> tuple[str, ...]:
-    """The names of its own that a sweep may vary."""
-    return () if isinstance(world, Replay) else SCENARIO_FIELDS
-
-
-def prior_of(world: Worlds, changes: AssumeBandit = None) -> Bandit:
-    """What the learner knows before a run's actions are drawn: the truth, with any `changes`."""
-    if not isinstance(changes, Mapping | None) or not set(changes or ()) <= set(_OF_THE_BANDIT):
-        raise InputError(
-            f"assume_bandit must be a dict with keys among {', '.join(_OF_THE_BANDIT)}, "
-            f"not {changes!r}"
-        )
-    if isinstance(world, Replay):
-        return world.bandit.replace(**changes) if changes else world.bandit
-    truth = {name: getattr(world, name) for name in ("prior_mean", "noise_sd", "reward", "prior")}
-    return Bandit.contextual(world.dim or world.num_arms, **truth | dict(changes or {}))
+def bandit_of(world: Worlds) -> Bandit:
+    return world.bandit if isinstance(world, Replay) else true_bandit(world)
 
 
 def log_lengths(world: Worlds) -> list[int]:
     """Each expert's decisions; in a replay, in their longest episode."""
     if isinstance(world, Scenario):
         return list(per_expert(world, "num_demos"))
-    return [max(map(len, logs)) for logs in zip(*world.demos, strict=True)]
+    lengths = [[log.size for log in episode.demos] for episode in world.episodes]
+    return np.max(lengths, axis=0).tolist()
 
 
 def assumed_experts(world: Worlds, assume: Assume) -> list[Expert]:
     """The learner's view of each expert. With None, a scenario's truth or a replay's own."""
-    if assume is None and isinstance(world, Replay):
-        return [log.expert for log in world.demos[0]]
-    if assume is None and isinstance(world, Scenario):
-        return true_experts(world)
-    experts: Any = assume if isinstance(assume, list | tuple) else [assume] * world.num_experts
-    if len(experts) != world.num_experts or not all(isinstance(e, Expert) for e in experts):
+    if assume is None:
+        return true_experts(world) if isinstance(world, Scenario) else world.episodes[0].experts
+    given = assume if isinstance(assume, list | tuple) else [assume] * world.num_experts
+    experts = [expert for expert in given if isinstance(expert, Expert)]
+    if not len(experts) == len(given) == world.num_experts:
         raise InputError(
             f"assume must be an Expert, or a list of {world.num_experts}, one for each expert"
         )
-    return [x if x.belief_cov is None else for_bandit(x, prior_of(world)) for x in experts]
+    return [x if x.belief_cov is None else for_bandit(x, bandit_of(world)) for x in experts]
 
 
-def changed_experts(world: Worlds, assume: Assume, values: dict[str, Any]) -> list[Expert]:
+def changed_experts(world: Worlds, assume: Assume, values: Mapping[str, Any]) -> list[Expert]:
     """The learner's view of each expert, changed by those `values` whose names are in `ASSUMED`."""
     swept = {name.removeprefix("assume."): values[name] for name in ASSUMED if name in values}
-    experts = assumed_experts(world, Expert() if assume is None and "trust" in swept else assume)
+    if assume is None and "trust" in swept:
+        assume = Expert()
+    experts = assumed_experts(world, assume)
     for name, value in swept.items():
         swept[name] = value if isinstance(value, list | tuple) else [value] * len(experts)
         if len(swept[name]) != len(experts):
@@ -107,19 +231,7 @@ def changed_experts(world: Worlds, assume: Assume, values: dict[str, Any]) -> li
     return experts
 
 
-def describe_runs(
-    world: Worlds, method: Any, assume: Assume, assume_bandit: AssumeBandit
-) -> dict[str, Any]:
-    """All that the runs depend on beside the seed, as plain data."""
-    experts = [] if method in BASELINES else assumed_experts(world, assume)
-    return {
-        "scenario": describe_worlds(world),
-        "method": describe_method(method),
-        "assume": [describe_expert(expert) for expert in experts],
-    } | describe_changes(assume_bandit)
-
-
-def describe_method(method: Any) -> dict[str, Any]:
+def describe_method(method: Method) -> dict[str, Any]:
     described = {"name": method} if method in BASELINES else describe_sampler(method)
     # A run has no such warm-up, and stored studies are found by a digest that has this number.
     if described["name"] == "nuts" and described.get("settings", {}).get("num_warmup", 0) is None:
@@ -127,27 +239,47 @@ def describe_method(method: Any) -> dict[str, Any]:
     return described
 
 
-def describe_changes(changes: AssumeBandit) -> dict[str, Any]:
-    return {"assume_bandit": {name: describe(x) for name, x in changes.items()}} if changes else {}
-
-
-def describe_worlds(world: Worlds) -> dict[str, Any]:
+def describe_worlds(world: Worlds) -> dict[str, object]:
     """A scenario's fields. A replay is too large for that, and is known by a digest."""
-    if isinstance(world, Scenario):
-        stated = {k: x for k, x in vars(world).items() if k not in _OFF or x != _OFF[k]}
-        return {
-            name: tuple(map(describe, value)) if isinstance(value, tuple) else describe(value)
-            for name, value in stated.items()
-        }
-    bandit = world.bandit
+    if isinstance(world, Replay):
+        return {"episodes": len(world), "horizon": world.horizon, "digest": _digest(world)}
+    described = {}
+    for field in dataclasses.fields(world):
+        value = vars(world)[field.name]
+        if field.name in _FIRST_FIELDS or value != field.default:
+            is_several = isinstance(value, tuple)
+            described[field.name] = tuple(map(describe, value)) if is_several else describe(value)
+    return described
+
+
+def _digest(replay: Replay) -> str:
+    bandit = replay.bandit
     numbers = [describe(x) for x in (bandit.prior_mean, bandit.prior_scale, bandit.noise_sd)]
-    numbers += [] if bandit.prior is None else [describe(bandit.prior)]
+    if bandit.prior is not None:
+        numbers.append(describe(bandit.prior))
+    # What later releases added counts only where it is used, so that earlier digests stand.
+    if bandit.costs:
+        numbers.append("costs")
+    if bandit.noise_ratios is not None:
+        numbers.append({"noise_ratios": describe(bandit.noise_ratios)})
+    if replay.tasks:
+        numbers.append({"common_share": describe(bandit.common_share)})
     digest = hashlib.sha256(json.dumps([describe(bandit.reward), numbers]).encode())
-    arrays = [x for x in (bandit.actions, bandit.prior_cov, world.thetas) if x is not None]
-    for problem in world._problems:
-        # A NaN can have several bit patterns.
-        arrays += [*problem.chosen, *(np.nan_to_num(x.rewards, nan=np.inf) for x in problem.demos)]
-        arrays += [y for x in problem.demos for y in (x.available, x.features) if y is not None]
+    arrays = [x for x in (bandit.actions, bandit.prior_cov, replay.thetas) if x is not None]
+    for episode in replay.episodes:
+        arrays += _arrays_of(episode)
     for array in map(np.asarray, arrays):
         digest.update(str(array.shape).encode() + array.astype("<f8").tobytes())
-    return {"episodes": len(world), "horizon": world.horizon, "digest": digest.hexdigest()}
+    return digest.hexdigest()
+
+
+def _arrays_of(episode: Problem) -> list[np.ndarray]:
+    """Counted rows have the digest of the rows written out, unless those are too many."""
+    written = episode.written_out(or_sample=True)
+    if all(len(x) == log.size for x, log in zip(written.demos, episode.demos, strict=True)):
+        episode = written
+    logs = episode.demos
+    # A NaN can have several bit patterns.
+    rewards = [np.nan_to_num(log.rewards, nan=np.inf) for log in logs]
+    others = [x for log in logs for x in (log.available, log.features, log.counts) if x is not None]
+    return [*episode.chosen, *rewards, *others]

@@ -3,26 +3,30 @@
 import json
 import time
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import xarray as xr
+from jaxtyping import Int
 
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.problem import checks, limits
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.runtime.versions import library_versions
 from ppl_its.samplers.health import TOLERATED
-from ppl_its.simulation.run_options import RECORDS, RunOptions, require_recorded
-from ppl_its.simulation.runs import Runner, concatenated, dims_of
+from ppl_its.simulation.playing import dims_of
+from ppl_its.simulation.replay import Replay
+from ppl_its.simulation.runs import Runner, concatenated
 from ppl_its.simulation.settings import (
+    RECORDS,
     Assume,
     AssumeBandit,
+    Experiment,
+    Method,
+    PolicyLike,
     Worlds,
     check_runs,
-    describe_runs,
-    run_coords,
+    require_recorded,
 )
 
 FORMAT_VERSION = 1
@@ -43,15 +47,16 @@ _MEANINGS = {
 def simulate(
     world: Worlds,
     *,
-    method: Any = "nuts",
+    method: Method = "nuts",
     assume: Assume = None,
     assume_bandit: AssumeBandit = None,
+    model: Callable[..., None] | None = None,
     num_runs: int = 100,
     seed: int = 0,
     record_steps: int | Sequence[int] | None = None,
     batch_size: int | None = None,
     progress: Progress = None,
-    policy: Any = "thompson",
+    policy: PolicyLike = "thompson",
     record: Sequence[str] | None = None,
     half_life: float | None = None,
     assume_horizon: int | None = None,
@@ -66,6 +71,7 @@ def simulate(
         assume: the `Expert` that the learner believes in, or one for each. None is the truth.
         assume_bandit: the keywords of `Bandit` in which the learner's prior and rewards differ from
             the world's, such as {"reward": "gaussian"}.
+        model: a whole model for the learner, as for `Agent`. The world stays as it is described.
         num_runs: run i is the same whatever this is.
         seed: for the worlds and the learner.
         record_steps: the steps (from 1) to keep, or how many to keep, evenly spaced; None for all.
@@ -82,17 +88,30 @@ def simulate(
         versions are in `attrs`.
     """
     num_runs = check_runs(world, num_runs)
-    batch_size = None if batch_size is None else checks.integer(batch_size, "batch_size")
-    run_options = RunOptions.of(policy, record, half_life, assume_horizon)
-    runner = Runner(world, method, assume, seed, assume_bandit, run_options, batch_size=batch_size)
+    experiment = Experiment(
+        world,
+        method,
+        seed=seed,
+        assume=assume,
+        assume_bandit=assume_bandit,
+        model=model,
+        policy=policy,
+        record=record,
+        half_life=half_life,
+        assume_horizon=assume_horizon,
+    )
     steps = recorded_steps(record_steps, world.horizon)
-    cells = num_runs * len(steps) * (1 + len(run_options.record))
+    cells = num_runs * len(steps) * (1 + len(experiment.recorded))
     limits.within(cells, 2 * limits.MAX_CELLS, "regrets", "give record_steps")
-    batches, done = [], 0
+    if batch_size is not None:
+        batch_size = checks.integer(batch_size, "batch_size")
+    runner = Runner(experiment, batch_size=batch_size)
+    batches = []
+    done = 0
     with reporting(progress, f"Simulating {runner.name}") as report:
         report(0, num_runs)
         started = time.perf_counter()
-        require_recorded(run_options.of_info, runner.compile().out_info)
+        require_recorded(experiment.recorded_info, runner.compile().out_info)
         ready = time.perf_counter()
         for batch in runner.play(range(num_runs), steps):
             batches.append(batch)
@@ -100,8 +119,7 @@ def simulate(
             report(done, num_runs)
     variables = {name: variable(name, x) for name, x in concatenated(batches).items()}
     result = xr.Dataset(variables, {"step": steps} | run_coords(world, num_runs))
-    settings = describe_runs(world, method, assume, assume_bandit) | run_options.describe()
-    result.attrs = provenance(seed, settings, library_versions()) | {
+    result.attrs = provenance(experiment.seed, experiment.describe(), library_versions()) | {
         "method": runner.name,
         "compile_seconds": ready - started,
         "run_seconds": time.perf_counter() - ready,
@@ -111,7 +129,7 @@ def simulate(
     return result
 
 
-def recorded_steps(record_steps: Any, horizon: int) -> np.ndarray:
+def recorded_steps(record_steps: int | Iterable[int] | None, horizon: int) -> Int[np.ndarray, " S"]:
     """The steps to keep, in order."""
     if record_steps is None:
         return np.arange(1, horizon + 1)
@@ -124,13 +142,27 @@ def recorded_steps(record_steps: Any, horizon: int) -> np.ndarray:
     return steps
 
 
+def run_coords(world: Worlds, num_runs: int) -> dict[str, object]:
+    """A result's labels along its runs."""
+    runs = np.arange(num_runs)
+    coords: dict[str, object] = {"run": runs}
+    if isinstance(world, Replay):
+        episodes = runs % len(world)
+        coords["episode"] = ("run", episodes)
+        if world.tasks:
+            coords["task"] = ("run", np.array(world.tasks)[episodes])
+    return coords
+
+
 def variable(name: str, values: np.ndarray, swept: Iterable[str] = ()) -> xr.Variable:
     """Label one of the arrays that `Runner.play` gives, under any `swept` dimensions."""
     meaning = _MEANINGS.get(name, "from the sampler's or the rule's info")
     return xr.Variable((*swept, *dims_of(name)), values, {"description": meaning})
 
 
-def provenance(seed: int, settings: dict[str, Any], versions: dict[str, str]) -> dict[str, Any]:
+def provenance(
+    seed: int, settings: Mapping[str, object], versions: dict[str, str]
+) -> dict[str, object]:
     """A result's `attrs`, in types that NetCDF can hold."""
     return {
         "format_version": FORMAT_VERSION,

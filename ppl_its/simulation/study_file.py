@@ -5,18 +5,18 @@ import tomllib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ppl_its.errors import InputError, SamplerError
 from ppl_its.policies import registry as policies
 from ppl_its.problem import Expert, checks
 from ppl_its.samplers import registry as samplers
-from ppl_its.simulation.plan import make_plan
-from ppl_its.simulation.run_options import SWEPT
+from ppl_its.simulation.plan import Methods, Over, make_plan
 from ppl_its.simulation.scenario import Scenario
-from ppl_its.simulation.settings import ASSUMED, SCENARIO_FIELDS, Assume
+from ppl_its.simulation.settings import ASSUMED, SCENARIO_FIELDS, SWEPT, Assume, Experiment
 
-_DEFAULTS: dict[str, Any] = {
+_DEFAULTS: dict[str, object] = {
     "scenario": {},
     "over": {},
     "methods": ["partial", "nuts"],
@@ -42,7 +42,7 @@ def read_study(path: Path) -> tuple[dict[str, Any], str | None]:
             raise InputError("a study is a TOML file in UTF-8, and this is not") from None
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise InputError(f"not valid TOML: {error}") from None
-        study = _DEFAULTS | _table(data, _DEFAULTS)
+        study = _table(_DEFAULTS | data, _DEFAULTS)
         with _within("[scenario]"):
             world = Scenario(**_with_none(_table(study["scenario"], SCENARIO_FIELDS)))
         with _within("[over]"):
@@ -61,10 +61,18 @@ def read_study(path: Path) -> tuple[dict[str, Any], str | None]:
         }
         plain = ("record_steps", "record", "half_life", "assume_horizon")
         arguments |= {name: study[name] for name in plain}
-        methods = make_plan(**arguments, stored=False).coords["method"].tolist()
+        methods = _checked_methods(**arguments)
         if study["baseline"] not in (None, *methods):
             raise InputError(f"baseline must be one of the methods: {', '.join(methods)}")
     return arguments, study["baseline"]
+
+
+def _checked_methods(
+    over: Over, methods: Methods, num_runs: int, record_steps: int | None, **others: Any
+) -> list[str]:
+    """The methods' labels, once the sweep is known to be sound."""
+    plan = make_plan(Experiment(**others), over, methods, num_runs, record_steps, stored=False)
+    return plan.coords["method"].tolist()
 
 
 @contextmanager
@@ -75,7 +83,7 @@ def _within(place: str) -> Iterator[None]:
         raise InputError(f"{place}: {error}") from None
 
 
-def _table(value: Any, keys: Collection[str]) -> dict[str, Any]:
+def _table(value: object, keys: Collection[str]) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"must be a table with keys among {', '.join(keys)}, not {value!r}")
     for key in value:
@@ -93,7 +101,7 @@ def _with_none(value: Any) -> Any:
     return None if isinstance(value, str) and value.lower() == "none" else value
 
 
-def _over(table: Any) -> dict[str, Any]:
+def _over(table: dict[str, object]) -> dict[str, Any]:
     over: dict[str, Any] = {}
     keys = (*SCENARIO_FIELDS, "assume", "assume_bandit", *ASSUMED, *SWEPT)
     for name, values in _table(table, keys).items():
@@ -115,7 +123,7 @@ def _over(table: Any) -> dict[str, Any]:
     return over
 
 
-def _assume(value: Any) -> Assume:
+def _assume(value: object) -> Assume:
     if value == "truth":
         return None
     keys = [entry.name for entry in dataclasses.fields(Expert)]
@@ -124,13 +132,13 @@ def _assume(value: Any) -> Assume:
     return Expert(**_with_none(_table(value, keys)))
 
 
-def _several(value: Any, place: str, kinds: Any) -> Any:
+def _several(value: object, place: str, kinds: ModuleType) -> object:
     if isinstance(value, dict):
         return {label: _built(each, f"{place}.{label}", kinds) for label, each in value.items()}
     return [_built(each, place, kinds) for each in (value if isinstance(value, list) else [value])]
 
 
-def _built(value: Any, place: str, kinds: Any) -> Any:
+def _built(value: object, place: str, kinds: ModuleType) -> object:
     """A sampler or a rule, as `kinds` is the registry of the one or the other."""
     if isinstance(value, str):
         return value

@@ -3,29 +3,32 @@
 import itertools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
 
 from ppl_its.errors import InferenceWarning
-from ppl_its.problem import checks
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.simulation.executors import connected, play_here, play_on_cluster
 from ppl_its.simulation.pieces import Piece, Store
-from ppl_its.simulation.plan import Job, Plan, make_plan
-from ppl_its.simulation.runs import dims_of
+from ppl_its.simulation.plan import Job, Methods, Over, Plan, make_plan
+from ppl_its.simulation.playing import dims_of
 from ppl_its.simulation.settings import (
     Assume,
     AssumeBandit,
+    Experiment,
+    PolicyLike,
     Worlds,
+    bandit_of,
     check_runs,
-    prior_of,
-    run_coords,
 )
-from ppl_its.simulation.simulation import health_problems, provenance, variable
+from ppl_its.simulation.simulation import health_problems, provenance, run_coords, variable
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 # A piece is seconds of work: little to lose, and much more than it costs to send and store.
 _PIECE_DECISIONS = 100_000
@@ -36,17 +39,18 @@ _MAX_WARNINGS = 10
 def sweep(
     world: Worlds,
     *,
-    over: Mapping[str, Any] | None = None,
-    methods: Sequence[Any] | Mapping[str, Any] = ("partial", "nuts"),
+    over: Over = None,
+    methods: Methods = ("partial", "nuts"),
     assume: Assume = None,
     assume_bandit: AssumeBandit = None,
+    model: Callable[..., None] | None = None,
     num_runs: int = 100,
     seed: int = 0,
     record_steps: int | Sequence[int] | None = None,
     out: str | os.PathLike[str] | None = None,
-    executor: Any = None,
+    executor: "Client | str | None" = None,
     progress: Progress = None,
-    policy: Any = "thompson",
+    policy: PolicyLike = "thompson",
     record: Sequence[str] | None = None,
     half_life: float | None = None,
     assume_horizon: int | None = None,
@@ -62,7 +66,7 @@ def sweep(
         methods: names or samplers, or a dict from labels to them.
         assume: the `Expert` that the learner believes in, or one for each. None is the truth,
             or inferred competence where "assume.trust" is swept.
-        assume_bandit: as for `simulate`.
+        assume_bandit, model: as for `simulate`.
         num_runs: for each method and setting.
         seed: for the worlds and the learner.
         record_steps: the steps (from 1) to keep, or how many to keep, evenly spaced; None for all.
@@ -76,23 +80,20 @@ def sweep(
         What a method or a setting lacks is NaN. An axis that is not all numbers has text labels.
         Select with a dict, `result.sel({"method": "nuts"})`: `method=` is a keyword of `sel`.
     """
-    num_runs, seed = check_runs(world, num_runs), checks.integer(seed, "seed", 0)
-    store = None if out is None else Store(out)
-    plan = make_plan(
+    num_runs = check_runs(world, num_runs)
+    base = Experiment(
         world,
-        over,
-        methods,
-        assume,
-        num_runs,
-        seed,
-        record_steps,
-        assume_bandit,
+        seed=seed,
+        assume=assume,
+        assume_bandit=assume_bandit,
+        model=model,
         policy=policy,
         record=record,
         half_life=half_life,
         assume_horizon=assume_horizon,
-        stored=store is not None,
     )
+    store = None if out is None else Store(out)
+    plan = make_plan(base, over, methods, num_runs, record_steps, stored=store is not None)
     table = _Table(plan, num_runs)
     with connected(executor) as client, reporting(progress, "Sweeping") as report:
         if store:
@@ -116,7 +117,7 @@ def sweep(
 
     result = table.dataset().assign_coords(run_coords(world, num_runs))
     versions = {name: ", ".join(sorted(found)) for name, found in table.versions.items()}
-    result.attrs = provenance(seed, plan.settings, versions)
+    result.attrs = provenance(base.seed, plan.settings, versions)
     for problem in _problems(result, plan, table.versions):
         warnings.warn(problem, InferenceWarning, stacklevel=2)
     return result
@@ -126,12 +127,13 @@ class _Table:
     """The result, filled in as pieces arrive in any order."""
 
     def __init__(self, plan: Plan, num_runs: int) -> None:
-        self.plan, self.num_runs = plan, num_runs
+        self.plan = plan
+        self.num_runs = num_runs
         self.shape = (*map(len, plan.coords.values()), num_runs)
         self.sizes = {
             "step": len(plan.steps),
-            "expert": max(job.world.num_experts for job in plan.jobs),
-            "entry": max(prior_of(job.world).dim for job in plan.jobs),
+            "expert": max(job.experiment.world.num_experts for job in plan.jobs),
+            "entry": max(bandit_of(job.experiment.world).dim for job in plan.jobs),
         }
         self.filled = {job: np.zeros(num_runs, bool) for job in plan.jobs}
         self.arrays: dict[str, np.ndarray] = {}
@@ -154,7 +156,7 @@ class _Table:
 
     def missing(self, job: Job) -> list[range]:
         """The runs still to play, in pieces."""
-        size = min(_PIECE_RUNS, max(1, _PIECE_DECISIONS // job.world.horizon))
+        size = min(_PIECE_RUNS, max(1, _PIECE_DECISIONS // job.experiment.world.horizon))
         edges = np.flatnonzero(np.diff(self.filled[job], prepend=True, append=True))
         return [
             range(first, last)
@@ -173,13 +175,11 @@ class _Table:
 
 
 def _problems(result: xr.Dataset, plan: Plan, versions: dict[str, set[str]]) -> list[str]:
-    problems = [
-        f"{job.place}: {problem}"
-        for job in plan.jobs
-        for problem in health_problems(
-            result.isel(dict(zip(plan.coords, job.cells[0], strict=True))), job.world.horizon
-        )
-    ]
+    problems = []
+    for job in plan.jobs:
+        cell = result.isel(dict(zip(plan.coords, job.cells[0], strict=True)))
+        found = health_problems(cell, job.experiment.world.horizon)
+        problems += [f"{job.place}: {problem}" for problem in found]
     if len(problems) > _MAX_WARNINGS:
         more = len(problems) - _MAX_WARNINGS + 1
         problems[-more:] = [f"{more} more such problems; see the result's variables of health."]
