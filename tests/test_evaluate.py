@@ -12,6 +12,7 @@ import ppl_its as its
 from ppl_its.cli import main
 from ppl_its.evaluation import target_policy
 from ppl_its.evaluation.estimators import Scored, estimates
+from ppl_its.evaluation.fits import Fitting
 
 from cases import MAX_Z
 from segmented import ARMS, EXPERT, KNOWN, QUICK, ROWS, VALUES, draw_table, fitted, read
@@ -32,7 +33,8 @@ def posterior(table):
 def scored_with(chances, arm, propensities, rewards, means, noise, unsettled=0.0):
     """`means` are draws (S, K) of the arms' values."""
     weights = chances[range(len(arm)), arm] / propensities
-    return Scored(rewards, weights[None], means[:, arm], means @ chances.T, noise, unsettled)
+    predicted = (means[:, arm], means @ chances.T, noise)
+    return Scored(rewards, weights[None], *predicted, np.ones(len(arm)), unsettled)
 
 
 @pytest.mark.parametrize("logging", [[0.25] * 4, [0.04, 0.06, 0.3, 0.6]])
@@ -172,11 +174,12 @@ def test_informed_is_judged_on_rows_that_it_has_not_seen(table, posterior):
     assert abs(found.value["dr"] - 1) < MAX_Z * (found.high - found.low)["dr"] / (2 * 1.645)
     seen = []
 
-    def fit(demos):
-        seen.append(np.concatenate([x.rows for x in demos]))
-        return posterior
+    class Watched(Fitting):
+        def fit(self, bandit, demos):
+            seen.append(np.concatenate([x.rows for x in demos]))
+            return posterior
 
-    target_policy.cross_fitted(log, log.bandit(), log.demos(), 3, 0, fit)
+    target_policy.cross_fitted(log, log.bandit(), log.demos(), 3, Watched())
     assert np.bincount(np.concatenate(seen)).tolist() == [2] * ROWS
 
 
@@ -232,7 +235,7 @@ def test_the_command_reads_a_journal_of_clicks(tmp_path, capsys):
     rng = np.random.default_rng(0)
     arm = rng.choice(2, 400, p=[0.7, 0.3])
     clicks, chances = rng.random(400) < expit(2.0 * arm - 1), np.array([0.7, 0.3])[arm]
-    encoding = its.read_log(pd.DataFrame({"arm": [0, 1]}))._encoding
+    encoding = its.read_log(pd.DataFrame({"arm": [0, 1]})).encoding
     encoding.journal(None, range(400), arm, chances, clicks).to_csv(tmp_path / "journal.csv")
     flags = ["evaluate", str(tmp_path / "journal.csv"), "--prior-mean", "0", "--prior-sd", "2"]
     with warnings.catch_warnings(action="error"):

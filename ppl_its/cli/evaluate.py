@@ -33,25 +33,33 @@ def command(
     log, bandit, demos, notes = flags.load()
 
     from ppl_its.agent.agent import Agent
+    from ppl_its.evaluation.fits import Fitting
     from ppl_its.evaluation.offpolicy import evaluation
 
     name = "informed" if policy is None else policy
     target = name if agent is None else Agent.load(agent, resume=True)
     with output.progress_bar("Sampling") as progress:
-        settings = {"num_draws": draws, "num_chains": chains, "seed": seed, "progress": progress}
-        found = evaluation(log, target, bandit, demos, None, 0.9, folds, settings)
+        fitting = Fitting(num_draws=draws, num_chains=chains, seed=seed, progress=progress)
+        found = evaluation(log, target, bandit, demos, fitting, folds=folds)
     for doubt in found.doubts:
         warnings.warn(doubt, InferenceWarning, stacklevel=1)
-    name, notes = name if agent is None else agent.name, notes + list(map(with_flags, found.notes))
+    if agent is not None:
+        name = agent.name
+    notes += map(with_flags, found.notes)
     if not json:
         _show(f"The policy '{name}' on {flags.title}", found, notes, costs=log.costs)
         return
     output.notes(notes, as_json=True)
-    tables = {"estimates": found.values, "lifts": found.lifts.drop("logged")}
     output.print_json(
-        {key: table.reset_index().to_dict("records") for key, table in tables.items()}
-        | {"policy": name, "costs": log.costs, "ok": not found.doubts}
-        | {"warnings": list(map(with_flags, found.doubts)), "notes": notes}
+        {
+            "estimates": output.records(found.values),
+            "lifts": output.records(found.lifts.drop("logged")),
+            "policy": name,
+            "costs": log.costs,
+            "ok": not found.doubts,
+            "warnings": list(map(with_flags, found.doubts)),
+            "notes": notes,
+        }
     )
 
 
@@ -63,11 +71,14 @@ def _show(title: str, found: "Evaluation", notes: list[str], *, costs: bool) -> 
     noun, verb = ("cost", "costs") if costs else ("reward", "earns")
     output.say(title)
     output.notes(notes)
-    step, rows = (found.values.high - found.values.low).min() / 4, []
+    step = (found.values.high - found.values.low).min() / 4
+    rows = []
     for value, lift in zip(found.values.itertuples(), found.lifts.itertuples(), strict=True):
-        cells = [[rounded(x.value, step), between(x.low, x.high, step)] for x in (value, lift)]
-        rows.append([*cells[0], *(["", ""] if value.Index == "logged" else cells[1])])
-        rows[-1].append(f"{value.ess:,.0f}")
+        own = [rounded(value.value, step), between(value.low, value.high, step)]
+        change = [rounded(lift.value, step), between(lift.low, lift.high, step)]
+        if value.Index == "logged":
+            change = ["", ""]
+        rows.append([*own, *change, f"{value.ess:,.0f}"])
     headers = [f"mean {noun}", "90% interval", "lift", "90% interval", "effective rows"]
     output.say()
     output.print_table(pd.DataFrame(rows, found.values.index, headers))

@@ -97,6 +97,9 @@ class ReaderFlags:
     cost_column: str | None = flag("NAME", "The outcomes, if lower is better.")
     count_column: str | None = flag("NAME", "How many decisions a row stands for.")
     trials_column: str | None = flag("NAME", "The views that a total is out of.")
+    sd_column: str | None = flag("NAME", "With --count-column: the sd behind a row's average.")
+    sem_column: str | None = flag("NAME", "In its place, the standard error of that average.")
+    period_column: str | None = flag("NAME", "A period, whose level all arms share; '' for none.")
     expert_column: str | None = flag("NAME", "Who decided; '' for one expert.")
     group_column: str | None = flag("NAME", "Each expert's group, which may share a mistake.")
     task_column: str | None = flag("A,B", "The task, such as a store, with a best arm of its own.")
@@ -105,6 +108,8 @@ class ReaderFlags:
     available_column: str | None = flag("NAME", "What was on offer: a flag, or a list a|b|c.")
     rank_column: str | None = flag("NAME", "With one row per option: its rank, lowest first.")
     zero_rank: str | None = flag("first|unranked", "What a rank of 0 means.")
+    best_worst_column: str | None = flag("NAME", "In place of a rank: 1 for best, -1 for worst.")
+    side_columns: str | None = flag("A,B", "The two sides of a pair.")
     propensity_column: str | None = flag("NAME", "The logged chance that the chosen arm had.")
     features: str | None = flag("A,B", "Columns that describe an option.")
     context: str | None = flag("A,B", "Columns that describe a decision.")
@@ -115,7 +120,9 @@ class ReaderFlags:
     reward: str | None = flag(
         "FAMILY", f"{', '.join(NAMES)}. By default, rewards of 0 and 1 are clicks."
     )
+    missing: str | None = flag("A,B", "Codes for no answer, such as -99; '' for none.")
     missing_reward: str | None = flag("zero|unrecorded", "What an empty or NA reward means.")
+    repeats: str | None = flag("keep|drop", "Rows that repeat an earlier one exactly.")
     case: str | None = flag("merge|keep", "Names that differ only in case.")
     decimal: str | None = flag(".|,", "The decimal mark.")
     delimiter: str | None = flag("CHAR", "One character, or tab.")

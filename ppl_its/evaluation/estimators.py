@@ -6,31 +6,48 @@ arm a, and the model's mean reward q:
     logged  r                      snips  Σ w r / Σ w
     model   Σₖ π(k) q(k)           dr     Σₖ π(k) q(k) + w (r − q(a))      (Dudík et al. 2011)
     ips     w r
+
+In an agent's journal the weights w are adaptive ones (Hadad et al. 2021).
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
 from scipy.special import ndtri, stdtrit
 
-NAMES = ("logged", "model", "ips", "snips", "dr")
+_RECENT = 3  # pulls, from which an arm's present chance is judged
 
 
 class Scored(NamedTuple):
     """N decisions under S posterior draws."""
 
-    rewards: np.ndarray  # (N,)
-    weights: np.ndarray  # (S, N), or (1, N) if the propensities are known
-    taken: np.ndarray  # (S, N): the model's mean reward of the logged arm
-    direct: np.ndarray  # (S, N): the same of the policy
-    noise: np.ndarray  # (N,): the model's variance of each reward
+    rewards: Float[np.ndarray, " N"]
+    weights: Float[np.ndarray, "#S N"]  # one row if the propensities are known
+    taken: Float[np.ndarray, "S N"]  # the model's mean reward of the logged arm
+    direct: Float[np.ndarray, "S N"]  # the same of the policy
+    noise: Float[np.ndarray, " N"]  # the model's variance of each reward
+    counts: Float[np.ndarray, " N"]  # how many alike decisions each stands for
     # From 0 to 1: how far a cross-fitted policy still moves with the rewards of the other folds.
     unsettled: float = 0.0
-    counts: np.ndarray | None = None  # (N,): how many alike decisions each stands for
+    is_adaptive: bool = False  # whether a learner collected some of the rewards
+
+    def mean(self, x: Float[np.ndarray, "*S N"]) -> Float[np.ndarray, "*S"]:
+        return x @ self.counts / self.counts.sum()
+
+    def variance(self, x: Float[np.ndarray, " N"]) -> float:
+        return float(self.mean((x - self.mean(x)) ** 2))
 
 
-def effective_size(weights: np.ndarray, counts: np.ndarray) -> float:
+class _Estimator(NamedTuple):
+    base: Float[np.ndarray, " N"] | float
+    slope: Float[np.ndarray, " N"] | float
+    draws: Float[np.ndarray, " S"] | float = 0.0  # the estimate under each of the posterior's
+    is_weighted: bool = True
+
+
+def effective_size(weights: Float[np.ndarray, " N"], counts: Float[np.ndarray, " N"]) -> float:
     """Kish's: the number of equally weighted rows that would be as precise."""
     return float((weights @ counts) ** 2 / (weights**2 @ counts)) if weights.any() else 0.0
 
@@ -41,53 +58,97 @@ def estimates(scored: Scored, level: float, *, lift: bool = False) -> pd.DataFra
     `level` is the interval's upper quantile. The interval adds the variance of sampling these
     decisions to the variance of the estimate across the posterior's draws.
     """
-    counts = np.ones(len(scored.rewards)) if scored.counts is None else scored.counts
-    r, count = scored.rewards, int(counts.sum())
-
-    def mean(x: np.ndarray) -> Any:
-        return np.average(x, axis=-1, weights=counts)
-
-    def variance(x: np.ndarray) -> Any:
-        return mean((x - mean(x)) ** 2)
-
-    # The posterior mean of 1/p is one over the chance predicted without that choice itself.
-    w, q, direct = (x.mean(0) for x in (scored.weights, scored.taken, scored.direct))
-    size, zero = effective_size(w, counts), np.zeros(len(r))
-    with np.errstate(invalid="ignore", divide="ignore"):
-        share, snips = w / mean(w), mean(w * r) / mean(w)
-        snips_draws = mean(scored.weights * r) / mean(scored.weights)
-    model_draws = mean(scored.direct)
-    corrections = mean(scored.weights * (r - scored.taken))
-    terms = {
-        "logged": (zero, zero + 1, zero[:1]),
-        "model": (direct, zero, model_draws),
-        "ips": (zero, w, mean(scored.weights * r)),
-        "snips": (snips * (1 - share), share, snips_draws),
-        "dr": (direct - w * q, w, model_draws + corrections),
-    }
+    r = scored.rewards
+    q = scored.taken.mean(0)
+    w = scored.weights.mean(0)  # The mean of 1/p is one over the chance without that choice itself.
+    count = float(scored.counts.sum())
+    size = effective_size(w, scored.counts)
     rows = {}
-    for name, (base, slope, draws) in terms.items():
-        weighted = name not in ("logged", "model")
+    for name, (base, slope, draws, is_weighted) in _estimators(scored, q, w).items():
         # Each fold's rewards shape the other folds' policies, which can double the lift's variance.
-        folded = weighted * scored.unsettled * mean((slope - 1) ** 2 * scored.noise)
+        folded = scored.unsettled * scored.mean((slope - 1) ** 2 * scored.noise)
         if lift and name == "model":
-            base, draws = base - q, draws - mean(scored.taken)
+            base = base - q
+            draws = draws - scored.mean(scored.taken)
         elif lift:
             slope = slope - 1
         scores = base + slope * r
-        # A few heavy rows whose rewards happen to be alike would make the first far too small.
-        expected = variance(base + slope * q) + mean(slope**2 * scored.noise)
-        sampling = (max(variance(scores), expected) + folded) / max(count - 1, 1)
-        ess = size if weighted else float(count)
-        half = np.hypot(
-            stdtrit(max(ess - 1, 1), level) * np.sqrt(sampling), ndtri(level) * np.std(draws)
-        )
+        # A few heavy rows whose rewards happen to be alike would make the scores' own too small.
+        expected = scored.variance(base + slope * q) + scored.mean(slope**2 * scored.noise)
+        variance = max(scored.variance(scores), expected) + (folded if is_weighted else 0.0)
+        ess = size if is_weighted else count
+        sampling = stdtrit(max(ess - 1, 1), level) * np.sqrt(variance / max(count - 1, 1))
+        half = np.hypot(sampling, ndtri(level) * np.std(draws))
         if name == "ips" and not size:
             half = np.inf
-        value = mean(scores)
-        # The model's own interval knows nothing of its prior's pull, or of what it leaves out. Its
-        # weighted residuals measure both, so the interval reaches as far as they would move it.
-        moved = value + (mean(share * (r - q)) if name == "model" and size else 0.0)
+        value = moved = float(scored.mean(scores))
+        if name == "model" and size:
+            # The model's own interval knows nothing of its prior's pull, or of what it leaves out.
+            # Its weighted residuals measure both, so it reaches as far as they would move it.
+            moved += float(scored.mean(w * (r - q)) / scored.mean(w))
         rows[name] = (value, min(value, moved) - half, max(value, moved) + half, ess)
     table = pd.DataFrame.from_dict(rows, orient="index", columns=["value", "low", "high", "ess"])
+    if scored.is_adaptive:
+        # A model takes an arm's rewards as they come, though their number follows their luck.
+        table.loc["model", "low"] = table.low[["model", "dr"]].min()
+        table.loc["model", "high"] = table.high[["model", "dr"]].max()
     return table.rename_axis("estimator")
+
+
+def _estimators(
+    scored: Scored, q: Float[np.ndarray, " N"], w: Float[np.ndarray, " N"]
+) -> dict[str, _Estimator]:
+    r = scored.rewards
+    direct = scored.direct.mean(0)
+    model_draws = scored.mean(scored.direct)
+    ips_draws = scored.mean(scored.weights * r)
+    corrections = scored.mean(scored.weights * (r - scored.taken))
+    with np.errstate(invalid="ignore", divide="ignore"):  # The weights may all be 0.
+        share = w / scored.mean(w)
+        snips_draws = ips_draws / scored.mean(scored.weights)
+    return {
+        "logged": _Estimator(0.0, 1.0, is_weighted=False),
+        "model": _Estimator(direct, 0.0, model_draws, is_weighted=False),
+        "ips": _Estimator(0.0, w, ips_draws),
+        "snips": _Estimator(scored.mean(share * r) * (1 - share), share, snips_draws),
+        "dr": _Estimator(direct - w * q, w, model_draws + corrections),
+    }
+
+
+def steadied(
+    weights: Float[np.ndarray, " N"],
+    chosen: Int[np.ndarray, " N"],
+    chances: Float[np.ndarray, "N K"],
+) -> Float[np.ndarray, " N"]:
+    """Hadad et al.'s adaptive weights, for decisions in the order in which a learner made them.
+
+    Each arm's weights are multiplied by h, the root of its chance at the time, and divided by the
+    mean of h. Every step then adds about as much variance as any other, however the arm's luck
+    changed its chance, and so the estimate's error is nearly normal.
+
+    That chance is judged by how long the arm's latest pulls took. The row's own propensity will not
+    do: it also follows the context, and would tilt the estimate to where the arm is at its best.
+    """
+    steps = np.arange(len(chosen))
+    result = weights.copy()
+    for arm in np.unique(chosen[weights > 0]):
+        (pulls,) = np.nonzero(chosen == arm)
+        earlier = pulls.searchsorted(steps)
+        recent = np.minimum(earlier, _RECENT)
+        since = np.append(-1, pulls)[earlier - recent]  # the pull before the recent ones
+        h = np.sqrt((recent + 1) / (steps - since + 1))
+        result[pulls] *= h[pulls] / np.average(h, weights=chances[:, arm])
+    return result
+
+
+def balanced(
+    weights: Float[np.ndarray, " N"],
+    chosen: Int[np.ndarray, " N"],
+    chances: Float[np.ndarray, "N K"],
+) -> Float[np.ndarray, " N"]:
+    """Scaled so that each arm's add up to the policy's plays of it, as they do in expectation.
+
+    They fall far short of that for an arm that a learner has given up.
+    """
+    totals = np.bincount(chosen, weights)[chosen]
+    return weights * chances.sum(0)[chosen] / np.where(totals > 0, totals, 1)

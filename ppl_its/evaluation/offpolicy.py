@@ -1,30 +1,27 @@
 """`evaluate`: what a policy would have earned on a log's decisions."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
 from scipy.special import chdtrc
 
 from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.evaluation import option_values, target_policy
-from ppl_its.evaluation.estimators import Scored, estimates
-from ppl_its.evaluation.overlap import about_overlap
+from ppl_its.evaluation import target_policy
+from ppl_its.evaluation.estimators import Scored, balanced, effective_size, estimates, steadied
+from ppl_its.evaluation.fits import Fitting, Offers, at_arms, check_fitted_to, table_rows
+from ppl_its.evaluation.overlap import FEWEST_ROWS, about_overlap
 from ppl_its.evaluation.target_policy import Policy, TargetPolicy
-from ppl_its.evaluation.usable_rows import usable_rows
-from ppl_its.inference.fast.choice_counts import count_choices
-from ppl_its.inference.fast.evidence import Evidence
+from ppl_its.evaluation.usable_rows import Usable, usable_rows
+from ppl_its.inference.values import Values
 from ppl_its.io import Log, read_log, read_with
 from ppl_its.io.formats import Source
-from ppl_its.model.arm_values import Values
 from ppl_its.posterior import predictive, tables
-from ppl_its.posterior.fitting import fit_quietly
 from ppl_its.posterior.result import Posterior
-from ppl_its.posterior.task_export import pointwise_groups
-from ppl_its.posterior.task_result import TaskPosterior
 from ppl_its.problem import Bandit, Demonstrations, checks, limits
 from ppl_its.problem.bandit import noise_ratios
 from ppl_its.problem.names import POLICY
@@ -32,7 +29,11 @@ from ppl_its.runtime.progress import Progress
 from ppl_its.runtime.text import counted, quoted, worded
 from ppl_its.samplers.contract import Sampler
 
-_DRAWS, _FEWEST_DRAWS = 1000, 100
+_DRAWS = 1000
+_FEWEST_DRAWS = 100
+# A learner plays a poor arm often only after it has been lucky. To warn at `FEWEST_ROWS` would
+# leave just those results without a warning, which are the ones that are too high.
+_FEWEST_ADAPTIVE = 3
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,15 @@ class Evaluation:
     lifts: pd.DataFrame
     notes: list[str]
     doubts: list[str]
+
+
+class Predicted(NamedTuple):
+    """What S draws of a model say of the usable decisions."""
+
+    propensities: Float[np.ndarray, "#S N"]  # one row if they were all logged
+    taken: Float[np.ndarray, "S N"]  # the mean reward of the logged arm
+    direct: Float[np.ndarray, "S N"]  # that of the policy
+    noise: Float[np.ndarray, " N"]  # the variance of each reward
 
 
 def evaluate(
@@ -57,6 +67,7 @@ def evaluate(
     sampler: str | Sampler = "nuts",
     num_draws: int = 1000,
     num_chains: int = 4,
+    model: Callable[..., None] | None = None,
     progress: Progress = None,
 ) -> pd.DataFrame:
     """Estimate the mean reward that a policy would earn on decisions like those of a log.
@@ -81,13 +92,14 @@ def evaluate(
     if not isinstance(log, Log):
         encoding = target_policy.encoding_of(policy)
         log = read_log(log) if encoding is None else read_with(encoding, log)
-    bandit, demos = log.bandit(), log.demos()
-    if posterior is not None:
-        option_values.check_fitted_to(log, posterior)
+    fitting = Fitting(sampler, num_draws, num_chains, seed, model, progress)
+    if posterior is None:
+        bandit, demos = log.bandit(), log.demos()
+    else:
+        check_fitted_to(log, posterior)
         bandit, demos = posterior.problem.bandit, list(posterior.problem.demos)
-    settings: dict[str, Any] = {"sampler": sampler, "seed": seed, "progress": progress}
-    settings |= {"num_draws": num_draws, "num_chains": num_chains}
-    found = evaluation(log, policy, bandit, demos, posterior, interval, folds, settings)
+        fitting = fitting.like(posterior)
+    found = evaluation(log, policy, bandit, demos, fitting, posterior, interval, folds)
     for doubt in found.doubts:
         warnings.warn(doubt, InferenceWarning, stacklevel=2)
     table = found.lifts if lift else found.values
@@ -99,137 +111,156 @@ def evaluation(
     log: Log,
     policy: Policy,
     bandit: Bandit,
-    demos: Sequence[Demonstrations],
-    posterior: Posterior | None,
-    interval: float,
-    folds: int,
-    settings: dict[str, Any],
+    demos: list[Demonstrations],
+    fitting: Fitting,
+    posterior: Posterior | None = None,
+    interval: float = 0.9,
+    folds: int = 5,
 ) -> Evaluation:
-    """`settings` are keywords of `fit`. This does not warn."""
+    """This does not warn."""
     level = tables.ends(interval)[1]
     checks.integer(folds, "folds", minimum=2)
-    checks.integer(settings["seed"], "seed", minimum=0)
+    checks.integer(fitting.seed, "seed", minimum=0)
     limits.within(len(log) * len(log.arms), limits.MAX_CELLS, "decisions × arms", "use fewer rows")
     usable = usable_rows(log)
-    target = (
-        None if target_policy.is_informed(log, policy) else target_policy.target_of(log, policy)
-    )
-    log, rows = usable.log, usable.rows
     if usable.withheld:  # A model that has seen those rewards is as wrong as their mean.
-        pairs = zip(demos, log.demos(), strict=True)
-        demos, posterior = [replace(x, rewards=fair.rewards) for x, fair in pairs], None
-
-    def fitted(some: Sequence[Demonstrations], **changes: Any) -> Posterior:
-        return fit_quietly(bandit, list(some), **settings | changes)
-
-    if target is None:
-        target = target_policy.cross_fitted(
-            log, bandit, demos, folds, settings["seed"], lambda some: fitted(some, num_chains=1)
-        )
-    doubts = usable.doubts + target.doubts
-    # A fit of many tasks keeps the beliefs, which give the propensities, only if it is asked to.
-    needs = len(log.tasks) > 1 and np.isnan(log.decisions.propensities[rows]).any()
-    if needs and isinstance(posterior, TaskPosterior) and not posterior.target.has_errors:
+        pairs = zip(demos, usable.log.demos(), strict=True)
+        demos = [replace(x, rewards=fair.rewards) for x, fair in pairs]
         posterior = None
-    if posterior is None:
-        posterior = fitted(demos, **{"keeps_errors": True} if needs else {})
+    if target_policy.is_informed(log, policy):
+        target = target_policy.cross_fitted(usable.log, bandit, demos, folds, fitting)
+    else:
+        target = target_policy.target_of(log, policy)
+    doubts = usable.doubts + target.doubts
+    # A large fit of many tasks keeps the beliefs, which give the propensities, only if asked to.
+    needs_beliefs = bool(np.isnan(usable.log.decisions.propensities[usable.rows]).any())
+    if posterior is None or (needs_beliefs and _lacks_beliefs(posterior)):
+        posterior = fitting.fit(bandit, demos, keeps_errors=needs_beliefs)
         doubts += posterior.diagnostics.problems
-    scored = _scored(log, rows, target, posterior, doubts)
-    values, lifts = (estimates(scored, level, lift=lift) for lift in (False, True))
-    if (family := posterior.values.family).is_rate:
-        least, most = family.mean(np.array([-np.inf, np.inf]))
+
+    found = judged(usable, target, _predicted(usable, target, posterior, doubts), level)
+    values = found.values
+    if bandit.family.is_rate:
+        least, most = bandit.family.mean(np.array([-np.inf, np.inf]))
         values["low"] = values.low.clip(values.value.clip(None, least))
         values["high"] = values.high.clip(None, values.value.clip(most))
-    doubts += about_overlap(log, rows, target.chances[rows], scored.weights.mean(0))
-    notes = usable.notes + _notes(log, rows, policy, folds)
-    notes, doubts = (
-        [worded(x, log.costs) for x in each] for each in (notes, doubts + _about_gaps(log))
+    notes = usable.notes + _notes(usable, policy, folds) + found.notes
+    doubts += found.doubts + _about_gaps(usable.log)
+    return replace(
+        found,
+        notes=[worded(note, log.costs) for note in notes],
+        doubts=[worded(doubt, log.costs) for doubt in doubts],
     )
-    return Evaluation(values, lifts, notes, doubts)
 
 
-def _scored(
-    log: Log, rows: np.ndarray, target: TargetPolicy, posterior: Posterior, doubts: list[str]
-) -> Scored:
-    data, bandit = log.decisions, posterior.problem.bandit
+def _lacks_beliefs(posterior: Posterior) -> bool:
+    has_tasks = posterior.problem.tasks is not None
+    return has_tasks and not posterior.target.predicts_choices(posterior.draws)
+
+
+def judged(usable: Usable, target: TargetPolicy, predicted: Predicted, level: float) -> Evaluation:
+    """The estimates, and what the weights show about them. This needs no fit."""
+    data, rows, adaptive = usable.log.decisions, usable.rows, usable.adaptive
+    chances, chosen, counts = target.chances[rows], data.chosen[rows], data.counts[rows]
+    weights = chances[np.arange(len(rows)), chosen] / predicted.propensities
+    overlap = weights.mean(0)
+    if len(adaptive):
+        made = (chosen[adaptive], chances[adaptive])
+        overlap[adaptive] = steadied(overlap[adaptive], *made)
+        weights[:, adaptive] = balanced(overlap[adaptive], *made)
+
+    doubts = []
+    direct = predicted.direct
+    idle = ~chances.any(1)
+    if idle.any():
+        weights[:, idle] = overlap[idle] = 1.0
+        direct = np.where(idle, predicted.taken, direct)
+        doubts.append(
+            f"In {counted(counts @ idle, 'decision')} the policy's arms were not on offer; there "
+            "it is taken to choose as the log did."
+        )
+    fewest = _FEWEST_ADAPTIVE if len(adaptive) else FEWEST_ROWS
+    doubts += about_overlap(usable.log, rows, chances, overlap, fewest)
+
+    notes = []
+    if len(adaptive):
+        notes.append(
+            f"{counted(len(adaptive), 'decision')} came from a policy that was learning, so their "
+            "weights are adaptive ones. Those assume that the arms did not change meanwhile."
+        )
+        size = effective_size(weights.mean(0), counts)
+        if size < FEWEST_ROWS:
+            notes.append(
+                f"The weighted estimates rest on the equivalent of only {size:.1f} rewards, so go "
+                "by their intervals."
+            )
+    scored = Scored(
+        data.rewards[rows],
+        weights,
+        predicted.taken,
+        direct,
+        predicted.noise,
+        counts,
+        target.unsettled,
+        is_adaptive=bool(len(adaptive)),
+    )
+    return Evaluation(estimates(scored, level), estimates(scored, level, lift=True), notes, doubts)
+
+
+def _predicted(
+    usable: Usable, target: TargetPolicy, posterior: Posterior, doubts: list[str]
+) -> Predicted:
+    log, rows = usable.log, usable.rows
     most = np.clip(tables.CELLS // len(log), _FEWEST_DRAWS, _DRAWS)
     kept = tables.spread(len(posterior.values), most)
-    chances, chosen, draws = target.chances[rows], data.chosen[rows], posterior.values[kept]
-    propensities = data.propensities[None, rows]
+    propensities = log.decisions.propensities[None, rows]
     if np.isnan(propensities).any():
-        modelled = _expert_chances(log, posterior, kept, doubts)[:, rows]
+        modelled = _expert_chances(posterior, kept, table_rows(log)[rows], doubts)
         propensities = np.where(np.isnan(propensities), modelled, propensities)
-    weights = chances[range(len(rows)), chosen] / propensities
-    features = log.encoding.features(data.options.take(rows))
+
+    draws = posterior.values[kept]
+    offers = Offers.of(log, posterior.problem).take(rows)
+    chances, chosen = target.chances[rows], log.decisions.chosen[rows]
     taken, direct = np.empty((2, len(draws), len(rows)))
-    tasks = option_values.task_positions(posterior, data.take(rows).tasks)
-    for part, means in option_values.pieces(draws, bandit, features, draws.means, tasks):
-        taken[:, part] = option_values.at_arms(means, chosen[part])
+    noise = np.empty(len(rows))
+    for part, means in offers.pieces(draws, Values.means):
+        taken[:, part] = at_arms(means, chosen[part])
         direct[:, part] = np.einsum("snk,nk->sn", means, chances[part])
-    if (idle := ~chances.any(1)).any():
-        weights[:, idle], direct[:, idle] = 1.0, taken[:, idle]
-        doubts.append(
-            f"In {counted(data.counts[rows] @ idle, 'decision')} the policy's arms were not on "
-            "offer; there it is taken to choose as the log did."
-        )
-    noise = _noise(posterior, features, chosen, tasks)
-    return Scored(
-        data.rewards[rows], weights, taken, direct, noise, target.unsettled, data.counts[rows]
-    )
+    for part, spreads in offers.pieces(draws, Values.spreads):
+        noise[part] = at_arms(np.median(spreads, axis=0, keepdims=True), chosen[part])[0] ** 2
+    ratios = noise_ratios(posterior.problem.bandit, chosen)
+    return Predicted(propensities, taken, direct, noise if ratios is None else noise * ratios**2)
 
 
 def _expert_chances(
-    log: Log, posterior: Posterior, kept: np.ndarray, doubts: list[str]
-) -> np.ndarray:
-    """(draws, N): the chance of each logged choice, for the expert who made it."""
-    problem, evidence = posterior.problem, posterior.target
-    order, samples = np.argsort(np.concatenate(log.decisions.by_expert())), posterior.draws
-    if isinstance(posterior, TaskPosterior):
-        samples = {k: x[kept] for k, x in samples.items()}
-        groups = pointwise_groups(problem, posterior.target, samples, 0)
-        return np.exp(groups["log_likelihood"]["choices"].clip(-200))[:, order]
-    if not isinstance(evidence, Evidence) or "belief" not in posterior.samples:
+    posterior: Posterior,
+    kept: Int[np.ndarray, " S"],
+    rows: Int[np.ndarray, " N"],
+    doubts: list[str],
+) -> Float[np.ndarray, "S N"]:
+    """The chance of the choice in some `rows` of the fit's table, for the expert who made it."""
+    complete = posterior.complete_draws
+    doubts += complete.doubts
+    draws = {name: x[kept] for name, x in complete.draws.items()}
+    table = posterior.problem.decisions
+    found = predictive.predictions(posterior.target, draws, table, None).log_likelihoods
+    if "choices" not in found or found["choices"].shape[1:] != (table.num_rows,):
         raise InputError(
-            "the fit has no experts' beliefs to give propensities; use another sampler or model, "
-            "or name the logged ones as `propensity_column`"
+            "the fit has no model of the experts' choices to give propensities; use another "
+            "sampler or model, or name the logged ones as `propensity_column`"
         )
-    samples, more = option_values.with_beliefs(
-        posterior, {k: x[kept] for k, x in posterior.draws.items()}
-    )
-    doubts += more
-    counted_choices, rng = count_choices(problem), np.random.default_rng(0)
-    chosen = np.concatenate(problem.chosen)
-    found = predictive.choices(evidence.model, counted_choices, chosen, samples, rng).log_likelihood
-    return np.exp(found.clip(-200))[:, order]
-
-
-def _noise(
-    posterior: Posterior, features: np.ndarray | None, chosen: np.ndarray, tasks: np.ndarray | None
-) -> np.ndarray:
-    """(N,): the variance of each logged reward, at the posterior's medians."""
-    bandit, draws = posterior.problem.bandit, posterior.values
-    middle = {
-        name: np.median(x, axis=0)
-        for name, x in posterior.draws.items()
-        if name not in ("belief", "error")
-    }
-    draw = Values.of(draws.family, {name: x[None] for name, x in middle.items()})
-    linear = np.empty(len(chosen))
-    for part, values in option_values.pieces(draw, bandit, features, np.asarray, tasks):
-        linear[part] = option_values.at_arms(values, chosen[part])[0]
-    spread = draw.moments(linear, {"noise_sd": bandit.noise_sd} | middle)[2]
-    if (ratios := noise_ratios(bandit, chosen)) is not None:
-        spread = spread * ratios
-    return np.broadcast_to(np.square(spread), linear.shape)
+    return np.exp(found["choices"][:, rows].clip(-200))
 
 
 def _about_gaps(log: Log) -> list[str]:
     """Leaving out the decisions without a reward is harmless only if all arms lose alike."""
     data = log.decisions
     people = data.played & ~data.by_policy
-    arms, missing = data.chosen[people], np.isnan(data.rewards[people])
-    pulls, lost = (np.bincount(arms, data.counts[people] * x) for x in (1, missing))
-    if missing.all() or not missing.any() or (tried := pulls > 0).sum() < 2:
+    missing = np.isnan(data.rewards[people])
+    pulls = np.bincount(data.chosen[people], data.counts[people])
+    lost = np.bincount(data.chosen[people], data.counts[people] * missing)
+    tried = pulls > 0
+    if missing.all() or not missing.any() or tried.sum() < 2:
         return []
     rate = lost.sum() / pulls.sum()
     excess = (lost - rate * pulls)[tried] / np.sqrt(rate * (1 - rate) * pulls[tried])
@@ -242,24 +273,23 @@ def _about_gaps(log: Log) -> list[str]:
     ]
 
 
-def _notes(log: Log, rows: np.ndarray, policy: Policy, folds: int) -> list[str]:
-    data, notes = log.decisions, []
-    if target_policy.is_informed(log, policy):
+def _notes(usable: Usable, policy: Policy, folds: int) -> list[str]:
+    data = usable.log.decisions
+    notes = []
+    if target_policy.is_informed(usable.log, policy):
         notes.append(
             f"The policy is Thompson sampling from this log. Each of {folds} parts of the log is "
             "played by a fit to the others."
         )
-    if (
-        isinstance(policy, Posterior)
-        and POLICY in data.experts
-        and not data.schema.columns["trials"]
-    ):
+    is_journal = POLICY in data.experts and not data.schema.has_totals
+    if is_journal and isinstance(policy, Posterior):
         notes.append(
             "An agent's posterior keeps no rows of its journal, so if it has learned these rewards "
             "the value is too high. The agent itself, as the policy, would know."
         )
-    modelled = data.counts[rows] @ np.isnan(data.propensities[rows])
-    if logged := data.counts[rows].sum() - modelled:
+    counts = data.counts[usable.rows]
+    modelled = counts @ np.isnan(data.propensities[usable.rows])
+    if logged := counts.sum() - modelled:
         notes.append(f"The propensities of {counted(logged, 'decision')} are logged.")
     if modelled:
         notes.append(

@@ -1,30 +1,46 @@
 """Whether a policy plays what the log did not, everywhere or in some contexts."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float, Int
 
 from ppl_its.evaluation.estimators import effective_size
-from ppl_its.evaluation.target_policy import offered_in
+from ppl_its.evaluation.fits import offered_in
 from ppl_its.io import Log
 from ppl_its.problem import limits
 from ppl_its.problem.logs import written_out
 from ppl_its.runtime.text import listed, quoted
 
-_FEWEST_ROWS = 30  # effective ones
+FEWEST_ROWS = 30  # effective ones
 _FEW = 10  # different numbers, which are then each a level
 _FOLDS = 5
 _NEIGHBOURS = 20  # pulls on each side
 
 
+class _Split(NamedTuple):
+    """One way to divide the decisions into regions."""
+
+    where: str  # in words
+    regions: Int[np.ndarray, " N"]
+    # The chance that each region, or a like one, would have no pull of the arm by accident.
+    luck: Float[np.ndarray, " regions"]
+
+
 def about_overlap(
-    log: Log, rows: np.ndarray, chances: np.ndarray, weights: np.ndarray
+    log: Log,
+    rows: Int[np.ndarray, " N"],
+    chances: Float[np.ndarray, "N K"],
+    weights: Float[np.ndarray, " N"],
+    fewest: int = FEWEST_ROWS,
 ) -> list[str]:
-    """For the policy's `chances` (n, K) at `rows`. The weights' mean is the share that overlaps."""
+    """For the policy's `chances` at `rows`. The weights' mean is the share that overlaps."""
     at = written_out(log.decisions.counts[rows], limits.MAX_CELLS // (100 * len(log.arms)))
     rows, chances, weights = rows[at], chances[at], weights[at]
-    size, mean = effective_size(weights, np.ones(len(rows))), weights.mean()
+    size = effective_size(weights, np.ones(len(rows)))
+    mean = weights.mean()
     error = weights.std() / np.sqrt(len(weights))
     shares = chances.mean(0)
     shares[log.decisions.chosen[rows]] = 0
@@ -35,7 +51,7 @@ def about_overlap(
         cause = f"{shares.sum():.0%} of its choices are {listed(never)}, with no logged reward"
     elif 1 - mean > max(slack, 3 * error):
         cause = f"the log has the like of only about {mean:.0%} of its choices"
-    elif size < min(_FEWEST_ROWS, len(rows) / 2):
+    elif size < min(fewest, len(rows) / 2):
         cause = f"its choices match the equivalent of only {size:.1f} of the {len(rows):,} rewards"
     elif gap := _largest_gap(log, rows, chances):
         cause = gap
@@ -57,17 +73,22 @@ def _harmless(count: int) -> float:
     return max(3.0, 0.16 * np.sqrt(count))
 
 
-def _largest_gap(log: Log, rows: np.ndarray, chances: np.ndarray) -> str | None:
+def _largest_gap(
+    log: Log, rows: Int[np.ndarray, " N"], chances: Float[np.ndarray, "N K"]
+) -> str | None:
     """Contexts in which the policy plays an arm that the log never took there, and not by chance.
 
     This uses no model, since a smooth one would carry the arm's rewards across such a gap.
     """
-    data, gaps, harmless = log.decisions, [], _harmless(len(rows))
+    data = log.decisions
+    harmless = _harmless(len(rows))
     (arms,) = np.nonzero(chances.sum(0) > harmless)
     offered = offered_in(log)[rows]
+    gaps = []
     for arm in arms:
         at = rows[offered[:, arm]]
-        taken, plays = data.chosen[at] == arm, chances[offered[:, arm], arm]
+        taken = data.chosen[at] == arm
+        plays = chances[offered[:, arm], arm]
         columns = {name: x[at] for name, x in data.options.context.items()}
         columns |= {name: x[at, arm] for name, x in data.options.features.items()}
         splits = list(_splits(columns, taken)) if taken.any() else []
@@ -84,13 +105,7 @@ def _largest_gap(log: Log, rows: np.ndarray, chances: np.ndarray) -> str | None:
     )
 
 
-def _splits(
-    columns: dict[str, np.ndarray], taken: np.ndarray
-) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """Ways to divide the decisions: in words, each one's region, and each region's luck.
-
-    That is the chance that it, or a like region, would have no pull of the arm by accident.
-    """
+def _splits(columns: dict[str, np.ndarray], taken: Bool[np.ndarray, " N"]) -> Iterator[_Split]:
     codes = {name: pd.factorize(x, use_na_sentinel=False)[0] for name, x in columns.items()}
     levels = {k: x for k, x in codes.items() if columns[k].dtype == object or x.max() < _FEW}
     numbers = {k: x for k, x in columns.items() if k not in levels}
@@ -99,15 +114,17 @@ def _splits(
         joint = pd.DataFrame(levels).groupby(list(levels)).ngroup()
         groups[f"{listed(levels)} together"] = joint.to_numpy()
     for where, x in groups.items():
-        yield where, x, (x.max() + 1) * (1 - taken.mean()) ** np.bincount(x)
+        yield _Split(where, x, (x.max() + 1) * (1 - taken.mean()) ** np.bincount(x))
     lines = {quoted(name): x for name, x in numbers.items()}
     if len(numbers) > 1:
         lines[f"{listed(numbers)} together"] = _tendency(pd.DataFrame(numbers), taken)
     for where, x in lines.items():
-        yield where, *_stretches(x, taken)
+        yield _stretches(where, x, taken)
 
 
-def _stretches(values: np.ndarray, taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _stretches(
+    where: str, values: Float[np.ndarray, " N"], taken: Bool[np.ndarray, " N"]
+) -> _Split:
     """Odd regions are the values at which the arm was taken, and even ones lie between those.
 
     Each is judged by the pulls beside it, since the experts' taste for an arm may fade gradually.
@@ -120,13 +137,14 @@ def _stretches(values: np.ndarray, taken: np.ndarray) -> tuple[np.ndarray, np.nd
         for x in (size, took)
     )
     rivals = np.r_[2, np.full(len(size) - 2, len(marks)), 2]  # There are only two ends.
-    return regions, rivals * (1 - size / near) ** pulls
+    return _Split(where, regions, rivals * (1 - size / near) ** pulls)
 
 
-def _tendency(numbers: pd.DataFrame, taken: np.ndarray) -> np.ndarray:
+def _tendency(numbers: pd.DataFrame, taken: Bool[np.ndarray, " N"]) -> Float[np.ndarray, " N"]:
     """A linear score for taking the arm. Fitted to the same rows, it would make gaps of its own."""
     design = ((numbers - numbers.mean()) / numbers.std()).fillna(0).to_numpy()
-    fold, scores = np.random.default_rng(0).integers(_FOLDS, size=len(taken)), np.zeros(len(taken))
+    fold = np.random.default_rng(0).integers(_FOLDS, size=len(taken))
+    scores = np.zeros(len(taken))
     for held in (fold == k for k in range(_FOLDS)):
         scores[held] = design[held] @ np.linalg.lstsq(design[~held], taken[~held] - taken.mean())[0]
     return scores

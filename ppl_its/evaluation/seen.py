@@ -5,8 +5,6 @@ Two separate logs of clicks have nearly the same contents too, and so each rule 
 agreement than separate logs would show.
 """
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from scipy.special import bdtrc
@@ -23,11 +21,10 @@ def has_seen(learned: pd.DataFrame, judged: pd.DataFrame) -> bool:
         return False
     shared = min(len(learned), len(judged))
     first = [x[["arm", "reward"]].iloc[:shared].to_numpy() for x in (learned, judged)]
+    common = [name for name in learned if name in judged]
     return (
         (shared >= min(_FEWEST, len(judged)) and np.array_equal(*first))
-        or _one_holds_the_other(
-            _counts(learned, judged, learned.columns.intersection(list(judged)))
-        )
+        or _one_holds_the_other(_counts(learned, judged, common))
         or _share_rare_rewards(_counts(learned, judged, ["arm", "reward"]))
     )
 
@@ -46,7 +43,7 @@ def is_own_journal(journal: pd.DataFrame, judged: pd.DataFrame) -> bool:
     return has_seen(observed[["reward"]].assign(arm=observed["arm"].map(as_name)), judged)
 
 
-def _counts(learned: pd.DataFrame, judged: pd.DataFrame, columns: Any) -> pd.DataFrame:
+def _counts(learned: pd.DataFrame, judged: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
     """How often each distinct row is in each of the two. A CSV may have lost the last digits."""
     both = pd.concat([learned[columns], judged[columns]], ignore_index=True)
     for name in both.columns.intersection(["reward", "propensity"]):

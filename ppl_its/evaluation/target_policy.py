@@ -1,19 +1,20 @@
 """The policy to be evaluated, as its chance of playing each arm at each of a log's decisions."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from ppl_its.agent.agent import Agent
 from ppl_its.errors import InputError
-from ppl_its.evaluation.option_values import chances_of_being_best, task_positions
+from ppl_its.evaluation.fits import Fitting, Offers, offered_in
 from ppl_its.evaluation.seen import has_seen, is_own_journal
 from ppl_its.io import Encoding, Log
+from ppl_its.io.encoding import LogBandit
 from ppl_its.io.other_logs import recoded
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread
@@ -30,7 +31,7 @@ _DRAWS = 1000
 
 
 class TargetPolicy(NamedTuple):
-    chances: np.ndarray  # (N, K); a row of zeros where the policy has nothing to play
+    chances: Float[np.ndarray, "N K"]  # a row of zeros where the policy has nothing to play
     doubts: list[str]
     unsettled: float = 0.0  # see `Scored`
 
@@ -45,29 +46,34 @@ def is_informed(log: Log, policy: Policy) -> bool:
 
 def encoding_of(policy: Policy) -> Encoding | None:
     """That of the log from which a policy was learned, if it is known."""
-    if isinstance(policy, Posterior):
-        return getattr(policy.problem.bandit, "encoding", None)
-    return policy._encoding if isinstance(policy, Agent) else None
+    if isinstance(policy, Agent):
+        return policy.encoding
+    if isinstance(policy, Posterior) and isinstance(policy.problem.bandit, LogBandit):
+        return policy.problem.bandit.encoding
+    return None
 
 
 def target_of(log: Log, policy: Policy) -> TargetPolicy:
     """Of any policy that is given, and not learned here."""
     if isinstance(policy, Posterior | Agent):
         return _of_learner(log, policy)
-    offered = offered_in(log)
-    if isinstance(policy, str | Real):
-        if (name := as_name(policy)) not in log.arms:
-            raise InputError(
-                f"the policy {quoted(name)} is neither '{INFORMED}' nor an arm; the arms are "
-                + listed(log.arms)
-            )
-        return TargetPolicy(1.0 * offered * (np.array(log.arms) == name), [])
-    axes = [None] * isinstance(policy, pd.DataFrame) + [log.arms]
-    chances, played = (
-        checks.floats(aligned(policy, "policy", *axes), "policy"),
-        log.decisions.played,
-    )
+    if not isinstance(policy, str | Real):
+        return TargetPolicy(_given_chances(log, policy), [])
+    name = as_name(policy)
+    if name not in log.arms:
+        raise InputError(
+            f"the policy {quoted(name)} is neither '{INFORMED}' nor an arm; the arms are "
+            + listed(log.arms)
+        )
+    return TargetPolicy(1.0 * (offered_in(log) & (np.array(log.arms) == name)), [])
+
+
+def _given_chances(log: Log, policy: ArrayLike | pd.DataFrame) -> Float[np.ndarray, "N K"]:
+    axes = [None, log.arms] if isinstance(policy, pd.DataFrame) else [log.arms]
+    chances = checks.floats(aligned(policy, "policy", *axes), "policy")
     data = log.decisions
+    played = data.played
+    offered = offered_in(log)
     if data.schema.layout == "wide" and chances.shape == (data.rows.max() + 1, len(log.arms)):
         chances = chances[data.rows]  # A total is two rows, and a count of 0 is none.
     elif chances.shape == (played.sum(), len(log.arms)):  # One row for each ranking.
@@ -78,58 +84,72 @@ def target_of(log: Log, policy: Policy) -> TargetPolicy:
             ": for each decision, a chance for each of log.arms"
         )
     chances = np.broadcast_to(chances, offered.shape)
+    improper = (chances < 0).any(1) | (abs(chances.sum(1) - 1) > 1e-4)
     faults = {
-        "must be at least 0, and add up to 1": (chances < 0).any(1)
-        | (abs(chances.sum(1) - 1) > 1e-4),
+        "must be at least 0, and add up to 1": improper,
         "must be 0 for an arm that was not on offer": (chances * ~offered).any(1),
     }
     for rule, rows in faults.items():
-        if (rows & played).any():
-            row = (rows[played]).argmax()
-            raise InputError(f"policy, row {row}: the chances {rule}")
-    return TargetPolicy(chances, [])
+        if rows[played].any():
+            raise InputError(f"policy, row {rows[played].argmax()}: the chances {rule}")
+    return chances
 
 
 def cross_fitted(
-    log: Log,
-    bandit: Bandit,
-    demos: Sequence[Demonstrations],
-    folds: int,
-    seed: int,
-    fit: Callable[[list[Demonstrations]], Posterior],
+    log: Log, bandit: Bandit, demos: list[Demonstrations], folds: int, fitting: Fitting
 ) -> TargetPolicy:
     """Thompson sampling at each decision, from a fit to the folds that do not hold it."""
-    data, rng = log.decisions, np.random.default_rng(seed)
-    _, first, decision = np.unique(data.decision, return_index=True, return_inverse=True)
-    if (size := data.counts[first].sum()) < folds:
-        raise InputError(f"{counted(size, 'decision')} cannot fill {folds} folds")
-    # Dealt out expert by expert, so that every fit knows them all.
-    keys = [] if data.tasks is None else [pd.factorize(data.tasks[first])[0]]  # And so for tasks.
-    order = np.lexsort((rng.random(len(first)), data.expert[first], *keys))
-    parts = np.eye(folds, dtype=int)[np.argsort(order) % folds]
-    many = data.counts[first] > 1  # Such a row's decisions go to the folds one by one.
-    parts[many] = rng.multinomial(data.counts[first][many], np.full(folds, 1 / folds))
-    problem, offered = Problem.of(bandit, list(demos), across_tasks=True), offered_in(log)
-    chances, worst = np.zeros(offered.shape), 1.0
-    for part in parts[decision].T:
-        held, left = part > 0, [(data.counts[first][decision] - part)[x] for x in data.by_expert()]
-        kept = list(problem.with_decisions(list(map(np.flatnonzero, left))).demos)
+    data = log.decisions
+    rng = np.random.default_rng(fitting.seed)
+    parts = _dealt(log, folds, rng)
+    totals = parts.sum(0)
+    problem = Problem.of(bandit, demos)
+    offers = Offers.of(log, problem)
+    chances = np.zeros(offers.offered.shape)
+    worst_rhat = 1.0
+    for part in parts:
+        left = [(totals - part)[rows] for rows in data.by_expert()]
+        kept = list(problem.with_decisions([np.flatnonzero(x) for x in left]).demos)
         if problem.is_counted:
             kept = [replace(one, counts=x[x > 0]) for one, x in zip(kept, left, strict=True)]
-        posterior = fit(kept)
-        features = log.encoding.features(data.options.take(np.flatnonzero(held)))
-        share = (part / data.counts[first][decision])[held, None]
-        tasks = None if data.tasks is None else data.tasks[held]
-        chances[held] += share * _thompson(posterior, features, offered[held], tasks, new=True)
-        worst = np.fmax(worst, posterior.diagnostics.max_rhat)
-    doubts = [
-        f"The fit to one set of folds is far from converged (R-hat {worst:.2f}), so the policy "
-        "that was judged may not be the one that the log teaches. Take more draws."
-    ] * bool(worst > 1.2)
-    return TargetPolicy(chances, doubts, unsettled(chances, offered))
+        posterior = replace(fitting, num_chains=1).fit(bandit, kept)
+        (held,) = np.nonzero(part)
+        places = None
+        if data.tasks is not None and posterior.problem.tasks is not None:
+            known = pd.Index(posterior.problem.tasks.names)
+            places = known.get_indexer(data.tasks[held])
+            # A task that lies wholly in this fold is taken to be like any of the others.
+            places = np.where(places < 0, rng.integers(len(known), size=len(held)), places)
+        played = _thompson(posterior, replace(offers.take(held), tasks=places))
+        chances[held] += (part / totals)[held, None] * played
+        worst_rhat = np.fmax(worst_rhat, posterior.diagnostics.max_rhat)
+    doubts = []
+    if worst_rhat > 1.2:
+        doubts.append(
+            f"The fit to one set of folds is far from converged (R-hat {worst_rhat:.2f}), so the "
+            "policy that was judged may not be the one that the log teaches. Take more draws."
+        )
+    return TargetPolicy(chances, doubts, unsettled(chances, offers.offered))
 
 
-def unsettled(chances: np.ndarray, offered: np.ndarray) -> float:
+def _dealt(log: Log, folds: int, rng: np.random.Generator) -> Int[np.ndarray, "folds N"]:
+    """How many of the decisions that a row stands for go to each fold. A ranking stays whole."""
+    data = log.decisions
+    _, first, decision = np.unique(data.decision, return_index=True, return_inverse=True)
+    counts = data.counts[first]
+    if counts.sum() < folds:
+        raise InputError(f"{counted(counts.sum(), 'decision')} cannot fill {folds} folds")
+    # Task by task and expert by expert, so that every fit knows them all.
+    keys = [rng.random(len(first)), data.expert[first]]
+    if data.tasks is not None:
+        keys.append(pd.factorize(data.tasks[first])[0])
+    parts = np.eye(folds, dtype=int)[np.argsort(np.lexsort(keys)) % folds]
+    many = counts > 1
+    parts[many] = rng.multinomial(counts[many], np.full(folds, 1 / folds))
+    return parts[decision].T
+
+
+def unsettled(chances: Float[np.ndarray, "N K"], offered: Bool[np.ndarray, "N K"]) -> float:
     """0 if Thompson sampling is sure of the best arm everywhere, and 1 if it follows noise.
 
     Between two equal arms its chance is uniform, and it mixes 2/3 as much as random play does.
@@ -138,61 +158,47 @@ def unsettled(chances: np.ndarray, offered: np.ndarray) -> float:
     return min(1.0, float((1 - (chances**2).sum(1)).sum() / most)) if most else 0.0
 
 
-def offered_in(log: Log) -> np.ndarray:
-    available = log.decisions.options.available
-    return np.ones((len(log), len(log.arms)), bool) if available is None else available
-
-
-def _thompson(
-    posterior: Posterior,
-    features: np.ndarray | None,
-    offered: np.ndarray,
-    tasks: Any,
-    *,
-    new: bool = False,
-) -> np.ndarray:
-    """With `new`, a task that the fit lacks is like any of its own, and else it is refused."""
-    draws, problem = posterior.values[spread(len(posterior.values), _DRAWS)], posterior.problem
-    if new and problem.tasks is not None:
-        each = np.arange(len(draws))
-        unknown = draws.theta[each, each % len(problem.tasks.names)][:, None]
-        draws = replace(draws, theta=np.concatenate([draws.theta, unknown], axis=1))
-        places: Any = pd.Index(problem.tasks.names).get_indexer(tasks)
-    else:
-        places = task_positions(posterior, tasks)
-    return chances_of_being_best(draws, problem.bandit, features, offered, places)
+def _thompson(posterior: Posterior, offers: Offers) -> Float[np.ndarray, "N K"]:
+    return offers.chances_of_being_best(posterior.values[spread(len(posterior.values), _DRAWS)])
 
 
 def _of_learner(log: Log, policy: Posterior | Agent) -> TargetPolicy:
-    problem = policy._memory.problem if isinstance(policy, Agent) else policy.problem
-    bandit, options, encoding = problem.bandit, log.decisions.options, encoding_of(policy)
+    bandit = policy.problem.bandit
     names = list(map(as_name, arm_labels(bandit, bandit.num_arms or len(log.arms))))
     if bandit.names is None and len(names) == len(log.arms) and set(names) != set(log.arms):
         names = list(log.arms)
     places = pd.Index(log.arms).get_indexer(names)
-    if (places < 0).all():
+    shared = places >= 0
+    if not shared.any():
         raise InputError(f"the policy's arms are {listed(names)}, and the log's {listed(log.arms)}")
-    doubts = [
-        f"The log has no {listed(np.array(names)[places < 0])}, so the policy is judged as if it "
-        "could play only the log's arms."
-    ] * bool((places < 0).any())
-    offered = offered_in(log)[:, places] & (places >= 0)
+    doubts = []
+    if not shared.all():
+        doubts.append(
+            f"The log has no {listed(np.array(names)[~shared])}, so the policy is judged as if it "
+            "could play only the log's arms."
+        )
+    offered = offered_in(log)[:, places] & shared
     (rows,) = np.nonzero(offered.any(1))
-    options, offered = options.take(rows), offered[rows]
+    offered = offered[rows]
+
     features = None
+    encoding = encoding_of(policy)
     if bandit.actions is None and encoding is not None:
+        options = log.decisions.options.take(rows)
         features = recoded(encoding.coding, options, places, offered, "the policy")
     elif bandit.actions is None:
-        features = _own_features(log, problem)[rows][:, places]
-    if isinstance(policy, Posterior):
-        tasks = log.decisions.tasks
-        found = _thompson(policy, features, offered, None if tasks is None else tasks[rows])
-    else:
+        features = _own_features(log, policy.problem)[rows][:, places]
+    if isinstance(policy, Agent):
         available = None if offered.all() else offered
-        found = policy._chances(features, available, count=len(rows))
+        found = policy.chances(len(rows), features=features, available=available)
+    else:
+        tasks = _task_positions(log, rows, policy.problem)
+        arms = bandit.options if features is None else features
+        found = _thompson(policy, Offers(arms, offered, tasks))
     chances = np.zeros((len(log), len(log.arms)))
-    chances[np.ix_(rows, places[places >= 0])] = found[:, places >= 0]
-    if _has_seen(policy, problem, log, names, rows, features):
+    chances[np.ix_(rows, places[shared])] = found[:, shared]
+
+    if _has_seen(policy, names, _rewarded(log, rows, names, features)):
         doubts.append(
             "The policy has learned from this log, so its luck on these rows counts as skill and "
             f"the estimates are too high. Use a newer log, or the policy '{INFORMED}'."
@@ -200,7 +206,17 @@ def _of_learner(log: Log, policy: Posterior | Agent) -> TargetPolicy:
     return TargetPolicy(chances, doubts)
 
 
-def _own_features(log: Log, problem: Problem) -> np.ndarray:
+def _task_positions(
+    log: Log, rows: Int[np.ndarray, " n"], problem: Problem
+) -> Int[np.ndarray, " n"] | None:
+    if problem.tasks is None:
+        return None
+    if log.decisions.tasks is None:
+        raise InputError("the fit has several tasks, so read the log with its `task_column`")
+    return problem.tasks.positions(log.decisions.tasks[rows])
+
+
+def _own_features(log: Log, problem: Problem) -> Float[np.ndarray, "N K d"]:
     """The log's features, for a bandit made by hand, if that was fitted to features coded alike."""
     features = log.encoding.features(log.decisions.options)
     fitted = [x.features for x in (*problem.demos, problem.history) if x is not None and len(x)]
@@ -215,34 +231,42 @@ def _own_features(log: Log, problem: Problem) -> np.ndarray:
     )
 
 
-def _has_seen(
-    policy: Posterior | Agent,
-    problem: Problem,
+def _rewarded(
     log: Log,
+    rows: Int[np.ndarray, " n"],
     names: list[str],
-    rows: np.ndarray,
-    features: np.ndarray | None,
-) -> bool:
-    """`names` are the policy's arms, and `features` its coding of the log's `rows`."""
-    data, known = log.decisions, problem.rows
-    arms = np.array(log.arms, object)[data.chosen[rows]]
+    features: Float[np.ndarray, "n K d"] | None,
+) -> pd.DataFrame:
+    """A row for each reward in `rows`, as a fit with the arms `names` would hold them."""
+    data = log.decisions.take(rows)
+    arms = np.array(log.arms, object)[data.chosen]
+    table = pd.DataFrame({"arm": arms, "reward": data.rewards, "propensity": data.propensities})
+    if features is not None:
+        table["features"] = _hashes(
+            features[np.arange(len(rows)), pd.Index(names).get_indexer(arms)]
+        )
+    order = np.concatenate(data.by_expert())
+    order = order[~np.isnan(data.rewards[order])]
+    return table.iloc[order[written_out(data.counts[order], limits.MAX_WRITTEN_OUT)]]
+
+
+def _has_seen(policy: Posterior | Agent, names: list[str], judged: pd.DataFrame) -> bool:
+    known = policy.problem.rows
     learned = pd.DataFrame({"arm": np.array(names, object)[known.arms], "reward": known.rewards})
-    judged = pd.DataFrame(
-        {"arm": arms, "reward": data.rewards[rows], "propensity": data.propensities[rows]}
-    )
-    if features is not None and known.features is not None:
-        played = features[np.arange(len(rows)), pd.Index(names).get_indexer(arms)]
-        for table, x in ((learned, known.features), (judged, played)):
-            table["features"] = pd.util.hash_pandas_object(pd.DataFrame(x.round(9) + 0.0), False)
-    # A fit holds each expert's rows in turn.
-    order = np.argsort(data.expert[rows], kind="stable")
-    order = order[~np.isnan(data.rewards[rows][order])]
-    judged = judged.iloc[order[written_out(data.counts[rows][order], limits.MAX_WRITTEN_OUT)]]
+    if known.features is not None:
+        learned["features"] = _hashes(known.features)
     if known.weights is not None:
         learned = learned.iloc[written_out(known.weights.astype(int), limits.MAX_WRITTEN_OUT)]
-    if isinstance(policy, Posterior):
-        return has_seen(learned, judged)
-    book = policy._experience.updates
-    told = pd.DataFrame({"arm": np.array(names, object)[book["played"]], "reward": book["reward"]})
-    seen = has_seen(learned, judged) or has_seen(told, judged)
-    return seen or is_own_journal(policy.journal(), judged)
+    if has_seen(learned, judged):
+        return True
+    if not isinstance(policy, Agent):
+        return False
+    labels = arm_labels(policy.problem.bandit, len(names))
+    told = policy.updates()
+    told["arm"] = np.array(names, object)[pd.Index(labels).get_indexer(told.arm)]
+    return has_seen(told, judged) or is_own_journal(policy.journal(), judged)
+
+
+def _hashes(features: Float[np.ndarray, "n d"]) -> pd.Series:
+    rounded = features.round(9) + 0.0  # The sum turns −0 into 0.
+    return pd.util.hash_pandas_object(pd.DataFrame(rounded), index=False)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float, Int
 
 from ppl_its.agent.pending import count_mature, failure_of
 from ppl_its.errors import InputError
-from ppl_its.evaluation.target_policy import offered_in
+from ppl_its.evaluation.fits import offered_in
 from ppl_its.io import Log
 from ppl_its.io.table import header_key
 from ppl_its.model.rewards import family_of
@@ -23,17 +24,21 @@ _FEWEST_SETTLED = 30
 
 class Usable(NamedTuple):
     log: Log  # with the propensities that were found, and without rewards that would mislead
-    rows: np.ndarray  # the decisions to average over
+    rows: Int[np.ndarray, " n"]  # the decisions to average over
+    # Places in `rows` of the decisions that a policy made while it learned, in their order.
+    adaptive: Int[np.ndarray, " m"]
     withheld: bool  # whether any reward was taken out of the log
     notes: list[str]
     doubts: list[str]
 
 
 def usable_rows(log: Log) -> Usable:
-    data, notes, doubts = log.decisions, list[str](), list[str]()
+    data = log.decisions
+    notes: list[str] = []
+    doubts: list[str] = []
     own = data.by_policy & data.played
     propensities = _logged_propensities(log, notes, doubts)
-    if data.schema.columns["trials"] and (data.counts > 1).any():
+    if data.schema.has_totals and (data.counts > 1).any():
         own = np.zeros(len(log), bool)  # No total waits for its reward.
         propensities = _shares_of_trials(log, propensities, notes)
     early = _reported_early(log, own, notes, doubts)
@@ -59,24 +64,60 @@ def usable_rows(log: Log) -> Usable:
             " ".join(["the log needs at least two rewards to value a policy by.", *notes])
         )
     log = replace(log, decisions=data._replace(rewards=rewards, propensities=propensities))
-    return Usable(log, np.flatnonzero(usable), bool(early.any()), notes, doubts)
+    (rows,) = np.nonzero(usable)
+    adaptive = rows.searchsorted(_made_while_learning(log, usable & own))
+    return Usable(log, rows, adaptive, bool(early.any()), notes, doubts)
 
 
-def _shares_of_trials(log: Log, logged: np.ndarray, notes: list[str]) -> np.ndarray:
-    """(N,): totals have no choices to model, but show how often each arm ran in each context."""
-    data, options = log.decisions, log.decisions.options
+def _made_while_learning(log: Log, own: Bool[np.ndarray, " N"]) -> Int[np.ndarray, " m"]:
+    """A policy's `own` rows in the order of time, or none if its chances plainly never changed."""
+    data = log.decisions
+    (rows,) = np.nonzero(own)
+    if not len(rows) or (data.counts[rows] > 1).any():  # Counted rows have no order.
+        return rows[:0]
+    seconds = _seconds(log)[rows]
+    if np.ptp(seconds) == 0:  # One batch.
+        return rows[:0]
+    propensities = pd.Series(data.propensities[rows])
+    for keys in ([data.chosen[rows]], [data.chosen[rows], _situations(log)[rows]]):
+        alike = propensities.groupby(keys)
+        # Contexts that never recur cannot show it.
+        if alike.ngroups <= len(rows) / 2 and np.allclose(alike.min(), alike.max()):
+            return rows[:0]
+    return rows if np.isnan(seconds).any() else rows[seconds.argsort(kind="stable")]
+
+
+def _situations(log: Log) -> Int[np.ndarray, " N"]:
+    """A number for each decision, which is the same where the log shows nothing to differ."""
+    options = log.decisions.options
+    columns = [offered_in(log), *options.features.values(), *options.context.values()]
+    columns += [x for x in (log.decisions.tasks, options.periods) if x is not None]
+    keys = [x for column in columns for x in column.reshape(len(log), -1).T]
+    return pd.Series(log.decisions.counts).groupby(keys, dropna=False).ngroup().to_numpy()
+
+
+def _seconds(log: Log) -> Float[np.ndarray, " N"]:
+    """When each decision was made, after the first. NaN where the log does not say."""
+    cells = _unread(log, "decision time", "time")
+    times = pd.to_datetime(cells, errors="coerce", utc=True, format="mixed")
+    return (times - times.min()).dt.total_seconds().to_numpy()
+
+
+def _shares_of_trials(
+    log: Log, logged: Float[np.ndarray, " N"], notes: list[str]
+) -> Float[np.ndarray, " N"]:
+    """Totals have no choices to model, but show how often each arm ran in each context."""
     if not np.isnan(logged).any():
         return logged
     notes.append(
         "An arm's share of the trials in its context stands in for a logged propensity. If the "
-        "shares followed something that the context does not show, such as time, that is biased."
+        "shares followed something that the context does not show, such as time "
+        "without a `period_column`, that is biased."
     )
-    columns = [offered_in(log), *options.features.values(), *options.context.values()]
-    keys = [x for column in columns for x in column.reshape(len(log), -1).T]
-    own, every = (
-        pd.Series(data.counts).groupby(by, dropna=False).transform("sum").to_numpy()
-        for by in ([data.chosen, *keys], keys)
-    )
+    situations = _situations(log)
+    trials = pd.Series(log.decisions.counts)
+    own = trials.groupby([log.decisions.chosen, situations]).transform("sum")
+    every = trials.groupby(situations).transform("sum")
     return np.where(np.isnan(logged), own / every, logged)
 
 
@@ -86,10 +127,14 @@ def _unread(log: Log, *keys: str) -> pd.Series:
     return next(columns, pd.Series(np.nan, log.unread.index)).replace("", None)
 
 
-def _reported_early(log: Log, own: np.ndarray, notes: list[str], doubts: list[str]) -> np.ndarray:
-    """(N,): a policy's rewards that are no fair sample, since others as old are still pending."""
-    rewards, none = log.decisions.rewards, np.zeros(len(log), bool)
-    pending, reported = own & np.isnan(rewards), own & ~np.isnan(rewards)
+def _reported_early(
+    log: Log, own: Bool[np.ndarray, " N"], notes: list[str], doubts: list[str]
+) -> Bool[np.ndarray, " N"]:
+    """A policy's rewards that are no fair sample, since others as old are still pending."""
+    rewards = log.decisions.rewards
+    none = np.zeros(len(log), bool)
+    pending = own & np.isnan(rewards)
+    reported = own & ~np.isnan(rewards)
     if not (pending.any() and reported.any()):
         return none
     seen = rewards[reported]
@@ -106,22 +151,23 @@ def _reported_early(log: Log, own: np.ndarray, notes: list[str], doubts: list[st
     failure = failure_of(family_of(log.reward), rewards[~np.isnan(rewards)], seen, None)
     # A journal on its own cannot show that 0 is an outcome before the first one has come.
     if failure is None and ((seen < 0).any() or len(seen) > pending.sum()):
-        doubts += [f"{warning}."] * bool((seen > 0).all())
+        if (seen > 0).all():
+            doubts.append(f"{warning}.")
         return none
-    times = _unread(log, "decision time", "time")
-    times = pd.to_datetime(times, errors="coerce", utc=True, format="mixed")
-    if is_timed := bool(times[own].notna().all()):
-        times = (times - times.min()).dt.total_seconds().to_numpy()
-        order, settled = np.flatnonzero(own)[times[own].argsort()], none.copy()
-        count = count_mature(times[order], rewards[order], failure or 0.0, expires=True)
-        settled[order[:count]] = reported[order[:count]]
-    else:  # The rows are in the order of the decisions, or in its reverse.
+    seconds = _seconds(log)
+    if np.isnan(seconds[own]).any():  # The rows are in the order of time, or in its reverse.
         waiting = np.cumsum(pending)
         settled = max(reported & (waiting == 0), reported & (waiting == waiting[-1]), key=np.sum)
+        needed = max(_FEWEST_SETTLED, reported.sum() - settled.sum())
+    else:
+        order = np.flatnonzero(own)[seconds[own].argsort()]
+        count = count_mature(seconds[order], rewards[order], failure or 0.0, expires=True)
+        settled = none.copy()
+        settled[order[:count]] = reported[order[:count]]
+        needed = _FEWEST_SETTLED
     early = reported & ~settled
-    needed = max(_FEWEST_SETTLED, 0 if is_timed else early.sum()) if early.any() else 0
     is_failure = rewards[settled] == (failure or 0.0)
-    if settled.sum() < needed or is_failure.all() or not is_failure.any():
+    if (early.any() and settled.sum() < needed) or is_failure.all() or not is_failure.any():
         raise InputError(warning)
     if early.any():
         notes.append(
@@ -131,13 +177,14 @@ def _reported_early(log: Log, own: np.ndarray, notes: list[str], doubts: list[st
     return early
 
 
-def _logged_propensities(log: Log, notes: list[str], doubts: list[str]) -> np.ndarray:
-    """(N,): the log's own, and those in a column that nobody named but that plainly has them."""
+def _logged_propensities(log: Log, notes: list[str], doubts: list[str]) -> Float[np.ndarray, " N"]:
+    """The log's own, and those in a column that nobody named but that plainly has them."""
     data = log.decisions
     lacking = data.played & np.isnan(data.propensities)
     if data.schema.columns["propensity"] is not None or not lacking.any():
         return data.propensities
-    named, possible = {}, []
+    named = {}
+    possible = []
     for header, cells in log.unread.items():
         chances = _as_chances(cells, lacking)
         fits = chances is not None and _fit_the_choices(log, chances)
@@ -156,7 +203,7 @@ def _logged_propensities(log: Log, notes: list[str], doubts: list[str]) -> np.nd
     return data.propensities
 
 
-def _as_chances(cells: pd.Series, rows: np.ndarray) -> np.ndarray | None:
+def _as_chances(cells: pd.Series, rows: Bool[np.ndarray, " N"]) -> Float[np.ndarray, " N"] | None:
     """A column's numbers at `rows` and NaN elsewhere, if they could all be propensities."""
     numbers = np.full(len(cells), np.nan)
     numbers[rows] = pd.to_numeric(cells[rows].astype(str), errors="coerce")
@@ -165,11 +212,14 @@ def _as_chances(cells: pd.Series, rows: np.ndarray) -> np.ndarray | None:
     return numbers if in_range else None
 
 
-def _fit_the_choices(log: Log, chances: np.ndarray) -> bool:
+def _fit_the_choices(log: Log, chances: Float[np.ndarray, " N"]) -> bool:
     """Weighted by 1 / p, the choices of each arm add up to the decisions that offered it."""
     (rows,) = np.nonzero(~np.isnan(chances))
-    chosen, weights, width = log.decisions.chosen[rows], 1 / chances[rows], len(log.arms)
-    tried, counts = np.bincount(chosen, minlength=width) > 0, log.decisions.counts[rows]
+    chosen = log.decisions.chosen[rows]
+    counts = log.decisions.counts[rows]
+    weights = 1 / chances[rows]
+    width = len(log.arms)
+    tried = np.bincount(chosen, minlength=width) > 0
     offers = counts @ offered_in(log)[rows]
     gaps = (np.bincount(chosen, counts * weights, width) - offers)[tried]
     variances = np.bincount(chosen, counts * weights * (weights - 1), width)[tried]

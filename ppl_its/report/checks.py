@@ -7,20 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
 
-from ppl_its.evaluation.option_values import with_beliefs
-from ppl_its.inference.fast.choice_counts import count_choices
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.model.spec import ModelSpec
 from ppl_its.posterior import predictive
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread
-from ppl_its.problem import Rows
+from ppl_its.problem import Decisions, Rows
+from ppl_its.problem.logs import written_out
 from ppl_its.problem.names import POLICY
 
 REPLICAS = 400
-MAX_ROWS = 20_000
-_WORK = 100_000_000
+_MAX_ROWS = 20_000
+_MAX_EXPERTS = 500
+_WORK = 100_000_000  # replicas × decisions × options
 
 
 class Check(NamedTuple):
@@ -28,65 +27,83 @@ class Check(NamedTuple):
     table: pd.DataFrame
     rows: int  # how many were checked
     total: int
+    outcomes: Float[np.ndarray, "1+replicas rows"]  # the log's, and then each replica's
 
     @property
     def outside(self) -> pd.Series:
         return (self.table.observed < self.table.low) | (self.table.observed > self.table.high)
 
 
-def check_choices(posterior: Posterior) -> Check:
-    """Each arm's share of each expert's decisions, indexed by (expert, arm)."""
-    problem = posterior.problem.written_out(or_sample=True)
-    model, names = _model(posterior), problem.bandit.names
-    samples = with_beliefs(posterior, _thinned(posterior))[0]
-    kept = []
-    for j, log in enumerate(problem.demos):
-        cost = len(names) if problem.options_change(j) else 1
-        most = min(MAX_ROWS, _WORK // (REPLICAS * cost * len(problem.demos)))
-        kept.append(spread(len(log), max(most, 50)))
-    some, rng = problem.with_decisions(kept), np.random.default_rng(posterior.seed)
-    every = predictive.choices(
-        model, count_choices(some), np.concatenate(some.chosen), samples, rng
-    )
-    each = np.split(every.replica, np.cumsum(list(map(len, kept)))[:-1], axis=1)
+def check_choices(posterior: Posterior) -> Check | None:
+    """Each arm's share of each expert's decisions, indexed by (expert, arm).
+
+    None if the log has no expert, or the model no choices.
+    """
+    problem = posterior.problem
+    table, names = problem.decisions, problem.expert_names
+    people = np.flatnonzero([name != POLICY for name in names])
+    if not len(people):
+        return None
+    total = sum(problem.demos[j].size for j in people)
+    people = people[spread(len(people), _MAX_EXPERTS)]
+    cost = problem.width if table.options_change or table.offered is not None else 1
+    most = np.clip(_WORK // (REPLICAS * cost * len(people)), 50, _MAX_ROWS)
+    spans = table.spans(len(names))
+    every = np.arange(table.num_rows)
+    kept = np.concatenate([_sample(every[spans[j]], table.weight, most) for j in people])
+    some = table.take(kept)
+    replicas = _replicas(posterior, some, None).get("choices")
+    if replicas is None or replicas.shape[1:] not in (kept.shape, every.shape):
+        return None
+    choices = np.vstack([some.choice, _at(replicas, kept)])
     parts = {}
-    for name, chosen, replicas in zip(problem.expert_names, some.chosen, each, strict=True):
-        counts = np.stack([np.bincount(x, minlength=len(names)) for x in (chosen, *replicas)])
-        part = _compared(counts / len(chosen), pd.Index(names)).assign(rows=len(chosen))
+    for j in people:
+        own = choices[:, some.expert == j]
+        shares = np.stack([np.bincount(x, minlength=problem.width) for x in own]) / own.shape[1]
+        part = _compared(shares, pd.Index(problem.bandit.names)).assign(rows=own.shape[1])
         # An arm that neither the expert nor the replicas take says nothing about the fit.
-        parts[name] = part[(part.observed > 0) | (part.high > 0)]
-    people = [j for j, name in enumerate(problem.expert_names) if name != POLICY]
-    total = sum(posterior.problem.demos[j].size for j in people)
-    parts.pop(POLICY, None)
-    return Check(pd.concat(parts), sum(len(kept[j]) for j in people), total)
+        parts[names[j]] = part[(part.observed > 0) | (part.high > 0)]
+    return Check(pd.concat(parts), choices.shape[1], total, choices)
 
 
-def check_rewards(posterior: Posterior) -> tuple[Check, np.ndarray]:
-    """Each pulled arm's mean reward, and the rewards themselves: the log's first, then replicas."""
-    problem = posterior.problem.written_out(or_sample=True)
-    kept = spread(len(problem.rows.arms), MAX_ROWS)
-    rows = Rows._make(None if column is None else column[kept] for column in problem.rows)
-    rng = np.random.default_rng(posterior.seed)
-    replicas = predictive.rewards(
-        _model(posterior), problem.bandit, rows, _thinned(posterior), rng
-    ).replica
-    rewards = np.vstack([rows.rewards, replicas])
+def check_rewards(posterior: Posterior) -> Check | None:
+    """Each pulled arm's mean reward. None if the log or the model has no rewards."""
+    problem = posterior.problem
+    observed = posterior.target.observed(problem)
+    if "rewards" not in observed or not np.array_equal(observed["rewards"], problem.rows.rewards):
+        return None
+    kept = _sample(np.arange(len(problem.rows.arms)), problem.rows.weights, _MAX_ROWS)
+    rows = problem.rows.take(kept)
+    rewards = np.vstack([rows.rewards, _at(_replicas(posterior, None, rows)["rewards"], kept)])
     arms, arm_of, counts = np.unique(rows.arms, return_inverse=True, return_counts=True)
     means = np.stack([np.bincount(arm_of, x) / counts for x in rewards])
-    table = _compared(means, pd.Index([problem.bandit.names[arm] for arm in arms]))
-    return Check(table.assign(rows=counts), len(kept), posterior.problem.rows.size), rewards
+    table = _compared(means, pd.Index(problem.bandit.names)[arms])
+    return Check(table.assign(rows=counts), len(kept), problem.rows.size, rewards)
 
 
-def _model(posterior: Posterior) -> ModelSpec:
-    assert isinstance(posterior.target, Evidence)
-    return posterior.target.model
+def _sample(
+    rows: Int[np.ndarray, " n"], counts: Float[np.ndarray, " N"] | None, most: int
+) -> Int[np.ndarray, " m"]:
+    """At most so many of the decisions that `rows` stand for, each as its row."""
+    if counts is not None:
+        rows = rows[written_out(counts[rows].round().astype(int), most)]
+    return rows[spread(len(rows), most)]
 
 
-def _thinned(posterior: Posterior) -> dict[str, np.ndarray]:
-    kept = spread(len(posterior.draws["theta"]), REPLICAS)
-    return {name: x[kept] for name, x in posterior.draws.items()}
+def _replicas(
+    posterior: Posterior, decisions: Decisions | None, pulls: Rows | None
+) -> dict[str, np.ndarray]:
+    kept = spread(len(posterior.values), REPLICAS)
+    draws = {name: x[kept] for name, x in posterior.complete_draws.draws.items()}
+    rng = np.random.default_rng(posterior.seed)
+    return predictive.predictions(posterior.target, draws, decisions, pulls, rng).replicas
 
 
-def _compared(values: np.ndarray, index: pd.Index) -> pd.DataFrame:
+def _at(replicas: np.ndarray, kept: Int[np.ndarray, " m"]) -> Float[np.ndarray, "replicas m"]:
+    """A whole model that reads the log by itself replicates every row, whichever are asked for."""
+    return replicas if replicas.shape[1] == len(kept) else replicas[:, kept]
+
+
+def _compared(values: Float[np.ndarray, "1+replicas n"], index: pd.Index) -> pd.DataFrame:
     low, middle, high = np.quantile(values[1:], [0.05, 0.5, 0.95], axis=0, method="nearest")
     return pd.DataFrame({"observed": values[0], "low": low, "middle": middle, "high": high}, index)

@@ -6,11 +6,13 @@ No picture holds a user's text: names stay in the HTML, where any script and any
 import base64
 import io
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from jaxtyping import Float
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import ArrayLike
 
 from ppl_its.report.checks import Check
 from ppl_its.report.panels import DATA, MISS, MODEL
@@ -27,7 +29,7 @@ class Axis:
     whole: bool = False  # whether only whole numbers have ticks
 
     @classmethod
-    def over(cls, *values: Any, percent: bool = False) -> "Axis":
+    def over(cls, *values: ArrayLike, percent: bool = False) -> "Axis":
         found = np.concatenate([np.ravel(x) for x in values]).astype(float)
         found = found[np.isfinite(found)]
         low, high = (found.min(), found.max()) if len(found) else (0.0, 1.0)
@@ -67,7 +69,7 @@ def agreement(check: Check, *, percent: bool) -> str:
     return _embedded(figure)
 
 
-def reward_histogram(rewards: np.ndarray, label: str) -> str:
+def reward_histogram(rewards: Float[np.ndarray, "1+replicas rows"], label: str) -> str:
     """The log's rewards (the first row) over the band of the replicas' (the others)."""
     low, high = np.quantile(rewards[1:], [0.002, 0.998])
     bins = int(np.clip(2 * rewards.shape[1] ** (1 / 3), 6, 40))
@@ -83,8 +85,8 @@ def reward_histogram(rewards: np.ndarray, label: str) -> str:
     return _embedded(figure)
 
 
-def trace(draws: np.ndarray, *, log: bool) -> str:
-    """One line for each chain of draws (chain, draw)."""
+def trace(draws: Float[np.ndarray, "chain draw"], *, log: bool) -> str:
+    """One line for each chain."""
     figure = Figure(figsize=(4.2, 0.5))
     axes = figure.add_axes((0, 0, 1, 1))
     values = np.log(draws) if log else draws
@@ -97,7 +99,7 @@ def trace(draws: np.ndarray, *, log: bool) -> str:
     return _embedded(figure)
 
 
-def _figure(width: float, height: float) -> tuple[Figure, Any]:
+def _figure(width: float, height: float) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(width, height), layout="constrained")
     axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)

@@ -4,27 +4,37 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
-from ppl_its.evaluation.option_values import chances_of_being_best, pieces
-from ppl_its.evaluation.target_policy import offered_in
+from ppl_its.evaluation.fits import Offers, Worth
+from ppl_its.inference.values import Values
 from ppl_its.io import Log
-from ppl_its.model.arm_values import Values
 from ppl_its.model.rewards.family import Family
 from ppl_its.posterior import tables
 from ppl_its.posterior.preferences import ranks
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem.names import POLICY
+from ppl_its.report import words
 from ppl_its.report.segments import Segments, sample_of
-from ppl_its.report.words import Unit, percent
-from ppl_its.runtime.text import counted, listed, quoted, worded
+from ppl_its.report.words import SURE, Unit
+from ppl_its.runtime.text import counted, listed, percent, quoted, worded
 
 INTERVAL = 0.9
-_WORK = 200_000_000
+_WORK = 200_000_000  # draws × decisions × arms
 _FIRST = ("noise_sd", "prior_mean", "prior_scale")
+# For each verdict on an expert: what one and several such are, and the share that they gain.
+_GUIDES = {
+    "good": ("is a good guide", "are good guides", "more than half"),
+    "fair": ("is a fair guide", "are fair guides", "some, but less than half,"),
+    "poor": ("is a poor guide", "are poor guides", "less than a quarter"),
+}
+_AGREEMENT = {"good": "Close to", "fair": "Partly with", "poor": "Far from"}
 
 
 @dataclass(frozen=True)
 class Findings:
+    """With several tasks, `arms` and `coefficients` have rows for each."""
+
     log: Log
     posterior: Posterior
     arms: pd.DataFrame  # in the bandit's order
@@ -32,17 +42,29 @@ class Findings:
     coefficients: pd.DataFrame | None  # None where θ is simply the arms' values
     parameters: pd.DataFrame  # the inferred numbers that belong to no expert
     segments: Segments | None
+    # A single task has neither of these.
+    tasks: pd.DataFrame | None  # each one's likeliest best arm and the next, the least sure first
+    habits: pd.DataFrame | None
 
     @classmethod
     def of(cls, log: Log, posterior: Posterior) -> "Findings":
+        problem = posterior.problem
+        offers = Offers.of(log, problem)
+        arms = arm_table(log, offers, posterior)
+        tasks = habits = None
+        if problem.tasks is not None:
+            tasks = _best_by_task(log, arms)
+            habits = posterior.habits(interval=INTERVAL).drop(POLICY, errors="ignore")
         return cls(
             log,
             posterior,
-            arm_table(log, posterior),
-            posterior.experts().drop(POLICY, errors="ignore"),
-            None if posterior.problem.bandit.is_independent else posterior.coefficients(),
-            parameter_table(posterior),
-            Segments.of(log, posterior, INTERVAL),
+            arms,
+            experts=posterior.experts().drop(POLICY, errors="ignore"),
+            coefficients=_coefficient_table(log, posterior),
+            parameters=_parameter_table(posterior),
+            segments=Segments.of(log, posterior, INTERVAL),
+            tasks=tasks,
+            habits=habits,
         )
 
     @property
@@ -71,20 +93,22 @@ class Findings:
 
     @property
     def quantity(self) -> str:
-        lower = " (lower is better)" * (self.family.sign < 0)
-        return self.noun + lower + ", averaged over the logged decisions" * self.contextual
+        lower = " (lower is better)" if self.family.sign < 0 else ""
+        averaged = ", averaged over the logged decisions" if self.contextual else ""
+        return self.noun + lower + averaged
 
     @property
     def ranked(self) -> pd.DataFrame:
         """The contenders by their chance; then the rest by mean, as their chances are noise."""
+        arms = self.arms
+        if self.tasks is not None:  # Alike in every task, so that they can be compared.
+            return arms
         if self.has_preferences:
-            places = self.arms.rank_low + self.arms.rank_high
-            return self.arms.iloc[np.lexsort((places, -self.arms.prob_preferred.round(2)))]
-        chance = self.arms.prob_best
-        contends = chance >= min(0.01, chance.max() / 2)
-        return self.arms.iloc[
-            np.lexsort((-self.family.sign * self.arms["mean"], -chance * contends))
-        ]
+            places = arms.rank_low + arms.rank_high
+            return arms.iloc[np.lexsort((places, -arms.prob_preferred.round(2)))]
+        contends = arms.prob_best >= min(0.01, arms.prob_best.max() / 2)
+        chances = arms.prob_best.where(contends, 0.0)
+        return arms.iloc[np.lexsort((-self.family.sign * arms["mean"], -chances))]
 
     @property
     def unit(self) -> Unit:
@@ -93,12 +117,22 @@ class Findings:
         step = max(self.segments.overall["sd"], self.arms.sd.min())
         return Unit(100.0, "%", step) if self.family.is_rate else Unit(1.0, "", step)
 
+    def experts_in_words(self) -> pd.DataFrame:
+        text = words.experts_in_words(self.experts)
+        if self.habits is not None:
+            habits = words.strongest_habits(self.habits, with_odds=self.coefficients is None)
+            text["habit"] = [habits.get(name, "-") for name in text.index]
+        return text
+
     def about_lift(self) -> list[str]:
         if self.segments is None or not self.rewarded:
             return []
-        whole, unit, worst = self.segments.overall, self.unit, self.segments.shortfalls
+        whole = self.segments.overall
+        worst = self.segments.shortfalls
+        unit = self.unit
         whose = "the experts' choices" if len(self.experts) else "the logged choices"
-        lift, least = ("lift", whole.low) if self.family.sign > 0 else ("change", -whole.high)
+        lift = "lift" if self.family.sign > 0 else "change"
+        least = whole.low if self.family.sign > 0 else -whole.high
         sentences = [
             f"By the model, taking the best arm at each decision would move the "
             f"{self.noun} from {unit(whole.logged)} under {whose} to "
@@ -108,7 +142,8 @@ class Findings:
         if least <= 0:
             sentences.append("So the log does not show that there is anything to gain.")
         elif len(worst):
-            (column, level), row = worst.index[0], worst.iloc[0]
+            column, level = worst.index[0]
+            row = worst.iloc[0]
             sentences.append(
                 f"Most is left on the table where {column} is {quoted(level)}: "
                 f"{unit.gain(row['mean'])}{unit.of_gains} in each of "
@@ -117,6 +152,8 @@ class Findings:
         return sentences
 
     def about_arms(self) -> str:
+        if self.tasks is not None:
+            return _about_tasks(self.tasks, contextual=self.contextual)
         if self.has_preferences:
             lead = "The arm that these people most likely prefer is"
             if self.contextual:
@@ -131,10 +168,11 @@ class Findings:
     def about_preferences(self) -> list[str]:
         if not self.has_preferences:
             return []
+        leaders = f": {_leaders(self.ranked.prob_best)}" if self.tasks is None else ""
         return [
             "Chance preferred and rank (a 90% interval, with 1 first) describe the taste of the "
             "people in this log, each counted once. More choices make them surer.",
-            f"Chance best is about what would really pay most: {_leaders(self.ranked.prob_best)}. "
+            f"Chance best is about what would really pay most{leaders}. "
             "It also allows that these people are mistaken, which only rewards could show, so "
             "more choices do not make it sure.",
         ]
@@ -142,25 +180,15 @@ class Findings:
     def about_experts(self) -> list[str]:
         if not len(self.experts):
             return []
-        if not self.rewarded:
-            return self._about_agreement()
-        guide = self.experts.guide
-        words = {
-            "good": ("a good guide", "good guides", "more than half"),
-            "fair": ("a fair guide", "fair guides", "some, but less than half,"),
-            "poor": ("a poor guide", "poor guides", "less than a quarter"),
-        }
-        sentences = [
-            f"{listed(names)} {f'is {one}' if len(names) == 1 else f'are {many}'}: their choices "
-            f"gain {share} of what the best arm gains over a random pick."
-            for kind, (one, many, share) in words.items()
-            if len(names := guide.index[guide == kind])
-        ]
-        if len(names := guide.index[guide == "unclear"]):
-            sentences.append(f"The log does not show clearly whether to follow {listed(names)}.")
+        verdicts = words.verdicts(self.experts)
+        named = {kind: list(group.index) for kind, group in verdicts.groupby(verdicts)}
+        sentences = _about_guides(named) if self.rewarded else self._about_agreement(named)
+        if "contrary" in named:
+            contrary = listed(named["contrary"])
+            sentences.append(f"Contrary, so that their choices count against an arm: {contrary}.")
         return sentences
 
-    def _about_agreement(self) -> list[str]:
+    def _about_agreement(self, named: dict[str, list[str]]) -> list[str]:
         sentences = ["With no rewards in the log, nothing shows whether the experts choose well."]
         if self.experts.gain.isna().all():
             return sentences
@@ -168,65 +196,132 @@ class Findings:
             "So each is rated against the crowd: a gain of 100% means always taking what the "
             "others prefer, and 0% is like choosing at random."
         )
-        words = {"good": "Close to", "fair": "Partly with", "poor": "Far from"}
-        return sentences + [
-            f"{words[kind]} the crowd: {listed(names)}."
-            for kind in words
-            if len(names := self.experts.index[self.experts.guide == kind])
-        ]
+        for kind, place in _AGREEMENT.items():
+            if kind in named:
+                sentences.append(f"{place} the crowd: {listed(named[kind])}.")
+        return sentences
 
     def about_fit(self) -> str:
-        problem, (chains, draws) = self.posterior.problem, self.posterior.theta.shape[:2]
-        who = [counted(len(self.experts), "expert")] * bool(len(self.experts))
-        who += ["a policy"] * (POLICY in problem.expert_names)
+        problem = self.posterior.problem
+        chains, draws = self.posterior.theta.shape[:2]
+        who = []
+        if len(self.experts):
+            who.append(counted(len(self.experts), "expert"))
+        if POLICY in problem.expert_names:
+            who.append("a policy")
+        among = counted(len(self.log.arms), "arm")
+        if self.tasks is not None:
+            among += f" in {counted(len(self.tasks), 'task')}"
         return (
             f"{counted(sum(log.size for log in problem.demos), 'decision')} by "
-            f"{' and '.join(who)} among {self._sizes()}, with "
+            f"{' and '.join(who)} among {among}, with "
             f"{counted(problem.rows.size, self.worded('reward'))}. Sampler: "
             f"{self.posterior.sampler}, {counted(chains, 'chain')} of {counted(draws, 'draw')}."
         )
 
-    def _sizes(self) -> str:
-        return counted(len(self.arms), "arm")
 
-
-def parameter_table(posterior: Posterior) -> pd.DataFrame:
-    """The inferred numbers that belong to no expert."""
-    own = [k for k, x in posterior.draws.items() if x.ndim == 1 and k not in _FIRST]
-    shared = {k: posterior.draws[k] for k in (*_FIRST, *own) if k in posterior.draws}
-    values = np.reshape(list(shared.values()), (-1, len(posterior.values)))
-    names = pd.Index([k.replace("prior_scale", "prior_sd") for k in shared], name="parameter")
-    return tables.describe(values.T, INTERVAL).set_axis(names)
+def _about_guides(named: dict[str, list[str]]) -> list[str]:
+    sentences = []
+    for kind, (one, several, share) in _GUIDES.items():
+        if kind in named:
+            verdict = one if len(named[kind]) == 1 else several
+            sentences.append(
+                f"{listed(named[kind])} {verdict}: their choices gain {share} of what the best arm "
+                "gains over a random pick."
+            )
+    if "unclear" in named:
+        sentences.append(
+            f"The log does not show clearly whether to follow {listed(named['unclear'])}."
+        )
+    return sentences
 
 
 def _leaders(chances: pd.Series) -> str:
     top = chances.nlargest(2)
-    return ", then ".join(f"{listed([name])} ({percent(x)})" for name, x in top.items() if x)
+    return ", then ".join(f"{quoted(name)} ({percent(x)})" for name, x in top.items() if x)
 
 
-def arm_table(log: Log, posterior: Posterior) -> pd.DataFrame:
-    """`Posterior.summary()`; where features change, averaged over the log's decisions.
+def _coefficient_table(log: Log, posterior: Posterior) -> pd.DataFrame | None:
+    """Without the periods' levels, which are the last entries of θ and may be hundreds."""
+    bandit = posterior.problem.bandit
+    if bandit.is_independent:
+        return None
+    periods = log.encoding.coding.periods
+    shown = bandit.dim - len(periods.levels) if periods else bandit.dim
+    table = posterior.coefficients()
+    return table[np.arange(len(table)) % bandit.dim < shown]
+
+
+def _parameter_table(posterior: Posterior) -> pd.DataFrame:
+    draws = posterior.draws
+    sites = [site for site in _FIRST if site in draws]
+    sites += [site for site, x in draws.items() if x.ndim == 1 and site not in _FIRST]
+    values = np.reshape([draws[site] for site in sites], (len(sites), len(posterior.values)))
+    names = pd.Index([site.replace("prior_scale", "prior_sd") for site in sites], name="parameter")
+    return tables.describe(values.T, INTERVAL).set_axis(names)
+
+
+def arm_table(log: Log, offers: Offers, posterior: Posterior) -> pd.DataFrame:
+    """`Posterior.summary()`; where features change, averaged over each task's decisions.
 
     An arm's mean and rank are then taken over the decisions that offered it, and its chances over
     them all.
     """
-    bandit, draws = posterior.problem.bandit, posterior.values
-    if bandit.actions is not None:
+    problem = posterior.problem
+    if problem.bandit.actions is not None:
         return posterior.summary(interval=INTERVAL)
-    offered, most = offered_in(log), max(200, _WORK // (len(draws) * len(log.arms)))
-    rows = sample_of(log, np.arange(len(log)), most)
-    rows = np.append(rows, offered.argmax(0)[~offered[rows].any(0)])  # No arm may be missed.
-    features, offered = log.encoding.features(log.decisions.options.take(rows)), offered[rows]
+    cells = problem.num_tasks * len(log.arms)
+    kept = tables.spread(len(posterior.values), max(400, tables.CELLS // cells))
+    draws = posterior.values[kept]
+    tastes = None if posterior.likings is None else posterior.likings[kept]
+    tasks = np.zeros(len(log), int) if offers.tasks is None else offers.tasks
+    parts = []
+    for _, every in pd.Series(np.arange(len(log))).groupby(tasks):
+        offered = offers.offered[every]
+        rows = sample_of(log, every.to_numpy(), max(200, _WORK // (len(kept) * cells)))
+        missed = offered.any(0) & ~offers.offered[rows].any(0)
+        some = offers.take(np.append(rows, every.iloc[offered.argmax(0)[missed]]))
+        part = tables.describe(_averaged(some, draws, Values.means), INTERVAL)
+        part["prob_best"] = some.chances_of_being_best(draws).mean(0)
+        if tastes is not None:
+            part["prob_preferred"] = some.chances_of_being_best(tastes).mean(0)
+            part = part.assign(**ranks(_averaged(some, tastes, Values.scores), INTERVAL))
+        parts.append(part)
+    table = pd.concat(parts).set_axis(tables.labelled(problem.tasks, arm=log.arms))
+    return table if problem.tasks is None else table[table["mean"].notna()]
 
-    def averaged(draws: Values) -> tuple[np.ndarray, np.ndarray]:
-        parts = pieces(draws, bandit, features, draws.means)
-        total = sum((means * offered[at]).sum(1) for at, means in parts)
-        chances = chances_of_being_best(draws, bandit, features, offered).mean(0)
-        return total / np.where(offered.any(0), offered.sum(0), np.nan), chances
 
-    values, chances = averaged(draws)
-    table = tables.describe(values, INTERVAL).assign(prob_best=chances)
-    if (crowd := posterior.crowd) is not None:
-        values, chances = averaged(crowd.values())
-        table = table.assign(prob_preferred=chances, **ranks(values, INTERVAL))
-    return table.set_axis(pd.Index(bandit.names, name="arm"))
+def _averaged(offers: Offers, draws: Values, worth: Worth) -> Float[np.ndarray, "S K"]:
+    """Each arm's mean `worth` over the decisions that offered it, or NaN if none did."""
+    pieces = offers.pieces(draws, worth)
+    total = sum((means * offers.offered[part]).sum(1) for part, means in pieces)
+    return total / np.where(offers.offered.any(0), offers.offered.sum(0), np.nan)
+
+
+def _best_by_task(log: Log, arms: pd.DataFrame) -> pd.DataFrame:
+    ranked = arms.reset_index().sort_values("prob_best", ascending=False, kind="stable")
+    place = ranked.groupby("task").cumcount()
+    first = ranked[place == 0].set_index("task")
+    second = ranked[place == 1].set_index("task")
+    sizes = pd.Series(log.decisions.counts).groupby(log.decisions.tasks).sum()
+    table = first.assign(decisions=sizes, next_arm=second.arm, next_chance=second.prob_best)
+    return table.sort_values("prob_best", kind="stable")
+
+
+def wins_by_arm(tasks: pd.DataFrame) -> pd.DataFrame:
+    """In how many `tasks` each arm is the `likeliest` best, and is `surely` so."""
+    sure = (tasks.prob_best >= SURE).groupby(tasks.arm)
+    table = pd.DataFrame({"likeliest": sure.size(), "surely": sure.sum()})
+    return table.sort_values("likeliest", ascending=False, kind="stable")
+
+
+def _about_tasks(tasks: pd.DataFrame, *, contextual: bool) -> str:
+    wins = wins_by_arm(tasks)
+    claim = f"the best arm has a chance of {SURE:.0%} or more"
+    if contextual:
+        claim = f"one arm is best in {SURE:.0%} or more of the decisions"
+    return (
+        f"In {wins.surely.sum():,} of the {counted(len(tasks), 'task')}, {claim}. The arm that is "
+        f"most often the likeliest best is {quoted(wins.index[0])}, in "
+        f"{counted(wins.likeliest.iloc[0], 'task')}."
+    )

@@ -1,80 +1,52 @@
 """The HTML report of a fit: one file, with no script and nothing to fetch."""
 
+import math
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import jinja2
 import numpy as np
 import pandas as pd
 
 from ppl_its._version import __version__
-from ppl_its.io import printable
-from ppl_its.model.priors import POPULATION
+from ppl_its.posterior.axes import axes_of
 from ppl_its.posterior.convergence import convergence
 from ppl_its.posterior.result import Posterior
-from ppl_its.problem.bandit import theta_labels
+from ppl_its.posterior.tables import spread
 from ppl_its.report import figures
 from ppl_its.report.checks import Check, check_choices, check_rewards
 from ppl_its.report.figures import Axis
-from ppl_its.report.findings import Findings, arm_table
-from ppl_its.report.task_findings import TaskFindings
+from ppl_its.report.findings import Findings, wins_by_arm
 from ppl_its.report.words import (
     COMPETENCE,
     between,
-    experts_in_words,
     in_words,
-    percent,
     rounded,
     segments_in_words,
+    tasks_in_words,
 )
+from ppl_its.runtime.text import printable
 
-MAX_ROWS = 500
-_MAX_TASKS = 2000
+Fields: TypeAlias = dict[str, object]  # what the template knows of a section, or of a table's row
+_MAX_ROWS = 2000
+_MAX_ENTRIES = 1000  # of a site, whose convergence is checked
 _SHORTFALLS = 8
 
 
-def render(findings: Findings, without: Posterior | None, **texts: Any) -> str:
-    """The page. `without` is the fit to the rewards alone, and `texts` go to the template."""
-    post, experts = findings.posterior, findings.experts.head(MAX_ROWS)
-    gains = {"share": experts.gain, "low": experts.gain_low, "high": experts.gain_high}
-    return _filled(
-        "page.html.jinja",
-        findings,
-        **texts,
-        reward=findings.worded("reward"),
-        segments=_segments(findings),
-        competence=[name for name in COMPETENCE if name in experts],
-        preferences=_preferences(findings) if findings.has_preferences else None,
-        arms=_arms(findings, without),
-        experts=_records(experts_in_words(experts).assign(**gains)),
-        coefficients=[] if findings.coefficients is None else _described(findings.coefficients),
-        choices=_choices(post) if len(experts) else None,
-        rewards=_rewards(findings) if findings.rewarded else None,
-        chains=_chains(post),
-    )
+@dataclass(frozen=True)
+class Texts:
+    """What a page says beside the findings."""
+
+    title: str
+    notes: list[str]
+    verdict: str
+    doubts: list[str]  # about the fit without the choices
+    has_files: bool  # whether the tables and the draws lie beside it
 
 
-def render_tasks(findings: TaskFindings, **texts: Any) -> str:
-    """The page for several tasks. It lists them all, and folds away all but the first."""
-    experts, words = findings.experts, findings.records_in_words()
-    gains = {"share": experts.gain, "low": experts.gain_low, "high": experts.gain_high}
-    return _filled(
-        "tasks.html.jinja",
-        findings,
-        **texts,
-        max_rows=_MAX_TASKS,
-        experts=_records(
-            words.assign(**gains, kind=words.guide.replace("contrary", "poor")), _MAX_TASKS
-        ),
-        arms=_records(findings.by_arm(), _MAX_TASKS),
-        tasks=_records(
-            findings.tasks_in_words().assign(share=findings.tasks.prob_best), _MAX_TASKS
-        ),
-        chance_axis=Axis.over(0, 1, percent=True),
-    )
-
-
-def _filled(template: str, findings: Findings, max_rows: int = MAX_ROWS, **values: Any) -> str:
+def render(findings: Findings, without: pd.DataFrame | None, texts: Texts) -> str:
+    """`without` is the table of arms from the rewards alone."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -83,130 +55,166 @@ def _filled(template: str, findings: Findings, max_rows: int = MAX_ROWS, **value
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"percent": percent, "rounded": rounded}
-    lowest = findings.experts.gain_low.head(max_rows).clip(-1, 1)
-    return environment.get_template(template).render(
-        **values,
+    return environment.get_template("page.html.jinja").render(
+        **vars(texts),
         findings=findings,
         version=__version__,
-        max_rows=max_rows,
+        max_rows=_MAX_ROWS,
+        max_entries=_MAX_ENTRIES,
+        reward=findings.worded("reward"),
         checks=findings.posterior.diagnostics,
-        gain_axis=Axis.over(0, 1, lowest, percent=True),
+        tasks=None if findings.tasks is None else _tasks(findings.tasks),
+        preferences=_preferences(findings) if findings.has_preferences else None,
+        segments=_segments(findings),
+        arms=_arms(findings, without),
+        coefficients=[] if findings.coefficients is None else _described(findings.coefficients),
+        experts=_experts(findings),
+        choices=_choices(findings.posterior),
+        rewards=_rewards(findings),
+        chains=_chains(findings.posterior),
         parameters=_described(findings.parameters),
     )
 
 
-def _records(table: pd.DataFrame, most: int = MAX_ROWS) -> list[dict[str, Any]]:
-    rows = table.head(most)
+def _records(table: pd.DataFrame) -> list[Fields]:
+    rows = table.head(_MAX_ROWS)
     pairs = zip(rows.index, rows.to_dict("records"), strict=True)
     return [row | {"name": name} for name, row in pairs]
 
 
-def _described(table: pd.DataFrame) -> list[dict[str, Any]]:
-    return _records(in_words(table.head(MAX_ROWS)))
+def _described(table: pd.DataFrame) -> list[Fields]:
+    return _records(in_words(table.head(_MAX_ROWS)))
 
 
-def _arms(findings: Findings, without: Posterior | None) -> dict[str, Any]:
-    both = [findings.ranked.head(MAX_ROWS)]
-    if without is not None:
-        both.append(arm_table(findings.log, without).loc[both[0].index])
-    words = in_words(joined := pd.concat(both, join="inner"), alike=True).to_dict("records")
-    fits = [x | {"text": text} for x, text in zip(joined.to_dict("records"), words, strict=True)]
-    rows = [{"name": x, "fits": fits[at :: len(both[0])]} for at, x in enumerate(both[0].index)]
-    return {"rows": rows, "axis": Axis.over(*(table[["low", "high"]] for table in both))}
+def _tasks(table: pd.DataFrame) -> Fields:
+    return {
+        "rows": _records(tasks_in_words(table).assign(share=table.prob_best)),
+        "wins": _records(wins_by_arm(table)),
+        "axis": Axis.over(0, 1, percent=True),
+    }
 
 
-def _preferences(findings: Findings) -> dict[str, Any]:
-    table = findings.ranked.head(MAX_ROWS)
+def _arms(findings: Findings, without: pd.DataFrame | None) -> Fields:
+    shown = findings.ranked.head(_MAX_ROWS)
+    both = (
+        shown if without is None else pd.concat([shown, without.reindex(shown.index)], join="inner")
+    )
+    texts = in_words(both, alike=True).to_dict("records")
+    fits = [x | {"text": text} for x, text in zip(both.to_dict("records"), texts, strict=True)]
+    rows = [{"name": x, "fits": fits[at :: len(shown)]} for at, x in enumerate(shown.index)]
+    return {"rows": rows, "axis": Axis.over(both[["low", "high"]]), "compared": without is not None}
+
+
+def _experts(findings: Findings) -> Fields:
+    table = findings.experts
+    gains = {"share": table.gain, "low": table.gain_low, "high": table.gain_high}
+    return {
+        "rows": _records(findings.experts_in_words().assign(**gains)),
+        "axis": Axis.over(0, 1, table.gain_low.head(_MAX_ROWS).clip(-1, 1), percent=True),
+        "competence": [name for name in COMPETENCE if name in table],
+    }
+
+
+def _preferences(findings: Findings) -> Fields:
+    table = findings.ranked.head(_MAX_ROWS)
     rows = _records(in_words(table).assign(low=table.rank_low - 0.4, high=table.rank_high + 0.4))
     return {"rows": rows, "axis": Axis(0.5, table.rank_high.max() + 0.5, whole=True)}
 
 
-def _segments(findings: Findings) -> dict[str, Any]:
-    if (segments := findings.segments) is None:
+def _segments(findings: Findings) -> Fields:
+    segments, unit = findings.segments, findings.unit
+    if segments is None:
         return {"rows": [], "worst": []}
-    unit, ends = findings.unit, ["low", "high"]
-    worst = segments.shortfalls.head(_SHORTFALLS * findings.rewarded)
+    worst = segments.shortfalls.head(_SHORTFALLS if findings.rewarded else 0)
 
-    def rows(table: pd.DataFrame) -> list[dict[str, Any]]:
+    def rows(table: pd.DataFrame) -> list[Fields]:
         if not len(table):
             return []
-        return _records(
-            segments_in_words(table, unit).assign(**unit.factor * table[["mean", *ends]])
-        )
+        lifts = unit.factor * table[["mean", "low", "high"]]
+        return _records(segments_in_words(table, unit).assign(**lifts))
 
     return {
         "rows": rows(segments.by_context),
         "total": len(segments.by_context),
         "worst": rows(worst),
-        "axis": Axis.over(0, unit.factor * worst[ends]) if len(worst) else None,
+        "axis": Axis.over(0, unit.factor * worst[["low", "high"]]) if len(worst) else None,
     }
 
 
-def _choices(post: Posterior) -> dict[str, Any]:
-    check = check_choices(post)
+def _choices(posterior: Posterior) -> Fields | None:
+    check = check_choices(posterior)
+    if check is None:
+        return None
     table = check.table.assign(outside=check.outside)
     # For each expert, the arm that the model explains worst, in units of the replicas' spread.
-    table["surprise"] = (table.observed - table.middle).abs() / (
-        table.high - table.low + 1 / table.rows
-    )
+    width = table.high - table.low + 1 / table.rows
+    table["surprise"] = (table.observed - table.middle).abs() / width
     groups = table.groupby(level=0, sort=False)
     worst = table.loc[groups.surprise.idxmax()].reset_index(level=1, names=["expert", "arm"])
     worst = worst.assign(missed=groups.outside.sum(), cells=groups.size())
-    return _check(check, worst, percent=True)
+    return _check(check, worst, is_share=True)
 
 
-def _rewards(findings: Findings) -> dict[str, Any]:
-    (check, rewards), clicks = check_rewards(findings.posterior), findings.family.is_rate
+def _rewards(findings: Findings) -> Fields | None:
+    check = check_rewards(findings.posterior)
+    if check is None:
+        return None
     table = check.table.assign(outside=check.outside)
     table = table.sort_values(["outside", "rows"], ascending=False, kind="stable")
-    result = _check(check, table, percent=clicks)
-    label = findings.worded("reward")
-    return result | {"histogram": None if clicks else figures.reward_histogram(rewards, label)}
+    histogram = None
+    if not (findings.family.is_rate or findings.log.decisions.schema.has_totals):
+        histogram = figures.reward_histogram(check.outcomes, findings.worded("reward"))
+    return _check(check, table, is_share=findings.family.is_rate) | {"histogram": histogram}
 
 
-def _check(check: Check, shown: pd.DataFrame, *, percent: bool) -> dict[str, Any]:
-    rows = _records(shown)
-    factor, unit = (100, "%") if percent else (1, "")
+def _check(check: Check, shown: pd.DataFrame, *, is_share: bool) -> Fields:
+    factor, unit = (100, "%") if is_share else (1, "")
+    shown = shown.head(_MAX_ROWS)
+    numbers = shown[["observed", "low", "high"]]
+    scaled = list((factor * numbers).itertuples())
     step = factor * (shown.high - shown.low).median()
-    for row in rows:
-        seen, low, high = (factor * row[key] for key in ("observed", "low", "high"))
-        row["seen"] = rounded(seen, step) + unit
-        row["expected"] = between(low, high, step) + unit
+    shown = shown.assign(
+        seen=[rounded(row.observed, step) + unit for row in scaled],
+        expected=[between(row.low, row.high, step) + unit for row in scaled],
+    )
     return {
         "check": check,
-        "rows": rows,
+        "rows": _records(shown),
         "missed": int(check.outside.sum()),
-        "picture": figures.agreement(check, percent=percent),
-        "axis": Axis.over(shown[["observed", "low", "high"]].head(MAX_ROWS), percent=percent),
+        "picture": figures.agreement(check, percent=is_share),
+        "axis": Axis.over(numbers, percent=is_share),
     }
 
 
-def _chains(post: Posterior) -> list[dict[str, Any]]:
+def _chains(posterior: Posterior) -> list[Fields]:
     """For each site, its worst R-hat and ESS, and the trace of its slowest entry."""
-    entries, experts = theta_labels(post.problem.bandit), post.problem.expert_names
-    axes: dict[str, list[Any]] = {"theta": [entries], "belief": [experts, entries]}
-    axes |= {name: [experts] for name in ("beta", "lam", "lapse")} | {"population": [POPULATION]}
-    rows = []
-    for site in sorted(post.samples, key=lambda site: site != "theta"):
-        values = post.samples[site]
-        columns = values.reshape(*values.shape[:2], -1)
+    rows: list[Fields] = []
+    for site in sorted(posterior.samples, key=lambda site: site != "theta"):
+        values = posterior.samples[site]
+        shape = values.shape[2:]
+        entries = spread(math.prod(shape), _MAX_ENTRIES)
+        columns = values.reshape(*values.shape[:2], -1)[..., entries]
         varies = (columns != columns[0, 0]).any((0, 1))
         (kept,) = np.nonzero(varies & np.isfinite(columns).all((0, 1)))
-        table = convergence(columns[..., kept]) if len(kept) else np.full((3, 1), np.nan)
-        if np.isnan(ess := np.fmin(table[1], table[2])).all():
+        if not len(kept):
+            continue
+        rhat, bulk_ess, tail_ess = convergence(columns[..., kept])
+        ess = np.fmin(bulk_ess, tail_ess)
+        if np.isnan(ess).all():
             continue
         slowest = kept[np.nanargmin(ess)]
-        place = np.unravel_index(slowest, values.shape[2:])
-        draws, entry = columns[..., slowest], zip(axes.get(site, []), place, strict=False)
-        positive = site not in ("theta", "belief", "prior_mean") and bool((draws > 0).all())
+        draws = columns[..., slowest]
+        place = np.unravel_index(entries[slowest], shape)
+        axes = axes_of(posterior.problem, site, shape)
+        is_scale = site not in ("theta", "belief", "prior_mean") and bool((draws > 0).all())
         rows.append(
             {
                 "name": site.replace("prior_scale", "prior_sd"),
-                "rhat": f"{np.fmax.reduce(table[0]):.3f}",
+                "rhat": f"{np.fmax.reduce(rhat):.3f}",
                 "ess": f"{np.nanmin(ess):,.0f}",
-                "entry": ", ".join(str(names[at]) for names, at in entry),
-                "picture": figures.trace(draws, log=positive),
+                "entry": ", ".join(str(x.labels[at]) for x, at in zip(axes, place, strict=True)),
+                "is_sampled": len(entries) < math.prod(shape),
+                "picture": figures.trace(draws, log=is_scale),
             }
         )
     return rows

@@ -4,13 +4,15 @@ These are the posterior's own figures. They need no further fit, and rest on the
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Int
 
-from ppl_its.evaluation import option_values
-from ppl_its.evaluation.target_policy import offered_in
+from ppl_its.evaluation.fits import Offers, at_arms
+from ppl_its.inference.values import Values
 from ppl_its.io import Log
 from ppl_its.io.levels import MISSING
 from ppl_its.posterior import tables
@@ -19,15 +21,39 @@ from ppl_its.problem.logs import written_out
 from ppl_its.problem.names import natural
 from ppl_its.report.words import rounded
 
-_DRAWS, _ROWS, _WORK = 500, 20_000, 200_000_000
+_DRAWS = 500
+_ROWS = 20_000
+_WORK = 200_000_000  # draws × decisions × arms
 _FEW = 5  # different numbers, which are then each a segment
 
 
 class Split(NamedTuple):
     """The decisions, divided by one column."""
 
-    codes: np.ndarray  # (N,)
+    codes: Int[np.ndarray, " N"]
     labels: list[str]
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """Some of a log's decisions, under S draws."""
+
+    chosen: Int[np.ndarray, " N"]
+    taken: Float[np.ndarray, "S N"]  # the mean reward of that arm
+    gaps: Float[np.ndarray, "S N"]  # what the arm that looks best would add to it
+    size: int  # how many decisions they stand for
+
+    def described(self, split: Split, arms: tuple[str, ...], interval: float) -> pd.DataFrame:
+        groups = [np.flatnonzero(split.codes == at) for at in range(len(split.labels))]
+        counts = [np.bincount(self.chosen[group]) for group in groups]
+        lifts = np.stack([self.gaps[:, group].mean(1) for group in groups], axis=1)
+        table = tables.describe(lifts, interval).set_axis(split.labels)
+        return table.assign(
+            decisions=[round(len(group) * self.size / len(self.chosen)) for group in groups],
+            usual=[arms[count.argmax()] for count in counts],
+            share=[count.max() / count.sum() for count in counts],
+            logged=[self.taken[:, group].mean() for group in groups],
+        )
 
 
 @dataclass(frozen=True)
@@ -46,54 +72,47 @@ class Segments:
     @classmethod
     def of(cls, log: Log, posterior: Posterior, interval: float) -> "Segments | None":
         """None if no decision has a sole first choice."""
-        data, bandit = log.decisions, posterior.problem.bandit
+        data = log.decisions
         people = data.played & ~data.by_policy
         (every,) = np.nonzero(people if people.any() else data.played)
         if not len(every):
             return None
-        most, sign = np.clip(_WORK // _DRAWS // len(log.arms), 200, _ROWS), bandit.family.sign
-        rows, size = sample_of(log, every, most), data.counts[every].sum()
-        values = posterior.values
-        draws = values[tables.spread(len(values), _DRAWS)]
-        options, chosen = data.options.take(rows), data.chosen[rows]
-        offered = offered_in(log)[rows]
-        splits = {x.name: _split(options.context[x.name]) for x in log.encoding.coding.context}
+        sign = posterior.problem.bandit.family.sign
+        rows = sample_of(log, every, np.clip(_WORK // _DRAWS // len(log.arms), 200, _ROWS))
+        offers = Offers.of(log, posterior.problem).take(rows)
+        chosen = data.chosen[rows]
+        context = data.options.context
+        splits = {x.name: _split(context[x.name][rows]) for x in log.encoding.coding.context}
         members = [np.eye(len(split.labels))[split.codes] for split in splits.values()]
         member = np.hstack([np.zeros((len(rows), 0)), *members])  # (N, segments)
+
+        draws = posterior.values[tables.spread(len(posterior.values), _DRAWS)]
         taken, gaps = np.empty((2, len(draws), len(rows)))
         sums = np.zeros((len(draws), member.shape[1], len(log.arms)))
-        features = log.encoding.features(options)
-        for part, means in option_values.pieces(draws, bandit, features, draws.means):
-            if features is None:  # Centred on all the draws, to agree with the table of arms.
-                means = means - means.mean(0) + values.means(values.linear(bandit.options)).mean(0)
-            best = np.where(offered[part], sign * means.mean(0), -np.inf).argmax(1)
-            taken[:, part] = option_values.at_arms(means, chosen[part])
-            gaps[:, part] = option_values.at_arms(means, best) - taken[:, part]
+        for part, means in offers.pieces(draws, Values.means):
+            if offers.are_alike:  # Centred on all the draws, to agree with the table of arms.
+                means = means - means.mean(0) + posterior.values.means(offers.options).mean(0)
+            best = np.where(offers.offered[part], sign * means.mean(0), -np.inf).argmax(1)
+            taken[:, part] = at_arms(means, chosen[part])
+            gaps[:, part] = at_arms(means, best) - taken[:, part]
             if splits:
-                sums += member[part].T @ (means * offered[part])
-
-        def described(split: Split) -> pd.DataFrame:
-            groups = [np.flatnonzero(split.codes == at) for at in range(len(split.labels))]
-            counts = [np.bincount(chosen[group]) for group in groups]
-            table = tables.describe(np.stack([gaps[:, x].mean(1) for x in groups], 1), interval)
-            return table.set_axis(split.labels).assign(
-                decisions=[round(len(group) * size / len(rows)) for group in groups],
-                usual=[log.arms[count.argmax()] for count in counts],
-                share=[count.max() / count.sum() for count in counts],
-                logged=[taken[:, group].mean() for group in groups],
-            )
+                sums += member[part].T @ (means * offers.offered[part])
+        sample = _Sample(chosen, taken, gaps, data.counts[every].sum())
 
         by_context = pd.DataFrame()
         if splits:
-            by_context = pd.concat({name: described(split) for name, split in splits.items()})
-            by_context = _with_best(by_context, sign * sums, member.T @ offered, log.arms)
+            parts = {k: sample.described(x, log.arms, interval) for k, x in splits.items()}
+            offered = member.T @ offers.offered
+            by_context = _with_best(pd.concat(parts), sign * sums, offered, log.arms)
             by_context["value"] *= sign
         present, codes = np.unique(data.expert[rows], return_inverse=True)
-        by_expert = described(Split(codes, [data.experts[at] for at in present]))
+        experts = Split(codes, [data.experts[at] for at in present])
+        by_expert = sample.described(experts, log.arms, interval)
         # Counted, as in the table of experts, and not estimated from the sample of rows.
         counts = np.bincount(data.expert[every], data.counts[every])
         by_expert["decisions"] = counts[present].round().astype(int)
-        return cls(described(Split(0 * codes, ["all"])).iloc[0], by_context, by_expert, sign)
+        overall = sample.described(Split(np.zeros_like(codes), ["all"]), log.arms, interval)
+        return cls(overall.iloc[0], by_context, by_expert, sign)
 
     @property
     def shortfalls(self) -> pd.DataFrame:
@@ -101,9 +120,11 @@ class Segments:
 
         Those come first that lose the most beyond it, in all.
         """
-        several = len(self.by_expert) > 1
-        parts = [self.by_context] * bool(len(self.by_context))
-        parts += [pd.concat({"expert": self.by_expert})] * several
+        parts = []
+        if len(self.by_context):
+            parts.append(self.by_context)
+        if len(self.by_expert) > 1:
+            parts.append(pd.concat({"expert": self.by_expert}))
         if not parts:
             return pd.DataFrame()
         table = pd.concat(parts)
@@ -112,16 +133,19 @@ class Segments:
         return table.iloc[order[excess[order] > 0]]
 
 
-def sample_of(log: Log, rows: np.ndarray, most: int) -> np.ndarray:
+def sample_of(log: Log, rows: Int[np.ndarray, " N"], most: int) -> Int[np.ndarray, " n"]:
     """At most so many of the decisions that `rows` stand for, each as its row."""
     rows = rows[written_out(log.decisions.counts[rows], most)]
     return rows[tables.spread(len(rows), most)]
 
 
 def _with_best(
-    table: pd.DataFrame, sums: np.ndarray, offers: np.ndarray, arms: tuple[str, ...]
+    table: pd.DataFrame,
+    sums: Float[np.ndarray, "S segments K"],
+    offers: Float[np.ndarray, "segments K"],
+    arms: tuple[str, ...],
 ) -> pd.DataFrame:
-    """From each arm's total value (draws, segments, K) over the decisions that offered it."""
+    """From each arm's total value over the decisions that offered it."""
     means = np.where(offers > 0, sums / np.maximum(offers, 1), -np.inf)
     best = means.mean(0).argmax(1)
     table = table.assign(
@@ -145,10 +169,11 @@ def _split(values: np.ndarray) -> Split:
         labels = ["no", "yes"] if found.tolist() == [0, 1] else [f"{x:.10g}" for x in found]
     else:
         edges = np.unique(np.quantile(values[known], [1 / 3, 2 / 3], method="lower"))
-        codes, step = np.searchsorted(edges, values), float(values[known].std()) / 3
+        codes = np.searchsorted(edges, values)
+        step = float(values[known].std()) / 3
         whole = bool((found % 1 == 0).all())
         ends = [f"{x:,.0f}" if whole else rounded(x, step) for x in edges]
-        middle = [f"over {ends[0]}, up to {ends[-1]}"] * (len(ends) > 1)
+        middle = [f"over {low}, up to {high}" for low, high in pairwise(ends)]
         labels = [f"up to {ends[0]}", *middle, f"over {ends[-1]}"]
     labels.append(MISSING)
     used, codes = np.unique(np.where(known, codes, len(labels) - 1), return_inverse=True)

@@ -1,6 +1,7 @@
 """Numbers and tables as text, with no more digits than they deserve."""
 
 import math
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ import pandas as pd
 from ppl_its.runtime.text import percent
 
 COMPETENCE = ("beta", "lam", "bias", "lapse")
+SURE = 0.9
+_STRONG = math.log(1.5)  # A habit is named if it changes the odds by this factor, and is sure.
 
 
 class Unit(NamedTuple):
@@ -24,11 +27,11 @@ class Unit(NamedTuple):
     def gain(self, value: float) -> str:
         """A difference, which for rates is in points."""
         text = rounded(self.factor * value, self.factor * self.step)
-        return "+" * bool(value > 0 and text.strip("0.")) + text
+        return f"+{text}" if value > 0 and text.strip("0.") else text
 
     @property
     def of_gains(self) -> str:
-        return " points" * bool(self.sign)
+        return " points" if self.sign else ""
 
 
 def rounded(value: float, sd: float = math.nan) -> str:
@@ -62,17 +65,51 @@ def in_words(table: pd.DataFrame, *, alike: bool = False) -> pd.DataFrame:
 
 
 def experts_in_words(table: pd.DataFrame) -> pd.DataFrame:
-    text = pd.DataFrame({"decisions": table.decisions.map("{:,}".format)})
+    text = table.filter(["tasks", "decisions"]).map("{:,}".format)
     for name in filter(table.__contains__, COMPETENCE):
         say = _share if name == "lapse" else rounded
         rows = table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
-        text[name] = [
-            (f"{say(x)} ({say(low)} to {say(high)})" if low < high else say(x) if x else "0")
-            for x, low, high in rows
-        ]
-    gains = ["-" if math.isnan(gain) else f"{round(100 * gain)}%" for gain in table.gain]
-    chances = table.prob_picks_best.map(percent)
-    return text.assign(**{"picks best": chances, "gain": gains, "guide": table.guide})
+        text[name] = [_with_interval(say, *row) for row in rows]
+    text["picks best"] = table.prob_picks_best.map(percent)
+    text["gain"] = ["-" if math.isnan(gain) else f"{round(100 * gain)}%" for gain in table.gain]
+    text["guide"] = verdicts(table)
+    return text
+
+
+def verdicts(experts: pd.DataFrame) -> pd.Series:
+    """One word for each: their `guide`, unless they are surely contrary."""
+    if "prob_contrary" not in experts:
+        return experts.guide
+    return experts.guide.mask(experts.prob_contrary >= SURE, "contrary")
+
+
+def _with_interval(say: Callable[[float], str], median: float, low: float, high: float) -> str:
+    if low < high:
+        return f"{say(median)} ({say(low)} to {say(high)})"
+    return say(median) if median else "0"
+
+
+def strongest_habits(habits: pd.DataFrame, *, with_odds: bool) -> dict[Hashable, str]:
+    """For each expert who has a clear one."""
+    clear = habits[(habits.low * habits.high > 0) & (habits["mean"].abs() > _STRONG)]
+    found = {}
+    for (expert, entry), logit in clear["mean"].sort_values(key=abs).items():
+        found[expert] = f"for {entry}" if logit > 0 else f"against {entry}"
+        if with_odds:
+            odds = np.exp(logit)
+            found[expert] += f" (odds × {odds:,.0f})" if odds >= 10 else f" (odds × {odds:.2f})"
+    return found
+
+
+def tasks_in_words(table: pd.DataFrame) -> pd.DataFrame:
+    columns = {
+        "decisions": table.decisions.map("{:,}".format),
+        "best arm": table.arm,
+        "chance best": table.prob_best.map(percent),
+        "next": table.next_arm.fillna("-"),
+        "its chance": table.next_chance.map(percent),
+    }
+    return pd.DataFrame(columns)
 
 
 def _share(share: float) -> str:
@@ -84,12 +121,15 @@ def segments_in_words(table: pd.DataFrame, unit: Unit) -> pd.DataFrame:
     text = pd.DataFrame({"decisions": table.decisions.map("{:,}".format)})
     scaled = not math.isnan(unit.step)
     if "best" in table:
-        text["best arm"], text["chance best"] = table.best, table.chance.map(percent)
+        text["best arm"] = table.best
+        text["chance best"] = table.chance.map(percent)
         if scaled:
             text["its value"] = table.value.map(unit)
-    text["chosen most"], text["how often"] = table.usual, table.share.map("{:.0%}".format)
+    text["chosen most"] = table.usual
+    text["how often"] = table.share.map("{:.0%}".format)
     if scaled:
-        text["value as chosen"], text["lift"] = table.logged.map(unit), table["mean"].map(unit.gain)
+        text["value as chosen"] = table.logged.map(unit)
+        text["lift"] = table["mean"].map(unit.gain)
         text["90% interval"] = table.low.map(unit.gain) + " to " + table.high.map(unit.gain)
     return text
 

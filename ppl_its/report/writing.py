@@ -4,23 +4,18 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ppl_its.errors import InputError, SamplerError
-from ppl_its.evaluation.option_values import check_fitted_to
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.fast.task_evidence import TaskEvidence
+from ppl_its.evaluation.fits import Fitting, Offers, check_fitted_to
 from ppl_its.io import Log
 from ppl_its.posterior.choice_share import restated
-from ppl_its.posterior.fitting import fit, fit_quietly
+from ppl_its.posterior.fitting import warned
 from ppl_its.posterior.result import Posterior
-from ppl_its.posterior.task_result import TaskPosterior
 from ppl_its.problem import History
-from ppl_its.report.findings import Findings
-from ppl_its.report.page import render, render_tasks
-from ppl_its.report.task_findings import TaskFindings
+from ppl_its.report.findings import Findings, arm_table
+from ppl_its.report.page import Texts, render
 from ppl_its.runtime.files import atomic
 from ppl_its.runtime.progress import Progress
 from ppl_its.samplers.contract import Sampler
@@ -36,6 +31,7 @@ def write_report(
     num_draws: int = 1000,
     num_chains: int = 4,
     seed: int = 0,
+    model: Callable[..., None] | None = None,
     progress: Progress = None,
 ) -> Posterior:
     """Write one HTML page about a log's arms, segments and experts, and return the fit behind it.
@@ -49,24 +45,17 @@ def write_report(
         raise InputError(f"log must be what read_log returns, not {type(log).__name__}")
     if Path(path).is_dir() or not Path(path).parent.is_dir():
         raise InputError(f"{path} cannot be written; name a file in a folder that exists")
-    settings: dict[str, Any] = {"sampler": sampler, "seed": seed, "progress": progress}
-    settings |= {"num_draws": num_draws, "num_chains": num_chains}
+    fitting = Fitting(sampler, num_draws, num_chains, seed, model, progress)
     if posterior is None:
-        posterior = fit(log.bandit(), log.demos(), **settings)
+        posterior = warned(fitting.fit(log.bandit(), log.demos()))
         notes = log.notes + log.assumptions()
     else:
         check_fitted_to(log, posterior)
-        if not isinstance(posterior.target, Evidence | TaskEvidence):
-            raise InputError("the report cannot check a whole model of your own; use to_arviz()")
         notes = [*log.notes, "The priors and the experts' competence are those of the given fit."]
-    write_page(path, title, findings_of(log, posterior), notes, settings)
+    if posterior.target.is_whole:
+        notes = [*log.notes, "The model is a whole one of your own."]
+    write_page(path, title, Findings.of(log, posterior), notes, fitting)
     return posterior
-
-
-def findings_of(log: Log, posterior: Posterior) -> Findings:
-    if isinstance(posterior, TaskPosterior):
-        return TaskFindings.of(log, posterior)
-    return Findings.of(log, posterior)
 
 
 def write_page(
@@ -74,39 +63,46 @@ def write_page(
     title: str,
     findings: Findings,
     notes: list[str],
-    settings: dict[str, Any],
+    fitting: Fitting,
     reworded: Callable[[str], str] = str,
     *,
-    files: bool = False,
+    has_files: bool = False,
 ) -> tuple[Findings, list[str]]:
-    """Write the page, for which one task's rewards are also fitted alone.
+    """Write the page, for which the rewards are also fitted alone.
 
     Returns the findings as the page has them, and the reasons to doubt that second fit.
     """
-    checks, problem = findings.posterior.diagnostics, findings.posterior.problem
-    without, doubts = None, list[str]()
-    if not isinstance(findings, TaskFindings):
-        without, doubts = _rewards_alone(findings.posterior, settings)
-    if without is not None:
-        checks = restated(checks, problem, findings.posterior.values, without.values)
-        findings = replace(findings, posterior=replace(findings.posterior, diagnostics=checks))
-    verdict, doubts = reworded(findings.worded(checks.verdict)), list(map(reworded, doubts))
-    texts: Any = {"title": title, "notes": notes, "verdict": verdict, "files": files}
-    if isinstance(findings, TaskFindings):
-        page = render_tasks(findings, **texts)
-    else:
-        page = render(findings, without, doubts=doubts, **texts)
+    full = findings.posterior
+    checks = full.diagnostics
+    arms = None
+    alone, doubts = _rewards_alone(full, fitting)
+    if alone is not None:
+        arms = arm_table(findings.log, Offers.of(findings.log, full.problem), alone)
+        checks = restated(checks, full.problem, full.values, alone.values)
+        findings = replace(findings, posterior=replace(full, diagnostics=checks))
+    doubts = list(map(reworded, doubts))
+    verdict = reworded(findings.worded(checks.verdict))
+    page = render(findings, arms, Texts(title, notes, verdict, doubts, has_files))
     with atomic(path) as temporary:
         temporary.write_text(page, encoding="utf-8")
     return findings, doubts
 
 
-def _rewards_alone(full: Posterior, settings: dict[str, Any]) -> tuple[Posterior | None, list[str]]:
-    bandit, rows = full.problem.bandit, full.problem.rows
+def _rewards_alone(full: Posterior, fitting: Fitting) -> tuple[Posterior | None, list[str]]:
+    """A fit without the choices where there can be one, and the doubts about it."""
+    problem = full.problem
+    bandit, rows = problem.bandit, problem.rows
+    if full.target.is_whole:  # It may read its data in any way, so none can be taken from it.
+        return None, []
+    tasks = None
+    if problem.tasks is not None:
+        if len(np.unique(rows.tasks)) < problem.num_tasks:  # The fit would lack the others.
+            return None, []
+        tasks = np.array(problem.tasks.names, dtype=object)[rows.tasks]
     arms = np.array(bandit.names, dtype=object)[rows.arms]
-    history = History(arms, rows.rewards, features=rows.features, counts=rows.weights)
+    history = History(arms, rows.rewards, features=rows.features, counts=rows.weights, tasks=tasks)
     try:
-        without = fit_quietly(bandit, None, history, **settings)
+        alone = fitting.fit(bandit, None, history)
     except SamplerError as error:  # The main fit is still worth its report.
         return None, [str(error)]
-    return without, [x for x in without.diagnostics.problems if x not in full.diagnostics.problems]
+    return alone, [x for x in alone.diagnostics.problems if x not in full.diagnostics.problems]
