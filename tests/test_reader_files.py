@@ -141,7 +141,7 @@ def test_nothing_is_skipped_or_retyped_in_silence(read, kind, note):
         ("arm,reward\na,2\nExported in May\n", {}, "row 3: .*remark"),
         ("arm,reward\na,1\na,2\n", {"reward": "bernoulli"}, "row 3: a click"),
         ('{"arm": "a"}\n\n{"arm": \n', {}, "row 3: not valid JSON"),
-        ('{"arm": "a"}\n{"arm": ["a", "b"]}\n', {}, "row 2: .* lists several arms"),
+        ('{"arm": "a"}\n{"arm": ["a", "b"]}\n', {}, "row 2: 'arm' holds several"),
         (b"arm\n\x81\x8d\n", {}, "`encoding`"),
         (b"PK\x03\x04cut", {}, "workbook"),
         (UNTIDY["parquet"][:-9], {}, "Parquet"),

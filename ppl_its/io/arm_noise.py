@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from ppl_its.problem import Rows
 
@@ -45,19 +45,17 @@ class _Scatter(NamedTuple):
         return np.average(values, weights=self.freedom)
 
 
-def arm_noise(
-    rows: Rows, count: int, floor: float, tasks: Int[np.ndarray, " n"] | int = 0
-) -> ArmNoise | None:
+def arm_noise(rows: Rows, count: int, floor: float) -> ArmNoise | None:
     """None if one noise sd will do for all `count` arms.
 
     `floor` is the least sd that the rewards can show, given their rounding.
     """
-    weights = np.ones(len(rows.arms)) if rows.weights is None else rows.weights
+    weights = np.ones(len(rows.arms)) if rows.weights is None else np.asarray(rows.weights)
 
     def total(each: np.ndarray | float) -> Float[np.ndarray, " K"]:
         return np.bincount(rows.arms, weights * each, count)
 
-    residuals, fitted = _residuals(rows, weights, count, tasks)
+    residuals, fitted = _residuals(rows, weights, count)
     pulls = total(1.0)
     freedom = (pulls - fitted).clip(0)
     pooled = np.sqrt(total(residuals**2).sum() / max(freedom.sum(), 1))
@@ -70,10 +68,9 @@ def arm_noise(
     return None if _is_plain(scatter) else _widened(scatter, float(pooled))
 
 
-def _residuals(
-    rows: Rows, weights: np.ndarray, count: int, tasks: np.ndarray | int
-) -> tuple[Float[np.ndarray, " n"], Int[np.ndarray, " K"]]:
+def _residuals(rows: Rows, weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """About each arm's mean in each task, and its own slopes; and how many numbers those are."""
+    tasks = 0 if rows.tasks is None else rows.tasks
     kinds, cell = np.unique(tasks * count + rows.arms, return_inverse=True)
     fitted = np.bincount(kinds % count, minlength=count)
     values = rows.rewards[:, None] if rows.features is None else np.c_[rows.rewards, rows.features]

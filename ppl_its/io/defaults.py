@@ -124,9 +124,9 @@ class DefaultModel:
         features = None
         if self.coding.is_contextual or self.coding.periods:
             features = self.coding.encode(paid.options)[range(len(paid.chosen)), paid.chosen]
-        rows = Rows(paid.chosen, paid.rewards, features, 1.0 * paid.counts)
-        tasks = 0 if paid.tasks is None else pd.factorize(paid.tasks)[0]
-        return arm_noise(rows, len(self.coding.arms), floor, tasks)
+        tasks = None if paid.tasks is None else pd.factorize(paid.tasks)[0]
+        rows = Rows(paid.chosen, paid.rewards, features, 1.0 * paid.counts, tasks=tasks)
+        return arm_noise(rows, len(self.coding.arms), floor)
 
     def _variances(self, noise: ArmNoise | None) -> Float[np.ndarray, " K"] | float:
         """Factors on the prior, for a noisy arm, and for one that nobody chose.

@@ -200,12 +200,14 @@ def _from_folder(name: str, path: Path, form: Format) -> Table:
             f"{name}: a Delta Lake or Hudi table keeps the files of rows that were removed; read "
             "it with its own library, such as by polars.read_delta, and give or save that table"
         )
+    path = path.resolve()
     files = list(dataset.dataset(path).get_fragments())
     if not files:
         raise FileNotFoundError("it is empty")
     # Left to itself, Arrow takes the first file's columns only, and reads arm=007 as 7.
     held = pa.unify_schemas([file.physical_schema for file in files], promote_options="permissive")
-    keys = dict.fromkeys(key for file in files for key in re.findall("([^/=]+)=[^/]*/", file.path))
+    subfolders = (part for file in files for part in Path(file.path).relative_to(path).parts[:-1])
+    keys = dict.fromkeys(part.partition("=")[0] for part in subfolders if "=" in part)
     added = pa.schema([(key, pa.string()) for key in keys if key not in held.names])
     schema = pa.unify_schemas([held, added])
     whole = dataset.dataset(path, schema, partitioning=dataset.partitioning(added, flavor="hive"))

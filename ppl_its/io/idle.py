@@ -17,6 +17,8 @@ _RECORD_ID = re.compile(
     r"((annotation|answer|assignment|decision|event|impression|judge?ment|order|record|request"
     r"|response|row|submission|transaction|vote) ?)?(uu|gu)?id"
 )
+# A date with its seconds, or the same as a Unix time with a fraction.
+_INSTANT = re.compile(r".{6,20}[t ]\d\d?:\d\d:(?!00\b)\d\d.{0,20}|1\d{9}\.\d+")
 _NUMBER_CODE = re.compile(r"-1|-?[789]|-?(9+[6-9]|66+|77+|88+)(\.9+)?")
 _WORD_CODE = re.compile(
     r"\W*(refused|no (answer|response)|not answered|unanswered|prefer not to \w+|don.?t know"
@@ -96,8 +98,7 @@ def _marks_records(table: Table, column: int) -> bool:
     values = table.cells[column]
     if _RECORD_ID.fullmatch(table.words(column)):
         return not is_empty(values).any()
-    texts = [text for text in map(_text, values.iloc[:10]) if levels.DATE.fullmatch(text)]
-    return any(re.search(r"\d:\d\d:(?!00\b)\d\d", x) for x in texts) and not is_empty(values).any()
+    return any(map(_INSTANT.fullmatch, map(_text, values.iloc[:10]))) and not is_empty(values).any()
 
 
 def _repeats(table: Table, columns: list[int]) -> Flags:
@@ -112,9 +113,8 @@ def is_declared(table: Table, column: int, schema: Schema) -> Flags:
     def key(text: str) -> str:
         return cells.typed_name(text.casefold().translate(str.maketrans("−,’", "-.'")))
 
-    codes = set(map(key, schema.missing))
-    if column == table.roles.get("arm"):
-        codes -= set(map(key, schema.arms or ()))
+    is_arm = column == table.roles.get("arm")
+    codes = set(map(key, schema.missing)) - set(map(key, (schema.arms or ()) if is_arm else [""]))
     if not codes:
         return np.zeros(len(table), bool)
     return cells.distinct(table, column).where(lambda text: key(text) in codes)
@@ -122,22 +122,20 @@ def is_declared(table: Table, column: int, schema: Schema) -> Flags:
 
 def unwrap_lists(table: Table, schema: Schema) -> None:
     """A list of one arm, as labelling tools write it, is that arm. An empty list is no choice."""
-    column = table.roles["arm"]
-    found = table.take(column)
-    if found.dtype == object and pd.api.types.infer_dtype(found).startswith("mixed"):
-        printed = [
-            str(np.asarray(x).tolist()) if pd.api.types.is_list_like(x) else x for x in found
-        ]
-        table.fill(column, pd.Series(printed, dtype=object), np.ones(len(table), bool))
 
-    def unwrapped(name: str) -> str:
-        printed = None if name in (schema.arms or ()) else _LIST.fullmatch(name)
-        inner = cells.entries(printed[1], "|") if printed else [name]
-        return "".join(inner) if len(inner) < 2 else name
+    def unwrapped(cell: object) -> object:
+        inner = next(iter(cell.values())) if isinstance(cell, dict) and len(cell) == 1 else cell
+        if isinstance(cell, str) and cell not in (schema.arms or ()) and _LIST.fullmatch(cell):
+            inner = cells.entries(_LIST.sub(r"\1", cell), "|")
+        is_short = isinstance(inner, list | np.ndarray) and len(inner) < 2
+        return next(iter(inner), None) if is_short else cell
 
-    names = cells.distinct(table, column)
-    if (wrapped := names.where(lambda name: name[:1] in "[{" and unwrapped(name) != name)).any():
-        table.fill(column, names.each(unwrapped), wrapped)
+    found = table.take(table.roles["arm"])
+    is_mixed = pd.api.types.infer_dtype(found).startswith("mixed")
+    if is_mixed or any(isinstance(x, str) and _LIST.fullmatch(x) for x in found.unique()):
+        table.fill(
+            table.roles["arm"], found.astype(object).map(unwrapped), np.ones(len(table), bool)
+        )
 
 
 def skip_unanswered(table: Table, schema: Schema, rewards: Numbers, rivalled: Flags) -> Flags:
@@ -206,8 +204,9 @@ def check_arms(table: Table, schema: Schema, arms: cells.Names, rewards: Numbers
         if numbers.min() == -1 and {"0", "1"} <= known:  # So labelling functions abstain.
             suspects["-1"] = bool(schema.tasks) and (numbers == -1).mean() > 0.5
     for name in sorted(suspects.keys() & known - {schema.none}):
-        if name not in paid or re.match(r"-\d\d", name):
-            about_code(table, "arm", name, arms.codes == arms.names.index(name), suspects[name])
+        is_plain = suspects[name] and (name not in paid or re.match(r"-\d\d", name) is not None)
+        if name not in paid or len(name.lstrip("-")) > 1:
+            about_code(table, "arm", name, arms.where(name.__eq__), is_plain)
 
 
 def odd_numbers(values: Numbers) -> dict[str, bool]:

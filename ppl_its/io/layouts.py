@@ -73,7 +73,7 @@ def decisions(table: Table, given: Schema) -> Decisions:
         headers = offers.headers(table, schema)
         schema = pairs.as_options(table, schema, own)
     _find_roles(table, schema)
-    schema, values = _answered(table, schema, given.layout == "pairs", own.any())
+    schema, values = _answered(table, schema, given.layout == "pairs", bool(own.any()))
     data = _choices(table, schema, values, given.layout == "pairs")
 
     settled = given
@@ -129,7 +129,7 @@ def _answered(
     """Settle the layout, keep the rows that hold an answer, and read their rewards."""
     roles = table.roles
     idle.unwrap_lists(table, schema)
-    for role in {"reward", "rank"} & {*roles}:
+    for role in {"reward", "rank", "chosen"} & {*roles}:
         if (coded := idle.is_declared(table, roles[role], schema)).any():
             table.fill(roles[role], None, coded)
     table.skip(idle.is_declared(table, roles["arm"], schema), "row", " with no answer")

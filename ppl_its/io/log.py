@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -14,14 +14,14 @@ from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.io.formats import Source
 from ppl_its.io.layouts import Decisions
 from ppl_its.problem import Bandit, Demonstrations, Expert, History, Problem
-from ppl_its.problem.names import POLICY, Name, as_name, natural
+from ppl_its.problem.names import POLICY, as_name, natural
 from ppl_its.runtime.text import counted, listed, worded
 
 if TYPE_CHECKING:
     from ppl_its.io.defaults import DefaultModel
 
 # The competence of all experts, or of some by name.
-Competence = Expert | Mapping[Name | None, Expert] | None
+Competence = Expert | Mapping[Any, Expert] | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,7 +81,7 @@ class Log:
         A journal's rows, or totals, come as one named "(policy)", whose choices count for nothing.
         """
         data = self.decisions
-        given: dict[str | None, Expert | None] = dict.fromkeys(self.experts, expert)
+        given: dict = dict.fromkeys(self.experts, expert)
         if isinstance(expert, Mapping | pd.Series):
             given = {x if x is None else as_name(x): value for x, value in expert.items()}
         if None in given:

@@ -32,6 +32,7 @@ _SPREADS = {
     "sem": re.compile(r"\b(sem?|(st|std|standard) ?err(or)?)\b"),
     "sd": re.compile(r"\b(sd|(st|std|standard) ?dev(iation)?|std(?! err))\b"),
 }
+_ABOUT_SPREAD = re.compile(r"\b(var|variance|ci ?\d*|confidence interval|sd|std\w*|stdev|sem)\b")
 _PERIOD = re.compile(
     r"(\w+ )*(date|datum|fecha)( \w+)?|ds|dt"
     r"|(\w+(?<!per) )?(day|week|month|quarter|hour|period|wave)( (id|index|number|no|start))?"
@@ -153,7 +154,8 @@ def _spread(table: Table, values: Numbers) -> dict[str, int]:
     if "count" not in table.roles:
         return found[0] if found and _AVERAGE.search(words) else {}
     is_one_each = table.peek(table.roles["arm"]).is_unique and (values % 1 > 0).any()
-    if not found and (is_one_each or _AVERAGE.search(words)):
+    is_beside = any(_ABOUT_SPREAD.search(table.words(at)) for at in table.unused())
+    if not found and (is_one_each or is_beside or _AVERAGE.search(words)):
         raise table.error(
             f"{table.title(table.roles['reward'])} looks like an average; name its spread with "
             "`sd_column` or `sem_column`, or for a rate give its total and `trials_column`. If "

@@ -54,18 +54,20 @@ def picks(
     (rows,) = np.nonzero(~np.isnan(ranks))
     chosen = arm[rows]
     rank = ranks[rows]
-    if len(unranked := np.setdiff1d(np.arange(len(first)), group[rows])):
-        if not schema.none_implied:
-            is_ranking = "rank" in table.roles
-            what = "ranked row; rank one" if is_ranking else "chosen row; mark exactly one"
-            fix = "or give `none_option` a name for choosing none"
+    unranked = np.setdiff1d(np.arange(len(first)), group[rows])
+    if len(unranked) and not schema.none_implied:
+        what = "ranked row; rank one" if "rank" in table.roles else "chosen row; mark exactly one"
+        fix = "or give `none_option` a name for choosing none, or `missing=''` to skip it"
+        if not (schema.missing and len(rows)):
             raise _error(table, f"has no {what}, {fix}", first[unranked[0]])
+        table.notes.append(f"Skipped {counted(len(unranked), 'decision')} with no answer.")
+    elif len(unranked):
         rows = np.append(rows, first[unranked])
         rank = np.append(rank, np.ones(len(unranked)))
         chosen = np.append(chosen, np.full(len(unranked), _none(schema)))
     order = np.lexsort((chosen, rank, group[rows]))
     found = Picks(rows[order], chosen[order], available, np.ones(len(rows), bool))
-    if len(rows) == len(first) and not schema.best_worst:
+    if len(rows) == len(set(group[rows])) and not schema.best_worst:
         return found
     return _in_turn(table, schema, found, group[found.rows], rank[order])
 
@@ -138,14 +140,14 @@ def _chosen(table: Table, schema: Schema, group: Codes, own: Flags) -> Flags:
     said = cells.distinct(table, table.roles["chosen"])
     arms = cells.distinct(table, table.roles["arm"])
     same_throughout = (said.codes == said.codes[first][group])[people].all()
-    are_arms = said.where({*arms.names, schema.none}.__contains__)[people].all()
+    are_arms = said.where({*arms.names, schema.none, ""}.__contains__)[people].all()
     if not (same_throughout and are_arms and people[first].sum() < people.sum()):
         fix = f"; {_OR_BEST_WORST}" if "-1" in map(_mark, said.names) else ""
         chosen = cells.flags(table, table.roles["chosen"], fix)
     else:  # Each row names the arm that was chosen, though a journal's have flags.
         chosen = pd.Index(arms.names).get_indexer(said.names)[said.codes] == arms.codes
         chosen[own] = said.each()[own] == "1"
-        some = (said.each() != schema.none) & people
+        some = said.where(lambda name: name not in (schema.none, "")) & people
         if (lost := some & (np.bincount(group, chosen) == 0)[group]).any():
             name = quoted(said.at(lost.argmax()))
             raise _error(table, f"has no chosen row: none is for {name}", lost.argmax())
