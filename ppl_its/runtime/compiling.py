@@ -22,8 +22,6 @@ T = TypeVar("T")
 
 # Past this many numbers a problem needs the memory that a second compilation would take.
 _LARGE = 200_000
-# XLA's own level runs a tenth faster, and takes up to 1.6 times as long to compile.
-_QUICKLY = {"xla_backend_optimization_level": 1}
 _programs = Recent[Program]()
 # NumPyro's handler stack is shared between threads, so only one of them may trace at a time.
 tracing = threading.RLock()
@@ -151,13 +149,27 @@ def _trace(plan: _Plan, *, fuse: bool) -> _Plan:
     # `block` keeps any handler that the user has entered from acting on our model.
     with tracing, handlers.block(), fusing.switched(fuse):
         traced = jax.jit(flat, keep_unused=True).trace(*plan.leaves)
-    options: dict[str, str | int] = dict(fusing.OPTIONS) if fuse else {}
-    if not call.long_running and jax.default_backend() == "cpu":
-        options |= _QUICKLY
     lowered = traced.lower()
-    lowering = Lowering(lowered, lowered.as_text(), options, fuse)
-    key = keys.of_program(traced.jaxpr, lowering.text, plan.leaves, options)
+    text = lowered.as_text()
+    options = _options(text, fuse=fuse, long_running=call.long_running)
+    key = keys.of_program(traced.jaxpr, text, plan.leaves, options)
+    lowering = Lowering(lowered, text, options, fuse)
     return plan._replace(result=shapes, program_key=key, lowering=lowering)
+
+
+def _options(text: str, *, fuse: bool, long_running: bool) -> dict[str, str | int]:
+    """XLA's options for the program that has this `text`."""
+    options: dict[str, str | int] = dict(fusing.OPTIONS) if fuse else {}
+    if jax.default_backend() != "cpu":
+        return options
+    if not long_running:
+        # XLA's own level runs a tenth faster, and takes up to 1.6 times as long to compile.
+        options["xla_backend_optimization_level"] = 1
+    if jax.__version_info__ < (0, 11) and "stablehlo.scatter" not in text:
+        # XLA's older generator of kernels takes as little as half the time. Its code is about as
+        # fast, except for a scatter. JAX 0.12 no longer has it.
+        options["xla_cpu_use_fusion_emitters"] = False
+    return options
 
 
 def _build(plan: _Plan) -> Executable | None:
