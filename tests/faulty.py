@@ -8,10 +8,39 @@ from jax import lax, random
 
 import ppl_its as its
 
+import shapes
+
 BANDIT = its.Bandit([[1.0, 0.0], [0.0, 1.0], [-0.7, -0.7]], names=["a", "b", "c"])
 DEMOS = its.Demonstrations(
     list("aabaca"), [1.0, 1.5, 0.0, np.nan, -0.5, np.nan], expert=its.Expert(beta=1.5, lam=2.0)
 )
+# Costs, with a noise for each arm, and counted rows.
+COSTLY = (
+    BANDIT.replace(costs=True, noise_ratios=[0.5, 1.0, 3.0], prior_mean=[-3.0, 3.0]),
+    replace(DEMOS, arms=list("ab"), rewards=[-2.0, np.nan], counts=[4, 2]),
+    its.History(list("bc"), [2.0, 0.5], counts=[1, 3]),
+)
+
+
+def stores(table=None):
+    """The bandit and the logs of several tasks."""
+    log = its.read_log(shapes.stores() if table is None else table, task_column="store")
+    return log.bandit(), log.demos()
+
+
+@dataclass(frozen=True)
+class FromThePrior:
+    """Importance sampling, or with `weighs=False` its proposal alone."""
+
+    weighs: bool = True
+
+    def init(self, key, evidence):
+        return ()
+
+    def draw(self, key, state, evidence):
+        sample = evidence.prior_sample(key)
+        info = {"log_weight": evidence.log_likelihood(sample)} if self.weighs else {}
+        return sample, state, info
 
 
 @dataclass(frozen=True)

@@ -6,19 +6,27 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from numpyro import handlers
+from scipy.special import log_softmax
+from scipy.stats import norm
 
 import ppl_its as its
 from ppl_its.laboratory.datasets import Template
+from ppl_its.laboratory.quantities import Quantities
 from ppl_its.laboratory.ranks import band, count_below, rank_of_first
 from ppl_its.problem import Problem
-from ppl_its.runtime.compiling import float64
 
 from cases import MAX_Z
-from faulty import BANDIT, DEMOS, GivesUp, IgnoresChoices, TooNarrow, careless
-
-# A shorter warm-up than the default makes the test no easier.
-NUTS = its.NUTS(num_warmup=150)
+from faulty import (
+    BANDIT,
+    COSTLY,
+    DEMOS,
+    FromThePrior,
+    GivesUp,
+    IgnoresChoices,
+    TooNarrow,
+    careless,
+    stores,
+)
 
 
 def contextual(expert, **options):
@@ -37,11 +45,12 @@ def contextual(expert, **options):
 @pytest.mark.parametrize(
     ("sampler", "problem"),
     [
-        (NUTS, contextual(DEMOS.expert)),
+        ("nuts", contextual(DEMOS.expert)),
         ("exact", (BANDIT, DEMOS)),
-        (NUTS, (BANDIT, replace(DEMOS, expert=its.Expert()))),
+        ("exact", COSTLY),
+        ("nuts", (its.Bandit.independent(list("abc")), replace(DEMOS, expert=its.Expert()))),
         (
-            NUTS,
+            "nuts",
             (
                 BANDIT.replace(reward="bernoulli", prior_mean=-1.0),
                 replace(DEMOS, rewards=[0] * 6, available=[[1, 1, 0]] * 3 + [[1, 1, 1]] * 3),
@@ -49,7 +58,7 @@ def contextual(expert, **options):
             ),
         ),
     ],
-    ids=["nuts-contexts", "exact", "nuts-inferred", "nuts-clicks"],
+    ids=["nuts-contexts", "exact", "exact-costs", "nuts-inferred", "nuts-clicks"],
 )
 @pytest.mark.slow
 def test_correct_samplers_pass_over_1000_data_sets(sampler, problem):
@@ -129,34 +138,77 @@ def test_ties_fall_at_random():
     assert abs(np.bincount(ranks) - [0, 1000, 1000, 1000]).max() < MAX_Z * (3000 * 2 / 9) ** 0.5
 
 
-@float64
 @pytest.mark.slow
 def test_data_sets_keep_the_template_and_their_likelihood_is_the_models():
     bandit, demos, history = contextual(DEMOS.expert, noise_sd=dist.LogNormal())
     template = Template(Problem.of(bandit, demos, history))
-    rng = np.random.default_rng(0)
-    truth = {name: x[0] for name, x in template.truths(rng, 1).items()}
-    data = template.data(rng, truth)
-    rewards = np.tile(demos[0].rewards, 2)
-    rewards[~np.isnan(rewards)] = data.rows.rewards[:-2]
-    pairs = zip(demos, data.chosen, rewards.reshape(2, 6), strict=True)
-    demos = [replace(log, arms=arms, rewards=outcomes) for log, arms, outcomes in pairs]
-    history = replace(history, rewards=data.rows.rewards[-2:])
-    np.testing.assert_array_equal(
-        Problem.of(bandit, demos, history).rows.features, data.rows.features
-    )
+    data = template.draw(0, 0)
+    truth, (logs, pulls) = data.truth, template.as_given(data)
+    for drawn, given in zip(logs, demos, strict=True):
+        np.testing.assert_array_equal(np.isnan(drawn.rewards), np.isnan(given.rewards))
+    np.testing.assert_array_equal(pulls.arms, history.arms)
+    rows = Problem.of(bandit, logs, pulls).rows
+    np.testing.assert_array_equal(rows.features, data.pulls.features)
 
-    errors = {f"error_{j}": 2.0 * (truth["belief"][j] - truth["theta"]) for j in (0, 1)}
-    model = handlers.substitute(its.numpyro_model, errors | truth)
-    sites = handlers.trace(model).get_trace(bandit, demos, history)
-    choices, more, outcomes = (
-        float(sites[name]["fn"].log_prob(sites[name]["value"]).sum())
-        for name in ("choices_0", "choices_1", "rewards")
-    )
-    found = template.quantities(data, truth, {name: x[None] for name, x in truth.items()})
-    assert found["log p(choices | belief)"] == pytest.approx([choices + more] * 2)
-    assert found["log p(rewards | theta)"] == pytest.approx([outcomes] * 2)
+    def choices(beliefs):
+        total = 0.0
+        for log, belief in zip(logs, beliefs, strict=True):
+            offered = True if log.available is None else log.available
+            logits = np.where(offered, log.expert.beta * log.features @ belief, -np.inf)
+            total += log_softmax(logits, axis=1)[range(6), log.arms.astype(int)].sum()
+        return total
+
+    rewards = norm.logpdf(rows.rewards, rows.features @ truth["theta"], truth["noise_sd"]).sum()
+    draws = {name: x[None] for name, x in truth.items()}
+    found = Quantities(template).of(data, template.target(data), draws)
+    assert found["log p(choices | belief)"] == pytest.approx([choices(truth["belief"])] * 2)
+    assert found["log p(choices | theta)"] == pytest.approx([choices([truth["theta"]] * 2)] * 2)
+    assert found["log p(rewards | theta)"] == pytest.approx([rewards] * 2)
     assert "noise_sd" in found
+
+
+@pytest.mark.slow
+def test_data_sets_have_the_costs_noise_ratios_and_counts_of_their_template():
+    seen = []
+
+    def note(demos, history):
+        seen.append((demos[0], history))
+        return True
+
+    its.calibrate(*COSTLY, sampler="exact", num_datasets=300, num_draws=49, where=note)
+    assert {(len(log), np.isnan(log.rewards).sum(), len(pulls)) for log, pulls in seen} == {
+        (6, 2, 4)
+    }
+    # Arm a costs about −3, and the others 3 and 0.
+    assert np.mean([log.arms == "a" for log, _ in seen]) > 0.8
+    of_a = [log.rewards[:2] for log, _ in seen if (log.arms[:2] == "a").all()]
+    of_c = [pulls.rewards[1:3] for _, pulls in seen]
+    for pairs, sd in [(of_a, 0.5), (of_c, 3.0)]:
+        variance = np.mean(np.diff(pairs) ** 2) / 2
+        assert abs(variance / sd**2 - 1) < MAX_Z * (2 / len(pairs)) ** 0.5
+
+
+@pytest.mark.slow
+def test_several_tasks_are_calibrated_and_a_sampler_that_returns_the_prior_is_caught():
+    sizes = {"num_datasets": 100, "num_draws": 19}
+    result = its.calibrate(*stores(), thin=5, **sizes)
+    assert result.passed, result.verdict
+    names = {"theta['store 5', 'lime']", "lam['bob']", "common_share", "log p(choices | belief)"}
+    assert names < set(result.table.index)
+    blind = its.calibrate(*stores(), sampler=FromThePrior(weighs=False), **sizes)
+    assert list(blind.table.passed) == ["log p" not in name for name in blind.table.index]
+
+
+@pytest.mark.slow
+def test_many_tasks_are_tested_on_few_entries_that_cover_the_tasks_and_the_arms():
+    history = its.History([0] * 240, [0.0] * 240, tasks=range(240))
+    template = Template(Problem.of(its.Bandit.independent(5), None, history))
+    data = template.draw(0, 0)
+    draws = {name: x[None] for name, x in data.truth.items()}
+    found = Quantities(template).of(data, template.target(data), draws)
+    tested = {name: x[0] for name, x in found.items() if name.startswith("theta")}
+    theta = data.truth["theta"]
+    assert tested == {f"theta[{10 * n}, {n % 5}]": theta[10 * n, n % 5] for n in range(24)}
 
 
 @pytest.mark.parametrize(

@@ -7,37 +7,53 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+import xarray as xr
 
 import ppl_its as its
-from ppl_its.inference.fast.building import build_evidence
+from ppl_its.inference.targets import target_of
 from ppl_its.laboratory.distances import MEASURES
 from ppl_its.posterior import medians
 from ppl_its.posterior.tables import decisions
 from ppl_its.problem import Problem
 from ppl_its.runtime.compiling import float64
 
+import parts
 from cases import MAX_Z
-from faulty import BANDIT, DEMOS, GivesUp, IgnoresChoices, TooNarrow, careless
+from faulty import (
+    BANDIT,
+    COSTLY,
+    DEMOS,
+    FromThePrior,
+    GivesUp,
+    IgnoresChoices,
+    TooNarrow,
+    careless,
+    stores,
+)
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def table():
-    samplers = ["exact", IgnoresChoices(), TooNarrow(), "nuts", "nuts"]
-    return its.compare(BANDIT, DEMOS, samplers=samplers)
+    samplers = ["exact", IgnoresChoices(), TooNarrow()]
+    return its.compare(BANDIT, DEMOS, samplers=samplers, reference="exact")
 
 
-def test_correct_samplers_pass(table):
+def test_correct_samplers_pass():
+    demos = replace(DEMOS, arms=[0, 0, 1, 0, 2, 0], expert=its.Expert(beta=2, lam=3))
+    exact = its.fit(its.Bandit.independent(3), demos, sampler="exact")
+    table = its.compare(its.Bandit.independent(3), demos, samplers=[exact, "nuts", "nuts"])
     for name in ("exact", "nuts", "nuts (2)"):
         assert not table.verdict[name].startswith("differs")
     # The reference's own kind is an independent run, and not the reference again.
     assert 0 < table.mean_error["nuts"] != table.mean_error["nuts (2)"]
     assert table.reference_converged.all()
-    assert (table.ess_per_second > 0).all()
+    assert (table.ess_per_second[1:] > 0).all()
 
 
 def test_catches_a_sampler_that_ignores_the_choices(table):
+    assert not table.verdict["exact"].startswith("differs") and table.ess_per_second["exact"] > 0
     assert table.verdict["IgnoresChoices"].startswith("differs: means")
     assert "chances of being best" in table.verdict["IgnoresChoices"]
     assert table.under_exploration["IgnoresChoices"] < 0
@@ -78,10 +94,77 @@ def test_contexts_average_over_the_options_that_were_on_offer():
     assert len(decisions(Problem.of(bandit, long))) == 20
 
 
+def test_costs_noise_ratios_and_counts_are_compared_as_the_posterior_has_them():
+    bandit, demos, history = COSTLY
+    rng = np.random.default_rng(0)
+
+    def conjugate(weights):
+        rows = bandit.actions.T * weights
+        covariance = np.linalg.inv(np.eye(2) + rows @ bandit.actions)
+        mean = covariance @ (bandit.prior_mean + rows @ [-2.0, 2.0, 0.5])
+        return its.Draws(rng.multivariate_normal(mean, covariance, (4, 1000)))
+
+    counts, precisions = np.array([4, 1, 3]), bandit.noise_ratios**-2
+    samplers = {
+        "right": conjugate(counts * precisions),
+        "one noise": conjugate(counts),
+        "uncounted": conjugate(precisions),
+        # The dearest arm is the same as in the reference, but the cheapest is often another.
+        "vague": its.Draws(rng.normal([0.0, 9.0], [9.0, 0.1], (4, 1000, 2))),
+    }
+    table = its.compare(bandit, careless(demos), history, samplers=samplers, reference="exact")
+    assert [x.startswith("differs") for x in table.verdict] == [False, True, True, True]
+    truth, vague = (
+        np.bincount((x.reshape(-1, 2) @ bandit.actions.T).argmin(1), minlength=3) / 4000
+        for x in (table.attrs["posteriors"]["reference"].theta, samplers["vague"].theta)
+    )
+    assert table.prob_best_tv["vague"] == pytest.approx(abs(truth - vague).sum() / 2)
+
+
+def test_the_best_arm_is_that_of_a_reward_parts_mean():
+    bandit = its.Bandit.independent(3, prior=parts.rates, reward=parts.failures)
+    rng = np.random.default_rng(0)
+    truth, other = (rng.beta(a, 3.0, (4, 1000, 3)) for a in ([2.0, 2.0, 6.0], [2.0, 6.0, 6.0]))
+    table = its.compare(bandit, samplers=its.Draws(other), reference=its.Draws(truth))
+    wins = [np.bincount(x.argmin(-1).ravel()) / 4000 for x in (truth, other)]
+    assert table.prob_best_tv.item() == pytest.approx(abs(wins[0] - wins[1]).sum() / 2)
+
+
+def test_several_tasks_are_compared_task_by_task():
+    bandit, demos = stores()
+    other = its.fit(bandit, demos, seed=1)
+    coords = {"task": list(other.tasks), "arm": list(bandit.names)}
+    theta = xr.DataArray(other.theta, coords, ("chain", "draw", "task", "arm"))
+    shuffled = theta.isel(task=[3, 1, 0, 5, 4, 2], arm=[2, 0, 1]).stack(sample=("chain", "draw"))
+    shifted = other.theta.copy()
+    shifted[:, :, 4, 1] += 2 * shifted[:, :, 4, 1].std()
+    samplers = {
+        "other": other,
+        "shuffled": its.Draws(shuffled.T),
+        "shifted": its.Draws(shifted),
+        "prior": FromThePrior(weighs=False),
+        "bootstrap": "bootstrap",
+    }
+    with pytest.warns(its.InferenceWarning, match="No draws from bootstrap.*several tasks"):
+        table = its.compare(bandit, demos, samplers=samplers)
+    assert ["differs" in x for x in table.verdict[:4]] == [False, False, True, True]
+    assert table.energy_distance["shuffled"] == pytest.approx(table.energy_distance["other"])
+    assert abs(table.mean_error["shifted"] - 2) < 2 * table.mean_error_floor["shifted"]
+    assert table.site_error["prior"] > table.site_error_floor["prior"]
+
+    posteriors = table.attrs["posteriors"]
+    gaps = posteriors["shifted"].prob_best - posteriors["reference"].prob_best
+    assert table.prob_best_tv["shifted"] == pytest.approx(abs(gaps).sum(1).mean() / 2)
+    (panel,) = its.plot_marginals(table.loc[["shifted"]], max_panels=1).axes
+    assert panel.get_xlabel() == "theta['store 4', 'kiwi']"
+    with pytest.raises(its.InputError, match=r"3 entries .* 6 × 3 in this problem"):
+        its.compare(bandit, demos, samplers=its.Draws(other.theta[0]), reference=other)
+
+
 def test_the_posteriors_survive_what_pandas_does(table):
     for derived in (table.iloc[:2], table.round(2), pd.concat([table.iloc[:1], table.iloc[1:]])):
         assert derived.attrs["posteriors"] is table.attrs["posteriors"]
-    other = its.compare(BANDIT, DEMOS, samplers="exact", seed=1)
+    other = its.compare(BANDIT, DEMOS, samplers="exact", reference="exact", seed=1)
     assert len(pd.concat([table, other])) == len(table) + 1
     assert "exact" in repr(table)
     assert list(pd.read_csv(io.StringIO(table.to_csv()), index_col=0)) == list(table)
@@ -89,7 +172,8 @@ def test_the_posteriors_survive_what_pandas_does(table):
 
 def test_a_problem_of_the_same_shape_compiles_nothing_and_a_seed_repeats(table, compilations):
     demos = replace(DEMOS, arms=list("bbbcca"), expert=its.Expert(beta=1.0, lam=1.0))
-    first, second = (its.compare(BANDIT, demos, samplers="exact", seed=3) for _ in range(2))
+    options = {"samplers": "exact", "reference": "exact", "seed": 3}
+    first, second = (its.compare(BANDIT, demos, **options) for _ in range(2))
     assert not compilations
     pd.testing.assert_frame_equal(first[list(MEASURES)], second[list(MEASURES)])
 
@@ -107,11 +191,11 @@ def test_an_unconverged_reference_or_sampler_is_flagged():
 
 def test_a_sampler_without_draws_costs_the_others_nothing():
     with pytest.warns(its.InferenceWarning, match="No draws from GivesUp"):
-        table = its.compare(BANDIT, DEMOS, samplers=[GivesUp(), "exact"])
+        table = its.compare(BANDIT, DEMOS, samplers=[GivesUp(), "exact"], reference="exact")
     assert table.mean_error.isna().tolist() == [True, False]
     assert table.verdict["GivesUp"].startswith("no draws")
     with pytest.raises(its.SamplerError, match="could not give a draw"):
-        its.compare(BANDIT, DEMOS, samplers=GivesUp())
+        its.compare(BANDIT, DEMOS, samplers=GivesUp(), reference="exact")
 
 
 def test_a_model_of_ones_own():
@@ -143,7 +227,7 @@ def test_fixing_parameters_keeps_the_model_that_was_inferred():
         "prior_scale": 5.0,
     }
     values = {name: np.array(x) for name, x in values.items()}
-    inferred, fixed = build_evidence(problem), build_evidence(medians._fixed(problem, values))
+    inferred, fixed = target_of(problem), target_of(medians._fixed(problem, values))
     assert not fixed.inferred
     draws = np.random.default_rng(0).standard_normal((3, 4, 2))
     points = [{"theta": x[0], "belief": x[1:]} for x in draws]
@@ -178,7 +262,7 @@ def test_contours_hold_the_share_of_exact_draws_that_they_claim(table):
 
 def test_plots_show_names_as_they_are(table):
     bandit = BANDIT.replace(feature_names=[r"$\oops{$", "_b"])
-    named = its.compare(bandit, DEMOS, samplers=["exact", IgnoresChoices()])
+    named = its.compare(bandit, DEMOS, samplers=["exact", IgnoresChoices()], reference="exact")
     for figure in (its.plot_contours(named), its.plot_marginals(named)):
         with warnings.catch_warnings(action="error"):
             figure.savefig(io.BytesIO())

@@ -11,6 +11,7 @@ from ppl_its.samplers.registry import CLASSES
 from faulty import IgnoresChoices
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLASSES)
 def test_every_built_in_sampler_conforms(name):
     assert its.check_sampler(name) is None
@@ -83,5 +84,6 @@ def test_a_sampler_that_ignores_the_choices_fails():
     assert "uses the choices" in failures(IgnoresChoices())
 
 
+@pytest.mark.slow
 def test_a_spread_that_is_a_fifth_too_small_fails():
     assert failures(Narrow()) == {"agrees with the posterior", "agrees with the posterior online"}

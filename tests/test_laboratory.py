@@ -7,14 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from jax import random
 from numpyro.infer.autoguide import AutoNormal
+from scipy.special import logsumexp
+from scipy.stats import norm
 
 import ppl_its as its
 
-from cases import MAX_Z, assert_same_distribution
-from faulty import BANDIT, DEMOS, IgnoresChoices
+import shapes
+from cases import MAX_Z, assert_same_distribution, mean_and_error
+from faulty import BANDIT, DEMOS, FromThePrior, IgnoresChoices, stores
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +77,41 @@ def test_a_carried_chain_is_measured_as_a_run_uses_it():
     assert (found.coordinates, found.gradients, found.densities) == ("model", 2, 0)
 
 
+MEANS = np.array([0.0, 3.0, 3.0])
+
+
+def wide(bandit, demos, history):
+    theta = numpyro.sample("theta", dist.Normal(MEANS, 2.0).to_event(1))
+    its.likelihood(theta, bandit, demos, history)
+
+
+@dataclass(frozen=True)
+class Stubborn:
+    """It stays within a tenth of the sd of `wide`'s prior, and so always takes the first arm."""
+
+    def init(self, key, evidence):
+        return ()
+
+    def draw(self, key, state, evidence):
+        return {"theta": MEANS + 0.2 * random.normal(key, (3,))}, state, {}
+
+
+def test_a_whole_model_of_costs_is_followed_along_runs():
+    world = its.Scenario(num_arms=3, num_demos=0, horizon=10, costs=True)
+    options = {"model": wide, "reference": "laplace", "steps": [1, 10], "num_runs": 2}
+    table = its.compare(world, samplers=Stubborn(), **options).loc["Stubborn"]
+    # Before any pull the posterior is the model's prior, and not the world's.
+    assert abs(table.sd_ratio[1] / 0.1 - 1) < MAX_Z / (2 * 4000) ** 0.5
+    prior = np.random.default_rng(0).normal(MEANS, 2.0, (200_000, 3))
+    missed = (prior.argmin(1) != 0).mean()
+    assert abs(table.prob_best_tv[1] - missed) < MAX_Z * (missed * (1 - missed) / 8000) ** 0.5
+    # The reference has learned from the pulls since then.
+    assert table.mean_error[10] > 10 * table.mean_error[1]
+    runs = its.simulate(world, method=Stubborn(), model=wide, num_runs=2, record="theta")
+    lost = runs.theta.values[:, 0] - runs.theta.values.min(1)
+    np.testing.assert_allclose(table.regret, np.array([1, 10]) * lost.mean())
+
+
 @dataclass(frozen=True)
 class Wasteful(IgnoresChoices):
     """It takes 40 densities to start, and then 7 densities and 3 gradients for each draw."""
@@ -100,20 +139,6 @@ def test_gradients_and_densities_are_counted_exactly(model, num_draws):
     options = {"reference": reference, "model": model, "num_draws": num_draws}
     found = its.compare(BANDIT, DEMOS, samplers=Wasteful(), **options).iloc[0]
     assert (found.gradients, found.densities) == pytest.approx((3, 7 + 40 / num_draws))
-
-
-@dataclass(frozen=True)
-class FromThePrior:
-    """Importance sampling, or with `weighs=False` its proposal alone."""
-
-    weighs: bool = True
-
-    def init(self, key, evidence):
-        return ()
-
-    def draw(self, key, state, evidence):
-        sample = evidence.prior_sample(key)
-        return sample, state, {"log_weight": self.weighs * evidence.log_likelihood(sample)}
 
 
 SHORT = replace(DEMOS, arms=list("aab"), rewards=[1.0, np.nan, np.nan])
@@ -181,7 +206,7 @@ def test_a_whole_model_keeps_its_own_arm_mean():
         its.compare(BANDIT, DEMOS, samplers=its.Draws(post.theta), **options)
     sizes = {"num_datasets": 100, "num_draws": 19, "thin": 3}
     result = its.calibrate(BANDIT, DEMOS, model=reversed_means, sampler="elliptical", **sizes)
-    assert result.table.passed["arm_mean[0]"]
+    assert result.table.passed["arm_mean['a']"]
 
 
 @dataclass(frozen=True)
@@ -217,3 +242,23 @@ def test_calibration_on_sharp_experts_sees_a_sampler_that_fails_only_there():
     for where, message in [("steep", "where must be"), (lambda *_: False, "kept 0 of 2000")]:
         with pytest.raises(its.InputError, match=message):
             passes("exact", where)
+
+
+@pytest.mark.filterwarnings("ignore:In fold")
+def test_an_expert_who_is_left_out_of_several_tasks_is_predicted_in_each():
+    table = shapes.stores()
+    # With Cy, who is Ann's twin, every fold has the shape of `stores`.
+    table = pd.concat([table, table[table.expert == "ann"].assign(expert="cy")])
+    bandit, demos = stores(table)
+    found = its.leave_one_expert_out(bandit, demos)
+    assert found.decisions.to_dict() == {"ann": 24, "bob": 24, "cy": 24}
+    assert found.elpd_choices["bob"] < 24 * np.log(1 / 3) < found.elpd_choices["cy"]
+
+    others = its.fit(bandit, [log for log in demos if log.name != "bob"], seed=1)
+    own = table[table.expert == "bob"]
+    tasks = [others.tasks.index(store) for store in own.store]
+    means = others.theta[:, :, tasks, [bandit.names.index(arm) for arm in own.arm]]
+    each = norm.logpdf(own.reward.to_numpy(), means, others.samples["noise_sd"][..., None])
+    expected = logsumexp(each, (0, 1), 1 / 4000)
+    error = mean_and_error(np.exp(each - expected).sum(-1, keepdims=True))[1].item()
+    assert abs(found.elpd_rewards["bob"] - expected.sum()) < MAX_Z * error * 2**0.5

@@ -18,7 +18,7 @@ from ppl_its.inference.targets import target_of
 from ppl_its.laboratory import judging
 from ppl_its.laboratory.distances import MEASURES, MIN_DRAWS
 from ppl_its.laboratory.draws import Draws
-from ppl_its.laboratory.judging import Bench, Entry, Judge, Row, by_label, doubts_of
+from ppl_its.laboratory.judging import Bench, Entry, Judge, Row, by_label
 from ppl_its.laboratory.problems import catalogue
 from ppl_its.laboratory.problems.frozen import CHAINS, FrozenProblem
 from ppl_its.problem import Problem, checks
@@ -166,7 +166,7 @@ class _Trial:
     @cached_property
     def _bench(self) -> Bench:
         problem = Problem.of(self.problem.bandit, self.problem.demos, self.problem.history)
-        return Bench(problem, target_of(problem, None), self._sizes.num_draws, CHAINS)
+        return Bench(problem, target_of(problem), self._sizes.num_draws, CHAINS)
 
     @cached_property
     def _judge(self) -> Judge:
@@ -192,7 +192,7 @@ class _Trial:
         row |= {f"{name}_se": numbers[name].sem() for name in _WITH_ERRORS}
         by_gravity = sorted(repeats.index, key=lambda at: _gravity(repeats["verdict"][at]))
         typical = by_gravity[len(by_gravity) // 2]
-        notes += doubts_of(entries[typical].posterior)
+        notes += entries[typical].posterior.diagnostics.doubts
         return row | dict(repeats.loc[typical, ["coordinates", "verdict"]])
 
     def _fit(self, entrant: Adapter | Callable[..., Draws], seed: int) -> Entry:

@@ -1,35 +1,36 @@
 """Simulation-based calibration: is the truth's rank among a sampler's draws uniform?"""
 
+import math
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
 from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.inference.fast.padding import trimmed
-from ppl_its.laboratory.conditions import Condition, Where, condition, worlds
-from ppl_its.laboratory.datasets import ModelTemplate, Sites, Template
+from ppl_its.laboratory.datasets import DataSets, Sites, Template, Where, WholeTemplate
 from ppl_its.laboratory.judging import coordinates_of
+from ppl_its.laboratory.quantities import Quantities
 from ppl_its.laboratory.ranks import Band, autocorrelation, band, count_below, rank_of_first
 from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
-from ppl_its.runtime.compiling import float64
 from ppl_its.runtime.cores import in_threads
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.runtime.seeds import seed_words
 from ppl_its.samplers.chains import CompiledChain, no_draw_error
-from ppl_its.samplers.contract import Sampler
+from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.registry import resolve
 
-_PILOT_DATASETS, _PILOT_DRAWS = 30, 200
+_PILOT_DATASETS = 30
+_PILOT_DRAWS = 200
 _MAX_THIN = 30
-# The autocorrelation to thin down to, and the one at which it starts to bend the ranks.
-_TARGET, _TOO_CORRELATED = 0.06, 0.2
+_THIN_ENOUGH = 0.06  # the autocorrelation to thin down to
+_TOO_CORRELATED = 0.2  # and the one at which it starts to bend the ranks
 _MAX_LISTED = 4
 _COUNTED = {
     "diverging": "transitions diverged",
@@ -149,8 +150,9 @@ def calibrate(
 ) -> Calibration:
     """Test a sampler on data sets drawn from the prior (Talts et al. 2018).
 
-    The problem is a template. Each data set keeps its experts, their options, the history's arms
-    and which rewards are missing, and redraws θ, all that is inferred, the choices and the rewards.
+    The problem is a template, of one task or of several. Each data set keeps its experts, their
+    options, the history's arms and which rewards are missing. The model redraws θ, all that is
+    inferred, the choices and the rewards.
 
     Args:
         sampler: a name or an object, as for `fit`.
@@ -167,63 +169,42 @@ def calibrate(
             drawn `(demos, history)`, or with `model` of a dict of its observed sites. It sees only
             data, since a choice by the true parameters would fail a correct sampler.
     """
-    adapter, problem = resolve(sampler), Problem.of(bandit, demos, history).written_out()
+    adapter = resolve(sampler)
+    problem = Problem.of(bandit, demos, history).written_out()
     count = checks.integer(num_datasets, "num_datasets", 10)
     num_draws = checks.integer(num_draws, "num_draws", 4)
     thin = None if thin is None else checks.integer(thin, "thin")
     if not 0.5 <= checks.number(level, "level") <= 0.9999:
         raise InputError(f"level must lie between 0.5 and 0.9999, not {level}")
-    width = bandit.dim * (1 + len(problem.demos))
+    width = math.prod(problem.theta_shape) + bandit.dim * len(problem.demos)
     limits.within(count * width, limits.MAX_CELLS, "ranks", "use fewer data sets")
     limits.within(num_draws * width, limits.MAX_CELLS // 20, "numbers a chain", "take fewer draws")
-    streams = np.random.SeedSequence(checks.integer(seed, "seed", 0)).generate_state(3).tolist()
-    rng = np.random.default_rng(streams[0])
+    sequence = np.random.SeedSequence(checks.integer(seed, "seed", 0))
+    where_seed, pilot_seed, data_seed, tie_seed = sequence.generate_state(4).tolist()
 
-    ranks, totals, doubts, correlation = {}, Counter[str](), [], np.zeros(1)
     with reporting(progress, "Calibrating") as report:
-        template = Template(problem) if model is None else ModelTemplate(model, problem)
-        program = CompiledChain(adapter, template.example)
-        keeps = condition(where, template, rng)
-        thin = thin or _thinning(program, template, keeps, streams[1])
-        chains = _replications(program, template, keeps, streams[2], count, num_draws, thin)
-        for number, chain in enumerate(chains):
-            totals.update({x: int(np.sum(chain.stats.get(x, 0))) for x in _COUNTED})
-            stats = {name: x[None] for name, x in chain.stats.items()}
-            doubts += adapter.diagnose(stats)[:1]
-            if chain.complete:
-                ranks[number] = rank_of_first(rng, chain.values)
-                correlation = correlation + autocorrelation(chain.values[1:], 1)
-            report(number + 1, count)
-    if not ranks:
-        raise no_draw_error(adapter, stats)
-
-    problems, missing, steps = [], count - len(ranks), count * num_draws * thin
-    if missing:
-        problems.append(
-            f"{adapter.name} gave no draw on {missing} of {count} data sets, which have no ranks."
-        )
-    if (worst := correlation.max() / len(ranks)) > _TOO_CORRELATED:
-        problems.append(
-            f"Draws {thin} apart still have an autocorrelation of {worst:.2f}, which can fail a "
-            "correct sampler. Raise thin."
-        )
-    for sentence in problems:
-        warnings.warn(sentence, InferenceWarning, stacklevel=2)
-    problems += [f"{totals[x]} of {steps} {what}." for x, what in _COUNTED.items() if totals[x]]
-    if doubts:
-        problems.append(f"The sampler warned on {len(doubts)} data sets, first with: {doubts[0]}")
-    index, columns = pd.Index(list(ranks), name="dataset"), pd.Index(chain.names, name="quantity")
+        template = Template(problem) if model is None else WholeTemplate(problem, model)
+        runs = _Runs(adapter, DataSets(template, where, where_seed))
+        thin = thin or runs.thinning(pilot_seed)
+        tally = _Tally(adapter, np.random.default_rng(tie_seed))
+        for chain in runs.replications(data_seed, count, num_draws, thin):
+            tally.add(chain)
+            report(tally.count, count)
+    ranks = tally.ranks()
+    doubts = tally.doubts(thin)
+    for doubt in doubts:
+        warnings.warn(doubt, InferenceWarning, stacklevel=2)
     return Calibration(
         sampler=adapter.name,
-        ranks=pd.DataFrame(np.stack(list(ranks.values())), index, columns),
+        ranks=ranks,
         num_draws=num_draws,
         thin=thin,
         level=float(level),
-        divergences=totals["diverging"],
-        failed_solves=totals["failed"],
-        missing=missing,
-        problems=tuple(problems),
-        coordinates=coordinates_of(adapter, template.example),
+        divergences=tally.totals["diverging"],
+        failed_solves=tally.totals["failed"],
+        missing=count - len(ranks),
+        problems=(*doubts, *tally.remarks(count * num_draws * thin)),
+        coordinates=coordinates_of(adapter, runs.quantities.example),
     )
 
 
@@ -231,54 +212,118 @@ class _Replication(NamedTuple):
     """One chain on one data set."""
 
     names: tuple[str, ...]
-    values: np.ndarray  # (1 + draws, q): the test quantities at the truth, then at each draw kept
-    stats: Sites  # each (draws × thin,)
-    complete: bool  # whether the sampler gave every draw, kept or not
+    values: Float[np.ndarray, "1+draws q"]  # the test quantities at the truth, then at each draw
+    stats: Sites  # of every draw, kept or not, with an axis for this one chain
+    complete: bool  # whether the sampler gave every draw
 
 
-@float64
-def _replications(
-    program: CompiledChain,
-    template: Template | ModelTemplate,
-    keeps: Condition,
-    seed: int,
-    count: int,
-    num_draws: int,
-    thin: int,
-) -> Iterator[_Replication]:
-    """`count` of them in order, each on its own data set from the prior, run on every core."""
-    kept, key = worlds(template, keeps, seed, count), seed_words(seed)
-    stop: list[bool] = []
+class _Runs:
+    """A sampler's chains on data sets of one shape."""
 
-    def replicate(row: int) -> _Replication:
-        (truth, draw_data), is_finite = kept[row], []
-        data: Any = draw_data()
-        evidence = template.evidence(data)
+    def __init__(self, sampler: Adapter, data_sets: DataSets) -> None:
+        self._data_sets = data_sets
+        self.quantities = Quantities(data_sets.template)
+        self._program = CompiledChain(sampler, self.quantities.example)
 
-        def goes_on(samples: Sites) -> bool:
-            is_finite.append(np.isfinite(samples["theta"]).all())
-            return not stop
+    def replications(
+        self, seed: int, count: int, num_draws: int, thin: int
+    ) -> Iterator[_Replication]:
+        """`count` of them in order, each on its own data set from the prior, run on every core."""
+        template = self._data_sets.template
+        key = seed_words(seed)
+        stop = threading.Event()
 
-        prepared = program.prepared(evidence)
-        samples, stats = program.run(key, row, prepared, num_draws * thin, goes_on, thin)
-        with np.errstate(all="ignore"):  # A chain without draws is counted as incomplete.
-            found = template.quantities(data, truth, trimmed(samples, evidence))
-        values = np.stack(list(found.values()), axis=1)
-        complete = all(is_finite) and not np.isnan(values).any()
-        return _Replication(tuple(found), values, stats, complete)
+        def replicate(number: int) -> _Replication:
+            data = template.draw(seed, number)
+            target = template.target(data)
+            is_finite = []
 
-    return in_threads(replicate, range(count), on_exit=lambda: stop.append(True))
+            def goes_on(samples: Sites) -> bool:
+                is_finite.append(np.isfinite(samples["theta"]).all())
+                return not stop.is_set()
+
+            prepared = self._program.prepared(target)
+            samples, stats = self._program.run(
+                key, number, prepared, num_draws * thin, goes_on, thin
+            )
+            with np.errstate(all="ignore"):  # A chain without draws is counted as incomplete.
+                found = self.quantities.of(data, target, target.trimmed(samples))
+            values = np.stack(list(found.values()), axis=1)
+            stats = {name: x[None] for name, x in stats.items()}
+            complete = all(is_finite) and not np.isnan(values).any()
+            return _Replication(tuple(found), values, stats, complete)
+
+        return in_threads(replicate, self._data_sets.numbers(seed, count), on_exit=stop.set)
+
+    def thinning(self, seed: int) -> int:
+        """The first lag at which no quantity's draws are correlated, over pilot data sets."""
+        if self._program.is_independent:
+            return 1
+        pilot = self.replications(seed, _PILOT_DATASETS, _PILOT_DRAWS, 1)
+        found = [autocorrelation(chain.values[1:], _MAX_THIN) for chain in pilot if chain.complete]
+        if not found:
+            return 1
+        low = np.abs(np.mean(found, axis=0)).max(1) < _THIN_ENOUGH
+        return int(low.argmax()) + 1 if low.any() else _MAX_THIN
 
 
-def _thinning(
-    program: CompiledChain, template: Template | ModelTemplate, keeps: Condition, seed: int
-) -> int:
-    """The first lag at which no quantity's draws are correlated, averaged over pilot data sets."""
-    if program.is_independent:
-        return 1
-    pilot = _replications(program, template, keeps, seed, _PILOT_DATASETS, _PILOT_DRAWS, 1)
-    found = [autocorrelation(chain.values[1:], _MAX_THIN) for chain in pilot if chain.complete]
-    if not found:
-        return 1
-    low = np.abs(np.mean(found, axis=0)).max(1) < _TARGET
-    return int(low.argmax()) + 1 if low.any() else _MAX_THIN
+class _Tally:
+    """What is kept of the replications as they come."""
+
+    def __init__(self, sampler: Adapter, rng: np.random.Generator) -> None:
+        self._sampler = sampler
+        self._rng = rng
+        self._ranks: dict[int, np.ndarray] = {}
+        self._warnings: list[str] = []
+        self._correlations = np.zeros(1)  # each quantity's, summed over the chains
+        self.totals = Counter[str]()
+        self.count = 0
+
+    def add(self, chain: _Replication) -> None:
+        self.totals.update({name: int(np.sum(chain.stats.get(name, 0))) for name in _COUNTED})
+        self.totals["restarts"] += int(np.max(chain.stats.get("restarts", 0)) > 0)
+        self._warnings += self._sampler.diagnose(chain.stats)[:1]
+        if chain.complete:
+            self._ranks[self.count] = rank_of_first(self._rng, chain.values)
+            self._correlations = self._correlations + autocorrelation(chain.values[1:], 1)
+        self._last = chain
+        self.count += 1
+
+    def ranks(self) -> pd.DataFrame:
+        if not self._ranks:
+            raise no_draw_error(self._sampler, self._last.stats)
+        index = pd.Index(list(self._ranks), name="dataset")
+        columns = pd.Index(self._last.names, name="quantity")
+        return pd.DataFrame(np.stack(list(self._ranks.values())), index, columns)
+
+    def doubts(self, thin: int) -> list[str]:
+        """Reasons not to believe the ranks."""
+        found = []
+        if missing := self.count - len(self._ranks):
+            found.append(
+                f"{self._sampler.name} gave no draw on {missing} of {self.count} data sets, which "
+                "have no ranks."
+            )
+        worst = self._correlations.max() / len(self._ranks)
+        if worst > _TOO_CORRELATED:
+            found.append(
+                f"Draws {thin} apart still have an autocorrelation of {worst:.2f}, which can fail "
+                "a correct sampler. Raise thin."
+            )
+        return found
+
+    def remarks(self, num_steps: int) -> list[str]:
+        """What else went wrong in the sampler's runs."""
+        totals = self.totals
+        found = [f"{totals[x]} of {num_steps} {what}." for x, what in _COUNTED.items() if totals[x]]
+        if totals["restarts"]:
+            found.append(
+                f"On {totals['restarts']} data sets the chain started again, and its earlier draws "
+                "were thrown away."
+            )
+        if self._warnings:
+            found.append(
+                f"The sampler warned on {len(self._warnings)} data sets, first with: "
+                f"{self._warnings[0]}"
+            )
+        return found

@@ -14,10 +14,10 @@ from jaxtyping import Bool, Float, Int
 
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.inference.target import Target
+from ppl_its.inference.values import Values
 from ppl_its.laboratory.distances import MEASURES, Sites, Yardstick, win_shares
 from ppl_its.laboratory.judging import Cost, Row, coordinates_of
 from ppl_its.learner import Chain, Knowledge, Learner
-from ppl_its.model.arm_values import Values
 from ppl_its.model.spec import Sample
 from ppl_its.posterior.diagnostics import diagnose
 from ppl_its.runtime.arrays import AnyArray
@@ -78,13 +78,12 @@ class _Moment(NamedTuple):
     options: Float[AnyArray, "K d"]
     offered: Bool[AnyArray, " K"]
 
-    def wins(self, samples: Sites) -> list[np.ndarray]:
-        distinct = np.unique(self.options[self.offered], axis=0)
-        if len(distinct) < 2:
+    def wins(self, samples: Sites) -> list[Float[np.ndarray, "B K"]]:
+        options = np.asarray(self.options[self.offered])
+        if len(np.unique(options, axis=0)) < 2:
             return []
-        flat = {name: np.concatenate(x) for name, x in samples.items()}
-        values = Values.of(self.target.model.family, flat)
-        return [win_shares(values.scores(values.linear(distinct)))]
+        draws = {name: np.concatenate(x) for name, x in samples.items()}
+        return [win_shares(Values(self.target, draws).scores(options))]
 
 
 @float64

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InferenceWarning, InputError, SamplerError
-from ppl_its.inference.fast.building import with_estimates
-from ppl_its.inference.targets import target_of
+from ppl_its.inference.targets import target_of, with_estimates
 from ppl_its.laboratory.compare_online import Along, compare_along
 from ppl_its.laboratory.distances import MIN_DRAWS
 from ppl_its.laboratory.draws import Draws
@@ -21,9 +20,7 @@ from ppl_its.laboratory.judging import (
     Judge,
     Row,
     by_label,
-    doubts_of,
 )
-from ppl_its.posterior.fitting import check_draws
 from ppl_its.posterior.medians import fix_at_medians, needs_fixed
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demos, History, Problem, checks
@@ -104,13 +101,13 @@ def compare(
         raise InputError("steps and assume are for a Scenario or a Replay, in place of the bandit")
 
     problem = with_estimates(Problem.of(bandit, demos, history))
-    check_draws(problem, num_draws, num_chains)
     notes: list[str] = []
     with reporting(progress, "Comparing the samplers") as tick:
         # Draws that were given are of the problem as it stands.
         if model is None and all_run:
             problem, notes = _as_all_can_serve(problem, [judge, *named.values()], seed)
-        bench = Bench(problem, target_of(problem, model), num_draws, num_chains)
+        target = target_of(problem, model=model).sized_for(total)
+        bench = Bench(problem, target, num_draws, num_chains)
         truth, results = _run_all(bench, judge, named, seed, tick)
     return _table(problem, truth, results, notes, were_named=samplers is not None)
 
@@ -180,7 +177,7 @@ def _table(
         if isinstance(result, Entry):
             posteriors[name] = result.posterior
             rows[name] = judge.row(name, result)
-            notes += [f"{name}: {doubt}" for doubt in doubts_of(result.posterior)]
+            notes += [f"{name}: {doubt}" for doubt in result.posterior.diagnostics.doubts]
             if sites := judge.unjudged(result.posterior):
                 notes.append(f"{name}: not judged on {', '.join(sites)}, which only one side has.")
         elif were_named:

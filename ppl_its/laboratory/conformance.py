@@ -1,7 +1,6 @@
 """The checks that every built-in sampler passes, for a sampler of your own."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from jaxtyping import Float
 from numpyro.diagnostics import effective_sample_size
 from scipy.special import log_softmax, softmax
 
+from ppl_its.inference.rewards import Rewards
 from ppl_its.inference.target import Target
 from ppl_its.inference.targets import target_of
 from ppl_its.problem import Bandit, Demonstrations, Expert, Problem, Rows, checks
@@ -74,7 +74,7 @@ def check_sampler(sampler: str | Sampler, *, num_draws: int = 1000, seed: int = 
     key = as_key(seed_words(checks.integer(seed, "seed", 0)))
     num_draws = checks.integer(num_draws, "num_draws", 100)
     demos = Demonstrations(_CHOSEN, expert=Expert(beta=_BETA, lam=_LAM))
-    target = target_of(Problem.of(Bandit(_ACTIONS), demos), None)
+    target = target_of(Problem.of(Bandit(_ACTIONS), demos))
     adapter.check(target)
     online = adapter.online()
 
@@ -166,12 +166,12 @@ def _check_online(adapter: Adapter, target: Target, count: int, key: Array) -> I
 def _stream(adapter: Adapter, key: Array, target: Target, times: Array) -> Array:
     """θ at each time. One reward arrives after each draw, for as long as there are any."""
 
-    def step(carry: tuple, time: Array) -> tuple:
+    def step(carry: tuple[object, Rewards], time: Array) -> tuple[tuple[object, Rewards], Array]:
         state, rewards = carry
-        now = replace(target, rewards=rewards)
+        now = target.with_rewards(rewards)
         sample, state, _ = adapter.draw(random.fold_in(draw_key, time), state, now)
         arm = jnp.asarray(_PULLED)[time]
-        pull = Rows(arm[None], jnp.asarray(_REWARDS)[time][None], None)  # type: ignore[arg-type]
+        pull = Rows(arm[None], jnp.asarray(_REWARDS)[time][None], None)
         more = rewards.add(pull, jnp.asarray(_ACTIONS))
         rewards = jax.tree.map(lambda a, b: jnp.where(time < len(_PULLED), a, b), more, rewards)
         return (state, rewards), sample["theta"]

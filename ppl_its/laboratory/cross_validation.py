@@ -1,13 +1,13 @@
 """Leaving out whole experts, since one expert's choices share one belief."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.laboratory.judging import doubts_of
 from ppl_its.posterior.fitting import fit_quietly
 from ppl_its.problem import Bandit, Demos, History, Problem, checks
 from ppl_its.runtime.progress import Progress, reporting
@@ -24,6 +24,7 @@ def leave_one_expert_out(
     num_draws: int = 1000,
     num_chains: int = 4,
     seed: int = 0,
+    model: Callable[..., None] | None = None,
     progress: Progress = None,
 ) -> pd.DataFrame:
     """How well the model predicts each expert as a newcomer, from a fit without their log.
@@ -64,9 +65,10 @@ def leave_one_expert_out(
                 num_draws=num_draws,
                 num_chains=num_chains,
                 seed=seed,
+                model=model,
                 progress=False,
             )
-            for doubt in doubts_of(posterior):
+            for doubt in posterior.diagnostics.doubts:
                 warnings.warn(f"In fold {fold}: {doubt}", InferenceWarning, stacklevel=2)
             table = posterior.log_predictive([logs[j] for j in held])
             owners = np.repeat(held, [len(logs[j]) for j in held])

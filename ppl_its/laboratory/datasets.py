@@ -1,207 +1,227 @@
-"""Data sets that the model draws in the shape of a given problem, and what to test on them."""
+"""Data sets that the model draws in the shape of a given problem, and those of one kind.
 
-import re
-from collections.abc import Callable, Mapping
+Ranks are uniform given any data, so they stay uniform among the data sets that a function of the
+data picks. They do not among those with, say, a large true β.
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
-import numpyro
 from jax import Array, random
-from numpyro import handlers
+from jaxtyping import Int, PyTree
+from scipy.special import entr
 
 from ppl_its.errors import InputError
-from ppl_its.inference.fast.building import build_evidence
-from ppl_its.inference.fast.choice_counts import count_choices
-from ppl_its.inference.fast.evidence import Evidence
-from ppl_its.inference.fast.reward_statistics import no_rewards
-from ppl_its.inference.model_target import ModelEvidence, Whole, observed_sites, trace_sites
-from ppl_its.model.arm_values import Values
+from ppl_its.inference.target import Target
+from ppl_its.inference.targets import choose_route
+from ppl_its.inference.whole import Model, WholeTarget
 from ppl_its.model.spec import Sample
-from ppl_its.posterior import predictive
-from ppl_its.posterior.predictive import gathered, over_draws
-from ppl_its.posterior.tables import decisions
-from ppl_its.problem import Demonstrations, History, Problem, Rows
-from ppl_its.problem.bandit import theta_labels
-from ppl_its.problem.expert import groups_of
+from ppl_its.problem import Decisions, Demonstrations, History, Problem, Rows
+from ppl_its.runtime.compiling import compiled, float64, to_numpy
 from ppl_its.runtime.seeds import as_key, key_words
 
 Sites = dict[str, np.ndarray]
+Where = str | Callable[..., object] | None
+L = TypeVar("L", Demonstrations, History)
+
+_SIGNS = {"sharp": 1, "diffuse": -1}
+_SHARE = 0.1  # that each of those keeps
+_PILOT = 500
+# A condition is refused once it has kept under one data set in a hundred, of at least so many.
+_RAREST = 0.01
+_PATIENCE = 2000
+
+
+class DataSet(NamedTuple):
+    """One draw from the model. A whole model's data are only `observed`, and have no tables."""
+
+    truth: Sites
+    observed: Sites
+    decisions: Decisions | None = None
+    pulls: Rows | None = None
 
 
 class Template:
     """Keeps a problem's experts, options, history's arms and missing rewards; redraws the rest."""
 
-    def __init__(self, problem: Problem) -> None:
-        for name, expert in zip(problem.expert_names, problem.experts, strict=True):
+    def __init__(self, problem: Problem, model: Model | None = None) -> None:
+        self.problem = problem
+        self._route = choose_route(problem, model=model)
+        self._target = self._route.of(problem)
+        # The decisions whose rewards were recorded. Theirs are the first of the problem's pulls.
+        rewards = np.concatenate([np.zeros(0), *(log.rewards for log in problem.demos)])
+        self._rewarded = np.flatnonzero(~np.isnan(rewards))
+        self._check()
+
+    def _check(self) -> None:
+        for name, expert in zip(self.problem.expert_names, self.problem.experts, strict=True):
             if isinstance(expert.beta, str):
                 raise InputError(
                     f"the beta of {name!r} is {expert.beta!r}, which has no prior to draw data "
                     "from; give a number or a distribution, or leave it out"
                 )
-        self.problem, self._counted = problem, count_choices(problem)
-        self._model, self._decisions = build_evidence(problem).model, decisions(problem)[:1]
-        self.example = self.evidence(problem)
 
-    def truths(self, rng: np.random.Generator, count: int) -> Sites:
-        return predictive.prior_draws(self._model, rng, count)
+    @float64
+    def draw(self, seed: int, number: int) -> DataSet:
+        """The same two numbers give the same data set, so that none need be kept."""
+        choosing, paying = key_words(np.random.default_rng([seed, number]), 2)
+        decisions = self.problem.decisions
+        truth, observed = _run(_truth_and_choices, choosing, self._target, decisions)
+        decisions = decisions._replace(choice=observed.get("choices", decisions.choice))
+        pulls = self._pulls_after(decisions)
+        observed |= _run(_rewards, paying, self._target, truth, pulls)
+        pulls = pulls._replace(rewards=1.0 * observed.get("rewards", pulls.rewards))
+        return DataSet(truth, observed, decisions, pulls)
 
-    def data(self, rng: np.random.Generator, truth: Sites) -> Problem:
-        """The data are the result's `chosen` and `rows`; its logs keep only their options."""
-        problem, one = self.problem, {name: x[None] for name, x in truth.items()}
-        chosen, arms, start = list(problem.chosen), problem.rows.arms.copy(), 0
-        features = None if problem.rows.features is None else problem.rows.features.copy()
-        table: Any = self._tables(one)[0] if problem.demos else None
-        for j, (log, places) in enumerate(zip(problem.demos, self._counted.places, strict=True)):
-            chosen[j] = predictive.pick(table, places, rng)
-            kept, options = np.flatnonzero(~np.isnan(log.rewards)), problem.options(j)
-            at, start = slice(start, start + len(kept)), start + len(kept)
-            arms[at] = pulled = chosen[j][kept]
-            if features is not None and len(kept):
-                features[at] = options[kept, pulled] if options.ndim == 3 else options[pulled]
-        rows = Rows(arms, problem.rows.rewards, features).on(problem.bandit)
-        if len(arms):
-            replica = predictive.rewards(self._model, problem.bandit, rows, one, rng).replica
-            rows = rows._replace(rewards=1.0 * replica[0])
-        return replace(problem, chosen=tuple(chosen), rows=rows)
+    def _pulls_after(self, decisions: Decisions) -> Rows:
+        """An expert's reward is that of the arm that they chose."""
+        pulls = self.problem.rows
+        count = len(self._rewarded)
+        chosen = np.asarray(decisions.choice)[self._rewarded]
+        pulls = pulls._replace(arms=np.concatenate([chosen, pulls.arms[count:]]))
+        if pulls.features is not None and count:
+            options = decisions.options
+            own = options[self._rewarded, chosen] if decisions.options_change else options[chosen]
+            pulls = pulls._replace(features=np.concatenate([own, pulls.features[count:]]))
+        return pulls.on(self.problem.bandit)
 
-    def as_given(self, data: Problem) -> tuple[list[Demonstrations], History | None]:
-        """A data set as a user would give it."""
-        names, drawn = data.bandit.names, iter(data.rows.rewards)
+    def target(self, data: DataSet) -> Target:
+        """Those of all the data sets have the same shapes, and so share their programs."""
+        assert data.decisions is not None and data.pulls is not None
+        actions = self.problem.bandit.options
+        return self._route.target(self._target.model, data.decisions, data.pulls, actions)
 
-        def rewarded(log: Any) -> Any:
-            return replace(log, rewards=[x if np.isnan(x) else next(drawn) for x in log.rewards])
+    def tested_sites(self, data: DataSet) -> list[str]:
+        """The beliefs are too many, and are tested through the likelihood of the choices."""
+        return [name for name in data.truth if name != "belief"]
 
-        demos = [
-            replace(rewarded(log), arms=arms if names is None else [names[at] for at in arms])
-            for log, arms in zip(data.demos, data.chosen, strict=True)
-        ]
-        return demos, None if data.history is None else rewarded(data.history)
+    def as_given(self, data: DataSet) -> tuple[object, ...]:
+        """The arguments of a user's `where`: the demos and the history."""
+        problem = self.problem
+        names = problem.bandit.names
+        rewards = iter(data.observed.get("rewards", ()))
 
-    def evidence(self, data: Problem) -> Evidence:
-        # Equal pulls are not merged, since the data sets would then differ in shape.
-        actions, rewards = data.bandit.options, data.rows
-        empty = no_rewards(self._model.family, actions, data.bandit.dim)
-        return Evidence(empty.add(rewards, actions), count_choices(data).choices, self._model)
+        def rewarded(log: L) -> L:
+            return replace(log, rewards=[x if np.isnan(x) else next(rewards) for x in log.rewards])
 
-    def quantities(self, data: Problem, truth: Sites, draws: Mapping[str, np.ndarray]) -> Sites:
-        """Each test quantity at the truth and then at each of a sampler's draws (n, ...)."""
-        model, sites = self._model, _after(truth, draws)
-        found = _entries("theta", sites["theta"], theta_labels(data.bandit))
-        for name in model.inferred:
-            if name in model.shared.centres:
-                found |= _entries(name, sites[name])
-            elif name != "shared_error":
-                owners = [*groups_of(data.experts)] if name == "bias" else data.expert_names
-                for j in np.flatnonzero(model.has(name)):
-                    label = name if owners[j] is None else f"{name}[{owners[j]!r}]"
-                    found |= _entries(label, sites[name][:, j])
-        values = Values.of(model.family, sites)
-        for options in self._decisions:
-            best = np.partition(values.scores(values.linear(options)), -2, axis=1)
-            found["best arm's gap"] = best[:, -1] - best[:, -2]
-
-        if any(map(len, data.chosen)):
-            # At θ this sees a sampler that ignores the choices even if it gives no belief.
-            known = np.broadcast_to(sites["theta"][:, None], (len(values), *truth["belief"].shape))
-            found["log p(choices | theta)"] = self._choices(data, sites | {"belief": known})
-            # At λ = 0 an expert's belief is not sampled, and at ∞ it may be θ itself.
-            lam = np.asarray(model.fixed.lam)
-            own = (lam > 0) & (np.isfinite(lam) | model.loading.any(0))
-            if "belief" in draws and own.any():
-                belief = np.where(own[:, None], sites["belief"], known)
-                found["log p(choices | belief)"] = self._choices(data, sites | {"belief": belief})
-        if len(data.rows.arms):
-            terms = predictive.rewards(model, data.bandit, data.rows, sites, None).log_likelihood
-            found["log p(rewards | theta)"] = terms.sum(1)
-        return found
-
-    def _tables(self, sites: Sites) -> Any:
-        return gathered(predictive.choice_tables(self._model, self._counted.choices, sites))
-
-    def _choices(self, data: Problem, sites: Sites) -> np.ndarray:
-        heard = np.repeat(np.asarray(self._model.fixed.lam) > 0, list(map(len, data.chosen)))
-        places, chosen = (np.concatenate(x)[heard] for x in (self._counted.places, data.chosen))
-        pieces = predictive.choice_tables(self._model, self._counted.choices, sites)
-        return np.concatenate([table[:, places, chosen].sum(1) for table in pieces])
+        demos = []
+        for log, rows in zip(
+            problem.demos, problem.decisions.spans(len(problem.demos)), strict=True
+        ):
+            arms = data.observed["choices"][rows] if len(log) else []
+            arms = arms if names is None else [names[arm] for arm in arms]
+            demos.append(replace(rewarded(log), arms=arms))
+        return demos, None if problem.history is None else rewarded(problem.history)
 
 
-class ModelTemplate:
-    """The same for a user's whole model, whose observed sites are the data."""
+class WholeTemplate(Template):
+    """Redraws the observed sites of a user's whole model, and keeps whatever else that reads."""
 
-    def __init__(self, model: Callable[..., None], problem: Problem) -> None:
-        self.problem, self._whole = problem, Whole(model, problem)
-        if self._whole.has_factors:
+    @property
+    def _whole(self) -> WholeTarget:
+        return cast(WholeTarget, self._target)
+
+    def _check(self) -> None:
+        if self._whole.whole.has_factors:
             raise InputError(
                 "the model has a numpyro.factor, which no data set can be drawn from; write that "
                 "term as a prior or as an observed site"
             )
-        # Whole numbers may have been observed where the model draws any real one.
-        drawn = self.truths(np.random.default_rng(0), 1)
-        self._kinds = {
-            k: x.astype(np.result_type(x, drawn[k])) for k, x in self._whole.observed.items()
-        }
-        self.example = self.evidence(self._kinds)
 
-    def truths(self, rng: np.random.Generator, count: int) -> Sites:
-        """The latent sites, and beside them the observed ones."""
-        words = key_words(rng, count)
+    @float64
+    def draw(self, seed: int, number: int) -> DataSet:
+        (words,) = key_words(np.random.default_rng([seed, number]), 1)
         try:
-            return gathered(over_draws(_joint_draw, self._whole, words, cells=10_000))
+            sites = _run(_joint_draw, words, self._whole)
         except NotImplementedError:
             raise InputError(
                 "the model has a site that cannot be sampled, such as an improper prior, so no "
                 "data set can be drawn from it"
             ) from None
+        observed = {name: sites.pop(name) for name in self._whole.whole.observed}
+        return DataSet(sites, observed)
 
-    def data(self, rng: np.random.Generator, truth: Sites) -> Sites:
-        return {name: truth[name].astype(x.dtype) for name, x in self._kinds.items()}
+    def target(self, data: DataSet) -> Target:
+        return self._whole.conditioned(data.observed)
 
-    def as_given(self, data: Sites) -> tuple[Sites]:
-        return (data,)
+    def tested_sites(self, data: DataSet) -> list[str]:
+        return [*self._whole.whole.latent, *self._whole.value_sites]
 
-    def evidence(self, data: Sites) -> ModelEvidence:
-        return self._whole.evidence(data)
-
-    def quantities(self, data: Sites, truth: Sites, draws: Mapping[str, np.ndarray]) -> Sites:
-        sites = _after({k: x for k, x in truth.items() if k not in data}, draws)
-        found = _entries("theta", sites["theta"], theta_labels(self.problem.bandit))
-        for name in (*self._whole.latent, "arm_mean"):
-            if name in sites and not re.fullmatch(r"theta|error_\d+|shared_error", name):
-                found |= _entries(name, sites[name])
-        if data and sites.keys() >= set(self._whole.latent):
-            terms = gathered(over_draws(_log_likelihoods, self._whole, sites, data))
-            found |= {f"log p({name})": x for name, x in terms.items()}
-        return found
+    def as_given(self, data: DataSet) -> tuple[object, ...]:
+        return (data.observed,)
 
 
-def _joint_draw(whole: Whole, words: Array) -> Sample:
-    """Later sites see the new data, where the model computes them from earlier observed ones."""
-
-    def unobserved(site: dict[str, Any]) -> Any:
-        if site["type"] != "sample" or not site["is_observed"]:
-            return None
-        shape = np.shape(site["value"])[: np.ndim(site["value"]) - site["fn"].event_dim]
-        fn = site["fn"].expand(np.broadcast_shapes(shape, site["fn"].batch_shape))
-        return fn.sample(numpyro.prng_key())
-
-    redrawn = handlers.substitute(whole.function, substitute_fn=unobserved)
-    return {name: site["value"] for name, site in trace_sites(redrawn, {}, as_key(words)).items()}
+def _run(function: Callable[..., object], *arguments: object) -> PyTree:
+    return to_numpy(compiled(function, None, *arguments)(*arguments))
 
 
-def _log_likelihoods(whole: Whole, sample: Sample, data: Sample) -> dict[str, Array]:
-    sites = observed_sites(trace_sites(whole.given(data), sample, random.key(0)))
-    return {name: site["fn"].log_prob(site["value"]).sum() for name, site in sites.items()}
+def _truth_and_choices(
+    _: None, words: Array, target: Target, decisions: Decisions
+) -> tuple[Sample, Sample]:
+    first, second = random.split(as_key(words))
+    truth = target.prior_sample(first)
+    return truth, target.replicate(second, truth, decisions, None)
 
 
-def _after(truth: Sites, draws: Mapping[str, np.ndarray]) -> Sites:
-    """Each site at the truth, and then at the draws."""
-    return {k: np.concatenate([x[None], draws[k]]) for k, x in truth.items() if k in draws}
+def _rewards(_: None, words: Array, target: Target, truth: Sample, pulls: Rows) -> Sample:
+    return target.replicate(as_key(words), truth, None, pulls)
 
 
-def _entries(name: str, values: np.ndarray, labels: Any = None) -> Sites:
-    if values.ndim == 1:
-        return {name: values}
-    columns = values.reshape(len(values), -1).T
-    labels = range(len(columns)) if labels is None else labels
-    return {f"{name}[{label!r}]": x for label, x in zip(labels, columns, strict=True)}
+def _joint_draw(_: None, words: Array, target: WholeTarget) -> Sample:
+    return target.joint_draw(as_key(words))
+
+
+class DataSets:
+    """A template's data sets, or only those that `where` keeps."""
+
+    def __init__(self, template: Template, where: Where, seed: int) -> None:
+        self.template = template
+        self._keeps: Callable[[DataSet], object] | None = None
+        if callable(where):
+            self._keeps = lambda data: where(*template.as_given(data))
+        elif isinstance(where, str) and where in _SIGNS:
+            self._keeps = _by_entropy(template, where, seed)
+        elif where is not None:
+            raise InputError(
+                f"where must be 'sharp', 'diffuse' or a function of the data, not {where!r}"
+            )
+
+    def numbers(self, seed: int, count: int) -> list[int]:
+        """Those of the first `count` that are kept, for `Template.draw`."""
+        if self._keeps is None:
+            return list(range(count))
+        kept: list[int] = []
+        tried = 0
+        while len(kept) < count:
+            if tried >= _PATIENCE and len(kept) < _RAREST * tried:
+                raise InputError(
+                    f"where kept {len(kept)} of {tried} data sets; loosen it, or give priors under "
+                    "which such data are common"
+                )
+            if self._keeps(self.template.draw(seed, tried)):
+                kept.append(tried)
+            tried += 1
+        return kept
+
+
+def _by_entropy(template: Template, where: str, seed: int) -> Callable[[DataSet], bool]:
+    decisions = template.draw(seed, 0).decisions
+    if decisions is None or not decisions.num_rows or decisions.options_change:
+        raise InputError(
+            f"where={where!r} needs choices among fixed arms and no model=; give a function"
+        )
+
+    def score(data: DataSet) -> float:
+        return _SIGNS[where] * _entropy(np.asarray(decisions.belief), data.observed["choices"])
+
+    cut = np.quantile([score(template.draw(seed, number)) for number in range(_PILOT)], _SHARE)
+    return lambda data: bool(score(data) <= cut + 1e-9)
+
+
+def _entropy(belief: Int[np.ndarray, " N"], choice: Int[np.ndarray, " N"]) -> float:
+    """Of each expert's own choices in each task, in total."""
+    of_each_option = np.unique(np.stack([belief, choice]), axis=1, return_counts=True)[1]
+    # With n choices, of which n_a took option a, that is n log n − Σ n_a log n_a.
+    return entr(of_each_option).sum() - entr(np.bincount(belief)).sum()

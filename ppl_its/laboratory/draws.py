@@ -11,16 +11,16 @@ from numpy.typing import ArrayLike
 
 from ppl_its.errors import InputError
 from ppl_its.inference.target import Target
+from ppl_its.posterior.axes import PER_EXPERT, axes_of
 from ppl_its.posterior.diagnostics import diagnose
-from ppl_its.posterior.result import Posterior
+from ppl_its.posterior.result import Posterior, posterior_of
 from ppl_its.problem import Problem, checks
 from ppl_its.problem.aligning import aligned
-from ppl_its.problem.bandit import theta_axis, theta_labels
+from ppl_its.problem.bandit import theta_axis
 from ppl_its.samplers.contract import Adapter
 from ppl_its.samplers.weighted import LOG_WEIGHT, resampled
 
 Labels = Sequence[object] | None
-_PER_EXPERT = ("beta", "lam", "lapse", "habit")
 
 
 class Draws:
@@ -83,15 +83,14 @@ class Draws:
             picked = resampled(self.log_weights.ravel(), np.random.default_rng(0))
             places = np.unravel_index(picked.reshape(shape), shape)
             samples = {name: x[places] for name, x in samples.items()}
-        checked = diagnose(Adapter(self), samples, stats)  # type: ignore[arg-type]
-        return Posterior(samples, stats, self.name, checked, problem, target, 0)
+        checked = diagnose(Adapter(self), samples, stats, problem)  # type: ignore[arg-type]
+        return posterior_of(samples, stats, self.name, checked, problem, target, 0)
 
     def _aligned(self, name: str, problem: Problem) -> Float[np.ndarray, "chain draw ..."]:
         values = self.samples[name]
-        axes = _axes_of(name, problem)
-        has_experts = name in (*_PER_EXPERT, "belief")
+        axes = _matched_labels(name, problem)
         lacks_lone_expert = (
-            has_experts and len(problem.demos) == 1 and values.ndim - 2 == len(axes) - 1
+            name in PER_EXPERT and len(problem.demos) == 1 and values.ndim - 2 == len(axes) - 1
         )
         if lacks_lone_expert:
             axes = axes[1:]
@@ -101,29 +100,35 @@ class Draws:
         return values[:, :, None] if lacks_lone_expert else values
 
 
-def entry_names(problem: Problem) -> list[str]:
-    """Of θ's entries, one task after another, such as "theta['north', 'fig']"."""
-    entries = product(*_task_axis(problem), theta_labels(problem.bandit))
-    return [f"theta[{', '.join(map(repr, entry))}]" for entry in entries]
+def entry_names(
+    problem: Problem,
+    site: str = "theta",
+    shape: tuple[int, ...] | None = None,
+    *,
+    per_expert: bool = False,
+) -> list[str]:
+    """Of each entry of a flattened site, such as "theta['north', 'fig']"."""
+    shape = problem.theta_shape if shape is None else shape
+    if not shape:
+        return [site]
+    axes = axes_of(problem, site, shape, per_expert=per_expert)
+    entries = product(*(axis.labels for axis in axes))
+    return [f"{site}[{', '.join(map(repr, entry))}]" for entry in entries]
 
 
-def _task_axis(problem: Problem) -> list[Sequence[object]]:
-    """The names along θ's axis of tasks, if it has one."""
-    return [] if problem.tasks is None else [problem.tasks.names]
-
-
-def _axes_of(site: str, problem: Problem) -> list[Labels]:
+def _matched_labels(site: str, problem: Problem) -> list[Labels]:
     """What the labels on each of a site's own axes are matched with."""
     entries = theta_axis(problem.bandit)
+    tasks: list[Labels] = [] if problem.tasks is None else [problem.tasks.names]
     known: dict[str, list[Labels]] = {
-        "theta": [*_task_axis(problem), entries],
-        "arm_mean": [*_task_axis(problem), problem.bandit.names],
+        "theta": [*tasks, entries],
+        "arm_mean": [*tasks, problem.bandit.names],
         "belief": [problem.expert_names, entries],
         "lean": [problem.expert_names, entries],
         "common": [entries],
-        "task_level": [*_task_axis(problem)],
+        "task_level": tasks,
     }
-    return [problem.expert_names] if site in _PER_EXPERT else known.get(site, [])
+    return known.get(site, [problem.expert_names] if site in PER_EXPERT else [])
 
 
 def _ordered(values: ArrayLike) -> ArrayLike:
@@ -150,7 +155,7 @@ def _numbers(values: ArrayLike, name: str) -> Float[np.ndarray, "..."]:
     try:
         return np.array(values, float)
     except (TypeError, ValueError):
-        chains = values if isinstance(values, Iterable) else []
+        chains: Iterable[object] = values if isinstance(values, Iterable) else []
     lengths = sorted({len(chain) for chain in chains if isinstance(chain, Sized)})
     if len(lengths) > 1:
         raise InputError(

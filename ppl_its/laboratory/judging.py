@@ -7,17 +7,19 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jax import Array
+from jaxtyping import Float
 
 from ppl_its.errors import InputError
 from ppl_its.inference.target import Target
+from ppl_its.inference.values import Values
 from ppl_its.laboratory.distances import MEASURES, MIN_DRAWS, Yardstick, win_shares
 from ppl_its.laboratory.draws import Draws
-from ppl_its.model.arm_values import OwnArmMeans
 from ppl_its.posterior.diagnostics import MAX_RHAT, MIN_ESS
 from ppl_its.posterior.fitting import checked_posterior
 from ppl_its.posterior.result import Posterior
-from ppl_its.posterior.tables import decisions
+from ppl_its.posterior.tables import Occasion, decisions
 from ppl_its.problem import Problem
 from ppl_its.runtime.compiling import float64, result_shapes
 from ppl_its.runtime.metering import metering, reading
@@ -137,12 +139,9 @@ class Judge:
 
     def __init__(self, problem: Problem, reference: Posterior) -> None:
         self.reference = reference
-        self.doubts = doubts_of(reference)
-        values = reference.values
-        self._decisions = (
-            [values.actions] if isinstance(values, OwnArmMeans) else decisions(problem)
-        )
-        self._yardstick = Yardstick(reference.samples, self._wins(reference))
+        self.doubts = reference.diagnostics.doubts
+        self._occasions = occasions_of(problem, reference.target)
+        self._yardstick = Yardstick(reference.samples, self._wins(REFERENCE, reference))
 
     def unjudged(self, posterior: Posterior) -> list[str]:
         """The sites that only one of the two has."""
@@ -151,7 +150,7 @@ class Judge:
     def row(self, name: str, entry: Entry) -> Row:
         posterior = entry.posterior
         self._require_alike(name, posterior)
-        distances = self._yardstick.measure(posterior.samples, self._wins(posterior))
+        distances = self._yardstick.measure(posterior.samples, self._wins(name, posterior))
         verdict = distances.verdict()
         checks = posterior.diagnostics
         if not (checks.max_rhat <= MAX_RHAT and checks.min_ess >= MIN_ESS):
@@ -168,9 +167,14 @@ class Judge:
             "verdict": verdict,
         }
 
-    def _wins(self, posterior: Posterior) -> list:
-        values = posterior.values
-        return [win_shares(values.scores(values.linear(x))) for x in self._decisions]
+    def _wins(self, name: str, posterior: Posterior) -> list[Float[np.ndarray, "B K"]]:
+        for site in posterior.target.value_sites:
+            if site not in posterior.samples:
+                raise InputError(
+                    f"the arms' values depend on the site {site}, which {name} lacks; a sampler's "
+                    "draws and the reference's both need it"
+                )
+        return wins_of(posterior.values, self._occasions)
 
     def _require_alike(self, name: str, posterior: Posterior) -> None:
         for site in self.reference.samples.keys() & posterior.samples.keys():
@@ -180,16 +184,19 @@ class Judge:
                 raise InputError(
                     f"each {site} has shape {other} in {name}, and {own} in the reference"
                 )
-        if "arm_mean" in self.unjudged(posterior):
-            raise InputError(
-                f"this model has its own arm_mean, so {name} and the reference both need it"
-            )
 
 
-def doubts_of(posterior: Posterior) -> list[str]:
-    """A conflict between the model and the data is no fault of any sampler's."""
-    checks = posterior.diagnostics
-    return [problem for problem in checks.problems if problem not in checks.misfits]
+def occasions_of(problem: Problem, target: Target) -> list[Occasion]:
+    """The decisions in which the best option is looked for."""
+    found = decisions(problem)
+    if "arm_mean" not in target.value_sites:
+        return found
+    # Arms with the same features need not be worth the same there.
+    return [occasion._replace(options=problem.bandit.options) for occasion in found]
+
+
+def wins_of(values: Values, occasions: list[Occasion]) -> list[Float[np.ndarray, "B K"]]:
+    return [win_shares(values.of_tasks(task).scores(options)) for task, options in occasions]
 
 
 @float64
@@ -197,6 +204,7 @@ def _cost_of(sampler: Adapter, target: Target, num_draws: int, seed: int) -> Cos
     """Of the first chain that `run_chains` would run."""
     program = CompiledChain(sampler.metered, target)
     totals: list[Counter[str]] = []  # after each piece of the chain
+    discarded: list[int] = []  # how many pieces, each time that it started again
     with reading() as counts:
 
         def goes_on(_: object) -> bool:
@@ -206,12 +214,14 @@ def _cost_of(sampler: Adapter, target: Target, num_draws: int, seed: int) -> Cos
 
         # The first piece includes the warm-up, so it takes a second to tell a draw's own cost.
         count = max(num_draws, 2 * PIECE)
-        program.run(seed_words(seed), 0, program.prepared(target), count, goes_on)
+        prepared = program.prepared(target)
+        program.run(seed_words(seed), 0, prepared, count, goes_on, on_restart=discarded.append)
+    num_later = num_draws + PIECE * (sum(discarded) - 1)
 
     def per_draw(kind: str) -> float:
         first = totals[0][kind]
         each_later = (totals[-1][kind] - first) / (PIECE * (len(totals) - 1))
-        return (first + each_later * (num_draws - PIECE)) / num_draws
+        return (first + each_later * num_later) / num_draws
 
     return Cost(per_draw("gradients"), per_draw("densities"))
 
@@ -219,7 +229,7 @@ def _cost_of(sampler: Adapter, target: Target, num_draws: int, seed: int) -> Cos
 @float64
 def coordinates_of(sampler: Adapter, target: Target) -> str:
     """Whitened if the sampler ever asks for such a frame, and else the model's own."""
-    asked = result_shapes(_frames_asked_for, sampler, seed_words(0), target)
+    asked = result_shapes(_frames_asked_for, sampler, seed_words(0), target.final())
     return "whitened" if "whitened" in asked else "model"
 
 
