@@ -103,7 +103,7 @@ def compare_along(
     rows: list[Row] = []
     doubted = 0
     for played in runs:
-        sequence = np.random.SeedSequence((along.seed, played.number))
+        sequence = np.random.SeedSequence((along.seed, int(played.number)))
         first_seed, *seeds = sequence.generate_state(1 + len(samplers)).tolist()
         carried = {
             name: _carried(runner, played, steps, along.num_draws)
@@ -199,7 +199,7 @@ def _carried(
 
 
 def _after(player: Player, setting: Setting, played: _Played, num_pulls: Array) -> _Moment:
-    run = set_up(player, setting, played.number)
+    run = set_up(player, setting, jnp.asarray(played.number))
 
     def learn(t: Array, knowledge: Knowledge) -> Knowledge:
         return run.learn(knowledge, run.offer(t), played.arms[t], played.rewards[t])
@@ -223,7 +223,7 @@ def _follow(
     chain_number: Array,
 ) -> Sample:
     """One chain's draw after each of these numbers of pulls."""
-    run = set_up(player, setting, played.number)
+    run = set_up(player, setting, jnp.asarray(played.number))
     init_key, key = random.split(random.fold_in(run.keys.init, chain_number))
     first = player.learner.init(init_key, run.knowledge)
     one_draw = partial(player.learner.believe, key, count=1)

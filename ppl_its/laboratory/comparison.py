@@ -84,7 +84,7 @@ def compare(
     judge = _candidate(reference)
     named = by_label(usual if samplers is None else samplers, _candidate, _name_of)
     runnable = {name: x for name, x in named.items() if isinstance(x, Adapter)}
-    all_run = isinstance(judge, Adapter) and len(runnable) == len(named)
+    all_run = len(runnable) == len(named)
 
     if isinstance(bandit, Worlds):
         if demos is not None or history is not None:
@@ -104,8 +104,8 @@ def compare(
     notes: list[str] = []
     with reporting(progress, "Comparing the samplers") as tick:
         # Draws that were given are of the problem as it stands.
-        if model is None and all_run:
-            problem, notes = _as_all_can_serve(problem, [judge, *named.values()], seed)
+        if model is None and all_run and isinstance(judge, Adapter):
+            problem, notes = _as_all_can_serve(problem, [judge, *runnable.values()], seed)
         target = target_of(problem, model=model).sized_for(total)
         bench = Bench(problem, target, num_draws, num_chains)
         truth, results = _run_all(bench, judge, named, seed, tick)
@@ -121,7 +121,7 @@ def _name_of(given: Candidate) -> str:
 
 
 def _as_all_can_serve(
-    problem: Problem, samplers: list[Candidate], seed: int
+    problem: Problem, samplers: list[Adapter], seed: int
 ) -> tuple[Problem, list[str]]:
     """With its parameters fixed if any sampler needs that, and notes that say so."""
     given = (problem.bandit, problem.demos, problem.history)

@@ -67,6 +67,7 @@ def leave_one_expert_out(
                 seed=seed,
                 model=model,
                 progress=False,
+                is_record=problem.tasks is not None,  # even if this fold leaves only one task
             )
             for doubt in posterior.diagnostics.doubts:
                 warnings.warn(f"In fold {fold}: {doubt}", InferenceWarning, stacklevel=2)

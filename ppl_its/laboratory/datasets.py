@@ -101,18 +101,17 @@ class Template:
         """The arguments of a user's `where`: the demos and the history."""
         problem = self.problem
         names = problem.bandit.names
+        arms = data.observed.get("choices", np.zeros(0, int))
+        if names is not None:
+            arms = np.array(names, object)[arms]
         rewards = iter(data.observed.get("rewards", ()))
 
         def rewarded(log: L) -> L:
-            return replace(log, rewards=[x if np.isnan(x) else next(rewards) for x in log.rewards])
+            drawn = [x if np.isnan(x) else next(rewards) for x in log.rewards]
+            return replace(log, rewards=np.array(drawn, float))
 
-        demos = []
-        for log, rows in zip(
-            problem.demos, problem.decisions.spans(len(problem.demos)), strict=True
-        ):
-            arms = data.observed["choices"][rows] if len(log) else []
-            arms = arms if names is None else [names[arm] for arm in arms]
-            demos.append(replace(rewarded(log), arms=arms))
+        logs = zip(problem.demos, problem.decisions.spans(len(problem.demos)), strict=True)
+        demos = [replace(rewarded(log), arms=arms[rows]) for log, rows in logs]
         return demos, None if problem.history is None else rewarded(problem.history)
 
 
@@ -124,7 +123,7 @@ class WholeTemplate(Template):
         return cast(WholeTarget, self._target)
 
     def _check(self) -> None:
-        if self._whole.whole.has_factors:
+        if self._target.has_factors:
             raise InputError(
                 "the model has a numpyro.factor, which no data set can be drawn from; write that "
                 "term as a prior or as an observed site"

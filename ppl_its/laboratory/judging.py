@@ -189,10 +189,10 @@ class Judge:
 def occasions_of(problem: Problem, target: Target) -> list[Occasion]:
     """The decisions in which the best option is looked for."""
     found = decisions(problem)
-    if "arm_mean" not in target.value_sites:
+    if "arm_mean" not in target.value_sites or target.actions is None:
         return found
     # Arms with the same features need not be worth the same there.
-    return [occasion._replace(options=problem.bandit.options) for occasion in found]
+    return [occasion._replace(options=target.actions) for occasion in found]
 
 
 def wins_of(values: Values, occasions: list[Occasion]) -> list[Float[np.ndarray, "B K"]]:

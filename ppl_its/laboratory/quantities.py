@@ -53,7 +53,7 @@ class Quantities:
             for name, value in data.truth.items()
             if name in draws
         }
-        found = {}
+        found: Series = {}
         for site, entries in self._entries.items():
             if site in sites:
                 columns = sites[site].reshape(len(sites[site]), -1)
@@ -79,14 +79,15 @@ def _log_likelihoods(data: DataSet, target: Target, sites: Sites) -> Series:
     cells = sum(x.size for x in data.observed.values()) * target.model.width * target.dim
     cells += sum(x.size for x in data.truth.values())
     if data.decisions is None:
-        found = gathered(over_draws(_of_each_site, None, sites, target, cells=cells))
-        return {f"log p({name})": x for name, x in found.items()}
-    tables = (data.decisions, data.pulls)
-    found = gathered(over_draws(_of_the_tables, None, sites, target, *tables, cells=cells))
+        pieces = over_draws(_of_each_site, None, sites, target, cells=cells)
+    else:
+        tables = (data.decisions, data.pulls)
+        pieces = over_draws(_of_the_tables, None, sites, target, *tables, cells=cells)
+    found = {f"log p({name})": np.asarray(x) for name, x in gathered(pieces).items()}
     lam = np.asarray(target.model.fixed.lam)
     if not ((lam > 0) & (np.isfinite(lam) | target.model.loading.any(0))).any():
-        found.pop("choices | belief", None)  # Every belief that is sampled is θ itself.
-    return {f"log p({name})": x for name, x in found.items()}
+        found.pop("log p(choices | belief)", None)  # Every belief that is sampled is θ itself.
+    return found
 
 
 def _of_each_site(_: None, sample: Sample, target: Target) -> Sample:
