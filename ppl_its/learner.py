@@ -12,11 +12,11 @@ how draws become an arm: the paper's are `samplers/bootstrap.py` and `policies/t
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import Array, random
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, PyTree
 
 from ppl_its.inference.pool import Pool, revisit
 from ppl_its.inference.target import Target
@@ -40,7 +40,7 @@ class Knowledge(NamedTuple):
 
     target: Target
     # A factor on the experts' choices, for a learner that forgets.
-    choice_weight: float | Float[AnyArray, ""] | None = None
+    choice_weight: Float[AnyArray, ""] | None = None
 
     def weighted(self) -> Target:
         """What the sampler is given."""
@@ -52,8 +52,8 @@ class Knowledge(NamedTuple):
 class Chain(NamedTuple):
     """What is carried from one decision to the next."""
 
-    state: Any  # the sampler's
-    draws: int | Int[AnyArray, ""]  # made so far, which numbers their keys
+    state: PyTree  # the sampler's
+    draws: int | Int[Array, ""]  # made so far, which numbers their keys
     last_theta: Float[AnyArray, " d"]
     health: Int[AnyArray, " 3"]  # how many draws had each fault in `samplers/health.py`
     pool: Pool | None = None
@@ -93,7 +93,7 @@ class Steps:
     """All that a learner does with random keys or with the density, as JAX traces it."""
 
     def start(self, sampler: Adapter, key: AnyArray, knowledge: Knowledge) -> Chain:
-        state = sampler.init(key, knowledge.weighted())
+        state = sampler.init(cast(Array, key), knowledge.weighted())
         nowhere = jnp.full(knowledge.target.dim, jnp.nan, float)
         return Chain(state, jnp.zeros((), int), nowhere, jnp.zeros(len(HEALTH), int))
 
@@ -103,11 +103,12 @@ class Steps:
         key: AnyArray,
         chain: Chain,
         knowledge: Knowledge,
-        count: int | Int[AnyArray, ""],
+        count: int | Int[Array, ""],
         most: int | None = None,
     ) -> tuple[Chain, Drawn]:
         """`count` fresh draws. If that number is traced, `most` bounds it."""
         target = knowledge.weighted()
+        key = cast(Array, key)
         state, drawn = draws(sampler, key, chain.state, target, count, first=chain.draws, rows=most)
         theta = drawn.samples["theta"]
         health = chain.health + faults(drawn.info, theta, chain.last_theta, count)
@@ -155,7 +156,7 @@ class Learner:
         knowledge: Knowledge,
         pulls: Rows,
         actions: Options | None,
-        kept: float | Float[AnyArray, ""] | None = None,
+        kept: Float[AnyArray, ""] | None = None,
     ) -> Knowledge:
         """Add rewards. To forget, all that came before them keeps the share `kept` of its weight.
 
@@ -177,7 +178,7 @@ class Learner:
             weights = namespace(chain.health).full(count, 1 / count)
             return chain, Belief(drawn.samples, weights, {k: x[-1] for k, x in drawn.info.items()})
 
-        def top_up(chain: Chain, fresh: Int[AnyArray, ""]) -> tuple[Chain, Belief, AnyArray]:
+        def top_up(chain: Chain, fresh: Int[Array, ""]) -> tuple[Chain, Belief, AnyArray]:
             chain, drawn = self.steps.advance(self.sampler, key, chain, knowledge, fresh, count)
             assert chain.pool is not None and drawn.z is not None
             evaluate = partial(self.steps.revisit, self.sampler, chain, knowledge)
@@ -202,7 +203,7 @@ def outlook(policy: Policy, target: Target, belief: Belief, offer: Offer) -> Out
     """What a rule sees."""
     values = target.values(belief.samples, offer.options, only_order=policy.needs_only_order)
     earnings = target.model.family.sign * values
-    return Outlook(earnings, belief.weights, offer.offered, offer.step, offer.steps_left)
+    return Outlook._make((earnings, belief.weights, offer.offered, offer.step, offer.steps_left))
 
 
 def rule_key(key: AnyArray, step: int | Int[AnyArray, ""]) -> Array:

@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 from ppl_its.agent import expert_logs, outcomes, storage, tables as raw
 from ppl_its.agent.arms import AddedArm, Arms, as_of_now, encoding_of
 from ppl_its.agent.book import objects
-from ppl_its.agent.deciding import Decider, ManyOptions, Record, Settings
+from ppl_its.agent.deciding import Decider, Record, Settings
 from ppl_its.agent.experience import MAX_DECISIONS, Archive, Experience
 from ppl_its.agent.expert_logs import LogBatch
 from ppl_its.agent.memory import Logged, Memory
@@ -31,6 +31,7 @@ from ppl_its.io import Log
 from ppl_its.io.encoding import Encoding
 from ppl_its.io.reading import read_with
 from ppl_its.policies import registry as policies
+from ppl_its.policies.batches import Offers
 from ppl_its.posterior import tables
 from ppl_its.posterior.conflicts import find_conflicts
 from ppl_its.posterior.experts import expert_table
@@ -213,7 +214,7 @@ class Agent:
         with self._lock():
             options, offered = self._decision(features, available, k)
             chances = self._decider.chances(options, offered[None], k or 1, num_draws)[0]
-            doubts = self._decider.certainty(options, offered)
+            doubts = self._decider.certainty(options, offered[None])
         _warn(doubts)
         return chances
 
@@ -221,7 +222,7 @@ class Agent:
         self,
         count: int,
         *,
-        features: ManyOptions | None = None,
+        features: Offers | None = None,
         available: Bool[np.ndarray, "N K"] | None = None,
     ) -> Float[np.ndarray, "N K"]:
         """`probabilities` for N decisions, whose `features` (N, K, d) are in the agent's coding."""
@@ -412,7 +413,7 @@ class Agent:
         """
         new = AddedArm(time.time(), name, features, prior_mean, prior_sd)
         with self._lock():
-            arm = arm_position(self._bandit, name, self._bandit.num_arms)
+            arm = -1 if name is None else arm_position(self._bandit, name, self._bandit.num_arms)
             if name is not None and arm in self._experience.arms.retired:
                 if features is not None or new.has_prior:
                     raise InputError(f"{name!r} is a retired arm; bring it back by its name alone")
@@ -618,7 +619,7 @@ class Agent:
         k = asked.k
         if k > (fewest := offered.sum(1).min()):
             raise InputError(f"k is {k}, but a decision has only {fewest} arms available")
-        doubts = self._decider.certainty(options[0] if options.ndim == 3 else options, offered[0])
+        doubts = self._decider.certainty(options, offered)
         arms, propensities = self._decider.choose_many(options, offered, k)
         rows = np.arange(len(new)).repeat(k)
         ids = asked.row_ids()
@@ -645,8 +646,8 @@ class Agent:
         return options, offered
 
     def _decisions(
-        self, features: ManyOptions | None, available: Bool[np.ndarray, "N K"] | None, count: int
-    ) -> tuple[ManyOptions, Bool[np.ndarray, "N K"]]:
+        self, features: Offers | None, available: Bool[np.ndarray, "N K"] | None, count: int
+    ) -> tuple[Offers, Bool[np.ndarray, "N K"]]:
         options = self._bandit.options if features is None else features
         if options is None:
             raise InputError("a contextual bandit needs features of shape (N, K, d) for this")

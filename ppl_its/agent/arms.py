@@ -90,7 +90,8 @@ class Arms:
         bandit = None
         encoding = None  # An arm that is given by its encoded features has no raw columns.
         if self.encoding and arm.name is not None and isinstance(arm.features, Mapping | None):
-            encoding, places = self.encoding.with_arm(arm.name, arm.features)
+            cells = None if arm.features is None else {str(k): x for k, x in arm.features.items()}
+            encoding, places = self.encoding.with_arm(arm.name, cells)
             arm = arm._replace(name=encoding.arms[-1])
             if not (old.is_independent or arm.has_prior):
                 bandit = _with_columns(old, self.encoding, encoding, places)

@@ -3,12 +3,12 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 from jax import random
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, PyTree
 
 from ppl_its.agent.experience import Experience
 from ppl_its.agent.memory import Memory, Snapshot
@@ -16,27 +16,25 @@ from ppl_its.agent.programs import ASK, DECIDE, START, Programs, key_of
 from ppl_its.agent.watch import Watch
 from ppl_its.errors import InferenceWarning
 from ppl_its.inference.pool import Pool
+from ppl_its.inference.rewards import Arrays
 from ppl_its.inference.values import Values
 from ppl_its.learner import Belief, Chain, Knowledge, Learner, Offer, outlook
 from ppl_its.model.spec import Sample
-from ppl_its.policies.batches import thompson_chances, thompson_scores
+from ppl_its.policies.batches import Offers, thompson_chances, thompson_scores
 from ppl_its.policies.registry import Policy, steps_left
 from ppl_its.policies.rule import Outlook
 from ppl_its.policies.thompson import Thompson
 from ppl_its.posterior.fitting import check_draws
 from ppl_its.posterior.tables import among_best
 from ppl_its.problem import checks
-from ppl_its.problem.sparse_features import SparseFeatures
 from ppl_its.problem.table import Options
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.compiling import float64
 from ppl_its.runtime.fusing import is_key
 from ppl_its.runtime.size_classes import widened
 from ppl_its.samplers.contract import Adapter
 from ppl_its.samplers.describing import describe_sampler
 from ppl_its.samplers.health import HEALTH, TOLERATED
-
-# Those of N decisions: (N, K, d), or (K, d) if they are the same in all.
-ManyOptions: TypeAlias = Options | SparseFeatures
 
 _FAULTS = {"divergences": "diverged", "stuck": "did not move", "failed_solves": "did not converge"}
 # It keeps a batch's random numbers apart from those of a caller who uses the same seed.
@@ -58,7 +56,7 @@ class Settings:
 
 class SavedChain(NamedTuple):
     layout: str  # the names, shapes and types of the leaves
-    leaves: list[np.ndarray]  # of the sampler's state
+    leaves: list[PyTree]  # of the sampler's state
     last_theta: np.ndarray
     pool: Pool | None
     pool_is_current: bool
@@ -99,7 +97,7 @@ class _Odds(NamedTuple):
 
     policy: Policy
     view: Outlook
-    chances: Float[np.ndarray, " K"]
+    chances: Float[AnyArray, " K"]
 
 
 class Decider:
@@ -192,7 +190,7 @@ class Decider:
 
     @float64
     def choose_many(
-        self, options: ManyOptions, offered: Bool[np.ndarray, "N K"], top: int
+        self, options: Offers, offered: Bool[np.ndarray, "N K"], top: int
     ) -> tuple[Int[np.ndarray, "N top"], Float[np.ndarray, "N top"]]:
         """The best `top` arms of each decision, and the chance that each of them had."""
         place, belief = self._next_belief()
@@ -217,7 +215,7 @@ class Decider:
     @float64
     def chances(
         self,
-        options: ManyOptions,
+        options: Offers,
         offered: Bool[np.ndarray, "N K"],
         top: int = 1,
         num_draws: int | None = None,
@@ -230,27 +228,28 @@ class Decider:
             belief = self._belief_for_questions()
         else:
             weights = np.full(checks.integer(num_draws, "num_draws"), 1 / num_draws)
-            belief = Belief(self.fresh_draws(num_draws), weights, {})
+            belief = Belief(cast(Sample, self.fresh_draws(num_draws)), weights, {})
         # `choose` may play an arm that wins in none of these draws, so one more is spread evenly.
         found = self._chances(belief, options, offered, top)
         return self.policy.floored(found, offered, top, 1 / (len(belief.weights) + 1))
 
     @float64
-    def certainty(self, options: Options, offered: Bool[np.ndarray, " K"]) -> list[str]:
+    def certainty(self, options: Offers, offered: Bool[np.ndarray, "N K"]) -> list[str]:
         """A warning, the first time that the chances of a deterministic rule are asked for."""
         policy = self.policy
         if (
             self._has_checked_certainty
             or policy.floor
             or policy.num_draws == 1
-            or offered.sum() < 2
+            or offered[0].sum() < 2
         ):
             return []
         self._has_checked_certainty = True
         is_certain = getattr(policy.rule, "is_deterministic", None)
         if is_certain is None:
             _, belief = self._next_belief()
-            view = self._view(belief, self._offer(options, offered))
+            _, first = next(self._alike(options, offered[:1]))
+            view = self._view(belief, first)
             scores = self._programs.tries(policy, self._keys[DECIDE], view).values
             is_certain = (scores == scores[:1]).all()
         if not is_certain:
@@ -261,7 +260,7 @@ class Decider:
         ]
 
     @float64
-    def fresh_draws(self, count: int) -> Sample:
+    def fresh_draws(self, count: int) -> Arrays:
         """Of every site, from a copy of the chain. They serve every question until an update."""
         check_draws(self.memory.problem, count, 1)
         knowledge = self._knowledge()
@@ -269,12 +268,12 @@ class Decider:
             chain = self._caught_up(ASK, self._place)
             sampler = self._learner.sampler
             _, drawn = self._programs.advance(sampler, self._keys[ASK], chain, knowledge, count)
-            self._fresh: Sample = drawn.samples
+            self._fresh: Arrays = cast(Arrays, drawn.samples)
             self._fresh_knowledge: Knowledge | None = knowledge
         return self._fresh
 
-    def values(self, samples: Sample) -> Values:
-        return Values(self._programs.target, samples)
+    def values(self, samples: Sample | Arrays) -> Values:
+        return Values(self._programs.target, cast(Arrays, samples))
 
     @float64
     def _start(self, memory: Memory, counters: dict[str, int], saved: SavedChain | None) -> None:
@@ -396,10 +395,10 @@ class Decider:
         self, scores: Float[np.ndarray, "*N K"], offered: Bool[np.ndarray, "*N K"]
     ) -> Outlook:
         left = steps_left(self.decisions, self.settings.horizon or 0)
-        return Outlook(scores[..., None, :], np.ones(1), offered, self.decisions, left)
+        return Outlook._make((scores[..., None, :], np.ones(1), offered, self.decisions, left))
 
     def _scores_of_picks(
-        self, belief: Belief, options: ManyOptions, count: int
+        self, belief: Belief, options: Offers, count: int
     ) -> Float[np.ndarray, "N K"]:
         """Each decision takes its own draw from the pool, and needs the values under no other."""
         spawn_key = _BATCH_STREAM, self.decisions
@@ -408,13 +407,15 @@ class Decider:
         return thompson_scores(self.values(belief.samples)[picks], options)
 
     def _alike(
-        self, options: ManyOptions, offered: Bool[np.ndarray, "N K"]
+        self, options: Offers, offered: Bool[np.ndarray, "N K"]
     ) -> Iterator[tuple[Int[np.ndarray, " n"], Offer]]:
         """The decisions that have the same offer, and that offer."""
         if options.ndim == 3:
             for row, own in enumerate(offered):
                 yield np.array([row]), self._offer(options[row], own)
-        elif (offered == offered[:1]).all():
+            return
+        options = cast(Options, options)
+        if (offered == offered[:1]).all():
             yield np.arange(len(offered)), self._offer(options, offered[0])
         else:
             offers, kind = np.unique(offered, axis=0, return_inverse=True)
@@ -423,11 +424,11 @@ class Decider:
                 yield rows, self._offer(options, own)
 
     def _chances(
-        self, belief: Belief, options: ManyOptions, offered: Bool[np.ndarray, "N K"], top: int
+        self, belief: Belief, options: Offers, offered: Bool[np.ndarray, "N K"], top: int
     ) -> Float[np.ndarray, "N K"]:
         if self.policy.is_thompson and options.ndim == 3:  # All at once is far quicker.
             values = self.values(belief.samples)
-            return thompson_chances(values, belief.weights, options, offered, top)
+            return thompson_chances(values, np.asarray(belief.weights), options, offered, top)
         chances = np.empty(offered.shape)
         for rows, offer in self._alike(options, offered):
             chances[rows] = self._odds(belief, offer, top).chances
@@ -446,7 +447,7 @@ class Decider:
         return _Odds(policy, view, view.weights @ among_best(scores, top))
 
 
-def _layout(state: Any) -> str:
+def _layout(state: PyTree) -> str:
     leaves = jax.tree_util.tree_leaves_with_path(state)
     return ";".join(f"{jax.tree_util.keystr(path)}:{x.dtype}{x.shape}" for path, x in leaves)
 
@@ -459,4 +460,4 @@ def _resumed(chain: Chain, saved: SavedChain) -> Chain:
     if pool is not None and saved.pool is not None and saved.pool.z.shape == pool.z.shape:
         pool = saved.pool
     last_theta = widened(saved.last_theta, len(chain.last_theta))
-    return chain._replace(state=structure.unflatten(leaves), last_theta=last_theta, pool=pool)
+    return chain._replace(state=jax.tree.unflatten(structure, leaves), last_theta=last_theta, pool=pool)

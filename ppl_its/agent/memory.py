@@ -164,7 +164,7 @@ class Memory:
 
     def _failure(self) -> float | None:
         family = self._logged.target.model.family
-        logged = self.problem.rows.rewards[:10_000]
+        logged = np.asarray(self.problem.rows.rewards[:10_000])
         rewards = self.experience.decisions["reward"]
         return pending.failure_of(family, logged, rewards, self.experience.silence)
 
@@ -274,7 +274,7 @@ class Memory:
         return rows._replace(weights=counts * self._kept(now - aged.ticks))
 
     def _set(self, rewards: Rewards) -> None:
-        weight = max(float(self._kept(self.now - self._logged.tick)), FAINTEST)
+        weight = np.maximum(self._kept(self.now - self._logged.tick), FAINTEST)
         self._knowledge = Knowledge(self._logged.target.with_rewards(rewards), weight)
 
     def _kept(self, age: float | np.ndarray) -> np.ndarray:

@@ -12,7 +12,6 @@ from ppl_its.errors import InputError
 from ppl_its.problem import Bandit, History, Rows, checks
 from ppl_its.problem.bandit import arm_position, refused_reward
 from ppl_its.problem.logs import LARGEST_REWARD
-from ppl_its.problem.names import Name
 from ppl_its.problem.options import in_bandits_order, offered_mask
 from ppl_its.problem.problem import history_rows
 
@@ -105,7 +104,7 @@ def _by_row(ids: object, labels: pd.Index, *, are_ids: bool) -> Int[np.ndarray, 
     return in_order if is_numbering else None
 
 
-def _plain(bandit: Bandit, arm: Name, reward: object) -> Rows | None:
+def _plain(bandit: Bandit, arm: Any, reward: object) -> Rows | None:
     """One sound outcome of a fixed arm. The checks that explain a fault cost more than a draw."""
     if not (isinstance(reward, float | int) and abs(reward) <= LARGEST_REWARD):
         return None

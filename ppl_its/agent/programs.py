@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, random
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, PyTree
 
 from ppl_its.errors import InputError
 from ppl_its.inference.target import Target
@@ -68,9 +68,9 @@ class News(NamedTuple):
     """What changes between two calls of the sampler, beside its state."""
 
     key: Int[AnyArray, " 3"]
-    first: int | Int[AnyArray, ""]  # the number of the first draw to make
-    num_draws: int | Int[AnyArray, ""]
-    choice_weight: float | Float[AnyArray, ""] | None
+    first: int | Int[Array, ""]  # the number of the first draw to make
+    num_draws: int | Int[Array, ""]
+    choice_weight: Float[AnyArray, ""] | None
     last_theta: Float[AnyArray, " d"]
     rewards: list[AnyArray]  # the leaves of the target's store
 
@@ -87,7 +87,7 @@ class DrawTable:
 class _Stretch(NamedTuple):
     """Some draws of one chain."""
 
-    state: Any  # after them
+    state: PyTree  # after them
     rows: Float[np.ndarray, "n width"]
     faults: Int[np.ndarray, " 3"]
 
@@ -111,7 +111,7 @@ class Programs(Steps):
         self._blank, self._places = _layout(target, sized)
         self._rules: dict[tuple[object, ...], Program] = {}
 
-        def others(state: Any) -> list[tuple]:
+        def others(state: PyTree) -> list[tuple]:
             found: list[tuple] = [(_advance, (sized, state, self._blank))]
             if sampler.has_frame:
                 _, z = sampler.position(state)
@@ -145,7 +145,7 @@ class Programs(Steps):
         key: AnyArray,
         chain: Chain,
         knowledge: Knowledge,
-        count: int | Int[AnyArray, ""],
+        count: int | Int[Array, ""],
         most: int | None = None,
     ) -> tuple[Chain, Drawn]:
         numbers = range(chain.draws, int(chain.draws + count))
@@ -206,7 +206,7 @@ class Programs(Steps):
         table = self._rule(_tries, policy, key, view)
         scores = table[:, : len(view.offered)]
         _require_sound(policy, not np.isnan(scores[:, view.offered]).any())
-        return view._replace(values=scores, weights=table[:, -1])
+        return Outlook._make((scores, table[:, -1], view.offered, view.step, view.steps_left))
 
     def _rule(
         self, function: Callable[..., Array], policy: Policy, key: AnyArray, view: Outlook
@@ -214,14 +214,11 @@ class Programs(Steps):
         count = view.offered.shape[-1]
         # A user's rule may count the arms, and so sees no padding.
         width = size_class(count + 1) if policy.is_built_in else count
-        padded = Outlook(
-            _with_columns(view.values, width),
-            view.weights,
-            _with_columns(view.offered, width),
-            np.int64(view.step),
-            np.float64(view.steps_left),
-        )
-        kind = function, policy, key.shape, padded.values.shape
+        values = _with_columns(view.values, width)
+        offered = _with_columns(view.offered, width)
+        times = np.int64(view.step), np.float64(view.steps_left)
+        padded = Outlook._make((values, view.weights, offered, *times))
+        kind = function, policy, key.shape, values.shape
         if kind not in self._rules:
             self._rules[kind] = compiled(function, policy, key, padded)
         return np.asarray(self._rules[kind](key, padded))
@@ -230,7 +227,7 @@ class Programs(Steps):
         self,
         key: AnyArray,
         knowledge: Knowledge,
-        state: Any,
+        state: PyTree,
         last_theta: AnyArray,
         numbers: range,
         stop: Event | None = None,
@@ -255,7 +252,7 @@ class Programs(Steps):
         return _Stretch(state, pieces[0] if len(pieces) == 1 else np.concatenate(pieces), faults)
 
     def _forked(
-        self, key: AnyArray, knowledge: Knowledge, state: Any, last_theta: AnyArray, numbers: range
+        self, key: AnyArray, knowledge: Knowledge, state: PyTree, last_theta: AnyArray, numbers: range
     ) -> _Stretch:
         """As `_run`, but after its first draw the chain forks, so as to use several cores."""
         stem = self._run(key, knowledge, state, last_theta, numbers[:1])
@@ -313,8 +310,8 @@ def _with_columns(array: AnyArray, width: int) -> np.ndarray:
 
 
 def _no_news(target: Target, dim: int) -> News:
-    zero = np.zeros((), int)
-    return News(np.zeros(3, int), zero, zero, 0.0, np.zeros(dim), jax.tree.leaves(target.rewards))
+    rewards = jax.tree.leaves(target.rewards)
+    return News(np.zeros(3, int), 0, 0, np.zeros(()), np.zeros(dim), rewards)
 
 
 def _layout(real: Target, sized: Target) -> tuple[np.ndarray, np.ndarray]:
@@ -344,12 +341,12 @@ def _opened(target: Target, vector: Float[Array, " news"]) -> tuple[News, Knowle
     return news, Knowledge(target.with_rewards(rewards), news.choice_weight)
 
 
-def _start(sampler: Adapter, target: Target, vector: Array) -> Any:
+def _start(sampler: Adapter, target: Target, vector: Array) -> PyTree:
     news, knowledge = _opened(target, vector)
     return TRACED.start(sampler, random.fold_in(news.key, 0), knowledge).state
 
 
-def _advance(sampler: Adapter, target: Target, state: Any, vector: Array) -> tuple[Any, DrawTable]:
+def _advance(sampler: Adapter, target: Target, state: PyTree, vector: Array) -> tuple[PyTree, DrawTable]:
     news, knowledge = _opened(target, vector)
     most = min(_MOST_DRAWS, max(1, _MOST_CELLS // (2 * _cells(target))))
     chain = Chain(state, news.first, news.last_theta, jnp.zeros(len(HEALTH), int))
@@ -368,7 +365,7 @@ def _advance(sampler: Adapter, target: Target, state: Any, vector: Array) -> tup
 
 
 def _revisit(
-    sampler: Adapter, target: Target, state: Any, vector: Array, z: Array
+    sampler: Adapter, target: Target, state: PyTree, vector: Array, z: Array
 ) -> tuple[Sample, AnyArray]:
     news, knowledge = _opened(target, vector)
     chain = Chain(state, news.first, news.last_theta, jnp.zeros(len(HEALTH), int))

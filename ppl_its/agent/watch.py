@@ -24,7 +24,6 @@ from ppl_its.model.parts import Part
 from ppl_its.model.rewards.family import Family, Moments
 from ppl_its.model.spec import Sample
 from ppl_its.problem import Bandit, Rows
-from ppl_its.problem.bandit import noise_ratios
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.compiling import compiled, float64
 from ppl_its.runtime.diagonal import Diagonal, dense
@@ -110,11 +109,11 @@ def _scores(known: _Expectation, bandit: Bandit, rows: Rows, since: int) -> Floa
         moments = _moments(model.family, values, sites)
         return (moments.slope / moments.sd) ** 2
 
-    gram = known.target.rewards.information(sites["theta"], of_a_pull)
+    gram = known.target.rewards.information(np.asarray(sites["theta"]), of_a_pull)
     if gram is None:
         return np.zeros(0)
     mean, slope, sd = _moments(model.family, rows.means(bandit, sites["theta"]), sites)
-    if (ratios := noise_ratios(bandit, rows.arms)) is not None:
+    if (ratios := rows.on(bandit).noise_ratios) is not None:
         sd = sd * ratios
 
     # The variance of each a·θ under the rewards alone, and the part of it that they all share.
@@ -138,7 +137,7 @@ def _moments(
     family: Family, values: Float[AnyArray, " n"], sites: Mapping[str, AnyArray]
 ) -> Moments:
     if family.part is None:
-        return family.moments(values, sites)
+        return family.moments(np.asarray(values), sites)
     own = {name: sites[name] for name in family.part.names}
     starts = range(0, len(values), _PIECE)
     pieces = [widened(values[at : at + _PIECE], _PIECE, mode="edge") for at in starts]

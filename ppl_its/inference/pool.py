@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
@@ -91,4 +92,4 @@ def revisit(
         sample = {name: x for name, x in frame.sample(z, target).items() if name in wanted}
         return sample, frame.log_density(z, target)
 
-    return jax.vmap(one)(z)
+    return jax.vmap(one)(jnp.asarray(z))

@@ -229,7 +229,7 @@ class Pulls:
         columns = under(arrays, f"{name}/pulls/")
         if not columns:
             raise KeyError("sums cannot be taken apart into the rows that this model scores")
-        return Pulls(Rows(**{"features": None} | columns))
+        return Pulls(Rows._make(map(columns.get, Rows._fields)))
 
     def information(
         self, theta: Float[np.ndarray, " d"], of_a_pull: Callable[[np.ndarray], np.ndarray]

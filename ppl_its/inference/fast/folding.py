@@ -25,6 +25,7 @@ from ppl_its.inference.fast.gaussian_sums import (
     OneHot,
     added,
     gram_of,
+    on_host,
 )
 from ppl_its.inference.rewards import FEWEST_ROWS, Folding, Keeper
 from ppl_its.model import running
@@ -33,7 +34,6 @@ from ppl_its.model.spec import ModelSpec
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
 from ppl_its.runtime.diagonal import Diagonal, equilibrated
-from ppl_its.runtime.linalg import row_squares
 from ppl_its.runtime.size_classes import size_class, widened
 
 if TYPE_CHECKING:
@@ -127,10 +127,10 @@ class Folder(Keeper["RewardRows"]):
 class _Rows(NamedTuple):
     """For each row, averaged over its a·θ."""
 
-    slope: Float[np.ndarray, " R"]
-    curvature: Float[np.ndarray, " R"]
-    error: Float[np.ndarray, " R"]  # how far its log-likelihood is from that quadratic
-    cross: Float[np.ndarray, "R p"]  # minus the derivative of `slope` in u
+    slope: Float[AnyArray, " R"]
+    curvature: Float[AnyArray, " R"]
+    error: Float[AnyArray, " R"]  # how far its log-likelihood is from that quadratic
+    cross: Float[AnyArray, "R p"]  # minus the derivative of `slope` in u
 
 
 class _Terms(NamedTuple):
@@ -182,7 +182,7 @@ class _Gaussian:
         """The largest gap between an entry of `theta` and of the centre, in posterior sds."""
         if self._root is None:
             return 0.0
-        return float((np.abs(theta - self.theta) / np.sqrt(row_squares(self._root))).max())
+        return float((np.abs(theta - self.theta) / _lengths(self._root)).max())
 
     @float64
     def locate(self, rows: "RewardRows") -> None:
@@ -233,7 +233,7 @@ class _Gaussian:
         theta, u = np.split(centre, [self._model.dim])
         each, total = self._terms(rows, centre, sds)
         gram = gram_of(rows.design, each.curvature)
-        values, vectors = equilibrated(gram)
+        values, vectors = equilibrated(on_host(gram))
         if (values < 0).any():
             inverse = _inverse(vectors)
             gram = inverse.T @ Diagonal(values.clip(0)) @ inverse
@@ -276,7 +276,7 @@ class _Gaussian:
         # Where a heavy tail is convex, its squared slope gives a step of the right length.
         weights = np.where(each.curvature > 0, each.curvature, each.slope**2 / rows.trials)
         gram = added(added(prior.precision, near.in_theta.products), gram_of(rows.design, weights))
-        values, vectors = equilibrated(gram)
+        values, vectors = equilibrated(on_host(gram))
         self._root = root = vectors @ Diagonal(values.clip(1e-14) ** -0.5)
         slope = _total(rows, each.slope) + near.in_theta.moment
         slope = slope - prior.precision @ (theta - prior.mean)
@@ -297,8 +297,8 @@ class _Gaussian:
         """Of each row's a·θ."""
         assert self._root is not None
         if isinstance(rows.design, OneHot):
-            return np.sqrt(row_squares(self._root))[rows.design.columns]
-        return np.sqrt(row_squares(rows.design @ self._root)).clip(1e-300)
+            return _lengths(self._root)[rows.design.columns]
+        return _lengths(on_host(rows.design @ self._root)).clip(1e-300)
 
     def _terms(
         self, rows: "RewardRows", centre: np.ndarray, sds: np.ndarray
@@ -326,15 +326,20 @@ def _with_quadratic(rows: "RewardRows", model: ModelSpec) -> "RewardRows":
     return replace(rows, folded=nothing)
 
 
+def _lengths(matrix: np.ndarray | Diagonal) -> np.ndarray:
+    """Of its rows."""
+    return abs(matrix.entries) if isinstance(matrix, Diagonal) else np.linalg.norm(matrix, axis=1)
+
+
 def _inverse(matrix: np.ndarray | Diagonal) -> np.ndarray | Diagonal:
     return Diagonal(1 / matrix.entries) if isinstance(matrix, Diagonal) else np.linalg.inv(matrix)
 
 
-def _total(rows: "RewardRows", each: Float[np.ndarray, "R ..."]) -> Float[np.ndarray, "d ..."]:
+def _total(rows: "RewardRows", each: Float[AnyArray, "R ..."]) -> Float[np.ndarray, "d ..."]:
     """Σ a × each, over the rows a."""
     design = rows.design
     if not isinstance(design, OneHot):
-        return design.T @ each
+        return on_host(design).T @ np.asarray(each)
     total = np.zeros((design.dim, *each.shape[1:]))
     np.add.at(total, design.columns, each)
     return total

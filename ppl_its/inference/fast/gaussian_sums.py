@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +74,7 @@ class GaussianRewards:
         )
 
     @property
-    def gram(self) -> Float[Array, "d d"]:
+    def gram(self) -> Float[AnyArray, "d d"]:
         return dense(self.products)
 
     @property
@@ -161,8 +161,9 @@ class GaussianRewards:
 
     def restored(self, arrays: Arrays, name: str, bandit: Bandit) -> "GaussianRewards":
         sums = self.from_arrays(under(arrays, f"{name}/"))
-        if bandit.is_independent:  # An agent's file of format 1 wrote every matrix out.
-            return replace(sums, products=compact(sums.products))
+        if bandit.is_independent and not sums.is_separable:
+            # An agent's file of format 1 wrote every matrix out.
+            return replace(sums, products=compact(np.asarray(sums.gram)))
         return sums
 
     def information(
@@ -294,7 +295,7 @@ def times(matrix: Matrix, vector: AnyArray) -> Array:
     """matrix @ vector, in NumPy if both are NumPy's."""
     entries = matrix.entries if isinstance(matrix, Diagonal) else matrix
     is_traced = namespace(vector) is jnp or namespace(entries) is jnp
-    return apply(matrix, vector) if is_traced else matrix @ vector
+    return apply(matrix, jnp.asarray(vector)) if is_traced else cast(Array, matrix @ vector)
 
 
 def gram_of(design: Matrix | OneHot, weights: Float[AnyArray, " R"]) -> Matrix:
@@ -303,8 +304,9 @@ def gram_of(design: Matrix | OneHot, weights: Float[AnyArray, " R"]) -> Matrix:
         return Diagonal(weights)
     if isinstance(design, OneHot):
         return Diagonal(sum_by(design.columns, weights, design.dim))
-    multiply = product if namespace(weights) is jnp else np.matmul
-    return multiply(design.T * weights, design)
+    if namespace(weights) is jnp:
+        return product(jnp.asarray(design.T * weights), jnp.asarray(design))
+    return (design.T * weights) @ design
 
 
 def added(first: Matrix, second: Matrix) -> Matrix:
@@ -314,6 +316,10 @@ def added(first: Matrix, second: Matrix) -> Matrix:
     return dense(first) + dense(second)
 
 
+def on_host(matrix: Matrix) -> np.ndarray | Diagonal:
+    return matrix if isinstance(matrix, Diagonal) else np.asarray(matrix)
+
+
 def least_squares(gram: Matrix, moment: Float[AnyArray, " d"]) -> Float[np.ndarray, " d"]:
-    values, vectors = equilibrated(gram)
+    values, vectors = equilibrated(on_host(gram))
     return vectors @ (moment @ vectors / (values.clip(0) + 1e-12))

@@ -7,7 +7,7 @@ traces, it keeps their shapes. In NumPy it makes room, so a batch of any size co
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from ppl_its.inference.fast.gaussian_sums import (
     added,
     features_of,
     gram_of,
+    on_host,
     weights_of,
 )
 from ppl_its.inference.rewards import FEWEST_ROWS, Arrays, Folding, Keeper, Places, under
@@ -61,7 +62,7 @@ class RewardRows:
         return self.sums["clicks"]
 
     @property
-    def features(self) -> Float[Array, "R d"]:
+    def features(self) -> Float[AnyArray, "R d"]:
         return dense(self.design)
 
     @property
@@ -91,7 +92,7 @@ class RewardRows:
         """`parameters` are needed only by a family that has some."""
         total = self._total(self._values(theta), parameters)
         if self.folded:
-            total += self.folded.log_likelihood(theta, self.family.coordinates(parameters))
+            total += self.folded.log_likelihood(theta, self._coordinates(parameters))
         return total
 
     def expand(
@@ -99,7 +100,7 @@ class RewardRows:
     ) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
         """The log-likelihood's gradient and negative Hessian at θ, less any convex rows."""
         slope, weights = self._derivatives(theta, parameters)
-        features = self.features
+        features = jnp.asarray(self.features)
         gram = product((features * weights[:, None]).T, features)
         if self.folded:
             gram += self.folded.in_theta.gram
@@ -203,6 +204,7 @@ class RewardRows:
     def relabelled(self, places: Places) -> "RewardRows":
         wider = self.widened(places.num_arms, places.bandit.dim)
         if self.per_arm:
+            assert places.bandit.options is not None
             order = places.arm_order
             trials, sums = jax.tree.map(lambda x: x[order], (wider.trials, wider.sums))
             return replace(wider, design=places.bandit.options, trials=trials, sums=sums)
@@ -223,11 +225,11 @@ class RewardRows:
         own = under(arrays, f"{name}/")
         per_arm = bool(own["per_arm"])
         design: Matrix | OneHot = own["features"]
-        if per_arm:
+        if per_arm and bandit.options is not None:
             design = bandit.options
         elif own["features"].ndim == 1:
             design = OneHot(own["features"], bandit.dim)
-        sums = {key: own[key] for key in self.sums}
+        sums: dict[str, AnyArray] = {key: own[key] for key in self.sums}
         folded = Folded.from_arrays(arrays, name, bandit.dim, self.family.num_coordinates)
         return RewardRows(design, own["trials"], sums, per_arm, self.family, folded)
 
@@ -245,7 +247,7 @@ class RewardRows:
         """Each row's a·θ, in NumPy."""
         if isinstance(self.design, OneHot):
             return theta[self.design.columns]
-        return self.design @ theta
+        return on_host(self.design) @ theta
 
     def _with_room(self, count: int, is_one_hot: bool) -> "RewardRows":
         """With `count` spare rows, and unless `is_one_hot` with the features written out."""
@@ -270,7 +272,7 @@ class RewardRows:
             weights = jnp.where(bends == 0, slopes**2 / self.trials.clip(1e-300), weights)
         slope = apply_transposed(self.design, slopes)
         if self.folded:
-            slope += self.folded.theta_slope(theta, self.family.coordinates(parameters))
+            slope += self.folded.theta_slope(theta, self._coordinates(parameters))
         return slope, weights
 
     def _values(self, theta: Float[Array, " d"]) -> Float[Array, " R"]:
@@ -281,7 +283,11 @@ class RewardRows:
         return jnp.where(self.trials > 0, values, jax.lax.stop_gradient(theta[0]))
 
     def _total(self, values: Float[Array, " R"], parameters: Parameters | None) -> Float[Array, ""]:
-        return self.family.log_likelihood(values, self.trials, self.sums, parameters).sum()
+        trials = jnp.asarray(self.trials)
+        return self.family.log_likelihood(values, trials, self.sums, cast(Parameters, parameters)).sum()
+
+    def _coordinates(self, parameters: Parameters | None) -> Float[AnyArray, " p"]:
+        return np.zeros(0) if parameters is None else self.family.coordinates(parameters)
 
 
 def no_rewards(
@@ -303,7 +309,7 @@ def no_rewards(
     else:
         design = np.zeros((room, dim))
     trials = np.zeros(room)
-    sums = dict.fromkeys(family.sums(trials, np), trials)
+    sums: dict[str, AnyArray] = dict.fromkeys(family.sums(trials, np), trials)
     return RewardRows(design, trials, sums, design is actions, family)
 
 
