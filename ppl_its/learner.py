@@ -178,7 +178,8 @@ class Learner:
             weights = namespace(chain.health).full(count, 1 / count)
             return chain, Belief(drawn.samples, weights, {k: x[-1] for k, x in drawn.info.items()})
 
-        def top_up(chain: Chain, fresh: Int[Array, ""]) -> tuple[Chain, Belief, AnyArray]:
+        def top_up(chain: Chain, fresh: Int[AnyArray, ""]) -> tuple[Chain, Belief, AnyArray]:
+            fresh = cast(Array, fresh)
             chain, drawn = self.steps.advance(self.sampler, key, chain, knowledge, fresh, count)
             assert chain.pool is not None and drawn.z is not None
             evaluate = partial(self.steps.revisit, self.sampler, chain, knowledge)

@@ -379,6 +379,7 @@ def test_any_state_is_carried_intact_and_a_failed_draw_gives_the_samplers_reason
         agent.select()
 
 
+@pytest.mark.slow
 def test_a_file_of_format_1_opens_whole():
     loaded, fresh = its.Agent.load(FIXTURES / "agent-format-1.its"), format_1_agent()
     assert loaded.arms == ["red", "7", 8]

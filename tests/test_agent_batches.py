@@ -11,7 +11,7 @@ import pytest
 import ppl_its as its
 from ppl_its.agent.book import DECISION_COLUMNS, Book, objects
 from ppl_its.inference.pool import Pool
-from ppl_its.model.arm_values import Values
+from ppl_its.inference.values import Values
 from ppl_its.policies.batches import thompson_chances, thompson_scores
 from ppl_its.runtime import cores
 
@@ -39,7 +39,7 @@ def test_chances_on_each_arms_own_coefficients_are_those_of_a_plain_count(top):
         values[..., k] += np.outer(prices[f"price_{arm}"], named.price)
     ranks = np.where(offered[:, None], -values, np.inf).argsort(2).argsort(2)
 
-    draws = Values(bandit.family, theta, {})
+    draws = Values(its.evidence(bandit), {"theta": theta})
     for features in (sparse, sparse.dense()):
         found = thompson_chances(draws, weights, features, offered, top)
         np.testing.assert_allclose(found, weights @ (ranks < top), atol=1e-6)
@@ -62,14 +62,17 @@ def test_a_pool_that_wears_steadily_is_kept_up_without_a_burst():
     assert 1 < max(work[1:]) <= 8
 
 
-@pytest.mark.slow
 def test_a_pool_is_the_same_on_any_number_of_cores(monkeypatch):
     found = []
     for count in (1, 3):
         monkeypatch.setattr(cores, "num_cores", lambda count=count: count)
         agent = its.Agent(its.Bandit.independent(3), seed=0)
         found.append(agent.decide(50).iloc[:, 1:])
-        assert len(np.unique(agent._decider._chain.pool.z, axis=0)) == agent.health["draws"] == 1000
+        assert (
+            len(np.unique(agent._decider._place.chain.pool.z, axis=0))
+            == agent.health["draws"]
+            == 1000
+        )
     pd.testing.assert_frame_equal(*found)
 
 
@@ -77,7 +80,9 @@ def test_a_book_that_moves_its_rows_keeps_them_and_gives_new_ones_their_defaults
     book, first, end = Book(DECISION_COLUMNS), 0, 0
     for count in itertools.islice(itertools.cycle([1, 700, 30, 2, 250]), 60):
         numbers, end = np.arange(end, end + count), end + count
-        new = book.append(count, id=objects(map(str, numbers)), features=np.outer(numbers, [1, 2]))
+        new = book.append(
+            count, {"id": objects(map(str, numbers)), "features": np.outer(numbers, [1, 2])}
+        )
         assert np.isnan(book["reward"][new]).all()
         book["reward"][new] = numbers
         book.drop(excess := max(len(book) - 1000, 0))

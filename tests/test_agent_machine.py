@@ -191,7 +191,7 @@ class Machine(RuleBasedStateMachine):
         pulls = [*zip(LOG.segment, LOG.arm, strict=True), *((x.segment, x.played) for x in events)]
         design = np.array([self.features[segment][ARMS.index(arm)] for segment, arm in pulls])
         rewards = np.nan_to_num([*LOG.reward, *(x.reward for x in events)])
-        evidence = agent._memory.knowledge.target()
+        evidence = agent._memory.knowledge.weighted()
         assert evidence.choices.counts.sum() == pytest.approx(weights[: len(LOG)].sum())
         for theta in np.random.default_rng(0).normal(size=(2, design.shape[1])):
             expected = (weights * (rewards - self.mean(design @ theta))) @ design

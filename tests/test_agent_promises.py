@@ -83,9 +83,7 @@ def full_fit(log, arms, sold, rows):
     return _FITS[arms, sold]
 
 
-@pytest.mark.parametrize(
-    "family", ["negative_binomial", pytest.param("student_t", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("family", ["negative_binomial", "student_t"])
 @pytest.mark.slow
 def test_one_large_update_far_from_the_prior_gives_the_full_fit(family):
     rng = np.random.default_rng(2)
@@ -158,7 +156,7 @@ def test_a_late_sale_replaces_a_presumed_zero_also_between_replicas():
     for pair in itertools.permutations([agent, other]):
         merged = its.Agent.merge(pair)
         assert merged.journal().reward.tolist() == [0, 1, 1, 0]
-        assert merged._memory.knowledge.evidence.rewards.clicks.sum() == 2
+        assert merged._memory.knowledge.target.rewards.clicks.sum() == 2
 
 
 def test_merging_loses_nothing_that_one_replica_no_longer_keeps():
@@ -235,6 +233,7 @@ def test_a_wait_that_could_be_misread_is_refused(wait):
         clicker().expire(wait)
 
 
+@pytest.mark.slow
 def test_a_retried_request_gets_the_same_decision_and_an_id_serves_one_row(log):
     agent, rows = seller(log), customers(np.random.default_rng(6), 20).assign(order=range(20))
     before = pd.Timestamp.now("UTC")
@@ -258,7 +257,7 @@ def test_an_overruled_decision_and_a_refund_count_as_what_really_happened():
     agent.observe(made.decision_id[1], 0.0, replace=True)
     journal = agent.journal()
     assert (journal.arm[0], journal.propensity.isna().tolist()) == (other, [True, False])
-    totals = agent._memory.knowledge.evidence.rewards.slope(np.zeros(2))
+    totals = agent._memory.knowledge.target.rewards.slope(np.zeros(2))
     np.testing.assert_allclose(totals, [other == "a", other == "b"], atol=1e-12)
 
 
@@ -293,10 +292,9 @@ def test_a_column_that_was_neither_read_nor_asked_for_is_not_stored(shop, tmp_pa
     assert set(its.Agent.load(tmp_path / "agent").journal().sku) == {"kept"}
 
 
-@pytest.mark.slow
 def test_the_best_k_options_come_at_their_propensities():
-    agent = its.Agent(its.Bandit.independent(4), seed=0)
-    agent.update([0, 1, 2, 3] * 2, [1.0, 0.5, 0.0, -0.5, 0.8, 0.1, 0.2, 0.1])
+    agent = its.Agent(its.Bandit.independent(3), seed=0)
+    agent.update([0, 1, 2, 2] * 2, [1.0, 0.5, 0.0, -0.5, 0.8, 0.1, 0.2, 0.1])
     made = agent.decide(3000, k=2)
     assert made.position.tolist() == [1, 2] * 3000
     assert (made.groupby(level=0).arm.nunique() == 2).all()

@@ -6,7 +6,7 @@ import pytest
 from jax import random
 
 import ppl_its as its
-from ppl_its.agent import deciding, programs
+from ppl_its.agent import programs
 from ppl_its.policies.registry import CLASSES
 from ppl_its.simulation import playing
 
@@ -35,7 +35,7 @@ def with_the_agents_keys(monkeypatch):
     keys_of = playing.keys_of
 
     def stream(number):
-        return programs.stream_key(jnp.array(deciding._key(SEED, number)), 0)
+        return programs.stream_key(jnp.array(programs.key_of(SEED, number)), 0)
 
     def keys(key, number):
         ours = {"init": random.fold_in(stream(programs.START), 0), "draw": stream(programs.DECIDE)}
@@ -50,9 +50,10 @@ def with_the_agents_keys(monkeypatch):
         *((its.Bootstrap(), name, None) for name in CLASSES),
         (its.Bootstrap(), indifferent, None),
         (its.Bootstrap(), its.Thompson(floor=0.3), 5),
-        pytest.param(its.NUTS().online(), "gittins", None, marks=pytest.mark.slow),
+        (its.NUTS().online(), "gittins", None),
+        (its.NUTS().online(), "thompson", None),
     ],
-    ids=[*CLASSES, "indifferent", "floor and half-life", "a pool"],
+    ids=[*CLASSES, "indifferent", "floor and half-life", "a pool", "the default pair"],
 )
 @pytest.mark.slow
 def test_an_agent_plays_the_arms_of_a_simulation(sampler, policy, half_life, with_the_agents_keys):
@@ -69,6 +70,25 @@ def test_an_agent_plays_the_arms_of_a_simulation(sampler, policy, half_life, wit
         agent.update(played[-1], reward)
     assert played == arms
     assert len(set(arms)) > 1
+
+
+@pytest.mark.slow
+def test_default_agents_play_each_arm_as_often_as_default_simulations():
+    """Here nothing is patched, and the agents' problem is padded."""
+    bandit, means, runs = its.Bandit.independent(3), np.array([0.0, 0.6, 0.3]), 150
+    demos = its.Demonstrations([0, 2, 2], [0.1, 0.5, None])
+    world = its.Replay(bandit, [means], [demos], horizon=STEPS)
+    simulated = its.simulate(world, num_runs=4 * runs, record=["arm"])["arm"].values
+    rng, live = np.random.default_rng(0), np.empty((runs, STEPS), int)
+    for run in range(runs):
+        agent = its.Agent(bandit, demos, seed=run)
+        for step in range(STEPS):
+            live[run, step] = arm = agent.select()
+            agent.update(arm, rng.normal(means[arm]))
+    # Each arm's share of each third of a run.
+    shares = [np.eye(3)[x].reshape(len(x), 3, -1, 3).mean(2) for x in (simulated, live)]
+    error = np.sqrt(sum(x.var(0) / len(x) for x in shares))
+    assert (np.abs(shares[0].mean(0) - shares[1].mean(0)) < MAX_Z * error).all()
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ import xarray as xr
 
 import ppl_its as its
 
+import cases
 import released
 import released_2
 import released_3
@@ -63,7 +64,7 @@ def test_a_released_agent_makes_the_decisions_that_it_would_have():
 @pytest.mark.slow
 def test_a_released_click_agent_keeps_its_counts():
     loaded, fresh = its.Agent.load(released.FOLDER / "clicks.its"), released.agents()["clicks"][0]
-    assert loaded._memory.knowledge.evidence.rewards.clicks.tolist() == [2, 1, 0]
+    assert loaded._memory.knowledge.target.rewards.clicks.tolist() == [2, 1, 0]
     np.testing.assert_allclose(loaded.posterior().mode, fresh.posterior().mode, atol=1e-9)
 
 
@@ -77,7 +78,7 @@ def test_a_study_of_01ba503_is_found_whole_and_says_so_when_it_is_extended(tmp_p
     np.testing.assert_array_equal(more["regret"].squeeze()[:4], result["regret"][0, 0])
 
 
-@pytest.mark.parametrize("name", ["misfolded", "forgetful", "updated"])
+@pytest.mark.parametrize("name", cases.slow(["misfolded", "forgetful", "updated"], "updated"))
 def test_an_agent_of_format_2_opens_whole_and_can_be_saved_again(name, tmp_path):
     expected = EXPECTED_2[name]
     agent = its.Agent.load(released_2.FOLDER / f"{name}.its", resume=True)
@@ -107,9 +108,7 @@ def test_a_posterior_of_01ba503_has_the_groups_and_variables_of_todays():
     assert theirs["posterior"]["theta"].shape == (2, 20, 3)
 
 
-@pytest.mark.parametrize(
-    "name", ["pending", "changed", pytest.param("of_a_task", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("name", cases.slow(["pending", "changed", "of_a_task"], "of_a_task"))
 def test_an_agent_of_format_3_opens_whole_and_goes_on_as_it_would_have(name, tmp_path):
     expected, offer = EXPECTED_3[name], released_3.offer(name)
     agent = its.Agent.load(released_3.FOLDER / f"{name}.its", resume=True)

@@ -51,7 +51,7 @@ def agent(log):
 
 
 def sums(agent):
-    rewards = agent._memory.knowledge.evidence.rewards
+    rewards = agent._memory.knowledge.target.rewards
     return np.concatenate(
         [rewards.gram, rewards.slope(0 * rewards.origin), rewards.count], axis=None
     )
@@ -163,7 +163,7 @@ def test_replicas_merge_to_one_agent_that_saw_everything(agent, tmp_path):
     rows = customers(30, 4)
     pending = agent.decide(rows[:10])
     one, two = (reloaded(agent, tmp_path, seed=seed) for seed in (1, 2))
-    alone, features = copy.deepcopy(agent), np.arange(agent._bandit.dim) / 10
+    alone, features = copy.deepcopy(agent), np.arange(agent.problem.bandit.dim) / 10
     for replica, at in ((one, slice(6)), (two, slice(4, 9)), (alone, slice(9))):
         replica.observe(pending.decision_id[at], np.arange(10.0)[at] / 5)
     for replica, reward in ((one, 0.5), (two, 0.5), (agent, 1.5)):
@@ -227,7 +227,7 @@ def test_a_half_life_weighs_rewards_and_choices_by_their_age():
     agent = its.Agent(its.Bandit.independent(3), demos, seed=0, half_life=2)
     agent.update(1, 0.5)
     agent.update([2, 1, 1], [0.3, -0.2, 0.1])
-    evidence = agent._memory.knowledge.target()
+    evidence = agent._memory.knowledge.weighted()
     np.testing.assert_allclose(evidence.rewards.gram.diagonal(), [2, 0.5**1.5 + 0.5**0.5 + 1, 0.5])
     assert evidence.choices.counts.sum() == pytest.approx(2)
     agent.update(
@@ -268,7 +268,7 @@ def test_folded_clicks_keep_their_size_and_nearly_the_exact_posterior(batch):
     agent = its.Agent(its.Bandit.contextual(2, reward="bernoulli"), sampler="bootstrap", seed=0)
     for at in np.arange(6000).reshape(-1, batch):
         agent.update(0 * at, clicks[at], features=features[at])
-    assert agent._memory.knowledge.evidence.rewards.num_rows == 256
+    assert agent._memory.knowledge.target.rewards.num_rows == 256
 
     def loss(x):
         return np.logaddexp(0, features @ x).sum() - clicks @ features @ x + x @ x / 2

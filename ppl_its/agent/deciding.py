@@ -460,4 +460,6 @@ def _resumed(chain: Chain, saved: SavedChain) -> Chain:
     if pool is not None and saved.pool is not None and saved.pool.z.shape == pool.z.shape:
         pool = saved.pool
     last_theta = widened(saved.last_theta, len(chain.last_theta))
-    return chain._replace(state=jax.tree.unflatten(structure, leaves), last_theta=last_theta, pool=pool)
+    return chain._replace(
+        state=jax.tree.unflatten(structure, leaves), last_theta=last_theta, pool=pool
+    )

@@ -252,7 +252,12 @@ class Programs(Steps):
         return _Stretch(state, pieces[0] if len(pieces) == 1 else np.concatenate(pieces), faults)
 
     def _forked(
-        self, key: AnyArray, knowledge: Knowledge, state: PyTree, last_theta: AnyArray, numbers: range
+        self,
+        key: AnyArray,
+        knowledge: Knowledge,
+        state: PyTree,
+        last_theta: AnyArray,
+        numbers: range,
     ) -> _Stretch:
         """As `_run`, but after its first draw the chain forks, so as to use several cores."""
         stem = self._run(key, knowledge, state, last_theta, numbers[:1])
@@ -346,7 +351,9 @@ def _start(sampler: Adapter, target: Target, vector: Array) -> PyTree:
     return TRACED.start(sampler, random.fold_in(news.key, 0), knowledge).state
 
 
-def _advance(sampler: Adapter, target: Target, state: PyTree, vector: Array) -> tuple[PyTree, DrawTable]:
+def _advance(
+    sampler: Adapter, target: Target, state: PyTree, vector: Array
+) -> tuple[PyTree, DrawTable]:
     news, knowledge = _opened(target, vector)
     most = min(_MOST_DRAWS, max(1, _MOST_CELLS // (2 * _cells(target))))
     chain = Chain(state, news.first, news.last_theta, jnp.zeros(len(HEALTH), int))

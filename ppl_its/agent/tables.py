@@ -169,7 +169,9 @@ def frames(encoding: Encoding | None, headers: np.ndarray, cells: np.ndarray) ->
     """The raw rows of some decisions, in one frame for each stretch that has the same columns."""
     found = []
     for names, run in groupby(zip(headers, cells, strict=True), lambda x: x[0] or ()):
-        decisions: list[Sequence[Iterable[object]]] = [[[]] if rows is None else rows for _, rows in run]
+        decisions: list[Sequence[Iterable[object]]] = [
+            [[]] if rows is None else rows for _, rows in run
+        ]
         frame = pd.DataFrame([[*row] for rows in decisions for row in rows], columns=list(names))
         if encoding is not None and encoding.schema.layout == "long":
             header = encoding.schema.headers.get("decision", "decision")

@@ -284,7 +284,9 @@ class RewardRows:
 
     def _total(self, values: Float[Array, " R"], parameters: Parameters | None) -> Float[Array, ""]:
         trials = jnp.asarray(self.trials)
-        return self.family.log_likelihood(values, trials, self.sums, cast(Parameters, parameters)).sum()
+        return self.family.log_likelihood(
+            values, trials, self.sums, cast(Parameters, parameters)
+        ).sum()
 
     def _coordinates(self, parameters: Parameters | None) -> Float[AnyArray, " p"]:
         return np.zeros(0) if parameters is None else self.family.coordinates(parameters)

@@ -1,0 +1,143 @@
+"""Every call of an agent, on each kind of target, against a posterior worked out in NumPy."""
+
+import math
+import pickle
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from scipy.special import log_softmax
+
+import ppl_its as its
+
+import cases
+import parts
+import shapes
+
+ARMS = ["a", "b", "c"]
+EXPERT = its.Expert(beta=2.0, lam=3.0)
+LOG = pd.DataFrame({"arm": ARMS, "cost": [0.4, 0.1, -0.2], "n": [3, 1, 2], "expert": "ana"})
+OWN_MEANS = np.array([0.8, 0.0, -0.3])
+HALF_LIFE = 8
+
+
+def whole(bandit, demos, history):
+    theta = numpyro.sample("theta", dist.Normal(OWN_MEANS, 0.5).to_event(1))
+    its.likelihood(theta, bandit, demos, history, prior_scale=1.0)
+
+
+class Case:
+    """An agent of costs with a half-life, from counted rows; and the truth about what it knows."""
+
+    def __init__(self, route):
+        self.code = {"model": whole} if route == "whole" else {}
+        options = {"half_life": HALF_LIFE, "seed": 0} | self.code
+        if route == "whole":
+            self.prior, self.noise = (OWN_MEANS, 0.5), np.ones(3)
+            log = its.read_log(LOG, cost_column="cost", count_column="n")
+            self.agent = its.Agent.from_log(log, expert=EXPERT, noise_sd=1.0, **options)
+        else:
+            self.prior, self.noise = (0.0, 1.0), np.array([1.0, 2.0, 0.5])
+            bandit = its.Bandit.independent(ARMS, costs=True, noise_ratios=self.noise)
+            demos = its.Demonstrations(LOG.arm, LOG.cost, counts=LOG.n, expert=EXPERT, name="ana")
+            self.agent = its.Agent(bandit, demos, **options)
+
+    def reference(self, pulls):
+        """By importance sampling from the prior. `pulls` are the agent's own arms and costs."""
+        rng = np.random.default_rng(0)
+        theta = rng.normal(*self.prior, size=(400_000, 3))
+        belief = theta + rng.normal(size=theta.shape) / 3
+        of_the_log = (
+            log_softmax(-2 * belief, 1) - 0.5 * ((LOG.cost.values - theta) / self.noise) ** 2
+        )
+        log_weights = 0.5 ** (len(pulls) / HALF_LIFE) * of_the_log @ LOG.n.values
+        for age, (arm, cost) in enumerate(reversed(pulls)):
+            at = ARMS.index(arm)
+            squares = ((cost - theta[:, at]) / self.noise[at]) ** 2
+            log_weights -= 0.5 ** (age / HALF_LIFE) * squares / 2
+        return cases.weighted_reference(theta, log_weights, -np.eye(3))
+
+
+def assert_summary(agent, reference, count=4000):
+    """A carried chain's draws are worth at least a third as many independent ones."""
+    table = agent.summary(num_draws=count)
+    error = math.sqrt(3 / count + 1 / reference["effective_draws"])
+    assert (np.abs(table["mean"] - reference["mean"]) < cases.MAX_Z * error * reference["sd"]).all()
+    np.testing.assert_allclose(table["sd"], reference["sd"], rtol=cases.MAX_Z * error)
+    assert_chances(table["prob_best"], reference, count / 3)
+
+
+def assert_chances(found, reference, count):
+    expected = reference["prob_best"]
+    variance = (expected * (1 - expected) + 1 / count) * (
+        1 / count + 1 / reference["effective_draws"]
+    )
+    assert (np.abs(found - expected) < cases.MAX_Z * np.sqrt(variance)).all()
+
+
+@pytest.mark.parametrize("route", ["sums", "plain rows", "whole"])
+@pytest.mark.slow
+def test_every_call_follows_the_posterior_on_every_route(route, monkeypatch, tmp_path):
+    if route == "plain rows":
+        monkeypatch.setattr("ppl_its.inference.targets.model_is_as_derived", lambda: False)
+    case = Case(route)
+    agent = case.agent
+    pulls = [("b", -0.5), ("a", 0.2), ("b", -1.0)]
+    agent.update(*zip(*pulls, strict=True))
+    made = agent.decide(2)
+    agent.observe(made.decision_id, [0.3, 2.0], arm=["c", "a"])
+    agent.observe(made.decision_id[1], -0.4, replace=True)
+    reference = case.reference([*pulls, ("c", 0.3), ("a", -0.4)])
+
+    assert_summary(agent, reference)
+    assert_chances(agent.probabilities(), reference, 100)
+    picks = pd.Series([agent.select() for _ in range(900)])
+    assert_chances(picks.value_counts(normalize=True).reindex(ARMS, fill_value=0), reference, 300)
+    assert agent.experts()[["decisions", "beta"]].to_numpy().tolist() == [[6, 2]]
+    cases.assert_matches(agent.posterior().theta, -np.eye(3), reference)
+
+    agent.save(tmp_path / "agent")
+    loaded = its.Agent.load(tmp_path / "agent", resume=True, **case.code)
+    assert [loaded.select() for _ in range(30)] == [agent.select() for _ in range(30)]
+    if case.code:
+        with pytest.raises(its.InputError, match=r"your own model, .*whole.*model=\.\.\."):
+            its.Agent.load(tmp_path / "agent")
+
+    twin = pickle.loads(pickle.dumps(agent))
+    twin.update("a", -3.0)
+    later = [*pulls, ("c", 0.3), ("a", -0.4), ("a", -3.0)]
+    assert_summary(its.Agent.merge([agent, twin], seed=0), case.reference(later))
+
+
+def test_a_whole_model_that_reads_its_data_by_itself_is_refused():
+    def closed():
+        theta = numpyro.sample("theta", dist.Normal(np.zeros(3), 1).to_event(1))
+        numpyro.sample("y", dist.Normal(theta, 1).to_event(1), obs=np.ones(3))
+
+    with pytest.raises(its.InputError, match=r"its\.likelihood"):
+        its.Agent(its.Bandit.independent(3), model=closed)
+
+
+def test_an_agent_of_many_tasks_is_refused_with_the_way_out():
+    log = its.read_log(shapes.stores(), task_column="store")
+    with pytest.raises(its.InputError, match="task="):
+        its.Agent(log.bandit(), log.demos())
+    with pytest.raises(its.InputError, match="task="):
+        its.Agent(its.Bandit.independent(shapes.FRUIT)).add_demos(log.demos())
+
+
+@pytest.mark.slow
+def test_a_part_serves_the_record_and_the_agent_of_a_new_task_after_loading(tmp_path):
+    log = its.read_log(shapes.stores(), task_column="store")
+    expert = its.Expert(choice=parts.careless)
+    its.Agent.from_log(log, task="new", expert=expert, seed=0).save(tmp_path / "agent")
+    with pytest.raises(its.InputError, match="your own choice for 'ann'"):
+        its.Agent.load(tmp_path / "agent")
+    agent = its.Agent.load(tmp_path / "agent", choice=parts.careless, seed=0)
+    picks = {"expert": ["ann"] * 4 + ["bob"] * 4, "arm": ["kiwi"] * 4 + ["fig"] * 4}
+    agent.add_demos(pd.DataFrame(picks).assign(reward=np.nan))
+    assert [x.expert.choice for x in agent.problem.demos] == [parts.careless] * 2
+    chances = agent.summary(num_draws=4000)["prob_best"]
+    assert chances["kiwi"] - chances["fig"] > cases.MAX_Z * math.sqrt(3 / 4000)
