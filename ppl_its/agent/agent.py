@@ -35,7 +35,7 @@ from ppl_its.policies.batches import Offers
 from ppl_its.posterior import tables
 from ppl_its.posterior.conflicts import find_conflicts
 from ppl_its.posterior.experts import expert_table
-from ppl_its.posterior.fitting import check_draws, sampled, warned
+from ppl_its.posterior.fitting import sampled, sized_for, warned
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demonstrations, Demos, History, Problem, Rows, checks
 from ppl_its.problem.aligning import Entries
@@ -380,7 +380,7 @@ class Agent:
         with self._lock():
             problem = self.problem
             target = self._memory.knowledge.weighted()
-        check_draws(problem, num_draws, num_chains)
+        target = sized_for(target, num_draws, num_chains)
         posterior = sampled(
             problem,
             target,
@@ -444,7 +444,7 @@ class Agent:
             demos = self._read_demos(demos, expert)
         new = Problem.of(self._bandit, demos)
         new.require_one_task()
-        has_totals = self.encoding and self.encoding.schema.columns["trials"]
+        has_totals = self.encoding and self.encoding.schema.has_totals
         if POLICY in new.expert_names and not (has_totals and new.is_counted):
             raise InputError("add_demos takes people's decisions; leave the journal's rows out")
 

@@ -24,7 +24,7 @@ from ppl_its.policies.batches import Offers, thompson_chances, thompson_scores
 from ppl_its.policies.registry import Policy, steps_left
 from ppl_its.policies.rule import Outlook
 from ppl_its.policies.thompson import Thompson
-from ppl_its.posterior.fitting import check_draws
+from ppl_its.posterior.fitting import sized_for
 from ppl_its.posterior.tables import among_best
 from ppl_its.problem import checks
 from ppl_its.problem.table import Options
@@ -262,7 +262,7 @@ class Decider:
     @float64
     def fresh_draws(self, count: int) -> Arrays:
         """Of every site, from a copy of the chain. They serve every question until an update."""
-        check_draws(self.memory.problem, count, 1)
+        sized_for(self._programs.target, count, 1)  # It refuses too many.
         knowledge = self._knowledge()
         if knowledge is not self._fresh_knowledge or len(self._fresh["theta"]) != count:
             chain = self._caught_up(ASK, self._place)

@@ -285,7 +285,7 @@ def _arms(header: Header, arrays: Arrays) -> Arms:
     if header.get("independent"):
         actions = Diagonal(np.ones(len(arrays["prior_cov"])))
     encoding = Encoding.from_data(header["encoding"]) if header.get("encoding") else None
-    if encoding is None or header["independent"]:
+    if encoding is None:
         first = Arms.of(Bandit(actions, **options), encoding)
     else:
         first = Arms.of(LogBandit(actions, encoding=encoding, **options), encoding)
