@@ -150,18 +150,22 @@ class TableTarget(GeneralTarget):
 
     def run(self, parameters: Parameters, supply: Supply) -> Evaluation:
         """The model on the data, at these parameters and at the sites that `supply` gives."""
-        decisions, weights = self.decisions, self.heard_weights()
+        weights = self.heard_weights()
+        table = self._table()
+        table = table._replace(decisions=with_any_choices(self.decisions._replace(weight=weights)))
 
         if self.counts is not None:
             counted_choices = partial(_at_counts, weights[:, None] * self.counts)
             supply.placed = {**supply.placed, "choices": counted_choices}
-        pulls = None if self.rewards.is_summed else self.pulls.table()
-        table = Table(self.actions, with_any_choices(decisions._replace(weight=weights)), pulls)
         sites = running.run(self.model, table, supply, parameters)
         log_likelihood = supply.log_likelihood
         if self.rewards.is_summed:
             log_likelihood += self.rewards.log_likelihood(sites["theta"], parameters)
         return Evaluation(self.as_sample(sites), supply.log_density, counted(log_likelihood))
+
+    def _table(self) -> Table:
+        pulls = None if self.rewards.is_summed else self.pulls.table()
+        return Table(self.actions, with_any_choices(self.decisions), pulls)
 
     @property
     def pulls(self) -> Pulls:

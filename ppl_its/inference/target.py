@@ -279,7 +279,11 @@ class Target(ABC):
     def completed(self, key: Array, sample: Sites) -> Sample:
         """`sample`, with the sites that it lacks and its entries of NaN drawn from the model."""
         supply = Supply(given=sample, revised=sample, key=key, fills_gaps=True, scores=False)
-        return self.as_sample(running.run(self.model, Table(), supply), keeps_all=True)
+        return self.as_sample(running.run(self.model, self._table(), supply), keeps_all=True)
+
+    def _table(self) -> Table:
+        """Data on which the model has every one of its latent sites."""
+        return Table()
 
     def as_sample(self, sites: Sample, *, keeps_all: bool = False) -> Sample:
         """Those of the model's sites that a draw keeps; with `keeps_all`, however large."""
@@ -331,7 +335,7 @@ class Target(ABC):
         """`running.prior_terms` of each site: (2,), or a row for each expert or group."""
         model = self.model
         supply = Supply(given=sample, key=random.key(0), note=running.prior_terms, scores=False)
-        running.run(model, Table(), supply)
+        running.run(model, self._table(), supply)
         terms = {name: x for (cohort, name), x in supply.notes.items() if cohort is None}
         for cohorts in (model.experts, model.groups):
             for name in {name for cohort in cohorts for name in cohort.centres}:

@@ -64,7 +64,9 @@ class Route(NamedTuple):
         if uses_sums:
             rewards = building.sums_of(spec, table, room=room, merges=merges)
         if rewards is None:
-            rewards = Pulls.of(pulls, len(pulls.arms) + room)
+            # A changed model may have a site that only rewards reach, so it gets at least one row.
+            rewards = Pulls.of(pulls, max(len(pulls.arms) + room, not self.sums_apply))
+            table = table._replace(pulls=rewards.rows)
         if self.whole is not None:
             return WholeTarget(
                 model=spec,
