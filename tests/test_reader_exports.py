@@ -439,7 +439,7 @@ def test_a_surveys_further_headers(read, tmp_path):
     path = EXPORTS / "survey_three_headers.csv"
     table = pd.read_csv(path)
     table.drop(index=1).to_excel(tmp_path / "two.xlsx", index=False)
-    for source in (path, table, table[["Q1"]], tmp_path / "two.xlsx"):
+    for source in (path, table, table[["Q1"]], table.assign(wave="May"), tmp_path / "two.xlsx"):
         log = read_log(source, arm_column="Q1")
         assert (log.arms, len(log)) == (("Basic", "Plus", "Pro"), 30)
     assert len(read_log(path, arm_column="Which plan would you pick?")) == 30

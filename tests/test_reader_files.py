@@ -14,8 +14,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.io import example_log, printable, read_log, write_csv
+from ppl_its.io import example_log, read_log, write_csv
 from ppl_its.problem import limits
+from ppl_its.runtime.text import printable
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 CLEAN = "expert,arm,reward\nZoë,NA,1234.5\nZoë,007,\nBo,None,-0.25\nBo,007,3\n"

@@ -58,9 +58,10 @@ def skip_further_headers(table: Table, schema: Schema) -> None:
     for at in reversed(range(top)):
         clashes = (is_filled.iloc[at] & holds_values).sum()
         is_marked = any(map(_SUBHEADER.fullmatch, texts.iloc[at]))
-        recurs = (texts.iloc[top:].eq(texts.iloc[at]).any() & is_filled.iloc[at]).any()
-        if (clashes or is_marked) and not recurs:
-            in_doubt = clashes == 1 and not is_marked
+        in_doubt = clashes == 1 and not is_marked
+        same = texts.iloc[top:].eq(texts.iloc[at]) & is_filled.iloc[at]
+        recurs = same.any() & (in_doubt | ~same.all())  # A file's name may stand in every row.
+        if (clashes or is_marked) and not recurs.any():
             why = ", with text above numbers or dates" if in_doubt else ""
             table.skip(np.arange(len(table)) <= at, "further header row", why, in_doubt=in_doubt)
             return
