@@ -3,7 +3,7 @@
 from collections.abc import Sequence, Sized
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Self, TypeGuard, TypeVar
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,6 @@ from ppl_its.problem.expert import Expert, for_bandit
 from ppl_its.problem.names import Name
 from ppl_its.problem.tasks import checked_tasks
 
-L = TypeVar("L", "Demonstrations", "History")
 LARGEST_REWARD = 1e100  # Their squares must add up without overflow.
 _BY_OPTION = ("available", "features")  # the arguments that have axes beside the rows'
 
@@ -194,10 +193,6 @@ class History(_Counted):
 
     def __repr__(self) -> str:
         return f"History({self.size} pulls)"
-
-
-def in_order(log: L, bandit: Bandit, where: str) -> L:
-    return log.in_order(bandit, where)
 
 
 def written_out(counts: Int[np.ndarray, " N"], most: int) -> Int[np.ndarray, " n"]:
