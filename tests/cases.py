@@ -8,6 +8,7 @@ import json
 import math
 from pathlib import Path
 
+import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -22,6 +23,11 @@ KNOWN_COMPETENCE = [name for name in REFERENCE if name != "inferred_beta"]
 MAX_Z = 4.5
 # A shorter warm-up than the default makes a test of calibration no easier.
 QUICK_CALIBRATION = {"sampler": its.NUTS(num_warmup=150), "num_datasets": 300, "num_draws": 19}
+
+
+def jit_once(function):
+    """`jax.jit` for a program that hardly runs, so that its wait is all compilation."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def slow(values, *dear):

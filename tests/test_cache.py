@@ -350,6 +350,7 @@ for shape in [(), (3,)]:
 """
 
 
+@pytest.mark.slow
 def test_no_stored_program_holds_the_type_of_a_random_key(folder):
     """A copy of that type, once unpickled, breaks `jax.random.poisson` for the whole process."""
     for _ in range(2):

@@ -10,8 +10,6 @@ from scipy.optimize import brentq
 from scipy.special import expit
 
 import ppl_its as its
-from ppl_its.inference.fast.building import build_evidence
-from ppl_its.problem import Problem
 
 import cases
 
@@ -46,15 +44,13 @@ DENSITIES = {
 @pytest.mark.slow
 def test_the_statistics_and_the_distribution_are_scipys(name, changing):
     rng = np.random.default_rng(0)
-    arms, rewards = (
-        rng.integers(3, size=400),
-        rng.poisson(1.0, 400).clip(0, 1 if name == "bernoulli" else 9),
-    )
+    arms = rng.integers(3, size=400)
+    rewards = rng.poisson(1.0, 400).clip(0, 1 if name == "bernoulli" else 9)
     history = its.History(arms, rewards, features=np.eye(3)[arms] if changing else None)
-    evidence = build_evidence(Problem.of(its.Bandit.independent(3, reward=name), None, history))
+    evidence = its.evidence(its.Bandit.independent(3, reward=name), None, history)
     parameters = evidence.fixed._replace(own=OWN)
 
-    @jax.jit
+    @cases.jit_once
     def found(evidence):
         fn = evidence.model.family.distribution(jax.numpy.asarray(THETA)[arms], parameters)
         slope = jax.grad(evidence.rewards.log_likelihood)(THETA, parameters)
@@ -79,10 +75,15 @@ def test_the_statistics_and_the_distribution_are_scipys(name, changing):
 @pytest.mark.parametrize("name", ["poisson", "negative_binomial", "revenue"])
 @pytest.mark.slow
 def test_draws_have_the_stated_mean_and_sd(name):
-    model = build_evidence(Problem.of(its.Bandit.independent(3, reward=name))).model
+    model = its.evidence(its.Bandit.independent(3, reward=name)).model
+
+    @cases.jit_once
+    def sample(theta):
+        fn = model.family.distribution(theta, model.fixed._replace(own=OWN))
+        return fn.sample(jax.random.key(0), (40_000,))
+
     with jax.enable_x64(True):
-        fn = model.family.distribution(THETA, model.fixed._replace(own=OWN))
-        draws = np.array(fn.sample(jax.random.key(0), (40_000,)))
+        draws = np.array(sample(THETA))
     mean, _, sd = model.family.moments(THETA, OWN | {"level": 0.0})
     for values, expected in ((draws, mean), ((draws - mean) ** 2, sd**2)):
         assert np.abs((values.mean(0) - expected) / values.std(0) * 200).max() < cases.MAX_Z

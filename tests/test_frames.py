@@ -13,6 +13,7 @@ from numpyro.infer.util import log_likelihood, potential_energy, unconstrain_fn
 import ppl_its as its
 from ppl_its.runtime.compiling import float64
 
+import cases
 import parts
 
 ARMS = its.Bandit.independent(3)
@@ -40,7 +41,7 @@ def problem(name):
 def assert_consistent(evidence, frame):
     """It returns a z, and the sample and the log-likelihood there."""
 
-    @jax.jit
+    @cases.jit_once
     def evaluate(z):
         sample = frame.sample(z, evidence)
         back = frame.position(sample, evidence, jax.random.key(0))
@@ -60,7 +61,7 @@ def assert_consistent(evidence, frame):
 @float64
 def test_a_whitened_frame_is_inverted_and_its_terms_add_up(name):
     evidence = jax.device_put(its.evidence(*problem(name)))
-    frame = jax.jit(lambda x: x.frame())(evidence)
+    frame = cases.jit_once(lambda x: x.frame())(evidence)
     assert (type(frame).__name__, frame.coordinates) == (CASES[name][2], "whitened")
     assert_consistent(evidence, frame)
 
@@ -75,7 +76,7 @@ def test_model_coordinates_are_numpyros(name):
     assert evidence.frame(frame).coordinates == "model"
     z, sample, density, likelihood = assert_consistent(evidence, frame)
 
-    @jax.jit
+    @cases.jit_once
     def plain():
         errors = frame.constrain(z, evidence)[0].error
 
@@ -104,9 +105,9 @@ def test_model_coordinates_are_numpyros(name):
 @pytest.mark.slow
 @float64
 def test_a_whole_models_frames():
-    evidence = its.evidence(*problem("inferred"), model=its.numpyro_model)
+    evidence = jax.device_put(its.evidence(*problem("inferred"), model=its.numpyro_model))
     for coordinates in ("model", "whitened"):
-        frame = evidence.frame(coordinates=coordinates)
+        frame = cases.jit_once(lambda x, name=coordinates: x.frame(coordinates=name))(evidence)
         assert frame.coordinates == coordinates
         z, sample, *_ = assert_consistent(evidence, frame)
         assert np.isin(sample["theta"], z).all() == (coordinates == "model")

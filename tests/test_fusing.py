@@ -70,7 +70,8 @@ def test_the_switch_leaves_no_kernel(monkeypatch):
     assert kernels(jnp.cos) == 0
 
 
-@pytest.mark.parametrize("method", ["partial", pytest.param("nuts", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["partial", "nuts"])
+@pytest.mark.slow
 def test_a_simulation_is_the_same_without_fusing(method, monkeypatch):
     world = its.Scenario(num_arms=3, beta=2.0, lam=5.0, num_demos=5, horizon=20)
     with_fusing = its.simulate(world, method=method, num_runs=4)

@@ -19,7 +19,7 @@ COUNT = 20_000
 
 def prior_draws(expert):
     demos = [its.Demonstrations([0, 1], expert=expert, name=name) for name in "ab"]
-    predictive = jax.jit(
+    predictive = cases.jit_once(
         lambda key: Predictive(its.numpyro_model, num_samples=COUNT)(
             key, its.Bandit.independent(3), demos, observed=False
         )

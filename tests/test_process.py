@@ -65,7 +65,7 @@ def test_a_part_may_close_over_a_large_complex_matrix():
     def prior(dim):
         return dist.Normal(jnp.abs(jnp.asarray(matrix)).mean() + jnp.zeros(dim), 0.1).to_event(1)
 
-    post = its.fit(its.Bandit.independent(2, prior=prior))
+    post = its.fit(its.Bandit.independent(2, prior=prior), sampler="elliptical")
     np.testing.assert_allclose(post.summary()["mean"], 1, atol=0.02)
 
 
@@ -78,7 +78,7 @@ def test_a_part_that_reads_a_file_is_never_served_the_old_answer(tmp_path):
     bandit = its.Bandit.independent(2, prior=prior)
     for mean in (1.0, 5.0):
         (tmp_path / "mean").write_text(str(mean))
-        post = its.fit(bandit)
+        post = its.fit(bandit, sampler="elliptical")
         np.testing.assert_allclose(post.summary()["mean"], mean, atol=0.02)
 
 

@@ -9,16 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from jax.flatten_util import ravel_pytree
 from scipy.special import log_softmax
 
 import ppl_its as its
-from ppl_its.inference.fast.armwise_frame import ArmwiseFrame
-from ppl_its.inference.fast.building import build_evidence
-from ppl_its.inference.fast.newton import Point
-from ppl_its.inference.fast.padding import padded
-from ppl_its.problem import Problem
 from ppl_its.runtime.size_classes import size_class
 
 import cases
@@ -50,26 +46,30 @@ def test_size_classes_waste_little_and_are_few():
 
 
 def test_padding_only_multiplies_the_density_by_the_extra_sites_priors():
-    evidence = build_evidence(Problem.of(*crowd(3, 2, 8)))
-    sized, rng = padded(evidence), np.random.default_rng(0)
+    evidence = its.evidence(*crowd(3, 2, 8))
+    sized, rng = evidence.padded(), np.random.default_rng(0)
     assert (sized.dim, sized.model.num_experts) == (4, 4)
 
-    @jax.jit
+    @cases.jit_once
     def gap(theta, error):
         """The extra arm and experts stay at 0."""
         rows = jnp.zeros((5, 4)).at[jnp.array([0, 1, 4]), :3].set(error)
-        whole = sized.log_joint(Point(jnp.append(theta, 0.0), rows), sized.typical)
-        return whole - evidence.log_joint(Point(theta, error), evidence.typical)
+        whole = sized.log_joint(its.Point(jnp.append(theta, 0.0), rows), sized.typical)
+        return whole - evidence.log_joint(its.Point(theta, error), evidence.typical)
 
     gaps = [float(gap(rng.normal(size=3), rng.normal(size=(3, 3)))) for _ in range(3)]
     np.testing.assert_allclose(gaps, -0.5 * (1 + 20 - 9) * math.log(2 * math.pi), atol=1e-9)
 
 
-@pytest.mark.slow
 def test_logs_of_one_class_share_their_programs_and_keep_their_own_shapes(compilations):
-    its.fit(*crowd(5, 3, 40))
+    example = its.read_log(its.example_log())
+    its.fit(example.bandit(), example.demos())
     compilations.clear()
-    post = its.fit(*crowd(7, 4, 55, seed=1))
+    _, demos = crowd(7, 4, 55, seed=1)
+    tables = [{"expert": j, "arm": x.arms, "reward": x.rewards} for j, x in enumerate(demos)]
+    log = its.read_log(pd.concat(map(pd.DataFrame, tables)))
+    post = its.fit(log.bandit(), log.demos())
+    assert (len(example.arms), len(example.experts)) == (5, 3)
     assert not compilations
     assert (post.samples["belief"].shape[2:], post.samples["lam"].shape[2:]) == ((4, 7), (4,))
 
@@ -78,11 +78,11 @@ def test_logs_of_one_class_share_their_programs_and_keep_their_own_shapes(compil
 def test_the_armwise_frame_is_a_change_of_variables_with_normalised_levels():
     bandit, demos = crowd(3, 3, 8)
     demos[1:] = replace(demos[1], expert=its.Expert(beta=2.0, lam=3.0)), its.Demonstrations([])
-    evidence = build_evidence(Problem.of(bandit.replace(prior_cov=[1, 2, 0.5]), demos))
-    frame = jax.jit(lambda evidence: evidence.frame())(evidence)
-    assert isinstance(frame, ArmwiseFrame)
+    evidence = its.evidence(bandit.replace(prior_cov=[1, 2, 0.5]), demos)
+    frame = cases.jit_once(lambda evidence: evidence.frame())(evidence)
+    assert type(frame).__name__ == "ArmwiseFrame"
 
-    @jax.jit
+    @cases.jit_once
     def parts(z):
         def place(z):
             point, log_volume = frame.place(z, evidence.typical, evidence)
@@ -114,10 +114,12 @@ def test_factored_features_give_the_softmax_of_the_dense_ones():
     features = its.per_arm_features(rng.normal(size=(1500, 5)), 6)
     chosen, weights = rng.integers(6, size=1500), rng.normal(size=(1, 36))
     demos = its.Demonstrations(chosen, features=features)
-    choices = padded(build_evidence(Problem.of(its.Bandit.contextual(36), demos))).choices
+    choices = its.evidence(its.Bandit.contextual(36), demos).padded().choices
     assert choices.factors.basis.shape[-1] == 8
     expected = log_softmax(features @ weights[0], 1)[np.arange(1500), chosen].sum()
-    assert float(jax.jit(type(choices).log_likelihood)(choices, weights)) == pytest.approx(expected)
+    assert float(cases.jit_once(type(choices).log_likelihood)(choices, weights)) == pytest.approx(
+        expected
+    )
 
 
 @pytest.mark.slow
@@ -182,9 +184,9 @@ def test_a_pool_follows_the_rewards_as_the_conjugate_posterior_does():
 
 @pytest.mark.slow
 def test_one_more_arm_compiles_nothing(compilations):
-    agent = its.Agent(its.Bandit.independent(5), its.Demonstrations([0] * 10), seed=0)
+    agent = its.Agent(its.Bandit.independent(3), its.Demonstrations([0] * 10), seed=0)
     compilations.clear()
-    assert agent.add_arm() == 5
-    assert agent.select() in range(6)
-    assert agent.probabilities().shape == (6,)
+    assert agent.add_arm() == 3
+    assert agent.select() in range(4)
+    assert agent.probabilities().shape == (4,)
     assert not compilations
