@@ -34,8 +34,7 @@ from .policies.top_two import TopTwo as TopTwo
 from .policies.ucb import UCB as UCB
 from .posterior.diagnostics import Diagnostics as Diagnostics
 from .posterior.fitting import fit as fit
-from .posterior.result import Posterior as Posterior
-from .posterior.task_result import TaskPosterior as TaskPosterior
+from .posterior.result import Posterior as Posterior, TaskPosterior as TaskPosterior
 from .problem import (
     Bandit as Bandit,
     Demonstrations as Demonstrations,

@@ -28,8 +28,14 @@ _FIRST_HOMES = {
     "inference.fast.evidence": "model.evidence",
     "inference.fast.conditional": "inference.fast.newton",
     "inference.numpyro_api": "model.plain",
+    "posterior.result.TaskPosterior": "posterior.task_result.TaskPosterior",
     "agent.": "online.",
     **dict.fromkeys(("simulation.", "evaluation.", "laboratory."), "studies."),
+}
+# And they name these classes by the metaclasses that they first had.
+_FIRST_METACLASSES = {
+    "ppl_its.inference.fast.evidence.Evidence": "type",
+    "ppl_its.inference.target.Target": "_ProtocolMeta",
 }
 
 
@@ -64,7 +70,7 @@ class _Walk:
         if is_definition and value in self.definitions:
             return self.definitions[value]
         self.open.append(id(value))
-        parts = [type(value).__qualname__, *map(self.text, self.parts(value))]
+        parts = [_kind(value), *map(self.text, self.parts(value))]
         self.open.pop()
         digest = hashlib.sha256(repr(parts).encode()).hexdigest()
         if is_definition:
@@ -102,7 +108,11 @@ class _Walk:
             return self.function(value)
         if isinstance(value, type):
             if version := self.installed(value.__module__):
-                return [_first_home(value.__module__), value.__qualname__, version]
+                return [
+                    _first_home(value.__module__, value.__qualname__),
+                    value.__qualname__,
+                    version,
+                ]
             members = {k: v for k, v in vars(value).items() if k not in _BOOKKEEPING}
             return [value.__qualname__, value.__bases__, members]
         if hasattr(value, "__wrapped__"):  # as by `jax.jit` or `staticmethod`
@@ -117,7 +127,8 @@ class _Walk:
         closure = [cell.cell_contents for cell in function.__closure__ or ()]
         if version := self.installed(module):
             # What a library makes, as `jax.grad` does, may close over the user's code and numbers.
-            return [_first_home(module), function.__qualname__, version, closure]
+            name = function.__qualname__
+            return [_first_home(module, name), name, version, closure]
         instructions = list(_instructions(function.__code__))
         names = {i.argval for i in instructions if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         attributes = {i.argval for i in instructions if i.opcode in dis.hasname}
@@ -154,11 +165,19 @@ class _Walk:
         return None
 
 
-def _first_home(module: str) -> str:
+def _first_home(module: str, name: str) -> str:
+    path = f"{module}.{name}"
     for now, then in _FIRST_HOMES.items():
-        if module.startswith(f"ppl_its.{now}"):
-            return module.replace(now, then, 1)
+        if path.startswith(f"ppl_its.{now}"):
+            return path.replace(now, then, 1).removesuffix(f".{name}")
     return module
+
+
+def _kind(value: object) -> str:
+    kind = type(value).__qualname__
+    if isinstance(value, type):
+        return _FIRST_METACLASSES.get(f"{value.__module__}.{value.__qualname__}", kind)
+    return kind
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
