@@ -10,9 +10,10 @@ that are compiled one by one (`agent/programs.py`). The sampler says how θ is d
 how draws become an arm: the paper's are `samplers/bootstrap.py` and `policies/thompson.py`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 import jax.numpy as jnp
 from jax import Array, random
@@ -30,6 +31,9 @@ from ppl_its.runtime.loops import namespace, repeat
 from ppl_its.samplers.chains import Drawn, draws
 from ppl_its.samplers.contract import Adapter, Info
 from ppl_its.samplers.health import HEALTH, faults
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Choices that weigh less than this are as good as forgotten, and would only underflow.
 FAINTEST = 1e-12
@@ -124,6 +128,10 @@ class Steps:
     def choose(self, policy: Policy, key: AnyArray, view: Outlook, top: int) -> Choice:
         return Choice(*policy.choose(rule_key(key, view.step), view, top))
 
+    def kernel(self, function: Callable[P, T], target: Target) -> Callable[P, T]:
+        """The learner's own arithmetic between those steps, as it is best compiled."""
+        return fused(function, target.is_small)
+
 
 TRACED = Steps()
 
@@ -183,7 +191,7 @@ class Learner:
             chain, drawn = self.steps.advance(self.sampler, key, chain, knowledge, fresh, count)
             assert chain.pool is not None and drawn.z is not None
             evaluate = partial(self.steps.revisit, self.sampler, chain, knowledge)
-            refreshed = fused(chain.pool.refreshed, knowledge.target.is_small)
+            refreshed = self.steps.kernel(chain.pool.refreshed, knowledge.target)
             pool, samples = refreshed(drawn.z, fresh, evaluate)
             belief = Belief(samples, pool.shares, {k: x[fresh - 1] for k, x in drawn.info.items()})
             return chain._replace(pool=pool), belief, pool.shortfall()
@@ -197,7 +205,7 @@ class Learner:
             view = outlook(self.policy, knowledge.target, belief, offer)
             return self.steps.choose(self.policy, key, view, top)
 
-        return fused(chosen, knowledge.target.is_small)()
+        return self.steps.kernel(chosen, knowledge.target)()
 
 
 def outlook(policy: Policy, target: Target, belief: Belief, offer: Offer) -> Outlook:

@@ -47,6 +47,17 @@ def test_chances_on_each_arms_own_coefficients_are_those_of_a_plain_count(top):
         np.testing.assert_allclose(scores, values[range(90), range(90)], atol=1e-12)
 
 
+def test_arms_that_are_taken_without_the_rules_program_are_its_own(monkeypatch):
+    def played():
+        agent = its.Agent(its.Bandit.independent(3), seed=0)
+        return [agent.select(available=[0, 2]) for _ in range(40)] + agent.decide(300).arm.tolist()
+
+    quickly = played()
+    monkeypatch.setattr("ppl_its.agent.programs._certain_choice", lambda *_: None)
+    assert played() == quickly
+    assert set(quickly) == {0, 1, 2}
+
+
 def test_a_pool_that_wears_steadily_is_kept_up_without_a_burst():
     rng, pool, work = np.random.default_rng(0), Pool.empty(256, 1, np), []
     density = np.zeros(256)

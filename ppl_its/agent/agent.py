@@ -565,7 +565,7 @@ class Agent:
         experience.logs = (experience.logs[0]._replace(records=start.records),)
         experience.arms = Arms.of(self._bandit, log.encoding)
         with reporting(None, "Starting the agent"):  # `decide` needs the pool, and `select` not.
-            self._decider.warm_up()
+            self._decider.fill_pool()
 
     def _record(self) -> Record:
         with self._lock():

@@ -139,14 +139,10 @@ class Decider:
         self._start(memory, self.counters, None)
 
     @float64
-    def warm_up(self) -> None:
-        """Fill the pool and compile now, so that the first batch or question does not wait."""
+    def fill_pool(self) -> None:
+        """Now, so that the first batch or question does not wait for it."""
         if self._place.chain.pool is not None:
             self._commit(*self._next_belief(), decisions=0)
-        count = self.memory.problem.bandit.num_arms
-        if count and self.policy.is_thompson:
-            view = self._one_draw_each(np.zeros((1, count)), np.ones((1, count), bool))
-            self._programs.choose_each(self.policy, self._keys[DECIDE], np.arange(1), view, 1)
 
     @float64
     def record(self) -> Record:
@@ -304,15 +300,15 @@ class Decider:
     def _try_rule(self, learner: Learner, chain: Chain, memory: Memory) -> None:
         """Compile the rule now, and show a fault in it before any decision."""
         bandit = memory.problem.bandit
-        if bandit.num_arms is None:
+        if bandit.options is None:
             return
-        offered = np.ones(bandit.num_arms, bool)
-        if self.policy.is_thompson:  # It has no faults, so no draw need be made.
-            view = self._one_draw_each(np.zeros(bandit.num_arms), offered)
-            learner.steps.choose(self.policy, self._keys[DECIDE], view, 1)
-        elif bandit.options is not None:
+        offered = np.ones(len(bandit.options), bool)
+        if not self.policy.is_thompson:
             offer = self._offer(bandit.options, offered)
             learner.decide(self._keys[DECIDE], chain, memory.knowledge, offer)
+        elif self.policy.floor or not bandit.is_independent:  # Or it may never meet a tie.
+            view = self._one_draw_each(np.zeros(len(offered)), offered)
+            learner.steps.choose(self.policy, self._keys[DECIDE], view, 1)
 
     def _knowledge(self) -> Knowledge:
         knowledge = self.memory.knowledge
@@ -426,7 +422,8 @@ class Decider:
     def _chances(
         self, belief: Belief, options: Offers, offered: Bool[np.ndarray, "N K"], top: int
     ) -> Float[np.ndarray, "N K"]:
-        if self.policy.is_thompson and options.ndim == 3:  # All at once is far quicker.
+        is_one_pass = options.ndim == 3 or len(offered) == 1
+        if self.policy.is_thompson and is_one_pass:  # That is far quicker.
             values = self.values(belief.samples)
             return thompson_chances(values, np.asarray(belief.weights), options, offered, top)
         chances = np.empty(offered.shape)

@@ -21,7 +21,7 @@ from jaxtyping import Float, Int, PyTree
 
 from ppl_its.errors import InputError
 from ppl_its.inference.target import Target
-from ppl_its.learner import TRACED, Chain, Choice, Knowledge, Steps, rule_key
+from ppl_its.learner import TRACED, Chain, Choice, Knowledge, P, Steps, T, rule_key
 from ppl_its.model.spec import Sample
 from ppl_its.policies.registry import Policy
 from ppl_its.policies.rule import Outlook
@@ -166,9 +166,14 @@ class Programs(Steps):
         return self.target.trimmed(samples), log_density
 
     def choose(self, policy: Policy, key: AnyArray, view: Outlook, top: int) -> Choice:
+        if (best := _certain_choice(policy, view, top)) is not None:
+            return Choice(best, True, {})
         arms = self._rule(_choose if top == 1 else _rank, policy, key, view)
         _require_sound(policy, arms.min() >= 0)
         return Choice(arms[..., :top], True, {})
+
+    def kernel(self, function: Callable[P, T], target: Target) -> Callable[P, T]:
+        return function
 
     def choose_each(
         self, policy: Policy, key: np.ndarray, rows: Int[np.ndarray, " N"], view: Outlook, top: int
@@ -177,6 +182,8 @@ class Programs(Steps):
 
         They share one view, unless its values and what is offered have a first axis over them.
         """
+        if view.offered.ndim == 2 and (best := _certain_choice(policy, view, top)) is not None:
+            return best
         keys = np.tile(key, (len(rows), 1))
         keys[:, 2] = ROWS + rows
         is_shared = view.offered.ndim == 1
@@ -284,8 +291,21 @@ class Programs(Steps):
         rewards = jax.tree.leaves(knowledge.target.rewards)
         news = News(key, numbers.start, len(numbers), knowledge.choice_weight, last_theta, rewards)
         vector = self._blank.copy()
-        vector[self._places] = np.concatenate(jax.tree.leaves(news), axis=None)
+        vector[self._places] = np.concatenate([*news[:-1], *rewards], axis=None)
         return vector
+
+
+def _certain_choice(policy: Policy, view: Outlook, top: int) -> Int[np.ndarray, "*N 1"] | None:
+    """What `_choose` would give, where that takes no random number: the best arm of a lone draw.
+
+    Calling the program would add a fifth to a small problem's step.
+    """
+    if not policy.is_thompson or policy.floor or top > 1 or len(view.weights) > 1:
+        return None
+    scores = np.where(view.offered, view.values[..., 0, :], -np.inf)
+    is_best = scores == scores.max(-1, keepdims=True)
+    has_one_best = is_best.sum(-1) == 1  # A tie has more, and a NaN leaves none.
+    return is_best.argmax(-1, keepdims=True) if has_one_best.all() else None
 
 
 def _require_sound(policy: Policy, is_sound: bool) -> None:

@@ -23,6 +23,7 @@ _KEPT = "kept:"  # before the header of a column that is only carried along
 # pandas takes as long to make an index of text as to make the rest of a small table.
 _ANSWER = pd.Index(["decision_id", "arm", "propensity"])
 _RANKED_ANSWER = pd.Index([*_ANSWER, "position"])
+_NO_COLUMNS = pd.DataFrame()
 
 
 class Request(NamedTuple):
@@ -67,17 +68,16 @@ class Asked(NamedTuple):
 def asked(request: Request, arms: Arms) -> Asked:
     rows, ids = request.rows, request.ids
     keep = [request.keep] if isinstance(request.keep, str) else list(request.keep or ())
-    table = _table_of(rows, arms, [*keep, ids] if isinstance(ids, str) else keep)
+    index = _index_of(rows, arms, [*keep, ids] if isinstance(ids, str) else keep)
+    table = rows if isinstance(rows, pd.DataFrame) else _NO_COLUMNS
     if absent := [name for name in keep if name not in table]:
         raise InputError(f"keep names {listed(absent)}, which the rows lack")
     if arms.encoding is not None and isinstance(rows, pd.DataFrame) and len(rows):
         read = arms.encoding.encode(rows)
     else:
-        size = len(table) * (arms.bandit.num_arms or 1)
+        size = len(index) * (arms.bandit.num_arms or 1)
         limits.within(size, limits.MAX_CELLS, "decisions × arms", "decide in smaller batches")
-        read = Encoded(
-            None, None, table.index, (), np.empty((len(table), 0)), np.arange(len(table))
-        )
+        read = Encoded(None, None, index, (), np.empty((len(index), 0)), np.arange(len(index)))
 
     keep = [name for name in keep if name not in read.headers]
     own = (*_OWN, "cost") if arms.bandit.costs else _OWN
@@ -219,23 +219,22 @@ def _table(columns: Sequence[object], headers: pd.Index, index: pd.Index) -> pd.
     return table
 
 
-def _table_of(rows: object, arms: Arms, named: list[str]) -> pd.DataFrame:
-    """The rows, or for a count so many empty ones. `named` are the columns that need no reading."""
+def _index_of(rows: object, arms: Arms, named: list[str]) -> pd.Index:
+    """Of the rows, or of so many. `named` are the columns that need no reading."""
     is_count = isinstance(rows, numbers.Integral)
-    if is_count:
-        rows = pd.DataFrame(index=pd.RangeIndex(checks.integer(rows, "the count", 0)))
-    if not isinstance(rows, pd.DataFrame):
+    if not (is_count or isinstance(rows, pd.DataFrame)):
         raise InputError(f"decide takes a DataFrame or a count, not a {type(rows).__name__}")
+    table = rows if isinstance(rows, pd.DataFrame) else _NO_COLUMNS
     is_contextual = arms.bandit.actions is None
     if arms.encoding is None:
-        if is_contextual or any(name not in named for name in rows):
+        if is_contextual or any(name not in named for name in table):
             raise InputError(
                 "to decide on raw rows, make the agent by Agent.from_log; else use select, or for "
                 "fixed arms decide(count)"
             )
     elif is_count and is_contextual:
         raise InputError(f"decide needs a DataFrame with the columns {list(arms.encoding.columns)}")
-    return rows
+    return pd.RangeIndex(checks.integer(rows, "the count", 0)) if is_count else table.index
 
 
 def _aligned_ids(ids: pd.Series, rows: pd.Index, decisions: pd.Index) -> pd.Series:
