@@ -96,10 +96,12 @@ class Decision(NamedTuple):
 class Steps:
     """All that a learner does with random keys or with the density, as JAX traces it."""
 
-    def start(self, sampler: Adapter, key: AnyArray, knowledge: Knowledge) -> Chain:
+    def start(self, sampler: Adapter, key: AnyArray, knowledge: Knowledge, pooled: int) -> Chain:
+        """With a pool for so many draws, if any."""
         state = sampler.init(cast(Array, key), knowledge.weighted())
+        pool = Pool.empty(pooled, len(sampler.position(state)[1]), jnp) if pooled else None
         nowhere = jnp.full(knowledge.target.dim, jnp.nan, float)
-        return Chain(state, jnp.zeros((), int), nowhere, jnp.zeros(len(HEALTH), int))
+        return Chain(state, jnp.zeros((), int), nowhere, jnp.zeros(len(HEALTH), int), pool)
 
     def advance(
         self,
@@ -144,12 +146,9 @@ class Learner:
 
     def init(self, key: AnyArray, knowledge: Knowledge, pool_size: int = 0) -> Chain:
         """`pool_size` is for a caller who wants more draws than the policy does."""
-        chain = self.steps.start(self.sampler, key, knowledge)
         count = max(pool_size, self.policy.num_draws)
-        if count == 1 or not self.sampler.has_frame:
-            return chain
-        _, z = self.sampler.position(chain.state)
-        return chain._replace(pool=Pool.empty(count, len(z), namespace(chain.health)))
+        has_pool = count > 1 and self.sampler.has_frame
+        return self.steps.start(self.sampler, key, knowledge, count if has_pool else 0)
 
     def decide(
         self, key: AnyArray, chain: Chain, knowledge: Knowledge, offer: Offer, top: int = 1

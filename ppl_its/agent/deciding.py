@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int, PyTree
 
 from ppl_its.agent.experience import Experience
 from ppl_its.agent.memory import Memory, Snapshot
-from ppl_its.agent.programs import ASK, DECIDE, START, Programs, key_of
+from ppl_its.agent.programs import ASK, DECIDE, START, Packed, Programs, key_of
 from ppl_its.agent.watch import Watch
 from ppl_its.errors import InferenceWarning
 from ppl_its.inference.pool import Pool
@@ -148,9 +148,10 @@ class Decider:
     def record(self) -> Record:
         knowledge = self._knowledge()
         chain = self._place.chain
-        leaves = [random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(chain.state)]
+        state = _on_host(chain.state)
+        leaves = [random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(state)]
         saved = SavedChain(
-            _layout(chain.state),
+            _layout(state),
             list(map(np.asarray, leaves)),
             np.asarray(chain.last_theta),
             chain.pool if chain.pool and chain.pool.drawn else None,
@@ -282,7 +283,7 @@ class Decider:
             chain._replace(draws=counters.get("draws", 0), health=health), memory.observed
         )
         answers: dict[int, _Answer] = {}  # each stream's last
-        if saved is not None and saved.layout == _layout(chain.state):
+        if saved is not None and saved.layout == _layout(_on_host(chain.state)):
             place = _Place(_resumed(place.chain, saved), counters["rewards_seen"])
             pool = place.chain.pool
             if saved.pool_is_current and pool is not None and pool is saved.pool:
@@ -444,19 +445,22 @@ class Decider:
         return _Odds(policy, view, view.weights @ among_best(scores, top))
 
 
+def _on_host(state: Packed) -> PyTree:
+    return replace(state, floats=np.asarray(state.floats)).tree()
+
+
 def _layout(state: PyTree) -> str:
     leaves = jax.tree_util.tree_leaves_with_path(state)
     return ";".join(f"{jax.tree_util.keystr(path)}:{x.dtype}{x.shape}" for path, x in leaves)
 
 
 def _resumed(chain: Chain, saved: SavedChain) -> Chain:
-    fresh, structure = jax.tree.flatten(chain.state)
+    fresh, structure = jax.tree.flatten(_on_host(chain.state))
     pairs = zip(saved.leaves, fresh, strict=True)
     leaves = [random.wrap_key_data(leaf) if is_key(like) else leaf for leaf, like in pairs]
     pool = chain.pool
     if pool is not None and saved.pool is not None and saved.pool.z.shape == pool.z.shape:
         pool = saved.pool
     last_theta = widened(saved.last_theta, len(chain.last_theta))
-    return chain._replace(
-        state=jax.tree.unflatten(structure, leaves), last_theta=last_theta, pool=pool
-    )
+    state = Packed.of(jax.tree.unflatten(structure, leaves), np)
+    return chain._replace(state=state, last_theta=last_theta, pool=pool)

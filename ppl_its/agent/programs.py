@@ -1,15 +1,16 @@
 """A learner's `Steps` for a live agent: each is a compiled program that takes and gives NumPy.
 
 They are compiled one by one, so that another number of options, of arms to return or of draws never
-compiles the sampler again. Each array that crosses into or out of a program takes time. So what
-changes between calls travels as one vector, and the draws come back as one table.
+compiles the sampler again. Each array that crosses into or out of a program takes time. So the news
+of a call travel as one vector, the sampler's state as another, and the draws as one table.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from threading import Event
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, Int, PyTree
 
 from ppl_its.errors import InputError
+from ppl_its.inference.pool import Pool
 from ppl_its.inference.target import Target
 from ppl_its.learner import TRACED, Chain, Choice, Knowledge, P, Steps, T, rule_key
 from ppl_its.model.spec import Sample
@@ -76,18 +78,42 @@ class News(NamedTuple):
 
 
 @pytree
+class Packed:
+    """A sampler's state."""
+
+    floats: Float[AnyArray, " cells"]  # the float64 leaves, one after another
+    others: list[AnyArray]
+    structure: PyTree = static()
+    shapes: tuple[tuple[int, ...] | None, ...] = static()  # each leaf's, if it is among the floats
+
+    @classmethod
+    def of(cls, state: PyTree, xp: ModuleType = jnp) -> "Packed":
+        leaves, structure = jax.tree.flatten(state)
+        shapes = tuple(np.shape(x) if jax.typeof(x).dtype == np.float64 else None for x in leaves)
+        floats = [xp.ravel(x) for x, shape in zip(leaves, shapes, strict=True) if shape is not None]
+        others = [x for x, shape in zip(leaves, shapes, strict=True) if shape is None]
+        return cls(xp.concatenate([xp.zeros(0), *floats]), others, structure, shapes)
+
+    def tree(self) -> PyTree:
+        others = iter(self.others)
+        floats = iter(_cut(self.floats, [shape for shape in self.shapes if shape is not None]))
+        leaves = [next(others if shape is None else floats) for shape in self.shapes]
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+@pytree
 class DrawTable:
     """The chain's new faults, and then a row for each draw with its columns one after another."""
 
     numbers: Float[Array, " cells"]
-    # Each column's group, which is a field of `Drawn`, its name and its shape.
-    columns: tuple[tuple[str, str, tuple[int, ...]], ...] = static()
+    names: tuple[str, ...] = static()  # the sites, and after a "/" the statistics and z
+    shapes: tuple[tuple[int, ...], ...] = static()
 
 
 class _Stretch(NamedTuple):
     """Some draws of one chain."""
 
-    state: PyTree  # after them
+    state: Packed  # after them
     rows: Float[np.ndarray, "n width"]
     faults: Int[np.ndarray, " 3"]
 
@@ -111,10 +137,10 @@ class Programs(Steps):
         self._blank, self._places = _layout(target, sized)
         self._rules: dict[tuple[object, ...], Program] = {}
 
-        def others(state: PyTree) -> list[tuple]:
+        def others(state: Packed) -> list[tuple]:
             found: list[tuple] = [(_advance, (sized, state, self._blank))]
             if sampler.has_frame:
-                _, z = sampler.position(state)
+                _, z = sampler.position(jax.eval_shape(Packed.tree, state))
                 points = np.zeros((self.pool_size, *z.shape))
                 found.append((_revisit, (sized, state, self._blank, points)))
             return found
@@ -122,22 +148,24 @@ class Programs(Steps):
         programs = compiled_all(_start, sampler, (sized, self._blank), others)
         self._start, self._advance, *self._revisit = programs
         _, table = self._advance.out_info
-        edges = [0, *accumulate(math.prod(shape) for *_, shape in table.columns)]
-        self._columns = {
-            (group, name): (slice(*span), shape)
-            for (group, name, shape), span in zip(table.columns, pairwise(edges), strict=True)
-        }
-        self._width = edges[-1]
-        self._theta, _ = self._columns["samples", "theta"]
+        self._width = sum(map(math.prod, table.shapes))
+        # Where each column's entries lie in a row; and where those of each site do, unpadded.
+        self._columns = dict(
+            zip(table.names, _cut(np.arange(self._width), table.shapes), strict=True)
+        )
+        sites = target.trimmed({name: at for name, at in self._columns.items() if "/" not in name})
+        self._sites = {name: _quick_index(at) for name, at in sites.items()}
+        self._theta = _quick_index(self._columns["theta"])
         self._piece = (table.numbers.size - len(HEALTH)) // self._width
 
     def suits(self, target: Target) -> bool:
         """Rewards change their shape if they outgrow it, or if fixed arms come with features."""
         return _shapes_of_rewards(target) == self._shapes
 
-    def start(self, sampler: Adapter, key: AnyArray, knowledge: Knowledge) -> Chain:
+    def start(self, sampler: Adapter, key: AnyArray, knowledge: Knowledge, pooled: int) -> Chain:
         state = self._start(self._constants, self._news(key, knowledge, range(0), self._nowhere))
-        return Chain(state, 0, self._nowhere, np.zeros(len(HEALTH), int))
+        pool = Pool.empty(pooled, self._columns["/z"].size, np) if pooled else None
+        return Chain(state, 0, self._nowhere, np.zeros(len(HEALTH), int), pool)
 
     def advance(
         self,
@@ -152,10 +180,10 @@ class Programs(Steps):
         forks = count >= _MANY_DRAWS and sampler.has_frame and key[2] in self._forking_streams
         run = self._forked if forks else self._run
         state, rows, faults = run(key, knowledge, chain.state, chain.last_theta, numbers)
-        samples = self.target.trimmed(self._group(rows, "samples"))
-        z = None if most is None else self._group(rows, "z")["z"]
+        samples = {name: rows[:, at] for name, at in self._sites.items()}
+        z = None if most is None else rows[:, self._columns["/z"]]
         after = Chain(state, numbers.stop, rows[-1, self._theta], chain.health + faults, chain.pool)
-        return after, Drawn(samples, {}, z)
+        return after, Drawn._make((samples, {}, z))
 
     def revisit(
         self, sampler: Adapter, chain: Chain, knowledge: Knowledge, z: Float[AnyArray, "n size"]
@@ -234,7 +262,7 @@ class Programs(Steps):
         self,
         key: AnyArray,
         knowledge: Knowledge,
-        state: PyTree,
+        state: Packed,
         last_theta: AnyArray,
         numbers: range,
         stop: Event | None = None,
@@ -250,7 +278,8 @@ class Programs(Steps):
             faults += cells[: len(HEALTH)].astype(int)
             rows = cells[len(HEALTH) :].reshape(-1, self._width)[: len(piece)]
             if not np.isfinite(rows[:, self._theta]).all():
-                stats = {name: x[None] for name, x in self._group(rows, "info").items()}
+                columns = self._columns.items()
+                stats = {k[len("info/") :]: rows[None, :, at] for k, at in columns if "info/" in k}
                 raise no_draw_error(self._sampler, stats)
             pieces.append(rows)
             last_theta = rows[-1, self._theta]
@@ -262,7 +291,7 @@ class Programs(Steps):
         self,
         key: AnyArray,
         knowledge: Knowledge,
-        state: PyTree,
+        state: Packed,
         last_theta: AnyArray,
         numbers: range,
     ) -> _Stretch:
@@ -277,13 +306,6 @@ class Programs(Steps):
         stretches = [stem, *in_threads(branch, parts, on_exit=stop.set)]
         rows = np.concatenate([x.rows for x in stretches])
         return _Stretch(stretches[-1].state, rows, np.sum([x.faults for x in stretches], 0))
-
-    def _group(self, rows: Float[np.ndarray, "n width"], group: str) -> dict[str, Any]:
-        return {
-            name: rows[:, span].reshape(len(rows), *shape)
-            for (own, name), (span, shape) in self._columns.items()
-            if own == group
-        }
 
     def _news(
         self, key: AnyArray, knowledge: Knowledge, numbers: range, last_theta: AnyArray
@@ -304,13 +326,27 @@ def _certain_choice(policy: Policy, view: Outlook, top: int) -> Int[np.ndarray, 
         return None
     scores = np.where(view.offered, view.values[..., 0, :], -np.inf)
     is_best = scores == scores.max(-1, keepdims=True)
-    has_one_best = is_best.sum(-1) == 1  # A tie has more, and a NaN leaves none.
-    return is_best.argmax(-1, keepdims=True) if has_one_best.all() else None
+    # In a tie an offer has more than one best arm, and with a NaN it has none.
+    has_one_each = np.count_nonzero(is_best) == scores.size // scores.shape[-1]
+    is_certain = has_one_each and (scores.ndim == 1 or is_best.any(-1).all())
+    return is_best.argmax(-1)[..., None] if is_certain else None
 
 
 def _require_sound(policy: Policy, is_sound: bool) -> None:
     if not is_sound:
         raise InputError(f"the rule {policy.name} gave NaN for an arm that is on offer")
+
+
+def _cut(vector: AnyArray, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+    spans = pairwise([0, *accumulate(map(math.prod, shapes))])
+    return [vector[slice(*span)].reshape(shape) for span, shape in zip(spans, shapes, strict=True)]
+
+
+def _quick_index(places: np.ndarray) -> np.ndarray | slice | int:
+    """A number or a slice for these places if there is one, since those copy nothing."""
+    if places.ndim == 1 and len(places) and (np.diff(places) == 1).all():
+        return slice(int(places[0]), int(places[-1]) + 1)
+    return places if places.ndim else int(places)
 
 
 def _shapes_of_rewards(target: Target) -> list[tuple[int, ...]]:
@@ -352,50 +388,45 @@ def _layout(real: Target, sized: Target) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(wholes, axis=None, dtype=float), np.concatenate(places, axis=None)
 
 
-def _opened(target: Target, vector: Float[Array, " news"]) -> tuple[News, Knowledge]:
-    """The news, with a key of JAX's in it, and the knowledge that they make."""
+def _opened(target: Target, state: Packed | None, vector: Array) -> tuple[News, Chain, Knowledge]:
+    """The news, with a key of JAX's in it, and the chain and the knowledge that they make."""
 
-    def opened() -> News:
+    def opened() -> tuple[News, PyTree]:
         _, unravel = ravel_pytree(_no_news(target, target.dim))
         news = unravel(vector)
-        return news._replace(key=stream_key(news.key, news.first))
+        return news._replace(key=stream_key(news.key, news.first)), state and state.tree()
 
-    # Unless they are fused, the slices take a quarter of a small problem's step.
-    news = fused(opened, target.is_small)()
+    # Unless they are fused, the dozens of slices take a quarter of a small problem's step.
+    news, tree = fused(opened, target.is_small)()
+    chain = Chain(tree, news.first, news.last_theta, jnp.zeros(len(HEALTH), int))
     rewards = jax.tree.unflatten(jax.tree.structure(target.rewards), news.rewards)
-    return news, Knowledge(target.with_rewards(rewards), news.choice_weight)
+    return news, chain, Knowledge(target.with_rewards(rewards), news.choice_weight)
 
 
-def _start(sampler: Adapter, target: Target, vector: Array) -> PyTree:
-    news, knowledge = _opened(target, vector)
-    return TRACED.start(sampler, random.fold_in(news.key, 0), knowledge).state
+def _start(sampler: Adapter, target: Target, vector: Array) -> Packed:
+    news, _, knowledge = _opened(target, None, vector)
+    return Packed.of(TRACED.start(sampler, random.fold_in(news.key, 0), knowledge, 0).state)
 
 
-def _advance(
-    sampler: Adapter, target: Target, state: PyTree, vector: Array
-) -> tuple[PyTree, DrawTable]:
-    news, knowledge = _opened(target, vector)
+def _advance(sampler: Adapter, target: Target, state: Packed, vector: Array) -> tuple:
+    news, chain, knowledge = _opened(target, state, vector)
     most = min(_MOST_DRAWS, max(1, _MOST_CELLS // (2 * _cells(target))))
-    chain = Chain(state, news.first, news.last_theta, jnp.zeros(len(HEALTH), int))
     chain, drawn = TRACED.advance(sampler, news.key, chain, knowledge, news.num_draws, most)
-    columns = {("samples", name): x for name, x in drawn.samples.items()}
-    columns |= {("info", name): x for name, x in drawn.info.items()}
+    columns = drawn.samples | {f"info/{name}": x for name, x in drawn.info.items()}
     if drawn.z is not None:
-        columns["z", "z"] = drawn.z
+        columns["/z"] = drawn.z
 
-    def numbers() -> Array:
+    def packed() -> tuple[Packed, Array]:
         rows = [x.reshape(most, math.prod(x.shape[1:])) for x in columns.values()]
-        return jnp.concatenate([chain.health, jnp.concatenate(rows, 1, float).ravel()])
+        numbers = jnp.concatenate([chain.health, jnp.concatenate(rows, 1, float).ravel()])
+        return Packed.of(chain.state), numbers
 
-    layout = tuple((*column, x.shape[1:]) for column, x in columns.items())
-    return chain.state, DrawTable(fused(numbers, target.is_small)(), layout)
+    state, numbers = fused(packed, target.is_small)()
+    return state, DrawTable(numbers, tuple(columns), tuple(x.shape[1:] for x in columns.values()))
 
 
-def _revisit(
-    sampler: Adapter, target: Target, state: PyTree, vector: Array, z: Array
-) -> tuple[Sample, AnyArray]:
-    news, knowledge = _opened(target, vector)
-    chain = Chain(state, news.first, news.last_theta, jnp.zeros(len(HEALTH), int))
+def _revisit(sampler: Adapter, target: Target, state: Packed, vector: Array, z: Array) -> tuple:
+    _, chain, knowledge = _opened(target, state, vector)
     return TRACED.revisit(sampler, chain, knowledge, z)
 
 
