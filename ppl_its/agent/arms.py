@@ -192,9 +192,7 @@ def _share_context(features: Float[np.ndarray, "... K d"], old: Coding, new: Cod
         features[..., at, own] = context
 
 
-def _with_columns(
-    old: Bandit, before: Encoding, after: Encoding, places: Int[np.ndarray, " d"]
-) -> Bandit:
+def _with_columns(old: Bandit, before: Encoding, after: Encoding, places: np.ndarray) -> Bandit:
     """The log's default prior. If the user has changed it, the new entries are independent."""
     is_inferred = checks.is_prior(old.prior_mean)
     like = old.replace(prior_mean=0.0) if is_inferred else old

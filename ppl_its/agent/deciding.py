@@ -388,24 +388,18 @@ class Decider:
     def _view(self, belief: Belief, offer: Offer) -> Outlook:
         return outlook(self.policy, self._programs.target, belief, offer)
 
-    def _one_draw_each(
-        self, scores: Float[np.ndarray, "*N K"], offered: Bool[np.ndarray, "*N K"]
-    ) -> Outlook:
+    def _one_draw_each(self, scores: np.ndarray, offered: np.ndarray) -> Outlook:
         left = steps_left(self.decisions, self.settings.horizon or 0)
         return Outlook._make((scores[..., None, :], np.ones(1), offered, self.decisions, left))
 
-    def _scores_of_picks(
-        self, belief: Belief, options: Offers, count: int
-    ) -> Float[np.ndarray, "N K"]:
+    def _scores_of_picks(self, belief: Belief, options: Offers, count: int) -> np.ndarray:
         """Each decision takes its own draw from the pool, and needs the values under no other."""
         spawn_key = _BATCH_STREAM, self.decisions
         rng = np.random.default_rng(np.random.SeedSequence(self.settings.seed, spawn_key=spawn_key))
         picks = rng.choice(len(belief.weights), count, p=belief.weights)
         return thompson_scores(self.values(belief.samples)[picks], options)
 
-    def _alike(
-        self, options: Offers, offered: Bool[np.ndarray, "N K"]
-    ) -> Iterator[tuple[Int[np.ndarray, " n"], Offer]]:
+    def _alike(self, options: Offers, offered: np.ndarray) -> Iterator[tuple[np.ndarray, Offer]]:
         """The decisions that have the same offer, and that offer."""
         if options.ndim == 3:
             for row, own in enumerate(offered):

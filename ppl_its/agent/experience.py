@@ -159,11 +159,7 @@ class Experience:
         return {"teller": self.writer, "told": self.told[self.writer]}
 
     def _add(
-        self,
-        book: Book,
-        arms: Int[np.ndarray, " N"],
-        features: Float[np.ndarray, "N d"] | None,
-        columns: dict[str, object],
+        self, book: Book, arms: np.ndarray, features: np.ndarray | None, columns: dict[str, object]
     ) -> slice:
         count = len(arms)
         first = book.written.get(self.writer, 0)

@@ -1,7 +1,7 @@
 """The experts' logs that an agent started from or was given later, and their other tasks."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class LogBatch(NamedTuple):
     demos: tuple[Demonstrations, ...]
     ages: tuple[np.ndarray, ...] | None = None  # of each choice at that tick, if any is not 0
     # In the first batch: by name, the experts as their record in other tasks shows them.
-    records: dict[Name, Expert] | None = None
+    records: dict[Hashable, Expert] | None = None
 
 
 class Start(NamedTuple):
@@ -36,7 +36,7 @@ class Start(NamedTuple):
 
     bandit: Bandit
     demos: list[Demonstrations]
-    records: dict[Name, Expert] | None = None
+    records: dict[Hashable, Expert] | None = None
     doubts: tuple[str, ...] = ()  # about the fit behind those
 
 
@@ -97,7 +97,9 @@ def start_of(
     return Start(bandit, logs, experts or None, record.diagnostics.problems)
 
 
-def for_arms(experts: Mapping[Name, Expert], first: Bandit, now: Bandit) -> dict[Name, Expert]:
+def for_arms(
+    experts: Mapping[Hashable, Expert], first: Bandit, now: Bandit
+) -> dict[Hashable, Expert]:
     """Experts of the `first` bandit, with no lean towards the arms that were added since."""
 
     def widened(expert: Expert) -> Expert:

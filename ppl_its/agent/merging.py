@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 
 from ppl_its.agent.arms import Arms, extended, merged_arms
 from ppl_its.agent.book import PENDING, Book, Columns, keys_of
@@ -141,9 +141,7 @@ def _union(base: Book, books: Sequence[Book], arms: Arms) -> Book:
     return Book(base.defaults, columns, _highest(book.written for book in books))
 
 
-def _require_agreement(
-    rows: Columns, keys: pd.Index, made: Int[np.ndarray, " n"], told: Int[np.ndarray, " n"]
-) -> None:
+def _require_agreement(rows: Columns, keys: pd.Index, made: np.ndarray, told: np.ndarray) -> None:
     """`made` and `told` are for each row the copy whose decision stands, and whose outcome does."""
     standing = rows["standing"]
     is_rival = (standing != PENDING) & (standing >= standing[told])

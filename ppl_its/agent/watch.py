@@ -133,9 +133,7 @@ def _scores(known: _Expectation, bandit: Bandit, rows: Rows, since: int) -> Floa
     return (rows.rewards - mean) / np.sqrt(variance + 1e-200)
 
 
-def _moments(
-    family: Family, values: Float[AnyArray, " n"], sites: Mapping[str, AnyArray]
-) -> Moments:
+def _moments(family: Family, values: AnyArray, sites: Mapping[str, AnyArray]) -> Moments:
     if family.part is None:
         return family.moments(np.asarray(values), sites)
     own = {name: sites[name] for name in family.part.names}

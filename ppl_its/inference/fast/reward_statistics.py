@@ -260,9 +260,7 @@ class RewardRows:
             return rows.take(rows.trials > 0, _room(size))
         return rows
 
-    def _derivatives(
-        self, theta: Float[Array, " d"], parameters: Parameters | None
-    ) -> tuple[Float[Array, " d"], Float[Array, " R"]]:
+    def _derivatives(self, theta: Array, parameters: Parameters | None) -> tuple[Array, Array]:
         """The gradient in θ, and each row's weight in the Hessian."""
         values = self._values(theta)
         gradient = jax.grad(lambda values: self._total(values, parameters))
