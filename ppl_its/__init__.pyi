@@ -10,9 +10,9 @@ from .evaluation.bound import (
     regret_bound as regret_bound,
 )
 from .evaluation.offpolicy import evaluate as evaluate
+from .inference.fast.conditional import Conditional as Conditional, Point as Point
 from .inference.fast.crowd_frame import CrowdFrame as CrowdFrame
 from .inference.fast.evidence import Evidence as Evidence
-from .inference.fast.conditional import Conditional as Conditional, Point as Point
 from .inference.numpyro_api import likelihood as likelihood, numpyro_model as numpyro_model
 from .inference.target import Frame as Frame, Target as Target
 from .inference.targets import evidence as evidence
