@@ -1,5 +1,6 @@
 """Exports from surveys, labelling tools, experiments and A/B tests are read as they were meant."""
 
+import io
 import json
 from datetime import time
 from pathlib import Path
@@ -21,13 +22,8 @@ TOTALS = {"reward_column": "conversions", "trials_column": "users"}
 MAX_Z = 4
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(text, **options):
-        (tmp_path / "log.csv").write_text(text, encoding="utf-8")
-        return read_log(tmp_path / "log.csv", **options)
-
-    return read
+def read(text, **options):
+    return read_log(pd.read_csv(io.StringIO(text), dtype=str, keep_default_na=False), **options)
 
 
 def choices(log):
@@ -219,6 +215,17 @@ def test_a_standard_error_is_recognised_beside_its_count():
     n, total, squares = sums(read_log(EXPORTS / "means_with_sem.csv", **roles))
     assert total / n == pytest.approx([20.1, 20.6, 21.0])
     assert np.sqrt((squares - total**2 / n) / (n - 1) / n) == pytest.approx([0.9] * 3)
+
+
+@pytest.mark.slow
+def test_a_fit_to_averages_is_as_unsure_as_their_standard_errors():
+    roles = {"arm_column": "arm_name", "reward_column": "mean", "count_column": "n"}
+    log = read_log(EXPORTS / "means_with_sem.csv", **roles)
+    post = its.fit(log.bandit(prior_sd=100), log.demos())  # A prior that hardly counts.
+    draws = np.random.default_rng(0).normal([20.1, 20.6, 21.0], 0.9, (200_000, 3))
+    error = MAX_Z / np.sqrt(1000)  # At least a quarter of the draws are effective.
+    assert post.summary().sd.tolist() == pytest.approx([0.9] * 3, rel=error / np.sqrt(2))
+    assert post.prob_best == pytest.approx(np.bincount(draws.argmax(1)) / 200_000, abs=error / 2)
 
 
 MEANS = pd.DataFrame({"arm": ["a", "b"], "mean": [2.5, 3.5], "n": [30, 40], "sd": [1.0, 2.0]})
@@ -435,7 +442,7 @@ def test_named_sides_have_features_ties_gaps_and_a_journal():
 # Rows that are no decisions
 
 
-def test_a_surveys_further_headers(read, tmp_path):
+def test_a_surveys_further_headers(tmp_path):
     path = EXPORTS / "survey_three_headers.csv"
     table = pd.read_csv(path)
     table.drop(index=1).to_excel(tmp_path / "two.xlsx", index=False)
@@ -447,9 +454,9 @@ def test_a_surveys_further_headers(read, tmp_path):
     assert read("Respondent ID,Plan\n,Response\n" + rows, arm_column="Plan").arms == ("a", "b")
 
 
-def test_a_first_row_with_a_fault_is_no_header(read):
+def test_a_first_row_with_a_fault_is_no_header():
     rows = "a,1\nb,2\na,3\nb,4\n"
-    with pytest.raises(InputError, match=r"row 2: 'reward' is 'oops'.*`missing`"):
+    with pytest.raises(InputError, match=r"row 0: 'reward' is 'oops'.*`missing`"):
         read("arm,reward\na,oops\n" + rows)
     assert len(read("arm,reward\nc,NA\n" + rows)) == 5
     assert len(read("arm,reward\nc,refused\n" + rows, missing="refused")) == 5
@@ -468,7 +475,7 @@ def test_rows_that_hold_no_choice():
     assert len(read_log(paid.drop(index=2))) == len(read_log(paid, missing="")) == 2
     with pytest.raises(InputError, match="row 2: 'arm' is empty beside a reward"):
         read_log(paid)
-    with pytest.raises(InputError, match="no row has an arm"):
+    with pytest.raises(InputError, match="no rows are left once each row with no answer"):
         read_log(paid, missing=["a", "b", ""])
 
 
@@ -511,7 +518,7 @@ def test_lists_as_arms():
         read_log(path, **LABELS)
     both = [json.dumps({"choices": x}) for x in (["cat", "dog"], ["dog", "cat"])]
     assert read_log(path, missing=both, **LABELS).arms == ("cat", "dog")
-    for cell in ("cat|dog", "dog,cat", "cat; dog", "['cat', 'owl']"):
+    for cell in ("cat|dog", "dog,cat", "cat; dog", "cat,owl", "['cat', 'owl']"):
         with pytest.raises(InputError, match=r"row 2: .*lists several arms"):
             read_log(pd.DataFrame({"arm": ["cat", "dog", cell]}))
 

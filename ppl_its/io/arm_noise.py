@@ -82,9 +82,8 @@ def _residuals(rows: Rows, weights: np.ndarray, count: int) -> tuple[np.ndarray,
             varies = np.ptp(centred[at, 1:], axis=0) > 1e-12 * abs(rows.features[at]).max(0)
             columns = centred[at, 1:][:, varies] / centred[at, 1:].std(0)[varies]
             root = np.sqrt(weights[at])
-            slopes, _, rank, _ = np.linalg.lstsq(
-                root[:, None] * columns, root * residuals[at], 1e-9
-            )
+            weighted = root[:, None] * columns
+            slopes, _, rank, _ = np.linalg.lstsq(weighted, root * residuals[at], rcond=1e-9)
             residuals[at] -= columns @ slopes
             fitted[arm] += rank
     return residuals, fitted

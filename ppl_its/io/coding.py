@@ -253,9 +253,8 @@ class Coding:
         if self._lone_constant:
             names.append(f"constant[{self.none}]")
         names += [label for term in self.features for label in term.labels()]
-        names += [
-            f"{x}[{arm}]" for term in self.context for x in term.labels() for arm in self.arms
-        ]
+        labels = [label for term in self.context for label in term.labels()]
+        names += [f"{label}[{arm}]" for label in labels for arm in self.arms]
         return names + (self.periods.labels() if self.periods else [])
 
     def prior(
@@ -287,9 +286,8 @@ class Coding:
         """The centred features of each option."""
         features = self.sparse(options).dense()
         if self.periods and options.periods is not None:
-            features[..., -len(self.periods.levels) :] = self.periods.encode(options.periods)[
-                :, None
-            ]
+            shared = self.periods.encode(options.periods)
+            features[..., -shared.shape[1] :] = shared[:, None]
         return features
 
     def sparse(self, options: Options) -> SparseFeatures:

@@ -168,9 +168,8 @@ class Encoding:
             return LogBandit.independent(self.arms, prior_mean=mean, **kept)
         # A noisy arm's own variance may exceed that of the level, which two constants share.
         known = like.prior_cov[0, int(coding.constants and like.num_arms != 1)] < LEVEL_VARIANCE
-        drift = (
-            like.prior_cov[-1, -1] / coding.periods.covariance()[-1, -1] if coding.periods else 0
-        )
+        periods = coding.periods  # Their entries of θ are the last.
+        drift = like.prior_cov[-1, -1] / periods.covariance()[-1, -1] if periods else 0.0
         mean, cov = coding.prior(like.prior_mean[0], 1.0, drift, known=known)
         kept |= {"prior_mean": mean, "prior_cov": cov, "feature_names": coding.names()}
         return LogBandit(coding.actions(), names=self.arms, encoding=self, **kept)
@@ -290,12 +289,9 @@ class Encoding:
         """For a journal, which must mean the same without the log beside it."""
         if key == "arm":
             return cells.names(table, table.roles[key], self.arms, self.schema.case).each()
-        is_term = key.startswith(("context:", "feature:"))
-        if (
-            is_term
-            and self.form.log_decimal == ","
-            and not self.schema.is_category(key.split(":")[1])
-        ):
+        role, *name = key.split(":")
+        is_number = role in ("context", "feature") and not self.schema.is_category(name[0])
+        if is_number and self.form.log_decimal == ",":
             return amounts.optional(table, table.roles[key])  # Or 1.250 would be read as 1.25.
         return table.take(table.roles[key]).array
 

@@ -76,9 +76,6 @@ def load(source: object, form: Format, expected: Mapping[str, int], what: str = 
     else:
         table = from_memory(source, form, what)
     idle.skip_blank_rows(table)
-    if not len(table):  # Formulas that were never computed look like empty rows.
-        errors = (fault for fault in table.faults.values() if isinstance(fault, InputError))
-        raise next(errors, table.error("there are no rows below the header"))
     return table
 
 

@@ -5,14 +5,14 @@ import re
 import numpy as np
 import pandas as pd
 
+from ppl_its.errors import InputError
 from ppl_its.io import amounts, cells, levels
 from ppl_its.io.schema import Schema
 from ppl_its.io.table import HEAD, Flags, Numbers, Table, holds_text, is_empty
 from ppl_its.problem.names import as_name
-from ppl_its.runtime.text import counted, quoted
+from ppl_its.runtime.text import counted, printable, quoted
 
-# Below the header, Qualtrics and SurveyMonkey write these. Up to this many rows may be such.
-_SUBHEADER, _MOST_HEADERS = re.compile(r'\{["\']importid["\'].*|(open-ended )?response'), 3
+_MOST_HEADERS = 3  # below the first
 _RECORD_ID = re.compile(
     r"((annotation|answer|assignment|decision|event|impression|judge?ment|order|record|request"
     r"|response|row|submission|transaction|vote) ?)?(uu|gu)?id"
@@ -36,6 +36,9 @@ def skip_blank_rows(table: Table) -> None:
         for at in named:  # Each column is looked at only where no earlier one has ruled it out.
             left = table.cells[at][rows]
             rows[rows] = is_empty(left) if least == 1 else holds_text(left, table.headers[at])
+        if rows.all():  # Formulas that were never computed look like empty rows.
+            errors = (fault for fault in table.faults.values() if isinstance(fault, InputError))
+            raise next(errors, table.error("there are no rows below the header"))
         table.skip(rows, noun)
     if table.short is not None and table.short.any():
         table.notes.append(
@@ -57,7 +60,8 @@ def skip_further_headers(table: Table, schema: Schema) -> None:
     holds_values = (values >= 3) & (values == is_filled.iloc[top:].sum())
     for at in reversed(range(top)):
         clashes = (is_filled.iloc[at] & holds_values).sum()
-        is_marked = any(map(_SUBHEADER.fullmatch, texts.iloc[at]))
+        row = set(texts.iloc[at])  # So Qualtrics and SurveyMonkey mark such rows.
+        is_marked = any(x.startswith('{"importid"') for x in row) or {"", "response"} <= row
         in_doubt = clashes == 1 and not is_marked
         same = texts.iloc[top:].eq(texts.iloc[at]) & is_filled.iloc[at]
         recurs = same.any() & (in_doubt | ~same.all())  # A file's name may stand in every row.
@@ -68,7 +72,7 @@ def skip_further_headers(table: Table, schema: Schema) -> None:
 
 
 def _text(cell: object) -> str:
-    return "" if pd.isna(cell) is True else as_name(cell).lower()
+    return "" if pd.isna(cell) is True else printable(as_name(cell)).lower()
 
 
 def _is_value(text: str) -> bool:
@@ -134,9 +138,7 @@ def unwrap_lists(table: Table, schema: Schema) -> None:
     found = table.take(table.roles["arm"])
     is_mixed = pd.api.types.infer_dtype(found).startswith("mixed")
     if is_mixed or any(isinstance(x, str) and _LIST.fullmatch(x) for x in found.unique()):
-        table.fill(
-            table.roles["arm"], found.astype(object).map(unwrapped), np.ones(len(table), bool)
-        )
+        table.fill(table.roles["arm"], found.astype(object).map(unwrapped), True)
 
 
 def skip_unanswered(table: Table, schema: Schema, rewards: Numbers, rivalled: Flags) -> Flags:
@@ -158,20 +160,19 @@ def skip_unanswered(table: Table, schema: Schema, rewards: Numbers, rivalled: Fl
             cause = f"{table.title(table.roles['arm'])} is empty beside a reward"
             fix = "fill it in, or give `missing=''` to skip such rows"
             raise table.error(f"{cause}; {fix}", np.argmax(rows & recorded & (rewards != 0)))
-        if not text or schema.arms is not None:
-            pass  # There is no doubt.
-        elif is_paid:
-            table.notes.append(f"{name} has rewards, so it is an arm; to be sure, {_LIST_ARMS}.")
-            continue
-        elif text.lower() == "none":  # The usual name for opting out.
-            doubt = f"{name} is read as an arm, but may mark a missed trial; {_LIST_ARMS}."
-            table.doubts.append(doubt)
-            continue
-        elif recorded[rows].any() or 2 * others.sum() <= len(others):
-            cause = f"{name} may be an arm or a missed trial; {_LIST_ARMS}"
-            raise table.error(cause, rows[kept].argmax())
+        if text and schema.arms is None:
+            if is_paid:
+                table.notes.append(f"{name} has rewards, so is an arm; to be sure, {_LIST_ARMS}.")
+                continue
+            if text.lower() == "none":  # The usual name for opting out.
+                doubt = f"{name} is read as an arm, but may mark a missed trial; {_LIST_ARMS}."
+                table.doubts.append(doubt)
+                continue
+            if recorded[rows].any() or 2 * others.sum() <= len(others):
+                cause = f"{name} may be an arm or a missed trial; {_LIST_ARMS}"
+                raise table.error(cause, rows[kept].argmax())
         noun = "missed trial" if text else "row"
-        why = f", whose arm is {name}; to keep it, list it in `arms`" if text else " with no choice"
+        why = f" whose arm is {name}, which `arms` does not list" if text else " with no choice"
         table.skip(rows[kept], noun, why, in_doubt=is_paid)
         kept &= ~rows
     return kept
@@ -183,31 +184,35 @@ def check_arms(table: Table, schema: Schema, arms: cells.Names, rewards: Numbers
     known = set(arms.names)
     for name in arms.names:
         mark = re.search("[|;,]", name)
-        parts = set(map(as_name, cells.entries(name, mark[0]))) if mark else {name}
-        if _LIST.fullmatch(name) or (len(parts) > 1 and parts <= known and name not in paid):
+        parts = set(map(as_name, cells.entries(name, mark[0]))) if mark else set()
+        is_tight = re.search(r"\D[|;,]\S", name)  # as a program joins names, and not as prose does
+        is_joined = len(parts) > 1 and (parts <= known or (is_tight and parts & known))
+        if _LIST.fullmatch(name) or (is_joined and name not in paid):
             raise table.error(
                 f"{quoted(name)} lists several arms; give each a row, or skip such rows with "
                 "`missing`, or if it is one arm, list the arms with `arms`",
-                np.argmax(arms.codes == arms.names.index(name)),
+                arms.where(name.__eq__).argmax(),
             )
-    if "" in schema.missing:
-        return
-    numbers = arms.each(lambda x: float(x) if re.fullmatch(r"-?\d{1,9}", x) else np.nan).astype(
-        float
-    )
-    if np.isnan(numbers).any():
-        is_negative = {x for x in known if x[0] == "-" and _NUMBER_CODE.fullmatch(x)}
-        is_lone = len(np.unique(numbers)) <= len(is_negative) + 1  # NaN counts once.
-        suspects = dict.fromkeys(is_negative if is_lone else (), True)
-        suspects |= {x: True for x in known if _WORD_CODE.fullmatch(x.lower())}
-    else:
-        suspects = odd_numbers(numbers)
-        if numbers.min() == -1 and {"0", "1"} <= known:  # So labelling functions abstain.
-            suspects["-1"] = bool(schema.tasks) and (numbers == -1).mean() > 0.5
-    for name in sorted(suspects.keys() & known - {schema.none}):
-        is_plain = suspects[name] and (name not in paid or re.match(r"-\d\d", name) is not None)
-        if name not in paid or len(name.lstrip("-")) > 1:
+    for name, is_plain in _odd_arms(arms, bool(schema.tasks)).items():
+        is_real = name == schema.none or (name in paid and len(name.lstrip("-")) < 2)
+        if not (is_real or "" in schema.missing):
+            is_plain &= name not in paid or name[0] == "-"
             about_code(table, "arm", name, arms.where(name.__eq__), is_plain)
+
+
+def _odd_arms(arms: cells.Names, are_labels: bool) -> dict[str, bool]:
+    """As `odd_numbers`, for names."""
+    numbers = [name for name in arms.names if re.fullmatch(r"0|-?[1-9]\d{0,8}", name)]
+    if len(numbers) < len(arms.names):
+        odd = [name for name in arms.names if _WORD_CODE.fullmatch(name.lower())]
+        if all(name[0] == "-" and _NUMBER_CODE.fullmatch(name) for name in numbers):
+            odd += numbers
+        return dict.fromkeys(odd, True)
+    values = np.array(numbers, float)[arms.codes]
+    found = odd_numbers(values)
+    if values.min() == -1 and {"0", "1"} <= {*numbers}:  # So labelling functions abstain.
+        found["-1"] = are_labels and bool((values == -1).mean() > 0.5)
+    return found
 
 
 def odd_numbers(values: Numbers) -> dict[str, bool]:

@@ -73,7 +73,10 @@ def decisions(table: Table, given: Schema) -> Decisions:
         headers = offers.headers(table, schema)
         schema = pairs.as_options(table, schema, own)
     _find_roles(table, schema)
-    schema, values = _answered(table, schema, given.layout == "pairs", bool(own.any()))
+    schema, values = _answered(table, schema)
+    if not own.any() and outcomes.drops_pay(table, schema, values):
+        schema = replace(schema, has_pay=True)
+        values = np.full(len(table), np.nan)
     data = _choices(table, schema, values, given.layout == "pairs")
 
     settled = given
@@ -104,9 +107,7 @@ def _find_roles(table: Table, schema: Schema) -> None:
     table.used = table.positions(*schema.features, *schema.context)
     for role in sorted(USUAL, key=lambda role: schema.columns[role] is None):
         given = schema.columns[role]
-        by_arm = (
-            role == "available" and given and table.find(given, option="available_column") is None
-        )
+        by_arm = role == "available" and given and not table.positions(given)
         if by_arm or (role == "chosen" and schema.columns["rank"]):
             continue
         if (at := table.role(given, USUAL[role], schema.option(role))) is None:
@@ -123,38 +124,22 @@ def _find_roles(table: Table, schema: Schema) -> None:
         )
 
 
-def _answered(
-    table: Table, schema: Schema, is_paired: bool, has_policy: bool
-) -> tuple[Schema, Numbers]:
-    """Settle the layout, keep the rows that hold an answer, and read their rewards."""
-    roles = table.roles
+def _answered(table: Table, schema: Schema) -> tuple[Schema, Numbers]:
+    """Keep the rows that hold an answer, settle the layout, and read the rewards."""
     idle.unwrap_lists(table, schema)
-    for role in {"reward", "rank", "chosen"} & {*roles}:
-        if (coded := idle.is_declared(table, roles[role], schema)).any():
-            table.fill(roles[role], None, coded)
-    table.skip(idle.is_declared(table, roles["arm"], schema), "row", " with no answer")
-    if schema.best_worst and "rank" in roles:
+    for role in {"reward", "rank", "chosen"} & {*table.roles}:
+        if (coded := idle.is_declared(table, table.roles[role], schema)).any():
+            table.fill(table.roles[role], None, coded)
+    table.skip(idle.is_declared(table, table.roles["arm"], schema), "row", " with no answer")
+    if schema.best_worst and "rank" in table.roles:
         rankings.skip_unshown(table)
-    if len(table):
-        layout, rivalled = _layout(table, schema)
-        if layout == "wide":
-            table.roles = roles = {
-                k: x for k, x in roles.items() if k not in ("decision", "chosen")
-            }
-        table.used = {*roles.values(), *table.positions(journals.MARKER)}
-        values = outcomes.rewards(table, schema)
-        values = values[idle.skip_unanswered(table, schema, values, rivalled)]
-    if not len(table):
-        raise table.error("no row has an arm; check `arm_column`, `arms` and `missing`")
-    schema = replace(schema, layout=layout)
-    is_unnamed = "reward" in roles and schema.columns["reward"] is None and not has_policy
-    if is_unnamed and (schema.has_pay if schema.settled else outcomes.is_pay(table, values)):
-        table.notes.append(
-            f"{table.title(roles.pop('reward'))} is taken for a fixed payment, and not for an "
-            "outcome; to read it as one, name it as `reward_column`."
-        )
-        return replace(schema, has_pay=True), np.full(len(table), np.nan)
-    return schema, values
+    layout, rivalled = _layout(table, schema)
+    if layout == "wide":
+        table.roles = {k: at for k, at in table.roles.items() if k not in ("decision", "chosen")}
+    table.used = {*table.roles.values(), *table.positions(journals.MARKER)}
+    values = amounts.optional(table, table.roles.get("reward"), ", or name it in `missing`")
+    answered = idle.skip_unanswered(table, schema, values, rivalled)
+    return replace(schema, layout=layout), values[answered]
 
 
 def _layout(table: Table, schema: Schema) -> tuple[str, Flags]:

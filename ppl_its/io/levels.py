@@ -23,19 +23,21 @@ DATE = re.compile(
 _NAMES_AN_ID = re.compile(r"(?i:(?:^|[\W_])(?:uu|gu)?id$|^id[\W_])|[a-z]I[Dd]$")
 
 
-def are_numbers(
-    table: Table, columns: Sequence[int], option: str = "features", repeats: float = 1.0
+def are_held(
+    table: Table, schema: Schema, name: str, columns: Sequence[int], option: str, repeats: float = 1
 ) -> bool:
-    """Or else levels. A value stands in `repeats` rows for one decision."""
+    """Whether `columns` hold levels. A value stands in `repeats` rows for one decision."""
+    if schema.settled or schema.is_category(name):
+        return schema.is_category(name)
     header = table.headers[columns[0]]
     parts = [table.take(column) for column in columns]
     coded = _NAMES_AN_ID.search(header) is not None
     if not coded and all(pd.api.types.is_numeric_dtype(part) for part in parts):
-        return True
+        return False
     counts = _counts(table, columns)
     texts = [text.lower() for text in counts.index]
     if set(texts) <= {*cells.TRUE, *cells.FALSE, "0", "1"} or texts == ["x"]:
-        return True
+        return False
     dates = counts[[bool(DATE.fullmatch(text)) for text in texts]]
     numbers = counts[[bool(amounts.NUMBER.fullmatch(text)) for text in texts]]
     if 2 * dates.sum() > counts.sum() or any(part.dtype.kind in "mM" for part in parts):
@@ -47,7 +49,7 @@ def are_numbers(
     category = 2 * numbers.sum() <= counts.sum()
     category |= all(isinstance(part.dtype, pd.CategoricalDtype) for part in parts)
     if not category and not (coded and all(cells.typed_name(x).isdigit() for x in texts)):
-        return True
+        return False
     cases = max(round(counts.sum() / repeats), len(counts))
     few_each = len(counts) > 20 and 2 * len(counts) > cases
     if len(counts) > MOST_LEVELS or few_each or len(counts) == cases >= 10:
@@ -60,7 +62,7 @@ def are_numbers(
         table.notes.append(
             f"{quoted(header)} is read as a number; if it holds codes, name it in `categories`."
         )
-    return not category
+    return bool(category)
 
 
 def _counts(table: Table, columns: Sequence[int]) -> pd.Series:

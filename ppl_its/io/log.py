@@ -165,10 +165,9 @@ class Log:
             return LogBandit(coding.actions(), names=self.arms, encoding=self.encoding, **model)
         schema = self.encoding.schema  # A later table needs it only if the log needed these.
         named = any(schema.columns[x] is not None for x in ("cost", "count", "trials"))
-        named |= any(
-            (schema.tasks, schema.missing, schema.sides, schema.best_worst, schema.has_pay)
-        )
-        return LogBandit.independent(self.arms, encoding=self.encoding if named else None, **model)
+        said = (schema.tasks, schema.missing, schema.sides, schema.best_worst, schema.has_pay)
+        encoding = self.encoding if named or any(said) else None
+        return LogBandit.independent(self.arms, encoding=encoding, **model)
 
     def assumptions(self, **known: float | None) -> list[str]:
         """What `bandit` assumes with the same arguments, in sentences."""

@@ -201,7 +201,7 @@ def _arm_columns(table: Table, name: str, arms: Sequence[str], option: str) -> l
 def _feature(
     table: Table, schema: Schema, name: str, columns: list[int], needed: np.ndarray
 ) -> Shaped[np.ndarray, "rows columns"]:
-    if schema.is_category(name) or not (schema.settled or levels.are_numbers(table, columns)):
+    if levels.are_held(table, schema, name, columns, "features"):
         return levels.read(table, columns, schema)
     fix = "" if schema.settled else _OR_LEAVE_OUT.format("features")
     if schema.none is None and not schema.settled:
@@ -214,9 +214,7 @@ def _context(table: Table, schema: Schema, name: str, group: Codes, live: Flags)
     """(N,). A decision's value may stand in any of its rows, and be missing from the others."""
     column = table.require(name, "context")
     count = group.max() + 1
-    if schema.is_category(name) or not (
-        schema.settled or levels.are_numbers(table, [column], "context", len(group) / count)
-    ):
+    if levels.are_held(table, schema, name, [column], "context", len(group) / count):
         values = levels.read(table, [column], schema)[:, 0]
     else:
         fix = "" if schema.settled else _OR_LEAVE_OUT.format("context")

@@ -40,17 +40,20 @@ _PERIOD = re.compile(
 _LEAST_FOR_PAY = 10  # Fewer rewards may well be equal by chance.
 
 
-def rewards(table: Table, schema: Schema) -> Numbers:
-    """Each row's reward or cost, with NaN where there is none."""
-    return amounts.optional(table, table.roles.get("reward"), ", or name it in `missing`")
-
-
-def is_pay(table: Table, values: Numbers) -> bool:
-    """Whether a column that is merely headed as a reward is what each answer was paid."""
+def drops_pay(table: Table, schema: Schema, values: Numbers) -> bool:
+    """Leave out a column that is merely headed as a reward, if it is what each answer was paid."""
+    if "reward" not in table.roles or schema.columns["reward"] is not None:
+        return False
     first = str(table.peek(table.roles["reward"]).iloc[0])
     is_click = values[0] == 0 or (values[0] == 1 and not re.search("[$€£¥₹]", first))
     is_fixed = len(values) >= _LEAST_FOR_PAY and (values == values[0]).all() and not is_click
-    return bool(is_fixed) or "hitid" in map(header_key, table.headers)  # Mechanical Turk's batches
+    is_batch = "hitid" in map(header_key, table.headers)  # from Mechanical Turk
+    if is_pay := schema.has_pay if schema.settled else bool(is_fixed or is_batch):
+        table.notes.append(
+            f"{table.title(table.roles.pop('reward'))} is taken for a fixed payment, and not for "
+            "an outcome; to read it as one, name it as `reward_column`."
+        )
+    return is_pay
 
 
 def settle_missing(table: Table, values: Numbers, meaning: str | None) -> Numbers:
@@ -77,11 +80,12 @@ def recognise(table: Table, schema: Schema, values: Numbers) -> dict[str, str]:
         _about_counts(table, values)
     if {"sd", "sem"} <= unsaid and "reward" in table.roles and "trials" not in table.roles:
         found |= _spread(table, values)
-    table.roles |= found
     if {"count", "trials"} & {*table.roles} and "reward" in table.roles:
         _about_metrics(table)
-        found |= _period(table, values) if "period" in unsaid else {}
+        found |= _period(table) if "period" in unsaid else {}
     table.roles |= found
+    if "period" in found and "trials" in table.roles:
+        _about_running_totals(table, values)
     if "" not in schema.missing and not {"trials", "sd", "sem"} & {*table.roles}:
         for code, is_plain in idle.odd_numbers(values).items():
             idle.about_code(table, "reward", code, values == float(code), is_plain)
@@ -172,7 +176,7 @@ def _about_metrics(table: Table) -> None:
             raise table.error(f"{cause}; keep the rows of one, or name it as `task_column`")
 
 
-def _period(table: Table, values: Numbers) -> dict[str, int]:
+def _period(table: Table) -> dict[str, int]:
     """The finest column of dates or days over which some arm has several rows."""
     arms = cells.distinct(table, table.roles["arm"]).codes
     sizes = {}
@@ -183,24 +187,17 @@ def _period(table: Table, values: Numbers) -> dict[str, int]:
             recurs = cells.combined(arms, periods).max() > arms.max()
             if recurs and (is_named or len(names) < len(table)):  # Or it only stamps each row.
                 sizes[at] = len(names)
-    if not sizes:
-        return {}
-    column = max(sizes, key=sizes.__getitem__)
-    if "trials" in table.roles:
-        both = pd.DataFrame(
-            {"total": values, "trials": amounts.glimpsed(table, table.roles["trials"])}
+    return {"period": max(sizes, key=sizes.__getitem__)} if sizes else {}
+
+
+def _about_running_totals(table: Table, totals: Numbers) -> None:
+    both = pd.DataFrame({"total": totals, "size": amounts.glimpsed(table, table.roles["trials"])})
+    steps = np.sign(both.groupby(table.peek(table.roles["arm"]).to_numpy()).diff().dropna())
+    if len(steps) >= 8 and abs(steps["size"].mean()) == 1 and steps.prod(axis=1).min() >= 0:
+        table.doubts.append(
+            "Every arm's totals only grow, as running totals do. If they are such, keep only the "
+            f"latest rows; if not, give `period_column={table.title(table.roles['period'])}`."
         )
-        steps = both.groupby(arms).diff().dropna()
-        if (
-            len(steps) >= 8
-            and abs(np.sign(steps.trials).mean()) == 1
-            and steps.prod(axis=1).min() >= 0
-        ):
-            table.doubts.append(
-                "Every arm's totals only grow, as running totals do. If they are such, keep only "
-                f"the latest rows; if not, give `period_column={table.title(column)}`."
-            )
-    return {"period": column}
 
 
 class Split(NamedTuple):

@@ -10,7 +10,7 @@ from jaxtyping import Bool
 from ppl_its.io import cells, idle
 from ppl_its.io.schema import USUAL, Schema, spellings
 from ppl_its.io.table import Flags, Table, header_key
-from ppl_its.runtime.text import counted, listed, quoted
+from ppl_its.runtime.text import listed, quoted
 
 SIDES = {
     "a": ("a", "arm a", "option a", "model a", "left"),
@@ -91,9 +91,8 @@ def as_options(table: Table, schema: Schema, policy: Flags | None) -> Schema:
     sides = side_columns(table, schema)
     added: dict[str, np.ndarray] = {}
     if policy is not None:
-        added[_ADDED["rank"]] = np.where(
-            _decided(table, sides, schema, policy), 1.0, np.nan
-        ).ravel()
+        won = _decided(table, sides, schema, policy)
+        added[_ADDED["rank"]] = np.where(won, 1.0, np.nan).ravel()
     added[_ADDED["arm"]] = np.stack([cells.filled(table, at).each() for at in sides], 1).ravel()
     added[_ADDED["decision"]] = np.arange(len(table)).repeat(2)
     for name in schema.features:
@@ -124,14 +123,12 @@ def _decided(
 ) -> Bool[np.ndarray, "rows 2"]:
     """Keep the pairs that say something, and flag the sides that won. In a tie both did."""
     names = np.stack([_texts(table, column, schema) for column in sides], axis=1)
-    if (same := (names[:, 0] == names[:, 1]) & (names[:, 0] != "")).any():
-        if same.all():
-            raise table.error("every pair has one arm on both sides; check the two columns")
-        table.notes.append(f"Skipped {counted(same.sum(), 'pair')} of an arm against itself.")
-        table.keep(~same)
-        return _decided(table, sides, schema, own[~same])
-    both = zip(side_words(schema).values(), sides, strict=True)
-    words = [[*map(header_key, (*usual, table.headers[at]))] for usual, at in both]
+    same = (names[:, 0] == names[:, 1]) & (names[:, 0] != "")
+    if same.all():
+        raise table.error("every pair has one arm on both sides; check the two columns")
+    table.skip(same, "pair", " of an arm against itself")
+    names, own = names[~same], own[~same]
+    words = _words(table, sides, schema)
     won = np.zeros((len(table), 2), bool)
     given = schema.columns["chosen"]
     one_hot = [at for x in words if (at := table.find(*(f"winner {y}" for y in x))) is not None]
@@ -146,31 +143,27 @@ def _decided(
         if is_one_hot and table.find(*WINNER) is None:
             raise table.error("neither a winner nor a tie is marked; mark one", is_open.argmax())
         column = _column(table, (given,) if given else WINNER, "chosen_column")
-        blank = cells.distinct(table, column).where(_is_blank) & is_open
-        blank |= idle.is_declared(table, column, schema) & is_open
-        blank &= (names != _texts(table, column, schema)[:, None]).all(1) | (names == "").any(1)
+        winners = cells.distinct(table, column)
+        blank = winners.where(lambda x: x.lower() in cells.MISSING and x.lower() != "none")
+        blank |= idle.is_declared(table, column, schema)
+        blank &= is_open & ((winners.each() == "") | (winners.each() != names.T).all(0))
         table.skip(blank, "pair", " with no answer")
-        if not len(table):
-            raise table.error(f"no pair has a winner under {table.title(column)}")
-        won, names, own = won[~blank], names[~blank], own[~blank]
-        won |= _named_winners(table, column, schema, names, words, own, is_open[~blank])
+        won = won[~blank]
+        won |= _named_winners(table, column, schema, sides, own[~blank], is_open[~blank])
     return won
 
 
-def _is_blank(text: str) -> bool:
-    return text.lower() in cells.MISSING and text.lower() != "none"
+def _words(table: Table, sides: list[int], schema: Schema) -> list[list[str]]:
+    both = zip(side_words(schema).values(), sides, strict=True)
+    return [[*map(header_key, (*usual, table.headers[at]))] for usual, at in both]
 
 
 def _named_winners(
-    table: Table,
-    column: int,
-    schema: Schema,
-    names: np.ndarray,
-    words: list[list[str]],
-    own: Flags,
-    is_open: Flags,
+    table: Table, column: int, schema: Schema, sides: list[int], own: Flags, is_open: Flags
 ) -> Bool[np.ndarray, "rows 2"]:
     """In the rows that are still open. The policy's `own` rows name an arm, and never a side."""
+    names = np.stack([_texts(table, at, schema) for at in sides], axis=1)
+    words = _words(table, sides, schema)
     winners = _texts(table, column, schema)
     keys = cells.distinct(table, column).each(lambda x: header_key(cells.typed_name(x)))
     by_name = (names == winners[:, None]) & is_open[:, None]

@@ -90,9 +90,8 @@ def _in_turn(table: Table, schema: Schema, found: Picks, decision: Codes, rank: 
         left = below | (offered & is_self)
         if not (kept := below.any(1) | (rank == _BEST)).any():
             raise table.error("no option is marked as best or worst; check `best_worst_column`")
-        return Picks(
-            found.rows[kept], found.chosen[kept], left[kept], (rank == _BEST)[kept] & ~tied[kept]
-        )
+        played = (rank == _BEST) & ~tied
+        return Picks(found.rows[kept], found.chosen[kept], left[kept], played[kept])
     left = below | (offered & level)
     if schema.none_implied:  # That nobody placed it does not break a tie for the last place.
         below[:, _none(schema)] &= ~tied | np.isfinite(places[:, _none(schema)])

@@ -253,7 +253,8 @@ def _read_arms(
     for header in headers:
         at = table.require(header, "features")
         # Text that nobody named is more likely a description than a category.
-        if schema.is_category(header) or not (every_column or levels.are_numbers(table, [at])):
+        is_named = schema.is_category(header) or not every_column
+        if is_named and levels.are_held(table, schema, header, [at], "features"):
             fixed[header] = levels.read(table, [at], schema)[:, 0]
         else:
             fix = ", or name the columns that are features with `features` ('' for none)"

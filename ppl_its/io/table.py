@@ -90,7 +90,7 @@ class Table:
         """Look at a column, which does not count as reading it."""
         if column in self.packed:
             values = pd.Series(self.packed.pop(column).to_pylist(), dtype=object)
-            self.fill(column, values.iloc[self.cells[column]], np.ones(len(self), bool))
+            self.fill(column, values.iloc[self.cells[column]], True)
         return self.cells[column]
 
     def as_found(self, columns: list[int]) -> np.ndarray:
@@ -107,7 +107,7 @@ class Table:
         self.headers.append(header)
         return column
 
-    def fill(self, column: int, values: object, rows: Flags | None = None) -> None:
+    def fill(self, column: int, values: object, rows: Flags | bool | None = None) -> None:
         """Write `values` into some `rows` of a column, or else into its empty cells."""
         old = self.peek(column)
         rows = is_empty(old) if rows is None else rows
@@ -118,7 +118,7 @@ class Table:
     def retire(self, column: int) -> None:
         """Blank out a column whose cells have gone into another."""
         self.headers[column] = ""
-        self.fill(column, None, np.ones(len(self), bool))
+        self.fill(column, None, True)
 
     def keep(self, rows: Flags | Codes) -> None:
         self.cells = self.cells.iloc[rows]
@@ -126,6 +126,8 @@ class Table:
 
     def skip(self, rows: Flags, noun: str, why: str = "", *, in_doubt: bool = False) -> None:
         """Drop some rows, and say so."""
+        if rows.all():
+            raise self.error(f"no rows are left once each {noun}{why} is skipped")
         if rows.any():
             what = f"{counted(rows.sum(), noun)} in {self.name}"
             sentences = self.doubts if in_doubt else self.notes
