@@ -132,8 +132,9 @@ def unwrap_lists(table: Table, schema: Schema) -> None:
         inner = next(iter(cell.values())) if isinstance(cell, dict) and len(cell) == 1 else cell
         if isinstance(cell, str) and cell not in (schema.arms or ()) and _LIST.fullmatch(cell):
             inner = cells.entries(_LIST.sub(r"\1", cell), "|")
-        is_short = isinstance(inner, list | np.ndarray) and len(inner) < 2
-        return next(iter(inner), None) if is_short else cell
+        if isinstance(inner, list | np.ndarray) and len(inner) < 2:
+            return next(iter(inner), None)
+        return cell
 
     found = table.take(table.roles["arm"])
     is_mixed = pd.api.types.infer_dtype(found).startswith("mixed")
