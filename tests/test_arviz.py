@@ -11,31 +11,20 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from given_draws import at_draws
 from numpyro import handlers
-from scipy.special import expit, softmax
-from scipy.stats import gamma, ks_2samp, norm
+from scipy.special import expit, logit, softmax
+from scipy.stats import gamma, ks_2samp, kstest, norm
 
 import ppl_its as its
-from ppl_its.inference.fast.building import build_evidence
-from ppl_its.inference.model_target import ModelEvidence, Whole
-from ppl_its.posterior.fitting import checked_posterior
+from ppl_its.inference.targets import target_of
 from ppl_its.problem import Problem
-from ppl_its.samplers.registry import resolve
 
-from cases import LOGS, MAX_Z
+from cases import LOGS, MAX_Z, mean_and_error
+from shapes import stores
 
 ARMS = ["$5 off $20", "a/b", 7]
 OLD = az.__version__.startswith("0.")
-
-
-def at_draws(bandit, demos, history, samples, model=None):
-    """A posterior that holds the given draws: densities can be compared at any points."""
-    problem = Problem.of(bandit, demos, history)
-    evidence = build_evidence(problem)
-    if model is not None:  # The export needs only the model, so spare the search for its mode.
-        evidence = ModelEvidence(None, {}, Whole(model, problem))
-    stats = dict.fromkeys(("n_steps", "tree_depth", "shrinks"), np.ones(samples["theta"].shape[:2]))
-    return checked_posterior(problem, evidence, resolve("nuts"), samples, stats, 0)
 
 
 def groups(data):
@@ -97,18 +86,25 @@ def flat(array):
     return array.values.reshape(-1, *array.shape[2:])
 
 
+@pytest.mark.slow
 def test_log_likelihood_is_numpyros(mixed):
-    _, data, _, densities = mixed
-    # The last expert has λ = 0, and the export samples their belief afresh.
+    post, data, _, densities = mixed
+    # The last expert has λ = 0, and the export samples their belief given their choices.
     choices = np.hstack([densities[f"choices_{j}"] for j in range(3)])
     np.testing.assert_allclose(flat(data.log_likelihood["choices"])[:, :6], choices, atol=1e-9)
     np.testing.assert_allclose(flat(data.log_likelihood["rewards"]), densities["rewards"])
+    blind = flat(data.posterior["blind_belief"].sel(blind_belief_expert="'blind'"))
+    chance = softmax(3 * blind @ post.problem.bandit.actions.T, axis=1)[:, 2:]
+    np.testing.assert_allclose(
+        np.exp(flat(data.log_likelihood["choices"])[:, 6:]), chance.repeat(2, 1)
+    )
     assert data.observed_data["choices"].values.tolist() == [1, 2, 2, 2, 1, 2, 2, 2]
     assert data.observed_data["rewards"].values.tolist() == [0.5, 1.0, 0.1, 0.2, 2.0]
     assert data.constant_data["expert_index"].values.tolist() == [0, 0, 0, 1, 1, 2, 3, 3]
     assert data.constant_data["arm_index"].values.tolist() == [1, 2, 2, 1, 0]
 
 
+@pytest.mark.slow
 def test_log_prior_is_numpyros_and_holds_only_the_top_of_the_hierarchy(mixed):
     _, data, values, densities = mixed
     expected = {name: densities[name] for name in ("noise_sd", "prior_mean", "prior_scale")}
@@ -122,13 +118,14 @@ def test_log_prior_is_numpyros_and_holds_only_the_top_of_the_hierarchy(mixed):
         np.testing.assert_allclose(flat(data.log_prior[name]), density, atol=1e-7, err_msg=name)
 
 
+@pytest.mark.slow
 def test_prior_draws_follow_the_plain_model(mixed):
     # This "posterior" is the plain model's prior, so its replicas are prior predictive too.
     _, data, _, _ = mixed
     pairs = [(data.prior, data.posterior), (data.prior_predictive, data.posterior_predictive)]
     for ours, plain in pairs:
         assert set(ours.data_vars) == set(plain.data_vars)
-        for name in plain.data_vars:
+        for name in set(plain.data_vars) - {"blind_belief"}:
             a, b = (flat(group[name]) for group in (ours, plain))
             a, b = (a[:, :6], b[:, :6]) if name == "choices" else (a, b)  # but those at λ = 0
             assert ks_2samp(a.reshape(len(a), -1), b.reshape(len(b), -1)).pvalue.min() > 1e-5, name
@@ -136,6 +133,7 @@ def test_prior_draws_follow_the_plain_model(mixed):
     assert ks_2samp(*errors).pvalue.min() > 1e-5
 
 
+@pytest.mark.slow
 def test_replicas_follow_the_likelihood(mixed):
     post, data, values, _ = mixed
     replicas = flat(data.posterior_predictive["choices"])
@@ -153,6 +151,7 @@ def test_replicas_follow_the_likelihood(mixed):
     assert abs(scores.var() - 1) * math.sqrt(scores.size / 2) < MAX_Z
 
 
+@pytest.mark.slow
 def test_constants_are_left_out_and_the_rest_is_labelled(mixed):
     post, data, values, _ = mixed
     draws = data.posterior
@@ -207,6 +206,7 @@ def test_summary_loo_and_plots(fitted):
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_netcdf_round_trip(fitted, mixed, tmp_path):
     for number, data in enumerate([fitted.to_arviz(), mixed[1]]):
         data.to_netcdf(path := str(tmp_path / f"{number}.nc"))
@@ -217,7 +217,7 @@ def test_netcdf_round_trip(fitted, mixed, tmp_path):
                 assert again[group][name].values.tolist() == variable.values.tolist()
         assert again.attrs["format_version"] == again.posterior.attrs["format_version"] == 1
         assert again.attrs["approximate"] == (number == 0)
-        assert again.attrs["sampler"] == ["bootstrap", "nuts"][number]
+        assert again.attrs["sampler"] == ["bootstrap", "elliptical"][number]
 
 
 def test_the_export_is_repeatable_and_leaves_the_draws_alone(fitted):
@@ -245,11 +245,12 @@ def test_huge_groups_are_made_on_request_only(fitted):
 def test_rewards_that_were_not_kept_are_noted(fitted):
     problem = fitted.problem
     more = Problem.of(problem.bandit, problem.demos, its.History([7, 7], [0.0, 1.0]))
-    data = replace(fitted, _evidence=build_evidence(more)).to_arviz()
+    data = replace(fitted, target=target_of(more)).to_arviz()
     assert data.log_likelihood["rewards"].shape == (4, 250, 40)
     assert data.attrs["notes"].startswith("2 more rewards")
 
 
+@pytest.mark.slow
 def test_contextual_clicks():
     rng = np.random.default_rng(2)
     features, theta = rng.normal(size=(4, 3, 2)), rng.normal(size=(1, 500, 2))
@@ -270,10 +271,11 @@ def test_contextual_clicks():
 def test_no_data():
     theta = np.random.default_rng(3).normal(size=(2, 50, 2))
     data = at_draws(its.Bandit.independent(2), None, None, {"theta": theta}).to_arviz()
-    assert groups(data) == {"posterior", "sample_stats", "prior", "log_prior"}
+    assert groups(data) == {"posterior", "prior", "log_prior"}
     assert data.posterior["arm"].values.tolist() == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("proper", [True, False])
 def test_a_users_model(fitted, proper):
     prior = dist.Cauchy(0.0, 1.0).expand([3]).to_event(1)
@@ -288,7 +290,7 @@ def test_a_users_model(fitted, proper):
     samples = {"theta": theta, "belief": belief, "beta": np.ones((4, 250, 2))}
     samples |= {f"error_{j}": 2 * (belief[:, :, j] - theta) for j in range(2)}
     problem = fitted.problem
-    data = at_draws(problem.bandit, problem.demos, None, samples, model).to_arviz()
+    data = at_draws(problem.bandit, problem.demos, None, samples, model=model).to_arviz()
     assert set(data.posterior.data_vars) == {"theta", "belief", "error_0", "error_1"}
     assert set(data.posterior_predictive.data_vars) == {"choices", "rewards"}
     for name in ("choices", "rewards"):
@@ -300,6 +302,89 @@ def test_a_users_model(fitted, proper):
         np.testing.assert_allclose(data.log_prior["theta"], prior.log_prob(theta), rtol=1e-5)
         reference = np.random.default_rng(4).standard_cauchy((2000, 3))
         assert ks_2samp(flat(data.prior["theta"]), reference).pvalue.min() > 1e-5
+
+
+@pytest.mark.slow
+def test_a_site_that_is_named_like_a_dimension_is_kept():
+    def model():
+        numpyro.sample("theta", dist.Normal().expand([3]))
+        for name in ("arm", "draw", "a/b", "a_b"):
+            numpyro.sample(name, dist.Normal())
+
+    rng = np.random.default_rng(0)
+    samples = {name: rng.normal(size=(2, 50)) for name in ("arm", "draw", "a/b", "a_b")}
+    samples["theta"] = rng.normal(size=(2, 50, 3))
+    data = at_draws(its.Bandit.independent(3), None, None, samples, model=model).to_arviz()
+    for site, name in {"arm": "arm_", "draw": "draw_", "a/b": "a_b_", "a_b": "a_b"}.items():
+        np.testing.assert_array_equal(data.posterior[name], samples[site])
+        np.testing.assert_allclose(data.log_prior[name], norm.logpdf(samples[site]))
+    assert "The site 'arm' is called 'arm_' here." in data.attrs["notes"]
+
+
+def test_a_weighted_samplers_statistics_follow_the_draws_that_were_kept(fitted):
+    source = np.random.default_rng(0).integers(250, size=(4, 250))
+    made = np.arange(1000.0).reshape(4, 250)
+    post = replace(fitted, stats={"log_weight": made, "source_draw": source})
+    found = post.to_arviz(pointwise=False).sample_stats["log_weight"]
+    np.testing.assert_array_equal(found, source + 250 * np.arange(4)[:, None])
+
+
+def assert_loo_matches(data, name, log_densities, pits, errors=0.0):
+    """Against each row's log density and PIT under a fit without it, which has its own `errors`."""
+    with warnings.catch_warnings(action="ignore"):  # A high k̂ is no concern here.
+        loo = az.loo(data, var_name=name)
+    elpd, p_loo = (loo.elpd_loo, loo.p_loo) if OLD else (loo.elpd, loo.p)
+    ratios = np.exp(-data.log_likelihood[name].values)
+    weights = ratios / ratios.mean((0, 1))
+    error = np.hypot(mean_and_error(weights.sum(-1, keepdims=True))[1].item(), errors)
+    within = np.log((1 / ratios).mean((0, 1))).sum()
+    assert abs(elpd - log_densities.sum()) < MAX_Z * error
+    assert abs(p_loo - (within - log_densities.sum())) < MAX_Z * error < p_loo / 2
+    is_below = data.posterior_predictive[name].values <= data.observed_data[name].values
+    pit = (weights * is_below).mean((0, 1))
+    pit_error = mean_and_error(weights * (is_below - pit))[1]
+    assert (np.abs(pit - pits) <= MAX_Z * pit_error + 1e-9).all()
+
+
+def test_loo_of_the_rewards_matches_the_exact_fits_without_each():
+    arms = np.arange(12) % 3
+    rewards = np.random.default_rng(0).normal(size=12)
+    careless = its.Demonstrations(arms, rewards, expert=its.Expert(beta=0, lam=3))
+    data = its.fit(its.Bandit.independent(3), careless, num_draws=5000).to_arviz()
+    # Three other rewards of its arm and the prior N(0, 1) give each the precision 4.
+    without = norm((np.bincount(arms, rewards)[arms] - rewards) / 4, (1 + 1 / 4) ** 0.5)
+    assert_loo_matches(data, "rewards", without.logpdf(rewards), without.cdf(rewards))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::ppl_its.InferenceWarning")
+def test_loo_of_an_expert_who_may_never_look_matches_refits():
+    counts = np.array([14, 9, 7, 6, 4])
+
+    def fit(counts, **options):
+        demos = its.Demonstrations(range(5), counts=counts, expert=its.Expert(lapse=None))
+        return its.fit(its.Bandit.independent(5), demos, **options)
+
+    log_chances, pits, variance = np.empty(5), np.empty(5), 0.0
+    for arm in range(5):
+        chances = chances_of(
+            fit(counts - np.eye(5, dtype=int)[arm], num_draws=10_000, seed=arm + 1)
+        )
+        mean, error = mean_and_error(chances[:, :, 0])
+        log_chances[arm] = np.log(mean[arm])
+        pits[arm] = mean[: arm + 1].sum()
+        variance += (counts[arm] * error[arm] / mean[arm]) ** 2
+    data = fit(counts, num_draws=2500).to_arviz()
+    assert_loo_matches(
+        data, "choices", log_chances.repeat(counts), pits.repeat(counts), variance**0.5
+    )
+
+
+def chances_of(post):
+    """(chain, draw, expert, arm), for independent arms and experts who lapse."""
+    belief = post.samples["belief"]
+    beta, lapse = (post.samples[name][..., None] for name in ("beta", "lapse"))
+    return (1 - lapse) * softmax(beta * belief, -1) + lapse / belief.shape[-1]
 
 
 def fitted_by_default(path):
@@ -314,20 +399,12 @@ def maybe_random():
 
 
 @pytest.mark.slow
-def test_loo_serves_an_expert_who_may_never_look(maybe_random):
+def test_the_likelihood_of_an_expert_who_may_never_look_is_that_of_its_own_draw(maybe_random):
     post, data = maybe_random
-    belief, beta, lapse = (post.samples[name] for name in ("belief", "beta", "lapse"))
-    assert 0.1 < (lapse[..., 0] > 0.99).mean() < 0.99
-    chances = (1 - lapse[..., None]) * softmax(beta[..., None] * belief, -1) + lapse[..., None] / 5
-    rows = chances[:, :, data.constant_data["expert_index"], data.observed_data["choices"]]
-    loo = az.loo(data, var_name="choices", pointwise=True)
-    assert loo.pareto_k.max() < 0.7
-    # The ratios are bounded, so plain importance sampling gives the answer too.
-    ratios = 1 / rows
-    error = (ratios / ratios.mean((0, 1))).sum(-1).std() / post.diagnostics.min_ess**0.5
-    assert abs((loo.elpd_loo if OLD else loo.elpd) + np.log(ratios.mean((0, 1))).sum()) < error
-    total = data.log_likelihood["choices"].sum("decision") + data.log_likelihood["lapse_cases"]
-    np.testing.assert_allclose(total, np.log(rows).sum(-1))
+    assert 0.1 < (post.samples["lapse"][..., 0] > 0.99).mean() < 0.99
+    rows = chances_of(post)[:, :, data.constant_data["expert_index"], data.observed_data["choices"]]
+    assert set(data.log_likelihood.data_vars) == {"choices", "rewards"}
+    np.testing.assert_allclose(data.log_likelihood["choices"], np.log(rows))
 
 
 @pytest.mark.slow
@@ -347,6 +424,34 @@ def test_loo_and_prior_sensitivity_serve_the_example():
     bundle, coupon, shipping, gift, points = sensitivity(data, "theta", None)
     assert max(bundle, coupon, shipping) < 0.05
     assert min(gift, points) > 2 * max(coupon, shipping)
+
+
+@pytest.mark.slow
+def test_several_tasks_have_every_group_and_prior_sensitivity():
+    log = its.read_log(stores(), task_column="store")
+    bandit = log.bandit()
+    with warnings.catch_warnings(action="ignore", category=its.InferenceWarning):
+        data = its.fit(bandit, log.demos()).to_arviz()
+    pointwise = {"log_likelihood", "posterior_predictive", "prior_predictive"}
+    others = {"posterior", "prior", "log_prior", "sample_stats", "observed_data", "constant_data"}
+    assert groups(data) == pointwise | others
+    assert set(data.prior.data_vars) == set(data.posterior.data_vars)
+    share = data.posterior["common_share"].values
+    expected = norm.logpdf(logit(share), -1, 2) - np.log(share * (1 - share))
+    np.testing.assert_allclose(data.log_prior["common_share"], expected)
+    assert not {"theta", "common", "lean", "error"} & set(data.log_prior.data_vars)
+    assert kstest(logit(data.prior["common_share"][0]), norm(-1, 2).cdf).pvalue > 1e-5
+    noise = (
+        flat(data.prior_predictive["rewards"])
+        - flat(data.prior["theta"])[
+            :, data.constant_data["pull_task_index"], data.constant_data["arm_index"]
+        ]
+    )
+    assert kstest((noise / flat(data.prior["noise_sd"])[:, None]).ravel(), "norm").pvalue > 1e-5
+    # Six tasks say little of what they share, and 48 rewards much of their noise.
+    assert sensitivity(data, "common_share", ["common_share"]).min() > 0.05
+    assert sensitivity(data, "noise_sd", ["common_share"]).max() < 0.05
+    assert np.isfinite(sensitivity(data, "theta", None)).all()
 
 
 def sensitivity(data, name, priors):

@@ -6,7 +6,9 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from given_draws import at_draws
 from numpyro.infer import Predictive
+from scipy.signal import lfilter
 from scipy.special import expit, log_softmax
 from scipy.stats import norm
 
@@ -22,7 +24,7 @@ def five_arms(*, rewards=lambda r: r, bandit=None, **expert):
     return bandit or default, demos, its.History(history.arms, rewards(history.rewards))
 
 
-@pytest.mark.parametrize("name", cases.slow(cases.REFERENCE, "linear", "two_experts_general_prior"))
+@pytest.mark.parametrize("name", cases.slow(cases.REFERENCE, *set(cases.REFERENCE) - {"five_arms"}))
 def test_nuts_matches_the_reference_posterior(name):
     bandit, demos, history = cases.problem(name)
     post = its.fit(bandit, demos, history, num_draws=5000)
@@ -157,6 +159,43 @@ def test_too_few_draws_warn_and_say_what_to_try():
     for draws in (1, 30):
         with pytest.warns(its.InferenceWarning, match="Take more draws"):
             its.fit(*five_arms(beta=2.0, lam=3.0), num_draws=draws, num_chains=1)
+
+
+def wandering(rng, *shape):
+    """Four chains of 1000 draws, each of which forgets its past only slowly."""
+    return lfilter([0.1], [1, -0.995], rng.normal(size=(4, 1000, *shape)), axis=1)
+
+
+@pytest.mark.parametrize("slow", ["belief", "theta", "gaps"])
+def test_a_fit_that_has_not_converged_names_what_is_slow_and_what_that_affects(slow):
+    rng = np.random.default_rng(0)
+    samples = {"theta": rng.normal(size=(4, 1000, 3)), "belief": rng.normal(size=(4, 1000, 1, 3))}
+    if slow == "theta":
+        samples["theta"][..., 1] = wandering(rng)
+    else:
+        samples["belief"][..., 0, 1] = wandering(rng)
+    if slow == "gaps":  # Each entry of θ looks well mixed, since a common level hides the gaps.
+        samples["theta"] = 100 * samples["theta"][..., :1] + wandering(rng, 3)
+    demos = its.Demonstrations(["a"], name="ann", expert=its.Expert(beta=2, lam=3))
+    (text,) = at_draws(its.Bandit.independent([*"abc"]), demos, None, samples).diagnostics.problems
+    name = "theta['b']" if slow == "theta" else "belief['ann', 'b']"
+    assert text.count(name) == text.count("Take more draws") == 1
+    assert ("do not seem affected" if slow == "belief" else "are affected") in text
+
+
+def test_one_divergence_or_one_draw_of_nan_fails_the_checks():
+    rng = np.random.default_rng(0)
+    samples = {"theta": rng.normal(size=(4, 1000, 3)), "belief": rng.normal(size=(4, 1000, 1, 3))}
+    demos = its.Demonstrations([0], expert=its.Expert(beta=2, lam=3))
+    problem = (its.Bandit.independent(3), demos, None)
+    assert at_draws(*problem, samples).diagnostics.ok
+    stats = {"diverging": np.arange(4000).reshape(4, 1000) == 7}
+    assert (
+        "1 of 4000 draws diverged"
+        in at_draws(*problem, samples, stats=stats).diagnostics.problems[0]
+    )
+    samples["belief"][0, 7] = np.nan
+    assert "draws of belief are NaN" in at_draws(*problem, samples).diagnostics.problems[0]
 
 
 def test_an_experts_chance_of_picking_the_best_arm():

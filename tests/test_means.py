@@ -1,18 +1,18 @@
 """The mean is what a bandit maximises: rare losses, untried arms, and rewards that tie."""
 
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import ppl_its as its
-from ppl_its.inference.fast.building import build_evidence
-from ppl_its.posterior.averages import about_arms
+from ppl_its.inference.targets import target_of
+from ppl_its.inference.values import Values
+from ppl_its.posterior.misfits import about_arms
 from ppl_its.problem import Problem
 
-LOGS = Path(__file__).parent / "fixtures" / "logs"
+from cases import LOGS
 
 
 def doubted(log, **settings):
@@ -22,7 +22,7 @@ def doubted(log, **settings):
 
 def about_means(log, means):
     problem = Problem.of(log.bandit(), None, log.history())
-    return about_arms(problem, build_evidence(problem), {"theta": np.array([means], float)})
+    return about_arms(problem, Values(target_of(problem), {"theta": np.array([means], float)}))
 
 
 @pytest.mark.parametrize("reward", ["student_t", "gaussian"])
@@ -78,7 +78,8 @@ def test_a_log_of_one_arm_says_that_it_cannot_show_the_spread():
 @pytest.mark.slow
 @pytest.mark.parametrize(("tried", "spread"), [(1, 1 / 3), (1, 10), (3, 10)])
 def test_an_untried_arm_is_covered_whatever_the_spread(tried, spread):
-    rng, runs, covered, arms = np.random.default_rng(7), 30, 0, np.arange(12 * tried) % tried
+    rng, runs, covered = np.random.default_rng(7), 30, 0
+    arms = np.arange(min(12 * tried, 27)) % tried  # A log of 30 rows would need another program.
     for _ in range(runs):
         means = rng.normal(40, spread, tried + 1)
         table = pd.DataFrame({"arm": arms, "reward": rng.normal(means[arms])})

@@ -2,26 +2,24 @@
 
 import math
 import warnings
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from given_draws import at_draws
 from scipy.special import log_softmax
 
 import ppl_its as its
-from ppl_its.inference.fast.building import build_evidence
-from ppl_its.model.arm_values import Values
-from ppl_its.model.rewards import family_of
-from ppl_its.posterior.conflicts import find_conflicts, summarise
-from ppl_its.posterior.gains import gains
-from ppl_its.posterior.misfits import find_misfits
+from ppl_its.inference.rewards_alone import fit_rewards
+from ppl_its.inference.targets import target_of
+from ppl_its.posterior.conflicts import find_conflicts
+from ppl_its.posterior.misfits import find_misfits, fitted_alone
 from ppl_its.problem import Problem
 
 import cases
-
-LOGS = Path(__file__).parent / "fixtures" / "logs"
+from cases import LOGS
 
 
 def fit(name, **options):
@@ -72,7 +70,11 @@ def test_the_default_model_of_a_crowd_passes_calibration():
 
 @pytest.mark.slow
 def test_agreement_is_no_proof_where_many_rewards_are_equal():
-    table = fit("tied_arms")[1].summary()
+    # An arm that is never on offer changes nothing, and gives this fit the example's program.
+    table = pd.read_csv(LOGS / "tied_arms.csv")
+    log = its.read_log(table, arms=[*"abcde"])
+    demos = [replace(x, available=np.tile(np.arange(5) < 4, (len(x), 1))) for x in log.demos()]
+    table = its.fit(log.bandit(), demos, seed=1).summary(available=[*"abcd"])
     assert table.prob_best.max() < 0.85
     assert ((table.low < 25) & (table.high > 25))[["c", "d"]].all()
 
@@ -100,15 +102,17 @@ def test_a_random_logger_is_recognised_and_an_unequal_one_converges():
 
 @pytest.mark.slow
 def test_student_t_rewards_see_through_an_outlier():
+    log = its.read_log(LOGS / "outlier.csv", reward="student_t")
     with pytest.warns(its.InferenceWarning, match="discounts rare, large ones"):
-        table = fit("outlier", reward="student_t")[1].summary(interval=0.999)
+        table = its.fit(log.bandit(), None, log.history(), seed=1).summary(interval=0.999)
     assert ((table.low < [1, 1.5, 2]) & (table.high > [1, 1.5, 2]) & (table.sd < 0.3)).all()
 
 
 def misfits(log):
-    problem = Problem.of(log.bandit(noise_sd=None if log.reward == "poisson" else 1.0), log.demos())
-    evidence = build_evidence(problem)
-    return find_misfits(problem, evidence, summarise(evidence))
+    bandit = log.bandit(noise_sd=None if log.reward == "poisson" else 1.0)
+    problem = Problem.of(bandit, log.demos(its.Expert(beta=2, lam=3)))
+    alone = fit_rewards(target_of(problem))
+    return find_misfits(problem, bandit.family, fitted_alone(problem, bandit.family, alone))
 
 
 def table_of(rewards, **options):
@@ -156,28 +160,41 @@ def test_rewards_without_noise_get_advice_that_works():
     log = table_of(np.tile([1.0, 2.0, 4.0], 5))
 
     def conflicts(**options):
-        evidence = build_evidence(Problem.of(log.bandit().replace(**options), None, log.history()))
-        return find_conflicts(evidence, summarise(evidence))
+        bandit = log.bandit().replace(**options)
+        return find_conflicts(target_of(Problem.of(bandit, None, log.history())))
 
-    assert conflicts() == ()
+    assert conflicts() == []
     (text,) = conflicts(noise_sd=dist.LogNormal())
     assert text.startswith("The rewards have no noise")
-    assert conflicts(noise_sd=float(text.partition("noise_sd=")[2].rstrip("."))) == ()
+    assert conflicts(noise_sd=float(text.partition("noise_sd=")[2].rstrip("."))) == []
 
 
-def known_arms(logs):
-    """Each log's gains where the arms are known to pay 0, 1 and 2."""
-    problem = Problem.of(its.Bandit.independent(3), list(map(its.Demonstrations, logs)))
-    draws = Values(family_of("gaussian"), np.tile([0.0, 1.0, 2.0], (500, 1)), {})
-    return np.array(list(gains(problem, enumerate([draws] * len(logs))).values()))
+@pytest.mark.slow
+def test_chains_that_fail_for_want_of_noise_keep_their_figures():
+    history = its.History([0, 1, 2] * 5, [1.0, 2.0, 4.0] * 5)
+    bandit = its.Bandit.independent(3, prior_cov=9.0, noise_sd=dist.LogNormal())
+    stuck = 1e-6 * (np.arange(1, 5)[:, None] + np.random.default_rng(0).random((4, 100)))
+    samples = {"theta": [1.0, 2.0, 4.0] + stuck[..., None], "noise_sd": stuck}
+    cause, effect = at_draws(bandit, None, history, samples).diagnostics.problems
+    assert cause.startswith("The rewards have no noise")
+    assert "R-hat of" in effect and "more draws will not help" in effect
 
 
+def gain_of_the_first(logs):
+    """Where the arms are known to pay 0, 1 and 2."""
+    demos = [its.Demonstrations(arms, expert=its.Expert(beta=2, lam=3)) for arms in logs]
+    history = its.History([0, 1, 2], [0.0, 1.0, 2.0])
+    known = {"theta": np.tile([0.0, 1.0, 2.0], (1, 500, 1))}
+    return at_draws(its.Bandit.independent(3), demos, history, known).experts().gain.iloc[0]
+
+
+@pytest.mark.slow
 def test_a_short_log_borrows_its_gain_from_a_crowd_of_alike_experts_only():
     rng, newcomer = np.random.default_rng(0), [0, 1, 0]
     alike = [rng.choice(3, 40, p=[0.1, 0.2, 0.7]) for _ in range(30)]
     unlike = [rng.choice(3, 40, p=rng.dirichlet([0.3] * 3)) for _ in range(30)]
     alone, among_alike, among_unlike = (
-        np.median(known_arms([newcomer, *x])[0]) for x in ([], alike, unlike)
+        gain_of_the_first([newcomer, *others]) for others in ([], alike, unlike)
     )
     assert max(alone, among_unlike) < 0 < 0.45 < among_alike < 0.7
 
@@ -230,7 +247,7 @@ def test_a_log_gives_its_experts_their_groups_and_infers_what_they_share():
         (x.expert.group, x.expert.bias, x.expert.lapse) for x in log.demos({"x": its.Expert()})
     ]
     assert found == [("n", None, None), ("n", 0, 0), ("s", None, None), (None, None, None)]
-    assert build_evidence(Problem.of(log.bandit(), log.demos())).model.loading.tolist() == [
+    assert target_of(Problem.of(log.bandit(), log.demos())).model.loading.tolist() == [
         [1, 1, 0, 0],
         [0, 0, 1, 0],
         [0, 0, 0, 1],

@@ -1,11 +1,14 @@
 """Logs without rewards: what people prefer, how they are rated, and predicting unseen choices."""
 
 import json
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from given_draws import at_draws
 from scipy import stats
 from scipy.special import expit, softmax
 
@@ -15,10 +18,9 @@ from ppl_its.posterior.preferences import Crowd, ranks
 from ppl_its.problem import Problem
 from ppl_its.report.findings import Findings
 
-from cases import MAX_Z
+from cases import LOGS, MAX_Z
 from segmented import ARMS, EXPERT, KNOWN, QUICK, draw_table, fitted, read
 
-LOGS = Path(__file__).parent / "fixtures" / "logs"
 TASTES = {"ann": [2, 1, 0], "bo": [2, 1, 0], "cy": [2, 1, 0], "<b>odd": [-1, 0, 1]}
 VOTER = its.Expert(beta=1.0, lam=0.5)
 
@@ -113,6 +115,9 @@ def test_another_log_is_matched_by_its_arms_names(voted):
     np.testing.assert_allclose(np.exp(found.choice), chances[[2, 1]])
     with pytest.raises(its.InputError, match="the fit has no arm 'w'"):
         voted[1].log_predictive(table.assign(arm=["z", "w"]))
+    by_hand = replace(voted[1].problem, bandit=its.Bandit.independent([*"xyz"]))
+    with pytest.raises(its.InputError, match="give what read_log returns"):
+        replace(voted[1], problem=by_hand).log_predictive(table)
 
 
 @pytest.mark.slow
@@ -129,6 +134,42 @@ def test_another_logs_contexts_and_rewards_are_scored_in_the_fits_coding():
         expected.append([softmax(belief @ options.T, axis=1)[:, arm].mean(), density.mean()])
     for source in (other, read(other, arms=ARMS[::-1])):
         np.testing.assert_allclose(np.exp(post.log_predictive(source)), expected)
+
+
+def calls_likelihood(bandit, demos, history):
+    theta = numpyro.sample("theta", dist.Normal().expand([3]).to_event(1))
+    its.likelihood(theta, bandit, demos, history)
+
+
+def reads_the_logs(bandit, demos, history):
+    theta = numpyro.sample("theta", dist.Normal().expand([3]).to_event(1))
+    for j, log in enumerate(demos):
+        error = numpyro.sample(f"error_{j}", dist.Normal().expand([3]).to_event(1))
+        rule = dist.Categorical(logits=2 * (theta + error / 3))
+        numpyro.sample(f"choices_{j}", rule, obs=log.arms.astype(int))
+    arms = np.concatenate([log.arms for log in demos]).astype(int)
+    rewards = np.concatenate([log.rewards for log in demos])
+    numpyro.sample("rewards", dist.Normal(theta[arms]), obs=rewards)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [calls_likelihood, reads_the_logs])
+def test_a_whole_model_predicts_a_known_expert_and_a_newcomer(model):
+    rng, expert = np.random.default_rng(0), its.Expert(beta=2, lam=3)
+    theta, error = rng.normal([1, 0, -1], 0.5, (2, 4000, 3))
+    seen = its.Demonstrations([0, 1], [0.3, 0.1], name="ann", expert=expert)
+    samples = {"theta": theta[None], "error_0": error[None]}
+    post = at_draws(its.Bandit.independent(3), seen, None, samples, model=model)
+    new = [its.Demonstrations([2, 0], [0.5, 2.0], name=x, expert=expert) for x in ("bo", "ann")]
+    found = np.exp(post.log_predictive(new))
+    densities = stats.norm.pdf([0.5, 2.0], theta[:, [2, 0]]).mean(0)
+    np.testing.assert_allclose(found.reward, np.tile(densities, 2))
+    np.testing.assert_allclose(
+        found.choice[2:], softmax(2 * (theta + error / 3), 1).mean(0)[[2, 0]]
+    )
+    fresh = softmax(2 * (theta + rng.normal(size=(100, 4000, 3)) / 3), 2)[..., [2, 0]]
+    errors = np.sqrt(fresh.var(0).mean(0) / 4000)
+    assert (np.abs(found.choice[:2] - fresh.mean((0, 1))) < MAX_Z * errors).all()
 
 
 @pytest.mark.slow

@@ -5,18 +5,23 @@ from dataclasses import replace
 
 import arviz as az
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from given_draws import at_draws
 from numpyro.diagnostics import effective_sample_size
 from scipy.special import logit, softmax
-from scipy.stats import multivariate_normal, norm
+from scipy.stats import multivariate_normal, norm, t
 
 import ppl_its as its
 from ppl_its.cli import main
 from ppl_its.problem.serialising import describe_expert
 from ppl_its.runtime.compiling import float64
 
-from cases import MAX_Z
+import parts
+from cases import MAX_Z, assert_matches, mean_and_error, weighted_reference
+from shapes import FRUIT, stores
 
 ARMS, STORES = ["fig", "kiwi", "lime"], 40
 # β, 1/λ and the lean of each.
@@ -159,7 +164,12 @@ def test_what_is_carried_over_reverses_the_contrary_and_discounts_a_habit(post):
 @pytest.mark.slow
 def test_an_expert_who_may_be_contrary_is_carried_with_one_sign_and_less_trust(post):
     signs = np.where(np.arange(SIZES["num_draws"]) % 5 < 2, -1, 1)[:, None]
-    doubtful = replace(post, samples=post.samples | {"beta": signs * post.samples["beta"]})
+    # A habit takes the signal's sign, so it is turned too, and stays what it was.
+    turned = {
+        "signal": signs * post.samples["signal"],
+        "lean": signs[..., None] * post.samples["lean"],
+    }
+    doubtful = replace(post, samples=post.samples | turned)
     before, after = (x.carry_over()[1]["good"] for x in (post, doubtful))
     assert after.beta.support is before.beta.support
     np.testing.assert_allclose(after.lam.loc - before.lam.loc, np.log(0.6 - 0.4))
@@ -176,22 +186,240 @@ def test_a_known_lean_is_in_the_density_of_one_task():
     assert (np.abs(ours.mean((0, 1)) - np.average(theta, 0, weights)) < MAX_Z * errors).all()
 
 
+PULLS = {"arm": [0, 0, 1, 0, 1], "task": [0, 0, 0, 1, 2], "reward": [4, 5, -1, 3, 0.5]}
+PULLS = pd.DataFrame(PULLS | {"count": [1, 2, 1, 3, 1]})
+RATIOS = np.array([1.0, 2.0])
+# The rows of the linear model, whose θ is the three tasks' in turn, with each count written out.
+DESIGN = np.eye(6)[(2 * PULLS.task + PULLS.arm).repeat(PULLS["count"])]
+PAID = PULLS.reward.repeat(PULLS["count"]).to_numpy()
+NOISE = np.diag(RATIOS[PULLS.arm.repeat(PULLS["count"])] ** 2)
+
+
+def fit_pulls(**options):
+    bandit = its.Bandit.independent(2, prior_scale=2.0, noise_ratios=RATIOS)
+    history = its.History(PULLS.arm, PULLS.reward, tasks=PULLS.task, counts=PULLS["count"])
+    return its.fit(bandit, None, history, **options)
+
+
+def given_the_odds(odds):
+    """θ's mean and covariance, and the rewards' density, at the log odds of `common_share`."""
+    prior = 4 * np.kron(np.exp(odds) + np.eye(3), np.eye(2))
+    seen = DESIGN @ prior @ DESIGN.T + NOISE
+    gain = prior @ DESIGN.T @ np.linalg.inv(seen)
+    return gain @ PAID, prior - gain @ DESIGN @ prior, multivariate_normal.pdf(PAID, cov=seen)
+
+
 @pytest.mark.slow
-def test_without_choices_the_posterior_is_a_mixture_of_conjugate_ones():
-    arms, tasks, rewards = np.array([0, 0, 1, 0, 1]), np.array([0, 0, 0, 1, 2]), [4, 5, -1, 3, 0.5]
-    history, design = its.History(arms, rewards, tasks=tasks), np.eye(6)[2 * tasks + arms]
-    ours = its.fit(its.Bandit.independent(2, prior_scale=2.0), None, history).samples
+@pytest.mark.parametrize("fast", [True, False])
+def test_without_choices_the_posterior_is_a_mixture_of_conjugate_ones(fast):
+    post = fit_pulls(fast=fast)
     weights, moments = [], []
-    for odds in np.linspace(-12, 10, 221):  # The log odds of `common_share`.
-        prior = 4 * np.kron(np.exp(odds) + np.eye(3), np.eye(2))
-        cov = np.linalg.inv(np.linalg.inv(prior) + design.T @ design)
-        mean, seen = cov @ design.T @ rewards, design @ prior @ design.T + np.eye(5)
-        weights.append(norm.pdf(odds, -1, 2) * multivariate_normal.pdf(rewards, cov=seen))
+    for odds in np.linspace(-12, 10, 221):
+        mean, cov, density = given_the_odds(odds)
+        weights.append(norm.pdf(odds, -1, 2) * density)
         moments.append([*mean, odds, *(mean**2 + cov.diagonal()), odds**2])
-    drawn = np.dstack([ours["theta"].reshape(4, -1, 6), logit(ours["common_share"])])
-    drawn = np.dstack([drawn, drawn**2])
-    errors = drawn.std((0, 1)) / np.sqrt(effective_sample_size(drawn))
-    assert (np.abs(drawn.mean((0, 1)) - np.average(moments, 0, weights)) < MAX_Z * errors).all()
+    drawn = np.dstack([post.theta.reshape(4, -1, 6), logit(post.samples["common_share"])])
+    found, errors = mean_and_error(np.dstack([drawn, drawn**2]))
+    assert (np.abs(found - np.average(moments, 0, weights)) < MAX_Z * errors).all()
+    mode = given_the_odds(logit(np.median(post.samples["common_share"])))[0]
+    np.testing.assert_allclose(post.mode, mode.reshape(3, 2), atol=1e-5)
+    expected = norm.logpdf(PAID, post.theta.reshape(4, -1, 6) @ DESIGN.T, NOISE.diagonal() ** 0.5)
+    np.testing.assert_allclose(post.to_arviz().log_likelihood["rewards"], expected)
+
+
+@pytest.mark.slow
+def test_a_whole_model_of_several_tasks_is_fitted_predicts_and_is_exported():
+    def unpooled(bandit, demos, history):
+        theta = numpyro.sample("theta", dist.Normal(0.0, 2.0).expand([3, 2]).to_event(2))
+        its.likelihood(theta, bandit.replace(common_share=0.0), demos, history)
+
+    post = fit_pulls(model=unpooled)
+    mean, cov, _ = given_the_odds(-np.inf)
+    drawn = post.theta.reshape(4, -1, 6)
+    found, errors = mean_and_error(np.dstack([drawn, (drawn - mean) ** 2]))
+    assert (np.abs(found - [*mean, *cov.diagonal()]) < MAX_Z * errors).all()
+    np.testing.assert_allclose(post.mode.ravel(), mean, atol=1e-6)
+    np.testing.assert_allclose(post.summary()["mean"], drawn.mean((0, 1)))
+    new = its.Demonstrations([1], [0.0], tasks=[2], expert=its.Expert(beta=0.0, lam=1.0))
+    expected = [0.5, norm.pdf(0.0, drawn[..., 5], 2.0).mean()]
+    np.testing.assert_allclose(np.exp(post.log_predictive(new)).iloc[0], expected)
+    data = post.to_arviz()
+    assert data.prior["theta"].dims == ("chain", "draw", "task", "arm")
+    np.testing.assert_allclose(data.log_prior["theta"], norm.logpdf(drawn, 0, 2).sum(-1))
+    with pytest.raises(its.InputError, match="whole model's own sites"):
+        post.carry_over()
+
+
+@pytest.mark.slow
+def test_every_part_serves_several_tasks():
+    def prior(dim):
+        return dist.Laplace(0.0, 1.0).expand([dim]).to_event(1)
+
+    arms, tasks, rewards = np.array([0, 0, 1, 1]), np.array([0, 0, 0, 1]), [1.0, 0.4, -0.5, 0.8]
+    expert = its.Expert(beta=2.0, choice=parts.careless, belief=parts.hazy)
+    demos = its.Demonstrations(arms, rewards, tasks=tasks, expert=expert, name="ann")
+    bandit = its.Bandit.independent(2, prior=prior, reward=parts.heavy)
+    post = its.fit(bandit, demos, num_draws=2000)
+
+    rng, count = np.random.default_rng(0), 500_000
+    theta = rng.laplace(size=(count, 2, 2))
+    slip, spread = rng.beta(1, 9, (count, 1)), np.abs(rng.normal(size=(count, 1)))
+    aim = softmax(2 * (theta + 0.3 * rng.standard_t(4, theta.shape)), 2)[:, tasks, arms]
+    weights = np.log((1 - slip) * aim + slip / 2) + t.logpdf(
+        rewards, 3, theta[:, tasks, arms], spread
+    )
+    reference = weighted_reference(theta.reshape(count, 4), weights.sum(1), np.eye(4))
+    assert_matches(post.theta.reshape(4, -1, 4), np.eye(4), reference)
+
+    own = post.draws
+    np.testing.assert_allclose(post.summary()["mean"], own["theta"].mean(0).ravel())
+    chances = (1 - own["slip"]) * softmax(2 * own["belief"], 2)[:, tasks, arms] + own["slip"] / 2
+    np.testing.assert_allclose(np.exp(post.log_predictive(demos).choice), chances.mean(0))
+    found = post.to_arviz().log_likelihood["choices"].values.reshape(-1, 4)
+    np.testing.assert_allclose(found, np.log(chances))
+    carried, experts = post.carry_over()
+    assert (carried.prior, experts["ann"].belief, experts[None].choice) == (
+        prior,
+        parts.hazy,
+        parts.careless,
+    )
+
+
+@pytest.fixture(scope="module")
+def shop():
+    log = its.read_log(stores(), task_column="store")
+    return log, its.fit(log.bandit(), log.demos())
+
+
+def chances_in(post, theta, shared, error):
+    """(draws, expert, task, arm), by the equations of docs/tasks.md, from the standard errors."""
+    own = {name: x[..., None, None] for name, x in post.draws.items()}
+    habits = own["habit"] * post.draws["lean"][:, :, None]
+    mistakes = own["bias"] * shared[:, None] + np.sign(own["beta"]) * (habits + error / own["lam"])
+    beliefs = theta[:, None] + own["prior_scale"][:, None] * mistakes
+    return (1 - own["lapse"]) * softmax(own["beta"] * beliefs, -1) + own["lapse"] / 3
+
+
+def chances_in_the_stores(post):
+    own = post.draws
+    return chances_in(post, own["theta"], own["shared_error"], own["error"].reshape(-1, 2, 6, 3))
+
+
+@pytest.mark.slow
+def test_known_experts_in_known_tasks_keep_their_beliefs(shop):
+    post = shop[1]
+    other = stores(1).sample(10, random_state=0)
+    expert, task = (other.expert == "bob") * 1, other.store.str[-1].astype(int)
+    arm, chances = other.arm.map(FRUIT.index), chances_in_the_stores(post)
+    found = np.exp(post.log_predictive(other))
+    assert found.index.equals(other.index)
+    np.testing.assert_allclose(found.choice, chances[:, expert, task, arm].mean(0))
+    means, noise = post.draws["theta"][:, task, arm], post.draws["noise_sd"][:, None]
+    np.testing.assert_allclose(
+        found.reward, norm.pdf(other.reward.to_numpy(), means, noise).mean(0)
+    )
+    is_best = np.eye(3)[post.draws["theta"].argmax(-1)][:, None]
+    expected = (chances * is_best).sum(-1).mean((0, 2))
+    np.testing.assert_allclose(post.experts().prob_picks_best, expected)
+    with pytest.raises(its.InputError, match="name this log's"):
+        post.log_predictive(its.Demonstrations(["fig"], name="ann"))
+
+
+@pytest.mark.slow
+def test_a_new_task_is_drawn_from_what_the_tasks_share_and_a_newcomer_from_the_model(shop):
+    post, rng = shop[1], np.random.default_rng(0)
+    own = post.draws
+    # The new task comes first in the order of names, so every known one moves.
+    ann = its.Demonstrations(["fig", "lime"], [9.0, 12.0], name="ann", tasks="a new store")
+    cy = its.Demonstrations(["kiwi"], name="cy", tasks="store 2", expert=its.Expert(beta=2, lam=3))
+    found = np.exp(post.log_predictive([ann, cy]))
+
+    scale, share = own["prior_scale"][:, None], own["common_share"][:, None]
+    mean = own["prior_mean"][:, None] + scale * np.sqrt(share / (1 - share)) * own["common"]
+    level = own["level_spread"][:, None, None] * rng.normal(size=(4000, 50, 1))
+    theta = mean[:, None] + scale[..., None] * (level + rng.normal(size=(4000, 50, 3)))
+    shared, error = rng.normal(size=theta.shape), rng.normal(size=(4000, 2, 50, 3))
+    chances = chances_in(post, theta, shared, error)[:, 0][..., [0, 2]]
+    densities = norm.pdf([9.0, 12.0], theta[..., [0, 2]], own["noise_sd"][:, None, None])
+    for ours, each in ((found.choice[:2], chances), (found.reward[:2], densities)):
+        errors = np.sqrt(each.var(1).mean(0) / 4000)
+        assert (np.abs(ours - each.mean((0, 1))) < MAX_Z * errors).all()
+    blur = np.sqrt(1 + 6 * (2 / 3 / np.pi) ** 2)
+    assert found.choice.iloc[2] == pytest.approx(
+        softmax(2 * own["theta"][:, 2] / blur, 1)[:, 1].mean()
+    )
+
+
+@pytest.mark.slow
+def test_a_lone_choice_tells_of_the_next_one_in_its_task():
+    expert, rng = its.Expert(beta=3, lam=1), np.random.default_rng(0)
+    seen = its.Demonstrations([0, 1], tasks=["a", "b"], expert=expert)
+    equal_arms = {"theta": np.zeros((1, 4000, 2, 3)), "common": np.zeros((1, 4000, 3))}
+    post = at_draws(its.Bandit.independent(3, common_share=0.0), seen, None, equal_arms)
+    found = np.exp(post.log_predictive(replace(seen, arms=[0, 0])).choice)
+    chances = softmax(3 * rng.normal(size=(400_000, 3)), 1)
+    for ours, first in zip(found, chances.T[:2], strict=False):
+        expected = np.average(chances[:, 0], weights=first)
+        error = (first * (chances[:, 0] - expected)).std() / first.mean() / np.sqrt(4000)
+        assert abs(ours - expected) < MAX_Z * error
+
+
+@pytest.mark.slow
+def test_tasks_without_rewards_say_what_is_preferred_in_each(shop):
+    log, fitted = shop
+    demos = [replace(x, rewards=None) for x in log.demos()]
+    post = at_draws(log.bandit(), demos, None, fitted.samples)
+    lapse = post.draws["lapse"][..., None, None]
+    logits = np.log((chances_in_the_stores(post) - lapse / 3).clip(1e-300))
+    favourite = ((1 - lapse) * logits).mean(1).argmax(-1)
+    table = post.summary()
+    np.testing.assert_allclose(
+        table.prob_preferred, np.eye(3)[favourite].mean(0).ravel(), atol=0.002
+    )
+    pd.testing.assert_frame_equal(post.summary(task="store 3"), table.loc["store 3"])
+    assert "prob_preferred" not in fitted.summary()
+
+
+@pytest.mark.slow
+def test_costs_in_several_tasks_mirror_rewards(shop):
+    log, post = shop
+    centred = ("theta", "prior_mean", "common", "task_level", "lean", "shared_error", "error")
+    mirrored = post.samples | {name: -post.samples[name] for name in centred}
+    demos = [replace(x, rewards=-x.rewards) for x in log.demos()]
+    costs = at_draws(log.bandit().replace(costs=True), demos, None, mirrored)
+    np.testing.assert_allclose(costs.prob_best, post.prob_best)
+    np.testing.assert_allclose(costs.summary()["mean"], -post.summary()["mean"])
+    pd.testing.assert_frame_equal(costs.experts(), post.experts())
+    pd.testing.assert_frame_equal(costs.habits(), post.habits())
+
+
+@pytest.mark.slow
+def test_the_rewards_of_several_tasks_are_checked(shop):
+    log, post = shop
+    assert post.diagnostics.checked and not post.diagnostics.misfits
+    table = stores()
+    table.loc[9, "reward"] += 25
+    wrong = its.fit(log.bandit(), its.read_log(table, task_column="store").demos())
+    assert "in row 9 is an outlier" in wrong.diagnostics.misfits[0]
+
+    def misfits(bandit, shift):
+        samples = post.samples | {
+            "theta": post.theta + shift,
+            "noise_sd": 3 * post.samples["noise_sd"],
+        }
+        return " ".join(at_draws(bandit, log.demos(), None, samples).diagnostics.misfits)
+
+    assert "puts the mean of 'kiwi'" in misfits(log.bandit(), [0, 4, 0])
+    assert "contradict noise_sd = 30" in misfits(log.bandit().replace(noise_sd=30.0), 0)
+
+
+def test_every_entry_of_many_tasks_is_checked_for_convergence():
+    rng = np.random.default_rng(0)
+    theta = rng.normal(size=(4, 500, 300, 2))
+    theta[0, :, 123, 1] += 1
+    seen = its.Demonstrations([0] * 300, tasks=range(300), expert=its.Expert(beta=2, lam=3))
+    post = at_draws(its.Bandit.independent(2, common_share=0.0), seen, None, {"theta": theta})
+    assert "theta[123, 1] has an R-hat" in post.diagnostics.verdict
 
 
 @pytest.mark.slow
