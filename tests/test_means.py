@@ -130,5 +130,6 @@ def test_tied_grades_leave_doubt(reward):
     [([1, 2, 3, 4, 5] * 4, 12**-0.5), ([7.0] * 20, 3.5), ([0, 10] * 10, np.sqrt(500 / 19) / 4)],
 )
 def test_ties_keep_the_noise_above_their_rounding(rewards, floor):
-    log = its.read_log(pd.DataFrame({"arm": [*"ab"] * 10, "reward": rewards}))
+    table = pd.DataFrame({"arm": [*"ab"] * 10, "reward": rewards})
+    log = its.read_log(table, reward_column="reward")
     assert log.bandit().noise_sd.support.lower_bound == pytest.approx(floor, rel=1e-6)

@@ -1,11 +1,11 @@
-"""A Gaussian fit to the rewards alone, which the checks on the data and an agent's watch share.
+"""A Gaussian fit to the rewards alone, which the checks on a fit's and an agent's data share.
 
 The experts' choices are left out, the parameters are held at one value, and the rewards'
 log-likelihood is taken as a parabola at the mode. A user's prior counts as a Gaussian of its size.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from ppl_its.runtime.compiling import compiled, float64, to_numpy
 from ppl_its.runtime.diagonal import Diagonal, dense, equilibrated, spectrum
 from ppl_its.runtime.linalg import apply, covariance_root, product, solve
 
+_Matrix: TypeAlias = Float[np.ndarray, "d d"] | Diagonal
+
 # At so small a share of the noise sd, a Gaussian log-likelihood is nothing but its sum of squares.
 _SHARP = 1e-20
 
@@ -31,7 +33,7 @@ class LeastSquares(NamedTuple):
     """The parabola's own peak, without the prior."""
 
     theta: Float[np.ndarray, " d"]
-    root: Matrices  # of that estimate's covariance; 0 along whatever the rewards do not show
+    root: _Matrix  # of that estimate's covariance; 0 along whatever the rewards do not show
     rank: int  # how many directions they do show
 
 
@@ -40,25 +42,20 @@ class RewardsAlone(NamedTuple):
 
     parameters: Parameters  # The experts' entries mean nothing.
     prior_mean: Float[np.ndarray, " d"]
-    prior_root: Matrices  # of the prior's covariance
+    prior_root: _Matrix  # of the prior's covariance
     theta: Float[np.ndarray, " d"]  # the mode
     slope: Float[np.ndarray, " d"]  # of the log-likelihood there
-    gram: Matrices  # minus its Hessian
+    gram: _Matrix  # minus its Hessian
     squares: float  # of Gaussian rewards' residuals there; NaN for any other family
 
     def slope_at(self, theta: Float[np.ndarray, "... d"]) -> Float[np.ndarray, "... d"]:
         """The parabola's."""
         return self.slope + (self.theta - theta) @ self.gram
 
-    def directions(self) -> tuple[Float[np.ndarray, " d"], Matrices]:
+    def directions(self) -> tuple[Float[np.ndarray, " d"], _Matrix]:
         """The parabola's curvatures, along columns that are independent N(0, 1) under the prior."""
         curvatures, rotation = spectrum(self.prior_root.T @ self.gram @ self.prior_root)
         return curvatures.clip(0), self.prior_root @ rotation
-
-    def errors(self, design: Float[np.ndarray, "n d"]) -> Float[np.ndarray, "n d"]:
-        """Each row times θ's posterior covariance."""
-        curvatures, basis = self.directions()
-        return (design @ basis) / (1 + curvatures) @ basis.T
 
     def least_squares(self) -> LeastSquares:
         values, vectors = equilibrated(self.gram)
@@ -82,12 +79,12 @@ def fit_rewards(
     spec = sized.model.without_experts()
     shared = None if sample is None else {name: sample[name] for name in spec.shared.centres}
     arguments = (spec, sized.rewards, shared)
-    found = to_numpy(compiled(_fit, None, *arguments)(*arguments))
+    parameters, *found = to_numpy(compiled(_fit, None, *arguments)(*arguments))
     unpadded = jax.tree.map(lambda x: x[(slice(target.dim),) * x.ndim], found)
-    return unpadded._replace(parameters=found.parameters, squares=float(found.squares))
+    return RewardsAlone(parameters, *unpadded)
 
 
-def _fit(_: None, spec: ModelSpec, rewards: Rewards, sample: Sample | None) -> RewardsAlone:
+def _fit(_: None, spec: ModelSpec, rewards: Rewards, sample: Sample | None) -> tuple:
     if sample is None:
         parameters = running.constrain(spec, jnp.zeros(len(spec.places())))[0]
     else:
@@ -115,7 +112,7 @@ def _fit(_: None, spec: ModelSpec, rewards: Rewards, sample: Sample | None) -> R
         gradient = slope - apply(precision, theta - mean)
         if isinstance(precision, Diagonal):
             return gradient, gradient / (precision.entries + gram.diagonal())
-        return gradient, solve(covariance_root(precision + gram), gradient)
+        return gradient, solve(covariance_root(precision + dense(gram)), gradient)
 
     if spec.family.is_conjugate:
         theta = mean + newton_step(mean)[1]
@@ -124,4 +121,4 @@ def _fit(_: None, spec: ModelSpec, rewards: Rewards, sample: Sample | None) -> R
     else:
         theta = find_mode(Concave(mean, log_density, newton_step), tolerance=1e-4).point
         squares = jnp.full((), jnp.nan)
-    return RewardsAlone(parameters, mean, root, theta, *parabola(theta), squares)
+    return parameters, mean, root, theta, *parabola(theta), squares

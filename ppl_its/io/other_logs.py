@@ -19,11 +19,11 @@ from ppl_its.problem.names import POLICY, as_name
 from ppl_its.runtime.text import listed
 
 if TYPE_CHECKING:
-    from ppl_its.io.log import Log
+    from ppl_its.io.log import Competence, Log
 
 
 def as_demos(
-    log: "Log", problem: Problem, expert: Expert | Mapping[str, Expert] | None
+    log: "Log", problem: Problem, expert: "Competence"
 ) -> tuple[list[Demonstrations], Int[np.ndarray, " N"]]:
     """The log as decisions on the problem's bandit, and each one's place in the log."""
     bandit = problem.bandit
@@ -72,14 +72,16 @@ def _features(
     places: Int[np.ndarray, " K"],
     offered: Bool[np.ndarray, "N K"],
 ) -> Float[np.ndarray, "N K d"] | None:
-    if bandit.actions is not None:
+    encoding = bandit.encoding if isinstance(bandit, LogBandit) else None
+    has_periods = encoding is not None and encoding.coding.periods and options.periods is not None
+    if bandit.actions is not None and not has_periods:
         return None
-    if not isinstance(bandit, LogBandit) or bandit.encoding is None:
+    if encoding is None:
         raise InputError(
             "the fit's bandit does not come from a log's bandit(), so how it turns columns "
             "into features is unknown; give Demonstrations with their features"
         )
-    return recoded(bandit.encoding.coding, options, places, offered, "the fit")
+    return recoded(encoding.coding, options, places, offered, "the fit")
 
 
 def _usual(problem: Problem) -> Expert | None:
@@ -110,4 +112,4 @@ def recoded(
     features = {name: values[:, places] for name, values in features.items()}
     context = matched([term.name for term in coding.context], options.context, "context")
     coding.check_size(options.decisions)
-    return coding.encode(Options(options.decisions, offered, features, context))
+    return coding.encode(Options(options.decisions, offered, features, context, options.periods))

@@ -157,9 +157,9 @@ def _with_arm_means(problem: Problem, target: Target, draws: Arrays) -> Arrays:
     """With the arms' mean rewards, where they differ from θ."""
     bandit = problem.bandit
     values = Values(target, draws)
-    if "arm_mean" in draws or bandit.actions is None:
+    if "arm_mean" in draws or bandit.options is None:
         return draws
-    if len(values) * problem.num_tasks * len(bandit.actions) > HUGE:
+    if len(values) * problem.num_tasks * len(bandit.options) > HUGE:
         return draws
     means = values.means(bandit.options)
     is_theta = bandit.is_independent and np.array_equal(means, values.theta)

@@ -5,7 +5,7 @@ Each posterior is passed on apart from the others, as a storable distribution li
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -158,7 +158,7 @@ class CarryOver:
         pair = replace(pair, option_variances=np.tile(variances, (2, 1)))
         given = {name: self.draws[name] for name in pair.shared.centres if name in self.draws}
         if (bias := self._bias(expert)) is not None and pair.num_groups:
-            given["bias"] = bias[:, None]
+            given["bias"] = np.asarray(bias)[:, None]
         words = key_words(np.random.default_rng(seed), len(self.scale))
         traits = gathered(over_draws(_from_the_population, None, (words, given), pair))
         return self._carried(expert, traits)
@@ -171,7 +171,7 @@ class CarryOver:
         return self.lasting.parameters.bias[:, groups.index(expert.group)]
 
     def _carried(self, expert: Expert, traits: _Traits) -> Expert:
-        changes: dict[str, float | dist.Distribution] = {"habit": 0.0, "trust": DEFAULT_TRUST}
+        changes: dict[str, Any] = {"habit": 0.0, "trust": DEFAULT_TRUST}
         sureness = 1.0  # of β's sign. Doubt about it also counts as error.
         if not isinstance(expert.beta, float):
             changes["beta"] = _one_sign(traits.beta)
@@ -191,7 +191,7 @@ class CarryOver:
 
     def _seen(self, gaps: Float[AnyArray, "n d"]) -> Float[np.ndarray, " n"]:
         """The mean square of the gaps in the prior's sds, less the level that no choice shows."""
-        whitened = gaps @ self.model.prior_whitener.T
+        whitened = np.asarray(gaps @ self.model.prior_whitener.T)
         squares = (whitened**2).sum(1) - (whitened @ self.level) ** 2
         return squares.clip(0) / max(1.0, self.model.dim - self.level @ self.level)
 

@@ -217,7 +217,7 @@ def _names(problem: Problem, options: Options, case: _Favourites) -> tuple[str, 
 
     def name(option: int) -> str:
         if not isinstance(options, Diagonal):
-            option = int((actions == options[option]).all(1).argmax())
+            option = int(np.all(actions == options[option], axis=1).argmax())
         return arm_name(problem, option)
 
     return name(case.arm), name(case.rival)

@@ -57,7 +57,7 @@ def expert_table(
         if any(vars(expert)[name] != 0 for expert in problem.experts):
             columns |= _named(name, _quantiles(problem, draws, name, levels))
     if problem.tasks is not None:
-        betas = draws["beta"] if np.shape(draws.get("beta"))[1:] == beta.shape[1:] else beta[:1]
+        betas = draws["beta"] if np.shape(draws.get("beta", ()))[1:] == beta.shape[1:] else beta[:1]
         columns["prob_contrary"] = (betas < 0).mean(0)
     return pd.DataFrame(columns, pd.Index(problem.expert_names, name="expert"))
 
@@ -76,7 +76,7 @@ def _quantiles(
     if name == "bias":
         groups = groups_of(experts).values()
         column_of = {j: group for group, members in enumerate(groups) for j in members}
-    has_draws = np.shape(draws.get(name))[1:] == (len(set(column_of.values())),)
+    has_draws = np.shape(draws.get(name, ()))[1:] == (len(set(column_of.values())),)
     found = np.full((len(levels), len(experts)), np.nan)
     for j, expert in enumerate(experts):
         given = vars(expert)[name]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 from jaxtyping import Bool
+from numpy.typing import ArrayLike
 
 from ppl_its.posterior.arviz_groups import groups_of_fit
 from ppl_its.posterior.axes import DIMENSIONS, PER_EXPERT, axes_of
@@ -55,9 +56,9 @@ def to_tree(posterior: "Posterior", pointwise: bool | None = None) -> xr.DataTre
     if notes:
         attrs["notes"] = _text(" ".join(notes))
     nodes = {"/": xr.Dataset(attrs=attrs)}
-    for name, group in variables.items():
-        if group:  # ArviZ 0.x drops an empty group, and 1.x keeps it.
-            nodes[name] = xr.Dataset({names[site]: x for site, x in group.items()}, attrs=attrs)
+    for name, arrays in variables.items():
+        if arrays:  # ArviZ 0.x drops an empty group, and 1.x keeps it.
+            nodes[name] = xr.Dataset({names[site]: x for site, x in arrays.items()}, attrs=attrs)
     if known := _constants(problem):
         nodes["constant_data"] = known.assign_attrs(attrs)
     return xr.DataTree.from_dict(nodes)
@@ -145,7 +146,7 @@ def _constants(problem: Problem) -> xr.Dataset:
     """Who made each decision and which arm gave each reward, as indices into the labels."""
     bandit, rows = problem.bandit, problem.rows
     sizes = [len(log) for log in problem.demos]
-    variables: dict[str, tuple[str, np.ndarray]] = {}
+    variables: dict[str, tuple[str, ArrayLike]] = {}
     coords = {}
     if bandit.num_arms:
         coords["arm"] = labels(arm_labels(bandit, bandit.num_arms))

@@ -4,7 +4,7 @@ The model is run on the fitted logs with the new rows added. The fit's draws giv
 and whatever is new to it, such as an expert or a task, is drawn given each of them.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -24,7 +24,7 @@ from ppl_its.posterior.predictive import Arrays
 from ppl_its.posterior.tables import spread
 from ppl_its.problem import Demonstrations, Expert, Problem
 from ppl_its.problem.bandit import arm_labels
-from ppl_its.problem.names import POLICY
+from ppl_its.problem.names import POLICY, Name
 from ppl_its.problem.serialising import describe_expert
 from ppl_its.runtime.compiling import float64, result_shapes
 from ppl_its.runtime.seeds import as_key, seed_words
@@ -137,7 +137,7 @@ def _with_new_rows(fitted: Problem, new: Problem) -> tuple[Problem, Int[np.ndarr
                 "predicted; give a number or a prior, or leave it out"
             )
         experts.setdefault(name, expert)
-    parts: dict[Hashable, list[tuple[Problem, int]]] = {name: [] for name in experts}
+    parts: dict[Name, list[tuple[Problem, int]]] = {name: [] for name in experts}
     for problem in (fitted, new):
         for j, name in enumerate(problem.expert_names):
             parts[name].append((problem, j))
@@ -339,7 +339,7 @@ def _by_lone_choices(
     """
     old = fit.problem.decisions
     positions = np.flatnonzero(~is_new)
-    beliefs = whole.problem.decisions.belief[positions]
+    beliefs = np.asarray(whole.problem.decisions.belief[positions])
     was_lone = old.belief >= fit.target.model.beliefs.num_drawn
     (rows,) = np.nonzero(was_lone & (beliefs < whole.target.model.beliefs.num_drawn))
     log_weights = np.zeros((len(fit.draws["theta"]), len(rows) + 1))

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ppl_its.posterior.result import medians_of
 from ppl_its.problem import Bandit, Demonstrations, Demos, Expert, History, Problem
 from ppl_its.problem.checks import is_prior
 from ppl_its.problem.expert import DEFAULT_TRUST
+from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.progress import Report
 from ppl_its.samplers.contract import Sampler
 from ppl_its.samplers.registry import resolve
@@ -113,13 +114,17 @@ def _has_inferred_extras(problem: Problem) -> bool:
 
 def _independent(problem: Problem) -> Problem:
     """Without an inferred bias or lapse rate, which these samplers cannot serve even when fixed."""
-    return problem.with_experts(
-        [replace(x, **dict.fromkeys(_left_open(x, "bias", "lapse"), 0.0)) for x in problem.experts]
-    )
+    experts = []
+    for expert in problem.experts:
+        inferred = _left_open(expert, "bias", "lapse")
+        bias = 0.0 if "bias" in inferred else expert.bias
+        lapse = 0.0 if "lapse" in inferred else expert.lapse
+        experts.append(replace(expert, bias=bias, lapse=lapse))
+    return problem.with_experts(experts)
 
 
 def _fixed(problem: Problem, medians: Mapping[str, np.ndarray]) -> Problem:
-    numbers: dict[int | None, dict[str, float]] = {}
+    numbers: dict[int | None, dict[str, Any]] = {}
     for x in _inferred(problem):
         numbers.setdefault(x.expert, {})[x.site] = x.value(medians)
     bandit = problem.bandit.replace(**numbers.get(None, {}))
@@ -127,6 +132,8 @@ def _fixed(problem: Problem, medians: Mapping[str, np.ndarray]) -> Problem:
     for j, expert in enumerate(problem.experts):
         if follows_prior(expert):
             # Once λ is a number the default would be I, which is another model.
-            expert = replace(expert, belief_cov=bandit.prior_scale**2 * bandit.prior_cov)
+            cov = bandit.prior_cov
+            shape = cov.diagonal() if isinstance(cov, Diagonal) else cov
+            expert = replace(expert, belief_cov=bandit.prior_scale**2 * shape)
         experts.append(replace(expert, trust=DEFAULT_TRUST, **numbers.get(j, {})))
     return replace(problem, bandit=bandit).with_experts(experts)

@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 from scipy.special import stdtrit
 
 from ppl_its.inference.rewards_alone import RewardsAlone
 from ppl_its.inference.values import Values
+from ppl_its.model.parameters import Parameters
 from ppl_its.model.rewards.family import Family, Fitted
 from ppl_its.posterior.tables import arm_name, in_tasks, slices, spread, tasks_of_pulls
-from ppl_its.problem import Problem
+from ppl_its.problem import Problem, Rows
 from ppl_its.problem.table import Options
 from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.linalg import row_squares
@@ -40,26 +41,31 @@ def fitted_alone(problem: Problem, family: Family, alone: RewardsAlone) -> Fitte
     # The residuals of least squares have a known distribution. Other families need the prior.
     theta = best.theta if family.is_conjugate else alone.theta
     design = problem.bandit.options if rows.features is None else rows.features
+    assert design is not None
     if isinstance(design, Diagonal):
-        variance = row_squares(best.root)
+        variance = np.asarray(row_squares(best.root))
     else:
         pieces = slices(len(design), problem.bandit.dim)
         variance = np.concatenate([row_squares(design[at] @ best.root) for at in pieces])
     if rows.features is None:
         variance = variance[rows.arms]
-    values = rows.means(problem.bandit, theta)
-    return Fitted(rows.rewards, values, variance, alone.parameters, rows.arms, rows.noise_ratios)
+    values = np.asarray(rows.means(problem.bandit, theta))
+    return _fitted(rows, _Moments(values, variance), alone.parameters)
 
 
-def fitted_by_draws(problem: Problem, draws: Values, medians: Mapping[str, np.ndarray]) -> Fitted:
+def fitted_by_draws(problem: Problem, draws: Values, medians: Mapping[str, PyTree]) -> Fitted:
     """The rewards beside the posterior, where they have no fit alone, as those of many tasks."""
-    rows = problem.rows
     fixed = draws.target.model.fixed
     own = {name: medians[name] for name in draws.family.sites}
     parameters = fixed._replace(noise_sd=medians.get("noise_sd", fixed.noise_sd), own=own)
     scores = _at_pulls(Values.scores, draws[spread(len(draws), _DRAWS_FOR_VARIANCES)], problem)
-    values = draws.family.sign * scores.mean
-    return Fitted(rows.rewards, values, scores.variance, parameters, rows.arms, rows.noise_ratios)
+    values = scores._replace(mean=draws.family.sign * scores.mean)
+    return _fitted(problem.rows, values, parameters)
+
+
+def _fitted(rows: Rows, values: _Moments, parameters: Parameters) -> Fitted:
+    ratios = None if rows.noise_ratios is None else np.asarray(rows.noise_ratios)
+    return Fitted(np.asarray(rows.rewards), *values, parameters, np.asarray(rows.arms), ratios)
 
 
 def _at_pulls(
@@ -68,6 +74,7 @@ def _at_pulls(
     rows = problem.rows
     tasks = tasks_of_pulls(problem)
     if rows.features is None:
+        assert problem.bandit.options is not None
         values = worth(draws, problem.bandit.options).reshape(len(draws), problem.num_tasks, -1)
         return _Moments(values.mean(0)[tasks, rows.arms], values.var(0)[tasks, rows.arms])
     found = _Moments(np.empty(len(tasks)), np.empty(len(tasks)))
@@ -86,7 +93,7 @@ def find_misfits(problem: Problem, family: Family, fitted: Fitted) -> list[str] 
     sentences = []
     for text, row in found:
         if row is not None:
-            arm = arm_name(problem, problem.rows.arms[row])
+            arm = arm_name(problem, int(problem.rows.arms[row]))
             text = text.format(row=_place(problem, row), arm=arm)
         sentences.append(text)
     return sentences
@@ -113,7 +120,7 @@ def about_arms(problem: Problem, draws: Values) -> list[str]:
     infers_spread = "prior_scale" in draws.target.model.shared.centres
     if infers_spread and bandit.is_independent and bandit.dim > 1 and not np.ptp(arms):
         found.append(
-            f"Only {arm_name(problem, arms[0])} has rewards, so the log cannot show how far the "
+            f"Only {arm_name(problem, int(arms[0]))} has rewards, so the log cannot show how far the "
             "arms differ, and the others' intervals rest on a wide guess. Try them, or give their "
             "spread as `prior_sd`."
         )

@@ -5,11 +5,11 @@ Draws have one leading axis, and so does every result.
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, PyTree
 
 from ppl_its.inference.target import Target
 from ppl_its.inference.targets import target_of
@@ -24,7 +24,6 @@ from ppl_its.runtime.seeds import as_key, key_words
 from ppl_its.samplers.chains import run_chains
 from ppl_its.samplers.registry import resolve
 
-T = TypeVar("T")
 Arrays: TypeAlias = dict[str, np.ndarray]
 
 # Pieces have at most so many draws, so that one program serves any number of draws above that.
@@ -52,13 +51,13 @@ class CompleteDraws(NamedTuple):
 
 
 def mapped(
-    function: Callable[..., T],
+    function: Callable[..., PyTree],
     static: Hashable,
     draws: object,
     target: Target,
     *constants: object,
     cells: int = 0,
-) -> Iterator[T]:
+) -> Iterator[PyTree]:
     """`over_draws` of a function that runs the target's model, and needs `cells` numbers more."""
     model = target.model
     cells += model.dim * (model.num_tasks + len(model.beliefs.expert) + 1)

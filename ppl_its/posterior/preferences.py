@@ -49,7 +49,7 @@ class Crowd:
             return None
 
         def parameter(name: str) -> Float[np.ndarray, "n J"]:
-            if np.shape(draws.get(name)) == beliefs.shape[:2]:
+            if np.shape(draws.get(name, ())) == beliefs.shape[:2]:
                 return draws[name]
             given = [vars(expert)[name] for expert in problem.experts]
             return np.tile([x if isinstance(x, float) else 0.0 for x in given], (len(beliefs), 1))

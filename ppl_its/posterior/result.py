@@ -93,20 +93,23 @@ class Posterior:
         Features of shape (K, d) give (K,), and (N, K, d) give (N, K). With several tasks, the
         arms that are available by default are those that each task ever had on offer.
         """
-        if features is None or np.ndim(features) != 3:
+        stack = np.asarray(features)
+        if stack.ndim != 3:
             options, offered = self._offers(features, available, task)
             return tables.prob_best(self._of_task(self.values, task), options, offered)
         if task is None and self.problem.tasks is not None:
             raise InputError("name the task of these decisions with task=")
-        offers = [None] * len(features) if available is None else list(available)
-        if len(offers) != len(features):
-            raise InputError(f"available needs one row for each of {len(features)} decisions")
+        offers = [None] * len(stack) if available is None else list(available)
+        if len(offers) != len(stack):
+            raise InputError(f"available needs one row for each of {len(stack)} decisions")
         draws = self._of_task(self.values, task)
+        # A list of tables is taken as it is, since their labels say what is what.
+        decisions = features if isinstance(features, list | tuple) else stack
         chances = [
             tables.prob_best(draws, *decision(self.problem.bandit, own, offer))
-            for own, offer in zip(features, offers, strict=True)
+            for own, offer in zip(decisions, offers, strict=True)
         ]
-        return np.reshape(chances, np.shape(features)[:2])
+        return np.reshape(chances, stack.shape[:2])
 
     def summary(
         self,

@@ -13,6 +13,7 @@ from ppl_its.problem import Bandit, Problem, checks
 from ppl_its.problem.bandit import arm_labels
 from ppl_its.problem.table import Decisions, Options
 from ppl_its.problem.tasks import Tasks
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.mapping import CELLS
 from ppl_its.runtime.text import quoted
@@ -91,9 +92,9 @@ def tasks_of_pulls(problem: Problem) -> Int[np.ndarray, " n"]:
     return np.zeros(len(rows.arms), int) if rows.tasks is None else np.asarray(rows.tasks)
 
 
-def in_tasks(draws: Values, tasks: Int[np.ndarray, " N"]) -> Values:
+def in_tasks(draws: Values, tasks: Int[AnyArray, " N"]) -> Values:
     """With a θ for each of some rows. That of a lone task serves them all, and is not copied."""
-    return draws.of_tasks(tasks) if draws.theta.ndim == 3 else draws
+    return draws.of_tasks(np.asarray(tasks)) if draws.theta.ndim == 3 else draws
 
 
 def at_decisions(
@@ -119,10 +120,10 @@ def decisions(problem: Problem) -> list[Occasion]:
     That is the arms in an even spread of the tasks, or where features change, an even spread of the
     logged decisions.
     """
-    if problem.bandit.actions is None:
+    options = problem.bandit.options
+    if options is None:
         found = [Occasion(task, np.unique(x, axis=0)) for task, x in _logged_options(problem)]
     else:
-        options = problem.bandit.options
         distinct = options if isinstance(options, Diagonal) else np.unique(options, axis=0)
         found = [Occasion(task, distinct) for task in _evenly(problem.num_tasks)]
     return [occasion for occasion in found if len(occasion.options) > 1]
@@ -131,16 +132,18 @@ def decisions(problem: Problem) -> list[Occasion]:
 def _logged_options(problem: Problem) -> Iterator[Occasion]:
     table = problem.decisions
     history = problem.history
-    shows_options = history is not None and np.ndim(history.features) == 3
-    pulls = len(history) if history is not None and shows_options else 0
-    for row in _evenly(table.num_rows + pulls):
+    pulls = np.zeros((0, 1, 1))
+    if history is not None and history.features is not None and history.features.ndim == 3:
+        pulls = history.features
+    tasks = np.zeros(len(pulls), int)
+    if problem.tasks is not None and history is not None and history.tasks is not None:
+        tasks = problem.tasks.positions(history.tasks)
+    for row in _evenly(table.num_rows + len(pulls)):
         if row < table.num_rows:
             offered = slice(None) if table.offered is None else table.offered[row]
             yield Occasion(int(table.task[row]), table.options[row][offered])
-        elif history is not None:
-            row -= table.num_rows
-            task = 0 if problem.tasks is None else problem.tasks.positions([history.tasks[row]])[0]
-            yield Occasion(int(task), history.features[row])
+        else:
+            yield Occasion(int(tasks[row - table.num_rows]), pulls[row - table.num_rows])
 
 
 def _evenly(count: int) -> list[int]:
