@@ -117,6 +117,9 @@ class Rewards(Protocol):
     def expand(self, theta: Array, parameters: Parameters) -> tuple[Array, Array]:
         """Its gradient and its negative Hessian, for the sums of one task."""
 
+    def expand_armwise(self, theta: Array, parameters: Parameters) -> tuple[Array, Array]:
+        """The same with only the Hessian's diagonal, which is all of it if `is_separable`."""
+
     def add(self, rows: Rows, actions: Options | None) -> Self:
         """With more pulls. While JAX traces, it keeps its shapes. In NumPy it makes room."""
 
@@ -185,6 +188,8 @@ class Pulls:
 
     def expand(self, theta: Array, parameters: Parameters) -> tuple[Array, Array]:
         raise TypeError("plain pulls are scored by the model")
+
+    expand_armwise = expand
 
     def table(self) -> Rows:
         """The rows for the model. A spare one gets a noise ratio that its density can take."""

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 from scipy.special import ndtri
 
 from ppl_its.errors import InputError
@@ -155,7 +155,8 @@ class CarryOver:
             problem.bandit, [expert] * 2, [0, 0], model.width, num_tasks=model.num_tasks
         )
         variances = np.asarray(model.option_variances).max(0, initial=0.0)
-        pair = replace(pair, option_variances=np.tile(variances, (2, 1)))
+        twice: PyTree = np.tile(variances, (2, 1))
+        pair = replace(pair, option_variances=twice)
         given = {name: self.draws[name] for name in pair.shared.centres if name in self.draws}
         if (bias := self._bias(expert)) is not None and pair.num_groups:
             given["bias"] = np.asarray(bias)[:, None]

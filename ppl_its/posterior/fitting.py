@@ -20,7 +20,7 @@ from ppl_its.posterior.choice_share import weigh_sources
 from ppl_its.posterior.conflicts import NO_NOISE, find_conflicts, residual_conflicts
 from ppl_its.posterior.diagnostics import Diagnostics, diagnose
 from ppl_its.posterior.result import Posterior, flattened, medians_of, posterior_of
-from ppl_its.problem import Bandit, Demonstrations, Demos, History, Problem, checks, limits
+from ppl_its.problem import Bandit, Demonstrations, Demos, History, Problem, checks
 from ppl_its.runtime.compiling import compiled, float64
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.runtime.text import worded
@@ -147,12 +147,6 @@ def sized_for(target: Target, num_draws: int, num_chains: int) -> Target:
     """The target from which to keep so many draws. Bad numbers, and too many, are refused."""
     total = checks.integer(num_draws, "num_draws") * checks.integer(num_chains, "num_chains")
     return target.sized_for(total)
-
-
-def check_draws(problem: Problem, num_draws: int, num_chains: int) -> None:
-    total = checks.integer(num_draws, "num_draws") * checks.integer(num_chains, "num_chains")
-    cells = total * problem.bandit.dim * (problem.num_tasks + len(problem.demos))
-    limits.within(cells, 2 * limits.MAX_CELLS, "numbers in the draws", "take fewer draws")
 
 
 def sampled(

@@ -43,7 +43,7 @@ def fitted_alone(problem: Problem, family: Family, alone: RewardsAlone) -> Fitte
     design = problem.bandit.options if rows.features is None else rows.features
     assert design is not None
     if isinstance(design, Diagonal):
-        variance = np.asarray(row_squares(best.root))
+        variance = np.asarray((best.root @ best.root.T).diagonal())
     else:
         pieces = slices(len(design), problem.bandit.dim)
         variance = np.concatenate([row_squares(design[at] @ best.root) for at in pieces])
@@ -119,10 +119,10 @@ def about_arms(problem: Problem, draws: Values) -> list[str]:
     arms = problem.rows.arms
     infers_spread = "prior_scale" in draws.target.model.shared.centres
     if infers_spread and bandit.is_independent and bandit.dim > 1 and not np.ptp(arms):
+        name = arm_name(problem, int(arms[0]))
         found.append(
-            f"Only {arm_name(problem, int(arms[0]))} has rewards, so the log cannot show how far the "
-            "arms differ, and the others' intervals rest on a wide guess. Try them, or give their "
-            "spread as `prior_sd`."
+            f"Only {name} has rewards, so the log cannot show how far the arms differ, and the "
+            "others' intervals rest on a wide guess. Try them, or give their spread as `prior_sd`."
         )
     return found
 
