@@ -46,12 +46,12 @@ from .report.benchmark_plots import (
     plot_error_against_cost as plot_error_against_cost,
     plot_regret_against_error as plot_regret_against_error,
 )
-from .report.calibration_plot import plot_calibration as plot_calibration
 from .report.comparison_plots import (
+    plot_along as plot_along,
+    plot_calibration as plot_calibration,
     plot_contours as plot_contours,
     plot_marginals as plot_marginals,
 )
-from .report.online_plot import plot_along as plot_along
 from .report.regret_plot import plot_regret as plot_regret
 from .report.writing import write_report as write_report
 from .runtime.fusing import fused as fused

@@ -1,4 +1,6 @@
-"""A small log with two segments, and a quick fit to it."""
+"""A small log with two segments, a quick fit to it, and a reader of reports."""
+
+from html.parser import HTMLParser
 
 import numpy as np
 import pandas as pd
@@ -30,3 +32,24 @@ def read(table, **options):
 
 def fitted(log):
     return its.fit(log.bandit(**KNOWN), log.demos(EXPERT), **QUICK)
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.texts, self.rows = set(), [], [], []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.links += [value for name, value in attrs if name in ("src", "href")]
+        if tag == "tr":
+            self.rows.append([])
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+        if self.rows and data.strip():
+            self.rows[-1].append(data.strip())
+
+    def row(self, name):
+        return next(row for row in self.rows if row[:1] == [name])

@@ -7,6 +7,8 @@ import xarray as xr
 
 from ppl_its.cli import main
 
+from shapes import stores
+
 pytestmark = pytest.mark.slow
 
 KNOWN = ["--beta", "1.5", "--lam", "2", "--noise-sd", "1", "--prior-mean", "0", "--prior-sd", "1"]
@@ -54,6 +56,20 @@ def test_json_with_chosen_samplers_and_reference(log, capsys):
     assert all(row["prob_best_tv_floor"] > 0 for row in result["samplers"])
     assert (result["reference"]["sampler"], result["reference"]["converged"]) == ("exact", True)
     assert "medians" not in " ".join(result["notes"])
+
+
+def test_a_log_of_several_tasks(tmp_path):
+    stores().to_csv(tmp_path / "stores.csv", index=False)
+    flags = ["--task-column", "store", "--samplers", "nuts", "--out", str(tmp_path)]
+    assert main(["compare", str(tmp_path / "stores.csv"), *flags]) == 0
+    row = pd.read_csv(tmp_path / "comparison.csv", index_col="sampler").loc["nuts"]
+    x, y = (
+        xr.load_dataset(tmp_path / name, group="posterior")["theta"].values.reshape(-1, 6 * 3)
+        for name in ("reference.nc", "nuts.nc")
+    )
+    assert row.mean_error == pytest.approx((abs(x.mean(0) - y.mean(0)) / x.std(0)).max())
+    assert 0 < row.mean_error < 2 * row.mean_error_floor
+    assert (tmp_path / "marginals.png").exists()
 
 
 def test_a_short_reference_is_flagged(log, capsys):

@@ -8,7 +8,6 @@ import json
 import re
 import subprocess
 import sys
-from html.parser import HTMLParser
 from pathlib import Path
 
 import arviz as az
@@ -23,6 +22,7 @@ from ppl_its.cli.options import ReaderFlags
 from ppl_its.report.words import rounded
 
 from cases import MAX_Z, shared
+from segmented import Page
 
 KNOWN = ["--beta", "1", "--lam", "2", "--noise-sd", "1", "--prior-mean", "0", "--prior-sd", "2"]
 QUICK = [*KNOWN, "--sampler", "bootstrap"]
@@ -43,27 +43,6 @@ def strict(text):
         raise AssertionError(f"{constant} is not JSON")
 
     return json.loads(text, parse_constant=refuse)
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.links, self.texts, self.rows = set(), [], [], []
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.add(tag)
-        self.links += [value for name, value in attrs if name in ("src", "href")]
-        if tag == "tr":
-            self.rows.append([])
-
-    def handle_data(self, data):
-        self.texts.append(data.strip())
-        if self.rows and data.strip():
-            self.rows[-1].append(data.strip())
-
-    def row(self, name):
-        return next(row for row in self.rows if row[:1] == [name])
 
 
 @pytest.fixture

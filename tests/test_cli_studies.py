@@ -58,6 +58,15 @@ def test_simulate_gives_the_librarys_numbers(run, tmp_path):
     assert (tmp_path / "here/regret.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
+def test_costs_and_ratios_of_noise_come_from_flags(run):
+    flags = "--costs --noise-ratios 1,2,1,1,0.5 --method partial --out here"
+    assert "gaussian costs" in run(f"simulate --horizon 20 --runs 6 {flags}")[0]
+    world = its.Scenario(horizon=20, costs=True, noise_ratios=[1, 2, 1, 1, 0.5])
+    expected = its.simulate(world, method="partial", num_runs=6)["regret"]
+    np.testing.assert_array_equal(xr.load_dataset("here/result.nc")["regret"][0], expected)
+
+
 def test_sweep_stops_resumes_and_keeps_labels_as_text(run, tmp_path, monkeypatch):
     (tmp_path / "study.toml").write_text(STUDY)
     write = Store.write

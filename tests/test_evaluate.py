@@ -12,7 +12,6 @@ import ppl_its as its
 from ppl_its.cli import main
 from ppl_its.evaluation import target_policy
 from ppl_its.evaluation.estimators import Scored, estimates
-from ppl_its.evaluation.fits import Fitting
 
 from cases import MAX_Z
 from segmented import ARMS, EXPERT, KNOWN, QUICK, ROWS, VALUES, draw_table, fitted, read
@@ -174,12 +173,11 @@ def test_informed_is_judged_on_rows_that_it_has_not_seen(table, posterior):
     assert abs(found.value["dr"] - 1) < MAX_Z * (found.high - found.low)["dr"] / (2 * 1.645)
     seen = []
 
-    class Watched(Fitting):
-        def fit(self, bandit, demos):
-            seen.append(np.concatenate([x.rows for x in demos]))
-            return posterior
+    def fit(bandit, demos, num_chains):
+        seen.append(np.concatenate([x.rows for x in demos]))
+        return posterior
 
-    target_policy.cross_fitted(log, log.bandit(), log.demos(), 3, Watched())
+    target_policy.cross_fitted(log, log.bandit(), log.demos(), 3, fit, 0)
     assert np.bincount(np.concatenate(seen)).tolist() == [2] * ROWS
 
 
@@ -233,11 +231,11 @@ def test_the_model_must_be_of_this_log(table, posterior):
 @pytest.mark.slow
 def test_the_command_reads_a_journal_of_clicks(tmp_path, capsys):
     rng = np.random.default_rng(0)
-    arm = rng.choice(2, 400, p=[0.7, 0.3])
-    clicks, chances = rng.random(400) < expit(2.0 * arm - 1), np.array([0.7, 0.3])[arm]
-    encoding = its.read_log(pd.DataFrame({"arm": [0, 1]})).encoding
-    encoding.journal(None, range(400), arm, chances, clicks).to_csv(tmp_path / "journal.csv")
-    flags = ["evaluate", str(tmp_path / "journal.csv"), "--prior-mean", "0", "--prior-sd", "2"]
+    arm = rng.choice(3, 600, p=[0.5, 0.3, 0.2])
+    clicks, chances = rng.random(600) < expit(2.0 * arm - 1), np.array([0.5, 0.3, 0.2])[arm]
+    encoding = its.read_log(pd.DataFrame({"arm": [0, 1, 2]})).encoding
+    encoding.journal(None, range(600), arm, chances, clicks).to_csv(tmp_path / "journal.csv")
+    flags = ["evaluate", str(tmp_path / "journal.csv"), "--draws", "2000"]
     with warnings.catch_warnings(action="error"):
         assert main([*flags, "--policy", "1", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
@@ -245,4 +243,4 @@ def test_the_command_reads_a_journal_of_clicks(tmp_path, capsys):
     assert found["ok"] and values["snips"] == pytest.approx(clicks[arm == 1].mean())
     assert main([*flags, "--policy", "0"]) == 0
     assert "the policy earns less than the log did" in capsys.readouterr().out
-    assert main([*flags, "--policy", "2"]) == 2
+    assert main([*flags, "--policy", "3"]) == 2

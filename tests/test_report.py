@@ -1,5 +1,7 @@
 """The report's segments and lift, and writing it from Python."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -73,6 +75,15 @@ def test_a_policy_is_not_reported_as_an_expert(people, tmp_path):
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert "(policy)" not in page and "a policy among 3 arms" in page
     assert ("<h2>Experts</h2>" in page) == bool(people)
+
+
+def test_a_contrary_expert_has_one_verdict():
+    log = read(draw_table(0))
+    found = Findings.of(log, fitted(log))
+    found = replace(found, experts=found.experts.assign(guide="fair", prob_contrary=[0.5, 0.95]))
+    fair, contrary = found.about_experts()
+    assert fair.startswith("'p' is a fair guide") and contrary.endswith("an arm: 'q'.")
+    assert found.experts_in_words().guide.tolist() == ["fair", "contrary"]
 
 
 def test_bias_and_lapse_are_shown_where_the_model_has_them():

@@ -1,7 +1,7 @@
 """How often `evaluate`'s intervals hold a policy's true value, and whether noise shows a lift.
 
 The logs are drawn here in NumPy, and not by the package. The intervals were designed on seed 0, and
-the docs report seed 1.
+the docs report seed 1. The adaptive weights were designed on other worlds too.
 """
 
 import warnings
@@ -14,17 +14,57 @@ from scipy.special import expit, softmax
 import ppl_its as its
 from ppl_its.report.segments import Segments
 
+import journals
 from common import markdown, measured, parser, publish
+from journals import ESTIMATORS
 
 PAGE = "results/evaluation.md"
 ARMS, EXPERTS, ROWS = 4, 3, 600
 SEGMENTS, SHARES = np.array(["small", "mid", "large"]), np.array([0.5, 0.3, 0.2])
-ESTIMATORS = ["model", "ips", "snips", "dr"]
 SHORT = {
     "sampler": its.NUTS(num_warmup=100, target_accept=0.8, transitions=1),
     "num_chains": 1,
     "num_draws": 150,
 }
+
+
+# Each is (the arms' means, steps, clicks, batch, context, tilt).
+DESIGNED_ON = [
+    ((0, 0.3), 1000),
+    ((0, 0.3, 0.6), 600),
+    ((0, 1.0), 500),
+    ((0, 0.1), 500),
+    ((0, 0.15, 0.3), 1000, False, 100),
+    ((0, 0.5), 1000, False, 50),
+    ((0.1, 0.2), 1000, True),
+    ((0.03, 0.05, 0.07), 2000, True, 100),
+    ((0, 0.3), 900, False, 1, "segment", 0.3),
+    ((0, 0.3), 900, False, 10, "number", 0.4),
+    ((0.15, 0.25), 900, True, 30, "segment", 0.08),
+    ((5, 5.3), 2000),
+    ((0, 0.2, 0.25, 0.3, 0.4), 800),
+    ((0, 0.8, 1.5), 300),
+    ((0, 0, 0), 600, False, 20),
+    ((-2, -1.7, -1.6), 1500, False, 250),
+    ((0.3, 0.4, 0.5), 700, True),
+    ((0.02, 0.04), 3000, True, 200),
+    ((0, 0.2, 0.4), 1200, False, 40, "segment", 0.25),
+    ((1, 1.4), 600, False, 1, "number", 0.3),
+    ((0.2, 0.25, 0.35), 1200, True, 1, "segment", 0.05),
+]
+REPORTED = [
+    ((0, 0.3), 2500),
+    ((0.1, 0.3, 0.35, 0.5), 1000),
+    ((-0.5, 0.2, 0.9), 400),
+    ((0.5, 0.5), 800, False, 10),
+    ((-1, -0.7, -0.5), 1200, False, 200),
+    ((0.4, 0.5, 0.55), 800, True),
+    ((0.03, 0.06), 2500, True, 125),
+    ((0, 0.3, 0.35), 1000, False, 25, "segment", 0.2),
+    ((0.2, 0.5), 700, False, 1, "number", 0.35),
+    ((0.1, 0.15, 0.2), 1200, True, 5, "segment", 0.04),
+]
+FITTED = journals.World((0, 0.3, 0.3), 1000, batch=10)
 
 
 class World(NamedTuple):
@@ -102,23 +142,83 @@ def summary(found: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     return (groups.mean().map("{:.2f}".format) + groups.sem().map(" ± {:.2f}".format)).reset_index()
 
 
+def described(world: journals.World) -> dict[str, str]:
+    rewards = "clicks" if world.clicks else "numbers"
+    means = ", ".join(f"{mean:g}" for mean in world.means)
+    return {
+        "arms": f"{rewards}: {means}",
+        "steps, batch": f"{world.steps}, {world.batch}",
+        "context": world.context or "none",
+    }
+
+
+def covered(found: pd.DataFrame) -> dict[str, str]:
+    """Among all the results, and in brackets among those without a warning."""
+    quiet = found[~found.warned]
+    cells = {x: f"{found[x].mean():.2f} ({quiet[x].mean():.2f})" for x in ESTIMATORS}
+    return cells | {
+        "warned": f"{found.warned.mean():.2f}",
+        "error": f"{quiet.error.mean():+.3f}",
+        "width": f"{found.width.median():.3f}",
+    }
+
+
+def adaptive_logs(worlds: list[tuple], runs: int, seed: int) -> None:
+    tables = {"worst": [], "worst, plain weights": [], "best": []}
+    for number, settings in enumerate(worlds):
+        world = journals.World(*settings)
+        found = journals.outcomes(world, runs, np.random.default_rng([seed, 3, number]))
+        for case, part in found.groupby("case"):
+            tables[case].append(described(world) | covered(part))
+    publish(PAGE, "worst", tables["worst"])
+    publish(PAGE, "plain", tables["worst, plain weights"])
+    publish(PAGE, "best", tables["best"])
+
+
+def fitted_journals(runs: int, seed: int) -> None:
+    """The whole of `evaluate`, with the log's default model."""
+    rows = []
+    for number, (table, _) in enumerate(
+        journals.play(FITTED, runs, np.random.default_rng([seed, 4]))
+    ):
+        log = its.read_log(table)
+        posterior = fitted(log, number)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            values = its.evaluate(log, "0", posterior=posterior)
+        warned = any(x.category is its.InferenceWarning for x in caught)
+        rows.append(journals.score(values, FITTED.means[0], warned))
+    publish(PAGE, "fitted", [described(FITTED) | covered(pd.DataFrame(rows))])
+
+
+def experts_logs(logs: int, seed: int) -> None:
+    found = pd.DataFrame(
+        row
+        for clicks in (False, True)
+        for number in range(logs)
+        for row in coverage(seed, clicks, number)
+    )
+    tables = [summary(found, ["rewards", "propensities"]), summary(found, ["policy"])]
+    publish(PAGE, "coverage", "\n\n".join(map(markdown, tables)))
+    count = logs // 2
+    lifted = sum(noise(seed, number) for number in range(count))
+    publish(PAGE, "noise", [{name: f"{k} of {count}" for name, k in lifted.items()}])
+
+
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("--seed", type=int, default=1)
+    options.add_argument("parts", nargs="*", default=["experts", "journals", "fitted"])
+    options.add_argument("--seed", type=int, default=1, help="0 takes the design's worlds too")
     options.add_argument("--logs", type=int, default=40)
+    options.add_argument("--journals", type=int, default=400)
     given = options.parse_args()
-    with measured(PAGE):
-        found = pd.DataFrame(
-            row
-            for clicks in (False, True)
-            for number in range(given.logs)
-            for row in coverage(given.seed, clicks, number)
-        )
-        tables = [summary(found, ["rewards", "propensities"]), summary(found, ["policy"])]
-        publish(PAGE, "coverage", "\n\n".join(map(markdown, tables)))
-        count = given.logs // 2
-        lifted = sum(noise(given.seed, number) for number in range(count))
-        publish(PAGE, "noise", [{name: f"{k} of {count}" for name, k in lifted.items()}])
+    if "experts" in given.parts:
+        with measured(PAGE):
+            experts_logs(given.logs, given.seed)
+    if "journals" in given.parts:
+        with measured(PAGE, "journals run"):
+            adaptive_logs(REPORTED if given.seed else DESIGNED_ON, given.journals, given.seed)
+    if "fitted" in given.parts:
+        fitted_journals(given.journals // 2, given.seed)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`ppl-its evaluate`."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,14 +34,14 @@ def command(
     log, bandit, demos, notes = flags.load()
 
     from ppl_its.agent.agent import Agent
-    from ppl_its.evaluation.fits import Fitting
     from ppl_its.evaluation.offpolicy import evaluation
+    from ppl_its.posterior.fitting import fit_quietly
 
     name = "informed" if policy is None else policy
     target = name if agent is None else Agent.load(agent, resume=True)
     with output.progress_bar("Sampling") as progress:
-        fitting = Fitting(num_draws=draws, num_chains=chains, seed=seed, progress=progress)
-        found = evaluation(log, target, bandit, demos, fitting, folds=folds)
+        fit = partial(fit_quietly, num_draws=draws, num_chains=chains, seed=seed, progress=progress)
+        found = evaluation(log, target, bandit, demos, fit, seed, folds=folds)
     for doubt in found.doubts:
         warnings.warn(doubt, InferenceWarning, stacklevel=1)
     if agent is not None:

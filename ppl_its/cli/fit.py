@@ -1,8 +1,9 @@
 """`ppl-its fit`."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ppl_its.cli import output
 from ppl_its.cli.folder import output_folder, write_netcdf
@@ -13,18 +14,12 @@ from ppl_its.errors import InputError
 if TYPE_CHECKING:
     import pandas as pd
 
-    from ppl_its.evaluation.fits import Fitting
+    from ppl_its.evaluation.fits import Fit
     from ppl_its.report.findings import Findings
     from ppl_its.samplers.contract import Sampler
 
 FILES = ("posterior.nc", "arms.csv", "experts.csv", "coefficients.csv", "report.html")
 _MAX_ROWS = 100
-
-
-class _Section(NamedTuple):
-    heading: str
-    table: "pd.DataFrame"
-    sentences: list[str]
 
 
 def command(
@@ -49,8 +44,7 @@ def command(
     with output_folder(out, names, keep=flags.files) as folder:
         log, bandit, demos, notes = flags.load()
 
-        from ppl_its.evaluation.fits import Fitting
-        from ppl_its.posterior.fitting import warned
+        from ppl_its.posterior.fitting import fit_quietly, warned
         from ppl_its.posterior.medians import fix_at_medians, needs_fixed
         from ppl_its.report.findings import Findings
 
@@ -60,11 +54,11 @@ def command(
                 bandit, demos, fixed = fix_at_medians(bandit, demos, seed=seed, progress=progress)
             notes.append(f"The sampler '{sampler}' infers only the arms' values and the beliefs.")
             notes += map(with_flags, fixed)
-        fitting = Fitting(chosen, draws, chains, seed)
+        fit = partial(fit_quietly, sampler=chosen, num_draws=draws, num_chains=chains, seed=seed)
         with output.progress_bar("Sampling") as progress:
-            findings = Findings.of(log, replace(fitting, progress=progress).fit(bandit, demos))
+            findings = Findings.of(log, fit(bandit, demos, progress=progress))
         if folder is not None:
-            findings = _write(folder, flags.title, findings, notes, fitting)
+            findings = _write(folder, flags.title, findings, notes, fit)
         warned(findings.posterior)  # Only now, so that a warning has the report's figures.
     if json:
         output.notes(notes, as_json=True)
@@ -85,15 +79,15 @@ def _sampler(name: str, **options: float | None) -> "Sampler":
 
 
 def _write(
-    folder: Path, title: str, findings: "Findings", notes: list[str], fitting: "Fitting"
+    folder: Path, title: str, findings: "Findings", notes: list[str], fit: "Fit"
 ) -> "Findings":
     from ppl_its.io import write_csv
     from ppl_its.report.writing import write_page
 
     with output.progress_bar("Sampling without the choices") as progress:
-        fitting = replace(fitting, progress=progress)
+        fit = partial(fit, progress=progress)
         findings, doubts = write_page(
-            folder / "report.html", title, findings, notes, fitting, with_flags, has_files=True
+            folder / "report.html", title, findings, notes, fit, with_flags, has_files=True
         )
     post = findings.posterior
     for doubt in doubts:
@@ -127,29 +121,30 @@ def _show(title: str, findings: "Findings", notes: list[str]) -> None:
     output.say(with_flags(findings.worded(findings.posterior.diagnostics.verdict)))
 
 
-def _sections(findings: "Findings") -> list[_Section]:
+def _sections(findings: "Findings") -> "list[tuple[str, pd.DataFrame, list[str]]]":
+    """Each has a heading, a table and sentences."""
     from ppl_its.report.words import in_words, segments_in_words, tasks_in_words
 
-    sections = [_Section("Inferred", in_words(findings.parameters), [])]
+    sections = [("Inferred", in_words(findings.parameters), list[str]())]
     if findings.tasks is None:
         if findings.coefficients is not None:
-            sections.append(_Section("Coefficients", in_words(findings.coefficients), []))
+            sections.append(("Coefficients", in_words(findings.coefficients), []))
         arms = in_words(findings.ranked, alike=True)
         about = [findings.about_arms(), *findings.about_preferences(), *findings.about_lift()]
-        sections.append(_Section(f"Arms: {findings.quantity}", arms, about))
+        sections.append((f"Arms: {findings.quantity}", arms, about))
     else:  # A row for each arm of each task would fill the terminal.
         tasks = tasks_in_words(findings.tasks)
         about = [findings.about_arms(), *findings.about_lift()]
-        sections.append(_Section("Tasks, with the least sure first", tasks, about))
+        sections.append(("Tasks, with the least sure first", tasks, about))
     if findings.segments is not None and len(findings.segments.by_context):
         table = segments_in_words(findings.segments.by_context, findings.unit)
         table = table.drop(columns=["its value", "how often", "value as chosen"], errors="ignore")
-        sections.append(_Section("Segments: the best arm on average", table, []))
+        sections.append(("Segments: the best arm on average", table, []))
     experts = findings.experts_in_words()
     for name in experts.columns.intersection(["bias", "lapse"]):  # A terminal has no room for more.
         experts[name] = [text.partition(" ")[0] for text in experts[name]]
     heading = "Experts: medians, with 90% intervals"
-    return [*sections, _Section(heading, experts, findings.about_experts())]
+    return [*sections, (heading, experts, findings.about_experts())]
 
 
 def _as_json(findings: "Findings", notes: list[str]) -> dict[str, object]:

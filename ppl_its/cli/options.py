@@ -183,12 +183,12 @@ class LogFlags:
         return Loaded(log, log.bandit(**known), log.demos(expert), list(map(in_terminal, notes)))
 
 
-_BIAS = {
+_BIAS: dict[object, str] = {
     None: "The experts may share a mistake, whose size is inferred (--bias); without a "
     "--group-column they all share the same one.",
     0: "The experts err independently, so their agreement counts as proof (--bias).",
 }
-_LAPSE = {
+_LAPSE: dict[object, str] = {
     None: "Each expert's chance of choosing at random is inferred (--lapse).",
     0: "No expert ever chooses at random (--lapse).",
 }
@@ -196,7 +196,7 @@ _LAPSE = {
 
 def _competence(expert: "Expert") -> list[str]:
     estimates = {"mle": "estimated by maximum likelihood", "entropy": "estimated from the entropy"}
-    beta = "inferred" if expert.beta is None else estimates.get(expert.beta)
+    beta = "inferred" if expert.beta is None else estimates.get(str(expert.beta))
     if expert.lam is None:
         lam = f"inferred, with a prior chance of {expert.trust:g} (--trust) that it is large"
     elif math.isinf(expert.lam):

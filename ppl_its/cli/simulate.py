@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ppl_its.cli import output, results
+from ppl_its.cli import output
 from ppl_its.cli.folder import output_folder
 from ppl_its.cli.naming import as_flags
 from ppl_its.cli.options import Json, Seed, flag, number_or_word
+from ppl_its.cli.sweep import FILES, show, summarise
 from ppl_its.errors import InputError
 from ppl_its.model.rewards import NAMES
 
@@ -34,6 +35,8 @@ class ScenarioFlags:
     contextual: bool = flag(None, "Fresh arms each step; needs --dim.", False, names="--contextual")
     reward: str = flag("FAMILY", f"The rewards: {', '.join(NAMES)}.", "gaussian")
     noise_sd: float = flag("S", "The sd of a Gaussian reward.", 1.0)
+    noise_ratios: str | None = flag("A,B", "For each arm, a factor on that sd.")
+    costs: bool = flag(None, "The outcomes are costs: lower is better.", False, names="--costs")
     prior_mean: float = flag("M", "The mean of each parameter.", 0.0)
     bias: str = flag("B", "The size of an error that the experts share.", "0")
     lapse: str = flag("P", "Their chance of choosing at random.", "0")
@@ -45,7 +48,7 @@ class ScenarioFlags:
         from ppl_its.simulation.scenario import Scenario
 
         fields = asdict(self)
-        for name in ("beta", "lam", "num_demos", "epsilon", "bias", "lapse"):
+        for name in ("beta", "lam", "num_demos", "epsilon", "bias", "lapse", "noise_ratios"):
             fields[name] = _values(fields[name])
         with as_flags(*fields):
             return Scenario(**fields)
@@ -134,7 +137,7 @@ def command(
     world = scenario.scenario()
     assume = learner.assume(world)
     names = [name.strip() for each in method or () for name in each.split(",")]
-    with output_folder(out, results.FILES) as folder:
+    with output_folder(out, FILES) as folder:
         with output.progress_bar("Simulating") as progress, as_flags(**_ADVICE):
             result = sweep(
                 world,
@@ -147,7 +150,7 @@ def command(
                 progress=progress,
                 **conduct.arguments(),
             )
-        table, baseline = results.summarise(result, None, folder)
+        table, baseline = summarise(result, None, folder)
     if not as_json:
         output.say(_about_world(world))
         for line in _about_experts(world, assume):
@@ -155,18 +158,20 @@ def command(
         given = asdict(conduct) | {"record": None, "assumed reward": learner.assume_reward}
         output.say(f"Learner: {', '.join(f'{k} {x}' for k, x in given.items() if x)}.")
         output.say()
-    results.show(result, table, baseline, as_json=as_json)
+    show(result, table, baseline, as_json=as_json)
     if out is not None:
-        output.tell(f"Wrote {', '.join(results.FILES)} to {out}.")
+        output.tell(f"Wrote {', '.join(FILES)} to {out}.")
 
 
 def _about_world(world: "Scenario") -> str:
     arms = "independent arms" if world.dim is None else f"arms with {world.dim} features"
     if world.contextual:
         arms += ", fresh at each step"
-    outcomes = f"{world.reward} rewards"
+    outcomes = f"{world.reward} {'costs' if world.costs else 'rewards'}"
     if world.reward in ("gaussian", "student_t"):
         outcomes += f" with a noise sd of {world.noise_sd:g}"
+    if world.noise_ratios is not None:
+        outcomes += f" times {', '.join(f'{ratio:g}' for ratio in world.noise_ratios)}"
     further = {"prior mean": world.prior_mean, "drift": world.drift, "jump": world.jump}
     facts = [f"{world.num_arms} {arms}", outcomes]
     facts += [f"{name} {value:g}" for name, value in further.items() if value]

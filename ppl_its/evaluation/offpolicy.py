@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from scipy.special import chdtrc
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.evaluation import target_policy
 from ppl_its.evaluation.estimators import Scored, balanced, effective_size, estimates, steadied
-from ppl_its.evaluation.fits import Fitting, Offers, at_arms, check_fitted_to, table_rows
+from ppl_its.evaluation.fits import Fit, at_arms, check_fitted_to, pieces, table_rows
 from ppl_its.evaluation.overlap import FEWEST_ROWS, about_overlap
 from ppl_its.evaluation.target_policy import Policy, TargetPolicy
 from ppl_its.evaluation.usable_rows import Usable, usable_rows
@@ -21,6 +22,7 @@ from ppl_its.inference.values import Values
 from ppl_its.io import Log, read_log, read_with
 from ppl_its.io.formats import Source
 from ppl_its.posterior import predictive, tables
+from ppl_its.posterior.fitting import fit_quietly
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demonstrations, checks, limits
 from ppl_its.problem.bandit import noise_ratios
@@ -92,14 +94,22 @@ def evaluate(
     if not isinstance(log, Log):
         encoding = target_policy.encoding_of(policy)
         log = read_log(log) if encoding is None else read_with(encoding, log)
-    fitting = Fitting(sampler, num_draws, num_chains, seed, model, progress)
     if posterior is None:
         bandit, demos = log.bandit(), log.demos()
     else:
         check_fitted_to(log, posterior)
         bandit, demos = posterior.problem.bandit, list(posterior.problem.demos)
-        fitting = fitting.like(posterior)
-    found = evaluation(log, policy, bandit, demos, fitting, posterior, interval, folds)
+        model = model or posterior.target.user_model
+    fit = partial(
+        fit_quietly,
+        sampler=sampler,
+        num_draws=num_draws,
+        num_chains=num_chains,
+        seed=seed,
+        model=model,
+        progress=progress,
+    )
+    found = evaluation(log, policy, bandit, demos, fit, seed, posterior, interval, folds)
     for doubt in found.doubts:
         warnings.warn(doubt, InferenceWarning, stacklevel=2)
     table = found.lifts if lift else found.values
@@ -112,7 +122,8 @@ def evaluation(
     policy: Policy,
     bandit: Bandit,
     demos: list[Demonstrations],
-    fitting: Fitting,
+    fit: Fit,
+    seed: int,
     posterior: Posterior | None = None,
     interval: float = 0.9,
     folds: int = 5,
@@ -120,7 +131,7 @@ def evaluation(
     """This does not warn."""
     level = tables.ends(interval)[1]
     checks.integer(folds, "folds", minimum=2)
-    checks.integer(fitting.seed, "seed", minimum=0)
+    checks.integer(seed, "seed", minimum=0)
     limits.within(len(log) * len(log.arms), limits.MAX_CELLS, "decisions × arms", "use fewer rows")
     usable = usable_rows(log)
     if usable.withheld:  # A model that has seen those rewards is as wrong as their mean.
@@ -128,14 +139,16 @@ def evaluation(
         demos = [replace(x, rewards=fair.rewards) for x, fair in pairs]
         posterior = None
     if target_policy.is_informed(log, policy):
-        target = target_policy.cross_fitted(usable.log, bandit, demos, folds, fitting)
+        target = target_policy.cross_fitted(usable.log, bandit, demos, folds, fit, seed)
     else:
         target = target_policy.target_of(log, policy)
     doubts = usable.doubts + target.doubts
     # A large fit of many tasks keeps the beliefs, which give the propensities, only if asked to.
     needs_beliefs = bool(np.isnan(usable.log.decisions.propensities[usable.rows]).any())
-    if posterior is None or (needs_beliefs and _lacks_beliefs(posterior)):
-        posterior = fitting.fit(bandit, demos, keeps_errors=needs_beliefs)
+    if needs_beliefs and posterior is not None and posterior.problem.tasks is not None:
+        posterior = posterior if posterior.target.predicts_choices(posterior.draws) else None
+    if posterior is None:
+        posterior = fit(bandit, demos, keeps_errors=needs_beliefs)
         doubts += posterior.diagnostics.problems
 
     found = judged(usable, target, _predicted(usable, target, posterior, doubts), level)
@@ -151,11 +164,6 @@ def evaluation(
         notes=[worded(note, log.costs) for note in notes],
         doubts=[worded(doubt, log.costs) for doubt in doubts],
     )
-
-
-def _lacks_beliefs(posterior: Posterior) -> bool:
-    has_tasks = posterior.problem.tasks is not None
-    return has_tasks and not posterior.target.predicts_choices(posterior.draws)
 
 
 def judged(usable: Usable, target: TargetPolicy, predicted: Predicted, level: float) -> Evaluation:
@@ -213,20 +221,21 @@ def _predicted(
     log, rows = usable.log, usable.rows
     most = np.clip(tables.CELLS // len(log), _FEWEST_DRAWS, _DRAWS)
     kept = tables.spread(len(posterior.values), most)
+    places = table_rows(log)[rows]
     propensities = log.decisions.propensities[None, rows]
     if np.isnan(propensities).any():
-        modelled = _expert_chances(posterior, kept, table_rows(log)[rows], doubts)
+        modelled = _expert_chances(posterior, kept, places, doubts)
         propensities = np.where(np.isnan(propensities), modelled, propensities)
 
     draws = posterior.values[kept]
-    offers = Offers.of(log, posterior.problem).take(rows)
+    table = posterior.problem.decisions.take(places)
     chances, chosen = target.chances[rows], log.decisions.chosen[rows]
     taken, direct = np.empty((2, len(draws), len(rows)))
     noise = np.empty(len(rows))
-    for part, means in offers.pieces(draws, Values.means):
+    for part, means in pieces(Values.means, draws, table):
         taken[:, part] = at_arms(means, chosen[part])
         direct[:, part] = np.einsum("snk,nk->sn", means, chances[part])
-    for part, spreads in offers.pieces(draws, Values.spreads):
+    for part, spreads in pieces(Values.spreads, draws, table):
         noise[part] = at_arms(np.median(spreads, axis=0, keepdims=True), chosen[part])[0] ** 2
     ratios = noise_ratios(posterior.problem.bandit, chosen)
     return Predicted(propensities, taken, direct, noise if ratios is None else noise * ratios**2)

@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 
 from ppl_its.agent.agent import Agent
 from ppl_its.errors import InputError
-from ppl_its.evaluation.fits import Fitting, Offers, offered_in
+from ppl_its.evaluation.fits import Fit, chances_of_being_best, offered_in, table_rows
 from ppl_its.evaluation.seen import has_seen, is_own_journal
 from ppl_its.io import Encoding, Log
 from ppl_its.io.encoding import LogBandit
 from ppl_its.io.other_logs import recoded
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread
-from ppl_its.problem import Bandit, Demonstrations, Problem, checks, limits
+from ppl_its.problem import Bandit, Decisions, Demonstrations, Problem, checks, limits
 from ppl_its.problem.aligning import aligned
 from ppl_its.problem.bandit import arm_labels
 from ppl_its.problem.logs import written_out
@@ -96,31 +96,31 @@ def _given_chances(log: Log, policy: ArrayLike | pd.DataFrame) -> Float[np.ndarr
 
 
 def cross_fitted(
-    log: Log, bandit: Bandit, demos: list[Demonstrations], folds: int, fitting: Fitting
+    log: Log, bandit: Bandit, demos: list[Demonstrations], folds: int, fit: Fit, seed: int
 ) -> TargetPolicy:
     """Thompson sampling at each decision, from a fit to the folds that do not hold it."""
     data = log.decisions
-    rng = np.random.default_rng(fitting.seed)
+    rng = np.random.default_rng(seed)
     parts = _dealt(log, folds, rng)
     totals = parts.sum(0)
     problem = Problem.of(bandit, demos)
-    offers = Offers.of(log, problem)
-    chances = np.zeros(offers.offered.shape)
+    table = problem.decisions.take(table_rows(log))
+    chances = np.zeros((len(log), len(log.arms)))
     worst_rhat = 1.0
     for part in parts:
         left = [(totals - part)[rows] for rows in data.by_expert()]
         kept = list(problem.with_decisions([np.flatnonzero(x) for x in left]).demos)
         if problem.is_counted:
             kept = [replace(one, counts=x[x > 0]) for one, x in zip(kept, left, strict=True)]
-        posterior = replace(fitting, num_chains=1).fit(bandit, kept)
+        posterior = fit(bandit, kept, num_chains=1)
         (held,) = np.nonzero(part)
-        places = None
+        places = np.zeros(len(held), int)
         if data.tasks is not None and posterior.problem.tasks is not None:
             known = pd.Index(posterior.problem.tasks.names)
             places = known.get_indexer(data.tasks[held])
             # A task that lies wholly in this fold is taken to be like any of the others.
             places = np.where(places < 0, rng.integers(len(known), size=len(held)), places)
-        played = _thompson(posterior, replace(offers.take(held), tasks=places))
+        played = _thompson(posterior, table.take(held)._replace(task=places))
         chances[held] += (part / totals)[held, None] * played
         worst_rhat = np.fmax(worst_rhat, posterior.diagnostics.max_rhat)
     doubts = []
@@ -129,7 +129,7 @@ def cross_fitted(
             f"The fit to one set of folds is far from converged (R-hat {worst_rhat:.2f}), so the "
             "policy that was judged may not be the one that the log teaches. Take more draws."
         )
-    return TargetPolicy(chances, doubts, unsettled(chances, offers.offered))
+    return TargetPolicy(chances, doubts, unsettled(chances, offered_in(log)))
 
 
 def _dealt(log: Log, folds: int, rng: np.random.Generator) -> Int[np.ndarray, "folds N"]:
@@ -158,8 +158,8 @@ def unsettled(chances: Float[np.ndarray, "N K"], offered: Bool[np.ndarray, "N K"
     return min(1.0, float((1 - (chances**2).sum(1)).sum() / most)) if most else 0.0
 
 
-def _thompson(posterior: Posterior, offers: Offers) -> Float[np.ndarray, "N K"]:
-    return offers.chances_of_being_best(posterior.values[spread(len(posterior.values), _DRAWS)])
+def _thompson(posterior: Posterior, table: Decisions) -> Float[np.ndarray, "N K"]:
+    return chances_of_being_best(posterior.values[spread(len(posterior.values), _DRAWS)], table)
 
 
 def _of_learner(log: Log, policy: Posterior | Agent) -> TargetPolicy:
@@ -192,9 +192,16 @@ def _of_learner(log: Log, policy: Posterior | Agent) -> TargetPolicy:
         available = None if offered.all() else offered
         found = policy.chances(len(rows), features=features, available=available)
     else:
-        tasks = _task_positions(log, rows, policy.problem)
+        tasks = nobody = np.zeros(len(rows), int)
+        if policy.problem.tasks is not None:
+            if log.decisions.tasks is None:
+                raise InputError(
+                    "the fit has several tasks, so read the log with its `task_column`"
+                )
+            tasks = policy.problem.tasks.positions(log.decisions.tasks[rows])
         arms = bandit.options if features is None else features
-        found = _thompson(policy, Offers(arms, offered, tasks))
+        assert arms is not None
+        found = _thompson(policy, Decisions(nobody, tasks, nobody, arms, offered))
     chances = np.zeros((len(log), len(log.arms)))
     chances[np.ix_(rows, places[shared])] = found[:, shared]
 
@@ -206,20 +213,11 @@ def _of_learner(log: Log, policy: Posterior | Agent) -> TargetPolicy:
     return TargetPolicy(chances, doubts)
 
 
-def _task_positions(
-    log: Log, rows: Int[np.ndarray, " n"], problem: Problem
-) -> Int[np.ndarray, " n"] | None:
-    if problem.tasks is None:
-        return None
-    if log.decisions.tasks is None:
-        raise InputError("the fit has several tasks, so read the log with its `task_column`")
-    return problem.tasks.positions(log.decisions.tasks[rows])
-
-
 def _own_features(log: Log, problem: Problem) -> Float[np.ndarray, "N K d"]:
     """The log's features, for a bandit made by hand, if that was fitted to features coded alike."""
     features = log.encoding.features(log.decisions.options)
-    fitted = [x.features for x in (*problem.demos, problem.history) if x is not None and len(x)]
+    logs = [x for x in (*problem.demos, problem.history) if x is not None and len(x)]
+    fitted = [x.features for x in logs if x.features is not None]
     if features is not None and fitted and problem.bandit.names in (None, log.arms):
         rows = {row.tobytes() for row in features.reshape(-1, features.shape[-1])}
         samples = (x[:20].reshape(-1, x.shape[-1]) for x in fitted)
@@ -254,9 +252,9 @@ def _has_seen(policy: Posterior | Agent, names: list[str], judged: pd.DataFrame)
     known = policy.problem.rows
     learned = pd.DataFrame({"arm": np.array(names, object)[known.arms], "reward": known.rewards})
     if known.features is not None:
-        learned["features"] = _hashes(known.features)
+        learned["features"] = _hashes(np.asarray(known.features))
     if known.weights is not None:
-        learned = learned.iloc[written_out(known.weights.astype(int), limits.MAX_WRITTEN_OUT)]
+        learned = learned.iloc[written_out(np.asarray(known.weights, int), limits.MAX_WRITTEN_OUT)]
     if has_seen(learned, judged):
         return True
     if not isinstance(policy, Agent):

@@ -113,18 +113,17 @@ def _scale(axes: Axes, rows: pd.DataFrame, x: str, y: str) -> None:
         _plain_ticks(axes.xaxis, rows[x])
     if y == "regret":
         axes.set_ylim(0, 1.06 * axes.get_ylim()[1])
-        error, span, limits = x, axes.axvspan, axes.set_xlim
-    else:
-        if (rows[y] > 0).any():
-            axes.set_yscale("log")
-            _plain_ticks(axes.yaxis, rows[y])
-        error, span, limits = y, axes.axhspan, axes.set_ylim
+    elif (rows[y] > 0).any():
+        axes.set_yscale("log")
+        _plain_ticks(axes.yaxis, rows[y])
+    error = x if y == "regret" else y
     floor = rows[f"{error}_floor"].min()  # The best-mixing sampler's. A slow chain's is higher.
     if floor > 0:
-        low, high = axes.get_xlim() if y == "regret" else axes.get_ylim()
-        low = min(low, floor / 1.5)
+        low, high = axes.get_xlim() if error == x else axes.get_ylim()
+        low, high = min(low, floor / 1.5), max(high, floor * 1.5)
+        span = axes.axvspan if error == x else axes.axhspan
         span(low, floor, color=_NOISE, linewidth=0, zorder=0)
-        limits(low, max(high, floor * 1.5))
+        axes.set(**{"xlim" if error == x else "ylim": (low, high)})
 
 
 def _plain_ticks(axis: Axis, values: pd.Series) -> None:

@@ -13,8 +13,8 @@ from ppl_its.posterior import predictive
 from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread
 from ppl_its.problem import Decisions, Rows
-from ppl_its.problem.logs import written_out
 from ppl_its.problem.names import POLICY
+from ppl_its.report.segments import sample_of
 
 REPLICAS = 400
 _MAX_ROWS = 20_000
@@ -50,12 +50,13 @@ def check_choices(posterior: Posterior) -> Check | None:
     most = np.clip(_WORK // (REPLICAS * cost * len(people)), 50, _MAX_ROWS)
     spans = table.spans(len(names))
     every = np.arange(table.num_rows)
-    kept = np.concatenate([_sample(every[spans[j]], table.weight, most) for j in people])
+    counts = table.weights
+    kept = np.concatenate([sample_of(every[spans[j]], counts, most) for j in people])
     some = table.take(kept)
     replicas = _replicas(posterior, some, None).get("choices")
     if replicas is None or replicas.shape[1:] not in (kept.shape, every.shape):
         return None
-    choices = np.vstack([some.choice, _at(replicas, kept)])
+    choices = np.vstack([np.asarray(some.choice), _at(replicas, kept)])
     parts = {}
     for j in people:
         own = choices[:, some.expert == j]
@@ -72,22 +73,15 @@ def check_rewards(posterior: Posterior) -> Check | None:
     observed = posterior.target.observed(problem)
     if "rewards" not in observed or not np.array_equal(observed["rewards"], problem.rows.rewards):
         return None
-    kept = _sample(np.arange(len(problem.rows.arms)), problem.rows.weights, _MAX_ROWS)
+    every = np.arange(len(problem.rows.arms))
+    weights = np.ones(len(every)) if problem.rows.weights is None else problem.rows.weights
+    kept = sample_of(every, weights, _MAX_ROWS)
     rows = problem.rows.take(kept)
     rewards = np.vstack([rows.rewards, _at(_replicas(posterior, None, rows)["rewards"], kept)])
     arms, arm_of, counts = np.unique(rows.arms, return_inverse=True, return_counts=True)
     means = np.stack([np.bincount(arm_of, x) / counts for x in rewards])
     table = _compared(means, pd.Index(problem.bandit.names)[arms])
     return Check(table.assign(rows=counts), len(kept), problem.rows.size, rewards)
-
-
-def _sample(
-    rows: Int[np.ndarray, " n"], counts: Float[np.ndarray, " N"] | None, most: int
-) -> Int[np.ndarray, " m"]:
-    """At most so many of the decisions that `rows` stand for, each as its row."""
-    if counts is not None:
-        rows = rows[written_out(counts[rows].round().astype(int), most)]
-    return rows[spread(len(rows), most)]
 
 
 def _replicas(

@@ -1,18 +1,19 @@
 """What a fit of a log says about its arms and its experts, for the terminal and the page alike."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
-from ppl_its.evaluation.fits import Offers, Worth
+from ppl_its.evaluation.fits import Worth, chances_of_being_best, offered_in, pieces, table_rows
 from ppl_its.inference.values import Values
 from ppl_its.io import Log
 from ppl_its.model.rewards.family import Family
 from ppl_its.posterior import tables
 from ppl_its.posterior.preferences import ranks
-from ppl_its.posterior.result import Posterior
+from ppl_its.posterior.result import Posterior, TaskPosterior
+from ppl_its.problem import Decisions
 from ppl_its.problem.names import POLICY
 from ppl_its.report import words
 from ppl_its.report.segments import Segments, sample_of
@@ -49,12 +50,12 @@ class Findings:
     @classmethod
     def of(cls, log: Log, posterior: Posterior) -> "Findings":
         problem = posterior.problem
-        offers = Offers.of(log, problem)
-        arms = arm_table(log, offers, posterior)
+        arms = arm_table(log, problem.decisions, posterior)
         tasks = habits = None
         if problem.tasks is not None:
             tasks = _best_by_task(log, arms)
-            habits = posterior.habits(interval=INTERVAL).drop(POLICY, errors="ignore")
+        if problem.tasks is not None and not posterior.target.is_whole:
+            habits = cast(TaskPosterior, posterior).habits().drop(POLICY, errors="ignore")
         return cls(
             log,
             posterior,
@@ -261,8 +262,8 @@ def _parameter_table(posterior: Posterior) -> pd.DataFrame:
     return tables.describe(values.T, INTERVAL).set_axis(names)
 
 
-def arm_table(log: Log, offers: Offers, posterior: Posterior) -> pd.DataFrame:
-    """`Posterior.summary()`; where features change, averaged over each task's decisions.
+def arm_table(log: Log, decisions: Decisions, posterior: Posterior) -> pd.DataFrame:
+    """`Posterior.summary()`; where features change, averaged over each task's `decisions`.
 
     An arm's mean and rank are then taken over the decisions that offered it, and its chances over
     them all.
@@ -274,28 +275,29 @@ def arm_table(log: Log, offers: Offers, posterior: Posterior) -> pd.DataFrame:
     kept = tables.spread(len(posterior.values), max(400, tables.CELLS // cells))
     draws = posterior.values[kept]
     tastes = None if posterior.likings is None else posterior.likings[kept]
-    tasks = np.zeros(len(log), int) if offers.tasks is None else offers.tasks
+    decisions = decisions.take(table_rows(log))
+    offered = offered_in(log)
     parts = []
-    for _, every in pd.Series(np.arange(len(log))).groupby(tasks):
-        offered = offers.offered[every]
-        rows = sample_of(log, every.to_numpy(), max(200, _WORK // (len(kept) * cells)))
-        missed = offered.any(0) & ~offers.offered[rows].any(0)
-        some = offers.take(np.append(rows, every.iloc[offered.argmax(0)[missed]]))
-        part = tables.describe(_averaged(some, draws, Values.means), INTERVAL)
-        part["prob_best"] = some.chances_of_being_best(draws).mean(0)
+    for every in pd.Series(decisions.task).groupby(decisions.task).indices.values():
+        rows = sample_of(every, log.decisions.counts, max(200, _WORK // (len(kept) * cells)))
+        missed = offered[every].any(0) & ~offered[rows].any(0)
+        rows = np.append(rows, every[offered[every].argmax(0)[missed]])
+        some = decisions.take(rows)
+        part = tables.describe(_averaged(Values.means, draws, some, offered[rows]), INTERVAL)
+        part["prob_best"] = chances_of_being_best(draws, some).mean(0)
         if tastes is not None:
-            part["prob_preferred"] = some.chances_of_being_best(tastes).mean(0)
-            part = part.assign(**ranks(_averaged(some, tastes, Values.scores), INTERVAL))
+            part["prob_preferred"] = chances_of_being_best(tastes, some).mean(0)
+            scores = _averaged(Values.scores, tastes, some, offered[rows])
+            part = part.assign(**ranks(scores, INTERVAL))
         parts.append(part)
     table = pd.concat(parts).set_axis(tables.labelled(problem.tasks, arm=log.arms))
     return table if problem.tasks is None else table[table["mean"].notna()]
 
 
-def _averaged(offers: Offers, draws: Values, worth: Worth) -> Float[np.ndarray, "S K"]:
-    """Each arm's mean `worth` over the decisions that offered it, or NaN if none did."""
-    pieces = offers.pieces(draws, worth)
-    total = sum((means * offers.offered[part]).sum(1) for part, means in pieces)
-    return total / np.where(offers.offered.any(0), offers.offered.sum(0), np.nan)
+def _averaged(worth: Worth, draws: Values, table: Decisions, offered: np.ndarray) -> np.ndarray:
+    """(draws, K): each arm's `worth` over the decisions that offered it, or NaN if none did."""
+    total = sum((piece * offered[part]).sum(1) for part, piece in pieces(worth, draws, table))
+    return total / np.where(offered.any(0), offered.sum(0), np.nan)
 
 
 def _best_by_task(log: Log, arms: pd.DataFrame) -> pd.DataFrame:

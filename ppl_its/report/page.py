@@ -1,7 +1,6 @@
 """The HTML report of a fit: one file, with no script and nothing to fetch."""
 
 import math
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
@@ -34,19 +33,8 @@ _MAX_ENTRIES = 1000  # of a site, whose convergence is checked
 _SHORTFALLS = 8
 
 
-@dataclass(frozen=True)
-class Texts:
-    """What a page says beside the findings."""
-
-    title: str
-    notes: list[str]
-    verdict: str
-    doubts: list[str]  # about the fit without the choices
-    has_files: bool  # whether the tables and the draws lie beside it
-
-
-def render(findings: Findings, without: pd.DataFrame | None, texts: Texts) -> str:
-    """`without` is the table of arms from the rewards alone."""
+def render(findings: Findings, without: pd.DataFrame | None, **texts: object) -> str:
+    """`without` is the table of arms from the rewards alone, and `texts` go to the template."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -56,7 +44,7 @@ def render(findings: Findings, without: pd.DataFrame | None, texts: Texts) -> st
         lstrip_blocks=True,
     )
     return environment.get_template("page.html.jinja").render(
-        **vars(texts),
+        **texts,
         findings=findings,
         version=__version__,
         max_rows=_MAX_ROWS,

@@ -7,9 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Float, Int
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.container import Container
 from matplotlib.figure import Figure
 
 from ppl_its.errors import InputError
@@ -64,7 +62,7 @@ class Panels:
 
     def legend(
         self,
-        lines: Iterable[Artist | Container],
+        lines: Iterable[Any],
         names: Iterable[str],
         columns: int,
         side: str = "lower",

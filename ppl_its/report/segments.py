@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 
-from ppl_its.evaluation.fits import Offers, at_arms
+from ppl_its.evaluation.fits import are_alike, at_arms, offered_in, pieces, table_rows
 from ppl_its.inference.values import Values
 from ppl_its.io import Log
 from ppl_its.io.levels import MISSING
@@ -78,8 +79,9 @@ class Segments:
         if not len(every):
             return None
         sign = posterior.problem.bandit.family.sign
-        rows = sample_of(log, every, np.clip(_WORK // _DRAWS // len(log.arms), 200, _ROWS))
-        offers = Offers.of(log, posterior.problem).take(rows)
+        rows = sample_of(every, data.counts, np.clip(_WORK // _DRAWS // len(log.arms), 200, _ROWS))
+        table = posterior.problem.decisions.take(table_rows(log)[rows])
+        offered = offered_in(log)[rows]
         chosen = data.chosen[rows]
         context = data.options.context
         splits = {x.name: _split(context[x.name][rows]) for x in log.encoding.coding.context}
@@ -89,21 +91,20 @@ class Segments:
         draws = posterior.values[tables.spread(len(posterior.values), _DRAWS)]
         taken, gaps = np.empty((2, len(draws), len(rows)))
         sums = np.zeros((len(draws), member.shape[1], len(log.arms)))
-        for part, means in offers.pieces(draws, Values.means):
-            if offers.are_alike:  # Centred on all the draws, to agree with the table of arms.
-                means = means - means.mean(0) + posterior.values.means(offers.options).mean(0)
-            best = np.where(offers.offered[part], sign * means.mean(0), -np.inf).argmax(1)
+        for part, means in pieces(Values.means, draws, table):
+            if are_alike(draws, table):  # Centred on all the draws, as the table of arms is.
+                means = means - means.mean(0) + posterior.values.means(table.options).mean(0)
+            best = np.where(offered[part], sign * means.mean(0), -np.inf).argmax(1)
             taken[:, part] = at_arms(means, chosen[part])
             gaps[:, part] = at_arms(means, best) - taken[:, part]
             if splits:
-                sums += member[part].T @ (means * offers.offered[part])
+                sums += member[part].T @ (means * offered[part])
         sample = _Sample(chosen, taken, gaps, data.counts[every].sum())
 
         by_context = pd.DataFrame()
         if splits:
             parts = {k: sample.described(x, log.arms, interval) for k, x in splits.items()}
-            offered = member.T @ offers.offered
-            by_context = _with_best(pd.concat(parts), sign * sums, offered, log.arms)
+            by_context = _with_best(pd.concat(parts), sign * sums, member.T @ offered, log.arms)
             by_context["value"] *= sign
         present, codes = np.unique(data.expert[rows], return_inverse=True)
         experts = Split(codes, [data.experts[at] for at in present])
@@ -133,9 +134,9 @@ class Segments:
         return table.iloc[order[excess[order] > 0]]
 
 
-def sample_of(log: Log, rows: Int[np.ndarray, " N"], most: int) -> Int[np.ndarray, " n"]:
+def sample_of(rows: np.ndarray, counts: ArrayLike, most: int) -> Int[np.ndarray, " n"]:
     """At most so many of the decisions that `rows` stand for, each as its row."""
-    rows = rows[written_out(log.decisions.counts[rows], most)]
+    rows = rows[written_out(np.asarray(counts)[rows].round().astype(int), most)]
     return rows[tables.spread(len(rows), most)]
 
 
