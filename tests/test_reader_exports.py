@@ -512,6 +512,21 @@ def test_decisions_may_really_repeat(columns):
     assert len(read_log(rewarded([0, 0, 1], 10).assign(**columns))) == 60
 
 
+def test_a_decision_keeps_an_id_that_tells_it_apart():
+    table = pd.DataFrame({"id": [1, 1, 2], "arm": list("aba"), "order_id": list("xyz")})
+    assert read_log(table).decisions.ids.tolist() == list("xyz")
+    assert read_log(table.drop(columns="order_id")).decisions.ids is None
+    options = read_log(table.assign(chosen=[0, 1, 1]), decision_column="id")
+    assert options.decisions.ids.tolist() == [1, 2]
+
+
+def test_a_later_table_with_only_some_of_the_tasks_columns_has_no_tasks():
+    table = pd.DataFrame({"expert": ["p", "q"], "block": 1, "arm": ["a", "b"]})
+    log = read_log(table, task_column=["expert", "block"])
+    later = read_with(log.encoding, table.drop(columns="block"))
+    assert (log.tasks, later.tasks, later.experts) == (("p/1", "q/1"), (), ("p", "q"))
+
+
 def test_lists_as_arms():
     path = EXPORTS / "several_labels_in_cell.csv"
     with pytest.raises(InputError, match=r"row 8: .*lists several arms"):

@@ -13,7 +13,7 @@ from ppl_its.problem.names import as_name
 from ppl_its.runtime.text import counted, printable, quoted
 
 _MOST_HEADERS = 3  # below the first
-_RECORD_ID = re.compile(
+RECORD_ID = re.compile(
     r"((annotation|answer|assignment|decision|event|impression|judge?ment|order|record|request"
     r"|response|row|submission|transaction|vote) ?)?(uu|gu)?id"
 )
@@ -101,7 +101,7 @@ def skip_repeats(table: Table, schema: Schema) -> None:
 
 def _marks_records(table: Table, column: int) -> bool:
     values = table.cells[column]
-    if _RECORD_ID.fullmatch(table.words(column)):
+    if RECORD_ID.fullmatch(table.words(column)):
         return not is_empty(values).any()
     return any(map(_INSTANT.fullmatch, map(_text, values.iloc[:10]))) and not is_empty(values).any()
 

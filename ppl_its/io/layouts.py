@@ -23,7 +23,7 @@ from ppl_its.io.cells import Names
 from ppl_its.io.offers import Options
 from ppl_its.io.rankings import Picks
 from ppl_its.io.schema import USUAL, Schema
-from ppl_its.io.table import Codes, Flags, Numbers, Table
+from ppl_its.io.table import Codes, Flags, Numbers, Table, is_empty
 from ppl_its.problem import limits
 from ppl_its.problem.names import BETWEEN_PARTS, POLICY
 from ppl_its.runtime.text import counted, listed, quoted
@@ -46,6 +46,7 @@ class Decisions(NamedTuple):
     counts: Int[np.ndarray, " N"]  # how many alike choices each stands for
     options: Options
     tasks: Shaped[np.ndarray, " N"] | None = None  # names
+    ids: Shaped[np.ndarray, " N"] | None = None  # of the decisions, as the table has them
 
     @property
     def by_policy(self) -> Bool[np.ndarray, " N"]:
@@ -94,7 +95,7 @@ def decisions(table: Table, given: Schema) -> Decisions:
     if "period" in table.roles:
         periods = levels.read(table, [table.roles["period"]], given)[data.rows, 0]
         data = data._replace(options=data.options._replace(periods=periods))
-    data = data._replace(schema=settled)
+    data = data._replace(schema=settled, ids=_ids(table, settled, data))
     if {"count", "trials", "sd", "sem"} & {*table.roles}:
         data = _counted(table, data)
     _note_columns(table, str(settled.layout))
@@ -247,9 +248,23 @@ def _names(table: Table, schema: Schema, rewards: Numbers, is_paired: bool) -> t
     return arms, experts
 
 
+def _ids(table: Table, schema: Schema, data: Decisions) -> Shaped[np.ndarray, " N"] | None:
+    """From the column of decisions, or else from one of records' ids that tells them all apart."""
+    if schema.layout == "long":
+        return table.peek(table.roles["decision"]).to_numpy()[data.rows]
+    named = table.positions(schema.columns["decision"] or "decision")
+    for at in table.unused():
+        if at in named or idle.RECORD_ID.fullmatch(table.words(at)):
+            ids = table.peek(at).iloc[data.rows]
+            count = (ids.map(ascii) if ids.dtype == object else ids).nunique()
+            if count == len(np.unique(data.decision)) and not is_empty(ids).any():
+                return ids.to_numpy()
+    return None
+
+
 def _task_columns(table: Table, schema: Schema) -> list[int]:
-    """A later table of one task, such as an agent is given, need not have them."""
-    if schema.settled and all(table.find(x, option="task_column") is None for x in schema.tasks):
+    """A later table of one task, such as an agent is given, need not have them all."""
+    if schema.settled and len(table.positions(*schema.tasks)) < len(schema.tasks):
         return []
     return [table.require(name, "task_column") for name in schema.tasks]
 
