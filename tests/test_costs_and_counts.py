@@ -1,19 +1,20 @@
 """Costs, counted rows and totals, against the same log written as plain rewards, row by row."""
 
+import functools
 import json
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 from numpyro.infer.util import log_density
 from scipy.integrate import quad
-from scipy.special import expit
+from scipy.optimize import brentq
+from scipy.special import expit, log_expit, softmax
 from scipy.stats import norm
 
 import ppl_its as its
 from ppl_its.cli import main
-from ppl_its.inference.fast.building import build_evidence
-from ppl_its.problem import Problem
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_its.InferenceWarning")
 KNOWN = its.Expert(beta=1.0, lam=1.0)
@@ -61,9 +62,13 @@ def test_costs_are_the_mirror_image_of_rewards(context):
     table = latencies()
     costs = its.read_log(table, cost_column="latency", context=context)
     rewards = its.read_log(table.assign(reward=-table.latency), context=context)
-    ours, theirs = (
-        its.fit(x.bandit(noise_sd=3, prior_sd=2), x.demos(KNOWN), **FEW) for x in (costs, rewards)
-    )
+
+    def fit(log, level):
+        # The command line's test infers the level beside a context.
+        bandit = log.bandit(noise_sd=3, prior_sd=2, prior_mean=level if context else None)
+        return its.fit(bandit, log.demos(KNOWN), **FEW)
+
+    ours, theirs = fit(costs, 12), fit(rewards, -12)
     options = costs.options({"load": 0.5}) if context else {}
     one, other = ours.summary(**options), theirs.summary(**options)
     agree(one["mean"], -other["mean"], other.sd.to_numpy())
@@ -76,12 +81,24 @@ def test_costs_are_the_mirror_image_of_rewards(context):
         agree(held, theirs.log_predictive(table.assign(reward=-table.latency).head(5)), 0.3)
 
 
-@pytest.mark.parametrize("sampler", ["nuts", "laplace", "bootstrap", "exact", "grid"])
+@pytest.mark.parametrize("sampler", ["nuts", "exact", "grid"])
 @pytest.mark.slow
-def test_experts_prefer_low_costs_under_every_sampler(sampler):
+def test_experts_prefer_low_costs_under_every_exact_sampler(sampler):
+    demos = its.Demonstrations([1] * 6, expert=KNOWN)
+    found = its.fit(its.Bandit.independent(2, costs=True), demos, sampler=sampler, **FEW).summary()
+    theta, error = np.random.default_rng(0).normal(size=(2, 200_000, 2))
+    weights = softmax(6 * log_expit((theta + error) @ [1, -1]))
+    assert found["mean"][1] < -0.3
+    agree(found["mean"], weights @ theta, 1.0)
+    agree(found.prob_best, np.bincount(theta.argmin(1), weights), 0.5)
+
+
+@pytest.mark.parametrize("sampler", ["laplace", "bootstrap"])
+@pytest.mark.slow
+def test_an_approximation_of_costs_mirrors_that_of_rewards(sampler):
     demos = its.Demonstrations([1] * 6, expert=KNOWN)
     cheap, paid = (
-        its.fit(its.Bandit.independent(2, costs=x), demos, sampler=sampler, **FEW).summary()
+        its.fit(its.Bandit.independent(3, costs=x), demos, sampler=sampler, **FEW).summary()
         for x in (True, False)
     )
     assert cheap["mean"][1] < -0.3
@@ -91,14 +108,16 @@ def test_experts_prefer_low_costs_under_every_sampler(sampler):
 
 @pytest.mark.slow
 def test_beta_is_estimated_from_a_liking_for_low_costs():
-    table, found = latencies(), []
-    for sign in (1, -1):
-        bandit = its.Bandit.independent(["a", "b", "c"], costs=sign > 0)
-        demos = its.Demonstrations(
-            table.arm, sign * (table.latency - 12), expert=its.Expert(beta="mle", lam=1)
-        )
-        found.append(its.Agent(bandit, demos, sampler="laplace").experts().beta.iloc[0])
-    assert found[0] > 0.1 and found[0] == pytest.approx(found[1])
+    table = latencies()
+    expert = its.Expert(beta="mle", lam=1)
+    demos = its.Demonstrations(table.arm, table.latency - 12, expert=expert)
+    found = its.evidence(its.Bandit.independent(["a", "b", "c"], costs=True), demos).fixed.beta[0]
+    # Section 5.2: the likeliest β, if the expert believed the ridge estimate of the costs.
+    by_arm = (table.latency - 12).groupby(table.arm)
+    counts = by_arm.size().to_numpy()
+    ridge = by_arm.sum().to_numpy() / (1 + counts)
+    beta = brentq(lambda beta: (counts - len(table) * softmax(-beta * ridge)) @ ridge, 0, 10)
+    assert found > 0.1 and found == pytest.approx(beta, rel=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -161,8 +180,9 @@ def test_counted_rows_have_the_density_of_the_rows_written_out():
     found = []
     for log in logs:
         arguments = log.bandit(), log.demos(KNOWN)
-        found.append(log_density(its.numpyro_model, arguments, {}, sites | errors)[0])
-        found.append(build_evidence(Problem.of(*arguments)).log_density(sites | beliefs))
+        by_numpyro = functools.partial(log_density, its.numpyro_model, arguments, {})
+        found.append(jax.jit(lambda x, f=by_numpyro: f(x)[0])(sites | errors))
+        found.append(jax.jit(its.evidence(*arguments).log_density)(sites | beliefs))
     assert np.array(found) == pytest.approx(float(found[-1]), rel=1e-5)
 
 
