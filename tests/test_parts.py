@@ -254,9 +254,8 @@ def test_a_worlds_experts_follow_their_part():
 @pytest.mark.slow
 def test_earlier_tasks_with_parts_teach_a_learner_to_reverse_a_contrary_expert():
     # With two arms the one that they shun is the best, which their rewards alone cannot show.
-    parts = {"choice": careless, "belief": hazy}
-    world = its.Scenario(num_arms=2, beta=-5, horizon=1, prior=bell, reward=heavy, **parts)
-    assume = its.Expert(beta=dist.Normal(0.0, 5.0), **parts)
+    world = its.Scenario(num_arms=2, beta=-5, horizon=1, prior=bell, choice=careless)
+    assume = its.Expert(beta=dist.Normal(0.0, 5.0), lam=10, choice=careless)
     result = its.simulate(world.replace(past_tasks=10), assume=assume, num_runs=20, record="theta")
     # Playing the arm that the expert likes, or either arm, would lose this or half of it.
     gaps = np.abs(np.diff(result["theta"].values))[:, 0]

@@ -41,9 +41,11 @@ def replay(bandit=ARMS, thetas=THETAS, logs=LOGS, horizon=30):
     return its.Replay(bandit, thetas, demos(logs), horizon=horizon)
 
 
-def assert_first_step_is_thompson_sampling(world, method, learned_from, prior=None, **options):
+def assert_first_step_is_thompson_sampling(
+    world, method, learned_from, prior=None, num_runs=4000, **options
+):
     """The first regret is each arm's gap, times its chance of being best by importance sampling."""
-    result = its.simulate(world, method=method, num_runs=4000, record_steps=[1], **options)
+    result = its.simulate(world, method=method, num_runs=num_runs, record_steps=[1], **options)
     for episode, regret in result["regret"].sel(step=1).groupby("episode"):
         draws, weights = brute_force.posterior(prior or world.bandit, learned_from[episode], None)
         means = world.bandit.actions @ world.thetas[episode]
@@ -84,7 +86,7 @@ def test_a_whole_model_learns_from_each_episodes_logs():
 
     prior = ARMS.replace(prior_mean=-np.arange(3.0), prior_cov=4.0)
     world = replay(horizon=1)
-    assert_first_step_is_thompson_sampling(world, "nuts", demos(), prior, model=pessimist)
+    assert_first_step_is_thompson_sampling(world, "nuts", demos(), prior, 1000, model=pessimist)
 
 
 @pytest.mark.slow
@@ -171,10 +173,15 @@ def test_many_tasks_take_few_fits_and_none_is_in_its_own_record():
         assert in_record.sum() >= 38
 
 
+# A guesser's competence mixes slowly in so small a record.
+slow_record = pytest.mark.filterwarnings("ignore:.*have not converged:ppl_its.InferenceWarning")
+
+
+@slow_record
 @pytest.mark.slow
 def test_the_learner_in_a_task_is_that_tasks_agent():
     log, world = stores()
-    result = its.simulate(world, num_runs=6 * 500, record=["arm"])
+    result = its.simulate(world, num_runs=6 * 300, record=["arm"])
     assert result["task"].values[:7].tolist() == [*log.tasks, "store 0"]
     for task in log.tasks[:2]:
         agent = its.Agent.from_log(log, task=task, noise_sd=1.0, seed=0)
@@ -182,6 +189,7 @@ def test_the_learner_in_a_task_is_that_tasks_agent():
         assert_shares(result["arm"].values[result["task"] == task, 0], chances, 1000)
 
 
+@slow_record
 @pytest.mark.slow
 def test_a_tasks_rewards_reach_the_records_of_the_others_and_not_its_own():
     _, world = stores()

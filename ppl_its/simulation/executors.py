@@ -17,7 +17,7 @@ from ppl_its.simulation.plan import Job
 from ppl_its.simulation.runs import Batch, Runner, concatenated
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from distributed import Client, Future
 
 Work = Mapping[Job, Sequence[range]]
 Pieces = Generator[tuple[Job, Piece], None, None]
@@ -49,7 +49,7 @@ def play_on_cluster(work: Work, client: "Client") -> Pieces:
                 f"{job.place} cannot be sent to the workers ({error}); make your own sampler and "
                 "parts picklable"
             ) from None
-    waiting = {}
+    waiting: dict[Future, Job] = {}
     try:
         for job, ranges in work.items():
             for runs in ranges:

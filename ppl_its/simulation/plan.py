@@ -185,7 +185,7 @@ def _try_out(alike: list[Job], stored: bool) -> Iterable[str]:
     return ()
 
 
-def _shape(experiment: Experiment) -> Hashable:
+def _shape(experiment: Experiment) -> tuple:
     """Equal for experiments that share a compiled program."""
     settings = [vars(expert) for expert in experiment.experts()]
     settings.append(dict(experiment.assume_bandit or {}))
@@ -195,7 +195,7 @@ def _shape(experiment: Experiment) -> Hashable:
     return experiment.method, experiment.rule, experiment.half_life is None, forms
 
 
-def _form(name: str, value: object) -> Hashable:
+def _form(name: str, value: object) -> object:
     """What is compiled in. A float is an argument, but a bias or a lapse rate of 0 is left out."""
     if isinstance(value, tuple):
         return tuple(_form(name, each) for each in value)

@@ -87,7 +87,7 @@ class Run(NamedTuple):
 
     def of_one_pull(self, offer: Offer) -> Options:
         """The offer's options, as a table of one pull takes them."""
-        return offer.options[None] if self.episode.actions is None else offer.options
+        return jnp.asarray(offer.options)[None] if self.episode.actions is None else offer.options
 
     def learn(self, knowledge: Knowledge, offer: Offer, arm: Array, reward: Array) -> Knowledge:
         pull = pulls_of(arm[None], reward[None], self.of_one_pull(offer), self.setting.noise_ratios)
@@ -214,18 +214,14 @@ def _of_the_start(player: Player, run: Run) -> Variables:
 
 
 def _of_the_posterior(
-    policy: Policy,
-    key: Array,
-    knowledge: Knowledge,
-    belief: Belief,
-    offer: Offer,
-    gaps: Float[Array, " K"],
+    policy: Policy, key: Array, knowledge: Knowledge, belief: Belief, offer: Offer, gaps: Array
 ) -> Variables:
     target = knowledge.target
     earnings = jnp.asarray(target.model.family.sign * target.values(belief.samples, offer.options))
-    outlook = Outlook(earnings, belief.weights, offer.offered, offer.step, offer.steps_left)
+    seen = (belief.weights, offer.offered, offer.step, offer.steps_left)
+    outlook = Outlook(earnings, *map(jnp.asarray, seen))
     arm = jnp.where(offer.offered, outlook.average(earnings), -jnp.inf).argmax()
-    chances = policy.floored(policy.chances(rule_key(key, offer.step), outlook), offer.offered)
+    chances = policy.floored(policy.chances(rule_key(key, offer.step), outlook), outlook.offered)
     return {
         "recommended": arm,
         "simple_regret": gaps[arm],

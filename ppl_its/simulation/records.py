@@ -75,7 +75,7 @@ def _of_other_folds(experiment: Experiment, replay: Replay, fold: int) -> Poster
     experts = experiment.experts() or [_AT_RANDOM] * replay.num_experts
     logs = logs_within(replay.log.with_experts(experts), is_in_record(len(replay), fold))
     record = fit_record(experiment.bandit(), logs, experiment.seed)
-    for problem in record.diagnostics.problems:
+    for problem in record.diagnostics.doubts:
         message = f"{experiment.name}, in the record for {replay.tasks[fold]!r}: {problem}"
         warnings.warn(message, InferenceWarning, stacklevel=2)
     return record

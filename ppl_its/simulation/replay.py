@@ -66,7 +66,8 @@ class Replay:
         if log is None:
             episodes = _given_episodes(bandit, self.demos, len(thetas))
         else:
-            episodes = tuple(_of_task(log, task) for task in range(len(tasks)))
+            marks = (np.arange(len(tasks)) == task for task in range(len(tasks)))
+            episodes = tuple(Problem.of(bandit, logs_within(log, own)) for own in marks)
         _require_within_limits(episodes)
         fields = {
             "thetas": thetas,
@@ -108,7 +109,7 @@ def logs_within(log: Problem, is_kept: np.ndarray) -> tuple[Demonstrations, ...]
     return log.with_decisions([np.flatnonzero(is_kept[decisions.task[at]]) for at in spans]).demos
 
 
-def _log_of_tasks(bandit: Bandit, demos: object) -> Problem | None:
+def _log_of_tasks(bandit: Bandit, demos: Any) -> Problem | None:
     """The problem, if `demos` are the experts of one log that has several tasks."""
     if isinstance(demos, list | tuple) and len(demos) == 1:
         demos = demos[0]
@@ -121,11 +122,6 @@ def _log_of_tasks(bandit: Bandit, demos: object) -> Problem | None:
 
 def _task_names(log: Problem | None) -> tuple[Hashable, ...]:
     return () if log is None or log.tasks is None else log.tasks.names
-
-
-def _of_task(log: Problem, task: int) -> Problem:
-    own = logs_within(log, np.arange(log.num_tasks) == task)
-    return Problem.of(log.bandit, [dataclasses.replace(each, tasks=None) for each in own])
 
 
 def _checked_thetas(

@@ -11,7 +11,6 @@ from jax import Array
 from jaxtyping import Int
 
 from ppl_its.errors import InputError, SamplerError
-from ppl_its.inference.target import Target
 from ppl_its.inference.targets import choose_route, estimators_of
 from ppl_its.learner import Learner
 from ppl_its.model.assembly import build_model
@@ -24,7 +23,6 @@ from ppl_its.runtime.cores import in_threads
 from ppl_its.runtime.executables import Program
 from ppl_its.runtime.seeds import seed_words
 from ppl_its.samplers.conjugate import Conjugate
-from ppl_its.samplers.contract import Adapter
 from ppl_its.samplers.registry import resolve
 from ppl_its.simulation import records
 from ppl_its.simulation.playing import Player, Setting, Variables, dims_of, play, set_up
@@ -108,7 +106,7 @@ class Runner:
             return {k: x[:, steps - 1] if "step" in dims_of(k) else x for k, x in result.items()}
 
         firsts = range(0, len(runs), self.batch_size)
-        return in_threads(batch, firsts, 1 if self.vectorised else threads)
+        yield from in_threads(batch, firsts, 1 if self.vectorised else threads)
 
     def _program(self, start: Start) -> Program:
         numbers = np.zeros(self.batch_size if self.vectorised else (), np.int64)
@@ -143,18 +141,13 @@ class Runner:
         learner = Learner(sampler, experiment.rule)
         player = Player(learner, route, experiment.recorded, self.vectorised)
         target = result_shapes(set_up, player, setting, 0).knowledge.target
-        if experiment.is_baseline and not _accepts(sampler, target):
+        try:
+            sampler.check(target)
+        except SamplerError:
+            if not experiment.is_baseline:
+                raise
             player = player._replace(learner=Learner(resolve("nuts").online(), experiment.rule))
-        player.learner.sampler.check(target)
         return Start(player, setting)
-
-
-def _accepts(sampler: Adapter, target: Target) -> bool:
-    try:
-        sampler.check(target)
-    except SamplerError:
-        return False
-    return True
 
 
 def _stand_in(priors: Priors, lengths: Sequence[int], width: int) -> Problem:

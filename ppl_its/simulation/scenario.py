@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +11,6 @@ from ppl_its.errors import InputError
 from ppl_its.model.rewards import check_reward
 from ppl_its.problem import Bandit, Expert, checks, limits
 
-T = TypeVar("T")
-PerExpert = T | Sequence[T]
 Part = Callable[..., object]
 
 _PER_EXPERT = ("beta", "lam", "num_demos", "epsilon", "bias", "lapse", "choice", "belief")
@@ -54,20 +52,20 @@ class Scenario:
 
     num_arms: int = 5
     dim: int | None = None
-    beta: PerExpert[float] = 5.0
-    lam: PerExpert[float] = 10.0
-    num_demos: PerExpert[int] = 10
+    beta: float | Sequence[float] = 5.0
+    lam: float | Sequence[float] = 10.0
+    num_demos: int | Sequence[int] = 10
     horizon: int = 1000
-    epsilon: PerExpert[float | None] = None
+    epsilon: float | Sequence[float | None] | None = None
     contextual: bool = False
     reward: str | Part = "gaussian"
     noise_sd: float = 1.0
     prior_mean: float = 0.0
-    bias: PerExpert[float] = 0.0
-    lapse: PerExpert[float] = 0.0
+    bias: float | Sequence[float] = 0.0
+    lapse: float | Sequence[float] = 0.0
     prior: Part | None = None
-    choice: PerExpert[Part | None] = None
-    belief: PerExpert[Part | None] = None
+    choice: Part | Sequence[Part | None] | None = None
+    belief: Part | Sequence[Part | None] | None = None
     drift: float = 0.0
     jump: int | None = None
     past_tasks: int = 0

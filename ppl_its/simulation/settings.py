@@ -68,7 +68,7 @@ class Experiment:
     assume_horizon: int | None = None
 
     def __post_init__(self) -> None:
-        checked = {
+        checked: dict[str, object] = {
             "method": as_method(self.method),
             "seed": checks.integer(self.seed, "seed", 0),
             "policy": policies.resolve(self.policy),
@@ -160,7 +160,7 @@ def _record_names(record: object) -> tuple[str, ...]:
     names = [*record] if isinstance(record, Iterable) and not isinstance(record, str) else [record]
     if not all(isinstance(name, str) for name in names):
         raise InputError(f"record must be a list of names such as {', '.join(RECORDS)}")
-    return tuple(sorted(set(names)))
+    return tuple(sorted(set(map(str, names))))
 
 
 def require_recorded(wanted: set[str], found: Iterable[str]) -> None:
@@ -232,7 +232,9 @@ def changed_experts(world: Worlds, assume: Assume, values: Mapping[str, Any]) ->
 
 
 def describe_method(method: Method) -> dict[str, Any]:
-    described = {"name": method} if method in BASELINES else describe_sampler(method)
+    if method in BASELINES:
+        return {"name": method}
+    described = describe_sampler(method)
     # A run has no such warm-up, and stored studies are found by a digest that has this number.
     if described["name"] == "nuts" and described.get("settings", {}).get("num_warmup", 0) is None:
         described["settings"]["num_warmup"] = 500

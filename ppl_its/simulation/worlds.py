@@ -213,7 +213,9 @@ class RandomWorld(World):
             key=random.fold_in(key, 2),
             scores=False,
         )
-        sites = running.run(self.model, Table(actions, decisions), supply, parameters)
+        # Any pulls will do, so that a site which the model has only beside its rewards is drawn.
+        any_pulls = pulls_of(np.zeros(count, int), jnp.zeros(count), options)
+        sites = running.run(self.model, Table(actions, decisions, any_pulls), supply, parameters)
         arms = sites.pop("choices")
         rewards = self.pulled(sites, arms, options, luck(of_rewards, count))
         pulls = pulls_of(arms, rewards, options)._replace(weights=decisions.weight)
@@ -303,7 +305,6 @@ class ReplayedWorld(World):
         pulls = pulls_of(own.choice, jnp.nan_to_num(own.rewards), options)
         pulls = pulls._replace(weights=jnp.where(jnp.isnan(own.rewards), 0.0, own.weight))
         supply = Supply(given={"theta": own.theta}, key=random.fold_in(key, 2), scores=False)
-        # The table is there for any site that a changed model has only beside its rewards.
         sites = running.run(self.model, Table(self.actions, None, pulls), supply, parameters)
         return Episode(sites, self.actions, decisions, pulls)
 
