@@ -74,7 +74,7 @@ def a_part():
 
 
 def falling(bandit, demos, history):
-    steps = numpyro.sample("steps", dist.HalfNormal(0.5).expand([3]))
+    steps = numpyro.sample("steps", dist.Normal(0.3, 0.5).expand([3]))
     theta = numpyro.deterministic("theta", 1.0 - jnp.cumsum(steps))
     its.likelihood(theta, bandit, demos, history, prior_scale=1.0)
 

@@ -164,15 +164,14 @@ def covered(found: pd.DataFrame) -> dict[str, str]:
 
 
 def adaptive_logs(worlds: list[tuple], runs: int, seed: int) -> None:
-    tables = {"worst": [], "worst, plain weights": [], "best": []}
+    tables = {"worst": [], "worst, plain weights": []}
     for number, settings in enumerate(worlds):
         world = journals.World(*settings)
         found = journals.outcomes(world, runs, np.random.default_rng([seed, 3, number]))
-        for case, part in found.groupby("case"):
-            tables[case].append(described(world) | covered(part))
+        for case, rows in tables.items():
+            rows.append(described(world) | covered(found[found.case == case]))
     publish(PAGE, "worst", tables["worst"])
     publish(PAGE, "plain", tables["worst, plain weights"])
-    publish(PAGE, "best", tables["best"])
 
 
 def fitted_journals(runs: int, seed: int) -> None:
@@ -218,7 +217,7 @@ def main() -> None:
         with measured(PAGE, "journals run"):
             adaptive_logs(REPORTED if given.seed else DESIGNED_ON, given.journals, given.seed)
     if "fitted" in given.parts:
-        fitted_journals(given.journals // 2, given.seed)
+        fitted_journals(given.journals // 4, given.seed)
 
 
 if __name__ == "__main__":
