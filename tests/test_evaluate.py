@@ -12,6 +12,7 @@ import ppl_its as its
 from ppl_its.cli import main
 from ppl_its.evaluation import target_policy
 from ppl_its.evaluation.estimators import Scored, estimates
+from ppl_its.evaluation.usable_rows import usable_rows
 
 from cases import MAX_Z
 from segmented import ARMS, EXPERT, KNOWN, QUICK, ROWS, VALUES, draw_table, fitted, read
@@ -164,6 +165,10 @@ def test_an_agents_journal_is_evaluated_as_it_is(table):
         found = its.evaluate(log, agent, posterior=fitted(log))
     assert found.ess["ips"] > 0.9 * ROWS and abs(found.value["dr"] - 1) < MAX_Z / ROWS**0.5
     assert "300 decisions are logged" in " ".join(found.attrs["notes"])
+    # Once it has learned between two batches, its journal is an adaptive one.
+    assert not len(usable_rows(log).adaptive)
+    agent.observe(agent.decide(rows).decision_id, np.random.default_rng(1).normal(size=ROWS))
+    assert len(usable_rows(its.read_log(agent.journal(), context="segment")).adaptive) == 2 * ROWS
 
 
 @pytest.mark.slow
