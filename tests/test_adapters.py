@@ -57,7 +57,7 @@ def test_a_number_stands_for_a_diagonal_mass_matrix_and_a_wrong_size_is_refused(
         sampler = its.from_blackjax(kind, inverse_mass_matrix=mass, **options)
         with jax.enable_x64(True):
             target = its.evidence(BANDIT, DEMOS).final()
-            return jax.eval_shape(sampler.init, jax.random.key(0), target)
+            return jax.eval_shape(sampler.init, jax.random.key(0), target).own
 
     assert traced(0.5) == traced([0.5] * 4)
     with pytest.raises(its.InputError, match=r"shape \(3, 3\), and the sampler moves 4"):

@@ -17,12 +17,23 @@ from ppl_its.runtime.compiling import compiled, float64
 pytestmark = pytest.mark.slow
 
 
-def by_quadrature(chosen, gaps, betas, lams):
+def on_log_scale(prior):
+    """Nodes and weights of the trapezoid rule, which reach far into both of the prior's tails."""
+    nodes = np.geomspace(*prior.ppf([1e-6, 1 - 1e-6]), 60)
+    masses = nodes * prior.pdf(nodes)
+    return nodes, masses / masses.sum()
+
+
+def by_quadrature(chosen, gaps, beta, lam):
     """For each gap θ₁ − θ₀: the likelihood of the choices, and the means of log β and log λ."""
-    errors = 2**0.5 * stats.norm.ppf((np.arange(200) + 0.5) / 200)
+    (betas, beta_weights), (lams, lam_weights) = beta, lam
+    # The errors crowd about 0, where a small λ makes the choices' chances steep.
+    steps = np.linspace(-12, 12, 200)
+    errors = 1e-4 * np.sinh(steps)
+    error_weights = softmax(np.log(np.cosh(steps)) - errors**2 / 4)
     logits = betas[:, None, None] * (gaps[:, None, None, None] + errors / lams[:, None])
     chances = np.exp(sum(chosen) * log_expit(logits) + sum(1 - chosen) * log_expit(-logits))
-    chances = chances.mean(-1)
+    chances = chances @ error_weights * np.outer(beta_weights, lam_weights)
     total = chances.sum((1, 2))
     return total, chances.sum(2) @ np.log(betas) / total, chances.sum(1) @ np.log(lams) / total
 
@@ -33,11 +44,12 @@ def test_a_crowd_of_two_kinds_matches_quadrature():
         its.Expert(beta=dist.LogNormal(0.5, 0.7), lam=dist.LogNormal(1.0, 1.0)),
         its.Expert(beta=2.0, lam=dist.HalfCauchy(2.0)),
     ]
-    levels = (np.arange(60) + 0.5) / 60
-    normal = stats.norm.ppf(levels)
     nodes = [
-        (np.exp(0.5 + 0.7 * normal), np.exp(1 + normal)),
-        (np.array([2.0]), stats.halfcauchy.ppf(levels, scale=2)),
+        (
+            on_log_scale(stats.lognorm(0.7, scale=np.e**0.5)),
+            on_log_scale(stats.lognorm(1, scale=np.e)),
+        ),
+        ((np.array([2.0]), np.ones(1)), on_log_scale(stats.halfcauchy(scale=2))),
     ]
     logs = np.array([[1, 1, 1], [1, 1, 1], [1, 0, 1], [0, 0, 0]])
     demos = [its.Demonstrations(logs[j // 8], expert=kinds[j % 2]) for j in range(32)]
@@ -46,9 +58,11 @@ def test_a_crowd_of_two_kinds_matches_quadrature():
     assert (
         float64(jax.eval_shape)(lambda: its.CrowdFrame.of(evidence.frame(), evidence)) is not None
     )
-    samples = its.fit(bandit, demos, num_draws=2000).samples
+    post = its.fit(bandit, demos, num_draws=2000)
+    assert post.diagnostics.extra["expert_divergences"] == post.stats["expert_divergences"].sum()
+    samples = post.samples
 
-    gaps = np.linspace(-1, 2.5, 71)
+    gaps = np.linspace(-1, 2.5, 36)
     found = {
         (log, kind): by_quadrature(logs[log], gaps, *nodes[kind])
         for log in range(4)

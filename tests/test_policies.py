@@ -5,11 +5,14 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 from scipy.optimize import brentq, minimize
 from scipy.stats import norm
 
 import ppl_its as its
+from ppl_its.inference.values import Values
+from ppl_its.policies.batches import thompson_chances, thompson_scores
 from ppl_its.policies.ids import information_ratio
 
 from cases import MAX_Z
@@ -136,6 +139,21 @@ def test_a_rules_chances_are_the_frequencies_of_its_scores(rule):
         chances(rule, view),
     )
     assert (np.abs(played / 20_000 - expected) <= MAX_Z * np.sqrt(expected / 20_000)).all()
+
+
+def test_a_batch_is_scored_by_the_model_where_rewards_are_not_linear():
+    def peaked(value):
+        return dist.Normal(-(value**2))
+
+    rng = np.random.default_rng(0)
+    theta, features = rng.normal(size=(20, 2)), rng.normal(size=(20, 3, 2))
+    draws = Values(its.evidence(its.Bandit.contextual(2, reward=peaked)), {"theta": theta})
+    means = -(np.einsum("nd,mkd->nmk", theta, features) ** 2)
+    np.testing.assert_allclose(thompson_scores(draws, features), means[range(20), range(20)])
+    weights = rng.dirichlet(np.ones(20))
+    found = thompson_chances(draws, weights, features, np.ones((20, 3), bool), 1)
+    wins = means.argmax(-1)[..., None] == np.arange(3)
+    np.testing.assert_allclose(found, np.tensordot(weights, wins, 1), atol=1e-6)
 
 
 def optimist(key, outlook):

@@ -173,6 +173,11 @@ class Adapter:
         transitions = counts.get("divergent_transitions", 0)
         if transitions > np.sum(stats.get("diverging", 0)):
             remarks.append(f"A draw takes several transitions, and {transitions:.0f} diverged.")
+        if paths := counts.get("expert_divergences"):
+            remarks.append(
+                f"Each expert also takes a path in every transition, and {paths:.0f} of those "
+                "diverged. They were refused, and the next path has steps of another length."
+            )
         if restarts := counts.get("restarts"):
             times = "once" if restarts == 1 else f"{restarts:.0f} times"
             remarks.append(
@@ -206,6 +211,8 @@ def _counts(stats: Stats) -> dict[str, float]:
     counts = {}
     if "divergences" in stats:
         counts["divergent_transitions"] = float(np.sum(stats["divergences"]))
+    if "expert_divergences" in stats:
+        counts["expert_divergences"] = float(np.sum(stats["expert_divergences"]))
     for name in ("restarts", "discarded_divergences"):
         if name in stats:  # Each of a chain's draws has the chain's count.
             counts[name] = float(np.max(stats[name], axis=-1).sum())

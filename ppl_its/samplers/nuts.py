@@ -157,10 +157,7 @@ class NUTS:
 
     def summarise(self, stats: Stats) -> dict[str, float]:
         restarts = np.max(stats.get("restarts", np.zeros(1)), axis=-1)
-        figures = {"step_size_shrinks": float(restarts.sum())}
-        if "expert_divergences" in stats:
-            figures["expert_divergences"] = float(stats["expert_divergences"].sum())
-        return figures
+        return {"step_size_shrinks": float(restarts.sum())}
 
     def online(self) -> CarriedNUTS:
         return CarriedNUTS(self.transitions, self.target_accept, min(self.max_tree_depth, 7))
