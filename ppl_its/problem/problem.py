@@ -40,7 +40,6 @@ class Problem:
         history: History | None = None,
         *,
         is_record: bool = False,
-        across_tasks: bool = True,
     ) -> "Problem":
         """Logs that name one task are that task's own, unless they are a record to carry over."""
         logs = _as_tuple(demos)
