@@ -152,7 +152,8 @@ def test_a_later_decision_is_predicted_as_importance_sampling_does(fitted):
 def test_arviz_has_each_draws_likelihood_of_each_decision(fitted):
     case, posterior, _, _ = fitted
     sites = posterior.draws
-    belief = sites["belief"].reshape(4000, case.num_tasks, 2)
+    belief = sites["belief"] if "belief" in sites else sites["theta"] + sites["error"] / LAM
+    belief = belief.reshape(4000, case.num_tasks, 2)
     slip, spread = (sites[k].reshape(-1, 1) if k in sites else None for k in ("slip", "spread"))
     draws = Draws(sites["theta"].reshape(belief.shape), belief, slip, spread)
     found = posterior.to_arviz()["log_likelihood"]
