@@ -17,8 +17,8 @@ DEMOS = its.Demonstrations(
 # Costs, with a noise for each arm, and counted rows.
 COSTLY = (
     BANDIT.replace(costs=True, noise_ratios=[0.5, 1.0, 3.0], prior_mean=[-3.0, 3.0]),
-    replace(DEMOS, arms=list("ab"), rewards=[-2.0, np.nan], counts=[4, 2]),
-    its.History(list("bc"), [2.0, 0.5], counts=[1, 3]),
+    replace(DEMOS, arms=list("aab"), rewards=[-2.5, -1.5, np.nan], counts=[2, 2, 2]),
+    its.History(list("bcc"), [2.0, -1.5, 4.5], counts=[1, 2, 1]),
 )
 
 
