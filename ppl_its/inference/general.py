@@ -17,7 +17,7 @@ from ppl_its.model.spec import Sample
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
 from ppl_its.runtime.linalg import pytree, static
-from ppl_its.runtime.metering import note_coordinates
+from ppl_its.runtime.metering import note_coordinates, uncounted
 
 # With more coordinates than this, a frame is not whitened: its Hessian would take too long.
 _MOST_TO_WHITEN = 1000
@@ -200,12 +200,14 @@ class ModelFrame:
     def log_density(self, z: Array, evidence: GeneralTarget) -> Array:
         return self.log_volume + evidence.log_density_at(self._free(z))
 
+    @uncounted()
     def log_prior(self, z: Array, evidence: GeneralTarget) -> Array:
         return self.log_volume + evidence.evaluate(self._free(z)).log_prior
 
     def log_likelihood(self, z: Array, evidence: GeneralTarget) -> Array:
         return evidence.evaluate(self._free(z)).log_likelihood
 
+    @uncounted()
     def sample(self, z: Array, evidence: GeneralTarget) -> Sample:
         return evidence.evaluate(self._free(z)).sample
 

@@ -14,7 +14,14 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from ppl_its.errors import InferenceWarning, InputError
-from ppl_its.laboratory.datasets import DataSets, Sites, Template, Where, WholeTemplate
+from ppl_its.laboratory.datasets import (
+    Sites,
+    Template,
+    Where,
+    WholeTemplate,
+    condition,
+    kept_numbers,
+)
 from ppl_its.laboratory.judging import coordinates_of
 from ppl_its.laboratory.quantities import Quantities
 from ppl_its.laboratory.ranks import Band, autocorrelation, band, count_below, rank_of_first
@@ -184,34 +191,55 @@ def calibrate(
 
     with reporting(progress, "Calibrating") as report:
         template = Template(problem) if model is None else WholeTemplate(problem, model)
-        runs = _Runs(adapter, DataSets(template, where, where_seed))
+        runs = _Runs(adapter, template, where, where_seed)
         thin = thin or runs.thinning(pilot_seed)
-        tally = _Tally(adapter, np.random.default_rng(tie_seed))
-        for chain in runs.replications(data_seed, count, num_draws, thin):
-            tally.add(chain)
-            report(tally.count, count)
-    ranks = tally.ranks()
-    doubts = tally.doubts(thin)
+        rng = np.random.default_rng(tie_seed)
+        ranks = {}
+        correlations = []
+        totals = Counter[str]()
+        warned: list[str] = []
+        for number, chain in enumerate(runs.replications(data_seed, count, num_draws, thin)):
+            totals.update({name: int(np.sum(chain.stats.get(name, 0))) for name in _COUNTED})
+            totals["restarts"] += int(np.any(chain.stats.get("restarts", 0)))
+            warned += adapter.diagnose(chain.stats)[:1]
+            if chain.complete:
+                ranks[number] = rank_of_first(rng, chain.values)
+                correlations.append(autocorrelation(chain.values[1:], 1))
+            report(number + 1, count)
+    if not ranks:
+        raise no_draw_error(adapter, chain.stats)
+
+    doubts = []
+    if missing := count - len(ranks):
+        doubts.append(
+            f"{adapter.name} gave no draw on {missing} of {count} data sets, which have no ranks."
+        )
+    if (worst := np.mean(correlations, axis=0).max()) > _TOO_CORRELATED:
+        doubts.append(
+            f"Draws {thin} apart still have an autocorrelation of {worst:.2f}, which can fail a "
+            "correct sampler. Raise thin."
+        )
     for doubt in doubts:
         warnings.warn(doubt, InferenceWarning, stacklevel=2)
+    table = pd.DataFrame.from_dict(ranks, "index", columns=chain.names)
     return Calibration(
         sampler=adapter.name,
-        ranks=ranks,
+        ranks=table.rename_axis(index="dataset", columns="quantity"),
         num_draws=num_draws,
         thin=thin,
         level=float(level),
-        divergences=tally.totals["diverging"],
-        failed_solves=tally.totals["failed"],
-        missing=count - len(ranks),
-        problems=(*doubts, *tally.remarks(count * num_draws * thin)),
-        coordinates=coordinates_of(adapter, runs.quantities.example),
+        divergences=totals["diverging"],
+        failed_solves=totals["failed"],
+        missing=missing,
+        problems=(*doubts, *_remarks(totals, count * num_draws * thin, warned)),
+        coordinates=coordinates_of(adapter, runs.quantities.example.final()),
     )
 
 
 class _Replication(NamedTuple):
     """One chain on one data set."""
 
-    names: tuple[str, ...]
+    names: list[str]
     values: Float[np.ndarray, "1+draws q"]  # the test quantities at the truth, then at each draw
     stats: Sites  # of every draw, kept or not, with an axis for this one chain
     complete: bool  # whether the sampler gave every draw
@@ -220,22 +248,23 @@ class _Replication(NamedTuple):
 class _Runs:
     """A sampler's chains on data sets of one shape."""
 
-    def __init__(self, sampler: Adapter, data_sets: DataSets) -> None:
-        self._data_sets = data_sets
-        self.quantities = Quantities(data_sets.template)
+    def __init__(self, sampler: Adapter, template: Template, where: Where, seed: int) -> None:
+        self._template = template
+        self.quantities = Quantities(template)
         self._program = CompiledChain(sampler, self.quantities.example)
+        self._keeps = condition(template, where, seed)
 
     def replications(
         self, seed: int, count: int, num_draws: int, thin: int
     ) -> Iterator[_Replication]:
         """`count` of them in order, each on its own data set from the prior, run on every core."""
-        template = self._data_sets.template
+        numbers = kept_numbers(self._template, self._keeps, seed, count)
         key = seed_words(seed)
         stop = threading.Event()
 
         def replicate(number: int) -> _Replication:
-            data = template.draw(seed, number)
-            target = template.target(data)
+            data = self._template.draw(seed, number)
+            target = self._template.target(data)
             is_finite = []
 
             def goes_on(samples: Sites) -> bool:
@@ -251,9 +280,9 @@ class _Runs:
             values = np.stack(list(found.values()), axis=1)
             stats = {name: x[None] for name, x in stats.items()}
             complete = all(is_finite) and not np.isnan(values).any()
-            return _Replication(tuple(found), values, stats, complete)
+            return _Replication(list(found), values, stats, complete)
 
-        return in_threads(replicate, self._data_sets.numbers(seed, count), on_exit=stop.set)
+        return in_threads(replicate, numbers, on_exit=stop.set)
 
     def thinning(self, seed: int) -> int:
         """The first lag at which no quantity's draws are correlated, over pilot data sets."""
@@ -267,63 +296,11 @@ class _Runs:
         return int(low.argmax()) + 1 if low.any() else _MAX_THIN
 
 
-class _Tally:
-    """What is kept of the replications as they come."""
-
-    def __init__(self, sampler: Adapter, rng: np.random.Generator) -> None:
-        self._sampler = sampler
-        self._rng = rng
-        self._ranks: dict[int, np.ndarray] = {}
-        self._warnings: list[str] = []
-        self._correlations = np.zeros(1)  # each quantity's, summed over the chains
-        self.totals = Counter[str]()
-        self.count = 0
-
-    def add(self, chain: _Replication) -> None:
-        self.totals.update({name: int(np.sum(chain.stats.get(name, 0))) for name in _COUNTED})
-        self.totals["restarts"] += int(np.max(chain.stats.get("restarts", 0)) > 0)
-        self._warnings += self._sampler.diagnose(chain.stats)[:1]
-        if chain.complete:
-            self._ranks[self.count] = rank_of_first(self._rng, chain.values)
-            self._correlations = self._correlations + autocorrelation(chain.values[1:], 1)
-        self._last = chain
-        self.count += 1
-
-    def ranks(self) -> pd.DataFrame:
-        if not self._ranks:
-            raise no_draw_error(self._sampler, self._last.stats)
-        index = pd.Index(list(self._ranks), name="dataset")
-        columns = pd.Index(self._last.names, name="quantity")
-        return pd.DataFrame(np.stack(list(self._ranks.values())), index, columns)
-
-    def doubts(self, thin: int) -> list[str]:
-        """Reasons not to believe the ranks."""
-        found = []
-        if missing := self.count - len(self._ranks):
-            found.append(
-                f"{self._sampler.name} gave no draw on {missing} of {self.count} data sets, which "
-                "have no ranks."
-            )
-        worst = self._correlations.max() / len(self._ranks)
-        if worst > _TOO_CORRELATED:
-            found.append(
-                f"Draws {thin} apart still have an autocorrelation of {worst:.2f}, which can fail "
-                "a correct sampler. Raise thin."
-            )
-        return found
-
-    def remarks(self, num_steps: int) -> list[str]:
-        """What else went wrong in the sampler's runs."""
-        totals = self.totals
-        found = [f"{totals[x]} of {num_steps} {what}." for x, what in _COUNTED.items() if totals[x]]
-        if totals["restarts"]:
-            found.append(
-                f"On {totals['restarts']} data sets the chain started again, and its earlier draws "
-                "were thrown away."
-            )
-        if self._warnings:
-            found.append(
-                f"The sampler warned on {len(self._warnings)} data sets, first with: "
-                f"{self._warnings[0]}"
-            )
-        return found
+def _remarks(totals: Counter[str], num_steps: int, warned: list[str]) -> list[str]:
+    """What went wrong in the sampler's runs."""
+    found = [f"{totals[x]} of {num_steps} {what}." for x, what in _COUNTED.items() if totals[x]]
+    if restarts := totals["restarts"]:
+        found.append(f"On {restarts} data sets the chain started again, without its earlier draws.")
+    if warned:
+        found.append(f"The sampler warned on {len(warned)} data sets, first with: {warned[0]}")
+    return found

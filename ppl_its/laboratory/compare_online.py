@@ -166,11 +166,8 @@ def _first_target(runner: Runner) -> Target:
 
 def _remembers(runner: Runner) -> bool:
     sampler = runner.player.learner.sampler
-    return remembers(sampler, result_shapes(_first_state, sampler, _first_target(runner)))
-
-
-def _first_state(sampler: Adapter, target: Target) -> object:
-    return sampler.init(random.key(0), target)
+    key = random.key(0)
+    return remembers(sampler, result_shapes(Adapter.init, sampler, key, _first_target(runner)))
 
 
 def _about(runner: Runner, played: _Played, last_step: int) -> Row:

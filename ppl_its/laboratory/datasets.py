@@ -4,13 +4,14 @@ Ranks are uniform given any data, so they stay uniform among the data sets that 
 data picks. They do not among those with, say, a large true β.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from jax import Array, random
-from jaxtyping import Int, PyTree
+from jaxtyping import PyTree
 from scipy.special import entr
 
 from ppl_its.errors import InputError
@@ -41,6 +42,9 @@ class DataSet(NamedTuple):
     observed: Sites
     decisions: Decisions | None = None
     pulls: Rows | None = None
+
+
+Condition = Callable[[DataSet], object] | None
 
 
 class Template:
@@ -172,40 +176,16 @@ def _joint_draw(_: None, words: Array, target: WholeTarget) -> Sample:
     return target.joint_draw(as_key(words))
 
 
-class DataSets:
-    """A template's data sets, or only those that `where` keeps."""
-
-    def __init__(self, template: Template, where: Where, seed: int) -> None:
-        self.template = template
-        self._keeps: Callable[[DataSet], object] | None = None
-        if callable(where):
-            self._keeps = lambda data: where(*template.as_given(data))
-        elif isinstance(where, str) and where in _SIGNS:
-            self._keeps = _by_entropy(template, where, seed)
-        elif where is not None:
-            raise InputError(
-                f"where must be 'sharp', 'diffuse' or a function of the data, not {where!r}"
-            )
-
-    def numbers(self, seed: int, count: int) -> list[int]:
-        """Those of the first `count` that are kept, for `Template.draw`."""
-        if self._keeps is None:
-            return list(range(count))
-        kept: list[int] = []
-        tried = 0
-        while len(kept) < count:
-            if tried >= _PATIENCE and len(kept) < _RAREST * tried:
-                raise InputError(
-                    f"where kept {len(kept)} of {tried} data sets; loosen it, or give priors under "
-                    "which such data are common"
-                )
-            if self._keeps(self.template.draw(seed, tried)):
-                kept.append(tried)
-            tried += 1
-        return kept
-
-
-def _by_entropy(template: Template, where: str, seed: int) -> Callable[[DataSet], bool]:
+def condition(template: Template, where: Where, seed: int) -> Condition:
+    """`where` as a test of one of the template's data sets."""
+    if where is None:
+        return None
+    if callable(where):
+        return lambda data: where(*template.as_given(data))
+    if not (isinstance(where, str) and where in _SIGNS):
+        raise InputError(
+            f"where must be 'sharp', 'diffuse' or a function of the data, not {where!r}"
+        )
     decisions = template.draw(seed, 0).decisions
     if decisions is None or not decisions.num_rows or decisions.options_change:
         raise InputError(
@@ -213,14 +193,25 @@ def _by_entropy(template: Template, where: str, seed: int) -> Callable[[DataSet]
         )
 
     def score(data: DataSet) -> float:
-        return _SIGNS[where] * _entropy(np.asarray(decisions.belief), data.observed["choices"])
+        """The entropy of each belief's n choices, n log n − Σ n_a log n_a, in total."""
+        n_a = np.unique([decisions.belief, data.observed["choices"]], axis=1, return_counts=True)[1]
+        return _SIGNS[where] * (entr(n_a).sum() - entr(np.bincount(decisions.belief)).sum())
 
     cut = np.quantile([score(template.draw(seed, number)) for number in range(_PILOT)], _SHARE)
-    return lambda data: bool(score(data) <= cut + 1e-9)
+    return lambda data: score(data) <= cut + 1e-9
 
 
-def _entropy(belief: Int[np.ndarray, " N"], choice: Int[np.ndarray, " N"]) -> float:
-    """Of each expert's own choices in each task, in total."""
-    of_each_option = np.unique(np.stack([belief, choice]), axis=1, return_counts=True)[1]
-    # With n choices, of which n_a took option a, that is n log n − Σ n_a log n_a.
-    return entr(of_each_option).sum() - entr(np.bincount(belief)).sum()
+def kept_numbers(template: Template, keeps: Condition, seed: int, count: int) -> list[int]:
+    """Those of the first `count` data sets that pass, for `Template.draw`."""
+    kept: list[int] = []
+    for number in itertools.count():
+        if len(kept) == count:
+            break
+        if number >= _PATIENCE and len(kept) < _RAREST * number:
+            raise InputError(
+                f"where kept {len(kept)} of {number} data sets; loosen it, or give priors under "
+                "which such data are common"
+            )
+        if keeps is None or keeps(template.draw(seed, number)):
+            kept.append(number)
+    return kept

@@ -20,6 +20,7 @@ from scipy.special import gammaln
 from ppl_its.posterior.tables import slices
 
 Sites = Mapping[str, Float[np.ndarray, "chain draw ..."]]
+ByBlock = Float[np.ndarray, "B ..."]
 
 # Each measure, and what it is about in a verdict.
 MEASURES = {
@@ -178,10 +179,7 @@ class Yardstick:
         return found
 
     def _gap(
-        self,
-        first: Float[np.ndarray, "B n"],
-        second: Float[np.ndarray, "B n"],
-        size: Callable[[Float[np.ndarray, "rows n"]], Float[np.ndarray, " rows"]],
+        self, first: ByBlock, second: ByBlock, size: Callable[[np.ndarray], np.ndarray]
     ) -> _Measure:
         """The `size` of the difference between two sides' averages, and of its replicated noise."""
         errors = _errors(first, second)
@@ -189,11 +187,7 @@ class Yardstick:
         difference = first.mean(0) - second.mean(0)
         return _Measure(size(difference[None])[0], np.concatenate(noise))
 
-    def _energy(
-        self,
-        first: Float[np.ndarray, "B directions points"],
-        second: Float[np.ndarray, "B directions points"],
-    ) -> _Measure:
+    def _energy(self, first: ByBlock, second: ByBlock) -> _Measure:
         """The root of 2 E|X − Y| − E|X − X′| − E|Y − Y′|, from distribution functions F and G.
 
         On a line that sum is 2 ∫ (F − G)², and in d dimensions it is a constant times the average
@@ -211,9 +205,7 @@ class Yardstick:
         distance = np.linalg.norm(first.mean(0) - second.mean(0))
         return _Measure(float(distance), np.sqrt(squares.clip(0)))
 
-    def _averages(
-        self, blocks: Float[np.ndarray, "B L d"], stretch: Float[np.ndarray, "B L 1"] | float
-    ) -> _Averages:
+    def _averages(self, blocks: ByBlock, stretch: ByBlock | float) -> _Averages:
         standard = (blocks - self._mean) / self._sd
         variances = ((standard - standard.mean((0, 1))) ** 2).mean(1)
         places = np.ceil(np.arcsinh((standard * stretch) @ self._projection) / _STEP)
@@ -228,9 +220,7 @@ def _blocks(site: Float[np.ndarray, "chain draw ..."]) -> Float[np.ndarray, "B L
     return flat[: len(flat) // _BLOCKS * _BLOCKS].reshape(_BLOCKS, -1, flat.shape[1])
 
 
-def _errors(
-    first: Float[np.ndarray, "B n"], second: Float[np.ndarray, "B n"]
-) -> Float[np.ndarray, "2*B n"]:
+def _errors(first: ByBlock, second: ByBlock) -> Float[np.ndarray, "2*B n"]:
     """Times standard normal weights, this has the noise of the difference between the averages."""
     gaps = np.concatenate([first - first.mean(0), second - second.mean(0)])
     return gaps / math.sqrt(_BLOCKS * (_BLOCKS - 1))
@@ -248,9 +238,7 @@ def _shares(labels: Int[np.ndarray, "... L"], count: int) -> Float[np.ndarray, "
     return totals.reshape(*labels.shape[:-1], count) / labels.shape[-1]
 
 
-def _shares_below(
-    blocks: Float[np.ndarray, "B L n"], cuts: Float[np.ndarray, "levels n"]
-) -> Float[np.ndarray, "B levels*n"]:
+def _shares_below(blocks: ByBlock, cuts: Float[np.ndarray, "levels n"]) -> ByBlock:
     return np.hstack([(blocks <= cut).mean(1) for cut in cuts])
 
 

@@ -1,6 +1,6 @@
 """Draws that were made elsewhere, for `compare` and `benchmark` to judge."""
 
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Sized
 from itertools import product
 
 import numpy as np
@@ -19,8 +19,6 @@ from ppl_its.problem.aligning import aligned
 from ppl_its.problem.bandit import theta_axis
 from ppl_its.samplers.contract import Adapter
 from ppl_its.samplers.weighted import LOG_WEIGHT, resampled
-
-Labels = Sequence[object] | None
 
 
 class Draws:
@@ -88,16 +86,20 @@ class Draws:
 
     def _aligned(self, name: str, problem: Problem) -> Float[np.ndarray, "chain draw ..."]:
         values = self.samples[name]
-        axes = _matched_labels(name, problem)
-        lacks_lone_expert = (
-            name in PER_EXPERT and len(problem.demos) == 1 and values.ndim - 2 == len(axes) - 1
-        )
-        if lacks_lone_expert:
-            axes = axes[1:]
-        for axis, (labels, wanted) in enumerate(zip(self._labels[name], axes, strict=False), 2):
-            places = aligned(pd.Series(range(len(labels)), labels), name, wanted)
-            values = values.take(places.to_numpy(), axis)
-        return values[:, :, None] if lacks_lone_expert else values
+        labels = self._labels[name]
+        num_axes = 4 if name in ("belief", "lean") else 3
+        if name in PER_EXPERT and len(problem.demos) == 1 and values.ndim < num_axes:
+            values = values[:, :, None]  # A lone expert's axis may be left out.
+            labels = [pd.RangeIndex(1), *labels]
+        named = {"task", "arm", "expert"}
+        if theta_axis(problem.bandit) is not None:
+            named.add("feature")
+        axes = axes_of(problem, name, values.shape[2:])
+        for position, (given, axis) in enumerate(zip(labels, axes, strict=False), 2):
+            if axis.name in named:
+                places = aligned(pd.Series(range(len(given)), given), name, axis.labels)
+                values = values.take(places.to_numpy(), position)
+        return values
 
 
 def entry_names(
@@ -114,21 +116,6 @@ def entry_names(
     axes = axes_of(problem, site, shape, per_expert=per_expert)
     entries = product(*(axis.labels for axis in axes))
     return [f"{site}[{', '.join(map(repr, entry))}]" for entry in entries]
-
-
-def _matched_labels(site: str, problem: Problem) -> list[Labels]:
-    """What the labels on each of a site's own axes are matched with."""
-    entries = theta_axis(problem.bandit)
-    tasks: list[Labels] = [] if problem.tasks is None else [problem.tasks.names]
-    known: dict[str, list[Labels]] = {
-        "theta": [*tasks, entries],
-        "arm_mean": [*tasks, problem.bandit.names],
-        "belief": [problem.expert_names, entries],
-        "lean": [problem.expert_names, entries],
-        "common": [entries],
-        "task_level": tasks,
-    }
-    return known.get(site, [problem.expert_names] if site in PER_EXPERT else [])
 
 
 def _ordered(values: ArrayLike) -> ArrayLike:
@@ -165,9 +152,7 @@ def _numbers(values: ArrayLike, name: str) -> Float[np.ndarray, "..."]:
     raise InputError(f"{name} must be an array of numbers")
 
 
-def _by_chain(
-    values: ArrayLike, name: str, lead: tuple[int, ...]
-) -> Float[np.ndarray, "chain draw ..."]:
+def _by_chain(values: ArrayLike, name: str, lead: tuple[int, ...]) -> np.ndarray:
     array = _numbers(values, name)
     if array.shape[: len(lead)] != lead:
         raise InputError(f"{name} has shape {array.shape}, which must begin with theta's {lead}")

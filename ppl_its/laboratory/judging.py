@@ -13,7 +13,6 @@ from jaxtyping import Float
 
 from ppl_its.errors import InputError
 from ppl_its.inference.target import Target
-from ppl_its.inference.values import Values
 from ppl_its.laboratory.distances import MEASURES, MIN_DRAWS, Yardstick, win_shares
 from ppl_its.laboratory.draws import Draws
 from ppl_its.posterior.diagnostics import MAX_RHAT, MIN_ESS
@@ -115,7 +114,7 @@ class Bench(NamedTuple):
         if not isinstance(given, Adapter):
             return entry
         cost = _cost_of(given, self.target, self.num_draws, seed)
-        return entry._replace(coordinates=coordinates_of(given, self.target), cost=cost)
+        return entry._replace(coordinates=coordinates_of(given, self.target.final()), cost=cost)
 
     def _given(self, given: Posterior | Draws) -> Entry:
         chains, draws, *shape = given.theta.shape
@@ -149,7 +148,13 @@ class Judge:
 
     def row(self, name: str, entry: Entry) -> Row:
         posterior = entry.posterior
-        self._require_alike(name, posterior)
+        for site in self.reference.samples.keys() & posterior.samples.keys():
+            own = self.reference.samples[site].shape[2:]
+            other = posterior.samples[site].shape[2:]
+            if own != other:
+                raise InputError(
+                    f"each {site} has shape {other} in {name}, and {own} in the reference"
+                )
         distances = self._yardstick.measure(posterior.samples, self._wins(name, posterior))
         verdict = distances.verdict()
         checks = posterior.diagnostics
@@ -174,16 +179,8 @@ class Judge:
                     f"the arms' values depend on the site {site}, which {name} lacks; a sampler's "
                     "draws and the reference's both need it"
                 )
-        return wins_of(posterior.values, self._occasions)
-
-    def _require_alike(self, name: str, posterior: Posterior) -> None:
-        for site in self.reference.samples.keys() & posterior.samples.keys():
-            own = self.reference.samples[site].shape[2:]
-            other = posterior.samples[site].shape[2:]
-            if own != other:
-                raise InputError(
-                    f"each {site} has shape {other} in {name}, and {own} in the reference"
-                )
+        values = posterior.values
+        return [win_shares(values.of_tasks(task).scores(x)) for task, x in self._occasions]
 
 
 def occasions_of(problem: Problem, target: Target) -> list[Occasion]:
@@ -193,10 +190,6 @@ def occasions_of(problem: Problem, target: Target) -> list[Occasion]:
         return found
     # Arms with the same features need not be worth the same there.
     return [occasion._replace(options=target.actions) for occasion in found]
-
-
-def wins_of(values: Values, occasions: list[Occasion]) -> list[Float[np.ndarray, "B K"]]:
-    return [win_shares(values.of_tasks(task).scores(options)) for task, options in occasions]
 
 
 @float64
@@ -229,7 +222,7 @@ def _cost_of(sampler: Adapter, target: Target, num_draws: int, seed: int) -> Cos
 @float64
 def coordinates_of(sampler: Adapter, target: Target) -> str:
     """Whitened if the sampler ever asks for such a frame, and else the model's own."""
-    asked = result_shapes(_frames_asked_for, sampler, seed_words(0), target.final())
+    asked = result_shapes(_frames_asked_for, sampler, seed_words(0), target)
     return "whitened" if "whitened" in asked else "model"
 
 

@@ -31,6 +31,16 @@ def metering() -> Iterator[set[str]]:
 
 
 @contextmanager
+def uncounted() -> Iterator[None]:
+    """For code that traces the likelihood and drops it, so that only its count would ever run."""
+    token = _asked.set(None)
+    try:
+        yield
+    finally:
+        _asked.reset(token)
+
+
+@contextmanager
 def reading() -> Iterator[Counter[str]]:
     """The `gradients`, `densities` and `reports` of the metered programs that run inside."""
     with _one_reader:

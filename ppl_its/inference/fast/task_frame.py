@@ -32,6 +32,7 @@ from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.index import add_rows, take_rows
 from ppl_its.runtime.linalg import apply, apply_transposed, log_determinant, pytree, static
+from ppl_its.runtime.metering import uncounted
 
 _SITES = ("common", "lean", "task_level", "theta", "shared_error", "error")
 _PACE = 3.0
@@ -88,12 +89,14 @@ class TaskFrame:
         found = self._evaluate(z, evidence)
         return found.log_prior + found.log_likelihood
 
+    @uncounted()
     def log_prior(self, z: Array, evidence: TableTarget) -> Array:
         return self._evaluate(z, evidence).log_prior
 
     def log_likelihood(self, z: Array, evidence: TableTarget) -> Array:
         return self._evaluate(z, evidence).log_likelihood
 
+    @uncounted()
     def sample(self, z: Array, evidence: TableTarget) -> Sample:
         return self._evaluate(z, evidence).sample
 
