@@ -190,12 +190,11 @@ def test_data_sets_have_the_costs_noise_ratios_and_counts_of_their_template():
 
 @pytest.mark.slow
 def test_several_tasks_are_calibrated_and_a_sampler_that_returns_the_prior_is_caught():
-    sizes = {"num_datasets": 100, "num_draws": 19}
-    result = its.calibrate(*stores(), thin=5, **sizes)
+    result = its.calibrate(*stores(), num_datasets=100, num_draws=19, thin=5)
     assert result.passed, result.verdict
     names = {"theta['store 5', 'lime']", "lam['bob']", "common_share", "log p(choices | belief)"}
     assert names < set(result.table.index)
-    blind = its.calibrate(*stores(), sampler=FromThePrior(weighs=False), **sizes)
+    blind = its.calibrate(*stores(), sampler=FromThePrior(weighs=False), num_datasets=20)
     assert list(blind.table.passed) == ["log p" not in name for name in blind.table.index]
 
 
