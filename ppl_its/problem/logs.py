@@ -261,8 +261,8 @@ def _counts(value: Entries | None, length: int) -> Int[np.ndarray, " N"] | None:
 
 
 def _features(
-    value: Entries | None, available: Bool[np.ndarray, "N K"] | None, length: int, *ranks: int
-) -> Float[np.ndarray, "N *K d"] | None:
+    value: Entries | None, available: np.ndarray | None, length: int, *ranks: int
+) -> np.ndarray | None:
     if value is None:
         return None
     limits.within(getattr(value, "size", 0), limits.MAX_CELLS, "feature values", "use fewer rows")

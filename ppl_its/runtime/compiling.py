@@ -131,7 +131,8 @@ def _plan(
         return _Plan(call, leaves, program.out_info, program)
     plan = _Plan(call, leaves, result=None, call_key=keys.of_call(call, leaves))
     if shortcut := executables.load_shortcut(plan.call_key):
-        return plan._replace(program_key=shortcut.program_key, result=shortcut.result)
+        program_key, result = shortcut
+        return plan._replace(program_key=program_key, result=result)
     return _trace(plan, fuse=call.fuse)
 
 

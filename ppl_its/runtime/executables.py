@@ -56,13 +56,6 @@ class Lowering(NamedTuple):
     is_fused: bool
 
 
-class Shortcut(NamedTuple):
-    """What tracing a call has shown, so that a later process need not trace it."""
-
-    program_key: str
-    result: PyTree  # its shapes
-
-
 class Executable(NamedTuple):
     """It takes arrays, and gives a tuple of them."""
 
@@ -136,6 +129,7 @@ def load(key: str | None, inputs: int, outputs: int) -> Executable | None:
 
 
 def store_shortcut(call_key: str | None, program_key: str | None, result: PyTree) -> None:
+    """Note what tracing a call has shown: its executable's key, and the shapes of its result."""
     leaves, structure = jax.tree.flatten(result)
     description = keys.describe(structure)
     # Tracing may have imported a module since the key was made.
@@ -146,7 +140,7 @@ def store_shortcut(call_key: str | None, program_key: str | None, result: PyTree
                 cache.write(call_key, pickle.dumps((program_key, structure, shapes, description)))
 
 
-def load_shortcut(call_key: str | None) -> Shortcut | None:
+def load_shortcut(call_key: str | None) -> tuple[str, PyTree] | None:
     if call_key is None or (content := cache.read(call_key)) is None:
         return None
     with suppress(Exception):
@@ -154,7 +148,7 @@ def load_shortcut(call_key: str | None) -> Shortcut | None:
         # A distribution in the result may order its fields otherwise in this process.
         if keys.describe(structure) == description:
             leaves = [jax.ShapeDtypeStruct(*kind, weak_type=is_weak) for *kind, is_weak in shapes]
-            return Shortcut(program_key, jax.tree.unflatten(structure, leaves))
+            return program_key, jax.tree.unflatten(structure, leaves)
     return None
 
 

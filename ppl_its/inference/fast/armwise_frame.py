@@ -157,7 +157,11 @@ class ArmwiseFrame(NonCentredFrame):
         levels = _levels(observed, gains, theta)
         level = levels.mean + apply(levels.root, z[:count])
         drawn = _draw(observed, gains, theta, level, noise)
-        log_volume = _log_jacobian(gains, theta, levels)
+
+        # (18) The log Jacobian, and the levels' normalised density given the beliefs.
+        rows = [theta.precision[None, :], gains.error_precision, gains.shared_precision]
+        precisions = jnp.concatenate(rows)
+        log_volume = jnp.log(diagonal(levels.root)).sum() - 0.5 * jnp.log(precisions).sum()
         deviance = _level_deviance(observed, levels, level, drawn.residual)
         point = Point(self.parabola.theta + drawn.step, jnp.concatenate([drawn.own, drawn.shared]))
         return point, log_volume - 0.5 * deviance.sum()
@@ -218,7 +222,7 @@ def _levels(observed: _Observed, gains: _Gains, theta: _ThetaFactor) -> _Levels:
 
 
 def _draw(
-    observed: _Observed, gains: _Gains, theta: _ThetaFactor, level: Float[Array, " J"], noise: Point
+    observed: _Observed, gains: _Gains, theta: _ThetaFactor, level: Array, noise: Point
 ) -> _Drawn:
     """(17) Draw the sites in the opposite order, each given those before."""
     beta = observed.beta
@@ -237,16 +241,7 @@ def _draw(
     return _Drawn(step, own, shared, residual)
 
 
-def _log_jacobian(gains: _Gains, theta: _ThetaFactor, levels: _Levels) -> Array:
-    """(18) Its first term."""
-    rows = [theta.precision[None, :], gains.error_precision, gains.shared_precision]
-    precisions = jnp.concatenate(rows)
-    return jnp.log(diagonal(levels.root)).sum() - 0.5 * jnp.log(precisions).sum()
-
-
-def _level_deviance(
-    observed: _Observed, levels: _Levels, level: Float[Array, " J"], residual: Float[Array, "J K"]
-) -> Float[Array, " J"]:
+def _level_deviance(observed: _Observed, levels: _Levels, level: Array, residual: Array) -> Array:
     """(18) Minus twice the log of each level's normalised density, given the beliefs."""
     level_precision = observed.logit_precision.sum(-1) + levels.no_choices
     weighted_gap = (observed.logit_precision * residual).sum(-1) + levels.no_choices * level

@@ -23,7 +23,6 @@ from ppl_its.inference.fast.noncentred import (
 from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.newton import find_mode
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.spec import ModelSpec
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.linalg import (
@@ -119,16 +118,9 @@ def find_anchor(
         return anchor, (root * product(anchor.reward_precision, root)).sum()
 
     dim = evidence.dim
-    blank = Anchor(
-        theta=jnp.zeros(dim),
-        reward_gradient=jnp.zeros(dim),
-        reward_precision=jnp.zeros((dim, dim)),
-        choice_precision=jnp.zeros((dim, dim)),
-        axes=jnp.zeros((model.num_groups, dim, dim)),
-        shared_error=jnp.zeros((model.num_groups, dim)),
-        noise_sd=jnp.zeros(()),
-    )
-    return find_offset(evidence, start, locate, blank)
+    groups = model.num_groups
+    sizes = [(dim,), (dim,), (dim, dim), (dim, dim), (groups, dim, dim), (groups, dim), ()]
+    return find_offset(evidence, start, locate, Anchor._make(map(jnp.zeros, sizes)))
 
 
 class _ChoiceFactor(NamedTuple):
@@ -164,8 +156,7 @@ def _anchor(
 ) -> Anchor:
     base = evidence.approximate_conditional(parameters)
     centre = base.centre.theta
-    marginal = surrogate.without_errors(evidence, parameters)
-    choices = _choice_factor(evidence.model, surrogate, marginal, parameters, centre)
+    choices = _choice_factor(evidence, surrogate, parameters, centre)
     theta = _mode(base, choices, near)
     group_gradient = choices.group_gradient - choices.curvature * apply(
         choices.to_axes, theta - centre
@@ -184,12 +175,10 @@ def _anchor(
 
 
 def _choice_factor(
-    model: ModelSpec,
-    surrogate: Surrogate,
-    marginal: Marginal,
-    parameters: Parameters,
-    centre: Float[Array, " d"],
+    evidence: Statistics, surrogate: Surrogate, parameters: Parameters, centre: Array
 ) -> _ChoiceFactor:
+    model = evidence.model
+    marginal = surrogate.without_errors(evidence, parameters)
     projection = surrogate.projection
     weighted = projection * (marginal.gain * marginal.beta)[..., None]
     precisions = product(transpose(weighted), projection)

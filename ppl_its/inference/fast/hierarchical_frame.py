@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from ppl_its.inference.fast.conditional import Point
-from ppl_its.inference.fast.gaussian_surrogate import Anchor, Surrogate, find_anchor, fit_surrogate
+from ppl_its.inference.fast.gaussian_surrogate import Surrogate, find_anchor, fit_surrogate
 from ppl_its.inference.fast.noncentred import (
     NonCentredFrame,
     Start,
@@ -28,7 +28,6 @@ from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.target import Jumps
 from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.spec import ModelSpec
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.linalg import (
@@ -59,23 +58,6 @@ class GroupTerms(NamedTuple):
     seen_axes: Float[Array, "J r d"]  # each expert's projection of the axes of their group
     shared: Float[Array, "G d"]  # the shared error at the anchor, in prior scales
     seen_shared: Float[Array, "J r"]  # each expert's projection of it
-
-    @classmethod
-    def of(
-        cls,
-        model: ModelSpec,
-        surrogate: Surrogate,
-        anchor: Anchor,
-        root: Float[AnyArray, "d d"],
-        rotation: Float[Array, "d d"],
-        prior_scale: Array,
-    ) -> "GroupTerms":
-        member = model.membership
-        shared = anchor.shared_error / prior_scale
-        seen_axes = product(surrogate.projection, to_members(member, product(root, anchor.axes)))
-        turn = product(transpose(anchor.axes), rotation)
-        seen_shared = apply(seen_axes, to_members(member, shared))
-        return cls(member, anchor.axes, turn, seen_axes, shared, seen_shared)
 
     def project(self, errors: Float[Array, "G d"]) -> Float[Array, "J r"]:
         """Each expert's projection of their group's row of `errors`."""
@@ -168,7 +150,12 @@ class HierarchicalFrame(NonCentredFrame):
             scaling = PriorScaleTerms(gap, product(basis.T, weighted_basis))
         groups = None
         if model.num_groups:
-            groups = GroupTerms.of(model, surrogate, anchor, root, rotation, parameters.prior_scale)
+            member = model.membership
+            shared = anchor.shared_error / parameters.prior_scale
+            axes = product(surrogate.projection, to_members(member, product(root, anchor.axes)))
+            turn = product(transpose(anchor.axes), rotation)
+            seen_shared = apply(axes, to_members(member, shared))
+            groups = GroupTerms(member, anchor.axes, turn, axes, shared, seen_shared)
         gradient = apply_transposed(basis, anchor.reward_gradient)
         curvature = (basis * weighted_basis).sum(0).clip(0)
         return cls(
@@ -260,7 +247,7 @@ class HierarchicalFrame(NonCentredFrame):
 
     def _precision(
         self, weights: _Weights, parameters: Parameters
-    ) -> tuple[Float[Array, " d"], _SharedFactor | None]:
+    ) -> tuple[Array, _SharedFactor | None]:
         """(8) θ's precision. A group's choices act through its shared error, others directly."""
         precision = weights.prior_precision + weights.reward_weight * weights.reward_curvature
         if weights.direct_gain is not None:
@@ -277,7 +264,7 @@ class HierarchicalFrame(NonCentredFrame):
     def _slope(
         self,
         weights: _Weights,
-        precision: Float[Array, " d"],
+        precision: Array,
         factor: _SharedFactor | None,
         parameters: Parameters,
     ) -> _Slope:
@@ -307,12 +294,7 @@ class HierarchicalFrame(NonCentredFrame):
         gradient += apply_transposed(groups.turn, group_gradient / factor.precision).sum(0)
         return _Slope(guess, gradient, group_gradient)
 
-    def _seen(
-        self,
-        weights: _Weights,
-        shift: Float[Array, " d"],
-        errors: Float[Array, "G d"] | float = 0.0,
-    ) -> Float[Array, "J r"]:
+    def _seen(self, weights: _Weights, shift: Array, errors: Array | float = 0.0) -> Array:
         """Each expert's projection of a shift in θ, and of their group's `errors`."""
         if (groups := self.crowds) is None:
             return apply(self.seen_basis, shift)
@@ -329,8 +311,8 @@ def _gap(prior_gap: Float[Array, "2 d"], parameters: Parameters) -> Float[Array,
 
 
 def _place_shared(
-    z: Float[Array, "G d"], factor: _SharedFactor, slope: _Slope, step: Float[Array, " d"]
-) -> tuple[Float[Array, "G d"], Float[Array, "G d"]]:
+    z: Array, factor: _SharedFactor, slope: _Slope, step: Array
+) -> tuple[Array, Array]:
     """(11) The groups' errors given θ's `step`: standardised, and at their size along the axes."""
     groups = factor.groups
     gradient = slope.group_gradient - factor.curvature * apply(groups.turn, step)

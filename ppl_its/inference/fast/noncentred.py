@@ -188,12 +188,8 @@ def find_offset(
 
 
 def _newton_step(
-    evidence: Statistics,
-    model: ModelSpec,
-    offset: Float[Array, " n"],
-    theta: Float[Array, " d"],
-    freedom: Array,
-) -> tuple[Float[Array, " n"], Float[Array, " n"], Array]:
+    evidence: Statistics, model: ModelSpec, offset: Array, theta: Array, freedom: Array
+) -> tuple[Array, Array, Array]:
     """Move the rewards' parameters given θ. Returns the offset, the width and the move in sds."""
     moved = np.array(model.places(*model.reward_sites))
     selection = 1.0 * (moved[:, None] == np.arange(len(offset)))
