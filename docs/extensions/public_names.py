@@ -19,7 +19,6 @@ INTERNAL = {
     "Bandit": ["options"],
     "Draws": ["as_posterior"],
     "FrozenProblem": ["describe", "draws_given"],
-    "TaskPosterior": ["log_predictive", "mode"],
 }
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from ppl_its.errors import InputError
 from ppl_its.inference.targets import with_estimates
 from ppl_its.io import Log
-from ppl_its.posterior.fitting import fit_record
+from ppl_its.posterior.fitting import fit_quietly
 from ppl_its.problem import Bandit, Demonstrations, Expert, Problem
 from ppl_its.problem.bandit import arm_labels, theta_labels
 from ppl_its.problem.names import Name, task_name
@@ -89,7 +89,7 @@ def start_of(
     problem = replace(Problem.of(bandit, demos), demos=tuple(demos))
     own = problem.with_decisions([np.flatnonzero(x.tasks == name) for x in demos])
     others = problem.with_decisions([np.flatnonzero(x.tasks != name) for x in demos])
-    record = fit_record(bandit, others.demos, seed, progress=None)
+    record = fit_quietly(bandit, others.demos, seed=seed, is_record=True)
     bandit, experts = record.carry_over()
     logs = [
         replace(x, expert=experts.get(x.name, x.expert), tasks=None) for x in own.demos if len(x)

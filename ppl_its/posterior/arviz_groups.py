@@ -65,7 +65,7 @@ def groups_of_fit(posterior: "Posterior", wanted: bool | None) -> Groups:
     rng = np.random.default_rng(posterior.seed)
     groups = {"posterior": _shown(problem, target, draws), **stats}
     groups["log_prior"] = _top_level(gathered(predictive.mapped(_prior_terms, None, draws, target)))
-    groups["observed_data"] = _observed(problem, target)
+    groups["observed_data"] = _typed(target, target.observed(problem))
     try:
         count = min(len(draws["theta"]), PRIOR_DRAWS)
         prior = predictive.completed(target, {}, rng, count, sites={*draws, "belief"})
@@ -83,15 +83,14 @@ def groups_of_fit(posterior: "Posterior", wanted: bool | None) -> Groups:
     try:
         terms, replicas = predictive.predictions(target, draws, *data, rng)
     except NotImplementedError:
-        groups["log_likelihood"] = predictive.log_likelihoods(target, draws, *data)
+        groups["log_likelihood"] = predictive.predictions(target, draws, *data).log_likelihoods
         notes.append("The observed sites cannot be sampled, so there are no predictive groups.")
         return Groups(groups, notes, problem)
     groups["log_likelihood"] = terms
-    groups["posterior_predictive"] = _compact(target, replicas)
+    groups["posterior_predictive"] = _typed(target, replicas)
     if prior is not None:
-        groups["prior_predictive"] = _compact(
-            target, predictive.replicas(target, prior, *data, rng)
-        )
+        replicas = predictive.predictions(target, prior, *data, rng).replicas
+        groups["prior_predictive"] = _typed(target, replicas)
     return Groups(groups, notes, problem)
 
 
@@ -166,17 +165,11 @@ def _with_arm_means(problem: Problem, target: Target, draws: Arrays) -> Arrays:
     return draws if is_theta else draws | {"arm_mean": means}
 
 
-def _observed(problem: Problem, target: Target) -> Arrays:
-    observed = target.observed(problem)
-    if "rewards" in observed and target.model.family.is_whole and not target.is_whole:
-        observed["rewards"] = observed["rewards"].astype(int)
-    return _compact(target, observed)
-
-
-def _compact(target: Target, data: Arrays) -> Arrays:
-    """With clicks in half the memory."""
-    if "rewards" in data and target.model.family.is_rate and not target.is_whole:
-        return data | {"rewards": data["rewards"].astype(np.int32)}
+def _typed(target: Target, data: Arrays) -> Arrays:
+    """With clicks and counts as whole numbers."""
+    family = target.model.family
+    if "rewards" in data and family.is_whole and not target.is_whole:
+        return data | {"rewards": data["rewards"].astype(np.int32 if family.is_rate else int)}
     return data
 
 

@@ -120,7 +120,7 @@ class CarryOver:
 
     def experts(self) -> dict[Hashable, Expert]:
         parameters = self.lasting.parameters
-        found = {}
+        found: dict[Hashable, Expert] = {}
         for j, name in enumerate(self.problem.expert_names):
             expert = self.problem.demos[j].expert
             beta = parameters.beta[:, j]

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from ppl_its.posterior.choice_share import weigh_sources
 from ppl_its.posterior.conflicts import NO_NOISE, find_conflicts, residual_conflicts
 from ppl_its.posterior.diagnostics import Diagnostics, diagnose
 from ppl_its.posterior.result import Posterior, flattened, medians_of, posterior_of
-from ppl_its.problem import Bandit, Demonstrations, Demos, History, Problem, checks
+from ppl_its.problem import Bandit, Demos, History, Problem, checks
 from ppl_its.runtime.compiling import compiled, float64
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.runtime.text import worded
@@ -117,29 +117,6 @@ def fit_quietly(
         seed=seed,
         progress=progress,
         given=given,
-    )
-
-
-def fit_record(
-    bandit: Bandit,
-    demos: Sequence[Demonstrations],
-    seed: int,
-    *,
-    sampler: str | Sampler = "nuts",
-    num_draws: int = 1000,
-    num_chains: int = 4,
-    progress: Progress = False,
-) -> Posterior:
-    """A fit to carry over. This does not warn."""
-    return fit_quietly(
-        bandit,
-        demos,
-        sampler=sampler,
-        num_draws=num_draws,
-        num_chains=num_chains,
-        seed=seed,
-        progress=progress,
-        is_record=True,
     )
 
 

@@ -4,8 +4,7 @@ The model is run on the fitted logs with the new rows added. The fit's draws giv
 and whatever is new to it, such as an expert or a task, is drawn given each of them.
 """
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -17,17 +16,19 @@ from scipy.special import logsumexp
 from ppl_its.errors import InputError
 from ppl_its.inference.target import Target
 from ppl_its.inference.targets import target_like
-from ppl_its.model.spec import Beliefs, Sample
+from ppl_its.model.spec import Sample
 from ppl_its.posterior import predictive
 from ppl_its.posterior.axes import PER_EXPERT
 from ppl_its.posterior.predictive import Arrays
 from ppl_its.posterior.tables import spread
-from ppl_its.problem import Demonstrations, Expert, Problem
+from ppl_its.problem import Decisions, Demonstrations, Expert, Problem
 from ppl_its.problem.bandit import arm_labels
-from ppl_its.problem.names import POLICY, Name
+from ppl_its.problem.names import POLICY
 from ppl_its.problem.serialising import describe_expert
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.compiling import float64, result_shapes
 from ppl_its.runtime.seeds import as_key, seed_words
+from ppl_its.runtime.size_classes import widened
 from ppl_its.runtime.text import listed
 
 # A log with very many different sets of options, or beliefs, is scored with fewer draws.
@@ -137,62 +138,48 @@ def _with_new_rows(fitted: Problem, new: Problem) -> tuple[Problem, Int[np.ndarr
                 "predicted; give a number or a prior, or leave it out"
             )
         experts.setdefault(name, expert)
-    parts: dict[Name, list[tuple[Problem, int]]] = {name: [] for name in experts}
-    for problem in (fitted, new):
-        for j, name in enumerate(problem.expert_names):
-            parts[name].append((problem, j))
+    problems = (fitted, new)
+    tables = [problem.decisions for problem in problems]
+    width = max(table.width for table in tables)
+    logs = [log for problem in problems for log in problem.demos]
+    labels = np.array(arm_labels(fitted.bandit, width), object)
+    columns = {"arms": labels[np.concatenate([*fitted.chosen, *new.chosen])]}
+    columns["rewards"] = np.concatenate([log.rewards for log in logs])
+    if fitted.is_counted or new.is_counted:
+        columns["counts"] = np.concatenate([log.repeats for log in logs])
+    if any(table.options_change for table in tables):
+        columns["features"] = np.concatenate([_features(table, width) for table in tables])
+    if any(table.offered is not None or table.width < width for table in tables):
+        columns["available"] = np.concatenate([_offered(table, width) for table in tables])
+    if fitted.tasks is not None:
+        # A log's names of tasks are text, so 7 also names the task "7".
+        known: dict[Hashable, Hashable] = {str(name): name for name in fitted.tasks.names}
+        known |= {name: name for name in fitted.tasks.names}
+        given = np.concatenate([log.tasks for log in logs if log.tasks is not None])
+        names = [known.get(name, known.get(str(name), name)) for name in given]
+        columns["tasks"] = np.array(names, object)
+
+    place = {name: j for j, name in enumerate(experts)}
+    owner = [place[name] for problem in problems for name in problem.expert_names]
+    owner_of_row = np.repeat(owner, [len(log) for log in logs])
+    order = np.argsort(owner_of_row, kind="stable")
+    edges = np.cumsum(np.bincount(owner_of_row, minlength=len(experts)))[:-1]
     demos = [
-        replace(_joined(fitted, parts[name]), name=name, expert=experts[name]) for name in parts
-    ]
-    ends = dict(zip(parts, np.cumsum([len(log) for log in demos]), strict=True))
-    rows = [
-        np.arange(ends[name] - len(log), ends[name])
-        for name, log in zip(new.expert_names, new.demos, strict=True)
+        Demonstrations(**{key: x[rows] for key, x in columns.items()}, name=name, expert=expert)
+        for (name, expert), rows in zip(experts.items(), np.split(order, edges), strict=True)
     ]
     both = Problem.of(fitted.bandit, demos, fitted.history, is_record=fitted.tasks is not None)
-    return both, np.concatenate(rows)
+    return both, np.argsort(order)[fitted.decisions.num_rows :]
 
 
-def _joined(fitted: Problem, parts: list[tuple[Problem, int]]) -> Demonstrations:
-    """One log from several, each of which is that of an expert of some problem."""
-    parts = [(problem, j) for problem, j in parts if len(problem.demos[j])]
-    if not parts:
-        return Demonstrations([])
-    logs = [problem.demos[j] for problem, j in parts]
-    options = [problem.options(j) for problem, j in parts]
-    width = max(x.shape[-2] for x in options)
-    chosen = np.concatenate([problem.chosen[j] for problem, j in parts])
-    has_features = any(log.features is not None for log in logs)
-    has_offers = has_features or any(log.available is not None for log in logs)
-    offered = np.zeros((len(chosen) if has_offers else 0, width), bool)
-    features = np.zeros((len(chosen) if has_features else 0, width, fitted.bandit.dim))
-    start = 0
-    for log, own in zip(logs, options, strict=True):
-        place = np.s_[start : start + len(log), : own.shape[-2]]
-        start += len(log)
-        if has_offers:
-            offered[place] = True if log.available is None else log.available
-        if has_features:
-            features[place] = own
-    is_counted = any(log.counts is not None for log in logs)
-    return Demonstrations(
-        np.array(arm_labels(fitted.bandit, width), object)[chosen],
-        np.concatenate([log.rewards for log in logs]),
-        available=None if offered.all() else offered,
-        features=features if has_features else None,
-        counts=np.concatenate([log.repeats for log in logs]) if is_counted else None,
-        tasks=_in_the_fits_spelling(fitted, logs),
-    )
+def _features(table: Decisions, width: int) -> Float[np.ndarray, "N width d"]:
+    options = np.asarray(table.options)
+    return widened(np.broadcast_to(options, (table.num_rows, *options.shape[-2:])), None, width)
 
 
-def _in_the_fits_spelling(fitted: Problem, logs: list[Demonstrations]) -> np.ndarray | None:
-    """A log's names of tasks are text, so 7 also names the task "7"."""
-    if fitted.tasks is None:
-        return None
-    codes, names = pd.factorize(np.concatenate([log.tasks for log in logs]))
-    known = {str(name): name for name in fitted.tasks.names}
-    exact = set(fitted.tasks.names)
-    return np.array([x if x in exact else known.get(str(x), x) for x in names], object)[codes]
+def _offered(table: Decisions, width: int) -> Bool[np.ndarray, "N width"]:
+    offered = True if table.offered is None else table.offered
+    return widened(np.broadcast_to(offered, (table.num_rows, table.width)), None, width)
 
 
 def _check_beliefs(fit: Fit, problem: Problem, is_new: Bool[np.ndarray, " N"]) -> None:
@@ -213,14 +200,19 @@ def _extended(fit: Fit, problem: Problem, target: Target, rng: np.random.Generat
     """The fit's draws as draws of a `target` that may have more experts, groups and tasks."""
     count = len(fit.draws["theta"])
     shapes = result_shapes(_any_sample, None, seed_words(0), target)
-    moves = _Moves(fit, problem, target)
+    places = _places(fit, problem, target)
     draws = {}
-    for site, shape in shapes.items():
-        if (
-            site in fit.draws
-            and (moved := moves.of(site, fit.draws[site], shape.shape)) is not None
-        ):
-            draws[site] = moved
+    for site in shapes.keys() & fit.draws.keys():
+        old = fit.draws[site]
+        shape = (count, *shapes[site].shape)
+        at = places.get(site, places.get((*old.shape[1:2], *shape[1:2])))
+        is_by_pair = problem.tasks is not None and site in ("error", "belief", "shared_error")
+        if old.shape == shape and not is_by_pair:
+            draws[site] = old
+        # Anything else that changed its shape belongs to a whole model's rows, and is drawn anew.
+        elif at is not None and old.shape[2:] == shape[2:]:
+            draws[site] = np.full(shape, np.nan)
+            draws[site][:, at] = old[:, : len(at)]
     if not target.is_whole:
         _like_their_peers(fit.problem, problem, target, draws)
     has_gaps = any(np.isnan(x).any() for x in draws.values())
@@ -239,51 +231,30 @@ def _any_sample(_: None, words: Array, target: Target) -> Sample:
     return target.prior_sample(as_key(words))
 
 
-class _Moves:
-    """Where the rows of the fit's sites lie in those of a larger problem."""
+def _places(fit: Fit, problem: Problem, target: Target) -> dict[Hashable, np.ndarray]:
+    """Where the rows of the fit's sites lie in a larger problem's: by site, or by both lengths."""
+    old, new = fit.target.model, target.model
+    experts = np.arange(old.num_experts)
+    groups = np.arange(old.num_groups)
+    places: dict[Hashable, np.ndarray] = {
+        (old.num_experts, new.num_experts): experts,
+        (old.num_groups, new.num_groups): groups,
+    }
+    if problem.tasks is None or fit.problem.tasks is None:
+        return places
+    tasks = problem.tasks.positions(fit.problem.tasks.names)
+    places[len(tasks), problem.num_tasks] = tasks
 
-    def __init__(self, fit: Fit, problem: Problem, target: Target) -> None:
-        old, new = fit.target.model, target.model
-        self.tasks = np.zeros(1, int)
-        if problem.tasks is not None and fit.problem.tasks is not None:
-            self.tasks = problem.tasks.positions(fit.problem.tasks.names)
-        self.num_tasks = problem.num_tasks
-        self.people = {(old.num_experts, new.num_experts), (old.num_groups, new.num_groups)}
-        self.personal = {*PER_EXPERT, "bias", *(name for x in old.experts for name in x.centres)}
-        self.by_pair = {}
-        if problem.tasks is not None:
-            beliefs = self._found(old.beliefs, new.beliefs, of_groups=False)[
-                : old.beliefs.num_drawn
-            ]
-            cells = self._found(old.beliefs, new.beliefs, of_groups=True)
-            self.by_pair = {"error": beliefs, "belief": beliefs, "shared_error": cells}
+    def found(owner: AnyArray, task: AnyArray, owners: AnyArray, among: AnyArray) -> np.ndarray:
+        pairs = pd.MultiIndex.from_arrays([owners, among[: len(owners)]])
+        return pairs.get_indexer(pd.MultiIndex.from_arrays([owner, tasks[task[: len(owner)]]]))
 
-    def _found(self, old: Beliefs, new: Beliefs, *, of_groups: bool) -> Int[np.ndarray, " B"]:
-        def keys(beliefs: Beliefs, tasks: np.ndarray) -> np.ndarray:
-            owner = beliefs.cell_group if of_groups else beliefs.expert
-            task = beliefs.cell_task[: len(owner)] if of_groups else beliefs.task
-            return np.asarray(owner, np.int64) * self.num_tasks + tasks[task]
-
-        return pd.Index(keys(new, np.arange(self.num_tasks))).get_indexer(keys(old, self.tasks))
-
-    def of(self, site: str, draws: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
-        """With NaN in the rows that are new. None for a site that cannot be matched."""
-        if draws.shape[1:] == shape and site not in self.by_pair:
-            return draws
-        if not shape or draws.shape[2:] != shape[1:]:
-            return None
-        sizes = (draws.shape[1], shape[0])
-        if site in self.by_pair:
-            places = self.by_pair[site]
-        elif sizes == (len(self.tasks), self.num_tasks) and site not in self.personal:
-            places = self.tasks
-        elif sizes in self.people:
-            places = np.arange(draws.shape[1])
-        else:  # A whole model may have a site for each row.
-            return None
-        moved = np.full((len(draws), *shape), np.nan)
-        moved[:, places] = draws[:, : len(places)]
-        return moved
+    before, after = old.beliefs, new.beliefs
+    drawn = found(before.expert[: before.num_drawn], before.task, after.expert, after.task)
+    cells = found(before.cell_group, before.cell_task, after.cell_group, after.cell_task)
+    personal = {*PER_EXPERT, *(name for cohort in old.experts for name in cohort.centres)}
+    places |= dict.fromkeys(personal, experts)
+    return places | {"bias": groups, "error": drawn, "belief": drawn, "shared_error": cells}
 
 
 def _like_their_peers(fitted: Problem, problem: Problem, target: Target, draws: Arrays) -> None:
@@ -346,7 +317,7 @@ def _by_lone_choices(
 
     def log_chances(of: Fit, at: np.ndarray) -> np.ndarray:
         table = of.problem.decisions.take(at)
-        return predictive.log_likelihoods(of.target, of.draws, table, None)["choices"]
+        return predictive.predictions(of.target, of.draws, table, None).log_likelihoods["choices"]
 
     if len(rows):
         log_weights[:, :-1] = log_chances(whole, positions[rows]) - log_chances(fit, rows)

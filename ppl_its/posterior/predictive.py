@@ -102,22 +102,6 @@ def _chances(_: None, sample: Sample, target: Target, decisions: Decisions) -> A
     return target.chances(sample, decisions)
 
 
-def log_likelihoods(
-    target: Target, draws: Mapping[str, np.ndarray], decisions: Decisions | None, pulls: Rows | None
-) -> Arrays:
-    return predictions(target, draws, decisions, pulls).log_likelihoods
-
-
-def replicas(
-    target: Target,
-    draws: Mapping[str, np.ndarray],
-    decisions: Decisions | None,
-    pulls: Rows | None,
-    rng: np.random.Generator,
-) -> Arrays:
-    return predictions(target, draws, decisions, pulls, rng).replicas
-
-
 def predictions(
     target: Target,
     draws: Mapping[str, np.ndarray],

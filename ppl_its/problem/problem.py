@@ -1,6 +1,6 @@
 """A bandit and its logs, checked against each other and turned into the model's tables."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
@@ -13,6 +13,7 @@ from ppl_its.problem import checks, limits
 from ppl_its.problem.bandit import Bandit, arm_indices, refused_reward
 from ppl_its.problem.expert import Expert
 from ppl_its.problem.logs import Demonstrations, History, written_out
+from ppl_its.problem.names import Name
 from ppl_its.problem.table import Decisions, Options, Rows
 from ppl_its.problem.tasks import Tasks
 from ppl_its.runtime.diagonal import Diagonal
@@ -88,7 +89,7 @@ class Problem:
         return [log.expert for log in self.demos]
 
     @property
-    def expert_names(self) -> tuple[Hashable, ...]:
+    def expert_names(self) -> tuple[Name, ...]:
         return _expert_names(self.demos)
 
     @property
@@ -253,7 +254,7 @@ def _as_tuple(demos: Demos) -> tuple[Demonstrations, ...]:
     return tuple(logs)
 
 
-def _expert_names(logs: Sequence[Demonstrations]) -> tuple[Hashable, ...]:
+def _expert_names(logs: Sequence[Demonstrations]) -> tuple[Name, ...]:
     names = [f"expert {j}" if log.name is None else log.name for j, log in enumerate(logs)]
     return checks.labels(names, "the list of experts")
 

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from jaxtyping import Bool
 
 from ppl_its.errors import InferenceWarning
 from ppl_its.posterior.carrying import CarryOver
-from ppl_its.posterior.fitting import fit_record
+from ppl_its.posterior.fitting import fit_quietly
 from ppl_its.posterior.result import Posterior
 from ppl_its.problem import Bandit, Demonstrations, Expert
 from ppl_its.runtime.compiling import compiled, to_numpy
@@ -28,6 +29,7 @@ MOST_FOLDS = 10
 _SHORT_CHAIN = NUTS(num_warmup=100, transitions=1, max_tree_depth=6)
 _SHORT_DRAWS = 150
 # Such choices say nothing, which leaves the rewards.
+_fit_record = partial(fit_quietly, is_record=True, progress=False)
 _AT_RANDOM = Expert(beta=0.0, lam=1.0)
 
 
@@ -74,7 +76,7 @@ def _of_other_folds(experiment: Experiment, replay: Replay, fold: int) -> Poster
     assert replay.log is not None
     experts = experiment.experts() or [_AT_RANDOM] * replay.num_experts
     logs = logs_within(replay.log.with_experts(experts), is_in_record(len(replay), fold))
-    record = fit_record(experiment.bandit(), logs, experiment.seed)
+    record = _fit_record(experiment.bandit(), logs, seed=experiment.seed)
     for problem in record.diagnostics.doubts:
         message = f"{experiment.name}, in the record for {replay.tasks[fold]!r}: {problem}"
         warnings.warn(message, InferenceWarning, stacklevel=2)
@@ -93,7 +95,9 @@ def _of_earlier_tasks(
     ]
     # The learner knows θ's prior, and so that tasks have nothing in common.
     bandit = experiment.bandit().replace(common_share=0.0)
-    return fit_record(bandit, logs, run, sampler=_SHORT_CHAIN, num_draws=_SHORT_DRAWS, num_chains=1)
+    return _fit_record(
+        bandit, logs, seed=run, sampler=_SHORT_CHAIN, num_draws=_SHORT_DRAWS, num_chains=1
+    )
 
 
 def _earlier_task(_: None, world: World, words: Array, run: Array, task: Array) -> Episode:
