@@ -7,6 +7,6 @@ not wait for JAX.
 import lazy_loader
 
 from ppl_its._version import __version__ as __version__
-from ppl_its.runtime import forks as _forks  # noqa: F401 (It must see every fork.)
+from ppl_its.runtime import process as _process  # noqa: F401 (It must see every fork.)
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -25,9 +25,9 @@ from ppl_its.model.spec import Sample
 from ppl_its.policies.registry import Policy
 from ppl_its.policies.rule import Outlook
 from ppl_its.problem.table import Options, Rows
-from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.arrays import AnyArray, namespace
 from ppl_its.runtime.fusing import fused
-from ppl_its.runtime.loops import namespace, repeat
+from ppl_its.runtime.loops import repeat
 from ppl_its.samplers.chains import Drawn, draws
 from ppl_its.samplers.contract import Adapter, Info
 from ppl_its.samplers.health import HEALTH, faults

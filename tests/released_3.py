@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import ppl_its as its
-from ppl_its.runtime.versions import library_versions
+from ppl_its.runtime.process import library_versions
 
 import released_2
 import shapes

@@ -17,7 +17,7 @@ import pytest
 from numpyro.infer.util import log_density
 
 import ppl_its as its
-from ppl_its.runtime import cache, compiling, executables, fusing, keys, linalg
+from ppl_its.runtime import cache, compiling, executables, fusing, keys, linalg, pytrees
 from ppl_its.runtime.compiling import compiled, compiled_all, float64, result_shapes, tracing
 from ppl_its.runtime.keys import of_call
 from ppl_its.samplers.contract import Adapter
@@ -158,10 +158,10 @@ class Own(its.Bootstrap):
     pass
 
 
-@linalg.pytree
+@pytrees.pytree
 class Holder:
     array: np.ndarray
-    part: object = linalg.static()
+    part: object = pytrees.static()
 
 
 @functools.wraps(linalg.transpose)

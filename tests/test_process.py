@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 import pytest
 
 import ppl_its as its
-from ppl_its.runtime import private_names
+from ppl_its.runtime import process
 from ppl_its.runtime.fingerprint import fingerprint
 
 import cases
@@ -120,10 +120,10 @@ def test_without_the_private_names_there_is_a_fallback(monkeypatch):
     jnp.zeros(1)
     handler = numpyro.handlers.seed(rng_seed=0)
     with handler:
-        assert private_names.active_handlers() == [handler]
-    assert private_names.jax_has_started()
-    monkeypatch.setattr(private_names, "sys", types.SimpleNamespace(modules={}))
-    assert (private_names.jax_has_started(), private_names.active_handlers()) == (False, [])
+        assert process.active_handlers() == [handler]
+    assert process.jax_has_started()
+    monkeypatch.setattr(process, "sys", types.SimpleNamespace(modules={}))
+    assert (process.jax_has_started(), process.active_handlers()) == (False, [])
 
     def model():
         theta = numpyro.sample("theta", dist.Normal(0.0, 5.0).expand([2]).to_event(1))

@@ -172,7 +172,7 @@ def test_a_priors_leaves_and_digest_are_the_same_in_every_process():
     script = """
 import jax, numpyro.distributions as dist
 from ppl_its.problem.serialising import describe
-from ppl_its.runtime.ordering import ordered
+from ppl_its.runtime.pytrees import ordered
 prior = dist.FoldedDistribution(dist.StudentT(3.0, 1.0, 2.0))
 same = ordered(prior).distribution().log_prob(1.0) == prior.log_prob(1.0)
 print(describe(prior), jax.tree.leaves(ordered(prior)), same)

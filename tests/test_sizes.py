@@ -15,7 +15,7 @@ from jax.flatten_util import ravel_pytree
 from scipy.special import log_softmax
 
 import ppl_its as its
-from ppl_its.runtime.size_classes import size_class
+from ppl_its.runtime.arrays import size_class
 
 import cases
 

@@ -5,7 +5,7 @@ from jax import random
 from scipy import stats
 
 from ppl_its.runtime.compiling import float64
-from ppl_its.runtime.splitmix import light_key, stream
+from ppl_its.runtime.seeds import light_key, stream
 
 
 @float64

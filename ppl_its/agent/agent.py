@@ -44,7 +44,7 @@ from ppl_its.problem.names import POLICY, Name
 from ppl_its.problem.options import decision
 from ppl_its.problem.problem import history_rows
 from ppl_its.problem.table import Options
-from ppl_its.runtime import forks
+from ppl_its.runtime import process
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.samplers.contract import Sampler
 from ppl_its.samplers.describing import describe_sampler, described_sampler
@@ -482,7 +482,7 @@ class Agent:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the agent to one file, atomically. The file holds data only."""
-        forks.enter()
+        process.refuse_fork()
         with self._saving:  # Or an older save could overwrite a newer. Decisions go on meanwhile.
             storage.write(path, self._record())
 
@@ -592,7 +592,7 @@ class Agent:
             self._decider.adopt(Memory(changed))
 
     def _lock(self) -> AbstractContextManager[object]:
-        forks.enter()
+        process.refuse_fork()
         return self._mutex
 
     @property

@@ -20,8 +20,8 @@ from ppl_its.problem import Bandit, checks
 from ppl_its.problem.aligning import Entries, aligned
 from ppl_its.problem.bandit import arm_labels
 from ppl_its.problem.names import Name
+from ppl_its.runtime.arrays import widened
 from ppl_its.runtime.diagonal import Diagonal, compact
-from ppl_its.runtime.size_classes import widened
 
 
 class AddedArm(NamedTuple):

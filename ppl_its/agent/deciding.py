@@ -28,10 +28,9 @@ from ppl_its.posterior.fitting import sized_for
 from ppl_its.posterior.tables import among_best
 from ppl_its.problem import checks
 from ppl_its.problem.table import Options
-from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.arrays import AnyArray, widened
 from ppl_its.runtime.compiling import float64
 from ppl_its.runtime.fusing import is_key
-from ppl_its.runtime.size_classes import widened
 from ppl_its.samplers.contract import Adapter
 from ppl_its.samplers.describing import describe_sampler
 from ppl_its.samplers.health import HEALTH, TOLERATED

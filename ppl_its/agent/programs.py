@@ -27,14 +27,13 @@ from ppl_its.learner import TRACED, Chain, Choice, Knowledge, P, Steps, T, rule_
 from ppl_its.model.spec import Sample
 from ppl_its.policies.registry import Policy
 from ppl_its.policies.rule import Outlook
-from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.arrays import AnyArray, size_class
 from ppl_its.runtime.compiling import compiled, compiled_all, float64
 from ppl_its.runtime.cores import in_threads
 from ppl_its.runtime.executables import Program
 from ppl_its.runtime.fusing import fused
-from ppl_its.runtime.linalg import pytree, static
+from ppl_its.runtime.pytrees import pytree, static
 from ppl_its.runtime.seeds import as_key, seed_words
-from ppl_its.runtime.size_classes import size_class
 from ppl_its.samplers.chains import Drawn, no_draw_error
 from ppl_its.samplers.contract import Adapter
 from ppl_its.samplers.health import HEALTH

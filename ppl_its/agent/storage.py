@@ -36,7 +36,7 @@ from ppl_its.problem import Bandit, Demonstrations, Problem, serialising
 from ppl_its.problem.names import Name, as_text
 from ppl_its.runtime.diagonal import Diagonal, compact
 from ppl_its.runtime.files import atomic
-from ppl_its.runtime.versions import library_versions
+from ppl_its.runtime.process import library_versions
 
 FORMAT_VERSION = 3
 _MAGIC = b"ppl-its agent\n"

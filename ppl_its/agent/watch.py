@@ -24,10 +24,9 @@ from ppl_its.model.parts import Part
 from ppl_its.model.rewards.family import Family, Moments
 from ppl_its.model.spec import Sample
 from ppl_its.problem import Bandit, Rows
-from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.arrays import AnyArray, widened
 from ppl_its.runtime.compiling import compiled, float64
 from ppl_its.runtime.diagonal import Diagonal, dense
-from ppl_its.runtime.size_classes import widened
 
 # Logs of winnings. Luck alone reaches the first about once in 10⁷ rewards, and the second keeps
 # any one reward from raising an alarm unless it is off by `_WILD` sds.

@@ -16,8 +16,8 @@ from ppl_its.inference.target import Frame, Jumps, Target, fingerprint_of, reque
 from ppl_its.model.spec import Sample
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
-from ppl_its.runtime.linalg import pytree, static
 from ppl_its.runtime.metering import note_coordinates, uncounted
+from ppl_its.runtime.pytrees import pytree, static
 
 # With more coordinates than this, a frame is not whitened: its Hessian would take too long.
 _MOST_TO_WHITEN = 1000

@@ -26,7 +26,7 @@ from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import Bandit, Decisions, Demos, History, Problem, Table
 from ppl_its.problem.checks import is_prior
 from ppl_its.runtime.compiling import lenient
-from ppl_its.runtime.private_names import active_handlers
+from ppl_its.runtime.process import active_handlers
 
 
 class Given(NamedTuple):

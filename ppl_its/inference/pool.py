@@ -17,8 +17,7 @@ from jaxtyping import Float, Int
 
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
-from ppl_its.runtime.arrays import AnyArray
-from ppl_its.runtime.loops import namespace
+from ppl_its.runtime.arrays import AnyArray, namespace
 
 # Below this share of its size, a pool makes up for the difference over so many steps.
 _AIM = 0.625

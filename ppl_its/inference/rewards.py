@@ -13,10 +13,8 @@ from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Matrices, ModelSpec
 from ppl_its.problem import Bandit
 from ppl_its.problem.table import Options, Rows
-from ppl_its.runtime.arrays import AnyArray
-from ppl_its.runtime.linalg import pytree
-from ppl_its.runtime.loops import namespace, with_rows_at
-from ppl_its.runtime.size_classes import size_class, widened
+from ppl_its.runtime.arrays import AnyArray, namespace, size_class, widened, with_rows_at
+from ppl_its.runtime.pytrees import pytree
 
 FEWEST_ROWS = 256
 Arrays: TypeAlias = dict[str, np.ndarray]

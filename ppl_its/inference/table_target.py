@@ -26,8 +26,9 @@ from ppl_its.problem import Decisions, Table, limits
 from ppl_its.problem.table import Options
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.compiling import float64, result_shapes
-from ppl_its.runtime.linalg import LIGHT, pytree, static
+from ppl_its.runtime.linalg import LIGHT
 from ppl_its.runtime.metering import counted
+from ppl_its.runtime.pytrees import pytree, static
 
 # Across tasks there are as many of these as rows, times the arms. So many numbers of them are kept.
 _ERRORS = ("shared_error", "error")

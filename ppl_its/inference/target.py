@@ -25,8 +25,7 @@ from ppl_its.model.spec import ModelSpec, Sample, joined
 from ppl_its.model.supply import Observation, Supply
 from ppl_its.problem import Decisions, Problem, Rows, Table, limits
 from ppl_its.problem.table import Options
-from ppl_its.runtime.arrays import AnyArray
-from ppl_its.runtime.loops import namespace
+from ppl_its.runtime.arrays import AnyArray, namespace
 from ppl_its.runtime.metering import note_coordinates
 
 COORDINATES = ("model", "whitened")

@@ -45,8 +45,8 @@ from ppl_its.problem.table import Options
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.compiling import float64, tracing
 from ppl_its.runtime.diagonal import Diagonal
-from ppl_its.runtime.linalg import pytree, static
 from ppl_its.runtime.metering import counted
+from ppl_its.runtime.pytrees import pytree, static
 
 Model = Callable[..., None]
 _OF_LIKELIHOOD = re.compile(r"choices_\d+|rewards")

@@ -23,8 +23,8 @@ from ppl_its.laboratory.problems import catalogue
 from ppl_its.laboratory.problems.frozen import CHAINS, FrozenProblem
 from ppl_its.problem import Problem, checks
 from ppl_its.runtime.fingerprint import fingerprint
+from ppl_its.runtime.process import library_versions
 from ppl_its.runtime.progress import Progress, reporting
-from ppl_its.runtime.versions import library_versions
 from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.describing import describe_sampler
 from ppl_its.samplers.registry import CLASSES, resolve

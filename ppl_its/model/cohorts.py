@@ -14,7 +14,7 @@ from scipy.special import gammaincinv
 from ppl_its.model import shapes
 from ppl_its.model.prior_quantiles import LEVELS
 from ppl_its.model.spec import Cohort
-from ppl_its.runtime.ordering import ordered
+from ppl_its.runtime.pytrees import ordered
 
 T = TypeVar("T")
 

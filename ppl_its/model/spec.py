@@ -15,8 +15,7 @@ from ppl_its.model.parameters import SITES, Parameters
 from ppl_its.model.parts import Part
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import Diagonal
-from ppl_its.runtime.linalg import pytree, static
-from ppl_its.runtime.ordering import Ordered
+from ppl_its.runtime.pytrees import Ordered, pytree, static
 
 if TYPE_CHECKING:
     from ppl_its.model.rewards.family import Family

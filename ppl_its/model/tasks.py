@@ -22,9 +22,8 @@ from ppl_its.model import priors
 from ppl_its.model.handlers import noise
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec
-from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.arrays import AnyArray, namespace
 from ppl_its.runtime.linalg import apply
-from ppl_its.runtime.loops import namespace
 
 # The softmax is the argmax of the logits plus Gumbel noise of this variance.
 GUMBEL_VARIANCE = math.pi**2 / 6

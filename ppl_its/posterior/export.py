@@ -15,7 +15,7 @@ from ppl_its.posterior.predictive import Arrays
 from ppl_its.posterior.tables import tasks_of_pulls
 from ppl_its.problem import Problem
 from ppl_its.problem.bandit import arm_labels
-from ppl_its.runtime.versions import library_versions
+from ppl_its.runtime.process import library_versions
 
 if TYPE_CHECKING:
     from ppl_its.posterior.result import Posterior

@@ -25,10 +25,9 @@ from ppl_its.problem import Decisions, Demonstrations, Expert, Problem
 from ppl_its.problem.bandit import arm_labels
 from ppl_its.problem.names import POLICY
 from ppl_its.problem.serialising import describe_expert
-from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.arrays import AnyArray, widened
 from ppl_its.runtime.compiling import float64, result_shapes
 from ppl_its.runtime.seeds import as_key, seed_words
-from ppl_its.runtime.size_classes import widened
 from ppl_its.runtime.text import listed
 
 # A log with very many different sets of options, or beliefs, is scored with fewer draws.

@@ -12,7 +12,7 @@ from ppl_its.errors import InputError
 from ppl_its.model.parts import digest_of, name_of
 from ppl_its.problem.checks import is_prior
 from ppl_its.problem.expert import Expert, is_default
-from ppl_its.runtime.ordering import ordered
+from ppl_its.runtime.pytrees import ordered
 
 # Each family that can be stored, with its parameters. Only these are ever built from a file.
 FAMILIES = {

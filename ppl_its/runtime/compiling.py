@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 from numpyro import handlers
 
-from ppl_its.runtime import executables, forks, fusing, keys
+from ppl_its.runtime import executables, fusing, keys, process
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.executables import Executable, Lowering, Program, Recent
 
@@ -39,7 +39,7 @@ def float64(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        forks.enter()
+        process.refuse_fork()
         with jax.enable_x64(True), lenient():
             return function(*args, **kwargs)
 

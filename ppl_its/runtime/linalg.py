@@ -3,10 +3,9 @@
 A LAPACK call costs more than a 5 by 5 factorisation does, and cannot be part of a fused kernel.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar, cast, dataclass_transform
+from typing import Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,20 +23,6 @@ LIGHT = 200_000
 
 T = TypeVar("T")
 A = TypeVar("A", np.ndarray, Array)
-
-
-def static() -> Any:
-    """Mark a field of a `pytree` as a part of its shape, and not an array."""
-    return dataclasses.field(metadata={"static": True})
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, static))
-def pytree(cls: type[T]) -> type[T]:
-    """Make a frozen dataclass that `jit`, `vmap` and `scan` accept."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
-
-
-jax.tree_util.register_dataclass(Diagonal)
 
 
 class Operator(Protocol):

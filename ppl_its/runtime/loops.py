@@ -1,45 +1,19 @@
-"""Loops and array operations that work alike on NumPy arrays and while JAX traces."""
+"""Loops that are cheap to trace and to run."""
 
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Int, PyTree
+from jaxtyping import PyTree
 
-from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.arrays import namespace
 
 T = TypeVar("T")
 Result = TypeVar("Result")
 Work = TypeVar("Work")
-
-
-def namespace(array: object) -> ModuleType:
-    """JAX's NumPy for one of JAX's arrays, and else NumPy."""
-    # Asking `Array` is slow, and an agent does so many times for each reward.
-    return np if type(array) is np.ndarray or not isinstance(array, Array) else jnp
-
-
-def sum_by(index: Int[AnyArray, " n"], values: Float[AnyArray, " n"], size: int) -> Any:
-    """(size,): the sum of the `values` at each `index`."""
-    if namespace(index) is np:
-        return np.bincount(index, values, size)
-    if len(index) == 1:  # A fused kernel cannot scatter.
-        return jnp.where(jnp.arange(size) == index[0], values[0], 0.0)
-    return jax.ops.segment_sum(values, index, size)
-
-
-def with_rows_at(array: AnyArray, index: Int[AnyArray, " n"], rows: AnyArray) -> Any:
-    """A copy of `array` with `rows` at `index`. A row whose index is past the end is left out."""
-    if namespace(index) is jnp:
-        return jnp.asarray(array).at[index].set(rows, mode="drop")
-    copy = np.asarray(array).copy()
-    inside = index < len(array)
-    copy[index[inside]] = rows[inside]
-    return copy
 
 
 def when(condition: Array, update: Callable[[T], T], state: T) -> T:

@@ -10,7 +10,7 @@ from jax import Array, lax, random
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.runtime.fusing import fused
-from ppl_its.runtime.splitmix import light_key
+from ppl_its.runtime.seeds import light_key
 from ppl_its.samplers.contract import Info
 from ppl_its.samplers.moves import Position, elliptical_slice
 from ppl_its.samplers.nuts_transition import NUTSState, default_accept, transition

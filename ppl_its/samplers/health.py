@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 from jaxtyping import Float, Int
 
-from ppl_its.runtime.arrays import AnyArray
-from ppl_its.runtime.loops import namespace
+from ppl_its.runtime.arrays import AnyArray, namespace
 
 HEALTH = ("divergences", "stuck", "failed_solves")
 # Shares of all decisions. A carried chain recovers from a rare divergence by its next slice step.

@@ -15,7 +15,7 @@ from ppl_its.problem import checks
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.loops import when
-from ppl_its.runtime.splitmix import light_key
+from ppl_its.runtime.seeds import light_key
 from ppl_its.samplers.carried_nuts import CarriedNUTS
 from ppl_its.samplers.conjugate import redraw_theta
 from ppl_its.samplers.contract import Info, Stats

@@ -15,8 +15,8 @@ from numpyro import handlers
 from ppl_its.inference.target import Frame, Target
 from ppl_its.model.spec import Sample
 from ppl_its.runtime.fusing import fused, is_key
-from ppl_its.runtime.linalg import pytree, static
 from ppl_its.runtime.loops import when
+from ppl_its.runtime.pytrees import pytree, static
 from ppl_its.samplers.contract import Info
 from ppl_its.samplers.moves import Position
 

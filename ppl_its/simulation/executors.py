@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ppl_its.errors import InputError
 from ppl_its.runtime.compiling import tracing
-from ppl_its.runtime.versions import library_versions
+from ppl_its.runtime.process import library_versions
 from ppl_its.simulation.pieces import Piece
 from ppl_its.simulation.plan import Job
 from ppl_its.simulation.runs import Batch, Runner, concatenated

@@ -15,7 +15,7 @@ import numpy as np
 
 from ppl_its.errors import InputError
 from ppl_its.runtime.files import atomic
-from ppl_its.runtime.versions import library_versions
+from ppl_its.runtime.process import library_versions
 
 # Part of each folder's digest, so a new format must also look under the digests of the old ones.
 FORMAT = 1

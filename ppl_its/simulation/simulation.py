@@ -11,8 +11,8 @@ from jaxtyping import Int
 
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.problem import checks, limits
+from ppl_its.runtime.process import library_versions
 from ppl_its.runtime.progress import Progress, reporting
-from ppl_its.runtime.versions import library_versions
 from ppl_its.samplers.health import TOLERATED
 from ppl_its.simulation.playing import dims_of
 from ppl_its.simulation.replay import Replay

@@ -30,7 +30,7 @@ from ppl_its.problem.bandit import noise_ratios
 from ppl_its.problem.table import Options
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import Diagonal, dense
-from ppl_its.runtime.linalg import pytree, static
+from ppl_its.runtime.pytrees import pytree, static
 from ppl_its.simulation.replay import Replay
 from ppl_its.simulation.scenario import Scenario, per_expert, true_bandit, true_experts
 

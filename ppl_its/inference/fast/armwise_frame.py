@@ -33,15 +33,8 @@ from ppl_its.inference.newton import Concave, find_mode
 from ppl_its.inference.target import Jumps
 from ppl_its.model.parameters import Parameters
 from ppl_its.runtime.arrays import AnyArray
-from ppl_its.runtime.linalg import (
-    apply,
-    covariance_root,
-    diagonal,
-    product,
-    pytree,
-    solve,
-    static,
-)
+from ppl_its.runtime.linalg import apply, covariance_root, diagonal, product, solve
+from ppl_its.runtime.pytrees import pytree, static
 
 
 class LogitSurrogate(NamedTuple):

@@ -12,8 +12,8 @@ from ppl_its.inference.fast.task_sums import TaskSums
 from ppl_its.inference.rewards import FEWEST_ROWS, Rewards
 from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import Decisions, Table, limits
+from ppl_its.runtime.arrays import namespace, sum_by
 from ppl_its.runtime.diagonal import Diagonal
-from ppl_its.runtime.loops import namespace, sum_by
 
 
 def evidence_of(spec: ModelSpec, table: Table, *, room: int = 0, merges: bool = False) -> Evidence:

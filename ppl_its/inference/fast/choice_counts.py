@@ -12,20 +12,11 @@ from jaxtyping import Bool, Float, Int
 from ppl_its.errors import SamplerError
 from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import Decisions, limits
-from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.arrays import AnyArray, namespace, size_class, sum_by, widened
 from ppl_its.runtime.diagonal import Diagonal
-from ppl_its.runtime.linalg import (
-    LIGHT,
-    apply,
-    apply_transposed,
-    product,
-    pytree,
-    static,
-    transpose,
-)
-from ppl_its.runtime.loops import namespace, sum_by
+from ppl_its.runtime.linalg import LIGHT, apply, apply_transposed, product, transpose
 from ppl_its.runtime.metering import counted
-from ppl_its.runtime.size_classes import size_class, widened
+from ppl_its.runtime.pytrees import pytree, static
 
 T = TypeVar("T")
 

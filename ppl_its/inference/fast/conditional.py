@@ -21,10 +21,10 @@ from ppl_its.runtime.linalg import (
     covariance_root,
     diagonal,
     product,
-    pytree,
     solve,
     transpose,
 )
+from ppl_its.runtime.pytrees import pytree
 
 
 class Point(NamedTuple):

@@ -21,7 +21,7 @@ from ppl_its.inference.target import Frame, Jumps, Target
 from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Sample
-from ppl_its.runtime.linalg import pytree, static
+from ppl_its.runtime.pytrees import pytree, static
 
 _CROWD = 32  # With fewer experts, two blocks save less time than they take to compile.
 

@@ -21,8 +21,8 @@ from ppl_its.model.spec import Sample
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
 from ppl_its.runtime.diagonal import MAX_DENSE
 from ppl_its.runtime.fusing import fused
-from ppl_its.runtime.linalg import pytree
 from ppl_its.runtime.metering import note_coordinates
+from ppl_its.runtime.pytrees import pytree
 
 
 @pytree

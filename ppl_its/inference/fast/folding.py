@@ -31,10 +31,9 @@ from ppl_its.inference.rewards import FEWEST_ROWS, Folding, Keeper
 from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec
-from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.arrays import AnyArray, size_class, widened
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
 from ppl_its.runtime.diagonal import Diagonal, equilibrated
-from ppl_its.runtime.size_classes import size_class, widened
 
 if TYPE_CHECKING:
     from ppl_its.inference.fast.reward_statistics import RewardRows

@@ -15,11 +15,10 @@ from ppl_its.inference.rewards import Arrays, Folding, Keeper, Places, under
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import Bandit, Rows
-from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.arrays import AnyArray, namespace, sum_by, widened
 from ppl_its.runtime.diagonal import Diagonal, compact, dense, equilibrated
-from ppl_its.runtime.linalg import SMALL, apply, apply_transposed, product, pytree, static
-from ppl_its.runtime.loops import namespace, sum_by
-from ppl_its.runtime.size_classes import widened
+from ppl_its.runtime.linalg import SMALL, apply, apply_transposed, product
+from ppl_its.runtime.pytrees import pytree, static
 
 Matrix: TypeAlias = AnyArray | Diagonal
 

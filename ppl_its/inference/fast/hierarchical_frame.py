@@ -30,16 +30,8 @@ from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import dense
-from ppl_its.runtime.linalg import (
-    apply,
-    apply_transposed,
-    diagonal,
-    eigen,
-    product,
-    pytree,
-    static,
-    transpose,
-)
+from ppl_its.runtime.linalg import apply, apply_transposed, diagonal, eigen, product, transpose
+from ppl_its.runtime.pytrees import pytree, static
 
 
 class PriorScaleTerms(NamedTuple):

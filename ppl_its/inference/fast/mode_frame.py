@@ -12,7 +12,8 @@ from ppl_its.inference.newton import TOLERANCE, find_mode
 from ppl_its.inference.target import Jumps
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Sample
-from ppl_its.runtime.linalg import apply, back_substitute, pytree
+from ppl_its.runtime.linalg import apply, back_substitute
+from ppl_its.runtime.pytrees import pytree
 
 
 @pytree

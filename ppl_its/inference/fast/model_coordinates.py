@@ -15,7 +15,7 @@ from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Sample
 from ppl_its.model.supply import Convert
-from ppl_its.runtime.linalg import pytree, static
+from ppl_its.runtime.pytrees import pytree, static
 
 
 @pytree

@@ -12,8 +12,8 @@ import numpy as np
 
 from ppl_its.inference.fast.choice_counts import Choices
 from ppl_its.model.spec import Matrices, ModelSpec
+from ppl_its.runtime.arrays import size_class, widened
 from ppl_its.runtime.diagonal import Diagonal
-from ppl_its.runtime.size_classes import size_class, widened
 
 T = TypeVar("T")
 PER_EXPERT = ("beta", "lam", "lapse")

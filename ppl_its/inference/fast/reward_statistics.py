@@ -32,11 +32,10 @@ from ppl_its.model.parameters import Parameters
 from ppl_its.model.rewards.family import Family
 from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import Bandit, Rows
-from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.arrays import AnyArray, namespace, size_class, sum_by, widened, with_rows_at
 from ppl_its.runtime.diagonal import Diagonal, dense
-from ppl_its.runtime.linalg import apply, apply_transposed, product, pytree, static
-from ppl_its.runtime.loops import namespace, sum_by, with_rows_at
-from ppl_its.runtime.size_classes import size_class, widened
+from ppl_its.runtime.linalg import apply, apply_transposed, product
+from ppl_its.runtime.pytrees import pytree, static
 
 
 @pytree

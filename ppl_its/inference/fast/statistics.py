@@ -25,8 +25,9 @@ from ppl_its.model.supply import Convert, Note, Supply
 from ppl_its.problem.table import Options, Table
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import MAX_DENSE, Diagonal, dense
-from ppl_its.runtime.linalg import LIGHT, SMALL, apply, covariance_root, product, pytree, solve
+from ppl_its.runtime.linalg import LIGHT, SMALL, apply, covariance_root, product, solve
 from ppl_its.runtime.metering import counted
+from ppl_its.runtime.pytrees import pytree
 
 # The most arms for which a dense frame is worth refitting after every reward.
 _MOST_TO_REFIT = 32

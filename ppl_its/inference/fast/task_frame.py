@@ -31,8 +31,9 @@ from ppl_its.model.supply import Supply
 from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.index import add_rows, take_rows
-from ppl_its.runtime.linalg import apply, apply_transposed, log_determinant, pytree, static
+from ppl_its.runtime.linalg import apply, apply_transposed, log_determinant
 from ppl_its.runtime.metering import uncounted
+from ppl_its.runtime.pytrees import pytree, static
 
 _SITES = ("common", "lean", "task_level", "theta", "shared_error", "error")
 _PACE = 3.0

@@ -14,7 +14,7 @@ from ppl_its.model.rewards.family import Family
 from ppl_its.model.spec import ModelSpec
 from ppl_its.problem.table import Options, Rows
 from ppl_its.runtime.arrays import AnyArray
-from ppl_its.runtime.linalg import pytree, static
+from ppl_its.runtime.pytrees import pytree, static
 
 
 @pytree

@@ -1,19 +1,38 @@
-"""NumPyro distributions as pytrees whose leaves have the same order in every process.
+"""Our classes and NumPyro's distributions as pytrees."""
 
-NumPyro takes that order from a set of names. A program with a distribution among its arguments
-would then differ from one process to the next, and so would a digest of the distribution.
-"""
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
 
 import jax
 from jaxtyping import PyTree
 from numpyro.distributions import Distribution
 
-from ppl_its.runtime.linalg import pytree, static
+from ppl_its.runtime.diagonal import Diagonal
+
+T = TypeVar("T")
+
+
+def static() -> Any:
+    """Mark a field of a `pytree` as a part of its shape, and not an array."""
+    return dataclasses.field(metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, static))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a frozen dataclass that `jit`, `vmap` and `scan` accept."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+jax.tree_util.register_dataclass(Diagonal)  # Not in its own file, which must not import JAX.
 
 
 @pytree
 class Ordered:
-    """A distribution, taken apart by `ordered`."""
+    """A distribution, taken apart so that its leaves have the same order in every process.
+
+    NumPyro takes that order from a set of names. A program with a distribution among its arguments
+    would then differ from one process to the next, and so would a digest of the distribution.
+    """
 
     fields: dict[str, PyTree]  # JAX flattens a dict in the order of its keys.
     kind: type[Distribution] = static()
