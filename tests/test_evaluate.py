@@ -157,9 +157,14 @@ def test_an_agent_is_worth_what_its_posterior_is(table, posterior):
 def test_an_agents_journal_is_evaluated_as_it_is(table):
     agent = its.Agent.from_log(read(table), expert=EXPERT, sampler="bootstrap", seed=0, **KNOWN)
     rows = draw_table(2)[["segment"]]
-    made = agent.decide(rows)
-    means = [VALUES[x][ARMS.index(arm)] for x, arm in zip(rows.segment, made.arm, strict=True)]
-    agent.observe(made.decision_id, np.random.default_rng(0).normal(means))
+    rng = np.random.default_rng(0)
+
+    def play():
+        made = agent.decide(rows)
+        means = [VALUES[x][ARMS.index(arm)] for x, arm in zip(rows.segment, made.arm, strict=True)]
+        agent.observe(made.decision_id, rng.normal(means))
+
+    play()
     log = its.read_log(agent.journal(), context="segment", arms=ARMS)
     with pytest.warns(its.InferenceWarning, match="has learned from this log"):
         found = its.evaluate(log, agent, posterior=fitted(log))
@@ -167,7 +172,7 @@ def test_an_agents_journal_is_evaluated_as_it_is(table):
     assert "300 decisions are logged" in " ".join(found.attrs["notes"])
     # Once it has learned between two batches, its journal is an adaptive one.
     assert not len(usable_rows(log).adaptive)
-    agent.observe(agent.decide(rows).decision_id, np.random.default_rng(1).normal(size=ROWS))
+    play()
     assert len(usable_rows(its.read_log(agent.journal(), context="segment")).adaptive) == 2 * ROWS
 
 
