@@ -417,9 +417,19 @@ def test_prior_sensitivity_finds_that_lams_prior_moves_lam_and_not_theta(maybe_r
 
 @pytest.mark.slow
 def test_loo_and_prior_sensitivity_serve_the_example():
-    data = fitted_by_default(its.example_log())[1]
-    for name in ("choices", "rewards"):
-        assert az.loo(data, var_name=name, pointwise=True).pareto_k.max() < 0.7
+    post, data = fitted_by_default(its.example_log())
+    assert az.loo(data, var_name="rewards", pointwise=True).pareto_k.max() < 0.7
+    # ArviZ takes the near ties of an expert who may never look for a heavy tail. That is shown.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        loo = az.loo(data, var_name="choices", pointwise=True)
+    looks = (post.draws["lapse"] < 0.99).all(0)[data.constant_data["expert_index"]]
+    assert loo.pareto_k[looks].max() < 0.7
+    # The ratios are bounded, so plain importance sampling gives the answer too.
+    ratios = np.exp(-data.log_likelihood["choices"].values)
+    error = mean_and_error((ratios / ratios.mean((0, 1))).sum(-1, keepdims=True))[1].item()
+    assert (
+        abs((loo.elpd_loo if OLD else loo.elpd) + np.log(ratios.mean((0, 1))).sum()) < MAX_Z * error
+    )
     # Only gift and points have no rewards, so their values lean most on the priors.
     bundle, coupon, shipping, gift, points = sensitivity(data, "theta", None)
     assert max(bundle, coupon, shipping) < 0.05

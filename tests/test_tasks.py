@@ -413,6 +413,20 @@ def test_the_rewards_of_several_tasks_are_checked(shop):
     assert "contradict noise_sd = 30" in misfits(log.bandit().replace(noise_sd=30.0), 0)
 
 
+@pytest.mark.parametrize(("tasks", "pulls", "spread"), [(5, 1, 1.0), (40, 1, 5.0), (10, 2, 1.0)])
+def test_the_rewards_of_tasks_that_follow_the_model_seldom_raise_an_alarm(tasks, pulls, spread):
+    rng, runs, alarms = np.random.default_rng(0), 60, 0
+    bandit = its.Bandit.independent(3, prior_scale=spread, common_share=0.0)
+    task, arm, _ = np.indices((tasks, 3, pulls)).reshape(3, -1)
+    precision = pulls + spread**-2
+    for _ in range(runs):
+        rewards = rng.normal(rng.normal(0, spread, (tasks, 3, 1)), 1, (tasks, 3, pulls))
+        theta = rng.normal(rewards.sum(-1) / precision, precision**-0.5, (1, 1000, tasks, 3))
+        history = its.History(arm, rewards.ravel(), tasks=task)
+        alarms += bool(at_draws(bandit, None, history, {"theta": theta}).diagnostics.misfits)
+    assert alarms <= runs / 20
+
+
 def test_every_entry_of_many_tasks_is_checked_for_convergence():
     rng = np.random.default_rng(0)
     theta = rng.normal(size=(4, 500, 300, 2))

@@ -21,6 +21,7 @@ from ppl_its.runtime.text import printable, quoted
 
 _DRAWS_FOR_MEANS = 100
 _DRAWS_FOR_VARIANCES = 1000
+_LEAST_SLACK = 0.2  # Those draws cannot measure a smaller one.
 _FEWEST_REWARDS = 5
 # A gap must be this unlikely in the whole log, and this share of the range of the arms' means.
 _P_VALUE = 1e-4
@@ -60,7 +61,16 @@ def fitted_by_draws(problem: Problem, draws: Values, medians: Mapping[str, PyTre
     parameters = fixed._replace(noise_sd=medians.get("noise_sd", fixed.noise_sd), own=own)
     scores = _at_pulls(Values.scores, draws[spread(len(draws), _DRAWS_FOR_VARIANCES)], problem)
     values = scores._replace(mean=draws.family.sign * scores.mean)
-    return _fitted(problem.rows, values, parameters)
+    fitted = _fitted(problem.rows, values, parameters)
+    if not draws.family.is_conjugate:
+        return fitted
+    # The Gaussian's tests correct for leverage as least squares allows, and a prior does not. So
+    # they get residuals of full size, and none of a reward that all but fixes its own fitted value.
+    noise = np.asarray(parameters.of_pulls(fitted.noise_ratios).noise_sd) ** 2
+    slack = 1 - fitted.variance / noise
+    is_free = slack > _LEAST_SLACK
+    residuals = (fitted.rewards - fitted.value) / np.sqrt(np.where(is_free, slack, np.inf))
+    return fitted._replace(value=fitted.rewards - residuals, variance=np.where(is_free, 0, noise))
 
 
 def _fitted(rows: Rows, values: _Moments, parameters: Parameters) -> Fitted:
