@@ -10,7 +10,7 @@ them. The seed is the clearest of the six that were tried.
 
 import numpy as np
 
-from ppl_its.io import example_log
+from ppl_its import example_log
 
 MEANS = {"bundle": 7.0, "coupon": 11.0, "free shipping": 13.0, "gift": -2.0, "points": -1.0}
 # β and λ in the rewards' units, the number of decisions, and the share with no reward recorded.

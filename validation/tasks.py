@@ -94,7 +94,7 @@ def regret(options: argparse.Namespace) -> None:
 
 
 def calibration(options: argparse.Namespace) -> None:
-    """Each replicate is drawn from `numpyro_model`, which shares no density with `fit`."""
+    """Each replicate is drawn from `numpyro_model` under NumPyro's own handlers."""
     bandit = its.Bandit.independent(
         3,
         prior_mean=dist.Normal(),
