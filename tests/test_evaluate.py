@@ -12,7 +12,6 @@ import ppl_its as its
 from ppl_its.cli import main
 from ppl_its.evaluation import target_policy
 from ppl_its.evaluation.estimators import Scored, estimates
-from ppl_its.evaluation.usable_rows import usable_rows
 
 from cases import MAX_Z
 from segmented import ARMS, EXPERT, KNOWN, QUICK, ROWS, VALUES, draw_table, fitted, read
@@ -157,23 +156,14 @@ def test_an_agent_is_worth_what_its_posterior_is(table, posterior):
 def test_an_agents_journal_is_evaluated_as_it_is(table):
     agent = its.Agent.from_log(read(table), expert=EXPERT, sampler="bootstrap", seed=0, **KNOWN)
     rows = draw_table(2)[["segment"]]
-    rng = np.random.default_rng(0)
-
-    def play():
-        made = agent.decide(rows)
-        means = [VALUES[x][ARMS.index(arm)] for x, arm in zip(rows.segment, made.arm, strict=True)]
-        agent.observe(made.decision_id, rng.normal(means))
-
-    play()
+    made = agent.decide(rows)
+    means = [VALUES[x][ARMS.index(arm)] for x, arm in zip(rows.segment, made.arm, strict=True)]
+    agent.observe(made.decision_id, np.random.default_rng(0).normal(means))
     log = its.read_log(agent.journal(), context="segment", arms=ARMS)
     with pytest.warns(its.InferenceWarning, match="has learned from this log"):
         found = its.evaluate(log, agent, posterior=fitted(log))
     assert found.ess["ips"] > 0.9 * ROWS and abs(found.value["dr"] - 1) < MAX_Z / ROWS**0.5
     assert "300 decisions are logged" in " ".join(found.attrs["notes"])
-    # Once it has learned between two batches, its journal is an adaptive one.
-    assert not len(usable_rows(log).adaptive)
-    play()
-    assert len(usable_rows(its.read_log(agent.journal(), context="segment")).adaptive) == 2 * ROWS
 
 
 @pytest.mark.slow

@@ -71,6 +71,10 @@ def test_an_agent_knows_its_journal_but_not_rewards_that_it_never_observed(tmp_p
     agent.journal().sample(400, random_state=0).to_csv(tmp_path / "journal.csv")
     with pytest.warns(its.InferenceWarning, match="has learned from this log"):
         its.evaluate(tmp_path / "journal.csv", agent, num_draws=2000)
+    # Once it has learned between two batches, its journal is an adaptive one.
+    assert not len(usable_rows(its.read_log(agent.journal())).adaptive)
+    agent.observe(agent.decide(600).decision_id, clicks)
+    assert len(usable_rows(its.read_log(agent.journal())).adaptive) == 1200
 
 
 def test_an_agent_knows_a_log_that_it_was_told_by_update():
