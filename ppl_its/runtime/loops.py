@@ -36,7 +36,7 @@ def traced_once(function: Callable[..., T], *example: object) -> tuple[Callable[
     return replay, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
 
-class _Turn(NamedTuple):
+class _Repetition(NamedTuple):
     carry: PyTree
     result: PyTree
     work: PyTree
@@ -53,7 +53,7 @@ def repeat(
     step, (_, result, _) = traced_once(step, carry, work)
     last = lax.while_loop(
         lambda turn: turn.work > 0,
-        lambda turn: _Turn(*step(turn.carry, turn.work)),
-        _Turn(carry, result, work),
+        lambda turn: _Repetition(*step(turn.carry, turn.work)),
+        _Repetition(carry, result, work),
     )
     return last.carry, last.result

@@ -19,8 +19,8 @@ from jaxtyping import Float
 
 from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.noncentred import (
+    EarlierFit,
     NonCentredFrame,
-    Start,
     cautious_error_scale,
     find_offset,
     jumps_of,
@@ -123,7 +123,7 @@ class ArmwiseFrame(NonCentredFrame):
         model = evidence.model
         zeros = jnp.zeros(evidence.dim)
         logits = _fit_logits(evidence) if previous is None else previous.logits
-        start = None if previous is None else Start(previous.offset, previous.parabola.theta)
+        start = None if previous is None else EarlierFit(previous.offset, previous.parabola.theta)
 
         def locate(parameters: Parameters, near: Array) -> tuple[RewardExpansion, Array]:
             rewards = fit_parabola(evidence, parameters, near)

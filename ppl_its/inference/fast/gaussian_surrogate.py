@@ -14,7 +14,7 @@ from jaxtyping import Float
 
 from ppl_its.inference.fast.conditional import Conditional, Point
 from ppl_its.inference.fast.noncentred import (
-    Start,
+    EarlierFit,
     cautious_error_scale,
     find_offset,
     sum_by_group,
@@ -103,7 +103,7 @@ def fit_surrogate(evidence: Statistics) -> Surrogate:
 
 
 def find_anchor(
-    evidence: Statistics, surrogate: Surrogate, start: Start | None
+    evidence: Statistics, surrogate: Surrogate, start: EarlierFit | None
 ) -> tuple[Anchor, Float[Array, " n"], Float[Array, " n"]]:
     """The anchor, and the posterior mean and sd of each standardised parameter, roughly."""
     model = evidence.model

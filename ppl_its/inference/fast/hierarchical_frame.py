@@ -18,8 +18,8 @@ from jaxtyping import Float
 from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.gaussian_surrogate import Surrogate, find_anchor, fit_surrogate
 from ppl_its.inference.fast.noncentred import (
+    EarlierFit,
     NonCentredFrame,
-    Start,
     jumps_of,
     sum_by_group,
     to_members,
@@ -126,7 +126,7 @@ class HierarchicalFrame(NonCentredFrame):
         model = evidence.model
         root = dense(model.prior_root)
         surrogate = fit_surrogate(evidence) if previous is None else previous.observation
-        start = None if previous is None else Start(previous.offset, previous.anchor)
+        start = None if previous is None else EarlierFit(previous.offset, previous.anchor)
         anchor, offset, width = find_anchor(evidence, surrogate, start)
         parameters, _ = running.constrain(model, offset)
 

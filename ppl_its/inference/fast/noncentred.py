@@ -119,7 +119,7 @@ def surrogate_beta(evidence: Statistics, parameters: Parameters) -> Float[Array,
     return beta * (1 - parameters.lapse[:, None]) if lapses else beta
 
 
-class Start(NamedTuple):
+class EarlierFit(NamedTuple):
     """Where an earlier frame stood."""
 
     offset: Float[Array, " n"]
@@ -148,7 +148,7 @@ class _Turn(NamedTuple, Generic[A]):
 
 def find_offset(
     evidence: Statistics,
-    start: Start | None,
+    start: EarlierFit | None,
     locate: Callable[[Parameters, Array], tuple[A, Array]],
     blank: A,
 ) -> tuple[A, Float[Array, " n"], Float[Array, " n"]]:
