@@ -302,7 +302,7 @@ def test_a_cut_altered_newer_or_foreign_file_gets_a_clear_error(tmp_path):
     ]
     for content, message in [
         *((content, "cut short or altered") for content in damaged),
-        (whole.replace(b"format 3", b"format 4", 1), "newer ppl_its"),
+        (whole.replace(b"format 4", b"format 5", 1), "newer ppl_its"),
         (b"arm,reward\n", "not a saved agent"),
     ]:
         path.write_bytes(content)

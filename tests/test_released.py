@@ -86,7 +86,7 @@ def test_an_agent_of_format_2_opens_whole_and_can_be_saved_again(name, tmp_path)
     for each in (agent, its.Agent.load(tmp_path / "agent", resume=True)):
         journal = each.journal().drop(columns="time").to_csv(index=False)
         pd.testing.assert_frame_equal(as_table(journal), as_table(expected["journal"]))
-        assert each.health == expected["health"]
+        assert each.health.items() >= expected["health"].items()
         if "summary" in expected:
             assert_same_summary(each.summary(num_draws=4000), expected["summary"])
 
@@ -116,7 +116,8 @@ def test_an_agent_of_format_3_opens_whole_and_goes_on_as_it_would_have(name, tmp
     for each in (agent, its.Agent.load(tmp_path / "agent", resume=True)):
         journal = as_table(each.journal().to_csv(index=False))
         pd.testing.assert_frame_equal(journal, as_table(expected["journal"]))
-        assert (each.health, repr(each)) == (expected["health"], expected["repr"])
+        assert each.health.items() >= expected["health"].items()
+        assert repr(each) == expected["repr"]
         assert_same_summary(each.summary(**offer, num_draws=4000), expected["summary"])
         # A chain magnifies another machine's rounding, so only its first steps must be the same.
         assert [each.select(**offer) for _ in range(10)] == expected["selections"][:10]

@@ -73,6 +73,8 @@ class Agent:
         horizon: how many decisions it will make, for a rule that plans. With None, and past the
             horizon, it expects as many again as it has made.
         half_life: the number of decisions and updates after which evidence counts half.
+        wait: the longest that an outcome takes, as for `expire`. One that has not come by then is
+            taken for lost, and no longer holds back the others.
         max_decisions: how many decisions of `decide` it keeps, for their outcomes and `journal`.
     """
 
@@ -88,11 +90,13 @@ class Agent:
         policy: str | Rule = "thompson",
         horizon: int | None = None,
         half_life: float | None = None,
+        wait: float | str | timedelta | None = None,
         max_decisions: int = MAX_DECISIONS,
     ) -> None:
         settings = Settings(resolve(sampler), policies.resolve(policy), _seed(seed), horizon)
         if half_life is not None:
             half_life = checks.number(half_life, "half_life", minimum=1)
+        seconds = None if wait is None else checks.seconds(wait, "wait")
         limit = checks.integer(max_decisions, "max_decisions")
         problem = Problem.of(bandit, demos, history)
         problem.require_one_task()
@@ -104,7 +108,7 @@ class Agent:
         if problem.history is not None and len(problem.history):
             rewards = rewards.add(history_rows(bandit, problem.history).on(bandit), bandit.options)
         archive = Archive(rewards, 0.0, problem.rows.size, {})
-        experience = Experience(arms, logs, archive, half_life, limit, model)
+        experience = Experience(arms, logs, archive, half_life, limit, model, wait=seconds)
         with reporting(None, "Starting the agent"):
             self._begin(Decider(settings, Memory(experience, logged=logged), {}))
         _warn(self._conflicts())
@@ -149,9 +153,15 @@ class Agent:
 
     @property
     def health(self) -> dict[str, int]:
-        """Counts of `draws`, and of `divergences`, `stuck` draws and `failed_solves` among them."""
-        counters = self._decider.counters
-        return {name: counters[name] for name in ("draws", *HEALTH)}
+        """Counts of the draws, and of the outcomes of its own decisions.
+
+        `divergences`, `stuck` and `failed_solves` are among the `draws`. An outcome is `counted`,
+        or is reported and `waiting` for others as old, or is still `pending`.
+        """
+        with self._lock():
+            self._memory.keep_time()
+            counters = self._decider.counters
+            return {name: counters[name] for name in ("draws", *HEALTH)} | self._memory.tally()
 
     def select(
         self, *, available: object = None, features: Entries | None = None, k: int | None = None
@@ -258,7 +268,7 @@ class Agent:
             asked = raw.asked(request, self._experience.arms)
             places, doubts = self._decided(asked)
             made = raw.answer(self._experience.decisions, places, self._experience.arms, asked)
-            doubts += self._memory.trim()
+            doubts += self._memory.trim() + self._memory.stall()
         _warn(doubts)
         return made
 
@@ -305,17 +315,24 @@ class Agent:
             doubts = self._doubts(self._memory.learn_outcomes(corrected=corrected))
         _warn(doubts)
 
-    def expire(self, older_than: float | str | timedelta, *, reward: float = 0.0) -> int:
+    def expire(self, older_than: float | str | timedelta, *, reward: float | None = None) -> int:
         """Presume `reward` for each decision that has waited this long, and return their number.
 
-        `older_than` is in seconds, or is a timedelta or a text such as "3 days".
+        `older_than` is in seconds, or is a timedelta or a text such as "3 days". The reward is
+        0 by default. A cost has no default, since 0 would be the best there is.
         """
+        if reward is None and self._bandit.costs:
+            raise InputError(
+                "say what a decision without an outcome has cost, as in expire(older_than, "
+                "reward=30), or give the agent a wait= after which it is left out"
+            )
         wait = checks.seconds(older_than, "older_than")
-        reward = checks.number(reward, "reward")
+        reward = 0.0 if reward is None else checks.number(reward, "reward")
         with self._lock():
             outcomes.check_rewards(self._bandit, np.array([reward]))
             places = self._experience.awaited(time.time() - wait)
             self._experience.silence = reward
+            self._experience.expiry = wait
             self._experience.presume(places, reward)
             doubts = self._doubts(self._memory.learn_outcomes())
         _warn(doubts)
@@ -359,6 +376,7 @@ class Agent:
     def experts(self, *, interval: float = 0.9, num_draws: int = 1000) -> pd.DataFrame:
         """The experts, as in `Posterior.experts`, from the running chain."""
         with self._lock():
+            self._memory.keep_time()
             problem = self.problem
             target = self._memory.knowledge.weighted()
             draws = self._decider.fresh_draws(num_draws)
@@ -378,6 +396,7 @@ class Agent:
         An agent keeps sums of its rewards, so the pointwise groups cover the experts' logs only.
         """
         with self._lock():
+            self._memory.keep_time()
             problem = self.problem
             target = self._memory.knowledge.weighted()
         target = sized_for(target, num_draws, num_chains)
@@ -495,6 +514,7 @@ class Agent:
         seed: int | None = None,
         resume: bool = False,
         policy: str | Rule | None = None,
+        wait: float | str | timedelta | None = None,
         model: Callable[..., None] | None = None,
         prior: Callable[..., object] | None = None,
         reward: Callable[..., object] | None = None,
@@ -510,6 +530,7 @@ class Agent:
             resume: keep the saved randomness instead, and so make exactly the decisions that the
                 saved agent would have made.
             policy: needed if the agent had a rule of your own; else it changes the rule.
+            wait: in place of the saved agent's.
             model, prior, reward, choice, belief: the agent's whole model and its parts, which the
                 file does not hold. The last two serve every expert who had one, or are a dict by
                 the expert's name.
@@ -517,6 +538,8 @@ class Agent:
         if resume and seed is not None:
             raise InputError("resume=True keeps the saved seed; give one of them, not both")
         record, logged = storage.read(path, storage.Code(model, prior, reward, choice, belief))
+        if wait is not None:
+            record.experience.wait = checks.seconds(wait, "wait")
         if sampler is None:
             sampler = described_sampler(_built_in(path, "sampler", record.sampler))
         if policy is None:

@@ -30,6 +30,7 @@ DECISION_COLUMNS = OUTCOME_COLUMNS | {
     "id": None,
     "arm": 0,  # that the agent chose
     "propensity": np.nan,
+    "delay": 0.0,  # of its first outcome; see `pending.Reports`
     "position": 0,  # from 1 among the best k, or 0 where one arm was asked for
     "num_arms": 0,
     "headers": None,  # of `cells`

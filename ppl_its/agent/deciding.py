@@ -311,6 +311,7 @@ class Decider:
             learner.steps.choose(self.policy, self._keys[DECIDE], view, 1)
 
     def _knowledge(self) -> Knowledge:
+        self.memory.keep_time()
         knowledge = self.memory.knowledge
         if not self._programs.suits(knowledge.target):
             self.adopt(self.memory)

@@ -57,6 +57,9 @@ class Experience:
     updates: Book = field(default_factory=lambda: Book(OUTCOME_COLUMNS))  # those without an id
     told: dict[str, int] = field(default_factory=dict)  # by replica, its calls that told outcomes
     silence: float | None = None  # the reward that `expire` presumes, once it has been called
+    expiry: float | None = None  # and the age at which it last did so
+    wait: float | None = None  # the longest that an outcome takes, if the user has said
+    heard: float = 0.0  # the time of the latest report
 
     def __post_init__(self) -> None:
         self.writer = new_name()
@@ -150,8 +153,13 @@ class Experience:
         return np.flatnonzero(self.decisions["standing"][:end] == PENDING)
 
     def _set_outcomes(self, places: Int[np.ndarray, " n"], columns: dict[str, object]) -> None:
+        book = self.decisions
+        if len(places):
+            self.heard = max(time.time(), book["time"][-1])
+            first = places[book["standing"][places] == PENDING]
+            book["delay"][first] = book["time"][-1] - book["time"][first]
         for name, values in (columns | self._new_call()).items():
-            self.decisions[name][places] = values
+            book[name][places] = values
 
     def _new_call(self) -> dict[str, object]:
         """The columns that mark the outcomes of one more call."""

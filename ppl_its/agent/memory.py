@@ -4,6 +4,7 @@ A new outcome is added to the target's store of rewards. After anything else, su
 that is made again from the archive and the journal, so that the order of events leaves no trace.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from jaxtyping import Bool, Float
 
 from ppl_its.agent import pending
 from ppl_its.agent.arms import Arms
-from ppl_its.agent.book import PENDING, Book
+from ppl_its.agent.book import PENDING, REPORTED, Book
 from ppl_its.agent.experience import Archive, Experience
 from ppl_its.agent.expert_logs import LogBatch, joined
 from ppl_its.inference.rewards import NOT_FOLDED, Folding, Rewards
@@ -22,6 +23,8 @@ from ppl_its.learner import FAINTEST, Knowledge, Learner
 from ppl_its.problem import Problem, Rows
 
 _UPDATES_AT_ONCE = 256  # that are dropped
+_CONTEXT = 5000  # the decisions before the first pending one that show how outcomes come
+_MANY_OVERDUE = 20
 
 
 class Logged(NamedTuple):
@@ -83,7 +86,10 @@ class Memory:
         )
         self.problem = self._logged.problem
         self._lost = 0  # decisions that left the journal before their outcome counted
-        self._complete = 0  # the decisions before this one, from the first ever, count for good
+        self._overdue_warned = 0
+        # Both count from the first decision ever.
+        self._complete = 0  # None before this one is pending.
+        self._maturity = pending.Maturity(0)
         self._later = []  # The first logs' rewards are in the archive, and these are the others'.
         for batch in experience.logs[1:]:
             rows = Problem.of(self.problem.bandit, batch.demos).rows
@@ -114,25 +120,53 @@ class Memory:
     def learn_outcomes(self, *, corrected: bool = False) -> Rows:
         """After the journal has changed. Returns the newly counted outcomes, for `Watch`."""
         book = self.experience.decisions
-        start = max(self._complete - book.dropped, 0)
+        start = max(min(self._complete, self._maturity.size) - book.dropped, 0)
+        if (
+            start
+        ):  # Decisions of one time count together, and the last may have been joined by more.
+            start = int(book["time"].searchsorted(book["time"][start - 1]))
         counts = self._counted(start)
         learned = book["learned"][start:]
-        new = start + (counts > learned).nonzero()[0]
+        news = _aged(book, start + (counts > learned).nonzero()[0])
         if corrected or (learned > counts).any():
             self._is_stale = True
         learned[:] = counts
-        if len(counts):  # Decisions of one time count together, and the last may be joined by more.
-            times = book["time"][start:]
-            first_open = -1 if counts.all() else counts.argmin()
-            self._complete = book.dropped + start + int(times.searchsorted(times[first_open]))
-        news = _aged(book, new)
         if self._is_stale:
             self.observed = self._count()
-        elif len(new):
+        elif len(news.ticks):
             self._add(news)
-        # With gaps between them, they may have been sorted into successes and failures.
-        has_gaps = len(new) and new[-1] - new[0] >= len(new)
-        return book.pulls(new[:0]) if has_gaps and self._failure() is not None else news.rows
+        return news.rows
+
+    def keep_time(self) -> None:
+        """Under a stated wait, outcomes come to count as the others pass it."""
+        if self.experience.wait is not None and time.time() >= self._maturity.next_change:
+            self.learn_outcomes()
+
+    def tally(self) -> dict[str, int]:
+        """Of the outcomes that no expert logged."""
+        book = self.experience.decisions
+        is_pending = book["standing"] == PENDING
+        return {
+            "counted": self.observed - self.problem.rows.size,
+            "waiting": int((~is_pending & ~book["learned"]).sum()),
+            "pending": int(is_pending.sum()),
+        }
+
+    def stall(self) -> list[str]:
+        """A warning each time that the overdue decisions that hold others back have doubled."""
+        overdue = self._maturity.overdue
+        if overdue < max(_MANY_OVERDUE, 2 * self._overdue_warned):
+            return []
+        self._overdue_warned = overdue
+        advice = "If silence means that nothing happened, call expire"
+        if self.experience.expiry is not None:
+            advice = "Call expire regularly"
+        elif self.experience.wait is None:
+            advice += "; if outcomes are slow or get lost, give wait=, the longest that one takes"
+        return [
+            f"The agent is not learning from {self.tally()['waiting']:,} reported outcomes. They "
+            f"may be no fair sample, since {overdue:,} decisions as old have none. {advice}."
+        ]
 
     def trim(self) -> list[str]:
         """Keep to the limit. Warns each time that the outcomes lost by that have doubled."""
@@ -143,14 +177,13 @@ class Memory:
         if excess <= 0:
             return []
         book = experience.decisions
-        (waiting,) = (book["standing"][:excess] == PENDING).nonzero()
         (early,) = (~book["learned"][:excess]).nonzero()
         if len(early) and (silence := self._silence()) is not None:
-            experience.presume(waiting, silence)
+            experience.presume(early[book["standing"][early] == PENDING], silence)
             book["learned"][early] = True
             self._add(_aged(book, early))
         lost_before = self._lost
-        self._lost += max(len(waiting), int((~book["learned"][:excess]).sum()))
+        self._lost += max(0, book.dropped + excess - max(self._maturity.size, book.dropped))
         self._archive(book)
         if len(early):  # Later outcomes may have waited only for these.
             self.learn_outcomes()
@@ -162,37 +195,60 @@ class Memory:
             "call expire sooner."
         ]
 
-    def _failure(self) -> float | None:
-        family = self._logged.target.model.family
+    def _zero_is_usual(self, reported: np.ndarray) -> bool:
         logged = np.asarray(self.problem.rows.rewards[:10_000])
-        rewards = self.experience.decisions["reward"]
-        return pending.failure_of(family, logged, rewards, self.experience.silence)
+        return pending.zero_is_usual(self._logged.target.model.family, logged, reported)
+
+    def _lacks_zeros(self) -> bool:
+        """Whether it seems that only successes are reported. A refund's 0 is no first report."""
+        book = self.experience.decisions
+        reported = book["reward"][book["standing"] == REPORTED]
+        return bool(len(reported)) and reported.all() and self._zero_is_usual(reported)
 
     def _silence(self) -> float | None:
         """What a decision is presumed to have paid if it must be dropped before its outcome comes.
 
         Where only successes are ever reported, leaving the others out would leave no failure.
         """
-        failure = self._failure()
-        if failure is None or self.experience.silence is not None:
-            return failure
-        rewards = self.experience.decisions["reward"]
-        is_one_sided = not (rewards == failure).any() and not np.isnan(rewards).all()
-        return failure if is_one_sided else None
+        if self.experience.silence is not None:
+            return self.experience.silence
+        return 0.0 if not self.problem.bandit.costs and self._lacks_zeros() else None
 
     def _counted(self, start: int = 0) -> Bool[np.ndarray, " n"]:
-        """Which decisions count, from `start` on. None before it may be pending."""
+        """Which decisions count, from `start` on."""
         book = self.experience.decisions
+        first = max(self._complete - book.dropped, 0)
+        is_pending = book["standing"][first:] == PENDING
+        maturity = pending.Maturity(len(book))
+        if is_pending.any():
+            first += int(is_pending.argmax())
+            maturity = self._mature(max(0, first - _CONTEXT))
+        self._complete = book.dropped + (first if is_pending.any() else len(book))
+        self._maturity = maturity._replace(size=book.dropped + maturity.size)
         counts = book["standing"][start:] != PENDING
-        if counts.all():
-            return counts
-        if (failure := self._failure()) is not None:
-            expires = self.experience.silence is not None
-            end = pending.count_mature(
-                book["time"][start:], book["reward"][start:], failure, expires=expires
-            )
-            counts[end:] = book["archived"][start + end :]
+        end = max(maturity.size, start)
+        counts[end - start :] = book["archived"][end:]
         return counts
+
+    def _mature(self, start: int) -> pending.Maturity:
+        experience = self.experience
+        book = experience.decisions
+        start = int(book["time"].searchsorted(book["time"][start]))
+        is_pending = book["standing"][start:] == PENDING
+        reports = pending.Reports(
+            book["time"][start:], book["arm"][start:], is_pending, book["delay"][start:]
+        )
+        is_stated = experience.wait is not None
+        has_noise = self._logged.target.model.family.has_noise
+        terms = pending.Terms(
+            now=max(time.time(), experience.heard) if is_stated else experience.heard,
+            wait=experience.wait,
+            expiry=experience.expiry,
+            is_continuous=has_noise and not self._zero_is_usual(np.zeros(0)),
+            lacks_zeros=is_stated and self._lacks_zeros(),
+        )
+        found = pending.mature(reports, terms)
+        return found._replace(size=start + found.size)
 
     def _count(self) -> int:
         kept = sum(int(_is_kept(book).sum()) for book in self.experience.books)

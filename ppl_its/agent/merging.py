@@ -18,7 +18,16 @@ from ppl_its.problem.bandit import arm_labels, theta_labels
 from ppl_its.problem.names import Name
 
 # The columns that come from the replica that knows the outcome. The rest are the decision's.
-_OF_THE_OUTCOME = ("played", "reward", "standing", "teller", "told", "archived", "features")
+_OF_THE_OUTCOME = {
+    "played",
+    "reward",
+    "standing",
+    "delay",
+    "teller",
+    "told",
+    "archived",
+    "features",
+}
 
 
 def with_arms(experience: Experience, arms: Arms) -> Experience:
@@ -73,7 +82,10 @@ def merged(replicas: Sequence[Experience]) -> Experience:
         decisions=decisions,
         updates=updates,
         told=_highest(x.told for x in replicas),
-        silence=max((x.silence for x in replicas if x.silence is not None), default=None),
+        silence=_largest(x.silence for x in replicas),
+        expiry=_largest(x.expiry for x in replicas),
+        wait=_largest(x.wait for x in replicas),
+        heard=max(x.heard for x in replicas),
     )
 
 
@@ -84,6 +96,10 @@ def _later_logs(replicas: Sequence[Experience]) -> Iterable[LogBatch]:
     for batch in sorted(batches, key=lambda x: (x.time, x.name)):
         first_of.setdefault(batch.name, batch)
     return first_of.values()
+
+
+def _largest(values: Iterable[float | None]) -> float | None:
+    return max((x for x in values if x is not None), default=None)
 
 
 def _highest(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:

@@ -1,50 +1,117 @@
-"""Which outcomes may count while others are still pending.
+"""Which outcomes count while others are pending. That never goes by an outcome's own value.
 
-A sale is often reported at once, and its absence only days later. Until then the reported outcomes
-are all sales, and would make every arm look perfect. So a success counts only from when a failure
-of the same decision could have been known, and the other way round. This depends on the journal's
-rows alone, and not on the order in which they were filled in.
+Sales often come before silences, and short jobs end before long ones. So decisions count by age,
+from the oldest and one whole call of `decide` at a time, until one whose outcome may still come. A
+decision is *overdue* once it has waited longer than outcomes take. It may be lost, or its outcome
+may be of a slower kind than any so far, and so only a few such are passed over, unless the user or
+the journal shows that they are lost.
 """
 
+from typing import NamedTuple
+
 import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy.special import chdtrc
 
 from ppl_its.model.rewards.family import Family
 
-# A log in which this share of the rewards are 0 shows that "nothing happened" is an outcome.
-_MANY_ZEROS = 0.02
+_FEW = 0.02  # of the decisions
+_MARGIN = 1.25  # on the longest delay so far, since a young journal has not seen the longest of all
+_STRAYS = 5000  # One delay in so many is no guide to the others.
+# This many overdue decisions in a row are taken for a break in the reports, and a longer run counts
+# no more. Counting also stops at a stretch that has about so many more than `_FEW`.
+_BREAK = 3
+_MOST_LOST = 0.6  # More are likelier to be outcomes that nobody reports.
+_P_VALUE = 1e-4
 
 
-def failure_of(
-    family: Family, logged: np.ndarray, rewards: np.ndarray, silence: float | None
-) -> float | None:
-    """The reward that a pending decision may silently have, or None if there is no such reward."""
-    if silence is not None:
-        return silence
-    is_usual = len(logged) and (logged == 0).mean() >= _MANY_ZEROS
-    return 0.0 if is_usual or family.often_pays_nothing(rewards) else None
+class Reports(NamedTuple):
+    """Decisions in the order of time, which those of one call share."""
+
+    times: Float[np.ndarray, " N"]
+    arms: Int[np.ndarray, " N"]
+    is_pending: Bool[np.ndarray, " N"]
+    # When the outcome came: how much later the newest decision had been made. Else 0.
+    delays: Float[np.ndarray, " N"]
 
 
-def count_mature(times: np.ndarray, rewards: np.ndarray, failure: float, *, expires: bool) -> int:
-    """How many decisions, from the oldest, have outcomes that are a fair sample of theirs.
+class Terms(NamedTuple):
+    """What is known beside the reports."""
 
-    Args:
-        times: of the decisions, in order. Those of one call are equal.
-        rewards: NaN where one is pending.
-        expires: whether what stays pending will be presumed a failure.
-    """
-    pending = np.isnan(rewards)
-    if not pending.any():
-        return len(rewards)
-    # All that is older than the first pending decision is complete.
-    start = int(times.searchsorted(times[pending.argmax()]))
-    times, pending, failed = times[start:], pending[start:], rewards[start:] == failure
-    succeeded = ~(pending | failed)
-    # A few failures that are reported early do not show that the silent ones would have been.
-    count = np.count_nonzero
-    if expires and count(failed) < min(count(succeeded), count(pending)):
-        return start
-    lasts = [len(x) - 1 - x[::-1].argmax() if x.any() else -1 for x in (failed, succeeded)]
-    both_known = 0 if min(lasts) < 0 else times.searchsorted(times[min(lasts)], "right")
-    if not (later := pending[both_known:]).any():
-        return start + len(times)
-    return start + int(times.searchsorted(times[both_known + later.argmax()]))
+    now: float
+    wait: float | None = None  # the longest that an outcome takes, if the user has said
+    expiry: float | None = None  # the age at which `expire` presumes one, if it has been called
+    is_continuous: bool = False  # whether no outcome is one that would go unreported
+    lacks_zeros: bool = False  # whether 0 is a usual outcome, and none has been reported
+
+
+class Maturity(NamedTuple):
+    size: int  # the decisions, from the oldest, whose outcomes count
+    overdue: int = 0  # those after them that hold the others back
+    next_change: float = np.inf  # when one more decision will be overdue
+
+
+def mature(reports: Reports, terms: Terms) -> Maturity:
+    # Decisions that are newer than every report say nothing yet.
+    (reported,) = (~reports.is_pending).nonzero()
+    end = reports.times.searchsorted(reports.times[reported[-1]], "right") if len(reported) else 0
+    reports = Reports._make(column[:end] for column in reports)
+    times, _, is_pending, delays = reports
+
+    longest = 0.0
+    if len(reported):
+        rank = end - 1 - len(reported) // _STRAYS
+        longest = np.partition(delays, rank)[rank]
+    is_stated = terms.wait is not None and terms.expiry is None
+    patience = terms.wait or 0.0
+    if not is_stated:
+        patience = max(patience, _MARGIN * longest, _MARGIN * (terms.expiry or 0.0))
+    due = times.searchsorted(terms.now - patience, "right")
+    (awaited,) = is_pending[due:].nonzero()
+    next_change = np.inf
+    if len(awaited):
+        next_change = times[due + awaited[0]] + patience
+        end = times.searchsorted(times[due + awaited[0]])
+    if not is_pending[:due].any():
+        return Maturity(int(end), 0, next_change)
+
+    if is_stated:
+        is_plausible = is_pending[:due].mean() < _MOST_LOST and not terms.lacks_zeros
+        are_lost = terms.is_continuous or is_plausible
+    else:
+        is_prompt = terms.expiry is None and not longest
+        are_lost = terms.is_continuous and is_prompt and _is_even(reports)
+    size = int(end) if are_lost else _nearly_complete(times[:end], is_pending[:end])
+    return Maturity(size, int(is_pending[size:due].sum()), next_change)
+
+
+def zero_is_usual(family: Family, logged: np.ndarray, reported: np.ndarray) -> bool:
+    """Whether "nothing happened" is an outcome, by the family or by a log's rewards."""
+    return bool(len(logged) and (logged == 0).mean() >= _FEW) or family.often_pays_nothing(reported)
+
+
+def _nearly_complete(times: np.ndarray, is_pending: np.ndarray) -> int:
+    """The most decisions of which few are pending, in all and among the newest (Page's CUSUM)."""
+    places = np.arange(len(times))
+    run = places - np.maximum.accumulate(np.where(is_pending, -1, places))
+    balance = np.where(is_pending, (_FEW - 1) * (run <= _BREAK), _FEW).cumsum()
+    (lasts,) = np.diff(times, append=np.inf).nonzero()
+    balance = balance[lasts]
+    is_fair = (balance > -1e-9) & (np.maximum.accumulate(balance) - balance < _BREAK - 0.5)
+    return int(lasts[is_fair].max(initial=-1)) + 1
+
+
+def _is_even(reports: Reports) -> bool:
+    """Whether as large a share is pending for each arm, and in the older half as in the newer."""
+    cells = 2 * reports.arms + (reports.times > reports.times[len(reports.times) // 2])
+    sizes = np.bincount(cells)
+    pending = np.bincount(cells, reports.is_pending)[sizes > 0]
+    sizes = sizes[sizes > 0]
+    if (freedom := len(sizes) - 1) == 0:
+        return True
+    share = reports.is_pending.mean()
+    variance = share * (1 - share)
+    score = ((pending - share * sizes) ** 2 / sizes).sum() / variance
+    # Where cells are small, the score varies more than a χ² does.
+    scale = max(1.0, 1 + (1 / variance - 6) * (1 / sizes).sum() / (2 * freedom))
+    return bool(chdtrc(freedom / scale, score / scale) > _P_VALUE)

@@ -1,7 +1,7 @@
 """An agent's file: data only, versioned and checksummed.
 
 ppl-its agent
-format 3
+format 4
 <the SHA-256 of all that follows, in hex>
 <a NumPy .npz archive, whose entry `header` is JSON>
 """
@@ -38,7 +38,7 @@ from ppl_its.runtime.diagonal import Diagonal, compact
 from ppl_its.runtime.files import atomic
 from ppl_its.runtime.process import library_versions
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _MAGIC = b"ppl-its agent\n"
 # One function for all who had one, or one for each expert by name.
 Parts = Callable[..., object] | Mapping[Name, Callable[..., object]] | None
@@ -182,6 +182,9 @@ def _experience_data(experience: Experience, arrays: Arrays) -> Header:
         "updated": experience.updates.written,
         "told": experience.told,
         "silence": experience.silence,
+        "expiry": experience.expiry,
+        "wait": experience.wait,
+        "heard": experience.heard,
     }
 
 
@@ -348,6 +351,10 @@ def _record(
         updates=Book(OUTCOME_COLUMNS, updates, header["updated"]),
         told=header["told"],
         silence=header["silence"],
+        # Format 3 had none of these.
+        expiry=header.get("expiry", None if header["silence"] is None else 0.0),
+        wait=header.get("wait"),
+        heard=header.get("heard", decisions["time"].max(initial=0.0)),
     )
     folding = Folding(arrays.get("centre"), arrays.get("settled"), header["added"])
     snapshot = Snapshot(store.restored(arrays, "rewards", arms.bandit), header["now"], folding)

@@ -116,6 +116,7 @@ def _experience(
         origin=ledger["origin"],
         decisions=decisions,
         updates=updates,
+        heard=decisions["time"].max(initial=0.0),
     )
 
 

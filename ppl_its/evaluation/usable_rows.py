@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from ppl_its.agent.pending import count_mature, failure_of
+from ppl_its.agent.pending import Reports, Terms, mature, zero_is_usual
 from ppl_its.errors import InputError
 from ppl_its.evaluation.fits import offered_in
 from ppl_its.io import Log
@@ -148,9 +148,9 @@ def _reported_early(
         "decisions that are old enough to have every outcome; if the wait has nothing to do with "
         "the outcome, drop the rows without a reward"
     )
-    failure = failure_of(family_of(log.reward), rewards[~np.isnan(rewards)], seen, None)
+    has_zeros = zero_is_usual(family_of(log.reward), rewards[~np.isnan(rewards)], seen)
     # A journal on its own cannot show that 0 is an outcome before the first one has come.
-    if failure is None and ((seen < 0).any() or len(seen) > pending.sum()):
+    if not has_zeros and ((seen < 0).any() or len(seen) > pending.sum()):
         if (seen > 0).all():
             doubts.append(f"{warning}.")
         return none
@@ -161,12 +161,14 @@ def _reported_early(
         needed = max(_FEWEST_SETTLED, reported.sum() - settled.sum())
     else:
         order = np.flatnonzero(own)[seconds[own].argsort()]
-        count = count_mature(seconds[order], rewards[order], failure or 0.0, expires=True)
+        arms = log.decisions.chosen[order]
+        reports = Reports(seconds[order], arms, pending[order], delays=np.zeros(len(order)))
+        count = mature(reports, Terms(now=np.inf)).size
         settled = none.copy()
         settled[order[:count]] = reported[order[:count]]
         needed = _FEWEST_SETTLED
     early = reported & ~settled
-    is_failure = rewards[settled] == (failure or 0.0)
+    is_failure = rewards[settled] == 0
     if (early.any() and settled.sum() < needed) or is_failure.all() or not is_failure.any():
         raise InputError(warning)
     if early.any():
