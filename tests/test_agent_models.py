@@ -36,7 +36,7 @@ class Case:
         options = {"half_life": HALF_LIFE, "seed": 0} | self.code
         if route == "whole":
             self.prior, self.noise = (OWN_MEANS, 0.5), np.ones(3)
-            log = its.read_log(LOG, cost_column="cost", count_column="n")
+            log = its.read_log(LOG, cost_column="cost", count_column="n", sd_column="")
             self.agent = its.Agent.from_log(log, expert=EXPERT, noise_sd=1.0, **options)
         else:
             self.prior, self.noise = (0.0, 1.0), np.array([1.0, 2.0, 0.5])
@@ -141,3 +141,30 @@ def test_a_part_serves_the_record_and_the_agent_of_a_new_task_after_loading(tmp_
     assert [x.expert.choice for x in agent.problem.demos] == [parts.careless] * 2
     chances = agent.summary(num_draws=4000)["prob_best"]
     assert chances["kiwi"] - chances["fig"] > cases.MAX_Z * math.sqrt(3 / 4000)
+
+
+def test_an_agent_of_a_task_takes_only_its_own_rows_and_each_id_once(tmp_path):
+    def rows(ids, arms, **columns):
+        table = {"id": ids, "arm": list(arms), "person": "ana", "reward": np.sin(ids)}
+        return pd.DataFrame(table | columns)
+
+    def decisions(agent):
+        return sum(map(len, agent.problem.demos))
+
+    first = rows([1, 2, 3], "abc", block="Leeds")
+    log = its.read_log(first, expert_column="person", task_column=["person", "block"])
+    known = {"expert": EXPERT, "noise_sd": 1.0, "prior_sd": 1.0, "prior_mean": 0.0}
+    its.Agent.from_log(log, **known).save(tmp_path / "agent")
+    agent, other = (its.Agent.load(tmp_path / "agent") for _ in range(2))
+    with pytest.warns(its.InferenceWarning, match="2 rows of tasks other than 'ana/Leeds'"):
+        agent.add_demos(rows([4, 5, 6], "aab", block=["York", "Leeds", "York"]))
+    assert decisions(agent) == 4
+    with pytest.warns(its.InferenceWarning, match="2 rows with ids"):
+        agent.add_demos(rows([3, 5, 7], "cab"))
+    assert (decisions(agent), "5 rewards" in repr(agent)) == (5, True)
+    other.add_demos(rows([7, 8], "bb"))
+    for pair in ([agent, other], [other, agent]):
+        merged = its.Agent.merge(pair)
+        assert (decisions(merged), "6 rewards" in repr(merged)) == (6, True)
+    agent.add_demos(rows([1, 2], "ac"))  # This table numbers its rows anew.
+    assert decisions(agent) == 7

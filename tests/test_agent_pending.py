@@ -18,7 +18,7 @@ from ppl_its.agent.pending import Reports, Terms, mature
 
 from cases import MAX_Z
 
-STEPS, DAY = 40, 86_400.0
+STEPS, LONGEST, DAY = 40, 8, 86_400.0
 
 
 class World(NamedTuple):
@@ -35,7 +35,7 @@ class World(NamedTuple):
     def of(cls, seed, *, clicks, lost, is_late=True):
         rng = np.random.default_rng(seed)
         means = rng.beta(2, 12, 2) if clicks else rng.normal(0, 0.5, 2)
-        delays = rng.uniform(1, 8, (2, 2)) * (rng.random((2, 2)) < 0.7) * is_late
+        delays = rng.uniform(1, LONGEST, (2, 2)) * (rng.random((2, 2)) < 0.7) * is_late
         return cls(clicks, means, delays, rng.choice([5, 20, 60]), lost, seed)
 
     def posterior(self, arms, rewards):
@@ -79,11 +79,13 @@ def played(count, first=0, *, world, **how):
 
 @pytest.mark.parametrize("clicks", [True, False])
 def test_late_and_lost_outcomes_leave_the_intervals_right_and_cost_little(clicks):
-    world, count = {"clicks": clicks, "lost": 0.01}, 100
+    world, count = {"clicks": clicks, "lost": 0.01}, 200
     error = np.sqrt(0.9 * 0.1 / (2 * count))
     regret, cover = played(count, world=world)
     told, told_cover = played(count, world=world, told=True)
-    assert min(cover.min(), told_cover.min()) > 0.9 - MAX_Z * error
+    # Until a late one has come, Gaussian outcomes that are missing look like lost ones.
+    promised = cover if clicks else cover[LONGEST:]
+    assert min(promised.min(), told_cover.min()) > 0.9 - MAX_Z * error
     assert played(count, world=world, naive=True)[1].min() < 0.9 - MAX_Z * error
     assert regret < 1.5 * told
     assert regret < 1.5 * played(count, world=world, forgets_lost=True)[0]

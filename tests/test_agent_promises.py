@@ -15,6 +15,7 @@ import ppl_its as its
 from cases import MAX_Z
 
 EXPERT = its.Expert(beta=0.5, lam=1.0)
+HOLDS_BACK = pytest.mark.filterwarnings("ignore:The agent is not learning")
 RATES = {("home", "a"): 0.2, ("home", "b"): 0.17, ("office", "a"): 0.1, ("office", "b"): 0.12}
 
 
@@ -117,7 +118,7 @@ def test_a_half_life_counts_from_the_decision_and_not_from_the_report():
     assert assert_rates(agent, 0.1)["sd"].min() < 0.005
 
 
-@pytest.mark.parametrize("expires", [True, False])
+@pytest.mark.parametrize("expires", [True, pytest.param(False, marks=HOLDS_BACK)])
 def test_sales_that_come_at_once_wait_for_the_silence_that_comes_days_later(expires, monkeypatch):
     rng, agent, now = np.random.default_rng(4), clicker(), time.time()
     days = []
@@ -135,6 +136,7 @@ def test_sales_that_come_at_once_wait_for_the_silence_that_comes_days_later(expi
         assert (table["sd"].min() < 0.03) == (day >= 3)
 
 
+@HOLDS_BACK
 @pytest.mark.slow
 def test_sales_alone_do_not_make_every_arm_perfect_once_the_journal_is_full():
     rng, agent = np.random.default_rng(5), clicker(max_decisions=50)

@@ -46,6 +46,7 @@ from ppl_its.problem.problem import history_rows
 from ppl_its.problem.table import Options
 from ppl_its.runtime import process
 from ppl_its.runtime.progress import Progress, reporting
+from ppl_its.runtime.text import counted
 from ppl_its.samplers.contract import Sampler
 from ppl_its.samplers.describing import describe_sampler, described_sampler
 from ppl_its.samplers.health import HEALTH
@@ -132,7 +133,7 @@ class Agent:
         seed = options.get("seed") or 0
         start = expert_logs.start_of(log, task, log.bandit(**known), log.demos(expert), seed)
         _warn([f"In the fit of the other tasks: {doubt}" for doubt in start.doubts])
-        agent = cls(start.bandit, start.demos, **options)
+        agent = cls(start.bandit, start.logs.demos, **options)
         agent._go_by_log(log, start)
         return agent
 
@@ -452,28 +453,40 @@ class Agent:
                 self._experience.arms = self._experience.arms.turned(index)
 
     def add_demos(self, demos: Any, *, expert: Any = None) -> None:
-        """Learn from people's newer decisions, which must not repeat those that it has.
+        """Learn from people's newer decisions.
+
+        Rows of another task are left out with a warning, and so are rows whose ids it has seen.
+        Rows without ids must not repeat those that it has.
 
         Args:
             demos: a table or a file laid out as the log was, or `Demonstrations`.
             expert: for a table, the competence of newcomers, as for `Log.demos`. After
                 `from_log(task=)` it is by default what the other tasks have shown.
         """
-        if not isinstance(demos, Demonstrations | list | tuple):
-            demos = self._read_demos(demos, expert)
-        new = Problem.of(self._bandit, demos)
+        given = self._batch_of(demos, expert)
+        task = self._experience.logs[0].task
+        own = given if task is None else given.of_task(task, self._bandit)
+        new = Problem.of(self._bandit, own.demos)
         new.require_one_task()
         has_totals = self.encoding and self.encoding.schema.has_totals
         if POLICY in new.expert_names and not (has_totals and new.is_counted):
             raise InputError("add_demos takes people's decisions; leave the journal's rows out")
 
         def change(old: Experience) -> Experience:
-            new = Problem.of(old.arms.bandit, demos)
-            batch = LogBatch(expert_logs.name_of(new, old.logs), time.time(), old.clock, new.demos)
+            fresh = own.unseen(old.logs, old.arms.bandit)
+            new = Problem.of(old.arms.bandit, fresh.demos)
+            name = expert_logs.name_of(new, old.logs, fresh.ids)
+            batch = LogBatch(name, time.time(), old.clock, new.demos, ids=fresh.ids)
             return replace(old.replica(), logs=(*old.logs, batch))
 
+        seen = own.size - own.unseen(self._experience.logs, self._bandit).size
         self._change(change)
-        _warn(self._conflicts())
+        doubts = self._conflicts()
+        if others := given.size - own.size:
+            doubts.append(f"Left out: {counted(others, 'row')} of tasks other than {task!r}.")
+        if seen:
+            doubts.append(f"Left out: {counted(seen, 'row')} with ids that the agent has seen.")
+        _warn(doubts)
 
     @classmethod
     def merge(cls, agents: Iterable["Agent"], *, seed: int | None = None) -> "Agent":
@@ -585,7 +598,7 @@ class Agent:
 
     def _go_by_log(self, log: Log, start: expert_logs.Start) -> None:
         experience = self._experience
-        experience.logs = (experience.logs[0]._replace(records=start.records),)
+        experience.logs = (start.logs._replace(demos=experience.logs[0].demos),)
         experience.arms = Arms.of(self._bandit, log.encoding)
         with reporting(None, "Starting the agent"):  # `decide` needs the pool, and `select` not.
             self._decider.fill_pool()
@@ -594,14 +607,19 @@ class Agent:
         with self._lock():
             return self._decider.record()
 
-    def _read_demos(self, source: Any, expert: Any) -> list[Demonstrations]:
+    def _batch_of(self, source: Any, expert: Any) -> LogBatch:
+        if isinstance(source, Demonstrations | list | tuple):
+            Problem.of(self._bandit, source)  # It says what is wrong with them.
+            demos = (source,) if isinstance(source, Demonstrations) else tuple(source)
+            return LogBatch("", 0.0, 0.0, demos)
         arms = self._experience.arms
         if arms.encoding is None or isinstance(source, Log):
             raise InputError("add_demos takes Demonstrations, or after from_log a raw table")
         records = self._experience.logs[0].records
         if expert is None and records:
             expert = expert_logs.for_arms(records, arms.first_bandit, arms.bandit)
-        return read_with(arms.encoding, source).demos(expert)
+        log = read_with(arms.encoding, source)
+        return expert_logs.batch_of(log, log.demos(expert))
 
     def _change(self, change: Callable[[Experience], Experience]) -> None:
         """Go on with other arms or logs. If that fails, nothing changes."""

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from ppl_its.agent.book import keys_of, objects
 from ppl_its.errors import InputError
 from ppl_its.inference.targets import with_estimates
 from ppl_its.io import Log
@@ -27,20 +28,72 @@ class LogBatch(NamedTuple):
     tick: float
     demos: tuple[Demonstrations, ...]
     ages: tuple[np.ndarray, ...] | None = None  # of each choice at that tick, if any is not 0
-    # In the first batch: by name, the experts as their record in other tasks shows them.
+    ids: tuple[np.ndarray, ...] | None = None  # of the rows behind each log, if the table had any
+    # In the first batch: the agent's task, and by name the experts as the others show them.
+    task: str | None = None
     records: dict[Hashable, Expert] | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.demos))
+
+    def only(self, masks: Sequence[np.ndarray], bandit: Bandit) -> "LogBatch":
+        """These rows of each log, without the logs that are left empty."""
+        rows = list(map(np.flatnonzero, masks))
+        problem = replace(Problem.of(bandit, self.demos), demos=self.demos).with_decisions(rows)
+        kept = [j for j, at in enumerate(rows) if len(at)]
+        return self._replace(
+            demos=tuple(problem.demos[j] for j in kept),
+            ids=self.ids and tuple(self.ids[j][rows[j]] for j in kept),
+        )
+
+    def of_task(self, task: str, bandit: Bandit) -> "LogBatch":
+        """Its rows, and those that name none."""
+        if all(log.tasks is None for log in self.demos):
+            return self
+        masks = [np.ones(len(x), bool) if x.tasks is None else _named(x, task) for x in self.demos]
+        own = self.only(masks, bandit)
+        return own._replace(demos=tuple(replace(log, tasks=None) for log in own.demos))
+
+    def unseen(self, earlier: Sequence["LogBatch"], bandit: Bandit) -> "LogBatch":
+        """Without the rows whose ids came before.
+
+        If any such id comes with another arm, each table numbers its rows anew, and all are news.
+        """
+        if self.ids is None:
+            return self
+        known: dict[tuple[object, str], set[object]] = {}
+        for batch in earlier:
+            for log, ids in zip(batch.demos, batch.ids or (), strict=False):
+                for name, arm in zip(ids, log.arms, strict=True):
+                    known.setdefault((log.name, name), set()).add(arm)
+        masks = []
+        for log, ids in zip(self.demos, self.ids, strict=True):
+            before = [known.get((log.name, name)) for name in ids]
+            if any(arms and arm not in arms for arms, arm in zip(before, log.arms, strict=True)):
+                return self
+            masks.append(np.array([arms is None for arms in before], bool))
+        return self.only(masks, bandit)
 
 
 class Start(NamedTuple):
     """What an agent for one task starts from."""
 
     bandit: Bandit
-    demos: list[Demonstrations]
-    records: dict[Hashable, Expert] | None = None
-    doubts: tuple[str, ...] = ()  # about the fit behind those
+    logs: LogBatch
+    doubts: tuple[str, ...] = ()  # about the fit of the other tasks
 
 
-def name_of(new: Problem, earlier: Sequence[LogBatch]) -> str:
+def batch_of(log: Log, demos: Sequence[Demonstrations]) -> LogBatch:
+    """`demos` are the log's own."""
+    data = log.decisions
+    ids = None
+    if data.ids is not None:
+        ids = tuple(objects(keys_of(data.ids[rows].tolist())) for rows in data.by_expert())
+    return LogBatch("first", 0.0, 0.0, tuple(demos), ids=ids)
+
+
+def name_of(new: Problem, earlier: Sequence[LogBatch], ids: Sequence[np.ndarray] | None) -> str:
     """A digest of the logs, and how often this agent has been given them before."""
     digest = hashlib.sha256()
     for log, chosen in zip(new.demos, new.chosen, strict=True):
@@ -50,6 +103,8 @@ def name_of(new: Problem, earlier: Sequence[LogBatch]) -> str:
         if log.counts is not None:
             numbers += log.counts.tolist()
         digest.update(repr((log.name, labels.tolist(), numbers)).encode())
+    for own in ids or ():
+        digest.update(repr(own.tolist()).encode())
     stem = digest.hexdigest()[:16]
     return f"{stem}-{sum(batch.name.startswith(stem) for batch in earlier)}"
 
@@ -77,24 +132,25 @@ def start_of(
 
     The record is fitted to the other tasks, so that no row counts twice.
     """
+    batch = batch_of(log, demos)
     if task is None:
         if len(log.tasks) > 1:
             raise InputError(
                 f"name the agent's task: task= one of {listed(log.tasks)}, or a new one"
             )
-        return Start(bandit, demos)
+        return Start(bandit, batch._replace(task=next(iter(log.tasks), None)))
     name = _checked_task(log, task)
+    batch = batch._replace(task=name)
     if log.tasks == (name,):
-        return Start(bandit, demos)
+        return Start(bandit, batch)
     problem = replace(Problem.of(bandit, demos), demos=tuple(demos))
-    own = problem.with_decisions([np.flatnonzero(x.tasks == name) for x in demos])
-    others = problem.with_decisions([np.flatnonzero(x.tasks != name) for x in demos])
+    others = problem.with_decisions([np.flatnonzero(~_named(x, name)) for x in demos])
     record = fit_quietly(bandit, others.demos, seed=seed, is_record=True)
+    own = batch.of_task(name, bandit)
     bandit, experts = record.carry_over()
-    logs = [
-        replace(x, expert=experts.get(x.name, x.expert), tasks=None) for x in own.demos if len(x)
-    ]
-    return Start(bandit, logs, experts or None, record.diagnostics.problems)
+    logs = tuple(replace(x, expert=experts.get(x.name, x.expert)) for x in own.demos)
+    own = own._replace(demos=logs, records=experts or None)
+    return Start(bandit, own, record.diagnostics.problems)
 
 
 def for_arms(
@@ -121,6 +177,12 @@ def _checked_task(log: Log, task: object) -> str:
             f"the log has no task {name!r}, but has {listed(twins)}; use that spelling"
         )
     return name
+
+
+def _named(log: Demonstrations, task: str) -> np.ndarray:
+    """Which of its rows are that task's."""
+    codes, names = pd.factorize(np.asarray(log.tasks))
+    return np.array([task_name(name) == task for name in names], bool)[codes]
 
 
 def _width(bandit: Bandit, log: Demonstrations) -> int:

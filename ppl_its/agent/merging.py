@@ -78,7 +78,7 @@ def merged(replicas: Sequence[Experience]) -> Experience:
     updates["tick"][:] = ticks[len(decisions) :]
     return replace(
         base,
-        logs=(base.logs[0], *_later_logs(replicas)),
+        logs=_all_logs(base, replicas),
         decisions=decisions,
         updates=updates,
         told=_highest(x.told for x in replicas),
@@ -89,13 +89,14 @@ def merged(replicas: Sequence[Experience]) -> Experience:
     )
 
 
-def _later_logs(replicas: Sequence[Experience]) -> Iterable[LogBatch]:
-    """Each batch once, as of the first time that a replica was given it."""
-    batches = [batch for replica in replicas for batch in replica.logs[1:]]
-    first_of: dict[str, LogBatch] = {}
-    for batch in sorted(batches, key=lambda x: (x.time, x.name)):
-        first_of.setdefault(batch.name, batch)
-    return first_of.values()
+def _all_logs(base: Experience, replicas: Sequence[Experience]) -> tuple[LogBatch, ...]:
+    """Each batch and each row with an id once, as of the first time that a replica was given it."""
+    later = [batch for replica in replicas for batch in replica.logs[1:]]
+    found = {base.logs[0].name: base.logs[0]}
+    for batch in sorted(later, key=lambda x: (x.time, x.name)):
+        if batch.name not in found:
+            found[batch.name] = batch.unseen(list(found.values()), base.arms.bandit)
+    return tuple(found.values())
 
 
 def _largest(values: Iterable[float | None]) -> float | None:

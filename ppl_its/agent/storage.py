@@ -158,10 +158,11 @@ def _logs_data(experience: Experience, arrays: Arrays) -> Header:
             if batch.ages is not None:
                 arrays[f"ages/{len(demos)}"] = batch.ages[j]
             expert = serialising.encode_expert(replace(log.expert, belief_cov=None))
-            demos.append({"name": log.name, "expert": expert})
+            demos.append({"name": log.name, "expert": expert, "ids": batch.ids and batch.ids[j]})
     records = experience.logs[0].records or {}
     return {
         "demos": demos,
+        "task": experience.logs[0].task,
         "log_batches": [(x.name, x.time, x.tick, len(x.demos)) for x in experience.logs],
         "records": [(name, serialising.encode_expert(x)) for name, x in records.items()],
     }
@@ -309,10 +310,12 @@ def _batches(header: Header, arrays: Arrays, demos: list[Demonstrations]) -> tup
     for name, time, tick, count in header["log_batches"]:
         own = range(first, first + count)
         ages = tuple(arrays[f"ages/{j}"] for j in own if f"ages/{j}" in arrays)
-        batches.append(LogBatch(name, time, tick, tuple(demos[j] for j in own), ages or None))
+        ids = tuple(objects(x["ids"]) for j in own if (x := header["demos"][j]).get("ids"))
+        logs = tuple(demos[j] for j in own)
+        batches.append(LogBatch(name, time, tick, logs, ages or None, ids or None))
         first += count
     records = {name: serialising.decode_expert(x) for name, x in header.get("records", ())}
-    return batches[0]._replace(records=records or None), *batches[1:]
+    return batches[0]._replace(task=header.get("task"), records=records or None), *batches[1:]
 
 
 def _chain(header: Header, arrays: Arrays) -> SavedChain:
