@@ -158,10 +158,8 @@ class Memory:
         if overdue < max(_MANY_OVERDUE, 2 * self._overdue_warned):
             return []
         self._overdue_warned = overdue
-        advice = "If silence means that nothing happened, call expire"
-        if self.experience.expiry is not None:
-            advice = "Call expire regularly"
-        elif self.experience.wait is None:
+        advice = "If silence means that nothing happened, call expire regularly"
+        if self.experience.wait is None:
             advice += "; if outcomes are slow or get lost, give wait=, the longest that one takes"
         return [
             f"The agent is not learning from {self.tally()['waiting']:,} reported outcomes. They "
