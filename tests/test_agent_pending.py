@@ -103,7 +103,9 @@ def set_day(monkeypatch):
 
 
 def clicker(**options):
-    return its.Agent(its.Bandit.independent(3, reward="bernoulli"), seed=0, **options)
+    return its.Agent(
+        its.Bandit.independent(3, reward="bernoulli", prior_scale=4.0), seed=0, **options
+    )
 
 
 def outcomes(agent):
@@ -162,6 +164,7 @@ def test_a_wait_does_not_make_silent_failures_pass_for_lost_ones():
     assert outcomes(agent) == [0, 80, 20]
 
 
+@pytest.mark.filterwarnings("ignore:The agent is not learning")
 def test_jobs_that_end_first_do_not_stand_for_the_others_in_any_order_of_merging(set_day):
     agent, rng = its.Agent(its.Bandit.independent(3), seed=0), np.random.default_rng(0)
     jobs = []
@@ -172,7 +175,8 @@ def test_jobs_that_end_first_do_not_stand_for_the_others_in_any_order_of_merging
         jobs += zip(made.decision_id, day + lengths, strict=True)
         if day == 9:
             other = its.Agent.merge([agent])
-        agent.observe([name for name, end in jobs if end == day], 0.0)
+        ended = [name for name, end in jobs if end == day]
+        agent.observe(ended, rng.normal(size=len(ended)))
         assert agent.health["counted"] == 60 * max(0, day - 7)
     for pair in itertools.permutations([agent, other]):
         assert outcomes(its.Agent.merge(pair)) == outcomes(agent)

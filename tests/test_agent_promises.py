@@ -166,11 +166,14 @@ def test_merging_loses_nothing_that_one_replica_no_longer_keeps():
     shared = first.decide(600).decision_id
     second = copy.deepcopy(first)
     first.observe(shared, np.arange(600) % 2)
-    first.decide(450)
+    later = first.decide(450).decision_id
     second.observe(second.decide(9).decision_id, np.arange(9) % 2)
     merged = [its.Agent.merge(pair) for pair in itertools.permutations([first, second])]
-    assert ["609 rewards" in repr(agent) for agent in merged] == [True, True]
     pd.testing.assert_frame_equal(*(agent.journal() for agent in merged))
+    for agent in merged:  # The last nine wait for the older decisions.
+        assert (agent.health["counted"], agent.health["waiting"]) == (600, 9)
+        agent.observe(later, np.arange(450) % 2)
+        assert "1059 rewards" in repr(agent)
 
 
 @pytest.mark.slow

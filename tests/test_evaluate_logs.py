@@ -156,11 +156,13 @@ def test_only_the_settled_part_of_a_journal_counts(order):
     assert found.log.history().rewards[found.rows].mean() == table.reward.loc[range(1000)].mean()
 
 
-def test_outcomes_that_are_late_whatever_they_are_all_count():
+def test_clicks_that_are_late_whatever_they_are_count_once_the_user_has_said_so():
+    """The journal looks the same where some customers refuse at once and the others stay silent."""
     table = journal().rename(columns={"time": "decision_time"})
     late = np.random.default_rng(1).random(len(table)) < 0.3
-    found = usable_rows(its.read_log(table.assign(reward=table.reward.mask(late))))
-    assert found.rows.tolist() == np.flatnonzero(~late).tolist()
+    with pytest.raises(its.InputError, match="drop the rows without a reward"):
+        usable_rows(its.read_log(table.assign(reward=table.reward.mask(late))))
+    assert len(usable_rows(its.read_log(table[~late])).rows) == (~late).sum()
 
 
 def test_numbers_that_may_all_be_sales_are_used_with_a_warning():
