@@ -4,6 +4,7 @@ import itertools
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,6 +15,8 @@ from ppl_its.inference.pool import Pool
 from ppl_its.inference.values import Values
 from ppl_its.policies.batches import thompson_chances, thompson_scores
 from ppl_its.runtime import cores
+
+from cases import MAX_Z
 
 
 @pytest.mark.parametrize("top", [1, 2])
@@ -56,6 +59,22 @@ def test_arms_that_are_taken_without_the_rules_program_are_its_own(monkeypatch):
     monkeypatch.setattr("ppl_its.agent.programs._certain_choice", lambda *_: None)
     assert played() == quickly
     assert set(quickly) == {0, 1, 2}
+
+
+def noisy(key, outlook):
+    return outlook.average(outlook.values) + jax.random.normal(key, outlook.offered.shape)
+
+
+@pytest.mark.parametrize(("policy", "k"), [(noisy, 1), (its.TopTwo(floor=0.1), 1), ("top_two", 2)])
+@pytest.mark.slow
+def test_any_rule_plays_a_batch_at_its_propensities(policy, k):
+    agent = its.Agent(its.Bandit.independent(3), policy=policy, seed=0)
+    agent.update([0, 0, 1, 2], [1.0, 0.6, 0.2, -0.5])
+    chances = agent.probabilities(k=k)
+    made = agent.decide(4000, k=k)
+    np.testing.assert_allclose(made.propensity, chances[made.arm])
+    shares = np.bincount(made.arm, minlength=3) / 4000
+    assert (np.abs(shares - chances) <= MAX_Z * np.sqrt(chances * (1 - chances) / 4000)).all()
 
 
 def test_a_pool_that_wears_steadily_is_kept_up_without_a_burst():

@@ -102,10 +102,9 @@ def set_day(monkeypatch):
     return lambda day: monkeypatch.setattr(time, "time", lambda: start + DAY * day)
 
 
-def clicker(**options):
-    return its.Agent(
-        its.Bandit.independent(3, reward="bernoulli", prior_scale=4.0), seed=0, **options
-    )
+def clicker(prior_mean=0.0, **options):
+    bandit = its.Bandit.independent(3, reward="bernoulli", prior_mean=prior_mean)
+    return its.Agent(bandit, seed=0, **options)
 
 
 def outcomes(agent):
@@ -113,7 +112,7 @@ def outcomes(agent):
 
 
 def test_sales_alone_soon_warn_and_a_refund_does_not_make_them_count():
-    agent = clicker()
+    agent = clicker(prior_mean=-2.0)
     sold = agent.decide(500).decision_id[::20]
     agent.observe(sold, 1)
     agent.observe(sold.iloc[-1], 0, replace=True)
@@ -125,7 +124,7 @@ def test_sales_alone_soon_warn_and_a_refund_does_not_make_them_count():
 
 
 def test_customers_who_refuse_at_once_do_not_stand_for_those_who_stay_silent(set_day):
-    agent, rng = clicker(), np.random.default_rng(0)
+    agent, rng = clicker(prior_mean=-2.0), np.random.default_rng(0)
     for day in range(6):
         set_day(day)
         with warnings.catch_warnings(action="error"):
@@ -141,7 +140,7 @@ def test_a_few_lost_outcomes_and_a_batch_that_is_never_reported_stop_nothing():
     agent = clicker()
     agent.decide(400)
     for _ in range(3):
-        agent.observe(agent.decide(300).decision_id[np.arange(300) % 100 != 50], 0)
+        agent.observe(agent.decide(300).decision_id[np.arange(300) % 100 != 50], np.arange(297) % 2)
     assert outcomes(agent) == [891, 0, 409]
 
 
