@@ -13,7 +13,7 @@ from scipy.special import expit, log_softmax, softmax
 
 import ppl_its as its
 from ppl_its.simulation import records
-from ppl_its.simulation.runs import Runner
+from ppl_its.simulation.runs import Runner, concatenated
 from ppl_its.simulation.settings import Experiment, describe_worlds
 
 import brute_force
@@ -181,12 +181,11 @@ slow_record = pytest.mark.filterwarnings("ignore:.*have not converged:ppl_its.In
 @pytest.mark.slow
 def test_the_learner_in_a_task_is_that_tasks_agent():
     log, world = stores()
-    result = its.simulate(world, num_runs=6 * 300, record=["arm"])
-    assert result["task"].values[:7].tolist() == [*log.tasks, "store 0"]
-    for task in log.tasks[:2]:
-        agent = its.Agent.from_log(log, task=task, noise_sd=1.0, seed=0)
-        chances = np.asarray(agent.summary(num_draws=4000)["prob_best"][shapes.FRUIT])
-        assert_shares(result["arm"].values[result["task"] == task, 0], chances, 1000)
+    # Only the runs of one task, since each further record costs a fit.
+    batches = Runner(Experiment(world, record=["arm"])).play(range(0, 6000, 6), np.array([1]))
+    agent = its.Agent.from_log(log, task=world.tasks[0], noise_sd=1.0, seed=0)
+    chances = np.asarray(agent.summary(num_draws=4000)["prob_best"][shapes.FRUIT])
+    assert_shares(concatenated(batches)["arm"][:, 0], chances, 1000)
 
 
 @slow_record
@@ -208,11 +207,13 @@ def test_the_partial_baseline_carries_over_rewards_and_no_choices():
     log = its.Demonstrations(arms, [*rewards, NAN], tasks=tasks, expert=its.Expert(beta=9, lam=9))
     world = its.Replay(its.Bandit.independent(3), [[4.0, 0.0, 0.0]] * 6, log, horizon=1)
     partial, uninformed = (
-        its.simulate(world, method=method, num_runs=1200, record=["arm"])["arm"].values[5::6, 0]
+        its.simulate(world, method=method, num_runs=1200, record=["arm"])["arm"].sel(step=1)
         for method in ("partial", "uninformed")
     )
-    assert_shares(uninformed, np.full(3, 1 / 3))
-    assert (partial == 0).mean() > 0.85
+    assert partial["task"].values[:7].tolist() == [0, 1, 2, 3, 4, 5, 0]
+    # The last task has no reward of its own.
+    assert_shares(uninformed.values[5::6], np.full(3, 1 / 3))
+    assert (partial.values[5::6] == 0).mean() > 0.85
 
 
 @pytest.mark.slow

@@ -27,6 +27,7 @@ from ppl_its.samplers.registry import resolve
 from ppl_its.simulation import records
 from ppl_its.simulation.playing import Player, Setting, Variables, dims_of, play, set_up
 from ppl_its.simulation.records import Priors
+from ppl_its.simulation.replay import Replay
 from ppl_its.simulation.settings import Experiment, log_lengths
 from ppl_its.simulation.worlds import as_world, ratios_of
 
@@ -72,7 +73,6 @@ class Runner:
             return Start(self.player, self.setting)
         return self._with_record(records.record_number(self.experiment, int(run)))
 
-    @float64
     def compile(self) -> Program:
         """The program of the first run."""
         return self._program(Start(self.player, self.setting))
@@ -88,6 +88,9 @@ class Runner:
     ) -> Generator[Batch, None, None]:
         """The results of `runs` in batches, at each of `steps`."""
         program = self.compile()
+        if self._has_record and isinstance(self.experiment.world, Replay):
+            for run in runs:  # Runs share their records, which each thread would fit for itself.
+                self._program(self.start_of(run))
 
         @float64
         def one(number: np.int64) -> Batch:
@@ -108,6 +111,7 @@ class Runner:
         firsts = range(0, len(runs), self.batch_size)
         yield from in_threads(batch, firsts, 1 if self.vectorised else threads)
 
+    @float64
     def _program(self, start: Start) -> Program:
         numbers = np.zeros(self.batch_size if self.vectorised else (), np.int64)
         return compiled(_play_many, start.player, start.setting, numbers, long_running=True)
