@@ -76,7 +76,7 @@ class LogBatch(NamedTuple):
         return self.only(masks, bandit)
 
 
-class Start(NamedTuple):
+class Opening(NamedTuple):
     """What an agent for one task starts from."""
 
     bandit: Bandit
@@ -127,7 +127,7 @@ def joined(
 
 def start_of(
     log: Log, task: object, bandit: Bandit, demos: list[Demonstrations], seed: int
-) -> Start:
+) -> Opening:
     """The task's prior and its own logs, and every expert by their record.
 
     The record is fitted to the other tasks, so that no row counts twice.
@@ -138,11 +138,11 @@ def start_of(
             raise InputError(
                 f"name the agent's task: task= one of {listed(log.tasks)}, or a new one"
             )
-        return Start(bandit, batch._replace(task=next(iter(log.tasks), None)))
+        return Opening(bandit, batch._replace(task=next(iter(log.tasks), None)))
     name = _checked_task(log, task)
     batch = batch._replace(task=name)
     if log.tasks == (name,):
-        return Start(bandit, batch)
+        return Opening(bandit, batch)
     problem = replace(Problem.of(bandit, demos), demos=tuple(demos))
     others = problem.with_decisions([np.flatnonzero(~_named(x, name)) for x in demos])
     record = fit_quietly(bandit, others.demos, seed=seed, is_record=True)
@@ -150,7 +150,7 @@ def start_of(
     bandit, experts = record.carry_over()
     logs = tuple(replace(x, expert=experts.get(x.name, x.expert)) for x in own.demos)
     own = own._replace(demos=logs, records=experts or None)
-    return Start(bandit, own, record.diagnostics.problems)
+    return Opening(bandit, own, record.diagnostics.problems)
 
 
 def for_arms(

@@ -24,7 +24,7 @@ _MOST_TO_WHITEN = 1000
 _STEPS_AFTER_NEWS = 5
 
 
-class Evaluation(NamedTuple):
+class Densities(NamedTuple):
     sample: Sample
     log_prior: Array  # with the Jacobian
     log_likelihood: Array
@@ -45,7 +45,7 @@ class GeneralTarget(Target):
     settled: Frame | None  # the whitened frame, once the target is `final`
 
     @abstractmethod
-    def evaluate(self, free: Float[Array, " size"]) -> Evaluation: ...
+    def evaluate(self, free: Float[Array, " size"]) -> Densities: ...
 
     def log_density_at(self, free: Float[Array, " size"]) -> Array:
         found = self.evaluate(free)

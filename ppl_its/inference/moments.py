@@ -19,7 +19,7 @@ from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.mapping import gathered, over_draws
 
 
-class Moments(NamedTuple):
+class RewardMoments(NamedTuple):
     mean: AnyArray
     spread: AnyArray  # the distribution's scale, or else its sd
 
@@ -44,7 +44,7 @@ def mean_of(fn: dist.Distribution, values: Array) -> Array:
     return jnp.where(jnp.isfinite(mean), mean, values)
 
 
-def of_rewards(spec: ModelSpec, samples: Mapping[str, AnyArray], options: Options) -> Moments:
+def of_rewards(spec: ModelSpec, samples: Mapping[str, AnyArray], options: Options) -> RewardMoments:
     """By running the model, for the arguments of `Target.values`."""
     spec = spec.without_experts()
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((samples, options))):
@@ -56,7 +56,7 @@ def of_rewards(spec: ModelSpec, samples: Mapping[str, AnyArray], options: Option
     # The axis M is rounded up to a power of 4, so that few programs serve every question.
     count = theta.shape[1] if theta.ndim == 3 else len(options)
     if not count:
-        return Moments(*np.zeros((2, len(theta), 0, options.shape[-2])))
+        return RewardMoments(*np.zeros((2, len(theta), 0, options.shape[-2])))
     rows = np.arange(_next_power_of_four(count)).clip(0, count - 1)
     if theta.ndim == 3:
         samples = {**samples, "theta": theta[:, rows]}
@@ -64,7 +64,7 @@ def of_rewards(spec: ModelSpec, samples: Mapping[str, AnyArray], options: Option
         options = options[rows]
     cells = len(rows) * options.shape[-2]
     found = gathered(over_draws(_at_one_draw, None, samples, spec, options, cells=cells))
-    return Moments(found.mean[:, :count], found.spread[:, :count])
+    return RewardMoments(found.mean[:, :count], found.spread[:, :count])
 
 
 def _next_power_of_four(count: int) -> int:
@@ -72,11 +72,11 @@ def _next_power_of_four(count: int) -> int:
     return 1 << (bits + bits % 2)
 
 
-def _at_one_draw(_: None, sample: Sample, spec: ModelSpec, options: Options) -> Moments:
-    def one_decision(theta: Array, options: Options) -> Moments:
+def _at_one_draw(_: None, sample: Sample, spec: ModelSpec, options: Options) -> RewardMoments:
+    def one_decision(theta: Array, options: Options) -> RewardMoments:
         fn = running.reward_distribution(spec, sample | {"theta": theta}, options)
         values = value(theta, options)
-        return Moments(mean_of(fn, values), jnp.broadcast_to(shapes.spread(fn), values.shape))
+        return RewardMoments(mean_of(fn, values), jnp.broadcast_to(shapes.spread(fn), values.shape))
 
     theta = sample["theta"]
     if theta.ndim == 1 and options.ndim == 2:

@@ -50,7 +50,7 @@ class _Search(NamedTuple, Generic[P]):
     steps: Array
 
 
-class _Trial(NamedTuple):
+class _Step(NamedTuple):
     length: Array
     reached: Array
 
@@ -72,16 +72,16 @@ def find_mode(
         def moved(length: Array) -> P:
             return jax.tree.map(lambda x, dx: x + length * dx, search.point, step)
 
-        def gains_too_little(trial: _Trial) -> Array:
+        def gains_too_little(trial: _Step) -> Array:
             rounding = 1e-13 * jnp.abs(search.value)
             enough = trial.reached >= search.value + 0.1 * trial.length * decrement - rounding
             return ~enough & (trial.length > 1e-12) & (decrement > tolerance)
 
-        def halve(trial: _Trial) -> _Trial:
-            return _Trial(trial.length / 2, density.log_density(moved(trial.length / 2)))
+        def halve(trial: _Step) -> _Step:
+            return _Step(trial.length / 2, density.log_density(moved(trial.length / 2)))
 
         # The search starts from a failed step of length 2, so the density is compiled only once.
-        failed = _Trial(jnp.array(2.0), jnp.array(-jnp.inf))
+        failed = _Step(jnp.array(2.0), jnp.array(-jnp.inf))
         length, reached = lax.while_loop(gains_too_little, halve, failed)
         return _Search(moved(jnp.minimum(length, 1.0)), reached, decrement, search.steps + 1)
 

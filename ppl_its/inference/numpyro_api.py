@@ -37,7 +37,7 @@ class Given(NamedTuple):
     history: History | None
 
 
-class Job(NamedTuple):
+class ModelJob(NamedTuple):
     """What a call runs. A target that holds other data by now puts its own job in that place."""
 
     spec: ModelSpec
@@ -91,17 +91,17 @@ def problem_of(given: Given) -> Problem:
         return with_estimates(Problem.of(*given))
 
 
-def job_of(given: Given) -> Job:
+def job_of(given: Given) -> ModelJob:
     problem = problem_of(given)
     with jax.core.eval_context():
         spec = spec_of(problem, problem.decisions)
     table = Table(problem.bandit.options, problem.decisions, problem.rows)
-    return Job(spec, table, problem.decisions.spans(spec.num_experts))
+    return ModelJob(spec, table, problem.decisions.spans(spec.num_experts))
 
 
-def _job(given: Given, *, observed: bool) -> Job:
+def _job(given: Given, *, observed: bool) -> ModelJob:
     message = {"type": "job", "fn": job_of, "args": (given,), "kwargs": {}, "value": None}
-    job: Job = apply_stack(message)["value"]
+    job: ModelJob = apply_stack(message)["value"]
     if observed:
         return job
     actions, decisions, pulls = job.table
@@ -110,7 +110,7 @@ def _job(given: Given, *, observed: bool) -> Job:
     return job._replace(table=Table(actions, decisions, pulls))
 
 
-def _run(job: Job, theta: Array | None = None, prior_scale: Array | None = None) -> None:
+def _run(job: ModelJob, theta: Array | None = None, prior_scale: Array | None = None) -> None:
     """The model, with each of the experts' and groups' sites also stacked under its bare name."""
     spec, decisions = job.spec, job.table.decisions
     parameters = draw_parameters(spec, prior_scale)

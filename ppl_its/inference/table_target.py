@@ -12,7 +12,7 @@ from jax import Array, random
 from jaxtyping import Float
 
 from ppl_its.errors import SamplerError
-from ppl_its.inference.general import Evaluation, GeneralTarget, TwoModes
+from ppl_its.inference.general import Densities, GeneralTarget, TwoModes
 from ppl_its.inference.newton import climb
 from ppl_its.inference.rewards import Pulls, Rewards
 from ppl_its.inference.target import Frame, Sites, with_any_choices
@@ -149,7 +149,7 @@ class TableTarget(GeneralTarget):
         is_heard = jnp.asarray(self.model.fixed.lam)[self.decisions.expert] > 0
         return self.choice_weight * is_heard * self.decisions.weights
 
-    def run(self, parameters: Parameters, supply: Supply) -> Evaluation:
+    def run(self, parameters: Parameters, supply: Supply) -> Densities:
         """The model on the data, at these parameters and at the sites that `supply` gives."""
         weights = self.heard_weights()
         table = self._table()
@@ -162,7 +162,7 @@ class TableTarget(GeneralTarget):
         log_likelihood = supply.log_likelihood
         if self.rewards.is_summed:
             log_likelihood += self.rewards.log_likelihood(sites["theta"], parameters)
-        return Evaluation(self.as_sample(sites), supply.log_density, counted(log_likelihood))
+        return Densities(self.as_sample(sites), supply.log_density, counted(log_likelihood))
 
     def _table(self) -> Table:
         pulls = None if self.rewards.is_summed else self.pulls.table()
@@ -173,7 +173,7 @@ class TableTarget(GeneralTarget):
         assert isinstance(self.rewards, Pulls)
         return self.rewards
 
-    def evaluate(self, free: Array) -> Evaluation:
+    def evaluate(self, free: Array) -> Densities:
         count = len(self.model.places())
         parameters, log_prior = running.constrain(self.model, free[:count])
         found = self.run(parameters, self._supply_of(free[count:]))

@@ -30,8 +30,8 @@ from numpyro.infer.util import (
 from numpyro.primitives import Messenger
 
 from ppl_its.errors import InputError, SamplerError
-from ppl_its.inference.general import Evaluation, GeneralTarget, ModelFrame, TwoModes
-from ppl_its.inference.numpyro_api import Given, Job, job_of, problem_of
+from ppl_its.inference.general import Densities, GeneralTarget, ModelFrame, TwoModes
+from ppl_its.inference.numpyro_api import Given, ModelJob, job_of, problem_of
 from ppl_its.inference.rewards import Pulls, Rewards
 from ppl_its.inference.target import Frame, Sites, with_any_choices
 from ppl_its.model import running
@@ -102,7 +102,7 @@ class Whole:
 class _Jobs(Messenger):
     """Answers each call of `likelihood`, and notes its arguments."""
 
-    def __init__(self, answer: Callable[[Given], Job]) -> None:
+    def __init__(self, answer: Callable[[Given], ModelJob]) -> None:
         super().__init__()
         self.answer = answer
         self.seen: list[Given] = []
@@ -175,7 +175,7 @@ class WholeTarget(GeneralTarget):
         if self.data or not self.whole.takes_data:
             return handlers.condition(self.whole.run, self.data)
 
-        def answer(given: Given) -> Job:
+        def answer(given: Given) -> ModelJob:
             job = self._own_job(given)
             decisions = job.table.decisions
             assert decisions is not None
@@ -187,18 +187,18 @@ class WholeTarget(GeneralTarget):
 
         return self._answered_by(answer)
 
-    def _own_job(self, given: Given) -> Job:
+    def _own_job(self, given: Given) -> ModelJob:
         """The model may have put priors of its own into the bandit or the experts."""
         bandit, demos, _ = self.whole.given
         spec = self.model
         if not (given.bandit is bandit and given.demos is demos):
             spec = replace(job_of(given).spec, option_variances=spec.option_variances)
         if self.decisions is not None:
-            return Job(spec, Table(self.actions, self.decisions), None)
+            return ModelJob(spec, Table(self.actions, self.decisions), None)
         decisions = self.whole.problem.decisions
-        return Job(spec, Table(self.actions, decisions), decisions.spans(spec.num_experts))
+        return ModelJob(spec, Table(self.actions, decisions), decisions.spans(spec.num_experts))
 
-    def _answered_by(self, answer: Callable[[Given], Job]) -> Callable[[], None]:
+    def _answered_by(self, answer: Callable[[Given], ModelJob]) -> Callable[[], None]:
         def program() -> None:
             with _Jobs(answer):
                 self.whole.run()
@@ -208,14 +208,14 @@ class WholeTarget(GeneralTarget):
     def log_density_at(self, free: Array) -> Array:
         return -potential_energy(self._program(), (), {}, self.whole.unravel(counted(free)))
 
-    def evaluate(self, free: Array) -> Evaluation:
+    def evaluate(self, free: Array) -> Densities:
         program, coordinates = self._program(), self.whole.unravel(free)
         sample = constrain_fn(program, (), {}, coordinates, return_deterministic=True)
         # By name, since NumPyro adds each Jacobian as a further observed site.
         terms = self.whole.terms | {"choices", "rewards"} - set(self.whole.latent)
         prior = handlers.block(program, hide_fn=lambda site: site.get("name") in terms)
         log_prior = -potential_energy(prior, (), {}, coordinates)
-        return Evaluation(sample, log_prior, self.log_likelihood(sample))
+        return Densities(sample, log_prior, self.log_likelihood(sample))
 
     def unconstrained(self, sample: Sample) -> Array:
         if missing := [name for name in self.whole.latent if name not in sample]:
@@ -330,9 +330,9 @@ class WholeTarget(GeneralTarget):
     ) -> dict[str, Observation]:
         """A model that reads the logs by itself, or is `conditioned`, keeps its own data."""
 
-        def answer(given: Given) -> Job:
+        def answer(given: Given) -> ModelJob:
             table = Table(self.actions, with_any_choices(decisions), pulls)
-            return Job(self._own_job(given).spec, table, None)
+            return ModelJob(self._own_job(given).spec, table, None)
 
         takes_tables = self.whole.takes_data and not self.data
         program = self._answered_by(answer) if takes_tables else self._program()

@@ -11,7 +11,7 @@ import pandas as pd
 
 from ppl_its.errors import InputError
 from ppl_its.io.cells import FALSE, MISSING, TRUE, require_text
-from ppl_its.io.table import Flags, Numbers, Table
+from ppl_its.io.table import Flags, Numbers, Sheet
 from ppl_its.problem.names import as_text
 from ppl_its.runtime.text import quoted
 
@@ -25,7 +25,7 @@ NUMBER = re.compile(
 )
 
 
-def floats(table: Table, column: int, needed: Flags | bool, fix: str = "") -> Numbers:
+def floats(table: Sheet, column: int, needed: Flags | bool, fix: str = "") -> Numbers:
     """A column's numbers, with NaN for what is missing. The `needed` rows must have one."""
     cells = table.take(column)
     if cells.dtype.kind in "biuf":
@@ -50,18 +50,18 @@ def floats(table: Table, column: int, needed: Flags | bool, fix: str = "") -> Nu
     return values
 
 
-def optional(table: Table, column: int | None, fix: str = "") -> Numbers:
+def optional(table: Sheet, column: int | None, fix: str = "") -> Numbers:
     """As `floats`, where any cell, or the whole column, may be missing."""
     if column is None:
         return np.full(len(table), np.nan)
     return floats(table, column, False, f", or leave the cell empty{fix}")
 
 
-def glimpsed(table: Table, column: int) -> Numbers:
+def glimpsed(table: Sheet, column: int) -> Numbers:
     """Of a column that is not read: NaN unless it has only numbers. 1,500 is taken as whole."""
     readings = []
     for mark in "" if column in table.packed else ".,":
-        copy = Table("", table.headers, table.cells, replace(table.form, decimal=mark))
+        copy = Sheet("", table.headers, table.cells, replace(table.form, decimal=mark))
         with suppress(InputError):
             readings.append(optional(copy, column))
     return max(readings, key=np.nansum, default=np.full(len(table), np.nan))
@@ -87,7 +87,7 @@ def _pattern(decimal: str) -> str:
 class _Written:
     """The cells of a column that are text. Every index here holds positions in the table."""
 
-    def __init__(self, table: Table, column: int, is_text: Flags) -> None:
+    def __init__(self, table: Sheet, column: int, is_text: Flags) -> None:
         self.table = table
         self.header = table.title(column)
         (rows,) = np.nonzero(is_text)

@@ -11,7 +11,7 @@ import pandas as pd
 from jaxtyping import Int
 from numpy.typing import ArrayLike
 
-from ppl_its.io.table import NOT_TEXT, Codes, Flags, Table
+from ppl_its.io.table import NOT_TEXT, Codes, Flags, Sheet
 from ppl_its.problem import limits
 from ppl_its.problem.names import as_name, natural, tidy
 from ppl_its.runtime.text import counted, listed, quoted
@@ -46,7 +46,7 @@ def typed_name(text: str) -> str:
     return as_name(float(text)) if _FLOAT.fullmatch(text) else text.removesuffix(" 00:00:00")
 
 
-def require_text(table: Table, texts: Iterable[str], row_of: Callable[[int], int]) -> None:
+def require_text(table: Sheet, texts: Iterable[str], row_of: Callable[[int], int]) -> None:
     for at, text in enumerate(texts):
         if NOT_TEXT.search(text):
             raise table.error(
@@ -58,7 +58,7 @@ def require_text(table: Table, texts: Iterable[str], row_of: Callable[[int], int
             raise table.error(f"{quoted(text)} is a spreadsheet's error; correct it", row_of(at))
 
 
-def distinct(table: Table, column: int) -> Names:
+def distinct(table: Sheet, column: int) -> Names:
     """Each row's index into the column's distinct texts. An empty cell is ""."""
     cells = table.take(column)
     try:
@@ -85,7 +85,7 @@ def factorized(values: pd.Series | np.ndarray) -> tuple[Codes, list]:
     return codes, list(np.asarray(found)) if narrow else found.tolist()
 
 
-def filled(table: Table, column: int) -> Names:
+def filled(table: Sheet, column: int) -> Names:
     """As `distinct`, where no cell may be empty."""
     codes, found = distinct(table, column)
     if "" in found:
@@ -95,7 +95,7 @@ def filled(table: Table, column: int) -> Names:
 
 
 def resolve(
-    table: Table, texts: ArrayLike, rows: Codes, known: Sequence[str] | None, case: str | None
+    table: Sheet, texts: ArrayLike, rows: Codes, known: Sequence[str] | None, case: str | None
 ) -> Names:
     """Where each of `texts`, which stand in `rows`, is among the `known` names, or its own."""
     codes, found = factorized(np.asarray(texts, object))
@@ -125,7 +125,7 @@ def resolve(
     return Names(np.array([positions[name] for name in found], np.int64)[codes], list(known))
 
 
-def _own_names(table: Table, found: list[str], rows: Codes, case: str | None) -> list[str]:
+def _own_names(table: Sheet, found: list[str], rows: Codes, case: str | None) -> list[str]:
     """In their natural order, and in one spelling each unless the case is kept."""
     groups = _by_case(sorted(set(found))).values()
     if case is None and (group := next((x for x in groups if len(x) > 1), None)):
@@ -153,7 +153,7 @@ def retyped(name: str, known: Sequence[str]) -> list[str]:
     return [x for x in known if typed_name(x) == name or f"{x}.0" == name]
 
 
-def _note_lookalikes(table: Table, names: Sequence[str]) -> None:
+def _note_lookalikes(table: Sheet, names: Sequence[str]) -> None:
     groups: dict[str, list[str]] = {}
     for name in names:
         plain = " ".join(unicodedata.normalize("NFKC", name).split())
@@ -167,7 +167,7 @@ def _note_lookalikes(table: Table, names: Sequence[str]) -> None:
         )
 
 
-def names(table: Table, column: int, known: Sequence[str] | None, case: str | None) -> Names:
+def names(table: Sheet, column: int, known: Sequence[str] | None, case: str | None) -> Names:
     """Each row's index into the `known` names, or else into the column's own, and those names."""
     codes, found = filled(table, column)
     header = table.title(column)
@@ -196,7 +196,7 @@ def first_rows(codes: Codes) -> Int[np.ndarray, " codes"]:
     return np.unique(codes, return_index=True)[1]
 
 
-def flags(table: Table, column: int, fix: str = "") -> Flags:
+def flags(table: Sheet, column: int, fix: str = "") -> Flags:
     found = distinct(table, column)
     if (bad := found.where(lambda text: text.lower() not in _FLAGS)).any():
         cause = f"is {quoted(found.at(bad.argmax()))}; use 1/0, true/false or yes/no{fix}"

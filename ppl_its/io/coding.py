@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.io import cells, levels
-from ppl_its.io.layouts import Decisions
+from ppl_its.io.layouts import LoggedChoices
 from ppl_its.io.offers import Options
 from ppl_its.problem import limits
 from ppl_its.problem.logs import written_out
@@ -178,7 +178,7 @@ class Coding:
     @classmethod
     def of(
         cls,
-        data: Decisions,
+        data: LoggedChoices,
         fixed: dict[str, np.ndarray],
         constants: bool | None,
         rewarded: bool,
@@ -329,7 +329,7 @@ class Coding:
         return None if self.is_contextual else self.encode(Options(1, None, {}, {}))[0]
 
 
-def _as_often_as_counted(data: Decisions) -> Options:
+def _as_often_as_counted(data: LoggedChoices) -> Options:
     """So that each row weighs in the columns' centres as its decisions do."""
     if (data.counts == 1).all():
         return data.options

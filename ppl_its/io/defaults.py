@@ -12,7 +12,7 @@ from jaxtyping import Float
 from ppl_its.errors import InputError
 from ppl_its.io.arm_noise import ArmNoise, arm_noise
 from ppl_its.io.coding import Coding
-from ppl_its.io.layouts import Decisions
+from ppl_its.io.layouts import LoggedChoices
 from ppl_its.model.rewards import family_of
 from ppl_its.model.rewards.family import Defaults
 from ppl_its.problem import Rows, checks
@@ -33,7 +33,7 @@ class DefaultModel:
     """`Bandit`'s `keywords` for the prior and the noise, and the same in `words`."""
 
     coding: Coding
-    data: Decisions
+    data: LoggedChoices
     reward: str
     # What the user knows.
     noise_sd: float | None = None

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,14 +15,11 @@ from ppl_its.io import amounts, cells, formats, journals, layouts, levels, offer
 from ppl_its.io.coding import LEVEL_VARIANCE, Category, Coding, Number, Term
 from ppl_its.io.formats import Source
 from ppl_its.io.schema import USUAL, Schema
-from ppl_its.io.table import Codes, Format, Table, from_frame, is_empty
+from ppl_its.io.table import Codes, Format, Sheet, from_frame, is_empty
 from ppl_its.problem import Bandit, checks
 from ppl_its.problem.names import as_name
 from ppl_its.problem.sparse_features import SparseFeatures
 from ppl_its.runtime.text import listed, quoted
-
-if TYPE_CHECKING:
-    from ppl_its.io.log import Log
 
 
 class Encoded(NamedTuple):
@@ -113,10 +110,10 @@ class Encoding:
         has_periods = self.coding.periods and options.periods is not None
         return self.coding.encode(options) if self.coding.is_contextual or has_periods else None
 
-    def load(self, source: Source, what: str = "log") -> Table:
+    def load(self, source: Source, what: str = "log") -> Sheet:
         return formats.load(source, self.form, self.schema.expected(), what)
 
-    def decisions(self, table: Table, *, by_experts: bool = True) -> layouts.Decisions:
+    def decisions(self, table: Sheet, *, by_experts: bool = True) -> layouts.LoggedChoices:
         """A later table with outcomes. It needs no groups, propensities, counts or periods."""
         columns = self.schema.columns | ({} if by_experts else {"expert": "", "group": ""})
         for role in ("group", "propensity", "count", "period"):
@@ -246,7 +243,7 @@ class Encoding:
     def _header(self, key: str) -> str:
         return key if key == "arm" else self.schema.headers.get(key, key)
 
-    def _groups(self, table: Table) -> tuple[Codes, pd.Index]:
+    def _groups(self, table: Sheet) -> tuple[Codes, pd.Index]:
         """With one row per option: each row's decision, and the decisions' labels."""
         if (column := table.roles.get("decision")) is None:
             return np.zeros(len(table), np.int64), pd.RangeIndex(1)
@@ -285,7 +282,7 @@ class Encoding:
             del described["available"]
         return described, np.concatenate(groups)
 
-    def _cells(self, table: Table, key: str) -> object:
+    def _cells(self, table: Sheet, key: str) -> object:
         """For a journal, which must mean the same without the log beside it."""
         if key == "arm":
             return cells.names(table, table.roles[key], self.arms, self.schema.case).each()
@@ -320,12 +317,6 @@ class LogBandit(Bandit):
     def __init__(self, actions: Any, *, encoding: Encoding | None = None, **options: Any) -> None:
         super().__init__(actions, **options)
         vars(self).update(encoding=encoding)
-
-    def read(self, source: Source) -> "Log":
-        """Another table of decisions, read as the log was."""
-        from ppl_its.io.reading import read_log, read_with  # Those make bandits of this class.
-
-        return read_log(source) if self.encoding is None else read_with(self.encoding, source)
 
 
 def _term(data: Mapping[str, Any]) -> Term:

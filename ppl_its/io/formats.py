@@ -1,4 +1,4 @@
-"""From a file, a folder or a frame to a `Table`. Text and workbooks have readers of their own."""
+"""From a file, a folder or a frame to a `Sheet`. Text and workbooks have readers of their own."""
 
 import io
 import lzma
@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from ppl_its.errors import InputError
 from ppl_its.io import idle, plain
-from ppl_its.io.table import Format, Table, check_size, from_frame, header_key
+from ppl_its.io.table import Format, Sheet, check_size, from_frame, header_key
 from ppl_its.runtime.text import listed, printable, quoted
 
 
@@ -68,7 +68,7 @@ _REFUSED = {
 }
 
 
-def load(source: object, form: Format, expected: Mapping[str, int], what: str = "log") -> Table:
+def load(source: object, form: Format, expected: Mapping[str, int], what: str = "log") -> Sheet:
     """Read `source`. The header is the row whose `expected` names weigh most."""
     if isinstance(source, str | os.PathLike):
         keys = {header_key(name): weight for name, weight in expected.items()}
@@ -79,7 +79,7 @@ def load(source: object, form: Format, expected: Mapping[str, int], what: str = 
     return table
 
 
-def from_memory(source: object, form: Format, what: str) -> Table:
+def from_memory(source: object, form: Format, what: str) -> Sheet:
     if isinstance(source, pd.DataFrame):
         return from_frame(f"the {what} DataFrame", source, form)
     if not isinstance(source, ArrowStream):
@@ -101,7 +101,7 @@ def _as_arrow(column: Iterable[object]) -> pa.ChunkedArray | pa.Array:
         return pa.array([None if cell is None else str(cell) for cell in column], pa.string())
 
 
-def _from_path(path: Path, form: Format, keys: dict[str, int], what: str) -> Table:
+def _from_path(path: Path, form: Format, keys: dict[str, int], what: str) -> Sheet:
     name = printable(path)
     with _reading(name, "a folder of Parquet files" if path.is_dir() else "a file"):
         if path.is_dir():
@@ -188,7 +188,7 @@ def _batches(data: bytes, kind: str) -> tuple[pa.Schema, Iterable[pa.RecordBatch
     return file.schema, file
 
 
-def _from_folder(name: str, path: Path, form: Format) -> Table:
+def _from_folder(name: str, path: Path, form: Format) -> Sheet:
     """Its Parquet files in the order of their paths. A subfolder such as day=3 adds a column."""
     from pyarrow import dataset
 
@@ -211,7 +211,7 @@ def _from_folder(name: str, path: Path, form: Format) -> Table:
     return _from_batches(name, schema, whole.to_batches(), form)
 
 
-def _from_batches(name: str, schema: pa.Schema, batches: Iterable, form: Format) -> Table:
+def _from_batches(name: str, schema: pa.Schema, batches: Iterable, form: Format) -> Sheet:
     """Unpack a batch at a time, so as to stop at the limits."""
     kept = []
     rows = size = 0
@@ -234,7 +234,7 @@ def _suits_pandas(kind: pa.DataType) -> bool:
     return not (pa.types.is_nested(kind) or pa.types.is_time(kind))
 
 
-def _from_stata(name: str, data: bytes, form: Format) -> Table:
+def _from_stata(name: str, data: bytes, form: Format) -> Sheet:
     try:
         return _numbered(name, pd.read_stata(io.BytesIO(data)), form)
     except ValueError:  # pandas refuses a whole file if two codes of one column share a label.
@@ -249,7 +249,7 @@ def _from_stata(name: str, data: bytes, form: Format) -> Table:
     return table
 
 
-def _numbered(name: str, frame: pd.DataFrame, form: Format) -> Table:
+def _numbered(name: str, frame: pd.DataFrame, form: Format) -> Sheet:
     table = from_frame(name, frame, form)
     table.cells.index = pd.RangeIndex(1, len(table) + 1)
     return table

@@ -8,7 +8,7 @@ import pandas as pd
 from ppl_its.errors import InputError
 from ppl_its.io import amounts, cells, levels
 from ppl_its.io.schema import Schema
-from ppl_its.io.table import HEAD, Flags, Numbers, Table, holds_text, is_empty
+from ppl_its.io.table import HEAD, Flags, Numbers, Sheet, holds_text, is_empty
 from ppl_its.problem.names import as_name
 from ppl_its.runtime.text import counted, printable, quoted
 
@@ -28,7 +28,7 @@ _LIST = re.compile(r"""(?:\{["']\w+["']: ?)?(\[(?:["'].*["']|\d*)\])\}?""")
 _LIST_ARMS = "list the arms with `arms`: with it if it is an arm, and without it to skip its rows"
 
 
-def skip_blank_rows(table: Table) -> None:
+def skip_blank_rows(table: Sheet) -> None:
     """Those that are empty, and the headers left by joining files end to end."""
     named = table.unused()
     for noun, least in (("empty row", 1), ("repeated header", 2)):
@@ -47,7 +47,7 @@ def skip_blank_rows(table: Table) -> None:
         )
 
 
-def skip_further_headers(table: Table, schema: Schema) -> None:
+def skip_further_headers(table: Sheet, schema: Schema) -> None:
     """Questions or units below the header: text above numbers or dates, which never recurs."""
     head = table.cells.iloc[:HEAD].drop(columns=list(table.packed))
     if any(_is_value(_text(cell)) for cell in head.iloc[0]):
@@ -79,7 +79,7 @@ def _is_value(text: str) -> bool:
     return bool(amounts.NUMBER.fullmatch(text) or levels.DATE.fullmatch(text))
 
 
-def skip_repeats(table: Table, schema: Schema) -> None:
+def skip_repeats(table: Sheet, schema: Schema) -> None:
     """Rows that repeat another whole, where an id or a time to the second tells records apart."""
     named = [at for at, header in enumerate(table.headers) if header and at not in table.packed]
     if schema.repeats == "drop":
@@ -99,20 +99,20 @@ def skip_repeats(table: Table, schema: Schema) -> None:
             table.skip(again, "repeated record", why, in_doubt=True)
 
 
-def _marks_records(table: Table, column: int) -> bool:
+def _marks_records(table: Sheet, column: int) -> bool:
     values = table.cells[column]
     if RECORD_ID.fullmatch(table.words(column)):
         return not is_empty(values).any()
     return any(map(_INSTANT.fullmatch, map(_text, values.iloc[:10]))) and not is_empty(values).any()
 
 
-def _repeats(table: Table, columns: list[int]) -> Flags:
+def _repeats(table: Sheet, columns: list[int]) -> Flags:
     parts = (table.cells[at] for at in columns)
     hashable = (part.map(ascii) if part.dtype == object else part for part in parts)
     return pd.concat(hashable, axis=1, ignore_index=True).duplicated().to_numpy()
 
 
-def is_declared(table: Table, column: int, schema: Schema) -> Flags:
+def is_declared(table: Sheet, column: int, schema: Schema) -> Flags:
     """The cells that hold one of the user's codes for no answer, other than the name of an arm."""
 
     def key(text: str) -> str:
@@ -125,7 +125,7 @@ def is_declared(table: Table, column: int, schema: Schema) -> Flags:
     return cells.distinct(table, column).where(lambda text: key(text) in codes)
 
 
-def unwrap_lists(table: Table, schema: Schema) -> None:
+def unwrap_lists(table: Sheet, schema: Schema) -> None:
     """A list of one arm, as labelling tools write it, is that arm. An empty list is no choice."""
 
     def unwrapped(cell: object) -> object:
@@ -142,7 +142,7 @@ def unwrap_lists(table: Table, schema: Schema) -> None:
         table.fill(table.roles["arm"], found.astype(object).map(unwrapped), True)
 
 
-def skip_unanswered(table: Table, schema: Schema, rewards: Numbers, rivalled: Flags) -> Flags:
+def skip_unanswered(table: Sheet, schema: Schema, rewards: Numbers, rivalled: Flags) -> Flags:
     """Drop the rows without an arm, and flag the others. A `rivalled` row is one of several."""
     arms = cells.distinct(table, table.roles["arm"])
     kept = np.ones(len(table), bool)
@@ -179,7 +179,7 @@ def skip_unanswered(table: Table, schema: Schema, rewards: Numbers, rivalled: Fl
     return kept
 
 
-def check_arms(table: Table, schema: Schema, arms: cells.Names, rewards: Numbers) -> None:
+def check_arms(table: Sheet, schema: Schema, arms: cells.Names, rewards: Numbers) -> None:
     """Lists and codes for no answer must not become arms. What is paid is more likely real."""
     paid = set(arms.each()[np.nan_to_num(rewards) != 0])
     known = set(arms.names)
@@ -239,7 +239,7 @@ def odd_numbers(values: Numbers) -> dict[str, bool]:
     return odd
 
 
-def about_code(table: Table, role: str, code: str, rows: Flags, is_plain: bool) -> None:
+def about_code(table: Sheet, role: str, code: str, rows: Flags, is_plain: bool) -> None:
     where = f"{quoted(code)} under {table.title(table.roles[role])}"
     fix = "if it is one, name it in `missing`; if there are no such codes, give `missing=''`"
     if is_plain:

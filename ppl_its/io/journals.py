@@ -6,7 +6,7 @@ import numpy as np
 
 from ppl_its.io import cells
 from ppl_its.io.schema import USUAL, Schema
-from ppl_its.io.table import Flags, Table, is_empty
+from ppl_its.io.table import Flags, Sheet, is_empty
 from ppl_its.problem.names import POLICY
 from ppl_its.runtime.text import counted
 
@@ -15,13 +15,13 @@ HEADERS = {role: role for role in ("arm", "reward", "cost", "chosen", "available
 HEADERS["decision"] = "decision_id"
 
 
-def policy_rows(table: Table) -> Flags:
+def policy_rows(table: Sheet) -> Flags:
     """Which rows a policy decided."""
     column = table.find(MARKER)
     return np.zeros(len(table), bool) if column is None else cells.flags(table, column)
 
 
-def with_costs(table: Table, schema: Schema) -> Schema:
+def with_costs(table: Sheet, schema: Schema) -> Schema:
     """The journal of an agent that minimises has `cost` in place of `reward`."""
     unsaid = schema.columns["cost"] is None and not (schema.settled or schema.columns["reward"])
     if unsaid and {MARKER, "cost", "reward"}.intersection(table.headers) == {MARKER, "cost"}:
@@ -29,7 +29,7 @@ def with_costs(table: Table, schema: Schema) -> Schema:
     return schema
 
 
-def merged(table: Table, schema: Schema, own: Flags) -> Schema:
+def merged(table: Sheet, schema: Schema, own: Flags) -> Schema:
     """Move the policy's `own` rows under people's headers, and return the schema for both."""
     if not own.any():
         return schema
@@ -53,7 +53,7 @@ def merged(table: Table, schema: Schema, own: Flags) -> Schema:
     return replace(schema, columns=columns)
 
 
-def _joined(table: Table, schema: Schema, own: Flags) -> dict[str, str | None]:
+def _joined(table: Sheet, schema: Schema, own: Flags) -> dict[str, str | None]:
     """The header of each role, once the journal's column and people's are one."""
     columns = dict(schema.columns)
     is_flagged = columns["rank"] or HEADERS["chosen"] in table.headers
@@ -84,7 +84,7 @@ def _joined(table: Table, schema: Schema, own: Flags) -> dict[str, str | None]:
     return columns
 
 
-def _peoples(table: Table, given: str | None, role: str) -> int | None:
+def _peoples(table: Sheet, given: str | None, role: str) -> int | None:
     """The column that people's rows have for a role, unless it is taken."""
     if given is None:
         return table.role(None, USUAL[role], f"{role}_column")

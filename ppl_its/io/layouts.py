@@ -23,13 +23,13 @@ from ppl_its.io.cells import Names
 from ppl_its.io.offers import Options
 from ppl_its.io.rankings import Picks
 from ppl_its.io.schema import USUAL, Schema
-from ppl_its.io.table import Codes, Flags, Numbers, Table, is_empty
+from ppl_its.io.table import Codes, Flags, Numbers, Sheet, is_empty
 from ppl_its.problem import limits
 from ppl_its.problem.names import BETWEEN_PARTS, POLICY
 from ppl_its.runtime.text import counted, listed, quoted
 
 
-class Decisions(NamedTuple):
+class LoggedChoices(NamedTuple):
     """N choices. A ranking or a tie is several, and a total or an average is two."""
 
     schema: Schema  # settled
@@ -52,7 +52,7 @@ class Decisions(NamedTuple):
     def by_policy(self) -> Bool[np.ndarray, " N"]:
         return (np.array(self.experts) == POLICY)[self.expert]
 
-    def take(self, at: Codes) -> "Decisions":
+    def take(self, at: Codes) -> "LoggedChoices":
         columns = {k: x[at] for k, x in self._asdict().items() if isinstance(x, np.ndarray)}
         return self._replace(**columns, options=self.options.take(at))
 
@@ -62,7 +62,7 @@ class Decisions(NamedTuple):
         return np.split(np.argsort(self.expert, kind="stable"), sizes.cumsum()[:-1])
 
 
-def decisions(table: Table, given: Schema) -> Decisions:
+def decisions(table: Sheet, given: Schema) -> LoggedChoices:
     """Read a table. Unless the schema is settled, this is a first log, which settles it."""
     idle.skip_further_headers(table, given)
     idle.skip_repeats(table, given)
@@ -103,7 +103,7 @@ def decisions(table: Table, given: Schema) -> Decisions:
     return data
 
 
-def _find_roles(table: Table, schema: Schema) -> None:
+def _find_roles(table: Sheet, schema: Schema) -> None:
     # What the user named is claimed first, so that no usual name can take it.
     table.used = table.positions(*schema.features, *schema.context)
     for role in sorted(USUAL, key=lambda role: schema.columns[role] is None):
@@ -125,7 +125,7 @@ def _find_roles(table: Table, schema: Schema) -> None:
         )
 
 
-def _answered(table: Table, schema: Schema) -> tuple[Schema, Numbers]:
+def _answered(table: Sheet, schema: Schema) -> tuple[Schema, Numbers]:
     """Keep the rows that hold an answer, settle the layout, and read the rewards."""
     idle.unwrap_lists(table, schema)
     for role in {"reward", "rank", "chosen"} & {*table.roles}:
@@ -143,7 +143,7 @@ def _answered(table: Table, schema: Schema) -> tuple[Schema, Numbers]:
     return replace(schema, layout=layout), values[answered]
 
 
-def _layout(table: Table, schema: Schema) -> tuple[str, Flags]:
+def _layout(table: Sheet, schema: Schema) -> tuple[str, Flags]:
     """Whether it is "wide" or "long", and which rows share their decision with another."""
     roles = table.roles
     shared = np.zeros(len(table), bool)
@@ -169,7 +169,7 @@ def _layout(table: Table, schema: Schema) -> tuple[str, Flags]:
     )
 
 
-def _choices(table: Table, schema: Schema, values: Numbers, is_paired: bool) -> Decisions:
+def _choices(table: Sheet, schema: Schema, values: Numbers, is_paired: bool) -> LoggedChoices:
     """`values` are the rows' rewards."""
     (arm, arms), experts = _names(table, schema, values, is_paired)
     tasks = _tasks(table, schema)
@@ -209,7 +209,7 @@ def _choices(table: Table, schema: Schema, values: Numbers, is_paired: bool) -> 
             "choice that was made must be above 0 and at most 1",
             rows[bad.argmax()],
         )
-    return Decisions(
+    return LoggedChoices(
         schema=schema,
         experts=tuple(experts.names),
         groups=_groups(table, experts, schema.case),
@@ -227,7 +227,7 @@ def _choices(table: Table, schema: Schema, values: Numbers, is_paired: bool) -> 
     )
 
 
-def _names(table: Table, schema: Schema, rewards: Numbers, is_paired: bool) -> tuple[Names, Names]:
+def _names(table: Sheet, schema: Schema, rewards: Numbers, is_paired: bool) -> tuple[Names, Names]:
     """Each row's arm and expert."""
     arms = cells.names(table, table.roles["arm"], schema.arms, schema.case)
     experts = Names(np.zeros(len(table), np.int64), ["expert"])
@@ -248,7 +248,7 @@ def _names(table: Table, schema: Schema, rewards: Numbers, is_paired: bool) -> t
     return arms, experts
 
 
-def _ids(table: Table, schema: Schema, data: Decisions) -> Shaped[np.ndarray, " N"] | None:
+def _ids(table: Sheet, schema: Schema, data: LoggedChoices) -> Shaped[np.ndarray, " N"] | None:
     """From the column of decisions, or else from one of records' ids that tells them all apart."""
     if schema.layout == "long":
         return table.peek(table.roles["decision"]).to_numpy()[data.rows]
@@ -262,14 +262,14 @@ def _ids(table: Table, schema: Schema, data: Decisions) -> Shaped[np.ndarray, " 
     return None
 
 
-def _task_columns(table: Table, schema: Schema) -> list[int]:
+def _task_columns(table: Sheet, schema: Schema) -> list[int]:
     """A later table of one task, such as an agent is given, need not have them all."""
     if schema.settled and len(table.positions(*schema.tasks)) < len(schema.tasks):
         return []
     return [table.require(name, "task_column") for name in schema.tasks]
 
 
-def _tasks(table: Table, schema: Schema) -> Names | None:
+def _tasks(table: Sheet, schema: Schema) -> Names | None:
     """Each row's task. The parts of a name that comes from several columns are joined."""
     if not (columns := _task_columns(table, schema)):
         return None
@@ -285,7 +285,7 @@ def _tasks(table: Table, schema: Schema) -> Names | None:
     return Names(codes, names)
 
 
-def _groups(table: Table, experts: Names, case: str | None) -> tuple[str | None, ...]:
+def _groups(table: Sheet, experts: Names, case: str | None) -> tuple[str | None, ...]:
     """Each expert's group, which any of their rows may give, or None."""
     if "group" not in table.roles:
         return (None,) * len(experts.names)
@@ -317,7 +317,7 @@ def _of_picks(values: Numbers, picks: Picks, group: Codes, arm: Codes) -> Number
     return np.where(picks.played, result, np.nan)
 
 
-def _counted(table: Table, data: Decisions) -> Decisions:
+def _counted(table: Sheet, data: LoggedChoices) -> LoggedChoices:
     """With each row's count, and without the rows whose count is 0."""
     counts = outcomes.whole_numbers(table, "count", data.rows, ~data.by_policy)
     if (bad := counts != pd.Series(counts).groupby(data.decision).transform("first")).any():
@@ -348,7 +348,7 @@ def _counted(table: Table, data: Decisions) -> Decisions:
     return data._replace(counts=counts.astype(np.int64)).take(np.flatnonzero(counts))
 
 
-def _note_columns(table: Table, layout: str) -> None:
+def _note_columns(table: Sheet, layout: str) -> None:
     row = {"wide": "decision", "long": "option of a decision", "pairs": "pair"}[layout]
     if {"trials", "sd", "sem"} & {*table.roles}:
         row = "total" if "trials" in table.roles else "average"

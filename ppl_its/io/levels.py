@@ -8,7 +8,7 @@ import pandas as pd
 
 from ppl_its.io import amounts, cells
 from ppl_its.io.schema import Schema
-from ppl_its.io.table import Table
+from ppl_its.io.table import Sheet
 from ppl_its.runtime.text import quoted
 
 MISSING = cells.NO_LEVEL
@@ -24,7 +24,7 @@ _NAMES_AN_ID = re.compile(r"(?i:(?:^|[\W_])(?:uu|gu)?id$|^id[\W_])|[a-z]I[Dd]$")
 
 
 def are_held(
-    table: Table, schema: Schema, name: str, columns: Sequence[int], option: str, repeats: float = 1
+    table: Sheet, schema: Schema, name: str, columns: Sequence[int], option: str, repeats: float = 1
 ) -> bool:
     """Whether `columns` hold levels. A value stands in `repeats` rows for one decision."""
     if schema.settled or schema.is_category(name):
@@ -65,7 +65,7 @@ def are_held(
     return bool(category)
 
 
-def _counts(table: Table, columns: Sequence[int]) -> pd.Series:
+def _counts(table: Sheet, columns: Sequence[int]) -> pd.Series:
     """How often each text occurs, other than those that say that a value is absent."""
     found = [cells.distinct(table, column) for column in columns]
     counts = pd.concat([pd.Series(np.bincount(codes), texts) for codes, texts in found])
@@ -77,7 +77,7 @@ def level_of(text: str) -> str:
     return MISSING if text.lower() in cells.MISSING and text not in WORDS else text
 
 
-def read(table: Table, columns: Sequence[int], schema: Schema) -> np.ndarray:
+def read(table: Sheet, columns: Sequence[int], schema: Schema) -> np.ndarray:
     """(rows, columns) of levels, as text. In a first log, each level gets one spelling."""
     values = np.stack([cells.distinct(table, at).each(level_of) for at in columns], axis=1)
     if schema.settled:  # The log's own levels decide.

@@ -12,7 +12,7 @@ from ppl_its.errors import InputError
 from ppl_its.io import other_logs
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.io.formats import Source
-from ppl_its.io.layouts import Decisions
+from ppl_its.io.layouts import LoggedChoices
 from ppl_its.problem import Bandit, Demonstrations, Expert, History, Problem
 from ppl_its.problem.names import POLICY, as_name, natural
 from ppl_its.runtime.text import counted, listed, worded
@@ -35,7 +35,7 @@ class Log:
 
     reward: str
     notes: list[str]
-    decisions: Decisions
+    decisions: LoggedChoices
     encoding: Encoding
     unread: pd.DataFrame  # the columns that were given no role, with a row for each decision
 

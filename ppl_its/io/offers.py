@@ -10,7 +10,7 @@ from jaxtyping import Bool, Shaped
 
 from ppl_its.io import amounts, cells, levels, pairs
 from ppl_its.io.schema import USUAL, Schema, spellings
-from ppl_its.io.table import Codes, Flags, Table, header_key
+from ppl_its.io.table import Codes, Flags, Sheet, header_key
 from ppl_its.problem import limits
 from ppl_its.problem.names import as_name
 from ppl_its.runtime.text import quoted
@@ -56,7 +56,7 @@ def wanted(schema: Schema) -> dict[str, tuple[str, ...]]:
     return found
 
 
-def locate(table: Table, schema: Schema) -> dict[str, int]:
+def locate(table: Sheet, schema: Schema) -> dict[str, int]:
     """The columns that describe a decision, by the keys of `wanted` or by their role."""
     sides = pairs.side_columns(table, schema) if schema.layout == "pairs" else []
     found: dict[str, int | None] = dict(zip(pairs.SIDES, sides, strict=False))
@@ -71,14 +71,14 @@ def locate(table: Table, schema: Schema) -> dict[str, int]:
     return {key: at for key, at in found.items() if at is not None}
 
 
-def headers(table: Table, schema: Schema) -> dict[str, str]:
+def headers(table: Sheet, schema: Schema) -> dict[str, str]:
     used = set(table.used)
     found = {key: table.headers[at] for key, at in locate(table, schema).items()}
     table.used = used
     return found
 
 
-def featureless(table: Table, schema: Schema, arm: Codes) -> str | None:
+def featureless(table: Sheet, schema: Schema, arm: Codes) -> str | None:
     """The arm that is called "none" or the like, if the table gives it no features."""
     long = schema.layout == "long"
     for at, name in enumerate((schema.arms or ()) if schema.features else ()):
@@ -101,7 +101,7 @@ class _Lists(NamedTuple):
     rows: Codes  # where each entry first stands
 
 
-def _lists(table: Table, column: int) -> _Lists:
+def _lists(table: Sheet, column: int) -> _Lists:
     found = table.take(column)
     if not isinstance(found.dtype, pd.StringDtype):  # A list has no hash.
         found = found.astype(object).map(lambda x: tuple(x) if pd.api.types.is_list_like(x) else x)
@@ -118,7 +118,7 @@ def _lists(table: Table, column: int) -> _Lists:
     return _Lists(codes, names, owners, cells.first_rows(codes)[owners])
 
 
-def with_offered(table: Table, case: str | None) -> cells.Names:
+def with_offered(table: Sheet, case: str | None) -> cells.Names:
     """The chosen arms, among those that were chosen or offered."""
     offered = _lists(table, table.roles["available"])
     codes, found = cells.filled(table, table.roles["arm"])
@@ -127,7 +127,7 @@ def with_offered(table: Table, case: str | None) -> cells.Names:
     return cells.Names(positions[codes], every)
 
 
-def read_options(table: Table, schema: Schema, group: Codes, arm: Codes) -> Options:
+def read_options(table: Sheet, schema: Schema, group: Codes, arm: Codes) -> Options:
     """`group` and `arm` are each row's decision and option."""
     arms = schema.arms or ()
     count = int(group.max()) + 1
@@ -157,7 +157,7 @@ def read_options(table: Table, schema: Schema, group: Codes, arm: Codes) -> Opti
     return Options(count, None if everything else available, features, context)
 
 
-def _available(table: Table, schema: Schema, group: Codes, arm: Codes) -> np.ndarray | None:
+def _available(table: Sheet, schema: Schema, group: Codes, arm: Codes) -> np.ndarray | None:
     offered = table.roles.get("available")
     arms = np.array(schema.arms, object)
     implied = (arms == schema.none) & schema.none_implied  # on offer without being listed
@@ -183,7 +183,7 @@ def _available(table: Table, schema: Schema, group: Codes, arm: Codes) -> np.nda
     return available
 
 
-def _arm_columns(table: Table, name: str, arms: Sequence[str], option: str) -> list[int]:
+def _arm_columns(table: Sheet, name: str, arms: Sequence[str], option: str) -> list[int]:
     """In the wide layout a feature has a column for each arm, such as price_air."""
     found = []
     for arm in arms:
@@ -199,7 +199,7 @@ def _arm_columns(table: Table, name: str, arms: Sequence[str], option: str) -> l
 
 
 def _feature(
-    table: Table, schema: Schema, name: str, columns: list[int], needed: np.ndarray
+    table: Sheet, schema: Schema, name: str, columns: list[int], needed: np.ndarray
 ) -> Shaped[np.ndarray, "rows columns"]:
     if levels.are_held(table, schema, name, columns, "features"):
         return levels.read(table, columns, schema)
@@ -210,7 +210,7 @@ def _feature(
     return np.stack(numbers, axis=1)
 
 
-def _context(table: Table, schema: Schema, name: str, group: Codes, live: Flags) -> np.ndarray:
+def _context(table: Sheet, schema: Schema, name: str, group: Codes, live: Flags) -> np.ndarray:
     """(N,). A decision's value may stand in any of its rows, and be missing from the others."""
     column = table.require(name, "context")
     count = group.max() + 1

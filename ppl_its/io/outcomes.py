@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from ppl_its.io import amounts, cells, idle, levels
 from ppl_its.io.schema import Schema
-from ppl_its.io.table import Codes, Flags, Numbers, Table, header_key
+from ppl_its.io.table import Codes, Flags, Numbers, Sheet, header_key
 from ppl_its.runtime.text import counted, listed
 
 _COST = re.compile(
@@ -40,7 +40,7 @@ _PERIOD = re.compile(
 _LEAST_FOR_PAY = 10  # Fewer rewards may well be equal by chance.
 
 
-def drops_pay(table: Table, schema: Schema, values: Numbers) -> bool:
+def drops_pay(table: Sheet, schema: Schema, values: Numbers) -> bool:
     """Leave out a column that is merely headed as a reward, if it is what each answer was paid."""
     if "reward" not in table.roles or schema.columns["reward"] is not None:
         return False
@@ -56,7 +56,7 @@ def drops_pay(table: Table, schema: Schema, values: Numbers) -> bool:
     return is_pay
 
 
-def settle_missing(table: Table, values: Numbers, meaning: str | None) -> Numbers:
+def settle_missing(table: Sheet, values: Numbers, meaning: str | None) -> Numbers:
     """The decisions' rewards, with 0 for those that are missing if that is their `meaning`."""
     missing = np.isnan(values)
     if meaning == "zero" and missing.any():
@@ -70,7 +70,7 @@ def settle_missing(table: Table, values: Numbers, meaning: str | None) -> Number
     return values
 
 
-def recognise(table: Table, schema: Schema, values: Numbers) -> dict[str, str]:
+def recognise(table: Sheet, schema: Schema, values: Numbers) -> dict[str, str]:
     """Give roles to the columns that a first log leaves unread, or stop if they could mislead."""
     unsaid = {role for role, given in schema.columns.items() if given is None}
     found: dict[str, int] = {}
@@ -92,7 +92,7 @@ def recognise(table: Table, schema: Schema, values: Numbers) -> dict[str, str]:
     return {role: table.headers[at] for role, at in found.items()}
 
 
-def _about_costs(table: Table, schema: Schema) -> None:
+def _about_costs(table: Sheet, schema: Schema) -> None:
     reward = table.roles.get("reward")
     suspects = [] if reward is None else [reward]
     if reward is None and schema.columns["reward"] is None and schema.layout == "wide":
@@ -110,7 +110,7 @@ def _about_costs(table: Table, schema: Schema) -> None:
             table.doubts.append(f"{advice}.")  # A shipping_cost need not be the outcome.
 
 
-def _about_counts(table: Table, values: Numbers) -> None:
+def _about_counts(table: Sheet, values: Numbers) -> None:
     for at in table.unused():
         words = table.words(at)
         is_count = _COUNT.fullmatch(words)
@@ -132,7 +132,7 @@ def _about_counts(table: Table, values: Numbers) -> None:
             )
 
 
-def _is_tally(table: Table, size: int) -> bool:
+def _is_tally(table: Sheet, size: int) -> bool:
     """Whether there is one row for each arm, or for each combination of it and a few levels."""
     others = [at for at, header in enumerate(table.headers) if header and at != size]
     texts = (table.cells[at].astype(str) for at in (table.roles["arm"], *others))
@@ -145,7 +145,7 @@ def _is_tally(table: Table, size: int) -> bool:
     return bool(keys.max() + 1 == len(table))
 
 
-def _spread(table: Table, values: Numbers) -> dict[str, int]:
+def _spread(table: Sheet, values: Numbers) -> dict[str, int]:
     """The sd or the standard error of an average. Without one, it would pass for certain."""
     words = table.words(table.roles["reward"])
     own = {*words.split(), "of", "the", "mean", "samp"}  # So revenue_sd goes with mean_revenue.
@@ -168,7 +168,7 @@ def _spread(table: Table, values: Numbers) -> dict[str, int]:
     return found[0] if found else {}
 
 
-def _about_metrics(table: Table) -> None:
+def _about_metrics(table: Sheet) -> None:
     for at in table.unused():
         is_named = re.fullmatch("(metric|kpi)( name)?", table.words(at))
         if is_named and len(metrics := table.peek(at).astype(str).unique()) > 1:
@@ -176,7 +176,7 @@ def _about_metrics(table: Table) -> None:
             raise table.error(f"{cause}; keep the rows of one, or name it as `task_column`")
 
 
-def _period(table: Table) -> dict[str, int]:
+def _period(table: Sheet) -> dict[str, int]:
     """The finest column of dates or days over which some arm has several rows."""
     arms = cells.distinct(table, table.roles["arm"]).codes
     sizes = {}
@@ -190,7 +190,7 @@ def _period(table: Table) -> dict[str, int]:
     return {"period": max(sizes, key=sizes.__getitem__)} if sizes else {}
 
 
-def _about_running_totals(table: Table, totals: Numbers) -> None:
+def _about_running_totals(table: Sheet, totals: Numbers) -> None:
     both = pd.DataFrame({"total": totals, "size": amounts.glimpsed(table, table.roles["trials"])})
     steps = np.sign(both.groupby(table.peek(table.roles["arm"]).to_numpy()).diff().dropna())
     if len(steps) >= 8 and abs(steps["size"].mean()) == 1 and steps.prod(axis=1).min() >= 0:
@@ -200,14 +200,14 @@ def _about_running_totals(table: Table, totals: Numbers) -> None:
         )
 
 
-class Split(NamedTuple):
+class Halves(NamedTuple):
     """N rows that sum up many pulls, each as two rewards with the same likelihood as those."""
 
     rewards: Float[np.ndarray, "N 2"]
     counts: Float[np.ndarray, "N 2"]
 
 
-def whole_numbers(table: Table, role: str, rows: Codes, needed: Flags) -> Numbers:
+def whole_numbers(table: Sheet, role: str, rows: Codes, needed: Flags) -> Numbers:
     """The counts or the trials in some `rows`, or 1 where a row is not `needed` to have one."""
     if role not in table.roles:
         return np.ones(len(rows))
@@ -220,17 +220,17 @@ def whole_numbers(table: Table, role: str, rows: Codes, needed: Flags) -> Number
     return found
 
 
-def split_totals(table: Table, rows: Codes, totals: Numbers, trials: Numbers) -> Split:
+def split_totals(table: Sheet, rows: Codes, totals: Numbers, trials: Numbers) -> Halves:
     """One apart: these are the very clicks, and a Poisson likelihood reads only their sum."""
     if (bad := (totals % 1 > 0) | ((trials == 0) & (np.abs(totals) > 0))).any():
         cause = f"{totals[bad][0]:g} cannot be the clicks of {trials[bad][0]:g} trials"
         raise table.error(f"{cause}; give their number, not their rate", rows[bad][0])
     low, extra = np.divmod(totals, np.maximum(trials, 1))
     extra = np.nan_to_num(extra)
-    return Split(np.c_[low + 1, low], np.c_[extra, trials - extra])
+    return Halves(np.c_[low + 1, low], np.c_[extra, trials - extra])
 
 
-def split_averages(table: Table, rows: Codes, means: Numbers, counts: Numbers) -> Split:
+def split_averages(table: Sheet, rows: Codes, means: Numbers, counts: Numbers) -> Halves:
     """With the same mean and sum of squares, which is all that a Gaussian likelihood reads."""
     column = table.roles["sd" if "sd" in table.roles else "sem"]
     needed = np.isin(np.arange(len(table)), rows[(counts > 1) & ~np.isnan(means)])
@@ -241,4 +241,4 @@ def split_averages(table: Table, rows: Codes, means: Numbers, counts: Numbers) -
     halves = np.c_[counts // 2, counts - counts // 2]
     # Each half lies as far from the mean as the other half's size asks, times this.
     step = np.sqrt(variances * (counts - 1).clip(0) / (counts * halves.prod(1)).clip(1))
-    return Split(means[:, None] + step[:, None] * halves[:, ::-1] * [1, -1], halves)
+    return Halves(means[:, None] + step[:, None] * halves[:, ::-1] * [1, -1], halves)

@@ -9,7 +9,7 @@ from jaxtyping import Bool
 
 from ppl_its.io import cells, idle
 from ppl_its.io.schema import USUAL, Schema, spellings
-from ppl_its.io.table import Flags, Table, header_key
+from ppl_its.io.table import Flags, Sheet, header_key
 from ppl_its.runtime.text import listed, quoted
 
 SIDES = {
@@ -23,7 +23,7 @@ _TIE = re.compile(r"(tie|draw|equal|both ?(bad|good))( \(.*\))?|1 5")  # 1.5 is 
 _ADDED = {"arm": "a or b", "decision": "number of the pair", "rank": "rank in the pair"}
 
 
-def with_sides(table: Table, schema: Schema) -> Schema:
+def with_sides(table: Sheet, schema: Schema) -> Schema:
     """With the layout "pairs" if the table has it, and with its sides if they are numbered."""
     if schema.settled or schema.layout in ("wide", "long"):
         return schema
@@ -49,7 +49,7 @@ def side_words(schema: Schema) -> dict[str, list[str]]:
     return {x: [*sorted(own), y] for x, own, y in zip(SIDES, words, schema.sides, strict=True)}
 
 
-def side_columns(table: Table, schema: Schema) -> list[int]:
+def side_columns(table: Sheet, schema: Schema) -> list[int]:
     """The columns of a and b. A winner's and a loser's are copied there, with their features."""
     if schema.sides:
         return [table.require(name, "side_columns") for name in schema.sides]
@@ -60,12 +60,12 @@ def side_columns(table: Table, schema: Schema) -> list[int]:
     return [_column(table, names, "side_columns") for names in SIDES.values()]
 
 
-def _outcomes(table: Table) -> tuple[str, ...]:
+def _outcomes(table: Sheet) -> tuple[str, ...]:
     """The headers of the winner and the loser, if the table has both."""
     return next(filter(set(map(header_key, table.headers)).issuperset, _OUTCOMES), ())
 
 
-def _copy(table: Table, source: tuple[str, ...], target: tuple[str, ...]) -> None:
+def _copy(table: Sheet, source: tuple[str, ...], target: tuple[str, ...]) -> None:
     if (origin := table.find(*source)) is None:
         return
     if (column := table.find(*target)) is None:
@@ -74,7 +74,7 @@ def _copy(table: Table, source: tuple[str, ...], target: tuple[str, ...]) -> Non
         table.fill(column, table.take(origin).array)
 
 
-def _column(table: Table, names: tuple[str, ...], option: str) -> int:
+def _column(table: Sheet, names: tuple[str, ...], option: str) -> int:
     column = table.find(names[0])
     if column is None and (column := table.find(*names)) is None:
         cause = f"a table of pairs needs the column '{names[0]}', or `{option}`"
@@ -82,7 +82,7 @@ def _column(table: Table, names: tuple[str, ...], option: str) -> int:
     return column
 
 
-def as_options(table: Table, schema: Schema, policy: Flags | None) -> Schema:
+def as_options(table: Sheet, schema: Schema, policy: Flags | None) -> Schema:
     """Give `table` two rows for each pair, and return the schema that reads them.
 
     `policy` flags the rows of a journal, and is None if the winners are not known yet.
@@ -114,12 +114,12 @@ def as_options(table: Table, schema: Schema, policy: Flags | None) -> Schema:
     return replace(schema, layout="long", columns=schema.columns | roles | {"chosen": ""})
 
 
-def _texts(table: Table, column: int, schema: Schema) -> np.ndarray:
+def _texts(table: Sheet, column: int, schema: Schema) -> np.ndarray:
     return cells.distinct(table, column).each(str.casefold if schema.case == "merge" else str)
 
 
 def _decided(
-    table: Table, sides: list[int], schema: Schema, own: Flags
+    table: Sheet, sides: list[int], schema: Schema, own: Flags
 ) -> Bool[np.ndarray, "rows 2"]:
     """Keep the pairs that say something, and flag the sides that won. In a tie both did."""
     names = np.stack([_texts(table, column, schema) for column in sides], axis=1)
@@ -153,13 +153,13 @@ def _decided(
     return won
 
 
-def _words(table: Table, sides: list[int], schema: Schema) -> list[list[str]]:
+def _words(table: Sheet, sides: list[int], schema: Schema) -> list[list[str]]:
     both = zip(side_words(schema).values(), sides, strict=True)
     return [[*map(header_key, (*usual, table.headers[at]))] for usual, at in both]
 
 
 def _named_winners(
-    table: Table, column: int, schema: Schema, sides: list[int], own: Flags, is_open: Flags
+    table: Sheet, column: int, schema: Schema, sides: list[int], own: Flags, is_open: Flags
 ) -> Bool[np.ndarray, "rows 2"]:
     """In the rows that are still open. The policy's `own` rows name an arm, and never a side."""
     names = np.stack([_texts(table, at, schema) for at in sides], axis=1)

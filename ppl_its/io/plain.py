@@ -13,14 +13,14 @@ import pandas as pd
 
 from ppl_its.errors import InputError
 from ppl_its.io import table as tables
-from ppl_its.io.table import HEAD, UNDECODED, Codes, Format, Header, Table, check_size, is_empty
+from ppl_its.io.table import HEAD, UNDECODED, Codes, Format, Header, Sheet, check_size, is_empty
 from ppl_its.runtime.text import printable, quoted
 
 # Other code pages cannot be told from these in a few short names, so they must be asked for.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 
 
-def read(name: str, data: bytes, form: Format, keys: dict[str, int]) -> Table:
+def read(name: str, data: bytes, form: Format, keys: dict[str, int]) -> Sheet:
     import chardet  # Slow to import, and a DataFrame does not need it.
 
     check_size(name, max(data.count(b"\n"), data.count(b"\r")) - 1, 1)
@@ -49,7 +49,7 @@ def read(name: str, data: bytes, form: Format, keys: dict[str, int]) -> Table:
     return table
 
 
-def _delimited(name: str, text: str, form: Format, keys: dict[str, int]) -> Table:
+def _delimited(name: str, text: str, form: Format, keys: dict[str, int]) -> Sheet:
     matches = islice(re.finditer(r"[^\r\n]*(?:\r\n?|\n|\Z)", text), form.header_row or HEAD)
     lines = [match[0] for match in matches]
     found = {mark: _header(lines, mark, form, keys) for mark in form.delimiter or ",;\t|"}

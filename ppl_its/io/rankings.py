@@ -14,7 +14,7 @@ from jaxtyping import Bool, Int
 from ppl_its.errors import InputError
 from ppl_its.io import amounts, cells, journals
 from ppl_its.io.schema import Schema
-from ppl_its.io.table import Codes, Flags, Numbers, Table
+from ppl_its.io.table import Codes, Flags, Numbers, Sheet
 from ppl_its.problem import limits
 from ppl_its.problem.names import as_name
 from ppl_its.runtime.text import counted, quoted
@@ -34,7 +34,7 @@ class Picks(NamedTuple):
     played: Bool[np.ndarray, " M"]  # whether it is a sole first choice, which has the reward
 
 
-def skip_unshown(table: Table) -> None:
+def skip_unshown(table: Sheet) -> None:
     """Where options that were neither best nor worst have a 0, an empty one was not shown."""
     marks = cells.distinct(table, table.roles["rank"]).each(_mark)
     if (marks == "0").any():
@@ -46,7 +46,7 @@ def _mark(text: str) -> str:
 
 
 def picks(
-    table: Table, schema: Schema, group: Codes, arm: Codes, available: np.ndarray | None, own: Flags
+    table: Sheet, schema: Schema, group: Codes, arm: Codes, available: np.ndarray | None, own: Flags
 ) -> Picks:
     """`group` and `arm` are each row's decision and option. `own` rows are a policy's."""
     first = cells.first_rows(group)
@@ -72,7 +72,7 @@ def picks(
     return _in_turn(table, schema, found, group[found.rows], rank[order])
 
 
-def _in_turn(table: Table, schema: Schema, found: Picks, decision: Codes, rank: Numbers) -> Picks:
+def _in_turn(table: Sheet, schema: Schema, found: Picks, decision: Codes, rank: Numbers) -> Picks:
     """Each ranked option as a choice among those that were not placed above it."""
     width = len(schema.arms or ())
     what = f"values (ranks × arms) in {table.name}"
@@ -112,7 +112,7 @@ def _none(schema: Schema) -> int:
     return (schema.arms or ()).index(str(schema.none))
 
 
-def _ranks(table: Table, schema: Schema, group: Codes, own: Flags) -> Numbers:
+def _ranks(table: Sheet, schema: Schema, group: Codes, own: Flags) -> Numbers:
     if "rank" not in table.roles:
         return np.where(_chosen(table, schema, group, own), 1.0, np.nan)
     column = table.roles["rank"]
@@ -133,7 +133,7 @@ def _ranks(table: Table, schema: Schema, group: Codes, own: Flags) -> Numbers:
     return np.where(zero & (schema.zero_rank == "unranked"), np.nan, ranks)
 
 
-def _chosen(table: Table, schema: Schema, group: Codes, own: Flags) -> Flags:
+def _chosen(table: Sheet, schema: Schema, group: Codes, own: Flags) -> Flags:
     first = cells.first_rows(group)
     people = ~own
     said = cells.distinct(table, table.roles["chosen"])
@@ -157,6 +157,6 @@ def _chosen(table: Table, schema: Schema, group: Codes, own: Flags) -> Flags:
     return chosen
 
 
-def _error(table: Table, cause: str, row: int | np.integer) -> InputError:
+def _error(table: Sheet, cause: str, row: int | np.integer) -> InputError:
     name = as_name(table.take(table.roles["decision"]).iloc[row])
     return table.error(f"decision {quoted(name)} {cause}", row)

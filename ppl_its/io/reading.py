@@ -12,15 +12,16 @@ import pandas as pd
 from ppl_its.errors import InputError
 from ppl_its.io import amounts, cells, layouts, levels, offers
 from ppl_its.io.coding import Coding
-from ppl_its.io.encoding import Encoding
+from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.io.formats import Source, load
-from ppl_its.io.layouts import Decisions
+from ppl_its.io.layouts import LoggedChoices
 from ppl_its.io.log import Log
 from ppl_its.io.schema import USUAL, Schema, arm_headers
-from ppl_its.io.table import Format, Table, header_key, is_empty
+from ppl_its.io.table import Format, Sheet, header_key, is_empty
 from ppl_its.model.rewards import NAMES, family_of
 from ppl_its.problem import checks, limits
 from ppl_its.problem.names import Name, as_name
+from ppl_its.problem.problem import read_like
 from ppl_its.runtime.text import counted, listed, quoted, worded
 
 
@@ -214,6 +215,11 @@ def read_with(encoding: Encoding, source: Source) -> Log:
     return Log(encoding.reward, _notes(table), data, encoding, _unread(table, data))
 
 
+@read_like.register
+def _read_like(bandit: LogBandit, source: Source) -> Log:
+    return read_log(source) if bandit.encoding is None else read_with(bandit.encoding, source)
+
+
 def _checked(form: Format) -> Format:
     delimiter = "\t" if form.delimiter in ("tab", "\\t") else form.delimiter
     if delimiter is not None and (len(str(delimiter)) != 1 or delimiter in '"\r\n'):
@@ -269,7 +275,7 @@ def _read_arms(
     return replace(schema, arms=tuple(found), none=none, features=in_log), fixed, _notes(table)
 
 
-def _table_of_arms(arms: Any, form: Format, header: str | None) -> tuple[Table, cells.Names]:
+def _table_of_arms(arms: Any, form: Format, header: str | None) -> tuple[Sheet, cells.Names]:
     # A Series has Arrow's interface too, but no columns.
     if not (isinstance(arms, str | os.PathLike) or hasattr(arms, "columns")):
         if not (names := checks.labels(arms, "`arms`")):
@@ -287,14 +293,14 @@ def _table_of_arms(arms: Any, form: Format, header: str | None) -> tuple[Table, 
     return table, found
 
 
-def _unread(table: Table, data: Decisions) -> pd.DataFrame:
+def _unread(table: Sheet, data: LoggedChoices) -> pd.DataFrame:
     columns = [at for at in table.unused() if at not in table.packed]
     # As objects, since a header may hold half a surrogate pair, which pandas' strings cannot.
     headers = pd.Index([table.headers[at] for at in columns], dtype=object)
     return table.cells.iloc[data.rows, columns].set_axis(headers, axis=1)
 
 
-def _notes(table: Table) -> list[str]:
+def _notes(table: Sheet) -> list[str]:
     """What was recognised, doubted and ignored."""
     notes = list(dict.fromkeys(table.notes + table.doubts))
     ignored = [listed(table.headers[at] for at in table.unused())] if table.unused() else []
@@ -304,7 +310,7 @@ def _notes(table: Table) -> list[str]:
     return [*notes, f"Ignored in {table.name}: {' and '.join(ignored)}."] if ignored else notes
 
 
-def _kind_of_reward(table: Table, data: Decisions, given: str | None) -> str:
+def _kind_of_reward(table: Sheet, data: LoggedChoices, given: str | None) -> str:
     rewards = data.rewards[~np.isnan(data.rewards)]
     is_negated = data.schema.costs and (rewards == -1).any()
     if given == "bernoulli" and is_negated:
@@ -318,7 +324,7 @@ def _kind_of_reward(table: Table, data: Decisions, given: str | None) -> str:
     return "negated_bernoulli" if is_negated else "bernoulli"
 
 
-def _check_rewards(table: Table, data: Decisions, family: str | None) -> None:
+def _check_rewards(table: Sheet, data: LoggedChoices, family: str | None) -> None:
     missing = np.isnan(data.rewards[data.played])
     if missing.all():
         table.notes.append("No rewards were found (`reward_column`), so only choices are evidence.")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ppl_its.io.cells import MISSING, Names
-from ppl_its.io.table import Codes, Flags, Numbers, Table, is_empty
+from ppl_its.io.table import Codes, Flags, Numbers, Sheet, is_empty
 from ppl_its.runtime.text import quoted
 
 _TOTAL = re.compile(
@@ -28,7 +28,7 @@ _PROSE = re.compile(r"\S\s+\S+\s+\S|[:=]\s|^[*#(\[†‡©]|^[-=_]{3}")
 _PEOPLE = ("NA", "Na", "Nan", "None", "none")  # These may be initials, names or labels.
 
 
-def check_arms(table: Table, arms: Names, experts: Names, rewards: Numbers) -> None:
+def check_arms(table: Sheet, arms: Names, experts: Names, rewards: Numbers) -> None:
     sure, unsure = _totals(arms, experts, rewards)
     once = np.bincount(arms.codes)[arms.codes] == 1
     # In any language: a name that stands once, at an end, beside the sum of all the rest.
@@ -51,7 +51,7 @@ def check_arms(table: Table, arms: Names, experts: Names, rewards: Numbers) -> N
     _report(table, arms, sure, unsure, "an arm", "list the arms with `arms`")
 
 
-def check_experts(table: Table, experts: Names, arms: Names, rewards: Numbers) -> None:
+def check_experts(table: Sheet, experts: Names, arms: Names, rewards: Numbers) -> None:
     # An expert may well have one row and a reward like the others' mean, so the name must tell.
     if (named := _matching(_TOTAL.search, experts)).any():
         sure, unsure = _totals(experts, arms, rewards)
@@ -68,7 +68,7 @@ def check_experts(table: Table, experts: Names, arms: Names, rewards: Numbers) -
             )
 
 
-def _report(table: Table, column: Names, sure: Flags, unsure: Flags, noun: str, fix: str) -> None:
+def _report(table: Sheet, column: Names, sure: Flags, unsure: Flags, noun: str, fix: str) -> None:
     row = sure.argmax() if sure.any() else unsure.argmax()
     name = quoted(column.at(row))
     fix = f"remove the row, or {fix}"

@@ -50,7 +50,7 @@ class Format:
 
 
 @dataclass(eq=False)
-class Table:
+class Sheet:
     """Columns are referred to by position, since headers may be empty or repeated."""
 
     name: str
@@ -232,18 +232,18 @@ def no_header(name: str, form: Format) -> InputError:
     return InputError(f"{name}, row {form.header_row}: the row is empty; check `header_row`")
 
 
-def from_grid(name: str, grid: pd.DataFrame, at: int, form: Format) -> Table:
+def from_grid(name: str, grid: pd.DataFrame, at: int, form: Format) -> Sheet:
     """`grid` begins with the header, which has `at` rows above it in the file."""
     cells = grid.iloc[1:].set_axis(pd.RangeIndex(at + 2, at + 1 + len(grid)))
     notes = [f"The header of {name} is row {at + 1}; the rows above it are skipped."] if at else []
-    return Table(name, list(map(_title, grid.iloc[0])), cells, form, notes)
+    return Sheet(name, list(map(_title, grid.iloc[0])), cells, form, notes)
 
 
-def from_frame(name: str, frame: pd.DataFrame, form: Format) -> Table:
+def from_frame(name: str, frame: pd.DataFrame, form: Format) -> Sheet:
     check_size(name, *frame.shape)
     levels = [level for level in frame.index.names if level is not None and level not in frame]
     cells = frame.reset_index(levels).set_axis(frame.index) if levels else frame
-    return Table(name, list(map(_title, cells.columns.tolist())), cells, form)
+    return Sheet(name, list(map(_title, cells.columns.tolist())), cells, form)
 
 
 def _title(cell: object) -> str:

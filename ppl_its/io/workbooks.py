@@ -12,14 +12,14 @@ from openpyxl.worksheet.worksheet import Worksheet
 
 from ppl_its.errors import InputError
 from ppl_its.io import table as tables
-from ppl_its.io.table import HEAD, Format, Header, Table, header_key
+from ppl_its.io.table import HEAD, Format, Header, Sheet, header_key
 from ppl_its.runtime.text import listed, quoted
 
 # Excel writes a line break or a tab so. Other text of this form, as in banner_x1080_a, is a name.
 _ESCAPE = re.compile(r"_x000([9ADad])_")
 
 
-def read(name: str, data: bytes, form: Format, keys: dict[str, int], what: str) -> Table:
+def read(name: str, data: bytes, form: Format, keys: dict[str, int], what: str) -> Sheet:
     sheets = _sheets(data, values=True)
     heads = {title: list(islice(x.values, form.header_row or HEAD)) for title, x in sheets.items()}
     found = {title: tables.find_header(x, keys, form.header_row) for title, x in heads.items()}
@@ -87,7 +87,7 @@ def _holds(data: bytes, parts: str, pattern: bytes) -> bool:
     return any(re.search(pattern, archive.read(name)) for name in names)
 
 
-def _mark_percentages(table: Table, rows: list[tuple[Cell, ...]]) -> None:
+def _mark_percentages(table: Sheet, rows: list[tuple[Cell, ...]]) -> None:
     numbers = [cell for cells in rows for cell in cells if cell.data_type == "n" and cell.value]
     percents = {cell.column for cell in numbers if "%" in cell.number_format}
     for cell in reversed(numbers):
@@ -99,7 +99,7 @@ def _mark_percentages(table: Table, rows: list[tuple[Cell, ...]]) -> None:
             )
 
 
-def _mark_uncomputed(table: Table, formulas: list, rows: list, stale: bool) -> None:
+def _mark_uncomputed(table: Sheet, formulas: list, rows: list, stale: bool) -> None:
     """Programs that write formulas store no value, or store 0 and mark the workbook `stale`."""
     stored: dict[int, dict[int, object]] = {}
     for row, cells in enumerate(rows):

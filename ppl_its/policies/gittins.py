@@ -11,7 +11,7 @@ from ppl_its.policies.rule import Outlook, Rule
 from ppl_its.problem import checks
 
 
-class _Search(NamedTuple):
+class _Ascent(NamedTuple):
     indices: Float[Array, " K"]
     is_rising: Array
 
@@ -44,12 +44,12 @@ class Gittins(Rule):
         future = self.patience * (outlook.steps_left - 1)
 
         # Newton's steps rise to the root, and end on it, since the equation is piecewise linear.
-        def rise(now: _Search) -> _Search:
+        def rise(now: _Ascent) -> _Ascent:
             above = jnp.where(outlook.values > now.indices[None, :], 1.0, 0.0)
             gain = outlook.average(above * outlook.values)
             chance = outlook.average(above)
             index = (mean + future * gain) / (1 + future * chance)
-            return _Search(jnp.maximum(index, now.indices), (index > now.indices).any())
+            return _Ascent(jnp.maximum(index, now.indices), (index > now.indices).any())
 
-        first = _Search(mean, jnp.array(True))
+        first = _Ascent(mean, jnp.array(True))
         return lax.while_loop(lambda now: now.is_rising, rise, first).indices

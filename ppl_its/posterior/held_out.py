@@ -5,7 +5,7 @@ and whatever is new to it, such as an expert or a task, is drawn given each of t
 """
 
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,7 @@ from ppl_its.posterior.tables import spread
 from ppl_its.problem import Decisions, Demonstrations, Expert, Problem
 from ppl_its.problem.bandit import arm_labels
 from ppl_its.problem.names import POLICY
+from ppl_its.problem.problem import Translatable, read_like
 from ppl_its.problem.serialising import describe_expert
 from ppl_its.runtime.arrays import AnyArray, widened
 from ppl_its.runtime.compiling import float64, result_shapes
@@ -35,23 +36,6 @@ _WORK = 200_000_000
 _FEWEST_DRAWS = 400
 
 Experts = Expert | Mapping[str, Expert] | None
-
-
-@runtime_checkable
-class Translatable(Protocol):
-    """A `Log`, which can state itself in the terms of a fit."""
-
-    def demos_for(
-        self, problem: Problem, expert: Experts
-    ) -> tuple[list[Demonstrations], Int[np.ndarray, " N"]]:
-        """Its decisions, and each one's place in the log."""
-
-
-@runtime_checkable
-class Reading(Protocol):
-    """A log's bandit, which can read another table as that log was read."""
-
-    def read(self, source: object) -> Translatable: ...
 
 
 class Fit(NamedTuple):
@@ -103,12 +87,7 @@ def _as_problem(
         demos = log
     else:
         if not isinstance(log, Translatable):
-            if not isinstance(fitted.bandit, Reading):
-                raise InputError(
-                    "the fit's bandit does not come from a log's bandit(), so it cannot read a "
-                    "table; give what read_log returns, or Demonstrations"
-                )
-            log = fitted.bandit.read(log)
+            log = read_like(fitted.bandit, log)
         demos, places = log.demos_for(fitted, expert)
     new = Problem.of(fitted.bandit, demos, is_record=fitted.tasks is not None)
     if not any(map(len, new.demos)):

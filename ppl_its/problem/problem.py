@@ -1,9 +1,9 @@
 """A bandit and its logs, checked against each other and turned into the model's tables."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TypeVar
+from functools import cached_property, singledispatch
+from typing import Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -218,6 +218,25 @@ class Problem:
 
 def history_rows(bandit: Bandit, history: History, where: str = "history") -> Rows:
     return _recorded(bandit, history, _chosen(bandit, history, where), where)
+
+
+@runtime_checkable
+class Translatable(Protocol):
+    """A `Log`, which can state itself in the terms of a fit."""
+
+    def demos_for(
+        self, problem: Problem, expert: Expert | Mapping[str, Expert] | None
+    ) -> tuple[list[Demonstrations], Int[np.ndarray, " N"]]:
+        """Its decisions, and each one's place in the log."""
+
+
+@singledispatch
+def read_like(bandit: Bandit, source: object) -> Translatable:
+    """A table, read as the bandit's own log was. The reader registers how, for its bandits."""
+    raise InputError(
+        "the fit's bandit does not come from a log's bandit(), so it cannot read a table; give "
+        "what read_log returns, or Demonstrations"
+    )
 
 
 def _check_arguments(bandit: object, logs: Sequence[Demonstrations], history: object) -> None:

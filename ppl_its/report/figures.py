@@ -20,7 +20,7 @@ from ppl_its.report.words import rounded
 
 
 @dataclass(frozen=True)
-class Axis:
+class Bar:
     """Where values lie along a bar, in percent of its width."""
 
     low: float
@@ -29,7 +29,7 @@ class Axis:
     whole: bool = False  # whether only whole numbers have ticks
 
     @classmethod
-    def over(cls, *values: ArrayLike, percent: bool = False) -> "Axis":
+    def over(cls, *values: ArrayLike, percent: bool = False) -> "Bar":
         found = np.concatenate([np.ravel(x) for x in values]).astype(float)
         found = found[np.isfinite(found)]
         low, high = (found.min(), found.max()) if len(found) else (0.0, 1.0)

@@ -15,7 +15,7 @@ from ppl_its.posterior.result import Posterior
 from ppl_its.posterior.tables import spread
 from ppl_its.report import figures
 from ppl_its.report.checks import Check, check_choices, check_rewards
-from ppl_its.report.figures import Axis
+from ppl_its.report.figures import Bar
 from ppl_its.report.findings import Findings, wins_by_arm
 from ppl_its.report.words import (
     COMPETENCE,
@@ -78,7 +78,7 @@ def _tasks(table: pd.DataFrame) -> Fields:
     return {
         "rows": _records(tasks_in_words(table).assign(share=table.prob_best)),
         "wins": _records(wins_by_arm(table)),
-        "axis": Axis.over(0, 1, percent=True),
+        "axis": Bar.over(0, 1, percent=True),
     }
 
 
@@ -90,7 +90,7 @@ def _arms(findings: Findings, without: pd.DataFrame | None) -> Fields:
     texts = in_words(both, alike=True).to_dict("records")
     fits = [x | {"text": text} for x, text in zip(both.to_dict("records"), texts, strict=True)]
     rows = [{"name": x, "fits": fits[at :: len(shown)]} for at, x in enumerate(shown.index)]
-    return {"rows": rows, "axis": Axis.over(both[["low", "high"]]), "compared": without is not None}
+    return {"rows": rows, "axis": Bar.over(both[["low", "high"]]), "compared": without is not None}
 
 
 def _experts(findings: Findings) -> Fields:
@@ -98,7 +98,7 @@ def _experts(findings: Findings) -> Fields:
     gains = {"share": table.gain, "low": table.gain_low, "high": table.gain_high}
     return {
         "rows": _records(findings.experts_in_words().assign(**gains)),
-        "axis": Axis.over(0, 1, table.gain_low.head(_MAX_ROWS).clip(-1, 1), percent=True),
+        "axis": Bar.over(0, 1, table.gain_low.head(_MAX_ROWS).clip(-1, 1), percent=True),
         "competence": [name for name in COMPETENCE if name in table],
     }
 
@@ -106,7 +106,7 @@ def _experts(findings: Findings) -> Fields:
 def _preferences(findings: Findings) -> Fields:
     table = findings.ranked.head(_MAX_ROWS)
     rows = _records(in_words(table).assign(low=table.rank_low - 0.4, high=table.rank_high + 0.4))
-    return {"rows": rows, "axis": Axis(0.5, table.rank_high.max() + 0.5, whole=True)}
+    return {"rows": rows, "axis": Bar(0.5, table.rank_high.max() + 0.5, whole=True)}
 
 
 def _segments(findings: Findings) -> Fields:
@@ -125,7 +125,7 @@ def _segments(findings: Findings) -> Fields:
         "rows": rows(segments.by_context),
         "total": len(segments.by_context),
         "worst": rows(worst),
-        "axis": Axis.over(0, unit.factor * worst[["low", "high"]]) if len(worst) else None,
+        "axis": Bar.over(0, unit.factor * worst[["low", "high"]]) if len(worst) else None,
     }
 
 
@@ -170,7 +170,7 @@ def _check(check: Check, shown: pd.DataFrame, *, is_share: bool) -> Fields:
         "rows": _records(shown),
         "missed": int(check.outside.sum()),
         "picture": figures.agreement(check, percent=is_share),
-        "axis": Axis.over(numbers, percent=is_share),
+        "axis": Bar.over(numbers, percent=is_share),
     }
 
 

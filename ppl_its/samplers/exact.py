@@ -50,7 +50,7 @@ class RejectionState(NamedTuple):
     fingerprint: Array
 
 
-class _Search(NamedTuple):
+class _Proposals(NamedTuple):
     key: Array
     point: Point
     accepted: Array
@@ -132,7 +132,7 @@ def _envelope(evidence: Evidence, start: Point | None) -> Envelope:
     return Envelope(touch, height, slope, mean, conditional.root)
 
 
-def _reject(key: Array, envelope: Envelope, conditional: Conditional, allowed: Array) -> _Search:
+def _reject(key: Array, envelope: Envelope, conditional: Conditional, allowed: Array) -> _Proposals:
     """Up to the first proposal that is accepted, or the last that is `allowed`."""
     mean = envelope.mean
 
@@ -142,16 +142,16 @@ def _reject(key: Array, envelope: Envelope, conditional: Conditional, allowed: A
         rise = sum((slope * (x - touch)).sum() for slope, x, touch in parts)
         return point, conditional.log_likelihood(point) - envelope.height - rise
 
-    def attempt(search: _Search) -> _Search:
+    def attempt(search: _Proposals) -> _Proposals:
         key, noise_key, level_key = random.split(search.key, 3)
         noise = random.normal(noise_key, (_BLOCK, 1 + len(mean.error), len(mean.theta)))
         points, log_chances = jax.vmap(propose)(noise)
         passed = random.uniform(level_key, (_BLOCK,)) < jnp.exp(log_chances)
         first = jnp.where(passed, jnp.arange(_BLOCK), _BLOCK - 1).min()
         point = jax.tree.map(lambda x: x[first], points)
-        return _Search(key, point, passed.any(), search.proposals + first + 1)
+        return _Proposals(key, point, passed.any(), search.proposals + first + 1)
 
-    start = _Search(key, mean, jnp.array(False), jnp.array(0))
+    start = _Proposals(key, mean, jnp.array(False), jnp.array(0))
     return lax.while_loop(lambda now: ~now.accepted & (now.proposals < allowed), attempt, start)
 
 

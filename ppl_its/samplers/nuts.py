@@ -118,7 +118,7 @@ class NUTS:
             max_depth=jnp.array(self.max_tree_depth),
             warmup=jnp.array(self.num_warmup or (200 if _is_tailored(whole) else 500)),
             depths=jnp.array(0),
-            transitions=jnp.array(_Kernel(self, frame, evidence, crowd).least_transitions),
+            transitions=jnp.array(_Transitions(self, frame, evidence, crowd).least_transitions),
             has_jumped=jnp.zeros(len(frame.jumps), bool),
         )
         return _State(frame, chain)
@@ -130,7 +130,7 @@ class NUTS:
             frame = evidence.frame(frame)
         if frame is not state.frame:  # The data may have changed.
             chain = chain._replace(potential=Potential.unknown(frame.size))
-        kernel = _Kernel(self, frame, evidence, chain.crowd)
+        kernel = _Transitions(self, frame, evidence, chain.crowd)
         sample, chain, info = fused(kernel.draw, evidence.is_light)(key, chain)
         if frame.is_log_concave and evidence.is_small:
             sample["theta"] = redraw_theta(theta_key, sample, evidence)
@@ -206,7 +206,7 @@ def _scattered(key: Array, frame: Frame, size: int, evidence: Target) -> Positio
     return fused(lax.fori_loop, evidence.is_light)(0, 10, step, jnp.zeros(size))
 
 
-class _Kernel:
+class _Transitions:
     """NUTS's transitions on one posterior, and the choices that follow from its size and kind."""
 
     def __init__(

@@ -18,7 +18,7 @@ _FEWEST_EFFECTIVE = 2.0
 _FAULTS = ("diverging", "stuck", "failed")
 
 
-class _Search(NamedTuple):
+class _Reservoir(NamedTuple):
     sample: Sample  # the one that is kept so far
     info: dict[str, Array]  # its statistics
     state: PyTree
@@ -53,7 +53,7 @@ def one_of_many(
     The state that is returned is the last, and a fault of any candidate is a fault of the result.
     """
 
-    def consider(number: Array, search: _Search) -> _Search:
+    def consider(number: Array, search: _Reservoir) -> _Reservoir:
         draw_key, level_key = random.split(random.fold_in(key, number))
         sample, state, info = draw(draw_key, search.state)
         weight = info[LOG_WEIGHT]
@@ -66,10 +66,10 @@ def one_of_many(
             (sample, info),
             (search.sample, search.info),
         )
-        return _Search(sample, info, state, log_total, log_squares, faults)
+        return _Reservoir(sample, info, state, log_total, log_squares, faults)
 
     faults = {name: info[name].astype(bool) for name in _FAULTS if name in info}
-    first = _Search(sample, info, state, info[LOG_WEIGHT], 2 * info[LOG_WEIGHT], faults)
+    first = _Reservoir(sample, info, state, info[LOG_WEIGHT], 2 * info[LOG_WEIGHT], faults)
     last = lax.fori_loop(1, CANDIDATES, consider, first)
     is_enough = 2 * last.log_total - last.log_squares >= np.log(_FEWEST_EFFECTIVE)
     info = {name: x for name, x in last.info.items() if name != LOG_WEIGHT} | last.faults

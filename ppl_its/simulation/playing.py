@@ -94,7 +94,7 @@ class Run(NamedTuple):
         return Learner.update(knowledge, pull, self.episode.actions, self.setting.kept)
 
 
-class _State(NamedTuple):
+class _Carry(NamedTuple):
     """What one step hands to the next."""
 
     chain: Chain
@@ -141,7 +141,7 @@ def play(player: Player, setting: Setting, number: Array) -> Variables:
     describer = None
     if player.describes_posterior and learner.policy.num_draws == 1:
         describer = learner.init(run.keys.init, run.knowledge, NUM_DRAWS)
-    first = _State(chain, describer, run.knowledge, run.episode.sites["theta"])
+    first = _Carry(chain, describer, run.knowledge, run.episode.sites["theta"])
     each_luck = luck(run.keys.noise, horizon)._replace(key=random.split(run.keys.noise, horizon))
     last, result = lax.scan(partial(_step, player, run), first, (jnp.arange(horizon), each_luck))
 
@@ -154,8 +154,8 @@ def play(player: Player, setting: Setting, number: Array) -> Variables:
 
 
 def _step(
-    player: Player, run: Run, state: _State, inputs: tuple[Array, Luck]
-) -> tuple[_State, Variables]:
+    player: Player, run: Run, state: _Carry, inputs: tuple[Array, Luck]
+) -> tuple[_Carry, Variables]:
     step, own_luck = inputs
     learner, world, knowledge = player.learner, run.setting.world, state.knowledge
     theta = world.moved(run.episode.sites | {"theta": state.theta}, step, run.keys.world)
@@ -186,7 +186,7 @@ def _step(
 
     # A decision counts once, however many of its draws had a fault.
     chain = chain._replace(health=jnp.minimum(chain.health, state.chain.health + 1))
-    return _State(chain, describer, run.learn(knowledge, offer, arm, reward), theta), result
+    return _Carry(chain, describer, run.learn(knowledge, offer, arm, reward), theta), result
 
 
 def _recorded(names: tuple[str, ...], found: Variables, decision: Decision) -> Variables:

@@ -20,7 +20,7 @@ from jaxtyping import Float
 from numpyro.optim import Adam
 
 from ppl_its.inference.fast.task_maps import Affine, Message, ParameterMap
-from ppl_its.inference.general import Evaluation
+from ppl_its.inference.general import Densities
 from ppl_its.inference.table_target import Latent, TableTarget
 from ppl_its.inference.target import Jumps
 from ppl_its.model import handlers, running, tasks
@@ -119,7 +119,7 @@ class TaskFrame:
         first = self.parameters.inverse(running.standardise(model, sample))
         return jnp.concatenate([first, *(parts[name].ravel() for name in evidence.shapes)])
 
-    def _evaluate(self, z: Array, evidence: TableTarget) -> Evaluation:
+    def _evaluate(self, z: Array, evidence: TableTarget) -> Densities:
         start, parts = len(self.parameters.offset), {}
         parameters, log_prior = running.constrain(evidence.model, self.parameters(z[:start]))
         for name, shape in evidence.shapes.items():
