@@ -596,7 +596,7 @@ class Agent:
         self._saving = threading.Lock()
         self._checked = self._memory.observed  # the rewards when `_doubts` was last asked
 
-    def _go_by_log(self, log: Log, start: expert_logs.Start) -> None:
+    def _go_by_log(self, log: Log, start: expert_logs.Opening) -> None:
         experience = self._experience
         experience.logs = (start.logs._replace(demos=experience.logs[0].demos),)
         experience.arms = Arms.of(self._bandit, log.encoding)
