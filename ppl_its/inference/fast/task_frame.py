@@ -158,7 +158,7 @@ class _Placer:
         # How far an expert's logits follow θ.
         self.slope = self.person.beta * tasks.attenuation(self.spread, frame.lone_share)
         squares = (frame.per_expert * self.slope**2).sum() / frame.per_expert.sum().clip(1)
-        self.usual_slope = jnp.sqrt(squares + 1e-300)
+        self.usual_slope = jnp.sqrt(squares + 1e-30)  # At 0, gradients would be NaN.
         self.ones = apply(self.model.prior_whitener, jnp.ones(self.model.dim))
         self.level = apply(self.model.prior_whitener, self.beliefs.level)
         self.leans: Array | None = None
