@@ -9,11 +9,12 @@ import pytest
 from jax.flatten_util import ravel_pytree
 from numpyro.infer.util import log_density
 from scipy.special import softmax
-from scipy.stats import norm
+from scipy.stats import norm, poisson
 
 import ppl_its as its
 from ppl_its.inference.fast import task_frame
 from ppl_its.model.tasks import attenuation, competence
+from ppl_its.problem import Problem
 from ppl_its.runtime import index
 
 import parts
@@ -196,3 +197,26 @@ def test_the_evidence_grows_with_the_rows_and_not_with_experts_times_tasks():
         return sum(np.size(x) for x in jax.tree.leaves(evidence))
 
     assert numbers(1000, 100) < 10.1 * numbers(100, 10)
+
+
+@pytest.mark.parametrize("reward", ["gaussian", "poisson"])
+def test_several_tasks_take_new_rewards_and_forget_old_ones(reward):
+    settings = {"noise_ratios": [1.0, 2.0], "noise_sd": 0.7} if reward == "gaussian" else {}
+    bandit = its.Bandit.independent(2, reward=reward, **settings)
+    old = its.History([0, 0, 1], [1, 4, 2], tasks=list("aab"))
+    new = its.History([0, 1, 1], [0, 3, 1], tasks=list("aab"))
+    theta = np.array([[0.3, -0.2], [0.9, 0.4]])
+
+    def by_hand(history):
+        arms = np.array(history.arms, int)
+        values = theta[[0, 0, 1], arms]
+        if reward == "poisson":
+            return poisson.logpmf(history.rewards, np.exp(values)).sum()
+        ratios = np.array(settings["noise_ratios"])[arms]
+        return norm.logpdf(history.rewards, values, 0.7 * ratios).sum()
+
+    with jax.enable_x64(True):
+        target = its.evidence(bandit, history=old).discount(rewards=np.array(0.5))
+        target = target.observe(Problem.of(bandit, history=new).rows, target.actions)
+        found = target.rewards.log_likelihood(theta, target.typical)
+    assert float(found) == pytest.approx(0.5 * by_hand(old) + by_hand(new))

@@ -10,10 +10,11 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from ppl_its.model.parameters import Parameters
-from ppl_its.model.spec import Matrices, ModelSpec
+from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import Bandit
 from ppl_its.problem.table import Options, Rows
 from ppl_its.runtime.arrays import AnyArray, namespace, size_class, widened, with_rows_at
+from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.pytrees import pytree
 
 FEWEST_ROWS = 256
@@ -140,7 +141,7 @@ class Rewards(Protocol):
 
     def information(
         self, theta: Float[np.ndarray, " d"], of_a_pull: Callable[[np.ndarray], np.ndarray]
-    ) -> Matrices | None:
+    ) -> AnyArray | Diagonal | None:
         """Σ of_a_pull(a·θ) a aᵀ. None where the rewards need not follow a·θ."""
 
     def keeper(self, model: ModelSpec, folding: Folding) -> Keeper:
@@ -196,7 +197,7 @@ class Pulls:
             return self.rows
         return self.rows._replace(noise_ratios=ratios + (self.weights == 0))
 
-    def add(self, rows: Rows, actions: Options | None) -> "Pulls":
+    def add(self, rows: Rows, actions: Options | None) -> Self:
         xp = namespace(rows.rewards)
         old, new = self.rows, _weighted(rows)
         if (old.features is None) != (new.features is None):
@@ -207,32 +208,36 @@ class Pulls:
         if xp is np and needed > self.num_rows:
             old = Pulls.of(old, _room(int(needed))).rows
         places = used + xp.arange(len(new.arms))
-        return Pulls(jax.tree.map(lambda have, more: with_rows_at(have, places, more), old, new))
+        return replace(
+            self, rows=jax.tree.map(lambda have, more: with_rows_at(have, places, more), old, new)
+        )
 
-    def discounted(self, factor: AnyArray) -> "Pulls":
+    def discounted(self, factor: AnyArray) -> Self:
         # A row whose weight underflowed would be taken for a spare one.
         weights = (factor * self.weights).clip(1e-300 * (self.weights > 0))
         return replace(self, rows=self.rows._replace(weights=weights))
 
-    def widened(self, arms: int, dim: int) -> "Pulls":
+    def widened(self, arms: int, dim: int) -> Self:
         if self.rows.features is None:
             return self
-        return Pulls(self.rows._replace(features=widened(self.rows.features, None, dim)))
+        return replace(
+            self, rows=self.rows._replace(features=widened(self.rows.features, None, dim))
+        )
 
-    def relabelled(self, places: Places) -> "Pulls":
+    def relabelled(self, places: Places) -> Self:
         rows = self.widened(places.num_arms, places.bandit.dim).rows
         features = None if rows.features is None else rows.features[:, places.entry_order]
-        return Pulls(rows._replace(arms=places.arms[rows.arms], features=features))
+        return replace(self, rows=rows._replace(arms=places.arms[rows.arms], features=features))
 
     def as_arrays(self, name: str) -> Arrays:
         columns = self.rows._asdict().items()
         return {f"{name}/pulls/{key}": np.asarray(x) for key, x in columns if x is not None}
 
-    def restored(self, arrays: Arrays, name: str, bandit: Bandit) -> "Pulls":
+    def restored(self, arrays: Arrays, name: str, bandit: Bandit) -> Self:
         columns = under(arrays, f"{name}/pulls/")
         if not columns:
             raise KeyError("sums cannot be taken apart into the rows that this model scores")
-        return Pulls(Rows._make(map(columns.get, Rows._fields)))
+        return replace(self, rows=Rows._make(map(columns.get, Rows._fields)))
 
     def information(
         self, theta: Float[np.ndarray, " d"], of_a_pull: Callable[[np.ndarray], np.ndarray]

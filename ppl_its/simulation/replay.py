@@ -16,6 +16,7 @@ from ppl_its.posterior.conflicts import too_large
 from ppl_its.problem import Bandit, Demonstrations, Problem, checks, limits
 from ppl_its.problem.aligning import aligned
 from ppl_its.problem.bandit import theta_axis
+from ppl_its.problem.names import Name
 from ppl_its.problem.serialising import describe_expert
 
 Logs = Demonstrations | Sequence[Demonstrations]
@@ -175,7 +176,7 @@ def _episode(bandit: Bandit, logs: object) -> Problem:
     return problem
 
 
-def _in_order(episode: Problem, names: Sequence[Hashable]) -> Problem:
+def _in_order(episode: Problem, names: Sequence[Name]) -> Problem:
     if episode.expert_names == names:
         return episode
     by_name = dict(zip(episode.expert_names, episode.demos, strict=True))
