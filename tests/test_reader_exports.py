@@ -15,6 +15,7 @@ from scipy.special import expit, log_softmax, softmax
 import ppl_its as its
 from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.io import Encoding, read_log, read_with, write_csv
+from ppl_its.problem.problem import read_like
 
 EXPORTS = Path(__file__).parent / "fixtures" / "logs" / "exports"
 LABELS = {"arm_column": "choice", "expert_column": "annotator", "task_column": "id"}
@@ -564,7 +565,7 @@ def test_a_workers_pay_is_no_reward():
     for source in (table, by_batch, plain, plain.assign(Reward="$1.00")):
         log = read_log(source, **roles)
         assert np.isnan(log.decisions.rewards).all() and "fixed payment" in " ".join(log.notes)
-        assert np.isnan(log.bandit().read(source[:3]).decisions.rewards).all()
+        assert np.isnan(read_like(log.bandit(), source[:3]).decisions.rewards).all()
     assert pd.Series(choices(log)).mode()[0] == "round"
     assert (read_log(table, reward_column="Reward", **roles).decisions.rewards == 0.1).all()
 
