@@ -230,11 +230,14 @@ def odd_numbers(values: Numbers) -> dict[str, bool]:
         is_scale = (rest % 1 == 0).all() and 2 * len(rest) > np.ptp(rest) + 1
         is_far = gap > 3 * np.ptp(rest) and counts.sum() >= 10
         is_foreign = code < -1 and rest.min() >= 0
+        times = (values == code).sum()
+        # The thin tail of a count leaves gaps too, but seldom lands so often just beyond one.
+        stands_apart = len(rest) > 3 and times * np.log(max(gap, 1)) > np.log(50)
         if gap <= 1:
             rest = np.append(rest, code)
         elif abs(code) > 9 and (is_scale or len(rest) >= 10) and (is_far or is_foreign):
             odd[as_name(code)] = True
-        elif is_scale and (values == code).sum() >= 3 and (is_foreign or is_far or len(rest) > 3):
+        elif is_scale and times >= 3 and (is_foreign or is_far or stands_apart):
             odd[as_name(code)] = bool(is_foreign)
     return odd
 
