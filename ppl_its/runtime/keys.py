@@ -13,6 +13,8 @@ import sys
 import types
 import uuid
 from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,10 @@ _CALLBACK = re.compile(r"custom_call @\w*callback")
 _TRUSTED = ("ppl_its", "numpyro")
 # Listed once, since parts of JAX add settings of their own whenever they are first imported.
 _SETTINGS = sorted(jax.config.values)
+
+# By `id`. Each object is kept beside its identity, so that no other can take its `id`.
+Identities = dict[int, tuple[object, uuid.UUID]]
+_identities: ContextVar[Identities] = ContextVar("identities")
 
 
 class _Foreign(Exception):
@@ -78,7 +84,18 @@ def identity(code: object) -> Hashable:
     A user's code may read anything, such as a file, so it is traced again on each call of `fit`,
     `Agent` or `simulate`. It is compiled again only if that gives another program.
     """
-    return describe(code) or uuid.uuid4()
+    known = _identities.get({})
+    return describe(code) or known.setdefault(id(code), (code, uuid.uuid4()))[1]
+
+
+@contextmanager
+def within_one_call(known: Identities) -> Iterator[None]:
+    """For a call that builds many models: a user's code keeps its `identity` in `known`."""
+    token = _identities.set(known)
+    try:
+        yield
+    finally:
+        _identities.reset(token)
 
 
 def describe(value: object) -> str | None:

@@ -62,6 +62,7 @@ class Runner:
         self.vectorised = jax.default_backend() != "cpu" if vectorised is None else vectorised
         self.player, self.setting = self._start(Priors(experiment.bandit(), experiment.experts()))
         self._has_record = records.has_record(experiment, self.setting)
+        self._identities: keys.Identities = {}
         self._with_record = lru_cache(records.MOST_FOLDS)(self._start_with_record)
         if self._has_record:  # The learner's model then differs between runs.
             self.vectorised = False
@@ -118,7 +119,8 @@ class Runner:
 
     @float64
     def _start_with_record(self, number: int) -> Start:
-        return self._start(records.carried_over(self.experiment, self.setting, number))
+        with keys.within_one_call(self._identities):
+            return self._start(records.carried_over(self.experiment, self.setting, number))
 
     def _start(self, priors: Priors) -> Start:
         experiment, world = self.experiment, self._world
