@@ -54,7 +54,8 @@ print(export.head(6))
 # ## Read the table, and start the agent
 #
 # We tell `read_log` which column is which. `context` names whatever is known about a customer
-# before the offer is made. Nothing needs to be cleaned or encoded by hand.
+# before the offer is made. Nothing needs to be cleaned or encoded by hand. `wait` tells the agent
+# how long an outcome can take, so that it does not mistake a slow one for a lost one.
 
 # %%
 log = its.read_log(
@@ -62,7 +63,7 @@ log = its.read_log(
 )
 print(log)
 
-agent = its.Agent.from_log(log, seed=0)
+agent = its.Agent.from_log(log, wait="3 days", seed=0)
 callers = customers(5)
 print(callers.join(agent.decide(callers)))
 
