@@ -165,8 +165,8 @@ assert abs(belief["mean"].iloc[-1] - truth) < 4 * belief.sd.iloc[-1]
 
 # %% [markdown]
 # The agent counts a sale only from the moment when a failure of the same age could have been known.
-# We did not have to tell it about the three days, since it sees how long each kind of news takes.
-# Until the first zeros came it held the sales back, and warned that it did.
+# Until the first zeros came it held the sales back. Without `wait` it would have done the same, but
+# with a warning, since it could not have told slow zeros from lost ones.
 #
 # ## What it remembers
 #
