@@ -18,7 +18,9 @@ import shapes
 
 ARMS = ["a", "b", "c"]
 EXPERT = its.Expert(beta=2.0, lam=3.0)
-LOG = pd.DataFrame({"arm": ARMS, "cost": [0.4, 0.1, -0.2], "n": [3, 1, 2], "expert": "ana"})
+LOG = pd.DataFrame(
+    {"arm": [*ARMS, "a"], "cost": [0.9, 0.1, -0.2, -0.6], "n": [2, 1, 2, 1], "expert": "ana"}
+)
 OWN_MEANS = np.array([0.8, 0.0, -0.3])
 HALF_LIFE = 8
 
@@ -49,9 +51,9 @@ class Case:
         rng = np.random.default_rng(0)
         theta = rng.normal(*self.prior, size=(400_000, 3))
         belief = theta + rng.normal(size=theta.shape) / 3
-        of_the_log = (
-            log_softmax(-2 * belief, 1) - 0.5 * ((LOG.cost.values - theta) / self.noise) ** 2
-        )
+        logged = LOG.arm.map(ARMS.index).to_numpy()
+        residuals = (LOG.cost.values - theta[:, logged]) / self.noise[logged]
+        of_the_log = log_softmax(-2 * belief, 1)[:, logged] - residuals**2 / 2
         log_weights = 0.5 ** (len(pulls) / HALF_LIFE) * of_the_log @ LOG.n.values
         for age, (arm, cost) in enumerate(reversed(pulls)):
             at = ARMS.index(arm)

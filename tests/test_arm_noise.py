@@ -10,6 +10,7 @@ from numpyro import handlers
 import ppl_its as its
 from ppl_its.agent.arms import AddedArm, Arms
 from ppl_its.io.arm_noise import arm_noise
+from ppl_its.model.rewards.family import Fitted
 from ppl_its.problem import Rows
 
 from cases import MAX_Z
@@ -148,3 +149,16 @@ def test_a_noisy_arm_is_not_taken_for_an_outlier_nor_an_outlier_for_that():
     table.loc[5, "reward"] = 1000.0
     found = arm_noise(Rows(PULLED, table.reward.to_numpy(), None), 4, 0.0)
     assert "row 5 of the history is an outlier" in misfits(table, found.ratios, found.sd)
+
+
+def test_rewards_without_noise_are_not_judged_by_the_fits_own_errors():
+    target = its.evidence(its.Bandit.independent(4))
+    means = np.array([-7.3, 1.1, 2.6, 9.4])[PULLED]
+    heavy = np.random.default_rng(0).standard_t(2, len(PULLED))
+
+    def misfits(errors):
+        fitted = Fitted(means + errors, means, 0 * means, target.model.fixed, PULLED, None)
+        return target.model.family.misfits(fitted)
+
+    assert misfits(heavy)
+    assert misfits(heavy / 1000) is None

@@ -140,6 +140,7 @@ def test_a_posterior_of_5ecefbe_opens_in_arviz(name, shape):
     np.testing.assert_array_equal(theta, EXPECTED_3[name])
 
 
+@pytest.mark.filterwarnings("ignore::ppl_its.InferenceWarning")  # They have only 40 draws.
 @pytest.mark.slow
 def test_posteriors_of_5ecefbe_have_the_groups_variables_and_axes_of_todays():
     for name, posterior in released_3.posteriors().items():

@@ -69,6 +69,7 @@ def test_workers_give_the_same_numbers_and_compile_once_for_each_shape(cluster):
             return type(self)()
 
     def count_compilations(dask_worker):
+        its.evidence(its.Bandit.independent(2))  # A process's first target also checks the model.
         original, calls = jax.stages.Lowered.compile, []
         dask_worker.compilations = calls
         os.environ["PPL_ITS_CACHE"] = "off"

@@ -47,6 +47,9 @@ class GaussianFamily(Family):
             return None
         if other := _other_family(rewards):
             return [Misfit(other)]
+        # Rewards without noise leave only the fit's own small errors, whose shape says nothing.
+        if ((errors / assumed) ** 2).sum() < 0.01 * slack.sum():
+            return None
         (rows,) = np.nonzero(slack > 0.01)
         _, arms = np.unique(fitted.arms[rows], return_inverse=True)
         residuals = _Residuals(rows, arms, errors[rows], assumed[rows], slack[rows])
