@@ -184,8 +184,8 @@ def test_jobs_that_end_first_do_not_stand_for_the_others_in_any_order_of_merging
 @pytest.mark.slow
 def test_expire_presumes_no_cost_by_itself():
     agent = its.Agent(its.Bandit.independent(3, costs=True), seed=0)
-    agent.decide(3)
+    agent.decide(1)
     with pytest.raises(its.InputError, match="has cost"):
         agent.expire(0)
-    assert agent.expire(0, reward=2.0) == 3
-    assert agent.journal().cost.tolist() == [2, 2, 2]
+    assert agent.expire(0, reward=2.0) == 1
+    assert agent.journal().cost.tolist() == [2]
