@@ -25,7 +25,17 @@ ROUNDS = 4
 
 class Timing(NamedTuple):
     seconds: float
+    cpu_seconds: float = np.nan  # of all threads, which other work on the machine changes less
     effective_draws: float = np.nan  # the least of any entry of θ
+
+    def so_far(self) -> "Timing":
+        """The time since this reading of the `clocks`."""
+        now = clocks()
+        return Timing(now.seconds - self.seconds, now.cpu_seconds - self.cpu_seconds)
+
+
+def clocks() -> Timing:
+    return Timing(time.perf_counter(), time.process_time())
 
 
 # Each function below imports the package itself, since its process must choose a tree first.
@@ -37,17 +47,17 @@ def _fitted(seed: int, table: pd.DataFrame | None = None, task_column: str | Non
     import ppl_its as its
 
     log = its.read_log(its.example_log() if table is None else table, task_column=task_column)
-    start = time.perf_counter()
+    start = clocks()
     posterior = its.fit(log.bandit(), log.demos(), seed=seed, progress=False)
-    seconds = time.perf_counter() - start
-    return Timing(seconds, effective_sample_size(posterior.theta).min())
+    timing = start.so_far()
+    return timing._replace(effective_draws=effective_sample_size(posterior.theta).min())
 
 
 def first_fit(seed: int) -> Timing:
     """With the imports."""
-    start = time.perf_counter()
+    start = clocks()
     _fitted(seed)
-    return Timing(time.perf_counter() - start)
+    return start.so_far()
 
 
 def example(seed: int) -> Timing:
@@ -144,10 +154,12 @@ def main() -> None:
         compileall.compile_dir(tree / "ppl_its", quiet=1)  # As `pip install` does.
     for name in options.only or PARTS:
         measure = _cold if PARTS[name] is first_fit else _warm
-        seconds, draws = np.moveaxis(np.array(measure(PARTS[name], release)), -1, 0)
-        print(f"{name}: seconds {_said(seconds)}", flush=True)
-        if np.isfinite(draws).all():
-            print(f"{name}: effective draws a second {_said(draws / seconds)}", flush=True)
+        *times, draws = np.moveaxis(np.array(measure(PARTS[name], release)), -1, 0)
+        for unit, seconds in zip(("second", "CPU second"), times, strict=True):
+            figures = {f"{unit}s": seconds, f"effective draws a {unit}": draws / seconds}
+            for label, pairs in figures.items():
+                if np.isfinite(pairs).all():
+                    print(f"{name}: {label} {_said(pairs)}", flush=True)
 
 
 if __name__ == "__main__":

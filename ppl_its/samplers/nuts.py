@@ -1,5 +1,6 @@
 """The No-U-Turn sampler in a fit: its settings, its warm-up and its draws."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, NamedTuple
@@ -40,6 +41,9 @@ _LONG_BELIEF = 32
 # A chain's steps are too long where this share of its latest draws have so low an acceptance rate.
 _OFTEN_REFUSED = 0.1
 _REFUSED = 0.3
+# A chain's steps shrink by this factor at its first restart, by its square at the next, and so on.
+# In a frame of ours the first is mostly enough, and shorter steps would only cost more.
+_SHORTER = 0.7
 
 
 class _Chain(NamedTuple):
@@ -144,7 +148,8 @@ class NUTS:
         has_diverged = stats["diverging"].any()
         is_tailored = chain.crowd is not None or _is_tailored(frame)
         if is_tailored and not evidence.model.has_parts:
-            return _State(frame, self._halved(chain, 1)) if has_diverged else None
+            factor = _SHORTER ** (1 + stats["restarts"].max())
+            return _State(frame, self._shortened(chain, factor)) if has_diverged else None
         # With try after try, a chain would at last stay out of a funnel's neck by luck, and pass.
         if stats["restarts"].any():
             return None
@@ -153,7 +158,7 @@ class NUTS:
         if not (has_diverged or is_held_up):
             return None
         transitions = np.maximum(np.asarray(chain.transitions), self.transitions)
-        return _State(frame, self._halved(chain, 2)._replace(transitions=transitions))
+        return _State(frame, self._shortened(chain, 0.25)._replace(transitions=transitions))
 
     def summarise(self, stats: Stats) -> dict[str, float]:
         restarts = np.max(stats.get("restarts", np.zeros(1)), axis=-1)
@@ -172,10 +177,11 @@ class NUTS:
             "max_tree_depth."
         ]
 
-    def _halved(self, chain: _Chain, times: int) -> _Chain:
+    def _shortened(self, chain: _Chain, factor: float) -> _Chain:
         """With shorter steps, and room for paths as long. In NumPy, which compiles nothing."""
-        step_size = np.asarray(chain.tuning.step_size) / 2**times
-        max_depth = np.minimum(np.asarray(chain.max_depth) + times, self.max_tree_depth)
+        step_size = np.asarray(chain.tuning.step_size) * factor
+        doublings = math.ceil(-math.log2(factor))
+        max_depth = np.minimum(np.asarray(chain.max_depth) + doublings, self.max_tree_depth)
         return chain._replace(
             tuning=chain.tuning._replace(step_size=step_size), max_depth=max_depth
         )
