@@ -28,6 +28,7 @@ from .laboratory.problems.frozen import FrozenProblem as FrozenProblem
 from .policies.gittins import Gittins as Gittins
 from .policies.greedy import EpsilonGreedy as EpsilonGreedy, Greedy as Greedy
 from .policies.ids import IDS as IDS
+from .policies.improvement import Improvement as Improvement
 from .policies.rule import Outlook as Outlook
 from .policies.thompson import Thompson as Thompson
 from .policies.top_two import TopTwo as TopTwo

@@ -68,6 +68,7 @@ class Offer(NamedTuple):
     offered: Bool[AnyArray, " K"]
     step: int | Int[AnyArray, ""]
     steps_left: float | Float[AnyArray, ""]
+    trials: Float[AnyArray, " K"] | None = None  # of each arm so far, for a rule that searches
 
 
 class Belief(NamedTuple):
@@ -201,17 +202,18 @@ class Learner:
         self, key: AnyArray, knowledge: Knowledge, belief: Belief, offer: Offer, top: int
     ) -> Choice:
         def chosen() -> Choice:
-            view = outlook(self.policy, knowledge.target, belief, offer)
+            view = outlook(self.policy, knowledge.target, belief, offer, top)
             return self.steps.choose(self.policy, key, view, top)
 
         return self.steps.kernel(chosen, knowledge.target)()
 
 
-def outlook(policy: Policy, target: Target, belief: Belief, offer: Offer) -> Outlook:
+def outlook(policy: Policy, target: Target, belief: Belief, offer: Offer, top: int = 1) -> Outlook:
     """What a rule sees."""
     values = target.values(belief.samples, offer.options, only_order=policy.needs_only_order)
     earnings = target.model.family.sign * values
-    return Outlook._make((earnings, belief.weights, offer.offered, offer.step, offer.steps_left))
+    times = offer.step, offer.steps_left
+    return Outlook._make((earnings, belief.weights, offer.offered, *times, offer.trials, top))
 
 
 def rule_key(key: AnyArray, step: int | Int[AnyArray, ""]) -> Array:

@@ -69,8 +69,9 @@ class Agent:
         sampler: a name or an object, as for `fit`.
         model: a whole NumPyro model, as for `fit`. It must leave its data to `likelihood`.
         seed: agents without one explore differently from each other.
-        policy: "thompson", "greedy", "epsilon_greedy", "ucb", "ids", "gittins" or "top_two"; one of
-            their classes, with settings; or a function of `(key, outlook)` that scores the arms.
+        policy: "thompson", "greedy", "epsilon_greedy", "ucb", "ids", "gittins", "top_two" or
+            "improvement"; one of their classes, with settings; or a function of `(key, outlook)`
+            that scores the arms.
         horizon: how many decisions it will make, for a rule that plans. With None, and past the
             horizon, it expects as many again as it has made.
         half_life: the number of decisions and updates after which evidence counts half.

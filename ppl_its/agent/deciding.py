@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -38,6 +38,7 @@ from ppl_its.samplers.health import HEALTH, TOLERATED
 _FAULTS = {"divergences": "diverged", "stuck": "did not move", "failed_solves": "did not converge"}
 # It keeps a batch's random numbers apart from those of a caller who uses the same seed.
 _BATCH_STREAM = 0x70706C5F
+Trials: TypeAlias = Float[np.ndarray, " K"] | None  # of each arm; None unless the rule is a search
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,7 @@ class Decider:
         """The best `top` arms of one decision."""
         knowledge = self._knowledge()
         key = self._keys[DECIDE]
-        offer = self._offer(options, offered)
+        offer = self._offer(options, offered, self._trials(len(offered)))
         if self.policy.num_draws == 1:
             chain = self._caught_up(DECIDE, self._place)
             chain, decision = self._learner.decide(key, chain, knowledge, offer, top)
@@ -200,10 +201,13 @@ class Decider:
         else:
             chances = np.empty(offered.shape)
             arms = np.empty((len(offered), top), int)
-            for rows, offer in self._alike(options, offered):
+            trials = self._trials(offered.shape[1])
+            for rows, offer in self._alike(options, offered, trials):
                 odds = self._odds(belief, offer, top)
                 chances[rows] = odds.chances
                 arms[rows] = self._programs.choose_each(odds.policy, key, rows, odds.view, top)
+                if trials is not None:  # To the next row of a search, these are pending.
+                    trials[arms[rows]] += 1
         self._commit(place, belief, decisions=len(offered))
         chances = self.policy.floored(chances, offered, top)
         return arms, np.take_along_axis(chances, arms, 1).clip(0, 1)
@@ -236,6 +240,7 @@ class Decider:
         if (
             self._has_checked_certainty
             or policy.floor
+            or policy.is_search  # Nobody runs one for its log.
             or policy.num_draws == 1
             or offered[0].sum() < 2
         ):
@@ -304,7 +309,9 @@ class Decider:
             return
         offered = np.ones(len(bandit.options), bool)
         if not self.policy.is_thompson:
-            offer = self._offer(bandit.options, offered)
+            trials = np.zeros(len(offered)) if self.policy.is_search else None
+            left = steps_left(self.decisions, self.settings.horizon or 0)
+            offer = Offer(bandit.options, offered, self.decisions, left, trials)
             learner.decide(self._keys[DECIDE], chain, memory.knowledge, offer)
         elif self.policy.floor or not bandit.is_independent:  # Or it may never meet a tie.
             view = self._one_draw_each(np.zeros(len(offered)), offered)
@@ -381,16 +388,30 @@ class Decider:
                     stacklevel=5,
                 )
 
-    def _offer(self, options: Options, offered: Bool[np.ndarray, " K"]) -> Offer:
-        left = steps_left(self.decisions, self.settings.horizon or 0)
-        return Offer(options, offered, self.decisions, left)
+    def _trials(self, count: int) -> Trials:
+        """Each arm's logged rewards, updates and decisions, if the rule is a search."""
+        if not self.policy.is_search:
+            return None
+        logged = self.memory.problem.rows
+        trials = np.zeros(count)
+        trials += np.bincount(logged.arms, logged.weights, count)[:count]
+        for book in self.memory.experience.books:
+            trials += np.bincount(book["played"], minlength=count)[:count]
+        return trials
 
-    def _view(self, belief: Belief, offer: Offer) -> Outlook:
-        return outlook(self.policy, self._programs.target, belief, offer)
+    def _offer(self, options: Options, offered: Bool[np.ndarray, " K"], trials: Trials) -> Offer:
+        left = steps_left(self.decisions, self.settings.horizon or 0)
+        if trials is not None and self.memory.problem.bandit.options is None:
+            trials = trials * offered  # An option that is not on offer has no features now.
+        return Offer(options, offered, self.decisions, left, trials)
+
+    def _view(self, belief: Belief, offer: Offer, top: int = 1) -> Outlook:
+        return outlook(self.policy, self._programs.target, belief, offer, top)
 
     def _one_draw_each(self, scores: np.ndarray, offered: np.ndarray) -> Outlook:
         left = steps_left(self.decisions, self.settings.horizon or 0)
-        return Outlook._make((scores[..., None, :], np.ones(1), offered, self.decisions, left))
+        values = scores[..., None, :]
+        return Outlook._make((values, np.ones(1), offered, self.decisions, left, None, 1))
 
     def _scores_of_picks(self, belief: Belief, options: Offers, count: int) -> np.ndarray:
         """Each decision takes its own draw from the pool, and needs the values under no other."""
@@ -399,20 +420,23 @@ class Decider:
         picks = rng.choice(len(belief.weights), count, p=belief.weights)
         return thompson_scores(self.values(belief.samples)[picks], options)
 
-    def _alike(self, options: Offers, offered: np.ndarray) -> Iterator[tuple[np.ndarray, Offer]]:
-        """The decisions that have the same offer, and that offer."""
-        if options.ndim == 3:
+    def _alike(
+        self, options: Offers, offered: np.ndarray, trials: Trials = None
+    ) -> Iterator[tuple[np.ndarray, Offer]]:
+        """The decisions that have the same offer, and that offer. A search takes them singly."""
+        if options.ndim == 3 or trials is not None:
             for row, own in enumerate(offered):
-                yield np.array([row]), self._offer(options[row], own)
+                features = options[row] if options.ndim == 3 else cast(Options, options)
+                yield np.array([row]), self._offer(features, own, trials)
             return
         options = cast(Options, options)
         if (offered == offered[:1]).all():
-            yield np.arange(len(offered)), self._offer(options, offered[0])
+            yield np.arange(len(offered)), self._offer(options, offered[0], None)
         else:
             offers, kind = np.unique(offered, axis=0, return_inverse=True)
             ends = np.bincount(kind.ravel()).cumsum()
             for rows, own in zip(np.split(kind.ravel().argsort(), ends[:-1]), offers, strict=True):
-                yield rows, self._offer(options, own)
+                yield rows, self._offer(options, own, None)
 
     def _chances(
         self, belief: Belief, options: Offers, offered: Bool[np.ndarray, "N K"], top: int
@@ -422,14 +446,14 @@ class Decider:
             values = self.values(belief.samples)
             return thompson_chances(values, np.asarray(belief.weights), options, offered, top)
         chances = np.empty(offered.shape)
-        for rows, offer in self._alike(options, offered):
+        for rows, offer in self._alike(options, offered, self._trials(offered.shape[1])):
             chances[rows] = self._odds(belief, offer, top).chances
         return chances
 
     def _odds(self, belief: Belief, offer: Offer, top: int) -> _Odds:
         """A rule whose chances have no formula is tried many times, and one try is then played."""
         policy = self.policy
-        view = self._view(belief, offer)
+        view = self._view(belief, offer, top)
         if top == 1 and policy.is_built_in and policy.num_draws > 1:
             return _Odds(policy, view, self._programs.chances(policy, self._keys[DECIDE], view))
         if not policy.is_thompson:  # Its tries are the draws themselves.

@@ -240,7 +240,9 @@ class Programs(Steps):
         table = self._rule(_tries, policy, key, view)
         scores = table[:, : len(view.offered)]
         _require_sound(policy, not np.isnan(scores[:, view.offered]).any())
-        return Outlook._make((scores, table[:, -1], view.offered, view.step, view.steps_left))
+        return Outlook._make(
+            (scores, table[:, -1], view.offered, view.step, view.steps_left, None, 1)
+        )
 
     def _rule(
         self, function: Callable[..., Array], policy: Policy, key: AnyArray, view: Outlook
@@ -251,7 +253,10 @@ class Programs(Steps):
         values = _with_columns(view.values, width)
         offered = _with_columns(view.offered, width)
         times = np.int64(view.step), np.float64(view.steps_left)
-        padded = Outlook._make((values, view.weights, offered, *times))
+        search: tuple = None, None  # Each argument takes time, and other rules need neither.
+        if view.trials is not None:
+            search = _with_columns(view.trials, width), np.int64(view.top)
+        padded = Outlook._make((values, view.weights, offered, *times, *search))
         kind = function, policy, key.shape, values.shape
         if kind not in self._rules:
             self._rules[kind] = compiled(function, policy, key, padded)

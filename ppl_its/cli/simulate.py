@@ -97,7 +97,9 @@ class ConductFlags:
     """How the learner decides, and what is kept."""
 
     policy: str = flag(
-        "RULE,...", "thompson, greedy, epsilon_greedy, ucb, ids, gittins or top_two.", "thompson"
+        "RULE,...",
+        "thompson, greedy, epsilon_greedy, ucb, ids, gittins, top_two or improvement.",
+        "thompson",
     )
     floor: float = flag("P", "The rule's chance of a random arm.", 0.0)
     half_life: float | None = flag("N", "Rewards after which evidence counts half.")

@@ -14,6 +14,7 @@ from ppl_its.model.parts import digest_of, name_of
 from ppl_its.policies.gittins import Gittins
 from ppl_its.policies.greedy import EpsilonGreedy, Greedy
 from ppl_its.policies.ids import IDS
+from ppl_its.policies.improvement import Improvement
 from ppl_its.policies.rule import NUM_DRAWS, Outlook, Rule, check_settings, pick, winners
 from ppl_its.policies.thompson import Thompson
 from ppl_its.policies.top_two import TopTwo
@@ -23,9 +24,8 @@ from ppl_its.runtime import keys
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.samplers.contract import Info, scalars
 
-CLASSES: dict[str, type[Rule]] = {
-    kind.name: kind for kind in (Thompson, Greedy, EpsilonGreedy, UCB, IDS, Gittins, TopTwo)
-}
+_KINDS = (Thompson, Greedy, EpsilonGreedy, UCB, IDS, Gittins, TopTwo, Improvement)
+CLASSES: dict[str, type[Rule]] = {kind.name: kind for kind in _KINDS}
 # The keys with which a user's rule is tried, to estimate its chances.
 _TRIES = 256
 _SHORTEST_LIFE = 100
@@ -41,6 +41,7 @@ class Policy:
         self.num_draws: int = getattr(rule, "num_draws", NUM_DRAWS)
         self.floor: float = getattr(rule, "floor", 0.0)
         check_settings(self.num_draws, self.floor)
+        self.is_search = bool(getattr(rule, "is_search", False))
         self.is_built_in = type(rule) in CLASSES.values()
         self.needs_only_order = type(rule) is Thompson
         self._key = keys.identity(rule)

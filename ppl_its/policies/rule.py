@@ -22,6 +22,8 @@ class Outlook(NamedTuple):
         offered: (K,) booleans.
         step: the decisions made so far.
         steps_left: those still to make, this one included.
+        trials: (K,): how often each arm has been tried, with the trials whose outcome is pending.
+        top: how many arms are wanted. Only a rule with `is_search` is told this and `trials`.
     """
 
     values: Float[Array, "n K"]
@@ -29,6 +31,8 @@ class Outlook(NamedTuple):
     offered: Bool[Array, " K"]
     step: Array
     steps_left: Array
+    trials: Float[Array, " K"] | None = None
+    top: int | Array = 1
 
     def average(self, draws: Float[Array, "n K"]) -> Float[Array, " K"]:
         """The posterior mean of any quantity."""
@@ -52,6 +56,7 @@ class Rule(ABC):
     floor: float = 0.0
     name: ClassVar[str]
     is_deterministic: ClassVar[bool] = True
+    is_search: ClassVar[bool] = False  # whether it goes by what has been tried; see `Outlook`
 
     def __post_init__(self) -> None:
         check_settings(self.num_draws, self.floor)

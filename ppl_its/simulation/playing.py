@@ -80,10 +80,18 @@ class Run(NamedTuple):
     knowledge: Knowledge
     estimates: Estimates | None
 
-    def offer(self, step: Array) -> Offer:
+    def offer(self, step: Array, trials: Float[Array, " K"] | None = None) -> Offer:
         key = random.fold_in(self.keys.context, step)
         options, offered = self.setting.world.offer(key, self.episode)
-        return Offer(options, offered, step, steps_left(step, self.setting.horizon))
+        if trials is not None and self.episode.actions is None:
+            trials = trials * offered  # An option that is not on offer has no features now.
+        return Offer(options, offered, step, steps_left(step, self.setting.horizon), trials)
+
+    def logged_trials(self) -> Float[Array, " K"]:
+        """How many rewards of each arm the learner has from the experts' logs."""
+        pulls = self.episode.pulls
+        weights = self.setting.log_weight * jnp.asarray(pulls.weights)
+        return jnp.bincount(pulls.arms, weights, length=self.setting.world.num_arms)
 
     def of_one_pull(self, offer: Offer) -> Options:
         """The offer's options, as a table of one pull takes them."""
@@ -101,6 +109,7 @@ class _Carry(NamedTuple):
     describer: Chain | None  # a second chain, since one draw cannot describe a posterior
     knowledge: Knowledge
     theta: Float[Array, " d"]
+    trials: Float[Array, " K"] | None  # of each arm, if the rule is a search
 
 
 def dims_of(name: str) -> tuple[str, ...]:
@@ -141,7 +150,8 @@ def play(player: Player, setting: Setting, number: Array) -> Variables:
     describer = None
     if player.describes_posterior and learner.policy.num_draws == 1:
         describer = learner.init(run.keys.init, run.knowledge, NUM_DRAWS)
-    first = _Carry(chain, describer, run.knowledge, run.episode.sites["theta"])
+    trials = run.logged_trials() if learner.policy.is_search else None
+    first = _Carry(chain, describer, run.knowledge, run.episode.sites["theta"], trials)
     each_luck = luck(run.keys.noise, horizon)._replace(key=random.split(run.keys.noise, horizon))
     last, result = lax.scan(partial(_step, player, run), first, (jnp.arange(horizon), each_luck))
 
@@ -161,7 +171,7 @@ def _step(
     theta = world.moved(run.episode.sites | {"theta": state.theta}, step, run.keys.world)
     sites = run.episode.sites | {"theta": theta}
 
-    offer = run.offer(step)
+    offer = run.offer(step, state.trials)
     chain, decision = learner.decide(run.keys.draw, state.chain, knowledge, offer)
     arms = jnp.asarray(decision.arms)
     arm = arms[0]
@@ -186,7 +196,8 @@ def _step(
 
     # A decision counts once, however many of its draws had a fault.
     chain = chain._replace(health=jnp.minimum(chain.health, state.chain.health + 1))
-    return _Carry(chain, describer, run.learn(knowledge, offer, arm, reward), theta), result
+    trials = None if state.trials is None else state.trials.at[arm].add(1)
+    return _Carry(chain, describer, run.learn(knowledge, offer, arm, reward), theta, trials), result
 
 
 def _recorded(names: tuple[str, ...], found: Variables, decision: Decision) -> Variables:
@@ -219,7 +230,7 @@ def _of_the_posterior(
     target = knowledge.target
     earnings = jnp.asarray(target.model.family.sign * target.values(belief.samples, offer.options))
     seen = (belief.weights, offer.offered, offer.step, offer.steps_left)
-    outlook = Outlook(earnings, *map(jnp.asarray, seen))
+    outlook = Outlook._make((earnings, *map(jnp.asarray, seen), offer.trials, 1))
     arm = jnp.where(offer.offered, outlook.average(earnings), -jnp.inf).argmax()
     chances = policy.floored(policy.chances(rule_key(key, offer.step), outlook), outlook.offered)
     return {
