@@ -16,10 +16,10 @@ import ppl_its as its
 
 import cases
 
-REWARD_LINE = "values = pulled_values(thetas, pulls, table.actions)"
+REWARD_LINE = "values = pulled_values(spec, thetas, pulls, table.actions)"
 # Rewards now double a·θ, and share a shift, which is a new site.
 NEW_LINE = (
-    "values = 2 * pulled_values(thetas, pulls, table.actions)"
+    "values = 2 * pulled_values(spec, thetas, pulls, table.actions)"
     ' + numpyro.sample("shift", dist.Normal(5.0, 0.5))'
 )
 ARMS, REWARDS = [0, 0, 1, 0], [7.2, 6.4, 4.1, 6.9]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ppl_its.errors import InferenceWarning
+from ppl_its.errors import InferenceWarning, InputError
 from ppl_its.inference.fast.beta_estimates import Estimates, Estimators, estimate
 from ppl_its.inference.fast.building import evidence_of
 from ppl_its.inference.fast.statistics import Statistics
@@ -39,6 +39,8 @@ def with_estimates(problem: Problem) -> Problem:
     """The problem with each "mle" and "entropy" replaced by its number. Warns at a bound."""
     if not any(isinstance(expert.beta, str) for expert in problem.experts):
         return problem
+    if not problem.bandit.is_linear:
+        raise InputError("beta's estimates need choices that follow a·θ; leave beta out")
     # Section 5.2 estimates from the demonstrations alone.
     offline = Problem.of(problem.bandit, problem.demos)
     table = Table(offline.bandit.options, offline.decisions, offline.rows)

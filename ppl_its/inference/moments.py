@@ -16,6 +16,7 @@ from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.problem.table import Options
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import Diagonal
+from ppl_its.runtime.linalg import apply
 from ppl_its.runtime.mapping import gathered, over_draws
 
 
@@ -30,7 +31,7 @@ def linear_values(theta: Float[AnyArray, "n *M d"], options: Options) -> Float[A
         return theta
     if isinstance(theta, Array) or isinstance(options, Array):
         rows = theta[:, None] if options.ndim > theta.ndim else theta
-        return value(jnp.asarray(rows), options)
+        return apply(options, jnp.asarray(rows))
     if theta.ndim == options.ndim == 3:
         return np.einsum("nmd,mkd->nmk", theta, options)
     if theta.shape[:-1] == (1,):
@@ -75,7 +76,7 @@ def _next_power_of_four(count: int) -> int:
 def _at_one_draw(_: None, sample: Sample, spec: ModelSpec, options: Options) -> RewardMoments:
     def one_decision(theta: Array, options: Options) -> RewardMoments:
         fn = running.reward_distribution(spec, sample | {"theta": theta}, options)
-        values = value(theta, options)
+        values = value(spec, theta[None], None, options)[0]
         return RewardMoments(mean_of(fn, values), jnp.broadcast_to(shapes.spread(fn), values.shape))
 
     theta = sample["theta"]

@@ -111,7 +111,7 @@ class TableTarget(GeneralTarget):
 
     @property
     def is_linear(self) -> bool:
-        return self.sums_apply and self.model.family.part is None
+        return self.sums_apply and self.model.family.part is None and self.model.is_linear
 
     @property
     def value_sites(self) -> tuple[str, ...]:

@@ -18,8 +18,9 @@ from ppl_its.inference.rewards import Pulls, Rewards
 from ppl_its.inference.table_target import TableTarget, latent_sites
 from ppl_its.inference.target import Target
 from ppl_its.inference.whole import Model, Whole, WholeTarget
-from ppl_its.model.layout import spec_of as spec_of, with_option_variances, with_variances
+from ppl_its.model.layout import spec_of as spec_of
 from ppl_its.model.spec import ModelSpec
+from ppl_its.model.units import with_option_variances, with_variances
 from ppl_its.problem import Bandit, Decisions, Demos, History, Problem, Rows, Table
 from ppl_its.problem.table import Options
 from ppl_its.runtime.compiling import float64
@@ -56,7 +57,8 @@ class Route(NamedTuple):
     ) -> Target:
         actions, decisions, pulls = table
         assert decisions is not None and pulls is not None
-        uses_sums = self.sums_apply and self.is_fast
+        tallies = self.sums_apply and self.is_fast
+        uses_sums = tallies and spec.is_linear
         if uses_sums and self.whole is None and not spec.num_tasks:
             return building.evidence_of(spec, table, room=room, merges=merges)
 
@@ -82,7 +84,7 @@ class Route(NamedTuple):
 
         latent = latent_sites(spec, table)
         has_frame = self.is_fast and task_frame.serves(spec, latent)
-        decisions, counts = building.tallied(decisions) if uses_sums else (decisions, None)
+        decisions, counts = building.tallied(decisions) if tallies else (decisions, None)
         return TableTarget(
             model=spec,
             rewards=rewards,

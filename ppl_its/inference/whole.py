@@ -266,7 +266,8 @@ class WholeTarget(GeneralTarget):
 
     @property
     def is_linear(self) -> bool:
-        return self.sums_apply and self.model.family.part is None and not self.has_arm_means
+        is_built_in = self.model.family.part is None and self.model.is_linear
+        return self.sums_apply and is_built_in and not self.has_arm_means
 
     @property
     def value_sites(self) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from ppl_its.errors import InputError
 from ppl_its.model import priors
 from ppl_its.model.cohorts import Site, cohort_of, is_traced, median_of, merged
+from ppl_its.model.own_value import checked_value
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.parts import Part, checked_part
 from ppl_its.model.prior_quantiles import PriorQuantiles, prior_quantiles
@@ -74,6 +75,9 @@ class _Builder:
         self.prior = None
         if bandit.prior is not None:
             self.prior = checked_part("prior", bandit.prior, bandit.dim)
+        self.value = None
+        if bandit.value is not None:
+            self.value = checked_value(bandit.value, bandit.dim, (width, bandit.num_features))
         self.parts: dict[tuple[str, int], Part] = {}
         for expert in experts:
             for role, function in (("choice", expert.choice), ("belief", expert.belief)):
@@ -107,6 +111,8 @@ class _Builder:
 
     def typical_value(self) -> float:
         bandit = self.bandit
+        if self.value is not None:
+            return 0.0
         if self.prior is None and is_prior(bandit.prior_mean):
             if is_traced(bandit.prior_mean):
                 return 0.0
@@ -144,6 +150,7 @@ class _Builder:
             prior=self.prior,
             family=self.family,
             width=self.width,
+            value=self.value,
             num_tasks=self.num_tasks,
             has_habits=self.has_habits,
         )

@@ -1,21 +1,23 @@
-"""What the model takes from the table of decisions before it runs: its units, and its beliefs."""
+"""What the model takes from the table of decisions before it runs, such as its beliefs."""
 
 from dataclasses import replace
-from types import ModuleType
 from typing import cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from ppl_its.errors import InputError
 from ppl_its.model.assembly import build_model
 from ppl_its.model.spec import Beliefs, Matrices, ModelSpec, belief_cohorts
+from ppl_its.model.units import (
+    require_finite_values,
+    variances_of,
+    with_option_variances,
+    with_variances,
+)
 from ppl_its.problem import Decisions, Problem, limits
-from ppl_its.problem.table import Options
-from ppl_its.runtime.arrays import AnyArray
-from ppl_its.runtime.diagonal import Diagonal, dense
+from ppl_its.runtime.diagonal import Diagonal
 
 _ROWS_FOR_LEVEL = 5000
 
@@ -33,6 +35,8 @@ def spec_of(problem: Problem, decisions: Decisions | None = None) -> ModelSpec:
         num_tasks=0 if problem.tasks is None else problem.num_tasks,
     )
     spec = with_option_variances(spec, decisions)
+    if spec.value is not None:
+        require_finite_values(spec, problem.rows, problem.bandit.options)
     if problem.tasks is None:
         return spec
     for expert in problem.experts:
@@ -44,76 +48,6 @@ def spec_of(problem: Problem, decisions: Decisions | None = None) -> ModelSpec:
         variances = np.where(chose[:, None], variances, variances[chose].mean(0))
     spec = with_variances(spec, variances)
     return replace(spec, visits=_visits(problem, spec, decisions))
-
-
-def with_option_variances(spec: ModelSpec, decisions: Decisions) -> ModelSpec:
-    """See `priors.believed_sd`. A table that JAX is tracing has as many rows for each expert."""
-    count = spec.num_experts
-    if not (count and decisions.num_rows):
-        return spec
-    if any(isinstance(x, jax.Array) for x in jax.tree.leaves((spec, decisions))):
-        return replace(spec, option_variances=_traced_variances(spec, decisions))
-    first, set_of = decisions.sets()
-    is_distinct = len(first) == decisions.num_rows
-    sets = decisions.take(slice(None) if is_distinct else first)
-    weights = decisions.weights if is_distinct else np.bincount(set_of, decisions.weights)
-    order = np.argsort(sets.expert, kind="stable")
-    edges = np.searchsorted(sets.expert[order], np.arange(count + 1))
-    found = []
-    for j in range(count):
-        rows = order[edges[j] : edges[j + 1]]
-        own = sets.take(rows)
-        roots = (spec.prior_mean[:, None], spec.prior_root, spec.belief_root[j])
-        found.append(_mean_variances(own.options, own.offered, weights[rows], roots, np))
-    return with_variances(spec, np.array(found))
-
-
-def with_variances(spec: ModelSpec, variances: Float[np.ndarray, "J 3"]) -> ModelSpec:
-    return replace(spec, option_variances=cast(jax.Array, variances))
-
-
-def _traced_variances(spec: ModelSpec, decisions: Decisions) -> Float[jax.Array, "J 3"]:
-    def by_expert(x: AnyArray) -> jax.Array:
-        return jnp.reshape(x, (spec.num_experts, -1, *x.shape[1:]))
-
-    def one(own: tuple, belief_root: Matrices) -> jax.Array:
-        options, offered, weights = own
-        roots = (spec.prior_mean[:, None], spec.prior_root, belief_root)
-        options = decisions.options if options is None else options
-        return jnp.asarray(_mean_variances(options, offered, weights, roots, jnp))
-
-    options = decisions.options if decisions.options_change else None
-    columns = jax.tree.map(by_expert, (options, decisions.offered, decisions.weights))
-    return jax.vmap(one)(columns, spec.belief_root)
-
-
-def _mean_variances(
-    options: Options,
-    offered: Bool[AnyArray, "N K"] | None,
-    weights: Float[AnyArray, " N"],
-    roots: tuple[Matrices, ...],
-    xp: ModuleType,
-) -> Float[AnyArray, " roots"]:
-    totals = [(weights * _variances(options, offered, root, xp)).sum() for root in roots]
-    return xp.stack(totals) / xp.maximum(weights.sum(), 1e-300)
-
-
-def _variances(
-    options: Options, offered: Bool[AnyArray, "N K"] | None, root: Matrices, xp: ModuleType
-) -> Float[AnyArray, " N"]:
-    """The mean variance of a·x among each decision's options, for x ~ N(0, root rootᵀ).
-
-    One number stands for all the decisions if they are alike.
-    """
-    shares = xp.ones((1, options.shape[-2])) if offered is None else 1.0 * offered
-    shares = shares / shares.sum(-1, keepdims=True)
-    if isinstance(options, Diagonal) and isinstance(root, Diagonal):
-        return (shares * (1 - shares) * root.entries**2).sum(-1)
-    values = dense(root) if isinstance(options, Diagonal) else xp.matmul(options, dense(root))
-    values = values - values[..., :1, :]  # A large common part would cost precision.
-    means = xp.matmul(shares[:, None, :], values)[:, 0]
-    squares = (shares * (values**2).sum(-1)).sum(-1)
-    return (squares - (means**2).sum(-1)).clip(0)
 
 
 def _visits(problem: Problem, spec: ModelSpec, decisions: Decisions) -> Beliefs:
@@ -140,7 +74,7 @@ def _visits(problem: Problem, spec: ModelSpec, decisions: Decisions) -> Beliefs:
         root=root,
         whitener=_of_beliefs(spec.belief_whitener, expert[~is_lone]),
         lone_variance=_lone_variances(spec, decisions.take(first[is_lone])),
-        level=cast(jax.Array, _level(decisions)),
+        level=cast(jax.Array, _level(decisions) if spec.is_linear else np.zeros(spec.dim)),
         cohorts=belief_cohorts(spec.experts, expert),
         follow_prior=np.array_equal(_stored(root), _stored(spec.prior_root)),
     )
@@ -164,9 +98,11 @@ def _of_beliefs(matrices: Matrices, expert: np.ndarray) -> Matrices:
 def _lone_variances(spec: ModelSpec, lone: Decisions) -> Float[np.ndarray, " N"]:
     """Half the variance of the gap between two options' errors, on average over the pairs."""
     found = np.zeros(lone.num_rows)
+    if not spec.is_linear:  # Only beliefs at λ = 0 are then lone.
+        return found
     for j, rows in enumerate(lone.spans(spec.num_experts)):
         own = lone.take(rows)
-        found[rows] = _variances(own.options, own.offered, spec.belief_root[j], np)
+        found[rows] = variances_of(own.options, own.offered, spec.belief_root[j], np)
     count = lone.width if lone.offered is None else lone.offered.sum(1)
     return found * count / np.maximum(count - 1, 1)
 

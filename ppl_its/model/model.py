@@ -8,14 +8,16 @@ import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from ppl_its.model import tasks
 from ppl_its.model.handlers import for_each, for_rules, noise, repeated
 from ppl_its.model.hyperpriors import draw_parameters, people, theta_prior
+from ppl_its.model.own_value import own_values
 from ppl_its.model.parameters import Parameters, Person
 from ppl_its.model.spec import Cohort, ModelSpec, Sample
 from ppl_its.problem.table import Options, Rows, Table
+from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.index import take_rows
 from ppl_its.runtime.linalg import apply
 
@@ -37,22 +39,33 @@ def model(
 
     if (decisions := table.decisions) is not None and decisions.num_rows:
         chooser = experts.take(decisions.expert)
-        believed = value(take_rows(beliefs, decisions.belief), decisions.options)
-        logits = chooser.beta[:, None] * believed
+        believed = value(spec, beliefs, decisions.belief, decisions.options, decisions.offered)
+        logits = chooser.beta[:, None] * spec.family.appeal(believed, parameters)
         rule = for_rules(spec.experts, choice, decisions.expert, chooser, logits, decisions.offered)
         with numpyro.plate("decision", decisions.num_rows), repeated(decisions.weight):
             numpyro.sample("choices", rule, obs=decisions.choice)
 
     if (pulls := table.pulls) is not None and len(pulls.arms):
-        values = pulled_values(thetas, pulls, table.actions)
+        values = pulled_values(spec, thetas, pulls, table.actions)
         reward = spec.family.distribution(values, parameters.of_pulls(pulls.noise_ratios))
         with numpyro.plate("pull", len(pulls.arms)), repeated(pulls.weights):
             numpyro.sample("rewards", reward, obs=pulls.rewards)
 
 
-def value(theta: Float[Array, "... d"], options: Options) -> Float[Array, "... K"]:
-    """What each option is worth: a·θ. Rewards follow it at θ, and experts at their belief."""
-    return apply(options, theta)
+def value(
+    spec: ModelSpec,
+    thetas: Float[Array, "B d"],
+    whose: Int[AnyArray, " N"] | None,
+    options: Options,
+    offered: Bool[AnyArray, "N K"] | None = None,
+) -> Float[Array, "N K"]:
+    """What each option is worth at the rows `whose` of `thetas`, or at each row: by default a·θ.
+
+    Rewards follow it at θ, and experts at their belief.
+    """
+    if spec.value is not None:
+        return own_values(spec.value, thetas, whose, options, offered)
+    return apply(options, take_rows(thetas, whose))
 
 
 def choice(
@@ -127,12 +140,12 @@ def _own_belief(cohort: Cohort, person: Person, centre: Array, gaussian: Array) 
 
 
 def pulled_values(
-    thetas: Float[Array, "T d"], pulls: Rows, actions: Options | None
+    spec: ModelSpec, thetas: Float[Array, "T d"], pulls: Rows, actions: Options | None
 ) -> Float[Array, " n"]:
     """The value of the option behind each reward."""
     if pulls.features is not None:
-        own = thetas if pulls.tasks is None else take_rows(thetas, pulls.tasks)
-        return value(own, pulls.features[:, None, :])[:, 0]
+        counts = None if pulls.weights is None else pulls.weights[:, None] > 0
+        return value(spec, thetas, pulls.tasks, pulls.features[:, None, :], counts)[:, 0]
     assert actions is not None
     cell = pulls.arms if pulls.tasks is None else pulls.tasks * len(actions) + pulls.arms
-    return take_rows(value(thetas, actions).ravel(), cell)
+    return take_rows(value(spec, thetas, None, actions).ravel(), cell)

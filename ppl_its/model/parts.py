@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,21 +21,23 @@ from ppl_its.runtime import keys
 from ppl_its.runtime.compiling import float64, tracing
 from ppl_its.runtime.fingerprint import fingerprint
 
+T = TypeVar("T")
 _SIGNATURES = {
     "prior": "prior(dim)",
     "reward": "reward(value)",
     "choice": "choice(logits, offered)",
     "belief": "belief(theta)",
+    "value": "value(theta, options)",
 }
 
 
 @dataclass(frozen=True)
 class Part:
-    """A user's function in one of the model's four roles."""
+    """A user's function in one of the model's five roles."""
 
     role: str
     identity: Hashable  # see `keys.identity`
-    function: Callable[..., dist.Distribution] = field(compare=False, repr=False)
+    function: Callable[..., Any] = field(compare=False, repr=False)
     sites: tuple[tuple[str, tuple[int, ...]], ...] = ()  # its parameters, with their shapes
     # The support of each entry, unless that moves with the argument or the parameters.
     support: Constraint | None = field(default=None, compare=False, repr=False)
@@ -63,6 +65,22 @@ class Part:
         with numpyro.handlers.block(), numpyro.handlers.substitute(data=own):
             fn = self.function(*arguments)
         return fn.to_event() if self.role in ("prior", "belief") else fn
+
+    def on_shapes(self, check: Callable[[], T]) -> T:
+        """Run a `check` that calls the function, with no numbers. Any failure is an InputError."""
+        found = []
+        try:
+            with tracing:
+                jax.eval_shape(lambda: found.append(check()))
+        except InputError:
+            raise
+        except Exception as error:  # A user's code can raise anything.
+            reason = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"{self} failed when called as {_SIGNATURES[self.role]} with JAX arrays of any "
+                f"leading shape: {type(error).__name__}: {reason}"
+            ) from error
+        return found[0]
 
     def __str__(self) -> str:
         return f"the {self.role} {name_of(self.function)}"
@@ -113,8 +131,9 @@ def checked_part(role: str, function: Callable[..., dist.Distribution], size: in
     """Trace `function` on shapes alone, and raise an `InputError` if it is not a sound part."""
     part = Part(role, keys.identity(function), function)
     is_by_row = role in ("reward", "choice")
-    found = _traced(part, size, lead=(size + 1, size + 2) if is_by_row else ())
-    if is_by_row and found.sites != _traced(part, size, lead=()).sites:
+    lead = (size + 1, size + 2) if is_by_row else ()
+    found = part.on_shapes(lambda: _traced(part, size, lead))
+    if is_by_row and found.sites != part.on_shapes(lambda: _traced(part, size, ())).sites:
         raise InputError(
             f"{part} has parameters whose names or shapes change with the number of rows; they are "
             "drawn once, so give each a fixed shape"
@@ -122,40 +141,28 @@ def checked_part(role: str, function: Callable[..., dist.Distribution], size: in
     return found
 
 
+def traced_call(part: Part, *arguments: object) -> tuple[Any, list[tuple[str, dict[str, Any]]]]:
+    """What the function returns, and the sites that it samples."""
+    key = jax.random.key(0)
+    with numpyro.handlers.block(), numpyro.handlers.seed(rng_seed=key), _Listener() as seen:
+        result = part.function(*arguments)
+    if "param" in seen.others:
+        raise InputError(f"{part} calls numpyro.param; give the parameter a prior and sample it")
+    return result, seen.sites
+
+
 def _traced(part: Part, size: int, lead: tuple[int, ...]) -> Part:
-    found = []
-
-    def trace() -> None:
-        key = jax.random.key(0)
-        arguments = stand_ins(part.role, size, 0.5, lead)
-        with numpyro.handlers.block(), numpyro.handlers.seed(rng_seed=key), _Listener() as seen:
-            fn = part.function(*arguments)
-        if "param" in seen.others:
-            raise InputError(
-                f"{part} calls numpyro.param; give the parameter a prior and sample it"
-            )
-        _check_sites(part, seen.sites)
-        _check_result(part, fn, size, lead)
-        support = shapes.entry_support(fn)
-        moves = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(support))
-        sites = tuple((name, np.shape(message["value"])) for name, message in seen.sites)
-        bounded = shapes.is_bounded(fn)
-        found.append(
-            replace(part, sites=sites, support=None if moves else support, is_bounded=bounded)
-        )
-
-    try:
-        with tracing:
-            jax.eval_shape(trace)
-    except InputError:
-        raise
-    except Exception as error:  # A user's code can raise anything.
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"{part} failed when called as {_SIGNATURES[part.role]} with JAX arrays of any "
-            f"leading shape: {type(error).__name__}: {reason}"
-        ) from error
-    return found[0]
+    fn, sites = traced_call(part, *stand_ins(part.role, size, 0.5, lead))
+    _check_sites(part, sites)
+    _check_result(part, fn, size, lead)
+    support = shapes.entry_support(fn)
+    moves = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(support))
+    return replace(
+        part,
+        sites=tuple((name, np.shape(message["value"])) for name, message in sites),
+        support=None if moves else support,
+        is_bounded=shapes.is_bounded(fn),
+    )
 
 
 def _check_sites(part: Part, sites: list[tuple[str, dict[str, Any]]]) -> None:

@@ -140,6 +140,7 @@ class ModelSpec:
     prior: Part | None = static()
     family: "Family" = static()
     width: int = static()  # K, the options in each decision of a log
+    value: Part | None = field(default=None, metadata={"static": True})  # None for a·θ
     lean: Float[Array, "J d"] | None = None  # the leans that are known, if any is
     # T, or 0 for a log of one task, whose θ has no axis over them.
     num_tasks: int = field(default=0, metadata={"static": True})
@@ -192,7 +193,12 @@ class ModelSpec:
     def has_parts(self) -> bool:
         """Whether any of it is a user's code."""
         personal = (part for cohort in self.experts for part in (cohort.choice, cohort.belief))
-        return any((self.prior, self.family.part, *personal))
+        return any((self.prior, self.family.part, self.value, *personal))
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the rewards and the experts' logits both follow a·θ."""
+        return self.value is None and self.family.rises
 
     @property
     def has_gaussian_belief(self) -> Bool[np.ndarray, " J"]:
@@ -231,7 +237,7 @@ class ModelSpec:
     @property
     def extras(self) -> tuple[str, ...]:
         """In words, whatever takes the model beyond a Gaussian times a log-concave likelihood."""
-        found: list[object] = [self.prior]
+        found: list[object] = [self.prior, self.value]
         if not self.family.log_concave:
             found.append(self.family)
         for cohort in self.experts:

@@ -198,6 +198,9 @@ def with_blind_beliefs(problem: Problem, target: Target, draws: Arrays, seed: in
         filled["belief"][:, blind] = 0.0  # No choice reads them.
         return CompleteDraws(filled, [])
 
+    if not model.is_linear:
+        return CompleteDraws(draws, ["The choices at lam = 0 are predicted from a belief of 0."])
+
     count = len(draws["theta"])
     nuts = resolve("nuts")
     alone = _of_the_blind(problem, target, blind)

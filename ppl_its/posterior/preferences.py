@@ -42,7 +42,12 @@ class Crowd:
 
     @classmethod
     def of(cls, problem: Problem, draws: Mapping[str, np.ndarray]) -> "Crowd | None":
-        """None if nobody's choices count, or the draws have no belief for each expert."""
+        """None if nobody's choices count, or the draws have no belief for each expert.
+
+        Nor do beliefs add up where the logits do not follow them in a straight line.
+        """
+        if not problem.bandit.is_linear:
+            return None
         beliefs = draws.get("belief", np.zeros(0))
         members = np.flatnonzero(_count(problem)).tolist()
         if not members or beliefs.shape[1:] != (len(problem.demos), *problem.theta_shape):
@@ -94,7 +99,8 @@ def likings(problem: Problem, target: Target, draws: Mapping[str, np.ndarray]) -
         return None if crowd is None else crowd.values()
     # Across tasks the beliefs are too many to keep, so the model works them out again.
     counts = _count(problem)
-    if target.is_whole or not (counts.any() and target.predicts_choices(draws)):
+    adds_up = problem.bandit.is_linear and not target.is_whole
+    if not (adds_up and counts.any() and target.predicts_choices(draws)):
         return None
     return _as_values(gathered(mapped(_likings_by_task, None, dict(draws), target, counts)))
 

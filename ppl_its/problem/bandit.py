@@ -55,6 +55,10 @@ class Bandit:
         common_share: in a log of several tasks, the share of θ's variance that is the same in all
             of them, while the prior gives the rest. A number from 0 to below 1, a NumPyro
             distribution, or None to infer it.
+        value: in place of a·θ, a function of θ and of the options' features (..., K, f), which
+            returns their values (..., K). Rewards follow it at θ, and experts at their belief.
+        dim: with a `value`, the length of θ. By default it is that of `prior_cov`, or else f.
+        num_features: f, for a contextual bandit with a `value`. By default it is `dim`.
     """
 
     actions: Float[np.ndarray, "K d"] | Diagonal | None
@@ -70,6 +74,8 @@ class Bandit:
     prior: Callable[[int], Distribution] | None
     costs: bool
     common_share: float | Distribution | None
+    value: Callable[[Array, Array], Array] | None
+    num_features: int
 
     def __init__(
         self,
@@ -86,8 +92,15 @@ class Bandit:
         prior: Callable[[int], Distribution] | None = None,
         costs: bool = False,
         common_share: float | Distribution | None = None,
+        value: Callable[[Array, Array], Array] | None = None,
+        dim: int | None = None,
+        num_features: int | None = None,
     ) -> None:
-        count, dim = _sizes(actions, prior_cov)
+        checks.part(value, "value")
+        count, width = _sizes(actions, prior_cov)
+        dim = _length_of_theta(dim, width, prior_cov, has_value=value is not None)
+        if value is not None and actions is None and num_features is not None:
+            width = checks.integer(num_features, "num_features")
         _check_rewards(reward, noise_sd, costs)
         checks.part(prior, "prior")
         arms = None if names is None else checks.labels(names, "names", count)
@@ -95,12 +108,12 @@ class Bandit:
         if feature_names is not None:
             columns = checks.labels(feature_names, "feature_names", dim)
 
-        actions = aligned(actions, "actions", arms, columns)
+        actions = aligned(actions, "actions", arms, columns if value is None else None)
         matrix = _matrix(actions)
         entries: Axis | None = columns  # what labels along θ are matched with
-        if columns is None and _is_identity(matrix):
+        if columns is None and value is None and _is_identity(matrix):
             entries = arms or range(dim)
-        elif columns is None:
+        elif columns is None and value is None:
             entries = columns = _named_columns(actions)
         prior_cov = aligned(prior_cov, "prior_cov", entries, entries)
         vars(self).update(
@@ -116,6 +129,8 @@ class Bandit:
             prior=prior,
             costs=costs,
             common_share=_common_share(common_share),
+            value=value,
+            num_features=width,
         )
 
     @classmethod
@@ -134,7 +149,7 @@ class Bandit:
 
     @classmethod
     def contextual(cls, dim: int, **options: Any) -> Bandit:
-        """A bandit whose every decision brings `dim` features for each of its options."""
+        """A bandit whose every decision brings the features of its options. θ has `dim` entries."""
         dim = checks.integer(dim, "dim")
         limits.within(dim, limits.MAX_DIM, "features", _FEWER_DIMENSIONS)
         entries = options.get("feature_names")
@@ -159,7 +174,12 @@ class Bandit:
     @cached_property
     def is_independent(self) -> bool:
         """Whether θ is simply the arms' means."""
-        return _is_identity(self.actions)
+        return self.value is None and _is_identity(self.actions)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the rewards and the experts' logits both follow a·θ."""
+        return self.value is None and self.family.rises
 
     def replace(self, **changes: Any) -> Bandit:
         """A copy with some arguments changed."""
@@ -205,6 +225,17 @@ def _sizes(
     limits.within(count, limits.MAX_ARMS, "arms", _FEWER_ARMS)
     limits.within(dim, limits.MAX_DIM, "features", _FEWER_DIMENSIONS)
     return count, dim
+
+
+def _length_of_theta(dim: int | None, num_features: int, prior_cov: Any, *, has_value: bool) -> int:
+    if dim is None:
+        shape = np.shape(checks.floats(labelled(prior_cov), "prior_cov")) if has_value else ()
+        return shape[0] if shape else num_features
+    dim = checks.integer(dim, "dim")
+    limits.within(dim, limits.MAX_DIM, "entries of theta", "use fewer")
+    if dim != num_features and not has_value:
+        raise InputError(f"dim is {dim}, but a·θ needs {num_features}; give a value function too")
+    return dim
 
 
 def _check_rewards(reward: str | Callable, noise_sd: float | Distribution, costs: bool) -> None:
@@ -300,6 +331,11 @@ def arm_axis(bandit: Bandit) -> Sequence[Name] | None:
 def theta_axis(bandit: Bandit) -> Sequence[Name] | None:
     """What labels along θ are matched with. Independent arms without names have their indices."""
     return bandit.feature_names or (arm_axis(bandit) if bandit.is_independent else None)
+
+
+def feature_axis(bandit: Bandit) -> Sequence[Name] | None:
+    """What labels along an option's features are matched with. A `value` takes them in order."""
+    return theta_axis(bandit) if bandit.value is None else None
 
 
 def theta_labels(bandit: Bandit) -> list[Name]:

@@ -92,7 +92,8 @@ def part(value: T, name: str) -> T:
     """Check that a part of the model is a function, or None."""
     if value is not None and (is_prior(value) or not callable(value)):
         found = "a distribution" if is_prior(value) else repr(value)
-        raise InputError(f"{name} must be a function that returns a distribution, not {found}")
+        result = "the options' values" if name == "value" else "a distribution"
+        raise InputError(f"{name} must be a function that returns {result}, not {found}")
     return value
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from ppl_its.errors import InputError
 from ppl_its.problem import checks, limits
 from ppl_its.problem.aligning import Entries, Labelled, aligned, has_labels, labelled
-from ppl_its.problem.bandit import Bandit, arm_axis, theta_axis
+from ppl_its.problem.bandit import Bandit, arm_axis, feature_axis
 from ppl_its.problem.expert import Expert, for_bandit
 from ppl_its.problem.names import Name
 from ppl_its.problem.tasks import checked_tasks
@@ -49,7 +49,7 @@ class _Counted:
             what = f"{where}: {name}"
             axes = [arm_axis(bandit)]
             if name == "features":
-                axes.append(theta_axis(bandit))
+                axes.append(feature_axis(bandit))
             if isinstance(value, list):
                 rows = (aligned(row, what, *axes[-np.ndim(row) :]) for row in value)
                 found[name] = [np.asarray(row) for row in rows]

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from ppl_its.errors import InputError
 from ppl_its.problem import checks
 from ppl_its.problem.aligning import Entries, aligned, labelled
-from ppl_its.problem.bandit import Bandit, arm_axis, arm_indices, theta_axis
+from ppl_its.problem.bandit import Bandit, arm_axis, arm_indices, feature_axis
 from ppl_its.runtime.diagonal import Diagonal
 
 
@@ -25,10 +25,10 @@ def decision(
             raise InputError("a contextual bandit needs features of shape (options, d) for this")
         return bandit.options, _some_offered(bandit, available, len(bandit.options))
     options = checks.floats(in_bandits_order(bandit, features), "features", missing=True)
-    if options.shape[1:] != (bandit.dim,) or bandit.num_arms not in (None, len(options)):
+    if options.shape[1:] != (bandit.num_features,) or bandit.num_arms not in (None, len(options)):
         raise InputError(
             f"features has shape {options.shape}, but one decision needs "
-            f"({bandit.num_arms or 'options'}, {bandit.dim})"
+            f"({bandit.num_arms or 'options'}, {bandit.num_features})"
         )
     offered = _some_offered(bandit, available, len(options))
     return checks.floats(np.where(offered[:, None], options, 0.0), "features"), offered
@@ -45,8 +45,8 @@ def in_bandits_order(bandit: Bandit, features: Entries) -> Entries:
     """One decision's features (K, d), or one option's (d,), by their labels if they have any."""
     features = labelled(features)
     if isinstance(features, pd.DataFrame):
-        return aligned(features, "features", arm_axis(bandit), theta_axis(bandit))
-    return aligned(features, "features", theta_axis(bandit))
+        return aligned(features, "features", arm_axis(bandit), feature_axis(bandit))
+    return aligned(features, "features", feature_axis(bandit))
 
 
 def offered_mask(bandit: Bandit, available: object, count: int) -> Bool[np.ndarray, " K"]:

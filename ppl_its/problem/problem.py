@@ -121,13 +121,14 @@ class Problem:
         """Whether each of `decisions` is all that its expert did in its task.
 
         Such a belief serves nothing else, and the model integrates its error out. So it does where
-        λ is 0, and the choices say nothing about θ. A belief of the user's own is always drawn.
+        λ is 0, and the choices say nothing about θ. A belief of the user's own is always drawn, and
+        so is one that the logits do not follow in a straight line.
         """
         pair = np.unique(self._pairs(decisions), return_inverse=True)[1]
         is_once = (np.bincount(pair, decisions.weights) <= 1)[pair]
         is_blind = np.array([x.lam == 0 for x in self.experts], bool)[decisions.expert]
         is_gaussian = np.array([x.belief is None for x in self.experts], bool)[decisions.expert]
-        return is_blind | (is_once & is_gaussian)
+        return is_blind | (is_once & is_gaussian & self.bandit.is_linear)
 
     def with_experts(self, experts: Sequence[Expert]) -> "Problem":
         """The same data under other beliefs about the experts."""
@@ -172,7 +173,7 @@ class Problem:
             return features
         if self.bandit.actions is not None:
             return self.bandit.actions
-        return np.zeros((0, self.bandit.num_arms or 1, self.bandit.dim))  # An empty log needs none.
+        return np.zeros((0, self.bandit.num_arms or 1, self.bandit.num_features))  # An empty log.
 
     @property
     def _logs(self) -> tuple[Demonstrations | History, ...]:
@@ -182,7 +183,7 @@ class Problem:
         bandit, logs = self.bandit, self.demos
         if bandit.options is not None and all(log.features is None for log in logs):
             return bandit.options
-        shape = (sum(map(len, logs)), self.width, bandit.dim)
+        shape = (sum(map(len, logs)), self.width, bandit.num_features)
         limits.within(int(np.prod(shape)), limits.MAX_CELLS, "feature values", "use fewer rows")
         features = np.zeros(shape)
         for j, rows in enumerate(self._spans()):
@@ -300,8 +301,8 @@ def _num_options(bandit: Bandit, log: Demonstrations | History, where: str) -> i
         if bandit.actions is None and len(log):
             raise InputError(f"{where}: a contextual bandit needs features= for each decision")
         return bandit.num_arms
-    if features.shape[-1] != bandit.dim:
-        raise InputError(f"{where}: {features.shape[-1]} features, but the bandit has {bandit.dim}")
+    if (given := features.shape[-1]) != bandit.num_features:
+        raise InputError(f"{where}: {given} features, but the bandit has {bandit.num_features}")
     if features.ndim == 2:
         return bandit.num_arms
     if bandit.num_arms not in (None, features.shape[1]):
@@ -335,6 +336,7 @@ def _joined(bandit: Bandit, parts: list[Rows]) -> Rows:
         )
     if bandit.actions is not None and all(part.features is None for part in parts):
         return Rows(arms, rewards, None, weights)
-    limits.within(len(arms) * bandit.dim, limits.MAX_CELLS, "feature values", "use fewer rows")
-    designs = [np.zeros((0, bandit.dim)), *(part.design(bandit) for part in parts)]
+    cells = len(arms) * bandit.num_features
+    limits.within(cells, limits.MAX_CELLS, "feature values", "use fewer rows")
+    designs = [np.zeros((0, bandit.num_features)), *(part.design(bandit) for part in parts)]
     return Rows(arms, rewards, np.concatenate(designs), weights)

@@ -10,8 +10,8 @@ from jaxtyping import Float, Int, UInt
 from ppl_its.inference.estimates import Estimates, Estimators
 from ppl_its.inference.targets import Route, estimate_betas
 from ppl_its.learner import Belief, Chain, Decision, Knowledge, Learner, Offer, rule_key
-from ppl_its.model.layout import with_option_variances
 from ppl_its.model.spec import ModelSpec
+from ppl_its.model.units import with_option_variances
 from ppl_its.policies.ids import information_ratio
 from ppl_its.policies.registry import Policy, steps_left
 from ppl_its.policies.rule import NUM_DRAWS, Outlook

@@ -129,7 +129,9 @@ class World(ABC):
     def earnings(self, sites: Sample, options: Options) -> Float[Array, " K"]:
         """Each option's mean reward, or minus its mean cost."""
         reward = running.reward_distribution(self.model, sites, options, self.noise_ratios)
-        return self.model.family.sign * mean_of(reward, value(sites["theta"], options))
+        return self.model.family.sign * mean_of(
+            reward, value(self.model, sites["theta"][None], None, options)[0]
+        )
 
     def pulled(
         self, sites: Sample, arms: Int[Array, " n"], options: Options, own_luck: Luck

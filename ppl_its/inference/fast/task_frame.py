@@ -44,7 +44,7 @@ _PER_CHOICE = 0.1  # about the Fisher information of one choice in one logit
 
 def serves(spec: ModelSpec, latent: tuple[Latent, ...]) -> bool:
     """Whether the model has a hierarchy over tasks, and no site that the frame cannot place."""
-    return spec.has_task_means and all(site.name in _SITES for site in latent)
+    return spec.has_task_means and spec.is_linear and all(site.name in _SITES for site in latent)
 
 
 class StandIn(NamedTuple):

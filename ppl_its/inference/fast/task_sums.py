@@ -9,12 +9,12 @@ from jax import Array
 from jaxtyping import Float
 
 from ppl_its.inference.rewards import Pulls
-from ppl_its.model.model import value
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.rewards.family import Family
 from ppl_its.model.spec import ModelSpec
 from ppl_its.problem.table import Options, Rows
 from ppl_its.runtime.arrays import AnyArray, namespace, sum_by, with_rows_at
+from ppl_its.runtime.linalg import apply
 from ppl_its.runtime.pytrees import pytree, static
 
 
@@ -69,7 +69,7 @@ class TaskSums(Pulls):
         return replace(super().discounted(factor), sums=sums, scatter=factor * self.scatter)
 
     def log_likelihood(self, theta: Float[Array, "T d"], parameters: Parameters) -> Array:
-        values = value(theta, self.actions).ravel()
+        values = apply(self.actions, theta).ravel()
         own = parameters.of_pulls(self.rows.noise_ratios)
         weights = jnp.asarray(self.weights)
         if not self.family.is_conjugate:

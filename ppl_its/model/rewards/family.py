@@ -74,6 +74,7 @@ class Family(ABC):
 
     part: Part | None = None  # the function, if the family is a user's own
     sign: float = 1.0  # −1 for costs: what makes a higher number the better one
+    rises: bool = True  # whether the mean reward never falls as the value rises
 
     name: ClassVar[str]
     noun: ClassVar[str] = "mean reward"
@@ -111,6 +112,12 @@ class Family(ABC):
     def mean(self, value: A, xp: ModuleType = np) -> A:
         """The mean reward, which rises with `value`. `xp` is NumPy, or JAX's NumPy."""
         return value
+
+    def appeal(self, value: Array, parameters: Parameters) -> Array:
+        """What an expert's logits follow. It orders the options as their mean rewards do."""
+        if self.rises:
+            return value
+        return jnp.broadcast_to(self.distribution(value, parameters).mean, value.shape)
 
     def moments(self, value: np.ndarray, sites: Sites) -> Moments:
         return Moments(value, np.ones(()), np.asarray(sites["noise_sd"]))

@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float
 from ppl_its.model import shapes
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.parts import Part, checked_part, stand_ins
+from ppl_its.model.prior_quantiles import prior_quantiles
 from ppl_its.model.rewards.family import Family
 from ppl_its.runtime.arrays import AnyArray
 
@@ -23,7 +24,8 @@ class OwnFamily(Family):
 
     @classmethod
     def of(cls, function: Callable[[Array], dist.Distribution]) -> "OwnFamily":
-        return cls(checked_part("reward", function))
+        part = checked_part("reward", function)
+        return cls(part, rises=bool(prior_quantiles(part, 0, 0.0).rises))
 
     @property
     def requirement(self) -> str:  # type: ignore[override]
