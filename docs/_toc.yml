@@ -6,6 +6,8 @@ subtrees:
       - glob: tutorials/*
       - file: examples/informed_ts
         title: The paper in one file
+      - file: examples/gridworld
+        title: Rewards from walks
   - caption: Using a log
     entries:
       - file: docs/fitting
