@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
-from ppl_its.io.cells import FALSE, MISSING, TRUE, require_text
+from ppl_its.io.cells import FALSE, MISSING, TRUE, first_rows, require_text
 from ppl_its.io.table import Flags, Numbers, Sheet
 from ppl_its.problem.names import as_text
 from ppl_its.runtime.text import quoted
@@ -40,8 +40,9 @@ def floats(table: Sheet, column: int, needed: Flags | bool, fix: str = "") -> Nu
             values[typed] = cells.to_numpy(object)[typed].astype(float)
             is_text = is_text & ~typed
         if is_text.any():
-            parsed = _Written(table, column, is_text).numbers(pd.Series(values).dropna(), fix)
-            values[parsed.index] = parsed
+            written = _Written(table, column, is_text)
+            parsed = written.numbers(pd.Series(values).dropna(), fix)
+            values[is_text] = parsed.reindex(written.cells.index).to_numpy()[written.codes]
     if (bad := np.abs(values) > _LARGEST).any():
         cause = f"is {values[bad][0]:g}; it must be finite, and within ±{_LARGEST:g}"
         raise table.error(f"{table.title(column)} {cause}", bad.argmax())
@@ -85,7 +86,7 @@ def _pattern(decimal: str) -> str:
 
 
 class _Written:
-    """The cells of a column that are text. Every index here holds positions in the table."""
+    """A column's distinct texts. Every index here holds the row in which each first stands."""
 
     def __init__(self, table: Sheet, column: int, is_text: Flags) -> None:
         self.table = table
@@ -95,7 +96,8 @@ class _Written:
         if not isinstance(cells.dtype, pd.StringDtype):
             cells = list(map(as_text, cells))
             require_text(table, cells, rows.__getitem__)
-        self.cells = pd.Series(cells, dtype="string[pyarrow]").set_axis(rows)
+        self.codes, distinct = pd.Series(cells, dtype="string[pyarrow]").array.factorize()
+        self.cells = pd.Series(distinct, rows[first_rows(self.codes)])
         text = self.cells.str.strip().str.lower().str.replace("−", "-", regex=False)
         self.text = text[~text.isin(MISSING)]  # Each step takes something off it, down to digits.
 

@@ -4,6 +4,7 @@ import ast
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -191,9 +192,21 @@ def combined(*parts: Codes) -> Codes:
     return codes
 
 
+def equal_rows(*columns: pd.Series) -> Codes:
+    """One code for the rows that are equal in all these columns, whose cells may hold anything."""
+    parts = []
+    for column in columns:
+        if column.dtype.kind == "O" and not isinstance(column.dtype, pd.StringDtype):
+            column = column.astype(object).map(ascii)  # A list has no hash.
+        parts.append(pd.factorize(column, use_na_sentinel=False)[0])
+    return reduce(combined, parts)
+
+
 def first_rows(codes: Codes) -> Int[np.ndarray, " codes"]:
     """Where each of the codes 0, 1, ... first occurs."""
-    return np.unique(codes, return_index=True)[1]
+    rows = np.full(codes.max(initial=-1) + 1, len(codes))
+    np.minimum.at(rows, codes, np.arange(len(codes)))  # Several times faster than `np.unique`.
+    return rows
 
 
 def flags(table: Sheet, column: int, fix: str = "") -> Flags:

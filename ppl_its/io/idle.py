@@ -107,9 +107,7 @@ def _marks_records(table: Sheet, column: int) -> bool:
 
 
 def _repeats(table: Sheet, columns: list[int]) -> Flags:
-    parts = (table.cells[at] for at in columns)
-    hashable = (part.map(ascii) if part.dtype == object else part for part in parts)
-    return pd.concat(hashable, axis=1, ignore_index=True).duplicated().to_numpy()
+    return pd.Index(cells.equal_rows(*(table.cells[at] for at in columns))).duplicated()
 
 
 def is_declared(table: Sheet, column: int, schema: Schema) -> Flags:
@@ -245,9 +243,4 @@ def odd_numbers(values: Numbers) -> dict[str, bool]:
 def about_code(table: Sheet, role: str, code: str, rows: Flags, is_plain: bool) -> None:
     where = f"{quoted(code)} under {table.title(table.roles[role])}"
     fix = "if it is one, name it in `missing`; if there are no such codes, give `missing=''`"
-    if is_plain:
-        raise table.error(f"{where} looks like a code for no answer; {fix}", rows.argmax())
-    table.doubts.append(
-        f"{where} (first row {table.row(rows.argmax())}) is read as it stands, but may be a code "
-        f"for no answer; {fix}."
-    )
+    table.suspect(where, "a code for no answer", fix, rows, is_sure=is_plain)

@@ -256,7 +256,7 @@ def _ids(table: Sheet, schema: Schema, data: LoggedChoices) -> Shaped[np.ndarray
     for at in table.unused():
         if at in named or idle.RECORD_ID.fullmatch(table.words(at)):
             ids = table.peek(at).iloc[data.rows]
-            count = (ids.map(ascii) if ids.dtype == object else ids).nunique()
+            count = cells.equal_rows(ids).max() + 1
             if count == len(np.unique(data.decision)) and not is_empty(ids).any():
                 return ids.to_numpy()
     return None

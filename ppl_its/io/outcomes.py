@@ -135,8 +135,7 @@ def _about_counts(table: Sheet, values: Numbers) -> None:
 def _is_tally(table: Sheet, size: int) -> bool:
     """Whether there is one row for each arm, or for each combination of it and a few levels."""
     others = [at for at, header in enumerate(table.headers) if header and at != size]
-    texts = (table.cells[at].astype(str) for at in (table.roles["arm"], *others))
-    keys, *codes = (pd.factorize(x, use_na_sentinel=False)[0] for x in texts)
+    keys, *codes = (cells.equal_rows(table.cells[at]) for at in (table.roles["arm"], *others))
     for each in sorted(codes, key=np.max):
         finer = cells.combined(keys, each)
         # A column of ids, times or amounts would tell any rows apart, but fills no such grid.
@@ -183,10 +182,10 @@ def _period(table: Sheet) -> dict[str, int]:
     for at in table.unused():
         is_named = _PERIOD.fullmatch(table.words(at))
         if is_named or levels.DATE.fullmatch(str(table.cells[at].iloc[0]).lower()):
-            periods, names = pd.factorize(table.peek(at).astype(str), use_na_sentinel=False)
+            periods = cells.equal_rows(table.peek(at))
             recurs = cells.combined(arms, periods).max() > arms.max()
-            if recurs and (is_named or len(names) < len(table)):  # Or it only stamps each row.
-                sizes[at] = len(names)
+            if recurs and (is_named or periods.max() + 1 < len(table)):  # Or it only stamps rows.
+                sizes[at] = periods.max()
     return {"period": max(sizes, key=sizes.__getitem__)} if sizes else {}
 
 

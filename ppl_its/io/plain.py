@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
-import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ppl_its.errors import InputError
 from ppl_its.io import table as tables
@@ -106,7 +107,8 @@ def _row_lengths(name: str, text: str, mark: str, at: int) -> Codes:
             f"{name}, row {row}: a quoted cell does not end properly; close the quote, and double "
             "any quote inside the cell"
         )
-    return np.array([line.count(mark) + 1 for line in outline.split("\n")])
+    lines = pc.split_pattern(pa.scalar(outline.encode(errors="replace"), pa.large_binary()), "\n")
+    return pc.count_substring(lines.values, mark).to_numpy() + 1
 
 
 def _json(name: str, text: str, *, is_list: bool) -> pd.DataFrame:

@@ -69,16 +69,11 @@ def check_experts(table: Sheet, experts: Names, arms: Names, rewards: Numbers) -
 
 
 def _report(table: Sheet, column: Names, sure: Flags, unsure: Flags, noun: str, fix: str) -> None:
-    row = sure.argmax() if sure.any() else unsure.argmax()
-    name = quoted(column.at(row))
-    fix = f"remove the row, or {fix}"
-    if sure.any():
-        raise table.error(f"{name} looks like a remark or a total, not {noun}; {fix}", row)
-    if unsure.any():
-        table.doubts.append(
-            f"{name} in row {table.row(row)} of {table.name} is read as {noun}, but may be a "
-            f"remark or a total; {fix}."
-        )
+    rows = sure if sure.any() else unsure
+    if rows.any():
+        name = quoted(column.at(rows.argmax()))
+        kind = f"a remark or a total, not {noun}"
+        table.suspect(name, kind, f"remove the row, or {fix}", rows, is_sure=bool(sure.any()))
 
 
 def _totals(column: Names, other: Names, rewards: Numbers) -> tuple[Flags, Flags]:

@@ -148,6 +148,15 @@ class Sheet:
         place = "" if position is None else f", row {self.row(position)}"
         return InputError(f"{self.name}{place}: {cause}")
 
+    def suspect(self, subject: str, kind: str, fix: str, rows: Flags, *, is_sure: bool) -> None:
+        """Refuse the first of some `rows` if it surely is of a misleading `kind`, and else warn."""
+        if is_sure:
+            raise self.error(f"{subject} looks like {kind}; {fix}", rows.argmax())
+        self.doubts.append(
+            f"{subject} in row {self.row(rows.argmax())} of {self.name} is read as it stands, but "
+            f"may be {kind}; {fix}."
+        )
+
     def warn(self, stacklevel: int) -> None:
         for doubt in dict.fromkeys(self.doubts):
             warnings.warn(doubt, InferenceWarning, stacklevel=stacklevel + 1)
