@@ -25,6 +25,7 @@ from ppl_its.runtime.compiling import compiled, float64, result_shapes, to_numpy
 from ppl_its.runtime.cores import in_threads
 from ppl_its.runtime.diagonal import dense
 from ppl_its.runtime.loops import traced_once
+from ppl_its.runtime.mapping import computed
 from ppl_its.runtime.metering import reading
 from ppl_its.runtime.progress import Report
 from ppl_its.samplers.chains import remembers, run_chains
@@ -112,8 +113,7 @@ def compare_along(
         }
         for at, step in enumerate(steps):
             player, setting = leader.start_of(played.number)
-            arguments = (setting, played, step - 1)
-            moment = to_numpy(compiled(_after, player, *arguments)(*arguments))
+            moment = computed(_after, player, setting, played, step - 1)
             truth, stats = along.fit(reference, moment.target, first_seed)
             doubted += not diagnose(reference, truth, stats).ok
             yardstick = Yardstick(truth, moment.wins(truth))

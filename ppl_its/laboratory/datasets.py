@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from jax import Array, random
-from jaxtyping import PyTree
 from scipy.special import entr
 
 from ppl_its.errors import InputError
@@ -20,7 +19,7 @@ from ppl_its.inference.targets import choose_route
 from ppl_its.inference.whole import Model, WholeTarget
 from ppl_its.model.spec import Sample
 from ppl_its.problem import Decisions, Demonstrations, History, Problem, Rows
-from ppl_its.runtime.compiling import compiled, float64, to_numpy
+from ppl_its.runtime.mapping import computed
 from ppl_its.runtime.seeds import as_key, key_words
 
 Sites = dict[str, np.ndarray]
@@ -67,15 +66,14 @@ class Template:
                     "from; give a number or a distribution, or leave it out"
                 )
 
-    @float64
     def draw(self, seed: int, number: int) -> DataSet:
         """The same two numbers give the same data set, so that none need be kept."""
         choosing, paying = key_words(np.random.default_rng([seed, number]), 2)
         decisions = self.problem.decisions
-        truth, observed = _run(_truth_and_choices, choosing, self._target, decisions)
+        truth, observed = computed(_truth_and_choices, None, choosing, self._target, decisions)
         decisions = decisions._replace(choice=observed.get("choices", decisions.choice))
         pulls = self._pulls_after(decisions)
-        observed |= _run(_rewards, paying, self._target, truth, pulls)
+        observed |= computed(_rewards, None, paying, self._target, truth, pulls)
         pulls = pulls._replace(rewards=1.0 * observed.get("rewards", pulls.rewards))
         return DataSet(truth, observed, decisions, pulls)
 
@@ -133,11 +131,10 @@ class WholeTemplate(Template):
                 "term as a prior or as an observed site"
             )
 
-    @float64
     def draw(self, seed: int, number: int) -> DataSet:
         (words,) = key_words(np.random.default_rng([seed, number]), 1)
         try:
-            sites = _run(_joint_draw, words, self._whole)
+            sites = computed(_joint_draw, None, words, self._whole)
         except NotImplementedError:
             raise InputError(
                 "the model has a site that cannot be sampled, such as an improper prior, so no "
@@ -154,10 +151,6 @@ class WholeTemplate(Template):
 
     def as_given(self, data: DataSet) -> tuple[object, ...]:
         return (data.observed,)
-
-
-def _run(function: Callable[..., object], *arguments: object) -> PyTree:
-    return to_numpy(compiled(function, None, *arguments)(*arguments))
 
 
 def _truth_and_choices(

@@ -21,7 +21,7 @@ from ppl_its.posterior.conflicts import NO_NOISE, find_conflicts, residual_confl
 from ppl_its.posterior.diagnostics import Diagnostics, diagnose
 from ppl_its.posterior.result import Posterior, flattened, medians_of, posterior_of
 from ppl_its.problem import Bandit, Demos, History, Problem, checks
-from ppl_its.runtime.compiling import compiled, float64
+from ppl_its.runtime.mapping import computed
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.runtime.text import worded
 from ppl_its.samplers.chains import run_chains
@@ -252,12 +252,11 @@ def _check_rewards(
     return _AboutRewards([*(of_family or ()), *conflicts], checked)
 
 
-@float64
 def _is_greedy(target: Target, draws: Mapping[str, np.ndarray]) -> bool:
     if not target.model.num_experts:
         return False
-    arguments = (target, medians_of(draws, target.model.parameter_sites))
-    return bool((np.asarray(compiled(_greediness, None, *arguments)(*arguments)) > 0.5).any())
+    medians = medians_of(draws, target.model.parameter_sites)
+    return bool((computed(_greediness, None, target, medians) > 0.5).any())
 
 
 def _greediness(_: None, target: Target, sample: Sample) -> Array:

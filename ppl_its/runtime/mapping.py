@@ -1,4 +1,4 @@
-"""Running a function of one draw over many draws, in pieces that fit in memory."""
+"""Running a compiled function from NumPy: once, or over many draws, a piece at a time."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
@@ -12,6 +12,12 @@ T = TypeVar("T")
 
 # The numbers that one piece of work may hold.
 CELLS = 4_000_000
+
+
+@float64
+def computed(function: Callable[..., T], static: Hashable, *arguments: object) -> T:
+    """`function(static, *arguments)`, by its `compiled` program, in NumPy's arrays."""
+    return to_numpy(compiled(function, static, *arguments)(*arguments))
 
 
 def over_draws(
@@ -28,19 +34,13 @@ def over_draws(
     for start in range(0, count, size):
         rows = np.arange(start, start + size).clip(0, count - 1)
         piece = jax.tree.map(lambda x, at=rows: x[at], draws)
-        results = _run(function, static, piece, *constants)
+        results = computed(_mapped, (function, static), piece, *constants)
         yield jax.tree.map(lambda x, kept=count - start: x[:kept], results)
 
 
 def gathered(pieces: Iterable[T]) -> T:
     """The pieces of `over_draws` as one."""
     return jax.tree.map(lambda *xs: np.concatenate(xs), *pieces)
-
-
-@float64
-def _run(function: Callable[..., T], static: Hashable, *arguments: object) -> T:
-    program = compiled(_mapped, (function, static), *arguments)
-    return to_numpy(program(*arguments))
 
 
 def _mapped(call: tuple[Callable[..., T], Hashable], draws: object, *constants: object) -> T:

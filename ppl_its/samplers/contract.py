@@ -1,9 +1,9 @@
 """The contract between a sampler and `fit`, `Agent` and `simulate`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
-from typing import Protocol, TypeAlias, cast, runtime_checkable
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
@@ -57,21 +57,6 @@ class Sampler(Protocol):
         """
 
 
-class _OptionalMethods(Protocol):
-    def check(self, evidence: Target) -> None: ...
-    def online(self) -> Sampler: ...
-    def restart(self, state: PyTree, stats: Stats, evidence: Target) -> PyTree | None: ...
-    def diagnose(self, stats: Stats) -> Iterable[str]: ...
-    def summarise(self, stats: Stats) -> Mapping[str, float]: ...
-    def frame_position(self, state: PyTree) -> tuple[Frame, Array]: ...
-    def draw_many(
-        self, key: Array, state: PyTree, evidence: Target, count: int
-    ) -> tuple[PyTree, tuple[Sample, Info]]: ...
-
-
-_OPTIONAL_METHODS = [name for name in vars(_OptionalMethods) if not name.startswith("_")]
-
-
 class Adapter:
     """Any sampler, with the optional parts filled in, and hashable so that it compiles once."""
 
@@ -83,17 +68,15 @@ class Adapter:
         self.approximate = bool(getattr(sampler, "approximate", True))
         self.independent = bool(getattr(sampler, "independent", False))
         self._takes_padding = bool(getattr(sampler, "takes_padding", False))
-        # Names and not bound methods, which the cache of programs could not tell apart.
-        self._methods = frozenset(name for name in _OPTIONAL_METHODS if hasattr(sampler, name))
-        self._optional = cast(_OptionalMethods, sampler)
-        self.has_frame = "frame_position" in self._methods
+        self.has_frame = hasattr(sampler, "frame_position")
+        self.may_restart = hasattr(sampler, "restart")
         self._is_online = is_online
         self._is_metered = is_metered
         self._key = (keys.identity(sampler), is_online, is_metered)
         self._online = None
         if not is_online:
-            carried = self._optional.online() if "online" in self._methods else sampler
-            self._online = Adapter(carried, is_online=True)
+            carried = self._ask("online")
+            self._online = Adapter(sampler if carried is None else carried, is_online=True)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -110,8 +93,7 @@ class Adapter:
         return Adapter(self.sampler, is_online=self._is_online, is_metered=True)
 
     def check(self, evidence: Target) -> None:
-        if "check" in self._methods:
-            self._optional.check(evidence)
+        self._ask("check", evidence)
 
     def sized(self, evidence: Target, *, spare_arms: int = 0) -> Target:
         """The evidence as the sampler is given it. `evidence.trimmed` undoes that in its draws."""
@@ -134,26 +116,23 @@ class Adapter:
         self, key: Array, state: PyTree, evidence: Target, count: int
     ) -> tuple[PyTree, Sample, Info] | None:
         """The sampler's own way to many draws of equal weight. None if it has none."""
-        if "draw_many" not in self._methods:
-            return None
         with self._metering():
-            state, (samples, info) = self._optional.draw_many(key, state, evidence, count)
+            drawn = self._ask("draw_many", key, state, evidence, count)
+        if drawn is None:
+            return None
+        state, (samples, info) = drawn
         return None if LOG_WEIGHT in info else (state, samples, info)
 
     def position(self, state: PyTree) -> tuple[Frame, Float[Array, " size"]]:
         """For a sampler that `has_frame`: that frame, and the chain's z in it."""
-        return self._optional.frame_position(state)
-
-    @property
-    def may_restart(self) -> bool:
-        return "restart" in self._methods
+        return self._ask("frame_position", state)
 
     def restart(self, state: PyTree, stats: Stats, evidence: Target) -> PyTree | None:
-        return self._optional.restart(state, stats, evidence) if self.may_restart else None
+        return self._ask("restart", state, stats, evidence)
 
     def diagnose(self, stats: Stats) -> list[str]:
         """Reasons to doubt the draws."""
-        doubts = list(self._optional.diagnose(stats)) if "diagnose" in self._methods else []
+        doubts = list(self._ask("diagnose", stats) or ())
         if LOG_WEIGHT in stats:
             doubts += judge_weights(stats[LOG_WEIGHT])
         return doubts
@@ -162,9 +141,7 @@ class Adapter:
         figures = _counts(stats)
         if LOG_WEIGHT in stats:
             figures["pareto_k"] = pareto_k(stats[LOG_WEIGHT])
-        if "summarise" in self._methods:
-            figures.update(self._optional.summarise(stats))
-        return figures
+        return figures | dict(self._ask("summarise", stats) or {})
 
     def remarks(self, stats: Stats) -> list[str]:
         """What a count of the draws that diverged leaves out. They are no reasons for doubt."""
@@ -185,6 +162,11 @@ class Adapter:
                 f"{counts['discarded_divergences']:.0f} of those had diverged."
             )
         return remarks
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        """The result of one of the sampler's optional methods, or None if it lacks that one."""
+        own = getattr(self.sampler, method, None)
+        return None if own is None else own(*arguments)
 
     def _metering(self) -> AbstractContextManager[object]:
         return metering() if self._is_metered else nullcontext()

@@ -16,9 +16,9 @@ from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.target import Target
 from ppl_its.model.spec import Sample
 from ppl_its.problem import checks
-from ppl_its.runtime.compiling import compiled, float64, to_numpy
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.loops import when
+from ppl_its.runtime.mapping import computed
 from ppl_its.samplers import lattice
 from ppl_its.samplers.conjugate import require_conditional
 from ppl_its.samplers.contract import Info, Stats
@@ -184,7 +184,6 @@ class OnlineGrid(Grid):
         return (state.edge_mass > MAX_EDGE_MASS) | (state.unresolved_mass > _MAX_UNRESOLVED_ONLINE)
 
 
-@float64
 def theta_density(evidence: Target) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """θ's two entries and its posterior density, as three meshes for a contour plot.
 
@@ -193,7 +192,7 @@ def theta_density(evidence: Target) -> tuple[np.ndarray, np.ndarray, np.ndarray]
     Grid().check(evidence)
     if evidence.dim != 2:
         raise SamplerError(f"a contour plot needs 2 dimensions, and θ has {evidence.dim}")
-    nodes, density = to_numpy(compiled(_density, _POINTS[1], evidence)(evidence))
+    nodes, density = computed(_density, _POINTS[1], evidence)
     return nodes[..., 0], nodes[..., 1], density
 
 
@@ -273,14 +272,13 @@ def _is_fusable(layout: Layout, evidence: Evidence) -> bool:
     return isinstance(layout, OverBelief) and evidence.dim < MAX_DIM
 
 
-@float64
 def _require_proportional(evidence: Evidence) -> None:
     """Where only the shapes are known this passes, and `draw` gives NaN instead."""
     abstract = jax.ShapeDtypeStruct | jax.core.Tracer
     is_abstract = any(isinstance(x, abstract) for x in jax.tree.leaves(evidence))
     if evidence.choices.num_experts < 2 or is_abstract:
         return
-    if not compiled(_proportional, None, evidence)(evidence):
+    if not computed(_proportional, None, evidence):
         raise SamplerError(
             "'grid' needs the experts' belief_cov to be multiples of one another; "
             "use 'nuts' or 'exact'"

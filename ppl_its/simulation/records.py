@@ -28,9 +28,8 @@ MOST_FOLDS = 10
 # each parameter, so a short chain is enough.
 _SHORT_CHAIN = NUTS(num_warmup=100, transitions=1, max_tree_depth=6)
 _SHORT_DRAWS = 150
-# Such choices say nothing, which leaves the rewards.
 _fit_record = partial(fit_quietly, is_record=True, progress=False)
-_AT_RANDOM = Expert(beta=0.0, lam=1.0)
+_AT_RANDOM = Expert(beta=0.0, lam=1.0)  # Such choices say nothing, which leaves the rewards.
 
 
 class Priors(NamedTuple):
