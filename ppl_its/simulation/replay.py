@@ -199,7 +199,7 @@ def _require_same_experts(episodes: Sequence[Problem]) -> None:
 
 def _require_within_limits(episodes: Sequence[Problem]) -> None:
     """Every log is padded to the longest, and all the episodes are held at once."""
-    dim = episodes[0].bandit.dim
+    dim = episodes[0].bandit.num_features
     width = max(episode.width for episode in episodes)
     logs = [log for episode in episodes for log in episode.demos]
     stored = width * dim if any(log.features is not None for log in logs) else 1

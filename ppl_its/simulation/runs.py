@@ -128,6 +128,8 @@ class Runner:
         model = build_model(priors.bandit, priors.experts, lengths, world.num_arms)
         _require_readable(world.model.family, model.family)
         estimates_beta = any(isinstance(expert.beta, str) for expert in priors.experts)
+        if estimates_beta and not model.is_linear:
+            raise InputError("beta's estimates need choices that follow a·θ; assume another beta")
         half_life = experiment.half_life
         setting = Setting(
             world=world,
@@ -160,7 +162,7 @@ def _stand_in(priors: Priors, lengths: Sequence[int], width: int) -> Problem:
     """What a whole model is called with. Each run's own data reach it through `likelihood`."""
     bandit = priors.bandit
     arm = arm_labels(bandit, width)[0]
-    features = np.zeros((1, width, bandit.dim)) if bandit.actions is None else None
+    features = np.zeros((1, width, bandit.num_features)) if bandit.actions is None else None
     logs = []
     for expert, length in zip(priors.experts, lengths, strict=True):
         if isinstance(expert.beta, str):  # It is estimated in each run.

@@ -48,6 +48,7 @@ class Scenario:
             informed learner has seen. They teach it what its `assume` leaves to be inferred.
         costs: whether the outcomes are costs, so that the best arm has the lowest mean.
         noise_ratios: a factor on `noise_sd` for each arm, as for `Bandit`.
+        value: in place of a·θ, a function as for `Bandit`. θ and the features have `dim` entries.
     """
 
     num_arms: int = 5
@@ -71,6 +72,7 @@ class Scenario:
     past_tasks: int = 0
     costs: bool = False
     noise_ratios: Sequence[float] | None = None
+    value: Part | None = None
 
     def __post_init__(self) -> None:
         for name, value in (_checked_bandit(self) | _checked_experts(self)).items():
@@ -79,6 +81,8 @@ class Scenario:
             raise InputError("drift must lie between 0 and 1, and needs the Gaussian prior")
         if self.contextual and self.dim is None:
             raise InputError("a contextual scenario needs dim, the number of features")
+        if self.value is not None and self.dim is None:
+            raise InputError("a scenario with a value needs dim, the number of features")
         for expert, epsilon in zip(true_experts(self), per_expert(self, "epsilon"), strict=True):
             if epsilon is not None and (expert.lapse or expert.choice is not None):
                 raise InputError("epsilon is a choice rule of its own; leave out lapse and choice")
@@ -113,7 +117,7 @@ def true_experts(world: Scenario) -> list[Expert]:
 
 def true_bandit(world: Scenario) -> Bandit:
     """What is known before a run's actions are drawn."""
-    names = ("prior_mean", "noise_sd", "noise_ratios", "reward", "prior", "costs")
+    names = ("prior_mean", "noise_sd", "noise_ratios", "reward", "prior", "costs", "value")
     options = {name: vars(world)[name] for name in names}
     if world.dim is None:
         return Bandit.independent(world.num_arms, **options)
@@ -123,6 +127,7 @@ def true_bandit(world: Scenario) -> Bandit:
 def _checked_bandit(world: Scenario) -> dict[str, object]:
     check_reward(world.reward)
     checks.part(world.prior, "prior")
+    checks.part(world.value, "value")
     for name, flag in {"contextual": world.contextual, "costs": world.costs}.items():
         if not isinstance(flag, bool):
             raise InputError(f"{name} must be True or False, not {flag!r}")

@@ -244,7 +244,10 @@ def describe_method(method: Method) -> dict[str, Any]:
 def describe_worlds(world: Worlds) -> dict[str, object]:
     """A scenario's fields. A replay is too large for that, and is known by a digest."""
     if isinstance(world, Replay):
-        return {"episodes": len(world), "horizon": world.horizon, "digest": _digest(world)}
+        described = {"episodes": len(world), "horizon": world.horizon, "digest": _digest(world)}
+        if world.bandit.value is not None:  # Apart, so that a sweep sees that it is a user's code.
+            described["value"] = describe(world.bandit.value)
+        return described
     described = {}
     for field in dataclasses.fields(world):
         value = vars(world)[field.name]

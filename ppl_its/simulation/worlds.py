@@ -129,9 +129,8 @@ class World(ABC):
     def earnings(self, sites: Sample, options: Options) -> Float[Array, " K"]:
         """Each option's mean reward, or minus its mean cost."""
         reward = running.reward_distribution(self.model, sites, options, self.noise_ratios)
-        return self.model.family.sign * mean_of(
-            reward, value(self.model, sites["theta"][None], None, options)[0]
-        )
+        values = value(self.model, sites["theta"][None], None, options)[0]
+        return self.model.family.sign * mean_of(reward, values)
 
     def pulled(
         self, sites: Sample, arms: Int[Array, " n"], options: Options, own_luck: Luck
@@ -336,7 +335,7 @@ def _padded(
     offered[:, : table.width] = True if table.offered is None else table.offered
     features = None
     if with_features:
-        features = np.zeros((len(is_real), width, len(theta)))
+        features = np.zeros((len(is_real), width, episode.bandit.num_features))
         features[is_real, : table.width] = dense(table.options)
     return _Columns(
         theta=theta,
