@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
 
@@ -15,7 +16,7 @@ CELLS = 4_000_000
 
 
 @float64
-def computed(function: Callable[..., T], static: Hashable, *arguments: object) -> T:
+def computed(function: Callable[..., object], static: Hashable, *arguments: object) -> PyTree:
     """`function(static, *arguments)`, by its `compiled` program, in NumPy's arrays."""
     return to_numpy(compiled(function, static, *arguments)(*arguments))
 

@@ -33,6 +33,10 @@ from ppl_its.simulation.worlds import as_world, ratios_of
 
 Batch = dict[str, np.ndarray]  # each variable, with a first axis for some runs
 
+# Shorter runs gain less from XLA's full optimisation than it takes. The number of runs has no say,
+# since a run's result must not depend on it.
+_LONG_HORIZON = 500
+
 
 class Start(NamedTuple):
     """All that a run needs but its number."""
@@ -115,7 +119,8 @@ class Runner:
     @float64
     def _program(self, start: Start) -> Program:
         numbers = np.zeros(self.batch_size if self.vectorised else (), np.int64)
-        return compiled(_play_many, start.player, start.setting, numbers, long_running=True)
+        is_long = self._world.horizon >= _LONG_HORIZON
+        return compiled(_play_many, start.player, start.setting, numbers, long_running=is_long)
 
     @float64
     def _start_with_record(self, number: int) -> Start:
