@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpyro import handlers
+from scipy import stats
 
 import ppl_its as its
 from ppl_its.agent.arms import AddedArm, Arms
@@ -13,6 +14,7 @@ from ppl_its.io.arm_noise import arm_noise
 from ppl_its.model.rewards.family import Fitted
 from ppl_its.problem import Rows
 
+import cases
 from cases import MAX_Z
 
 ARMS, RATIOS = [*"abcd"], np.array([10.0, 1, 1, 0.5])
@@ -39,12 +41,20 @@ def assert_conjugate(draws, table, ratios):
     assert np.abs(scores.var(0) - 1).max() < MAX_Z * np.sqrt(2 / len(draws))
 
 
-def test_equal_gaussian_noise_is_nearly_always_left_alone():
-    rng, runs = np.random.default_rng(0), 400
-    found = [arm_noise(Rows(PULLED, rng.normal(size=200), None), 4, 0.0) for _ in range(runs)]
-    assert sum(map(bool, found)) < 0.02 * runs + 3 * np.sqrt(0.02 * runs)
+def test_equal_gaussian_noise_leaves_next_to_no_room_for_missed_rewards():
+    rng = np.random.default_rng(0)
+    found = [arm_noise(Rows(PULLED, rng.normal(size=200), None), 4, 0.0, 1.0) for _ in range(400)]
+    assert np.mean([x.missed**2 for x in found]) < 0.01 * 50  # of an arm's sum of squares
+    assert np.mean([x.prior_variances for x in found]) == 1
 
 
+def fitted(table, **settings):
+    log = its.read_log(table, arms=ARMS)
+    with warnings.catch_warnings(action="ignore", category=its.InferenceWarning):
+        return its.fit(log.bandit(), log.demos(), **settings)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "noise",
     [
@@ -55,14 +65,45 @@ def test_equal_gaussian_noise_is_nearly_always_left_alone():
     ids=["noisy", "losses", "skewed"],
 )
 def test_the_odd_arms_average_lies_within_its_interval(noise):
-    rng, runs, covered = np.random.default_rng(1), 500, 0
+    rng, runs, covered = np.random.default_rng(1), 120, 0
     for _ in range(runs):
         rewards = rng.normal(size=200)
         rewards[::4] = noise(rng)
-        found = arm_noise(Rows(PULLED, rewards, None), 4, 0.0)
-        sd = found.sd * found.ratios[0] if found else rewards.std()
+        post = fitted(table_of(0).assign(reward=rewards), num_chains=1, num_draws=50)
+        sd = np.sqrt(np.mean(post.draws["arm_noise"][:, 0] ** 2))
         covered += abs(rewards[::4].mean()) < 1.645 * sd / np.sqrt(50)
-    assert 0.85 < covered / runs < 0.97
+    assert abs(covered / runs - 0.9) < 3 * np.sqrt(0.09 / runs)
+
+
+@pytest.mark.slow
+def test_each_arms_mean_and_noise_match_the_closed_form():
+    """Under a flat prior on the means, each variance is inverse Gamma and each mean Student's t."""
+    table, missed = table_of(3)[:24], np.array([0.1, 3.0, 0.1, 0.1])
+    bandit = its.Bandit.independent(ARMS, prior_cov=1e8, noise_spread=0.4, missed_rewards=missed)
+    post = its.fit(bandit, None, its.History(table.arm, table.reward))
+    by_arm, prior = table.groupby("arm").reward, 0.5 / 0.4**2
+    freedom, squares = prior + 5, prior + missed**2 + 5 * by_arm.var().to_numpy()
+    ranks = [
+        stats.chi2.cdf(squares / post.samples["arm_noise"] ** 2, freedom),
+        stats.t.cdf(post.theta, freedom, by_arm.mean(), np.sqrt(squares / freedom / 6)),
+    ]
+    scores = stats.norm.ppf(np.concatenate(ranks, -1))
+    mean, error = cases.mean_and_error(np.concatenate([scores, scores**2 - 1], -1))
+    assert (np.abs(mean) < MAX_Z * error).all()
+    assert list(post.to_arviz().posterior["arm_noise"].coords["arm"]) == ARMS
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The latest rewards contradict")
+def test_an_agent_learns_a_noise_that_its_log_missed(tmp_path):
+    rng, count = np.random.default_rng(4), 600
+    agent = its.Agent.from_log(its.read_log(table_of(4, np.ones(4)), arms=ARMS), seed=0)
+    agent.update(["a"] * count, rng.normal(size=count) - 100 * (rng.random(count) < 0.05))
+    agent.add_arm("e")
+    agent.save(tmp_path / "agent")
+    sds = its.Agent.load(tmp_path / "agent").summary(num_draws=2000).sd
+    assert sds["b":"d"].to_numpy() == pytest.approx(1 / np.sqrt(50), rel=0.3)
+    assert sds["a"] == pytest.approx(100 * np.sqrt(0.05 * 0.95 / count), rel=0.3)
 
 
 def test_a_counted_row_is_so_many_rows():
@@ -70,18 +111,18 @@ def test_a_counted_row_is_so_many_rows():
     rows = Rows(PULLED, table_of(0).reward.to_numpy(), rng.normal(size=(200, 2)))
     counts = rng.integers(1, 4, 200)
     written = Rows(*(x.repeat(counts, axis=0) for x in rows[:3]))
-    found = (arm_noise(x, 4, 0.0) for x in (written, rows._replace(weights=1.0 * counts)))
+    found = (arm_noise(x, 4, 0.0, 1.0) for x in (written, rows._replace(weights=1.0 * counts)))
     np.testing.assert_allclose(*map(np.hstack, found))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", [None, "x"])
 def test_a_logs_model_has_each_arms_noise_unless_one_is_given(context):
     log = its.read_log(table_of(0, np.array([4.0, 1, 1, 1]), 5.0 * bool(context)), context=context)
-    bandit = log.bandit()
-    sds = bandit.noise_sd.support.lower_bound * bandit.noise_ratios
+    sds = np.median(its.fit(log.bandit(), log.demos()).draws["arm_noise"], 0)
     assert np.abs(np.log(sds / [4, 1, 1, 1])).max() < MAX_Z / np.sqrt(2 * 49)
     assert "each arm's own" in log.assumptions()[-1]
-    assert log.bandit(noise_sd=2.0).noise_ratios is None
+    assert log.bandit(noise_sd=2.0).noise_spread == 0
     with pytest.raises(its.InputError, match=r"^`noise_sd` must be above 0"):
         log.bandit(noise_sd=-1)
 
@@ -126,7 +167,7 @@ def test_an_agent_keeps_the_ratios_through_its_archive_a_new_arm_and_a_file(tmp_
 
 def test_a_new_arm_shares_the_level_of_a_log_with_contexts_and_a_noisy_arm():
     log = its.read_log(table_of(0), context="x")
-    arms = Arms.of(log.bandit(), log.encoding).with_arm(AddedArm(0.0, "e"))
+    arms = Arms.of(log.bandit(), log.bandit().encoding).with_arm(AddedArm(0.0, "e"))
     cov = pd.DataFrame(arms.bandit.prior_cov, *[arms.bandit.feature_names] * 2)
     old = list(log.bandit().feature_names)
     np.testing.assert_allclose(cov.loc[old, old], log.bandit().prior_cov)
@@ -147,8 +188,7 @@ def test_a_noisy_arm_is_not_taken_for_an_outlier_nor_an_outlier_for_that():
         assert not misfits(table_of(seed), RATIOS)
     table = table_of(0)
     table.loc[5, "reward"] = 1000.0
-    found = arm_noise(Rows(PULLED, table.reward.to_numpy(), None), 4, 0.0)
-    assert "row 5 of the history is an outlier" in misfits(table, found.ratios, found.sd)
+    assert "row 5 is an outlier" in " ".join(fitted(table).diagnostics.misfits)
 
 
 def test_rewards_without_noise_are_not_judged_by_the_fits_own_errors():

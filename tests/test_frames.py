@@ -11,6 +11,7 @@ from numpyro import handlers
 from numpyro.infer.util import log_likelihood, potential_energy, unconstrain_fn
 
 import ppl_its as its
+from ppl_its.model import running
 from ppl_its.runtime.compiling import float64
 
 import cases
@@ -20,11 +21,24 @@ ARMS = its.Bandit.independent(3)
 FEATURES = its.Bandit([[1.0, 0.2], [0.0, 1.0], [-0.7, -0.7]], noise_sd=dist.LogNormal(0.0, 0.5))
 KNOWN, SURE = its.Expert(beta=1.5, lam=2.0), its.Expert(beta=1.0, lam=math.inf)
 POOLED = its.Expert(bias=None, lapse=None)
+RNG = np.random.default_rng(0)
+OWN_NOISE = {"noise_sd": dist.LogNormal(0.0, 0.5), "noise_spread": dist.LogUniform(0.1, 0.7)}
+
+
+def bent(arms, dim):
+    blocks = [None, None, "first", *["second"] * (dim - 3)]
+    features = RNG.normal(size=(arms, dim))
+    return its.Bandit(features, blocks=blocks, prior_scale=dist.LogNormal(0.0, 1.0), **OWN_NOISE)
+
+
 # Each has a bandit, its experts, and the kind of its whitened frame.
 CASES = {
     "known": (ARMS, [KNOWN, SURE], "ModeFrame"),
     "inferred": (ARMS, [its.Expert(), SURE], "ArmwiseFrame"),
     "a crowd with lapses": (FEATURES, [POOLED, POOLED, SURE], "HierarchicalFrame"),
+    "blocks of few arms": (bent(3, 5), [POOLED, POOLED], "HierarchicalFrame"),
+    "blocks of many arms": (bent(18, 17), [POOLED, POOLED], "HierarchicalFrame"),
+    "a noise for each arm": (ARMS.replace(**OWN_NOISE), [its.Expert()], "ArmwiseFrame"),
     "parts": (
         ARMS.replace(prior=parts.rates),
         [its.Expert(beta=1.0, belief=parts.hazy), KNOWN],
@@ -63,10 +77,22 @@ def test_a_whitened_frame_is_inverted_and_its_terms_add_up(name):
     evidence = jax.device_put(its.evidence(*problem(name)))
     frame = cases.jit_once(lambda x: x.frame())(evidence)
     assert (type(frame).__name__, frame.coordinates) == (CASES[name][2], "whitened")
-    assert_consistent(evidence, frame)
+    z, _, density, _ = assert_consistent(evidence, frame)
+    if not name.startswith("blocks"):
+        return
+
+    def sites(z):
+        point, parameters, _ = frame.constrain(z, evidence)
+        standard = running.standardise(evidence.model, parameters.by_site())
+        log_prior = running.constrain(evidence.model, standard)[1]
+        free = jnp.concatenate([standard, point.flat()])
+        return free, log_prior + evidence.log_joint(point, parameters)
+
+    jacobian, joint = cases.jit_once(jax.jacfwd(sites, has_aux=True))(z)
+    assert density == pytest.approx(float(joint) + np.linalg.slogdet(jacobian)[1], rel=1e-8)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name != "blocks of many arms"])
 @pytest.mark.slow
 @float64
 def test_model_coordinates_are_numpyros(name):

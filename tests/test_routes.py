@@ -33,6 +33,10 @@ def problem(family, kind):
         options["noise_sd"] = dist.LogNormal(0.0, 0.5)
     if family == "gaussian" and kind in ("offers", "features"):
         options["noise_ratios"] = [1.0, 3.0, 0.5]
+    if family == "gaussian" and kind in ("features", "contexts", "counted"):
+        options |= {"noise_spread": dist.LogUniform(0.1, 0.7), "missed_rewards": [0.1, 2.0, 0.5]}
+    if kind == "contexts":
+        options |= {"blocks": [None, "bend"], "names": range(3)}
     if kind == "features":
         bandit = its.Bandit(rng.normal(size=(3, 2)), **options)
     elif kind == "contexts":

@@ -13,12 +13,11 @@ from scipy.linalg import block_diag
 
 from ppl_its.agent.book import objects
 from ppl_its.errors import InputError
-from ppl_its.io.arm_noise import root_mean_square
 from ppl_its.io.coding import Coding
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.problem import Bandit, checks
 from ppl_its.problem.aligning import Entries, aligned
-from ppl_its.problem.bandit import arm_labels
+from ppl_its.problem.bandit import arm_labels, feature_axis
 from ppl_its.problem.names import Name
 from ppl_its.runtime.arrays import widened
 from ppl_its.runtime.diagonal import Diagonal, compact
@@ -69,7 +68,7 @@ class Arms:
     def features_of(self, arms: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
         """A contextual bandit has none of its own, so it is asked only about no arms."""
         options = self.bandit.options
-        return np.zeros((0, self.bandit.dim)) if options is None else options[arms]
+        return np.zeros((0, self.bandit.num_features)) if options is None else options[arms]
 
     def active(self, offered: Bool[np.ndarray, "... K"]) -> Bool[np.ndarray, "... K"]:
         """Take the retired arms out of `offered`, in place."""
@@ -96,15 +95,22 @@ class Arms:
             if not (old.is_independent or arm.has_prior):
                 bandit = _with_columns(old, self.encoding, encoding, places)
         if bandit is None:
-            bandit = _with_arm(old.replace(noise_ratios=None), arm)
+            bandit = _with_arm(old.replace(noise_ratios=None, missed_rewards=None), arm)
             if isinstance(bandit, LogBandit):
                 bandit = bandit.replace(encoding=encoding)
-        if old.noise_ratios is not None:
-            ratios = np.append(old.noise_ratios, root_mean_square(old.noise_ratios))
-            bandit = bandit.replace(noise_ratios=ratios)
+        bandit = bandit.replace(
+            noise_spread=old.noise_spread,
+            noise_ratios=_and_a_typical(old.noise_ratios),
+            missed_rewards=_and_a_typical(old.missed_rewards),
+        )
         if not isinstance(arm.features, Mapping | None):
             arm = arm._replace(features=np.asarray(bandit.actions)[-1].tolist())
         return replace(self, bandit=bandit, encoding=encoding, added=(*self.added, arm))
+
+
+def _and_a_typical(sds: Float[np.ndarray, " K"] | None) -> Float[np.ndarray, " K+1"] | None:
+    """A new arm has shown no noise yet, and may be like any of the others."""
+    return None if sds is None else np.append(sds, np.sqrt(np.mean(sds**2)))
 
 
 def merged_arms(replicas: Sequence[Arms]) -> Arms:
@@ -167,7 +173,7 @@ def as_of_now(encoding: Encoding | None, features: Any, available: Any) -> tuple
 def encoding_of(bandit: Bandit) -> Encoding | None:
     """That of a log's bandit, unless its arms or its θ have been replaced."""
     encoding = bandit.encoding if isinstance(bandit, LogBandit) else None
-    fits = encoding and (encoding.arms, encoding.coding.dim) == (bandit.names, bandit.dim)
+    fits = encoding and (encoding.arms, encoding.dim) == (bandit.names, bandit.dim)
     return encoding if fits else None
 
 
@@ -212,7 +218,7 @@ def _with_columns(old: Bandit, before: Encoding, after: Encoding, places: np.nda
 def _has_default_prior(bandit: Bandit, default: Bandit) -> bool:
     if np.allclose(default.prior_cov, bandit.prior_cov, rtol=1e-9, atol=0):
         return True
-    if bandit.noise_ratios is None:
+    if bandit.noise_ratios is None and not bandit.has_arm_noise:
         return False
     # A log adds to the variance of a noisy arm.
     excess = np.subtract(bandit.prior_cov, default.prior_cov)
@@ -234,6 +240,7 @@ def _with_arm(old: Bandit, arm: AddedArm) -> Bandit:
             actions=Diagonal(np.ones(old.dim + 1)),
             names=names,
             feature_names=None,
+            blocks=None if old.blocks is None else (*old.blocks, None),
             **_independent_prior(old, arm),
         )
     if arm.has_prior:
@@ -242,9 +249,11 @@ def _with_arm(old: Bandit, arm: AddedArm) -> Bandit:
         if arm.features is not None:
             raise InputError("in a contextual bandit, features go to select and not to add_arm")
         return old.replace(names=names)
-    if isinstance(arm.features, Mapping | None) or np.shape(arm.features) != (old.dim,):
-        raise InputError(f"the new arm needs features: {old.dim} numbers")
-    row = checks.floats(aligned(arm.features, "features", old.feature_names), "features")
+    if isinstance(arm.features, Mapping | None) or np.shape(arm.features) != (old.num_features,):
+        by_name = ", or its columns by name" if old.num_plain < old.dim else ""
+        raise InputError(f"the new arm needs features: {old.num_features} numbers{by_name}")
+    row = aligned(arm.features, "features", feature_axis(old, arm.features))
+    row = checks.floats(row, "features")
     return old.replace(actions=np.vstack([np.asarray(old.actions), row]), names=names)
 
 

@@ -64,6 +64,7 @@ class ModelFlags:
     noise_sd: float | None = flag("S", "The sd of a reward about its arm's mean.")
     prior_mean: float | None = flag("M", "The prior mean of the arms' values.")
     prior_sd: float | None = flag("S", "The prior sd of the arms' values.")
+    curves: bool | None = flag(None, "Whether values may bend in the features and the context.")
 
     def expert(self, *, across_tasks: bool = False) -> "Expert":
         from ppl_its.problem import Expert
@@ -177,10 +178,11 @@ class LogFlags:
             notes.append("This example log is synthetic: its experts are simulated.")
         # The example's place in the package is of no interest, and would be on the report.
         notes += [x.replace(str(example_log()), example_log().name) for x in log.notes]
-        notes += log.assumptions(**known)
+        notes += log.assumptions(curves=self.model.curves, **known)
         if log.experts:
             notes += _competence(expert)
-        return Loaded(log, log.bandit(**known), log.demos(expert), list(map(in_terminal, notes)))
+        bandit = log.bandit(curves=self.model.curves, **known)
+        return Loaded(log, bandit, log.demos(expert), list(map(in_terminal, notes)))
 
 
 _BIAS: dict[object, str] = {

@@ -185,7 +185,7 @@ def _of_learner(log: Log, policy: Posterior | Agent) -> TargetPolicy:
     encoding = encoding_of(policy)
     if bandit.actions is None and encoding is not None:
         options = log.decisions.options.take(rows)
-        features = recoded(encoding.coding, options, places, offered, "the policy")
+        features = recoded(encoding, options, places, offered, "the policy")
     elif bandit.actions is None:
         features = _own_features(log, policy.problem)[rows][:, places]
     if isinstance(policy, Agent):

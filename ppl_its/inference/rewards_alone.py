@@ -19,6 +19,7 @@ from ppl_its.inference.target import Target
 from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Matrices, ModelSpec, Sample
+from ppl_its.runtime.arrays import widened
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
 from ppl_its.runtime.diagonal import Diagonal, dense, equilibrated, spectrum
 from ppl_its.runtime.linalg import apply, covariance_root, product, solve
@@ -78,6 +79,8 @@ def fit_rewards(
     sized = target.padded()
     spec = sized.model.without_experts()
     shared = None if sample is None else {name: sample[name] for name in spec.shared.centres}
+    if shared is not None and spec.missed_squares is not None:
+        shared["arm_noise"] = widened(shared["arm_noise"], len(spec.missed_squares), mode="edge")
     arguments = (spec, sized.rewards, shared)
     parameters, *found = to_numpy(compiled(_fit, None, *arguments)(*arguments))
     unpadded = jax.tree.map(lambda x: x[(slice(target.dim),) * x.ndim], found)
@@ -90,8 +93,9 @@ def _fit(_: None, spec: ModelSpec, rewards: Rewards, sample: Sample | None) -> t
     else:
         parameters = running.parameters_of(spec, sample)[0]
     mean = spec.prior_mean + parameters.prior_mean
-    root = jax.tree.map(lambda x: x * parameters.prior_scale, spec.prior_root)
-    whitener = jax.tree.map(lambda x: x / parameters.prior_scale, spec.prior_whitener)
+    scales = parameters.stretched(parameters.prior_scale)
+    root = jax.tree.map(lambda x: x * scales, spec.prior_root)
+    whitener = jax.tree.map(lambda x: x / scales, spec.prior_whitener)
     if isinstance(whitener, Diagonal) and rewards.is_separable:
         precision: Matrices = Diagonal(whitener.entries**2)
     else:
@@ -117,6 +121,8 @@ def _fit(_: None, spec: ModelSpec, rewards: Rewards, sample: Sample | None) -> t
     if spec.family.is_conjugate:
         theta = mean + newton_step(mean)[1]
         sharp = parameters._replace(noise_sd=_SHARP * parameters.noise_sd)
+        if spec.missed_squares is not None:
+            sharp = sharp._replace(own={"arm_noise": _SHARP * parameters.noise_sds})
         squares = -2 * sharp.noise_sd**2 * rewards.log_likelihood(theta, sharp)
     else:
         theta = find_mode(Concave(mean, log_density, newton_step), tolerance=1e-4).point

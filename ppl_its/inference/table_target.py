@@ -242,7 +242,7 @@ class TableTarget(GeneralTarget):
 
     def funnels(self) -> tuple[int, ...]:
         model = self.model
-        names = ["prior_scale", "common_share", "level_spread"]
+        names = ["prior_scale", "common_share", "level_spread", "block_scale", "noise_spread"]
         if model.prior is not None:
             names += model.prior.names
         return model.places(*names)

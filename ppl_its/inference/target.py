@@ -199,9 +199,9 @@ class Target(ABC):
         """From 0 where an expert's softmax is gentle to 1 where it is nearly an argmax."""
         model = self.model
         if parameters is None:
-            parameters = model.fixed
+            parameters = model.fixed if model.blocks is None else self.typical
         error = priors.error_scale(parameters.lam, model.follows_prior, parameters.prior_scale)
-        sd = priors.believed_sd(model.option_variances, parameters.prior_scale, error)
+        sd = priors.believed_sd(model.variances_at(parameters), parameters.prior_scale, error)
         decisiveness = jnp.where(parameters.lam > 0, parameters.beta, 0.0) * sd
         return 1 - 1 / (1 + (decisiveness / _NEARLY_ARGMAX) ** 2)
 

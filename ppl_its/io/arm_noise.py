@@ -1,9 +1,9 @@
-"""Each arm's noise, where a log shows that one noise sd for all would misstate the arms' means.
+"""The prior for each arm's noise, where a log's rewards are skewed or differ in scatter.
 
 An arm's average is the right estimate of its mean whatever the shape of its rewards, and a Gaussian
 likelihood gives that estimate. What it needs is the average's variance. A sample variance is
-smallest just when the rare rewards were missed, and the average is furthest off, so it is widened.
-`validation/means.py` measures the result.
+smallest just when the rare rewards were missed, and the average is furthest off. So each arm's
+prior holds one more residual, which fades as rewards come. `validation/means.py` has the result.
 """
 
 from typing import NamedTuple
@@ -12,44 +12,41 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from ppl_its.io.encoding import Encoding
 from ppl_its.problem import Rows
 
-# Gaussian rewards with equal noise pass for unequal, or for skewed, about this often.
-_P_UNEQUAL, _P_SKEWED = 0.01, 0.005
-# A variance from m rare rewards is widened by the factor 1 + this / m.
-_SKEW_WIDENING = 3.0
+# Of the arms' log noise sds: from nearly one noise for all, to a prior that is worth one residual.
+NOISE_SPREADS = (0.1, 0.7)
+# An arm whose rewards are skewed may have missed this many of its own rare ones.
+_OWN_MISSED = 3.0
 # Each arm may have missed this many rare rewards like those of the others, unless it has had so
 # many pulls that it would have met `_EXPECTED` of them.
 _MISSED, _EXPECTED = 2.0, 5.0
-# An agent keeps the ratios, so no arm may look so quiet that one surprise outweighs all else.
-_LEAST_RATIO = 0.1
+_BY_CHANCE = 3.0  # A squared skew, or a variance, counts only past this many times the usual one.
+_MOST_TIES = 36  # Rounding hides no more than three rewards that are one step off.
+# Past these sizes, the sums of each arm would slow a fit by more than they are likely to be worth.
+_MOST_ARMS, _MOST_IN_TASKS, _MOST_FEATURES, _MOST_PRODUCTS = 20_000, 64, 100_000, 4_000_000
 
 
 class ArmNoise(NamedTuple):
-    sd: float  # pooled over the arms
-    ratios: Float[np.ndarray, " K"]  # the sd to assume for each arm, over that
+    missed: Float[np.ndarray, " K"]  # see `Bandit`'s `missed_rewards`
     # Factors on the prior. An arm whose rewards are on a larger scale than most may also lie
     # further from the rest, and would otherwise be pulled to them against its own average.
     prior_variances: Float[np.ndarray, " K"]
 
 
-class _Scatter(NamedTuple):
-    """Of each arm's residuals, in units of the pooled sd."""
-
-    pulls: Float[np.ndarray, " K"]
-    freedom: Float[np.ndarray, " K"]
-    variance: Float[np.ndarray, " K"]
-    skew: Float[np.ndarray, " K"]  # squared: about n / m where m of n rewards are rare and large
-
-    def pooled(self, values: Float[np.ndarray, " K"]) -> float:
-        return np.average(values, weights=self.freedom)
+def can_tell_noises(encoding: Encoding, *, is_one_task: bool) -> bool:
+    coding = encoding.coding
+    count = len(coding.arms)
+    if not 1 < count <= (_MOST_ARMS if is_one_task else _MOST_IN_TASKS):
+        return False
+    if coding.is_contextual or coding.periods:
+        return count * encoding.dim**2 <= _MOST_PRODUCTS
+    return coding.is_independent or count * encoding.dim <= _MOST_FEATURES
 
 
-def arm_noise(rows: Rows, count: int, floor: float) -> ArmNoise | None:
-    """None if one noise sd will do for all `count` arms.
-
-    `floor` is the least sd that the rewards can show, given their rounding.
-    """
+def arm_noise(rows: Rows, count: int, floor: float, scale: float) -> ArmNoise:
+    """For `count` arms. `floor` is the sd of the rewards' rounding, and `scale` their own."""
     weights = np.ones(len(rows.arms)) if rows.weights is None else np.asarray(rows.weights)
 
     def total(each: np.ndarray | float) -> Float[np.ndarray, " K"]:
@@ -58,14 +55,27 @@ def arm_noise(rows: Rows, count: int, floor: float) -> ArmNoise | None:
     residuals, fitted = _residuals(rows, weights, count)
     pulls = total(1.0)
     freedom = (pulls - fitted).clip(0)
-    pooled = np.sqrt(total(residuals**2).sum() / max(freedom.sum(), 1))
-    if not (freedom.any() and pooled > floor):
-        return None
+    if not freedom.any():
+        return ArmNoise(np.full(count, scale / 2), np.ones(count))
+    pooled = max(np.sqrt(total(residuals**2).sum() / freedom.sum()), floor, 1e-7 * scale)
     scores = residuals / pooled
-    variance = (total(scores**2) / freedom.clip(1)).clip(max(1e-4, (floor / pooled) ** 2))
-    skew = pulls * total(scores**3) ** 2 / (freedom.clip(1) * variance) ** 3
-    scatter = _Scatter(pulls, freedom, variance, skew)
-    return None if _is_plain(scatter) else _widened(scatter, float(pooled))
+    variances = (total(scores**2) / freedom.clip(1)).clip(1e-4)
+    # The squared skew is about n / m where m of n rewards are rare and large.
+    skews = pulls * total(scores**3) ** 2 / (freedom.clip(1) * variances) ** 3
+    skews = (skews - _BY_CHANCE * 6 / (pulls + 6)).clip(0)
+
+    # The rewards of an arm that has few may agree by chance, or by rounding.
+    squares = 1 / (1 + freedom) + pulls.clip(0, _MOST_TIES) * (floor / pooled) ** 2
+    squares += _OWN_MISSED * variances * skews
+    rare_square = np.average(variances**2 * skews, weights=freedom)
+    expected = pulls * np.average(variances**2, weights=freedom) / max(rare_square, 1e-9)
+    of_others = _MISSED * np.minimum(rare_square, freedom.clip(1) * variances.clip(1))
+    squares += of_others * np.exp(-((expected / _EXPECTED) ** 2))
+
+    usual = np.exp(np.average(np.log(variances), weights=freedom))
+    moderated = (freedom * variances + usual) / (freedom + 1)
+    factors = moderated / np.quantile(moderated[freedom > 0], 0.5, method="lower")
+    return ArmNoise(pooled * np.sqrt(squares), (factors - _BY_CHANCE).clip(0) + 1)
 
 
 def _residuals(rows: Rows, weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -87,40 +97,3 @@ def _residuals(rows: Rows, weights: np.ndarray, count: int) -> tuple[np.ndarray,
             residuals[at] -= columns @ slopes
             fitted[arm] += rank
     return residuals, fitted
-
-
-def _is_plain(scatter: _Scatter) -> bool:
-    """Whether the residuals pass Bartlett's test of equal variances, and a test of their skew."""
-    from scipy.special import chdtrc  # SciPy is slow to import.
-
-    freedom = scatter.freedom[scatter.freedom > 0]
-    others = max(len(freedom) - 1, 1)
-    gap = np.log(scatter.pooled(scatter.variance)) - scatter.pooled(np.log(scatter.variance))
-    correction = 1 + ((1 / freedom).sum() - 1 / freedom.sum()) / (3 * others)
-    is_equal = chdtrc(others, freedom.sum() * gap / correction) > _P_UNEQUAL
-    n = scatter.pulls[scatter.freedom > 1]
-    skews = scatter.skew[scatter.freedom > 1] * (n + 1) * (n + 3) / (6 * (n - 2))  # in variances
-    return bool(is_equal and chdtrc(max(len(n), 1), skews.sum()) > _P_SKEWED)
-
-
-def _widened(scatter: _Scatter, pooled_sd: float) -> ArmNoise:
-    from scipy.special import ndtri, stdtrit
-
-    pulls, freedom, own, skew = scatter
-    seen = freedom > 0
-    # One more residual of a typical size keeps a few rewards that happen to agree from misleading.
-    moderated = np.where(seen, own + np.exp(scatter.pooled(np.log(own))) / freedom.clip(1), 1.0)
-    variances = moderated * (1 + _SKEW_WIDENING * skew / pulls.clip(1))
-    rare_square = scatter.pooled(own**2 * skew)
-    expected = pulls * scatter.pooled(own**2) / max(rare_square, 1e-9)
-    missed = _MISSED * np.minimum(rare_square / freedom.clip(1), own.clip(1))
-    variances += missed * np.exp(-((expected / _EXPECTED) ** 2))
-    ratios = np.sqrt(variances) * stdtrit(freedom + 2, 0.95) / ndtri(0.95)  # as Student's interval
-    ratios = np.where(seen, ratios, root_mean_square(ratios[seen]))
-    factors = moderated / np.quantile(moderated[seen], 0.5, method="lower")
-    return ArmNoise(pooled_sd, ratios.clip(_LEAST_RATIO), factors.clip(1))
-
-
-def root_mean_square(ratios: Float[np.ndarray, " K"]) -> float:
-    """The ratio for an arm that has shown no noise yet, and may be like any of these."""
-    return float(np.sqrt(np.mean(ratios**2)))

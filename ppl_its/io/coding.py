@@ -61,6 +61,11 @@ class Number:
     def covariance(self) -> Float[np.ndarray, "labels labels"]:
         return np.diag([1 / self.variance, 1.0] if self.gaps else [1 / self.variance])
 
+    @property
+    def contrasts(self) -> Float[np.ndarray, "labels 1"]:
+        """From its features to independent numbers whose variances add up to 1."""
+        return np.eye(len(self.labels()), 1) / np.sqrt(self.variance)
+
     def encode(self, values: Shaped[np.ndarray, " n"]) -> Float[np.ndarray, "n labels"]:
         if values.dtype == object:
             raise InputError(f"{quoted(self.name)} holds text here, but numbers in the first log")
@@ -112,9 +117,22 @@ class Category:
         return [f"{self.name}={level}" for level in (*self.levels[1:], other)]
 
     def covariance(self) -> Float[np.ndarray, "labels labels"]:
-        # The floor keeps a rare level from getting a huge prior for being rare.
-        mixed = max(1 - float(np.square(self.shares).sum()), 0.25)
-        return (np.eye(len(self.levels)) + 1) / mixed
+        return (np.eye(len(self.levels)) + 1) / self._mixed
+
+    @cached_property
+    def contrasts(self) -> Float[np.ndarray, "labels levels-1"]:
+        """As a `Number`'s. They treat all the log's levels alike, and leave out `(other)`."""
+        from scipy.linalg import helmert
+
+        count = len(self.levels)
+        # The first level has no feature of its own, and is minus the sum of the others.
+        to_levels = np.hstack([-np.ones((count, 1)), np.eye(count, count - 1)])
+        return to_levels @ helmert(count).T / np.sqrt(self._mixed)
+
+    @property
+    def _mixed(self) -> float:
+        """The chance that two rows differ. A floor keeps a rare level from a huge prior."""
+        return max(1 - float(np.square(self.shares).sum()), 0.25)
 
     def encode(self, values: Shaped[np.ndarray, " n"]) -> Float[np.ndarray, "n labels"]:
         codes, found = cells.factorized(values)
@@ -234,6 +252,38 @@ class Coding:
         return bool(self.context) or any(term.name not in self.fixed for term in self.features)
 
     @property
+    def terms(self) -> tuple[Term, ...]:
+        return *self.features, *self.context
+
+    @property
+    def num_parts(self) -> int:
+        """Of an arm's value, each of which has as much of its variance a priori."""
+        return self.constants + len(self.terms)
+
+    @cached_property
+    def is_described(self) -> Bool[np.ndarray, " K"]:
+        """Whether each arm has features."""
+        return np.array([arm != self.none for arm in self.arms])
+
+    @cached_property
+    def slots(self) -> list[slice]:
+        """Where each of the `terms` lies among the features that one arm uses."""
+        sizes = [len(term.labels()) for term in self.terms]
+        ends = np.cumsum(sizes) + (self.levels > 0) + self._lone_constant
+        return [slice(end - size, end) for size, end in zip(sizes, ends.tolist(), strict=True)]
+
+    def centred(self, column: int, options: Options) -> Float[np.ndarray, " n"]:
+        """All the values that a `Number` among the `terms` has, less their mean."""
+        term = self.terms[column]
+        if column >= len(self.features):
+            values = options.context[term.name]
+        elif term.name in self.fixed:
+            values = self.fixed[term.name][self.is_described]
+        else:
+            values = options.features[term.name][_described(options, self.is_described)]
+        return term.encode(values)[:, 0]
+
+    @property
     def levels(self) -> int:
         """How many entries of θ, at its start, carry the rewards' level."""
         return len(self.arms) if self.constants else int(self.intercept)
@@ -269,11 +319,14 @@ class Coding:
         from scipy.linalg import block_diag  # SciPy is slow to import.
 
         own = np.eye(len(self.arms)) * variances
-        cov = block_diag(
-            own if self.constants else np.eye(self.levels + self._lone_constant),
-            *(term.covariance() for term in self.features),
-            *(np.kron(term.covariance(), own + SHARED_VARIANCE) for term in self.context),
-        ) / (self.constants + len(self.features) + len(self.context))
+        cov = (
+            block_diag(
+                own if self.constants else np.eye(self.levels + self._lone_constant),
+                *(term.covariance() for term in self.features),
+                *(np.kron(term.covariance(), own + SHARED_VARIANCE) for term in self.context),
+            )
+            / self.num_parts
+        )
         if self.periods:
             cov = block_diag(cov, periods * self.periods.covariance())
         mean = np.zeros(self.dim)
@@ -292,8 +345,8 @@ class Coding:
 
     def sparse(self, options: Options) -> SparseFeatures:
         """The same in an average period, with only the entries of θ that each arm uses."""
-        described = np.array([arm != self.none for arm in self.arms])
-        values = np.zeros((options.decisions, *self._entries.shape))
+        described = self.is_described
+        values = np.zeros((options.decisions, *self.entries.shape))
         at = int(self.levels > 0)
         values[..., :at] = 1
         if self._lone_constant:
@@ -312,10 +365,10 @@ class Coding:
             values[..., at:] = np.hstack(context)[:, None]
         if self.is_contextual and options.available is not None:
             values[~options.available] = 0
-        return SparseFeatures(values, self._entries, self.dim)
+        return SparseFeatures(values, self.entries, self.dim)
 
     @cached_property
-    def _entries(self) -> Int[np.ndarray, "K m"]:
+    def entries(self) -> Int[np.ndarray, "K m"]:
         """Those of θ that each arm uses: its level, the shared ones, and its own."""
         count = len(self.arms)
         level = np.arange(count)[:, None] if self.constants else np.zeros((count, self.levels), int)

@@ -1,7 +1,7 @@
 """The default model for a log, whose answer does not depend on the log's units."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ import pandas as pd
 from jaxtyping import Float
 
 from ppl_its.errors import InputError
-from ppl_its.io.arm_noise import ArmNoise, arm_noise
-from ppl_its.io.coding import Coding
+from ppl_its.io.arm_noise import NOISE_SPREADS, ArmNoise, arm_noise, can_tell_noises
+from ppl_its.io.bends import bends_of
+from ppl_its.io.encoding import Encoding
 from ppl_its.io.layouts import LoggedChoices
 from ppl_its.model.rewards import family_of
 from ppl_its.model.rewards.family import Defaults
@@ -32,9 +33,10 @@ _LEAST_DRIFT = 0.02  # the least sd of the periods' levels, over the arms' typic
 class DefaultModel:
     """`Bandit`'s `keywords` for the prior and the noise, and the same in `words`."""
 
-    coding: Coding
+    encoding: Encoding  # It gains the bends.
     data: LoggedChoices
     reward: str
+    curves: bool | None = None
     # What the user knows.
     noise_sd: float | None = None
     prior_mean: float | None = None
@@ -42,6 +44,10 @@ class DefaultModel:
     beta: float | None = None
 
     def __post_init__(self) -> None:
+        if self.curves not in (None, True, False):
+            raise InputError(f"`curves` must be True or False, not {self.curves!r}")
+        self.curves = self.prior_sd is None if self.curves is None else self.curves
+        self.coding = self.encoding.coding
         self.noise_sd = _positive(self.noise_sd, "`noise_sd`")
         self.prior_sd = _positive(self.prior_sd, "`prior_sd`")
         if self.prior_mean is not None:
@@ -62,8 +68,14 @@ class DefaultModel:
         typical = self._typical() if len(self.seen) else self._without_rewards()
         arms = self._widened(typical)
         floor = self._noise_floor(typical.scale)
-        noise = self._arm_noise(max(floor, 1e-7 * typical.scale))
+        about_bends: list[str] = []
+        if self.curves:
+            self.encoding = replace(
+                self.encoding, bends=bends_of(self.coding, self.data, about_bends)
+            )
+        noise = self._arm_noise(floor, typical.scale)
         self._set_prior(arms, self._variances(noise), self._drift(typical.scale))
+        self.words += about_bends
         if not self.is_one_task:
             self._describe_tasks()
         if self.family.has_noise:
@@ -117,16 +129,19 @@ class DefaultModel:
         steps = np.diff(values)[(counts[1:] > 1) | (counts[:-1] > 1)]
         return float(np.clip(steps.min() / math.sqrt(12), scale / 1e4, scale / 4))
 
-    def _arm_noise(self, floor: float) -> ArmNoise | None:
+    def _arm_noise(self, floor: float, scale: float) -> ArmNoise | None:
+        """None where all arms are to have one noise."""
         paid = self.paid
         if not (self.family.is_conjugate and self.noise_sd is None and len(self.seen)):
+            return None
+        if not can_tell_noises(self.encoding, is_one_task=self.is_one_task):
             return None
         features = None
         if self.coding.is_contextual or self.coding.periods:
             features = self.coding.encode(paid.options)[range(len(paid.chosen)), paid.chosen]
         tasks = None if paid.tasks is None else pd.factorize(paid.tasks)[0]
         rows = Rows(paid.chosen, paid.rewards, features, 1.0 * paid.counts, tasks=tasks)
-        return arm_noise(rows, len(self.coding.arms), floor)
+        return arm_noise(rows, len(self.coding.arms), floor, scale)
 
     def _variances(self, noise: ArmNoise | None) -> Float[np.ndarray, " K"] | float:
         """Factors on the prior, for a noisy arm, and for one that nobody chose.
@@ -164,8 +179,7 @@ class DefaultModel:
         else:
             # One inferred mean for every entry of θ would tie the coefficients to the level.
             periods = (drift / (self.prior_sd or arms.scale)) ** 2
-            mean, cov = coding.prior(centre, variances, periods, known=is_known)
-            self.keywords |= {"prior_mean": mean, "prior_cov": cov, "feature_names": coding.names()}
+            self.keywords |= self.encoding.prior(centre, variances, periods, known=is_known)
             level = f"inferred, from a wide prior around {centre:.4g}"
             self._describe_terms(drift)
         if not coding.levels:
@@ -210,22 +224,21 @@ class DefaultModel:
         if self.noise_sd or not len(self.seen):
             self.keywords["noise_sd"] = self.noise_sd or scale
             said = _said(self.noise_sd, scale)
-        elif noise:
-            # Without the lower end, the noise sd would shrink until the widening was undone.
-            self.keywords["noise_sd"] = dist.LogUniform(noise.sd, _MOST_NOISE * scale)
-            self.keywords["noise_ratios"] = noise.ratios
-            sds = pd.Series(noise.sd * noise.ratios, self.coding.arms)
-            ends = [f"{sds[arm]:.4g} for {quoted(arm)}" for arm in (sds.idxmin(), sds.idxmax())]
-            said = (
-                "each arm's own, since they are skewed or differ in scatter: "
-                f"from {' to '.join(ends)}, with room for rare rewards that the log has missed"
-            )
         elif floor:
             self.keywords["noise_sd"] = dist.LogUniform(floor, _MOST_NOISE * scale)
-            said = f"the same for all arms, inferred, and at least {floor:.4g} since rewards tie"
+            said = f"inferred, and at least {floor:.4g} since rewards tie"
         else:
             self.keywords["noise_sd"] = dist.LogNormal(math.log(scale / 2), 1.5)
-            said = f"the same for all arms and {_said(None, scale / 2)}"
+            said = _said(None, scale / 2)
+        if noise:
+            self.keywords["noise_spread"] = dist.LogUniform(*NOISE_SPREADS)
+            self.keywords["missed_rewards"] = noise.missed
+            said = (
+                "each arm's own, with room for rare rewards that the log has missed. How far the "
+                f"arms differ in it is inferred, and their usual noise sd is {said}"
+            )
+        elif not self.noise_sd:
+            said = f"the same for all arms and {said}"
         if len(self.seen):
             self.words.append(f"The rewards' noise sd is {said} (`noise_sd`).")
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,13 @@ from numpy.typing import ArrayLike
 
 from ppl_its.errors import InputError
 from ppl_its.io import amounts, cells, formats, journals, layouts, levels, offers, pairs
+from ppl_its.io.bends import Bends
 from ppl_its.io.coding import LEVEL_VARIANCE, Category, Coding, Number, Term
+from ppl_its.io.curves import Curve
 from ppl_its.io.formats import Source
 from ppl_its.io.schema import USUAL, Schema
 from ppl_its.io.table import Codes, Format, Sheet, from_frame, is_empty
-from ppl_its.problem import Bandit, checks
+from ppl_its.problem import Bandit, checks, limits
 from ppl_its.problem.names import as_name
 from ppl_its.problem.sparse_features import SparseFeatures
 from ppl_its.runtime.text import listed, quoted
@@ -45,10 +48,53 @@ class Encoding:
     coding: Coding
     form: Format
     reward: str  # the name of the rewards' family
+    bends: Bends = field(default_factory=Bends)  # A log has none, and its bandit may have some.
 
     @property
     def arms(self) -> tuple[str, ...]:
         return self.coding.arms
+
+    @cached_property
+    def dim(self) -> int:
+        return self.coding.dim + self.bends.dim(self.coding)
+
+    def names(self) -> list[str]:
+        """Of θ's entries."""
+        return self.coding.names() + [name for name, _ in self.bends.entries(self.coding)]
+
+    def prior(
+        self, centre: float, variances: np.ndarray | float, periods: float, *, known: bool
+    ) -> dict[str, Any]:
+        """`Bandit`'s keywords for θ, from the arguments of `Coding.prior`."""
+        from scipy.linalg import block_diag  # SciPy is slow to import.
+
+        coding = self.coding
+        mean, cov = coding.prior(centre, variances, periods, known=known)
+        blocks = [block for _, block in self.bends.entries(coding)]
+        return {
+            "prior_mean": np.pad(mean, (0, len(blocks))),
+            "prior_cov": block_diag(cov, *self.bends.covariances(coding)),
+            "feature_names": self.names(),
+            "blocks": [None] * coding.dim + blocks if blocks else None,
+        }
+
+    def expanded(
+        self, features: np.ndarray, arms: Int[np.ndarray, " n"] | None = None
+    ) -> np.ndarray:
+        """See `Bandit.expanded`. Features of any other shape than the lines' pass as they are."""
+        rows = np.arange(len(self.arms)) if arms is None else arms
+        if not self.bends or features.shape[-2:] != (len(rows), self.coding.dim):
+            return features
+        cells = features.size // self.coding.dim * self.dim
+        limits.within(
+            cells, limits.MAX_CELLS, "feature values", "use fewer rows, or `curves=False`"
+        )
+        return self.bends.dense(self.coding, features, rows)
+
+    def actions(self) -> Float[np.ndarray, "K d"] | None:
+        """The arms' features, where they are the same at every decision."""
+        lines = self.coding.actions()
+        return None if lines is None else self.expanded(lines)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -93,6 +139,8 @@ class Encoding:
         table.warn(stacklevel=3)
         group = group if self.schema.layout == "long" else np.arange(len(read))
         sparse = self.coding.sparse(offer) if self.coding.is_contextual else None
+        if sparse is not None and self.bends:
+            sparse = self.bends.sparse(self.coding, sparse)
         return Encoded(sparse, offer.available, index, headers, read, group)
 
     def candidates(self, rows: pd.DataFrame) -> list[str]:
@@ -108,7 +156,9 @@ class Encoding:
     def features(self, options: offers.Options) -> Float[np.ndarray, "N K d"] | None:
         """None where they are the bandit's actions."""
         has_periods = self.coding.periods and options.periods is not None
-        return self.coding.encode(options) if self.coding.is_contextual or has_periods else None
+        if not (self.coding.is_contextual or has_periods):
+            return None
+        return self.expanded(self.coding.encode(options))
 
     def load(self, source: Source, what: str = "log") -> Sheet:
         return formats.load(source, self.form, self.schema.expected(), what)
@@ -150,7 +200,8 @@ class Encoding:
         schema = replace(self.schema, arms=coding.arms)
         added = {k: x[0] for k, x in offers.wanted(schema).items() if k not in schema.headers}
         grown = replace(self, schema=replace(schema, headers=schema.headers | added), coding=coding)
-        return grown, pd.Index(coding.names()).get_indexer(old.names())
+        grown = replace(grown, bends=self.bends.with_arm())
+        return grown, pd.Index(grown.names()).get_indexer(self.names())
 
     def bandit(self, like: Bandit) -> Bandit:
         """The default bandit `like` of an earlier encoding, with the arms added since then.
@@ -165,11 +216,14 @@ class Encoding:
             return LogBandit.independent(self.arms, prior_mean=mean, **kept)
         # A noisy arm's own variance may exceed that of the level, which two constants share.
         known = like.prior_cov[0, int(coding.constants and like.num_arms != 1)] < LEVEL_VARIANCE
-        periods = coding.periods  # Their entries of θ are the last.
-        drift = like.prior_cov[-1, -1] / periods.covariance()[-1, -1] if periods else 0.0
-        mean, cov = coding.prior(like.prior_mean[0], 1.0, drift, known=known)
-        kept |= {"prior_mean": mean, "prior_cov": cov, "feature_names": coding.names()}
-        return LogBandit(coding.actions(), names=self.arms, encoding=self, **kept)
+        drift = 0.0
+        if coding.periods:  # Their entries of θ are the last of the lines.
+            last = like.num_plain - 1
+            drift = like.prior_cov[last, last] / coding.periods.covariance()[-1, -1]
+        kept |= self.prior(like.prior_mean[0], 1.0, drift, known=known)
+        if like.blocks is None:
+            kept["blocks"] = None
+        return LogBandit(self.actions(), names=self.arms, encoding=self, **kept)
 
     def journal(
         self,
@@ -236,7 +290,8 @@ class Encoding:
             schema: dict[str, Any] = {"zero_rank": "first"} | _with_tuples(data["schema"])
             form = {"percent": 1} | data["form"]
             schema["columns"] = dict.fromkeys(USUAL) | schema["columns"]
-            return cls(Schema(**schema), Coding(**coding), Format(**form), data["reward"])
+            bends = _bends(data["bends"]) if "bends" in data else Bends()
+            return cls(Schema(**schema), Coding(**coding), Format(**form), data["reward"], bends)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise InputError(f"the stored encoding of the log is damaged: {error!r}") from None
 
@@ -317,6 +372,29 @@ class LogBandit(Bandit):
     def __init__(self, actions: Any, *, encoding: Encoding | None = None, **options: Any) -> None:
         super().__init__(actions, **options)
         vars(self).update(encoding=encoding)
+
+    @property
+    def num_plain(self) -> int:
+        encoding = self._bending
+        return self.dim if encoding is None else encoding.coding.dim
+
+    def expanded(
+        self, features: np.ndarray, arms: Int[np.ndarray, " n"] | None = None
+    ) -> np.ndarray:
+        return features if self._bending is None else self._bending.expanded(features, arms)
+
+    @property
+    def _bending(self) -> Encoding | None:
+        """Its encoding, if that has bends and still describes its θ."""
+        encoding = self.encoding
+        return encoding if encoding and encoding.bends and encoding.dim == self.dim else None
+
+
+def _bends(data: Mapping[str, Any]) -> Bends:
+    curves = tuple(
+        Curve(x["column"], tuple(x["knots"]), tuple(map(tuple, x["terms"]))) for x in data["curves"]
+    )
+    return Bends(curves, tuple(map(tuple, data["pairs"])), tuple(data["remainders"]))
 
 
 def _term(data: Mapping[str, Any]) -> Term:

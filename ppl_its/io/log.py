@@ -152,33 +152,37 @@ class Log:
         prior_mean: float | None = None,
         prior_sd: float | None = None,
         beta: float | None = None,
+        curves: bool | None = None,
     ) -> Bandit:
         """The default model: what is not given is inferred, under priors in the log's own units.
 
         `prior_mean` and `prior_sd` describe the arms' values, with or without features. A known
         `beta` matters only in a log without rewards, where it gives those values a scale to infer.
+        Without `curves` the values are straight lines in the features and the context. That is the
+        default only where `prior_sd` is given, so that the prior has nothing left to infer.
         """
         known = {"noise_sd": noise_sd, "prior_mean": prior_mean, "prior_sd": prior_sd, "beta": beta}
-        model = self._model(known).keywords | {"costs": self.costs}
-        coding = self.encoding.coding
-        if not coding.is_independent:
-            return LogBandit(coding.actions(), names=self.arms, encoding=self.encoding, **model)
+        default = self._model(known, curves)
+        model = default.keywords | {"costs": self.costs}
+        if not self.encoding.coding.is_independent:
+            actions = default.encoding.actions()
+            return LogBandit(actions, names=self.arms, encoding=default.encoding, **model)
         schema = self.encoding.schema  # A later table needs it only if the log needed these.
         named = any(schema.columns[x] is not None for x in ("cost", "count", "trials"))
         said = (schema.tasks, schema.missing, schema.sides, schema.best_worst, schema.has_pay)
         encoding = self.encoding if named or any(said) else None
         return LogBandit.independent(self.arms, encoding=encoding, **model)
 
-    def assumptions(self, **known: float | None) -> list[str]:
+    def assumptions(self, *, curves: bool | None = None, **known: float | None) -> list[str]:
         """What `bandit` assumes with the same arguments, in sentences."""
-        sentences = [worded(sentence, self.costs) for sentence in self._model(known).words]
+        sentences = [worded(x, self.costs) for x in self._model(known, curves).words]
         lead = "Lower is better, and experts prefer it. Every value is in costs (`cost_column`)."
         return [lead, *sentences] if self.costs else sentences
 
-    def _model(self, known: Mapping[str, float | None]) -> "DefaultModel":
+    def _model(self, known: Mapping[str, float | None], curves: bool | None) -> "DefaultModel":
         from ppl_its.io.defaults import DefaultModel  # Reading a log must not wait for JAX.
 
-        return DefaultModel(self.encoding.coding, self.decisions, self.reward, **known)
+        return DefaultModel(self.encoding, self.decisions, self.reward, curves, **known)
 
 
 def _unless_ones(counts: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"] | None:

@@ -9,8 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from ppl_its.errors import InputError
-from ppl_its.io.coding import Coding
-from ppl_its.io.encoding import LogBandit
+from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.io.offers import Options
 from ppl_its.io.table import header_key
 from ppl_its.problem import Bandit, Demonstrations, Expert, Problem
@@ -81,7 +80,7 @@ def _features(
             "the fit's bandit does not come from a log's bandit(), so how it turns columns "
             "into features is unknown; give Demonstrations with their features"
         )
-    return recoded(encoding.coding, options, places, offered, "the fit")
+    return recoded(encoding, options, places, offered, "the fit")
 
 
 def _usual(problem: Problem) -> Expert | None:
@@ -91,7 +90,7 @@ def _usual(problem: Problem) -> Expert | None:
 
 
 def recoded(
-    coding: Coding,
+    encoding: Encoding,
     options: Options,
     places: Int[np.ndarray, " K"],
     offered: Bool[np.ndarray, "N K"],
@@ -107,9 +106,11 @@ def recoded(
             raise InputError(f"{whose} needs {listed(absent)}; name it in the log's `{option}`")
         return {name: keyed[header_key(name)] for name in names}
 
+    coding = encoding.coding
     changing = [term.name for term in coding.features if term.name not in coding.fixed]
     features = matched(changing, options.features, "features")
     features = {name: values[:, places] for name, values in features.items()}
     context = matched([term.name for term in coding.context], options.context, "context")
     coding.check_size(options.decisions)
-    return coding.encode(Options(options.decisions, offered, features, context, options.periods))
+    options = Options(options.decisions, offered, features, context, options.periods)
+    return encoding.expanded(coding.encode(options))

@@ -138,7 +138,9 @@ class _Builder:
             "follows_prior": np.array([follows_prior(expert) for expert in experts], bool),
             "trust": np.array([expert.trust for expert in experts]),
             "loading": loading,
-            "option_variances": np.zeros((len(experts), 3)),
+            "option_variances": np.zeros((len(experts), 1 + len(self.bandit.block_names), 3)),
+            "blocks": self.blocks(),
+            "missed_squares": self.missed_squares(),
             "lean": self.leans(),
         }
         return ModelSpec(
@@ -151,6 +153,7 @@ class _Builder:
             family=self.family,
             width=self.width,
             value=self.value,
+            has_fixed_arms=bool(self.bandit.block_names) and self.bandit.actions is not None,
             num_tasks=self.num_tasks,
             has_habits=self.has_habits,
         )
@@ -160,6 +163,20 @@ class _Builder:
             return np.zeros(len(lengths), bool)
         pairs = zip(self.experts, lengths, strict=True)
         return np.array([x.lapse is None and size >= priors.LONG_LOG for x, size in pairs], bool)
+
+    def blocks(self) -> Float[np.ndarray, "d blocks"] | None:
+        names = self.bandit.block_names
+        if not names:
+            return None
+        return 1.0 * (np.array(self.bandit.blocks, object)[:, None] == np.array(names, object))
+
+    def missed_squares(self) -> Float[np.ndarray, " K"] | None:
+        bandit = self.bandit
+        if not bandit.has_arm_noise:
+            return None
+        if bandit.missed_rewards is None:
+            return np.zeros(bandit.num_arms or 0)
+        return bandit.missed_rewards**2
 
     def leans(self) -> Float[np.ndarray, "J d"] | None:
         if all(x.lean is None for x in self.experts):
@@ -183,6 +200,8 @@ class _Builder:
         }
         if self.num_tasks:
             numbers["own"]["common_share"] = np.array(_number(bandit.common_share, 0.5))
+        if bandit.has_arm_noise:
+            numbers["own"]["noise_spread"] = np.array(_number(bandit.noise_spread))
         if self.has_habits:
             numbers["personal"]["habit"] = np.array([_number(x.habit) for x in experts])
         return Parameters(**numbers)
@@ -212,6 +231,8 @@ class _Builder:
         bandit, settings = self.bandit, dict[str, Setting]()
         if self.family.has_noise:
             settings["noise_sd"] = bandit.noise_sd
+        if bandit.has_arm_noise:
+            settings["noise_spread"] = bandit.noise_spread
         if self.prior is None:
             settings["prior_scale"] = bandit.prior_scale
             if is_prior(bandit.prior_mean):
@@ -219,10 +240,14 @@ class _Builder:
             if self.num_tasks:
                 settings["common_share"] = bandit.common_share
         sites = _inferred(settings) | dict.fromkeys(self.family.sites, Site())
+        if bandit.has_arm_noise:
+            sites["arm_noise"] = Site.standard(bandit.num_arms or 0)
+        if bandit.block_names:
+            sites["block_scale"] = Site.standard(len(bandit.block_names))
         if self.num_tasks and "prior_mean" in sites:
             sites["level_spread"] = Site()
         if sum(expert.bias is None for expert in self.experts) > 1:
-            sites["population"] = Site(None, np.zeros(3), np.ones(3))
+            sites["population"] = Site.standard(3)
         return cohort_of("problem", sites | self.own(self.prior) | self.own(self.family.part))
 
     def expert(self, expert: Expert, *, any_long: bool) -> Cohort:

@@ -38,6 +38,10 @@ class Site(NamedTuple):
         return cls._of_quantiles(points)._replace(prior=prior)
 
     @classmethod
+    def standard(cls, size: int) -> "Site":
+        return cls(None, np.zeros(size), np.ones(size))
+
+    @classmethod
     def gamma(cls, shape: float, rate: float) -> "Site":
         return cls._of_quantiles(np.log(gammaincinv(np.float64(shape), LEVELS) / np.float64(rate)))
 

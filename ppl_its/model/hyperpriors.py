@@ -14,7 +14,7 @@ from ppl_its.model.handlers import for_each
 from ppl_its.model.parameters import Parameters, Person
 from ppl_its.model.parts import stand_ins
 from ppl_its.model.spec import Cohort, Matrices, ModelSpec, Sample
-from ppl_its.runtime.linalg import apply_transposed, row_squares
+from ppl_its.runtime.linalg import apply, apply_transposed, row_squares
 
 
 class _Known(NamedTuple):
@@ -42,9 +42,9 @@ class _Scores(NamedTuple):
 
 def draw_parameters(spec: ModelSpec, prior_scale: Array | None = None) -> Parameters:
     """With `prior_scale`, θ's prior is the caller's own, and has no sites here."""
-    fixed, shared = spec.fixed, spec.shared
     parameters = _of_the_prior(spec, prior_scale)
-    parameters = parameters._replace(noise_sd=_site(shared, "noise_sd", fixed.noise_sd))
+    parameters = _with_block_scales(spec, parameters)
+    parameters = _with_noise(spec, parameters)
     parameters = spec.family.draw(parameters)
     parameters = parameters._replace(own=parameters.own | _of_the_crowd_and_tasks(spec))
 
@@ -52,7 +52,7 @@ def draw_parameters(spec: ModelSpec, prior_scale: Array | None = None) -> Parame
         default = priors.bias_prior(across_tasks=bool(spec.num_tasks))
         return {"bias": _site(cohort, "bias", bias, default)}
 
-    bias = for_each(spec.groups, group, fixed.bias).get("bias", fixed.bias)
+    bias = for_each(spec.groups, group, spec.fixed.bias).get("bias", spec.fixed.bias)
     parameters = parameters._replace(bias=bias)
     return _with_competence(spec, parameters) if spec.experts else parameters
 
@@ -61,14 +61,15 @@ def theta_prior(spec: ModelSpec, parameters: Parameters) -> dist.Distribution:
     """Of one task."""
     if spec.prior is not None:
         return spec.prior.given(parameters.own, spec.dim)
-    return priors.Gaussian(spec, parameters.prior_mean, parameters.prior_scale)
+    scale = parameters.stretched(parameters.prior_scale)
+    return priors.Gaussian(spec, parameters.prior_mean, scale)
 
 
 def people(spec: ModelSpec, parameters: Parameters) -> Person:
     """The experts, as their beliefs and their choices need them."""
     beta, lam = parameters.beta, parameters.lam
     scale = priors.error_scale(lam, spec.follows_prior, parameters.prior_scale)
-    scale = jnp.where(lam > 0, scale, priors.blind_scale(beta, spec.option_variances))
+    scale = jnp.where(lam > 0, scale, priors.blind_scale(beta, spec.variances_at(parameters)))
     scale *= tasks.orientation(parameters)
     parts = [part for x in spec.experts for part in (x.choice, x.belief) if part is not None]
     own = {name: parameters.personal[name] for part in parts for name in part.names}
@@ -95,6 +96,24 @@ def _of_the_prior(spec: ModelSpec, prior_scale: Array | None) -> Parameters:
     return fixed._replace(prior_mean=mean, prior_scale=scale, own=own)
 
 
+def _with_block_scales(spec: ModelSpec, parameters: Parameters) -> Parameters:
+    if spec.blocks is None:
+        return parameters
+    scales = numpyro.sample("block_scale", priors.block_scale_prior(spec.blocks.shape[1]))
+    stretch = jnp.exp(apply(spec.blocks, jnp.log(scales)))
+    return parameters._replace(own=parameters.own | {"block_scale": scales}, stretch=stretch)
+
+
+def _with_noise(spec: ModelSpec, parameters: Parameters) -> Parameters:
+    noise_sd = _site(spec.shared, "noise_sd", spec.fixed.noise_sd)
+    own = {}
+    if spec.missed_squares is not None:
+        spread = _site(spec.shared, "noise_spread", spec.fixed.own["noise_spread"])
+        prior = priors.arm_noise_prior(noise_sd, spread, spec.missed_squares)
+        own = {"noise_spread": spread, "arm_noise": numpyro.sample("arm_noise", prior)}
+    return parameters._replace(noise_sd=noise_sd, own=parameters.own | own)
+
+
 def _of_the_crowd_and_tasks(spec: ModelSpec) -> Sample:
     own = {}
     if "population" in spec.shared.centres:
@@ -119,7 +138,7 @@ def _with_competence(spec: ModelSpec, parameters: Parameters) -> Parameters:
         has_long_log=spec.has_long_log,
         follows_prior=spec.follows_prior,
         belief_root=spec.belief_root,
-        option_variances=spec.option_variances,
+        option_variances=spec.variances_at(parameters),
     )
     drawn = for_each(spec.experts, partial(_draw_expert, spec, parameters), known)
     beta, lam, lapse = map(drawn.pop, ("beta", "lam", "lapse"))

@@ -45,7 +45,7 @@ def spec_of(problem: Problem, decisions: Decisions | None = None) -> ModelSpec:
     variances = np.asarray(spec.option_variances)
     chose = np.array([len(log) > 0 for log in problem.demos], bool)
     if chose.any():  # They give β its unit, which an expert without choices takes from the others.
-        variances = np.where(chose[:, None], variances, variances[chose].mean(0))
+        variances = np.where(chose[:, None, None], variances, variances[chose].mean(0))
     spec = with_variances(spec, variances)
     return replace(spec, visits=_visits(problem, spec, decisions))
 
@@ -100,9 +100,12 @@ def _lone_variances(spec: ModelSpec, lone: Decisions) -> Float[np.ndarray, " N"]
     found = np.zeros(lone.num_rows)
     if not spec.is_linear:  # Only beliefs at λ = 0 are then lone.
         return found
+    # The blocks' errors are small beside the others', as a rule.
+    is_plain = np.ones(spec.dim) if spec.blocks is None else 1 - spec.blocks.sum(1)
     for j, rows in enumerate(lone.spans(spec.num_experts)):
         own = lone.take(rows)
-        found[rows] = variances_of(own.options, own.offered, spec.belief_root[j], np)
+        by_entry = variances_of(own.options, own.offered, spec.belief_root[j], np)
+        found[rows] = by_entry @ is_plain
     count = lone.width if lone.offered is None else lone.offered.sum(1)
     return found * count / np.maximum(count - 1, 1)
 

@@ -35,7 +35,7 @@ def model(
     if spec.experts:
         experts = people(spec, parameters)
         centres = belief_centres(spec, parameters, thetas)
-        beliefs = numpyro.deterministic("belief", draw_beliefs(spec, experts, centres))
+        beliefs = numpyro.deterministic("belief", draw_beliefs(spec, parameters, experts, centres))
 
     if (decisions := table.decisions) is not None and decisions.num_rows:
         chooser = experts.take(decisions.expert)
@@ -47,7 +47,7 @@ def model(
 
     if (pulls := table.pulls) is not None and len(pulls.arms):
         values = pulled_values(spec, thetas, pulls, table.actions)
-        reward = spec.family.distribution(values, parameters.of_pulls(pulls.noise_ratios))
+        reward = spec.family.distribution(values, parameters.of_pulls(pulls))
         with numpyro.plate("pull", len(pulls.arms)), repeated(pulls.weights):
             numpyro.sample("rewards", reward, obs=pulls.rewards)
 
@@ -99,7 +99,7 @@ def belief_centres(
     if spec.num_groups:
         sds = take_rows(parameters.prior_scale * parameters.bias, beliefs.cell_group)
         shared = noise("shared_error", len(sds), spec.dim)
-        mistakes = sds[:, None] * apply(spec.prior_root, shared)
+        mistakes = sds[:, None] * parameters.stretched(apply(spec.prior_root, shared))
         mistakes = jnp.pad(mistakes, [(0, len(beliefs.cell_task) - len(sds)), (0, 0)])
         centres += beliefs.share[:, None] * take_rows(mistakes, beliefs.cell)
     if spec.has_habits:
@@ -111,7 +111,7 @@ def belief_centres(
 
 
 def draw_beliefs(
-    spec: ModelSpec, experts: Person, centres: Float[Array, "B d"]
+    spec: ModelSpec, parameters: Parameters, experts: Person, centres: Float[Array, "B d"]
 ) -> Float[Array, "B d"]:
     """Section 2.1: ϑ ~ N(centre, belief_cov / λ²), for each expert in each task."""
     beliefs = spec.beliefs
@@ -120,7 +120,8 @@ def draw_beliefs(
     centres = jnp.where(holder.lam[:, None] > 0, centres, 0.0)
 
     drawn = slice(beliefs.num_drawn)
-    centre, scale = centres[drawn], holder.error_scale[drawn, None]
+    centre = centres[drawn]
+    scale = parameters.stretched(holder.error_scale[drawn, None])
     error = noise("error", beliefs.num_drawn, spec.dim, centre=centre, scale=scale)
     gaussian = centre + scale * apply(beliefs.root, error)
 

@@ -1,6 +1,6 @@
 """One value of everything in the model but θ, the shared errors and the beliefs."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,9 +9,13 @@ from jaxtyping import Float, Int
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.index import take_rows
 
+if TYPE_CHECKING:
+    from ppl_its.problem.table import Rows
+
 # The sites that the model itself may have. Those of expert or group j end in `_j`.
 SITES = ("beta", "lam", "noise_sd", "prior_mean", "prior_scale", "bias", "lapse")
 RESERVED = {*SITES, "theta", "belief", "error", "shared_error", "population", "choices", "rewards"}
+RESERVED |= {"block_scale", "noise_spread", "arm_noise"}
 # ArviZ's export has these as variables or dimensions.
 RESERVED |= {"arm_mean", "chain", "draw", "arm", "feature", "expert", "group", "decision", "pull"}
 
@@ -47,12 +51,25 @@ class Parameters(NamedTuple):
     level: Float[Array, ""]  # a typical a·θ, which gives a reward family's priors their unit
     own: dict[str, Array]  # the parameters of the prior, of the reward and of the population
     personal: dict[str, Array]  # those of the choice rules and the beliefs, each (J, ...)
+    stretch: Float[Array, " d"] | None = None  # each entry's `block_scale`; None without blocks
 
-    def of_pulls(self, noise_ratios: Float[AnyArray, " n"] | None) -> "Parameters":
+    def stretched(self, deviation: Array) -> Array:
+        """A deviation (..., d) of θ or of a belief, with each block at its own scale."""
+        return deviation if self.stretch is None else self.stretch * deviation
+
+    @property
+    def noise_sds(self) -> Float[Array, "*K"]:
+        """Each arm's own where that is inferred, and else the one of all."""
+        return self.own.get("arm_noise", self.noise_sd)
+
+    def of_pulls(self, pulls: "Rows") -> "Parameters":
         """With a noise sd for each pull, where the arms differ in that."""
-        if noise_ratios is None:
-            return self
-        return self._replace(noise_sd=self.noise_sd * noise_ratios)
+        noise_sd = self.noise_sds
+        if jnp.ndim(noise_sd):
+            noise_sd = take_rows(noise_sd, pulls.arms)
+        if pulls.noise_ratios is not None:
+            noise_sd = noise_sd * pulls.noise_ratios
+        return self._replace(noise_sd=noise_sd)
 
     def by_site(self) -> dict[str, Array]:
         """Each under the name that its site has, or would have if it were inferred."""

@@ -18,8 +18,6 @@ from ppl_its.model.supply import Supply
 from ppl_its.runtime.compiling import compiled, float64, to_numpy
 
 _DRAWS = 1000
-# A reward's mean is tried at these values, under each of the first few draws.
-_VALUES, _FEW = np.sinh(np.linspace(-21, 21, 2001)) / 1000, 32
 LEVELS = np.array([0.1587, 0.5, 0.8413])  # A normal's mean, and one sd to each side.
 
 
@@ -30,7 +28,6 @@ class PriorQuantiles(NamedTuple):
     root: Float[Array, "d d"]  # the Cholesky factor of a covariance of about its size
     leak: float | Array  # a choice rule's chance of taking an option that is not on offer
     total: float | Array  # and of taking any option
-    rises: bool | Array = True  # whether a reward's mean never falls as the value rises
 
 
 @float64
@@ -83,11 +80,4 @@ def _quantiles(settings: tuple[Part, int], typical: Array) -> PriorQuantiles:
         chances = jnp.exp(log_chances(part.given(own, logits, offered), size))
         everything = jnp.exp(log_chances(part.given(own, logits, offered | True), size))
         return found._replace(leak=(chances * ~offered).sum(), total=everything.sum())
-
-    def falls(free: dict[str, Array]) -> Array:
-        with Supply(free=free):
-            means = jnp.broadcast_to(part.draw(jnp.asarray(_VALUES))[0].mean, _VALUES.shape)
-        return (jnp.diff(means) < -1e-9 * jnp.abs(means[1:])).any()  # A NaN counts as no fall.
-
-    few = {name: draws[:_FEW] for name, draws in frees.items()}
-    return found._replace(rises=~jax.vmap(falls, axis_size=_FEW)(few).any())
+    return found

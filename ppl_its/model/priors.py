@@ -47,6 +47,7 @@ class Gaussian(Distribution):
     pytree_data_fields = ("loc", "factor", "model")
 
     def __init__(self, model: ModelSpec, mean: Scalar, scale: Scalar) -> None:
+        """`scale` may differ between tasks, and between blocks of entries."""
         self.loc = model.prior_mean + mean
         self.factor = scale
         self.model = model
@@ -54,16 +55,16 @@ class Gaussian(Distribution):
 
     @property
     def scale_tril(self) -> Array:
-        return self.factor * dense(self.model.prior_root)
+        return jnp.asarray(self.factor)[..., None] * dense(self.model.prior_root)
 
     def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Array:
         noise = jax.random.normal(key, self.shape(sample_shape))
         return self.loc + self.factor * apply(self.model.prior_root, noise)
 
     def log_prob(self, value: Array) -> Array:
-        standard = apply(self.model.prior_whitener, value - self.loc) / self.factor
+        standard = apply(self.model.prior_whitener, (value - self.loc) / self.factor)
         volume = log_determinant(self.model.prior_root)
-        return norm.logpdf(standard).sum(-1) - self.model.dim * jnp.log(self.factor) - volume
+        return (norm.logpdf(standard) - jnp.log(self.factor)).sum(-1) - volume
 
 
 class TwoCases(Distribution):
@@ -102,7 +103,7 @@ class Bend(transforms.Transform):
 
     _ROUNDING = 0.25
 
-    def __init__(self, at: Scalar, height: float, left: float, right: float) -> None:
+    def __init__(self, at: Scalar, height: Scalar, left: Scalar, right: Scalar) -> None:
         self.at = at
         self.height = height
         self.left = left
@@ -205,6 +206,37 @@ def habit_prior(logit: Scalar, score: Distribution | None) -> Distribution:
 def _log_normal(score: Distribution | None, median: Scalar, sd: float) -> Distribution:
     steps = [transforms.AffineTransform(jnp.log(median), sd), transforms.ExpTransform()]
     return dist.TransformedDistribution(score or dist.Normal(), steps)
+
+
+def block_scale_prior(count: int) -> Distribution:
+    """About a tenth of the prior's sd, and above it with a chance of 0.07.
+
+    A twentieth is as good as nothing. Mass far below that would only make a funnel.
+    """
+    steps = [Bend(-0.5, math.log(0.05), 0.5, 1.5), transforms.ExpTransform()]
+    return dist.TransformedDistribution(dist.Normal().expand([count]), steps).to_event(1)
+
+
+def noise_freedom(noise_spread: Array) -> Array:
+    """How many residuals the arms' shared prior is worth, if their log sds spread so far."""
+    return 0.5 / noise_spread**2
+
+
+def arm_noise_prior(
+    noise_sd: Array, noise_spread: Array, missed_squares: Float[Array, " K"]
+) -> Distribution:
+    """Each arm's variance is scaled inverse χ², as in Smyth's (2004) moderated t.
+
+    Its long upper tail lets one surprise raise it, while a few rewards that agree cannot sink it.
+    """
+    freedom = noise_freedom(noise_spread)
+    precision = dist.Gamma(freedom / 2, freedom / 2).expand(missed_squares.shape)
+    typical = jnp.sqrt(noise_sd**2 + missed_squares / freedom)
+    steps = [
+        transforms.PowerTransform(-0.5),
+        transforms.AffineTransform(0.0, typical, constraints.positive),
+    ]
+    return dist.TransformedDistribution(precision, steps).to_event(1)
 
 
 def common_share_prior() -> Distribution:

@@ -66,8 +66,9 @@ def supply_of_beliefs(spec: ModelSpec, parameters: Parameters, sample: Sample) -
         centre = site["infer"]["centre"]
         scale = jnp.where(is_read[:, None], site["infer"]["scale"], 1.0)
         gap = jnp.where(is_read[:, None], sample.get("belief", centre) - centre, 0.0)
-        standard = apply(spec.belief_whitener, gap) / scale
-        volume = spec.dim * jnp.log(scale[:, 0]) + log_determinant(spec.belief_root)
+        standard = apply(spec.belief_whitener, gap / scale)
+        volume = jnp.log(jnp.broadcast_to(scale, gap.shape)).sum(1)
+        volume += log_determinant(spec.belief_root)
         return standard, jnp.where(is_read, site["fn"].log_prob(standard) - volume, 0.0).sum()
 
     return Supply(given=sample, placed={"error": error})

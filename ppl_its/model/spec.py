@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Sample: TypeAlias = dict[str, Array]
+NOISE_SITES = ("noise_sd", "noise_spread", "arm_noise")
 Matrices: TypeAlias = Float[Array, "*stack d d"] | Diagonal[Array]
 
 
@@ -132,7 +133,7 @@ class ModelSpec:
     trust: Float[Array, " J"]
     has_long_log: Bool[Array, " J"]  # see `priors.lapse_prior`
     loading: Float[Array, "G J"]  # the share of each group's bias that each expert has
-    option_variances: Float[Array, "J 3"]  # see `priors.believed_sd`
+    option_variances: Float[Array, "J 1+blocks 3"]  # see `variances_at`
     fixed: Parameters  # Entries that are inferred hold a placeholder.
     shared: Cohort
     groups: tuple[Cohort, ...]
@@ -142,6 +143,9 @@ class ModelSpec:
     width: int = static()  # K, the options in each decision of a log
     value: Part | None = field(default=None, metadata={"static": True})  # None for a·θ
     lean: Float[Array, "J d"] | None = None  # the leans that are known, if any is
+    blocks: Float[Array, "d blocks"] | None = None  # 1 where an entry of θ is in a block
+    missed_squares: Float[Array, " K"] | None = None  # None unless each arm's noise is inferred
+    has_fixed_arms: bool = field(default=False, metadata={"static": True})  # Only with blocks.
     # T, or 0 for a log of one task, whose θ has no axis over them.
     num_tasks: int = field(default=0, metadata={"static": True})
     has_habits: bool = field(default=False, metadata={"static": True})  # only across tasks
@@ -232,7 +236,7 @@ class ModelSpec:
     def reward_sites(self) -> tuple[str, ...]:
         """Those of them that belong to the rewards."""
         own = self.family.sites if self.family.part is None else self.family.part.names
-        return tuple(name for name in ("noise_sd", *own) if name in self.shared.centres)
+        return tuple(name for name in (*NOISE_SITES, *own) if name in self.shared.centres)
 
     @property
     def extras(self) -> tuple[str, ...]:
@@ -244,11 +248,23 @@ class ModelSpec:
             found += [cohort.choice, cohort.belief, "lapses" if cohort.lapses else None]
         if self.num_groups:
             found.append("a shared error")
+        if self.blocks is not None:
+            found.append("blocks whose scales are inferred")
+        if self.missed_squares is not None:
+            found.append("a noise for each arm")
         if self.lean is not None:
             found.append("a lean")
         if self.num_tasks:
             found.append("several tasks")
         return tuple(dict.fromkeys(str(x) for x in found if x is not None))
+
+    def variances_at(self, parameters: Parameters) -> Float[Array, "J 3"]:
+        """Those of `priors.believed_sd`: what lies in no block, plus each block at its scale."""
+        variances = self.option_variances[:, 0]
+        if self.blocks is None:
+            return variances
+        squares = parameters.own["block_scale"][:, None] ** 2
+        return variances + (squares * self.option_variances[:, 1:]).sum(1)
 
     def without_experts(self) -> "ModelSpec":
         """For running only what θ and the rewards need."""

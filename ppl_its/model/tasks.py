@@ -55,21 +55,23 @@ def theta_prior(spec: ModelSpec, parameters: Parameters) -> priors.Gaussian:
     if "level_spread" in parameters.own:
         levels = scales_of(parameters).task_level * noise("task_level", None, spec.num_tasks)
         mean += levels[:, None]
-    return priors.Gaussian(spec, mean, parameters.prior_scale)
+    return priors.Gaussian(spec, mean, parameters.stretched(parameters.prior_scale))
 
 
 def common_mean(
     spec: ModelSpec, parameters: Parameters, standard: Float[Array, " d"]
 ) -> Float[Array, " d"]:
     """What every task adds to `spec.prior_mean`, from the site `common`."""
-    return parameters.prior_mean + scales_of(parameters).common * apply(spec.prior_root, standard)
+    deviation = parameters.stretched(apply(spec.prior_root, standard))
+    return parameters.prior_mean + scales_of(parameters).common * deviation
 
 
 def leans(
     spec: ModelSpec, parameters: Parameters, standard: Float[Array, "J d"]
 ) -> Float[Array, "J d"]:
     """What each expert's habit adds to θ in every task, from the site `lean`."""
-    return scales_of(parameters).lean[:, None] * apply(spec.prior_root, standard)
+    deviations = parameters.stretched(apply(spec.prior_root, standard))
+    return scales_of(parameters).lean[:, None] * deviations
 
 
 def orientation(parameters: Parameters) -> Float[Array, " J"] | float:

@@ -51,15 +51,15 @@ def with_option_variances(spec: ModelSpec, decisions: Decisions) -> ModelSpec:
         rows = order[edges[j] : edges[j + 1]]
         own = sets.take(rows)
         roots = (spec.prior_mean[:, None], spec.prior_root, spec.belief_root[j])
-        found.append(_mean_variances(own.options, own.offered, weights[rows], roots, np))
+        found.append(_mean_variances(own.options, own.offered, weights[rows], roots, spec, np))
     return with_variances(spec, np.array(found))
 
 
-def with_variances(spec: ModelSpec, variances: Float[np.ndarray, "J 3"]) -> ModelSpec:
+def with_variances(spec: ModelSpec, variances: Float[np.ndarray, "J _ 3"]) -> ModelSpec:
     return replace(spec, option_variances=cast(Array, variances))
 
 
-def _traced_variances(spec: ModelSpec, decisions: Decisions) -> Float[Array, "J 3"]:
+def _traced_variances(spec: ModelSpec, decisions: Decisions) -> Float[Array, "J _ 3"]:
     def by_expert(x: AnyArray) -> Array:
         return jnp.reshape(x, (spec.num_experts, -1, *x.shape[1:]))
 
@@ -67,7 +67,7 @@ def _traced_variances(spec: ModelSpec, decisions: Decisions) -> Float[Array, "J 
         options, offered, weights = own
         roots = (spec.prior_mean[:, None], spec.prior_root, belief_root)
         options = decisions.options if options is None else options
-        return jnp.asarray(_mean_variances(options, offered, weights, roots, jnp))
+        return jnp.asarray(_mean_variances(options, offered, weights, roots, spec, jnp))
 
     options = decisions.options if decisions.options_change else None
     columns = jax.tree.map(by_expert, (options, decisions.offered, decisions.weights))
@@ -79,28 +79,36 @@ def _mean_variances(
     offered: Bool[AnyArray, "N K"] | None,
     weights: Float[AnyArray, " N"],
     roots: tuple[Matrices, ...],
+    spec: ModelSpec,
     xp: ModuleType,
-) -> Float[AnyArray, " roots"]:
-    totals = [(weights * variances_of(options, offered, root, xp)).sum() for root in roots]
-    return xp.stack(totals) / xp.maximum(weights.sum(), 1e-300)
+) -> Float[AnyArray, "1+blocks 3"]:
+    """Over some decisions. The `roots` are those of the prior mean, of θ and of the error."""
+    shares = weights / xp.maximum(weights.sum(), 1e-300)
+    mean, *others = [
+        (shares[:, None] * variances_of(options, offered, root, xp)).sum(0) for root in roots
+    ]
+    by_entry = xp.stack(others)
+    in_blocks = xp.zeros((spec.dim, 0)) if spec.blocks is None else spec.blocks
+    first = xp.concatenate([mean, by_entry @ (1 - in_blocks.sum(1))])
+    return xp.vstack([first, xp.pad((by_entry @ in_blocks).T, [(0, 0), (1, 0)])])
 
 
 def variances_of(
     options: Options, offered: Bool[AnyArray, "N K"] | None, root: Matrices, xp: ModuleType
-) -> Float[AnyArray, " N"]:
-    """The mean variance of a·x among each decision's options, for x ~ N(0, root rootᵀ).
+) -> Float[AnyArray, "N columns"]:
+    """The variance of a·x among each decision's options, for each column x of `root`.
 
-    One number stands for all the decisions if they are alike.
+    One row stands for all the decisions if they are alike.
     """
     shares = xp.ones((1, options.shape[-2])) if offered is None else 1.0 * offered
     shares = shares / shares.sum(-1, keepdims=True)
     if isinstance(options, Diagonal) and isinstance(root, Diagonal):
-        return (shares * (1 - shares) * root.entries**2).sum(-1)
+        return shares * (1 - shares) * root.entries**2
     values = dense(root) if isinstance(options, Diagonal) else xp.matmul(options, dense(root))
     values = values - values[..., :1, :]  # A large common part would cost precision.
     means = xp.matmul(shares[:, None, :], values)[:, 0]
-    squares = (shares * (values**2).sum(-1)).sum(-1)
-    return (squares - (means**2).sum(-1)).clip(0)
+    squares = xp.matmul(shares[:, None, :], values**2)[:, 0]
+    return (squares - means**2).clip(0)
 
 
 def _typical_draws(spec: ModelSpec) -> tuple[Parameters, Float[Array, "n d"]]:
@@ -110,7 +118,7 @@ def _typical_draws(spec: ModelSpec) -> tuple[Parameters, Float[Array, "n d"]]:
     return parameters, theta_prior(spec, parameters).sample(random.key(0), (_DRAWS,))
 
 
-def _by_draws(_: None, spec: ModelSpec, decisions: Decisions) -> Float[Array, "J 3"]:
+def _by_draws(_: None, spec: ModelSpec, decisions: Decisions) -> Float[Array, "J _ 3"]:
     """Where the logits do not follow a·ϑ. The errors have the size that λ = 1 gives them."""
     parameters, thetas = _typical_draws(spec)
     sizes = jnp.where(spec.follows_prior, parameters.prior_scale, 1.0)
@@ -124,7 +132,9 @@ def _by_draws(_: None, spec: ModelSpec, decisions: Decisions) -> Float[Array, "J
     def variances(draw: tuple[Array, Array]) -> Float[Array, "N 2"]:
         theta, error = draw
         true = appeal(jnp.broadcast_to(theta, error.shape))
-        believed = appeal(theta + sizes[:, None] * apply(spec.belief_root, error))
+        believed = appeal(
+            theta + parameters.stretched(sizes[:, None]) * apply(spec.belief_root, error)
+        )
         return jnp.stack([x.var(1, where=offered) for x in (true, believed - true)], 1)
 
     # The median, since a value may grow exponentially.
@@ -132,7 +142,8 @@ def _by_draws(_: None, spec: ModelSpec, decisions: Decisions) -> Float[Array, "J
     weights = jnp.asarray(decisions.weights)[:, None]
     totals = add_rows(weights * rows, decisions.expert, spec.num_experts)
     of_theta, of_error = (totals / add_rows(weights, decisions.expert, len(totals)).clip(1e-300)).T
-    return jnp.stack([0 * of_theta, of_theta / parameters.prior_scale**2, of_error / sizes**2], 1)
+    found = jnp.stack([0 * of_theta, of_theta / parameters.prior_scale**2, of_error / sizes**2], 1)
+    return jnp.zeros_like(spec.option_variances).at[:, 0].set(found)
 
 
 @float64

@@ -51,6 +51,8 @@ def _known_axes(problem: Problem, site: str) -> list[Axis]:
         "arm_mean": [*tasks, arm],
         "task_level": tasks,
         "common": [entry],
+        "block_scale": [Axis("block", bandit.block_names)],
+        "arm_noise": [arm],
         "belief": [expert, entry],
         "blind_belief": [expert, entry],
         "lean": [expert, entry],

@@ -27,7 +27,7 @@ from ppl_its.problem.expert import DEFAULT_TRUST, groups_of
 from ppl_its.problem.names import POLICY
 from ppl_its.problem.serialising import describe_expert
 from ppl_its.runtime.arrays import AnyArray
-from ppl_its.runtime.diagonal import MAX_DENSE
+from ppl_its.runtime.diagonal import MAX_DENSE, Diagonal
 from ppl_its.runtime.mapping import gathered, over_draws
 from ppl_its.runtime.seeds import as_key, key_words
 
@@ -66,7 +66,9 @@ def _lasting(_: None, sample: Sample, model: ModelSpec) -> Lasting:
     if model.has_habits:
         leans += tasks.leans(model, parameters, sample["lean"])
     experts = people(model, parameters)
-    blur = tasks.attenuation(experts.beta * experts.error_scale, model.option_variances[:, 2])
+    blur = tasks.attenuation(
+        experts.beta * experts.error_scale, model.variances_at(parameters)[:, 2]
+    )
     slopes = jnp.where(experts.lam > 0, experts.beta * blur, 0.0)
     return Lasting(parameters, mean, tasks.scales_of(parameters).task_level, leans, slopes)
 
@@ -90,6 +92,8 @@ class CarryOver:
         self.draws = draws
         self.lasting = Lasting.of(target, draws)
         self.scale = np.asarray(self.lasting.parameters.prior_scale)
+        stretch = self.lasting.parameters.stretch
+        self.stretch = 1.0 if stretch is None else np.median(stretch, 0)
         level = self.model.beliefs.level @ self.model.prior_whitener.T
         self.level = level / (np.linalg.norm(level) or 1.0)
         # An inferred λ and a bias are relative to the prior's sd, which is this in the new task.
@@ -99,8 +103,15 @@ class CarryOver:
     def bandit(self) -> Bandit:
         """A prior that is a user's function stays, and its parameters start afresh."""
         old = self.problem.bandit
-        if "noise_sd" in self.draws:
-            old = old.replace(noise_sd=_log_normal(self.draws["noise_sd"]))
+        medians = {name: np.median(self.draws[name], 0) for name in self.model.shared.centres}
+        noise = self.draws.get("noise_sd")
+        if noise is not None and "arm_noise" in self.draws:
+            noise = np.exp(np.log(self.draws["arm_noise"]).mean(1))
+            medians["noise_sd"] = np.median(noise)
+        # The arms' noise goes on being learned, about what these tasks have shown.
+        old = with_scales_fixed(old, medians).replace(noise_spread=old.noise_spread)
+        if noise is not None:
+            old = old.replace(noise_sd=_log_normal(noise))
         if old.prior is not None:
             return old
         means = np.asarray(self.lasting.mean)
@@ -155,7 +166,7 @@ class CarryOver:
             problem.bandit, [expert] * 2, [0, 0], model.width, num_tasks=model.num_tasks
         )
         variances = np.asarray(model.option_variances).max(0, initial=0.0)
-        twice: PyTree = np.tile(variances, (2, 1))
+        twice: PyTree = np.stack([variances, variances])
         pair = replace(pair, option_variances=twice)
         given = {name: self.draws[name] for name in pair.shared.centres if name in self.draws}
         if (bias := self._bias(expert)) is not None and pair.num_groups:
@@ -192,9 +203,25 @@ class CarryOver:
 
     def _seen(self, gaps: Float[AnyArray, "n d"]) -> Float[np.ndarray, " n"]:
         """The mean square of the gaps in the prior's sds, less the level that no choice shows."""
-        whitened = np.asarray(gaps @ self.model.prior_whitener.T)
+        whitened = np.asarray(gaps / self.stretch @ self.model.prior_whitener.T)
         squares = (whitened**2).sum(1) - (whitened @ self.level) ** 2
         return squares.clip(0) / max(1.0, self.model.dim - self.level @ self.level)
+
+
+def with_scales_fixed(bandit: Bandit, medians: Mapping[str, np.ndarray]) -> Bandit:
+    """With the blocks' scales in its `prior_cov`, and the arms' noise in its `noise_ratios`."""
+    if bandit.blocks and bandit.block_names:
+        scales = {None: 1.0, **dict(zip(bandit.block_names, medians["block_scale"], strict=True))}
+        stretch = Diagonal(np.array([scales[name] for name in bandit.blocks]))
+        bandit = bandit.replace(blocks=None, prior_cov=stretch @ bandit.prior_cov @ stretch)
+    if bandit.has_arm_noise:
+        ratios = medians["arm_noise"] / medians.get("noise_sd", bandit.noise_sd)
+        given = 1.0 if bandit.noise_ratios is None else bandit.noise_ratios
+        missed = None if bandit.missed_rewards is None else bandit.missed_rewards / ratios
+        bandit = bandit.replace(
+            noise_spread=0.0, noise_ratios=given * ratios, missed_rewards=missed
+        )
+    return bandit
 
 
 def _from_the_population(_: None, draw: tuple[Array, Sample], pair: ModelSpec) -> _Traits:

@@ -152,7 +152,7 @@ def _draws_alone(
         prior = _Prior(shift, column("prior_scale") / held.prior_scale)
 
     curvatures, basis = alone.directions()
-    weight = (held.noise_sd / column("noise_sd")) ** 2
+    weight = 1.0 if "arm_noise" in draws else (held.noise_sd / column("noise_sd")) ** 2
     centre = alone.prior_mean + prior.shift
     slope = weight * (alone.slope_at(centre) @ basis)
     precision = prior.ratio**-2 + weight * curvatures

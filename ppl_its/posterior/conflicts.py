@@ -98,8 +98,9 @@ def _with_the_scatter(
         return []
     score = squares / noise_sd**2
     too_small = chdtr(freedom, score) < _P_VALUE and score < freedom / _FACTOR**2
-    # Keeping the noise sd above the scatter is what a floor is for.
-    if not (too_large(score, freedom) or (too_small and not _has_floor(model))):
+    # Keeping the noise sd above the scatter is what a floor is for, and so are missed rewards.
+    is_held_up = _has_floor(model) or model.missed_squares is not None
+    if not (too_large(score, freedom) or (too_small and not is_held_up)):
         return []
     advice = "Give noise_sd in the rewards' units, or infer it."
     if "noise_sd" in model.shared.centres:

@@ -10,6 +10,7 @@ import numpy as np
 from ppl_its.errors import InferenceWarning, SamplerError
 from ppl_its.inference.targets import target_of, with_estimates
 from ppl_its.model.assembly import follows_prior
+from ppl_its.posterior.carrying import with_scales_fixed
 from ppl_its.posterior.fitting import fit_quietly
 from ppl_its.posterior.result import medians_of
 from ppl_its.problem import Bandit, Demonstrations, Demos, Expert, History, Problem
@@ -21,6 +22,7 @@ from ppl_its.samplers.contract import Sampler
 from ppl_its.samplers.registry import resolve
 
 _OF_THE_BANDIT = ("noise_sd", "prior_mean", "prior_scale")
+_SCALES = ("block_scale", "arm_noise")
 _MAX_LISTED = 8
 _LEFT_OUT = (
     "The shared error and the lapses are left out, so the experts are taken to err independently, "
@@ -42,7 +44,7 @@ def needs_fixed(
     """Whether `sampler` refuses the problem as it is, but accepts it with its parameters fixed."""
     adapter = resolve(sampler)
     problem = Problem.of(bandit, demos, history)
-    if not (_inferred(problem) or _has_inferred_extras(problem)):
+    if not (_inferred(problem) or _has_inferred_extras(problem) or _scales(bandit)):
         return False
 
     def accepts(problem: Problem) -> bool:
@@ -55,6 +57,8 @@ def needs_fixed(
     # A sampler's check looks at shapes, so any values will do.
     ones = dict.fromkeys(("beta", "lam"), np.ones(len(problem.demos)))
     ones |= dict.fromkeys(_OF_THE_BANDIT, np.ones(()))
+    ones["block_scale"] = np.ones(len(bandit.block_names))
+    ones["arm_noise"] = np.ones(bandit.num_arms or 0)
     return not accepts(problem) and accepts(_fixed(_independent(problem), ones))
 
 
@@ -73,11 +77,12 @@ def fix_at_medians(
     problem = with_estimates(Problem.of(bandit, demos, history))
     notes = [_LEFT_OUT] if _has_inferred_extras(problem) else []
     problem = _independent(problem)
-    if not (inferred := _inferred(problem)):
+    inferred = _inferred(problem)
+    if not (inferred or _scales(bandit)):
         return bandit, list(problem.demos), notes
     posterior = fit_quietly(bandit, problem.demos, history, seed=seed, progress=progress or False)
-    medians = medians_of(posterior.draws, {x.site for x in inferred})
-    values = []
+    medians = medians_of(posterior.draws, {*(x.site for x in inferred), *_scales(bandit)})
+    values = _scales(bandit)
     for x in inferred[:_MAX_LISTED]:
         whose = "" if x.expert is None else f" of {problem.expert_names[x.expert]!r}"
         values.append(f"{x.site}{whose} = {x.value(medians):.3g}")
@@ -100,6 +105,12 @@ def _inferred(problem: Problem) -> list[_Inferred]:
         if expert.belief is None:
             found += [_Inferred(name, j) for name in _left_open(expert, "beta", "lam")]
     return found
+
+
+def _scales(bandit: Bandit) -> list[str]:
+    """The sites that scale the blocks and the arms' noise, if it has them."""
+    is_inferred = (bandit.block_names, bandit.has_arm_noise)
+    return [name for name, has in zip(_SCALES, is_inferred, strict=True) if has]
 
 
 def _left_open(expert: Expert, *names: str) -> list[str]:
@@ -128,6 +139,7 @@ def _fixed(problem: Problem, medians: Mapping[str, np.ndarray]) -> Problem:
     for x in _inferred(problem):
         numbers.setdefault(x.expert, {})[x.site] = x.value(medians)
     bandit = problem.bandit.replace(**numbers.get(None, {}))
+    bandit = with_scales_fixed(bandit, medians)
     experts = []
     for j, expert in enumerate(problem.experts):
         if follows_prior(expert):
@@ -136,4 +148,5 @@ def _fixed(problem: Problem, medians: Mapping[str, np.ndarray]) -> Problem:
             shape = cov.diagonal() if isinstance(cov, Diagonal) else cov
             expert = replace(expert, belief_cov=bandit.prior_scale**2 * shape)
         experts.append(replace(expert, trust=DEFAULT_TRUST, **numbers.get(j, {})))
-    return replace(problem, bandit=bandit).with_experts(experts)
+    rows = problem.rows._replace(noise_ratios=None).on(bandit)
+    return replace(problem, bandit=bandit, rows=rows).with_experts(experts)

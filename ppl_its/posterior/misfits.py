@@ -57,7 +57,7 @@ def fitted_alone(problem: Problem, family: Family, alone: RewardsAlone) -> Fitte
 def fitted_by_draws(problem: Problem, draws: Values, medians: Mapping[str, PyTree]) -> Fitted:
     """The rewards beside the posterior, where they have no fit alone, as those of many tasks."""
     fixed = draws.target.model.fixed
-    own = {name: medians[name] for name in draws.family.sites}
+    own = {name: medians[name] for name in {*draws.family.sites, "arm_noise"} & medians.keys()}
     parameters = fixed._replace(noise_sd=medians.get("noise_sd", fixed.noise_sd), own=own)
     scores = _at_pulls(Values.scores, draws[spread(len(draws), _DRAWS_FOR_VARIANCES)], problem)
     values = scores._replace(mean=draws.family.sign * scores.mean)
@@ -66,7 +66,7 @@ def fitted_by_draws(problem: Problem, draws: Values, medians: Mapping[str, PyTre
         return fitted
     # The Gaussian's tests correct for leverage as least squares allows, and a prior does not. So
     # they get residuals of full size, and none of a reward that all but fixes its own fitted value.
-    noise = np.asarray(parameters.of_pulls(fitted.noise_ratios).noise_sd) ** 2
+    noise = fitted.noise_sd**2
     slack = 1 - fitted.variance / noise
     is_free = slack > _LEAST_SLACK
     residuals = (fitted.rewards - fitted.value) / np.sqrt(np.where(is_free, slack, np.inf))
@@ -75,6 +75,9 @@ def fitted_by_draws(problem: Problem, draws: Values, medians: Mapping[str, PyTre
 
 def _fitted(rows: Rows, values: _Moments, parameters: Parameters) -> Fitted:
     ratios = None if rows.noise_ratios is None else np.asarray(rows.noise_ratios)
+    if "arm_noise" in parameters.own:
+        inferred = np.asarray(parameters.noise_sds)[rows.arms] / np.asarray(parameters.noise_sd)
+        ratios = inferred if ratios is None else ratios * inferred
     return Fitted(np.asarray(rows.rewards), *values, parameters, np.asarray(rows.arms), ratios)
 
 

@@ -219,7 +219,8 @@ def with_blind_beliefs(problem: Problem, target: Target, draws: Arrays, seed: in
 def _of_the_blind(problem: Problem, target: Target, blind: Int[np.ndarray, " B"]) -> Problem:
     """Their choices alone, with θ pinned at 0 and β = 1, so that each belief is their β ϑ."""
     model = target.model
-    sizes = np.array(priors.blind_scale(np.ones(len(blind)), model.option_variances[blind]))
+    variances = model.option_variances[:, 0]
+    sizes = np.array(priors.blind_scale(np.ones(len(blind)), np.asarray(variances)[blind]))
     demos = []
     for j, size in zip(blind, sizes, strict=True):
         log = problem.demos[j]
@@ -233,7 +234,7 @@ def _of_the_blind(problem: Problem, target: Target, blind: Int[np.ndarray, " B"]
             choice=log.expert.choice,
         )
         demos.append(replace(log, rewards=None, expert=expert, name=problem.expert_names[j]))
-    bandit = problem.bandit.replace(
+    bandit = problem.bandit.replace(blocks=None, noise_spread=0.0).replace(
         prior=None, prior_mean=0.0, prior_cov=cov, prior_scale=1e-4, reward="gaussian", noise_sd=1.0
     )
     return Problem.of(bandit, demos)

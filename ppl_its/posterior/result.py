@@ -141,11 +141,20 @@ class Posterior:
         likings = self._of_task(self.likings, task)
         return table.assign(**preferences.preference_table(likings, options, offered, interval))
 
-    def coefficients(self, *, interval: float = 0.9, task: Hashable = None) -> pd.DataFrame:
-        """One row for each entry of θ: `mean`, `sd`, `low` and `high`."""
+    def coefficients(
+        self, *, interval: float = 0.9, task: Hashable = None, bends: bool = False
+    ) -> pd.DataFrame:
+        """One row for each entry of θ: `mean`, `sd`, `low` and `high`.
+
+        Those of a log's curves, pairs and remainders come only with `bends`. The slope of a number
+        that has a curve is that of the line which fits it best over the log.
+        """
+        bandit = self.problem.bandit
+        shown = slice(bandit.dim if bends else bandit.num_plain)
         tasks = self.problem.tasks if task is None else None
-        index = tables.labelled(tasks, feature=theta_labels(self.problem.bandit))
-        return tables.describe(self._of_task(self.values, task).theta, interval).set_axis(index)
+        index = tables.labelled(tasks, feature=theta_labels(bandit)[shown])
+        theta = self._of_task(self.values, task).theta
+        return tables.describe(theta[..., shown], interval).set_axis(index)
 
     def experts(self, *, interval: float = 0.9) -> pd.DataFrame:
         """One row for each expert: `beta`, `lam` and `gain`, as medians with `_low` and `_high`.
@@ -273,7 +282,8 @@ class TaskPosterior(Posterior):
             logits = logits - logits.mean(2, keepdims=True)
             index = tables.pairs(expert=experts, arm=theta_labels(bandit))
         else:
-            index = tables.pairs(expert=experts, feature=theta_labels(bandit))
+            logits = logits[..., : bandit.num_plain]
+            index = tables.pairs(expert=experts, feature=theta_labels(bandit)[: bandit.num_plain])
         return tables.describe(logits, interval).set_axis(index)
 
     def carry_over(self) -> tuple[Bandit, dict[Hashable, Expert]]:

@@ -59,6 +59,12 @@ class Bandit:
             returns their values (..., K). Rewards follow it at θ, and experts at their belief.
         dim: with a `value`, the length of θ. By default it is that of `prior_cov`, or else f.
         num_features: f, for a contextual bandit with a `value`. By default it is `dim`.
+        blocks: for each entry of θ the name of its block, or None. Each block's prior sd is times a
+            `block_scale` that is inferred, and that stays small unless the data call for more.
+        noise_spread: how far the arms differ in the noise of Gaussian rewards, as the sd of its
+            logarithm. Above 0, or as a NumPyro distribution, each arm's `arm_noise` is inferred.
+        missed_rewards: with a `noise_spread`, K numbers. Each arm's noise is inferred as if it had
+            shown one more residual of that size, which allows for rare rewards.
     """
 
     actions: Float[np.ndarray, "K d"] | Diagonal | None
@@ -76,6 +82,9 @@ class Bandit:
     common_share: float | Distribution | None
     value: Callable[[Array, Array], Array] | None
     num_features: int
+    blocks: tuple[Name | None, ...] | None
+    noise_spread: float | Distribution
+    missed_rewards: Float[np.ndarray, " K"] | None
 
     def __init__(
         self,
@@ -95,6 +104,9 @@ class Bandit:
         value: Callable[[Array, Array], Array] | None = None,
         dim: int | None = None,
         num_features: int | None = None,
+        blocks: Iterable[Name | None] | None = None,
+        noise_spread: float | Distribution = 0.0,
+        missed_rewards: Entries | None = None,
     ) -> None:
         checks.part(value, "value")
         count, width = _sizes(actions, prior_cov)
@@ -116,14 +128,16 @@ class Bandit:
         elif columns is None and value is None:
             entries = columns = _named_columns(actions)
         prior_cov = aligned(prior_cov, "prior_cov", entries, entries)
+        cov = checks.covariance(prior_cov, "prior_cov", dim)
+        each_arm = arms or range(count or 0)
         vars(self).update(
             actions=matrix,
             names=arms,
             prior_mean=_prior_mean(aligned(prior_mean, "prior_mean", entries), dim),
-            prior_cov=checks.covariance(prior_cov, "prior_cov", dim),
+            prior_cov=cov,
             prior_scale=checks.positive_or_prior(prior_scale, "prior_scale"),
             noise_sd=checks.positive_or_prior(noise_sd, "noise_sd"),
-            noise_ratios=_noise_ratios(noise_ratios, arms or range(count or 0)),
+            noise_ratios=_by_arm(noise_ratios, "noise_ratios", each_arm),
             reward=reward,
             feature_names=columns,
             prior=prior,
@@ -131,6 +145,9 @@ class Bandit:
             common_share=_common_share(common_share),
             value=value,
             num_features=width,
+            blocks=_blocks(blocks, cov),
+            noise_spread=_noise_spread(noise_spread, each_arm),
+            missed_rewards=_by_arm(missed_rewards, "missed_rewards", each_arm),
         )
 
     @classmethod
@@ -180,6 +197,28 @@ class Bandit:
     def is_linear(self) -> bool:
         """Whether the rewards and the experts' logits both follow a·θ."""
         return self.value is None and self.family.rises
+
+    @property
+    def block_names(self) -> tuple[Name, ...]:
+        """Of the blocks whose scales are inferred. A user's `prior` takes the place of those."""
+        names = self.blocks if self.blocks and self.prior is None else ()
+        return tuple(name for name in dict.fromkeys(names) if name is not None)
+
+    @property
+    def has_arm_noise(self) -> bool:
+        """Whether each arm's noise is inferred."""
+        return self.reward == "gaussian" and self.noise_spread != 0
+
+    @property
+    def num_plain(self) -> int:
+        """How many entries of θ, at its start, go with features as they are given."""
+        return self.dim
+
+    def expanded(
+        self, features: np.ndarray, arms: Int[np.ndarray, " n"] | None = None
+    ) -> np.ndarray:
+        """Features (..., K, f), or (n, f) of these `arms`, with any that follow from them."""
+        return features
 
     def replace(self, **changes: Any) -> Bandit:
         """A copy with some arguments changed."""
@@ -287,15 +326,41 @@ def _common_share(value: float | Distribution | None) -> float | Distribution | 
     return float(value)
 
 
-def _noise_ratios(value: Entries | None, arms: Sequence[Name]) -> Float[np.ndarray, " K"] | None:
+def _by_arm(
+    value: Entries | None, name: str, arms: Sequence[Name]
+) -> Float[np.ndarray, " K"] | None:
     if value is None:
         return None
     if not arms:
-        raise InputError("noise_ratios belong to arms, so give this contextual bandit names")
-    ratios = checks.floats(aligned(value, "noise_ratios", arms), "noise_ratios")
-    if ratios.shape != (len(arms),) or (ratios <= 0).any():
-        raise InputError(f"noise_ratios must be a number above 0 for each of the {len(arms)} arms")
-    return ratios
+        raise InputError(f"{name} belong to arms, so give this contextual bandit names")
+    numbers = checks.floats(aligned(value, name, arms), name)
+    if numbers.shape != (len(arms),) or (numbers <= 0).any():
+        raise InputError(f"{name} must be a number above 0 for each of the {len(arms)} arms")
+    return numbers
+
+
+def _noise_spread(value: float | Distribution, arms: Sequence[Name]) -> float | Distribution:
+    if not checks.is_prior(value) and checks.number(value, "noise_spread", minimum=0) == 0:
+        return 0.0
+    if not arms:
+        raise InputError(
+            "noise_spread gives each arm a noise, so give this contextual bandit names"
+        )
+    return checks.positive_or_prior(value, "noise_spread")
+
+
+def _blocks(
+    value: Iterable[Name | None] | None, cov: Float[np.ndarray, "d d"] | Diagonal
+) -> tuple[Name | None, ...] | None:
+    if value is None:
+        return None
+    blocks = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else ()
+    if len(blocks) != len(cov) or not all(isinstance(x, str | int | None) for x in blocks):
+        raise InputError(f"blocks must be a name, or None, for each of θ's {len(cov)} entries")
+    codes = pd.factorize(np.array(blocks, object))[0]
+    if isinstance(cov, np.ndarray) and cov[codes[:, None] != codes].any():
+        raise InputError("prior_cov ties entries of different blocks; give those a covariance of 0")
+    return blocks
 
 
 def noise_ratios(bandit: Bandit, arms: Int[np.ndarray, " n"]) -> Float[np.ndarray, " n"] | None:
@@ -333,9 +398,11 @@ def theta_axis(bandit: Bandit) -> Sequence[Name] | None:
     return bandit.feature_names or (arm_axis(bandit) if bandit.is_independent else None)
 
 
-def feature_axis(bandit: Bandit) -> Sequence[Name] | None:
-    """What labels along an option's features are matched with. A `value` takes them in order."""
-    return theta_axis(bandit) if bandit.value is None else None
+def feature_axis(bandit: Bandit, features: Any) -> Sequence[Name] | None:
+    """What the labels along these features are matched with. A `value` takes them in order."""
+    axis = theta_axis(bandit) if bandit.value is None else None
+    is_plain = bandit.num_plain < bandit.dim and np.shape(features)[-1:] != (bandit.dim,)
+    return axis[: bandit.num_plain] if axis and is_plain else axis
 
 
 def theta_labels(bandit: Bandit) -> list[Name]:

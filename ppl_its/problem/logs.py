@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from ppl_its.errors import InputError
 from ppl_its.problem import checks, limits
 from ppl_its.problem.aligning import Entries, Labelled, aligned, has_labels, labelled
-from ppl_its.problem.bandit import Bandit, arm_axis, feature_axis
+from ppl_its.problem.bandit import Bandit, arm_axis, arm_indices, feature_axis
 from ppl_its.problem.expert import Expert, for_bandit
 from ppl_its.problem.names import Name
 from ppl_its.problem.tasks import checked_tasks
@@ -49,7 +49,7 @@ class _Counted:
             what = f"{where}: {name}"
             axes = [arm_axis(bandit)]
             if name == "features":
-                axes.append(feature_axis(bandit))
+                axes.append(feature_axis(bandit, value))
             if isinstance(value, list):
                 rows = (aligned(row, what, *axes[-np.ndim(row) :]) for row in value)
                 found[name] = [np.asarray(row) for row in rows]
@@ -137,6 +137,7 @@ class Demonstrations(_Counted):
             raise InputError(
                 f"{where}: give the columns of available in the order of the arms, as in features"
             )
+        changes |= _expanded(bandit, changes.get("features", self.features))
         expert = for_bandit(self.expert, bandit, f"{where}: belief_cov")
         if expert is not self.expert:
             changes["expert"] = expert
@@ -189,6 +190,11 @@ class History(_Counted):
     def in_order(self, bandit: Bandit, where: str) -> Self:
         """With what was labelled by arm or by feature in the order of this bandit."""
         changes = self._reordered(bandit, where)
+        features = changes.get("features", self.features)
+        arms = None
+        if features is not None and bandit.num_plain < bandit.dim and np.ndim(features) == 2:
+            arms = arm_indices(bandit, self.arms, bandit.num_arms, where)
+        changes |= _expanded(bandit, features, arms)
         return replace(self, **changes) if changes else self
 
     def __repr__(self) -> str:
@@ -202,6 +208,17 @@ def written_out(counts: Int[np.ndarray, " N"], most: int) -> Int[np.ndarray, " n
     if len(ends) and ends[-1] > most:
         return ends.searchsorted((np.arange(most) + 0.5) * (ends[-1] / most))
     return np.repeat(np.arange(len(ends)), counts)
+
+
+def _expanded(
+    bandit: Bandit, features: Entries | None, arms: np.ndarray | None = None
+) -> dict[str, np.ndarray]:
+    """A change of the features, if the bandit has further ones that follow from them."""
+    if features is None or bandit.num_plain == bandit.dim:
+        return {}
+    given = np.asarray(features, float)
+    expanded = bandit.expanded(given, arms)
+    return {} if expanded is given else {"features": expanded}
 
 
 def _matched(**given: Entries | None) -> dict[str, Entries | None]:

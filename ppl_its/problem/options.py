@@ -25,6 +25,7 @@ def decision(
             raise InputError("a contextual bandit needs features of shape (options, d) for this")
         return bandit.options, _some_offered(bandit, available, len(bandit.options))
     options = checks.floats(in_bandits_order(bandit, features), "features", missing=True)
+    options = bandit.expanded(options)
     if options.shape[1:] != (bandit.num_features,) or bandit.num_arms not in (None, len(options)):
         raise InputError(
             f"features has shape {options.shape}, but one decision needs "
@@ -45,8 +46,8 @@ def in_bandits_order(bandit: Bandit, features: Entries) -> Entries:
     """One decision's features (K, d), or one option's (d,), by their labels if they have any."""
     features = labelled(features)
     if isinstance(features, pd.DataFrame):
-        return aligned(features, "features", arm_axis(bandit), feature_axis(bandit))
-    return aligned(features, "features", feature_axis(bandit))
+        return aligned(features, "features", arm_axis(bandit), feature_axis(bandit, features))
+    return aligned(features, "features", feature_axis(bandit, features))
 
 
 def offered_mask(bandit: Bandit, available: object, count: int) -> Bool[np.ndarray, " K"]:

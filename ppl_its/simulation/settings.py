@@ -267,6 +267,10 @@ def _digest(replay: Replay) -> str:
         numbers.append("costs")
     if bandit.noise_ratios is not None:
         numbers.append({"noise_ratios": describe(bandit.noise_ratios)})
+    if bandit.block_names:
+        numbers.append({"blocks": bandit.blocks})
+    if bandit.has_arm_noise:
+        numbers.append([describe(bandit.noise_spread), describe(bandit.missed_rewards)])
     if replay.tasks:
         numbers.append({"common_share": describe(bandit.common_share)})
     digest = hashlib.sha256(json.dumps([describe(bandit.reward), numbers]).encode())

@@ -20,6 +20,7 @@ from jaxtyping import Float
 from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.noncentred import (
     EarlierFit,
+    Freedom,
     NonCentredFrame,
     cautious_error_scale,
     find_offset,
@@ -28,10 +29,12 @@ from ppl_its.inference.fast.noncentred import (
     surrogate_beta,
     to_members,
 )
+from ppl_its.inference.fast.scales import Scatter
 from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.newton import Concave, find_mode
 from ppl_its.inference.target import Jumps
 from ppl_its.model.parameters import Parameters
+from ppl_its.model.spec import ModelSpec
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.linalg import apply, covariance_root, diagonal, product, solve
 from ppl_its.runtime.pytrees import pytree, static
@@ -50,7 +53,7 @@ class RewardExpansion(NamedTuple):
     theta: Float[Array, " K"]
     slope: Float[Array, " K"]
     curvature: Float[Array, " K"]
-    noise_sd: Array  # at which those were taken
+    noise_sd: Float[Array, "*K"]  # at which those were taken
 
 
 class _Observed(NamedTuple):
@@ -117,24 +120,37 @@ class ArmwiseFrame(NonCentredFrame):
     fingerprint: Array
     num_groups: int = static()
     jumps: Jumps = static()
+    scatter: Scatter | None = None
 
     @classmethod
     def fit(cls, evidence: Statistics, previous: "ArmwiseFrame | None") -> "ArmwiseFrame":
         model = evidence.model
         zeros = jnp.zeros(evidence.dim)
         logits = _fit_logits(evidence) if previous is None else previous.logits
-        start = None if previous is None else EarlierFit(previous.offset, previous.parabola.theta)
+        start = None
+        if previous is not None:
+            start = EarlierFit(previous.offset, previous.parabola.theta, previous.scatter)
 
-        def locate(parameters: Parameters, near: Array) -> tuple[RewardExpansion, Array]:
+        def locate(parameters: Parameters, near: Array) -> tuple[RewardExpansion, Freedom]:
             rewards = fit_parabola(evidence, parameters, near)
-            prior_sd = parameters.prior_scale * model.prior_root.diagonal()
-            over_prior = rewards.curvature * prior_sd**2
-            return rewards, (over_prior / (1 + over_prior)).sum()
+            over_prior = rewards.curvature * _prior_sds(model, parameters) ** 2
+            decided = over_prior / (1 + over_prior)
+            of_rewards = decided.sum() if model.missed_squares is None else decided
+            return rewards, Freedom(of_rewards, None if model.blocks is None else decided)
 
-        blank = RewardExpansion(zeros, zeros, zeros, jnp.zeros(()))
-        rewards, offset, width = find_offset(evidence, start, locate, blank)
-        fingerprint = evidence.fingerprint()
-        return cls(logits, offset, width, rewards, fingerprint, model.num_groups, jumps_of(model))
+        noise = jnp.zeros(() if model.missed_squares is None else evidence.dim)
+        blank = RewardExpansion(zeros, zeros, zeros, noise)
+        rewards, offset, width, scatter = find_offset(evidence, start, locate, blank)
+        return cls(
+            logits=logits,
+            offset=offset,
+            width=width,
+            parabola=rewards,
+            fingerprint=evidence.fingerprint(),
+            num_groups=model.num_groups,
+            jumps=jumps_of(model),
+            scatter=scatter,
+        )
 
     @property
     def size(self) -> int:
@@ -163,8 +179,9 @@ class ArmwiseFrame(NonCentredFrame):
         model = evidence.model
         anchor = self.parabola.theta
         member = model.membership
-        prior_sd = parameters.prior_scale * model.prior_root.diagonal()
+        prior_sd = _prior_sds(model, parameters)
         error_sd = evidence.error_scale(parameters)[:, None] * model.belief_root.diagonal()
+        error_sd = parameters.stretched(error_sd)
         shared_sd = parameters.bias[:, None] * prior_sd[None, :]
         beta = surrogate_beta(evidence, parameters)
         logit_precision = self.logits.precision * evidence.choices.totals().sum(-1, keepdims=True)
@@ -176,13 +193,17 @@ class ArmwiseFrame(NonCentredFrame):
     ) -> _ThetaFactor:
         """(15) Add up what the prior, the rewards and the choices say."""
         rewards = self.parabola
-        reward_weight = (rewards.noise_sd / parameters.noise_sd) ** 2
+        reward_weight = (rewards.noise_sd / parameters.noise_sds) ** 2
         precision = observed.prior_sd**-2 + reward_weight * rewards.curvature
         precision += (gains.theta_gain * observed.beta).sum(0)
         gap = rewards.theta - evidence.model.prior_mean - parameters.prior_mean
         gradient = reward_weight * rewards.slope - gap / observed.prior_sd**2
         gradient += (gains.theta_gain * observed.residual).sum(0)
         return _ThetaFactor(precision, gradient)
+
+
+def _prior_sds(model: ModelSpec, parameters: Parameters) -> Float[Array, " K"]:
+    return parameters.stretched(parameters.prior_scale * model.prior_root.diagonal())
 
 
 def _gains(observed: _Observed) -> _Gains:
@@ -248,7 +269,7 @@ def fit_parabola(
     model = evidence.model
     rewards = evidence.rewards
     mean = model.prior_mean + parameters.prior_mean
-    prior_precision = (parameters.prior_scale * model.prior_root.diagonal()) ** -2
+    prior_precision = _prior_sds(model, parameters) ** -2
 
     def log_density(theta: Array) -> Array:
         squares = (prior_precision * (theta - mean) ** 2).sum()
@@ -265,7 +286,7 @@ def fit_parabola(
     else:
         posterior = Concave(mean, log_density, newton_step)
         theta = find_mode(posterior, near, tolerance=1e-3, max_steps=50).point
-    return RewardExpansion(theta, *rewards.expand_armwise(theta, parameters), parameters.noise_sd)
+    return RewardExpansion(theta, *rewards.expand_armwise(theta, parameters), parameters.noise_sds)
 
 
 def _fit_logits(evidence: Statistics) -> LogitSurrogate:

@@ -36,7 +36,7 @@ def estimate(evidence: Statistics, estimators: Estimators) -> Estimates:
     model, parameters = evidence.model, evidence.typical
     ridge = find_mode(evidence.approximate_conditional(parameters).without_experts()).point.theta
     ridge = Outcomes(model, evidence.rewards, parameters).theta(ridge)
-    sd = priors.believed_sd(model.option_variances, parameters.prior_scale, 0.0)
+    sd = priors.believed_sd(model.variances_at(parameters), parameters.prior_scale, 0.0)
     upper = MAX_DECISIVENESS / sd
     likeliest = maximum_likelihood(evidence.choices, model.family.sign * ridge, upper)
     from_entropy = by_entropy(evidence.choices, estimators.entropy_scale, upper)

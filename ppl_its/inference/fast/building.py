@@ -4,6 +4,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from ppl_its.inference.fast.arm_sums import ArmSums
 from ppl_its.inference.fast.choice_counts import count_choices
 from ppl_its.inference.fast.evidence import Evidence
 from ppl_its.inference.fast.gaussian_sums import GaussianRewards
@@ -36,13 +37,17 @@ def sums_of(spec: ModelSpec, table: Table, *, room: int, merges: bool) -> Reward
 
 def _of_one_task(
     spec: ModelSpec, table: Table, room: int, merges: bool
-) -> GaussianRewards | RewardRows:
+) -> GaussianRewards | ArmSums | RewardRows:
     actions, _, pulls = table
     assert pulls is not None
     xp = namespace(pulls.rewards)
     count = len(pulls.arms)
     rows = FEWEST_ROWS if xp is np else count + room
-    rewards = no_rewards(spec.family, actions, spec.dim, rows)
+    rewards: GaussianRewards | ArmSums | RewardRows
+    if spec.missed_squares is None:
+        rewards = no_rewards(spec.family, actions, spec.dim, rows)
+    else:
+        rewards = ArmSums.empty(actions, len(spec.missed_squares), spec.dim)
     if isinstance(rewards, RewardRows) and not (rewards.per_arm or isinstance(actions, Diagonal)):
         limits.within(count * spec.dim, limits.MAX_CELLS, "feature values", "use fewer rows")
     if xp is not np:

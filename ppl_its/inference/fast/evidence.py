@@ -88,6 +88,8 @@ class Evidence(Statistics):
             found[name] = found[name][..., dim]
         for name in found.keys() & padding.PER_EXPERT:
             found[name] = found[name][..., experts]
+        if "arm_noise" in found:
+            found["arm_noise"] = found["arm_noise"][..., : self.model.width]
         if "belief" in found:
             found["belief"] = found["belief"][..., experts, dim]
         return found

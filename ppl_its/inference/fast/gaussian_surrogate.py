@@ -12,16 +12,21 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from ppl_its.inference.fast.arm_sums import ArmSums
 from ppl_its.inference.fast.conditional import Conditional, Point
 from ppl_its.inference.fast.noncentred import (
     EarlierFit,
+    Freedom,
+    Offsets,
     cautious_error_scale,
     find_offset,
     sum_by_group,
     surrogate_beta,
 )
+from ppl_its.inference.fast.scales import Mixing, shrunk_columns, stretched_rows, variances_along
 from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.newton import find_mode
+from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import dense
@@ -31,10 +36,12 @@ from ppl_its.runtime.linalg import (
     covariance_root,
     eigen,
     product,
+    row_squares,
     solve,
     transpose,
 )
 
+_BROAD = 0.5  # a block's scale while the logits are fitted
 _CUTS = 6.0  # n choices add at most n² over this to the precision of a standardised error.
 
 
@@ -53,11 +60,13 @@ class Surrogate(NamedTuple):
     projection: Float[Array, "J r d"]
     value: Float[Array, "J r"]
     precision: Float[Array, "J r"]  # for each decision of the log
+    mixing: Mixing | None = None  # of `basis`; None without blocks
 
     def without_errors(self, evidence: Statistics, parameters: Parameters) -> Marginal:
         beta = surrogate_beta(evidence, parameters)
         count = evidence.choices.totals().sum(-1, keepdims=True)
         variance = (beta * evidence.error_scale(parameters)[:, None]) ** 2
+        variance *= variances_along(self.mixing, parameters)
         # However steep the softmax, a few choices only cut the belief off, and cannot pin it down.
         precision = self.precision * count
         precision /= 1 + precision * (_CUTS * variance / jnp.maximum(count, 1e-3) ** 2)
@@ -76,51 +85,81 @@ class Anchor(NamedTuple):
     # columns in the prior's standard coordinates; and its shared error along them.
     axes: Float[Array, "G d d"]
     shared_error: Float[Array, "G d"]
-    noise_sd: Array
+    parameters: Parameters  # Only those that belong to no expert mean anything.
 
 
-def fit_surrogate(evidence: Statistics) -> Surrogate:
-    """(6) It is fitted to the choices alone, so that it holds even if an expert is wrong."""
-    model = evidence.model
-    parameters = evidence.typical
-    scale = cautious_error_scale(evidence, parameters)
-    root = dense(model.belief_root)
-    no_rewards = jax.tree.map(jnp.zeros_like, evidence.rewards)
-    conditional = replace(evidence, rewards=no_rewards).approximate_conditional(parameters)
-    conditional = replace(conditional, belief_root=scale[:, None, None] * root, rewards=None)
-    mode = find_mode(conditional, tolerance=1e-4).point
-    weights = conditional.beta[:, None] * conditional.belief(mode)
+class Logits(NamedTuple):
+    """(6) They are fitted to the choices alone, so that they hold even if an expert is wrong."""
 
-    information = evidence.choices.empirical_fisher(weights)
-    values, vectors = eigen(product(transpose(root), product(information, root)))
-    # Rounding must not turn a direction that the choices cannot see into one that they can.
-    values = jnp.where(values > 1e-13 * values[:, -1:], values, 0.0)
-    first = evidence.dim - evidence.choices.max_rows
-    basis = vectors[..., first:]
-    projection = product(transpose(basis), dense(model.belief_whitener))
-    precision = values[:, first:] / evidence.choices.totals().sum(-1, keepdims=True).clip(1e-300)
-    return Surrogate(basis, projection, apply(projection, weights), precision)
+    weights: Float[Array, "J d"]  # β ϑ
+    information: Float[Array, "J d d"]
+
+    @classmethod
+    def fit(cls, evidence: Statistics) -> "Logits":
+        parameters = evidence.typical
+        if evidence.model.blocks is not None:  # The choices may show bends that the rewards do not.
+            stretch = 1 - (1 - _BROAD) * evidence.model.blocks.sum(1)
+            parameters = parameters._replace(stretch=stretch)
+        scale = cautious_error_scale(evidence, parameters)
+        root = stretched_rows(dense(evidence.model.belief_root), parameters)
+        no_rewards = jax.tree.map(jnp.zeros_like, evidence.rewards)
+        conditional = replace(evidence, rewards=no_rewards).approximate_conditional(parameters)
+        conditional = replace(conditional, belief_root=scale[:, None, None] * root, rewards=None)
+        mode = find_mode(conditional, tolerance=1e-4).point
+        weights = conditional.beta[:, None] * conditional.belief(mode)
+        return cls(weights, evidence.choices.empirical_fisher(weights))
+
+    def surrogate(self, evidence: Statistics, parameters: Parameters) -> Surrogate:
+        """Along the directions that suit the blocks' scales in `parameters`."""
+        model = evidence.model
+        root = stretched_rows(dense(model.belief_root), parameters)
+        values, vectors = eigen(product(transpose(root), product(self.information, root)))
+        # Rounding must not turn a direction that the choices cannot see into one that they can.
+        values = jnp.where(values > 1e-13 * values[:, -1:], values, 0.0)
+        first = evidence.dim - evidence.choices.max_rows
+        basis = vectors[..., first:]
+        whitener = shrunk_columns(dense(model.belief_whitener), parameters)
+        projection = product(transpose(basis), whitener)
+        decisions = evidence.choices.totals().sum(-1, keepdims=True).clip(1e-300)
+        return Surrogate(
+            basis=basis,
+            projection=projection,
+            value=apply(projection, self.weights),
+            precision=values[:, first:] / decisions,
+            mixing=Mixing.of(basis, model, parameters),
+        )
 
 
 def find_anchor(
     evidence: Statistics, surrogate: Surrogate, start: EarlierFit | None
-) -> tuple[Anchor, Float[Array, " n"], Float[Array, " n"]]:
+) -> Offsets[Anchor]:
     """The anchor, and the posterior mean and sd of each standardised parameter, roughly."""
     model = evidence.model
     typical = evidence.typical
 
-    def locate(of_rewards: Parameters, near: Array) -> tuple[Anchor, Array]:
-        parameters = typical._replace(noise_sd=of_rewards.noise_sd, own=of_rewards.own)
+    def locate(shared: Parameters, near: Array) -> tuple[Anchor, Freedom]:
+        parameters = typical._replace(noise_sd=shared.noise_sd, own=shared.own)
+        if model.blocks is not None:
+            # β is in the unit of what the expert believes, which the scales have just changed.
+            first = jnp.zeros(len(model.places()) - len(model.without_experts().places()))
+            standard = running.standardise(model.without_experts(), shared.by_site())
+            parameters = running.constrain(model, jnp.concatenate([first, standard]))[0]
         anchor = _anchor(evidence, surrogate, parameters, near)
-        whitener = dense(model.prior_whitener) / parameters.prior_scale
+        whitener = shrunk_columns(dense(model.prior_whitener), parameters) / parameters.prior_scale
         data_precision = anchor.reward_precision + anchor.choice_precision
         root = covariance_root(product(whitener.T, whitener) + data_precision)
-        return anchor, (root * product(anchor.reward_precision, root)).sum()
+        if isinstance(evidence.rewards, ArmSums):
+            of_rewards = evidence.rewards.curvatures(root, parameters).sum(1)
+        else:
+            of_rewards = (root * product(anchor.reward_precision, root)).sum()
+        if model.blocks is None:
+            return anchor, Freedom(of_rewards, None)
+        return anchor, Freedom(of_rewards, 1 - row_squares(product(whitener, root)))
 
     dim = evidence.dim
     groups = model.num_groups
-    sizes = [(dim,), (dim,), (dim, dim), (dim, dim), (groups, dim, dim), (groups, dim), ()]
-    return find_offset(evidence, start, locate, Anchor._make(map(jnp.zeros, sizes)))
+    sizes = [(dim,), (dim,), (dim, dim), (dim, dim), (groups, dim, dim), (groups, dim)]
+    return find_offset(evidence, start, locate, Anchor._make([*map(jnp.zeros, sizes), typical]))
 
 
 class _ChoiceFactor(NamedTuple):
@@ -170,7 +209,7 @@ def _anchor(
         choice_precision=choices.precision(choices.variance / 10),
         axes=choices.axes,
         shared_error=choices.variance * group_gradient / choices.shared_precision,
-        noise_sd=parameters.noise_sd,
+        parameters=parameters,
     )
 
 
@@ -186,7 +225,8 @@ def _choice_factor(
     gradients = apply_transposed(projection, marginal.gain * residual)
 
     member = model.membership
-    root = dense(model.prior_root)
+    root = stretched_rows(dense(model.prior_root), parameters)
+    whitener = shrunk_columns(dense(model.prior_whitener), parameters)
     variance = (parameters.bias * parameters.prior_scale)[:, None] ** 2
     alone = 1 - member.sum(0)
     curvature, axes = eigen(product(root.T, product(sum_by_group(member, precisions), root)))
@@ -197,7 +237,7 @@ def _choice_factor(
         alone=alone,
         variance=variance,
         axes=axes,
-        to_axes=product(transpose(axes), dense(model.prior_whitener)),
+        to_axes=product(transpose(axes), whitener),
         curvature=curvature,
         group_gradient=apply_transposed(product(root, axes), sum_by_group(member, gradients)),
         shared_precision=1 + variance * curvature,

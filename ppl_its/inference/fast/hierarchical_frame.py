@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from ppl_its.inference.fast.arm_sums import ArmSums
 from ppl_its.inference.fast.conditional import Point
-from ppl_its.inference.fast.gaussian_surrogate import Surrogate, find_anchor, fit_surrogate
+from ppl_its.inference.fast.gaussian_surrogate import Logits, Surrogate, find_anchor
 from ppl_its.inference.fast.noncentred import (
     EarlierFit,
     NonCentredFrame,
@@ -24,9 +25,15 @@ from ppl_its.inference.fast.noncentred import (
     sum_by_group,
     to_members,
 )
+from ppl_its.inference.fast.scales import (
+    Mixing,
+    Scatter,
+    shrunk_columns,
+    stretched_rows,
+    variances_along,
+)
 from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.target import Jumps
-from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import dense
@@ -50,6 +57,7 @@ class GroupTerms(NamedTuple):
     seen_axes: Float[Array, "J r d"]  # each expert's projection of the axes of their group
     shared: Float[Array, "G d"]  # the shared error at the anchor, in prior scales
     seen_shared: Float[Array, "J r"]  # each expert's projection of it
+    mixing: Mixing | None = None  # of `axes`; None without blocks
 
     def project(self, errors: Float[Array, "G d"]) -> Float[Array, "J r"]:
         """Each expert's projection of their group's row of `errors`."""
@@ -87,6 +95,7 @@ class _SharedFactor(NamedTuple):
 
     groups: GroupTerms
     sd: Float[Array, "G 1"]
+    variances: Float[Array, "G d"] | float  # along the axes, at an `sd` of 1
     curvature: Float[Array, "G d"]  # of the members' choices
     precision: Float[Array, "G d"]
 
@@ -107,7 +116,7 @@ class HierarchicalFrame(NonCentredFrame):
     offset: Float[Array, " n"]
     width: Float[Array, " n"]
     anchor: Float[Array, " d"]  # a point near θ's posterior mean
-    noise_sd: Array  # at which the rewards' terms were taken
+    noise_sd: Float[Array, "*K"]  # at which the rewards' terms were taken
     rotation: Float[Array, "d d"]  # eigenvectors of the data's precision, relative to the prior's
     basis: Float[Array, "d d"]  # the same as directions of θ, each of prior sd 1
     # All below are taken at the anchor and along the basis.
@@ -120,24 +129,38 @@ class HierarchicalFrame(NonCentredFrame):
     log_volume: Array
     fingerprint: Array
     jumps: Jumps = static()
+    mixing: Mixing | None = None  # of `rotation`; None without blocks
+    # Where each arm's noise is inferred, its part in the rewards' curvature along the basis.
+    arm_shares: Float[Array, "K d"] | None = None
+    scatter: Scatter | None = None
 
     @classmethod
     def fit(cls, evidence: Statistics, previous: "HierarchicalFrame | None") -> "HierarchicalFrame":
         model = evidence.model
-        root = dense(model.prior_root)
-        surrogate = fit_surrogate(evidence) if previous is None else previous.observation
-        start = None if previous is None else EarlierFit(previous.offset, previous.anchor)
-        anchor, offset, width = find_anchor(evidence, surrogate, start)
-        parameters, _ = running.constrain(model, offset)
+        if previous is None:
+            logits = Logits.fit(evidence)
+            surrogate = logits.surrogate(evidence, evidence.typical)
+            start = None
+        else:
+            surrogate = previous.observation
+            start = EarlierFit(previous.offset, previous.anchor, previous.scatter)
+        anchor, offset, width, scatter = find_anchor(evidence, surrogate, start)
+        parameters = anchor.parameters
+        if previous is None and model.blocks is not None:
+            surrogate = logits.surrogate(evidence, parameters)
 
+        root = stretched_rows(dense(model.prior_root), parameters)
+        whitener = shrunk_columns(dense(model.prior_whitener), parameters)
         data_precision = anchor.reward_precision + anchor.choice_precision
         _, rotation = eigen(product(root.T, product(data_precision, root)))
         basis = product(root, rotation)
         gaps = jnp.stack([anchor.theta - model.prior_mean, jnp.ones_like(anchor.theta)])
-        prior_gap = apply_transposed(rotation, apply(model.prior_whitener, gaps))
+        prior_gap = apply_transposed(rotation, apply(whitener, gaps))
         weighted_basis = product(anchor.reward_precision, basis)
         scaling = None
-        if "prior_scale" in model.inferred or (model.prior and model.prior.sites):
+        if {"prior_scale", "block_scale"} & {*model.inferred} or (
+            model.prior and model.prior.sites
+        ):
             gap = _gap(prior_gap, parameters) / parameters.prior_scale
             scaling = PriorScaleTerms(gap, product(basis.T, weighted_basis))
         groups = None
@@ -147,7 +170,12 @@ class HierarchicalFrame(NonCentredFrame):
             axes = product(surrogate.projection, to_members(member, product(root, anchor.axes)))
             turn = product(transpose(anchor.axes), rotation)
             seen_shared = apply(axes, to_members(member, shared))
-            groups = GroupTerms(member, anchor.axes, turn, axes, shared, seen_shared)
+            mixing = Mixing.of(anchor.axes, model, parameters)
+            groups = GroupTerms(member, anchor.axes, turn, axes, shared, seen_shared, mixing)
+        arm_shares = None
+        if isinstance(evidence.rewards, ArmSums):
+            by_arm = evidence.rewards.curvatures(basis, parameters)
+            arm_shares = by_arm / by_arm.sum(0).clip(1e-300)
         gradient = apply_transposed(basis, anchor.reward_gradient)
         curvature = (basis * weighted_basis).sum(0).clip(0)
         return cls(
@@ -155,7 +183,7 @@ class HierarchicalFrame(NonCentredFrame):
             offset=offset,
             width=width,
             anchor=anchor.theta,
-            noise_sd=anchor.noise_sd,
+            noise_sd=parameters.noise_sds,
             rotation=rotation,
             basis=basis,
             prior_gap=prior_gap,
@@ -167,6 +195,9 @@ class HierarchicalFrame(NonCentredFrame):
             log_volume=jnp.log(diagonal(root)).sum(),
             fingerprint=evidence.fingerprint(),
             jumps=jumps_of(model),
+            mixing=Mixing.of(rotation, model, parameters),
+            arm_shares=arm_shares,
+            scatter=scatter,
         )
 
     @property
@@ -196,16 +227,24 @@ class HierarchicalFrame(NonCentredFrame):
 
         # (10) θ. Rotating z keeps its meaning when new data swap the eigenvectors' order or sign.
         step = slope.gradient / precision
-        step += apply_transposed(self.rotation, z) * lax.rsqrt(precision)
-        log_volume = self.log_volume - 0.5 * jnp.log(precision).sum()
+        if self.mixing is None:
+            step += apply_transposed(self.rotation, z) * lax.rsqrt(precision)
+            log_volume = -0.5 * jnp.log(precision).sum()
+        else:
+            start = _gap(self.prior_gap, parameters) + slope.guess
+            mean = (start + step) / parameters.prior_scale
+            shrinkage = jnp.sqrt(weights.prior_precision / precision)
+            gap, log_volume = self.mixing.place(z, self.rotation, mean, shrinkage, parameters)
+            step = parameters.prior_scale * apply_transposed(self.rotation, gap) - start
+            log_volume += jnp.log(parameters.prior_scale * self.mixing.growth(parameters)).sum()
 
         moved: Array | float = 0.0
         if factor is not None:
-            shared, moved = _place_shared(shared, factor, slope, step)
-            log_volume -= 0.5 * jnp.log(factor.precision).sum()
+            shared, moved, of_groups = _place_shared(shared, factor, slope, step, parameters)
+            log_volume += of_groups
         theta = self.anchor + apply(self.basis, slope.guess + step)
         seen = self.seen_anchor + self._seen(weights, slope.guess + step, moved)
-        return Common(theta, shared, seen, log_volume)
+        return Common(theta, shared, seen, self.log_volume + log_volume)
 
     def place_own(
         self, z: Float[Array, "J d"], common: Common, parameters: Parameters, evidence: Statistics
@@ -216,6 +255,10 @@ class HierarchicalFrame(NonCentredFrame):
         residual = surrogate.value - beta * common.seen
         sd = lax.rsqrt(precision)
         mean = evidence.error_scale(parameters)[:, None] * gain * residual
+        if (mixing := surrogate.mixing) is not None:
+            mean *= mixing.variances(parameters)
+            own, volumes = mixing.place(z, surrogate.basis, mean, sd, parameters)
+            return own / mixing.growth(parameters), volumes
         if sd.shape == z.shape:  # The basis is whole, so z is taken along it.
             own = apply(surrogate.basis, mean + sd * z)
         else:
@@ -225,8 +268,10 @@ class HierarchicalFrame(NonCentredFrame):
     def _weights(self, parameters: Parameters, evidence: Statistics) -> _Weights:
         beta, _, gain = self.observation.without_errors(evidence, parameters)
         gradient, curvature = self.reward_terms[0], self.reward_terms[1]
-        prior_precision = parameters.prior_scale**-2
-        reward_weight = (self.noise_sd / parameters.noise_sd) ** 2
+        prior_precision = parameters.prior_scale**-2 / variances_along(self.mixing, parameters)
+        reward_weight = (self.noise_sd / parameters.noise_sds) ** 2
+        if self.arm_shares is not None:
+            reward_weight = apply_transposed(self.arm_shares, reward_weight)
         if all(cohort.pooled for cohort in evidence.model.experts):
             direct_gain = None
         elif self.crowds is None:
@@ -249,9 +294,10 @@ class HierarchicalFrame(NonCentredFrame):
             return precision, None
         sd = (parameters.bias * parameters.prior_scale)[:, None]
         curvature = groups.gather(weights.gain * weights.beta, power=2)
-        shared_precision = 1 + sd**2 * curvature
+        variances = variances_along(groups.mixing, parameters)
+        shared_precision = 1 + sd**2 * variances * curvature
         precision += apply_transposed(groups.turn**2, curvature / shared_precision).sum(0)
-        return precision, _SharedFactor(groups, sd, curvature, shared_precision)
+        return precision, _SharedFactor(groups, sd, variances, curvature, shared_precision)
 
     def _slope(
         self,
@@ -271,7 +317,7 @@ class HierarchicalFrame(NonCentredFrame):
         reward_gradient = weights.reward_gradient
         if self.scaling is not None:
             free_share = 1 - weights.reward_weight * weights.reward_curvature / precision
-            guess = free_share * (parameters.prior_scale * self.scaling.gap - gap)
+            guess = free_share * (lax.rsqrt(weights.prior_precision) * self.scaling.gap - gap)
             reward_gradient -= apply(self.scaling.gram, guess)
             residual -= weights.beta * self._seen(weights, guess)
         gradient = weights.reward_weight * reward_gradient - weights.prior_precision * (gap + guess)
@@ -303,11 +349,19 @@ def _gap(prior_gap: Float[Array, "2 d"], parameters: Parameters) -> Float[Array,
 
 
 def _place_shared(
-    z: Array, factor: _SharedFactor, slope: _Slope, step: Array
-) -> tuple[Array, Array]:
-    """(11) The groups' errors given θ's `step`: standardised, and at their size along the axes."""
+    z: Array, factor: _SharedFactor, slope: _Slope, step: Array, parameters: Parameters
+) -> tuple[Array, Array, Array]:
+    """(11) The groups' errors given θ's `step`.
+
+    Returns them standardised, at their size along the axes, and the log Jacobian.
+    """
     groups = factor.groups
     gradient = slope.group_gradient - factor.curvature * apply(groups.turn, step)
-    along_axes = factor.sd * gradient / factor.precision
-    along_axes += apply_transposed(groups.axes, z) * lax.rsqrt(factor.precision)
-    return apply(groups.axes, along_axes), factor.sd * along_axes
+    along_axes = factor.sd * factor.variances * gradient / factor.precision
+    shrinkage = lax.rsqrt(factor.precision)
+    if (mixing := groups.mixing) is None:
+        along_axes += apply_transposed(groups.axes, z) * shrinkage
+        return apply(groups.axes, along_axes), factor.sd * along_axes, jnp.log(shrinkage).sum()
+    errors, volumes = mixing.place(z, groups.axes, along_axes, shrinkage, parameters)
+    sized = factor.sd * apply_transposed(groups.axes, errors)
+    return errors / mixing.growth(parameters), sized, volumes.sum()

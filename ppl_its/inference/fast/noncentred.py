@@ -5,7 +5,6 @@ z holds the parameters first, and then θ and the errors, standardised given the
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar, cast
 
 import jax
@@ -15,11 +14,14 @@ import numpyro.distributions as dist
 from jax import Array, lax
 from jaxtyping import Float
 
+from ppl_its.inference.fast.arm_sums import ArmSums
 from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.point_frame import PointFrame
+from ppl_its.inference.fast.scales import Scatter, with_noise_placed
 from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.target import Jumps
 from ppl_its.model import priors, running
+from ppl_its.model.hyperpriors import theta_prior
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Cohort, ModelSpec, Sample
 from ppl_its.runtime.arrays import AnyArray
@@ -31,11 +33,13 @@ _FEW = 8
 # we centre halfway.
 _CENTRING = {"beta": (0, 6.0), "lam": (1, 40.0)}
 _MAX_TURNS = 30
+_SCALES = ["prior_scale", "block_scale"]
 
 
 class NonCentredFrame(PointFrame):
     offset: Float[Array, " n"]  # where z = 0 lies among the standardised parameters
     width: Float[Array, " n"]  # their rough posterior sds
+    scatter: Scatter | None  # None unless each arm's noise is inferred
     is_log_concave = False
 
     @abstractmethod
@@ -45,12 +49,15 @@ class NonCentredFrame(PointFrame):
     def constrain(self, z: Array, evidence: Statistics) -> tuple[Point, Parameters, Array]:
         count = self.offset.size
         standard = partly_centred(self.offset + self.width * z[:count], evidence)
+        standard, of_noise = with_noise_placed(self.scatter, standard, evidence.model)
         parameters, log_prior = running.constrain(evidence.model, standard)
         point, log_volume = self.place(z[count:], parameters, evidence)
-        return point, parameters, log_prior + log_volume + jnp.log(self.width).sum()
+        return point, parameters, log_prior + of_noise + log_volume + jnp.log(self.width).sum()
 
     def invert(self, sample: Sample, evidence: Statistics, elsewhere: Array) -> Array:
         standard = running.standardise(evidence.model, sample)
+        if self.scatter is not None:
+            standard = self.scatter.scores(standard, evidence.model)
         parameters = evidence.parameters(sample)
         # The shear leaves the population as it is, so adding its shift again undoes it.
         first = (2 * standard - partly_centred(standard, evidence) - self.offset) / self.width
@@ -124,6 +131,14 @@ class EarlierFit(NamedTuple):
 
     offset: Float[Array, " n"]
     theta: Float[Array, " d"]
+    scatter: Scatter | None
+
+
+class Freedom(NamedTuple):
+    """The degrees of freedom that an anchor's θ takes from the data."""
+
+    of_rewards: Float[Array, "*K"]  # from each arm, if its noise is its own
+    of_entries: Float[Array, " d"] | None  # how far the data decide each; None without blocks
 
 
 class Anchored(Protocol):
@@ -138,10 +153,17 @@ class Anchored(Protocol):
 A = TypeVar("A", bound=Anchored)
 
 
-class _Turn(NamedTuple, Generic[A]):
+class Offsets(NamedTuple, Generic[A]):
+    """A frame's anchor for θ, and where its parameters lie."""
+
+    anchor: A
     offset: Float[Array, " n"]
     width: Float[Array, " n"]
-    anchor: A
+    scatter: Scatter | None
+
+
+class _Turn(NamedTuple, Generic[A]):
+    found: Offsets[A]
     move_in_sds: Array
     number: Array | int
 
@@ -149,64 +171,97 @@ class _Turn(NamedTuple, Generic[A]):
 def find_offset(
     evidence: Statistics,
     start: EarlierFit | None,
-    locate: Callable[[Parameters, Array], tuple[A, Array]],
+    locate: Callable[[Parameters, Array], tuple[A, Freedom]],
     blank: A,
-) -> tuple[A, Float[Array, " n"], Float[Array, " n"]]:
-    """A frame's anchor for θ, and its `offset` and `width`.
+) -> Offsets[A]:
+    """Only the rewards' parameters and the blocks' scales leave their prior's N(0, 1).
 
-    Only the rewards' parameters leave their prior's N(0, 1): with a million rewards the noise's
-    posterior is a thousand times narrower than that. θ and they are improved in turns.
-
-    `locate(parameters, near)` gives an anchor like `blank`, and the degrees of freedom that its θ
-    takes from the rewards. Its parameters have only the sites that belong to no expert.
+    With a million rewards the noise's posterior is a thousand times narrower than that. θ and they
+    are improved in turns. `locate(parameters, near)` gives an anchor like `blank`. Its parameters
+    have only the sites that belong to no expert.
     """
-    model = replace(evidence.model, experts=(), groups=())
+    model = evidence.model.without_experts()
     offset = jnp.zeros(len(evidence.model.places())) if start is None else start.offset
     first = len(offset) - len(model.places())
     of_experts, offset = offset[:first], offset[first:]
+    scatter = None if start is None else start.scatter
+    if start is None and model.missed_squares is not None:
+        scatter = Scatter(*jnp.zeros((2, len(model.missed_squares))))
 
-    def parameters_at(offset: Array) -> Parameters:
-        return running.constrain(model, offset)[0]
-
-    near = model.prior_mean + parameters_at(offset).prior_mean if start is None else start.theta
-    if not (model.reward_sites and model.places(*model.reward_sites)):
-        anchor, _ = locate(parameters_at(offset), near)
-        return anchor, jnp.concatenate([of_experts, offset]), jnp.ones(first + len(offset))
+    def parameters_at(offset: Array, scatter: Scatter | None) -> Parameters:
+        return running.constrain(model, with_noise_placed(scatter, offset, model)[0])[0]
 
     def turn(last: _Turn[A]) -> _Turn[A]:
-        anchor, freedom = locate(parameters_at(last.offset), last.anchor.theta)
-        offset, width, move = _newton_step(evidence, model, last.offset, anchor.theta, freedom)
-        return _Turn(offset, width, anchor, move, last.number + 1)
+        anchor, offset, _, scatter = last.found
+        parameters = parameters_at(offset, scatter)
+        anchor, freedom = locate(parameters, anchor.theta)
+        if isinstance(rewards := evidence.rewards, ArmSums):
+            left = jnp.maximum(rewards.counts - freedom.of_rewards, 0.0)
+            scatter = Scatter(rewards.residual_squares(anchor.theta), left)
+        offset, width, move = _newton_step(
+            evidence, Offsets(anchor, offset, offset, scatter), freedom
+        )
+        if scatter is not None:
+            change = jnp.log(parameters_at(offset, scatter).noise_sds / parameters.noise_sds)
+            move = jnp.maximum(move, jnp.abs(change).max())
+        return _Turn(Offsets(anchor, offset, width, scatter), move, last.number + 1)
 
-    found = lax.while_loop(
-        lambda last: (last.move_in_sds > 0.5) & (last.number < _MAX_TURNS),
-        turn,
-        _Turn(offset, jnp.ones_like(offset), blank._replace(theta=near), jnp.array(jnp.inf), 0),
+    typical = parameters_at(offset, scatter)
+    near = model.prior_mean + typical.prior_mean if start is None else start.theta
+    found = Offsets(blank._replace(theta=near), offset, jnp.ones_like(offset), scatter)
+    if _moved(model):
+        found = lax.while_loop(
+            lambda last: (last.move_in_sds > 0.5) & (last.number < _MAX_TURNS),
+            turn,
+            _Turn(found, jnp.array(jnp.inf), 0),
+        ).found
+    else:
+        found = found._replace(anchor=locate(typical, near)[0])
+    return found._replace(
+        offset=jnp.concatenate([of_experts, found.offset]),
+        width=jnp.concatenate([jnp.ones(first), found.width]),
     )
-    offset = jnp.concatenate([of_experts, found.offset])
-    return found.anchor, offset, jnp.concatenate([jnp.ones(first), found.width])
+
+
+def _moved(model: ModelSpec) -> tuple[int, ...]:
+    """The places of the parameters that `find_offset` moves."""
+    names = [name for name in model.reward_sites if name != "arm_noise"]
+    if model.blocks is not None:
+        names += _SCALES
+    return model.places(*names) if names else ()
 
 
 def _newton_step(
-    evidence: Statistics, model: ModelSpec, offset: Array, theta: Array, freedom: Array
+    evidence: Statistics, now: Offsets, freedom: Freedom
 ) -> tuple[Array, Array, Array]:
-    """Move the rewards' parameters given θ. Returns the offset, the width and the move in sds."""
-    moved = np.array(model.places(*model.reward_sites))
-    selection = 1.0 * (moved[:, None] == np.arange(len(offset)))
+    """Move the parameters given θ. Returns the offset, the width and the move in sds."""
+    model = evidence.model.without_experts()
+    theta = now.anchor.theta
+    moved = np.array(_moved(model))
+    selection = 1.0 * (moved[:, None] == np.arange(len(now.offset)))
 
     def objective(change: Array) -> Array:
-        changed, prior = running.constrain(model, offset + apply_transposed(selection, change))
+        standard = now.offset + apply_transposed(selection, change)
+        standard, log_volume = with_noise_placed(now.scatter, standard, model)
+        changed, prior = running.constrain(model, standard)
         fit = evidence.outcomes(changed).log_likelihood(theta)
         # Without those degrees of freedom, the noise would look smaller than it is.
-        return fit + freedom * jnp.log(changed.noise_sd) + prior
+        fit += (freedom.of_rewards * jnp.log(changed.noise_sds)).sum()
+        if freedom.of_entries is not None:  # So would a block, for the entries that no data decide.
+            scales = changed.stretched(changed.prior_scale)
+            fit += theta_prior(model, changed).log_prob(theta)
+            fit += ((1 - freedom.of_entries) * jnp.log(scales)).sum()
+        return fit + prior + log_volume
 
     gradient, hessian_times = jax.linearize(jax.grad(objective), jnp.zeros(len(moved)))
     curvature = -diagonal(jax.vmap(hessian_times)(jnp.eye(len(moved))))
     curvature = jnp.nan_to_num(curvature).clip(1.0)
+    # The scales all move at once, and so do the noise and its spread. Whole steps would overshoot.
+    is_coupled = now.scatter is not None or model.blocks is not None
     step = jnp.nan_to_num(gradient / curvature).clip(-1, 1)
+    reached = now.offset + apply_transposed(selection, step / (2 if is_coupled else 1))
     width = 1 + apply_transposed(selection, lax.rsqrt(curvature) - 1)
-    reached = (offset + apply_transposed(selection, step)).clip(-20, 20)
-    return reached, width, (jnp.abs(step) * jnp.sqrt(curvature)).max()
+    return reached.clip(-20, 20), width, (jnp.abs(step) * jnp.sqrt(curvature)).max()
 
 
 def jumps_of(model: ModelSpec) -> Jumps:

@@ -53,6 +53,13 @@ def padded_model(model: ModelSpec, sizes: Sizes) -> ModelSpec:
         if count - 1 in cohort.members:
             members = (*cohort.members, *range(count, sizes.experts))
             cohorts[at] = replace(more(cohort), members=members)
+    shared = model.shared
+    missed_squares = model.missed_squares
+    if missed_squares is not None:
+        missed_squares = widened(missed_squares, sizes.arms)
+        centres = shared.centres | {"arm_noise": np.zeros(sizes.arms)}
+        spreads = shared.spreads | {"arm_noise": np.ones(sizes.arms)}
+        shared = replace(shared, centres=centres, spreads=spreads)  # type: ignore[arg-type]
     fixed = model.fixed
     return replace(
         model,
@@ -68,6 +75,9 @@ def padded_model(model: ModelSpec, sizes: Sizes) -> ModelSpec:
         option_variances=more(model.option_variances),
         fixed=fixed._replace(beta=more(fixed.beta), lam=more(fixed.lam), lapse=more(fixed.lapse)),
         experts=tuple(cohorts),
+        shared=shared,
+        missed_squares=missed_squares,
+        blocks=None if model.blocks is None else widened(model.blocks, sizes.dim),
         width=sizes.arms,
         lean=None if model.lean is None else widened(model.lean, sizes.experts, sizes.dim),
     )

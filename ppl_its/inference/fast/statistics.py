@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Float
 
 from ppl_its.errors import SamplerError
+from ppl_its.inference.fast.arm_sums import ArmSums
 from ppl_its.inference.fast.choice_counts import Choices
 from ppl_its.inference.fast.conditional import Conditional, Point
 from ppl_its.inference.fast.gaussian_sums import GaussianRewards
@@ -36,7 +37,7 @@ _ARMWISE_COST = 8  # in products, for each row
 
 @pytree
 class Statistics(Target):
-    rewards: GaussianRewards | RewardRows
+    rewards: GaussianRewards | ArmSums | RewardRows
     choices: Choices
     model: ModelSpec
     actions: Options | None = None  # None once it is padded, and serves only samplers
@@ -248,13 +249,13 @@ class Statistics(Target):
     def approximate_conditional(self, parameters: Parameters) -> Conditional:
         """`conditional`, with a Gaussian or a softmax in the place of any other part."""
         model = self.model
-        whitener = dense(model.prior_whitener) / parameters.prior_scale
+        whitener = dense(model.prior_whitener) / parameters.stretched(parameters.prior_scale)
         precision = product(whitener.T, whitener)
         mean = model.prior_mean + parameters.prior_mean
         slope = jnp.zeros(self.dim)
         rest: Outcomes | RewardRows | None = self.outcomes(parameters)
         is_bounded = model.prior is not None and model.prior.is_bounded
-        if isinstance(self.rewards, GaussianRewards) and not is_bounded:
+        if model.family.is_conjugate and not is_bounded:
             slope, gram = self.rewards.expand(mean, parameters)
             precision += gram
             rest = None
@@ -263,11 +264,12 @@ class Statistics(Target):
             precision += folded.in_theta.gram
             rest = replace(rest, folded=None)
         root = covariance_root(precision)
+        errors = parameters.stretched(self.error_scale(parameters)[:, None])
         return Conditional(
             centre=Point(mean + solve(root, slope), jnp.zeros((model.num_experts, self.dim))),
             precision=precision,
             root=root,
-            belief_root=self.error_scale(parameters)[:, None, None] * dense(model.belief_root),
+            belief_root=errors[..., None] * dense(model.belief_root),
             beta=self.effective_beta(parameters),
             choices=self.choices.as_softmax(),
             rewards=rest,

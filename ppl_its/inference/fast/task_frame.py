@@ -28,7 +28,7 @@ from ppl_its.model.hyperpriors import people
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.model.supply import Supply
-from ppl_its.runtime.diagonal import Diagonal
+from ppl_its.runtime.diagonal import Diagonal, dense
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.index import add_rows, take_rows
 from ppl_its.runtime.linalg import apply, apply_transposed, log_determinant
@@ -68,6 +68,7 @@ class TaskFrame:
     typical: Parameters
     per_expert: Float[Array, " J"]  # how many beliefs each has
     lone_share: Float[Array, " J"]  # of those
+    arm_shares: Float[Array, "K d"] | None  # in what rewards tell of an entry, if noises differ
     fingerprint: Array
     size: int = static()
     coordinates: ClassVar[str] = "whitened"
@@ -109,7 +110,7 @@ class TaskFrame:
             standard = sample[name]
             if name == "theta":
                 gap = apply(model.prior_whitener, standard - model.prior_mean)
-                standard = (gap - mean) / parameters.prior_scale
+                standard = (gap - mean) / parameters.stretched(parameters.prior_scale)
             parts[name] = affine.inverse(standard)
             return standard, jnp.zeros(())
 
@@ -176,6 +177,7 @@ class _Placer:
 
     def _place_what_tasks_share(self) -> None:
         scales, typical = tasks.scales_of(self.parameters), self.frame.typical
+        stretched = self.parameters.stretched
 
         def place(name: str, mean: Array, sd: Array, origin: Array, slope: Array) -> Array:
             rewards, choices = self._of_rewards(name, origin), self._of_choices(name, slope)
@@ -184,32 +186,37 @@ class _Placer:
             return sd * self.placed[name][0]
 
         mean, origin = self.parameters.prior_mean * self.ones, typical.prior_mean * self.ones
-        mean += place("common", mean, scales.common, origin, self.usual_slope)
+        mean += place("common", mean, stretched(scales.common), origin, self.usual_slope)
         if "lean" in self.shapes:
-            self.leans = place("lean", mean, scales.lean[:, None], origin, self.slope[:, None])
+            self.leans = place(
+                "lean", mean, stretched(scales.lean[:, None]), origin, self.slope[:, None]
+            )
         if "task_level" in self.shapes:
             level = (mean * self.ones).sum() / (self.ones**2).sum()
             place("task_level", level, scales.task_level, typical.prior_mean, self.usual_slope)
 
     def _theta(self, site: handlers.Message) -> tuple[Array, Array]:
         model, typical, fn = self.model, self.frame.typical, site["fn"]
-        sd = self.parameters.prior_scale
+        sd = self.parameters.stretched(self.parameters.prior_scale)
         mean = apply(model.prior_whitener, fn.loc - model.prior_mean)
-        weight = (typical.noise_sd / self.parameters.noise_sd) ** 2
+        weight = (typical.noise_sds / self.parameters.noise_sds) ** 2
+        if self.frame.arm_shares is not None:
+            weight = apply_transposed(self.frame.arm_shares, weight)
         rewards = self._of_rewards("theta", typical.prior_mean * self.ones, weight)
         choices = None
         if self._has_choices:
             sds = jnp.pad(
                 self._shared_sds, (0, len(self.beliefs.cell_task) - len(self._shared_sds))
             )
-            of_cells = self._of_cells.through(sds[:, None])
+            of_cells = self._of_cells.through(self.parameters.stretched(sds[:, None]))
             choices = of_cells.summed(self.beliefs.cell_task, model.num_tasks)
         affine = Affine.given(mean, sd, rewards, choices, self.level)
         self.theta_sd = sd * affine.scale
         standard, volume = self.move("theta", mean, affine)
         self.gap = mean + sd * standard
         theta = model.prior_mean + apply(model.prior_root, self.gap)
-        volume += model.num_tasks * (model.dim * jnp.log(sd) + log_determinant(model.prior_root))
+        volume += jnp.log(jnp.broadcast_to(sd, theta.shape)).sum()
+        volume += model.num_tasks * log_determinant(model.prior_root)
         return theta, fn.log_prob(theta).sum() + volume
 
     def _shared_error(self, site: handlers.Message) -> tuple[Array, Array]:
@@ -218,7 +225,8 @@ class _Placer:
         choices = None
         if self._has_choices:
             choices = Message(*(x[:count] for x in self._of_cells))
-        affine = Affine.given(mean, self._shared_sds[:, None], None, choices, self.level)
+        sds = self.parameters.stretched(self._shared_sds[:, None])
+        affine = Affine.given(mean, sds, None, choices, self.level)
         standard, volume = self.move("shared_error", mean, affine)
         return standard, site["fn"].log_prob(standard).sum() + volume
 
@@ -239,7 +247,7 @@ class _Placer:
         if self.model.num_groups != 1 or self.shapes.get("shared_error") != self.shapes["theta"]:
             return {}
         first, second = z["theta"], z["shared_error"]
-        sd = self.parameters.prior_scale * self.parameters.bias
+        sd = self.parameters.stretched(self.parameters.prior_scale * self.parameters.bias)
         cosine = self.theta_sd * lax.rsqrt(1 + self._of_cells.precision[: len(first)] * sd**2)
         length = lax.rsqrt(cosine**2 + sd**2)
         cosine, sine = cosine * length, sign * sd * length
@@ -290,7 +298,7 @@ class _Placer:
         if beliefs.num_drawn and beliefs.follow_prior:
             drawn = slice(beliefs.num_drawn)
             *_, error_scale = self._of_holders
-            own = self._of_beliefs.through(error_scale[:, None])
+            own = self._of_beliefs.through(self.parameters.stretched(error_scale[:, None]))
             if self.leans is not None:
                 own = own.less(take_rows(self.leans, beliefs.expert[drawn]))
             parts.append(own.summed(beliefs.cell[drawn], len(beliefs.cell_task)))
@@ -374,9 +382,23 @@ def _first_guess(target: TableTarget) -> TaskFrame:
         typical=target.typical,
         per_expert=per_expert,
         lone_share=lone / per_expert.clip(1),
+        arm_shares=_arm_shares(target),
         fingerprint=target.fingerprint(),
         size=len(model.places()) + sum(map(math.prod, target.shapes.values())),
     )
+
+
+def _arm_shares(target: TableTarget) -> Float[Array, "K d"] | None:
+    model = target.model
+    if model.missed_squares is None:
+        return None
+    rows, arms = target.pulls.table(), len(model.missed_squares)
+    if rows.features is None:
+        assert target.actions is not None
+        squares = dense(target.actions @ model.prior_root) ** 2
+    else:
+        squares = add_rows((rows.features @ model.prior_root) ** 2, rows.arms, arms)
+    return (squares + 1e-30) / (squares + 1e-30).sum(0)
 
 
 def _of_the_rewards(target: TableTarget) -> dict[tuple[str, str], Array]:

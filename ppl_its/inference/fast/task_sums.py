@@ -24,7 +24,7 @@ class TaskSums(Pulls):
 
     actions: Options
     sums: dict[str, Float[AnyArray, " cells"]]  # the family's, unless it is Gaussian
-    scatter: Float[AnyArray, ""]  # of Gaussian rewards about the means: Σ squares / ratio²
+    scatter: Float[AnyArray, " cells"]  # the squares of Gaussian rewards about the means
     family: Family = static()
     is_summed: ClassVar[bool] = True
 
@@ -38,7 +38,7 @@ class TaskSums(Pulls):
         zeros = np.zeros(spec.num_tasks * len(actions))
         tasks, arms = np.divmod(np.arange(len(zeros)), len(actions))
         cells = Rows(arms, zeros, None, zeros, np.ones(len(zeros)), tasks)
-        return cls(cells, actions, {}, np.zeros(()), family).add(pulls, actions)
+        return cls(cells, actions, {}, zeros, family).add(pulls, actions)
 
     def add(self, rows: Rows, actions: Options | None) -> Self:
         assert rows.tasks is not None and self.rows.noise_ratios is not None
@@ -59,7 +59,7 @@ class TaskSums(Pulls):
             # The old rewards lie further from the new means than from their own.
             old = self.weights * (self.rows.rewards - means) ** 2
             new = total((rows.rewards - means[cell]) ** 2)
-            return replace(self, rows=cells, scatter=self.scatter + ((old + new) / ratios**2).sum())
+            return replace(self, rows=cells, scatter=self.scatter + old + new)
         each = self.family.sums(rows.rewards, xp)
         sums = {name: self.sums.get(name, 0.0) + total(x) for name, x in each.items()}
         return replace(self, rows=cells, sums=sums)
@@ -70,9 +70,9 @@ class TaskSums(Pulls):
 
     def log_likelihood(self, theta: Float[Array, "T d"], parameters: Parameters) -> Array:
         values = apply(self.actions, theta).ravel()
-        own = parameters.of_pulls(self.rows.noise_ratios)
+        own = parameters.of_pulls(self.rows)
         weights = jnp.asarray(self.weights)
         if not self.family.is_conjugate:
             return self.family.log_likelihood(values, weights, self.sums, own).sum()
         of_means = self.family.log_likelihood(values, weights, {"reward": self.rows.rewards}, own)
-        return of_means.sum() - self.scatter / 2 / parameters.noise_sd**2
+        return (of_means - self.scatter / 2 / own.noise_sd**2).sum()

@@ -38,7 +38,12 @@ class Fitted(NamedTuple):
     variance: Float[np.ndarray, " n"]  # of that estimate
     parameters: Parameters
     arms: Int[np.ndarray, " n"]
-    noise_ratios: Float[np.ndarray, " n"] | None
+    noise_ratios: Float[np.ndarray, " n"] | None  # those that were given, times any inferred
+
+    @property
+    def noise_sd(self) -> Float[np.ndarray, "*n"]:
+        ratios = 1.0 if self.noise_ratios is None else self.noise_ratios
+        return np.asarray(self.parameters.noise_sd) * ratios
 
 
 class Moments(NamedTuple):

@@ -24,8 +24,8 @@ _HEAVY_TAILS = (
 )
 _NOISY_ARM = (
     "The rewards of {{arm}} scatter with an sd of {:.3g}, where the fit assumes {:.3g}, so its "
-    "interval is too narrow. A log's own model gives each arm its noise if the log has these "
-    "rewards and `noise_sd` is left out; a Bandit takes it as noise_ratios."
+    "interval is too narrow. A log's own model gives each arm its noise if `noise_sd` is left "
+    "out; a Bandit does if it has a noise_spread, or noise_ratios."
 )
 
 
@@ -40,8 +40,7 @@ class GaussianFamily(Family):
     def misfits(self, fitted: Fitted) -> list[Misfit] | None:
         rewards = fitted.rewards
         errors = rewards - fitted.value
-        noise_sd = fitted.parameters.of_pulls(fitted.noise_ratios).noise_sd
-        assumed = np.broadcast_to(noise_sd, rewards.shape)
+        assumed = np.broadcast_to(fitted.noise_sd, rewards.shape)
         slack = 1 - fitted.variance / assumed**2
         if slack.sum() < 4 or errors @ errors <= 1e-20 * (rewards @ rewards):
             return None

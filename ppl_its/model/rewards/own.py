@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Bool, Float
@@ -12,9 +14,12 @@ from jaxtyping import Bool, Float
 from ppl_its.model import shapes
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.parts import Part, checked_part, stand_ins
-from ppl_its.model.prior_quantiles import prior_quantiles
 from ppl_its.model.rewards.family import Family
 from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.mapping import computed
+
+# A reward's mean is tried at these values, under so many draws of its parameters.
+_VALUES, _DRAWS = np.sinh(np.linspace(-21, 21, 2001)) / 1000, 32
 
 
 class OwnFamily(Family):
@@ -25,7 +30,7 @@ class OwnFamily(Family):
     @classmethod
     def of(cls, function: Callable[[Array], dist.Distribution]) -> "OwnFamily":
         part = checked_part("reward", function)
-        return cls(part, rises=bool(prior_quantiles(part, 0, 0.0).rises))
+        return cls(part, rises=not computed(_mean_falls, part, _VALUES))
 
     @property
     def requirement(self) -> str:  # type: ignore[override]
@@ -56,3 +61,14 @@ class OwnFamily(Family):
 
     def __str__(self) -> str:
         return str(self.part)
+
+
+def _mean_falls(part: Part, values: Float[Array, " n"]) -> Bool[Array, ""]:
+    """Whether it does so anywhere as the value rises. A NaN is no fall."""
+
+    def falls(key: Array) -> Array:
+        with numpyro.handlers.block(), numpyro.handlers.seed(rng_seed=key):
+            means = jnp.broadcast_to(part.function(values).mean, values.shape)
+        return (jnp.diff(means) < -1e-9 * jnp.abs(means[1:])).any()
+
+    return jax.vmap(falls)(jax.random.split(jax.random.key(0), _DRAWS)).any()

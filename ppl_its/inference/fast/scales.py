@@ -1,0 +1,155 @@
+"""How the frames follow the blocks' scales and the arms' noise (docs/frames.md)."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from ppl_its.model import priors, running
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.spec import ModelSpec
+from ppl_its.runtime.linalg import (
+    SMALL,
+    apply,
+    apply_transposed,
+    back_substitute,
+    covariance_root,
+    diagonal,
+    product,
+    transpose,
+)
+from ppl_its.runtime.pytrees import pytree, static
+
+_SOFTENING = 4.0  # of `priors.Bend`, whose corner is then as wide as one sd
+
+
+@pytree
+class Mixing:
+    """How r orthonormal directions lie among the blocks. They were found at some scales."""
+
+    block_scale: Float[Array, " blocks"]
+    stretch: Float[Array, " d"]
+    shares: Float[Array, "*stack r blocks"]  # of each direction's square
+    rank: int = static()  # Data can bear only on so many of the directions, which come last.
+
+    @classmethod
+    def of(
+        cls, axes: Float[Array, "*stack d r"], model: ModelSpec, parameters: Parameters
+    ) -> "Mixing | None":
+        if model.blocks is None or parameters.stretch is None:
+            return None
+        shares = product(transpose(axes**2), model.blocks)
+        rank = min(axes.shape[-1], model.width if model.has_fixed_arms else model.dim)
+        return cls(parameters.own["block_scale"], parameters.stretch, shares, rank)
+
+    def variances(self, parameters: Parameters) -> Float[Array, "*stack r"]:
+        """(21) The prior's along each direction, over what they were."""
+        growth = (parameters.own["block_scale"] / self.block_scale) ** 2
+        return (1 - self.shares.sum(-1)).clip(0) + apply(self.shares, growth)
+
+    def growth(self, parameters: Parameters) -> Float[Array, " d"]:
+        """Each entry's prior sd, over what it was."""
+        return parameters.stretched(1 / self.stretch)
+
+    def place(
+        self,
+        z: Float[Array, "*stack d"],
+        axes: Float[Array, "*stack d r"],
+        mean: Float[Array, "*stack r"],
+        shrinkage: Float[Array, "*stack r"],
+        parameters: Parameters,
+    ) -> tuple[Float[Array, "*stack d"], Float[Array, "*stack"]]:
+        """(22) A draw from the prior as it is now, which the data pull to `mean` along the `axes`.
+
+        `shrinkage` is the posterior's sd over the prior's. All is in the prior's earlier sds. The
+        log Jacobian leaves out the `growth`.
+        """
+        growth = self.growth(parameters)
+        variances = self.variances(parameters)
+        if self.rank <= SMALL:
+            seen = slice(-self.rank, None)
+            precision = (shrinkage**-2 - 1).clip(0) / variances
+            gradient = mean / shrinkage**2 / variances
+            directions = growth[:, None] * axes[..., seen]
+            drawn, volume = _exactly(z, directions, precision[..., seen], gradient[..., seen])
+            return growth * drawn, volume
+        drawn = growth * (z + growth * apply(axes, mean / variances))
+        pull = (1 - shrinkage) * (mean - apply_transposed(axes, drawn))
+        return drawn + apply(axes, pull), jnp.log(shrinkage).sum(-1)
+
+
+def _exactly(
+    z: Float[Array, "*stack d"],
+    directions: Float[Array, "*stack d r"],
+    precision: Float[Array, "*stack r"],
+    gradient: Float[Array, "*stack r"],
+) -> tuple[Array, Array]:
+    """A draw of N(0, I) given Gaussian data along any `directions`, by Andrews's (1968) root.
+
+    A few arms cannot tell a curve from their remainders. Which of the two the data pull then
+    changes with their scales, and no fixed axes can follow that.
+    """
+    weights = jnp.sqrt(precision + 1e-12)
+    columns = directions * weights[..., None, :]
+    identity = jnp.eye(columns.shape[-1])
+    root = covariance_root(identity + product(transpose(columns), columns))
+    seen = apply_transposed(root, apply_transposed(columns, z))
+    # Read backwards, a lower triangular system is an upper one.
+    flipped = transpose(identity + root)[..., ::-1, ::-1]
+    pull = apply_transposed(root, gradient / weights)
+    pull -= back_substitute(flipped, seen[..., ::-1])[..., ::-1]
+    return z + apply(columns, apply(root, pull)), jnp.log(diagonal(root)).sum(-1)
+
+
+def variances_along(mixing: Mixing | None, parameters: Parameters) -> Array | float:
+    return 1.0 if mixing is None else mixing.variances(parameters)
+
+
+def stretched_rows(root: Float[Array, "*stack d d"], parameters: Parameters) -> Array:
+    """The root of a covariance, with each block at its scale."""
+    return root if parameters.stretch is None else parameters.stretch[:, None] * root
+
+
+def shrunk_columns(whitener: Float[Array, "*stack d d"], parameters: Parameters) -> Array:
+    """The inverse of that root, from the inverse of the one that it was made of."""
+    return whitener if parameters.stretch is None else whitener / parameters.stretch
+
+
+class Scatter(NamedTuple):
+    """What each arm's rewards say of its noise. Given that, its precision is Gamma (23)."""
+
+    squares: Float[Array, " K"]  # of the residuals at a frame's anchor
+    freedom: Float[Array, " K"]
+
+    def place(self, standard: Float[Array, " n"], model: ModelSpec) -> tuple[Array, Array]:
+        """The parameters' coordinates, where those of the noise were N(0, 1); and the Jacobian."""
+        at, bend = self._bend(standard, model)
+        score = standard[at] / _SOFTENING
+        placed = jnp.concatenate([standard[: at.start], bend(score), standard[at.stop :]])
+        return placed, (bend.log_abs_det_jacobian(score, placed[at]) - jnp.log(_SOFTENING)).sum()
+
+    def scores(self, standard: Float[Array, " n"], model: ModelSpec) -> Array:
+        """The inverse of `place`."""
+        at, bend = self._bend(standard, model)
+        return standard.at[at].set(_SOFTENING * bend.inv(standard[at]))
+
+    def _bend(self, standard: Array, model: ModelSpec) -> tuple[slice, priors.Bend]:
+        """The noise's places, and a map there that gives a log-Gamma's centre, sd and skew."""
+        assert model.missed_squares is not None
+        alone = model.without_experts()
+        parameters = running.constrain(alone, standard[-len(alone.places()) :])[0]
+        freedom = priors.noise_freedom(parameters.own["noise_spread"])
+        squares = freedom * parameters.noise_sd**2 + model.missed_squares
+        centre = jnp.log1p(self.freedom / freedom) - jnp.log1p(self.squares / squares)
+        sd = jnp.sqrt(2 / (freedom + self.freedom))
+        skew = sd / jnp.sqrt(9 + sd**2)
+        slopes = _SOFTENING * sd * (1 + skew), _SOFTENING * sd * (1 - skew)
+        at = next(at for _, name, at in model.coordinates() if name == "arm_noise")
+        return at, priors.Bend(0.0, centre, *slopes)
+
+
+def with_noise_placed(
+    scatter: Scatter | None, standard: Array, model: ModelSpec
+) -> tuple[Array, Array | float]:
+    return (standard, 0.0) if scatter is None else scatter.place(standard, model)
