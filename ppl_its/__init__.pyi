@@ -53,6 +53,7 @@ from .report.comparison_plots import (
     plot_contours as plot_contours,
     plot_marginals as plot_marginals,
 )
+from .report.curves import plot_curves as plot_curves
 from .report.regret_plot import plot_regret as plot_regret
 from .report.writing import write_report as write_report
 from .runtime.fusing import fused as fused

@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import ppl_its as its
 from ppl_its.report.findings import Findings
 from ppl_its.report.words import experts_in_words
 
-from segmented import ARMS, EXPERT, KNOWN, QUICK, draw_table, fitted, read
+from segmented import ARMS, EXPERT, KNOWN, QUICK, Page, draw_table, fitted, read
 
 
 def test_the_segments_and_the_lift_follow_from_the_draws():
@@ -94,3 +95,49 @@ def test_bias_and_lapse_are_shown_where_the_model_has_them():
     words = experts_in_words(table).iloc[0]
     assert (words.bias, words.lapse) == ("0.5 (0.25 to 1)", "2.0% (1.0% to 4.0%)")
     assert "bias" not in experts_in_words(table.drop(columns="bias"))
+
+
+def test_a_straight_fit_has_no_curves():
+    log = read(draw_table(0))
+    with pytest.raises(its.InputError, match="no curves"):
+        its.plot_curves(fitted(log))
+
+
+def bent_log():
+    """Two arms along a context, and a price with a peak, which changes from one row to the next."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"arm": rng.choice(["$new", "old"], 400), "age": rng.uniform(20, 80, 400)})
+    table[["price_$new", "price_old"]] = rng.integers(1, 10, (400, 2))
+    is_new = table.arm == "$new"
+    price = table["price_$new"].where(is_new, table.price_old)
+    table["reward"] = rng.normal(is_new * ((table.age - 50) / 20) ** 2 - (price - 4) ** 2 / 10, 0.3)
+    return table, its.read_log(table, context="age", features="price")
+
+
+@pytest.mark.slow
+def test_each_curve_is_the_summary_along_its_number_and_is_on_the_page(tmp_path):
+    table, log = bent_log()
+    posterior = its.fit(log.bandit(), log.demos(its.Expert(beta=0.0, lam=0.0)), num_chains=1)
+    usual = {"age": table.age.mean(), "price": table.filter(like="price").to_numpy().mean()}
+
+    def means(**changes):
+        row = usual | changes
+        row = {"age": row["age"], "price_$new": row["price"], "price_old": row["price"]}
+        return posterior.summary(**log.options(row))["mean"]
+
+    figure = Figure()
+    by_price, by_age = figure.subplots(1, 2)
+    assert its.plot_curves(posterior, ax=[by_price, by_age]) is figure
+    (line,) = by_price.lines
+    assert line.get_xdata()[line.get_ydata().argmax()] == pytest.approx(4)
+    for price, value in line.get_xydata():
+        assert value == pytest.approx(means(price=price).mean(), abs=1e-6)
+    assert [text.get_text() for text in by_age.get_legend().get_texts()] == list(log.arms)
+    for arm, line in zip(log.arms, by_age.lines, strict=True):
+        for age, value in line.get_xydata()[::10]:
+            assert value == pytest.approx(means(age=age)[arm], abs=1e-6)
+    figure.draw_without_rendering()
+
+    its.write_report(log, tmp_path / "page.html", posterior=posterior, **QUICK)
+    page = Page(tmp_path / "page.html")
+    assert {"Curves", "curve(age)", "curve(price)"} <= set(page.texts)

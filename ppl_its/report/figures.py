@@ -14,7 +14,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike
 
+from ppl_its.posterior.result import Posterior
 from ppl_its.report.checks import Check
+from ppl_its.report.curves import Band, draw_bands
 from ppl_its.report.panels import DATA, MISS, MODEL
 from ppl_its.report.words import rounded
 
@@ -82,6 +84,14 @@ def reward_histogram(rewards: Float[np.ndarray, "1+replicas rows"], label: str) 
     axes.set(xlabel=label, ylabel="rows")
     axes.locator_params(nbins=5)
     axes.legend(frameon=False)
+    return _embedded(figure)
+
+
+def curve(bands: list[Band], posterior: Posterior) -> str:
+    """The mean reward along one number."""
+    figure, axes = _figure(4.4, 3.0)
+    draw_bands(axes, bands, posterior)
+    axes.locator_params(nbins=6)
     return _embedded(figure)
 
 

@@ -243,14 +243,15 @@ def _leaders(chances: pd.Series) -> str:
 
 
 def _coefficient_table(log: Log, posterior: Posterior) -> pd.DataFrame | None:
-    """Without the periods' levels, which are the last entries of θ and may be hundreds."""
+    """Without the periods' levels, which are the last coefficients and may be hundreds."""
     bandit = posterior.problem.bandit
     if bandit.is_independent:
         return None
     periods = log.encoding.coding.periods
-    shown = bandit.dim - len(periods.levels) if periods else bandit.dim
+    count = bandit.num_plain
+    shown = count - len(periods.levels) if periods else count
     table = posterior.coefficients()
-    return table[np.arange(len(table)) % bandit.dim < shown]
+    return table[np.arange(len(table)) % count < shown]
 
 
 def _parameter_table(posterior: Posterior) -> pd.DataFrame:

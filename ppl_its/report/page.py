@@ -12,11 +12,13 @@ from ppl_its._version import __version__
 from ppl_its.posterior.axes import axes_of
 from ppl_its.posterior.convergence import convergence
 from ppl_its.posterior.result import Posterior
-from ppl_its.posterior.tables import spread
+from ppl_its.posterior.tables import describe, spread
 from ppl_its.report import figures
 from ppl_its.report.checks import Check, check_choices, check_rewards
+from ppl_its.report.curves import MOST_LINES, curves_of
 from ppl_its.report.figures import Bar
-from ppl_its.report.findings import Findings, wins_by_arm
+from ppl_its.report.findings import INTERVAL, Findings, wins_by_arm
+from ppl_its.report.panels import line_style
 from ppl_its.report.words import (
     COMPETENCE,
     between,
@@ -56,11 +58,15 @@ def render(findings: Findings, without: pd.DataFrame | None, **texts: object) ->
         segments=_segments(findings),
         arms=_arms(findings, without),
         coefficients=[] if findings.coefficients is None else _described(findings.coefficients),
+        curves=_curves(findings.posterior),
+        most_lines=MOST_LINES,
         experts=_experts(findings),
         choices=_choices(findings.posterior),
         rewards=_rewards(findings),
         chains=_chains(findings.posterior),
         parameters=_described(findings.parameters),
+        block_scales=_entries(findings.posterior, "block_scale"),
+        arm_noises=_entries(findings.posterior, "arm_noise"),
     )
 
 
@@ -72,6 +78,25 @@ def _records(table: pd.DataFrame) -> list[Fields]:
 
 def _described(table: pd.DataFrame) -> list[Fields]:
     return _records(in_words(table.head(_MAX_ROWS)))
+
+
+def _entries(posterior: Posterior, site: str) -> list[Fields]:
+    """Those of a site that has one axis, the largest first. The model may lack it."""
+    if site not in posterior.draws:
+        return []
+    draws = posterior.draws[site]
+    (axis,) = axes_of(posterior.problem, site, draws.shape[1:])
+    table = describe(draws, INTERVAL).set_axis(list(axis.labels))
+    return _described(table.sort_values("mean", ascending=False))
+
+
+def _curves(posterior: Posterior) -> list[Fields]:
+    found: list[Fields] = []
+    for name, bands in curves_of(posterior).items():
+        arms = [band.arm for band in bands if band.arm is not None]
+        colours = {arm: line_style(number)["color"] for number, arm in enumerate(arms)}
+        found.append({"name": name, "picture": figures.curve(bands, posterior), "arms": colours})
+    return found
 
 
 def _tasks(table: pd.DataFrame) -> Fields:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 
 from ppl_its.errors import InputError
 from ppl_its.problem import checks
@@ -72,8 +73,13 @@ class Panels:
             legend = self.figure.legend(lines, names, loc=place, ncols=columns, frameon=False)
         else:
             legend = self.axes[0].legend(lines, names, frameon=False)
-        for text in legend.get_texts():  # A name may hold a $.
-            text.set_parse_math(False)
+        keep_plain(legend)
+
+
+def keep_plain(legend: Legend) -> None:
+    """A name may hold a $, which would start a formula."""
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def _enough(ax: Where, count: int, rows: int, columns: int) -> list[Axes]:
