@@ -30,19 +30,30 @@ def whole(bandit, demos, history):
     its.likelihood(theta, bandit, demos, history, prior_scale=1.0)
 
 
+def through_three_points(theta, options):
+    """The parabola that has the heights θ at −1, 0 and 1."""
+    x = options[..., 0]
+    return theta[0] * x * (x - 1) / 2 + theta[1] * (1 - x**2) + theta[2] * x * (x + 1) / 2
+
+
 class Case:
     """An agent of costs with a half-life, from counted rows; and the truth about what it knows."""
 
     def __init__(self, route):
-        self.code = {"model": whole} if route == "whole" else {}
-        options = {"half_life": HALF_LIFE, "seed": 0} | self.code
+        codes = {"sums": {}, "value": {"value": through_three_points}, "whole": {"model": whole}}
+        self.code = codes[route]
+        options = {"half_life": HALF_LIFE, "seed": 0}
         if route == "whole":
             self.prior, self.noise = (OWN_MEANS, 0.5), np.ones(3)
             log = its.read_log(LOG, cost_column="cost", count_column="n", sd_column="")
-            self.agent = its.Agent.from_log(log, expert=EXPERT, noise_sd=1.0, **options)
+            self.agent = its.Agent.from_log(
+                log, expert=EXPERT, noise_sd=1.0, model=whole, **options
+            )
         else:
             self.prior, self.noise = (0.0, 1.0), np.array([1.0, 2.0, 0.5])
-            bandit = its.Bandit.independent(ARMS, costs=True, noise_ratios=self.noise)
+            actions = np.eye(3) if route == "sums" else [[-1.0], [0.0], [1.0]]
+            kind = {"costs": True, "noise_ratios": self.noise} | self.code
+            bandit = its.Bandit(actions, names=ARMS, dim=3, **kind)
             demos = its.Demonstrations(LOG.arm, LOG.cost, counts=LOG.n, expert=EXPERT, name="ana")
             self.agent = its.Agent(bandit, demos, **options)
 
@@ -79,11 +90,9 @@ def assert_chances(found, reference, count):
     assert (np.abs(found - expected) < cases.MAX_Z * np.sqrt(variance)).all()
 
 
-@pytest.mark.parametrize("route", ["sums", "plain rows", "whole"])
+@pytest.mark.parametrize("route", ["sums", "value", "whole"])
 @pytest.mark.slow
-def test_every_call_follows_the_posterior_on_every_route(route, monkeypatch, tmp_path):
-    if route == "plain rows":
-        monkeypatch.setattr("ppl_its.inference.targets.model_is_as_derived", lambda: False)
+def test_every_call_follows_the_posterior_on_every_route(route, tmp_path):
     case = Case(route)
     agent = case.agent
     pulls = [("b", -0.5), ("a", 0.2), ("b", -1.0)]
@@ -103,8 +112,8 @@ def test_every_call_follows_the_posterior_on_every_route(route, monkeypatch, tmp
     agent.save(tmp_path / "agent")
     loaded = its.Agent.load(tmp_path / "agent", resume=True, **case.code)
     assert [loaded.select() for _ in range(30)] == [agent.select() for _ in range(30)]
-    if case.code:
-        with pytest.raises(its.InputError, match=r"your own model, .*whole.*model=\.\.\."):
+    for role, function in case.code.items():
+        with pytest.raises(its.InputError, match=rf"own {role}, .*{function.__name__}.*{role}=\."):
             its.Agent.load(tmp_path / "agent")
 
     twin = pickle.loads(pickle.dumps(agent))

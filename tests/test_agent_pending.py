@@ -1,105 +1,46 @@
-"""Whether an outcome counts never depends on its value.
-
-The worlds are played by conjugate Thompson sampling on what the rule lets count, so that there can
-be hundreds of them. The cases after those go through `Agent`.
-"""
+"""Whether an outcome counts never depends on its value: in seeded worlds, and through `Agent`."""
 
 import itertools
+import runpy
 import time
 import warnings
-from typing import NamedTuple
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
-from scipy.special import ndtri
 
 import ppl_its as its
-from ppl_its.agent.pending import Reports, Terms, mature
+from ppl_its.evaluation.usable_rows import usable_rows
 
 from cases import MAX_Z
 
-STEPS, LONGEST, DAY = 40, 8, 86_400.0
-
-
-class World(NamedTuple):
-    """Two arms, drawn from the prior. A delay is in steps, by arm and by low or high outcome."""
-
-    clicks: bool
-    means: np.ndarray
-    delays: np.ndarray
-    batch: int
-    lost: float
-    seed: int
-
-    @classmethod
-    def of(cls, seed, *, clicks, lost, is_late=True):
-        rng = np.random.default_rng(seed)
-        means = rng.beta(2, 12, 2) if clicks else rng.normal(0, 0.5, 2)
-        delays = rng.uniform(1, LONGEST, (2, 2)) * (rng.random((2, 2)) < 0.7) * is_late
-        return cls(clicks, means, delays, rng.choice([5, 20, 60]), lost, seed)
-
-    def posterior(self, arms, rewards):
-        counts, sums = np.bincount(arms, minlength=2), np.bincount(arms, rewards, 2)
-        if not self.clicks:
-            return sums / (4 + counts), (4.0 + counts) ** -0.5
-        mean = (2 + sums) / (14 + counts)
-        return mean, np.sqrt(mean * (1 - mean) / (15 + counts))
-
-    def play(self, *, told=False, forgets_lost=False, naive=False):
-        """The regret, and at each step the share of the arms that their 90% intervals cover."""
-        rng, size = np.random.default_rng([self.seed, 1]), STEPS * self.batch
-        times = 1.0 * np.arange(STEPS).repeat(self.batch)
-        luck, pace, fate = rng.random((3, size))
-        arms, rewards, comes = np.zeros(size, int), np.zeros(size), np.zeros(size)
-        counted, cover = np.zeros(0, int), []
-        for step, new in enumerate(np.arange(size).reshape(STEPS, -1)):
-            mean, sd = self.posterior(arms[counted], rewards[counted])
-            cover.append((abs(mean - self.means) < 1.645 * sd).mean())
-            arms[new] = rng.normal(mean, sd, (len(new), 2)).argmax(1)
-            means = self.means[arms[new]]
-            rewards[new] = luck[new] < means if self.clicks else means + ndtri(luck[new])
-            delay = self.delays[arms[new], 1 * (rewards[new] > 0)] * (0.5 + pace[new] / 2)
-            comes[new] = np.where(fate[new] < self.lost, np.inf, step + delay.astype(int))
-            rows = np.flatnonzero((times <= step) & ~(forgets_lost & np.isinf(comes)))
-            has_come = comes[rows] <= step
-            delays = np.where(has_come, comes[rows] - times[rows], 0.0)
-            terms = Terms(
-                step + 0.5, int(self.delays.max()) if told else None, None, not self.clicks
-            )
-            end = mature(Reports(times[rows], arms[rows], ~has_come, delays), terms).size
-            counted = rows[has_come] if naive else rows[:end][has_come[:end]]
-        return (self.means.max() - self.means[arms]).sum(), np.array(cover)
-
-
-def played(count, first=0, *, world, **how):
-    runs = [World.of(seed, **world).play(**how) for seed in range(first, first + count)]
-    regrets, covers = zip(*runs, strict=True)
-    return np.mean(regrets), np.mean(covers, 0)
+DAY = 86_400.0
+played = runpy.run_path(str(Path(__file__).parents[1] / "validation" / "pending.py"))["played"]
 
 
 @pytest.mark.parametrize("clicks", [True, False])
 def test_late_and_lost_outcomes_leave_the_intervals_right_and_cost_little(clicks):
-    world, count = {"clicks": clicks, "lost": 0.01}, 200
-    error = np.sqrt(0.9 * 0.1 / (2 * count))
-    regret, cover = played(count, world=world)
-    told, told_cover = played(count, world=world, told=True)
-    # Until a late one has come, Gaussian outcomes that are missing look like lost ones.
-    promised = cover if clicks else cover[LONGEST:]
-    assert min(promised.min(), told_cover.min()) > 0.9 - MAX_Z * error
-    assert played(count, world=world, naive=True)[1].min() < 0.9 - MAX_Z * error
-    assert regret < 1.5 * told
-    assert regret < 1.5 * played(count, world=world, forgets_lost=True)[0]
+    world, seeds = {"clicks": clicks, "lost": 0.01}, range(1000, 1200)
+    least = 0.9 - MAX_Z * np.sqrt(0.9 * 0.1 / (2 * len(seeds)))
+    own, told = played(seeds, world), played(seeds, world, told=True)
+    assert min(own.cover_in_all.min(), told.cover.min()) > least
+    assert played(seeds, world, naive=True).cover_in_all.min() < least
+    assert own.regret < 1.5 * told.regret
+    assert own.regret < 1.5 * played(seeds, world, forgets_lost=True).regret
 
 
 def test_prompt_gaussian_outcomes_count_although_half_are_lost():
-    world = {"clicks": False, "lost": 0.5, "is_late": False}
-    assert played(50, world=world)[0] < 1.5 * played(50, world=world, forgets_lost=True)[0]
+    world, seeds = {"clicks": False, "lost": 0.5, "is_late": False}, range(1000, 1050)
+    assert played(seeds, world).regret < 1.5 * played(seeds, world, forgets_lost=True).regret
 
 
 @pytest.fixture
-def set_day(monkeypatch):
+def set_day():
     start = time.time()
-    return lambda day: monkeypatch.setattr(time, "time", lambda: start + DAY * day)
+    now = [start]
+    with mock.patch("time.time", lambda: now[0]):
+        yield lambda day: now.insert(0, start + DAY * day)
 
 
 def clicker(prior_mean=0.0, **options):
@@ -179,6 +120,49 @@ def test_jobs_that_end_first_do_not_stand_for_the_others_in_any_order_of_merging
         assert agent.health["counted"] == 60 * max(0, day - 7)
     for pair in itertools.permutations([agent, other]):
         assert outcomes(its.Agent.merge(pair)) == outcomes(agent)
+
+
+@pytest.mark.parametrize("sales", [np.ones(200), np.linspace(5, 50, 200)], ids=["1", "amounts"])
+@pytest.mark.filterwarnings("ignore:.*contradict")
+def test_sales_alone_do_not_pass_for_gaussian_outcomes_that_were_lost(sales):
+    agent = its.Agent(its.Bandit.independent(3), seed=0)
+    agent.observe(agent.decide(1000).decision_id[::5], sales)
+    with pytest.warns(its.InferenceWarning, match="not learning from 200"):
+        agent.decide(1)
+
+
+def test_one_lost_outcome_stops_nothing_where_the_log_has_an_arm_that_paid_zero():
+    rng, means = np.random.default_rng(0), np.array([0.0, 0.5, 0.0])
+    demos = its.Demonstrations([0, 1, 2], [0.0, 1.0, 0.0], expert=its.Expert(beta=2.0, lam=3.0))
+    agent = its.Agent(its.Bandit.independent(3), demos, seed=0)
+    for day in range(20):
+        made = agent.decide(200).drop(index=[] if day else 7)
+        agent.observe(made.decision_id, rng.normal(means[made.arm]))
+    assert outcomes(agent) == [3999, 0, 1]
+    assert (made.arm == 1).mean() > 0.98
+
+
+@pytest.mark.parametrize(
+    ("clicks", "lost", "wait"),
+    [(True, 0.0, None), (True, 0.2, "4 days"), (False, 0.0, None)],
+    ids=["rare and slow sales", "a wait", "durations"],
+)
+@pytest.mark.filterwarnings("ignore:The agent is not learning", "ignore:The latest rewards")
+def test_evaluate_counts_the_outcomes_that_the_agent_does(clicks, lost, wait, set_day, tmp_path):
+    rng, events = np.random.default_rng(0), []
+    agent = clicker(-2.0, wait=wait) if clicks else its.Agent(its.Bandit.independent(3), seed=0)
+    for day in range(10):
+        set_day(day)
+        ids = agent.decide(300).decision_id[rng.random(300) >= lost]
+        rewards = rng.random(len(ids)) < 0.015 if clicks else rng.normal(size=len(ids))
+        events += zip(ids, rewards, day + 3 * (rewards > 0.5), strict=True)
+        today = [(name, reward) for name, reward, comes in events if comes == day]
+        agent.observe(*zip(*today, strict=True))
+        assert not clicks or day >= 3 or agent.health["counted"] == 0
+    assert min(outcomes(agent)) > 0
+    agent.journal().sample(frac=1, random_state=0).to_csv(tmp_path / "journal.csv", index=False)
+    found = usable_rows(its.read_log(tmp_path / "journal.csv"))
+    assert (len(found.rows), found.doubts) == (agent.health["counted"], [])
 
 
 @pytest.mark.slow

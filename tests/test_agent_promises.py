@@ -5,10 +5,12 @@ import itertools
 import math
 import time
 import warnings
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import ppl_its as its
 
@@ -98,8 +100,15 @@ def test_one_large_update_far_from_the_prior_gives_the_full_fit(family):
         rewards = rng.negative_binomial(2, 2 / (2 + means))
     agent = its.Agent(bandit, seed=0)
     agent.update(arms, rewards)
-    reference = its.fit(bandit, history=its.History(arms, rewards), num_draws=500).theta
-    assert_same_belief(belief(agent), reference.reshape(-1, 3))
+    # With so many rewards, a full fit is the likelihood's peak and its Fisher information.
+    each = pd.Series(rewards).groupby(arms)
+    if family == "student_t":
+        peak = each.apply(lambda x: stats.t.fit(x, fdf=4, fscale=20)[1])
+        variance = 20**2 * (4 + 3) / (4 + 1)
+    else:
+        peak, variance = np.log(each.mean()), 1 / each.mean() + 1 / 2
+    reference = rng.normal(peak, np.sqrt(variance / each.size()), (100_000, 3))
+    assert_same_belief(belief(agent), reference)
 
 
 def assert_rates(agent, rate):
@@ -119,19 +128,19 @@ def test_a_half_life_counts_from_the_decision_and_not_from_the_report():
 
 
 @pytest.mark.parametrize("expires", [True, pytest.param(False, marks=HOLDS_BACK)])
-def test_sales_that_come_at_once_wait_for_the_silence_that_comes_days_later(expires, monkeypatch):
+def test_sales_that_come_at_once_wait_for_the_silence_that_comes_days_later(expires):
     rng, agent, now = np.random.default_rng(4), clicker(), time.time()
     days = []
     for day in range(6):
-        monkeypatch.setattr("time.time", lambda day=day: now + 86_400.0 * day)
-        made = agent.decide(600)
-        sold = rng.random(600) < 0.1
-        agent.observe(made.decision_id[sold], 1)
-        days.append(made.decision_id[~sold])
-        if expires:
-            agent.expire("3 days")
-        elif day >= 3:
-            agent.observe(days[day - 3], 0)
+        with mock.patch("time.time", lambda day=day: now + 86_400.0 * day):
+            made = agent.decide(600)
+            sold = rng.random(600) < 0.1
+            agent.observe(made.decision_id[sold], 1)
+            days.append(made.decision_id[~sold])
+            if expires:
+                agent.expire("3 days")
+            elif day >= 3:
+                agent.observe(days[day - 3], 0)
         table = assert_rates(agent, 0.1)
         assert (table["sd"].min() < 0.03) == (day >= 3)
 
@@ -179,7 +188,8 @@ def test_merging_loses_nothing_that_one_replica_no_longer_keeps():
 @pytest.mark.slow
 def test_replicas_keep_each_others_arms_and_demonstrations():
     bandit = its.Bandit.independent(["a", "b"])
-    first = its.Agent(bandit, its.Demonstrations(["a"], [0.1], expert=EXPERT, name="ana"), seed=0)
+    demos = its.Demonstrations(["a"], [0.1], expert=EXPERT, name="ana")
+    first = its.Agent(bandit, demos, sampler="bootstrap", seed=0)
     first.retire_arm("b")
     second = copy.deepcopy(first)
     second.add_arm("b")
@@ -307,7 +317,7 @@ def test_the_best_k_options_come_at_their_propensities():
         chance = part.propensity.iloc[0]
         assert abs(len(part) / 3000 - chance) < MAX_Z * math.sqrt(chance * (1 - chance) / 3000)
     agent.observe(made.decision_id.iloc[:2], [0.3, 0.4])
-    assert "10 rewards" in repr(agent)
+    assert (agent.health["waiting"], agent.health["pending"]) == (2, 5998)
 
 
 @pytest.mark.slow

@@ -140,7 +140,7 @@ def test_newer_decisions_of_people_give_the_evidence_of_the_whole_log(log):
         whole, **{k: getattr(whole, k)[:50] for k in ("arms", "rewards", "features", "rows")}
     )
     bandit = log.bandit(noise_sd=1.0, prior_sd=1.0)
-    agent, reference = (its.Agent(bandit, demos, seed=0) for demos in (first, whole))
+    agent, reference = (its.Agent(bandit, x, sampler="bootstrap", seed=0) for x in (first, whole))
     agent.add_demos(export(60)[50:])
     assert agent.experts().decisions.to_dict() == {"ana": 60}
     np.testing.assert_allclose(agent.posterior().mode, reference.posterior().mode, atol=1e-8)

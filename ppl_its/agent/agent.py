@@ -17,7 +17,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from ppl_its.agent import expert_logs, outcomes, storage, tables as raw
+from ppl_its.agent import expert_logs, outcomes, storage, tables as raw, units
 from ppl_its.agent.arms import AddedArm, Arms, as_of_now, encoding_of
 from ppl_its.agent.book import objects
 from ppl_its.agent.deciding import Decider, Record, Settings
@@ -100,6 +100,9 @@ class Agent:
             half_life = checks.number(half_life, "half_life", minimum=1)
         seconds = None if wait is None else checks.seconds(wait, "wait")
         limit = checks.integer(max_decisions, "max_decisions")
+        guessed = units.guessed_in(bandit) if model is None else frozenset()
+        if guessed:
+            bandit = units.opening(bandit)
         problem = Problem.of(bandit, demos, history)
         problem.require_one_task()
         problem = with_estimates(problem)
@@ -107,10 +110,15 @@ class Agent:
         logs = (LogBatch("first", 0.0, 0.0, problem.demos),)
         logged = Logged.of(arms, logs, half_life, model)
         rewards = logged.target.rewards
+        tally = units.Tally.empty(bandit.num_arms) if bandit.num_arms else None
         if problem.history is not None and len(problem.history):
-            rewards = rewards.add(history_rows(bandit, problem.history).on(bandit), bandit.options)
-        archive = Archive(rewards, 0.0, problem.rows.size, {})
-        experience = Experience(arms, logs, archive, half_life, limit, model, wait=seconds)
+            rows = history_rows(bandit, problem.history).on(bandit)
+            rewards = rewards.add(rows, bandit.options)
+            tally = tally and tally.add(rows)
+        archive = Archive(rewards, 0.0, problem.rows.size, {}, tally)
+        experience = Experience(
+            arms, logs, archive, half_life, limit, model, wait=seconds, guessed=guessed
+        )
         with reporting(None, "Starting the agent"):
             self._begin(Decider(settings, Memory(experience, logged=logged), {}))
         _warn(self._conflicts())
@@ -121,6 +129,8 @@ class Agent:
     ) -> "Agent":
         """An agent with the log's default model, which reads raw rows as the log was read.
 
+        If the log has no rewards, or they never vary, it learns their units from its own.
+
         Args:
             log: from `read_log`.
             expert: as for `Log.demos`.
@@ -130,12 +140,18 @@ class Agent:
         """
         if not isinstance(log, Log):
             raise InputError(f"from_log takes what read_log returns, not a {type(log).__name__}")
-        known = {k: options.pop(k, None) for k in ("noise_sd", "prior_mean", "prior_sd", "beta")}
+        of_the_bandit = ("noise_sd", "prior_mean", "prior_sd", "beta", "curves")
+        known = {name: options.pop(name, None) for name in of_the_bandit}
         seed = options.get("seed") or 0
-        start = expert_logs.start_of(log, task, log.bandit(**known), log.demos(expert), seed)
+        lacks_level = not (log.encoding.coding.levels or options.get("model"))
+        if lacks_level:
+            log = units.with_intercept(log)
+        start = expert_logs.start_of(log, task, known, expert, seed)
         _warn([f"In the fit of the other tasks: {doubt}" for doubt in start.doubts])
         agent = cls(start.bandit, start.logs.demos, **options)
         agent._go_by_log(log, start)
+        if lacks_level:
+            agent._experience.guessed |= {units.INTERCEPT}
         return agent
 
     @property
@@ -201,7 +217,7 @@ class Agent:
                 learner's own choices are no evidence.
         """
         with self._lock():
-            features, available = as_of_now(self.encoding, features, available)
+            features, available = as_of_now(self.encoding, self._coded(features), available)
             rows = outcomes.outcome_rows(self._bandit, arm, reward, features, available)
             if not len(rows.arms):
                 return
@@ -345,12 +361,15 @@ class Agent:
 
         Costs stand under `cost`, in place of `reward`.
         A reward that has not come is NaN, and so is the propensity where a person overruled the
-        agent. The column `by_policy` keeps the choices from being taken for an expert's.
+        agent. The column `by_policy` keeps the choices from being taken for an expert's. Where
+        outcomes came late or there is a `wait`, `reported_after` and `past_wait` tell `evaluate`.
         """
         with self._lock():
-            rows = self._experience.decisions.rows()
-            arms = self._experience.arms
-        return raw.journal(rows, arms)
+            experience = self._experience
+            rows = experience.decisions.rows()
+            arms = experience.arms
+            wait = experience.wait if experience.expiry is None else None
+        return raw.journal(rows, arms, None if wait is None else time.time() - wait)
 
     def updates(self) -> pd.DataFrame:
         """The `arm` and the `reward` of the latest outcomes that were given to `update`."""
@@ -379,8 +398,8 @@ class Agent:
         """The experts, as in `Posterior.experts`, from the running chain."""
         with self._lock():
             self._memory.keep_time()
-            problem = self.problem
             target = self._memory.knowledge.weighted()
+            problem = self.problem
             draws = self._decider.fresh_draws(num_draws)
             values = self._decider.values(draws)
         return expert_table(problem, target, draws, values, interval)
@@ -399,8 +418,8 @@ class Agent:
         """
         with self._lock():
             self._memory.keep_time()
-            problem = self.problem
             target = self._memory.knowledge.weighted()
+            problem = self.problem
         target = sized_for(target, num_draws, num_chains)
         posterior = sampled(
             problem,
@@ -432,7 +451,7 @@ class Agent:
             prior_mean: for an independent arm; by default the average of the others'.
             prior_sd: likewise.
         """
-        new = AddedArm(time.time(), name, features, prior_mean, prior_sd)
+        new = AddedArm(time.time(), name, self._coded(features), prior_mean, prior_sd)
         with self._lock():
             arm = -1 if name is None else arm_position(self._bandit, name, self._bandit.num_arms)
             if name is not None and arm in self._experience.arms.retired:
@@ -530,6 +549,7 @@ class Agent:
         policy: str | Rule | None = None,
         wait: float | str | timedelta | None = None,
         model: Callable[..., None] | None = None,
+        value: Callable[..., object] | None = None,
         prior: Callable[..., object] | None = None,
         reward: Callable[..., object] | None = None,
         choice: storage.Parts = None,
@@ -545,13 +565,14 @@ class Agent:
                 saved agent would have made.
             policy: needed if the agent had a rule of your own; else it changes the rule.
             wait: in place of the saved agent's.
-            model, prior, reward, choice, belief: the agent's whole model and its parts, which the
-                file does not hold. The last two serve every expert who had one, or are a dict by
-                the expert's name.
+            model, value, prior, reward, choice, belief: the agent's whole model and its parts,
+                which the file does not hold. The last two serve every expert who had one, or are a
+                dict by the expert's name.
         """
         if resume and seed is not None:
             raise InputError("resume=True keeps the saved seed; give one of them, not both")
-        record, logged = storage.read(path, storage.Code(model, prior, reward, choice, belief))
+        code = storage.Code(model, value, prior, reward, choice, belief)
+        record, logged = storage.read(path, code)
         if wait is not None:
             record.experience.wait = checks.seconds(wait, "wait")
         if sampler is None:
@@ -600,7 +621,7 @@ class Agent:
     def _go_by_log(self, log: Log, start: expert_logs.Opening) -> None:
         experience = self._experience
         experience.logs = (start.logs._replace(demos=experience.logs[0].demos),)
-        experience.arms = Arms.of(self._bandit, log.encoding)
+        experience.arms = Arms.of(self._bandit, encoding_of(self._bandit) or log.encoding)
         with reporting(None, "Starting the agent"):  # `decide` needs the pool, and `select` not.
             self._decider.fill_pool()
 
@@ -610,8 +631,12 @@ class Agent:
 
     def _batch_of(self, source: Any, expert: Any) -> LogBatch:
         if isinstance(source, Demonstrations | list | tuple):
-            Problem.of(self._bandit, source)  # It says what is wrong with them.
             demos = (source,) if isinstance(source, Demonstrations) else tuple(source)
+            demos = tuple(
+                replace(x, features=self._coded(x.features)) if isinstance(x, Demonstrations) else x
+                for x in demos
+            )
+            Problem.of(self._bandit, demos)  # It says what is wrong with them.
             return LogBatch("", 0.0, 0.0, demos)
         arms = self._experience.arms
         if arms.encoding is None or isinstance(source, Log):
@@ -649,6 +674,12 @@ class Agent:
     def _bandit(self) -> Bandit:
         return self._experience.arms.bandit
 
+    def _coded(self, features: Any) -> Any:
+        """Those that the log itself gives lack the intercept of a cold start."""
+        if units.INTERCEPT not in self._experience.guessed:
+            return features
+        return units.with_ones(features, self._experience.arms.first_bandit.num_plain)
+
     def _decided(self, asked: raw.Asked) -> tuple[Int[np.ndarray, " n"], list[str]]:
         """Where the journal has each decision, after making those that are new; and warnings."""
         places = raw.retried(self._experience.decisions, asked)
@@ -681,7 +712,8 @@ class Agent:
     def _decision(
         self, features: Entries | None, available: object, k: int | None
     ) -> tuple[Options, Bool[np.ndarray, " K"]]:
-        options, offered = decision(self._bandit, *as_of_now(self.encoding, features, available))
+        features, available = as_of_now(self.encoding, self._coded(features), available)
+        options, offered = decision(self._bandit, features, available)
         offered = self._experience.arms.active(offered)
         if k is not None and checks.integer(k, "k") > offered.sum():
             raise InputError(f"k is {k}, but only {offered.sum()} arms are available")
@@ -690,6 +722,8 @@ class Agent:
     def _decisions(
         self, features: Offers | None, available: Bool[np.ndarray, "N K"] | None, count: int
     ) -> tuple[Offers, Bool[np.ndarray, "N K"]]:
+        if isinstance(features, np.ndarray):
+            features = self._bandit.expanded(self._coded(features))
         options = self._bandit.options if features is None else features
         if options is None:
             raise InputError("a contextual bandit needs features of shape (N, K, d) for this")

@@ -372,7 +372,8 @@ class Decider:
         after = place.chain.health.tolist()
         self._place = place
         self.decisions += decisions
-        self.watch.expect(belief.samples, self.memory, was_played=len(belief.weights) == 1)
+        if self.memory.knows_units:
+            self.watch.expect(belief.samples, self.memory, was_played=len(belief.weights) == 1)
         if after == before:
             return
         draws = place.chain.draws
@@ -395,6 +396,8 @@ class Decider:
         logged = self.memory.problem.rows
         trials = np.zeros(count)
         trials += np.bincount(logged.arms, logged.weights, count)[:count]
+        if (archived := self.memory.experience.archive.tally) is not None:
+            trials += archived.counts
         for book in self.memory.experience.books:
             trials += np.bincount(book["played"], minlength=count)[:count]
         return trials

@@ -24,6 +24,7 @@ from ppl_its.agent.book import (
     objects,
 )
 from ppl_its.agent.expert_logs import LogBatch
+from ppl_its.agent.units import Tally
 from ppl_its.errors import InputError
 from ppl_its.inference.rewards import Rewards
 from ppl_its.problem import Rows
@@ -42,6 +43,7 @@ class Archive(NamedTuple):
     tick: float  # at which they have these weights
     size: int  # how many they are
     told: dict[str, int]  # for each replica, the last of its calls whose outcomes are here
+    tally: Tally | None = None  # of those that no expert logged; None without a list of arms
 
 
 @dataclass(eq=False)
@@ -60,6 +62,7 @@ class Experience:
     expiry: float | None = None  # and the age at which it last did so
     wait: float | None = None  # the longest that an outcome takes, if the user has said
     heard: float = 0.0  # the time of the latest report
+    guessed: frozenset[str] = frozenset()  # what follows the rewards' units; see `units.py`
 
     def __post_init__(self) -> None:
         self.writer = new_name()

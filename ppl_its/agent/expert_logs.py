@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
 from ppl_its.agent.book import keys_of, objects
+from ppl_its.agent.units import RECORD, guessed_in
 from ppl_its.errors import InputError
 from ppl_its.inference.targets import with_estimates
 from ppl_its.io import Log
@@ -125,13 +126,14 @@ def joined(
     return with_estimates(Problem.of(bandit, demos)), list(map(np.concatenate, ticks.values()))
 
 
-def start_of(
-    log: Log, task: object, bandit: Bandit, demos: list[Demonstrations], seed: int
-) -> Opening:
+def start_of(log: Log, task: object, known: Mapping[str, Any], expert: Any, seed: int) -> Opening:
     """The task's prior and its own logs, and every expert by their record.
 
-    The record is fitted to the other tasks, so that no row counts twice.
+    The record is fitted to the other tasks, so that no row counts twice. `known` are the keywords
+    of `Log.bandit`.
     """
+    bandit = log.bandit(**known)
+    demos = log.demos(expert)
     batch = batch_of(log, demos)
     if task is None:
         if len(log.tasks) > 1:
@@ -147,7 +149,11 @@ def start_of(
     others = problem.with_decisions([np.flatnonzero(~_named(x, name)) for x in demos])
     record = fit_quietly(bandit, others.demos, seed=seed, is_record=True)
     own = batch.of_task(name, bandit)
+    guessed = guessed_in(bandit)
+    is_default = expert is None and all(known[x] is None for x in known.keys() - {"curves"})
     bandit, experts = record.carry_over()
+    if np.isnan(log.decisions.rewards).all() and is_default:
+        bandit = bandit.replace(guessed=guessed | {RECORD})
     logs = tuple(replace(x, expert=experts.get(x.name, x.expert)) for x in own.demos)
     own = own._replace(demos=logs, records=experts or None)
     return Opening(bandit, own, record.diagnostics.problems)
@@ -200,7 +206,7 @@ def _one_log(bandit: Bandit, logs: list[Demonstrations]) -> Demonstrations:
     available = np.zeros((size, width), bool)
     features = None
     if any(log.features is not None for log in logs):
-        features = np.zeros((size, width, bandit.dim))
+        features = np.zeros((size, width, bandit.num_features))
     start = 0
     for log in logs:
         own = np.s_[start : start + len(log), : _width(bandit, log)]

@@ -6,6 +6,7 @@ that is made again from the archive and the journal, so that the order of events
 
 import time
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from ppl_its.agent.arms import Arms
 from ppl_its.agent.book import PENDING, REPORTED, Book
 from ppl_its.agent.experience import Archive, Experience
 from ppl_its.agent.expert_logs import LogBatch, joined
+from ppl_its.agent.units import Tally, Units, in_units
 from ppl_its.inference.rewards import NOT_FOLDED, Folding, Rewards
 from ppl_its.inference.target import Target
 from ppl_its.inference.targets import target_of
@@ -25,6 +27,7 @@ from ppl_its.problem import Problem, Rows
 _UPDATES_AT_ONCE = 256  # that are dropped
 _CONTEXT = 5000  # the decisions before the first pending one that show how outcomes come
 _MANY_OVERDUE = 20
+_FIRST_UNITS = Units()
 
 
 class Logged(NamedTuple):
@@ -33,6 +36,7 @@ class Logged(NamedTuple):
     problem: Problem
     target: Target
     tick: float  # of the latest choice, which has its full weight in `target`
+    units: Units
 
     @classmethod
     def of(
@@ -41,8 +45,12 @@ class Logged(NamedTuple):
         logs: Sequence[LogBatch],
         half_life: float | None,
         model: Callable[..., None] | None,
+        guessed: frozenset[str] = frozenset(),
+        units: Units = _FIRST_UNITS,
     ) -> "Logged":
         problem, ticks = joined(arms.bandit, logs)
+        if units != _FIRST_UNITS:
+            problem = in_units(problem, arms, guessed, units)
         latest = max((x.max() for x in ticks if len(x)), default=0.0)
         weights = [kept_after(latest - x, half_life) for x in ticks] if half_life else None
         target = target_of(problem, model=model, choice_weights=weights)
@@ -50,7 +58,7 @@ class Logged(NamedTuple):
         if arms.bandit.actions is None and arms.added:
             # Arms that no expert was offered then leave the programs' shapes as they are.
             target = target.narrowed(_options_shown(problem))
-        return cls(problem, target, latest)
+        return cls(problem, target, latest, units)
 
 
 class Snapshot(NamedTuple):
@@ -75,6 +83,7 @@ class Memory:
     """
 
     _knowledge: Knowledge
+    _tally: Tally | None  # of all its rewards, if its prior follows their units
     now: float
 
     def __init__(
@@ -84,7 +93,6 @@ class Memory:
         self._logged = logged or Logged.of(
             experience.arms, experience.logs, experience.half_life, experience.model
         )
-        self.problem = self._logged.problem
         self._lost = 0  # decisions that left the journal before their outcome counted
         self._overdue_warned = 0
         # Both count from the first decision ever.
@@ -96,12 +104,21 @@ class Memory:
             self._later.append(_Aged(rows, np.full(len(rows.arms), batch.tick)))
         archived = self._ours(experience.archive.rewards)
         experience.archive = experience.archive._replace(rewards=archived)
+        self._take_units()
         folding = NOT_FOLDED if snapshot is None else snapshot.folding
         self._keeper = archived.keeper(self._logged.target.model, folding)
         self.observed = self._count()
         self._is_stale = False
         if snapshot is None or not self._resume(snapshot):
             self._rebuild()
+
+    @property
+    def problem(self) -> Problem:
+        return self._logged.problem
+
+    @property
+    def knows_units(self) -> bool:
+        return self._tally is None or self._tally.shows_units
 
     @property
     def knowledge(self) -> Knowledge:
@@ -121,9 +138,8 @@ class Memory:
         """After the journal has changed. Returns the newly counted outcomes, for `Watch`."""
         book = self.experience.decisions
         start = max(min(self._complete, self._maturity.size) - book.dropped, 0)
-        if (
-            start
-        ):  # Decisions of one time count together, and the last may have been joined by more.
+        # Decisions of one time count together, and the last may have been joined by more.
+        if start:
             start = int(book["time"].searchsorted(book["time"][start - 1]))
         counts = self._counted(start)
         learned = book["learned"][start:]
@@ -193,15 +209,15 @@ class Memory:
             "call expire sooner."
         ]
 
-    def _zero_is_usual(self, reported: np.ndarray) -> bool:
+    def _terms(self, start: int) -> pending.Terms:
+        """By the journal from `start` on. A refund's 0 is no first report."""
+        experience = self.experience
+        book = experience.decisions
+        reported = book["reward"][start:][book["standing"][start:] == REPORTED]
         logged = np.asarray(self.problem.rows.rewards[:10_000])
-        return pending.zero_is_usual(self._logged.target.model.family, logged, reported)
-
-    def _lacks_zeros(self) -> bool:
-        """Whether it seems that only successes are reported. A refund's 0 is no first report."""
-        book = self.experience.decisions
-        reported = book["reward"][book["standing"] == REPORTED]
-        return bool(len(reported)) and reported.all() and self._zero_is_usual(reported)
+        now = experience.heard if experience.wait is None else max(time.time(), experience.heard)
+        terms = pending.Terms.of(self.problem.bandit.family, logged, reported, now)
+        return terms._replace(wait=experience.wait, expiry=experience.expiry)
 
     def _silence(self) -> float | None:
         """What a decision is presumed to have paid if it must be dropped before its outcome comes.
@@ -210,7 +226,7 @@ class Memory:
         """
         if self.experience.silence is not None:
             return self.experience.silence
-        return 0.0 if not self.problem.bandit.costs and self._lacks_zeros() else None
+        return 0.0 if not self.problem.bandit.costs and self._terms(0).lacks_zeros else None
 
     def _counted(self, start: int = 0) -> Bool[np.ndarray, " n"]:
         """Which decisions count, from `start` on."""
@@ -229,23 +245,13 @@ class Memory:
         return counts
 
     def _mature(self, start: int) -> pending.Maturity:
-        experience = self.experience
-        book = experience.decisions
+        book = self.experience.decisions
         start = int(book["time"].searchsorted(book["time"][start]))
         is_pending = book["standing"][start:] == PENDING
         reports = pending.Reports(
             book["time"][start:], book["arm"][start:], is_pending, book["delay"][start:]
         )
-        is_stated = experience.wait is not None
-        has_noise = self._logged.target.model.family.has_noise
-        terms = pending.Terms(
-            now=max(time.time(), experience.heard) if is_stated else experience.heard,
-            wait=experience.wait,
-            expiry=experience.expiry,
-            is_continuous=has_noise and not self._zero_is_usual(np.zeros(0)),
-            lacks_zeros=is_stated and self._lacks_zeros(),
-        )
-        found = pending.mature(reports, terms)
+        found = pending.mature(reports, self._terms(start))
         return found._replace(size=start + found.size)
 
     def _count(self) -> int:
@@ -265,6 +271,11 @@ class Memory:
         self.observed += len(new.ticks)
         if self._is_stale:
             return
+        if self._tally is not None:
+            self._tally = self._tally.add(new.rows)
+            if Units.of(self._tally, self.problem.bandit.family) != self._logged.units:
+                self._rebuild()
+                return
         now = max(self.now, new.ticks[-1])
         kept = self._kept(now - self.now) if self.experience.half_life else None
         before = self._knowledge.target.rewards
@@ -281,6 +292,7 @@ class Memory:
     def _rebuild(self) -> None:
         experience = self.experience
         experience.decisions["learned"][:] = self._counted()
+        self._take_units()
         parts = [*self._later, *(_aged(book, _is_kept(book)) for book in experience.books)]
         archive = experience.archive
         self.now = max(archive.tick, self._logged.tick, *(x.ticks.max(initial=0) for x in parts))
@@ -291,6 +303,18 @@ class Memory:
         self.observed = self._count()
         self._is_stale = False
 
+    def _take_units(self) -> None:
+        """Where the log showed none, the prior follows all the rewards that count."""
+        own = self.experience
+        self._tally = own.archive.tally if own.guessed else None
+        if self._tally is not None:
+            kept = (book.pulls(_is_kept(book)) for book in own.books)
+            self._tally = reduce(Tally.add, kept, self._tally.add(self.problem.rows))
+        units = Units.of(self._tally, self.problem.bandit.family)
+        if units != self._logged.units:
+            self._logged = Logged.of(own.arms, own.logs, own.half_life, None, own.guessed, units)
+            self._keeper = own.archive.rewards.keeper(self._logged.target.model, NOT_FOLDED)
+
     def _archive(self, book: Book) -> None:
         """Move what is past the limit out of `book`."""
         archive = self.experience.archive
@@ -298,13 +322,15 @@ class Memory:
         (at,) = _is_kept(book, slice(count)).nonzero()
         if len(at):
             now = max(archive.tick, book["tick"][at[-1]])
-            rewards = self._archive_with([_aged(book, at)], now)
+            leaving = _aged(book, at)
+            rewards = self._archive_with([leaving], now)
+            tally = archive.tally and archive.tally.add(leaving.rows)
             told = dict(archive.told)
             for teller, call in set(
                 zip(book["teller"][at], book["told"][at].tolist(), strict=True)
             ):
                 told[teller] = max(told.get(teller, 0), call)
-            self.experience.archive = Archive(rewards, now, archive.size + len(at), told)
+            self.experience.archive = Archive(rewards, now, archive.size + len(at), told, tally)
         book.drop(count)
         if self._keeper.is_crowded(self.experience.archive.rewards):
             self._rebuild()

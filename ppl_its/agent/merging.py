@@ -11,6 +11,7 @@ from ppl_its.agent.arms import Arms, extended, merged_arms
 from ppl_its.agent.book import PENDING, Book, Columns, keys_of
 from ppl_its.agent.experience import Experience
 from ppl_its.agent.expert_logs import LogBatch
+from ppl_its.agent.units import Tally
 from ppl_its.errors import InputError
 from ppl_its.inference.rewards import Places
 from ppl_its.problem import Bandit, Demonstrations, Expert
@@ -40,6 +41,9 @@ def with_arms(experience: Experience, arms: Arms) -> Experience:
         for batch in experience.logs
     )
     archive = experience.archive
+    if archive.tally is not None:
+        columns = (np.bincount(places.arms, x, places.num_arms) for x in archive.tally)
+        archive = archive._replace(tally=Tally(*columns))
     return replace(
         experience,
         arms=arms,
@@ -197,8 +201,7 @@ def _moved_book(book: Book, places: Places) -> Book:
         columns["arm"] = places.arms[columns["arm"]]
         columns["num_arms"] = np.maximum.accumulate(places.arms)[columns["num_arms"] - 1] + 1
     if "features" in columns:
-        columns["features"] = np.zeros((len(book), places.bandit.dim))
-        columns["features"][:, places.entries] = book["features"]
+        columns["features"] = places.features(columns["features"])
     return book.with_rows(columns)
 
 
@@ -207,8 +210,8 @@ def _moved_log(log: Demonstrations, places: Places) -> Demonstrations:
     offered[:, places.arms] = True if log.available is None else log.available
     features = None
     if log.features is not None:
-        features = np.zeros((*offered.shape, places.bandit.dim))
-        features[:, places.arms[:, None], places.entries] = log.features
+        features = np.zeros((*offered.shape, places.bandit.num_features))
+        features[:, places.arms] = places.features(log.features)
     expert = _moved_expert(log.expert, places)
     return replace(log, expert=expert, available=offered, features=features)
 

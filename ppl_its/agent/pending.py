@@ -11,18 +11,25 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy.special import chdtrc
+from scipy.special import bdtrc, chdtrc
 
 from ppl_its.model.rewards.family import Family
 
-_FEW = 0.02  # of the decisions
+# What a journal shows of the rule's inputs, so that `evaluate` can apply it too.
+DELAY_COLUMN = "reported_after"
+WAIT_COLUMN = "past_wait"
+
+FEW = 0.02  # of the decisions
 _MARGIN = 1.25  # on the longest delay so far, since a young journal has not seen the longest of all
 _STRAYS = 5000  # One delay in so many is no guide to the others.
 # This many overdue decisions in a row are taken for a break in the reports, and a longer run counts
-# no more. Counting also stops at a stretch that has about so many more than `_FEW`.
+# no more. Counting also stops at a stretch that has about so many more than `FEW`.
 _BREAK = 3
 _MOST_LOST = 0.6  # More are likelier to be outcomes that nobody reports.
+# Missing outcomes pass for lost at random at a p-value above this. A short journal hides even large
+# differences, so one of n decisions needs (`_SHORT` / n)², or a half.
 _P_VALUE = 1e-4
+_SHORT = 20
 
 
 class Reports(NamedTuple):
@@ -43,11 +50,23 @@ class Terms(NamedTuple):
     expiry: float | None = None  # the age at which `expire` presumes one, if it has been called
     is_continuous: bool = False  # whether no outcome is one that would go unreported
     lacks_zeros: bool = False  # whether 0 is a usual outcome, and none has been reported
+    has_only_zeros: bool = False  # whether nothing else has
+
+    @classmethod
+    def of(cls, family: Family, logged: np.ndarray, reported: np.ndarray, now: float) -> "Terms":
+        """Whether "nothing happened" is an outcome shows in a log's rewards, or else in reports."""
+        sample = logged if len(logged) else reported
+        looks_so = len(sample) and ((sample == 0).mean() >= FEW or (sample == 1).all())
+        is_usual = bool(looks_so) or family.often_pays_nothing(reported)
+        lacks_zeros = is_usual and bool(len(reported) and reported.all())
+        has_only_zeros = bool(len(reported) and not reported.any())
+        is_continuous = family.has_noise and not is_usual
+        return cls(now, None, None, is_continuous, lacks_zeros, has_only_zeros)
 
 
 class Maturity(NamedTuple):
     size: int  # the decisions, from the oldest, whose outcomes count
-    overdue: int = 0  # those after them that hold the others back
+    overdue: int = 0  # those after them that hold the others back, unless more reports will tell
     next_change: float = np.inf  # when one more decision will be overdue
 
 
@@ -75,43 +94,51 @@ def mature(reports: Reports, terms: Terms) -> Maturity:
     if not is_pending[:due].any():
         return Maturity(int(end), 0, next_change)
 
+    may_be_luck = False
     if is_stated:
         is_plausible = is_pending[:due].mean() < _MOST_LOST and not terms.lacks_zeros
         are_lost = terms.is_continuous or is_plausible
     else:
         is_prompt = terms.expiry is None and not longest
-        are_lost = terms.is_continuous and is_prompt and _is_even(reports)
-    size = int(end) if are_lost else _nearly_complete(times[:end], is_pending[:end])
-    return Maturity(size, int(is_pending[size:due].sum()), next_change)
-
-
-def zero_is_usual(family: Family, logged: np.ndarray, reported: np.ndarray) -> bool:
-    """Whether "nothing happened" is an outcome, by the family or by a log's rewards."""
-    return bool(len(logged) and (logged == 0).mean() >= _FEW) or family.often_pays_nothing(reported)
+        p_value = _test_of_loss(reports) if terms.is_continuous and is_prompt else 0.0
+        may_be_luck = p_value > _P_VALUE
+        are_lost = may_be_luck and p_value > min(0.5, (_SHORT / len(times)) ** 2)
+    if are_lost:
+        size = int(end)
+    elif terms.has_only_zeros:  # However few are missing, they may be all the sales there are.
+        size = int(times.searchsorted(times[is_pending.argmax()]))
+    else:
+        size = _nearly_complete(times[:end], is_pending[:end])
+    overdue = 0 if may_be_luck else int(is_pending[size:due].sum())
+    return Maturity(size, overdue, next_change)
 
 
 def _nearly_complete(times: np.ndarray, is_pending: np.ndarray) -> int:
     """The most decisions of which few are pending, in all and among the newest (Page's CUSUM)."""
     places = np.arange(len(times))
     run = places - np.maximum.accumulate(np.where(is_pending, -1, places))
-    balance = np.where(is_pending, (_FEW - 1) * (run <= _BREAK), _FEW).cumsum()
+    balance = np.where(is_pending, (FEW - 1) * (run <= _BREAK), FEW).cumsum()
     (lasts,) = np.diff(times, append=np.inf).nonzero()
     balance = balance[lasts]
     is_fair = (balance > -1e-9) & (np.maximum.accumulate(balance) - balance < _BREAK - 0.5)
     return int(lasts[is_fair].max(initial=-1)) + 1
 
 
-def _is_even(reports: Reports) -> bool:
-    """Whether as large a share is pending for each arm, and in the older half as in the newer."""
+def _test_of_loss(reports: Reports) -> float:
+    """The p-value of outcomes being lost at random.
+
+    Then most of them come, and the same share for each arm, in the older half as in the newer.
+    """
+    of_so_many = bdtrc(reports.is_pending.sum() - 1, len(reports.times), _MOST_LOST)
     cells = 2 * reports.arms + (reports.times > reports.times[len(reports.times) // 2])
     sizes = np.bincount(cells)
     pending = np.bincount(cells, reports.is_pending)[sizes > 0]
     sizes = sizes[sizes > 0]
     if (freedom := len(sizes) - 1) == 0:
-        return True
+        return float(of_so_many)
     share = reports.is_pending.mean()
     variance = share * (1 - share)
     score = ((pending - share * sizes) ** 2 / sizes).sum() / variance
     # Where cells are small, the score varies more than a χ² does.
     scale = max(1.0, 1 + (1 / variance - 6) * (1 / sizes).sum() / (2 * freedom))
-    return bool(chdtrc(freedom / scale, score / scale) > _P_VALUE)
+    return float(min(of_so_many, chdtrc(freedom / scale, score / scale)))

@@ -158,8 +158,11 @@ class Programs(Steps):
         self._piece = (table.numbers.size - len(HEALTH)) // self._width
 
     def suits(self, target: Target) -> bool:
-        """Rewards change their shape if they outgrow it, or if fixed arms come with features."""
-        return _shapes_of_rewards(target) == self._shapes
+        """Rewards change their shape if they outgrow it, or if fixed arms come with features.
+
+        The model changes with the units of a cold start.
+        """
+        return target.model is self.target.model and _shapes_of_rewards(target) == self._shapes
 
     def start(self, sampler: Adapter, key: AnyArray, knowledge: Knowledge, pooled: int) -> Chain:
         state = self._start(self._constants, self._news(key, knowledge, range(0), self._nowhere))

@@ -26,6 +26,7 @@ from ppl_its.agent.deciding import Record, SavedChain
 from ppl_its.agent.experience import Archive, Experience
 from ppl_its.agent.expert_logs import LogBatch
 from ppl_its.agent.memory import Logged, Snapshot
+from ppl_its.agent.units import Tally
 from ppl_its.agent.upgrading import Header, upgraded
 from ppl_its.errors import InputError
 from ppl_its.inference.pool import Pool
@@ -48,6 +49,7 @@ class Code(NamedTuple):
     """The user's functions, which a file knows only by their names."""
 
     model: Callable[..., None] | None
+    value: Parts
     prior: Parts
     reward: Parts
     choice: Parts
@@ -116,8 +118,8 @@ def _arms_data(arms: Arms, arrays: Arrays) -> Header:
     bandit = arms.first_bandit
     cov = bandit.prior_cov if bandit.actions is None else compact(bandit.prior_cov)
     arrays["prior_cov"] = cov.entries if isinstance(cov, Diagonal) else cov
-    if bandit.noise_ratios is not None:
-        arrays["noise_ratios"] = bandit.noise_ratios
+    by_arm = {"noise_ratios": bandit.noise_ratios, "missed_rewards": bandit.missed_rewards}
+    arrays |= {name: x for name, x in by_arm.items() if x is not None}
     if bandit.actions is not None and not bandit.is_independent:
         arrays["actions"] = np.asarray(bandit.actions)
     fields = {
@@ -128,9 +130,14 @@ def _arms_data(arms: Arms, arrays: Arrays) -> Header:
         "prior_mean": serialising.encode(bandit.prior_mean),
         "prior_scale": serialising.encode(bandit.prior_scale),
         "noise_sd": serialising.encode(bandit.noise_sd),
+        "noise_spread": serialising.encode(bandit.noise_spread),
+        "blocks": bandit.blocks,
     }
     if bandit.prior is not None:
         fields["prior"] = {"part": name_of(bandit.prior)}
+    if bandit.value is not None:
+        fields["value"] = {"part": name_of(bandit.value)}
+        fields["num_features"] = bandit.num_features
     return {
         "bandit": fields,
         "independent": bandit.is_independent,
@@ -171,6 +178,8 @@ def _logs_data(experience: Experience, arrays: Arrays) -> Header:
 def _experience_data(experience: Experience, arrays: Arrays) -> Header:
     archive = experience.archive
     arrays |= archive.rewards.as_arrays("archive")
+    if archive.tally is not None:
+        arrays["tally"] = np.array(archive.tally)
     return {
         "archive": (archive.tick, archive.size, archive.told),
         "half_life": experience.half_life,
@@ -186,6 +195,7 @@ def _experience_data(experience: Experience, arrays: Arrays) -> Header:
         "expiry": experience.expiry,
         "wait": experience.wait,
         "heard": experience.heard,
+        "guessed": sorted(experience.guessed),
     }
 
 
@@ -284,7 +294,7 @@ def _put_code(header: Header, code: Code) -> None:
 
 def _arms(header: Header, arrays: Arrays) -> Arms:
     options = {name: serialising.decode(value) for name, value in header["bandit"].items()}
-    options |= {"noise_ratios": arrays.get("noise_ratios"), "prior_cov": arrays["prior_cov"]}
+    options |= {name: arrays.get(name) for name in ("noise_ratios", "missed_rewards", "prior_cov")}
     actions: np.ndarray | Diagonal | None = arrays.get("actions")
     if header.get("independent"):
         actions = Diagonal(np.ones(len(arrays["prior_cov"])))
@@ -342,10 +352,11 @@ def _record(
     store = logged.target.rewards
     decisions = _columns("decisions", header["decisions"], arrays)
     updates = _columns("updates", header["updates"], arrays)
+    tally = Tally(*arrays["tally"]) if "tally" in arrays else None
     experience = Experience(
         arms,
         logs,
-        Archive(store.restored(arrays, "archive", arms.bandit), *header["archive"]),
+        Archive._make([store.restored(arrays, "archive", arms.bandit), *header["archive"], tally]),
         half_life=header["half_life"],
         limit=header["limit"],
         model=code.model,
@@ -358,6 +369,7 @@ def _record(
         expiry=header.get("expiry", None if header["silence"] is None else 0.0),
         wait=header.get("wait"),
         heard=header.get("heard", decisions["time"].max(initial=0.0)),
+        guessed=frozenset(header.get("guessed", ())),
     )
     folding = Folding(arrays.get("centre"), arrays.get("settled"), header["added"])
     snapshot = Snapshot(store.restored(arrays, "rewards", arms.bandit), header["now"], folding)

@@ -10,7 +10,8 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from ppl_its.agent.arms import Arms
-from ppl_its.agent.book import Book, Columns, key_of, keys_of, objects
+from ppl_its.agent.book import PENDING, Book, Columns, key_of, keys_of, objects
+from ppl_its.agent.pending import DELAY_COLUMN, WAIT_COLUMN
 from ppl_its.errors import InputError
 from ppl_its.io.encoding import Encoded, Encoding
 from ppl_its.io.journals import MARKER
@@ -18,7 +19,8 @@ from ppl_its.problem import checks, limits
 from ppl_its.problem.sparse_features import SparseFeatures
 from ppl_its.runtime.text import listed
 
-_OWN = ("decision_id", "arm", "propensity", "reward", "time", "position", MARKER)
+_OWN = {"decision_id", "arm", "propensity", "reward", "time", "position", MARKER}
+_OWN |= {DELAY_COLUMN, WAIT_COLUMN}
 _KEPT = "kept:"  # before the header of a column that is only carried along
 # pandas takes as long to make an index of text as to make the rest of a small table.
 _ANSWER = pd.Index(["decision_id", "arm", "propensity"])
@@ -80,7 +82,7 @@ def asked(request: Request, arms: Arms) -> Asked:
         read = Encoded(None, None, index, (), np.empty((len(index), 0)), np.arange(len(index)))
 
     keep = [name for name in keep if name not in read.headers]
-    own = (*_OWN, "cost") if arms.bandit.costs else _OWN
+    own = {*_OWN, "cost"} if arms.bandit.costs else _OWN
     if clash := [name for name in keep if name in own]:
         raise InputError(f"the journal has a column {listed(clash)} of its own; rename yours")
     headers = (*read.headers, *(f"{_KEPT}{name}" for name in keep))
@@ -180,7 +182,8 @@ def frames(encoding: Encoding | None, headers: np.ndarray, cells: np.ndarray) ->
     return found
 
 
-def journal(book: Columns, arms: Arms) -> pd.DataFrame:
+def journal(book: Columns, arms: Arms, deadline: float | None) -> pd.DataFrame:
+    """Decisions up to the time `deadline` have waited as long as the user said an outcome takes."""
     raw = frames(arms.encoding, book["headers"], book["cells"])
     kept = [frame.loc[:, [x.startswith(_KEPT) for x in frame]] for frame in raw]
     read = [frame.drop(columns=own.columns) for frame, own in zip(raw, kept, strict=True)]
@@ -192,6 +195,10 @@ def journal(book: Columns, arms: Arms) -> pd.DataFrame:
     table[name] = pd.to_datetime(microseconds, unit="us", utc=True)
     if book["position"].any():
         table["position"] = np.where(book["position"] > 0, book["position"], np.nan)[decision]
+    if book["delay"].any():
+        table[DELAY_COLUMN] = np.where(book["standing"] == PENDING, np.nan, book["delay"])[decision]
+    if deadline is not None:
+        table[WAIT_COLUMN] = book["time"][decision] <= deadline
     if any(frame.shape[1] for frame in kept):
         carried = pd.concat(kept, ignore_index=True)
         table = table.assign(**{x.removeprefix(_KEPT): carried[x] for x in carried})

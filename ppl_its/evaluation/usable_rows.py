@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from ppl_its.agent.pending import Reports, Terms, mature, zero_is_usual
+from ppl_its.agent.pending import DELAY_COLUMN, FEW, WAIT_COLUMN, Reports, Terms, mature
 from ppl_its.errors import InputError
 from ppl_its.evaluation.fits import offered_in
 from ppl_its.io import Log
@@ -132,51 +132,65 @@ def _reported_early(
 ) -> Bool[np.ndarray, " N"]:
     """A policy's rewards that are no fair sample, since others as old are still pending."""
     rewards = log.decisions.rewards
-    none = np.zeros(len(log), bool)
     pending = own & np.isnan(rewards)
     reported = own & ~np.isnan(rewards)
     if not (pending.any() and reported.any()):
-        return none
-    seen = rewards[reported]
-    # Were they all 0 or all extreme, so few could not move the mean by half a standard error.
-    furthest = np.abs(np.append(seen, 0) - seen.mean()).max()
-    if pending.sum() * furthest < seen.std() * np.sqrt(len(seen)) / 2:
-        return none
+        return np.zeros(len(log), bool)
+    logged = rewards[~own & ~np.isnan(rewards)]
+    terms = Terms.of(family_of(log.reward), logged, rewards[reported], now=0.0)
+    seconds = _seconds(log)
+    has_times = not np.isnan(seconds[own]).any()
+    places = np.arange(len(log), dtype=float)
+    # Without times the rows are in the order of the decisions, or in its reverse.
+    orders = [seconds] if has_times else [places, -places]
+    is_mature = max((_mature(log, own, times, terms) for times in orders), key=np.sum)
+
     warning = (
         f"{pending.sum():,} of the policy's {own.sum():,} decisions still wait for their reward, "
-        "and those that came first may be the sales. Call agent.expire first, or keep only the "
-        "decisions that are old enough to have every outcome; if the wait has nothing to do with "
-        "the outcome, drop the rows without a reward"
+        "and those that came first may be the sales. Call agent.expire first, or give the agent a "
+        "wait=, or keep only the decisions that are old enough to have every outcome; if the wait "
+        "has nothing to do with the outcome, drop the rows without a reward"
     )
-    has_zeros = zero_is_usual(family_of(log.reward), rewards[~np.isnan(rewards)], seen)
-    # A journal on its own cannot show that 0 is an outcome before the first one has come.
-    if not has_zeros and ((seen < 0).any() or len(seen) > pending.sum()):
-        if (seen > 0).all():
-            doubts.append(f"{warning}.")
-        return none
-    seconds = _seconds(log)
-    if np.isnan(seconds[own]).any():  # The rows are in the order of time, or in its reverse.
-        waiting = np.cumsum(pending)
-        settled = max(reported & (waiting == 0), reported & (waiting == waiting[-1]), key=np.sum)
-        needed = max(_FEWEST_SETTLED, reported.sum() - settled.sum())
-    else:
-        order = np.flatnonzero(own)[seconds[own].argsort()]
-        arms = log.decisions.chosen[order]
-        reports = Reports(seconds[order], arms, pending[order], delays=np.zeros(len(order)))
-        count = mature(reports, Terms(now=np.inf)).size
-        settled = none.copy()
-        settled[order[:count]] = reported[order[:count]]
-        needed = _FEWEST_SETTLED
-    early = reported & ~settled
-    is_failure = rewards[settled] == 0
-    if (early.any() and settled.sum() < needed) or is_failure.all() or not is_failure.any():
+    early = reported & ~is_mature
+    settled = rewards[reported & is_mature]
+    # Rows that were sorted by their outcome look like old ones and new ones.
+    may_be_sorted = not (has_times or terms.is_continuous) and len(set(settled == 0)) == 1
+    if may_be_sorted or (early.any() and len(settled) < _FEWEST_SETTLED):
         raise InputError(warning)
+    # A journal on its own cannot show that 0 is an outcome before the first one has come.
+    unexplained = pending & ~_is_past_wait(log) & (is_mature | (not has_times))
+    if (settled > 0).all() and unexplained.sum() > FEW * len(settled):
+        doubts.append(f"{warning}.")
     if early.any():
         notes.append(
             f"{counted(early.sum(), 'reward')} came while decisions as old are still pending: left "
             "out, since the outcomes that come first are no fair sample."
         )
     return early
+
+
+def _mature(
+    log: Log, own: Bool[np.ndarray, " N"], times: Float[np.ndarray, " N"], terms: Terms
+) -> Bool[np.ndarray, " N"]:
+    """The policy's decisions whose outcomes count, by the agent's rule."""
+    order = np.flatnonzero(own)[times[own].argsort(kind="stable")]
+    cells = pd.to_numeric(_unread(log, header_key(DELAY_COLUMN)), errors="coerce")
+    is_pending = np.isnan(log.decisions.rewards[order])
+    delays = np.where(is_pending, 0.0, cells.fillna(0).to_numpy(float)[order])
+    reports = Reports(times[order], log.decisions.chosen[order], is_pending, delays)
+    if _unread(log, header_key(WAIT_COLUMN)).notna().any():
+        deadline = times[own & _is_past_wait(log)].max(initial=-np.inf)
+        terms = terms._replace(now=deadline, wait=0.0)
+    else:
+        terms = terms._replace(now=(reports.times + delays)[~is_pending].max())
+    is_mature = np.zeros(len(log), bool)
+    is_mature[order[: mature(reports, terms).size]] = True
+    return is_mature
+
+
+def _is_past_wait(log: Log) -> Bool[np.ndarray, " N"]:
+    cells = _unread(log, header_key(WAIT_COLUMN))
+    return cells.astype(str).str.lower().isin(["true", "1", "1.0"]).to_numpy()
 
 
 def _logged_propensities(log: Log, notes: list[str], doubts: list[str]) -> Float[np.ndarray, " N"]:

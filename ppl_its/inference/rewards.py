@@ -44,6 +44,14 @@ class Places(NamedTuple):
         """The same for the entries of θ."""
         return _order(self.entries, self.bandit.dim)
 
+    def features(self, old: Float[AnyArray, "... f"]) -> Float[np.ndarray, "... features"]:
+        """With a column for each entry of θ, unless a user's `value` reads them."""
+        if self.bandit.value is not None:
+            return np.asarray(old)
+        new = np.zeros((*old.shape[:-1], self.bandit.dim))
+        new[..., self.entries] = old
+        return new
+
 
 class Folding(NamedTuple):
     """What a `Keeper` that folds rows has worked out. See `fast/folding.py`."""
@@ -225,8 +233,8 @@ class Pulls:
         )
 
     def relabelled(self, places: Places) -> Self:
-        rows = self.widened(places.num_arms, places.bandit.dim).rows
-        features = None if rows.features is None else rows.features[:, places.entry_order]
+        rows = self.rows
+        features = None if rows.features is None else places.features(rows.features)
         return replace(self, rows=rows._replace(arms=places.arms[rows.arms], features=features))
 
     def as_arrays(self, name: str) -> Arrays:

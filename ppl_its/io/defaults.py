@@ -65,6 +65,7 @@ class DefaultModel:
         self.keywords: dict[str, Any] = {"reward": self.reward}
         self.words = [self.family.about] if len(self.seen) or not self.family.is_conjugate else []
 
+        self.guessed = self._guessed()
         typical = self._typical() if len(self.seen) else self._without_rewards()
         arms = self._widened(typical)
         floor = self._noise_floor(typical.scale)
@@ -73,6 +74,8 @@ class DefaultModel:
             self.encoding = replace(
                 self.encoding, bends=bends_of(self.coding, self.data, about_bends)
             )
+        if "noise_sd" in self.guessed and self._tells_noises():
+            self.guessed |= {"noise_spread"}
         noise = self._arm_noise(floor, typical.scale)
         self._set_prior(arms, self._variances(noise), self._drift(typical.scale))
         self.words += about_bends
@@ -80,6 +83,19 @@ class DefaultModel:
             self._describe_tasks()
         if self.family.has_noise:
             self._set_noise(typical.scale, floor, noise)
+
+    def _guessed(self) -> frozenset[str]:
+        """The keywords whose defaults are arbitrary, since no reward shows their units."""
+        has_noise = self.family.has_noise
+        shows_units = len(self.seen) and (np.ptp(self.seen) > 0 or not has_noise)
+        if shows_units or not self.coding.levels:
+            return frozenset()
+        is_open = {
+            "prior_mean": self.prior_mean is None,
+            "prior_scale": self.prior_sd is None and (len(self.seen) or not self.beta),
+            "noise_sd": self.noise_sd is None and has_noise,
+        }
+        return frozenset(name for name in is_open if is_open[name])
 
     def _typical(self) -> Defaults:
         typical = self.family.defaults(self.seen)
@@ -129,12 +145,14 @@ class DefaultModel:
         steps = np.diff(values)[(counts[1:] > 1) | (counts[:-1] > 1)]
         return float(np.clip(steps.min() / math.sqrt(12), scale / 1e4, scale / 4))
 
+    def _tells_noises(self) -> bool:
+        is_open = self.family.is_conjugate and self.noise_sd is None
+        return is_open and can_tell_noises(self.encoding, is_one_task=self.is_one_task)
+
     def _arm_noise(self, floor: float, scale: float) -> ArmNoise | None:
         """None where all arms are to have one noise."""
         paid = self.paid
-        if not (self.family.is_conjugate and self.noise_sd is None and len(self.seen)):
-            return None
-        if not can_tell_noises(self.encoding, is_one_task=self.is_one_task):
+        if not (len(self.seen) and self._tells_noises()):
             return None
         features = None
         if self.coding.is_contextual or self.coding.periods:

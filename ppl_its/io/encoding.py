@@ -365,13 +365,33 @@ class Encoding:
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class LogBandit(Bandit):
-    """A log's bandit. It knows what its θ means, so that a fit can be applied to other rows."""
+    """A log's bandit. It knows what its θ means, so that a fit can be applied to other rows.
+
+    Attributes:
+        guessed: the keywords that neither the user nor the rewards settled. An agent learns those.
+    """
 
     encoding: Encoding | None = field(default=None, kw_only=True)
+    guessed: frozenset[str] = field(default=frozenset(), kw_only=True)
 
-    def __init__(self, actions: Any, *, encoding: Encoding | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        actions: Any,
+        *,
+        encoding: Encoding | None = None,
+        guessed: frozenset[str] = frozenset(),
+        **options: Any,
+    ) -> None:
         super().__init__(actions, **options)
-        vars(self).update(encoding=encoding)
+        vars(self).update(encoding=encoding, guessed=guessed)
+
+    def replace(self, **changes: Any) -> Bandit:
+        """A number for `noise_sd` is every arm's. Whatever is changed is no longer guessed."""
+        if "noise_sd" in changes and not checks.is_prior(changes["noise_sd"]):
+            changes.setdefault("noise_spread", 0.0)
+        is_kept = changes.keys().isdisjoint({"actions", "prior", "prior_cov", "reward"})
+        guessed = self.guessed - changes.keys() if is_kept else frozenset()
+        return super().replace(**{"guessed": guessed} | changes)
 
     @property
     def num_plain(self) -> int:

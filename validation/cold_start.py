@@ -1,0 +1,88 @@
+"""The regret of an agent whose log shows no units. It writes into docs/results/agent.md.
+
+The baseline is conjugate Thompson sampling with a flat prior, which is told the true noise sd.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+import ppl_its as its
+
+ARMS = list("abcde")
+STEPS, CHOICES, BASELINE_RUNS = 400, 40, 100
+
+
+class Rewards(NamedTuple):
+    level: float
+    spread: float  # the sd of the arms' means
+    noise: float
+
+
+UNITS = {
+    "0.001": Rewards(0.001, 0.0001, 0.0002),
+    "55": Rewards(55, 5, 5),
+    "a million": Rewards(1e6, 100, 50),
+}
+LOGS = ("random", "good", "one row")
+
+
+def log_of(kind: str, means: np.ndarray, noise: float, rng: np.random.Generator) -> its.Log:
+    if kind == "one row":
+        arm = rng.integers(len(ARMS))
+        table = pd.DataFrame({"arm": [ARMS[arm]], "reward": rng.normal(means[arm], noise)})
+        return its.read_log(table, arms=ARMS)
+    belief = (means - means.mean()) / means.std() + rng.normal(0, 0.2, len(ARMS))
+    logits = 2 * belief if kind == "good" else 0 * belief
+    chosen = (logits + rng.gumbel(size=(CHOICES, len(ARMS)))).argmax(1)
+    return its.read_log(pd.DataFrame({"arm": np.array(ARMS)[chosen]}), arms=ARMS)
+
+
+def baseline_regret(means: np.ndarray, noise: float, steps: int, rng: np.random.Generator) -> float:
+    """The mean of many runs, each of which begins with one pull of every arm."""
+    runs = np.arange(BASELINE_RUNS)
+    counts = np.ones((BASELINE_RUNS, len(means)))
+    sums = rng.normal(means, noise, counts.shape)
+    for _ in range(steps - len(means)):
+        arms = rng.normal(sums / counts, noise / np.sqrt(counts)).argmax(1)
+        counts[runs, arms] += 1
+        sums[runs, arms] += rng.normal(means[arms], noise)
+    return float(counts.mean(0) @ (means.max() - means))
+
+
+def regrets(kind: str, rewards: Rewards, seed: int, steps: int = STEPS) -> tuple[float, float]:
+    """The agent's and the baseline's in one world, in sds of the arms' means."""
+    rng = np.random.default_rng(seed)
+    means = rng.normal(rewards.level, rewards.spread, len(ARMS))
+    agent = its.Agent.from_log(log_of(kind, means, rewards.noise, rng), seed=seed)
+    regret = 0.0
+    for _ in range(steps):
+        mean = means[ARMS.index(arm := agent.select())]
+        agent.update(arm, rng.normal(mean, rewards.noise))
+        regret += means.max() - mean
+    baseline = baseline_regret(means, rewards.noise, steps, rng)
+    return regret / rewards.spread, baseline / rewards.spread
+
+
+def main() -> None:
+    from common import measured, parser, plus_minus, publish, ratio_and_error
+
+    options = parser(__doc__)
+    options.add_argument("--runs", type=int, default=50)
+    runs = options.parse_args().runs
+    seeds = iter(range(10_000, 1_000_000))
+    rows = []
+    with measured("results/agent.md", "cold start run"):
+        for name, rewards in UNITS.items():
+            row = {"Rewards near": name, "Spread, noise": f"{rewards.spread:g}, {rewards.noise:g}"}
+            for kind in LOGS:
+                found = np.transpose([regrets(kind, rewards, next(seeds)) for _ in range(runs)])
+                row[kind.capitalize()] = plus_minus(*ratio_and_error(*found), 2)
+            rows.append(row)
+            print(row, flush=True)
+    publish("results/agent.md", "cold start", rows)
+
+
+if __name__ == "__main__":
+    main()
