@@ -72,8 +72,8 @@ def test_the_belief_is_the_same_in_any_order_after_a_correction_a_merge_and_a_fi
     loaded = its.Agent.load(tmp_path / "agent", resume=True)
     assert [loaded.select() for _ in range(20)] == [singly.select() for _ in range(20)]
 
-    expected = pd.Series(rewards).groupby(arms).agg(["mean", "size"])
-    sd = 10 / np.sqrt(expected["size"].to_numpy())
+    expected = pd.Series(rewards).groupby(arms).agg(["mean", "sem"])
+    sd = expected["sem"].to_numpy()
     for agent in (at_once, singly, loaded, its.Agent.merge([one, other])):
         assert priors(agent) == priors(at_once)
         table = agent.summary()

@@ -25,8 +25,8 @@ from ppl_its.model.rewards.family import Family, Moments
 from ppl_its.model.spec import Sample
 from ppl_its.problem import Bandit, Rows
 from ppl_its.runtime.arrays import AnyArray, widened
-from ppl_its.runtime.compiling import compiled, float64
 from ppl_its.runtime.diagonal import Diagonal, dense
+from ppl_its.runtime.mapping import computed
 
 # Logs of winnings. Luck alone reaches the first about once in 10⁷ rewards, and the second keeps
 # any one reward from raising an alarm unless it is off by `_WILD` sds.
@@ -103,6 +103,7 @@ def _scores(known: _Expectation, bandit: Bandit, rows: Rows, since: int) -> Floa
     fixed = model.fixed
     sites = {"noise_sd": fixed.noise_sd, "prior_scale": fixed.prior_scale, "level": fixed.level}
     sites |= {name: x[0] for name, x in known.samples.items()}
+    sites["noise_sd"] = sites.get("arm_noise", sites["noise_sd"])
 
     def of_a_pull(values: np.ndarray) -> np.ndarray:
         moments = _moments(model.family, values, sites)
@@ -112,17 +113,22 @@ def _scores(known: _Expectation, bandit: Bandit, rows: Rows, since: int) -> Floa
     if gram is None:
         return np.zeros(0)
     mean, slope, sd = _moments(model.family, rows.means(bandit, sites["theta"]), sites)
+    if "arm_noise" in sites:
+        sd = sd[rows.arms]
     if (ratios := rows.on(bandit).noise_ratios) is not None:
         sd = sd * ratios
 
     # The variance of each a·θ under the rewards alone, and the part of it that they all share.
     whitener = model.prior_whitener
+    scales = np.full(model.dim, sites["prior_scale"])
+    if model.blocks is not None:
+        scales *= np.exp(model.blocks @ np.log(sites["block_scale"]))
     if isinstance(gram, Diagonal) and isinstance(whitener, Diagonal) and rows.features is None:
-        prior = (whitener.entries[rows.arms] / sites["prior_scale"]) ** 2
+        prior = (whitener.entries[rows.arms] / scales[rows.arms]) ** 2
         own = common = 1 / (gram.entries[rows.arms] + prior)
     else:
         design = rows.design(bandit)
-        precision = dense(gram) + dense(whitener.T @ whitener) / sites["prior_scale"] ** 2
+        precision = dense(gram) + dense(whitener.T @ whitener) / np.outer(scales, scales)
         errors = np.linalg.solve(precision, design.T).T
         own = (design * errors).sum(1)
         common = design.mean(0) @ errors.mean(0)
@@ -138,13 +144,8 @@ def _moments(family: Family, values: AnyArray, sites: Mapping[str, AnyArray]) ->
     own = {name: sites[name] for name in family.part.names}
     starts = range(0, len(values), _PIECE)
     pieces = [widened(values[at : at + _PIECE], _PIECE, mode="edge") for at in starts]
-    found = [_run_moments(family.part, own, piece) for piece in pieces]
+    found = [computed(_own_moments, family.part, own, piece) for piece in pieces]
     return Moments(*np.concatenate(found, 1)[:, : len(values)])
-
-
-@float64
-def _run_moments(part: Part, own: Mapping[str, AnyArray], values: np.ndarray) -> np.ndarray:
-    return np.asarray(compiled(_own_moments, part, own, values)(own, values))
 
 
 def _own_moments(part: Part, own: Sample, values: Float[Array, " n"]) -> Float[Array, "3 n"]:
