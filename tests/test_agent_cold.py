@@ -86,11 +86,11 @@ def test_a_log_whose_features_carry_no_level_gets_one(tmp_path):
     rng = np.random.default_rng(1)
     arms = pd.DataFrame({"arm": ARMS, "size": [1.0, 2.0, 5.0, 3.0, 4.0]})
     log = its.read_log(CHOICES, arms=arms)
-    agent = its.Agent.from_log(log, seed=0)
+    agent = its.Agent.from_log(log, curves=False, seed=0)
     means = dict(zip(ARMS, 5000 + 20 * arms["size"], strict=True))
     own_features = log.encoding.actions()
     for arm in ARMS * 8:
-        agent.update(arm, rng.normal(means[arm], 10), features=own_features)
+        agent.update(arm, rng.normal(means[arm], 10))
     agent.save(tmp_path / "agent")
     table = its.Agent.load(tmp_path / "agent").summary(features=own_features)
     assert (np.abs(table["mean"] - pd.Series(means)) < MAX_Z * table["sd"]).all()

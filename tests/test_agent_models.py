@@ -143,7 +143,8 @@ def test_an_agent_of_many_tasks_is_refused_with_the_way_out():
 def test_a_part_serves_the_record_and_the_agent_of_a_new_task_after_loading(tmp_path):
     log = its.read_log(shapes.stores(), task_column="store")
     expert = its.Expert(choice=parts.careless)
-    its.Agent.from_log(log, task="new", expert=expert, seed=0).save(tmp_path / "agent")
+    known = {"noise_sd": 1.0, "prior_mean": 10.0, "prior_sd": 1.0}
+    its.Agent.from_log(log, task="new", expert=expert, seed=0, **known).save(tmp_path / "agent")
     with pytest.raises(its.InputError, match="your own choice for 'ann'"):
         its.Agent.load(tmp_path / "agent")
     agent = its.Agent.load(tmp_path / "agent", choice=parts.careless, seed=0)

@@ -55,7 +55,8 @@ def regrets(kind: str, rewards: Rewards, seed: int, steps: int = STEPS) -> tuple
     """The agent's and the baseline's in one world, in sds of the arms' means."""
     rng = np.random.default_rng(seed)
     means = rng.normal(rewards.level, rewards.spread, len(ARMS))
-    agent = its.Agent.from_log(log_of(kind, means, rewards.noise, rng), seed=seed)
+    log = log_of(kind, means, rewards.noise, rng)
+    agent = its.Agent(log.bandit(), log.demos(), seed=seed)
     regret = 0.0
     for _ in range(steps):
         mean = means[ARMS.index(arm := agent.select())]
@@ -69,18 +70,24 @@ def main() -> None:
     from common import measured, parser, plus_minus, publish, ratio_and_error
 
     options = parser(__doc__)
-    options.add_argument("--runs", type=int, default=50)
+    options.add_argument("--runs", type=int, default=40)
     runs = options.parse_args().runs
     seeds = iter(range(10_000, 1_000_000))
-    rows = []
+    rows, found = [], {kind: [] for kind in LOGS}
+
+    def ratio(pairs: list[tuple[float, float]]) -> str:
+        return plus_minus(*ratio_and_error(*np.transpose(pairs)), 2)
+
     with measured("results/agent.md", "cold start run"):
         for name, rewards in UNITS.items():
             row = {"Rewards near": name, "Spread, noise": f"{rewards.spread:g}, {rewards.noise:g}"}
             for kind in LOGS:
-                found = np.transpose([regrets(kind, rewards, next(seeds)) for _ in range(runs)])
-                row[kind.capitalize()] = plus_minus(*ratio_and_error(*found), 2)
+                found[kind] += [regrets(kind, rewards, next(seeds)) for _ in range(runs)]
+                row[kind.capitalize()] = ratio(found[kind][-runs:])
             rows.append(row)
             print(row, flush=True)
+    in_all = {kind.capitalize(): ratio(pairs) for kind, pairs in found.items()}
+    rows.append({"Rewards near": "all three", "Spread, noise": ""} | in_all)
     publish("results/agent.md", "cold start", rows)
 
 

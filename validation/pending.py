@@ -4,11 +4,13 @@ The worlds are played by conjugate Thompson sampling on what the rule lets count
 be thousands of them. Their means come from that sampler's prior, so right intervals cover 0.9.
 """
 
+import time
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
 
+import ppl_its as its
 from ppl_its.agent.pending import Reports, Terms, mature
 from ppl_its.model.rewards import family_of
 
@@ -100,10 +102,35 @@ def played(seeds: range, world: dict, **how: bool) -> Study:
     return Study(regrets.mean(), promised, covers.mean(0))
 
 
-def main() -> None:
-    from common import publish
+def long_life(lost: float) -> dict[str, str]:
+    """A real agent's CPU time for a lone decision and its outcome, and its process's memory."""
+    from common import peak_megabytes
 
-    seeds = range(100_000, 101_000)
+    rng = np.random.default_rng(0)
+    agent = its.Agent(its.Bandit.independent(3, reward="bernoulli", prior_mean=-2.0), seed=0)
+
+    def step(count: int) -> None:
+        ids = agent.decide(count).decision_id[rng.random(count) >= lost]
+        agent.observe(ids, rng.random(len(ids)) < 0.1)
+
+    row = {"Outcomes lost": f"{lost:.0%}"}
+    for batches, name in [(1, "10,000"), (19, "200,000"), (80, "a million")]:
+        for count in [10_000] * batches + [1] * 20:
+            step(count)
+        started = time.process_time()
+        for _ in range(200):
+            step(1)
+        milliseconds = 1000 * (time.process_time() - started) / 200
+        row[f"After {name}"] = f"{milliseconds:.1f} ms, {peak_megabytes():.0f} MB"
+    return row
+
+
+def main() -> None:
+    from common import alone, publish
+
+    publish("results/agent.md", "long life", [alone(long_life, lost) for lost in (0.0, 0.01)])
+
+    seeds = range(100_000, 100_600)
     worlds = {
         "Clicks, late, 1% lost": {"clicks": True, "lost": 0.01},
         "Gaussian, late, 1% lost": {"clicks": False, "lost": 0.01},

@@ -1,6 +1,7 @@
 """What a fit says at each of a log's decisions, and whether it is a fit to that log."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -78,6 +79,9 @@ def check_fitted_to(log: Log, posterior: Posterior) -> None:
 
 def _is_of(log: Log, problem: Problem) -> bool:
     demos = log.demos()
+    for at, own in enumerate(demos):  # A fit's features include those of its bandit's bends.
+        if own.features is not None:
+            demos[at] = replace(own, features=problem.bandit.expanded(np.asarray(own.features)))
     same_bandit = (problem.bandit.names, problem.bandit.costs) == (log.arms, log.costs)
     if not same_bandit or len(problem.demos) != len(demos):
         return False
