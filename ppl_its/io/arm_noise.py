@@ -25,7 +25,7 @@ _MISSED, _EXPECTED = 2.0, 5.0
 _BY_CHANCE = 3.0  # A squared skew, or a variance, counts only past this many times the usual one.
 _MOST_TIES = 36  # Rounding hides no more than three rewards that are one step off.
 # Past these sizes, the sums of each arm would slow a fit by more than they are likely to be worth.
-_MOST_ARMS, _MOST_IN_TASKS, _MOST_FEATURES, _MOST_PRODUCTS = 20_000, 64, 100_000, 4_000_000
+_MOST_ARMS, _MOST_IN_TASKS, _MOST_FEATURES, _MOST_PRODUCTS = 20_000, 64, 30_000, 4_000_000
 
 
 class ArmNoise(NamedTuple):

@@ -24,6 +24,7 @@ from ppl_its.problem.expert import groups_of
 from ppl_its.problem.serialising import describe
 from ppl_its.runtime.compiling import float64, tracing
 from ppl_its.runtime.diagonal import Diagonal, compact, dense
+from ppl_its.runtime.linalg import SMALL
 
 # A number that is known, the prior to infer it under, or None for the default prior.
 Setting: TypeAlias = float | dist.Distribution | None
@@ -125,6 +126,7 @@ class _Builder:
     def model(self, lengths: Sequence[int]) -> ModelSpec:
         experts = self.experts
         prior_root, belief_root = self.roots()
+        is_large = self.bandit.dim > SMALL and not isinstance(prior_root, Diagonal)
         is_long = self.long_logs(lengths)
         biases, loading = _biases(experts)
         groups = [cohort_of("group", _inferred({"bias": bias})) for bias in biases]
@@ -153,6 +155,7 @@ class _Builder:
             family=self.family,
             width=self.width,
             value=self.value,
+            shares_prior_root=is_large and all(map(follows_prior, experts)),
             has_fixed_arms=bool(self.bandit.block_names) and self.bandit.actions is not None,
             num_tasks=self.num_tasks,
             has_habits=self.has_habits,

@@ -146,6 +146,8 @@ class ModelSpec:
     blocks: Float[Array, "d blocks"] | None = None  # 1 where an entry of θ is in a block
     missed_squares: Float[Array, " K"] | None = None  # None unless each arm's noise is inferred
     has_fixed_arms: bool = field(default=False, metadata={"static": True})  # Only with blocks.
+    # Whether `prior_root` serves for every `belief_root`, which is much faster where it is large.
+    shares_prior_root: bool = field(default=False, metadata={"static": True})
     # T, or 0 for a log of one task, whose θ has no axis over them.
     num_tasks: int = field(default=0, metadata={"static": True})
     has_habits: bool = field(default=False, metadata={"static": True})  # only across tasks
@@ -180,8 +182,8 @@ class ModelSpec:
             share=self.loading.sum(0),
             cell_task=0 * groups,
             cell_group=groups,
-            root=self.belief_root,
-            whitener=self.belief_whitener,
+            root=self.prior_root if self.shares_prior_root else self.belief_root,
+            whitener=self.prior_whitener if self.shares_prior_root else self.belief_whitener,
             lone_variance=np.zeros(0),
             level=0 * self.prior_mean,
             cohorts=belief_cohorts(self.experts, experts),

@@ -42,6 +42,7 @@ from ppl_its.runtime.linalg import (
 )
 
 _BROAD = 0.5  # a block's scale while the logits are fitted
+_LEAST_RANK = 48
 _CUTS = 6.0  # n choices add at most n² over this to the precision of a standardised error.
 
 
@@ -116,7 +117,10 @@ class Logits(NamedTuple):
         values, vectors = eigen(product(transpose(root), product(self.information, root)))
         # Rounding must not turn a direction that the choices cannot see into one that they can.
         values = jnp.where(values > 1e-13 * values[:, -1:], values, 0.0)
-        first = evidence.dim - evidence.choices.max_rows
+        rank = evidence.choices.max_rows
+        if model.blocks is not None:  # The choices hardly see the many entries of small blocks.
+            rank = min(rank, max(_LEAST_RANK, evidence.dim // 2))
+        first = evidence.dim - rank
         basis = vectors[..., first:]
         whitener = shrunk_columns(dense(model.belief_whitener), parameters)
         projection = product(transpose(basis), whitener)
