@@ -120,7 +120,10 @@ def _run(job: ModelJob, theta: Array | None = None, prior_scale: Array | None = 
         assert decisions is not None and job.spans is not None
         _choose_by_expert(seen.rule, decisions, job.spans)
     if job.sums is not None:
-        numpyro.factor("rewards", job.sums(seen.theta if theta is None else theta, parameters))
+        parameters = parameters.with_task_scales(seen.sites)
+        numpyro.factor(
+            "rewards", job.sums(seen.sites["theta"] if theta is None else theta, parameters)
+        )
     if spec.experts:
         sites = parameters.by_site()
         inferred = (name for name in ("bias", "lapse") if name in spec.inferred)
@@ -135,7 +138,7 @@ class _ByExpert(Messenger):
         super().__init__()
         self.spec, self.holds_choices = spec, holds_choices
         self.rule: dist.Distribution | None = None
-        self.theta = jnp.zeros(spec.theta_shape)
+        self.sites: dict[str, Array] = {}
 
     def __enter__(self) -> "_ByExpert":
         super().__enter__()
@@ -152,8 +155,8 @@ class _ByExpert(Messenger):
             message.update(stop=True, value=jnp.zeros(self.rule.batch_shape, int))
 
     def postprocess_message(self, message: Message) -> None:
-        if message.get("name") == "theta":
-            self.theta = message["value"]
+        if message["type"] == "sample":
+            self.sites[message["name"]] = message["value"]
 
     def _errors(self, message: Message) -> Array:
         errors = [jnp.zeros(self.spec.dim)] * self.spec.num_experts

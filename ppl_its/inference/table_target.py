@@ -161,7 +161,9 @@ class TableTarget(GeneralTarget):
         sites = running.run(self.model, table, supply, parameters)
         log_likelihood = supply.log_likelihood
         if self.rewards.is_summed:
-            log_likelihood += self.rewards.log_likelihood(sites["theta"], parameters)
+            log_likelihood += self.rewards.log_likelihood(
+                sites["theta"], parameters.with_task_scales(sites)
+            )
         return Densities(self.as_sample(sites), supply.log_density, counted(log_likelihood))
 
     def _table(self) -> Table:
@@ -242,7 +244,14 @@ class TableTarget(GeneralTarget):
 
     def funnels(self) -> tuple[int, ...]:
         model = self.model
-        names = ["prior_scale", "common_share", "level_spread", "block_scale", "noise_spread"]
+        names = [
+            "prior_scale",
+            "common_share",
+            "level_spread",
+            "block_scale",
+            "noise_spread",
+            "task_spread",
+        ]
         if model.prior is not None:
             names += model.prior.names
         return model.places(*names)

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from ppl_its.io.encoding import Encoding
 from ppl_its.problem import Rows
 
 # Of the arms' log noise sds: from nearly one noise for all, to a prior that is worth one residual.
 NOISE_SPREADS = (0.1, 0.7)
+TASK_SPREADS = (0.1, 1.0)  # the same for the tasks' scales
 # An arm whose rewards are skewed may have missed this many of its own rare ones.
 _OWN_MISSED = 3.0
 # Each arm may have missed this many rare rewards like those of the others, unless it has had so
@@ -45,6 +46,23 @@ def can_tell_noises(encoding: Encoding, *, is_one_task: bool) -> bool:
     return coding.is_independent or count * encoding.dim <= _MOST_FEATURES
 
 
+def task_units(
+    rewards: Float[np.ndarray, " n"], tasks: Int[np.ndarray, " n"]
+) -> Float[np.ndarray, " n"]:
+    """The rough scale of each reward's task, over the usual one. Rare rewards do not count."""
+    by_task = pd.Series(rewards).groupby(tasks)
+    gaps = (rewards - by_task.transform("median")).abs().groupby(tasks).quantile(0.7).to_numpy()
+    is_shown = gaps > 0
+    if not is_shown.any():
+        return np.ones(len(rewards))
+    logs = np.log(np.where(is_shown, gaps, np.median(gaps[is_shown])))
+    logs -= np.quantile(logs, 0.25)  # The model's usual task is a small one.
+    # Only what chance cannot explain counts.
+    chance = _BY_CHANCE / np.sqrt(by_task.size().to_numpy())
+    units = np.exp(np.where(np.abs(logs) > chance, logs, 0.0))
+    return units[by_task.ngroup().to_numpy()]
+
+
 def arm_noise(rows: Rows, count: int, floor: float, scale: float) -> ArmNoise:
     """For `count` arms. `floor` is the sd of the rewards' rounding, and `scale` their own."""
     weights = np.ones(len(rows.arms)) if rows.weights is None else np.asarray(rows.weights)
@@ -68,7 +86,8 @@ def arm_noise(rows: Rows, count: int, floor: float, scale: float) -> ArmNoise:
     squares = 1 / (1 + freedom) + pulls.clip(0, _MOST_TIES) * (floor / pooled) ** 2
     squares += _OWN_MISSED * variances * skews
     rare_square = np.average(variances**2 * skews, weights=freedom)
-    expected = pulls * np.average(variances**2, weights=freedom) / max(rare_square, 1e-9)
+    tasks = 1 if rows.tasks is None else len(np.unique(rows.tasks))
+    expected = pulls / tasks * np.average(variances**2, weights=freedom) / max(rare_square, 1e-9)
     of_others = _MISSED * np.minimum(rare_square, freedom.clip(1) * variances.clip(1))
     squares += of_others * np.exp(-((expected / _EXPECTED) ** 2))
 

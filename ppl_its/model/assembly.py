@@ -86,6 +86,9 @@ class _Builder:
                     self.parts[role, id(function)] = checked_part(role, function, self.sizes[role])
         _require_distinct_names([self.prior, self.family.part, *self.parts.values()], self.family)
 
+        can_scale = num_tasks and self.family.has_noise and self.prior is None
+        self.has_task_scales = bool(can_scale) and bandit.task_spread != 0
+
         self.quantiles: dict[Part, PriorQuantiles] = {}
         self.mean = np.zeros(bandit.dim) if is_prior(bandit.prior_mean) else bandit.prior_mean
         self.root = _root(bandit.prior_cov)
@@ -205,6 +208,8 @@ class _Builder:
             numbers["own"]["common_share"] = np.array(_number(bandit.common_share, 0.5))
         if bandit.has_arm_noise:
             numbers["own"]["noise_spread"] = np.array(_number(bandit.noise_spread))
+        if self.has_task_scales:
+            numbers["own"]["task_spread"] = np.array(_number(bandit.task_spread))
         if self.has_habits:
             numbers["personal"]["habit"] = np.array([_number(x.habit) for x in experts])
         return Parameters(**numbers)
@@ -236,6 +241,8 @@ class _Builder:
             settings["noise_sd"] = bandit.noise_sd
         if bandit.has_arm_noise:
             settings["noise_spread"] = bandit.noise_spread
+        if self.has_task_scales:
+            settings["task_spread"] = bandit.task_spread
         if self.prior is None:
             settings["prior_scale"] = bandit.prior_scale
             if is_prior(bandit.prior_mean):

@@ -109,7 +109,7 @@ def _with_noise(spec: ModelSpec, parameters: Parameters) -> Parameters:
     own = {}
     if spec.missed_squares is not None:
         spread = _site(spec.shared, "noise_spread", spec.fixed.own["noise_spread"])
-        prior = priors.arm_noise_prior(noise_sd, spread, spec.missed_squares)
+        prior = priors.noise_prior(noise_sd, spread, spec.missed_squares)
         own = {"noise_spread": spread, "arm_noise": numpyro.sample("arm_noise", prior)}
     return parameters._replace(noise_sd=noise_sd, own=parameters.own | own)
 
@@ -122,6 +122,8 @@ def _of_the_crowd_and_tasks(spec: ModelSpec) -> Sample:
     if spec.num_tasks:
         share = spec.fixed.own["common_share"]
         own["common_share"] = _site(spec.shared, "common_share", share, priors.common_share_prior())
+    if spec.has_task_scales:
+        own["task_spread"] = _site(spec.shared, "task_spread", spec.fixed.own["task_spread"])
     if "level_spread" in spec.shared.centres:
         own["level_spread"] = numpyro.sample("level_spread", priors.level_spread_prior())
     return own

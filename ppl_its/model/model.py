@@ -29,12 +29,13 @@ def model(
     if parameters is None:  # β, λ, the noise and their like: each a number, or drawn from a prior
         parameters = draw_parameters(spec)
     if theta is None:
+        parameters = tasks.draw_scales(spec, parameters)
         theta = draw_theta(spec, parameters)
     thetas = jnp.reshape(theta, (-1, spec.dim))  # A row for each task. The paper has one.
 
     if spec.experts:
         experts = people(spec, parameters)
-        centres = belief_centres(spec, parameters, thetas)
+        centres = belief_centres(spec, parameters, tasks.in_usual_scale(spec, parameters, thetas))
         beliefs = numpyro.deterministic("belief", draw_beliefs(spec, parameters, experts, centres))
 
     if (decisions := table.decisions) is not None and decisions.num_rows:

@@ -1,5 +1,6 @@
 """One value of everything in the model but θ, the shared errors and the beliefs."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 # The sites that the model itself may have. Those of expert or group j end in `_j`.
 SITES = ("beta", "lam", "noise_sd", "prior_mean", "prior_scale", "bias", "lapse")
 RESERVED = {*SITES, "theta", "belief", "error", "shared_error", "population", "choices", "rewards"}
-RESERVED |= {"block_scale", "noise_spread", "arm_noise"}
+RESERVED |= {"block_scale", "noise_spread", "arm_noise", "task_spread", "task_scale"}
 # ArviZ's export has these as variables or dimensions.
 RESERVED |= {"arm_mean", "chain", "draw", "arm", "feature", "expert", "group", "decision", "pull"}
 
@@ -63,13 +64,21 @@ class Parameters(NamedTuple):
         return self.own.get("arm_noise", self.noise_sd)
 
     def of_pulls(self, pulls: "Rows") -> "Parameters":
-        """With a noise sd for each pull, where the arms differ in that."""
+        """With a noise sd for each pull, where the arms or the tasks differ in that."""
         noise_sd = self.noise_sds
         if jnp.ndim(noise_sd):
             noise_sd = take_rows(noise_sd, pulls.arms)
         if pulls.noise_ratios is not None:
             noise_sd = noise_sd * pulls.noise_ratios
+        if "task_scale" in self.own and pulls.tasks is not None:
+            noise_sd = noise_sd * take_rows(self.own["task_scale"], pulls.tasks)
         return self._replace(noise_sd=noise_sd)
+
+    def with_task_scales(self, sites: Mapping[str, Array]) -> "Parameters":
+        """If the `sites` have those. They are as many as the tasks, and so are drawn with θ."""
+        if "task_scale" not in sites:
+            return self
+        return self._replace(own=self.own | {"task_scale": sites["task_scale"]})
 
     def by_site(self) -> dict[str, Array]:
         """Each under the name that its site has, or would have if it were inferred."""

@@ -218,14 +218,14 @@ def block_scale_prior(count: int) -> Distribution:
 
 
 def noise_freedom(noise_spread: Array) -> Array:
-    """How many residuals the arms' shared prior is worth, if their log sds spread so far."""
+    """How many residuals a shared prior is worth, under which the log sds spread so far."""
     return 0.5 / noise_spread**2
 
 
-def arm_noise_prior(
+def noise_prior(
     noise_sd: Array, noise_spread: Array, missed_squares: Float[Array, " K"]
 ) -> Distribution:
-    """Each arm's variance is scaled inverse χ², as in Smyth's (2004) moderated t.
+    """Each arm's or task's variance is scaled inverse χ², as in Smyth's (2004) moderated t.
 
     Its long upper tail lets one surprise raise it, while a few rewards that agree cannot sink it.
     """

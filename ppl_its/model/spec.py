@@ -196,6 +196,10 @@ class ModelSpec:
         return bool(self.num_tasks) and self.prior is None
 
     @property
+    def has_task_scales(self) -> bool:
+        return "task_spread" in self.fixed.own
+
+    @property
     def has_parts(self) -> bool:
         """Whether any of it is a user's code."""
         personal = (part for cohort in self.experts for part in (cohort.choice, cohort.belief))

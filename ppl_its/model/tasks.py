@@ -1,10 +1,11 @@
 """What the model gains where a log has several tasks (docs/tasks.md).
 
-    θ_t = mean + level_t + s L (√(ρ / (1 − ρ)) common + z_t)
-    ϑ_jt = θ_t + s L (bias δ_gt + habit_j lean_j) + error_jt / λ_j
+    θ_t = mean + scale_t g_t,  g_t = level_t + s L (√(ρ / (1 − ρ)) common + z_t)
+    ϑ_jt = mean + g_t + s L (bias δ_gt + habit_j lean_j) + error_jt / λ_j
 
 L is the root of `prior_cov`, s is `prior_scale` and ρ is `common_share`. So the prior of one task
-becomes the spread of the tasks about a mean that is learned.
+becomes the spread of the tasks about a mean that is learned. A task's scale multiplies its noise
+too, and people choose alike in large tasks and in small ones.
 
 One choice in a task shows only how far it follows θ: the expert's *signal*. Whether the rest is
 carelessness or a firmly held error shows only in choices that repeat. So a record ties β to λ along
@@ -15,6 +16,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpyro
 from jax import Array
 from jaxtyping import Float
 
@@ -48,14 +50,49 @@ def scales_of(parameters: Parameters) -> Scales:
     )
 
 
+def draw_scales(spec: ModelSpec, parameters: Parameters) -> Parameters:
+    """With each task's scale, where they differ in that."""
+    if not spec.has_task_scales:
+        return parameters
+    missed = jnp.full(spec.num_tasks, missed_square(spec, parameters))
+    prior = priors.noise_prior(jnp.ones(()), parameters.own["task_spread"], missed)
+    return parameters.with_task_scales({"task_scale": numpyro.sample("task_scale", prior)})
+
+
+def missed_square(spec: ModelSpec, parameters: Parameters) -> Array:
+    """A task may have missed a rare reward as an arm may. This is in usual noise variances."""
+    if spec.missed_squares is None:
+        return jnp.zeros(())
+    return spec.missed_squares.mean() / parameters.noise_sd**2
+
+
+def in_usual_scale(
+    spec: ModelSpec, parameters: Parameters, thetas: Float[Array, "T d"]
+) -> Float[Array, "T d"]:
+    """Each task's θ as if its scale were 1, which is what people's beliefs are about."""
+    if "task_scale" not in parameters.own:
+        return thetas
+    mean = spec.prior_mean + parameters.prior_mean
+    return mean + (thetas - mean) / parameters.own["task_scale"][:, None]
+
+
 def theta_prior(spec: ModelSpec, parameters: Parameters) -> priors.Gaussian:
     """Of (T, d), after drawing what the tasks have in common, and their levels."""
-    mean = common_mean(spec, parameters, noise("common", None, spec.dim))
-    mean = jnp.broadcast_to(mean, spec.theta_shape)
+    common = common_mean(spec, parameters, noise("common", None, spec.dim))
+    mean = jnp.broadcast_to(common, spec.theta_shape)
     if "level_spread" in parameters.own:
         levels = scales_of(parameters).task_level * noise("task_level", None, spec.num_tasks)
         mean += levels[:, None]
-    return priors.Gaussian(spec, mean, parameters.stretched(parameters.prior_scale))
+    sd = parameters.stretched(parameters.prior_scale)
+    if not spec.has_task_scales:
+        return priors.Gaussian(spec, mean, sd)
+    # The level that all tasks share is not scaled, or each task's mean would fix its scale.
+    level = apply(spec.prior_whitener, spec.beliefs.level)
+    gap = apply(spec.prior_whitener, common - parameters.prior_mean)
+    along_level = (gap * level).sum() / (level**2).sum().clip(1e-300)
+    origin = parameters.prior_mean + along_level * spec.beliefs.level
+    scales = parameters.own["task_scale"][:, None]
+    return priors.Gaussian(spec, origin + scales * (mean - origin), scales * sd)
 
 
 def common_mean(

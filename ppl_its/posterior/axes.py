@@ -50,6 +50,7 @@ def _known_axes(problem: Problem, site: str) -> list[Axis]:
         "theta": [*tasks, entry],
         "arm_mean": [*tasks, arm],
         "task_level": tasks,
+        "task_scale": tasks,
         "common": [entry],
         "block_scale": [Axis("block", bandit.block_names)],
         "arm_noise": [arm],

@@ -92,6 +92,10 @@ class CarryOver:
         self.draws = draws
         self.lasting = Lasting.of(target, draws)
         self.scale = np.asarray(self.lasting.parameters.prior_scale)
+        # For each draw, the scale of a new task: that of one of these.
+        scales = draws.get("task_scale", np.ones((len(self.scale), 1)))
+        every = np.arange(len(scales))
+        self.size = scales[every, every % scales.shape[1]]
         stretch = self.lasting.parameters.stretch
         self.stretch = 1.0 if stretch is None else np.median(stretch, 0)
         level = self.model.beliefs.level @ self.model.prior_whitener.T
@@ -111,7 +115,7 @@ class CarryOver:
         # The arms' noise goes on being learned, about what these tasks have shown.
         old = with_scales_fixed(old, medians).replace(noise_spread=old.noise_spread)
         if noise is not None:
-            old = old.replace(noise_sd=_log_normal(noise))
+            old = old.replace(noise_sd=_log_normal(noise * self.size))
         if old.prior is not None:
             return old
         means = np.asarray(self.lasting.mean)
@@ -124,7 +128,9 @@ class CarryOver:
         scale: float | dist.Distribution = float(self.unit)
         if checks.is_prior(old.prior_scale):
             doubt = np.log(self.scale).std()
-            scale = dist.LogNormal(float(np.log(self.unit) - doubt**2), float(doubt))
+            sizes = np.log(self.size)
+            centre = np.log(self.unit) - doubt**2 + sizes.mean()
+            scale = dist.LogNormal(float(centre), float(np.hypot(doubt, sizes.std())))
         return old.replace(
             prior_mean=means.mean(0), prior_cov=cov / self.unit**2, prior_scale=scale
         )
@@ -186,7 +192,7 @@ class CarryOver:
         changes: dict[str, Any] = {"habit": 0.0, "trust": DEFAULT_TRUST}
         sureness = 1.0  # of β's sign. Doubt about it also counts as error.
         if not isinstance(expert.beta, float):
-            changes["beta"] = _one_sign(traits.beta)
+            changes["beta"] = _one_sign(traits.beta / self.size)
             sureness = max(abs(np.sign(traits.beta).mean()), 0.05)
         if follows_prior(expert):
             error = np.sqrt((self.scale / traits.lam) ** 2 + traits.doubt)

@@ -58,6 +58,8 @@ def fitted_by_draws(problem: Problem, draws: Values, medians: Mapping[str, PyTre
     """The rewards beside the posterior, where they have no fit alone, as those of many tasks."""
     fixed = draws.target.model.fixed
     own = {name: medians[name] for name in {*draws.family.sites, "arm_noise"} & medians.keys()}
+    if "task_scale" in draws.samples:
+        own["task_scale"] = np.median(draws.samples["task_scale"], 0)
     parameters = fixed._replace(noise_sd=medians.get("noise_sd", fixed.noise_sd), own=own)
     scores = _at_pulls(Values.scores, draws[spread(len(draws), _DRAWS_FOR_VARIANCES)], problem)
     values = scores._replace(mean=draws.family.sign * scores.mean)
@@ -78,6 +80,10 @@ def _fitted(rows: Rows, values: _Moments, parameters: Parameters) -> Fitted:
     if "arm_noise" in parameters.own:
         inferred = np.asarray(parameters.noise_sds)[rows.arms] / np.asarray(parameters.noise_sd)
         ratios = inferred if ratios is None else ratios * inferred
+    if "task_scale" in parameters.own:
+        ratios = np.asarray(parameters.own["task_scale"])[rows.tasks] * (
+            1.0 if ratios is None else ratios
+        )
     return Fitted(np.asarray(rows.rewards), *values, parameters, np.asarray(rows.arms), ratios)
 
 

@@ -65,6 +65,8 @@ class Bandit:
             logarithm. Above 0, or as a NumPyro distribution, each arm's `arm_noise` is inferred.
         missed_rewards: with a `noise_spread`, K numbers. Each arm's noise is inferred as if it had
             shown one more residual of that size, which allows for rare rewards.
+        task_spread: as `noise_spread`, for how far several tasks differ in scale. Each one's
+            `task_scale` then multiplies its noise, and its values' gaps from the common mean.
     """
 
     actions: Float[np.ndarray, "K d"] | Diagonal | None
@@ -85,6 +87,7 @@ class Bandit:
     blocks: tuple[Name | None, ...] | None
     noise_spread: float | Distribution
     missed_rewards: Float[np.ndarray, " K"] | None
+    task_spread: float | Distribution
 
     def __init__(
         self,
@@ -107,6 +110,7 @@ class Bandit:
         blocks: Iterable[Name | None] | None = None,
         noise_spread: float | Distribution = 0.0,
         missed_rewards: Entries | None = None,
+        task_spread: float | Distribution = 0.0,
     ) -> None:
         checks.part(value, "value")
         count, width = _sizes(actions, prior_cov)
@@ -130,6 +134,8 @@ class Bandit:
         prior_cov = aligned(prior_cov, "prior_cov", entries, entries)
         cov = checks.covariance(prior_cov, "prior_cov", dim)
         each_arm = arms or range(count or 0)
+        if not each_arm and _spread(noise_spread, "noise_spread") != 0:
+            raise InputError("noise_spread is about arms, so give this contextual bandit names")
         vars(self).update(
             actions=matrix,
             names=arms,
@@ -146,7 +152,8 @@ class Bandit:
             value=value,
             num_features=width,
             blocks=_blocks(blocks, cov),
-            noise_spread=_noise_spread(noise_spread, each_arm),
+            noise_spread=_spread(noise_spread, "noise_spread"),
+            task_spread=_spread(task_spread, "task_spread"),
             missed_rewards=_by_arm(missed_rewards, "missed_rewards", each_arm),
         )
 
@@ -339,14 +346,10 @@ def _by_arm(
     return numbers
 
 
-def _noise_spread(value: float | Distribution, arms: Sequence[Name]) -> float | Distribution:
-    if not checks.is_prior(value) and checks.number(value, "noise_spread", minimum=0) == 0:
+def _spread(value: float | Distribution, name: str) -> float | Distribution:
+    if not checks.is_prior(value) and checks.number(value, name, minimum=0) == 0:
         return 0.0
-    if not arms:
-        raise InputError(
-            "noise_spread gives each arm a noise, so give this contextual bandit names"
-        )
-    return checks.positive_or_prior(value, "noise_spread")
+    return checks.positive_or_prior(value, name)
 
 
 def _blocks(

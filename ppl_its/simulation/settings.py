@@ -271,6 +271,8 @@ def _digest(replay: Replay) -> str:
         numbers.append({"blocks": bandit.blocks})
     if bandit.has_arm_noise:
         numbers.append([describe(bandit.noise_spread), describe(bandit.missed_rewards)])
+    if replay.tasks and bandit.task_spread != 0:
+        numbers.append({"task_spread": describe(bandit.task_spread)})
     if replay.tasks:
         numbers.append({"common_share": describe(bandit.common_share)})
     digest = hashlib.sha256(json.dumps([describe(bandit.reward), numbers]).encode())

@@ -67,7 +67,7 @@ class Mixing:
         """
         growth = self.growth(parameters)
         variances = self.variances(parameters)
-        if self.rank <= SMALL:
+        if 0 < self.rank <= SMALL:
             seen = slice(-self.rank, None)
             precision = (shrinkage**-2 - 1).clip(0) / variances
             gradient = mean / shrinkage**2 / variances
@@ -116,37 +116,60 @@ def shrunk_columns(whitener: Float[Array, "*stack d d"], parameters: Parameters)
     return whitener if parameters.stretch is None else whitener / parameters.stretch
 
 
+class LogPrecisions(NamedTuple):
+    """(23) A map from N(0, 1) to the centre, the sd and the skew of each precision's logarithm.
+
+    Under `priors.noise_prior` a precision is Gamma, and so it is given some residuals.
+    """
+
+    bend: priors.Bend
+
+    @classmethod
+    def given(cls, freedom: Array, spread: Array, missed: Array, squares: Array) -> "LogPrecisions":
+        """The `missed` squares and those of the residuals are in usual noise variances."""
+        before = priors.noise_freedom(spread)
+        centre = jnp.log1p(freedom / before) - jnp.log1p(squares / (before + missed))
+        sd = jnp.sqrt(2 / (before + freedom))
+        skew = sd / jnp.sqrt(9 + sd**2)
+        slope = _SOFTENING * sd
+        return cls(priors.Bend(0.0, centre, slope * (1 + skew), slope * (1 - skew)))
+
+    def __call__(self, z: Array) -> tuple[Array, Array]:
+        """With the log Jacobian."""
+        logs = self.bend(z / _SOFTENING)
+        slopes = self.bend.log_abs_det_jacobian(z / _SOFTENING, logs) - jnp.log(_SOFTENING)
+        return logs, slopes.sum()
+
+    def inverse(self, logs: Array) -> Array:
+        return _SOFTENING * self.bend.inv(logs)
+
+
 class Scatter(NamedTuple):
-    """What each arm's rewards say of its noise. Given that, its precision is Gamma (23)."""
+    """What each arm's rewards say of its noise."""
 
     squares: Float[Array, " K"]  # of the residuals at a frame's anchor
     freedom: Float[Array, " K"]
 
     def place(self, standard: Float[Array, " n"], model: ModelSpec) -> tuple[Array, Array]:
         """The parameters' coordinates, where those of the noise were N(0, 1); and the Jacobian."""
-        at, bend = self._bend(standard, model)
-        score = standard[at] / _SOFTENING
-        placed = jnp.concatenate([standard[: at.start], bend(score), standard[at.stop :]])
-        return placed, (bend.log_abs_det_jacobian(score, placed[at]) - jnp.log(_SOFTENING)).sum()
+        at, precisions = self._map(standard, model)
+        logs, log_volume = precisions(standard[at])
+        return jnp.concatenate([standard[: at.start], logs, standard[at.stop :]]), log_volume
 
     def scores(self, standard: Float[Array, " n"], model: ModelSpec) -> Array:
         """The inverse of `place`."""
-        at, bend = self._bend(standard, model)
-        return standard.at[at].set(_SOFTENING * bend.inv(standard[at]))
+        at, precisions = self._map(standard, model)
+        return standard.at[at].set(precisions.inverse(standard[at]))
 
-    def _bend(self, standard: Array, model: ModelSpec) -> tuple[slice, priors.Bend]:
-        """The noise's places, and a map there that gives a log-Gamma's centre, sd and skew."""
+    def _map(self, standard: Array, model: ModelSpec) -> tuple[slice, LogPrecisions]:
         assert model.missed_squares is not None
         alone = model.without_experts()
         parameters = running.constrain(alone, standard[-len(alone.places()) :])[0]
-        freedom = priors.noise_freedom(parameters.own["noise_spread"])
-        squares = freedom * parameters.noise_sd**2 + model.missed_squares
-        centre = jnp.log1p(self.freedom / freedom) - jnp.log1p(self.squares / squares)
-        sd = jnp.sqrt(2 / (freedom + self.freedom))
-        skew = sd / jnp.sqrt(9 + sd**2)
-        slopes = _SOFTENING * sd * (1 + skew), _SOFTENING * sd * (1 - skew)
+        spread = parameters.own["noise_spread"]
+        missed = model.missed_squares / parameters.noise_sd**2
+        squares = self.squares / parameters.noise_sd**2
         at = next(at for _, name, at in model.coordinates() if name == "arm_noise")
-        return at, priors.Bend(0.0, centre, *slopes)
+        return at, LogPrecisions.given(self.freedom, spread, missed, squares)
 
 
 def with_noise_placed(

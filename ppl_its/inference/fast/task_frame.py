@@ -8,8 +8,8 @@ The frame only places the sites. Their density is the model's own.
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
-from typing import ClassVar, NamedTuple
+from functools import cached_property, partial
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,13 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 from numpyro.optim import Adam
 
+from ppl_its.inference.fast.scales import LogPrecisions
 from ppl_its.inference.fast.task_maps import Affine, Message, ParameterMap
+from ppl_its.inference.fast.task_sums import TaskSums
 from ppl_its.inference.general import Densities
 from ppl_its.inference.table_target import Latent, TableTarget
 from ppl_its.inference.target import Jumps
-from ppl_its.model import handlers, running, tasks
+from ppl_its.model import handlers, priors, running, tasks
 from ppl_its.model.hyperpriors import people
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec, Sample
@@ -35,7 +37,7 @@ from ppl_its.runtime.linalg import apply, apply_transposed, log_determinant
 from ppl_its.runtime.metering import uncounted
 from ppl_its.runtime.pytrees import pytree, static
 
-_SITES = ("common", "lean", "task_level", "theta", "shared_error", "error")
+_SITES = ("task_scale", "common", "lean", "task_level", "theta", "shared_error", "error")
 _PACE = 3.0
 _STEPS, _AVERAGED, _FIRST_RATE, _LAST_RATE = 1500, 600, 0.08, 0.015
 _FIRST_WIDTH = 0.1
@@ -57,6 +59,13 @@ class StandIn(NamedTuple):
     precision: Array
 
 
+class Units(NamedTuple):
+    """Each task's, as its own rewards show them. Stand-ins for rewards are in these."""
+
+    level: Float[Array, " T"]  # the rewards' mean, less the prior's typical one
+    sd: Float[Array, " T"]
+
+
 @pytree
 class TaskFrame:
     """z holds the parameters, and then each of the target's latent sites in turn."""
@@ -69,6 +78,7 @@ class TaskFrame:
     per_expert: Float[Array, " J"]  # how many beliefs each has
     lone_share: Float[Array, " J"]  # of those
     arm_shares: Float[Array, "K d"] | None  # in what rewards tell of an entry, if noises differ
+    units: Units | None  # None unless the tasks differ in scale
     fingerprint: Array
     size: int = static()
     coordinates: ClassVar[str] = "whitened"
@@ -106,9 +116,14 @@ class TaskFrame:
         evidence.require_every_site(sample)
         model, parameters, parts = evidence.model, evidence.parameters(sample), {}
 
-        def inverted(name: str, mean: Array, affine: Affine) -> tuple[Array, Array]:
+        def inverted(name: str, mean: Array, affine: _Map) -> tuple[Array, Array]:
             standard = sample[name]
+            if name == "task_scale":
+                standard = -2 * jnp.log(standard / placer.usual_scale)
             if name == "theta":
+                standard = tasks.in_usual_scale(
+                    model, parameters.with_task_scales(sample), standard
+                )
                 gap = apply(model.prior_whitener, standard - model.prior_mean)
                 standard = (gap - mean) / parameters.stretched(parameters.prior_scale)
             parts[name] = affine.inverse(standard)
@@ -127,7 +142,7 @@ class TaskFrame:
             parts[name] = z[start : start + math.prod(shape)].reshape(shape)
             start += math.prod(shape)
 
-        def placed(name: str, mean: Array, affine: Affine) -> tuple[Array, Array]:
+        def placed(name: str, mean: Array, affine: _Map) -> tuple[Array, Array]:
             if name == "theta":
                 parts.update(placer.turned(parts, 1))
             return affine(parts[name])
@@ -139,7 +154,8 @@ class TaskFrame:
 
 
 # From a site's name, its prior mean and its map, its standardised value and the log Jacobian.
-_Move = Callable[[str, Array, Affine], tuple[Array, Array]]
+_Map: TypeAlias = Affine | LogPrecisions
+_Move = Callable[[str, Array, _Map], tuple[Array, Array]]
 
 
 class _Placer:
@@ -166,6 +182,8 @@ class _Placer:
         self.placed: dict[str, tuple[Array, Array]] = {}
 
     def supply(self) -> Supply:
+        if self.model.has_task_scales:
+            self._place_scales()
         self._place_what_tasks_share()
 
         def known(site: handlers.Message) -> tuple[Array, Array]:
@@ -174,6 +192,24 @@ class _Placer:
 
         own = {"theta": self._theta, "shared_error": self._shared_error, "error": self._error}
         return Supply(placed=dict.fromkeys(self.placed, known) | own)
+
+    @cached_property
+    def usual_scale(self) -> Array:
+        """That of a task whose precision is 1."""
+        freedom = priors.noise_freedom(self.parameters.own["task_spread"])
+        return jnp.sqrt(1 + tasks.missed_square(self.model, self.parameters) / freedom)
+
+    def _place_scales(self) -> None:
+        assert self.frame.units is not None
+        parameters = self.parameters
+        place, freedom = self.frame.stand_ins["task_scale", "rewards"]
+        noise = jnp.exp(jnp.log(parameters.noise_sds).mean())
+        squares = freedom * (self.frame.units.sd * jnp.exp(place) / noise) ** 2
+        missed = tasks.missed_square(self.model, parameters)
+        precisions = LogPrecisions.given(freedom, parameters.own["task_spread"], missed, squares)
+        logs, volume = self.move("task_scale", jnp.zeros(()), precisions)
+        scales = self.usual_scale * jnp.exp(-logs / 2)
+        self.placed["task_scale"] = scales, volume + jnp.log(scales / 2).sum()
 
     def _place_what_tasks_share(self) -> None:
         scales, typical = tasks.scales_of(self.parameters), self.frame.typical
@@ -193,12 +229,18 @@ class _Placer:
             )
         if "task_level" in self.shapes:
             level = (mean * self.ones).sum() / (self.ones**2).sum()
+            if self.model.has_task_scales:
+                gap = level - self.parameters.prior_mean
+                level = self.parameters.prior_mean + gap / self.placed["task_scale"][0]
             place("task_level", level, scales.task_level, typical.prior_mean, self.usual_slope)
 
     def _theta(self, site: handlers.Message) -> tuple[Array, Array]:
         model, typical, fn = self.model, self.frame.typical, site["fn"]
         sd = self.parameters.stretched(self.parameters.prior_scale)
-        mean = apply(model.prior_whitener, fn.loc - model.prior_mean)
+        centre = model.prior_mean + self.parameters.prior_mean
+        scales = self.placed["task_scale"][0][:, None] if model.has_task_scales else 1.0
+        mean = self.parameters.prior_mean * self.ones
+        mean += apply(model.prior_whitener, (fn.loc - centre) / scales)
         weight = (typical.noise_sds / self.parameters.noise_sds) ** 2
         if self.frame.arm_shares is not None:
             weight = apply_transposed(self.frame.arm_shares, weight)
@@ -214,8 +256,8 @@ class _Placer:
         self.theta_sd = sd * affine.scale
         standard, volume = self.move("theta", mean, affine)
         self.gap = mean + sd * standard
-        theta = model.prior_mean + apply(model.prior_root, self.gap)
-        volume += jnp.log(jnp.broadcast_to(sd, theta.shape)).sum()
+        theta = fn.loc + scales * apply(model.prior_root, sd * standard)
+        volume += jnp.log(jnp.broadcast_to(scales * sd, theta.shape)).sum()
         volume += model.num_tasks * log_determinant(model.prior_root)
         return theta, fn.log_prob(theta).sum() + volume
 
@@ -307,8 +349,19 @@ class _Placer:
     def _of_rewards(self, name: str, origin: Array, weight: Array | float = 1.0) -> Message | None:
         if (stand_in := self.frame.stand_ins.get((name, "rewards"))) is None:
             return None
-        gradient, precision = _message(stand_in, 1 / self.frame.typical.prior_scale)
-        return Message(weight * (gradient + precision * origin), weight * precision)
+        unit = self.frame.typical.prior_scale
+        precision = weight * stand_in.precision / unit**2
+        if self.frame.units is None:
+            return Message(precision * (origin + unit * stand_in.place), precision)
+        levels, sds = self.frame.units
+        if name == "common":
+            return Message(precision * (origin + _usual(sds) * stand_in.place), precision)
+        mean, scales = self.parameters.prior_mean, self.placed["task_scale"][0]
+        if name == "theta":
+            mean, levels = mean * self.ones, levels[:, None] * self.level
+            sds, scales = sds[:, None], scales[:, None]
+        place = origin + levels + sds * stand_in.place
+        return Message(precision * (mean + (place - mean) / scales), precision)
 
     def _of_choices(self, name: str, slope: Array) -> Message | None:
         stand_in = self.frame.stand_ins.get((name, "choices"))
@@ -364,6 +417,9 @@ def _first_guess(target: TableTarget) -> TaskFrame:
     lone = add_rows(is_heard * is_lone, beliefs.expert, model.num_experts)
 
     precisions = _of_the_rewards(target) if target.rewards.num_rows else {}
+    units = None
+    if model.has_task_scales:
+        units, precisions["task_scale", "rewards"] = _units(target)
     ones = jnp.full(model.dim, _PER_CHOICE)
     # These beliefs have no message of their own in the coordinates of θ.
     if (is_pooled := is_lone | (not beliefs.follow_prior)).any():
@@ -383,9 +439,31 @@ def _first_guess(target: TableTarget) -> TaskFrame:
         per_expert=per_expert,
         lone_share=lone / per_expert.clip(1),
         arm_shares=_arm_shares(target),
+        units=units,
         fingerprint=target.fingerprint(),
         size=len(model.places()) + sum(map(math.prod, target.shapes.values())),
     )
+
+
+def _units(target: TableTarget) -> tuple[Units, Float[Array, " T"]]:
+    """With the degrees of freedom behind each sd."""
+    rows, typical = target.pulls.table(), target.typical
+    assert rows.tasks is not None
+    total = partial(add_rows, at=rows.tasks, size=target.model.num_tasks)
+    weights = target.pulls.weights
+    counts = total(weights)
+    gaps = rows.rewards - typical.level
+    levels = total(weights * gaps) / counts.clip(1e-300)
+    squares = weights * (gaps - take_rows(levels, rows.tasks)) ** 2
+    if isinstance(target.rewards, TaskSums):
+        squares += target.rewards.scatter
+    freedom = (counts - 1).clip(0)
+    sds = jnp.sqrt((total(squares) + typical.noise_sd**2) / (freedom + 1))
+    return Units(levels, sds), freedom
+
+
+def _usual(sds: Float[Array, " T"]) -> Array:
+    return lax.rsqrt((sds**-2).mean())
 
 
 def _arm_shares(target: TableTarget) -> Float[Array, "K d"] | None:

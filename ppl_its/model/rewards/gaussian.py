@@ -77,10 +77,13 @@ class _Residuals(NamedTuple):
 
 def _outlier(residuals: _Residuals, rewards: Float[np.ndarray, " n"]) -> Misfit | None:
     """The worst residual, if it stands out from all others, and from those of its own arm too."""
-    squares = residuals.errors**2 / residuals.slack
-    worst = int(squares.argmax())
-    for among in (np.ones(len(squares), bool), residuals.arms == residuals.arms[worst]):
-        total = (residuals.errors[among] ** 2).sum()
+    worst = int((residuals.errors**2 / residuals.slack).argmax())
+    everywhere = (residuals.errors, np.ones(len(residuals.rows), bool))
+    # An arm's rewards may come from tasks of different scales.
+    in_its_arm = (residuals.errors / residuals.assumed_sd, residuals.arms == residuals.arms[worst])
+    for errors, among in (everywhere, in_its_arm):
+        squares = errors**2 / residuals.slack
+        total = (errors[among] ** 2).sum()
         freedom = residuals.slack[among].sum() - 1
         if freedom < 0.5:  # Two rewards cannot tell which of them is off.
             continue
