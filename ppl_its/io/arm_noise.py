@@ -58,7 +58,8 @@ def task_units(
     logs = np.log(np.where(is_shown, gaps, np.median(gaps[is_shown])))
     logs -= np.quantile(logs, 0.25)  # The model's usual task is a small one.
     # Only what chance cannot explain counts.
-    chance = _BY_CHANCE / np.sqrt(by_task.size().to_numpy())
+    sizes = by_task.size().to_numpy()
+    chance = _BY_CHANCE * (1 / np.sqrt(sizes) + 2 / sizes)
     units = np.exp(np.where(np.abs(logs) > chance, logs, 0.0))
     return units[by_task.ngroup().to_numpy()]
 

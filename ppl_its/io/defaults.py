@@ -72,17 +72,8 @@ class DefaultModel:
         self.keywords: dict[str, Any] = {"reward": self.reward}
         self.words = [self.family.about] if len(self.seen) or not self.family.is_conjugate else []
 
-<<<<<<< HEAD
         self.guessed = self._guessed()
-=======
-        is_open = self.noise_sd is None and self.prior_sd is None
-        self.units = np.ones(len(self.paid.rewards))  # of each reward's task
-        if is_open and self.family.has_noise and len(self.seen) and not self.is_one_task:
-            assert self.paid.tasks is not None
-            self.units = task_units(self.paid.rewards, pd.factorize(self.paid.tasks)[0])
-            self.keywords["task_spread"] = dist.LogUniform(*TASK_SPREADS)
-
->>>>>>> ec5fd9a (Infer each task's scale)
+        self.units = self._task_units()
         typical = self._typical() if len(self.seen) else self._without_rewards()
         arms = self._widened(typical)
         floor = self._noise_floor(typical.scale)
@@ -114,15 +105,20 @@ class DefaultModel:
         }
         return frozenset(name for name in is_open if is_open[name])
 
+    def _task_units(self) -> Float[np.ndarray, " n"] | None:
+        """For each reward. None unless the tasks' scales are to be inferred."""
+        is_open = self.noise_sd is None and self.prior_sd is None and self.family.has_noise
+        if self.is_one_task or self.paid.tasks is None or not (is_open and len(self.seen)):
+            return None
+        return task_units(self.paid.rewards, pd.factorize(self.paid.tasks)[0])
+
     def _typical(self) -> Defaults:
-        seen = self.seen
-        if np.ptp(self.units):  # The priors are those of a task of the usual scale.
+        typical = self.family.defaults(self.seen)
+        if self.units is not None:  # The priors are those of a task of the usual scale.
             units = self.units[self.sample]
-            centre = np.average(seen, weights=units**-2)
-            seen = centre + (seen - centre) / units
-        typical = self.family.defaults(seen)
-        if np.ptp(self.units):
-            typical = typical._replace(centre=float(centre))
+            centre = float(np.average(self.seen, weights=units**-2))
+            typical = self.family.defaults((self.seen - centre) / units)
+            typical = typical._replace(centre=centre + typical.centre)
         if typical.scale > 0:
             return typical
         scale = self.prior_sd or self.noise_sd or abs(typical.centre) or 1.0
@@ -182,9 +178,8 @@ class DefaultModel:
         if self.coding.is_contextual or self.coding.periods:
             features = self.coding.encode(paid.options)[range(len(paid.chosen)), paid.chosen]
         tasks = None if paid.tasks is None else pd.factorize(paid.tasks)[0]
-        rows = Rows(
-            paid.chosen, paid.rewards / self.units, features, 1.0 * paid.counts, tasks=tasks
-        )
+        rewards = paid.rewards if self.units is None else paid.rewards / self.units
+        rows = Rows(paid.chosen, rewards, features, 1.0 * paid.counts, tasks=tasks)
         return arm_noise(rows, len(self.coding.arms), floor, scale)
 
     def _variances(self, noise: ArmNoise | None) -> Float[np.ndarray, " K"] | float:
@@ -260,7 +255,8 @@ class DefaultModel:
         sentence = "Each task has its own values. What the tasks have in common is inferred"
         if checks.is_prior(self.keywords["prior_mean"]):
             sentence += ", and so is each one's level"
-        if "task_spread" in self.keywords:
+        if self.units is not None:
+            self.keywords["task_spread"] = dist.LogUniform(*TASK_SPREADS)
             sentence += ". So is each one's scale, which multiplies its noise and its values' gaps"
         if self.data.options.available is None:
             sentence += ". Every arm is taken to be on offer in every task (`available_column`)"

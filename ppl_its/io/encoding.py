@@ -386,9 +386,11 @@ class LogBandit(Bandit):
         vars(self).update(encoding=encoding, guessed=guessed)
 
     def replace(self, **changes: Any) -> Bandit:
-        """A number for `noise_sd` is every arm's. Whatever is changed is no longer guessed."""
+        """Whoever gives the noise has settled it. Whatever is changed is no longer guessed."""
         if "noise_sd" in changes and not checks.is_prior(changes["noise_sd"]):
-            changes.setdefault("noise_spread", 0.0)
+            changes = {"noise_spread": 0.0, "task_spread": 0.0} | changes
+        if "noise_ratios" in changes:
+            changes = {"noise_spread": 0.0} | changes
         is_kept = changes.keys().isdisjoint({"actions", "prior", "prior_cov", "reward"})
         guessed = self.guessed - changes.keys() if is_kept else frozenset()
         return super().replace(**{"guessed": guessed} | changes)
