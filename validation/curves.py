@@ -115,7 +115,7 @@ def main() -> None:
     options.add_argument("--logs", type=int, default=20)
     given = options.parse_args()
     rows = []
-    with measured(PAGE):
+    with measured(PAGE, "curves run"):
         for kind, draw in (("a context", with_a_context), ("doses", with_doses)):
             for name, shape in SHAPES.items():
                 rngs = (np.random.default_rng([given.seed, n]) for n in range(given.logs))
@@ -128,6 +128,7 @@ def main() -> None:
                     {
                         "log": kind,
                         "truth": name,
+                        "logs": given.logs,
                         "cover, lines": plus_minus(*mean_and_error(lines.cover), 2),
                         "cover": plus_minus(*mean_and_error(curves.cover), 2),
                         "width over the lines'": f"{curves.width.mean() / lines.width.mean():.2f}",

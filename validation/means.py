@@ -55,7 +55,9 @@ WORLDS: dict[str, tuple[Noise, Noise, bool]] = {
 def intervals(log: its.Log, bandit: its.Bandit, seed: int) -> np.ndarray:
     """(2, K): the ends for each arm's mean, at the context 1 if there is one."""
     post = its.fit(bandit, log.demos(), seed=seed, progress=False, **SETTINGS)
-    options = log.options({"x": 1.0})["features"] if bandit.actions is None else bandit.actions
+    options = bandit.actions
+    if options is None:
+        options = bandit.expanded(log.options({"x": 1.0})["features"])
     return np.quantile(post.samples["theta"][0] @ options.T, [0.05, 0.95], axis=0)
 
 
@@ -70,8 +72,8 @@ def one_log(first: Noise, others: Noise, context: bool, seed: int) -> tuple[np.n
     log = its.read_log(pd.DataFrame(table), arms=ARMS, context="x" if context else None)
     bandit, growth = log.bandit(), 1.0
     low, high = intervals(log, bandit, seed)
-    if first is others is gaussian and bandit.noise_ratios is not None:
-        plain = bandit.replace(noise_ratios=None, prior_cov=1.0)
+    if first is others is gaussian:
+        plain = bandit.replace(noise_spread=0, prior_cov=1.0)
         growth = np.mean((high - low) / np.diff(intervals(log, plain, seed), axis=0))
     return (low < means + slopes) & (means + slopes < high), growth
 
@@ -101,8 +103,8 @@ def main() -> None:
         print(rows[-1], flush=True)
         if world == (gaussian, gaussian, False):
             equal = (
-                f"Of the {len(growth)} logs with equal noise, {(growth != 1).sum()} got a noise "
-                f"for each arm, which widened the average interval by {growth.mean() - 1:.1%}."
+                "Where the noise is equal, the average interval is "
+                f"{growth.mean():.3f} times as wide as under a model that knows that."
             )
     publish(PAGE, "cover", rows)
     publish(PAGE, "equal", f"{equal} Measured on {machine()}.")

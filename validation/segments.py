@@ -45,11 +45,12 @@ def draw(rng: np.random.Generator, shared: float) -> tuple[pd.DataFrame, np.ndar
 def judge(seed: int, shared: float, number: int) -> dict[str, float]:
     table, rates = draw(np.random.default_rng([seed, number]), shared)
     log = its.read_log(table, context=["segment", "region", *NUMBERS], arms=range(OFFERS))
+    bandit = log.bandit()
     with warnings.catch_warnings(action="ignore"):  # One short chain never has 400 effective draws.
-        theta = its.fit(log.bandit(), log.demos(), num_draws=200, seed=number, **SHORT).theta[0]
+        theta = its.fit(bandit, log.demos(), num_draws=200, seed=number, **SHORT).theta[0]
     covered, right = [], []
     for _, rows in table.groupby("segment"):
-        draws = expit(log.encoding.encode(rows).features @ theta.T).mean(0)
+        draws = expit(bandit.encoding.encode(rows).features @ theta.T).mean(0)
         low, high = np.quantile(draws, [0.05, 0.95], axis=1)
         truth = rates[rows.index].mean(0)
         covered.append((low <= truth) & (truth <= high))

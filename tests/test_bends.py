@@ -1,0 +1,145 @@
+"""A log's curves, pairs and remainders, and the scales of its tasks."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ppl_its as its
+from ppl_its.io.encoding import Encoding
+from ppl_its.problem import limits
+
+from cases import LOGS, MAX_Z
+
+
+def doses():
+    return its.read_log(LOGS / "dose_peak.csv", arms=LOGS / "dose_arms.csv")
+
+
+def customers(rows=300, arms=3, seed=0):
+    rng = np.random.default_rng(seed)
+    columns = {"age": rng.uniform(18, 80, rows), "income": rng.lognormal(10, 1, rows)}
+    columns["region"] = rng.choice([*"nsw"], rows)
+    return pd.DataFrame(columns).assign(arm=np.arange(rows) % arms, reward=rng.normal(size=rows))
+
+
+def read(table):
+    return its.read_log(table, context=["age", "income", "region"])
+
+
+def test_the_lines_come_first_and_stay_as_they_are():
+    log = read(customers())
+    bent, lines = log.bandit(), log.bandit(curves=False)
+    assert bent.block_names == (
+        *("curve(age)", "curve(income)"),
+        *("age × income", "age × region", "income × region"),
+    )
+    assert lines.blocks is None and log.bandit(prior_sd=1.0).dim == lines.dim == bent.num_plain
+    assert log.bandit(prior_sd=1.0, curves=True).dim == bent.dim
+    assert bent.feature_names[: lines.dim] == lines.feature_names
+    np.testing.assert_array_equal(bent.prior_cov[: lines.dim, : lines.dim], lines.prior_cov)
+    with pytest.raises(its.InputError, match="True or False"):
+        log.bandit(curves="no")
+
+
+def test_rows_decisions_and_pulls_get_the_same_features():
+    table = customers()
+    log = read(table)
+    bandit = log.bandit()
+    features = bandit.encoding.encode(table).features
+    np.testing.assert_allclose(bandit.expanded(log.demos()[0].features), features)
+    pulls = log.history().in_order(bandit, "history").features
+    np.testing.assert_allclose(pulls, features[range(len(table)), table.arm])
+    stored = Encoding.from_data(json.loads(json.dumps(bandit.encoding.to_data())))
+    np.testing.assert_array_equal(stored.encode(table).features, features)
+
+
+def test_a_curve_has_no_straight_part_and_no_units():
+    table = customers()
+
+    def curve(table):
+        bandit = read(table).bandit()
+        is_own = np.array(bandit.blocks) == "curve(income)"
+        return bandit.encoding.encode(table).features[:, :, is_own].sum(1)[:, ::3]
+
+    terms = curve(table)
+    assert terms.var(0).sum() == pytest.approx(1)
+    np.testing.assert_allclose(terms.T @ np.c_[table.income / 1e4, np.ones(300)], 0, atol=1e-7)
+    np.testing.assert_allclose(curve(table.assign(income=table.income / 1e9 + 7)), terms, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [np.square, np.sqrt, lambda x: np.tanh(3 * (x - 2))])
+def test_the_curves_terms_can_draw_the_usual_shapes(shape):
+    x = np.linspace(0.5, 4, 60)
+    table = pd.DataFrame({"arm": range(60), "reward": shape(x)})
+    bandit = its.read_log(table, arms=table[["arm"]].assign(dose=x)).bandit()
+    design = bandit.actions[:, np.array(bandit.blocks) != "remainder"]
+    missed = shape(x) - design @ np.linalg.lstsq(design, shape(x), rcond=None)[0]
+    assert missed.std() < 0.05 * shape(x).std()
+
+
+def test_pairs_go_first_with_a_note_and_no_log_passes_a_limit():
+    log = read(customers(arms=12))
+    assert log.bandit().block_names == ("curve(age)", "curve(income)")
+    assert "left out: 'age × income'" in " ".join(log.assumptions())
+    crowded = read(customers(rows=700, arms=330))
+    assert crowded.bandit().dim == crowded.bandit(curves=False).dim > limits.MAX_DIM - 330
+
+
+def test_among_many_arms_those_with_rewards_keep_their_own_remainders():
+    arms = pd.DataFrame({"arm": range(500), "size": np.sqrt(range(500))})
+    table = pd.DataFrame({"arm": [*range(0, 500, 5)] * 2, "reward": np.sin(range(200))})
+    bandit = its.read_log(table, arms=arms).bandit()
+    remainders = bandit.actions[:, np.array(bandit.blocks) == "remainder"]
+    sharers = remainders @ remainders.sum(0)
+    assert (remainders.sum(1) == 1).all()
+    assert (sharers[::5] == 1).all() and np.median(sharers) > 1
+
+
+def test_blocks_are_checked():
+    with pytest.raises(its.InputError, match="for each of θ's 2 entries"):
+        its.Bandit(np.eye(2), blocks=["a"])
+    with pytest.raises(its.InputError, match="ties entries of different blocks"):
+        its.Bandit(np.eye(2), blocks=["a", None], prior_cov=[[1, 0.5], [0.5, 1]])
+
+
+@pytest.mark.slow
+def test_the_peak_of_the_doses_is_found_on_the_rewards_alone():
+    log = doses()
+    post = its.fit(log.bandit(), history=log.history())
+    truth = 10 - (np.arange(1, 9) - 5) ** 2 / 2
+    table = post.summary()
+    assert table.prob_best.idxmax() == "d5" and table.sd.max() < 0.2
+    assert (np.abs(table["mean"] - truth) < MAX_Z * table.sd).all()
+    slope = post.coefficients().loc["dose"]
+    assert list(post.coefficients().index) == ["(intercept)", "dose"]
+    assert abs(slope["mean"] - np.polyfit(range(8), truth, 1)[0]) < MAX_Z * slope.sd
+    assert len(post.coefficients(bends=True)) == post.theta.shape[-1]
+
+    bandit, _, notes = its.fix_at_medians(log.bandit(), history=log.history())
+    fixed = its.fit(bandit, history=log.history(), sampler="bootstrap").summary()
+    assert "block_scale, arm_noise" in notes[0]
+    assert (np.abs(fixed["mean"] - table["mean"]) < table.sd / 2).all()
+
+
+@pytest.mark.slow
+def test_an_effect_that_is_u_shaped_in_age_picks_the_right_offer():
+    log = its.read_log(LOGS / "age_bend.csv", context="age")
+    table = its.fit(log.bandit(), history=log.history()).summary(**log.options({"age": 49}))
+    assert table.prob_best["old"] > 0.95
+    assert abs(table["mean"]["new"] + 0.4) < MAX_Z * table.sd["new"] < 0.6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("factor", [1, 10])
+def test_large_and_small_stores_each_get_intervals_of_their_own_scale(factor):
+    table = pd.read_csv(LOGS / "store_sizes.csv")
+    table.loc[table.truth > 50, ["reward", "truth"]] *= factor
+    log = its.read_log(table.drop(columns="truth"), task_column="store")
+    found = its.fit(log.bandit(), history=log.history()).summary()
+    truth = table.groupby(["store", "arm"]).truth.first().reindex(found.index)
+    for among, noise in ((truth < 50, 1), (truth > 50, 10 * factor)):
+        covered = ((found.low < truth) & (truth < found.high))[among]
+        assert covered.mean() > 0.9 - 3 * np.sqrt(0.09 / len(covered))
+        assert 0.6 < found.sd[among].mean() / (noise / np.sqrt(15)) < 1.1
