@@ -83,8 +83,9 @@ def test_pairs_go_first_with_a_note_and_no_log_passes_a_limit():
     log = read(customers(arms=12))
     assert log.bandit().block_names == ("curve(age)", "curve(income)")
     assert "left out: 'age × income'" in " ".join(log.assumptions())
-    crowded = read(customers(rows=700, arms=330))
-    assert crowded.bandit().dim == crowded.bandit(curves=False).dim > limits.MAX_DIM - 330
+    table = customers(rows=20, arms=20)
+    crowded = its.read_log(table, context=["age", "income"], arms=range(600))
+    assert crowded.bandit().dim == crowded.bandit(curves=False).dim > limits.MAX_DIM - 600
 
 
 def test_among_many_arms_those_with_rewards_keep_their_own_remainders():

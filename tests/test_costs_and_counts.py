@@ -376,8 +376,10 @@ def test_each_arms_noise_weighs_counted_rows():
         {"arm": list("aaabbb"), "reward": [1, 2, 3, -20, 4, 30], "n": [9, 20, 7] * 2}
     )
     ours, theirs = its.read_log(table, count_column="n"), its.read_log(row_by_row(table))
-    ratios = theirs.bandit().noise_ratios
-    assert ratios[1] > 5 * ratios[0] and ours.bandit().noise_ratios == pytest.approx(ratios)
+    variances = theirs.bandit().prior_cov.diagonal()
+    assert variances[1] > 25 * variances[0]
+    assert ours.bandit().prior_cov.diagonal() == pytest.approx(variances)
+    assert ours.bandit().missed_rewards == pytest.approx(theirs.bandit().missed_rewards)
 
 
 def test_an_unchosen_arms_prior_weighs_counted_rows():

@@ -59,7 +59,7 @@ def features(log):
 def test_text_categories_and_booleans_are_read_alike_from_any_source(tmp_path):
     table = export()
     log = sales(table)
-    assert log.bandit().feature_names[3::3] == (
+    assert log.bandit(curves=False).feature_names[3::3] == (
         *("segment=large[1]", "segment=mid[1]", "segment=(other)[1]", "age[1]", "member[1]"),
     )
     table.assign(segment=" " + table.segment).to_csv(tmp_path / "log.csv", sep=";", decimal=",")
@@ -91,7 +91,7 @@ def test_missing_values_have_coefficients_of_their_own():
     table = export().astype({"segment": object})
     table.loc[:5, "age"], table.loc[3:8, "segment"] = np.nan, [None, "", "NULL", "n/a", None, None]
     log = sales(table)
-    found = pd.DataFrame(features(log)[:, 0], columns=log.bandit().feature_names)
+    found = pd.DataFrame(features(log)[:, 0], columns=log.bandit(curves=False).feature_names)
     assert found["age[1]"][:6].eq(0).all() and found["age[1]"].mean() == pytest.approx(0)
     np.testing.assert_allclose(found["age=(missing)[1]"], table.age.isna() - 0.1)
     np.testing.assert_allclose(found["segment=(missing)[1]"], table.index.isin(range(3, 9)) - 0.1)
@@ -136,9 +136,11 @@ def test_numbers_may_be_identifiers_or_codes():
 def test_a_table_of_arms_may_have_a_category():
     arms = pd.DataFrame({"arm": [1, 2, 3], "kind": ["gift", "cash", "gift"]})
     log = read_log(export(), arms=arms, features="kind", **ROLES)
-    assert log.bandit().feature_names == ("(intercept)", "kind=cash", "kind=(other)")
+    assert log.bandit(curves=False).feature_names == ("(intercept)", "kind=cash", "kind=(other)")
     grown, _ = log.encoding.with_arm(4, {"kind": "cash"})
-    np.testing.assert_allclose(grown.bandit(log.bandit()).actions[:, 1] * 3, [-1, 2, -1, 2])
+    np.testing.assert_allclose(
+        grown.bandit(log.bandit(curves=False)).actions[:, 1] * 3, [-1, 2, -1, 2]
+    )
     with pytest.raises(InputError, match="features are 'kind'"):
         log.encoding.with_arm(4)
 
@@ -183,14 +185,14 @@ def test_a_newer_table_keeps_the_centring_and_the_arms():
 def test_a_new_arm_has_the_prior_that_it_would_have_had(prior_mean):
     log = sales()
     old = log.bandit(prior_mean=prior_mean)
-    grown, kept = log.encoding.with_arm(4)
+    grown, kept = old.encoding.with_arm(4)
     bandit, whole = grown.bandit(old), sales(arms=[1, 2, 3, 4])
     expected = whole.bandit(prior_mean=prior_mean)
     assert bandit.feature_names == expected.feature_names and bandit.names == whole.arms
     np.testing.assert_allclose(bandit.prior_cov, expected.prior_cov)
     np.testing.assert_allclose(bandit.prior_mean, expected.prior_mean)
     np.testing.assert_allclose(bandit.prior_cov[np.ix_(kept, kept)], old.prior_cov)
-    np.testing.assert_allclose(grown.encode(export()).features, features(whole))
+    np.testing.assert_allclose(grown.encode(export()).features, expected.expanded(features(whole)))
 
 
 def journal_of(log, **options):

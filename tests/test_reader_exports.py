@@ -205,8 +205,9 @@ def test_averages_by_expert_keep_the_choices_and_each_arms_noise():
     table = summarised(rows, ["expert", "arm"])
     log = read_log(table, cost_column="mean", count_column="count")
     assert [demos.size for demos in log.demos()] == [75, 75] and log.costs
-    expected = read_log(rows, cost_column="reward").bandit().noise_ratios
-    assert log.bandit().noise_ratios == pytest.approx(expected, rel=0.02)  # The skew is lost.
+    expected = read_log(rows, cost_column="reward").bandit().prior_cov.diagonal()
+    assert expected[2] > 50  # The noisy arm's prior is wider.
+    assert log.bandit().prior_cov.diagonal() == pytest.approx(expected, rel=0.02)
     np.testing.assert_allclose(sums(read_with(restored(log), table)), sums(log))
     assert len(read_with(restored(log), rows.rename(columns={"reward": "mean"}))) == 150
 
@@ -362,10 +363,11 @@ def test_arms_in_tasks_get_their_noise_from_within_the_tasks():
     table = pd.DataFrame({"store": np.arange(1200) // 20, "arm": np.arange(1200) % 2})
     values = rng.normal(size=(60, 2))[table.store, table.arm] * np.where(table.arm, 1, 30)
     equal = read_log(table.assign(reward=rng.normal(values)), task_column="store")
-    assert equal.bandit().noise_ratios is None
+    assert equal.bandit().prior_cov.diagonal().tolist() == [1, 1]
     table["reward"] = rng.normal(values, np.where(table.arm, 5, 1))
-    quiet, noisy = read_log(table, task_column="store").bandit().noise_ratios
-    assert abs(np.log(noisy / quiet / 5)) < MAX_Z / np.sqrt(540)
+    # The prior's variance grows by what the ratio of the noises' variances has over 3.
+    quiet, noisy = read_log(table, task_column="store").bandit().prior_cov.diagonal()
+    assert quiet == 1 and abs(np.log((noisy + 2) / 25)) < 2 * MAX_Z / np.sqrt(540)
 
 
 # Best and worst, and numbered sides

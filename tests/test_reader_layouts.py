@@ -68,7 +68,7 @@ def test_absent_options_are_unavailable():
 )
 def test_every_layout_gives_the_same_features(table):
     log = read_log(table, **BOTH)
-    assert log.bandit().feature_names == (
+    assert log.bandit(curves=False).feature_names == (
         *("constant[a2]", "constant[a10]", "constant[b]", "price"),
         *("age[a2]", "age[a10]", "age[b]"),
     )
@@ -116,12 +116,12 @@ def test_a_table_of_arms_gives_order_and_features():
     with pytest.raises(InputError, match=r"row 0: 'text'.*`features`"):
         read_log(table, arms=arms)
     log = read_log(table, arms=arms, features="size,one")
-    bandit = log.bandit()
+    bandit = log.bandit(curves=False)
     assert bandit.names == ("c", "b", "a") and bandit.feature_names == ("(intercept)", "size")
     assert bandit.actions.tolist() == [[1, -2], [1, -1], [1, 3]]
     assert bandit.prior_mean.tolist() == [3, 0] and "'one' never varies" in " ".join(log.notes)
     assert read_log(table, arms=arms, features="").bandit().is_independent
-    assert read_log(table[["arm"]], arms=arms, features="size").bandit().dim == 1
+    assert read_log(table[["arm"]], arms=arms, features="size").bandit(curves=False).dim == 1
     assert read_log(table, arms=arms, features="size", constants=True).bandit().dim == 4
 
 
@@ -184,7 +184,8 @@ def test_the_default_priors():
 def implied(log):
     """The prior mean and covariance of every option's value, and the noise, at median scales."""
     bandit = log.bandit()
-    options = np.concatenate([demos.features for demos in log.demos()]).reshape(-1, bandit.dim)
+    options = bandit.expanded(np.concatenate([demos.features for demos in log.demos()]))
+    options = options.reshape(-1, bandit.dim)
     cov = np.exp(2 * bandit.prior_scale.loc) * options @ bandit.prior_cov @ options.T
     return options @ bandit.prior_mean, cov, np.exp(bandit.noise_sd.loc)
 

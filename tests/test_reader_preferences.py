@@ -128,7 +128,7 @@ SHELF = pd.DataFrame(
 def test_none_of_these_has_a_constant_and_no_features(table, options):
     log = read_log(table, features="price", constants=False, **options)
     (demos,) = log.demos()
-    assert log.bandit().feature_names == ("constant[none]", "price")
+    assert log.bandit(curves=False).feature_names == ("constant[none]", "price")
     assert demos.arms.tolist() == ["x", "none"] and demos.available is None
     order = [log.arms.index(arm) for arm in ("x", "y", "none")]
     assert demos.features[:, order].tolist() == [

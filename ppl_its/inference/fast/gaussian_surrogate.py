@@ -23,7 +23,7 @@ from ppl_its.inference.fast.noncentred import (
     sum_by_group,
     surrogate_beta,
 )
-from ppl_its.inference.fast.scales import Mixing, shrunk_columns, stretched_rows, variances_along
+from ppl_its.inference.fast.scales import Blend, shrunk_columns, stretched_rows, variances_along
 from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.newton import find_mode
 from ppl_its.model import running
@@ -61,13 +61,13 @@ class Surrogate(NamedTuple):
     projection: Float[Array, "J r d"]
     value: Float[Array, "J r"]
     precision: Float[Array, "J r"]  # for each decision of the log
-    mixing: Mixing | None = None  # of `basis`; None without blocks
+    blend: Blend | None = None  # of `basis`; None without blocks
 
     def without_errors(self, evidence: Statistics, parameters: Parameters) -> Marginal:
         beta = surrogate_beta(evidence, parameters)
         count = evidence.choices.totals().sum(-1, keepdims=True)
         variance = (beta * evidence.error_scale(parameters)[:, None]) ** 2
-        variance *= variances_along(self.mixing, parameters)
+        variance *= variances_along(self.blend, parameters)
         # However steep the softmax, a few choices only cut the belief off, and cannot pin it down.
         precision = self.precision * count
         precision /= 1 + precision * (_CUTS * variance / jnp.maximum(count, 1e-3) ** 2)
@@ -130,7 +130,7 @@ class Logits(NamedTuple):
             projection=projection,
             value=apply(projection, self.weights),
             precision=values[:, first:] / decisions,
-            mixing=Mixing.of(basis, model, parameters),
+            blend=Blend.of(basis, model, parameters),
         )
 
 

@@ -26,7 +26,7 @@ from ppl_its.inference.fast.noncentred import (
     to_members,
 )
 from ppl_its.inference.fast.scales import (
-    Mixing,
+    Blend,
     Scatter,
     shrunk_columns,
     stretched_rows,
@@ -57,7 +57,7 @@ class GroupTerms(NamedTuple):
     seen_axes: Float[Array, "J r d"]  # each expert's projection of the axes of their group
     shared: Float[Array, "G d"]  # the shared error at the anchor, in prior scales
     seen_shared: Float[Array, "J r"]  # each expert's projection of it
-    mixing: Mixing | None = None  # of `axes`; None without blocks
+    blend: Blend | None = None  # of `axes`; None without blocks
 
     def project(self, errors: Float[Array, "G d"]) -> Float[Array, "J r"]:
         """Each expert's projection of their group's row of `errors`."""
@@ -129,7 +129,7 @@ class HierarchicalFrame(NonCentredFrame):
     log_volume: Array
     fingerprint: Array
     jumps: Jumps = static()
-    mixing: Mixing | None = None  # of `rotation`; None without blocks
+    blend: Blend | None = None  # of `rotation`; None without blocks
     # Where each arm's noise is inferred, its part in the rewards' curvature along the basis.
     arm_shares: Float[Array, "K d"] | None = None
     scatter: Scatter | None = None
@@ -170,8 +170,8 @@ class HierarchicalFrame(NonCentredFrame):
             axes = product(surrogate.projection, to_members(member, product(root, anchor.axes)))
             turn = product(transpose(anchor.axes), rotation)
             seen_shared = apply(axes, to_members(member, shared))
-            mixing = Mixing.of(anchor.axes, model, parameters)
-            groups = GroupTerms(member, anchor.axes, turn, axes, shared, seen_shared, mixing)
+            blend = Blend.of(anchor.axes, model, parameters)
+            groups = GroupTerms(member, anchor.axes, turn, axes, shared, seen_shared, blend)
         arm_shares = None
         if isinstance(evidence.rewards, ArmSums):
             by_arm = evidence.rewards.curvatures(basis, parameters)
@@ -195,7 +195,7 @@ class HierarchicalFrame(NonCentredFrame):
             log_volume=jnp.log(diagonal(root)).sum(),
             fingerprint=evidence.fingerprint(),
             jumps=jumps_of(model),
-            mixing=Mixing.of(rotation, model, parameters),
+            blend=Blend.of(rotation, model, parameters),
             arm_shares=arm_shares,
             scatter=scatter,
         )
@@ -227,16 +227,16 @@ class HierarchicalFrame(NonCentredFrame):
 
         # (10) θ. Rotating z keeps its meaning when new data swap the eigenvectors' order or sign.
         step = slope.gradient / precision
-        if self.mixing is None:
+        if self.blend is None:
             step += apply_transposed(self.rotation, z) * lax.rsqrt(precision)
             log_volume = -0.5 * jnp.log(precision).sum()
         else:
             start = _gap(self.prior_gap, parameters) + slope.guess
             mean = (start + step) / parameters.prior_scale
             shrinkage = jnp.sqrt(weights.prior_precision / precision)
-            gap, log_volume = self.mixing.place(z, self.rotation, mean, shrinkage, parameters)
+            gap, log_volume = self.blend.place(z, self.rotation, mean, shrinkage, parameters)
             step = parameters.prior_scale * apply_transposed(self.rotation, gap) - start
-            log_volume += jnp.log(parameters.prior_scale * self.mixing.growth(parameters)).sum()
+            log_volume += jnp.log(parameters.prior_scale * self.blend.growth(parameters)).sum()
 
         moved: Array | float = 0.0
         if factor is not None:
@@ -255,10 +255,10 @@ class HierarchicalFrame(NonCentredFrame):
         residual = surrogate.value - beta * common.seen
         sd = lax.rsqrt(precision)
         mean = evidence.error_scale(parameters)[:, None] * gain * residual
-        if (mixing := surrogate.mixing) is not None:
-            mean *= mixing.variances(parameters)
-            own, volumes = mixing.place(z, surrogate.basis, mean, sd, parameters)
-            return own / mixing.growth(parameters), volumes
+        if (blend := surrogate.blend) is not None:
+            mean *= blend.variances(parameters)
+            own, volumes = blend.place(z, surrogate.basis, mean, sd, parameters)
+            return own / blend.growth(parameters), volumes
         if sd.shape == z.shape:  # The basis is whole, so z is taken along it.
             own = apply(surrogate.basis, mean + sd * z)
         else:
@@ -268,7 +268,7 @@ class HierarchicalFrame(NonCentredFrame):
     def _weights(self, parameters: Parameters, evidence: Statistics) -> _Weights:
         beta, _, gain = self.observation.without_errors(evidence, parameters)
         gradient, curvature = self.reward_terms[0], self.reward_terms[1]
-        prior_precision = parameters.prior_scale**-2 / variances_along(self.mixing, parameters)
+        prior_precision = parameters.prior_scale**-2 / variances_along(self.blend, parameters)
         reward_weight = (self.noise_sd / parameters.noise_sds) ** 2
         if self.arm_shares is not None:
             reward_weight = apply_transposed(self.arm_shares, reward_weight)
@@ -294,7 +294,7 @@ class HierarchicalFrame(NonCentredFrame):
             return precision, None
         sd = (parameters.bias * parameters.prior_scale)[:, None]
         curvature = groups.gather(weights.gain * weights.beta, power=2)
-        variances = variances_along(groups.mixing, parameters)
+        variances = variances_along(groups.blend, parameters)
         shared_precision = 1 + sd**2 * variances * curvature
         precision += apply_transposed(groups.turn**2, curvature / shared_precision).sum(0)
         return precision, _SharedFactor(groups, sd, variances, curvature, shared_precision)
@@ -359,9 +359,9 @@ def _place_shared(
     gradient = slope.group_gradient - factor.curvature * apply(groups.turn, step)
     along_axes = factor.sd * factor.variances * gradient / factor.precision
     shrinkage = lax.rsqrt(factor.precision)
-    if (mixing := groups.mixing) is None:
+    if (blend := groups.blend) is None:
         along_axes += apply_transposed(groups.axes, z) * shrinkage
         return apply(groups.axes, along_axes), factor.sd * along_axes, jnp.log(shrinkage).sum()
-    errors, volumes = mixing.place(z, groups.axes, along_axes, shrinkage, parameters)
+    errors, volumes = blend.place(z, groups.axes, along_axes, shrinkage, parameters)
     sized = factor.sd * apply_transposed(groups.axes, errors)
-    return errors / mixing.growth(parameters), sized, volumes.sum()
+    return errors / blend.growth(parameters), sized, volumes.sum()

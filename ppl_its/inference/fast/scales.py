@@ -25,7 +25,7 @@ _SOFTENING = 4.0  # of `priors.Bend`, whose corner is then as wide as one sd
 
 
 @pytree
-class Mixing:
+class Blend:
     """How r orthonormal directions lie among the blocks. They were found at some scales."""
 
     block_scale: Float[Array, " blocks"]
@@ -36,7 +36,7 @@ class Mixing:
     @classmethod
     def of(
         cls, axes: Float[Array, "*stack d r"], model: ModelSpec, parameters: Parameters
-    ) -> "Mixing | None":
+    ) -> "Blend | None":
         if model.blocks is None or parameters.stretch is None:
             return None
         shares = product(transpose(axes**2), model.blocks)
@@ -102,8 +102,8 @@ def _exactly(
     return z + apply(columns, apply(root, pull)), jnp.log(diagonal(root)).sum(-1)
 
 
-def variances_along(mixing: Mixing | None, parameters: Parameters) -> Array | float:
-    return 1.0 if mixing is None else mixing.variances(parameters)
+def variances_along(blend: Blend | None, parameters: Parameters) -> Array | float:
+    return 1.0 if blend is None else blend.variances(parameters)
 
 
 def stretched_rows(root: Float[Array, "*stack d d"], parameters: Parameters) -> Array:

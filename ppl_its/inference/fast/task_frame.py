@@ -59,7 +59,7 @@ class StandIn(NamedTuple):
     precision: Array
 
 
-class Units(NamedTuple):
+class TaskUnits(NamedTuple):
     """Each task's, as its own rewards show them. Stand-ins for rewards are in these."""
 
     level: Float[Array, " T"]  # the rewards' mean, less the prior's typical one
@@ -78,7 +78,7 @@ class TaskFrame:
     per_expert: Float[Array, " J"]  # how many beliefs each has
     lone_share: Float[Array, " J"]  # of those
     arm_shares: Float[Array, "K d"] | None  # in what rewards tell of an entry, if noises differ
-    units: Units | None  # None unless the tasks differ in scale
+    units: TaskUnits | None  # None unless the tasks differ in scale
     fingerprint: Array
     size: int = static()
     coordinates: ClassVar[str] = "whitened"
@@ -445,7 +445,7 @@ def _first_guess(target: TableTarget) -> TaskFrame:
     )
 
 
-def _units(target: TableTarget) -> tuple[Units, Float[Array, " T"]]:
+def _units(target: TableTarget) -> tuple[TaskUnits, Float[Array, " T"]]:
     """With the degrees of freedom behind each sd."""
     rows, typical = target.pulls.table(), target.typical
     assert rows.tasks is not None
@@ -459,7 +459,7 @@ def _units(target: TableTarget) -> tuple[Units, Float[Array, " T"]]:
         squares += target.rewards.scatter
     freedom = (counts - 1).clip(0)
     sds = jnp.sqrt((total(squares) + typical.noise_sd**2) / (freedom + 1))
-    return Units(levels, sds), freedom
+    return TaskUnits(levels, sds), freedom
 
 
 def _usual(sds: Float[Array, " T"]) -> Array:
