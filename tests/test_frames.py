@@ -22,13 +22,14 @@ FEATURES = its.Bandit([[1.0, 0.2], [0.0, 1.0], [-0.7, -0.7]], noise_sd=dist.LogN
 KNOWN, SURE = its.Expert(beta=1.5, lam=2.0), its.Expert(beta=1.0, lam=math.inf)
 POOLED = its.Expert(bias=None, lapse=None)
 RNG = np.random.default_rng(0)
-OWN_NOISE = {"noise_sd": dist.LogNormal(0.0, 0.5), "noise_spread": dist.LogUniform(0.1, 0.7)}
+INFERRED = {"noise_sd": dist.LogNormal(0.0, 0.5), "noise_spread": dist.LogUniform(0.1, 0.7)}
+INFERRED |= {"prior_mean": dist.Normal(0.5, 2.0), "prior_scale": dist.LogNormal(0.0, 1.0)}
 
 
 def bent(arms, dim):
     blocks = [None, None, "first", *["second"] * (dim - 3)]
     features = RNG.normal(size=(arms, dim))
-    return its.Bandit(features, blocks=blocks, prior_scale=dist.LogNormal(0.0, 1.0), **OWN_NOISE)
+    return its.Bandit(features, blocks=blocks, **INFERRED)
 
 
 # Each has a bandit, its experts, and the kind of its whitened frame.
@@ -38,7 +39,7 @@ CASES = {
     "a crowd with lapses": (FEATURES, [POOLED, POOLED, SURE], "HierarchicalFrame"),
     "blocks of few arms": (bent(3, 5), [POOLED, POOLED], "HierarchicalFrame"),
     "blocks of many arms": (bent(18, 17), [POOLED, POOLED], "HierarchicalFrame"),
-    "a noise for each arm": (ARMS.replace(**OWN_NOISE), [its.Expert()], "ArmwiseFrame"),
+    "a noise for each arm": (ARMS.replace(**INFERRED), [its.Expert()], "ArmwiseFrame"),
     "parts": (
         ARMS.replace(prior=parts.rates),
         [its.Expert(beta=1.0, belief=parts.hazy), KNOWN],

@@ -76,7 +76,7 @@ def test_every_layout_gives_the_same_features(table):
         [[1, 0, 0, -1, -10, 0, 0], [0, 1, 0, 1, 0, -10, 0], [0, 0, 1, 0, 0, 0, -10]],
         [[1, 0, 0, 2, 10, 0, 0], [0, 0, 0, 0, 0, 0, 0], [0, 0, 1, -2, 0, 0, 10]],
     ]
-    assert np.diag(log.bandit(prior_mean=0).prior_cov) == pytest.approx(
+    assert np.diag(log.bandit(prior_mean=0, curves=False).prior_cov) == pytest.approx(
         np.array([1, 1, 1, 1 / 2, 2 / 100, 2 / 100, 2 / 100]) / 3
     )
     assert len(Problem.of(log.bandit(), log.demos(), log.history()).rows.arms) == 4
@@ -122,7 +122,7 @@ def test_a_table_of_arms_gives_order_and_features():
     assert bandit.prior_mean.tolist() == [3, 0] and "'one' never varies" in " ".join(log.notes)
     assert read_log(table, arms=arms, features="").bandit().is_independent
     assert read_log(table[["arm"]], arms=arms, features="size").bandit(curves=False).dim == 1
-    assert read_log(table, arms=arms, features="size", constants=True).bandit().dim == 4
+    assert read_log(table, arms=arms, features="size", constants=True).bandit(curves=False).dim == 4
 
 
 @pytest.mark.parametrize(

@@ -175,6 +175,14 @@ class ArmwiseFrame(NonCentredFrame):
         point = Point(self.parabola.theta + drawn.step, jnp.concatenate([drawn.own, drawn.shared]))
         return point, log_volume - 0.5 * deviance.sum()
 
+    def level_terms(self, parameters: Parameters, evidence: Statistics) -> tuple[Array, Array]:
+        rewards = self.parabola
+        weight = (rewards.noise_sd / parameters.noise_sds) ** 2
+        weight /= 1 + weight * rewards.curvature * _prior_sds(evidence.model, parameters) ** 2
+        gap = rewards.theta - evidence.model.prior_mean - parameters.prior_mean
+        gradients = weight * (rewards.slope + rewards.curvature * gap)
+        return gradients.sum(), (weight * rewards.curvature).sum()
+
     def _observed(self, parameters: Parameters, evidence: Statistics) -> _Observed:
         model = evidence.model
         anchor = self.parabola.theta

@@ -15,8 +15,6 @@ from jaxtyping import Bool, Float
 
 from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.hierarchical_frame import Common, HierarchicalFrame
-from ppl_its.inference.fast.noncentred import partly_centred
-from ppl_its.inference.fast.scales import with_noise_placed
 from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.target import Frame, Jumps, Target
 from ppl_its.model import running
@@ -119,11 +117,11 @@ class CrowdFrame:
     def _constrain(self, z: Array, evidence: Statistics) -> tuple[Point, Parameters, Array]:
         common = self._common(z, evidence)
         errors = self.rows[:, len(self.traits) :]
-        standard, of_noise = self._standard(z, self.rows, evidence)
+        standard, of_shared = self._standard(z, self.rows, evidence)
         parameters, log_prior = running.constrain(evidence.model, standard)
         own, volumes = self.whole.place_own(errors, common, parameters, evidence)
         point = Point(common.theta, jnp.concatenate([own, common.shared]))
-        return point, parameters, log_prior + of_noise + common.log_volume + volumes.sum()
+        return point, parameters, log_prior + of_shared + common.log_volume + volumes.sum()
 
     def _common(self, z: Array, evidence: Statistics) -> Common:
         standard, _ = self._standard(z, self.typical_rows, evidence)
@@ -132,7 +130,7 @@ class CrowdFrame:
         return self.whole.place_common(noise.theta, noise.error, parameters, evidence)
 
     def _standard(self, z: Array, rows: Array, evidence: Statistics) -> tuple[Array, Array | float]:
-        """All the parameters, as `running.constrain` takes them, and the noise's log Jacobian."""
+        """All the parameters, as `running.constrain` takes them, and the log Jacobian."""
         own = [
             cohort.rows(rows[:, self.traits.index(name)])
             for cohort, name, at in evidence.model.coordinates()
@@ -140,6 +138,5 @@ class CrowdFrame:
         ]
         offset = self.whole.offset[self.first :]
         width = self.whole.width[self.first :]
-        standard = jnp.concatenate([*own, offset + width * z[: len(offset)]])
-        standard = partly_centred(standard, evidence)
-        return with_noise_placed(self.whole.scatter, standard, evidence.model)
+        scores = jnp.concatenate([*own, offset + width * z[: len(offset)]])
+        return self.whole.place_parameters(scores, evidence)

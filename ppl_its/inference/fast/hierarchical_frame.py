@@ -265,6 +265,15 @@ class HierarchicalFrame(NonCentredFrame):
             own = z + apply(surrogate.basis, mean + (sd - 1) * apply_transposed(surrogate.basis, z))
         return own, -0.5 * jnp.log(precision).sum(-1)
 
+    def level_terms(self, parameters: Parameters, evidence: Statistics) -> tuple[Array, Array]:
+        weights = self._weights(parameters, evidence)
+        curvature = weights.reward_weight * weights.reward_curvature
+        slope = weights.reward_weight * weights.reward_gradient
+        slope += curvature * _gap(self.prior_gap, parameters)
+        level = self.prior_gap[1]
+        damped = level / (1 + curvature / weights.prior_precision)
+        return (damped * slope).sum(), (damped * level * curvature).sum()
+
     def _weights(self, parameters: Parameters, evidence: Statistics) -> _Weights:
         beta, _, gain = self.observation.without_errors(evidence, parameters)
         gradient, curvature = self.reward_terms[0], self.reward_terms[1]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from ppl_its.inference.fast.arm_sums import ArmSums
 from ppl_its.inference.fast.conditional import Point
@@ -36,6 +36,14 @@ _MAX_TURNS = 30
 _SCALES = ["prior_scale", "block_scale"]
 
 
+class _Level(NamedTuple):
+    """The Gaussian of `prior_mean`'s coordinate, given the other parameters."""
+
+    is_its: Bool[np.ndarray, " n"]
+    mean: Array
+    sd: Array
+
+
 class NonCentredFrame(PointFrame):
     offset: Float[Array, " n"]  # where z = 0 lies among the standardised parameters
     width: Float[Array, " n"]  # their rough posterior sds
@@ -46,16 +54,43 @@ class NonCentredFrame(PointFrame):
     def place(self, z: Array, parameters: Parameters, evidence: Statistics) -> tuple[Point, Array]:
         """θ and the errors at the rest of z, and the log Jacobian."""
 
+    @abstractmethod
+    def level_terms(self, parameters: Parameters, evidence: Statistics) -> tuple[Array, Array]:
+        """The rewards' gradient and curvature in `prior_mean`, with θ integrated out."""
+
     def constrain(self, z: Array, evidence: Statistics) -> tuple[Point, Parameters, Array]:
         count = self.offset.size
-        standard = partly_centred(self.offset + self.width * z[:count], evidence)
-        standard, of_noise = with_noise_placed(self.scatter, standard, evidence.model)
+        standard, of_shared = self.place_parameters(self.offset + self.width * z[:count], evidence)
         parameters, log_prior = running.constrain(evidence.model, standard)
         point, log_volume = self.place(z[count:], parameters, evidence)
-        return point, parameters, log_prior + of_noise + log_volume + jnp.log(self.width).sum()
+        return point, parameters, log_prior + of_shared + log_volume + jnp.log(self.width).sum()
+
+    def place_parameters(self, scores: Array, evidence: Statistics) -> tuple[Array, Array | float]:
+        """Their coordinates, each placed given those that it depends on; and the log Jacobian."""
+        standard = partly_centred(scores, evidence)
+        standard, log_volume = with_noise_placed(self.scatter, standard, evidence.model)
+        if (level := self._level(standard, evidence)) is None:
+            return standard, log_volume
+        placed = jnp.where(level.is_its, level.mean + level.sd * standard, standard)
+        return placed, log_volume + jnp.log(level.sd)
+
+    def _level(self, standard: Array, evidence: Statistics) -> _Level | None:
+        """The closer together the arms lie, the surer their common mean is, which is a funnel."""
+        model = evidence.model
+        prior = model.shared.priors.get("prior_mean")
+        if prior is None or prior.kind is not dist.Normal:
+            return None
+        is_its = np.arange(len(standard)) == model.places("prior_mean")[0]
+        parameters = running.constrain(model, jnp.where(is_its, 0.0, standard))[0]
+        gradient, curvature = self.level_terms(parameters, evidence)
+        unit = prior.distribution().scale
+        precision = 1 + unit**2 * curvature
+        return _Level(is_its, unit * gradient / precision, lax.rsqrt(precision))
 
     def invert(self, sample: Sample, evidence: Statistics, elsewhere: Array) -> Array:
         standard = running.standardise(evidence.model, sample)
+        if (level := self._level(standard, evidence)) is not None:
+            standard = jnp.where(level.is_its, (standard - level.mean) / level.sd, standard)
         if self.scatter is not None:
             standard = self.scatter.scores(standard, evidence.model)
         parameters = evidence.parameters(sample)
