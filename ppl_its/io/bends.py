@@ -20,6 +20,7 @@ from ppl_its.problem.sparse_features import SparseFeatures
 from ppl_its.runtime.text import counted, listed
 
 REMAINDER = "remainder"
+_ROUNDING = 1e-12  # of the bends' columns, which have no units
 _SAMPLE = 5000  # options, by which a curve is laid out
 # With more arms than the first, those with under two rewards share so many remainders.
 _FEW_ARMS, _SHARED_REMAINDERS = 128, 64
@@ -121,6 +122,8 @@ class Bends:
         for first, second in self.pairs:
             products = contrasts(first)[..., :, None] * contrasts(second)[..., None, :]
             parts.append(products.reshape(*own.shape[:-1], np.prod(products.shape[-2:])))
+        # A column that held only rounding error in the first rewards would be scaled up as if real.
+        parts = [np.where(np.abs(part) > _ROUNDING, part, 0.0) for part in parts]
         has_features = coding.is_described[arms, None]
         blocks = zip(parts, self.blocks(coding), strict=True)
         parts = [part if block.is_by_arm else part * has_features for part, block in blocks]
