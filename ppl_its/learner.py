@@ -16,7 +16,7 @@ from functools import partial
 from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 import jax.numpy as jnp
-from jax import Array, random
+from jax import Array, lax, random
 from jaxtyping import Bool, Float, Int, PyTree
 
 from ppl_its.inference.pool import Pool, revisit
@@ -37,6 +37,8 @@ T = TypeVar("T")
 
 # Choices that weigh less than this are as good as forgotten, and would only underflow.
 FAINTEST = 1e-12
+# A search needs many draws. Where the target can redraw θ, each of the sampler's gives so many.
+REDRAWS = 16
 
 
 class Knowledge(NamedTuple):
@@ -128,6 +130,21 @@ class Steps:
         frame, _ = sampler.position(chain.state)
         return revisit(frame, z, knowledge.weighted())
 
+    def redraw(
+        self, sampler: Adapter, key: AnyArray, chain: Chain, knowledge: Knowledge, z: AnyArray
+    ) -> Float[AnyArray, "n redraws d"]:
+        """More values of θ about each of these points of the chain's frame."""
+        frame, _ = sampler.position(chain.state)
+        target = knowledge.weighted()
+        own_key = random.fold_in(random.fold_in(key, 2**32 - 2), chain.draws)
+
+        def about(point: tuple[Array, Array]) -> Array:
+            key, z = point
+            return target.redrawn(key, frame.sample(z, target), REDRAWS)
+
+        # One at a time, since programs that batch LAPACK calls can deadlock.
+        return lax.map(about, (random.split(own_key, len(z)), z))
+
     def choose(self, policy: Policy, key: AnyArray, view: Outlook, top: int) -> Choice:
         return Choice(*policy.choose(rule_key(key, view.step), view, top))
 
@@ -147,7 +164,7 @@ class Learner:
 
     def init(self, key: AnyArray, knowledge: Knowledge, pool_size: int = 0) -> Chain:
         """`pool_size` is for a caller who wants more draws than the policy does."""
-        count = max(pool_size, self.policy.num_draws)
+        count = max(pool_size, sampled_draws(self.sampler, self.policy, knowledge.target))
         has_pool = count > 1 and self.sampler.has_frame
         return self.steps.start(self.sampler, key, knowledge, count if has_pool else 0)
 
@@ -155,7 +172,8 @@ class Learner:
         self, key: AnyArray, chain: Chain, knowledge: Knowledge, offer: Offer, top: int = 1
     ) -> tuple[Chain, Decision]:
         """Draw from the posterior, and take the `top` arms that the policy likes best."""
-        chain, belief = self.believe(key, chain, knowledge, self.policy.num_draws)
+        count = sampled_draws(self.sampler, self.policy, knowledge.target)
+        chain, belief = self.believe(key, chain, knowledge, count)
         choice = self.choose(key, knowledge, belief, offer, top)
         return chain, Decision(*choice, belief)
 
@@ -196,7 +214,20 @@ class Learner:
             belief = Belief(samples, pool.shares, {k: x[fresh - 1] for k, x in drawn.info.items()})
             return chain._replace(pool=pool), belief, pool.shortfall()
 
-        return repeat(top_up, chain, chain.pool.upkeep())
+        chain, belief = repeat(top_up, chain, chain.pool.upkeep())
+        return chain, self.multiplied(key, chain, knowledge, belief)
+
+    def multiplied(
+        self, key: AnyArray, chain: Chain, knowledge: Knowledge, belief: Belief
+    ) -> Belief:
+        """The `belief` of the chain's pool, with θ redrawn if a search wants more draws."""
+        assert chain.pool is not None
+        if not self.policy.is_search or len(belief.weights) >= self.policy.num_draws:
+            return belief
+        theta = self.steps.redraw(self.sampler, key, chain, knowledge, chain.pool.z)
+        samples = {name: x.repeat(REDRAWS, 0) for name, x in belief.samples.items()}
+        samples["theta"] = cast(Array, theta.reshape(-1, theta.shape[-1]))
+        return Belief(samples, belief.weights.repeat(REDRAWS) / REDRAWS, belief.info)
 
     def choose(
         self, key: AnyArray, knowledge: Knowledge, belief: Belief, offer: Offer, top: int
@@ -206,6 +237,13 @@ class Learner:
             return self.steps.choose(self.policy, key, view, top)
 
         return self.steps.kernel(chosen, knowledge.target)()
+
+
+def sampled_draws(sampler: Adapter, policy: Policy, target: Target) -> int:
+    """How many of the draws behind a decision the sampler itself makes."""
+    can_redraw = policy.is_search and sampler.has_frame and target.can_redraw
+    fewer = policy.num_draws // REDRAWS
+    return fewer if can_redraw and fewer > 1 else policy.num_draws
 
 
 def outlook(policy: Policy, target: Target, belief: Belief, offer: Offer, top: int = 1) -> Outlook:

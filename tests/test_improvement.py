@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.stats import norm
 
@@ -112,3 +113,59 @@ def test_a_search_finds_a_better_arm_in_few_trials_than_thompson_sampling():
 
     gap = regret_of_the_best_tried("thompson") - regret_of_the_best_tried("improvement")
     assert gap.mean() > MAX_Z * gap.std() / math.sqrt(len(gap))
+
+
+def test_redrawn_values_follow_the_models_density_given_what_the_choices_bear_on():
+    rng = np.random.default_rng(0)
+    root = np.array([[2.0, 0, 0], [0, 1.5, 0], [0, -1.0, 3.0]])
+    options = {"prior_mean": [1, 0, -1], "prior_cov": root @ root.T, "prior_scale": 0.7}
+    bandit = its.Bandit(rng.normal(size=(4, 3)), blocks=[None, "bend", "bend"], **options)
+    demos = [
+        its.Demonstrations([0, 2], [0.5, -1.0], expert=its.Expert(bias=None, group=group))
+        for group in "ab"
+    ]
+    target = its.evidence(bandit, demos)
+    sample = jax.jit(target.prior_sample)(jax.random.key(0))
+    sds = 0.7 * jnp.array([1.0, *sample["block_scale"].repeat(2)])
+    whitener = jnp.linalg.inv(sds[:, None] * jnp.linalg.cholesky(root @ root.T))
+
+    def log_density(step):
+        """The beliefs stay, and so does θ plus each group's error."""
+        errors = sample["shared_error"] - whitener @ step / sample["bias"][:, None]
+        return target.log_density(
+            sample | {"theta": sample["theta"] + step, "shared_error": errors}
+        )
+
+    cov = np.linalg.inv(-jax.jit(jax.hessian(log_density))(jnp.zeros(3)))
+    mean = sample["theta"] + cov @ jax.jit(jax.grad(log_density))(jnp.zeros(3))
+    count = 20_000
+    theta = jax.jit(lambda key: target.redrawn(key, sample, count))(jax.random.key(1))
+    scores = np.linalg.solve(np.linalg.cholesky(cov), np.asarray(theta - mean).T)
+    assert np.abs(scores.mean(1)).max() < MAX_Z / math.sqrt(count)
+    assert np.abs(np.cov(scores) - np.eye(3)).max() < MAX_Z * math.sqrt(2 / count)
+
+
+def test_few_rewards_among_pairs_of_categories_keep_their_sums():
+    """Where a pair's column was 0 but for rounding, the sums once lost all their digits."""
+    levels = {"base": [*"abcd"], "ligand": [*"efghijklmnop"], "solvent": [*"qrst"]}
+    arms = pd.MultiIndex.from_product(levels.values(), names=list(levels)).to_frame(index=False)
+    arms["arm"] = arms.sum(axis=1)
+    tried = arms[["arm"]].sample(5, random_state=0).assign(reward=[38.0, 21.0, 0.0, 1.0, 5.0])
+    bandit = its.read_log(tried, arms=arms, features=list(levels)).bandit()
+    target = its.evidence(bandit, history=its.History(tried.arm, tried.reward))
+    squares = target.rewards.residual_squares(np.zeros(bandit.dim))
+    assert squares == pytest.approx((tried.reward**2).sum(), rel=1e-9)
+    assert np.abs(target.rewards.origin).max() < 1000
+
+
+@pytest.mark.slow
+def test_a_search_that_redraws_goes_on_alike_after_saving(tmp_path):
+    history = its.History([0, 1], [0.3, 1.0])
+    bandit = its.Bandit(np.random.default_rng(0).normal(size=(30, 3)))
+    agent = its.Agent(bandit, history=history, policy="improvement", seed=0)
+    first = agent.decide(1, k=5)
+    assert not {0, 1} & set(first.arm)
+    assert agent.health["draws"] == 16
+    agent.save(tmp_path / "agent")
+    twin = its.Agent.load(tmp_path / "agent", resume=True)
+    assert twin.select(k=10) == agent.select(k=10)

@@ -18,7 +18,7 @@ from ppl_its.errors import InferenceWarning
 from ppl_its.inference.pool import Pool
 from ppl_its.inference.rewards import Arrays
 from ppl_its.inference.values import Values
-from ppl_its.learner import Belief, Chain, Knowledge, Learner, Offer, outlook
+from ppl_its.learner import Belief, Chain, Knowledge, Learner, Offer, outlook, sampled_draws
 from ppl_its.model.spec import Sample
 from ppl_its.policies.batches import Offers, thompson_chances, thompson_scores
 from ppl_its.policies.registry import Policy, steps_left
@@ -132,7 +132,8 @@ class Decider:
     def prepare(self, memory: Memory) -> Programs:
         """Compile, if this size of problem is new. That changes nothing."""
         sampler = self.settings.sampler.online()
-        return Programs(sampler, memory.knowledge.target, self.policy.num_draws)
+        target = memory.knowledge.target
+        return Programs(sampler, target, sampled_draws(sampler, self.policy, target))
 
     def adopt(self, memory: Memory) -> None:
         """Take on data of a new shape. If the sampler refuses them, nothing changes."""
@@ -292,7 +293,9 @@ class Decider:
             pool = place.chain.pool
             if saved.pool_is_current and pool is not None and pool is saved.pool:
                 samples, _ = programs.revisit(learner.sampler, place.chain, knowledge, pool.z)
-                answers[DECIDE] = _Answer(knowledge, place, place, Belief(samples, pool.shares, {}))
+                belief = Belief(samples, pool.shares, {})
+                belief = learner.multiplied(self._keys[DECIDE], place.chain, knowledge, belief)
+                answers[DECIDE] = _Answer(knowledge, place, place, belief)
         self._try_rule(learner, place.chain, memory)
         self.memory = memory
         self._programs = programs
@@ -305,8 +308,8 @@ class Decider:
     def _try_rule(self, learner: Learner, chain: Chain, memory: Memory) -> None:
         """Compile the rule now, and show a fault in it before any decision."""
         bandit = memory.problem.bandit
-        if bandit.options is None:
-            return
+        if bandit.options is None or (self.policy.is_search and self.policy.is_built_in):
+            return  # Our search has no fault to show, and its draws can be dear.
         offered = np.ones(len(bandit.options), bool)
         if not self.policy.is_thompson:
             trials = np.zeros(len(offered)) if self.policy.is_search else None

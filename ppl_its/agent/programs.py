@@ -122,7 +122,7 @@ class Programs(Steps):
 
     @float64
     def __init__(self, sampler: Adapter, target: Target, num_draws: int) -> None:
-        """`num_draws` are those that the policy takes."""
+        """`num_draws` are those that the sampler makes for a decision."""
         sampler.check(target)
         self.target = target
         self._shapes = _shapes_of_rewards(target)
@@ -131,6 +131,8 @@ class Programs(Steps):
         self._forking_streams = (ASK, DECIDE) if num_draws == 1 else (ASK,)
         sized = sampler.sized(target, spare_arms=1)
         self.pool_size = _pool_size(sampler, sized) if num_draws == 1 else num_draws
+        self._sized = sized
+        self._redraw: Program | None = None  # Only a search needs it.
         self._nowhere = np.full(sized.dim, np.nan)
         self._constants = jax.device_put(jax.tree.leaves(sized))  # Flattening them again is slow.
         self._blank, self._places = _layout(target, sized)
@@ -194,6 +196,15 @@ class Programs(Steps):
         found = self._revisit[0](self._constants, chain.state, news, z)
         samples, log_density = jax.tree.map(np.asarray, found)
         return self.target.trimmed(samples), log_density
+
+    def redraw(
+        self, sampler: Adapter, key: AnyArray, chain: Chain, knowledge: Knowledge, z: AnyArray
+    ) -> Float[np.ndarray, "n redraws d"]:
+        news = self._news(key, knowledge, range(chain.draws, chain.draws), self._nowhere)
+        if self._redraw is None:
+            self._redraw = compiled(_redraw, sampler, self._sized, chain.state, news, z)
+        theta = np.asarray(self._redraw(self._constants, chain.state, news, z))
+        return self.target.trimmed({"theta": theta})["theta"]
 
     def choose(self, policy: Policy, key: AnyArray, view: Outlook, top: int) -> Choice:
         if (best := _certain_choice(policy, view, top)) is not None:
@@ -435,6 +446,11 @@ def _advance(sampler: Adapter, target: Target, state: Packed, vector: Array) -> 
 def _revisit(sampler: Adapter, target: Target, state: Packed, vector: Array, z: Array) -> tuple:
     _, chain, knowledge = _opened(target, state, vector)
     return TRACED.revisit(sampler, chain, knowledge, z)
+
+
+def _redraw(sampler: Adapter, target: Target, state: Packed, vector: Array, z: Array) -> AnyArray:
+    news, chain, knowledge = _opened(target, state, vector)
+    return TRACED.redraw(sampler, news.key, chain, knowledge, z)
 
 
 def _choose(policy: Policy, words: Array, view: Outlook, top: int = 1) -> Int[Array, "*N top"]:

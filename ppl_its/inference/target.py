@@ -245,6 +245,15 @@ class Target(ABC):
         target = self if choices is None else self._with_choices_discounted(choices)
         return target if rewards is None else target.with_rewards(self.rewards.discounted(rewards))
 
+    @property
+    def can_redraw(self) -> bool:
+        """Whether `redrawn` makes new values of θ, which then cost far less than a draw."""
+        return False
+
+    def redrawn(self, key: Array, sample: Sample, count: int) -> Float[Array, "count d"]:
+        """Values of θ that follow the posterior if `sample` does, and keep its other parameters."""
+        return jnp.tile(sample["theta"], (count, 1))
+
     @abstractmethod
     def _with_choices_discounted(self, factor: AnyArray) -> Self: ...
 

@@ -34,7 +34,7 @@ class Improvement(Rule):
         floor: the chance of playing an arm at random instead, so that no propensity is 0.
     """
 
-    num_draws: int = 512
+    num_draws: int = 256
     name: ClassVar[str] = "improvement"
     is_search: ClassVar[bool] = True
 

@@ -24,14 +24,14 @@ _DRAWS = 1000
 _INTERVAL = 0.9
 
 
-class Band(NamedTuple):
+class Line(NamedTuple):
     """One line, with the `mean`, `low` and `high` at each value of the number."""
 
     arm: str | None  # None for a feature, whose curve all the arms share
     table: pd.DataFrame
 
 
-def curves_of(posterior: Posterior) -> dict[str, list[Band]]:
+def curves_of(posterior: Posterior) -> dict[str, list[Line]]:
     """By the name of each number that has a curve. Every other column stands at its average."""
     bandit = posterior.problem.bandit
     encoding = encoding_of(bandit)
@@ -40,9 +40,9 @@ def curves_of(posterior: Posterior) -> dict[str, list[Band]]:
     coding = encoding.coding
     draws = posterior.values[tables.spread(len(posterior.values), _DRAWS)]
 
-    def band(arm: str | None, features: np.ndarray, points: np.ndarray) -> Band:
+    def band(arm: str | None, features: np.ndarray, points: np.ndarray) -> Line:
         by_task = draws.means(features).reshape(len(draws), -1, len(points))
-        return Band(arm, tables.describe(by_task.mean(1), _INTERVAL).set_axis(points))
+        return Line(arm, tables.describe(by_task.mean(1), _INTERVAL).set_axis(points))
 
     found = {}
     for curve in encoding.bends.curves:
@@ -86,14 +86,14 @@ def _lines(
     return lines
 
 
-def _contenders(bands: list[Band], sign: float) -> list[Band]:
+def _contenders(bands: list[Line], sign: float) -> list[Line]:
     """The arms that come closest to being the best anywhere, in their own order."""
     earnings = sign * np.array([band.table["mean"] for band in bands])
     shortfalls = (earnings.max(0) - earnings).min(1)
     return [bands[at] for at in np.sort(np.argsort(shortfalls, kind="stable")[:MOST_LINES])]
 
 
-def draw_bands(axes: Axes, bands: list[Band], posterior: Posterior) -> list[Line2D]:
+def draw_bands(axes: Axes, bands: list[Line], posterior: Posterior) -> list[Line2D]:
     """With no text of the user's."""
     lines = []
     for number, (_, table) in enumerate(bands):

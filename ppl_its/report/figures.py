@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from ppl_its.posterior.result import Posterior
 from ppl_its.report.checks import Check
-from ppl_its.report.curves import Band, draw_bands
+from ppl_its.report.curves import Line, draw_bands
 from ppl_its.report.panels import DATA, MISS, MODEL
 from ppl_its.report.words import rounded
 
@@ -87,7 +87,7 @@ def reward_histogram(rewards: Float[np.ndarray, "1+replicas rows"], label: str) 
     return _embedded(figure)
 
 
-def curve(bands: list[Band], posterior: Posterior) -> str:
+def curve(bands: list[Line], posterior: Posterior) -> str:
     """The mean reward along one number."""
     figure, axes = _figure(4.4, 3.0)
     draw_bands(axes, bands, posterior)

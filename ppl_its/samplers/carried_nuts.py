@@ -1,6 +1,6 @@
 """NUTS between online decisions, where its chain is carried along."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar, NamedTuple, TypeAlias
 
@@ -16,6 +16,11 @@ from ppl_its.samplers.moves import Position, elliptical_slice
 from ppl_its.samplers.nuts_transition import NUTSState, default_accept, transition
 
 _WARMUP = 30  # sweeps, which the first draw makes
+# Pooled experts need short steps. In a frame past this size each of those is dear too, and a usual
+# draw would take seconds. There a draw is half the transitions, with paths of at most this depth.
+_DEAR_FRAME = 1500
+_DEAR_DEPTH = 5
+_DEAR_WARMUP = 12
 # The chain and the sweeps of warm-up still to make. Saved agents have it as a plain tuple.
 _State: TypeAlias = tuple[NUTSState, Array]
 
@@ -44,13 +49,17 @@ class CarriedNUTS:
     def init(self, key: Array, evidence: Target) -> _State:
         frame = evidence.frame()
         chain = NUTSState.untuned(frame, jnp.zeros(frame.size), self.max_tree_depth)
-        return chain, jnp.array(_WARMUP)
+        return chain, jnp.array(_DEAR_WARMUP if _is_dear(frame, evidence) else _WARMUP)
 
     def draw(self, key: Array, state: _State, evidence: Target) -> tuple[Sample, _State, Info]:
         chain, warmup = state
         chain = chain._replace(frame=evidence.frame(chain.frame))
-        run = fused(self._run, evidence.is_light)
-        sample, z, step_size, info = run(key, chain, warmup, evidence)
+        sampler, start = self, chain
+        if _is_dear(chain.frame, evidence):
+            sampler = replace(self, transitions=max(1, self.transitions // 2))
+            start = chain._replace(max_depth=jnp.minimum(chain.max_depth, _DEAR_DEPTH))
+        run = fused(sampler._run, evidence.is_light)
+        sample, z, step_size, info = run(key, start, warmup, evidence)
         return sample, (chain._replace(z=z, step_size=step_size), 0 * warmup), info
 
     def frame_position(self, state: _State) -> tuple[Frame, Position]:
@@ -97,6 +106,10 @@ class CarriedNUTS:
         log_density = partial(chain.frame.log_density, evidence=evidence)
         z, _ = elliptical_slice(slice_key, chain.z, log_density)
         return lax.fori_loop(0, self.transitions, onward, (z, _no_totals()))
+
+
+def _is_dear(frame: Frame, evidence: Target) -> bool:
+    return frame.size > _DEAR_FRAME and "population" in evidence.inferred and not evidence.is_light
 
 
 def _no_totals() -> Info:

@@ -5,7 +5,7 @@ from dataclasses import field, replace
 from typing import ClassVar, Self
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, random
 from jaxtyping import Float
 
 from ppl_its.errors import SamplerError
@@ -26,13 +26,22 @@ from ppl_its.model.supply import Convert, Note, Supply
 from ppl_its.problem.table import Options, Table
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import MAX_DENSE, Diagonal, dense
-from ppl_its.runtime.linalg import LIGHT, SMALL, apply, covariance_root, product, solve
+from ppl_its.runtime.linalg import (
+    LIGHT,
+    SMALL,
+    apply,
+    apply_transposed,
+    covariance_root,
+    product,
+    solve,
+)
 from ppl_its.runtime.metering import counted
 from ppl_its.runtime.pytrees import pytree
 
 # The most arms for which a dense frame is worth refitting after every reward.
 _MOST_TO_REFIT = 32
 _ARMWISE_COST = 8  # in products, for each row
+_MOST_TO_REDRAW = 512  # entries of θ, since each time factorises a matrix of that size
 
 
 @pytree
@@ -236,6 +245,34 @@ class Statistics(Target):
         if not self.extras and isinstance(self.rewards, RewardRows):
             return self.rewards
         return Outcomes(self.model, self.rewards, parameters)
+
+    @property
+    def can_redraw(self) -> bool:
+        model = self.model
+        is_gaussian = model.family.is_conjugate and model.prior is None
+        all_share_errors = all(cohort.pooled for cohort in model.experts)
+        is_affordable = self.dim <= _MOST_TO_REDRAW and not self.is_armwise
+        return is_gaussian and all_share_errors and is_affordable
+
+    def redrawn(self, key: Array, sample: Sample, count: int) -> Float[Array, "count d"]:
+        """The choices bear only on θ plus each group's error. Given those sums, θ is Gaussian."""
+        if not self.can_redraw:
+            return super().redrawn(key, sample, count)
+        model, theta, parameters = self.model, sample["theta"], self.parameters(sample)
+        sds = parameters.stretched(parameters.prior_scale * jnp.ones(self.dim))
+        root = sds[:, None] * dense(model.prior_root)
+        slope, gram = self.rewards.expand(theta, parameters)
+
+        # In the prior's sds, a step of θ moves each group's standardised error back by step / bias.
+        gap = (theta - model.prior_mean - parameters.prior_mean) / sds
+        gradient = apply_transposed(root, slope) - apply(model.prior_whitener, gap)
+        if model.num_groups:
+            gradient += (sample["shared_error"] / parameters.bias[:, None]).sum(0)
+        precision = (1 + (parameters.bias**-2).sum()) * jnp.eye(self.dim)
+        spread = covariance_root(precision + product(root.T, product(gram, root)))
+        noise = random.normal(key, (count, self.dim))
+        steps = solve(spread, gradient) + product(noise, spread.T)
+        return theta + product(steps, root.T)
 
     def conditional(self, parameters: Parameters | None = None) -> Conditional:
         """The posterior of θ and the beliefs at `parameters`; by default at the fixed ones."""
