@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,7 +79,21 @@ def test_a_long_running_program_is_optimised_in_full_and_kept_apart(monkeypatch)
         restart()
         for long_running in (False, True):
             compiled(linalg.each, linalg.transpose, np.eye(2), long_running=long_running)
-    assert levels == [1 if jax.default_backend() == "cpu" else None, None]
+    assert levels == ([1, 3] if jax.default_backend() == "cpu" else [None])
+
+
+def test_threads_that_want_the_same_program_compile_it_once(compilations, monkeypatch):
+    both_have_traced, build = threading.Barrier(2, timeout=120), compiling._build
+
+    def build_together(plan):
+        both_have_traced.wait()
+        return build(plan)
+
+    monkeypatch.setattr(compiling, "_build", build_together)
+    with ThreadPoolExecutor(2) as pool:
+        programs = list(pool.map(float64(lambda _: compiled(scale, 2.0, X)), range(2)))
+    assert programs[0].executable is programs[1].executable
+    assert len(compilations) == 1
 
 
 @float64

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple, ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
@@ -23,6 +24,8 @@ T = TypeVar("T")
 # Past this many numbers a problem needs the memory that a second compilation would take.
 _LARGE = 200_000
 _programs = Recent[Program]()
+# By a program's key. Threads that want the same program wait for the first to compile it.
+_building: WeakValueDictionary[str | None, threading.Lock] = WeakValueDictionary()
 # NumPyro's handler stack is shared between threads, so only one of them may trace at a time.
 tracing = threading.RLock()
 
@@ -163,13 +166,12 @@ def _options(text: str, *, fuse: bool, long_running: bool) -> dict[str, str | in
     options: dict[str, str | int] = dict(fusing.OPTIONS) if fuse else {}
     if jax.default_backend() != "cpu":
         return options
-    if not long_running:
-        # XLA's own level runs a tenth faster, and takes up to 1.6 times as long to compile.
-        options["xla_backend_optimization_level"] = 1
-    if jax.__version_info__ < (0, 11) and "stablehlo.scatter" not in text:
+    # XLA's own level, 3, runs a tenth faster, and takes up to twice as long to compile.
+    options["xla_backend_optimization_level"] = 3 if long_running else 1
+    if jax.__version_info__ < (0, 11):
         # XLA's older generator of kernels takes as little as half the time. Its code is about as
         # fast, except for a scatter. JAX 0.12 no longer has it.
-        options["xla_cpu_use_fusion_emitters"] = False
+        options["xla_cpu_use_fusion_emitters"] = "stablehlo.scatter" in text
     return options
 
 
@@ -180,15 +182,16 @@ def _build(plan: _Plan) -> Executable | None:
     another and wait.
     """
     outputs = len(jax.tree.leaves(plan.result))
-    loaded = executables.load(plan.program_key, len(plan.leaves), outputs)
-    if loaded is not None or plan.lowering is None:
-        return loaded
-    try:
-        return executables.compile(plan.program_key, plan.lowering)
-    except jax.errors.JaxRuntimeError:
-        if plan.lowering.is_fused:
-            return None
-        raise
+    with _building.setdefault(plan.program_key, threading.Lock()):
+        loaded = executables.load(plan.program_key, len(plan.leaves), outputs)
+        if loaded is not None or plan.lowering is None:
+            return loaded
+        try:
+            return executables.compile(plan.program_key, plan.lowering)
+        except jax.errors.JaxRuntimeError:
+            if plan.lowering.is_fused:
+                return None
+            raise
 
 
 def _finish(plan: _Plan, executable: Executable | None) -> Program:
