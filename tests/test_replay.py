@@ -1,6 +1,8 @@
+import functools
 import math
 import pickle
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -95,13 +97,13 @@ def test_costs_ratios_of_noise_and_counts():
     bandit = its.Bandit.independent(3, costs=True, noise_sd=2.0, noise_ratios=ratios)
     arms, costs, counts = [0, 1, 2, 2], np.array([-0.1, 0.4, -1.0, NAN]), np.array([1, 5, 2, 3])
 
-    def played(counts, num_runs):
+    def played(counts, method, num_runs):
         log = its.Demonstrations(arms, costs, counts=counts, expert=its.Expert(beta=0.5, lam=2))
         world = its.Replay(bandit, [truth], [log], horizon=2)
-        result = its.simulate(world, method="exact", num_runs=num_runs, record=["arm", "reward"])
+        result = its.simulate(world, method=method, num_runs=num_runs, record=["arm", "reward"])
         return result["arm"].values, result["reward"].values, result["regret"].values
 
-    pulled, paid, regret = played(counts, 4000)
+    pulled, paid, regret = played(counts, "exact", 4000)
     np.testing.assert_allclose(regret, (truth[pulled] - truth.min()).cumsum(1))
     squares = ((paid - truth[pulled]) / (2 * ratios[pulled])) ** 2
     assert abs(squares.mean() - 1) < cases.MAX_Z * math.sqrt(2 / squares.size)
@@ -111,8 +113,8 @@ def test_costs_ratios_of_noise_and_counts():
     of_costs = -0.5 * ((costs[:3] - theta) / (2 * ratios)) ** 2 @ counts[:3]
     chances = np.bincount(theta.argmin(1), softmax(of_choices + of_costs))
     assert_shares(pulled[:, 0], chances)
-    # So many rows could not be written out, and they leave no doubt.
-    assert (played(10**7 * np.array([1, 1, 50, 1]), 20)[0] == 2).all()
+    # So many rows could not be written out, and they leave no doubt. Exact draws would be slow.
+    assert (played(10**7 * np.array([1, 1, 50, 1]), "bootstrap", 20)[0] == 2).all()
 
 
 def assert_shares(arms, chances, draws=math.inf):
@@ -188,8 +190,17 @@ def test_the_learner_in_a_task_is_that_tasks_agent():
     assert_shares(concatenated(batches)["arm"][:, 0], chances, 1000)
 
 
+@pytest.fixture
+def short_records():
+    """For a test of which data a record has seen, and not of what it has learned."""
+    short = functools.partial(records._fit_record, num_chains=1, num_draws=100)
+    with mock.patch.object(records, "_fit_record", short):
+        yield
+
+
 @slow_record
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_records")
 def test_a_tasks_rewards_reach_the_records_of_the_others_and_not_its_own():
     _, world = stores()
     changed = [replace(x, rewards=x.rewards + 5 * (x.tasks == "store 0")) for x in world.demos]

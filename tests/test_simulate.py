@@ -1,6 +1,8 @@
 import dataclasses
 import json
 import math
+import os
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -88,10 +90,12 @@ def test_the_vectorised_program_of_an_accelerator_plays_the_same_runs():
 @pytest.mark.slow
 def test_nuts_has_the_same_regret_in_the_vectorised_program():
     """Rounding parts the two chains, so they agree only within Monte Carlo error."""
-    runner = Runner(Experiment(FIVE, "nuts"), batch_size=100, vectorised=True)
-    (batch,) = runner.play(range(100), np.array([1000]))
-    gaps = batch["regret"][:, 0] - final(FIVE, "nuts", 100)
-    assert abs(gaps.mean()) <= 4 * gaps.std() / 10 + 1e-6
+    world, runs = FIVE.replace(horizon=100), 200
+    runner = Runner(Experiment(world, "nuts"), batch_size=runs, vectorised=True)
+    with mock.patch.dict(os.environ, PPL_ITS_FUSE="off"):  # as on an accelerator
+        (batch,) = runner.play(range(runs), np.array([world.horizon]))
+    gaps = batch["regret"][:, 0] - final(world, "nuts", runs)
+    assert abs(gaps.mean()) <= 4 * gaps.std() / math.sqrt(runs) + 1e-6
     assert not batch["stuck"].any()
 
 

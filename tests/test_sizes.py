@@ -156,7 +156,9 @@ def test_an_agent_with_many_arms_has_the_posterior_of_importance_sampling():
 def test_thirty_thousand_arms_need_no_matrix(reward, tmp_path):
     tracemalloc.start()
     demos = its.Demonstrations([7, 7, 9], [1.0, 0.0, 0.0])
-    agent = its.Agent(its.Bandit.independent(30_000, reward=reward, noise_sd=0.5), demos, seed=0)
+    bandit = its.Bandit.independent(30_000, reward=reward, noise_sd=0.5)
+    # Longer paths would need no more memory, and the warm-up would take half a minute.
+    agent = its.Agent(bandit, demos, sampler=its.NUTS(max_tree_depth=2), seed=0)
     agent.update(np.repeat([5, 6], 400), np.append([0, 1, 1, 1] * 100, [0, 0, 0, 1] * 100))
     assert agent.add_arm() == 30_000
     agent.save(tmp_path / "agent")
