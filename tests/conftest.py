@@ -1,10 +1,12 @@
 import atexit
+import gc
 import os
 import random
 import shutil
 import tempfile
 from unittest import mock
 
+import jax
 import pytest
 
 # ArviZ 0.23 writes a stamp file into one of these on import, on which parallel workers would race.
@@ -15,6 +17,14 @@ os.environ["MPLBACKEND"] = "Agg"
 if not os.environ.get("PPL_ITS_CACHE"):
     os.environ["PPL_ITS_CACHE"] = tempfile.mkdtemp(prefix="ppl-its-programs-")
     atexit.register(shutil.rmtree, os.environ["PPL_ITS_CACHE"], ignore_errors=True)
+
+# A test's own `jax.jit`, and each operation outside a program, takes far longer to compile than to
+# run. The package sets both of these options for its programs, which thus stay as users get them.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+# Tracing makes so many objects that Python, by default, spends a tenth of it looking for cycles.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -28,17 +38,15 @@ def trace_patched_code(request):
 @pytest.fixture
 def compilations():
     """A list that gains an entry whenever XLA compiles anything."""
-    from jax import monitoring
-
     events = []
 
     def listen(event, duration, **_):
         if event.endswith("backend_compile_duration"):
             events.append(event)
 
-    monitoring.register_event_duration_secs_listener(listen)
+    jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
-    monitoring.unregister_event_duration_listener(listen)
+    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.fixture(autouse=True)
