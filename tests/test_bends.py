@@ -8,6 +8,7 @@ import pytest
 
 import ppl_its as its
 from ppl_its.io.encoding import Encoding
+from ppl_its.posterior.medians import fix_at_medians
 from ppl_its.problem import limits
 
 from cases import LOGS, MAX_Z
@@ -118,7 +119,7 @@ def test_the_peak_of_the_doses_is_found_on_the_rewards_alone():
     assert abs(slope["mean"] - np.polyfit(range(8), truth, 1)[0]) < MAX_Z * slope.sd
     assert len(post.coefficients(bends=True)) == post.theta.shape[-1]
 
-    bandit, _, notes = its.fix_at_medians(log.bandit(), history=log.history())
+    bandit, _, notes = fix_at_medians(log.bandit(), history=log.history())
     fixed = its.fit(bandit, history=log.history(), sampler="bootstrap").summary()
     assert "block_scale, arm_noise" in notes[0]
     assert (np.abs(fixed["mean"] - table["mean"]) < table.sd / 2).all()
@@ -129,7 +130,8 @@ def test_an_effect_that_is_u_shaped_in_age_picks_the_right_offer():
     log = its.read_log(LOGS / "age_bend.csv", context="age")
     table = its.fit(log.bandit(), history=log.history()).summary(**log.options({"age": 49}))
     assert table.prob_best["old"] > 0.95
-    assert abs(table["mean"]["new"] + 0.4) < MAX_Z * table.sd["new"] < 0.6
+    assert abs(table["mean"]["new"] + 0.4) < MAX_Z * table.sd["new"]
+    assert table.sd.max() < 0.2
 
 
 @pytest.mark.slow
