@@ -74,7 +74,8 @@ def fit_rewards(
     It is None without rewards, and where those are not the sums of one task.
     """
     has_sums = not target.is_whole and len(target.theta_shape) == 1 and target.rewards.is_summed
-    if not (has_sums and target.rewards.count):
+    # An agent asks with no sample, and compiles this now so that it need not while it plays.
+    if not (has_sums and (target.rewards.count or sample is None)):
         return None
     sized = target.padded()
     spec = sized.model.without_experts()
@@ -84,7 +85,7 @@ def fit_rewards(
     arguments = (spec, sized.rewards, shared)
     parameters, *found = to_numpy(compiled(_fit, None, *arguments)(*arguments))
     unpadded = jax.tree.map(lambda x: x[(slice(target.dim),) * x.ndim], found)
-    return RewardsAlone(parameters, *unpadded)
+    return RewardsAlone(parameters, *unpadded) if target.rewards.count else None
 
 
 def _fit(_: None, spec: ModelSpec, rewards: Rewards, sample: Sample | None) -> tuple:

@@ -163,7 +163,7 @@ class Log:
         """
         known = {"noise_sd": noise_sd, "prior_mean": prior_mean, "prior_sd": prior_sd, "beta": beta}
         default = self._model(known, curves)
-        model = default.keywords | {"costs": self.costs, "guessed": default.guessed}
+        model: dict[str, Any] = default.keywords | {"costs": self.costs, "guessed": default.guessed}
         if not self.encoding.coding.is_independent:
             actions = default.encoding.actions()
             return LogBandit(actions, names=self.arms, encoding=default.encoding, **model)

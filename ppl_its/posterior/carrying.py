@@ -217,8 +217,8 @@ class CarryOver:
 def with_scales_fixed(bandit: Bandit, medians: Mapping[str, np.ndarray]) -> Bandit:
     """With the blocks' scales in its `prior_cov`, and the arms' noise in its `noise_ratios`."""
     if bandit.blocks and bandit.block_names:
-        scales = {None: 1.0, **dict(zip(bandit.block_names, medians["block_scale"], strict=True))}
-        stretch = Diagonal(np.array([scales[name] for name in bandit.blocks]))
+        scales = dict(zip(bandit.block_names, medians["block_scale"], strict=True))
+        stretch = Diagonal(np.array([1.0 if x is None else scales[x] for x in bandit.blocks]))
         bandit = bandit.replace(blocks=None, prior_cov=stretch @ bandit.prior_cov @ stretch)
     if bandit.has_arm_noise:
         ratios = medians["arm_noise"] / medians.get("noise_sd", bandit.noise_sd)

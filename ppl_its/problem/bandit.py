@@ -82,12 +82,11 @@ class Bandit:
     prior: Callable[[int], Distribution] | None
     costs: bool
     common_share: float | Distribution | None
-    value: Callable[[Array, Array], Array] | None
-    num_features: int
-    blocks: tuple[Name | None, ...] | None
-    noise_spread: float | Distribution
-    missed_rewards: Float[np.ndarray, " K"] | None
-    task_spread: float | Distribution
+    value: Callable[[Array, Array], Array] | None = None
+    blocks: tuple[Name | None, ...] | None = None
+    noise_spread: float | Distribution = 0.0
+    missed_rewards: Float[np.ndarray, " K"] | None = None
+    task_spread: float | Distribution = 0.0
 
     def __init__(
         self,
@@ -149,13 +148,17 @@ class Bandit:
             prior=prior,
             costs=costs,
             common_share=_common_share(common_share),
-            value=value,
-            num_features=width,
-            blocks=_blocks(blocks, cov),
-            noise_spread=_spread(noise_spread, "noise_spread"),
-            task_spread=_spread(task_spread, "task_spread"),
-            missed_rewards=_by_arm(missed_rewards, "missed_rewards", each_arm),
         )
+        # Stored studies are found by a digest of the attributes, so these have none by default.
+        optional = {
+            "value": value,
+            "_num_features": None if width == dim else width,
+            "blocks": _blocks(blocks, cov),
+            "noise_spread": _spread(noise_spread, "noise_spread") or None,
+            "task_spread": _spread(task_spread, "task_spread") or None,
+            "missed_rewards": _by_arm(missed_rewards, "missed_rewards", each_arm),
+        }
+        vars(self).update({name: x for name, x in optional.items() if x is not None})
 
     @classmethod
     def independent(cls, arms: int | Iterable[Name], **options: Any) -> Bandit:
@@ -187,6 +190,11 @@ class Bandit:
     def dim(self) -> int:
         """d, the length of θ."""
         return len(self.prior_cov)
+
+    @property
+    def num_features(self) -> int:
+        """f, the length of an option's features. Without a `value` it is d."""
+        return vars(self).get("_num_features", self.dim)
 
     @property
     def num_arms(self) -> int | None:
@@ -229,6 +237,8 @@ class Bandit:
 
     def replace(self, **changes: Any) -> Bandit:
         """A copy with some arguments changed."""
+        if self.value is not None:
+            changes = {"num_features": self.num_features} | changes
         return replace(self, **changes)
 
     def __repr__(self) -> str:

@@ -114,7 +114,9 @@ class TaskFrame:
 
     def position(self, sample: Sample, evidence: TableTarget, key: Array | None = None) -> Array:
         evidence.require_every_site(sample)
-        model, parameters, parts = evidence.model, evidence.parameters(sample), {}
+        model = evidence.model
+        parameters = evidence.parameters(sample)
+        parts: Sample = {}
 
         def inverted(name: str, mean: Array, affine: _Map) -> tuple[Array, Array]:
             standard = sample[name]
