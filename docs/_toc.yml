@@ -44,6 +44,7 @@ subtrees:
       - file: docs/results/rules
       - file: docs/results/crowds
       - file: docs/results/people
+      - file: docs/results/reactions
       - file: docs/results/tasks
       - file: docs/results/intervals
       - file: docs/results/wrong-models

@@ -126,5 +126,4 @@ assert answers.York["lime"] > 3 * max(answers.York["fig"], answers.Leeds["lime"]
 # starts a [live agent](04_live_agent.py) from them. [Track records](../docs/tasks.md) shows both,
 # and has the model. The same method weighs crowd workers' labels, with each item as a task.
 #
-# That is the last tutorial. If you would like to see how little there is to the method itself, read
-# [the paper in one file](../examples/informed_ts.py).
+# The last tutorial [finds the best of 300 recipes in 20 trials](06_find_the_best.py).
