@@ -451,13 +451,10 @@ def test_several_tasks_have_every_group_and_prior_sensitivity():
     np.testing.assert_allclose(data.log_prior["common_share"], expected)
     assert not {"theta", "common", "lean", "error"} & set(data.log_prior.data_vars)
     assert kstest(logit(data.prior["common_share"][0]), norm(-1, 2).cdf).pvalue > 1e-5
-    noise = (
-        flat(data.prior_predictive["rewards"])
-        - flat(data.prior["theta"])[
-            :, data.constant_data["pull_task_index"], data.constant_data["arm_index"]
-        ]
-    )
-    assert kstest((noise / flat(data.prior["noise_sd"])[:, None]).ravel(), "norm").pvalue > 1e-5
+    tasks, arms = (data.constant_data[x].values for x in ("pull_task_index", "arm_index"))
+    noise = flat(data.prior_predictive["rewards"]) - flat(data.prior["theta"])[:, tasks, arms]
+    sds = flat(data.prior["arm_noise"])[:, arms] * flat(data.prior["task_scale"])[:, tasks]
+    assert kstest((noise / sds).ravel(), "norm").pvalue > 1e-5
     # Six tasks say little of what they share, and 48 rewards much of their noise.
     assert sensitivity(data, "common_share", ["common_share"]).min() > 0.05
     assert sensitivity(data, "noise_sd", ["common_share"]).max() < 0.05
