@@ -18,7 +18,6 @@ from jaxtyping import Float
 
 from ppl_its.agent.arms import Arms, encoding_of
 from ppl_its.io import Log
-from ppl_its.io.arm_noise import NOISE_SPREADS
 from ppl_its.io.coding import LEVEL_VARIANCE
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.model.rewards.family import Family
@@ -29,6 +28,8 @@ RECORD = "record"  # the scale of all that other tasks have shown
 INTERCEPT = "intercept"  # that θ needs none, so the log's features lack the agent's first
 
 _UNSEEN_SPREAD = 20.0  # One arm shows only the noise, and the arms may differ by so much more.
+# Narrower than a log's. If any arm might be far noisier than the rest, all would need more trials.
+_NOISE_SPREADS = (0.1, 0.25)
 _ENOUGH = 32  # rewards, to know their units
 _MOST_FOR_A_RATE = 1000
 
@@ -122,7 +123,7 @@ def opening(bandit: Bandit) -> Bandit:
         # Its density falls fast towards 0, where rewards that tie would drive the noise.
         changes["noise_sd"] = dist.InverseGamma(1.0, 1 / 3)
     if {"noise_sd", "noise_spread"} <= guessed:
-        changes["noise_spread"] = dist.LogUniform(*NOISE_SPREADS)
+        changes["noise_spread"] = dist.LogUniform(*_NOISE_SPREADS)
         changes["missed_rewards"] = np.full(bandit.num_arms or 0, 1 / 3)
     if "prior_scale" in guessed:
         scale = bandit.prior_scale if RECORD in guessed else 1.0
