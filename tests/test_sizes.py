@@ -186,9 +186,9 @@ def test_a_pool_follows_the_rewards_as_the_conjugate_posterior_does():
 
 @pytest.mark.slow
 def test_one_more_arm_compiles_nothing(compilations):
-    agent = its.Agent(its.Bandit.independent(3), its.Demonstrations([0] * 10), seed=0)
+    agent = its.Agent(its.Bandit.independent(5), its.Demonstrations([0] * 10), seed=0)
     compilations.clear()
-    assert agent.add_arm() == 3
-    assert agent.select() in range(4)
-    assert agent.probabilities().shape == (4,)
+    assert agent.add_arm() == 5
+    assert agent.select() in range(6)
+    assert agent.probabilities().shape == (6,)
     assert not compilations

@@ -292,7 +292,10 @@ def shop():
 
 
 def chances_in(post, theta, shared, error):
-    """(draws, expert, task, arm), by the equations of docs/tasks.md, from the standard errors."""
+    """(draws, expert, task, arm), by the equations of docs/tasks.md, from the standard errors.
+
+    `theta` is at a task's scale of 1.
+    """
     own = {name: x[..., None, None] for name, x in post.draws.items()}
     habits = own["habit"] * post.draws["lean"][:, :, None]
     mistakes = own["bias"] * shared[:, None] + np.sign(own["beta"]) * (habits + error / own["lam"])
@@ -300,9 +303,14 @@ def chances_in(post, theta, shared, error):
     return (1 - own["lapse"]) * softmax(own["beta"] * beliefs, -1) + own["lapse"] / 3
 
 
+def unscaled(post):
+    """Each store's θ over its scale. No choice shows the level about which that is taken."""
+    return post.draws["theta"] / post.draws["task_scale"][..., None]
+
+
 def chances_in_the_stores(post):
     own = post.draws
-    return chances_in(post, own["theta"], own["shared_error"], own["error"].reshape(-1, 2, 6, 3))
+    return chances_in(post, unscaled(post), own["shared_error"], own["error"].reshape(-1, 2, 6, 3))
 
 
 @pytest.mark.slow
@@ -314,7 +322,8 @@ def test_known_experts_in_known_tasks_keep_their_beliefs(shop):
     found = np.exp(post.log_predictive(other))
     assert found.index.equals(other.index)
     np.testing.assert_allclose(found.choice, chances[:, expert, task, arm].mean(0))
-    means, noise = post.draws["theta"][:, task, arm], post.draws["noise_sd"][:, None]
+    means = post.draws["theta"][:, task, arm]
+    noise = post.draws["arm_noise"][:, arm] * post.draws["task_scale"][:, task]
     np.testing.assert_allclose(
         found.reward, norm.pdf(other.reward.to_numpy(), means, noise).mean(0)
     )
@@ -340,13 +349,18 @@ def test_a_new_task_is_drawn_from_what_the_tasks_share_and_a_newcomer_from_the_m
     theta = mean[:, None] + scale[..., None] * (level + rng.normal(size=(4000, 50, 3)))
     shared, error = rng.normal(size=theta.shape), rng.normal(size=(4000, 2, 50, 3))
     chances = chances_in(post, theta, shared, error)[:, 0][..., [0, 2]]
-    densities = norm.pdf([9.0, 12.0], theta[..., [0, 2]], own["noise_sd"][:, None, None])
+    freedom = 0.5 / own["task_spread"][:, None, None] ** 2
+    missed = np.mean(post.problem.bandit.missed_rewards**2) / own["noise_sd"][:, None, None] ** 2
+    sizes = np.sqrt((freedom + missed) / rng.chisquare(freedom, (4000, 50, 1)))
+    origin = mean.mean(1)[:, None, None]
+    means = (origin + sizes * (theta - origin))[..., [0, 2]]
+    densities = norm.pdf([9.0, 12.0], means, sizes * own["arm_noise"][:, None, [0, 2]])
     for ours, each in ((found.choice[:2], chances), (found.reward[:2], densities)):
         errors = np.sqrt(each.var(1).mean(0) / 4000)
         assert (np.abs(ours - each.mean((0, 1))) < MAX_Z * errors).all()
     blur = np.sqrt(1 + 6 * (2 / 3 / np.pi) ** 2)
     assert found.choice.iloc[2] == pytest.approx(
-        softmax(2 * own["theta"][:, 2] / blur, 1)[:, 1].mean()
+        softmax(2 * unscaled(post)[:, 2] / blur, 1)[:, 1].mean()
     )
 
 
@@ -406,6 +420,7 @@ def test_the_rewards_of_several_tasks_are_checked(shop):
         samples = post.samples | {
             "theta": post.theta + shift,
             "noise_sd": 3 * post.samples["noise_sd"],
+            "arm_noise": 3 * post.samples["arm_noise"],
         }
         return " ".join(at_draws(bandit, log.demos(), None, samples).diagnostics.misfits)
 

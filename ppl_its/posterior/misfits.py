@@ -80,11 +80,12 @@ def _fitted(rows: Rows, values: _Moments, parameters: Parameters) -> Fitted:
     if "arm_noise" in parameters.own:
         inferred = np.asarray(parameters.noise_sds)[rows.arms] / np.asarray(parameters.noise_sd)
         ratios = inferred if ratios is None else ratios * inferred
-    if "task_scale" in parameters.own:
-        ratios = np.asarray(parameters.own["task_scale"])[rows.tasks] * (
-            1.0 if ratios is None else ratios
-        )
-    return Fitted(np.asarray(rows.rewards), *values, parameters, np.asarray(rows.arms), ratios)
+    fitted = Fitted(np.asarray(rows.rewards), *values, parameters, np.asarray(rows.arms), ratios)
+    if "task_scale" not in parameters.own:
+        return fitted
+    scales = np.asarray(parameters.own["task_scale"])[rows.tasks]
+    ratios = scales if ratios is None else scales * ratios
+    return fitted._replace(noise_ratios=ratios, tasks=np.asarray(rows.tasks))
 
 
 def _at_pulls(

@@ -39,6 +39,7 @@ class Fitted(NamedTuple):
     parameters: Parameters
     arms: Int[np.ndarray, " n"]
     noise_ratios: Float[np.ndarray, " n"] | None  # those that were given, times any inferred
+    tasks: Int[np.ndarray, " n"] | None = None  # None unless each task has its own scale
 
     @property
     def noise_sd(self) -> Float[np.ndarray, "*n"]:

@@ -53,7 +53,7 @@ class GaussianFamily(Family):
         _, arms = np.unique(fitted.arms[rows], return_inverse=True)
         residuals = _Residuals(rows, arms, errors[rows], assumed[rows], slack[rows])
         found = (
-            _outlier(residuals, rewards)
+            _outlier(residuals, fitted)
             or _noisy_arm(residuals)
             or _heavy_tails(residuals, by_arm=fitted.noise_ratios is not None)
         )
@@ -75,13 +75,16 @@ class _Residuals(NamedTuple):
         return squares, np.bincount(self.arms, self.slack)
 
 
-def _outlier(residuals: _Residuals, rewards: Float[np.ndarray, " n"]) -> Misfit | None:
-    """The worst residual, if it stands out from all others, and from those of its own arm too."""
+def _outlier(residuals: _Residuals, fitted: Fitted) -> Misfit | None:
+    """The worst residual, if it stands out from all others, and from its peers' too.
+
+    Those are its task's if the tasks differ in scale, and else its arm's.
+    """
     worst = int((residuals.errors**2 / residuals.slack).argmax())
     everywhere = (residuals.errors, np.ones(len(residuals.rows), bool))
-    # An arm's rewards may come from tasks of different scales.
-    in_its_arm = (residuals.errors / residuals.assumed_sd, residuals.arms == residuals.arms[worst])
-    for errors, among in (everywhere, in_its_arm):
+    peers = residuals.arms if fitted.tasks is None else fitted.tasks[residuals.rows]
+    among_peers = (residuals.errors / residuals.assumed_sd, peers == peers[worst])
+    for errors, among in (everywhere, among_peers):
         squares = errors**2 / residuals.slack
         total = (errors[among] ** 2).sum()
         freedom = residuals.slack[among].sum() - 1
@@ -93,7 +96,7 @@ def _outlier(residuals: _Residuals, rewards: Float[np.ndarray, " n"]) -> Misfit 
         # In a long log, one that barely moves the noise sd does no harm.
         if chance > FALSE_ALARMS or score < max(25, freedom / 20):
             return None
-    return outlier(rewards, residuals.rows[worst])
+    return outlier(fitted.rewards, residuals.rows[worst])
 
 
 def _noisy_arm(residuals: _Residuals) -> Misfit | None:
