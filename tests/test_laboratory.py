@@ -257,8 +257,9 @@ def test_an_expert_who_is_left_out_of_several_tasks_is_predicted_in_each():
     others = its.fit(bandit, [log for log in demos if log.name != "bob"], seed=1)
     own = table[table.expert == "bob"]
     tasks = [others.tasks.index(store) for store in own.store]
-    means = others.theta[:, :, tasks, [bandit.names.index(arm) for arm in own.arm]]
-    each = norm.logpdf(own.reward.to_numpy(), means, others.samples["noise_sd"][..., None])
+    arms = [bandit.names.index(arm) for arm in own.arm]
+    sds = others.samples["arm_noise"][..., arms] * others.samples["task_scale"][..., tasks]
+    each = norm.logpdf(own.reward.to_numpy(), others.theta[:, :, tasks, arms], sds)
     expected = logsumexp(each, (0, 1), 1 / 4000)
     error = mean_and_error(np.exp(each - expected).sum(-1, keepdims=True))[1].item()
     assert abs(found.elpd_rewards["bob"] - expected.sum()) < MAX_Z * error * 2**0.5

@@ -119,7 +119,7 @@ try:
 except its.SamplerError as error:
     print(json.dumps(str(error)))
 """
-    line = "return apply(options, theta)"
+    line = "return apply(options, take_rows(thetas, whose))"
     assert "use 'nuts'" in run_changed(tmp_path, line, f"{line}.clip(max=100.0)", script)
 
 
