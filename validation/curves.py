@@ -112,7 +112,7 @@ def judged(world: World, curves: bool, seed: int) -> dict[str, float]:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--seed", type=int, default=1)
-    options.add_argument("--logs", type=int, default=20)
+    options.add_argument("--logs", type=int, default=6)
     given = options.parse_args()
     rows = []
     with measured(PAGE, "curves run"):

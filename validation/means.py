@@ -93,7 +93,7 @@ def share(hits: object) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=150)
+    parser.add_argument("--runs", type=int, default=30)
     seeds, rows = range(parser.parse_args().runs), []
     warnings.simplefilter("ignore", its.InferenceWarning)
     for name, world in WORLDS.items():

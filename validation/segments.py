@@ -45,7 +45,7 @@ def draw(rng: np.random.Generator, shared: float) -> tuple[pd.DataFrame, np.ndar
 def judge(seed: int, shared: float, number: int) -> dict[str, float]:
     table, rates = draw(np.random.default_rng([seed, number]), shared)
     log = its.read_log(table, context=["segment", "region", *NUMBERS], arms=range(OFFERS))
-    bandit = log.bandit()
+    bandit = log.bandit(curves=False)
     with warnings.catch_warnings(action="ignore"):  # One short chain never has 400 effective draws.
         theta = its.fit(bandit, log.demos(), num_draws=200, seed=number, **SHORT).theta[0]
     covered, right = [], []
