@@ -19,6 +19,7 @@ from jaxtyping import Float
 from ppl_its.agent.arms import Arms, encoding_of
 from ppl_its.io import Log
 from ppl_its.io.coding import LEVEL_VARIANCE
+from ppl_its.io.defaults import UNSEEN_SPREAD
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.model.rewards.family import Family
 from ppl_its.problem import Bandit, Expert, Problem, Rows, checks
@@ -27,7 +28,6 @@ from ppl_its.problem import Bandit, Expert, Problem, Rows, checks
 RECORD = "record"  # the scale of all that other tasks have shown
 INTERCEPT = "intercept"  # that θ needs none, so the log's features lack the agent's first
 
-_UNSEEN_SPREAD = 20.0  # One arm shows only the noise, and the arms may differ by so much more.
 # Narrower than a log's. If any arm might be far noisier than the rest, all would need more trials.
 _NOISE_SPREADS = (0.1, 0.25)
 _ENOUGH = 32  # rewards, to know their units
@@ -90,7 +90,7 @@ class Units(NamedTuple):
             count = min(int(tally.counts.sum()), _MOST_FOR_A_RATE)
             return cls(centre=round(family.defaults(np.full(count, tally.centre)).centre))
         noise = math.exp(round(math.log(tally.sd or abs(tally.centre) or 1.0)))
-        spread = noise * (_UNSEEN_SPREAD if np.count_nonzero(tally.counts) == 1 else 1)
+        spread = noise * (UNSEEN_SPREAD if np.count_nonzero(tally.counts) == 1 else 1)
         # The steps are irrational, so that no round reward lies where its last digit would decide.
         step = spread / math.sqrt(2)
         return cls(step * round(tally.centre / step), spread, noise)

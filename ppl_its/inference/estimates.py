@@ -14,7 +14,8 @@ from ppl_its.model.layout import spec_of
 from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import Decisions, Expert, Problem, Rows, Table
 from ppl_its.problem.table import Options
-from ppl_its.runtime.compiling import compiled, float64, to_numpy
+from ppl_its.runtime.compiling import float64
+from ppl_its.runtime.mapping import computed
 
 
 def estimators_of(experts: Sequence[Expert]) -> Estimators:
@@ -46,7 +47,7 @@ def with_estimates(problem: Problem) -> Problem:
     table = Table(offline.bandit.options, offline.decisions, offline.rows)
     evidence = evidence_of(spec_of(offline, offline.decisions), table, merges=True)
     arguments = (evidence, estimators_of(problem.experts))
-    found = to_numpy(compiled(_estimates, None, *arguments)(*arguments))
+    found = computed(_estimates, None, *arguments)
     experts = problem.experts
     for j, expert in enumerate(problem.experts):
         if not isinstance(expert.beta, str):

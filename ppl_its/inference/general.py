@@ -15,7 +15,8 @@ from ppl_its.inference.newton import Concave, find_mode
 from ppl_its.inference.target import Frame, Jumps, Target, fingerprint_of, requested
 from ppl_its.model.spec import Sample
 from ppl_its.runtime.arrays import AnyArray
-from ppl_its.runtime.compiling import compiled, float64, to_numpy
+from ppl_its.runtime.compiling import float64
+from ppl_its.runtime.mapping import computed
 from ppl_its.runtime.metering import note_coordinates, uncounted
 from ppl_its.runtime.pytrees import pytree, static
 
@@ -102,7 +103,7 @@ class GeneralTarget(Target):
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self)):
             frame = self.fit_frame(None)
         else:
-            frame = to_numpy(compiled(_first_frame, None, self)(self))
+            frame = computed(_first_frame, None, self)
         return replace(self, settled=frame)  # type: ignore[type-var]
 
     def _with_choices_discounted(self, factor: AnyArray) -> Self:

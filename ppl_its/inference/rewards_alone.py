@@ -20,9 +20,10 @@ from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Matrices, ModelSpec, Sample
 from ppl_its.runtime.arrays import widened
-from ppl_its.runtime.compiling import compiled, float64, to_numpy
+from ppl_its.runtime.compiling import float64
 from ppl_its.runtime.diagonal import Diagonal, dense, equilibrated, spectrum
 from ppl_its.runtime.linalg import apply, covariance_root, product, solve
+from ppl_its.runtime.mapping import computed
 
 _Matrix: TypeAlias = Float[np.ndarray, "d d"] | Diagonal
 
@@ -83,7 +84,7 @@ def fit_rewards(
     if shared is not None and spec.missed_squares is not None:
         shared["arm_noise"] = widened(shared["arm_noise"], len(spec.missed_squares), mode="edge")
     arguments = (spec, sized.rewards, shared)
-    parameters, *found = to_numpy(compiled(_fit, None, *arguments)(*arguments))
+    parameters, *found = computed(_fit, None, *arguments)
     unpadded = jax.tree.map(lambda x: x[(slice(target.dim),) * x.ndim], found)
     return RewardsAlone(parameters, *unpadded) if target.rewards.count else None
 

@@ -29,7 +29,7 @@ from ppl_its.runtime.text import counted, quoted
 
 # The rewards of one arm show only the noise, and the arms may differ by this many times as much.
 # With more arms their sd is a better guide, and the factor falls towards 1.
-_UNSEEN_SPREAD = 20.0
+UNSEEN_SPREAD = 20.0
 _MOST_REWARDS = 1_000_000  # of those in counted rows, to set the priors by
 _FEW_ARMS, _MOST_GAP = 2, 20
 _MOST_NOISE = 1000.0  # in sds of the rewards: room for an agent's later ones
@@ -150,7 +150,7 @@ class DefaultModel:
                 "differ, so the interval of an arm without rewards rests on a wide guess."
             )
         # Other families' priors are not taken from the rewards' sd.
-        doubt = 1 + (_UNSEEN_SPREAD - 1) / tried**2 if self.family.has_noise else 1
+        doubt = 1 + (UNSEEN_SPREAD - 1) / tried**2 if self.family.has_noise else 1
         return Defaults(typical.centre, doubt * typical.width, doubt * typical.scale)
 
     def _noise_floor(self, scale: float) -> float:

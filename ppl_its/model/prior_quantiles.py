@@ -15,7 +15,8 @@ from ppl_its.model import shapes
 from ppl_its.model.handlers import log_chances
 from ppl_its.model.parts import Part, stand_ins
 from ppl_its.model.supply import Supply
-from ppl_its.runtime.compiling import compiled, float64, to_numpy
+from ppl_its.runtime.compiling import float64
+from ppl_its.runtime.mapping import computed
 
 _DRAWS = 1000
 LEVELS = np.array([0.1587, 0.5, 0.8413])  # A normal's mean, and one sd to each side.
@@ -34,7 +35,7 @@ class PriorQuantiles(NamedTuple):
 def prior_quantiles(part: Part, size: int, typical: ArrayLike) -> PriorQuantiles:
     """`typical` stands for the part's argument."""
     typical = np.asarray(typical, np.float64)
-    found: PriorQuantiles = to_numpy(compiled(_quantiles, (part, size), typical)(typical))
+    found: PriorQuantiles = computed(_quantiles, (part, size), typical)
     for name, spread in found.spreads.items():
         if not (np.isfinite(spread) & (spread > 0)).all():
             raise InputError(

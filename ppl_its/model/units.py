@@ -19,10 +19,11 @@ from ppl_its.model.spec import Matrices, ModelSpec
 from ppl_its.problem import Decisions, Rows
 from ppl_its.problem.table import Options
 from ppl_its.runtime.arrays import AnyArray
-from ppl_its.runtime.compiling import compiled, float64
+from ppl_its.runtime.compiling import float64
 from ppl_its.runtime.diagonal import Diagonal, dense
 from ppl_its.runtime.index import add_rows
 from ppl_its.runtime.linalg import apply
+from ppl_its.runtime.mapping import computed
 
 _DRAWS = 64  # of θ's prior, where the values have no closed form
 
@@ -43,7 +44,7 @@ def with_option_variances(spec: ModelSpec, decisions: Decisions) -> ModelSpec:
     weights = decisions.weights if is_distinct else np.bincount(set_of, decisions.weights)
     if not spec.is_linear:
         arguments = (spec, sets._replace(weight=weights, choice=None, order=None))
-        return with_variances(spec, np.asarray(compiled(_by_draws, None, *arguments)(*arguments)))
+        return with_variances(spec, computed(_by_draws, None, *arguments))
     order = np.argsort(sets.expert, kind="stable")
     edges = np.searchsorted(sets.expert[order], np.arange(count + 1))
     found = []
@@ -152,7 +153,7 @@ def require_finite_values(spec: ModelSpec, pulls: Rows, actions: Options | None)
     if actions is not None and pulls.features is None:
         pulls = Rows(np.arange(len(actions)), np.zeros(len(actions)), None)
     arguments = (replace(spec, visits=None), pulls._replace(tasks=None), actions)
-    is_finite = not len(pulls.arms) or compiled(_is_finite, None, *arguments)(*arguments)
+    is_finite = not len(pulls.arms) or computed(_is_finite, None, *arguments)
     if not (is_finite and np.isfinite(spec.option_variances).all()):
         raise InputError(
             f"{spec.value} is not finite for some options, at a θ or belief that the prior allows. "

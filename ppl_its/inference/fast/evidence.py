@@ -18,9 +18,10 @@ from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.newton import Solution, climb, find_mode
 from ppl_its.inference.target import Frame, S, Sites, requested
 from ppl_its.model.spec import Sample
-from ppl_its.runtime.compiling import compiled, float64, to_numpy
+from ppl_its.runtime.compiling import compiled, float64
 from ppl_its.runtime.diagonal import MAX_DENSE
 from ppl_its.runtime.fusing import fused
+from ppl_its.runtime.mapping import computed
 from ppl_its.runtime.metering import note_coordinates
 from ppl_its.runtime.pytrees import pytree
 
@@ -99,7 +100,7 @@ class Evidence(Statistics):
         """Without log-concavity it is the peak nearest the frame's centre."""
         sample = {name: sample[name] for name in self.model.parameter_sites}
         if not self.extras and self.dim <= MAX_DENSE:
-            found = to_numpy(compiled(_newton, None, self, sample)(self, sample))
+            found = computed(_newton, None, self, sample)
             return found.point.theta, bool(found.converged)
         frame = compiled(_frame, None, self.final())(self.final())
         start = np.zeros(frame.size - frame.offset.size)

@@ -32,8 +32,9 @@ from ppl_its.model import running
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec
 from ppl_its.runtime.arrays import AnyArray, size_class, widened
-from ppl_its.runtime.compiling import compiled, float64, to_numpy
+from ppl_its.runtime.compiling import float64
 from ppl_its.runtime.diagonal import Diagonal, equilibrated
+from ppl_its.runtime.mapping import computed
 
 if TYPE_CHECKING:
     from ppl_its.inference.fast.reward_statistics import RewardRows
@@ -308,14 +309,14 @@ class _Gaussian:
         def of_piece(start: int) -> tuple[_Rows, _Terms]:
             piece = jax.tree.map(lambda x: widened(x[start : start + _PIECE], _PIECE), columns)
             arguments = (self._model, u, *piece)
-            return to_numpy(compiled(_row_terms, None, *arguments)(*arguments))
+            return computed(_row_terms, None, *arguments)
 
         pieces, totals = zip(*map(of_piece, range(0, max(1, rows.num_rows), _PIECE)), strict=True)
         each = jax.tree.map(lambda *xs: np.concatenate(xs)[: rows.num_rows], *pieces)
         return each, jax.tree.map(lambda *xs: sum(xs), *totals)
 
     def _parameters(self, u: Float[np.ndarray, " p"]) -> _AtParameters:
-        return to_numpy(compiled(_at_parameters, None, self._model, u)(self._model, u))
+        return computed(_at_parameters, None, self._model, u)
 
 
 def _with_quadratic(rows: "RewardRows", model: ModelSpec) -> "RewardRows":
