@@ -407,7 +407,7 @@ class Agent:
     def posterior(
         self,
         *,
-        num_draws: int = 1000,
+        num_draws: int | None = None,
         num_chains: int = 4,
         seed: int = 0,
         progress: Progress = None,

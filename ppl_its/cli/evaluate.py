@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ppl_its.cli import output
 from ppl_its.cli.naming import with_flags
-from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed, flag
+from ppl_its.cli.options import Chains, EnoughDraws, Json, LogFlags, Seed, flag
 from ppl_its.errors import InferenceWarning, InputError
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ def command(
     folds: int = flag("N", "For informed: the parts that are left out in turn.", 5, least=2),
     json: Json = False,
     seed: Seed = 0,
-    draws: Draws = 1000,
+    draws: EnoughDraws = None,
     chains: Chains = 4,
     *,
     flags: LogFlags,

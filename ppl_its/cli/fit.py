@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ppl_its.cli import output
 from ppl_its.cli.folder import output_folder, write_netcdf
 from ppl_its.cli.naming import with_flags
-from ppl_its.cli.options import Chains, Draws, Json, LogFlags, Seed, flag
+from ppl_its.cli.options import Chains, EnoughDraws, Json, LogFlags, Seed, flag
 from ppl_its.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 FILES = ("posterior.nc", "arms.csv", "experts.csv", "coefficients.csv", "report.html")
 _MAX_ROWS = 100
+_BRIEF = ["bias", "lapse", "learning"]  # A terminal has no room for their intervals.
 
 
 def command(
@@ -29,7 +30,7 @@ def command(
     out: Path | None = flag("DIR", "Write the posterior, tables and a report here."),
     json: Json = False,
     seed: Seed = 0,
-    draws: Draws = 1000,
+    draws: EnoughDraws = None,
     chains: Chains = 4,
     target_accept: float | None = flag("P", "For NUTS: higher gives fewer divergences."),
     max_tree_depth: int | None = flag("N", "For NUTS: paths take at most 2^N steps."),
@@ -141,7 +142,7 @@ def _sections(findings: "Findings") -> "list[tuple[str, pd.DataFrame, list[str]]
         table = table.drop(columns=["its value", "how often", "value as chosen"], errors="ignore")
         sections.append(("Segments: the best arm on average", table, []))
     experts = findings.experts_in_words()
-    for name in experts.columns.intersection(["bias", "lapse"]):  # A terminal has no room for more.
+    for name in experts.columns.intersection(_BRIEF):
         experts[name] = [text.partition(" ")[0] for text in experts[name]]
     heading = "Experts: medians, with 90% intervals"
     return [*sections, (heading, experts, findings.about_experts())]

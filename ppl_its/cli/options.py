@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 
 Seed = Annotated[int, Option(min=0, metavar="N", help="The same seed gives the same answer.")]
 Draws = Annotated[int, Option(min=1, metavar="N", help="Draws in each chain.")]
+EnoughDraws = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="Draws in each chain; by default 1000, or up to 8000."),
+]
 Chains = Annotated[int, Option(min=1, metavar="N", help="Chains, which run in parallel.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 
@@ -61,31 +65,31 @@ class ModelFlags:
     bias: float | None = flag("B", "The size of the experts' shared error, in sds of the arms.")
     lapse: float | None = flag("P", "Their chance of choosing at random.")
     habit: float | None = flag("H", "With tasks: the size of their leans, in sds of the arms.")
+    learning: float | None = flag(
+        "G", "How far their rewards move their choices; 0 for not at all."
+    )
     noise_sd: float | None = flag("S", "The sd of a reward about its arm's mean.")
     prior_mean: float | None = flag("M", "The prior mean of the arms' values.")
     prior_sd: float | None = flag("S", "The prior sd of the arms' values.")
     curves: bool | None = flag(None, "Whether values may bend in the features and the context.")
 
-    def expert(self, *, across_tasks: bool = False) -> "Expert":
+    def traits(self, *, across_tasks: bool) -> dict[str, Any]:
+        """The keywords of `Expert` that were given, checked."""
         from ppl_its.problem import Expert
 
         if self.lam is not None and self.trust is not None:
             raise InputError("--trust sets the prior for lam; give --trust or --lam, not both")
         if self.habit is not None and not across_tasks:
             raise InputError("--habit is a lean that lasts across tasks, so give --task-column")
-        unsaid = None if self.lam is None else 0.0  # The three below are inferred wherever λ is.
-        habit = unsaid if self.habit is None else self.habit
+        names = ("lam", "trust", "bias", "lapse", "habit", "learning")
+        given = {name: vars(self)[name] for name in names if vars(self)[name] is not None}
+        if self.beta is not None:
+            given["beta"] = number_or_word(self.beta)
         try:
-            expert = Expert(
-                beta=None if self.beta is None else number_or_word(self.beta),
-                lam=self.lam,
-                bias=unsaid if self.bias is None else self.bias,
-                lapse=unsaid if self.lapse is None else self.lapse,
-                habit=habit if across_tasks else 0.0,
-            )
-            return expert if self.trust is None else replace(expert, trust=self.trust)
+            Expert(**given)
         except InputError as error:  # Each message starts with its argument's name.
             raise InputError(f"--{error}") from None
+        return given
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +108,10 @@ class ReaderFlags:
     expert_column: str | None = flag("NAME", "Who decided; '' for one expert.")
     group_column: str | None = flag("NAME", "Each expert's group, which may share a mistake.")
     task_column: str | None = flag("A,B", "The task, such as a store, with a best arm of its own.")
+    order_column: str | None = flag(
+        "NAME", "The order of decisions, if not the rows'; '' for none."
+    )
+    answer_column: str | None = flag("NAME", "With tasks: the best arm, where it is known.")
     decision_column: str | None = flag("NAME", "With one row per option: its decision.")
     chosen_column: str | None = flag("NAME", "With one row per option: what marks the chosen one.")
     available_column: str | None = flag("NAME", "What was on offer: a flag, or a list a|b|c.")
@@ -162,16 +170,18 @@ class LogFlags:
 
     def load(self) -> Loaded:
         from ppl_its.io import example_log, read_log
+        from ppl_its.problem import Expert
 
         if self.example == (self.log is not None):
             raise InputError("give either a LOG file or --example")
-        expert = self.model.expert(across_tasks=bool(self.reader.task_column))
+        traits = self.model.traits(across_tasks=bool(self.reader.task_column))
         log = read_log(self.log or example_log(), **asdict(self.reader))
+        beta = Expert(**traits).beta
         known = {
             "noise_sd": self.model.noise_sd,
             "prior_mean": self.model.prior_mean,
             "prior_sd": self.model.prior_sd,
-            "beta": expert.beta if isinstance(expert.beta, float) else None,
+            "beta": beta if isinstance(beta, float) else None,
         }
         notes = []
         if self.example:
@@ -179,10 +189,15 @@ class LogFlags:
         # The example's place in the package is of no interest, and would be on the report.
         notes += [x.replace(str(example_log()), example_log().name) for x in log.notes]
         notes += log.assumptions(curves=self.model.curves, **known)
-        if log.experts:
-            notes += _competence(expert)
+        # With λ given, the experts are the paper's, and else the log's own.
+        experts = {
+            name: Expert(**traits) if "lam" in traits else replace(default, **traits)
+            for name, default in log.default_experts.items()
+        }
+        if experts:
+            notes += _competence(next(iter(experts.values())))
         bandit = log.bandit(curves=self.model.curves, **known)
-        return Loaded(log, bandit, log.demos(expert), list(map(in_terminal, notes)))
+        return Loaded(log, bandit, log.demos(experts), list(map(in_terminal, notes)))
 
 
 _BIAS: dict[object, str] = {
@@ -215,9 +230,13 @@ def _competence(expert: "Expert") -> list[str]:
     ]
     if expert.habit != 0:
         sentences.append("Each expert may lean towards some arms in every task (--habit).")
-    sentences.append(
-        "An expert holds one belief throughout a task, and the arms do not change over time."
-    )
+    if expert.conformity != 1:
+        sentences.append("Each expert may share their group's mistake more or less.")
+    if expert.learns:
+        sentences.append("The rewards that an expert has seen may move their choices (--learning).")
+    else:
+        sentences.append("An expert holds one belief throughout a task (--learning).")
+    sentences.append("The arms do not change over time.")
     return sentences
 
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 _MAX_RECORDED = 1000
 _ADVICE = {"methods has the unknown": "unknown --method", "give record_steps": "lower --runs"}
 
+_EXTRAS = ("bias", "lapse", "learning")  # of an expert, beyond the paper
+
 
 @dataclass(frozen=True, kw_only=True)
 class ScenarioFlags:
@@ -40,6 +42,7 @@ class ScenarioFlags:
     prior_mean: float = flag("M", "The mean of each parameter.", 0.0)
     bias: str = flag("B", "The size of an error that the experts share.", "0")
     lapse: str = flag("P", "Their chance of choosing at random.", "0")
+    learning: str = flag("G", "How far their rewards move their choices.", "0")
     drift: float = flag("D", "How far the truth moves at each step, in prior sds.", 0.0)
     jump: int | None = flag("T", "A step at which the truth is drawn afresh.")
     past_tasks: int = flag("N", "Earlier logs of the same experts, for a learner who infers.", 0)
@@ -48,7 +51,7 @@ class ScenarioFlags:
         from ppl_its.simulation.scenario import Scenario
 
         fields = asdict(self)
-        for name in ("beta", "lam", "num_demos", "epsilon", "bias", "lapse", "noise_ratios"):
+        for name in ("beta", "lam", "num_demos", "epsilon", "noise_ratios", *_EXTRAS):
             fields[name] = _values(fields[name])
         with as_flags(*fields):
             return Scenario(**fields)
@@ -62,6 +65,7 @@ class AssumeFlags:
     assume_lam: str | None = flag("L", "The learner's lam; else the truth.")
     assume_bias: str | None = flag("B", "The learner's bias, or infer; else the truth.")
     assume_lapse: str | None = flag("P", "The learner's lapse rate, or infer; else the truth.")
+    assume_learning: str | None = flag("G", "Their learning, or infer; else the truth.")
     assume_reward: str | None = flag("FAMILY", "The learner's rewards; else the truth.")
     infer: bool = flag(None, "Infer beta and lam, unless assumed.", False, names="--infer")
     trust: float | None = flag("P", "Infer, with this prior chance that an expert knows the arms.")
@@ -83,10 +87,11 @@ class AssumeFlags:
         for name, text, truth in (
             ("assume.bias", self.assume_bias, world.bias),
             ("assume.lapse", self.assume_lapse, world.lapse),
+            ("assume.learning", self.assume_learning, world.learning),
         ):
             value = truth if text is None else _values(text)
             changes[name] = None if value == "infer" else value
-        flags = {name: f"--assume-{name}" for name in ("beta", "lam", "bias", "lapse")}
+        flags = {name: f"--assume-{name}" for name in ("beta", "lam", *_EXTRAS)}
         flags["trust"] = "--trust"
         with as_flags(**{f"assume.{name}": flag for name, flag in flags.items()} | flags):
             return changed_experts(world, Expert() if self.infer else None, changes)
@@ -202,7 +207,7 @@ def _about_experts(world: "Scenario", assume: "Sequence[Expert]") -> list[str]:
 
 def _competence(expert: "Expert") -> str:
     values = {"beta": expert.beta, "lam": expert.lam}
-    values |= {k: x for k, x in (("bias", expert.bias), ("lapse", expert.lapse)) if x != 0}
+    values |= {name: vars(expert)[name] for name in _EXTRAS if vars(expert)[name] != 0}
     if expert.lam is None:
         values["trust"] = expert.trust
     return ", ".join(

@@ -67,7 +67,7 @@ def evaluate(
     folds: int = 5,
     posterior: Posterior | None = None,
     sampler: str | Sampler = "nuts",
-    num_draws: int = 1000,
+    num_draws: int | None = None,
     num_chains: int = 4,
     model: Callable[..., None] | None = None,
     progress: Progress = None,

@@ -95,7 +95,7 @@ def job_of(given: Given) -> ModelJob:
     problem = problem_of(given)
     with jax.core.eval_context():
         spec = spec_of(problem, problem.decisions)
-    table = Table(problem.bandit.options, problem.decisions, problem.rows)
+    table = problem.table(problem.decisions)
     return ModelJob(spec, table, problem.decisions.spans(spec.num_experts))
 
 
@@ -104,7 +104,7 @@ def _job(given: Given, *, observed: bool) -> ModelJob:
     job: ModelJob = apply_stack(message)["value"]
     if observed:
         return job
-    actions, decisions, pulls = job.table
+    actions, decisions, pulls = job.table.actions, job.table.decisions, job.table.pulls
     decisions = decisions and decisions._replace(choice=None)
     pulls = pulls and pulls._replace(rewards=None)  # type: ignore[arg-type]
     return job._replace(table=Table(actions, decisions, pulls))

@@ -23,7 +23,7 @@ from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.model.supply import Supply
 from ppl_its.problem import Decisions, Table, limits
-from ppl_its.problem.table import Options
+from ppl_its.problem.table import Answers, Options, Silences
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.compiling import float64, result_shapes
 from ppl_its.runtime.linalg import LIGHT
@@ -74,6 +74,8 @@ class TableTarget(GeneralTarget):
     decisions: Decisions
     # Where alike decisions share a row, how often each option was chosen there.
     counts: Float[AnyArray, "N K"] | None
+    answers: Answers | None
+    silences: Silences | None
     choice_weight: AnyArray
     settled: Frame | None
     latent: tuple[Latent, ...] = static()
@@ -117,7 +119,7 @@ class TableTarget(GeneralTarget):
     def value_sites(self) -> tuple[str, ...]:
         if self.sums_apply:
             return super().value_sites
-        of_experts = ("lean", *_ERRORS)
+        of_experts = ("fashion", "lean", *_ERRORS)
         others = (name for name in self.shapes if name not in of_experts)
         return *self.model.shared.centres, *others
 
@@ -152,7 +154,7 @@ class TableTarget(GeneralTarget):
     def run(self, parameters: Parameters, supply: Supply) -> Densities:
         """The model on the data, at these parameters and at the sites that `supply` gives."""
         weights = self.heard_weights()
-        table = self._table()
+        table = self._table()._replace(answers=self.answers, silences=self.silences)
         table = table._replace(decisions=with_any_choices(self.decisions._replace(weight=weights)))
 
         if self.counts is not None:

@@ -55,7 +55,7 @@ class Route(NamedTuple):
     def _made(
         self, spec: ModelSpec, table: Table, *, room: int = 0, merges: bool = False
     ) -> Target:
-        actions, decisions, pulls = table
+        actions, decisions, pulls = table.actions, table.decisions, table.pulls
         assert decisions is not None and pulls is not None
         tallies = self.sums_apply and self.is_fast
         uses_sums = tallies and spec.is_linear
@@ -91,6 +91,8 @@ class Route(NamedTuple):
             actions=actions,
             decisions=decisions,
             counts=counts,
+            answers=table.answers,
+            silences=table.silences,
             choice_weight=np.ones(()),
             settled=None,
             latent=latent,
@@ -107,7 +109,7 @@ class Route(NamedTuple):
             weights = decisions.weights * np.concatenate(choice_weights)
             decisions = decisions._replace(weight=weights)
         spec = spec_of(problem, decisions) if self.whole is None else self.whole.spec
-        table = Table(problem.bandit.options, decisions, problem.rows)
+        table = problem.table(decisions)
         target = self._made(spec, table, merges=True)
         if isinstance(target, WholeTarget) and not choice_weights:
             # The model has the decisions itself, with a site for each expert.

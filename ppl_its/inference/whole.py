@@ -180,9 +180,9 @@ class WholeTarget(GeneralTarget):
             decisions = job.table.decisions
             assert decisions is not None
             decisions = decisions._replace(weight=self.choice_weight * decisions.weights)
+            table = job.table._replace(decisions=decisions, pulls=None)
             if isinstance(self.rewards, Pulls):
-                return job._replace(table=Table(self.actions, decisions, self.rewards.table()))
-            table = Table(self.actions, decisions, None)
+                return job._replace(table=table._replace(pulls=self.rewards.table()))
             return job._replace(table=table, sums=self.rewards.log_likelihood)
 
         return self._answered_by(answer)
@@ -196,7 +196,8 @@ class WholeTarget(GeneralTarget):
         if self.decisions is not None:
             return ModelJob(spec, Table(self.actions, self.decisions), None)
         decisions = self.whole.problem.decisions
-        return ModelJob(spec, Table(self.actions, decisions), decisions.spans(spec.num_experts))
+        table = self.whole.problem.table(decisions)._replace(actions=self.actions)
+        return ModelJob(spec, table, decisions.spans(spec.num_experts))
 
     def _answered_by(self, answer: Callable[[Given], ModelJob]) -> Callable[[], None]:
         def program() -> None:

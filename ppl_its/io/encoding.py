@@ -164,9 +164,10 @@ class Encoding:
         return formats.load(source, self.form, self.schema.expected(), what)
 
     def decisions(self, table: Sheet, *, by_experts: bool = True) -> layouts.LoggedChoices:
-        """A later table with outcomes. It needs no groups, propensities, counts or periods."""
-        columns = self.schema.columns | ({} if by_experts else {"expert": "", "group": ""})
-        for role in ("group", "propensity", "count", "period"):
+        """A later table with outcomes. It need not have the columns that only add detail."""
+        of_people = {} if by_experts else dict.fromkeys(("expert", "group", "order"), "")
+        columns = self.schema.columns | of_people | {"answer": ""}
+        for role in ("group", "propensity", "count", "period", "order"):
             if (given := columns[role]) and table.find(given, option=f"{role}_column") is None:
                 columns |= dict.fromkeys((role, "sd", "sem") if role == "count" else (role,))
         return layouts.decisions(table, replace(self.schema, columns=columns))
@@ -289,7 +290,8 @@ class Encoding:
             # A log that stored neither was read with 0 as the first rank, and with 5% as 5.
             schema: dict[str, Any] = {"zero_rank": "first"} | _with_tuples(data["schema"])
             form = {"percent": 1} | data["form"]
-            schema["columns"] = dict.fromkeys(USUAL) | schema["columns"]
+            # One that stored no column of order was read as having no order.
+            schema["columns"] = dict.fromkeys(USUAL) | {"order": ""} | schema["columns"]
             bends = _bends(data["bends"]) if "bends" in data else Bends()
             return cls(Schema(**schema), Coding(**coding), Format(**form), data["reward"], bends)
         except (AttributeError, LookupError, TypeError, ValueError) as error:

@@ -44,7 +44,7 @@ def merged(table: Sheet, schema: Schema, own: Flags) -> Schema:
     table.fill(experts, POLICY, own)
     columns["expert"] = table.headers[experts]
     if own.all():
-        columns["group"] = ""
+        columns |= dict.fromkeys(("group", "order", "answer"), "")
         for role in ("count", "trials", "sd", "sem", "period"):  # A journal has none of its own.
             if _peoples(table, columns[role], role) is None:
                 columns[role] = ""

@@ -16,6 +16,7 @@ from ppl_its.io import (
     offers,
     outcomes,
     pairs,
+    people,
     rankings,
     summaries,
 )
@@ -47,6 +48,8 @@ class LoggedChoices(NamedTuple):
     options: Options
     tasks: Shaped[np.ndarray, " N"] | None = None  # names
     ids: Shaped[np.ndarray, " N"] | None = None  # of the decisions, as the table has them
+    order: Int[np.ndarray, " N"] | None = None  # in which they were made; None for the rows'
+    answers: Shaped[np.ndarray, " N"] | None = None  # the best arm of its task, or None
 
     @property
     def by_policy(self) -> Bool[np.ndarray, " N"]:
@@ -57,9 +60,10 @@ class LoggedChoices(NamedTuple):
         return self._replace(**columns, options=self.options.take(at))
 
     def by_expert(self) -> list[Codes]:
-        """The positions of each expert's choices."""
+        """The positions of each expert's choices, in the order in which they were made."""
         sizes = np.bincount(self.expert, minlength=len(self.experts))
-        return np.split(np.argsort(self.expert, kind="stable"), sizes.cumsum()[:-1])
+        keys = [self.expert] if self.order is None else [self.order, self.expert]
+        return np.split(np.lexsort(keys), sizes.cumsum()[:-1])
 
 
 def decisions(table: Sheet, given: Schema) -> LoggedChoices:
@@ -96,8 +100,14 @@ def decisions(table: Sheet, given: Schema) -> LoggedChoices:
         periods = levels.read(table, [table.roles["period"]], given)[data.rows, 0]
         data = data._replace(options=data.options._replace(periods=periods))
     data = data._replace(schema=settled, ids=_ids(table, settled, data))
+    if "order" in table.roles:
+        data = data._replace(order=people.read_order(table, data))
+    if "answer" in table.roles:
+        data = data._replace(answers=people.read_answers(table, data))
     if {"count", "trials", "sd", "sem"} & {*table.roles}:
         data = _counted(table, data)
+    if not given.settled and given.columns["available"] is None:
+        people.check_offers(table, data)
     _note_columns(table, str(settled.layout))
     table.warn(stacklevel=3)
     return data

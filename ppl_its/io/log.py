@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from ppl_its.errors import InputError
-from ppl_its.io import other_logs
+from ppl_its.io import other_logs, people
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.io.formats import Source
 from ppl_its.io.layouts import LoggedChoices
@@ -60,6 +61,15 @@ class Log:
         """Whether the outcomes are costs, so that lower is better."""
         return self.encoding.schema.costs
 
+    @cached_property
+    def default_experts(self) -> dict[str, Expert]:
+        """By name, what `demos` assumes of each. Whatever the log can show is inferred.
+
+        That is `Expert(bias=None, lapse=None, learning=None)` as a rule, and with tasks also
+        `habit=None`.
+        """
+        return people.default_experts(self.decisions)
+
     def __len__(self) -> int:
         return len(self.decisions.chosen)
 
@@ -73,10 +83,10 @@ class Log:
     def demos(self, expert: Competence = None) -> list[Demonstrations]:
         """One `Demonstrations` for each expert.
 
-        `expert` is the competence of them all, or of some by name. The default infers everything:
-        `Expert(bias=None, lapse=None)`, and with tasks `habit=None`. One without a `group` gets
-        theirs from the log. With the key None, which serves everyone who is not named, the names
-        need not be this log's, as those from `carry_over` are not.
+        `expert` is the competence of them all, or of some by name. The others are the
+        `default_experts`. One without a `group` gets theirs from the log. With the key None, which
+        serves everyone who is not named, the names need not be this log's, as those from
+        `carry_over` are not.
 
         A journal's rows, or totals, come as one named "(policy)", whose choices count for nothing.
         """
@@ -91,18 +101,18 @@ class Log:
             raise InputError(f"no expert {listed(unknown)}; the experts are {listed(self.experts)}")
         given[POLICY] = Expert(beta=0.0, lam=0.0)
         names = np.array(self.arms, dtype=object)
-        default = Expert(bias=None, lapse=None, habit=0.0 if data.tasks is None else None)
         return [
             Demonstrations(
                 names[data.chosen[rows]],
                 data.rewards[rows],
-                expert=_in_group(given.get(name) or default, group),
+                expert=_in_group(given.get(name) or self.default_experts[name], group),
                 name=name,
                 available=None if data.options.available is None else data.options.available[rows],
                 features=self.encoding.features(data.options.take(rows)),
                 rows=data.labels[rows],
                 counts=_unless_ones(data.counts[rows]),
                 tasks=None if data.tasks is None else data.tasks[rows],
+                answers=None if data.answers is None else data.answers[rows],
             )
             for name, group, rows in zip(data.experts, data.groups, data.by_expert(), strict=True)
         ]

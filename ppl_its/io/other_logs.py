@@ -15,6 +15,7 @@ from ppl_its.io.table import header_key
 from ppl_its.problem import Bandit, Demonstrations, Expert, Problem
 from ppl_its.problem.bandit import arm_labels
 from ppl_its.problem.names import POLICY, as_name
+from ppl_its.problem.serialising import describe_expert
 from ppl_its.runtime.text import listed
 
 if TYPE_CHECKING:
@@ -85,8 +86,10 @@ def _features(
 
 def _usual(problem: Problem) -> Expert | None:
     """What the fit assumed of each of its people, if that was the same for all."""
-    people = [replace(x.expert, group=None) for x in problem.demos if x.name != POLICY]
-    return people[0] if len(set(map(repr, people))) == 1 else None
+    people = [
+        replace(x.expert, group=None, one_sided=False) for x in problem.demos if x.name != POLICY
+    ]
+    return people[0] if len({repr(describe_expert(x)) for x in people}) == 1 else None
 
 
 def recoded(

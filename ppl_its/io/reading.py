@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ppl_its.errors import InputError
-from ppl_its.io import amounts, cells, layouts, levels, offers
+from ppl_its.io import amounts, cells, layouts, levels, offers, people
 from ppl_its.io.coding import Coding
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.io.formats import Source, load
@@ -45,6 +45,8 @@ def read_log(
     expert_column: str | None = None,
     group_column: str | None = None,
     task_column: str | Iterable[str] | None = None,
+    order_column: str | None = None,
+    answer_column: str | None = None,
     decision_column: str | None = None,
     chosen_column: str | None = None,
     available_column: str | None = None,
@@ -90,6 +92,9 @@ def read_log(
         group_column: each expert's group, whose members may share a mistake; empty for none.
         task_column: the task, such as a store or an item, or a list of columns that together name
             it. Each task has its own best arm, and the experts' competence lasts across them.
+        order_column: numbers or times that put each expert's decisions in a task in order, since
+            people learn as they go. By default the rows are in that order. With "" there is none.
+        answer_column: with tasks, the best arm of those where it is known, and else empty.
         decision_column: with one row per option, the decision that the row belongs to.
         chosen_column: with one row per option, a flag on the chosen row, or the chosen arm's name.
         available_column: a flag for each option; or for each decision a list such as a|b|c,
@@ -159,6 +164,8 @@ def read_log(
         "sd": sd_column,
         "sem": sem_column,
         "period": period_column,
+        "order": order_column,
+        "answer": answer_column,
     }
     schema = Schema(
         columns,
@@ -199,6 +206,7 @@ def read_log(
         lists = data.options.available is not None and not data.schema.available_by_arm
         verb = "was offered" if lists or data.schema.layout != "wide" else "chose"
         notes.append(f"Arms that nobody {verb} are unknown to the fit; list every arm with `arms`.")
+    notes += people.notes_on(data)
     coding = Coding.of(data, fixed, constants, rewarded, notes)
     notes = [worded(note, data.schema.costs) for note in notes]
     shared = replace(shared, log_decimal=min(table.marks) if len(table.marks) == 1 else None)

@@ -16,6 +16,7 @@ USUAL = {
 }
 # In a sales export these headers often mean something else.
 USUAL |= dict.fromkeys(("rank", "propensity", "cost", "count", "trials", "sd", "sem", "period"), ())
+USUAL |= dict.fromkeys(("order", "answer"), ())
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def leave_one_expert_out(
     *,
     max_fits: int = 20,
     sampler: str | Sampler = "nuts",
-    num_draws: int = 1000,
+    num_draws: int | None = None,
     num_chains: int = 4,
     seed: int = 0,
     model: Callable[..., None] | None = None,

@@ -70,12 +70,26 @@ class Template:
         """The same two numbers give the same data set, so that none need be kept."""
         choosing, paying = key_words(np.random.default_rng([seed, number]), 2)
         decisions = self.problem.decisions
+        # Those who learn choose by their earlier rewards. With the same luck, each replay settles
+        # at least one more of their choices, until none changes.
+        data = self._played(choosing, paying, decisions)
+        for _ in range(decisions.num_rows if decisions.experience is not None else 0):
+            assert data.decisions is not None
+            last, data = data, self._played(choosing, paying, data.decisions)
+            if np.array_equal(last.observed["choices"], data.observed["choices"]):
+                break
+        return data
+
+    def _played(self, choosing: np.ndarray, paying: np.ndarray, decisions: Decisions) -> DataSet:
+        """New choices and rewards, where the experts have the experience in `decisions`."""
         truth, observed = computed(_truth_and_choices, None, choosing, self._target, decisions)
         decisions = decisions._replace(choice=observed.get("choices", decisions.choice))
         pulls = self._pulls_after(decisions)
         observed |= computed(_rewards, None, paying, self._target, truth, pulls)
         pulls = pulls._replace(rewards=1.0 * observed.get("rewards", pulls.rewards))
-        return DataSet(truth, observed, decisions, pulls)
+        seen = np.full(decisions.num_rows, np.nan)
+        seen[self._rewarded] = pulls.rewards[: len(self._rewarded)]
+        return DataSet(truth, observed, self.problem.with_experience(decisions, seen), pulls)
 
     def _pulls_after(self, decisions: Decisions) -> Rows:
         """An expert's reward is that of the arm that they chose."""

@@ -20,7 +20,7 @@ from ppl_its.model.rewards.family import Family
 from ppl_its.model.spec import Cohort, ModelSpec
 from ppl_its.problem import Bandit, Expert, limits
 from ppl_its.problem.checks import is_prior
-from ppl_its.problem.expert import groups_of
+from ppl_its.problem.expert import groups_of, is_default
 from ppl_its.problem.serialising import describe
 from ppl_its.runtime.compiling import float64, tracing
 from ppl_its.runtime.diagonal import Diagonal, compact, dense
@@ -30,6 +30,7 @@ from ppl_its.runtime.linalg import SMALL
 Setting: TypeAlias = float | dist.Distribution | None
 Root: TypeAlias = Float[np.ndarray, "*stack d d"] | Diagonal
 
+_TRAITS = ("habit", "learning", "conformity")
 _DECISIVENESS = Site.gamma(priors.DECISIVENESS_SHAPE, priors.DECISIVENESS_RATE)
 # Whatever the trust, both of λ's modes must be within a jump's reach.
 _TWO_LAMS = Site(None, 1.5, 1.5)
@@ -69,6 +70,10 @@ class _Builder:
     ) -> None:
         self.bandit, self.experts, self.width, self.num_tasks = bandit, experts, width, num_tasks
         self.has_habits = bool(num_tasks) and any(x.habit != 0 for x in experts)
+        # What only some models have, and then have for every expert.
+        self.traits = [x for x in _TRAITS if not all(is_default(y, x) for y in experts)]
+        if not self.has_habits and "habit" in self.traits:
+            self.traits.remove("habit")
         self.sizes = {"prior": bandit.dim, "reward": 0, "choice": width, "belief": bandit.dim}
 
         # Every part is checked before anything is compiled to measure one.
@@ -84,7 +89,9 @@ class _Builder:
             for role, function in (("choice", expert.choice), ("belief", expert.belief)):
                 if function is not None and (role, id(function)) not in self.parts:
                     self.parts[role, id(function)] = checked_part(role, function, self.sizes[role])
-        _require_distinct_names([self.prior, self.family.part, *self.parts.values()], self.family)
+        every_part = [self.prior, self.family.part, *self.parts.values()]
+        _require_distinct_names(every_part, self.family)
+        _require_no_trait(every_part, self.traits)
 
         can_scale = num_tasks and self.family.has_noise and self.prior is None
         self.has_task_scales = bool(can_scale) and bandit.task_spread != 0
@@ -210,8 +217,8 @@ class _Builder:
             numbers["own"]["noise_spread"] = np.array(_number(bandit.noise_spread))
         if self.has_task_scales:
             numbers["own"]["task_spread"] = np.array(_number(bandit.task_spread))
-        if self.has_habits:
-            numbers["personal"]["habit"] = np.array([_number(x.habit) for x in experts])
+        for name in self.traits:
+            numbers["personal"][name] = np.array([_number(vars(x)[name]) for x in experts])
         return Parameters(**numbers)
 
     def roots(self) -> tuple[Root, Root]:
@@ -258,6 +265,8 @@ class _Builder:
             sites["level_spread"] = Site()
         if sum(expert.bias is None for expert in self.experts) > 1:
             sites["population"] = Site.standard(3)
+        if sum(x.bias is None and x.learning is None for x in self.experts) > 1:
+            sites["learning_population"] = Site.standard(len(priors.RESPONSES))
         return cohort_of("problem", sites | self.own(self.prior) | self.own(self.family.part))
 
     def expert(self, expert: Expert, *, any_long: bool) -> Cohort:
@@ -272,8 +281,9 @@ class _Builder:
         settings: dict[str, Setting | str] = {"beta": expert.beta, "lapse": expert.lapse}
         if belief is None:
             settings["lam"] = expert.lam
-        if self.has_habits:
-            settings["habit"] = expert.habit
+        settings |= {name: vars(expert)[name] for name in self.traits}
+        if not isinstance(expert.learning, float):
+            settings |= dict.fromkeys(priors.REFLEXES)
         sites = _inferred(settings, defaults)
         if self.num_tasks and expert.beta is None and expert.lam is None and belief is None:
             del sites["beta"], sites["lam"]  # A record can show that they are contrary.
@@ -329,6 +339,14 @@ def _require_distinct_names(parts: list[Part | None], family: Family) -> None:
             other = owners.setdefault(name, part)
             if forms.setdefault(name, (part.role, shape)) != (part.role, shape):
                 raise InputError(f"{other} and {part} both have a site {name!r}; rename one")
+
+
+def _require_no_trait(parts: list[Part | None], traits: list[str]) -> None:
+    """A part may use these names in a model that has no such terms."""
+    taken = {*traits, *(priors.REFLEXES if "learning" in traits else ())}
+    for part in filter(None, parts):
+        if names := sorted(taken & {*part.names}):
+            raise InputError(f"{part} has a site {names[0]!r}, as the experts have; rename it")
 
 
 def _biases(experts: Sequence[Expert]) -> tuple[list[Setting], Float[np.ndarray, "G J"]]:

@@ -23,7 +23,7 @@ class _Known(NamedTuple):
     beta: Array
     lam: Array
     lapse: Array
-    habit: Array | None
+    personal: Sample  # their habit, conformity and learning, where any expert has those
     bias: Array  # their share of their group's
     trust: Array
     has_long_log: Array
@@ -119,6 +119,9 @@ def _of_the_crowd_and_tasks(spec: ModelSpec) -> Sample:
     if "population" in spec.shared.centres:
         traits = priors.standard_normal(len(priors.POPULATION))
         own["population"] = numpyro.sample("population", traits)
+    if "learning_population" in spec.shared.centres:
+        traits = priors.standard_normal(len(priors.RESPONSES))
+        own["learning_population"] = numpyro.sample("learning_population", traits)
     if spec.num_tasks:
         share = spec.fixed.own["common_share"]
         own["common_share"] = _site(spec.shared, "common_share", share, priors.common_share_prior())
@@ -134,7 +137,7 @@ def _with_competence(spec: ModelSpec, parameters: Parameters) -> Parameters:
         beta=parameters.beta,
         lam=parameters.lam,
         lapse=parameters.lapse,
-        habit=spec.fixed.personal.get("habit"),
+        personal=spec.fixed.personal,
         bias=apply_transposed(spec.loading, parameters.bias),
         trust=spec.trust,
         has_long_log=spec.has_long_log,
@@ -151,16 +154,23 @@ def _draw_expert(spec: ModelSpec, parameters: Parameters, cohort: Cohort, known:
     population = parameters.own.get("population") if cohort.pooled else None
     scores = _Scores(*priors.scores(population)) if cohort.pooled else _Scores()
     scale = parameters.prior_scale
+    own: Sample = {}
+    if (fixed := known.personal.get("conformity")) is not None:
+        default = priors.conformity_prior()
+        own["conformity"] = _site(cohort, "conformity", fixed, default, standardised=True)
+        known = known._replace(bias=own["conformity"] * known.bias)
     if spec.num_tasks and "signal" in cohort.centres:
-        own = _by_signal(cohort, known, scores, scale)
+        own |= _by_signal(cohort, known, scores, scale)
     else:
-        own = _by_decisiveness(spec, cohort, known, scores, scale)
+        own |= _by_decisiveness(spec, cohort, known, scores, scale)
+    if spec.has_learning:
+        own |= _responses(parameters, cohort, known)
 
     if spec.has_habits:
         error = priors.error_scale(own["lam"], known.follows_prior, scale)
         logit = tasks.habit_of_a_logit(own["beta"], error, scale, known.option_variances)
         default = priors.habit_prior(logit, scores.habit)
-        own["habit"] = _site(cohort, "habit", known.habit, default, standardised=True)
+        own["habit"] = _site(cohort, "habit", known.personal["habit"], default, standardised=True)
 
     is_long = known.has_long_log if cohort.has_long_logs else None
     default = priors.lapse_prior(None if spec.num_tasks else population, is_long)
@@ -196,6 +206,19 @@ def _by_signal(cohort: Cohort, known: _Known, scores: _Scores, scale: Array) -> 
     beta, error = tasks.competence(signal, surplus, _seen(known, scale), known.option_variances)
     lam = jnp.where(known.follows_prior, scale, 1.0) / error
     return {"signal": signal, "surplus": surplus, "beta": beta, "lam": lam}
+
+
+def _responses(parameters: Parameters, cohort: Cohort, known: _Known) -> Sample:
+    """How they respond to their earlier pulls. See `learning.py`."""
+    population = parameters.own.get("learning_population") if cohort.pooled else None
+    scores = [None] * len(priors.RESPONSES) if population is None else priors.scores(population)
+    default = priors.learning_prior(scores[0])
+    fixed = known.personal["learning"]
+    own = {"learning": _site(cohort, "learning", fixed, default, standardised=True)}
+    for name, score in zip(priors.REFLEXES, scores[1:], strict=True):
+        default = priors.reflex_prior(score)
+        own[name] = _site(cohort, name, jnp.zeros(()), default, standardised=True)
+    return own
 
 
 def _seen(known: _Known, scale: Array) -> Array:

@@ -4,19 +4,21 @@ Fits, agents, simulated worlds, calibration and predictions all run it. Sums sta
 while they give the same density, which `inference/targets.py` finds out.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ppl_its.model import tasks
-from ppl_its.model.handlers import for_each, for_rules, noise, repeated
+from ppl_its.model import crowds, learning, tasks
+from ppl_its.model.handlers import for_each, for_rules, log_chances, noise, repeated
 from ppl_its.model.hyperpriors import draw_parameters, people, theta_prior
 from ppl_its.model.own_value import own_values
 from ppl_its.model.parameters import Parameters, Person
-from ppl_its.model.spec import Cohort, ModelSpec, Sample
-from ppl_its.problem.table import Options, Rows, Table
+from ppl_its.model.spec import Beliefs, Cohort, ModelSpec, Sample
+from ppl_its.problem.table import Decisions, Options, Rows, Silences, Table
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.index import take_rows
 from ppl_its.runtime.linalg import apply
@@ -29,19 +31,24 @@ def model(
     if parameters is None:  # β, λ, the noise and their like: each a number, or drawn from a prior
         parameters = draw_parameters(spec)
     if theta is None:
-        parameters = tasks.draw_scales(spec, parameters)
+        parameters = tasks.draw_levels_and_scales(spec, parameters)
         theta = draw_theta(spec, parameters)
     thetas = jnp.reshape(theta, (-1, spec.dim))  # A row for each task. The paper has one.
+    truths = tasks.in_usual_scale(spec, parameters, thetas)
 
     if spec.experts:
         experts = people(spec, parameters)
-        centres = belief_centres(spec, parameters, tasks.in_usual_scale(spec, parameters, thetas))
+        slants = draw_slants(spec, parameters)
+        grounds = grounds_of(spec, parameters, spec.beliefs, truths, slants.shared_error)
+        centres = slants.leaning(grounds, spec.beliefs)
         beliefs = numpyro.deterministic("belief", draw_beliefs(spec, parameters, experts, centres))
 
     if (decisions := table.decisions) is not None and decisions.num_rows:
         chooser = experts.take(decisions.expert)
         believed = value(spec, beliefs, decisions.belief, decisions.options, decisions.offered)
         logits = chooser.beta[:, None] * spec.family.appeal(believed, parameters)
+        if spec.has_learning:
+            logits += learned(spec, parameters, decisions, grounds)
         rule = for_rules(spec.experts, choice, decisions.expert, chooser, logits, decisions.offered)
         with numpyro.plate("decision", decisions.num_rows), repeated(decisions.weight):
             numpyro.sample("choices", rule, obs=decisions.choice)
@@ -51,6 +58,17 @@ def model(
         reward = spec.family.distribution(values, parameters.of_pulls(pulls))
         with numpyro.plate("pull", len(pulls.arms)), repeated(pulls.weights):
             numpyro.sample("rewards", reward, obs=pulls.rewards)
+
+    if (answers := table.answers) is not None:
+        assert table.actions is not None
+        values = spec.family.appeal(value(spec, truths, answers.task, table.actions), parameters)
+        fit = crowds.log_chance_of_answers(spec, parameters, answers, spec.family.sign * values)
+        numpyro.factor("answers", fit)
+
+    if (silences := table.silences) is not None:
+        assert table.actions is not None
+        picks = unspoken_picks(spec, parameters, silences, truths, slants, table.actions)
+        numpyro.factor("silences", crowds.log_chance_of_silences(silences, picks))
 
 
 def value(
@@ -91,24 +109,82 @@ def draw_theta(spec: ModelSpec, parameters: Parameters) -> Float[Array, "*tasks 
     return numpyro.sample("theta", prior, sample_shape=spec.theta_shape[:-1])
 
 
-def belief_centres(
-    spec: ModelSpec, parameters: Parameters, thetas: Float[Array, "T d"]
+class Slants(NamedTuple):
+    """What draws the experts' beliefs away from θ, beside their own errors."""
+
+    shared_error: Float[Array, "cells d"]  # of a group in a task, standardised
+    leans: Float[Array, "J d"] | None  # of an expert in every task
+
+    def leaning(self, grounds: Float[Array, "B d"], beliefs: Beliefs) -> Float[Array, "B d"]:
+        return grounds if self.leans is None else grounds + take_rows(self.leans, beliefs.expert)
+
+
+def draw_slants(spec: ModelSpec, parameters: Parameters) -> Slants:
+    shared_error = noise("shared_error", len(spec.beliefs.cell_group), spec.dim)
+    if not spec.has_habits:
+        return Slants(shared_error, spec.lean)
+    fashion = noise("fashion", None, spec.dim) if spec.has_fashion else None
+    habits = tasks.leans(spec, parameters, noise("lean", spec.num_experts, spec.dim), fashion)
+    return Slants(shared_error, habits if spec.lean is None else habits + spec.lean)
+
+
+def grounds_of(
+    spec: ModelSpec,
+    parameters: Parameters,
+    beliefs: Beliefs,
+    thetas: Float[Array, "T d"],
+    shared_error: Float[Array, "cells d"],
 ) -> Float[Array, "B d"]:
-    """θ, plus the mistake that the expert's group makes in that task, plus the expert's lean."""
-    beliefs = spec.beliefs
-    centres = take_rows(thetas, beliefs.task)
-    if spec.num_groups:
-        sds = take_rows(parameters.prior_scale * parameters.bias, beliefs.cell_group)
-        shared = noise("shared_error", len(sds), spec.dim)
-        mistakes = sds[:, None] * parameters.stretched(apply(spec.prior_root, shared))
-        mistakes = jnp.pad(mistakes, [(0, len(beliefs.cell_task) - len(sds)), (0, 0)])
-        centres += beliefs.share[:, None] * take_rows(mistakes, beliefs.cell)
-    if spec.has_habits:
-        habits = tasks.leans(spec, parameters, noise("lean", spec.num_experts, spec.dim))
-        centres += take_rows(habits, beliefs.expert)
-    if spec.lean is not None:
-        centres += take_rows(spec.lean, beliefs.expert)
-    return centres
+    """θ, plus the expert's share of the mistake that their group makes in that task."""
+    grounds = take_rows(thetas, beliefs.task)
+    if not len(beliefs.cell_group):
+        return grounds
+    sds = take_rows(parameters.prior_scale * parameters.bias, beliefs.cell_group)
+    mistakes = sds[:, None] * parameters.stretched(apply(spec.prior_root, shared_error))
+    mistakes = jnp.pad(mistakes, [(0, len(beliefs.cell_task) - len(sds)), (0, 0)])
+    share = beliefs.share
+    if "conformity" in parameters.personal:
+        share = share * take_rows(parameters.personal["conformity"], beliefs.expert)
+    return grounds + share[:, None] * take_rows(mistakes, beliefs.cell)
+
+
+def learned(
+    spec: ModelSpec, parameters: Parameters, decisions: Decisions, grounds: Float[Array, "B d"]
+) -> Float[Array, "N K"] | float:
+    """Beyond the paper, what the experts' earlier pulls add to their logits.
+
+    Rewards that the log lacks are taken to have shown the `grounds`. So choices never tell more
+    than those, and a group's mistake stays in doubt until rewards are logged.
+    """
+    seen = decisions.with_rows_of_experience().experience
+    if seen is None:  # These are first choices.
+        return 0.0
+    unlogged: Array | float = 0.0
+    if seen.unlogged is not None:
+        values = value(spec, grounds, decisions.belief, decisions.options, decisions.offered)
+        appeal = spec.family.appeal(values, parameters)
+        unlogged = learning.unlogged_cue(seen, appeal, decisions.offered)
+    responses = take_rows(jnp.stack(learning.responses(spec, parameters), 1), decisions.expert)
+    cues = learning.cues(spec, parameters, seen, decisions.task)
+    return learning.logits(learning.Cues(*responses.T[..., None]), cues, unlogged)
+
+
+def unspoken_picks(
+    spec: ModelSpec,
+    parameters: Parameters,
+    silences: Silences,
+    thetas: Float[Array, "T d"],
+    slants: Slants,
+    actions: Options,
+) -> Float[Array, "S T K"]:
+    """The log chances of a one-sided expert's lone choice in every task."""
+    visits = spec.every_visit(silences.expert)
+    holder = people(spec, parameters).take(visits.expert)
+    grounds = grounds_of(spec, parameters, visits, thetas, slants.shared_error)
+    believed = value(spec, _blurred(holder, slants.leaning(grounds, visits), visits), None, actions)
+    logits = holder.beta[:, None] * spec.family.appeal(believed, parameters)
+    rule = for_rules(spec.experts, choice, visits.expert, holder, logits, None)
+    return log_chances(rule, len(actions)).reshape(len(silences.expert), len(thetas), -1)
 
 
 def draw_beliefs(
@@ -126,13 +202,17 @@ def draw_beliefs(
     error = noise("error", beliefs.num_drawn, spec.dim, centre=centre, scale=scale)
     gaussian = centre + scale * apply(beliefs.root, error)
 
-    # A belief that serves one choice has its error integrated out, which blurs that choice.
-    lone = slice(beliefs.num_drawn, None)
-    blur = tasks.attenuation(holder.beta[lone] * holder.error_scale[lone], beliefs.lone_variance)
-    found = jnp.concatenate([gaussian, blur[:, None] * centres[lone]])
+    found = jnp.concatenate([gaussian, _blurred(holder, centres, beliefs)])
     if all(cohort.belief is None for cohort in beliefs.cohorts):
         return found
     return for_each(beliefs.cohorts, _own_belief, holder, centres, found)["belief"]
+
+
+def _blurred(holder: Person, centres: Float[Array, "B d"], beliefs: Beliefs) -> Array:
+    """A belief that serves one choice has its error integrated out, which blurs that choice."""
+    lone = slice(beliefs.num_drawn, None)
+    blur = tasks.attenuation(holder.beta[lone] * holder.error_scale[lone], beliefs.lone_variance)
+    return blur[:, None] * centres[lone]
 
 
 def _own_belief(cohort: Cohort, person: Person, centre: Array, gaussian: Array) -> Sample:

@@ -34,6 +34,9 @@ POOLED_SHARE = 0.5
 POPULATION = ("decisiveness", "lam", "lapse")
 # Across tasks, lapses that all experts had in common could hardly be told from weaker signals.
 TASK_POPULATION = ("surplus", "signal", "habit")
+# How an expert who learns responds to their earlier pulls. These too have scores and a population.
+REFLEXES = ("novelty", "stay", "win_stay")
+RESPONSES = ("learning", *REFLEXES)
 LAPSE_LOGITS = (-3.9, 10.0)  # of one who seldom lapses, and of one who never looks
 LAPSE_SD = 1.1
 LONG_LOG = 30  # decisions
@@ -154,7 +157,7 @@ def standard_normal(dim: int) -> Distribution:
 
 
 def scores(population: Array | None) -> list[Distribution]:
-    """The distribution of an expert's three scores, given the population's if there is one."""
+    """The distribution of an expert's scores, given the population's if there is one."""
     if population is None:
         return [dist.Normal()] * len(POPULATION)
     common = math.sqrt(POOLED_SHARE)
@@ -201,6 +204,22 @@ def surplus_prior(signal: Array, score: Distribution | None) -> Distribution:
 def habit_prior(logit: Scalar, score: Distribution | None) -> Distribution:
     """In units of the habit that moves a choice by one `logit`, so that a guesser can have one."""
     return _log_normal(score, 0.3 * logit, 1.0)
+
+
+def learning_prior(score: Distribution | None) -> Distribution:
+    """Half of all experts hardly learn, and one in fifty follows their rewards almost blindly."""
+    steps = [Bend(0.0, 0.0, 2.0, 1.2), transforms.ExpTransform()]
+    return dist.TransformedDistribution(score or dist.Normal(), steps)
+
+
+def reflex_prior(score: Distribution | None) -> Distribution:
+    """In logits: mostly under 1, and of either sign, with room for a rule that is always kept."""
+    steps = [transforms.AffineTransform(0.0, 1.5), Sinh(), transforms.AffineTransform(0.0, 0.3)]
+    return dist.TransformedDistribution(score or dist.Normal(), steps)
+
+
+def conformity_prior() -> Distribution:
+    return _log_normal(None, 1.0, 0.8)
 
 
 def _log_normal(score: Distribution | None, median: Scalar, sd: float) -> Distribution:

@@ -200,6 +200,40 @@ class ModelSpec:
         return "task_spread" in self.fixed.own
 
     @property
+    def has_learning(self) -> bool:
+        return "learning" in self.fixed.personal
+
+    @property
+    def has_fashion(self) -> bool:
+        """Whether the pooled experts' habits have a part in common."""
+        return self.has_habits and "population" in self.shared.centres
+
+    @property
+    def is_pooled(self) -> Bool[np.ndarray, " J"]:
+        members = [member for cohort in self.experts if cohort.pooled for member in cohort.members]
+        return np.isin(np.arange(self.num_experts), members)
+
+    def every_visit(self, experts: Int[AnyArray, " S"]) -> Beliefs:
+        """A lone belief of each of these experts in every task, whether or not they chose there."""
+        beliefs = self.beliefs
+        expert = jnp.repeat(experts, self.num_tasks)
+        task = np.tile(np.arange(self.num_tasks), len(experts))
+        # A group makes no mistake in a task where none of it chose.
+        shared = jnp.arange(len(beliefs.cell_group))
+        cells = jnp.full((max(1, self.num_groups), self.num_tasks), -1)
+        cells = cells.at[beliefs.cell_group, beliefs.cell_task[: len(shared)]].set(shared)
+        loading = jnp.asarray(self.loading)[:, expert]
+        cell = cells[loading.argmax(0) if self.num_groups else 0, task]
+        return replace(
+            beliefs,
+            expert=expert,
+            task=task,
+            cell=cell.clip(0),
+            share=loading.sum(0) * (cell >= 0),
+            lone_variance=jnp.asarray(self.option_variances)[expert, 0, 2] / (1 - 1 / self.width),
+        )
+
+    @property
     def has_parts(self) -> bool:
         """Whether any of it is a user's code."""
         personal = (part for cohort in self.experts for part in (cohort.choice, cohort.belief))
@@ -260,6 +294,8 @@ class ModelSpec:
             found.append("a noise for each arm")
         if self.lean is not None:
             found.append("a lean")
+        if self.has_learning:
+            found.append("experts who learn")
         if self.num_tasks:
             found.append("several tasks")
         return tuple(dict.fromkeys(str(x) for x in found if x is not None))

@@ -1,7 +1,7 @@
 """What the model gains where a log has several tasks (docs/tasks.md).
 
     θ_t = mean + scale_t g_t,  g_t = level_t + s L (√(ρ / (1 − ρ)) common + z_t)
-    ϑ_jt = mean + g_t + s L (bias δ_gt + habit_j lean_j) + error_jt / λ_j
+    ϑ_jt = mean + g_t + s L (conformity_j bias δ_gt + habit_j (fashion + lean_j)) + error_jt / λ_j
 
 L is the root of `prior_cov`, s is `prior_scale` and ρ is `common_share`. So the prior of one task
 becomes the spread of the tasks about a mean that is learned. A task's scale multiplies its noise
@@ -50,8 +50,11 @@ def scales_of(parameters: Parameters) -> Scales:
     )
 
 
-def draw_scales(spec: ModelSpec, parameters: Parameters) -> Parameters:
-    """With each task's scale, where they differ in that."""
+def draw_levels_and_scales(spec: ModelSpec, parameters: Parameters) -> Parameters:
+    """With each task's standardised level and its scale, where they differ in those."""
+    if "level_spread" in parameters.own:
+        levels = noise("task_level", None, spec.num_tasks)
+        parameters = parameters._replace(own=parameters.own | {"task_level": levels})
     if not spec.has_task_scales:
         return parameters
     missed = jnp.full(spec.num_tasks, missed_square(spec, parameters))
@@ -77,11 +80,11 @@ def in_usual_scale(
 
 
 def theta_prior(spec: ModelSpec, parameters: Parameters) -> priors.Gaussian:
-    """Of (T, d), after drawing what the tasks have in common, and their levels."""
+    """Of (T, d), after drawing what the tasks have in common."""
     common = common_mean(spec, parameters, noise("common", None, spec.dim))
     mean = jnp.broadcast_to(common, spec.theta_shape)
     if "level_spread" in parameters.own:
-        levels = scales_of(parameters).task_level * noise("task_level", None, spec.num_tasks)
+        levels = scales_of(parameters).task_level * parameters.own["task_level"]
         mean += levels[:, None]
     sd = parameters.stretched(parameters.prior_scale)
     if not spec.has_task_scales:
@@ -104,9 +107,14 @@ def common_mean(
 
 
 def leans(
-    spec: ModelSpec, parameters: Parameters, standard: Float[Array, "J d"]
+    spec: ModelSpec,
+    parameters: Parameters,
+    standard: Float[Array, "J d"],
+    fashion: Float[Array, " d"] | None,
 ) -> Float[Array, "J d"]:
-    """What each expert's habit adds to θ in every task, from the site `lean`."""
+    """What each expert's habit adds to θ in every task, from the sites `lean` and `fashion`."""
+    if fashion is not None:
+        standard = standard + spec.is_pooled[:, None] * fashion
     deviations = parameters.stretched(apply(spec.prior_root, standard))
     return scales_of(parameters).lean[:, None] * deviations
 

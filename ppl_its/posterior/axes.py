@@ -5,14 +5,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl_its.model.priors import POPULATION, TASK_POPULATION
+from ppl_its.model.priors import POPULATION, RESPONSES, TASK_POPULATION
 from ppl_its.problem import Problem
 from ppl_its.problem.bandit import arm_labels, theta_labels
 from ppl_its.problem.expert import groups_of
 from ppl_its.runtime.text import quoted
 
 DIMENSIONS = ("chain", "draw", "task", "arm", "feature", "expert", "group", "decision", "pull")
-PER_EXPERT = ("belief", "beta", "lam", "lapse", "habit", "signal", "surplus", "lean")
+PER_EXPERT: tuple[str, ...] = (
+    "belief",
+    "beta",
+    "lam",
+    "lapse",
+    "habit",
+    "signal",
+    "surplus",
+    "lean",
+)
+PER_EXPERT += ("conformity", *RESPONSES)
 
 
 class Axis(NamedTuple):
@@ -52,6 +62,8 @@ def _known_axes(problem: Problem, site: str) -> list[Axis]:
         "task_level": tasks,
         "task_scale": tasks,
         "common": [entry],
+        "fashion": [entry],
+        "learning_population": [Axis("response", RESPONSES)],
         "block_scale": [Axis("block", bandit.block_names)],
         "arm_noise": [arm],
         "belief": [expert, entry],

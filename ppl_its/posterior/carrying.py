@@ -30,6 +30,7 @@ from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import MAX_DENSE, Diagonal
 from ppl_its.runtime.mapping import gathered, over_draws
 from ppl_its.runtime.seeds import as_key, key_words
+from ppl_its.runtime.text import listed
 
 # A record bounds an error only from above, so its posterior is skewed. That side is the one kept.
 _WORST = 0.1
@@ -51,7 +52,7 @@ class Lasting(NamedTuple):
                 "only a whole model's own sites say what its tasks share; read them in `samples`"
             )
         model = replace(target.model, visits=None)
-        names = draws.keys() & {*model.parameter_sites, "common", "lean"}
+        names = draws.keys() & {*model.parameter_sites, "common", "fashion", "lean"}
         needed = {name: draws[name] for name in names} | {"theta": draws["theta"][:, 0]}
         cells = model.dim * (1 + model.num_experts)
         return gathered(over_draws(_lasting, None, needed, model, cells=cells))
@@ -64,13 +65,23 @@ def _lasting(_: None, sample: Sample, model: ModelSpec) -> Lasting:
         mean = model.prior_mean + tasks.common_mean(model, parameters, sample["common"])
     leans = jnp.zeros((model.num_experts, model.dim)) if model.lean is None else model.lean
     if model.has_habits:
-        leans += tasks.leans(model, parameters, sample["lean"])
+        leans += tasks.leans(model, parameters, sample["lean"], sample.get("fashion"))
     experts = people(model, parameters)
     blur = tasks.attenuation(
         experts.beta * experts.error_scale, model.variances_at(parameters)[:, 2]
     )
     slopes = jnp.where(experts.lam > 0, experts.beta * blur, 0.0)
     return Lasting(parameters, mean, tasks.scales_of(parameters).task_level, leans, slopes)
+
+
+class Experts(dict[Hashable, Expert]):
+    """By name. A log's names are text, so 7 also names the expert "7"."""
+
+    def __missing__(self, name: Hashable) -> Expert:
+        if str(name) in self:
+            return self[str(name)]
+        known = listed(x for x in self if x is not None)
+        raise KeyError(f"no expert {name!r}; they are {known}, and None is a newcomer")
 
 
 class _Traits(NamedTuple):
@@ -81,6 +92,7 @@ class _Traits(NamedTuple):
     lapse: Float[AnyArray, " n"]
     bias: Float[AnyArray, " n"]
     doubt: Float[AnyArray, " n"]  # about their lean, as a variance. It counts as error.
+    personal: Mapping[str, AnyArray]  # each (n,), such as their learning
 
 
 class CarryOver:
@@ -153,6 +165,7 @@ class CarryOver:
                 lapse=parameters.lapse[:, j],
                 bias=np.zeros_like(beta) if bias is None else bias,
                 doubt=self._seen(leans - lean),
+                personal={name: x[:, j] for name, x in parameters.personal.items()},
             )
             found[name] = self._carried(expert, traits)
         found.pop(POLICY, None)
@@ -162,9 +175,11 @@ class CarryOver:
         """Like the fitted experts if they were all given alike, and else like a log's default."""
         problem, model = self.problem, self.model
         known = [log.expert for log in problem.demos if log.name != POLICY]
-        kinds = {repr(describe_expert(replace(x, group=None))) for x in known}
+        kinds = {repr(describe_expert(replace(x, group=None, one_sided=False))) for x in known}
         groups = {x.group for x in known}
-        expert = known[0] if len(kinds) == 1 else Expert(bias=None, lapse=None, habit=None)
+        learning = None if any(x.learns for x in known) else 0.0
+        usual = Expert(bias=None, lapse=None, habit=None, learning=learning)
+        expert = replace(known[0], one_sided=False) if len(kinds) == 1 else usual
         expert = replace(expert, group=groups.pop() if len(groups) == 1 else None)
 
         # Two of them, since a lone expert has no population.
@@ -190,6 +205,10 @@ class CarryOver:
 
     def _carried(self, expert: Expert, traits: _Traits) -> Expert:
         changes: dict[str, Any] = {"habit": 0.0, "trust": DEFAULT_TRUST}
+        if not isinstance(expert.learning, float):
+            changes["learning"] = _log_normal(traits.personal["learning"])
+        if not isinstance(expert.conformity, float):
+            changes["conformity"] = float(np.median(traits.personal["conformity"]))
         sureness = 1.0  # of β's sign. Doubt about it also counts as error.
         if not isinstance(expert.beta, float):
             changes["beta"] = _one_sign(traits.beta / self.size)
@@ -235,7 +254,8 @@ def _from_the_population(_: None, draw: tuple[Array, Sample], pair: ModelSpec) -
     with Supply(given=given, key=as_key(words)):
         drawn = draw_parameters(pair)
     doubt = tasks.scales_of(drawn).lean[0] ** 2
-    return _Traits(drawn.beta[0], drawn.lam[0], drawn.lapse[0], drawn.bias.sum(), doubt)
+    personal = {name: x[0] for name, x in drawn.personal.items()}
+    return _Traits(drawn.beta[0], drawn.lam[0], drawn.lapse[0], drawn.bias.sum(), doubt, personal)
 
 
 def _log_normal(draws: Float[AnyArray, " n"], tail: float | None = None) -> dist.LogNormal:

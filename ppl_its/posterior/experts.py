@@ -1,6 +1,7 @@
 """What draws say about the experts."""
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,11 +10,11 @@ from jaxtyping import Float, Int
 from ppl_its.inference.target import Target
 from ppl_its.inference.values import Values
 from ppl_its.posterior import predictive
-from ppl_its.posterior.gains import gains
+from ppl_its.posterior.gains import gain_of_shifts, gains
 from ppl_its.posterior.preferences import Crowd
 from ppl_its.posterior.tables import at_decisions, ends, spread
-from ppl_its.problem import Problem
-from ppl_its.problem.expert import groups_of
+from ppl_its.problem import Decisions, Problem
+from ppl_its.problem.expert import groups_of, is_default
 from ppl_its.runtime.mapping import CELLS
 
 # A label needs this much certainty that the gain is above a half (good), under a quarter (poor),
@@ -44,17 +45,19 @@ def expert_table(
     columns |= _named("lam", _quantiles(problem, draws, "lam", levels))
     columns["prob_picks_best"] = _picks_best(problem, target, draws, values)
 
-    gain = np.full((len(levels), len(problem.demos)), np.nan)
-    guides = ["unclear"] * len(problem.demos)
-    for j, own in gains(problem, _standards(problem, target, draws, values)).items():
-        gain[:, j] = np.quantile(own, levels)
-        if problem.demos[j].size >= _FEWEST_DECISIONS:
-            guides[j] = _guide(own)
-    columns |= _named("gain", gain)
-    columns["guide"] = guides
+    ratings = _ratings(problem, target, draws, values)
+    columns |= _named("gain", _summed_up(problem, {j: x.gain for j, x in ratings.items()}, levels))
+    beforehand = {j: x.beforehand for j, x in ratings.items()}
+    if any(expert.learns for expert in problem.experts):
+        columns |= _named("gain_beforehand", _summed_up(problem, beforehand, levels))
+    columns["guide"] = [
+        _guide(beforehand[j]) if j in ratings and log.size >= _FEWEST_DECISIONS else "unclear"
+        for j, log in enumerate(problem.demos)
+    ]
 
-    for name in ("bias", "lapse") if problem.tasks is None else ("bias", "lapse", "habit"):
-        if any(vars(expert)[name] != 0 for expert in problem.experts):
+    for name in ("bias", "lapse", "habit", "conformity", "learning"):
+        applies = name != "habit" or problem.tasks is not None
+        if applies and not all(is_default(expert, name) for expert in problem.experts):
             columns |= _named(name, _quantiles(problem, draws, name, levels))
     if problem.tasks is not None:
         betas = draws["beta"] if np.shape(draws.get("beta", ()))[1:] == beta.shape[1:] else beta[:1]
@@ -103,6 +106,46 @@ def _guide(gain: Float[np.ndarray, " n"]) -> str:
     return "fair" if low > 0 and high < 0.5 else "unclear"
 
 
+class _Rating(NamedTuple):
+    """One expert's gain at each draw, and what it would be on what they knew beforehand."""
+
+    gain: Float[np.ndarray, " n"]
+    beforehand: Float[np.ndarray, " n"]
+
+
+def _ratings(
+    problem: Problem, target: Target, draws: Mapping[str, np.ndarray], values: Values
+) -> dict[int, _Rating]:
+    kept = spread(len(values), _DRAWS_FOR_GAINS)
+    draws = {name: x[kept] for name, x in draws.items()}
+    values = values[kept]
+    found = gains(problem, _standards(problem, target, draws, values))
+    ratings = {j: _Rating(gain, gain) for j, gain in found.items()}
+    if not (ratings and any(expert.learns for expert in problem.experts)):
+        return ratings
+
+    table = problem.decisions.take(_typical_rows(problem, 3 * len(kept)))
+    as_they_chose = _chances(problem, target, draws, table)
+    at_first = _chances(problem, target, draws, table._replace(experience=None, stretch=None))
+    if as_they_chose is None or at_first is None:
+        return ratings
+    spans = table.spans(len(problem.demos))
+    for j, standard in _standards(problem, target, draws, values):
+        shifts = as_they_chose[:, spans[j]] - at_first[:, spans[j]]
+        learned = gain_of_shifts(table.take(spans[j]), standard, shifts)
+        ratings[j] = _Rating(found[j], found[j] - learned)
+    return ratings
+
+
+def _summed_up(
+    problem: Problem, draws: Mapping[int, np.ndarray], levels: list[float]
+) -> Float[np.ndarray, "levels J"]:
+    found = np.full((len(levels), len(problem.demos)), np.nan)
+    for j, own in draws.items():
+        found[:, j] = np.quantile(own, levels)
+    return found
+
+
 def _tasks_visited(problem: Problem) -> list[Int[np.ndarray, " tasks"]]:
     table = problem.decisions
     return [np.unique(table.task[rows]) for rows in table.spans(len(problem.demos))]
@@ -116,16 +159,14 @@ def _standards(
     Without rewards θ only echoes the choices, so there must be others to be judged by. In one task
     the standard is then what those prefer. Across tasks θ already weighs them by their records.
     """
-    kept = spread(len(values), _DRAWS_FOR_GAINS)
-    some = values[kept]
     active = [j for j, log in enumerate(problem.demos) if len(log)]
     if not active or has_rewards(problem, target):
-        yield from ((j, some) for j in active)
+        yield from ((j, values) for j in active)
     elif problem.tasks is not None:
         visited = _tasks_visited(problem)
         visitors = np.bincount(np.concatenate(visited))
-        yield from ((j, some) for j in active if (visitors[visited[j]] > 1).any())
-    elif crowd := Crowd.of(problem, {name: x[kept] for name, x in draws.items()}):
+        yield from ((j, values) for j in active if (visitors[visited[j]] > 1).any())
+    elif crowd := Crowd.of(problem, draws):
         yield from ((j, crowd.values(without=j)) for j in active if crowd.can_judge(j))
 
 
@@ -140,37 +181,43 @@ def _picks_best(
     unknown = np.full(count, np.nan)
     if not any(map(len, problem.demos)):
         return unknown
-    table = problem.decisions.take(_typical_rows(problem))
+    table = problem.decisions.take(_typical_rows(problem, _FEWEST_DRAWS))
     cells = table.num_rows * max(table.width, target.dim)
     kept = spread(len(values), max(_FEWEST_DRAWS, CELLS // cells))
-    draws = {name: x[kept] for name, x in draws.items()}
+    chances = _chances(problem, target, {name: x[kept] for name, x in draws.items()}, table)
+    if chances is None:
+        return unknown
+    scores = at_decisions(Values.scores, values[kept], table)
+    of_best = chances.sum(2, where=scores == scores.max(2, keepdims=True)).mean(0)
+    weights = np.bincount(table.expert, table.weights, count)
+    totals = np.bincount(table.expert, table.weights * of_best, count)
+    return totals / np.where(weights > 0, weights, np.nan)
+
+
+def _chances(
+    problem: Problem, target: Target, draws: Mapping[str, np.ndarray], table: Decisions
+) -> Float[np.ndarray, "n N K"] | None:
+    """Of each option. None where the draws or a user's whole model do not say."""
     if not target.predicts_choices(draws):
         if problem.tasks is None:
-            return unknown
-        # The errors were too many to keep, so this is their chance with errors like those.
-        draws = predictive.completed(target, draws, np.random.default_rng(0), len(kept))
-
+            return None
+        # The errors were too many to keep, so these are their chances with errors like those.
+        draws = predictive.completed(target, draws, np.random.default_rng(0), len(draws["theta"]))
     pieces, set_of = predictive.choice_tables(target, draws, table)
-    total = np.zeros(table.num_rows)
-    start = 0
+    found = []
     for piece in pieces:
         if piece is None:
-            return unknown
-        scores = at_decisions(Values.scores, values[kept[start : start + len(piece)]], table)
-        is_best = scores == scores.max(2, keepdims=True)
-        total += (np.exp(piece[:, set_of, : table.width]) * is_best).sum((0, 2))
-        start += len(piece)
-    weights = np.bincount(table.expert, table.weights, count)
-    chances = np.bincount(table.expert, table.weights * total / len(kept), count)
-    return chances / np.where(weights > 0, weights, np.nan)
+            return None
+        found.append(np.exp(piece[:, set_of, : table.width]))
+    return np.concatenate(found)
 
 
-def _typical_rows(problem: Problem) -> Int[np.ndarray, " N"]:
+def _typical_rows(problem: Problem, num_draws: int) -> Int[np.ndarray, " N"]:
     """Some of each expert's decisions. One is enough where they are all alike."""
     count = len(problem.demos)
-    most = int(np.clip(5 * CELLS // (_FEWEST_DRAWS * problem.width * count), 5, _MOST_DECISIONS))
+    most = int(np.clip(5 * CELLS // (num_draws * problem.width * count), 5, _MOST_DECISIONS))
     rows = []
     for j, span in enumerate(problem.decisions.spans(count)):
-        differ = problem.tasks is not None or problem.options_change(j)
+        differ = problem.tasks is not None or problem.options_change(j) or problem.experts[j].learns
         rows.append(span.start + spread(span.stop - span.start, most if differ else 1))
     return np.concatenate(rows)

@@ -1,6 +1,7 @@
 """From a problem to a checked posterior."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -18,15 +19,19 @@ from ppl_its.model.spec import Sample
 from ppl_its.posterior import misfits
 from ppl_its.posterior.choice_share import weigh_sources
 from ppl_its.posterior.conflicts import NO_NOISE, find_conflicts, residual_conflicts
-from ppl_its.posterior.diagnostics import Diagnostics, diagnose
+from ppl_its.posterior.diagnostics import MAX_RHAT, MIN_ESS, Diagnostics, diagnose
 from ppl_its.posterior.result import Posterior, flattened, medians_of, posterior_of
-from ppl_its.problem import Bandit, Demos, History, Problem, checks
+from ppl_its.problem import Bandit, Demos, History, Problem, checks, limits
 from ppl_its.runtime.mapping import computed
 from ppl_its.runtime.progress import Progress, reporting
 from ppl_its.runtime.text import worded
-from ppl_its.samplers.chains import run_chains
+from ppl_its.samplers.chains import Chains
 from ppl_its.samplers.contract import Adapter, Sampler
 from ppl_its.samplers.registry import resolve
+
+FIRST_DRAWS, MOST_DRAWS = 1000, 8000  # of a chain, where the user gives no number
+_SPARE = 1.3  # times the draws that seem to be needed
+_HOPELESS = 2  # budgets
 
 
 def fit(
@@ -35,7 +40,7 @@ def fit(
     history: History | None = None,
     *,
     sampler: str | Sampler = "nuts",
-    num_draws: int = 1000,
+    num_draws: int | None = None,
     num_chains: int = 4,
     seed: int = 0,
     model: Callable[..., None] | None = None,
@@ -51,7 +56,8 @@ def fit(
         history: the learner's own pulls.
         sampler: "nuts", "bootstrap", "grid", "exact", "laplace", "variational", "elliptical", or
             an object that keeps the `Sampler` contract.
-        num_draws: draws in each chain.
+        num_draws: draws in each chain. By default 1000, and up to 8000 while the chains have not
+            converged.
         num_chains: chains, which run in parallel.
         seed: the same seed gives the same draws.
         model: a NumPyro model of your own, called as `model(bandit, demos, history)`, with a
@@ -83,7 +89,7 @@ def fit_quietly(
     history: History | None = None,
     *,
     sampler: str | Sampler = "nuts",
-    num_draws: int = 1000,
+    num_draws: int | None = None,
     num_chains: int = 4,
     seed: int = 0,
     model: Callable[..., None] | None = None,
@@ -120,8 +126,9 @@ def fit_quietly(
     )
 
 
-def sized_for(target: Target, num_draws: int, num_chains: int) -> Target:
+def sized_for(target: Target, num_draws: int | None, num_chains: int) -> Target:
     """The target from which to keep so many draws. Bad numbers, and too many, are refused."""
+    num_draws = FIRST_DRAWS if num_draws is None else num_draws
     total = checks.integer(num_draws, "num_draws") * checks.integer(num_chains, "num_chains")
     return target.sized_for(total)
 
@@ -131,7 +138,7 @@ def sampled(
     target: Target,
     sampler: Adapter,
     *,
-    num_draws: int,
+    num_draws: int | None,
     num_chains: int,
     seed: int,
     progress: Progress,
@@ -142,15 +149,26 @@ def sampled(
     The sampler may be `given` another target that has the same posterior.
     """
     with reporting(progress, "Sampling") as report:
-        samples, stats = run_chains(
-            sampler,
-            given or target,
-            num_draws=num_draws,
-            num_chains=num_chains,
-            seed=seed,
-            progress=report,
-        )
-    return checked_posterior(problem, target, sampler, samples, stats, seed)
+        chains = Chains(sampler, given or target, num_chains=num_chains, seed=seed, progress=report)
+        count = FIRST_DRAWS if num_draws is None else num_draws
+        while True:
+            posterior = checked_posterior(problem, target, sampler, *chains.drawn(count), seed)
+            more = None if num_draws is not None else _draws_to_converge(posterior)
+            if more is None:
+                return posterior
+            count = more
+
+
+def _draws_to_converge(posterior: Posterior) -> int | None:
+    """For each chain. None if it has converged, or if the budget is spent or would not do."""
+    found, count = posterior.diagnostics, posterior.theta.shape[1]
+    # The effective draws grow in proportion to the draws, and R-hat's excess shrinks likewise.
+    shortfall = max(MIN_ESS / found.min_ess, (found.max_rhat - 1) / (MAX_RHAT - 1))
+    per_draw = sum(x[:, 0].size for x in posterior.samples.values())
+    budget = min(MOST_DRAWS, FIRST_DRAWS * (limits.MAX_CELLS // (FIRST_DRAWS * per_draw)))
+    if not 1 < shortfall < _HOPELESS * budget / count or count >= budget:
+        return None
+    return min(budget, FIRST_DRAWS * math.ceil(_SPARE * shortfall * count / FIRST_DRAWS))
 
 
 def checked_posterior(

@@ -78,6 +78,17 @@ def gains(
     return found
 
 
+def gain_of_shifts(
+    table: Decisions, draws: Values, shifts: Float[np.ndarray, "n N K"]
+) -> Float[np.ndarray, " n"]:
+    """What it adds to a gain that the options' chances in these decisions move by `shifts`."""
+    values = at_decisions(Values.earnings, draws, table)
+    offered = np.isfinite(values)
+    earned = (shifts * np.where(offered, values, 0.0)).sum(2) @ table.weights
+    room = (values.max(2) - values.mean(2, where=offered)) @ table.weights
+    return earned / np.where(room > 0, room, np.nan)
+
+
 def _trials(table: Decisions, draws: Values, *, by_task: bool) -> _Trials:
     size = max(table.width, draws.theta.shape[-1]) if by_task else table.width
     most = max(1, _WORK // (len(draws) * size))

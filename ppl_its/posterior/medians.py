@@ -23,10 +23,11 @@ from ppl_its.samplers.registry import resolve
 
 _OF_THE_BANDIT = ("noise_sd", "prior_mean", "prior_scale")
 _SCALES = ("block_scale", "arm_noise")
+_EXTRAS = ("bias", "lapse", "learning")
 _MAX_LISTED = 8
 _LEFT_OUT = (
-    "The shared error and the lapses are left out, so the experts are taken to err independently, "
-    "and their agreement counts for more than it may be worth."
+    "The shared error, the lapses and any learning are left out, so the experts are taken to err "
+    "independently and to keep one belief, and their choices count for more than they may be worth."
 )
 
 
@@ -120,17 +121,15 @@ def _left_open(expert: Expert, *names: str) -> list[str]:
 
 
 def _has_inferred_extras(problem: Problem) -> bool:
-    return any(_left_open(expert, "bias", "lapse") for expert in problem.experts)
+    return any(_left_open(expert, *_EXTRAS) for expert in problem.experts)
 
 
 def _independent(problem: Problem) -> Problem:
-    """Without an inferred bias or lapse rate, which these samplers cannot serve even when fixed."""
+    """Without those of `_EXTRAS` that are inferred, which these samplers cannot serve at all."""
     experts = []
     for expert in problem.experts:
-        inferred = _left_open(expert, "bias", "lapse")
-        bias = 0.0 if "bias" in inferred else expert.bias
-        lapse = 0.0 if "lapse" in inferred else expert.lapse
-        experts.append(replace(expert, bias=bias, lapse=lapse))
+        zeros: dict[str, Any] = dict.fromkeys(_left_open(expert, *_EXTRAS), 0.0)
+        experts.append(replace(expert, **zeros))
     return problem.with_experts(experts)
 
 

@@ -13,7 +13,7 @@ from ppl_its.errors import InputError, SamplerError
 from ppl_its.inference.target import Target
 from ppl_its.inference.values import Values
 from ppl_its.posterior import held_out, preferences, tables
-from ppl_its.posterior.carrying import CarryOver, Lasting
+from ppl_its.posterior.carrying import CarryOver, Experts, Lasting
 from ppl_its.posterior.diagnostics import Diagnostics
 from ppl_its.posterior.experts import expert_table, has_rewards
 from ppl_its.posterior.predictive import CompleteDraws, with_blind_beliefs
@@ -165,6 +165,9 @@ class Posterior:
         the very best arm on offer. `bias` and `lapse` follow if any expert has them. With several
         tasks there are also each expert's number of `tasks`, their `habit` and `prob_contrary`.
 
+        Where experts may learn there are also `learning` and `gain_beforehand`, which is the gain
+        without what their own pulls showed them. `guide` is then about that.
+
         Without rewards, `gain` and `guide` measure an expert by what the others prefer.
         """
         return expert_table(self.problem, self.target, self.draws, self.values, interval)
@@ -289,7 +292,7 @@ class TaskPosterior(Posterior):
     def carry_over(self) -> tuple[Bandit, dict[Hashable, Expert]]:
         """The prior for one new task, and an `Expert` for each name. That of None is a newcomer."""
         carried = CarryOver(self.problem, self.target, self.draws)
-        return carried.bandit(), carried.experts() | {None: carried.newcomer(self.seed)}
+        return carried.bandit(), Experts(carried.experts() | {None: carried.newcomer(self.seed)})
 
 
 def posterior_of(

@@ -23,12 +23,12 @@ ESTIMATORS = ("mle", "entropy")
 DEFAULT_TRUST = 0.78
 # The arguments whose place each part takes.
 _REPLACED = {
-    "belief": ("lam", "belief_cov", "bias", "trust", "habit", "lean"),
+    "belief": ("lam", "belief_cov", "bias", "trust", "habit", "lean", "conformity"),
     "choice": ("lapse",),
 }
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Expert:
     """Someone who believes ϑ ~ N(θ, belief_cov / λ²) and picks a with odds exp(β a·ϑ).
 
@@ -55,6 +55,14 @@ class Expert:
             one task it cannot be told from their error, and λ stands for both.
         lean: a lean that is known, as d numbers in θ's units, which are added to their belief.
             `carry_over` gives the one that a record has shown.
+        learning: how far the rewards that they have seen in a task move their choices, in logits
+            for an option that has paid one sd more. Their belief is then what they knew
+            beforehand. A number, a NumPyro distribution, or None to infer it. Wherever it is
+            inferred, so is their liking for what is new, for their last choice and for its reward.
+        conformity: a factor on their share of their group's error. A number, a NumPyro
+            distribution, or None to infer it.
+        one_sided: whether they name only the arms that their log has, and stay silent in a task
+            where they would pick another, as a labelling rule does.
         choice: in place of the softmax and `lapse`, a function of the logits β a·ϑ and of the
             booleans that say what is on offer, both (..., K), which returns a distribution.
         belief: in place of `lam`, `belief_cov` and `bias`, a function of θ which returns one.
@@ -70,6 +78,9 @@ class Expert:
     lapse: float | Distribution | None = 0.0
     habit: float | Distribution | None = 0.0
     lean: Entries | None = None
+    learning: float | Distribution | None = 0.0
+    conformity: float | Distribution | None = 1.0
+    one_sided: bool = False
     choice: Callable[[Array, Array], Distribution] | None = None
     belief: Callable[[Array], Distribution] | None = None
 
@@ -85,7 +96,11 @@ class Expert:
             bias=_size(self.bias, "bias"),
             lapse=_size(self.lapse, "lapse", most=1.0),
             habit=_size(self.habit, "habit"),
+            learning=_size(self.learning, "learning"),
+            conformity=_size(self.conformity, "conformity"),
         )
+        if not isinstance(self.one_sided, bool):
+            raise InputError(f"one_sided must be True or False, not {self.one_sided!r}")
         if self.lam is not None and self.trust != DEFAULT_TRUST:
             raise InputError("trust sets the default prior for lam; give one of them, not both")
         for role, names in _REPLACED.items():
@@ -99,16 +114,39 @@ class Expert:
         if self.beta == "mle" and self.choice is not None:
             raise InputError("beta 'mle' is the softmax's, not a choice function's; leave it out")
 
+    def __repr__(self) -> str:
+        given = (name for name in vars(self) if not is_default(self, name))
+        return f"Expert({', '.join(f'{name}={_shown(vars(self)[name])}' for name in given)})"
+
     @property
     def lapses(self) -> bool:
         """Whether any of their choices may be at random."""
         return not is_default(self, "lapse")
 
+    @property
+    def learns(self) -> bool:
+        """Whether their choices may depend on their earlier ones."""
+        return not is_default(self, "learning")
+
+
+def _shown(value: object) -> str:
+    """A prior by its family and its parameters, where NumPyro would give only its address."""
+    if checks.is_prior(value):
+        parameters = (
+            _shown(getattr(value, name)) for name in vars(type(value)).get("arg_constraints", ())
+        )
+        return f"{type(value).__name__}({', '.join(parameters)})"
+    if hasattr(value, "__array__") or isinstance(value, float):
+        return np.array2string(
+            np.asarray(value), separator=", ", formatter={"all": "{:.3g}".format}
+        )
+    return repr(value)
+
 
 def is_default(expert: Expert, name: str) -> bool:
     """Whether one of the expert's arguments is as if it had been left out."""
     value = vars(expert)[name]
-    return isinstance(value, float | None) and value == vars(Expert)[name]
+    return isinstance(value, float | bool | None) and value == vars(Expert)[name]
 
 
 def for_bandit(expert: Expert, bandit: Bandit, name: str = "belief_cov") -> Expert:

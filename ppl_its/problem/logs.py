@@ -72,6 +72,9 @@ class Demonstrations(_Counted):
         rows: (N,) what messages call each decision, such as its row in a file.
         counts: (N,) how many alike decisions each row stands for, each with that reward.
         tasks: (N,) the name of each decision's task, or one for all. Each task has its own θ.
+        answers: (N,) with `tasks`, the best arm of each decision's task, or None where unknown.
+
+    For an expert who is `learning`, the rows are in the order in which they were decided.
     """
 
     arms: np.ndarray
@@ -84,6 +87,7 @@ class Demonstrations(_Counted):
     rows: np.ndarray | None
     counts: Int[np.ndarray, " N"] | None
     tasks: np.ndarray | None
+    answers: np.ndarray | None
 
     def __init__(
         self,
@@ -97,6 +101,7 @@ class Demonstrations(_Counted):
         rows: Entries | None = None,
         counts: Entries | None = None,
         tasks: Entries | None = None,
+        answers: Entries | None = None,
     ) -> None:
         if not isinstance(expert, Expert | None):
             raise InputError(f"expert must be an Expert, not {expert!r}; name= takes a name")
@@ -108,6 +113,7 @@ class Demonstrations(_Counted):
             rows=rows,
             counts=counts,
             tasks=tasks,
+            answers=answers,
         )
         chosen = _arms(given["arms"])
         length = len(chosen)
@@ -126,6 +132,7 @@ class Demonstrations(_Counted):
             rows=None if rows is None else _shaped(np.asarray(given["rows"]), "rows", length, 1),
             counts=_counts(given["counts"], length),
             tasks=None if tasks is None else checked_tasks(given["tasks"], length),
+            answers=_answers(given["answers"], length),
             _labelled=_with_labels(given),
         )
 
@@ -265,6 +272,12 @@ def _rewards(value: Entries | None, length: int) -> Float[np.ndarray, " N"]:
     if (huge := np.abs(rewards) > LARGEST_REWARD).any():
         raise InputError(f"rewards[{huge.argmax()}] is too large; give rewards in larger units")
     return _shaped(rewards, "rewards", length, 1)
+
+
+def _answers(value: Entries | None, length: int) -> np.ndarray | None:
+    if value is None:
+        return None
+    return checks.frozen(_shaped(np.array(value, dtype=object), "answers", length, 1))
 
 
 def _counts(value: Entries | None, length: int) -> Int[np.ndarray, " N"] | None:

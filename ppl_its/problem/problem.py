@@ -11,10 +11,12 @@ from jaxtyping import Bool, Float, Int
 from ppl_its.errors import InputError
 from ppl_its.problem import checks, limits
 from ppl_its.problem.bandit import Bandit, arm_indices, refused_reward
+from ppl_its.problem.crowds import known_answers, silences
+from ppl_its.problem.experience import with_experience
 from ppl_its.problem.expert import Expert
 from ppl_its.problem.logs import Demonstrations, History, written_out
 from ppl_its.problem.names import Name
-from ppl_its.problem.table import Decisions, Options, Rows
+from ppl_its.problem.table import Decisions, Options, Rows, Table
 from ppl_its.problem.tasks import Tasks
 from ppl_its.runtime.diagonal import Diagonal
 
@@ -115,7 +117,25 @@ class Problem:
             weight = np.concatenate([1.0 * log.repeats for log in logs])
         choice = np.concatenate([np.zeros(0, np.int64), *self.chosen])
         table = Decisions(expert, task, expert, self._options(), self._offered(), choice, weight)
-        return table if self.tasks is None else table._replace(belief=self._beliefs(table))
+        if self.tasks is not None:
+            table = table._replace(belief=self._beliefs(table))
+        return self.with_experience(table, np.concatenate([[], *(log.rewards for log in logs)]))
+
+    def with_experience(self, decisions: Decisions, rewards: Float[np.ndarray, " N"]) -> Decisions:
+        """Its own decisions, or other choices in their place, with what those who learn saw."""
+        if not any(expert.learns for expert in self.experts):
+            return decisions
+        bandit = self.bandit
+        sds = np.sqrt(bandit.prior_cov.diagonal()) if bandit.value is None else None
+        return with_experience(decisions, rewards, sds)
+
+    def table(self, decisions: Decisions) -> Table:
+        """All its data, given its `decisions`."""
+        table = Table(self.bandit.options, decisions, self.rows)
+        if self.tasks is None:
+            return table
+        answers = known_answers(self.bandit, self.demos, self.tasks, decisions)
+        return table._replace(answers=answers, silences=silences(self.experts, decisions))
 
     def is_lone(self, decisions: Decisions) -> Bool[np.ndarray, " N"]:
         """Whether each of `decisions` is all that its expert did in its task.
@@ -255,7 +275,7 @@ def _check_arguments(bandit: object, logs: Sequence[Demonstrations], history: ob
 
 
 def _take(log: L, at: np.ndarray) -> L:
-    names = ("arms", "rewards", "available", "features", "rows", "counts", "tasks")
+    names = ("arms", "rewards", "available", "features", "rows", "counts", "tasks", "answers")
     columns = {name: x for name, x in vars(log).items() if name in names and x is not None}
     return replace(log, **{name: x[at] for name, x in columns.items()})
 

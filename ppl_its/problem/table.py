@@ -1,4 +1,4 @@
-"""The two flat tables that the model runs on: the experts' decisions, and the recorded rewards.
+"""The flat tables that the model runs on: mainly the experts' decisions and the recorded rewards.
 
 A user's logs fill them with NumPy's arrays, and a simulated world with JAX's.
 """
@@ -20,6 +20,40 @@ else:  # Reading a log does not wait for JAX.
 Options: TypeAlias = Float[AnyArray, "*decisions K d"] | Diagonal
 
 
+class Experience(NamedTuple):
+    """What their own earlier pulls in a task have shown an expert of each option.
+
+    The first three weights of an arm add up to 1. `problem/experience.py` finds them all.
+    """
+
+    novelty: Float[AnyArray, "S K"]  # the weight that is left to what they knew beforehand
+    logged: Float[AnyArray, "S K"]  # that of the rewards which the log has
+    unlogged: Float[AnyArray, "S K"] | None  # that of the others; None if there are none
+    paid: Float[AnyArray, "S K"]  # the logged rewards, times their weights
+    last: Float[AnyArray, "S K"]  # its share of the choices just before
+    last_logged: Float[AnyArray, "S K"]  # the part of that whose rewards the log has
+    last_paid: Float[AnyArray, "S K"]  # those rewards, times their shares
+
+    def take(self, rows: Int[AnyArray, " M"] | slice) -> "Experience":
+        return Experience._make(_some(column, rows) for column in self)
+
+
+class Answers(NamedTuple):
+    """The A tasks whose best arm is known."""
+
+    task: Int[AnyArray, " A"]
+    arm: Int[AnyArray, " A"]
+    rivals: Bool[AnyArray, "A K"]  # the other arms that were ever on offer there
+
+
+class Silences(NamedTuple):
+    """The S experts who speak only when they would pick one of their own arms."""
+
+    expert: Int[AnyArray, " S"]
+    arms: Bool[AnyArray, "S K"]  # their own
+    times: Float[AnyArray, " S"]  # that they spoke
+
+
 class Decisions(NamedTuple):
     """N decisions, each expert's in turn."""
 
@@ -32,6 +66,8 @@ class Decisions(NamedTuple):
     choice: Int[AnyArray, " N"] | None = None  # None for the model to draw them
     weight: Float[AnyArray, " N"] | None = None  # how many decisions each counts for; None for 1
     order: Int[AnyArray, " N"] | None = None  # each one's place in the table that it was taken from
+    experience: Experience | None = None  # None if nobody learns
+    stretch: Int[AnyArray, " N"] | None = None  # each one's row of that; None for a row each
 
     @property
     def num_rows(self) -> int:
@@ -54,6 +90,9 @@ class Decisions(NamedTuple):
     def take(self, rows: Int[np.ndarray, " M"] | slice) -> "Decisions":
         """Some of the decisions."""
         order = np.arange(self.num_rows) if self.order is None else self.order
+        experience = self.experience
+        if experience is not None and self.stretch is None:
+            experience = experience.take(rows)
         return Decisions(
             self.expert[rows],
             self.task[rows],
@@ -63,7 +102,15 @@ class Decisions(NamedTuple):
             _some(self.choice, rows),
             _some(self.weight, rows),
             order[rows],
+            experience,
+            _some(self.stretch, rows),
         )
+
+    def with_rows_of_experience(self) -> "Decisions":
+        """With a row of `experience` for each decision."""
+        if self.experience is None or self.stretch is None:
+            return self
+        return self._replace(experience=self.experience.take(self.stretch), stretch=None)
 
     def spans(self, num_experts: int) -> list[slice]:
         """Each expert's rows."""
@@ -73,11 +120,14 @@ class Decisions(NamedTuple):
     def sets(self) -> tuple[Int[np.ndarray, " S"], Int[np.ndarray, " N"]]:
         """The first row of each distinct set of options that a belief met, and each row's set.
 
-        Options whose features change, or whose offers JAX is tracing, count as distinct.
+        Those with another experience count as distinct. So do all whose features change, or whose
+        offers JAX is tracing.
         """
-        if self.options_change or not isinstance(self.offered, np.ndarray | None):
+        each_has_its_own = self.experience is not None and self.stretch is None
+        is_traced = not isinstance(self.offered, np.ndarray | None)
+        if self.options_change or is_traced or each_has_its_own:
             return np.arange(self.num_rows), np.arange(self.num_rows)
-        keys = np.asarray(self.belief, np.int64)
+        keys = np.asarray(self.belief if self.stretch is None else self.stretch, np.int64)
         if self.offered is not None:
             packed = np.ascontiguousarray(np.packbits(self.offered, axis=1))
             offer = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), return_inverse=True)[1]
@@ -131,7 +181,9 @@ class Table(NamedTuple):
     actions: Options | None = None  # the arms' features, unless every decision brings its own
     decisions: Decisions | None = None
     pulls: Rows | None = None
+    answers: Answers | None = None
+    silences: Silences | None = None
 
 
-def _some(column: AnyArray | None, rows: np.ndarray | slice) -> AnyArray | None:
+def _some(column: AnyArray | None, rows: AnyArray | slice) -> AnyArray | None:
     return None if column is None else column[rows]

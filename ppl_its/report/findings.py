@@ -184,6 +184,11 @@ class Findings:
         verdicts = words.verdicts(self.experts)
         named = {kind: list(group.index) for kind, group in verdicts.groupby(verdicts)}
         sentences = _about_guides(named) if self.rewarded else self._about_agreement(named)
+        if "gain_beforehand" in self.experts:
+            sentences.append(
+                "Each is rated by what they knew beforehand, without what they learned from their "
+                "own pulls."
+            )
         if "contrary" in named:
             contrary = listed(named["contrary"])
             sentences.append(f"Contrary, so that their choices count against an arm: {contrary}.")

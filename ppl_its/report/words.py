@@ -9,7 +9,7 @@ import pandas as pd
 
 from ppl_its.runtime.text import percent
 
-COMPETENCE = ("beta", "lam", "bias", "lapse")
+COMPETENCE = ("beta", "lam", "bias", "lapse", "learning")
 SURE = 0.9
 _STRONG = math.log(1.5)  # A habit is named if it changes the odds by this factor, and is sure.
 
@@ -71,7 +71,9 @@ def experts_in_words(table: pd.DataFrame) -> pd.DataFrame:
         rows = table[[name, f"{name}_low", f"{name}_high"]].to_numpy()
         text[name] = [_with_interval(say, *row) for row in rows]
     text["picks best"] = table.prob_picks_best.map(percent)
-    text["gain"] = ["-" if math.isnan(gain) else f"{round(100 * gain)}%" for gain in table.gain]
+    for column, heading in {"gain": "gain", "gain_beforehand": "beforehand"}.items():
+        if column in table:
+            text[heading] = ["-" if math.isnan(x) else f"{round(100 * x)}%" for x in table[column]]
     text["guide"] = verdicts(table)
     return text
 

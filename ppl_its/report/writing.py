@@ -29,7 +29,7 @@ def write_report(
     posterior: Posterior | None = None,
     title: str = "the log",
     sampler: str | Sampler = "nuts",
-    num_draws: int = 1000,
+    num_draws: int | None = None,
     num_chains: int = 4,
     seed: int = 0,
     model: Callable[..., None] | None = None,

@@ -126,11 +126,28 @@ class CompiledChain:
         It stops early once `goes_on` is false for the samples of a piece. After each piece the
         sampler may ask to `restart`, and `on_restart` then hears how many pieces are thrown away.
         """
+        running = self.started(key, chain, evidence, thin)
+        return self.continued(running, evidence, count, goes_on, on_restart)
+
+    def started(self, key: np.ndarray, chain: int, evidence: Target, thin: int = 1) -> "_Running":
         state = self._start(key, np.int64(chain), evidence)
-        numbers = map(np.int64, itertools.count())  # No piece takes an earlier one's key.
-        attempt = _Attempt(1 if self._is_weighted else thin)
-        while attempt.size < count:
-            state, *piece = self._advance(key, np.int64(chain), next(numbers), state, evidence)
+        return _Running(key, chain, thin, state, _Attempt(1 if self._is_weighted else thin))
+
+    def continued(
+        self,
+        running: "_Running",
+        evidence: Target,
+        count: int,
+        goes_on: Callable[[Arrays], bool],
+        on_restart: Callable[[int], object],
+    ) -> tuple[Arrays, Arrays]:
+        """As `run`, until the chain has `count` draws with those that it had."""
+        key, chain = running.key, np.int64(running.number)
+        while (attempt := running.attempt).size < count:
+            running.state, *piece = self._advance(
+                key, chain, np.int64(running.pieces), running.state, evidence
+            )
+            running.pieces += 1
             samples, stats = _first_rows(piece, count - attempt.size)
             if self.sampler.may_restart:
                 stats |= attempt.record(len(samples["theta"]))
@@ -139,17 +156,17 @@ class CompiledChain:
                 break
             if attempt.restarts == MAX_RESTARTS:
                 continue
-            restarted = self.sampler.restart(state, stats, evidence)
+            restarted = self.sampler.restart(running.state, stats, evidence)
             if restarted is not None:
                 on_restart(len(attempt.stats))
-                state = restarted
-                attempt = attempt.discarded()
+                running.state = restarted
+                running.attempt = attempt.discarded()
 
         samples = _joined(attempt.samples)
         stats = _joined(attempt.stats)
         if self._is_weighted:
-            stats["source_draw"] = self._resampled(stats[LOG_WEIGHT], [*key, chain])
-            kept = stats["source_draw"][thin - 1 :: thin]
+            stats["source_draw"] = self._resampled(stats[LOG_WEIGHT], [*key, running.number])
+            kept = stats["source_draw"][running.thin - 1 :: running.thin]
             samples = {name: x[kept] for name, x in samples.items()}
         return samples, stats
 
@@ -190,6 +207,18 @@ class _Attempt:
         return _Attempt(self.thin, self.restarts + 1, self.discarded_divergences + divergences)
 
 
+@dataclass
+class _Running:
+    """A chain that can go on."""
+
+    key: np.ndarray
+    number: int
+    thin: int
+    state: PyTree
+    attempt: _Attempt
+    pieces: int = 0  # with those that were thrown away, so that none takes an earlier one's key
+
+
 def _first_rows(tables: list[Sample], count: int) -> list[Arrays]:
     return jax.tree.map(lambda x: x[:count], to_numpy(tables))
 
@@ -203,7 +232,59 @@ def remembers(sampler: Adapter, state: PyTree) -> bool:
     return bool(jax.tree.leaves(state)) and not sampler.independent
 
 
-@float64
+class Chains:
+    """A fit's chains, which can be asked for more draws."""
+
+    @float64
+    def __init__(
+        self,
+        sampler: Adapter,
+        evidence: Target,
+        *,
+        num_chains: int,
+        seed: int,
+        progress: Report | None = None,
+    ) -> None:
+        self._key = seed_words(checks.integer(seed, "seed", 0))
+        self._evidence = evidence
+        final = evidence.final()
+        self._program = CompiledChain(sampler, final)
+        self._prepared = self._program.prepared(final)
+        self._num_chains = num_chains
+        self._running: dict[int, _Running] = {}
+        self._progress = progress
+        self._finished = itertools.count(1)
+        self._discarded: list[int] = []  # pieces. Each chain's thread may add to it.
+
+    @float64
+    def drawn(self, num_draws: int) -> tuple[Arrays, Arrays]:
+        """The samples and the sampler's statistics, each with leading axes (chain, draw)."""
+        program, stop = self._program, threading.Event()
+        pieces = math.ceil(num_draws / PIECE) * self._num_chains
+
+        def goes_on(samples: Arrays) -> bool:
+            if self._progress is not None:
+                self._progress(next(self._finished), pieces + sum(self._discarded))
+            if not np.isfinite(samples["theta"]).all():
+                stop.set()
+            return not stop.is_set()
+
+        def chain(number: int) -> tuple[Arrays, Arrays]:
+            if number not in self._running:
+                self._running[number] = program.started(self._key, number, self._prepared)
+            running = self._running[number]
+            return program.continued(
+                running, self._prepared, num_draws, goes_on, self._discarded.append
+            )
+
+        chains = list(in_threads(chain, range(self._num_chains), on_exit=stop.set))
+        for samples, stats in chains:
+            if not np.isfinite(samples["theta"]).all():
+                raise no_draw_error(program.sampler, {name: x[None] for name, x in stats.items()})
+        chains = [(self._evidence.trimmed(samples), stats) for samples, stats in chains]
+        return jax.tree.map(lambda *xs: np.stack(xs), *chains)
+
+
 def run_chains(
     sampler: Adapter,
     evidence: Target,
@@ -213,32 +294,9 @@ def run_chains(
     seed: int,
     progress: Report | None = None,
 ) -> tuple[Arrays, Arrays]:
-    """The samples and the sampler's statistics, each with leading axes (chain, draw)."""
-    key = seed_words(checks.integer(seed, "seed", 0))
-    final = evidence.final()
-    program = CompiledChain(sampler, final)
-    prepared = program.prepared(final)
-    stop = threading.Event()
-    finished = itertools.count(1)
-    # In pieces. A list, since each chain's thread may add to it.
-    work = [math.ceil(num_draws / PIECE) * num_chains]
-
-    def goes_on(samples: Arrays) -> bool:
-        if progress is not None:
-            progress(next(finished), sum(work))
-        if not np.isfinite(samples["theta"]).all():
-            stop.set()
-        return not stop.is_set()
-
-    def chain(number: int) -> tuple[Arrays, Arrays]:
-        return program.run(key, number, prepared, num_draws, goes_on, on_restart=work.append)
-
-    chains = list(in_threads(chain, range(num_chains), on_exit=stop.set))
-    for samples, stats in chains:
-        if not np.isfinite(samples["theta"]).all():
-            raise no_draw_error(sampler, {name: x[None] for name, x in stats.items()})
-    chains = [(evidence.trimmed(samples), stats) for samples, stats in chains]
-    return jax.tree.map(lambda *xs: np.stack(xs), *chains)
+    """See `Chains.drawn`."""
+    chains = Chains(sampler, evidence, num_chains=num_chains, seed=seed, progress=progress)
+    return chains.drawn(num_draws)
 
 
 def no_draw_error(sampler: Adapter, stats: Arrays) -> SamplerError:

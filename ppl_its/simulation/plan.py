@@ -196,11 +196,11 @@ def _shape(experiment: Experiment) -> tuple:
 
 
 def _form(name: str, value: object) -> object:
-    """What is compiled in. A float is an argument, but a bias or a lapse rate of 0 is left out."""
+    """What is compiled in. A float is an argument, but a term whose size is 0 is left out."""
     if isinstance(value, tuple):
         return tuple(_form(name, each) for each in value)
     if isinstance(value, float):
-        return name in ("bias", "lapse", "drift") and value == 0
+        return name in ("bias", "lapse", "learning", "drift") and value == 0
     if isinstance(value, int | str):
         return value
     return id(value) if callable(value) and not is_prior(value) else type(value)

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int, UInt
 from ppl_its.inference.estimates import Estimates, Estimators
 from ppl_its.inference.targets import Route, estimate_betas
 from ppl_its.learner import Belief, Chain, Decision, Knowledge, Learner, Offer, rule_key
+from ppl_its.model.learning import with_their_experience
 from ppl_its.model.spec import ModelSpec
 from ppl_its.model.units import with_option_variances
 from ppl_its.policies.ids import information_ratio
@@ -129,6 +130,8 @@ def set_up(player: Player, setting: Setting, number: Array) -> Run:
     decisions, pulls = episode.decisions, episode.pulls
     if not spec.num_experts:  # A baseline sees no choices.
         decisions = decisions.take(slice(0))
+    logged = jnp.where(jnp.asarray(pulls.weights) > 0, pulls.rewards, jnp.nan)
+    decisions = with_their_experience(spec, decisions, logged)
     pulls = pulls._replace(weights=setting.log_weight * jnp.asarray(pulls.weights))
     if setting.noise_ratios is not None:
         pulls = pulls._replace(noise_ratios=setting.noise_ratios[pulls.arms])

@@ -13,7 +13,17 @@ from ppl_its.problem import Bandit, Expert, checks, limits
 
 Part = Callable[..., object]
 
-_PER_EXPERT = ("beta", "lam", "num_demos", "epsilon", "bias", "lapse", "choice", "belief")
+_PER_EXPERT: tuple[str, ...] = (
+    "beta",
+    "lam",
+    "num_demos",
+    "epsilon",
+    "bias",
+    "lapse",
+    "choice",
+    "belief",
+)
+_PER_EXPERT += ("learning",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +49,7 @@ class Scenario:
         reward: a family's name or a function, as for `Bandit`.
         noise_sd: the sd of Gaussian rewards, or the scale of Student-t ones.
         prior_mean: of every entry of θ. For independent arms, −3 makes about 5% click.
-        bias, lapse: numbers, as for `Expert`. The experts are one group.
+        bias, lapse, learning: numbers, as for `Expert`. The experts are one group.
         prior: in place of N(prior_mean, I), a function as for `Bandit`.
         choice, belief: functions, as for `Expert`. A belief takes the place of `lam`.
         drift: how far θ moves at each step, in prior sds. Its distribution stays the prior.
@@ -73,6 +83,7 @@ class Scenario:
     costs: bool = False
     noise_ratios: Sequence[float] | None = None
     value: Part | None = None
+    learning: float | Sequence[float] = 0.0
 
     def __post_init__(self) -> None:
         for name, value in (_checked_bandit(self) | _checked_experts(self)).items():
@@ -105,7 +116,7 @@ def per_expert(world: Scenario, name: str) -> tuple[Any, ...]:
 
 
 def true_experts(world: Scenario) -> list[Expert]:
-    names = ("beta", "lam", "bias", "lapse", "choice", "belief")
+    names = ("beta", "lam", "bias", "lapse", "learning", "choice", "belief")
     experts = []
     for values in zip(*(per_expert(world, name) for name in names), strict=True):
         traits = dict(zip(names, values, strict=True))

@@ -60,7 +60,8 @@ def sweep(
     Args:
         world: a `Scenario` or a `Replay`, which gives every setting that is not swept.
         over: lists of values, by a field of `Scenario` or by "assume.beta", "assume.lam",
-            "assume.trust", "assume.bias", "assume.lapse", "policy", "half_life" or
+            "assume.trust", "assume.bias", "assume.lapse", "assume.learning", "policy",
+            "half_life" or
             "assume_horizon"; or under "assume", "assume_bandit" or "policy", a dict from labels to
             values of that argument.
         methods: names or samplers, or a dict from labels to them.

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax import Array, random
+from jax import Array, lax, random
 from jaxtyping import Bool, Float, Int
 
 from ppl_its.inference.moments import mean_of
@@ -20,6 +20,7 @@ from ppl_its.model import running
 from ppl_its.model.assembly import build_model
 from ppl_its.model.handlers import log_chances
 from ppl_its.model.hyperpriors import draw_parameters
+from ppl_its.model.learning import with_their_experience
 from ppl_its.model.model import value
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec, Sample
@@ -27,6 +28,7 @@ from ppl_its.model.supply import Supply
 from ppl_its.policies.rule import pick
 from ppl_its.problem import Bandit, Decisions, Expert, Problem, Rows, Table
 from ppl_its.problem.bandit import noise_ratios
+from ppl_its.problem.experience import most_stretches
 from ppl_its.problem.table import Options
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import Diagonal, dense
@@ -68,6 +70,12 @@ class Luck(NamedTuple):
 def luck(key: Array, count: int) -> Luck:
     """For rewards that are drawn together."""
     return Luck(random.normal(key, (count,)), random.logistic(key, (count,)), key)
+
+
+class _Played(NamedTuple):
+    sites: Sample
+    arms: Int[Array, " N"]
+    rewards: Float[Array, " N"]
 
 
 class _Whims(NamedTuple):
@@ -207,18 +215,34 @@ class RandomWorld(World):
         actions = None if self.is_contextual else self._options(of_arms)
         options = self._options(of_contexts, count) if actions is None else actions
         decisions = self._decisions(options, 1.0 * is_real)
-        supply = Supply(
-            given={"error": random.normal(of_errors, (self.num_experts, self.model.dim))},
-            free={"theta": of_theta, "choices": self._whims(*of_whims)},
-            convert=_from_noise,
-            key=random.fold_in(key, 2),
-            scores=False,
-        )
+        errors = random.normal(of_errors, (self.num_experts, self.model.dim))
+        noise = {"theta": of_theta, "choices": self._whims(*of_whims)}
         # Any pulls will do, so that a site which the model has only beside its rewards is drawn.
         any_pulls = pulls_of(np.zeros(count, int), jnp.zeros(count), options)
-        sites = running.run(self.model, Table(actions, decisions, any_pulls), supply, parameters)
-        arms = sites.pop("choices")
-        rewards = self.pulled(sites, arms, options, luck(of_rewards, count))
+
+        def played(decisions: Decisions) -> _Played:
+            supply = Supply(
+                given={"error": errors},
+                free=noise,
+                convert=_from_noise,
+                key=random.fold_in(key, 2),
+                scores=False,
+            )
+            table = Table(actions, decisions, any_pulls)
+            sites = running.run(self.model, table, supply, parameters)
+            arms = sites.pop("choices")
+            return _Played(sites, arms, self.pulled(sites, arms, options, luck(of_rewards, count)))
+
+        def replayed(_: int, last: _Played) -> _Played:
+            chosen = decisions._replace(choice=last.arms)
+            seen = with_their_experience(self.model, chosen, last.rewards)
+            return played(seen._replace(choice=None))
+
+        found = played(decisions)
+        if self.model.has_learning:
+            # With the same luck, each replay settles the choices of one more stretch.
+            found = lax.fori_loop(1, most_stretches(self.max_demos), replayed, found)
+        sites, arms, rewards = found
         pulls = pulls_of(arms, rewards, options)._replace(weights=decisions.weight)
         return Episode(sites, actions, decisions._replace(choice=arms), pulls)
 

@@ -21,12 +21,13 @@ from ppl_its.inference.fast.conditional import Point
 from ppl_its.inference.fast.noncentred import (
     EarlierFit,
     Freedom,
+    Learned,
+    Logit,
     NonCentredFrame,
     cautious_error_scale,
     find_offset,
     jumps_of,
     sum_by_group,
-    surrogate_beta,
     to_members,
 )
 from ppl_its.inference.fast.scales import Scatter
@@ -45,6 +46,7 @@ class LogitSurrogate(NamedTuple):
 
     value: Float[Array, "J K"]
     precision: Float[Array, "J K"]  # for each decision of the log
+    learned: Learned | None = None  # None if nobody learns
 
 
 class RewardExpansion(NamedTuple):
@@ -61,7 +63,7 @@ class _Observed(NamedTuple):
 
     member: Float[AnyArray, "G J"]  # 1 or 0
     prior_sd: Float[Array, " K"]
-    error_sd: Float[Array, "J K"]
+    spread: Float[Array, "J K"]  # the sd of an expert's error, in logits
     shared_sd: Float[Array, "G K"]
     beta: Float[Array, "J 1"]
     logit_precision: Float[Array, "J K"]
@@ -188,13 +190,12 @@ class ArmwiseFrame(NonCentredFrame):
         anchor = self.parabola.theta
         member = model.membership
         prior_sd = _prior_sds(model, parameters)
-        error_sd = evidence.error_scale(parameters)[:, None] * model.belief_root.diagonal()
-        error_sd = parameters.stretched(error_sd)
+        beta, spread, shift = Logit.at(evidence, parameters, self.logits.learned)
+        spread = parameters.stretched(spread * model.belief_root.diagonal())
         shared_sd = parameters.bias[:, None] * prior_sd[None, :]
-        beta = surrogate_beta(evidence, parameters)
         logit_precision = self.logits.precision * evidence.choices.totals().sum(-1, keepdims=True)
-        residual = self.logits.value - beta * (anchor - anchor.mean())[None, :]
-        return _Observed(member, prior_sd, error_sd, shared_sd, beta, logit_precision, residual)
+        residual = self.logits.value - shift - beta * (anchor - anchor.mean())[None, :]
+        return _Observed(member, prior_sd, spread, shared_sd, beta, logit_precision, residual)
 
     def _theta_factor(
         self, observed: _Observed, gains: _Gains, parameters: Parameters, evidence: Statistics
@@ -217,7 +218,7 @@ def _prior_sds(model: ModelSpec, parameters: Parameters) -> Float[Array, " K"]:
 def _gains(observed: _Observed) -> _Gains:
     """(14) Integrate out each expert's error, and then each group's."""
     beta = observed.beta
-    error_precision = 1 + observed.logit_precision * (beta * observed.error_sd) ** 2
+    error_precision = 1 + observed.logit_precision * observed.spread**2
     marginal_precision = observed.logit_precision / error_precision
     gain = beta * marginal_precision
     shared_precision = 1 + observed.shared_sd**2 * observed.by_group(gain * beta)
@@ -257,9 +258,9 @@ def _draw(
     shared += noise.error[count:] * lax.rsqrt(gains.shared_precision)
     residual -= beta * observed.by_member(observed.shared_sd * shared)
 
-    own = observed.error_sd * gains.gain * residual
+    own = observed.spread * gains.marginal_precision * residual
     own += noise.error[:count] * lax.rsqrt(gains.error_precision)
-    residual -= beta * observed.error_sd * own
+    residual -= observed.spread * own
     return _Drawn(step, own, shared, residual)
 
 
@@ -327,4 +328,8 @@ def _fit_logits(evidence: Statistics) -> LogitSurrogate:
     posterior = Concave(jnp.zeros_like(mean), log_density, newton_step)
     value = mean + sd * find_mode(posterior, tolerance=1e-4).point
     shares = choices.expected(value) / counts.sum(-1, keepdims=True).clip(1e-300)
-    return LogitSurrogate(value, shares)
+
+    def averaged(cue: Float[Array, "B S K"]) -> Float[Array, "J K"]:
+        return choices.covariances(value, cue) / choices.expected(value).clip(1e-300)
+
+    return LogitSurrogate(value, shares, Learned.of(evidence, averaged))

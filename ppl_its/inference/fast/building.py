@@ -38,7 +38,7 @@ def sums_of(spec: ModelSpec, table: Table, *, room: int, merges: bool) -> Reward
 def _of_one_task(
     spec: ModelSpec, table: Table, room: int, merges: bool
 ) -> GaussianRewards | ArmSums | RewardRows:
-    actions, _, pulls = table
+    actions, pulls = table.actions, table.pulls
     assert pulls is not None
     xp = namespace(pulls.rewards)
     count = len(pulls.arms)
@@ -60,7 +60,7 @@ def _of_one_task(
 def tallied(decisions: Decisions) -> tuple[Decisions, Float[np.ndarray, "S K"] | None]:
     """A row for each distinct set of options, and the choices there unless each has one."""
     first, set_of = decisions.sets()
-    sets, counts = decisions.take(first)._replace(order=None), None
+    sets, counts = decisions.take(first).with_rows_of_experience()._replace(order=None), None
     if len(first) < decisions.num_rows:
         cells = set_of * decisions.width + decisions.choice
         counts = sum_by(cells, decisions.weights, len(first) * decisions.width)

@@ -1,6 +1,6 @@
 """The choices as counts for each distinct choice set, and the softmax's derivatives on them."""
 
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from ppl_its.errors import SamplerError
 from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import Decisions, limits
+from ppl_its.problem.table import Experience
 from ppl_its.runtime.arrays import AnyArray, namespace, size_class, sum_by, widened
 from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.linalg import LIGHT, apply, apply_transposed, product, transpose
@@ -54,6 +55,9 @@ class Choices:
     max_rows: int = static()  # The longest log, or d if less: bounds `empirical_fisher`'s rank.
     is_softmax: bool = static()  # If not, the derivatives below only guide a frame.
     factors: Factors | None = None  # `features` again, not centred, where that is much cheaper
+    experience: Experience | None = None  # each (B, S, K); None if nobody learns
+    # Whether an expert has several sets only because they learn.
+    has_one_offer: bool = field(default=False, metadata={"static": True})
 
     @property
     def features_change(self) -> bool:
@@ -68,7 +72,9 @@ class Choices:
         available = None if self.available is None else self.available[..., :count]
         factors = self.factors and self.factors._replace(mixing=self.factors.mixing[:, :count])
         features = None if self.features is None else self.features[:, :, :count]
-        return replace(self, counts=counts, available=available, features=features, factors=factors)
+        experience = jax.tree.map(lambda x: x[..., :count], self.experience)
+        narrowed = replace(self, counts=counts, available=available, experience=experience)
+        return replace(narrowed, features=features, factors=factors)
 
     def totals(self) -> Array:
         """(J, K): how often each expert chose each option."""
@@ -78,11 +84,18 @@ class Choices:
         """(J, K): how often they would on average, in the same decisions."""
         return self.per_expert((self._chances(weights) * self.counts.sum(-1, keepdims=True)).sum(1))
 
+    def covariances(self, weights: Array, cue: Float[Array, "B S K"]) -> Float[Array, "J d"]:
+        """Of the options' features with a `cue`, under each decision's chances, and summed."""
+        chances = self._chances(weights)
+        gaps = cue - (chances * cue).sum(-1, keepdims=True)
+        expected = chances * self.counts.sum(-1, keepdims=True)
+        return self.per_expert(self._weighted_sum(expected * gaps).sum(1))
+
     def log_likelihood(self, weights: Array) -> Array:
         if not self.is_softmax:
             raise SamplerError(
-                "choices.log_likelihood is the softmax's, and these experts lapse or have a choice "
-                "rule of their own; use the evidence's frame or log_density"
+                "choices.log_likelihood is the softmax's, and these experts lapse, learn or have a "
+                "choice rule of their own; use the evidence's frame or log_density"
             )
         logits, odds = self._logits(counted(weights))
         return (self.counts * logits).sum() - (self.counts.sum(-1) * jnp.log(odds.sum(-1))).sum()
@@ -222,6 +235,12 @@ def count_choices(spec: ModelSpec, decisions: Decisions) -> Choices:
         factors = _factored(features) if isinstance(features, np.ndarray) else None
     if features is not None:
         features = _on_offer(features, available, is_centred=is_centred)
+    experience = decisions.experience if spec.has_learning else None
+    if experience is not None:
+        if decisions.stretch is not None:
+            experience = experience.take(decisions.stretch[first])
+        experience = jax.tree.map(lambda x: blocks.laid_out(x, 0.0), experience)
+    lapses = any(cohort.lapses for cohort in spec.experts)
     return Choices(
         counts=counts,
         available=available,
@@ -229,8 +248,10 @@ def count_choices(spec: ModelSpec, decisions: Decisions) -> Choices:
         owner=blocks.owner,
         num_experts=spec.num_experts,
         max_rows=min(spec.dim, _longest_log(decisions)),
-        is_softmax=is_centred and not any(cohort.lapses for cohort in spec.experts),
+        is_softmax=is_centred and not (lapses or spec.has_learning),
         factors=factors,
+        experience=experience,
+        has_one_offer=experience is not None and decisions.offered is None,
     )
 
 

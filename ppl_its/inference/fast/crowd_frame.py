@@ -102,12 +102,13 @@ class CrowdFrame:
             parameters, prior = running.constrain_by_expert(model, standard)
             own, volume = self.whole.place_own(rows[:, count:], common, parameters, evidence)
             point = Point(common.theta, jnp.concatenate([own, common.shared]))
-            belief = evidence.sample(point, parameters)["belief"]
+            sites = evidence.sample(point, parameters)
             choices = evidence.choices
             if choices.is_softmax:
-                fit = choices.log_likelihoods(evidence.effective_beta(parameters)[:, None] * belief)
+                beta = evidence.effective_beta(parameters)
+                fit = choices.log_likelihoods(beta[:, None] * sites["belief"])
             else:
-                by_block = evidence.choice_log_likelihoods(parameters, belief)
+                by_block = evidence.choice_log_likelihoods(parameters, sites)
                 fit = choices.per_expert(by_block)
             squares = (own**2).sum(-1) + (is_spare * rows[:, :count] ** 2).sum(-1)
             return prior + volume + fit - 0.5 * squares

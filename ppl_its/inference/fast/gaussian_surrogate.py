@@ -17,11 +17,12 @@ from ppl_its.inference.fast.conditional import Conditional, Point
 from ppl_its.inference.fast.noncentred import (
     EarlierFit,
     Freedom,
+    Learned,
+    Logit,
     Offsets,
     cautious_error_scale,
     find_offset,
     sum_by_group,
-    surrogate_beta,
 )
 from ppl_its.inference.fast.scales import Blend, shrunk_columns, stretched_rows, variances_along
 from ppl_its.inference.fast.statistics import Statistics
@@ -43,6 +44,7 @@ from ppl_its.runtime.linalg import (
 
 _BROAD = 0.5  # a block's scale while the logits are fitted
 _LEAST_RANK = 48
+_RIDGE = 1e-6
 _CUTS = 6.0  # n choices add at most n² over this to the precision of a standardised error.
 
 
@@ -52,6 +54,8 @@ class Marginal(NamedTuple):
     beta: Float[Array, "J 1"]
     error_precision: Float[Array, "J r"]
     gain: Float[Array, "J r"]  # It turns a residual into a gradient of the log density.
+    error_gain: Float[Array, "J r"]  # And this into the mean of the standardised error.
+    value: Float[Array, "J r"]  # less what the expert has learned
 
 
 class Surrogate(NamedTuple):
@@ -62,17 +66,20 @@ class Surrogate(NamedTuple):
     value: Float[Array, "J r"]
     precision: Float[Array, "J r"]  # for each decision of the log
     blend: Blend | None = None  # of `basis`; None without blocks
+    learned: Learned | None = None  # None if nobody learns
 
     def without_errors(self, evidence: Statistics, parameters: Parameters) -> Marginal:
-        beta = surrogate_beta(evidence, parameters)
+        slope, spread, shift = Logit.at(evidence, parameters, self.learned)
         count = evidence.choices.totals().sum(-1, keepdims=True)
-        variance = (beta * evidence.error_scale(parameters)[:, None]) ** 2
-        variance *= variances_along(self.blend, parameters)
+        variance = spread**2 * variances_along(self.blend, parameters)
         # However steep the softmax, a few choices only cut the belief off, and cannot pin it down.
         precision = self.precision * count
         precision /= 1 + precision * (_CUTS * variance / jnp.maximum(count, 1e-3) ** 2)
         error_precision = 1 + precision * variance
-        return Marginal(beta, error_precision, beta * precision / error_precision)
+        precision /= error_precision
+        return Marginal(
+            slope, error_precision, slope * precision, spread * precision, self.value - shift
+        )
 
 
 class Anchor(NamedTuple):
@@ -125,12 +132,20 @@ class Logits(NamedTuple):
         whitener = shrunk_columns(dense(model.belief_whitener), parameters)
         projection = product(transpose(basis), whitener)
         decisions = evidence.choices.totals().sum(-1, keepdims=True).clip(1e-300)
+
+        def averaged(cue: Float[Array, "B S K"]) -> Float[Array, "J r"]:
+            """By regression on the features, with a ridge where the choices see nothing."""
+            covariances = evidence.choices.covariances(self.weights, cue)
+            along = apply_transposed(product(root, basis), covariances)
+            return along / (values[:, first:] + _RIDGE * values[:, -1:]).clip(1e-300)
+
         return Surrogate(
             basis=basis,
             projection=projection,
             value=apply(projection, self.weights),
             precision=values[:, first:] / decisions,
             blend=Blend.of(basis, model, parameters),
+            learned=Learned.of(evidence, averaged),
         )
 
 
@@ -225,7 +240,7 @@ def _choice_factor(
     projection = surrogate.projection
     weighted = projection * (marginal.gain * marginal.beta)[..., None]
     precisions = product(transpose(weighted), projection)
-    residual = surrogate.value - marginal.beta * apply(projection, centre)
+    residual = marginal.value - marginal.beta * apply(projection, centre)
     gradients = apply_transposed(projection, marginal.gain * residual)
 
     member = model.membership

@@ -83,6 +83,7 @@ class _Weights(NamedTuple):
 
     beta: Float[Array, "J 1"]
     gain: Float[Array, "J r"]
+    value: Float[Array, "J r"]
     reward_gradient: Float[Array, " d"]
     reward_curvature: Float[Array, " d"]
     prior_precision: Array
@@ -251,10 +252,10 @@ class HierarchicalFrame(NonCentredFrame):
     ) -> tuple[Float[Array, "J d"], Float[Array, " J"]]:
         """(12) The experts' errors at their entries of z, and each one's log Jacobian."""
         surrogate = self.observation
-        beta, precision, gain = surrogate.without_errors(evidence, parameters)
-        residual = surrogate.value - beta * common.seen
+        marginal = surrogate.without_errors(evidence, parameters)
+        precision = marginal.error_precision
         sd = lax.rsqrt(precision)
-        mean = evidence.error_scale(parameters)[:, None] * gain * residual
+        mean = marginal.error_gain * (marginal.value - marginal.beta * common.seen)
         if (blend := surrogate.blend) is not None:
             mean *= blend.variances(parameters)
             own, volumes = blend.place(z, surrogate.basis, mean, sd, parameters)
@@ -275,7 +276,7 @@ class HierarchicalFrame(NonCentredFrame):
         return (damped * slope).sum(), (damped * level * curvature).sum()
 
     def _weights(self, parameters: Parameters, evidence: Statistics) -> _Weights:
-        beta, _, gain = self.observation.without_errors(evidence, parameters)
+        beta, _, gain, _, value = self.observation.without_errors(evidence, parameters)
         gradient, curvature = self.reward_terms[0], self.reward_terms[1]
         prior_precision = parameters.prior_scale**-2 / variances_along(self.blend, parameters)
         reward_weight = (self.noise_sd / parameters.noise_sds) ** 2
@@ -288,7 +289,7 @@ class HierarchicalFrame(NonCentredFrame):
         else:
             direct_gain = gain * (1 - self.crowds.member.sum(0))[:, None]
         return _Weights(
-            beta, gain, gradient, curvature, prior_precision, reward_weight, direct_gain
+            beta, gain, value, gradient, curvature, prior_precision, reward_weight, direct_gain
         )
 
     def _precision(
@@ -322,7 +323,7 @@ class HierarchicalFrame(NonCentredFrame):
         """
         gap = _gap(self.prior_gap, parameters)
         guess = jnp.zeros_like(gap)
-        residual = self.observation.value - weights.beta * self.seen_anchor
+        residual = weights.value - weights.beta * self.seen_anchor
         reward_gradient = weights.reward_gradient
         if self.scaling is not None:
             free_share = 1 - weights.reward_weight * weights.reward_curvature / precision

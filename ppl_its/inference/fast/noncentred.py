@@ -20,7 +20,7 @@ from ppl_its.inference.fast.point_frame import PointFrame
 from ppl_its.inference.fast.scales import Scatter, with_noise_placed
 from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.target import Jumps
-from ppl_its.model import priors, running
+from ppl_its.model import learning, priors, running
 from ppl_its.model.hyperpriors import theta_prior
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import Cohort, ModelSpec, Sample
@@ -154,11 +154,46 @@ def cautious_error_scale(evidence: Statistics, parameters: Parameters) -> Float[
     return jnp.where(evidence.model.follows_prior, cautious, evidence.error_scale(parameters))
 
 
-def surrogate_beta(evidence: Statistics, parameters: Parameters) -> Float[Array, "J 1"]:
-    """β for a surrogate. An expert who mostly lapses shows little of their belief."""
-    beta = evidence.effective_beta(parameters)[:, None]
-    lapses = any(cohort.lapses for cohort in evidence.model.experts)
-    return beta * (1 - parameters.lapse[:, None]) if lapses else beta
+class Learned(NamedTuple):
+    """What learning adds to an expert's logits over the whole log, in a surrogate's entries."""
+
+    cues: Float[Array, "4 J r"]  # at a response of 1 to each
+    unlogged: Float[Array, "J 1"]  # the usual weight of the rewards that the log lacks
+
+    @classmethod
+    def of(
+        cls, evidence: Statistics, averaged: Callable[[Float[Array, "B S K"]], Float[Array, "J r"]]
+    ) -> "Learned | None":
+        choices = evidence.choices
+        if (seen := choices.experience) is None:
+            return None
+        cues = learning.cues(evidence.model, evidence.typical, seen, None)
+        weights = choices.counts * (0.0 if seen.unlogged is None else seen.unlogged)
+        unlogged = choices.per_expert(weights.sum((1, 2))) / choices.totals().sum(1).clip(1e-300)
+        return cls(jax.vmap(averaged)(jnp.stack(cues)), unlogged[:, None])
+
+
+class Logit(NamedTuple):
+    """A surrogate observes `slope` (θ + shared error) + `spread` × standard error + `shift`."""
+
+    slope: Float[Array, "J 1"]
+    spread: Float[Array, "J 1"]
+    shift: Float[Array, "J r"] | float
+
+    @classmethod
+    def at(cls, evidence: Statistics, parameters: Parameters, learned: Learned | None) -> "Logit":
+        """An expert who mostly lapses shows little of their belief."""
+        slope = evidence.effective_beta(parameters)[:, None]
+        spread = slope * evidence.error_scale(parameters)[:, None]
+        shift: Array | float = 0.0
+        if learned is not None:
+            responses = learning.responses(evidence.model, parameters)
+            slope += (responses.shown * (parameters.lam > 0))[:, None] * learned.unlogged
+            shift = (jnp.stack(responses)[..., None] * learned.cues).sum(0)
+        if not any(cohort.lapses for cohort in evidence.model.experts):
+            return cls(slope, spread, shift)
+        attention = 1 - parameters.lapse[:, None]
+        return cls(attention * slope, attention * spread, attention * shift)
 
 
 class EarlierFit(NamedTuple):

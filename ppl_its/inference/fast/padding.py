@@ -11,12 +11,13 @@ import jax
 import numpy as np
 
 from ppl_its.inference.fast.choice_counts import Choices
+from ppl_its.model.priors import RESPONSES
 from ppl_its.model.spec import Matrices, ModelSpec
 from ppl_its.runtime.arrays import size_class, widened
 from ppl_its.runtime.diagonal import Diagonal
 
 T = TypeVar("T")
-PER_EXPERT = ("beta", "lam", "lapse")
+PER_EXPERT = ("beta", "lam", "lapse", "conformity", *RESPONSES)
 # Past this many numbers in a density, padding would slow a fit by more than it is likely to save.
 _LONG_FIT = 500
 
@@ -60,7 +61,7 @@ def padded_model(model: ModelSpec, sizes: Sizes) -> ModelSpec:
         centres = shared.centres | {"arm_noise": np.zeros(sizes.arms)}
         spreads = shared.spreads | {"arm_noise": np.ones(sizes.arms)}
         shared = replace(shared, centres=centres, spreads=spreads)  # type: ignore[arg-type]
-    fixed = model.fixed
+    fixed = model.fixed._replace(personal=more(model.fixed.personal))
     return replace(
         model,
         prior_mean=widened(model.prior_mean, sizes.dim, mode="edge"),
@@ -121,6 +122,7 @@ def padded_choices(choices: Choices, sizes: Sizes) -> Choices:
         available=available,
         features=features,
         factors=factors,
+        experience=jax.tree.map(lambda x: widened(x, *counts.shape), choices.experience),
         owner=None if choices.owner is None else widened(choices.owner, blocks),
         num_experts=sizes.experts,
         max_rows=min(sizes.dim, max_rows),

@@ -16,14 +16,14 @@ from ppl_its.inference.fast.gaussian_sums import GaussianRewards
 from ppl_its.inference.fast.reward_statistics import RewardRows
 from ppl_its.inference.outcomes import Outcomes
 from ppl_its.inference.target import Target, fingerprint_of
-from ppl_its.model import priors, running
+from ppl_its.model import learning, priors, running
 from ppl_its.model.handlers import for_rules, log_chance_of_counts
 from ppl_its.model.hyperpriors import people, theta_prior
-from ppl_its.model.model import choice
+from ppl_its.model.model import choice, grounds_of
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec, Sample, joined
 from ppl_its.model.supply import Convert, Note, Supply
-from ppl_its.problem.table import Options, Table
+from ppl_its.problem.table import Experience, Options, Table
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import MAX_DENSE, Diagonal, dense
 from ppl_its.runtime.linalg import (
@@ -101,7 +101,8 @@ class Statistics(Target):
         if self.dim > (MAX_DENSE if self.is_final else _MOST_TO_REFIT):
             return True
         few = self.model.num_experts <= max(8, self.dim // 2)
-        return bool(self.inferred or self.extras) and few and self.choices.counts.shape[1] == 1
+        has_one_offer = self.choices.counts.shape[1] == 1 or self.choices.has_one_offer
+        return bool(self.inferred or self.extras) and few and has_one_offer
 
     def final(self) -> Self:
         return replace(self, is_final=True)
@@ -136,24 +137,36 @@ class Statistics(Target):
         sites = running.run(self.model, Table(), supply, parameters)
         return self._log_likelihood(sites, parameters)
 
-    def choice_log_likelihoods(
-        self, parameters: Parameters, belief: Float[Array, "J d"]
-    ) -> Float[Array, " B"]:
+    def choice_log_likelihoods(self, parameters: Parameters, sites: Sample) -> Float[Array, " B"]:
         """By block, by the model's own rule. Choices at λ = 0 bear on nothing, and are left out."""
         model, choices = self.model, self.choices
         if not model.experts:
             return jnp.zeros(0)
         experts = people(model, parameters)
-        logits = choices.logits(counted(experts.beta[:, None] * belief))
+        logits = choices.logits(counted(experts.beta[:, None] * sites["belief"]))
         logits = jnp.broadcast_to(logits, choices.counts.shape)
+        if choices.experience is not None:
+            logits += self._learned(parameters, sites, choices.experience)
         owner = choices.per_block(jnp.arange(model.num_experts))
         chooser = choices.per_block(experts)
         rule = for_rules(model.experts, choice, owner, chooser, logits, choices.available)
         counts = choices.counts * (chooser.lam > 0)[:, None, None]
         return log_chance_of_counts(rule, counts, one_each=choices.features_change).sum(1)
 
+    def _learned(self, parameters: Parameters, sites: Sample, seen: Experience) -> Array:
+        """The model's `learned`, by block."""
+        model, choices = self.model, self.choices
+        unlogged: Array | float = 0.0
+        if seen.unlogged is not None:
+            shared = sites.get("shared_error", jnp.zeros((0, self.dim)))
+            grounds = grounds_of(model, parameters, model.beliefs, sites["theta"][None], shared)
+            unlogged = learning.unlogged_cue(seen, choices.logits(grounds), choices.available)
+        responses = choices.per_block(learning.responses(model, parameters))
+        by_block = learning.Cues(*(x[:, None, None] for x in responses))
+        return learning.logits(by_block, learning.cues(model, parameters, seen, None), unlogged)
+
     def _log_likelihood(self, sites: Sample, parameters: Parameters) -> Array:
-        choices = self.choice_log_likelihoods(parameters, sites["belief"])
+        choices = self.choice_log_likelihoods(parameters, sites)
         return choices.sum() + self.rewards.log_likelihood(sites["theta"], parameters)
 
     # The density at a `Point`, whose errors are the experts' and then the groups'.
@@ -251,6 +264,7 @@ class Statistics(Target):
         model = self.model
         is_gaussian = model.family.is_conjugate and model.prior is None
         all_share_errors = all(cohort.pooled for cohort in model.experts)
+        all_share_errors &= "conformity" not in model.fixed.personal
         is_affordable = self.dim <= _MOST_TO_REDRAW and not self.is_armwise
         return is_gaussian and all_share_errors and is_affordable
 

@@ -25,7 +25,7 @@ from ppl_its.inference.fast.task_sums import TaskSums
 from ppl_its.inference.general import Densities
 from ppl_its.inference.table_target import Latent, TableTarget
 from ppl_its.inference.target import Jumps
-from ppl_its.model import handlers, priors, running, tasks
+from ppl_its.model import handlers, learning, priors, running, tasks
 from ppl_its.model.hyperpriors import people
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec, Sample
@@ -37,7 +37,7 @@ from ppl_its.runtime.linalg import apply, apply_transposed, log_determinant
 from ppl_its.runtime.metering import uncounted
 from ppl_its.runtime.pytrees import pytree, static
 
-_SITES = ("task_scale", "common", "lean", "task_level", "theta", "shared_error", "error")
+_SITES = ("task_scale", "common", "fashion", "lean", "task_level", "theta", "shared_error", "error")
 _PACE = 3.0
 _STEPS, _AVERAGED, _FIRST_RATE, _LAST_RATE = 1500, 600, 0.08, 0.015
 _FIRST_WIDTH = 0.1
@@ -74,6 +74,7 @@ class TaskFrame:
     stand_ins: dict[tuple[str, str], StandIn]  # by site, and by "choices" or "rewards"
     # In logits, how far each belief's choices show only the order of its values, and not gaps.
     firmness: Float[Array, " R"]
+    unlogged: Float[Array, " R"] | None  # the usual weight of the rewards that the log lacks
     typical: Parameters
     per_expert: Float[Array, " J"]  # how many beliefs each has
     lone_share: Float[Array, " J"]  # of those
@@ -94,7 +95,8 @@ class TaskFrame:
         """
         parts = [np.full(len(self.parameters.offset), _PACE)]
         for name, shape in evidence.shapes.items():
-            parts.append(np.full(math.prod(shape), _PACE if name in ("common", "lean") else 1.0))
+            is_shared = name in ("common", "fashion", "lean")
+            parts.append(np.full(math.prod(shape), _PACE if is_shared else 1.0))
         return np.concatenate(parts)
 
     def log_density(self, z: Array, evidence: TableTarget) -> Array:
@@ -160,6 +162,15 @@ _Map: TypeAlias = Affine | LogPrecisions
 _Move = Callable[[str, Array, _Map], tuple[Array, Array]]
 
 
+class _Holders(NamedTuple):
+    """Of each drawn belief's expert, as columns."""
+
+    beta: Array
+    slope: Array  # of their logits in θ: β, and what they learn from rewards that the log lacks
+    log_attenuation: Array
+    spread: Array  # of their error, in logits
+
+
 class _Placer:
     """Each site at one value of the parameters, from the top down.
 
@@ -176,6 +187,9 @@ class _Placer:
         self.spread = self.person.beta * self.person.error_scale  # of an error, in logits
         # How far an expert's logits follow θ.
         self.slope = self.person.beta * tasks.attenuation(self.spread, frame.lone_share)
+        # How each one's choices count in what all of them show.
+        weights = frame.per_expert * self.slope**2
+        self.weights = weights / jnp.where(weights.any(), weights.sum(), 1.0)
         squares = (frame.per_expert * self.slope**2).sum() / frame.per_expert.sum().clip(1)
         self.usual_slope = jnp.sqrt(squares + 1e-30)  # At 0, gradients would be NaN.
         self.ones = apply(self.model.prior_whitener, jnp.ones(self.model.dim))
@@ -217,18 +231,34 @@ class _Placer:
         scales, typical = tasks.scales_of(self.parameters), self.frame.typical
         stretched = self.parameters.stretched
 
-        def place(name: str, mean: Array, sd: Array, origin: Array, slope: Array) -> Array:
+        def place(
+            name: str,
+            mean: Array,
+            sd: Array,
+            origin: Array,
+            slope: Array,
+            beside: Array | None = None,
+        ) -> Array:
+            """The choices see the site plus whatever is `beside` it."""
             rewards, choices = self._of_rewards(name, origin), self._of_choices(name, slope)
+            if choices is not None and beside is not None:
+                choices = choices.less(beside)
             affine = Affine.given(mean, sd, rewards, choices, self.level)
             self.placed[name] = self.move(name, mean, affine)
             return sd * self.placed[name][0]
 
         mean, origin = self.parameters.prior_mean * self.ones, typical.prior_mean * self.ones
-        mean += place("common", mean, stretched(scales.common), origin, self.usual_slope)
+        lean_sds = stretched(scales.lean[:, None])
+        fashions, usual = 0.0 * lean_sds, None
+        if "fashion" in self.shapes:
+            sds = self.model.is_pooled[:, None] * lean_sds
+            usual_sd = apply_transposed(sds, self.weights)
+            usual = place("fashion", 0 * mean, usual_sd, origin, self.usual_slope)
+            fashions = sds * self.placed["fashion"][0]
+        mean += place("common", mean, stretched(scales.common), origin, self.usual_slope, usual)
         if "lean" in self.shapes:
-            self.leans = place(
-                "lean", mean, stretched(scales.lean[:, None]), origin, self.slope[:, None]
-            )
+            own = place("lean", mean + fashions, lean_sds, origin, self.slope[:, None])
+            self.leans = fashions + own
         if "task_level" in self.shapes:
             level = (mean * self.ones).sum() / (self.ones**2).sum()
             if self.model.has_task_scales:
@@ -278,7 +308,11 @@ class _Placer:
         whitener = self.beliefs.whitener
         mean = apply(whitener, site["infer"]["centre"] - self.model.prior_mean)
         level = apply(whitener, self.beliefs.level)
-        affine = Affine.given(mean, site["infer"]["scale"], None, self._of_beliefs, level)
+        beta, slope = self._of_holders.beta, self._of_holders.slope
+        logits = slope * mean
+        if self.frame.unlogged is not None and self.beliefs.follow_prior:
+            logits += (beta - slope) * self._leans_of_holders
+        affine = Affine.given(logits, beta * site["infer"]["scale"], None, self._of_beliefs, level)
         standard, volume = self.move("error", mean, affine)
         return standard, site["fn"].log_prob(standard).sum() + volume
 
@@ -291,7 +325,7 @@ class _Placer:
         if self.model.num_groups != 1 or self.shapes.get("shared_error") != self.shapes["theta"]:
             return {}
         first, second = z["theta"], z["shared_error"]
-        sd = self.parameters.stretched(self.parameters.prior_scale * self.parameters.bias)
+        sd = self.parameters.stretched(self._usual_bias)
         cosine = self.theta_sd * lax.rsqrt(1 + self._of_cells.precision[: len(first)] * sd**2)
         length = lax.rsqrt(cosine**2 + sd**2)
         cosine, sine = cosine * length, sign * sd * length
@@ -306,25 +340,45 @@ class _Placer:
 
     @cached_property
     def _shared_sds(self) -> Float[Array, " shared"]:
-        sds = self.parameters.prior_scale * self.parameters.bias
-        return take_rows(sds, self.beliefs.cell_group)
+        return take_rows(self._usual_bias, self.beliefs.cell_group)
 
     @cached_property
-    def _of_holders(self) -> Float[Array, "3 R"]:
-        """For each drawn belief: β, the log attenuation, and the error's scale."""
-        columns = [
-            self.person.beta,
-            jnp.log(tasks.attenuation(self.spread)),
-            self.person.error_scale,
+    def _usual_bias(self) -> Float[Array, " G"]:
+        """The sd of a group's error, as a usual expert shares it."""
+        sds = self.parameters.prior_scale * self.parameters.bias
+        if "conformity" not in self.parameters.personal:
+            return sds
+        return sds * jnp.exp(
+            (self.weights * jnp.log(self.parameters.personal["conformity"] + 1e-3)).sum()
+        )
+
+    @cached_property
+    def _of_holders(self) -> "_Holders":
+        columns = [self.person.beta, jnp.log(tasks.attenuation(self.spread)), self.spread]
+        if self.frame.unlogged is not None:
+            columns.append(learning.responses(self.model, self.parameters).shown)
+        holder = self.beliefs.expert[: self.beliefs.num_drawn]
+        beta, log_attenuation, spread, *shown = take_rows(jnp.stack(columns, 1), holder).T[
+            ..., None
         ]
-        return take_rows(jnp.stack(columns, 1), self.beliefs.expert[: self.beliefs.num_drawn]).T
+        slope = beta
+        if self.frame.unlogged is not None:
+            slope += shown[0] * self.frame.unlogged[:, None]
+        return _Holders(beta, slope, log_attenuation, spread)
+
+    @cached_property
+    def _leans_of_holders(self) -> Array:
+        if self.leans is None:
+            return jnp.zeros(())
+        return take_rows(self.leans, self.beliefs.expert[: self.beliefs.num_drawn])
 
     @cached_property
     def _of_beliefs(self) -> Message:
-        beta, log_attenuation, _ = self._of_holders
+        """Of their logits."""
         # A large error makes the softmax a wall, which holds a belief no tighter as β grows.
-        slope = beta * jnp.exp(log_attenuation * jax.nn.sigmoid(self.frame.firmness))
-        return _message(self.frame.stand_ins["error", "choices"], slope[:, None])
+        firmness = jax.nn.sigmoid(self.frame.firmness)[:, None]
+        slope = jnp.exp(self._of_holders.log_attenuation * firmness)
+        return _message(self.frame.stand_ins["error", "choices"], slope)
 
     @cached_property
     def _of_cells(self) -> Message:
@@ -335,16 +389,14 @@ class _Placer:
         beliefs, parts = self.beliefs, []
         if (pooled := self._of_choices("cells", self.usual_slope)) is not None:
             if self.leans is not None:
-                weights = self.frame.per_expert * self.slope**2
-                weights /= jnp.where(weights.any(), weights.sum(), 1.0)
-                pooled = pooled.less(apply_transposed(self.leans, weights))
+                pooled = pooled.less(apply_transposed(self.leans, self.weights))
             parts.append(pooled)
         if beliefs.num_drawn and beliefs.follow_prior:
             drawn = slice(beliefs.num_drawn)
-            *_, error_scale = self._of_holders
-            own = self._of_beliefs.through(self.parameters.stretched(error_scale[:, None]))
-            if self.leans is not None:
-                own = own.less(take_rows(self.leans, beliefs.expert[drawn]))
+            beta, slope, _, spread = self._of_holders
+            own = self._of_beliefs.through(self.parameters.stretched(spread))
+            own = own.less(beta * self._leans_of_holders)
+            own = Message(own.gradient * slope, own.precision * slope**2)
             parts.append(own.summed(beliefs.cell[drawn], len(beliefs.cell_task)))
         return jax.tree.map(lambda *xs: sum(xs), *parts)
 
@@ -412,8 +464,12 @@ def _first_guess(target: TableTarget) -> TaskFrame:
     model, beliefs, decisions = target.model, target.model.beliefs, target.decisions
     count = len(beliefs.expert)
     sizes = target.heard_weights() * (1.0 if target.counts is None else target.counts.sum(-1))
+    unlogged = _unlogged_weights(target)
     if decisions.belief is not None:
         sizes = add_rows(sizes, decisions.belief, count)
+        unlogged = None if unlogged is None else add_rows(unlogged, decisions.belief, count)
+    if unlogged is not None:
+        unlogged = (unlogged / sizes.clip(1e-300))[: beliefs.num_drawn]
     is_heard, is_lone = 1.0 * (sizes > 0), np.arange(count) >= beliefs.num_drawn
     per_expert = add_rows(is_heard, beliefs.expert, model.num_experts)
     lone = add_rows(is_heard * is_lone, beliefs.expert, model.num_experts)
@@ -429,6 +485,13 @@ def _first_guess(target: TableTarget) -> TaskFrame:
         precisions["cells", "choices"] = of_cells[:, None] * ones
     if count:
         precisions["common", "choices"] = model.num_tasks * ones
+    if (answers := target.answers) is not None:  # They tell of θ itself, as rewards do.
+        known = add_rows(jnp.ones(len(answers.task)), answers.task, model.num_tasks)
+        of_rewards = precisions.get(("theta", "rewards"), 0.0)
+        precisions["theta", "rewards"] = of_rewards + ones + known[:, None]
+        precisions.setdefault(("common", "rewards"), known.sum() * ones)
+    if "fashion" in target.shapes:
+        precisions["fashion", "choices"] = ones
     if "lean" in target.shapes:
         precisions["lean", "choices"] = per_expert[:, None] * ones
     if beliefs.num_drawn:
@@ -437,6 +500,7 @@ def _first_guess(target: TableTarget) -> TaskFrame:
         parameters=ParameterMap.of_width(model, _FIRST_WIDTH),
         stand_ins={key: StandIn(jnp.zeros_like(x), x) for key, x in precisions.items()},
         firmness=jnp.zeros(beliefs.num_drawn),
+        unlogged=unlogged,
         typical=target.typical,
         per_expert=per_expert,
         lone_share=lone / per_expert.clip(1),
@@ -445,6 +509,17 @@ def _first_guess(target: TableTarget) -> TaskFrame:
         fingerprint=target.fingerprint(),
         size=len(model.places()) + sum(map(math.prod, target.shapes.values())),
     )
+
+
+def _unlogged_weights(target: TableTarget) -> Float[Array, " N"] | None:
+    """For each row, that of the rewards which the log lacks, summed over the options chosen."""
+    decisions = target.decisions
+    if decisions.experience is None or decisions.experience.unlogged is None:
+        return None
+    counts = target.counts
+    if counts is None:
+        counts = decisions.weights[:, None] * jax.nn.one_hot(decisions.choice, decisions.width)
+    return jnp.asarray(counts * decisions.experience.unlogged).sum(1)
 
 
 def _units(target: TableTarget) -> tuple[TaskUnits, Float[Array, " T"]]:

@@ -1,0 +1,105 @@
+"""What an expert's own pulls add to their logits (docs/people.md).
+
+    logit = β a·ϑ + learning × shown + novelty × unfamiliar + stay × last + win_stay × last's reward
+
+So ϑ is what they knew beforehand, and choices that only follow the log's rewards tell nothing new.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from ppl_its.model import priors, tasks
+from ppl_its.model.parameters import Parameters
+from ppl_its.model.spec import ModelSpec
+from ppl_its.problem.experience import PRIOR_PULLS, with_experience
+from ppl_its.problem.table import Decisions, Experience
+from ppl_its.runtime.arrays import AnyArray
+from ppl_its.runtime.index import take_rows
+from ppl_its.runtime.linalg import row_squares
+
+# In the values' units, about the noise of a reward that has no noise sd, such as a click.
+_USUAL_NOISE = 2.0
+
+
+def with_their_experience(
+    spec: ModelSpec, decisions: Decisions, rewards: Float[Array, " N"]
+) -> Decisions:
+    """`with_experience` if the model has any use for it, while JAX may be tracing."""
+    if not spec.has_learning:
+        return decisions
+    sds = jnp.sqrt(row_squares(spec.prior_root)) if spec.value is None else None
+    return with_experience(decisions, rewards, sds, jnp)
+
+
+class Cues(NamedTuple):
+    """What an expert may respond to in each option; or how strongly they do, in logits."""
+
+    shown: Array  # by the logged rewards: its value, less the task's level
+    unfamiliar: Array
+    last: Array
+    last_reward: Array  # from −1 for a poor one to 1 for a good one
+
+
+def responses(spec: ModelSpec, parameters: Parameters) -> Cues:
+    """Each is (J,). Of costs, an expert learns to prefer the low ones."""
+    own, sign = parameters.personal, spec.family.sign
+    shown = sign * own["learning"] / _early_sd(spec, parameters)
+    return Cues(shown, own["novelty"], own["stay"], sign * own["win_stay"])
+
+
+def _early_sd(spec: ModelSpec, parameters: Parameters) -> Float[Array, " J"]:
+    """How far the values that the first few rewards show differ among an expert's options."""
+    of_values = priors.believed_sd(spec.variances_at(parameters), parameters.prior_scale, 0.0)
+    return jnp.sqrt(of_values**2 + _noise(spec, parameters) ** 2 / PRIOR_PULLS)
+
+
+def _noise(spec: ModelSpec, parameters: Parameters) -> Array | float:
+    return parameters.noise_sd if spec.family.has_noise else _USUAL_NOISE
+
+
+def cues(
+    spec: ModelSpec, parameters: Parameters, seen: Experience, task: Int[AnyArray, " N"] | None
+) -> Cues:
+    """A reward is good or poor by the level and the scale that the prior gives its task."""
+    own = parameters.own
+    scale = take_rows(own["task_scale"], task)[:, None] if "task_scale" in own else 1.0
+    level = jnp.asarray(parameters.level)
+    if "task_level" in own:
+        sd = tasks.scales_of(parameters).task_level
+        level += sd * scale * take_rows(own["task_level"], task)[:, None]
+    mean = partial(spec.family.mean, xp=jnp)
+    usual = mean(level)
+    unit = scale * jax.grad(mean)(jnp.asarray(parameters.level))  # from rewards to values
+
+    surprise = (seen.last_paid - usual * seen.last_logged) / unit
+    return Cues(
+        shown=(seen.paid - usual * seen.logged) / unit,
+        unfamiliar=jnp.asarray(seen.novelty),
+        last=jnp.asarray(seen.last),
+        last_reward=surprise * lax.rsqrt(surprise**2 + (_noise(spec, parameters) / 2) ** 2),
+    )
+
+
+def unlogged_cue(
+    seen: Experience, values: Float[Array, "... K"], offered: Bool[AnyArray, "... K"] | None
+) -> Float[Array, "... K"]:
+    """What the rewards that the log lacks have shown: on average, the options' own `values`."""
+    assert seen.unlogged is not None
+    shape = jnp.shape(seen.unlogged)
+    average = jnp.broadcast_to(values, shape).mean(-1, where=offered, keepdims=True)
+    return seen.unlogged * (values - average)
+
+
+def logits(response: Cues, cue: Cues, unlogged: Array | float) -> Float[Array, "... K"]:
+    """Each `response` has axes of length 1 for those that its `cue` has beside the experts'."""
+    return (
+        response.shown * (cue.shown + unlogged)
+        + response.unfamiliar * cue.unfamiliar
+        + response.last * cue.last
+        + response.last_reward * cue.last_reward
+    )

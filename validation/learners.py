@@ -1,0 +1,185 @@
+"""People who learn as they go: the simulated studies of docs/results/people.md."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import ppl_its as its
+
+from common import (
+    final_regret,
+    markdown,
+    mean_and_error,
+    parser,
+    plus_minus,
+    publish,
+    ratio_and_error,
+)
+
+PAGE = "results/people.md"
+SEED = 5  # The model was chosen on the worlds of the seed 0.
+ARMS, ROWS, PEOPLE = 3, 8, 5
+
+
+class Mind:
+    """What one person has seen in one task. They start from a belief with an error of sd 0.5."""
+
+    def __init__(self, rng: np.random.Generator, theta: np.ndarray) -> None:
+        self.rng = rng
+        self.belief = theta + 0.5 * rng.normal(size=len(theta))
+        self.pulls, self.total, self.recent = np.zeros((3, len(theta)))
+        self.last, self.won = int(rng.integers(len(theta))), True
+
+    def see(self, arm: int, reward: float) -> None:
+        self.pulls[arm] += 1
+        self.total[arm] += reward
+        self.recent[arm] += 0.5 * (reward - self.recent[arm])
+        self.last, self.won = arm, reward > 0
+
+    def updated(self, pulls: float) -> np.ndarray:
+        """Their belief now, if what they knew is worth so many pulls to them."""
+        return (pulls * self.belief + self.total) / (pulls + self.pulls)
+
+    def softly(self, values: np.ndarray) -> np.ndarray:
+        return 3 * values + self.rng.gumbel(size=len(values))
+
+
+def greedy(mind: Mind) -> np.ndarray:
+    """Tries each arm once, and then takes the best average."""
+    untried = 1e6 * (1 + mind.rng.random(len(mind.pulls)))
+    return np.where(mind.pulls == 0, untried, mind.total / mind.pulls.clip(1))
+
+
+def thompson(mind: Mind) -> np.ndarray:
+    return mind.rng.normal(mind.total / (1 + mind.pulls), (1 + mind.pulls) ** -0.5)
+
+
+def win_stay(mind: Mind) -> np.ndarray:
+    is_last = np.arange(len(mind.pulls)) == mind.last
+    return mind.rng.random(len(is_last)) + (2 if mind.won else -2) * is_last
+
+
+RULES: dict[str, Callable[[Mind], np.ndarray]] = {
+    "greedy": greedy,
+    "delta rule": lambda mind: mind.softly(mind.recent),
+    "Thompson": thompson,
+    "win-stay": win_stay,
+    "only know": lambda mind: mind.softly(mind.belief),
+    "know, and learn slowly": lambda mind: mind.softly(mind.updated(4)),
+    "know, and learn fast": lambda mind: mind.softly(mind.updated(1)),
+}
+CHANGES: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {
+    "": lambda table: table,
+    "a tenth logged": lambda x: x.assign(reward=x.reward.where(x.luck < 0.1)),
+    "shuffled": lambda table: table.sort_values("luck"),
+    "sorted by arm": lambda table: table.sort_values("arm", kind="stable"),
+}
+CASES = [(rule, "") for rule in RULES]
+CASES += [("delta rule", change) for change in CHANGES if change]
+CASES += [("only know", "sorted by arm")]
+
+
+def played(
+    rng: np.random.Generator, rule: str, tasks: int, rows: int = ROWS
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """A log in which one person decides in each task, and the arms' true means."""
+    thetas, table = rng.normal(size=(tasks, ARMS)), []
+    for task, theta in enumerate(thetas):
+        mind = Mind(rng, theta)
+        for _ in range(rows):
+            arm = int(RULES[rule](mind).argmax())
+            mind.see(arm, reward := rng.normal(theta[arm]))
+            table.append((task, task % PEOPLE, arm, reward, rng.random()))
+    return pd.DataFrame(table, columns=["task", "expert", "arm", "reward", "luck"]), thetas
+
+
+def scores(post: its.Posterior, thetas: np.ndarray) -> np.ndarray:
+    """For each task, the log loss of its best arm and the cover of its 90% intervals."""
+    thetas = thetas.reshape(-1, thetas.shape[-1])
+    chances = post.prob_best.reshape(thetas.shape)[range(len(thetas)), thetas.argmax(1)]
+    low, high = (post.summary()[end].to_numpy().reshape(thetas.shape) for end in ("low", "high"))
+    return np.stack([-np.log(chances.clip(1e-3)), ((low < thetas) & (thetas < high)).mean(1)])
+
+
+def compared(log: its.Log, thetas: np.ndarray, **options: Any) -> dict[str, str]:
+    """A row of the three models' figures. The differences are paired by task."""
+    fixed = {name: replace(x, learning=0.0) for name, x in log.default_experts.items()}
+    data = {"alone": (None, log.history()), "fixed": (log.demos(fixed),), "default": (log.demos(),)}
+    fits = {name: its.fit(log.bandit(), *x, **options, progress=False) for name, x in data.items()}
+    found = {name: scores(post, thetas) for name, post in fits.items()}
+    row = {
+        heading: "{:.2f}, {:.2f}".format(*found[name].mean(1))
+        for name, heading in zip(data, ["Rewards alone", "Fixed belief", "Default"], strict=True)
+    }
+    for name, heading in {"alone": "Less rewards alone", "fixed": "Less fixed"}.items():
+        row[heading] = plus_minus(*mean_and_error(found["default"][0] - found[name][0]), 3)
+    return row | {"R-hat": f"{fits['default'].diagnostics.max_rhat:.2f}"}
+
+
+def rules(options: argparse.Namespace) -> None:
+    rows = []
+    for rule, change in CASES[options.part :: options.parts]:
+        table, thetas = played(np.random.default_rng(options.seed), rule, options.tasks)
+        log = its.read_log(CHANGES[change](table).drop(columns="luck"), task_column="task")
+        name = ", ".join(filter(None, [rule, change]))
+        rows.append({"People": name} | compared(log, thetas, num_draws=options.draws, num_chains=1))
+        print(rows[-1], file=sys.stderr, flush=True)
+    publish(PAGE, "rules", markdown(pd.DataFrame(rows)))
+
+
+def one_task(options: argparse.Namespace) -> None:
+    """Each log is one person's in one task, so nothing but its own rows shows what they are."""
+    rows = []
+    bandit = its.Bandit.independent(ARMS)
+    usual = its.Expert(bias=None, lapse=None)
+    experts = [its.Expert(lam=0, beta=0), usual, replace(usual, learning=None)]
+    sizes = {"num_draws": options.draws, "num_chains": 1, "progress": False}
+    for rule in list(RULES)[options.part :: options.parts]:
+        table, thetas = played(np.random.default_rng(options.seed), rule, options.tasks, 12)
+        found = np.empty((len(experts), 2, len(thetas)))
+        for task, own in table.groupby("task"):
+            for at, expert in enumerate(experts):
+                demos = its.Demonstrations(own.arm, own.reward, expert=expert)
+                found[at, :, task] = scores(its.fit(bandit, demos, **sizes), thetas[task])[:, 0]
+        cells = ["{:.2f}, {:.2f}".format(*x) for x in found.mean(2)]
+        cells += [plus_minus(*mean_and_error(found[2, 0] - x), 3) for x in found[:2, 0]]
+        headings = ["Rewards alone", "Fixed belief", "Default", "Less rewards alone", "Less fixed"]
+        rows.append({"People": rule} | dict(zip(headings, cells, strict=True)))
+        print(rows[-1], file=sys.stderr, flush=True)
+    publish(PAGE, "one task", rows)
+
+
+def regret(options: argparse.Namespace) -> None:
+    """What allowing for learning costs Thompson sampling under the paper's expert."""
+    world = its.Scenario(num_arms=5, beta=5, lam=10, num_demos=10, horizon=200)
+    usual = its.Expert(bias=None, lapse=None)
+    runs = {"num_runs": options.runs, "seed": options.seed, "methods": ["nuts"]}
+    fixed, default = (
+        final_regret(world, assume=x, **runs).to_numpy().ravel()
+        for x in (usual, replace(usual, learning=None))
+    )
+    ratio = plus_minus(*ratio_and_error(default, fixed), 2)
+    publish(PAGE, "regret", f"Over {options.runs} paired runs, the ratio is **{ratio}**.")
+
+
+def main() -> None:
+    studies = {study.__name__: study for study in (rules, one_task, regret)}
+    options = parser(__doc__)
+    options.add_argument("studies", nargs="+", choices=studies)
+    defaults = {"seed": SEED, "tasks": 200, "draws": 500, "runs": 200, "part": 0, "parts": 1}
+    for name, default in defaults.items():
+        options.add_argument(f"--{name}", type=int, default=default)
+    given = options.parse_args()
+    warnings.simplefilter("ignore", its.InferenceWarning)  # The tables give R-hat.
+    for name in given.studies:
+        studies[name](given)
+
+
+if __name__ == "__main__":
+    main()
