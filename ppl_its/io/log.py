@@ -65,8 +65,8 @@ class Log:
     def default_experts(self) -> dict[str, Expert]:
         """By name, what `demos` assumes of each. Whatever the log can show is inferred.
 
-        That is `Expert(bias=None, lapse=None, learning=None)` as a rule, and with tasks also
-        `habit=None`.
+        That is `Expert(bias=None, lapse=None, learning=None)` as a rule, and with tasks
+        `Expert(bias=None, habit=None, learning=None)`.
         """
         return people.default_experts(self.decisions)
 

@@ -15,7 +15,6 @@ from ppl_its.io.table import header_key
 from ppl_its.problem import Bandit, Demonstrations, Expert, Problem
 from ppl_its.problem.bandit import arm_labels
 from ppl_its.problem.names import POLICY, as_name
-from ppl_its.problem.serialising import describe_expert
 from ppl_its.runtime.text import listed
 
 if TYPE_CHECKING:
@@ -86,6 +85,8 @@ def _features(
 
 def _usual(problem: Problem) -> Expert | None:
     """What the fit assumed of each of its people, if that was the same for all."""
+    from ppl_its.problem.serialising import describe_expert  # Reading must not wait for JAX.
+
     people = [
         replace(x.expert, group=None, one_sided=False) for x in problem.demos if x.name != POLICY
     ]

@@ -138,9 +138,8 @@ def default_experts(data: "LoggedChoices") -> dict[str, Expert]:
     usual = Expert(bias=None, lapse=None, learning=None if can_show_learning(data) else 0.0)
     if data.tasks is None:
         return dict.fromkeys(people, usual)
-    usual = replace(usual, habit=None)
-    if not _decides_again(data).any():  # A lone choice cannot tell a lapse from a weak signal.
-        usual = replace(usual, lapse=0.0)
+    # A record shows carelessness as a weak signal. Lapses too would only add a second mode.
+    usual = replace(usual, habit=None, lapse=0.0)
     can_be_checked = data.answers is not None or not np.isnan(data.rewards).all()
     if can_be_checked and _visits(data).groupby("task").size().max() >= _CROWD:
         usual = replace(usual, conformity=None)

@@ -70,6 +70,7 @@ class Template:
         """The same two numbers give the same data set, so that none need be kept."""
         choosing, paying = key_words(np.random.default_rng([seed, number]), 2)
         decisions = self.problem.decisions
+        decisions = self.problem.with_experience(decisions, np.full(decisions.num_rows, np.nan))
         # Those who learn choose by their earlier rewards. With the same luck, each replay settles
         # at least one more of their choices, until none changes.
         data = self._played(choosing, paying, decisions)

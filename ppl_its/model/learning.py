@@ -17,7 +17,7 @@ from ppl_its.model import priors, tasks
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec
 from ppl_its.problem.experience import PRIOR_PULLS, with_experience
-from ppl_its.problem.table import Decisions, Experience
+from ppl_its.problem.table import Decisions, Exposure
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.index import take_rows
 from ppl_its.runtime.linalg import row_squares
@@ -63,7 +63,7 @@ def _noise(spec: ModelSpec, parameters: Parameters) -> Array | float:
 
 
 def cues(
-    spec: ModelSpec, parameters: Parameters, seen: Experience, task: Int[AnyArray, " N"] | None
+    spec: ModelSpec, parameters: Parameters, seen: Exposure, task: Int[AnyArray, " N"] | None
 ) -> Cues:
     """A reward is good or poor by the level and the scale that the prior gives its task."""
     own = parameters.own
@@ -86,7 +86,7 @@ def cues(
 
 
 def unlogged_cue(
-    seen: Experience, values: Float[Array, "... K"], offered: Bool[AnyArray, "... K"] | None
+    seen: Exposure, values: Float[Array, "... K"], offered: Bool[AnyArray, "... K"] | None
 ) -> Float[Array, "... K"]:
     """What the rewards that the log lacks have shown: on average, the options' own `values`."""
     assert seen.unlogged is not None

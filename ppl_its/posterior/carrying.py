@@ -178,7 +178,7 @@ class CarryOver:
         kinds = {repr(describe_expert(replace(x, group=None, one_sided=False))) for x in known}
         groups = {x.group for x in known}
         learning = None if any(x.learns for x in known) else 0.0
-        usual = Expert(bias=None, lapse=None, habit=None, learning=learning)
+        usual = Expert(bias=None, habit=None, learning=learning)
         expert = replace(known[0], one_sided=False) if len(kinds) == 1 else usual
         expert = replace(expert, group=groups.pop() if len(groups) == 1 else None)
 

@@ -55,14 +55,23 @@ def expert_table(
         for j, log in enumerate(problem.demos)
     ]
 
-    for name in ("bias", "lapse", "habit", "conformity", "learning"):
-        applies = name != "habit" or problem.tasks is not None
-        if applies and not all(is_default(expert, name) for expert in problem.experts):
-            columns |= _named(name, _quantiles(problem, draws, name, levels))
+    for name in _further_traits(problem):
+        columns |= _named(name, _quantiles(problem, draws, name, levels))
     if problem.tasks is not None:
         betas = draws["beta"] if np.shape(draws.get("beta", ()))[1:] == beta.shape[1:] else beta[:1]
         columns["prob_contrary"] = (betas < 0).mean(0)
     return pd.DataFrame(columns, pd.Index(problem.expert_names, name="expert"))
+
+
+def _further_traits(problem: Problem) -> list[str]:
+    """Those beyond the paper that any expert has. A record with a bias always shows its lapses."""
+    names = ["bias", "lapse", "habit", "conformity", "learning"]
+    found = {name for name in names if not all(is_default(x, name) for x in problem.experts)}
+    if problem.tasks is None:
+        found.discard("habit")
+    elif "bias" in found:
+        found.add("lapse")
+    return [name for name in names if name in found]
 
 
 def has_rewards(problem: Problem, target: Target) -> bool:

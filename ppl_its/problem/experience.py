@@ -3,8 +3,8 @@
 After n pulls of an arm, each of its rewards has the weight 1 / (κ + n). Where options have
 features, that holds for each feature's coefficient, so a reward also tells of the options like it.
 
-A belief's first decisions each have their own experience. Later ones share that at the start of
-their *stretch*. Stretches grow geometrically, so a long log still reduces to a few counts.
+In a long log, the decisions of one *stretch* share their experience. Stretches grow geometrically,
+so such a log still reduces to a few counts.
 """
 
 import math
@@ -12,16 +12,17 @@ from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+import pandas as pd
+from jaxtyping import Bool, Float, Int
 
-from ppl_its.problem.table import AnyArray, Decisions, Experience
+from ppl_its.problem.table import AnyArray, Decisions, Exposure
 from ppl_its.runtime.diagonal import Diagonal
 
 PRIOR_PULLS = 2.0  # κ
-# The stretches are as short as this many pairs of a stretch and an option allow.
-_MOST_CELLS = 25_000
-# At a detail of n, a stretch is 1 / n as long as all before it, or else a single decision.
-_DETAILS = (32, 16, 8, 4, 2, 1)
+# Decisions are merged no further than to so many sets for each belief, or sets times options.
+_SETS_EACH, _CELLS = 16, 10_000
+# A stretch is so many times as long as all before it, or else is a single decision.
+_GROWTHS = (1 / 8, 1 / 4, 1 / 2, 1, 3)
 
 
 class _Stretches(NamedTuple):
@@ -31,51 +32,38 @@ class _Stretches(NamedTuple):
     first: Int[np.ndarray, " S"]  # the first stretch of the same belief
 
     @classmethod
-    def of(cls, belief: Int[np.ndarray, " N"], width: int) -> "_Stretches":
-        order = np.argsort(belief, kind="stable")
+    def of(cls, belief: np.ndarray, position: np.ndarray, growth: float) -> "_Stretches":
+        """`position` counts each decision's forerunners in its belief."""
         lengths = np.bincount(belief)
-        position = np.empty(len(belief), np.int64)
-        position[order] = np.arange(len(belief)) - np.repeat(lengths.cumsum() - lengths, lengths)
-        for detail in _DETAILS:
-            starts = _starts(detail, int(lengths.max()))
-            counts = starts.searchsorted(lengths)
-            if counts.sum() * width <= _MOST_CELLS:
-                break
+        starts, longest = [0], lengths.max()
+        while starts[-1] < longest:
+            starts.append(starts[-1] + max(1, int(growth * starts[-1])))
+        counts = np.searchsorted(starts, lengths)
         first = counts.cumsum() - counts
-        number = starts.searchsorted(position, side="right") - 1
+        number = np.searchsorted(starts, position, side="right") - 1
         return cls(first[belief] + number, np.repeat(first, counts))
 
-    def by_column(
-        self, values: Float[AnyArray, " N"], column: AnyArray | int, width: int, xp: ModuleType
-    ) -> Float[AnyArray, "S width"]:
-        """The sum of the `values` in each stretch, by the `column` of their row."""
-        size = len(self.first) * width
-        cell = self.of_row * width + column
-        if xp is np:
-            return np.bincount(cell, values, size).reshape(-1, width)
-        return xp.zeros(size).at[cell].add(values).reshape(-1, width)
+    @property
+    def sizes(self) -> Int[np.ndarray, " S"]:
+        return np.bincount(self.of_row)
 
     def before(self, sums: Float[AnyArray, "S n"]) -> Float[AnyArray, "S n"]:
         """The total over the same belief's earlier stretches."""
-        earlier = sums.cumsum(0) - sums
+        # Shifted, not less its own row, so that what has never been added to stays exactly 0.
+        earlier = sums.cumsum(0)[np.arange(len(sums)) - 1] * (np.arange(len(sums)) > 0)[:, None]
         return earlier - earlier[self.first]
 
-    def previous(self, sums: Float[AnyArray, "S n"]) -> Float[AnyArray, "S n"]:
-        """Those of the same belief's last stretch, or 0."""
-        own = np.arange(len(self.first))
-        return sums[own - 1] * (own > self.first)[:, None]
+    def by_midway(self, sums: Float[AnyArray, "S n"]) -> Float[AnyArray, "S n"]:
+        """With the part of its own that an average decision in it has behind it."""
+        return self.before(sums) + (0.5 - 0.5 / self.sizes[:, None]) * sums
 
 
-def _starts(detail: int, length: int) -> Int[np.ndarray, " n"]:
-    starts = [0]
-    while starts[-1] < length:
-        starts.append(starts[-1] + max(1, starts[-1] // detail))
-    return np.array(starts)
+class _Sets(NamedTuple):
+    """The decisions that share a row of `Exposure`."""
 
-
-def most_stretches(length: int) -> int:
-    """That so many decisions of one belief can have."""
-    return int(_starts(max(_DETAILS), length).searchsorted(length))
+    stretches: _Stretches
+    of_row: Int[np.ndarray, " N"]
+    knows_last: Bool[np.ndarray, " N"]  # whether all in its set followed the same choice
 
 
 def with_experience(
@@ -83,104 +71,151 @@ def with_experience(
     rewards: Float[AnyArray, " N"],
     sds: Float[AnyArray, " f"] | None,
     xp: ModuleType = np,
+    *,
+    merges: bool = False,
 ) -> Decisions:
     """From each decision's reward, or NaN. `sds` are the prior's, of the features' coefficients.
 
-    The decisions that one row stands for are made at once. With JAX as `xp`, it may be tracing.
+    The decisions that one row stands for are made at once. If it `merges` decisions, its shapes
+    depend on the choices. Otherwise JAX may be tracing, with its NumPy as `xp`.
     """
     if not decisions.num_rows:
         return decisions
     assert decisions.choice is not None
-    stretches = _Stretches.of(np.asarray(decisions.belief), decisions.width)
-    is_logged = ~xp.isnan(rewards)
-    pulls = xp.asarray(decisions.weights)
-    # Each of these is summed over the rows.
-    amounts = {
-        "pulls": pulls,
-        "logged": pulls * is_logged,
-        "paid": pulls * xp.where(is_logged, rewards, 0.0),
-    }
-    by_arm = {
-        name: stretches.by_column(x, decisions.choice, decisions.width, xp)
-        for name, x in amounts.items()
-    }
-    size = by_arm["pulls"].sum(1, keepdims=True).clip(1e-300)
-    last = {name: stretches.previous(x / size) for name, x in by_arm.items()}
-    if decisions.options_change:
-        last = {name: x[stretches.of_row] for name, x in last.items()}
-
-    if isinstance(decisions.options, Diagonal):
-        seen = _of_arms({name: stretches.before(x) for name, x in by_arm.items()})
+    belief = pd.Series(np.asarray(decisions.belief))
+    position = belief.groupby(belief).cumcount().to_numpy()
+    previous = belief.index.to_series().groupby(belief).shift(fill_value=0).to_numpy()
+    if merges and not decisions.options_change:
+        sets = _merged(decisions, np.asarray(rewards), position, previous)
     else:
-        seen = _of_features(decisions, stretches, amounts, by_arm, sds, xp)
-    lacks_none = xp is np and is_logged.all()
-    experience = Experience(
-        novelty=seen.novelty,
-        paid=seen.paid,
-        logged=seen.logged,
-        unlogged=None if lacks_none else seen.unlogged,
-        last=last["pulls"],
-        last_paid=last["paid"],
-        last_logged=last["logged"],
+        stretches = _Stretches.of(belief.to_numpy(), position, 0)
+        sets = _Sets(stretches, stretches.of_row, position > 0)
+
+    is_logged = ~xp.isnan(rewards)
+    amounts = _Amounts(xp.ones(len(rewards)), 1.0 * is_logged, xp.where(is_logged, rewards, 0.0))
+    weighted = _Amounts(*(decisions.weights * x for x in amounts))
+    seen = _seen(decisions, sets.stretches, weighted, sds, xp)
+    share = sets.knows_last / np.bincount(sets.of_row)[sets.of_row]
+    last_arm = decisions.choice[previous]
+    last = _Amounts(
+        *(_sums(share * x[previous], sets.of_row, last_arm, decisions.width, xp) for x in amounts)
     )
-    stretch = None if decisions.options_change else stretches.of_row
+
+    stretch: np.ndarray | None = sets.of_row
+    if decisions.options_change:  # What they have seen then has a row for each decision already.
+        last = _Amounts(*(x[sets.of_row] for x in last))
+        stretch = None
+    else:
+        of_set = sets.stretches.of_row[np.unique(sets.of_row, return_index=True)[1]]
+        seen = _Seen(*(x[of_set] for x in seen))
+    experience = Exposure(
+        novelty=seen.novelty,
+        logged=seen.logged,
+        unlogged=None if xp is np and is_logged.all() else seen.unlogged,
+        paid=seen.paid,
+        last=last.pulls,
+        last_logged=last.logged,
+        last_paid=last.paid,
+    )
     return decisions._replace(experience=experience, stretch=stretch)
 
 
+def _merged(
+    decisions: Decisions, rewards: np.ndarray, position: np.ndarray, previous: np.ndarray
+) -> _Sets:
+    """The shortest stretches that are affordable, each split by what had just happened.
+
+    Where even the longest are not, only a belief's first decisions know the choice before them.
+    """
+    belief = np.asarray(decisions.belief)
+    most = max(_SETS_EACH * len(np.unique(belief)), _CELLS // decisions.width)
+    usual = pd.Series(rewards).groupby(belief).transform("mean").to_numpy()
+    outcome = np.where(np.isnan(rewards), 2, rewards > usual)  # poor, good or not logged
+    happened = (3 * np.asarray(decisions.choice) + outcome)[previous]
+    for growth in (0, *_GROWTHS) if decisions.num_rows <= most else _GROWTHS:
+        stretches = _Stretches.of(belief, position, growth)
+        keys = stretches.of_row * 3 * decisions.width + happened
+        of_row, distinct = pd.factorize(keys, sort=True)
+        if len(distinct) <= most:
+            return _Sets(stretches, of_row, position > 0)
+    for growth in _GROWTHS:
+        stretches = _Stretches.of(belief, position, growth)
+        if len(stretches.first) <= most:
+            break
+    is_single = stretches.sizes[stretches.of_row] == 1
+    return _Sets(stretches, stretches.of_row, is_single & (position > 0))
+
+
+class _Amounts(NamedTuple):
+    """What is summed over decisions."""
+
+    pulls: AnyArray
+    logged: AnyArray  # those whose reward the log has
+    paid: AnyArray  # those rewards
+
+
 class _Seen(NamedTuple):
-    """See `Experience`."""
+    """See `Exposure`."""
 
     novelty: AnyArray
-    paid: AnyArray
     logged: AnyArray
     unlogged: AnyArray
+    paid: AnyArray
 
 
-def _of_arms(earlier: dict[str, AnyArray]) -> _Seen:
-    weight = 1 / (PRIOR_PULLS + earlier["pulls"])
-    return _Seen(
-        novelty=weight * PRIOR_PULLS,
-        paid=weight * earlier["paid"],
-        logged=weight * earlier["logged"],
-        unlogged=weight * (earlier["pulls"] - earlier["logged"]),
-    )
+def _sums(
+    values: Float[AnyArray, " N"],
+    row: np.ndarray,
+    column: AnyArray | int,
+    width: int,
+    xp: ModuleType,
+) -> Float[AnyArray, "rows width"]:
+    size = (row.max() + 1) * width
+    if xp is np:
+        return np.bincount(row * width + column, values, size).reshape(-1, width)
+    return xp.zeros(size).at[row * width + column].add(values).reshape(-1, width)
 
 
-def _of_features(
+def _seen(
     decisions: Decisions,
     stretches: _Stretches,
-    amounts: dict[str, AnyArray],
-    by_arm: dict[str, AnyArray],
+    amounts: _Amounts,
     sds: AnyArray | None,
     xp: ModuleType,
 ) -> _Seen:
     """Each coefficient is learned by itself, as if the other features were noise."""
-    options = xp.asarray(decisions.options)
-    units = _units(options, sds, xp)
+    options, choice = decisions.options, decisions.choice
+    assert choice is not None
+    units = 1.0 if isinstance(options, Diagonal) else _units(options, sds, xp)
 
-    def earlier(name: str, power: int) -> Float[AnyArray, "S f"]:
-        """The sum of an amount times that power of the chosen option's features."""
-        if not decisions.options_change:
-            return stretches.before(by_arm[name] @ (options * units) ** power)
-        chosen = options[np.arange(decisions.num_rows), decisions.choice] * units
-        terms = (amounts[name] * column**power for column in chosen.T)
-        return stretches.before(xp.hstack([stretches.by_column(x, 0, 1, xp) for x in terms]))
+    def summed(amount: AnyArray, power: int) -> Float[AnyArray, "S f"]:
+        """An amount times that power of the chosen option's features."""
+        if decisions.options_change:
+            chosen = options[np.arange(decisions.num_rows), choice] * units
+            return (amount[:, None] * chosen**power)[np.argsort(stretches.of_row)]
+        by_arm = _sums(amount, stretches.of_row, choice, decisions.width, xp)
+        return by_arm if isinstance(options, Diagonal) else by_arm @ (options * units) ** power
 
     def of_options(entries: Float[AnyArray, "S f"], power: int) -> Float[AnyArray, "rows K"]:
+        if isinstance(options, Diagonal):
+            return entries
         entries = entries * units**power
         if not decisions.options_change:
             return entries @ (options**power).T
         factors = [options] * power + [entries[stretches.of_row]]
         return xp.einsum("nkf," * power + "nf->nk", *factors)
 
-    squares = earlier("pulls", 2)
-    weight = 1 / (PRIOR_PULLS + squares)
+    pulls = stretches.before(summed(amounts.pulls, 2))
+    logged = stretches.before(summed(amounts.logged, 2))
+    weight = 1 / (PRIOR_PULLS + pulls)
+    # A stretch's own rewards improve the averages. Its own choices must not add to their weight.
+    of_reward = weight * logged / stretches.by_midway(summed(amounts.logged, 2)).clip(1e-300)
     length = of_options(xp.ones_like(weight), 2).clip(1e-300)
     return _Seen(
         novelty=of_options(weight * PRIOR_PULLS, 2) / length,
-        paid=of_options(weight * earlier("paid", 1), 1),
-        logged=of_options(weight * earlier("logged", 1), 1),
-        unlogged=of_options(weight * (squares - earlier("logged", 2)), 2) / length,
+        logged=of_options(of_reward * stretches.by_midway(summed(amounts.logged, 1)), 1),
+        unlogged=of_options(weight * (pulls - logged), 2) / length,
+        paid=of_options(of_reward * stretches.by_midway(summed(amounts.paid, 1)), 1),
     )
 
 

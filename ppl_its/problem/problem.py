@@ -119,15 +119,18 @@ class Problem:
         table = Decisions(expert, task, expert, self._options(), self._offered(), choice, weight)
         if self.tasks is not None:
             table = table._replace(belief=self._beliefs(table))
-        return self.with_experience(table, np.concatenate([[], *(log.rewards for log in logs)]))
+        rewards = np.concatenate([[], *(log.rewards for log in logs)])
+        return self.with_experience(table, rewards, merges=True)
 
-    def with_experience(self, decisions: Decisions, rewards: Float[np.ndarray, " N"]) -> Decisions:
+    def with_experience(
+        self, decisions: Decisions, rewards: Float[np.ndarray, " N"], *, merges: bool = False
+    ) -> Decisions:
         """Its own decisions, or other choices in their place, with what those who learn saw."""
         if not any(expert.learns for expert in self.experts):
             return decisions
         bandit = self.bandit
         sds = np.sqrt(bandit.prior_cov.diagonal()) if bandit.value is None else None
-        return with_experience(decisions, rewards, sds)
+        return with_experience(decisions, rewards, sds, merges=merges)
 
     def table(self, decisions: Decisions) -> Table:
         """All its data, given its `decisions`."""

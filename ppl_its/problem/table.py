@@ -20,7 +20,7 @@ else:  # Reading a log does not wait for JAX.
 Options: TypeAlias = Float[AnyArray, "*decisions K d"] | Diagonal
 
 
-class Experience(NamedTuple):
+class Exposure(NamedTuple):
     """What their own earlier pulls in a task have shown an expert of each option.
 
     The first three weights of an arm add up to 1. `problem/experience.py` finds them all.
@@ -30,12 +30,12 @@ class Experience(NamedTuple):
     logged: Float[AnyArray, "S K"]  # that of the rewards which the log has
     unlogged: Float[AnyArray, "S K"] | None  # that of the others; None if there are none
     paid: Float[AnyArray, "S K"]  # the logged rewards, times their weights
-    last: Float[AnyArray, "S K"]  # its share of the choices just before
-    last_logged: Float[AnyArray, "S K"]  # the part of that whose rewards the log has
-    last_paid: Float[AnyArray, "S K"]  # those rewards, times their shares
+    last: Float[AnyArray, "S K"]  # 1 for the arm that they had just chosen
+    last_logged: Float[AnyArray, "S K"]  # the same, if the log has that reward
+    last_paid: Float[AnyArray, "S K"]  # and times that reward
 
-    def take(self, rows: Int[AnyArray, " M"] | slice) -> "Experience":
-        return Experience._make(_some(column, rows) for column in self)
+    def take(self, rows: Int[AnyArray, " M"] | slice) -> "Exposure":
+        return Exposure._make(_some(column, rows) for column in self)
 
 
 class Answers(NamedTuple):
@@ -66,7 +66,7 @@ class Decisions(NamedTuple):
     choice: Int[AnyArray, " N"] | None = None  # None for the model to draw them
     weight: Float[AnyArray, " N"] | None = None  # how many decisions each counts for; None for 1
     order: Int[AnyArray, " N"] | None = None  # each one's place in the table that it was taken from
-    experience: Experience | None = None  # None if nobody learns
+    experience: Exposure | None = None  # None if nobody learns
     stretch: Int[AnyArray, " N"] | None = None  # each one's row of that; None for a row each
 
     @property

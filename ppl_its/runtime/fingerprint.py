@@ -37,6 +37,11 @@ _FIRST_METACLASSES = {
     "ppl_its.inference.fast.evidence.Evidence": "type",
     "ppl_its.inference.target.Target": "_ProtocolMeta",
 }
+# And they lack these fields, which therefore count only where they are not at their defaults.
+_LATER_FIELDS: dict[str, dict[str, object]] = {
+    "ppl_its.problem.expert.Expert": {"learning": 0.0, "conformity": 1.0, "one_sided": False},
+    "ppl_its.problem.logs.Demonstrations": {"answers": None},
+}
 
 
 def fingerprint(sampler: object) -> str:
@@ -120,6 +125,10 @@ class _Walk:
         recipe = value.__reduce_ex__(4)
         if isinstance(recipe, str):
             return [recipe]
+        if later := _LATER_FIELDS.get(f"{type(value).__module__}.{type(value).__qualname__}"):
+            unset = {name for name, x in later.items() if repr(vars(value)[name]) == repr(x)}
+            state = {name: x for name, x in vars(value).items() if name not in unset}
+            recipe = (*recipe[:2], state, *recipe[3:])
         return [type(value), *(list(x) if isinstance(x, Iterator) else x for x in recipe)]
 
     def function(self, function: types.FunctionType) -> list[object]:

@@ -28,7 +28,6 @@ from ppl_its.model.supply import Supply
 from ppl_its.policies.rule import pick
 from ppl_its.problem import Bandit, Decisions, Expert, Problem, Rows, Table
 from ppl_its.problem.bandit import noise_ratios
-from ppl_its.problem.experience import most_stretches
 from ppl_its.problem.table import Options
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import Diagonal, dense
@@ -72,7 +71,7 @@ def luck(key: Array, count: int) -> Luck:
     return Luck(random.normal(key, (count,)), random.logistic(key, (count,)), key)
 
 
-class _Played(NamedTuple):
+class _Round(NamedTuple):
     sites: Sample
     arms: Int[Array, " N"]
     rewards: Float[Array, " N"]
@@ -220,7 +219,7 @@ class RandomWorld(World):
         # Any pulls will do, so that a site which the model has only beside its rewards is drawn.
         any_pulls = pulls_of(np.zeros(count, int), jnp.zeros(count), options)
 
-        def played(decisions: Decisions) -> _Played:
+        def played(decisions: Decisions) -> _Round:
             supply = Supply(
                 given={"error": errors},
                 free=noise,
@@ -231,17 +230,17 @@ class RandomWorld(World):
             table = Table(actions, decisions, any_pulls)
             sites = running.run(self.model, table, supply, parameters)
             arms = sites.pop("choices")
-            return _Played(sites, arms, self.pulled(sites, arms, options, luck(of_rewards, count)))
+            return _Round(sites, arms, self.pulled(sites, arms, options, luck(of_rewards, count)))
 
-        def replayed(_: int, last: _Played) -> _Played:
+        def replayed(_: int, last: _Round) -> _Round:
             chosen = decisions._replace(choice=last.arms)
             seen = with_their_experience(self.model, chosen, last.rewards)
             return played(seen._replace(choice=None))
 
         found = played(decisions)
         if self.model.has_learning:
-            # With the same luck, each replay settles the choices of one more stretch.
-            found = lax.fori_loop(1, most_stretches(self.max_demos), replayed, found)
+            # With the same luck, each replay settles one more choice of each expert.
+            found = lax.fori_loop(1, self.max_demos, replayed, found)
         sites, arms, rewards = found
         pulls = pulls_of(arms, rewards, options)._replace(weights=decisions.weight)
         return Episode(sites, actions, decisions._replace(choice=arms), pulls)

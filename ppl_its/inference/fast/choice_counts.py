@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from ppl_its.errors import SamplerError
 from ppl_its.model.spec import ModelSpec
 from ppl_its.problem import Decisions, limits
-from ppl_its.problem.table import Experience
+from ppl_its.problem.table import Exposure
 from ppl_its.runtime.arrays import AnyArray, namespace, size_class, sum_by, widened
 from ppl_its.runtime.diagonal import Diagonal
 from ppl_its.runtime.linalg import LIGHT, apply, apply_transposed, product, transpose
@@ -55,7 +55,7 @@ class Choices:
     max_rows: int = static()  # The longest log, or d if less: bounds `empirical_fisher`'s rank.
     is_softmax: bool = static()  # If not, the derivatives below only guide a frame.
     factors: Factors | None = None  # `features` again, not centred, where that is much cheaper
-    experience: Experience | None = None  # each (B, S, K); None if nobody learns
+    experience: Exposure | None = None  # each (B, S, K); None if nobody learns
     # Whether an expert has several sets only because they learn.
     has_one_offer: bool = field(default=False, metadata={"static": True})
 

@@ -23,7 +23,7 @@ from ppl_its.model.model import choice, grounds_of
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec, Sample, joined
 from ppl_its.model.supply import Convert, Note, Supply
-from ppl_its.problem.table import Experience, Options, Table
+from ppl_its.problem.table import Exposure, Options, Table
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import MAX_DENSE, Diagonal, dense
 from ppl_its.runtime.linalg import (
@@ -153,7 +153,7 @@ class Statistics(Target):
         counts = choices.counts * (chooser.lam > 0)[:, None, None]
         return log_chance_of_counts(rule, counts, one_each=choices.features_change).sum(1)
 
-    def _learned(self, parameters: Parameters, sites: Sample, seen: Experience) -> Array:
+    def _learned(self, parameters: Parameters, sites: Sample, seen: Exposure) -> Array:
         """The model's `learned`, by block."""
         model, choices = self.model, self.choices
         unlogged: Array | float = 0.0

@@ -59,6 +59,13 @@ class StandIn(NamedTuple):
     precision: Array
 
 
+class _Learned(NamedTuple):
+    """What learning adds to each drawn belief's logits, on average over its decisions."""
+
+    cues: Float[Array, "4 R d"] | None  # at a response of 1, whitened; None if there are features
+    unlogged: Float[Array, "R 1"]  # the weight of the rewards that the log lacks
+
+
 class TaskUnits(NamedTuple):
     """Each task's, as its own rewards show them. Stand-ins for rewards are in these."""
 
@@ -74,7 +81,7 @@ class TaskFrame:
     stand_ins: dict[tuple[str, str], StandIn]  # by site, and by "choices" or "rewards"
     # In logits, how far each belief's choices show only the order of its values, and not gaps.
     firmness: Float[Array, " R"]
-    unlogged: Float[Array, " R"] | None  # the usual weight of the rewards that the log lacks
+    learned: "_Learned | None"  # None if nobody learns
     typical: Parameters
     per_expert: Float[Array, " J"]  # how many beliefs each has
     lone_share: Float[Array, " J"]  # of those
@@ -169,6 +176,7 @@ class _Holders(NamedTuple):
     slope: Array  # of their logits in θ: β, and what they learn from rewards that the log lacks
     log_attenuation: Array
     spread: Array  # of their error, in logits
+    shift: Array  # what else they have learned
 
 
 class _Placer:
@@ -308,9 +316,9 @@ class _Placer:
         whitener = self.beliefs.whitener
         mean = apply(whitener, site["infer"]["centre"] - self.model.prior_mean)
         level = apply(whitener, self.beliefs.level)
-        beta, slope = self._of_holders.beta, self._of_holders.slope
-        logits = slope * mean
-        if self.frame.unlogged is not None and self.beliefs.follow_prior:
+        beta, slope, _, _, shift = self._of_holders
+        logits = slope * mean + shift
+        if self.frame.learned is not None and self.beliefs.follow_prior:
             logits += (beta - slope) * self._leans_of_holders
         affine = Affine.given(logits, beta * site["infer"]["scale"], None, self._of_beliefs, level)
         standard, volume = self.move("error", mean, affine)
@@ -355,16 +363,18 @@ class _Placer:
     @cached_property
     def _of_holders(self) -> "_Holders":
         columns = [self.person.beta, jnp.log(tasks.attenuation(self.spread)), self.spread]
-        if self.frame.unlogged is not None:
-            columns.append(learning.responses(self.model, self.parameters).shown)
+        learned = self.frame.learned
+        if learned is not None:
+            columns += learning.responses(self.model, self.parameters)
         holder = self.beliefs.expert[: self.beliefs.num_drawn]
-        beta, log_attenuation, spread, *shown = take_rows(jnp.stack(columns, 1), holder).T[
-            ..., None
-        ]
-        slope = beta
-        if self.frame.unlogged is not None:
-            slope += shown[0] * self.frame.unlogged[:, None]
-        return _Holders(beta, slope, log_attenuation, spread)
+        table = take_rows(jnp.stack(columns, 1), holder).T[..., None]
+        (beta, log_attenuation, spread), responses = table[:3], table[3:]
+        slope, shift = beta, jnp.zeros(())
+        if learned is not None:
+            slope += learning.Cues(*responses).shown * learned.unlogged
+            if learned.cues is not None:
+                shift = (responses * learned.cues).sum(0)
+        return _Holders(beta, slope, log_attenuation, spread, shift)
 
     @cached_property
     def _leans_of_holders(self) -> Array:
@@ -393,9 +403,9 @@ class _Placer:
             parts.append(pooled)
         if beliefs.num_drawn and beliefs.follow_prior:
             drawn = slice(beliefs.num_drawn)
-            beta, slope, _, spread = self._of_holders
+            beta, slope, _, spread, shift = self._of_holders
             own = self._of_beliefs.through(self.parameters.stretched(spread))
-            own = own.less(beta * self._leans_of_holders)
+            own = own.less(beta * self._leans_of_holders + shift)
             own = Message(own.gradient * slope, own.precision * slope**2)
             parts.append(own.summed(beliefs.cell[drawn], len(beliefs.cell_task)))
         return jax.tree.map(lambda *xs: sum(xs), *parts)
@@ -464,12 +474,8 @@ def _first_guess(target: TableTarget) -> TaskFrame:
     model, beliefs, decisions = target.model, target.model.beliefs, target.decisions
     count = len(beliefs.expert)
     sizes = target.heard_weights() * (1.0 if target.counts is None else target.counts.sum(-1))
-    unlogged = _unlogged_weights(target)
     if decisions.belief is not None:
         sizes = add_rows(sizes, decisions.belief, count)
-        unlogged = None if unlogged is None else add_rows(unlogged, decisions.belief, count)
-    if unlogged is not None:
-        unlogged = (unlogged / sizes.clip(1e-300))[: beliefs.num_drawn]
     is_heard, is_lone = 1.0 * (sizes > 0), np.arange(count) >= beliefs.num_drawn
     per_expert = add_rows(is_heard, beliefs.expert, model.num_experts)
     lone = add_rows(is_heard * is_lone, beliefs.expert, model.num_experts)
@@ -500,7 +506,7 @@ def _first_guess(target: TableTarget) -> TaskFrame:
         parameters=ParameterMap.of_width(model, _FIRST_WIDTH),
         stand_ins={key: StandIn(jnp.zeros_like(x), x) for key, x in precisions.items()},
         firmness=jnp.zeros(beliefs.num_drawn),
-        unlogged=unlogged,
+        learned=_learned(target),
         typical=target.typical,
         per_expert=per_expert,
         lone_share=lone / per_expert.clip(1),
@@ -511,15 +517,30 @@ def _first_guess(target: TableTarget) -> TaskFrame:
     )
 
 
-def _unlogged_weights(target: TableTarget) -> Float[Array, " N"] | None:
-    """For each row, that of the rewards which the log lacks, summed over the options chosen."""
-    decisions = target.decisions
-    if decisions.experience is None or decisions.experience.unlogged is None:
+def _learned(target: TableTarget) -> _Learned | None:
+    model, decisions = target.model, target.decisions
+    beliefs, seen = model.beliefs, decisions.experience
+    if seen is None:
         return None
     counts = target.counts
     if counts is None:
         counts = decisions.weights[:, None] * jax.nn.one_hot(decisions.choice, decisions.width)
-    return jnp.asarray(counts * decisions.experience.unlogged).sum(1)
+
+    def totals(rows: Float[Array, "N n"]) -> Float[Array, "R n"]:
+        if decisions.belief is not None:
+            rows = add_rows(rows, decisions.belief, len(beliefs.expert))
+        return rows[: beliefs.num_drawn]
+
+    sizes = jnp.asarray(counts).sum(1, keepdims=True)
+    size = totals(sizes).clip(1e-300)
+    unlogged = jnp.asarray(counts) * (0.0 if seen.unlogged is None else seen.unlogged)
+    cues = None
+    if isinstance(decisions.options, Diagonal):
+        each = learning.cues(model, target.typical, seen, None)
+        if model.has_task_scales:  # These are then far from what they are at a scale of 1.
+            each = each._replace(shown=0 * each.shown)
+        cues = jnp.stack([apply(beliefs.whitener, totals(sizes * x) / size) for x in each])
+    return _Learned(cues, totals(unlogged.sum(1, keepdims=True)) / size)
 
 
 def _units(target: TableTarget) -> tuple[TaskUnits, Float[Array, " T"]]:

@@ -97,23 +97,41 @@ class ParameterMap(NamedTuple):
     offset: Array  # (n,)
     log_width: Array  # (n,)
     shear: Array  # (n, m): how each moves with the last m
+    # For each cohort, (p, p, members): how an expert's parameters move with one another.
+    within: tuple[Array, ...]
 
     @classmethod
     def of_width(cls, model: ModelSpec, width: float) -> "ParameterMap":
         count = len(model.places())
         shared = len(replace(model, experts=()).places())
-        return cls(jnp.zeros(count), jnp.full(count, np.log(width)), jnp.zeros((count, shared)))
+        within = []
+        for cohort in model.experts:
+            sizes = [x.size for x in cohort.centres.values()]
+            # A part's parameters may be vectors, and then each moves alone.
+            traits = len(sizes) if set(sizes) == {len(cohort.members)} else 1
+            within.append(jnp.zeros((traits, traits, sum(sizes) // traits)))
+        log_width = jnp.full(count, np.log(width))
+        return cls(jnp.zeros(count), log_width, jnp.zeros((count, shared)), tuple(within))
 
     def __call__(self, z: Array) -> Array:
         return self.offset + jnp.exp(self.log_width) * (z + self._sheared(z))
 
     def inverse(self, standard: Array) -> Array:
-        """Each step settles one more shared parameter, and the last the experts'."""
+        """Each step settles one more shared parameter, and then one more of each expert's."""
         gap = (standard - self.offset) * jnp.exp(-self.log_width)
-        return lax.fori_loop(0, self.shear.shape[1], lambda _, z: gap - self._sheared(z), gap)
+        steps = self.shear.shape[1] + max(map(len, self.within), default=0)
+        return lax.fori_loop(0, steps, lambda _, z: gap - self._sheared(z), gap)
 
     def _sheared(self, z: Array) -> Array:
         count, shared = self.shear.shape
         # An expert's parameter moves with all the shared ones, and those with their forerunners.
         place = np.arange(count)[:, None] - (count - shared)
-        return apply(self.shear * ((place < 0) | (place > np.arange(shared))), z[count - shared :])
+        moves = (place < 0) | (place > np.arange(shared))
+        parts, start = [], 0
+        for shear in self.within:
+            traits, _, members = shear.shape
+            own = z[start : start + traits * members].reshape(traits, members)
+            parts.append((np.tri(traits, k=-1)[..., None] * shear * own).sum(1).ravel())
+            start += traits * members
+        of_own = jnp.concatenate([*parts, jnp.zeros(shared)])
+        return of_own + apply(self.shear * moves, z[count - shared :])
