@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ppl_its.model import priors, tasks
@@ -81,7 +81,7 @@ def cues(
         shown=(seen.paid - usual * seen.logged) / unit,
         unfamiliar=jnp.asarray(seen.novelty),
         last=jnp.asarray(seen.last),
-        last_reward=surprise * lax.rsqrt(surprise**2 + (_noise(spec, parameters) / 2) ** 2),
+        last_reward=surprise / (jnp.abs(surprise) + _noise(spec, parameters) / 4),
     )
 
 

@@ -19,10 +19,11 @@ from ppl_its.problem.table import AnyArray, Decisions, Exposure
 from ppl_its.runtime.diagonal import Diagonal
 
 PRIOR_PULLS = 2.0  # κ
-# Decisions are merged no further than to so many sets for each belief, or sets times options.
-_SETS_EACH, _CELLS = 16, 10_000
-# A stretch is so many times as long as all before it, or else is a single decision.
-_GROWTHS = (1 / 8, 1 / 4, 1 / 2, 1, 3)
+# A belief's decisions are merged into sets. It may have so many of those, or so many sets times
+# options, whichever is less. A log of few beliefs may have the second pair of numbers in all.
+_EACH, _IN_ALL = (16, 256), (32, 2048)
+# From fine to coarse: a stretch's length over that of all before it, and the least length.
+_SPACINGS = ((0, 1), (1 / 8, 1), (1 / 4, 1), (1 / 2, 1), (1, 1), (3, 1), (3, 4), (7, 8))
 
 
 class _Stretches(NamedTuple):
@@ -32,12 +33,14 @@ class _Stretches(NamedTuple):
     first: Int[np.ndarray, " S"]  # the first stretch of the same belief
 
     @classmethod
-    def of(cls, belief: np.ndarray, position: np.ndarray, growth: float) -> "_Stretches":
+    def of(
+        cls, belief: np.ndarray, position: np.ndarray, growth: float, least: int
+    ) -> "_Stretches":
         """`position` counts each decision's forerunners in its belief."""
         lengths = np.bincount(belief)
-        starts, longest = [0], lengths.max()
+        starts, longest = [0], int(lengths.max())
         while starts[-1] < longest:
-            starts.append(starts[-1] + max(1, int(growth * starts[-1])))
+            starts.append(starts[-1] + max(least, int(growth * starts[-1])))
         counts = np.searchsorted(starts, lengths)
         first = counts.cumsum() - counts
         number = np.searchsorted(starts, position, side="right") - 1
@@ -88,7 +91,7 @@ def with_experience(
     if merges and not decisions.options_change:
         sets = _merged(decisions, np.asarray(rewards), position, previous)
     else:
-        stretches = _Stretches.of(belief.to_numpy(), position, 0)
+        stretches = _Stretches.of(belief.to_numpy(), position, 0, 1)
         sets = _Sets(stretches, stretches.of_row, position > 0)
 
     is_logged = ~xp.isnan(rewards)
@@ -128,20 +131,20 @@ def _merged(
     Where even the longest are not, only a belief's first decisions know the choice before them.
     """
     belief = np.asarray(decisions.belief)
-    most = max(_SETS_EACH * len(np.unique(belief)), _CELLS // decisions.width)
+    each, in_all = (min(sets, cells / decisions.width) for sets, cells in (_EACH, _IN_ALL))
+    most = max(each * len(np.unique(belief)), in_all)
     usual = pd.Series(rewards).groupby(belief).transform("mean").to_numpy()
     outcome = np.where(np.isnan(rewards), 2, rewards > usual)  # poor, good or not logged
-    happened = (3 * np.asarray(decisions.choice) + outcome)[previous]
-    for growth in (0, *_GROWTHS) if decisions.num_rows <= most else _GROWTHS:
-        stretches = _Stretches.of(belief, position, growth)
-        keys = stretches.of_row * 3 * decisions.width + happened
+    happened = (position > 0) * (1 + 3 * np.asarray(decisions.choice) + outcome)[previous]
+    spacings = _SPACINGS if decisions.num_rows <= most else _SPACINGS[1:]
+    each_spacing = [_Stretches.of(belief, position, *spacing) for spacing in spacings]
+    affordable = [x for x in each_spacing if len(x.first) <= most] or each_spacing[-1:]
+    for stretches in affordable:
+        keys = stretches.of_row * (3 * decisions.width + 1) + happened
         of_row, distinct = pd.factorize(keys, sort=True)
         if len(distinct) <= most:
             return _Sets(stretches, of_row, position > 0)
-    for growth in _GROWTHS:
-        stretches = _Stretches.of(belief, position, growth)
-        if len(stretches.first) <= most:
-            break
+    stretches = affordable[0]
     is_single = stretches.sizes[stretches.of_row] == 1
     return _Sets(stretches, stretches.of_row, is_single & (position > 0))
 

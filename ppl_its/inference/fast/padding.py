@@ -31,7 +31,8 @@ class Sizes(NamedTuple):
 
 def sizes_for(model: ModelSpec, choices: Choices, spare_arms: int, *, is_final: bool) -> Sizes:
     experts, arms = model.num_experts, model.width
-    numbers = choices.counts.size + model.dim * (1 + experts)
+    offers = len(choices.counts) * arms if choices.has_one_offer else choices.counts.size
+    numbers = offers + model.dim * (1 + experts)
     is_long_fit = is_final and numbers > _LONG_FIT
     if not is_long_fit and not choices.features_change:
         arms = size_class(arms + spare_arms)
