@@ -309,3 +309,35 @@ def test_diagnostics_agree_with_arviz():
     rhat, bulk, _ = convergence(draws[..., None])[:, 0]
     assert rhat == pytest.approx(float(az.rhat(draws)), abs=1e-4)
     assert bulk == pytest.approx(float(az.ess(draws)), rel=0.05)
+
+
+class Sticky:
+    """Draws from N(0, I), each with a correlation of `memory` with the one before."""
+
+    name, approximate = "sticky", False
+
+    def __init__(self, memory):
+        self.memory = memory
+
+    def init(self, key, evidence):
+        return jax.random.normal(key, (evidence.dim,))
+
+    def draw(self, key, state, evidence):
+        fresh = jax.random.normal(key, state.shape)
+        state = self.memory * state + (1 - self.memory**2) ** 0.5 * fresh
+        return {"theta": state}, state, {}
+
+
+def test_a_fit_goes_on_until_it_has_converged_unless_it_was_given_a_number():
+    bandit = its.Bandit.independent(2)
+    post = its.fit(bandit, sampler=Sticky(0.92))
+    assert post.diagnostics.ok and 1000 < post.theta.shape[1] <= 8000
+    with pytest.warns(its.InferenceWarning, match="not converged"):
+        given = its.fit(bandit, sampler=Sticky(0.92), num_draws=1000)
+    np.testing.assert_array_equal(post.theta[:, :1000], given.theta)
+
+
+def test_a_fit_that_its_budget_cannot_save_warns_at_once():
+    with pytest.warns(its.InferenceWarning, match="not converged"):
+        post = its.fit(its.Bandit.independent(2), sampler=Sticky(0.9999))
+    assert post.theta.shape[1] == 1000

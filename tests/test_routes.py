@@ -1,5 +1,7 @@
 """The fast route against `model/model.py` itself, for every family and kind of log."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,6 +48,9 @@ def problem(family, kind):
     experts = [its.Expert(beta=1.0, lam=2.0), its.Expert(beta=dist.LogNormal(0.0, 0.3), lam=1.0)]
     if kind == "crowd":
         experts = [its.Expert(bias=None, lapse=None)] * 3
+
+    if kind in ("offers", "features", "contexts", "crowd"):
+        experts = [replace(experts[0], learning=None), *experts[1:]]
 
     def log(count, expert):
         arms, rewards = rng.integers(3, size=count), 1.0 * REWARDS[family](rng, count)

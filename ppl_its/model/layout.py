@@ -47,7 +47,8 @@ def spec_of(problem: Problem, decisions: Decisions | None = None) -> ModelSpec:
     if chose.any():  # They give β its unit, which an expert without choices takes from the others.
         variances = np.where(chose[:, None, None], variances, variances[chose].mean(0))
     spec = with_variances(spec, variances)
-    return replace(spec, visits=_visits(problem, spec, decisions))
+    is_checked = len(problem.rows.arms) > 0 or problem.table(decisions).answers is not None
+    return replace(spec, is_checked=is_checked, visits=_visits(problem, spec, decisions))
 
 
 def _visits(problem: Problem, spec: ModelSpec, decisions: Decisions) -> Beliefs:

@@ -285,10 +285,15 @@ def lapse_prior(population: Array | None, is_long: Array | None) -> Distribution
     return dist.TransformedDistribution(logit, steps)
 
 
-def bias_prior(*, across_tasks: bool) -> Distribution:
-    """One task cannot show that a shared error is small, and so gets a cautious prior. Many can."""
+def bias_prior(*, across_tasks: bool, is_checked: bool) -> Distribution:
+    """Only the rewards or the answers of many tasks can show that a shared error is small.
+
+    Without those the prior is all that there is, and is cautious.
+    """
     if not across_tasks:
         return dist.LogNormal(0.0, 0.6)
+    if not is_checked:
+        return dist.LogNormal(math.log(0.5), 0.4)
     steps = [Bend(0.5, math.log(0.4), 1.8, 0.8), transforms.ExpTransform()]
     return dist.TransformedDistribution(dist.Normal(), steps)
 

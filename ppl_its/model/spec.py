@@ -151,6 +151,8 @@ class ModelSpec:
     # T, or 0 for a log of one task, whose θ has no axis over them.
     num_tasks: int = field(default=0, metadata={"static": True})
     has_habits: bool = field(default=False, metadata={"static": True})  # only across tasks
+    # Across tasks, whether any reward or known answer tells of θ itself.
+    is_checked: bool = field(default=True, metadata={"static": True})
     visits: Beliefs | None = None  # None for one task; see `beliefs`
 
     @property
