@@ -186,7 +186,7 @@ class TestARecord:
         bandit, experts = record[2].carry_over()
         assert experts["greedy"].learning.loc > np.log(3) > experts["wise"].learning.loc
         assert "0x" not in repr(experts)
-        with pytest.raises(KeyError, match="no expert 1; they are 'greedy' and 'wise'"):
+        with pytest.raises(KeyError, match="no expert 1; they are 'greedy', 'wise'"):
             experts[1]
         first = {
             name: its.fit(bandit, its.Demonstrations(["0"], expert=experts[name])).prob_best[0]
