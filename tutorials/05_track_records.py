@@ -56,7 +56,7 @@ table = pd.concat([table, pd.DataFrame(plans, columns=["store", "expert", "arm"]
 # `task_column` says that each store is a *task*, with a best arm of its own. What lasts from one
 # task to the next is the people: how much they know, how firmly they act on it, and their habits.
 # `Expert(habit=None)` asks for those three to be inferred. A plain `log.demos()` would also allow
-# for lapses and for a mistake that they all share, which is safer for real people and takes longer.
+# for learning and for a mistake that they all share, which is safer and takes longer.
 
 # %%
 log = its.read_log(table, task_column="store")
@@ -119,11 +119,45 @@ assert answers.York["lime"] > 3 * max(answers.York["fig"], answers.Leeds["lime"]
 # vote, and the votes are far from equal. Cy has gone against habit, which counts in favour of
 # limes, while Bob's figs count for next to nothing.
 #
+# ## Knowing, or only learning?
+#
+# Dee runs forty more stores, and Ann twenty. Dee knows nothing of a town when she arrives. She just
+# stocks whatever has sold best so far, so her choices end up good, and yet say nothing that the
+# sales do not. A model of fixed beliefs would count those sales twice.
+
+# %%
+rows = []
+for number in range(60):
+    truth = pd.Series(rng.normal(10, 1, 3), FRUITS)
+    buyer = "Dee" if number % 3 else "Ann"
+    weeks, surplus = pd.Series(0.0, FRUITS), pd.Series(0.0, FRUITS)
+    for week in range(6):
+        liking = 2 * truth if buyer == "Ann" else 10 * surplus / (1 + weeks)
+        fruit = (liking + rng.gumbel(size=3)).idxmax()
+        profit = rng.normal(truth[fruit])
+        weeks[fruit] += 1
+        surplus[fruit] += profit - 10
+        rows.append((f"store {number}", buyer, week, fruit, profit))
+table = pd.DataFrame(rows, columns=["store", "expert", "week", "arm", "reward"])
+
+log = its.read_log(table, task_column="store", order_column="week")
+bandit = log.bandit(noise_sd=1, prior_mean=10, prior_sd=1)
+post = its.fit(bandit, log.demos(its.Expert(learning=None)))
+experts = post.experts()
+print(experts[["gain", "gain_beforehand", "guide", "learning"]].round(2))
+
+assert experts.guide.to_dict() == {"Ann": "good", "Dee": "poor"}
+
+# %% [markdown]
+# Both earn well above a random pick, as `gain` shows. But `gain_beforehand` leaves out what their
+# own weeks in a store taught them, and of Dee's gain nothing is left. In a new town, listen to Ann.
+#
 # ## Where next
 #
 # You need not fit the whole chain again for each new store. `post.carry_over()` gives the priors
 # for one more task, with an `Expert` for each name, and `its.Agent.from_log(log, task="Leeds")`
 # starts a [live agent](04_live_agent.py) from them. [Track records](../docs/tasks.md) shows both,
-# and has the model. The same method weighs crowd workers' labels, with each item as a task.
+# and has the model. The same method weighs [crowd workers' labels](../docs/tasks.md#crowd-labels),
+# with each item as a task, and a few known answers can show which of them to believe.
 #
 # The last tutorial [finds the best of 300 recipes in 20 trials](06_find_the_best.py).

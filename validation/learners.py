@@ -1,10 +1,11 @@
-"""People who learn as they go: the simulated studies of docs/results/people.md."""
+"""People who learn as they go: studies of docs/results/people.md."""
 
 import argparse
 import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -124,7 +125,7 @@ def compared(log: its.Log, thetas: np.ndarray, **options: Any) -> dict[str, str]
 
 def rules(options: argparse.Namespace) -> None:
     rows = []
-    for rule, change in CASES[options.part :: options.parts]:
+    for rule, change in CASES:
         table, thetas = played(np.random.default_rng(options.seed), rule, options.tasks)
         log = its.read_log(CHANGES[change](table).drop(columns="luck"), task_column="task")
         name = ", ".join(filter(None, [rule, change]))
@@ -140,7 +141,7 @@ def one_task(options: argparse.Namespace) -> None:
     usual = its.Expert(bias=None, lapse=None)
     experts = [its.Expert(lam=0, beta=0), usual, replace(usual, learning=None)]
     sizes = {"num_draws": options.draws, "num_chains": 1, "progress": False}
-    for rule in list(RULES)[options.part :: options.parts]:
+    for rule in RULES:
         table, thetas = played(np.random.default_rng(options.seed), rule, options.tasks, 12)
         found = np.empty((len(experts), 2, len(thetas)))
         for task, own in table.groupby("task"):
@@ -153,6 +154,38 @@ def one_task(options: argparse.Namespace) -> None:
         rows.append({"People": rule} | dict(zip(headings, cells, strict=True)))
         print(rows[-1], file=sys.stderr, flush=True)
     publish(PAGE, "one task", rows)
+
+
+def buttons(options: argparse.Namespace) -> None:
+    """Half of the people: the odd-numbered ones, under the default seed."""
+    table, truth = (pd.read_csv(options.data / f"buttons_{x}.csv") for x in ("choices", "truth"))
+    table = table[table.person % 2 == options.seed % 2]
+    truth.index = truth.person.astype(str) + "/" + truth.task.astype(str)
+    luck, rows = np.random.default_rng(options.seed).random(len(table)), []
+    for name, share in {"all": 1.0, "a tenth": 0.1}.items():
+        kept = table.assign(reward=table.reward.where(luck < share))
+        log = its.read_log(kept, task_column=["person", "task"], expert_column="person")
+        chances = truth.loc[list(log.tasks), list(log.arms)].to_numpy()
+        alone = its.fit(
+            log.bandit(), history=log.history(), num_draws=options.draws, progress=False
+        )
+        post = its.fit(log.bandit(), log.demos(), progress=False)
+        before, after = scores(alone, chances), scores(post, chances)
+        checks = post.diagnostics
+        rows.append(
+            {
+                "Rewards logged": name,
+                "Rewards alone": "{:.2f}, {:.2f}".format(*before.mean(1)),
+                "Default": "{:.2f}, {:.2f}".format(*after.mean(1)),
+                "Less rewards alone": plus_minus(*mean_and_error(after[0] - before[0]), 3),
+                "Draws a chain": f"{post.theta.shape[1]:,}",
+                "R-hat, ESS, divergences": (
+                    f"{checks.max_rhat:.3f}, {checks.min_ess:.0f}, {checks.divergences}"
+                ),
+            }
+        )
+        print(rows[-1], file=sys.stderr, flush=True)
+    publish(PAGE, "buttons", rows)
 
 
 def regret(options: argparse.Namespace) -> None:
@@ -169,10 +202,11 @@ def regret(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (rules, one_task, regret)}
+    studies = {study.__name__: study for study in (rules, one_task, buttons, regret)}
     options = parser(__doc__)
     options.add_argument("studies", nargs="+", choices=studies)
-    defaults = {"seed": SEED, "tasks": 200, "draws": 500, "runs": 200, "part": 0, "parts": 1}
+    options.add_argument("--data", type=Path, help="the folder of the buttons' files")
+    defaults = {"seed": SEED, "tasks": 200, "draws": 500, "runs": 200}
     for name, default in defaults.items():
         options.add_argument(f"--{name}", type=int, default=default)
     given = options.parse_args()

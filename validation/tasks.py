@@ -22,7 +22,6 @@ from common import (
     figure,
     final_regret,
     machine,
-    markdown,
     mean_and_error,
     parser,
     plus_minus,
@@ -35,7 +34,7 @@ from waits import plain_seconds, process
 PAGE = "results/tasks.md"
 # The model was chosen on the worlds of the seeds 0 to 3, and on the even-numbered people.
 SEED = 5
-DEFAULT = its.Expert(bias=None, lapse=None, habit=None)
+DEFAULT = its.Expert(bias=None, lapse=None, habit=None)  # pooled, and of fixed beliefs
 KINDS = {
     "good": (5, 10),
     "half informed": (5, 1),
@@ -57,7 +56,7 @@ def regret(options: argparse.Namespace) -> None:
     lengths, rows = options.lengths, []
     picture, axes = figure(1, 2)
     for ax, (label, expert) in zip(
-        axes[0], {"Expert()": its.Expert(), "a log's default": DEFAULT}.items(), strict=True
+        axes[0], {"Expert()": its.Expert(), "pooled": DEFAULT}.items(), strict=True
     ):
         for kind, (beta, lam) in KINDS.items():
             world = its.Scenario(beta=beta, lam=lam)
@@ -148,67 +147,6 @@ def calibration(options: argparse.Namespace) -> None:
     )
 
 
-def log_loss(chances: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    return -np.log(chances[np.arange(len(truth)), truth].clip(1e-4))
-
-
-def dawid_skene(item: np.ndarray, worker: np.ndarray, label: np.ndarray) -> np.ndarray:
-    """(items, labels), by expectation maximisation from the votes, adding 0.01 to each count."""
-    votes = np.zeros((item.max() + 1, label.max() + 1))
-    np.add.at(votes, (item, label), 1)
-    chances = votes / votes.sum(1, keepdims=True)
-    for _ in range(100):
-        confusion = np.full((worker.max() + 1, *[votes.shape[1]] * 2), 0.01)  # said, then true
-        np.add.at(confusion, (worker, label), chances[item])
-        logits = np.tile(np.log(chances.mean(0)), (len(votes), 1))
-        np.add.at(logits, item, np.log(confusion / confusion.sum(1, keepdims=True))[worker, label])
-        chances = softmax(logits, axis=1)
-    return chances
-
-
-def crowd_labels(
-    rng: np.random.Generator, items: int, workers: int, each: int, labels: int, *, graded: bool
-) -> Any:
-    """Unless items are `graded` in difficulty, this is Dawid and Skene's own world."""
-    values = rng.normal(size=(items, labels))
-    truth = values.argmax(1)
-    values = values if graded else np.eye(labels)[truth]
-    skill, habit = rng.gamma(2.0, 0.8, workers), rng.normal(size=(workers, labels))
-    item = np.repeat(np.arange(items), each)
-    worker = np.concatenate([rng.choice(workers, each, replace=False) for _ in range(items)])
-    logits = skill[worker, None] * values[item] + habit[worker]
-    return item, worker, (logits + rng.gumbel(size=logits.shape)).argmax(1), truth
-
-
-def labels(options: argparse.Namespace) -> None:
-    rng, rows = np.random.default_rng(options.seed), []
-    for graded, sizes in product((True, False), [(200, 20, 7, 2), (200, 30, 6, 4)]):
-        scores, worst = [], 1.0
-        for _ in range(options.crowds):
-            item, worker, label, truth = crowd_labels(rng, *sizes, graded=graded)
-            table = pd.DataFrame({"item": item, "expert": worker, "arm": label})
-            post = _fitted(its.read_log(table, task_column="item"), options)
-            both = post.prob_best, dawid_skene(item, worker, label)
-            scores.append(
-                [[np.mean(x.argmax(1) == truth), log_loss(x, truth).mean()] for x in both]
-            )
-            worst = max(worst, post.diagnostics.max_rhat)
-        ours, theirs = (", ".join(f"{x:.3f}" for x in each) for each in np.mean(scores, 0))
-        gaps = np.subtract(*np.moveaxis(scores, 1, 0)).T
-        rows.append(
-            {
-                "World": "graded" if graded else "Dawid and Skene's",
-                "Items, workers, votes an item, labels": ", ".join(map(str, sizes)),
-                "`ppl_its`": ours,
-                "Dawid–Skene": theirs,
-                "Difference": ", ".join(plus_minus(*mean_and_error(x), 3) for x in gaps),
-                "Largest R-hat": f"{worst:.2f}",
-            }
-        )
-    note = f"Each row has {options.crowds} crowds, fitted with two chains of {options.draws} draws."
-    publish(PAGE, "labels", f"{markdown(pd.DataFrame(rows))}\n\n{note}")
-
-
 def _fitted(log: its.Log, options: argparse.Namespace, *data: Any) -> Any:
     sizes = {"num_draws": options.draws, "num_chains": 2}
     return its.fit(log.bandit(), *(data or [log.demos()]), **sizes, progress=False)
@@ -279,31 +217,6 @@ def trees(options: argparse.Namespace) -> None:
     )
 
 
-def buttons(options: argparse.Namespace) -> None:
-    table, truth = (pd.read_csv(options.data / f"buttons_{x}.csv") for x in ("choices", "truth"))
-    table = table[table.person % 2 == options.seed % 2].copy()
-    table.loc[np.random.default_rng(SEED).random(len(table)) > 0.1, "reward"] = np.nan
-    log = its.read_log(table, task_column=["person", "task"], expert_column="person")
-    truth.index = truth.person.astype(str) + "/" + truth.task.astype(str)
-    truth, rows = truth.loc[list(log.tasks), list(log.arms)].to_numpy(), []
-    for name, data in {
-        "the rewards alone": (None, log.history()),
-        "the choices too": (log.demos(),),
-    }.items():
-        post = _fitted(log, options, *data)
-        found, losses = post.summary(), log_loss(post.prob_best, truth.argmax(1))
-        cover = ((found.low < truth.ravel()) & (truth.ravel() < found.high)).mean()
-        row = {"From": name, "Log loss": plus_minus(*mean_and_error(losses), 3)}
-        rows.append(
-            row
-            | {
-                "90% intervals cover": f"{cover:.2f}",
-                "Largest R-hat": f"{post.diagnostics.max_rhat:.2f}",
-            }
-        )
-    publish(PAGE, "buttons", rows)
-
-
 def stores(tasks: int, each: int) -> pd.DataFrame:
     """Five arms and 100 experts, with ten rows in each task from `each` of them."""
     rng = np.random.default_rng(SEED)
@@ -342,18 +255,17 @@ def scale(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    studies = {x.__name__: x for x in (regret, calibration, labels, trees, buttons, scale)}
+    studies = {x.__name__: x for x in (regret, calibration, trees, scale)}
     flags = parser(__doc__)
     flags.add_argument("studies", nargs="+", choices=studies)
-    flags.add_argument("--data", type=Path, help="the folder of the trees' and the buttons' files")
+    flags.add_argument("--data", type=Path, help="the folder of the trees' files")
     flags.add_argument("--runs", type=int, default=120, help="for regret and calibration")
     flags.add_argument("--lengths", type=int, nargs="+", default=[0, 5, 20], help="of a record")
     flags.add_argument("--each", type=int, nargs="+", default=[10], help="experts in a task")
-    flags.add_argument("--crowds", type=int, default=4)
     flags.add_argument("--draws", type=int, default=500, help="in each of two chains")
     flags.add_argument("--seed", type=int, default=SEED, help="0 for the half to make choices on")
     chosen = flags.parse_args()
-    if chosen.data is None and {"trees", "buttons"} & set(chosen.studies):
+    if chosen.data is None and "trees" in chosen.studies:
         sys.exit("give --data")
     warnings.simplefilter("ignore", its.InferenceWarning)  # The tables have R-hat.
     for study in chosen.studies:

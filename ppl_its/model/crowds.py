@@ -1,4 +1,4 @@
-"""Two kinds of evidence in a log of several tasks that are no choices (docs/people.md)."""
+"""Two kinds of evidence in a log of several tasks that are no choices (docs/tasks.md)."""
 
 import jax
 import jax.numpy as jnp

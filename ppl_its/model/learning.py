@@ -1,4 +1,4 @@
-"""What an expert's own pulls add to their logits (docs/people.md).
+"""What an expert's own pulls add to their logits (docs/crowds.md).
 
     logit = β a·ϑ + learning × shown + novelty × unfamiliar + stay × last + win_stay × last's reward
 
