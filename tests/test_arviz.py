@@ -387,15 +387,15 @@ def chances_of(post):
     return (1 - lapse) * softmax(beta * belief, -1) + lapse / belief.shape[-1]
 
 
-def fitted_by_default(path):
-    log = its.read_log(path)
+def fitted_by_default(path, **options):
+    log = its.read_log(path, **options)
     post = its.fit(log.bandit(), log.demos())
     return post, post.to_arviz()
 
 
 @pytest.fixture(scope="module")
 def maybe_random():
-    return fitted_by_default(LOGS / "maybe_random_logger.csv")
+    return fitted_by_default(LOGS / "maybe_random_logger.csv", order_column="")
 
 
 @pytest.mark.slow

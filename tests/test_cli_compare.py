@@ -28,7 +28,7 @@ def test_with_no_flags_the_problem_is_fixed_at_its_medians(log, tmp_path, capsys
     assert main(["compare", log, "--out", str(out)]) == 0
     text = capsys.readouterr().out
     assert "Fixed at their NUTS medians" in text
-    table = pd.read_csv(out / "comparison.csv", index_col="sampler")
+    table = pd.read_csv(out / "comparison.csv", index_col="sampler", float_precision="round_trip")
     assert list(table.index) == ["bootstrap", "exact"]
     for name, row in table.iterrows():
         assert f"{row.mean_error:.3f} ({row.mean_error_floor:.3f})" in text

@@ -116,6 +116,12 @@ def test_the_default_learns_where_the_log_can_show_it_and_says_so(options, learn
     assert any("the order of the rows is used" in note for note in log.notes) == learns
 
 
+@pytest.mark.parametrize(("arms", "learns"), [("xxyyz", False), ("xyxyz", True)])
+def test_choices_alone_that_are_grouped_by_arm_have_no_order(arms, learns):
+    (demos,) = its.read_log(pd.DataFrame({"arm": list(arms)})).demos()
+    assert demos.expert.learns == learns
+
+
 def test_an_expert_prints_what_was_given():
     expert = its.Expert(beta=dist.LogNormal(0.5, 0.25), learning=None, lean=[1.0, 0.123456])
     assert repr(expert) == "Expert(beta=LogNormal(0.5, 0.25), lean=[1, 0.123], learning=None)"

@@ -136,10 +136,12 @@ def default_experts(data: "LoggedChoices") -> dict[str, Expert]:
     """Whatever the log can show of them is inferred."""
     people = [name for name in data.experts if name != POLICY]
     usual = Expert(bias=None, lapse=None, learning=None if can_show_learning(data) else 0.0)
-    if data.tasks is None:
+    if data.tasks is not None:
+        usual = replace(usual, habit=None)
+    if data.tasks is None or len(set(data.tasks)) == 1:
         return dict.fromkeys(people, usual)
     # A record shows carelessness as a weak signal. Lapses too would only add a second mode.
-    usual = replace(usual, habit=None, lapse=0.0)
+    usual = replace(usual, lapse=0.0)
     can_be_checked = data.answers is not None or not np.isnan(data.rewards).all()
     if can_be_checked and _visits(data).groupby("task").size().max() >= _CROWD:
         usual = replace(usual, conformity=None)
@@ -152,8 +154,10 @@ def can_show_learning(data: "LoggedChoices") -> bool:
     own = ~data.by_policy
     has_order = data.order is not None or (data.counts[own] == 1).all()
     has_order &= data.schema.columns["order"] != ""
-    compares = data.schema.layout == "pairs" and np.isnan(data.rewards).all()
-    are_pulls = data.played[own].all() and not compares
+    are_pulls = data.played[own].all()
+    if np.isnan(data.rewards).all():  # Then a fixed belief cannot count any reward twice.
+        are_pulls &= data.schema.layout != "pairs"
+        has_order &= data.order is not None or not _is_grouped_by_arm(data)
     return bool(has_order and are_pulls and _decides_again(data).any())
 
 
@@ -177,6 +181,13 @@ def _beliefs(data: "LoggedChoices") -> Int[np.ndarray, " N"]:
     if data.tasks is None:
         return data.expert
     return cells.combined(data.expert, pd.factorize(data.tasks)[0])
+
+
+def _is_grouped_by_arm(data: "LoggedChoices") -> bool:
+    """Whether nobody ever returns to an arm in a task, as in a table that was sorted."""
+    beliefs = _beliefs(data)
+    pairs = cells.combined(beliefs, data.chosen)[np.argsort(beliefs, kind="stable")]
+    return bool(np.count_nonzero(np.diff(pairs)) == pairs.max())
 
 
 def _decides_again(data: "LoggedChoices") -> Bool[np.ndarray, " N"]:

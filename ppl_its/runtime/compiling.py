@@ -166,8 +166,6 @@ def _options(text: str, *, fuse: bool, long_running: bool) -> dict[str, str | in
     options: dict[str, str | int] = dict(fusing.OPTIONS) if fuse else {}
     if jax.default_backend() != "cpu":
         return options
-    # Its library's sums are several times slower than its own loops over a few options.
-    options.setdefault("xla_cpu_experimental_ynn_fusion_type", "individual_dot")
     # XLA's own level, 3, runs a tenth faster, and takes up to twice as long to compile.
     options["xla_backend_optimization_level"] = 3 if long_running else 1
     if jax.__version_info__ < (0, 11):

@@ -134,10 +134,13 @@ class Logits(NamedTuple):
         decisions = evidence.choices.totals().sum(-1, keepdims=True).clip(1e-300)
 
         def averaged(cue: Float[Array, "B S K"]) -> Float[Array, "J r"]:
-            """By regression on the features, with a ridge where the choices see nothing."""
+            """By regression along each direction, with a ridge where the choices see nothing."""
+            directions = product(root, basis)
+            _, scatter = evidence.choices.expand(self.weights)
+            variances = (directions * product(scatter, directions)).sum(1).clip(0)
+            variances += _RIDGE * variances.max(1, keepdims=True, initial=1e-290)
             covariances = evidence.choices.covariances(self.weights, cue)
-            along = apply_transposed(product(root, basis), covariances)
-            return along / (values[:, first:] + _RIDGE * values[:, -1:]).clip(1e-300)
+            return apply_transposed(directions, covariances) / variances
 
         return Surrogate(
             basis=basis,
