@@ -31,6 +31,7 @@ PEOPLE = {
     "contrary": (-3, 0.1, 0),
     "figs": (2, 0.3, 1.5),
 }
+POOLED = its.Expert(bias=None, lapse=None, habit=None)  # whose beliefs stay fixed
 SIZES = {"num_draws": 500, "num_chains": 2}
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_its.InferenceWarning")
 
@@ -168,6 +169,7 @@ def test_an_expert_who_may_be_contrary_is_carried_with_one_sign_and_less_trust(p
     turned = {
         "signal": signs * post.samples["signal"],
         "lean": signs[..., None] * post.samples["lean"],
+        "fashion": signs * post.samples["fashion"],
     }
     doubtful = replace(post, samples=post.samples | turned)
     before, after = (x.carry_over()[1]["good"] for x in (post, doubtful))
@@ -288,7 +290,7 @@ def test_every_part_serves_several_tasks():
 @pytest.fixture(scope="module")
 def shop():
     log = its.read_log(stores(), task_column="store")
-    return log, its.fit(log.bandit(), log.demos())
+    return log, its.fit(log.bandit(), log.demos(POOLED))
 
 
 def chances_in(post, theta, shared, error):
@@ -297,7 +299,7 @@ def chances_in(post, theta, shared, error):
     `theta` is at a task's scale of 1.
     """
     own = {name: x[..., None, None] for name, x in post.draws.items()}
-    habits = own["habit"] * post.draws["lean"][:, :, None]
+    habits = own["habit"] * (post.draws["lean"] + post.draws["fashion"][:, None])[:, :, None]
     mistakes = own["bias"] * shared[:, None] + np.sign(own["beta"]) * (habits + error / own["lam"])
     beliefs = theta[:, None] + own["prior_scale"][:, None] * mistakes
     return (1 - own["lapse"]) * softmax(own["beta"] * beliefs, -1) + own["lapse"] / 3
@@ -381,7 +383,7 @@ def test_a_lone_choice_tells_of_the_next_one_in_its_task():
 @pytest.mark.slow
 def test_tasks_without_rewards_say_what_is_preferred_in_each(shop):
     log, fitted = shop
-    demos = [replace(x, rewards=None) for x in log.demos()]
+    demos = [replace(x, rewards=None) for x in log.demos(POOLED)]
     post = at_draws(log.bandit(), demos, None, fitted.samples)
     lapse = post.draws["lapse"][..., None, None]
     logits = np.log((chances_in_the_stores(post) - lapse / 3).clip(1e-300))
@@ -397,9 +399,10 @@ def test_tasks_without_rewards_say_what_is_preferred_in_each(shop):
 @pytest.mark.slow
 def test_costs_in_several_tasks_mirror_rewards(shop):
     log, post = shop
-    centred = ("theta", "prior_mean", "common", "task_level", "lean", "shared_error", "error")
+    centred = ("theta", "prior_mean", "common", "task_level", "fashion", "lean")
+    centred += ("shared_error", "error")
     mirrored = post.samples | {name: -post.samples[name] for name in centred}
-    demos = [replace(x, rewards=-x.rewards) for x in log.demos()]
+    demos = [replace(x, rewards=-x.rewards) for x in log.demos(POOLED)]
     costs = at_draws(log.bandit().replace(costs=True), demos, None, mirrored)
     np.testing.assert_allclose(costs.prob_best, post.prob_best)
     np.testing.assert_allclose(costs.summary()["mean"], -post.summary()["mean"])
@@ -413,7 +416,7 @@ def test_the_rewards_of_several_tasks_are_checked(shop):
     assert post.diagnostics.checked and not post.diagnostics.misfits
     table = stores()
     table.loc[9, "reward"] += 25
-    wrong = its.fit(log.bandit(), its.read_log(table, task_column="store").demos())
+    wrong = its.fit(log.bandit(), its.read_log(table, task_column="store").demos(POOLED))
     assert "in row 9 is an outlier" in wrong.diagnostics.misfits[0]
 
     def misfits(bandit, shift):

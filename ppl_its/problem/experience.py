@@ -128,7 +128,7 @@ def _merged(
 ) -> _Sets:
     """The shortest stretches that are affordable, each split by what had just happened.
 
-    Where even the longest are not, only a belief's first decisions know the choice before them.
+    Where even the longest are not, no decision knows the choice before it.
     """
     belief = np.asarray(decisions.belief)
     each, in_all = (min(sets, cells / decisions.width) for sets, cells in (_EACH, _IN_ALL))
@@ -144,9 +144,7 @@ def _merged(
         of_row, distinct = pd.factorize(keys, sort=True)
         if len(distinct) <= most:
             return _Sets(stretches, of_row, position > 0)
-    stretches = affordable[0]
-    is_single = stretches.sizes[stretches.of_row] == 1
-    return _Sets(stretches, stretches.of_row, is_single & (position > 0))
+    return _Sets(affordable[0], affordable[0].of_row, np.zeros(len(belief), bool))
 
 
 class _Amounts(NamedTuple):
