@@ -425,7 +425,7 @@ def test_the_rewards_of_several_tasks_are_checked(shop):
             "noise_sd": 3 * post.samples["noise_sd"],
             "arm_noise": 3 * post.samples["arm_noise"],
         }
-        return " ".join(at_draws(bandit, log.demos(), None, samples).diagnostics.misfits)
+        return " ".join(at_draws(bandit, log.demos(POOLED), None, samples).diagnostics.misfits)
 
     assert "puts the mean of 'kiwi'" in misfits(log.bandit(), [0, 4, 0])
     assert "contradict noise_sd = 30" in misfits(log.bandit().replace(noise_sd=30.0), 0)
