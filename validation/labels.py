@@ -173,7 +173,7 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("studies", nargs="+", choices=studies)
     options.add_argument("--data", type=Path, help="the folder of judges.csv")
-    for name, default in {"seed": SEED, "crowds": 4, "draws": 500}.items():
+    for name, default in {"seed": SEED, "crowds": 2, "draws": 400}.items():
         options.add_argument(f"--{name}", type=int, default=default)
     given = options.parse_args()
     warnings.simplefilter("ignore", its.InferenceWarning)  # One short chain is not checked.

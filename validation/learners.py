@@ -206,7 +206,7 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("studies", nargs="+", choices=studies)
     options.add_argument("--data", type=Path, help="the folder of the buttons' files")
-    defaults = {"seed": SEED, "tasks": 200, "draws": 500, "runs": 200}
+    defaults = {"seed": SEED, "tasks": 100, "draws": 300, "runs": 200}
     for name, default in defaults.items():
         options.add_argument(f"--{name}", type=int, default=default)
     given = options.parse_args()
