@@ -148,7 +148,9 @@ def judges(options: argparse.Namespace) -> None:
         is_known = table["item"].isin(known)
         given = table.assign(gold=table.truth.where(is_known))
         log = its.read_log(given, task_column="item", answer_column="gold")
-        post = its.fit(log.bandit(), log.demos(), progress=False)
+        post = its.fit(
+            log.bandit(), log.demos(), num_draws=options.draws, num_chains=1, progress=False
+        )
         others = ~np.isin(log.tasks, known)
         answers = pd.Index(log.arms).get_indexer(truth[list(log.tasks)])
         right, loss = score(post.prob_best[others], answers[others])
@@ -159,7 +161,6 @@ def judges(options: argparse.Namespace) -> None:
                 "Best judge": f"{each.max():.3f}",
                 "`ppl_its`": f"{right:.3f}",
                 "Its log loss": f"{loss:.2f}",
-                "Draws a chain": f"{post.theta.shape[1]:,}",
                 "R-hat, ESS, divergences": (
                     f"{checks.max_rhat:.3f}, {checks.min_ess:.0f}, {checks.divergences}"
                 ),

@@ -166,10 +166,9 @@ def buttons(options: argparse.Namespace) -> None:
         kept = table.assign(reward=table.reward.where(luck < share))
         log = its.read_log(kept, task_column=["person", "task"], expert_column="person")
         chances = truth.loc[list(log.tasks), list(log.arms)].to_numpy()
-        alone = its.fit(
-            log.bandit(), history=log.history(), num_draws=options.draws, progress=False
-        )
-        post = its.fit(log.bandit(), log.demos(), progress=False)
+        sizes = {"num_draws": options.draws, "num_chains": 1, "progress": False}
+        alone = its.fit(log.bandit(), history=log.history(), **sizes)
+        post = its.fit(log.bandit(), log.demos(), **sizes)
         before, after = scores(alone, chances), scores(post, chances)
         checks = post.diagnostics
         rows.append(
@@ -178,7 +177,6 @@ def buttons(options: argparse.Namespace) -> None:
                 "Rewards alone": "{:.2f}, {:.2f}".format(*before.mean(1)),
                 "Default": "{:.2f}, {:.2f}".format(*after.mean(1)),
                 "Less rewards alone": plus_minus(*mean_and_error(after[0] - before[0]), 3),
-                "Draws a chain": f"{post.theta.shape[1]:,}",
                 "R-hat, ESS, divergences": (
                     f"{checks.max_rhat:.3f}, {checks.min_ess:.0f}, {checks.divergences}"
                 ),
