@@ -20,7 +20,8 @@ import ppl_its as its
 from common import mean_and_error, parser, plus_minus, publish
 
 PAGE = "results/people.md"
-SEED = 5  # The model was chosen on the crowds of the seeds 0 and 1, and the answers of the seed 1.
+SEED = 5  # The model was chosen on the crowds of the seeds 0 and 1.
+FIRST_ANSWERS = 10  # It was chosen on the answers of the seeds below this.
 KNOWN = 40
 
 
@@ -143,7 +144,7 @@ def labels(options: argparse.Namespace) -> None:
 def judges(options: argparse.Namespace) -> None:
     table, rows = pd.read_csv(options.data / "judges.csv"), []
     truth = table.groupby("item").truth.first()
-    for seed in range(options.seed, options.seed + options.crowds):
+    for seed in range(FIRST_ANSWERS, FIRST_ANSWERS + options.answers):
         known = np.random.default_rng(seed).choice(truth.index, KNOWN, replace=False)
         is_known = table["item"].isin(known)
         given = table.assign(gold=table.truth.where(is_known))
@@ -174,7 +175,7 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("studies", nargs="+", choices=studies)
     options.add_argument("--data", type=Path, help="the folder of judges.csv")
-    for name, default in {"seed": SEED, "crowds": 2, "draws": 400}.items():
+    for name, default in {"seed": SEED, "crowds": 2, "answers": 3, "draws": 400}.items():
         options.add_argument(f"--{name}", type=int, default=default)
     given = options.parse_args()
     warnings.simplefilter("ignore", its.InferenceWarning)  # One short chain is not checked.

@@ -41,6 +41,10 @@ _SITES = ("task_scale", "common", "fashion", "lean", "task_level", "theta", "sha
 _PACE = 3.0
 _STEPS, _AVERAGED, _FIRST_RATE, _LAST_RATE = 1500, 600, 0.08, 0.015
 _FIRST_WIDTH = 0.1
+# An expert's share of right answers is shrunk by so many, and differs plainly by so much.
+_FEW_ANSWERS, _PLAIN_LEAD = 5.0, 0.1
+_LARGE_BIAS = 2.0  # as a score
+_HELD = 500  # steps for which a parameter stays at a start that the data gave
 _PER_CHOICE = 0.1  # about the Fisher information of one choice in one logit
 
 
@@ -442,6 +446,10 @@ def learn(target: TableTarget) -> TaskFrame:
     guess = _first_guess(target)
     zeros = {key: StandIn(0 * x.place, 0 * x.place) for key, x in guess.stand_ins.items()}
     start, unravel = ravel_pytree((guess.parameters, guess.firmness, zeros))
+    offsets = jax.tree.map(jnp.zeros_like, guess.parameters)._replace(
+        offset=guess.parameters.offset
+    )
+    is_held = ravel_pytree((offsets, 0 * guess.firmness, zeros))[0] != 0
 
     def frame_at(free: Array) -> TaskFrame:
         parameters, firmness, changes = unravel(free)
@@ -460,6 +468,7 @@ def learn(target: TableTarget) -> TaskFrame:
         state, total = carry
         free = optimiser.get_params(state)
         gradient = jax.grad(loss)(free, number)
+        gradient = jnp.where(is_held & (number < _HELD), 0.0, gradient)
         state = optimiser.update(jnp.where(jnp.isfinite(gradient), gradient, 0.0), state)
         return state, total + free * (number >= _STEPS - _AVERAGED)
 
@@ -503,7 +512,9 @@ def _first_guess(target: TableTarget) -> TaskFrame:
     if beliefs.num_drawn:
         precisions["error", "choices"] = sizes[: beliefs.num_drawn, None] * ones
     return TaskFrame(
-        parameters=ParameterMap.of_width(model, _FIRST_WIDTH),
+        parameters=ParameterMap.of_width(model, _FIRST_WIDTH)._replace(
+            offset=_first_offset(target)
+        ),
         stand_ins={key: StandIn(jnp.zeros_like(x), x) for key, x in precisions.items()},
         firmness=jnp.zeros(beliefs.num_drawn),
         learned=_learned(target),
@@ -517,23 +528,57 @@ def _first_guess(target: TableTarget) -> TaskFrame:
     )
 
 
+def _first_offset(target: TableTarget) -> Float[Array, " n"]:
+    """Those who miss the known answers start as the ones who share their group's mistake.
+
+    Votes alone fit as well with θ and the mistake in each other's place. Answers rule that out, but
+    it stays a mode, which neither the frame nor a chain could leave.
+    """
+    model, answers, decisions = target.model, target.answers, target.decisions
+    if answers is None or "conformity" not in model.parameter_sites:
+        return jnp.zeros(len(model.places()))
+    is_answer = add_rows(
+        jax.nn.one_hot(answers.arm, decisions.width), answers.task, model.num_tasks
+    )
+    is_answer = take_rows(is_answer, decisions.task)
+    counts = _counts(target)
+    right, tried = (
+        add_rows((counts * x).sum(1), decisions.expert, model.num_experts)
+        for x in (is_answer, is_answer.sum(1, keepdims=True))
+    )
+    usual = right.sum() / tried.sum().clip(1)
+    lead = (right - usual * tried) / (tried + _FEW_ANSWERS)
+    scores = -lead / lead.std().clip(_PLAIN_LEAD)
+    parts = []
+    for cohort, name, at in model.coordinates():
+        start = jnp.full(at.stop - at.start, _LARGE_BIAS if name == "bias" else 0.0)
+        parts.append(cohort.rows(scores) if name == "conformity" else start)
+    return jnp.concatenate(parts)
+
+
+def _counts(target: TableTarget) -> Float[Array, "N K"]:
+    """How often each option was chosen in each row."""
+    decisions = target.decisions
+    if target.counts is not None:
+        return jnp.asarray(target.counts)
+    return decisions.weights[:, None] * jax.nn.one_hot(decisions.choice, decisions.width)
+
+
 def _learned(target: TableTarget) -> _Learned | None:
     model, decisions = target.model, target.decisions
     beliefs, seen = model.beliefs, decisions.experience
     if seen is None:
         return None
-    counts = target.counts
-    if counts is None:
-        counts = decisions.weights[:, None] * jax.nn.one_hot(decisions.choice, decisions.width)
+    counts = _counts(target)
 
     def totals(rows: Float[Array, "N n"]) -> Float[Array, "R n"]:
         if decisions.belief is not None:
             rows = add_rows(rows, decisions.belief, len(beliefs.expert))
         return rows[: beliefs.num_drawn]
 
-    sizes = jnp.asarray(counts).sum(1, keepdims=True)
+    sizes = counts.sum(1, keepdims=True)
     size = totals(sizes).clip(1e-300)
-    unlogged = jnp.asarray(counts) * (0.0 if seen.unlogged is None else seen.unlogged)
+    unlogged = counts * (0.0 if seen.unlogged is None else seen.unlogged)
     cues = None
     if isinstance(decisions.options, Diagonal):
         each = learning.cues(model, target.typical, seen, None)
