@@ -157,9 +157,9 @@ def one_task(options: argparse.Namespace) -> None:
 
 
 def buttons(options: argparse.Namespace) -> None:
-    """Half of the people: the odd-numbered ones, under the default seed."""
+    """A sixth of the people. The model was chosen on even-numbered ones."""
     table, truth = (pd.read_csv(options.data / f"buttons_{x}.csv") for x in ("choices", "truth"))
-    table = table[table.person % 2 == options.seed % 2]
+    table = table[table.person % 6 == options.seed % 6]
     truth.index = truth.person.astype(str) + "/" + truth.task.astype(str)
     luck, rows = np.random.default_rng(options.seed).random(len(table)), []
     for name, share in {"all": 1.0, "a tenth": 0.1}.items():

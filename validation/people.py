@@ -29,7 +29,7 @@ from common import (
 PAGE = "results/people.md"
 STEPS, NOISE_SD, PER_MAP, REPEATS = 50, 2.0, 4, 3
 LOGS = {True: "with rewards", False: "choices alone"}
-MODELS = {"default": its.Expert(bias=None, lapse=None, learning=None), "independent": its.Expert()}
+MODELS = {"crowd": its.Expert(bias=None, lapse=None), "independent": its.Expert()}
 CELLS = np.array(list(product(range(8), repeat=2)))
 
 

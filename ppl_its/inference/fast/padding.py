@@ -20,6 +20,7 @@ T = TypeVar("T")
 PER_EXPERT = ("beta", "lam", "lapse", "conformity", *RESPONSES)
 # Past this many numbers in a density, padding would slow a fit by more than it is likely to save.
 _LONG_FIT = 500
+_LEARNERS_SETS = 16  # as many as most logs of theirs are merged to
 
 
 class Sizes(NamedTuple):
@@ -97,6 +98,11 @@ def _square(matrix: Matrices, dim: int) -> Matrices:
 def padded_choices(choices: Choices, sizes: Sizes) -> Choices:
     blocks, sets, _ = choices.counts.shape
     blocks = sizes.experts if choices.owner is None else size_class(blocks)
+    experience = choices.experience
+    if experience is not None and not sizes.is_tight:
+        sets = max(sets, _LEARNERS_SETS)
+        if experience.unlogged is None:
+            experience = experience._replace(unlogged=0 * experience.logged)
     if sets > 1:
         sets = size_class(sets, per_doubling=8 if sizes.is_tight else 2)
     features = choices.features
@@ -123,7 +129,7 @@ def padded_choices(choices: Choices, sizes: Sizes) -> Choices:
         available=available,
         features=features,
         factors=factors,
-        experience=jax.tree.map(lambda x: widened(x, *counts.shape), choices.experience),
+        experience=jax.tree.map(lambda x: widened(x, *counts.shape), experience),
         owner=None if choices.owner is None else widened(choices.owner, blocks),
         num_experts=sizes.experts,
         max_rows=min(sizes.dim, max_rows),
