@@ -183,7 +183,9 @@ class Findings:
             return []
         verdicts = words.verdicts(self.experts)
         named = {kind: list(group.index) for kind, group in verdicts.groupby(verdicts)}
-        sentences = _about_guides(named) if self.rewarded else self._about_agreement(named)
+        has_answers = self.log.decisions.answers is not None and any(self.log.decisions.answers)
+        is_checked = self.rewarded or has_answers
+        sentences = _about_guides(named) if is_checked else self._about_agreement(named)
         if "gain_beforehand" in self.experts:
             sentences.append(
                 "Each is rated by what they knew beforehand, without what they learned from their "
