@@ -12,7 +12,7 @@ from ppl_its.problem.expert import groups_of
 from ppl_its.runtime.text import quoted
 
 DIMENSIONS = ("chain", "draw", "task", "arm", "feature", "expert", "group", "decision", "pull")
-PER_EXPERT: tuple[str, ...] = (
+PER_EXPERT = (
     "belief",
     "beta",
     "lam",
@@ -21,8 +21,9 @@ PER_EXPERT: tuple[str, ...] = (
     "signal",
     "surplus",
     "lean",
+    "conformity",
+    *RESPONSES,
 )
-PER_EXPERT += ("conformity", *RESPONSES)
 
 
 class Axis(NamedTuple):

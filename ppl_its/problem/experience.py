@@ -207,10 +207,11 @@ def _seen(
         return xp.einsum("nkf," * power + "nf->nk", *factors)
 
     pulls = stretches.before(summed(amounts.pulls, 2))
-    logged = stretches.before(summed(amounts.logged, 2))
+    logged_in_each = summed(amounts.logged, 2)
+    logged = stretches.before(logged_in_each)
     weight = 1 / (PRIOR_PULLS + pulls)
     # A stretch's own rewards improve the averages. Its own choices must not add to their weight.
-    of_reward = weight * logged / stretches.by_midway(summed(amounts.logged, 2)).clip(1e-300)
+    of_reward = weight * logged / stretches.by_midway(logged_in_each).clip(1e-300)
     length = of_options(xp.ones_like(weight), 2).clip(1e-300)
     return _Seen(
         novelty=of_options(weight * PRIOR_PULLS, 2) / length,

@@ -13,7 +13,7 @@ from ppl_its.problem import Bandit, Expert, checks, limits
 
 Part = Callable[..., object]
 
-_PER_EXPERT: tuple[str, ...] = (
+_PER_EXPERT = (
     "beta",
     "lam",
     "num_demos",
@@ -22,8 +22,8 @@ _PER_EXPERT: tuple[str, ...] = (
     "lapse",
     "choice",
     "belief",
+    "learning",
 )
-_PER_EXPERT += ("learning",)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,14 +31,14 @@ AssumeBandit = Mapping[str, object] | None
 BASELINES = ("uninformed", "partial")
 SCENARIO_FIELDS = tuple(entry.name for entry in dataclasses.fields(Scenario))
 # What a sweep may vary beside the scenario: traits of the assumed experts, and the learner's ways.
-ASSUMED: tuple[str, ...] = (
+ASSUMED = (
     "assume.beta",
     "assume.lam",
     "assume.trust",
     "assume.bias",
     "assume.lapse",
+    "assume.learning",
 )
-ASSUMED += ("assume.learning",)
 SWEPT = ("policy", "half_life", "assume_horizon")
 # What `record` can keep beside the scalars in a sampler's or a rule's `info`.
 RECORDS = {

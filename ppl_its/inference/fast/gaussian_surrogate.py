@@ -76,9 +76,13 @@ class Surrogate(NamedTuple):
         precision = self.precision * count
         precision /= 1 + precision * (_CUTS * variance / jnp.maximum(count, 1e-3) ** 2)
         error_precision = 1 + precision * variance
-        precision /= error_precision
+        marginal_precision = precision / error_precision
         return Marginal(
-            slope, error_precision, slope * precision, spread * precision, self.value - shift
+            beta=slope,
+            error_precision=error_precision,
+            gain=slope * marginal_precision,
+            error_gain=spread * marginal_precision,
+            value=self.value - shift,
         )
 
 

@@ -276,7 +276,8 @@ class HierarchicalFrame(NonCentredFrame):
         return (damped * slope).sum(), (damped * level * curvature).sum()
 
     def _weights(self, parameters: Parameters, evidence: Statistics) -> _Weights:
-        beta, _, gain, _, value = self.observation.without_errors(evidence, parameters)
+        marginal = self.observation.without_errors(evidence, parameters)
+        beta, gain, value = marginal.beta, marginal.gain, marginal.value
         gradient, curvature = self.reward_terms[0], self.reward_terms[1]
         prior_precision = parameters.prior_scale**-2 / variances_along(self.blend, parameters)
         reward_weight = (self.noise_sd / parameters.noise_sds) ** 2
