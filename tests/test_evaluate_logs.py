@@ -231,12 +231,13 @@ def test_overlapping_calls_in_threads_leave_the_warning_filters_alone():
         return [x for x in warnings.filters if x[2] is its.InferenceWarning]
 
     def run(_):
-        during = []
+        during, first = [], threading.Lock()
 
         def progress(done, total):
-            if not during:
-                both_inside.wait()
-                during.append(filters())
+            with first:  # Each chain's thread calls this, and only one of a call's may wait.
+                if not during:
+                    both_inside.wait()
+                    during.append(filters())
 
         its.evaluate(log, "a", posterior=misled, progress=progress, sampler="bootstrap")
         return during[0]
