@@ -10,6 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from numpyro.infer.hmc_util import IntegratorState, euclidean_kinetic_energy, velocity_verlet
 from scipy.signal import lfilter
 from scipy.stats import halfcauchy, norm, sem
 
@@ -18,7 +19,8 @@ from ppl_its.posterior.diagnostics import diagnose
 from ppl_its.runtime.compiling import float64
 from ppl_its.runtime.metering import reading
 from ppl_its.runtime.seeds import seed_words
-from ppl_its.samplers.chains import MAX_RESTARTS, PIECE, CompiledChain, run_chains
+from ppl_its.samplers.chains import PIECE, CompiledChain, run_chains
+from ppl_its.samplers.leapfrog import MAX_HALVINGS, Potential, Trail, splitting
 from ppl_its.samplers.moves import Jumper
 from ppl_its.samplers.registry import resolve
 from ppl_its.samplers.tuning import Tuning
@@ -100,45 +102,44 @@ def test_the_default_fit_of_a_hundred_arms_with_ten_rows_each_converges():
     assert checks.min_ess >= 400
 
 
+@float64
+def test_a_split_step_leads_back_to_its_start_unless_it_is_marked_one_way():
+    def potential(z):
+        return (z**4).sum()
+
+    step = splitting(velocity_verlet(potential, euclidean_kinetic_energy)[1], MAX_HALVINGS)
+
+    @jax.jit
+    @jax.vmap
+    def there_and_back(z, momentum):
+        trail = Trail.at(Potential(*jax.value_and_grad(potential)(z)))
+        end = step(0.6, jnp.ones(2), IntegratorState(z, momentum, 0.0, trail))
+        return end, step(-0.6, jnp.ones(2), end)
+
+    z, momentum = np.random.default_rng(0).normal(size=(2, 2000, 2))
+    end, back = jax.tree.map(np.array, there_and_back(z, momentum))
+    is_one_way = end.z_grad.is_one_way
+    assert 50 < is_one_way.sum() < end.z_grad.shrinks.sum() / 2
+    assert (np.isclose(back.z, z).all(1) == ~is_one_way).all()
+    assert (np.isinf(end.potential_energy) == is_one_way).all()
+    change = (end.z**4 - z**4 + (end.r**2 - momentum**2) / 2).sum(1)
+    assert abs(change).max() <= 2
+
+
 @dataclass(frozen=True)
 class Clumsy:
-    """Its state counts its starts and its draws. Until start `sound`, every 70th draw diverges."""
-
-    sound: int
+    """Every 70th draw diverges."""
 
     def init(self, key, evidence):
-        return jnp.array([0, 0])
+        return jnp.array(0)
 
-    def draw(self, key, state, evidence):
-        start, number = state
-        info = {"diverging": (start < self.sound) & (number % 70 == 69), "start": start}
-        return {"theta": jax.random.normal(key, (3,))}, state + jnp.array([0, 1]), info
-
-    def restart(self, state, stats, evidence):
-        return np.array([np.asarray(state)[0] + 1, 0]) if stats["diverging"].any() else None
+    def draw(self, key, number, evidence):
+        return {"theta": jax.random.normal(key, (3,))}, number + 1, {"diverging": number % 70 == 69}
 
 
-def test_a_chain_that_starts_again_keeps_no_earlier_draw_and_says_so():
-    reports = []
-    post = its.fit(
-        its.Bandit.independent(3),
-        sampler=Clumsy(sound=2),
-        num_chains=2,
-        progress=lambda done, total: reports.append((done, total)),
-    )
-    assert post.stats["start"].tolist() == [[2] * 1000] * 2
-    assert len(np.unique(post.theta)) == post.theta.size
-    checks = post.diagnostics
-    assert checks.extra == {"restarts": 4, "discarded_divergences": 4}
-    assert checks.ok
-    assert "started again 4 times" in checks.verdict
-    assert max(reports) == (2 * (20 + 4), 2 * (20 + 4))
-
-
-def test_restarts_are_bounded_and_every_later_divergence_counts():
+def test_every_divergence_counts():
     with pytest.warns(its.InferenceWarning, match="diverg"):
-        post = its.fit(its.Bandit.independent(3), sampler=Clumsy(sound=99), num_chains=1)
-    assert (post.stats["start"] == MAX_RESTARTS).all()
+        post = its.fit(its.Bandit.independent(3), sampler=Clumsy(), num_chains=1)
     assert post.diagnostics.divergences == post.stats["diverging"].sum() == 1000 // 70
 
 
@@ -180,7 +181,7 @@ def test_fits_of_a_funnel_that_pass_their_checks_have_its_neck():
 
 
 @pytest.mark.slow
-def test_the_centred_eight_schools_miss_their_neck_and_never_pass():
+def test_the_centred_eight_schools_enter_their_neck_and_never_pass():
     y = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
     sd = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
 
@@ -193,14 +194,14 @@ def test_the_centred_eight_schools_miss_their_neck_and_never_pass():
     mus = np.linspace(-25, 30, 111)
     given_both = norm.pdf(y, mus[:, None], np.hypot(SCALES[:, None, None], sd)).prod(-1)
     masses = SCALES * halfcauchy.pdf(SCALES, scale=5) * (given_both @ norm.pdf(mus, 0, 5))
-    edge = quantiles(SCALES, masses, 0.01)
+    edge = quantiles(SCALES, masses, 0.05)
     shares = []
-    twice = 0
+    divergences = 0
     for samples, stats, checks in fits_of(schools, 8, seeds=6):
-        assert checks.divergences == np.count_nonzero(stats["divergences"]) > 0
+        assert checks.divergences == np.count_nonzero(stats["divergences"])
         assert checks.extra["divergent_transitions"] == stats["divergences"].sum()
         assert not checks.ok
         shares.append((samples["tau"] < edge).mean())
-        twice += np.count_nonzero(stats["divergences"] > 1)
-    assert np.mean(shares) < 0.01 - MAX_Z * sem(shares)
-    assert twice
+        divergences += checks.divergences
+    assert divergences  # The very tip is too narrow even for split steps.
+    assert abs(np.mean(shares) - 0.05) < MAX_Z * sem(shares)

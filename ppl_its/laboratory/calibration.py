@@ -200,7 +200,6 @@ def calibrate(
         warned: list[str] = []
         for number, chain in enumerate(runs.replications(data_seed, count, num_draws, thin)):
             totals.update({name: int(np.sum(chain.stats.get(name, 0))) for name in _COUNTED})
-            totals["restarts"] += int(np.any(chain.stats.get("restarts", 0)))
             warned += adapter.diagnose(chain.stats)[:1]
             if chain.complete:
                 ranks[number] = rank_of_first(rng, chain.values)
@@ -299,8 +298,6 @@ class _Runs:
 def _remarks(totals: Counter[str], num_steps: int, warned: list[str]) -> list[str]:
     """What went wrong in the sampler's runs."""
     found = [f"{totals[x]} of {num_steps} {what}." for x, what in _COUNTED.items() if totals[x]]
-    if restarts := totals["restarts"]:
-        found.append(f"On {restarts} data sets the chain started again, without its earlier draws.")
     if warned:
         found.append(f"The sampler warned on {len(warned)} data sets, first with: {warned[0]}")
     return found

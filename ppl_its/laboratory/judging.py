@@ -197,7 +197,6 @@ def _cost_of(sampler: Adapter, target: Target, num_draws: int, seed: int) -> Cos
     """Of the first chain that `run_chains` would run."""
     program = CompiledChain(sampler.metered, target)
     totals: list[Counter[str]] = []  # after each piece of the chain
-    discarded: list[int] = []  # how many pieces, each time that it started again
     with reading() as counts:
 
         def goes_on(_: object) -> bool:
@@ -208,8 +207,8 @@ def _cost_of(sampler: Adapter, target: Target, num_draws: int, seed: int) -> Cos
         # The first piece includes the warm-up, so it takes a second to tell a draw's own cost.
         count = max(num_draws, 2 * PIECE)
         prepared = program.prepared(target)
-        program.run(seed_words(seed), 0, prepared, count, goes_on, on_restart=discarded.append)
-    num_later = num_draws + PIECE * (sum(discarded) - 1)
+        program.run(seed_words(seed), 0, prepared, count, goes_on)
+    num_later = num_draws - PIECE
 
     def per_draw(kind: str) -> float:
         first = totals[0][kind]

@@ -213,9 +213,9 @@ def learning_prior(score: Distribution | None) -> Distribution:
 
 
 def reflex_prior(score: Distribution | None) -> Distribution:
-    """In logits: mostly under 1, and of either sign, with room for a rule that is always kept."""
-    steps = [transforms.AffineTransform(0.0, 1.5), Sinh(), transforms.AffineTransform(0.0, 0.3)]
-    return dist.TransformedDistribution(score or dist.Normal(), steps)
+    """In logits. Heavier tails would let a chain wander off with a rule that is always kept."""
+    unit = transforms.AffineTransform(0.0, 0.8)
+    return dist.TransformedDistribution(score or dist.Normal(), unit)
 
 
 def conformity_prior() -> Distribution:

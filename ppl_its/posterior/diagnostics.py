@@ -40,7 +40,7 @@ class Diagnostics:
         evidence: a sentence on what the choices add, with the favoured arm's chance under each.
         rewards_disagree: whether the choices draw the answer away from what the rewards favour.
         checked: what the rewards were checked for, in words.
-        remarks: what else the sampler has to tell, such as that a chain started again.
+        remarks: what else the sampler has to tell, such as how many transitions diverged.
     """
 
     max_rhat: float

@@ -78,9 +78,8 @@ def compiled_all(
 
     `others` takes the shapes of the result of `start`, and lists functions with their examples.
     """
-    is_large = sum(x.size for x in jax.tree.leaves(example)) > _LARGE
     first = _plan(start, static, example)
-    with ThreadPoolExecutor(1 if is_large else 2) as pool:
+    with ThreadPoolExecutor(1 if _is_large(example) else 2) as pool:
         jobs = [(first, pool.submit(float64(_build), first))]
         for function, arguments in others(first.result):
             plan = _plan(function, static, arguments)
@@ -155,24 +154,29 @@ def _trace(plan: _Plan, *, fuse: bool) -> _Plan:
         traced = jax.jit(flat, keep_unused=True).trace(*plan.leaves)
     lowered = traced.lower()
     text = lowered.as_text()
-    options = _options(text, fuse=fuse, long_running=call.long_running)
+    options = _options(plan, text, fuse=fuse)
     key = keys.of_program(traced.jaxpr, text, plan.leaves, options)
     lowering = Lowering(lowered, text, options, fuse)
     return plan._replace(result=shapes, program_key=key, lowering=lowering)
 
 
-def _options(text: str, *, fuse: bool, long_running: bool) -> dict[str, str | int]:
+def _options(plan: _Plan, text: str, *, fuse: bool) -> dict[str, str | int]:
     """XLA's options for the program that has this `text`."""
     options: dict[str, str | int] = dict(fusing.OPTIONS) if fuse else {}
     if jax.default_backend() != "cpu":
         return options
     # XLA's own level, 3, runs a tenth faster, and takes up to twice as long to compile.
-    options["xla_backend_optimization_level"] = 3 if long_running else 1
+    options["xla_backend_optimization_level"] = 3 if plan.call.long_running else 1
     if jax.__version_info__ < (0, 11):
         # XLA's older generator of kernels takes as little as half the time. Its code is about as
-        # fast, except for a scatter. JAX 0.12 no longer has it.
-        options["xla_cpu_use_fusion_emitters"] = "stablehlo.scatter" in text
+        # fast, except for a long scatter. JAX 0.12 no longer has it.
+        scatters = "stablehlo.scatter" in text
+        options["xla_cpu_use_fusion_emitters"] = scatters and _is_large(plan.leaves)
     return options
+
+
+def _is_large(arguments: PyTree) -> bool:
+    return sum(x.size for x in jax.tree.leaves(arguments)) > _LARGE
 
 
 def _build(plan: _Plan) -> Executable | None:

@@ -27,8 +27,6 @@ from ppl_its.samplers.weighted import LOG_WEIGHT, resampled
 
 # Chains advance in pieces, so that any number of draws runs the same program and can be stopped.
 PIECE = 50
-# After so many, a chain keeps its draws, and whatever is wrong with them is reported.
-MAX_RESTARTS = 3
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 
@@ -119,19 +117,17 @@ class CompiledChain:
         count: int,
         goes_on: Callable[[Arrays], bool],
         thin: int = 1,
-        on_restart: Callable[[int], object] = lambda pieces: None,
     ) -> tuple[Arrays, Arrays]:
         """One sample in `thin` of `count` draws, and every draw's statistics.
 
-        It stops early once `goes_on` is false for the samples of a piece. After each piece the
-        sampler may ask to `restart`, and `on_restart` then hears how many pieces are thrown away.
+        It stops early once `goes_on` is false for the samples of a piece.
         """
         running = self.started(key, chain, evidence, thin)
-        return self.continued(running, evidence, count, goes_on, on_restart)
+        return self.continued(running, evidence, count, goes_on)
 
     def started(self, key: np.ndarray, chain: int, evidence: Target, thin: int = 1) -> "_Running":
         state = self._start(key, np.int64(chain), evidence)
-        return _Running(key, chain, thin, state, _Attempt(1 if self._is_weighted else thin))
+        return _Running(key, chain, thin, state)
 
     def continued(
         self,
@@ -139,31 +135,19 @@ class CompiledChain:
         evidence: Target,
         count: int,
         goes_on: Callable[[Arrays], bool],
-        on_restart: Callable[[int], object],
     ) -> tuple[Arrays, Arrays]:
         """As `run`, until the chain has `count` draws with those that it had."""
         key, chain = running.key, np.int64(running.number)
-        while (attempt := running.attempt).size < count:
-            running.state, *piece = self._advance(
-                key, chain, np.int64(running.pieces), running.state, evidence
-            )
-            running.pieces += 1
-            samples, stats = _first_rows(piece, count - attempt.size)
-            if self.sampler.may_restart:
-                stats |= attempt.record(len(samples["theta"]))
-            attempt.add(samples, stats)
+        while running.size < count:
+            number = np.int64(len(running.stats))
+            running.state, *piece = self._advance(key, chain, number, running.state, evidence)
+            samples, stats = _first_rows(piece, count - running.size)
+            running.add(samples, stats, 1 if self._is_weighted else running.thin)
             if not goes_on(samples):
                 break
-            if attempt.restarts == MAX_RESTARTS:
-                continue
-            restarted = self.sampler.restart(running.state, stats, evidence)
-            if restarted is not None:
-                on_restart(len(attempt.stats))
-                running.state = restarted
-                running.attempt = attempt.discarded()
 
-        samples = _joined(attempt.samples)
-        stats = _joined(attempt.stats)
+        samples = _joined(running.samples)
+        stats = _joined(running.stats)
         if self._is_weighted:
             stats["source_draw"] = self._resampled(stats[LOG_WEIGHT], [*key, running.number])
             kept = stats["source_draw"][running.thin - 1 :: running.thin]
@@ -178,45 +162,23 @@ class CompiledChain:
 
 
 @dataclass
-class _Attempt:
-    """A chain's pieces since it last started: one sample in `thin`, and all the statistics."""
-
-    thin: int
-    restarts: int = 0
-    discarded_divergences: int = 0
-    size: int = 0
-    samples: list[Arrays] = field(default_factory=list)
-    stats: list[Arrays] = field(default_factory=list)
-
-    def add(self, samples: Arrays, stats: Arrays) -> None:
-        first_kept = (self.thin - 1 - self.size) % self.thin
-        self.samples.append({name: x[first_kept :: self.thin] for name, x in samples.items()})
-        self.stats.append(stats)
-        self.size += len(samples["theta"])
-
-    def record(self, count: int) -> Arrays:
-        """What became of the earlier attempts, as statistics of `count` draws."""
-        return {
-            "restarts": np.full(count, self.restarts),
-            "discarded_divergences": np.full(count, self.discarded_divergences),
-        }
-
-    def discarded(self) -> "_Attempt":
-        """The next attempt, which keeps nothing of this one but those counts."""
-        divergences = int(np.count_nonzero(_joined(self.stats).get("diverging", 0)))
-        return _Attempt(self.thin, self.restarts + 1, self.discarded_divergences + divergences)
-
-
-@dataclass
 class _Running:
-    """A chain that can go on."""
+    """A chain that can go on, with its pieces so far."""
 
     key: np.ndarray
     number: int
     thin: int
     state: PyTree
-    attempt: _Attempt
-    pieces: int = 0  # with those that were thrown away, so that none takes an earlier one's key
+    size: int = 0  # its draws
+    samples: list[Arrays] = field(default_factory=list)
+    stats: list[Arrays] = field(default_factory=list)
+
+    def add(self, samples: Arrays, stats: Arrays, thin: int) -> None:
+        """Keep one sample in `thin`, and all the statistics."""
+        first_kept = (thin - 1 - self.size) % thin
+        self.samples.append({name: x[first_kept::thin] for name, x in samples.items()})
+        self.stats.append(stats)
+        self.size += len(samples["theta"])
 
 
 def _first_rows(tables: list[Sample], count: int) -> list[Arrays]:
@@ -254,7 +216,6 @@ class Chains:
         self._running: dict[int, _Running] = {}
         self._progress = progress
         self._finished = itertools.count(1)
-        self._discarded: list[int] = []  # pieces. Each chain's thread may add to it.
 
     @float64
     def drawn(self, num_draws: int) -> tuple[Arrays, Arrays]:
@@ -264,7 +225,7 @@ class Chains:
 
         def goes_on(samples: Arrays) -> bool:
             if self._progress is not None:
-                self._progress(next(self._finished), pieces + sum(self._discarded))
+                self._progress(next(self._finished), pieces)
             if not np.isfinite(samples["theta"]).all():
                 stop.set()
             return not stop.is_set()
@@ -273,9 +234,7 @@ class Chains:
             if number not in self._running:
                 self._running[number] = program.started(self._key, number, self._prepared)
             running = self._running[number]
-            return program.continued(
-                running, self._prepared, num_draws, goes_on, self._discarded.append
-            )
+            return program.continued(running, self._prepared, num_draws, goes_on)
 
         chains = list(in_threads(chain, range(self._num_chains), on_exit=stop.set))
         for samples, stats in chains:

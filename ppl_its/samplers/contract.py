@@ -34,8 +34,6 @@ class Sampler(Protocol):
     - `approximate`: False if its draws follow the posterior itself. The default is True.
     - `check(evidence)`: raises `SamplerError` if it cannot serve these shapes. Not under `jit`.
     - `online()`: the sampler to use when every decision takes one draw, which must then be fresh.
-    - `restart(state, stats, evidence)`: None, or a state from which a fit's chain starts again
-      without any of its draws so far. `stats` are those of its latest draws. Not under `jit`.
     - `diagnose(stats)`: sentences of warning, from every draw's `info` stacked as (chain, draw).
     - `summarise(stats)`: a dict of figures from the same, for `Diagnostics.extra`.
     - `frame_position(state)`: the chain's frame and its z there. A pool of its draws then follows
@@ -69,7 +67,6 @@ class Adapter:
         self.independent = bool(getattr(sampler, "independent", False))
         self._takes_padding = bool(getattr(sampler, "takes_padding", False))
         self.has_frame = hasattr(sampler, "frame_position")
-        self.may_restart = hasattr(sampler, "restart")
         self._is_online = is_online
         self._is_metered = is_metered
         self._key = (keys.identity(sampler), is_online, is_metered)
@@ -127,9 +124,6 @@ class Adapter:
         """For a sampler that `has_frame`: that frame, and the chain's z in it."""
         return self._ask("frame_position", state)
 
-    def restart(self, state: PyTree, stats: Stats, evidence: Target) -> PyTree | None:
-        return self._ask("restart", state, stats, evidence)
-
     def diagnose(self, stats: Stats) -> list[str]:
         """Reasons to doubt the draws."""
         doubts = list(self._ask("diagnose", stats) or ())
@@ -154,12 +148,6 @@ class Adapter:
             remarks.append(
                 f"Each expert also takes a path in every transition, and {paths:.0f} of those "
                 "diverged. They were refused, and the next path has steps of another length."
-            )
-        if restarts := counts.get("restarts"):
-            times = "once" if restarts == 1 else f"{restarts:.0f} times"
-            remarks.append(
-                f"A chain started again {times}, and its earlier draws were thrown away; "
-                f"{counts['discarded_divergences']:.0f} of those had diverged."
             )
         return remarks
 
@@ -195,9 +183,6 @@ def _counts(stats: Stats) -> dict[str, float]:
         counts["divergent_transitions"] = float(np.sum(stats["divergences"]))
     if "expert_divergences" in stats:
         counts["expert_divergences"] = float(np.sum(stats["expert_divergences"]))
-    for name in ("restarts", "discarded_divergences"):
-        if name in stats:  # Each of a chain's draws has the chain's count.
-            counts[name] = float(np.max(stats[name], axis=-1).sum())
     return counts
 
 

@@ -1,6 +1,5 @@
 """The No-U-Turn sampler in a fit: its settings, its warm-up and its draws."""
 
-import math
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, NamedTuple
@@ -21,10 +20,10 @@ from ppl_its.samplers.carried_nuts import CarriedNUTS
 from ppl_its.samplers.conjugate import redraw_theta
 from ppl_its.samplers.contract import Info, Stats
 from ppl_its.samplers.crowd import Members
+from ppl_its.samplers.leapfrog import MAX_HALVINGS, Potential
 from ppl_its.samplers.moves import Position, elliptical_slice
 from ppl_its.samplers.nuts_transition import (
     NUTSState,
-    Potential,
     Transition,
     default_accept,
     no_info,
@@ -38,12 +37,7 @@ _SELDOM = 0.1
 _SMALL_FRAME = 200
 # With more entries than this in a belief, its β and λ drift too slowly for a warm-up to see it.
 _LONG_BELIEF = 32
-# A chain's steps are too long where this share of its latest draws have so low an acceptance rate.
-_OFTEN_REFUSED = 0.1
-_REFUSED = 0.3
-# A chain's steps shrink by this factor at its first restart, by its square at the next, and so on.
-# In a frame of ours the first is mostly enough, and shorter steps would only cost more.
-_SHORTER = 0.7
+_SUMMED = ("n_steps", "shrinks", "one_way", "divergences", "expert_divergences")
 
 
 class _Chain(NamedTuple):
@@ -77,6 +71,8 @@ class _Draw(NamedTuple):
 class NUTS:
     """The No-U-Turn sampler on Eq. 3.1, which is the default and the reference for the others.
 
+    In a fit, a step that is too long for a narrow part of the posterior is split into up to 32.
+
     In some crowds it moves only what the experts have in common, and takes turns with a path of
     HMC for each expert. docs/frames.md says which, and why.
 
@@ -85,9 +81,8 @@ class NUTS:
             default 200, or 500 for a whole model of your own.
         target_accept: the acceptance rate to tune for; higher gives fewer divergences. Where only θ
             and the beliefs are unknown, the default is 0.75 to 0.98 as an expert gets greedier.
-            Otherwise it is 0.8. With a part of your own it is 0.98, or 0.9 on a large problem. A
-            carried chain aims at 0.9, or 0.95 for pooled experts. Unless you give a rate, a fit's
-            chain that diverges may throw its draws away and start again with shorter steps.
+            Otherwise it is 0.8, or 0.9 with a part or a model of your own. A carried chain aims at
+            0.9, or 0.95 for pooled experts.
         max_tree_depth: a transition takes at most 2 to this power gradients.
         transitions: transitions for each online decision, where the chain is carried along, and
             for each draw of a small problem where more than θ and the beliefs is unknown. Any other
@@ -140,29 +135,8 @@ class NUTS:
             sample["theta"] = redraw_theta(theta_key, sample, evidence)
         return sample, _State(frame, chain), info
 
-    def restart(self, state: _State, stats: Stats, evidence: Target) -> _State | None:
-        """With shorter steps, if it has met a narrow place, as a warm-up is too short to do."""
-        frame, chain = state
-        if self.target_accept is not None:
-            return None
-        has_diverged = stats["diverging"].any()
-        is_tailored = chain.crowd is not None or _is_tailored(frame)
-        if is_tailored and not evidence.model.has_parts:
-            factor = _SHORTER ** (1 + stats["restarts"].max())
-            return _State(frame, self._shortened(chain, factor)) if has_diverged else None
-        # With try after try, a chain would at last stay out of a funnel's neck by luck, and pass.
-        if stats["restarts"].any():
-            return None
-        # At the mouth of the neck, most paths are refused and few diverge.
-        is_held_up = np.mean(stats["acceptance_rate"] < _REFUSED) >= _OFTEN_REFUSED
-        if not (has_diverged or is_held_up):
-            return None
-        transitions = np.maximum(np.asarray(chain.transitions), self.transitions)
-        return _State(frame, self._shortened(chain, 0.25)._replace(transitions=transitions))
-
     def summarise(self, stats: Stats) -> dict[str, float]:
-        restarts = np.max(stats.get("restarts", np.zeros(1)), axis=-1)
-        return {"step_size_shrinks": float(restarts.sum())}
+        return {"step_size_shrinks": float(stats["shrinks"].sum())}
 
     def online(self) -> CarriedNUTS:
         return CarriedNUTS(self.transitions, self.target_accept, min(self.max_tree_depth, 7))
@@ -176,15 +150,6 @@ class NUTS:
             "slowly. If an expert is almost greedy, use sampler='elliptical'; else raise "
             "max_tree_depth."
         ]
-
-    def _shortened(self, chain: _Chain, factor: float) -> _Chain:
-        """With shorter steps, and room for paths as long. In NumPy, which compiles nothing."""
-        step_size = np.asarray(chain.tuning.step_size) * factor
-        doublings = math.ceil(-math.log2(factor))
-        max_depth = np.minimum(np.asarray(chain.max_depth) + doublings, self.max_tree_depth)
-        return chain._replace(
-            tuning=chain.tuning._replace(step_size=step_size), max_depth=max_depth
-        )
 
 
 def _is_tailored(frame: Frame) -> bool:
@@ -224,6 +189,8 @@ class _Transitions:
         self.is_block = crowd is not None  # Then z is only what the experts have in common.
         self.is_cheap = evidence.is_light and frame.size <= _SMALL_FRAME and not self.is_block
         self.has_cheap_jumps = evidence.is_light and bool(frame.jumps)
+        # No frame removes those of a user's code.
+        self.may_have_funnels = evidence.model.has_parts or evidence.is_whole
 
     @property
     def least_transitions(self) -> int:
@@ -242,9 +209,8 @@ class _Transitions:
         """The acceptance rate to tune for."""
         if self.settings.target_accept is not None:
             return self.settings.target_accept
-        if self.evidence.model.has_parts:
-            # A part can make a funnel that no frame removes, and that long steps pass by unwarned.
-            return 0.98 if self.is_cheap else 0.9
+        if self.may_have_funnels:
+            return 0.9
         return default_accept(self.frame, self.evidence, 0.75, 0.8)
 
     def draw(self, key: Array, chain: _Chain) -> tuple[Sample, _Chain, Info]:
@@ -287,9 +253,10 @@ class _Transitions:
         rounds = min(5, 1 + _JUMPS // max(1, len(self.frame.jumps)))
         inverse_mass = self._inverse_mass(chain.tuning)
         state = NUTSState(self._frame_of(chain), chain.z, step_size, inverse_mass, chain.max_depth)
-        end = transition(
-            tree_key, state, self.evidence, self.settings.max_tree_depth, rounds, known, wanted
-        )
+        # The warm-up tunes the step size by how whole steps fare.
+        halvings = jnp.where(index < chain.warmup, 0, MAX_HALVINGS)
+        deepest = self.settings.max_tree_depth
+        end = transition(tree_key, state, self.evidence, deepest, rounds, known, wanted, halvings)
 
         info = end.info | {"divergences": end.info["diverging"].astype(int)}
         if move is not None:
@@ -329,6 +296,8 @@ class _Transitions:
         # At 0.7 between draws, 4000 of them just suffice for R-hat. So where there may be a second
         # mode, which a warm-up can miss, a chain does better if it can afford to.
         correlation = 0.5 if self.is_cheap or self.has_cheap_jumps else 0.7
+        if self.may_have_funnels:  # Else a chain would pass its checks only by missing the neck.
+            correlation = 0.3
         count = jnp.maximum(chain.transitions, chain.tuning.transitions_for(correlation))
         if chain.crowd is not None:
             count = jnp.maximum(count, chain.crowd.tuning.transitions_for(correlation))
@@ -354,8 +323,7 @@ def _tallied(before: Info, new: Info, count: Array) -> Info:
 
     `energy`, `lp` and `step_size` are the last transition's, since that ends at the draw.
     """
-    sums = [name for name in ("n_steps", "divergences", "expert_divergences") if name in new]
-    info = new | {name: before[name] + new[name] for name in sums}
+    info = new | {name: before[name] + new[name] for name in _SUMMED if name in new}
     info["diverging"] = before["diverging"] | new["diverging"]
     info["tree_depth"] = jnp.maximum(before["tree_depth"], new["tree_depth"])
     mean = before["acceptance_rate"]

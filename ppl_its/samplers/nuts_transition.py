@@ -14,6 +14,7 @@ from numpyro.infer import hmc_util
 
 from ppl_its.inference.target import Frame, Target
 from ppl_its.samplers.contract import Info
+from ppl_its.samplers.leapfrog import Potential, Trail, splitting
 from ppl_its.samplers.moves import Jumper, Position
 
 _HOPELESS = 1e300
@@ -29,17 +30,6 @@ class NUTSState(NamedTuple):
     @classmethod
     def untuned(cls, frame: Frame, z: Position, max_depth: int) -> "NUTSState":
         return cls(frame, z, jnp.array(0.5), jnp.ones(frame.size), jnp.array(max_depth))
-
-
-class Potential(NamedTuple):
-    """Minus the log density at a point, and its gradient."""
-
-    energy: Array  # NaN if it is not known
-    gradient: Float[Array, " size"]
-
-    @classmethod
-    def unknown(cls, size: int) -> "Potential":
-        return cls(jnp.full((), jnp.nan, float), jnp.zeros(size))
 
 
 class Transition(NamedTuple):
@@ -62,7 +52,7 @@ def default_accept(
 
 def no_info() -> Info:
     """Zeros in the place of a transition's statistics."""
-    counts = {name: jnp.zeros((), int) for name in ("n_steps", "tree_depth")}
+    counts = {name: jnp.zeros((), int) for name in ("n_steps", "tree_depth", "shrinks", "one_way")}
     numbers = {name: jnp.zeros(()) for name in ("acceptance_rate", "step_size", "energy", "lp")}
     return {"diverging": jnp.array(False)} | counts | numbers
 
@@ -75,18 +65,20 @@ def transition(
     rounds: int,
     known: Potential | None = None,
     wanted: Bool[Array, " jumps"] | None = None,
+    max_halvings: Array | None = None,
 ) -> Transition:
     """`rounds` of any `wanted` jumps, and then one NUTS transition.
 
-    `known` may have the potential at the start, on the evidence as it is now.
+    `known` may have the potential at the start, on the evidence as it is now. Without
+    `max_halvings` no step is split.
     """
     trees = _Trees(key, state, evidence, max_tree_depth)
     if state.frame.is_log_concave and known is None:
-        end = trees.grow(state.z, None, state.step_size, state.max_depth)
+        end = trees.grow(state.z, None, state.step_size, state.max_depth, max_halvings)
         extra_gradients: int | Array = 1
     else:
         jumper = Jumper(random.fold_in(key, 2), state.frame, rounds, wanted)
-        end, extra_gradients = _jump_and_grow(trees, jumper, known)
+        end, extra_gradients = _jump_and_grow(trees, jumper, known, max_halvings)
     return end._replace(info=end.info | {"n_steps": end.info["n_steps"] + extra_gradients})
 
 
@@ -103,33 +95,43 @@ class _Trees:
         self._momentum = random.normal(momentum_key, state.z.shape) * lax.rsqrt(state.inverse_mass)
 
     def grow(
-        self, z: Position, potential: Potential | None, step_size: Array, depth: Array
+        self,
+        z: Position,
+        potential: Potential | None,
+        step_size: Array,
+        depth: Array,
+        max_halvings: Array | None,
     ) -> Transition:
         """The point that a tree from z proposes. A potential that is not given is worked out."""
+        root = self._start(z, self._momentum, *(potential or ()))
         tree = hmc_util.build_tree(
-            self._leapfrog,
+            splitting(self._leapfrog, max_halvings),
             hmc_util.euclidean_kinetic_energy,
-            self._start(z, self._momentum, *(potential or ())),
+            root._replace(z_grad=Trail.at(Potential(root.potential_energy, root.z_grad))),
             self.state.inverse_mass,
             step_size,
             self._key,
             max_tree_depth=(depth, self._max_tree_depth),
         )
+        left, right = tree.z_left_grad, tree.z_right_grad
+        is_one_way = left.is_one_way | right.is_one_way
         info = {
-            "diverging": tree.diverging,
-            "n_steps": tree.num_proposals,
+            "diverging": tree.diverging & ~is_one_way,
+            "shrinks": left.shrinks + right.shrinks,
+            "one_way": is_one_way.astype(int),
+            "n_steps": tree.num_proposals + left.extra_gradients + right.extra_gradients,
             "tree_depth": tree.depth,
             "acceptance_rate": tree.sum_accept_probs / tree.num_proposals,
             "step_size": self.state.step_size,
             "energy": tree.z_proposal_energy,
             "lp": -tree.z_proposal_pe,
         }
-        reached = Potential(tree.z_proposal_pe, tree.z_proposal_grad)
+        reached = tree.z_proposal_grad.potential
         return Transition(tree.z_proposal, reached, info, _no_jumps(self.state.frame))
 
 
 def _jump_and_grow(
-    trees: _Trees, jumper: Jumper, known: Potential | None
+    trees: _Trees, jumper: Jumper, known: Potential | None, max_halvings: Array | None
 ) -> tuple[Transition, int | Array]:
     """The jumper's turns and then a tree, and the count of gradients before that tree.
 
@@ -146,7 +148,8 @@ def _jump_and_grow(
         energy = jnp.where(is_last, now.potential.energy, _HOPELESS)
         root = Potential(energy, is_last * now.potential.gradient)
         depth = jnp.where(is_last, state.max_depth, 1)
-        found = trees.grow(z, root, is_last * state.step_size, depth)
+        halvings = None if max_halvings is None else is_last * max_halvings
+        found = trees.grow(z, root, is_last * state.step_size, depth, halvings)
 
         is_taken = ~is_jump | (now.potential.energy - found.potential.energy > needed)
         z, potential = jax.tree.map(

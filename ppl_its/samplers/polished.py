@@ -80,11 +80,6 @@ class Polished:
 
         return fused(polish, evidence.is_small)(), (own, frame), info
 
-    def restart(self, state: _State, stats: Stats, evidence: Target) -> _State | None:
-        own, frame = state
-        restarted = self._first.restart(own, stats, evidence)
-        return None if restarted is None else (restarted, frame)
-
     def summarise(self, stats: Stats) -> dict[str, float]:
         """The other sampler's figures, which are of the draws before the moves."""
         return self._first.summarise(stats)
