@@ -73,9 +73,10 @@ def offer(name):
 
 def posteriors():
     log, sizes = stores(), {"num_draws": 20, "num_chains": 2}
+    default_of_then = its.Expert(bias=None, lapse=None, habit=None)
     return {
         "one_task": its.fit(*released_2.small_problem(), **sizes),
-        "tasks": its.fit(log.bandit(), log.demos(), **sizes),
+        "tasks": its.fit(log.bandit(), log.demos(default_of_then), **sizes),
     }
 
 

@@ -81,12 +81,17 @@ def test_the_belief_is_the_same_in_any_order_after_a_correction_a_merge_and_a_fi
         np.testing.assert_allclose(table["sd"], sd, rtol=0.15)
 
 
+def from_its_parts(log, *, curves, seed):
+    return its.Agent(log.bandit(curves=curves), log.demos(), seed=seed)
+
+
+@pytest.mark.parametrize("start", [its.Agent.from_log, from_its_parts])
 @pytest.mark.slow
-def test_a_log_whose_features_carry_no_level_gets_one(tmp_path):
+def test_a_log_whose_features_carry_no_level_gets_one(start, tmp_path):
     rng = np.random.default_rng(1)
     arms = pd.DataFrame({"arm": ARMS, "size": [1.0, 2.0, 5.0, 3.0, 4.0]})
     log = its.read_log(CHOICES, arms=arms)
-    agent = its.Agent.from_log(log, curves=False, seed=0)
+    agent = start(log, curves=False, seed=0)
     means = dict(zip(ARMS, 5000 + 20 * arms["size"], strict=True))
     own_features = log.encoding.actions()
     for arm in ARMS * 8:

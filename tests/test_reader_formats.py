@@ -164,6 +164,7 @@ def test_utf_8_gets_no_note_on_its_encoding(tmp_path, name, ending):
         ("log.dta", FILES["labelled.dta"][:200], "as Stata"),
         ("log.jsonl", b'{"arm": "a"}\n{"arm": "b\\ud83d"}\n', "row 2: .*not text"),
         ("log.jsonl", b'{"arm": "a", "reward": "\\ud83d"}\n', "row 1: .*not text"),
+        ("log.jsonl", b'# exported\n{"arm": "a"}\n', "row 1: not valid JSON.*no comments"),
         ("log.parquet", FRAME.assign(arm=b"\xc8").to_parquet(), "row 1: .*not text"),
         ("log.csv", b"arm,offered\na,a|\x81\x8d\n", "row 2: .*not text.*`encoding`"),
     ],

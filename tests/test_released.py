@@ -148,8 +148,6 @@ def test_posteriors_of_5ecefbe_have_the_groups_variables_and_axes_of_todays():
         ours = posterior.to_arviz()
         for group in theirs.children.keys() - {"sample_stats"}:  # Those are the sampler's own.
             for variable, values in theirs[group].data_vars.items():
-                if variable == "lapse" and "task" in theirs["posterior"].dims:
-                    continue  # A record's default no longer has it; see the changelog.
                 assert dict(ours[group][variable].sizes) == dict(values.sizes)
 
 

@@ -148,6 +148,16 @@ def stores(table=None):
     return log, its.Replay(log.bandit(noise_sd=1.0), truth, log.demos(), horizon=1)
 
 
+def test_a_replays_digest_follows_the_known_answers():
+    log, world = stores()
+
+    def digest(answer):
+        demos = [replace(x, answers=answer and [answer] * len(x)) for x in log.demos()]
+        return describe_worlds(its.Replay(world.bandit, world.thetas, demos))["digest"]
+
+    assert len({digest(answer) for answer in (None, "fig", "lime")}) == 3
+
+
 def test_each_task_is_an_episode_with_its_own_rows_and_truth():
     log, world = stores()
     labelled = pd.DataFrame(world.thetas, world.tasks, shapes.FRUIT).iloc[::-1, ::-1]

@@ -100,8 +100,12 @@ class Agent:
             half_life = checks.number(half_life, "half_life", minimum=1)
         seconds = None if wait is None else checks.seconds(wait, "wait")
         limit = checks.integer(max_decisions, "max_decisions")
-        guessed = units.guessed_in(bandit) if model is None else frozenset()
-        if guessed:
+        guessed = frozenset[str]()
+        if model is None and (levelled := units.levelled(bandit, demos, history)):
+            bandit, demos, history = levelled.bandit, list(levelled.demos), levelled.history
+            guessed |= {units.INTERCEPT}
+        if model is None and units.guessed_in(bandit):
+            guessed |= units.guessed_in(bandit)
             bandit = units.opening(bandit)
         problem = Problem.of(bandit, demos, history)
         problem.require_one_task()
@@ -145,7 +149,7 @@ class Agent:
         seed = options.get("seed") or 0
         lacks_level = not (log.encoding.coding.levels or options.get("model"))
         if lacks_level:
-            log = units.with_intercept(log)
+            log = log.with_intercept()
         start = expert_logs.start_of(log, task, known, expert, seed)
         _warn([f"In the fit of the other tasks: {doubt}" for doubt in start.doubts])
         agent = cls(start.bandit, start.logs.demos, **options)

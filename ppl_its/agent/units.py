@@ -17,12 +17,11 @@ import numpyro.distributions as dist
 from jaxtyping import Float
 
 from ppl_its.agent.arms import Arms, encoding_of
-from ppl_its.io import Log
 from ppl_its.io.coding import LEVEL_VARIANCE
 from ppl_its.io.defaults import UNSEEN_SPREAD
 from ppl_its.io.encoding import Encoding, LogBandit
 from ppl_its.model.rewards.family import Family
-from ppl_its.problem import Bandit, Expert, Problem, Rows, checks
+from ppl_its.problem import Bandit, Demos, Expert, History, Problem, Rows, checks
 
 # Beside `Bandit`'s keywords, two more things can have been guessed.
 RECORD = "record"  # the scale of all that other tasks have shown
@@ -96,16 +95,27 @@ class Units(NamedTuple):
         return cls(step * round(tally.centre / step), spread, noise)
 
 
-def with_intercept(log: Log) -> Log:
-    """Choices cannot show a level, so a log without rewards may have no entry of θ for one."""
-    coding = replace(log.encoding.coding, intercept=True)
-    return replace(log, encoding=replace(log.encoding, coding=coding))
+def levelled(bandit: Bandit, demos: Demos, history: History | None) -> Problem | None:
+    """With an intercept, if the log's θ lacks one and no expert has been described in that θ."""
+    if not isinstance(bandit, LogBandit) or bandit.levelled is None:
+        return None
+    problem = Problem.of(bandit, demos, history)
+    shapes = [x.belief_cov for x in problem.experts if x.belief_cov is not None]
+    if any(x.lean is not None for x in problem.experts) or not all(map(np.isscalar, shapes)):
+        return None
+
+    def coded(log: Any) -> Any:
+        return log and replace(log, features=with_ones(log.features, bandit.dim + 1))
+
+    return Problem.of(bandit.levelled, list(map(coded, problem.demos)), coded(problem.history))
 
 
 def with_ones(features: Any, dim: int) -> Any:
     """Features in the log's own coding, for `dim` plain ones that begin with the intercept."""
-    if isinstance(features, list) and features and isinstance(features[0], np.ndarray):
-        return [with_ones(each, dim) for each in features]
+    if isinstance(features, list) and features:
+        if not np.isscalar(features[0]):
+            return [with_ones(each, dim) for each in features]
+        return [1.0, *features] if len(features) == dim - 1 else features
     if isinstance(features, np.ndarray) and features.shape[-1:] == (dim - 1,):
         return np.insert(features, 0, 1.0, axis=-1)
     return features

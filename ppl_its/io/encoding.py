@@ -365,16 +365,22 @@ class Encoding:
             described[header] = given.astype(object).mask(is_empty(given), every)
 
 
+# `Bandit`'s further keywords that fix what θ's entries are.
+_BY_ENTRY = ("prior_mean", "feature_names", "blocks", "value", "encoding")
+
+
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class LogBandit(Bandit):
     """A log's bandit. It knows what its θ means, so that a fit can be applied to other rows.
 
     Attributes:
         guessed: the keywords that neither the user nor the rewards settled. An agent learns those.
+        levelled: the same with an intercept, which an agent needs, if θ has no entry for a level.
     """
 
     encoding: Encoding | None = field(default=None, kw_only=True)
     guessed: frozenset[str] = field(default=frozenset(), kw_only=True)
+    levelled: Bandit | None = field(default=None, kw_only=True)
 
     def __init__(
         self,
@@ -382,10 +388,11 @@ class LogBandit(Bandit):
         *,
         encoding: Encoding | None = None,
         guessed: frozenset[str] = frozenset(),
+        levelled: Bandit | None = None,
         **options: Any,
     ) -> None:
         super().__init__(actions, **options)
-        vars(self).update(encoding=encoding, guessed=guessed)
+        vars(self).update(encoding=encoding, guessed=guessed, levelled=levelled)
 
     def replace(self, **changes: Any) -> Bandit:
         """Whoever gives the noise has settled it. Whatever is changed is no longer guessed."""
@@ -395,7 +402,10 @@ class LogBandit(Bandit):
             changes = {"noise_spread": 0.0} | changes
         is_kept = changes.keys().isdisjoint({"actions", "prior", "prior_cov", "reward"})
         guessed = self.guessed - changes.keys() if is_kept else frozenset()
-        return super().replace(**{"guessed": guessed} | changes)
+        levelled = None
+        if self.levelled is not None and is_kept and changes.keys().isdisjoint(_BY_ENTRY):
+            levelled = self.levelled.replace(**changes)
+        return super().replace(**{"guessed": guessed, "levelled": levelled} | changes)
 
     @property
     def num_plain(self) -> int:

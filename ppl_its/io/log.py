@@ -174,6 +174,8 @@ class Log:
         known = {"noise_sd": noise_sd, "prior_mean": prior_mean, "prior_sd": prior_sd, "beta": beta}
         default = self._model(known, curves)
         model: dict[str, Any] = default.keywords | {"costs": self.costs, "guessed": default.guessed}
+        if not self.encoding.coding.levels:
+            model["levelled"] = self.with_intercept().bandit(**known, curves=curves)
         if not self.encoding.coding.is_independent:
             actions = default.encoding.actions()
             return LogBandit(actions, names=self.arms, encoding=default.encoding, **model)
@@ -182,6 +184,11 @@ class Log:
         said = (schema.tasks, schema.missing, schema.sides, schema.best_worst, schema.has_pay)
         encoding = self.encoding if named or any(said) else None
         return LogBandit.independent(self.arms, encoding=encoding, **model)
+
+    def with_intercept(self) -> "Log":
+        """Choices cannot show a level, so a log without rewards may have no entry of θ for one."""
+        coding = replace(self.encoding.coding, intercept=True)
+        return replace(self, encoding=replace(self.encoding, coding=coding))
 
     def assumptions(self, *, curves: bool | None = None, **known: float | None) -> list[str]:
         """What `bandit` assumes with the same arguments, in sentences."""

@@ -41,7 +41,7 @@ def read(name: str, data: bytes, form: Format, keys: dict[str, int]) -> Sheet:
     text = text.replace("\ufffd", UNDECODED).replace("\0", UNDECODED)
     if re.match(r"\s*<(!doctype|html|table|\?xml)\b", text, re.IGNORECASE):
         raise InputError(f"{name}: the file is HTML or XML; save the table as CSV")
-    if start := re.match(r'\s*(\[\s*)?\{\s*["}]', text):
+    if start := re.match(r'(?:\s*(?:#|//).*\n)*+\s*(\[\s*)?\{\s*["}]', text):
         table = tables.from_frame(name, _json(name, text, is_list=bool(start[1])), form)
     else:
         table = _delimited(name, text, form, keys)
@@ -118,7 +118,7 @@ def _json(name: str, text: str, *, is_list: bool) -> pd.DataFrame:
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{name}, row {number + error.lineno - 1}: not valid JSON "
-                f"({printable(error.msg)}); write one object on each line"
+                f"({printable(error.msg)}); write one object on each line, and no comments"
             ) from None
 
     if is_list:

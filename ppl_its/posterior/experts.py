@@ -64,13 +64,11 @@ def expert_table(
 
 
 def _further_traits(problem: Problem) -> list[str]:
-    """Those beyond the paper that any expert has. A record with a bias always shows its lapses."""
+    """Those beyond the paper that any expert has."""
     names = ["bias", "lapse", "habit", "conformity", "learning"]
     found = {name for name in names if not all(is_default(x, name) for x in problem.experts)}
     if problem.tasks is None:
         found.discard("habit")
-    elif "bias" in found:
-        found.add("lapse")
     return [name for name in names if name in found]
 
 

@@ -282,6 +282,9 @@ def _digest(replay: Replay) -> str:
         numbers.append({"task_spread": describe(bandit.task_spread)})
     if replay.tasks:
         numbers.append({"common_share": describe(bandit.common_share)})
+    logs = [log for episode in replay.episodes for log in episode.demos]
+    if answers := [list(map(str, log.answers)) for log in logs if log.answers is not None]:
+        numbers.append({"answers": answers})
     digest = hashlib.sha256(json.dumps([describe(bandit.reward), numbers]).encode())
     arrays = [x for x in (bandit.actions, bandit.prior_cov, replay.thetas) if x is not None]
     for episode in replay.episodes:
