@@ -19,10 +19,15 @@ if not os.environ.get("PPL_ITS_CACHE"):
     atexit.register(shutil.rmtree, os.environ["PPL_ITS_CACHE"], ignore_errors=True)
 
 # A test's own `jax.jit`, and each operation outside a program, takes far longer to compile than to
-# run. The package sets both of these options for its programs, which thus stay as users get them.
+# run. The package sets its own level and emitters for its programs.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+# These passes of LLVM take a third of the time to compile, and do not speed our programs up. JAX
+# can turn them off only for a whole process, so the package leaves them on.
+idle_passes = "xla_cpu_disable_loop_unrolling"
 if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    idle_passes += ",-disable-lsr,-disable-licm-promotion,-disable-machine-licm"
+os.environ["XLA_FLAGS"] += f" --xla_backend_extra_options={idle_passes}"
 # Tracing makes so many objects that Python, by default, spends a tenth of it looking for cycles.
 gc.set_threshold(50_000)
 

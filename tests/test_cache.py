@@ -67,7 +67,7 @@ TRANSPOSED = [[0, 2], [1, 3]]
 
 
 @float64
-def test_a_long_running_program_is_optimised_in_full_and_kept_apart(monkeypatch):
+def test_each_effort_has_its_level_and_its_own_program(monkeypatch):
     levels, original = [], jax.stages.Lowered.compile
 
     def compile_and_note(lowered, options):
@@ -77,9 +77,9 @@ def test_a_long_running_program_is_optimised_in_full_and_kept_apart(monkeypatch)
     monkeypatch.setattr(jax.stages.Lowered, "compile", compile_and_note)
     for _ in range(2):
         restart()
-        for long_running in (False, True):
-            compiled(linalg.each, linalg.transpose, np.eye(2), long_running=long_running)
-    assert levels == ([1, 3] if jax.default_backend() == "cpu" else [None])
+        for effort in compiling.Effort:
+            compiled(linalg.each, linalg.transpose, np.eye(2), effort=effort)
+    assert levels == ([0, 1, 3] if jax.default_backend() == "cpu" else [None])
 
 
 def test_threads_that_want_the_same_program_compile_it_once(compilations, monkeypatch):

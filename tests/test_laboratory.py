@@ -1,5 +1,6 @@
 """Samplers that a comparison could flatter or wrong, on posteriors that are known."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 import jax
@@ -250,11 +251,14 @@ def test_an_expert_who_is_left_out_of_several_tasks_is_predicted_in_each():
     # With Cy, who is Ann's twin, every fold has the shape of `stores`.
     table = pd.concat([table, table[table.expert == "ann"].assign(expert="cy")])
     bandit, demos = stores(table)
-    found = its.leave_one_expert_out(bandit, demos)
+    found = its.leave_one_expert_out(bandit, demos, num_draws=1000)
     assert found.decisions.to_dict() == {"ann": 24, "bob": 24, "cy": 24}
     assert found.elpd_choices["bob"] < 24 * np.log(1 / 3) < found.elpd_choices["cy"]
 
-    others = its.fit(bandit, [log for log in demos if log.name != "bob"], seed=1)
+    twins = [log for log in demos if log.name != "bob"]
+    # Each reward then comes twice, as if it had no noise, which makes `noise_sd` slow.
+    with warnings.catch_warnings(action="ignore", category=its.InferenceWarning):
+        others = its.fit(bandit, twins, num_draws=1000, seed=1)
     own = table[table.expert == "bob"]
     tasks = [others.tasks.index(store) for store in own.store]
     arms = [bandit.names.index(arm) for arm in own.arm]

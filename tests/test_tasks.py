@@ -489,12 +489,13 @@ def test_the_command_line_writes_every_task_and_record(world, post, tmp_path, ca
     page = (out / "report.html").read_text(encoding="utf-8")
     assert "&lt;s39&gt;" in page and "<s39>" not in page and ">contrary</td>" in page
     assert az.from_netcdf(out / "posterior.nc").posterior.sizes["task"] == STORES
-    assert main([*call, "--json"]) == 0
+    assert main([*call, "--draws", "50", "--json"]) == 0
     assert len(json.loads(capsys.readouterr().out)["habits"]) == 12
 
 
 @pytest.mark.slow
-def test_an_agent_for_a_new_store_keeps_the_records_in_its_file(log, tmp_path):
+def test_an_agent_for_a_new_store_keeps_the_records_in_its_file(world, tmp_path):
+    log = its.read_log(world[0].head(260), task_column="store")  # 20 stores
     its.Agent.from_log(log, task="York", seed=0).save(tmp_path / "york.its")
     agent = its.Agent.load(tmp_path / "york.its")
     assert agent.probabilities().argmax() == 2

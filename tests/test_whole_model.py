@@ -56,11 +56,9 @@ def choices_counted(log):
 def test_a_two_line_prior_in_the_rewards_units_agrees_with_the_same_prior_as_a_part():
     table = pd.read_csv(cases.LOGS / "maybe_random_logger.csv")
     log = its.read_log(table.assign(reward=100 * table.reward), order_column="")
-    # In the model's own coordinates this posterior has funnels, and the defaults can warn of them.
-    options = {"sampler": its.NUTS(target_accept=0.99), "num_draws": 2000}
     # A whole model pays for each row. These are the same data in fewer.
     data = [choices_counted(x) for x in log.demos()], log.history()
-    whole = its.fit(log.bandit(), *data, model=two_lines(1000.0, 300.0), **options)
+    whole = its.fit(log.bandit(), *data, model=two_lines(1000.0, 300.0))
     bandit = log.bandit().replace(prior=lambda dim: dist.StudentT(4.0, 1000.0, 300.0).expand([dim]))
     part = its.fit(bandit, log.demos())
     cases.assert_same_distribution(whole.theta, part.theta)

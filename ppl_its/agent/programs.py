@@ -146,7 +146,9 @@ class Programs(Steps):
                 found.append((_revisit, (sized, state, self._blank, points)))
             return found
 
-        programs = compiled_all(_start, sampler, (sized, self._blank), others)
+        programs = compiled_all(
+            _start, sampler, (sized, self._blank), others, is_quick=sampler.starts_quickly
+        )
         self._start, self._advance, *self._revisit = programs
         _, table = self._advance.out_info
         self._width = sum(map(math.prod, table.shapes))

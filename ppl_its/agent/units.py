@@ -101,7 +101,7 @@ def levelled(bandit: Bandit, demos: Demos, history: History | None) -> Problem |
         return None
     problem = Problem.of(bandit, demos, history)
     shapes = [x.belief_cov for x in problem.experts if x.belief_cov is not None]
-    if any(x.lean is not None for x in problem.experts) or not all(map(np.isscalar, shapes)):
+    if any(x.lean is not None for x in problem.experts) or any(np.asarray(x).ndim for x in shapes):
         return None
 
     def coded(log: Any) -> Any:

@@ -19,7 +19,7 @@ from ppl_its.posterior.diagnostics import diagnose
 from ppl_its.problem import Decisions, Expert, Problem, Rows
 from ppl_its.runtime.compiling import float64
 from ppl_its.runtime.diagonal import Diagonal
-from ppl_its.runtime.mapping import CELLS, gathered, over_draws
+from ppl_its.runtime.mapping import gathered, over_draws
 from ppl_its.runtime.seeds import as_key, key_words
 from ppl_its.samplers.chains import run_chains
 from ppl_its.samplers.registry import resolve
@@ -61,9 +61,7 @@ def mapped(
     """`over_draws` of a function that runs the target's model, and needs `cells` numbers more."""
     model = target.model
     cells += model.dim * (model.num_tasks + len(model.beliefs.expert) + 1)
-    return over_draws(
-        function, static, draws, target, *constants, cells=max(cells, CELLS // _PIECE)
-    )
+    return over_draws(function, static, draws, target, *constants, cells=cells, most=_PIECE)
 
 
 def completed(

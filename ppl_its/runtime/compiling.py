@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from enum import IntEnum
 from typing import NamedTuple, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
@@ -28,6 +29,14 @@ _programs = Recent[Program]()
 _building: WeakValueDictionary[str | None, threading.Lock] = WeakValueDictionary()
 # NumPyro's handler stack is shared between threads, so only one of them may trace at a time.
 tracing = threading.RLock()
+
+
+class Effort(IntEnum):
+    """XLA's level of optimisation, for a program that runs so long."""
+
+    BRIEF = 0  # It compiles in half the time of the next, and loops run five times slower.
+    USUAL = 1
+    LONG = 3  # It runs a tenth faster, and takes up to twice as long to compile.
 
 
 @contextmanager
@@ -55,16 +64,18 @@ def to_numpy(tree: T) -> T:
 
 
 def compiled(
-    function: Callable[..., object], static: Hashable, *example: object, long_running: bool = False
+    function: Callable[..., object],
+    static: Hashable,
+    *example: object,
+    effort: Effort = Effort.USUAL,
 ) -> Program:
     """`function(static, *args)`, compiled for arguments of the shapes of `example`.
 
     Unlike `jax.jit` this separates compiling from running, so that the result can be called from
     many threads and timed alone. It forgets old programs, so that memory stays bounded, and keeps
-    them on disk for later processes. Only a `long_running` program is optimised in full, since
-    the wait for any other is mostly its compilation.
+    them on disk for later processes.
     """
-    plan = _plan(function, static, example, long_running=long_running)
+    plan = _plan(function, static, example, effort)
     return plan.program or _finish(plan, _build(plan))
 
 
@@ -73,16 +84,19 @@ def compiled_all(
     static: Hashable,
     example: tuple,
     others: Callable[[PyTree], list[tuple[Callable[..., object], tuple]]],
+    *,
+    is_quick: bool = False,
 ) -> list[Program]:
     """Several programs, `compiled` side by side.
 
     `others` takes the shapes of the result of `start`, and lists functions with their examples.
+    `is_quick` says that `start` does little work.
     """
-    first = _plan(start, static, example)
+    first = _plan(start, static, example, Effort.BRIEF if is_quick else Effort.USUAL)
     with ThreadPoolExecutor(1 if _is_large(example) else 2) as pool:
         jobs = [(first, pool.submit(float64(_build), first))]
         for function, arguments in others(first.result):
-            plan = _plan(function, static, arguments)
+            plan = _plan(function, static, arguments, Effort.USUAL)
             jobs.append((plan, pool.submit(float64(_build), plan)))
     return [_finish(plan, built.result()) for plan, built in jobs]
 
@@ -108,7 +122,7 @@ class _Call(NamedTuple):
     function: Callable[..., object]
     static: Hashable
     structure: PyTreeDef  # of the arguments
-    long_running: bool
+    effort: Effort
     fuse: bool
 
 
@@ -125,10 +139,12 @@ class _Plan(NamedTuple):
 
 
 def _plan(
-    function: Callable[..., object], static: Hashable, example: tuple, *, long_running: bool = False
+    function: Callable[..., object], static: Hashable, example: tuple, effort: Effort
 ) -> _Plan:
     leaves, structure = jax.tree.flatten(example)
-    call = _Call(function, static, structure, long_running, fusing.is_wanted())
+    if _is_large(leaves):
+        effort = max(effort, Effort.USUAL)
+    call = _Call(function, static, structure, effort, fusing.is_wanted())
     if program := _programs.get(_memory_key(call, leaves)):
         return _Plan(call, leaves, program.out_info, program)
     plan = _Plan(call, leaves, result=None, call_key=keys.of_call(call, leaves))
@@ -165,8 +181,7 @@ def _options(plan: _Plan, text: str, *, fuse: bool) -> dict[str, str | int]:
     options: dict[str, str | int] = dict(fusing.OPTIONS) if fuse else {}
     if jax.default_backend() != "cpu":
         return options
-    # XLA's own level, 3, runs a tenth faster, and takes up to twice as long to compile.
-    options["xla_backend_optimization_level"] = 3 if plan.call.long_running else 1
+    options["xla_backend_optimization_level"] = int(plan.call.effort)
     if jax.__version_info__ < (0, 11):
         # XLA's older generator of kernels takes as little as half the time. Its code is about as
         # fast, except for a long scatter. JAX 0.12 no longer has it.

@@ -45,6 +45,7 @@ class CarriedNUTS:
     name: ClassVar[str] = "nuts"
     approximate: ClassVar[bool] = False
     takes_padding: ClassVar[bool] = True
+    starts_quickly: ClassVar[bool] = True
 
     def init(self, key: Array, evidence: Target) -> _State:
         frame = evidence.frame()

@@ -100,6 +100,7 @@ class CompiledChain:
             sampler,
             (key, index, sized),
             lambda state: [(_advance, (key, index, index, state, sized))],
+            is_quick=sampler.starts_quickly,
         )
         _, _, info = self._advance.out_info
         self._is_weighted = LOG_WEIGHT in info

@@ -41,6 +41,7 @@ class Sampler(Protocol):
     - `draw_many(key, state, evidence, count)`: `(state, (samples, info))`, if that beats a loop.
     - `independent`: True if its state only saves work, so that no draw depends on an earlier one.
     - `takes_padding`: True to get evidence padded to a class of size, which then share programs.
+    - `starts_quickly`: True if `init` does so little that optimising its code would not pay.
     """
 
     def init(self, key: Array, evidence: Target) -> PyTree:
@@ -66,6 +67,7 @@ class Adapter:
         self.approximate = bool(getattr(sampler, "approximate", True))
         self.independent = bool(getattr(sampler, "independent", False))
         self._takes_padding = bool(getattr(sampler, "takes_padding", False))
+        self.starts_quickly = bool(getattr(sampler, "starts_quickly", False))
         self.has_frame = hasattr(sampler, "frame_position")
         self._is_online = is_online
         self._is_metered = is_metered

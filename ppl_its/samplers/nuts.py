@@ -96,6 +96,7 @@ class NUTS:
     name: ClassVar[str] = "nuts"
     approximate: ClassVar[bool] = False
     takes_padding: ClassVar[bool] = True
+    starts_quickly: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         checks.integer(self.max_tree_depth, "max_tree_depth")

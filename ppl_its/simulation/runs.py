@@ -18,7 +18,7 @@ from ppl_its.model.rewards.family import Family
 from ppl_its.problem import Demonstrations, Problem
 from ppl_its.problem.bandit import arm_labels
 from ppl_its.runtime import keys
-from ppl_its.runtime.compiling import compiled, float64, result_shapes, to_numpy, tracing
+from ppl_its.runtime.compiling import Effort, compiled, float64, result_shapes, to_numpy, tracing
 from ppl_its.runtime.cores import in_threads
 from ppl_its.runtime.executables import Program
 from ppl_its.runtime.seeds import seed_words
@@ -120,7 +120,8 @@ class Runner:
     def _program(self, start: Start) -> Program:
         numbers = np.zeros(self.batch_size if self.vectorised else (), np.int64)
         is_long = self._world.horizon >= _LONG_HORIZON
-        return compiled(_play_many, start.player, start.setting, numbers, long_running=is_long)
+        effort = Effort.LONG if is_long else Effort.USUAL
+        return compiled(_play_many, start.player, start.setting, numbers, effort=effort)
 
     @float64
     def _start_with_record(self, number: int) -> Start:
