@@ -12,7 +12,7 @@ from scipy.special import softmax
 from scipy.stats import norm, poisson
 
 import ppl_its as its
-from ppl_its.inference.fast import task_frame
+from ppl_its.inference.fast import task_frame_fit
 from ppl_its.model.tasks import attenuation, competence
 from ppl_its.problem import Problem
 from ppl_its.runtime import index
@@ -151,7 +151,7 @@ def test_a_frame_is_a_change_of_variables_whatever_it_has_learned():
     history = replace(history, tasks=list("dda"))
     with jax.enable_x64(True):
         evidence = its.evidence(bandit, demos, history)
-        shapes = jax.eval_shape(lambda: task_frame.learn(evidence))
+        shapes = jax.eval_shape(lambda: task_frame_fit.learn(evidence))
         frame = jax.tree.map(lambda x: rng.uniform(0.1, 0.6, x.shape), shapes)
 
         def sites(z):

@@ -12,7 +12,7 @@ from ppl_its.inference.estimates import (
     estimators_of as estimators_of,
     with_estimates as with_estimates,
 )
-from ppl_its.inference.fast import building, task_frame
+from ppl_its.inference.fast import building, task_frame, task_frame_fit
 from ppl_its.inference.fast.premise import model_is_as_derived
 from ppl_its.inference.rewards import Pulls, Rewards
 from ppl_its.inference.table_target import TableTarget, latent_sites
@@ -97,7 +97,7 @@ class Route(NamedTuple):
             settled=None,
             latent=latent,
             sums_apply=self.sums_apply,
-            learn_frame=task_frame.learn if has_frame else None,
+            learn_frame=task_frame_fit.learn if has_frame else None,
             keeps_errors=True,
         )
 
