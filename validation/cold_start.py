@@ -1,6 +1,7 @@
 """The regret of an agent whose log shows no units. It writes into docs/results/agent.md.
 
 The baseline is conjugate Thompson sampling with a flat prior, which is told the true noise sd.
+The same sampler is also run without being told, to show what that knowledge is worth.
 """
 
 from typing import NamedTuple
@@ -39,16 +40,30 @@ def log_of(kind: str, means: np.ndarray, noise: float, rng: np.random.Generator)
     return its.read_log(pd.DataFrame({"arm": np.array(ARMS)[chosen]}), arms=ARMS)
 
 
-def baseline_regret(means: np.ndarray, noise: float, steps: int, rng: np.random.Generator) -> float:
-    """The mean of many runs, each of which begins with one pull of every arm."""
-    runs = np.arange(BASELINE_RUNS)
+def baseline_regret(
+    means: np.ndarray, noise: float, steps: int, rng: np.random.Generator, *, is_told: bool = True
+) -> float:
+    """The mean of many runs, each of which begins with one pull of every arm.
+
+    Unless it `is_told` the noise, that has Jeffreys's prior, and two arms get a second pull first.
+    """
+    runs, gaps = np.arange(BASELINE_RUNS), means - means.max()
     counts = np.ones((BASELINE_RUNS, len(means)))
-    sums = rng.normal(means, noise, counts.shape)
-    for _ in range(steps - len(means)):
-        arms = rng.normal(sums / counts, noise / np.sqrt(counts)).argmax(1)
+    sums = rng.normal(gaps, noise, counts.shape)
+    squares = sums**2
+    for freedom in range(steps - len(means)):
+        arms = np.full(BASELINE_RUNS, freedom)
+        if is_told or freedom >= 2:
+            sd: np.ndarray | float = noise
+            if not is_told:
+                residual = (squares - sums**2 / counts).sum(1, keepdims=True)
+                sd = np.sqrt(residual / rng.chisquare(freedom, residual.shape))
+            arms = rng.normal(sums / counts, sd / np.sqrt(counts)).argmax(1)
+        rewards = rng.normal(gaps[arms], noise)
         counts[runs, arms] += 1
-        sums[runs, arms] += rng.normal(means[arms], noise)
-    return float(counts.mean(0) @ (means.max() - means))
+        sums[runs, arms] += rewards
+        squares[runs, arms] += rewards**2
+    return float(counts.mean(0) @ -gaps)
 
 
 def regrets(kind: str, rewards: Rewards, seed: int, steps: int = STEPS) -> tuple[float, float]:
@@ -66,11 +81,25 @@ def regrets(kind: str, rewards: Rewards, seed: int, steps: int = STEPS) -> tuple
     return regret / rewards.spread, baseline / rewards.spread
 
 
+def not_being_told(worlds: int) -> None:
+    from common import plus_minus, publish, ratio_and_error
+
+    rng, ratios = np.random.default_rng(0), []
+    for rewards in UNITS.values():
+        pairs = [
+            [baseline_regret(means, rewards.noise, STEPS, rng, is_told=x) for x in (False, True)]
+            for means in rng.normal(rewards.level, rewards.spread, (worlds, len(ARMS)))
+        ]
+        ratios.append(plus_minus(*ratio_and_error(*np.transpose(pairs)), 2))
+    text = "A conjugate sampler that must learn the noise has {}, {} and {} in the three rows."
+    publish("results/agent.md", "not told", text.format(*ratios))
+
+
 def main() -> None:
     from common import measured, parser, plus_minus, publish, ratio_and_error
 
     options = parser(__doc__)
-    options.add_argument("--runs", type=int, default=40)
+    options.add_argument("--runs", type=int, default=60)
     runs = options.parse_args().runs
     seeds = iter(range(10_000, 1_000_000))
     rows, found = [], {kind: [] for kind in LOGS}
@@ -89,6 +118,7 @@ def main() -> None:
     in_all = {kind.capitalize(): ratio(pairs) for kind, pairs in found.items()}
     rows.append({"Rewards near": "all three", "Spread, noise": ""} | in_all)
     publish("results/agent.md", "cold start", rows)
+    not_being_told(runs)
 
 
 if __name__ == "__main__":
