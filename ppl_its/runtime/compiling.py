@@ -122,7 +122,7 @@ class _Call(NamedTuple):
     function: Callable[..., object]
     static: Hashable
     structure: PyTreeDef  # of the arguments
-    effort: Effort
+    effort: int  # A key can describe a plain number, and no enum.
     fuse: bool
 
 
@@ -144,7 +144,7 @@ def _plan(
     leaves, structure = jax.tree.flatten(example)
     if _is_large(leaves):
         effort = max(effort, Effort.USUAL)
-    call = _Call(function, static, structure, effort, fusing.is_wanted())
+    call = _Call(function, static, structure, int(effort), fusing.is_wanted())
     if program := _programs.get(_memory_key(call, leaves)):
         return _Plan(call, leaves, program.out_info, program)
     plan = _Plan(call, leaves, result=None, call_key=keys.of_call(call, leaves))
@@ -181,7 +181,7 @@ def _options(plan: _Plan, text: str, *, fuse: bool) -> dict[str, str | int]:
     options: dict[str, str | int] = dict(fusing.OPTIONS) if fuse else {}
     if jax.default_backend() != "cpu":
         return options
-    options["xla_backend_optimization_level"] = int(plan.call.effort)
+    options["xla_backend_optimization_level"] = plan.call.effort
     if jax.__version_info__ < (0, 11):
         # XLA's older generator of kernels takes as little as half the time. Its code is about as
         # fast, except for a long scatter. JAX 0.12 no longer has it.

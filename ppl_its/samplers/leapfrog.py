@@ -44,7 +44,7 @@ class Trail(NamedTuple):
         return cls(potential, jnp.zeros((), int), jnp.zeros((), int), jnp.array(False))
 
 
-class _Trial(NamedTuple):
+class _StepSearch(NamedTuple):
     """A search tries ever shorter steps forwards, and then ever longer ones back from their end."""
 
     origin: IntegratorState
@@ -79,20 +79,20 @@ def splitting(leapfrog: Leapfrog, max_halvings: Array | None) -> Leapfrog:
 
 def _searched(
     leapfrog: Leapfrog, size: Array, inverse_mass: Array, start: IntegratorState, most: Array
-) -> _Trial:
+) -> _StepSearch:
     """One loop serves both ways, since a density takes seconds to compile in each place."""
 
     def energy(at: IntegratorState) -> Array:
         return at.potential_energy + euclidean_kinetic_energy(inverse_mass, at.r)
 
-    def tried(now: _Trial) -> _Trial:
+    def tried(now: _StepSearch) -> _StepSearch:
         count = 1 << now.halvings
         short = jnp.where(now.is_back, -size, size) / count
         end = lax.fori_loop(0, count, lambda _, x: leapfrog(short, inverse_mass, x), now.origin)
         keeps_energy = jnp.abs(energy(end) - energy(now.origin)) <= _TOLERANCE
         arrives = ~now.is_back & (keeps_energy | (now.halvings >= most))
         is_back = now.is_back | arrives
-        return _Trial(
+        return _StepSearch(
             origin=jax.tree.map(lambda x, y: jnp.where(arrives, x, y), end, now.origin),
             halvings=now.halvings + jnp.where(is_back, -1, 1),
             is_back=is_back,
@@ -101,5 +101,5 @@ def _searched(
         )
 
     zero, no = jnp.zeros((), int), jnp.array(False)
-    first = _Trial(start, halvings=zero, is_back=no, is_one_way=no, gradients=zero)
+    first = _StepSearch(start, halvings=zero, is_back=no, is_one_way=no, gradients=zero)
     return lax.while_loop(lambda now: (now.halvings >= 0) & ~now.is_one_way, tried, first)
