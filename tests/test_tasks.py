@@ -340,6 +340,7 @@ def test_known_experts_in_known_tasks_keep_their_beliefs(shop):
 def test_a_new_task_is_drawn_from_what_the_tasks_share_and_a_newcomer_from_the_model(shop):
     post, rng = shop[1], np.random.default_rng(0)
     own = post.draws
+    count = len(own["theta"])
     # The new task comes first in the order of names, so every known one moves.
     ann = its.Demonstrations(["fig", "lime"], [9.0, 12.0], name="ann", tasks="a new store")
     cy = its.Demonstrations(["kiwi"], name="cy", tasks="store 2", expert=its.Expert(beta=2, lam=3))
@@ -347,18 +348,18 @@ def test_a_new_task_is_drawn_from_what_the_tasks_share_and_a_newcomer_from_the_m
 
     scale, share = own["prior_scale"][:, None], own["common_share"][:, None]
     mean = own["prior_mean"][:, None] + scale * np.sqrt(share / (1 - share)) * own["common"]
-    level = own["level_spread"][:, None, None] * rng.normal(size=(4000, 50, 1))
-    theta = mean[:, None] + scale[..., None] * (level + rng.normal(size=(4000, 50, 3)))
-    shared, error = rng.normal(size=theta.shape), rng.normal(size=(4000, 2, 50, 3))
+    level = own["level_spread"][:, None, None] * rng.normal(size=(count, 50, 1))
+    theta = mean[:, None] + scale[..., None] * (level + rng.normal(size=(count, 50, 3)))
+    shared, error = rng.normal(size=theta.shape), rng.normal(size=(count, 2, 50, 3))
     chances = chances_in(post, theta, shared, error)[:, 0][..., [0, 2]]
     freedom = 0.5 / own["task_spread"][:, None, None] ** 2
     missed = np.mean(post.problem.bandit.missed_rewards**2) / own["noise_sd"][:, None, None] ** 2
-    sizes = np.sqrt((freedom + missed) / rng.chisquare(freedom, (4000, 50, 1)))
+    sizes = np.sqrt((freedom + missed) / rng.chisquare(freedom, (count, 50, 1)))
     origin = mean.mean(1)[:, None, None]
     means = (origin + sizes * (theta - origin))[..., [0, 2]]
     densities = norm.pdf([9.0, 12.0], means, sizes * own["arm_noise"][:, None, [0, 2]])
     for ours, each in ((found.choice[:2], chances), (found.reward[:2], densities)):
-        errors = np.sqrt(each.var(1).mean(0) / 4000)
+        errors = np.sqrt(each.var(1).mean(0) / count)
         assert (np.abs(ours - each.mean((0, 1))) < MAX_Z * errors).all()
     blur = np.sqrt(1 + 6 * (2 / 3 / np.pi) ** 2)
     assert found.choice.iloc[2] == pytest.approx(

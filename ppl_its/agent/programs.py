@@ -56,7 +56,7 @@ _ROWS_AT_ONCE = 128  # of a batch, unless they would have more than `_POOL_CELLS
 
 def key_of(seed: int, stream: int) -> Int[np.ndarray, " 3"]:
     """What `Programs` takes for a key: two words from a seed, and a stream."""
-    return np.append(seed_words(seed), stream).astype(np.int64)
+    return np.array([*seed_words(seed), stream], np.int64)
 
 
 def stream_key(words: Int[Array, " 3"], number: int | Int[Array, ""]) -> Array:
