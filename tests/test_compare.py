@@ -146,7 +146,8 @@ def test_several_tasks_are_compared_task_by_task():
         "bootstrap": "bootstrap",
     }
     with pytest.warns(its.InferenceWarning, match="No draws from bootstrap.*several tasks"):
-        table = its.compare(bandit, demos, samplers=samplers)
+        # With so few rewards in each task, `noise_sd` has a long tail, and needs more draws.
+        table = its.compare(bandit, demos, samplers=samplers, num_draws=4000)
     assert ["differs" in x for x in table.verdict[:4]] == [False, False, True, True]
     assert table.energy_distance["shuffled"] == pytest.approx(table.energy_distance["other"])
     assert abs(table.mean_error["shifted"] - 2) < 2 * table.mean_error_floor["shifted"]
