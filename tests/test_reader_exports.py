@@ -635,6 +635,13 @@ def test_a_name_in_a_workbook_is_no_escape(tmp_path):
     assert read_log(tmp_path / "log.xlsx").arms == names
 
 
+@pytest.mark.parametrize("code", ["\x1b[31m", "\x07", "\x08\x08"])
+def test_a_short_file_with_terminal_codes_is_text(code, tmp_path):
+    names = (f"{code}red", "plain")
+    pd.DataFrame({"arm": names}).to_csv(tmp_path / "log.csv", index=False)
+    assert set(read_log(tmp_path / "log.csv").arms) == set(names)
+
+
 def test_a_written_csv_is_harmless_when_it_is_printed(tmp_path):
     name = "é\x1b[2J\x9b1m\x08\u202e"
     frame = pd.DataFrame({name: [name]}, pd.MultiIndex.from_tuples([(name, 1)], names=[name, "n"]))

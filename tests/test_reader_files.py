@@ -136,7 +136,7 @@ def test_nothing_is_skipped_or_retyped_in_silence(read, kind, note):
         ("arm,reward\na,$2\nb,€3\n", {}, "not a number"),
         ("arm\nRed\nblue\nred\n", {}, "row 4: 'Red', 'red'.*`case="),
         ("arm\nred\n", {"arms": ["Red"]}, "row 2: .*`case='merge'`"),
-        ("arm\na\n\x1b[31m\n", {"arms": ["a"], "encoding": "utf-8"}, r"row 3: unknown arm '\\x1b"),
+        ("arm\na\n\x1b[31m\n", {"arms": ["a"]}, r"row 3: unknown arm '\\x1b"),
         ("arm,reward,Reward\na,1,2\n", {}, "`reward_column`"),
         ("arm,reward\na,2\nTotal,2\n", {}, "row 3: 'Total'.*`arms`"),
         ("arm,reward\na,2\nExported in May\n", {}, "row 3: .*remark"),

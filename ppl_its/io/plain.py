@@ -28,11 +28,7 @@ def read(name: str, data: bytes, form: Format, keys: dict[str, int]) -> Sheet:
     encoding = form.encoding or chardet.detect(
         data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
     ).get("encoding")
-    if encoding is None:
-        raise InputError(
-            f"{name}: the file is not text, nor of a known format; name its encoding with "
-            "`encoding`, or save the table as CSV"
-        )
+    encoding = encoding or "utf-8"  # The detector gives up on a few control characters.
     try:
         text = data.decode(encoding, "replace").removeprefix("\ufeff")
     except (LookupError, UnicodeError):
@@ -58,6 +54,11 @@ def _delimited(name: str, text: str, form: Format, keys: dict[str, int]) -> Shee
     header, start = found[mark]
     if not header.filled:
         raise tables.no_header(name, form)
+    if not header.weight and UNDECODED in "".join(lines):
+        raise InputError(
+            f"{name}: the file is not text, nor of a known format; name its encoding with "
+            "`encoding`, or save the table as CSV"
+        )
     text = text[start:]
     lengths = _row_lengths(name, text, mark, header.at)
     check_size(name, len(lengths) - 1, lengths.max())
