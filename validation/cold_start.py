@@ -99,9 +99,9 @@ def main() -> None:
     from common import measured, parser, plus_minus, publish, ratio_and_error
 
     options = parser(__doc__)
-    options.add_argument("--runs", type=int, default=60)
+    options.add_argument("--runs", type=int, default=100)
     runs = options.parse_args().runs
-    seeds = iter(range(10_000, 1_000_000))
+    seeds = iter(range(20_000, 1_000_000))
     rows, found = [], {kind: [] for kind in LOGS}
 
     def ratio(pairs: list[tuple[float, float]]) -> str:

@@ -130,11 +130,12 @@ def opening(bandit: Bandit) -> Bandit:
     guessed = guessed_in(bandit)
     changes: dict[str, Any] = {}
     if "noise_sd" in guessed:
-        # Its density falls fast towards 0, where rewards that tie would drive the noise.
-        changes["noise_sd"] = dist.InverseGamma(1.0, 1 / 3)
+        # Its density falls fast towards 0, where rewards that tie would drive the noise. A
+        # heavier tail above would have the agent go back to arms that are plainly poor.
+        changes["noise_sd"] = dist.InverseGamma(2.0, 2 / 3)
     if {"noise_sd", "noise_spread"} <= guessed:
         changes["noise_spread"] = dist.LogUniform(*_NOISE_SPREADS)
-        changes["missed_rewards"] = np.full(bandit.num_arms or 0, 1 / 3)
+        changes["missed_rewards"] = None
     if "prior_scale" in guessed:
         scale = bandit.prior_scale if RECORD in guessed else 1.0
         changes["prior_scale"] = dist.LogNormal(math.log(scale), 0.7)
@@ -154,8 +155,6 @@ def in_units(problem: Problem, arms: Arms, guessed: frozenset[str], units: Units
     changes: dict[str, Any] = {}
     if "noise_sd" in guessed:
         changes["noise_sd"] = _times(bandit.noise_sd, units.noise)
-    if "noise_sd" in guessed and bandit.missed_rewards is not None:
-        changes["missed_rewards"] = bandit.missed_rewards * units.noise
     if "prior_scale" in guessed:
         changes["prior_scale"] = _times(bandit.prior_scale, units.spread)
     if "prior_mean" in guessed and checks.is_prior(bandit.prior_mean):

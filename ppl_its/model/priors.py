@@ -228,11 +228,12 @@ def _log_normal(score: Distribution | None, median: Scalar, sd: float) -> Distri
 
 
 def block_scale_prior(count: int) -> Distribution:
-    """About a tenth of the prior's sd, and above it with a chance of 0.07.
+    """About a fifteenth of the prior's sd, above a half with a chance of 0.07, and never above 1.
 
-    A twentieth is as good as nothing. Mass far below that would only make a funnel.
+    A thirtieth is as good as nothing. Mass far below that would only make a funnel. Without the
+    bound, one curve that people care for too much would drown all else that their choices say.
     """
-    steps = [Bend(-0.5, math.log(0.05), 0.5, 1.5), transforms.ExpTransform()]
+    steps = [Bend(-0.3, math.log(0.035), 0.5, 1.9), transforms.SigmoidTransform()]
     return dist.TransformedDistribution(dist.Normal().expand([count]), steps).to_event(1)
 
 

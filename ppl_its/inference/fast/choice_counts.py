@@ -33,7 +33,10 @@ class Factors(NamedTuple):
 
     def apply(self, weights: Array) -> Array:
         """(..., S, K): the logits, from `weights` (..., d)."""
-        return self.basis @ jnp.einsum("ckd,...d->...ck", self.mixing, weights)
+        columns, count, dim = self.mixing.shape
+        # As one matrix it is read in place, and not transposed at every step.
+        mixed = weights @ self.mixing.reshape(-1, dim).T
+        return self.basis @ mixed.reshape(*weights.shape[:-1], columns, count)
 
 
 @pytree

@@ -180,7 +180,14 @@ def find_anchor(
             of_rewards = (root * product(anchor.reward_precision, root)).sum()
         if model.blocks is None:
             return anchor, Freedom(of_rewards, None)
-        return anchor, Freedom(of_rewards, 1 - row_squares(product(whitener, root)))
+        left = row_squares(product(whitener, root))
+        gap = anchor.theta - model.prior_mean - parameters.prior_mean
+        # The same without the choices. The difference is what they make of θ's mean square.
+        alone = covariance_root(product(whitener.T, whitener) + anchor.reward_precision)
+        gap_alone = solve(alone, anchor.reward_gradient + apply(anchor.reward_precision, gap))
+        squares = apply(whitener, gap) ** 2 + left
+        squares_alone = apply(whitener, gap_alone) ** 2 + row_squares(product(whitener, alone))
+        return anchor, Freedom(of_rewards, 1 - left, (squares - squares_alone).sum())
 
     dim = evidence.dim
     groups = model.num_groups

@@ -209,6 +209,8 @@ class Freedom(NamedTuple):
 
     of_rewards: Float[Array, "*K"]  # from each arm, if its noise is its own
     of_entries: Float[Array, " d"] | None  # how far the data decide each; None without blocks
+    # How much the choices would gain by a larger θ, for each e-fold. A default β takes that back.
+    of_size: Array | float = 0.0
 
 
 class Anchored(Protocol):
@@ -254,6 +256,9 @@ def find_offset(
     offset = jnp.zeros(len(evidence.model.places())) if start is None else start.offset
     first = len(offset) - len(model.places())
     of_experts, offset = offset[:first], offset[first:]
+    if start is None and model.blocks is not None:
+        # At a scale near 0 the data hardly pull, so the search comes down from above.
+        offset += np.isin(np.arange(len(offset)), model.places("block_scale"))
     scatter = None if start is None else start.scatter
     if start is None and model.missed_squares is not None:
         scatter = Scatter(*jnp.zeros((2, len(model.missed_squares))))
@@ -308,6 +313,9 @@ def _newton_step(
     model = evidence.model.without_experts()
     theta = now.anchor.theta
     moved = np.array(_moved(model))
+    has_relative_beta = any(
+        "beta" in cohort.centres.keys() - cohort.priors.keys() for cohort in evidence.model.experts
+    )
     selection = 1.0 * (moved[:, None] == np.arange(len(now.offset)))
 
     def objective(change: Array) -> Array:
@@ -321,6 +329,9 @@ def _newton_step(
             scales = changed.stretched(changed.prior_scale)
             fit += theta_prior(model, changed).log_prob(theta)
             fit += ((1 - freedom.of_entries) * jnp.log(scales)).sum()
+            if has_relative_beta:
+                sds = priors.believed_sd(model.variances_at(changed), changed.prior_scale, 0.0)
+                fit -= freedom.of_size * jnp.log(sds).mean()
         return fit + prior + log_volume
 
     gradient, hessian_times = jax.linearize(jax.grad(objective), jnp.zeros(len(moved)))
