@@ -147,17 +147,8 @@ class Decider:
 
     @float64
     def record(self) -> Record:
-        knowledge = self._knowledge()
-        chain = self._place.chain
-        state = _on_host(chain.state)
-        leaves = [random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(state)]
-        saved = SavedChain(
-            _layout(state),
-            list(map(np.asarray, leaves)),
-            np.asarray(chain.last_theta),
-            chain.pool if chain.pool and chain.pool.drawn else None,
-            self._has_current_pool(knowledge),
-        )
+        is_current = self._has_current_pool(self._knowledge())
+        saved = _saved(self._place.chain, pool_is_current=is_current)
         return Record(
             self.memory.experience.replica(),
             self.memory.snapshot(),
@@ -323,8 +314,12 @@ class Decider:
     def _knowledge(self) -> Knowledge:
         self.memory.keep_time()
         knowledge = self.memory.knowledge
-        if not self._programs.suits(knowledge.target):
-            self.adopt(self.memory)
+        if self._programs.suits(knowledge.target):
+            return knowledge
+        # A frame's z has no units, so where a warm-up is dear the chain outlives a change of them.
+        goes_on = self._learner.sampler.has_frame and not knowledge.target.is_light
+        saved = _saved(self._place.chain, pool_is_current=False) if goes_on else None
+        self._start(self.memory, self.counters, saved)
         return knowledge
 
     def _caught_up(self, stream: int, place: _Place) -> Chain:
@@ -476,6 +471,18 @@ def _on_host(state: Packed) -> PyTree:
 def _layout(state: PyTree) -> str:
     leaves = jax.tree_util.tree_leaves_with_path(state)
     return ";".join(f"{jax.tree_util.keystr(path)}:{x.dtype}{x.shape}" for path, x in leaves)
+
+
+def _saved(chain: Chain, *, pool_is_current: bool) -> SavedChain:
+    state = _on_host(chain.state)
+    leaves = [random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(state)]
+    return SavedChain(
+        _layout(state),
+        list(map(np.asarray, leaves)),
+        np.asarray(chain.last_theta),
+        chain.pool if chain.pool and chain.pool.drawn else None,
+        pool_is_current,
+    )
 
 
 def _resumed(chain: Chain, saved: SavedChain) -> Chain:

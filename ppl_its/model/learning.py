@@ -49,7 +49,9 @@ def responses(spec: ModelSpec, parameters: Parameters) -> Cues:
     """Each is (J,). Of costs, an expert learns to prefer the low ones."""
     own, sign = parameters.personal, spec.family.sign
     shown = sign * own["learning"] / _early_sd(spec, parameters)
-    return Cues(shown, own["novelty"], own["stay"], sign * own["win_stay"])
+    # Hope for an untried option must be able to outweigh the rewards, however keenly those count.
+    unfamiliar = own["novelty"] * jnp.hypot(1.0, own["learning"])
+    return Cues(shown, unfamiliar, own["stay"], sign * own["win_stay"])
 
 
 def _early_sd(spec: ModelSpec, parameters: Parameters) -> Float[Array, " J"]:
@@ -85,21 +87,40 @@ def cues(
     )
 
 
-def unlogged_cue(
-    seen: Exposure, values: Float[Array, "... K"], offered: Bool[AnyArray, "... K"] | None
-) -> Float[Array, "... K"]:
-    """What the rewards that the log lacks have shown: on average, the options' own `values`."""
-    assert seen.unlogged is not None
-    shape = jnp.shape(seen.unlogged)
-    average = jnp.broadcast_to(values, shape).mean(-1, where=offered, keepdims=True)
-    return seen.unlogged * (values - average)
-
-
-def logits(response: Cues, cue: Cues, unlogged: Array | float) -> Float[Array, "... K"]:
-    """Each `response` has axes of length 1 for those that its `cue` has beside the experts'."""
+def logits(
+    spec: ModelSpec,
+    parameters: Parameters,
+    seen: Exposure,
+    expert: Int[AnyArray, " N"] | None,
+    task: Int[AnyArray, " N"] | None,
+    values: Float[Array, "N ... K"] | None,
+    offered: Bool[AnyArray, "N ... K"] | None,
+) -> Float[Array, "N ... K"]:
+    """Rewards that the log lacks have shown, on average, the options' own `values`."""
+    table = jnp.stack([parameters.personal["haste"], *responses(spec, parameters)], 1)
+    haste, *own = jnp.expand_dims(take_rows(table, expert).T, range(2, 1 + seen.novelty.ndim))
+    response = Cues(*own)
+    seen = _hastened(seen, haste)
+    cue = cues(spec, parameters, seen, task)
+    shown = cue.shown
+    if values is not None:
+        average = jnp.broadcast_to(values, shown.shape).mean(-1, where=offered, keepdims=True)
+        shown += seen.unlogged * (values - average)
     return (
-        response.shown * (cue.shown + unlogged)
+        response.shown * shown
         + response.unfamiliar * cue.unfamiliar
         + response.last * cue.last
         + response.last_reward * cue.last_reward
+    )
+
+
+def _hastened(seen: Exposure, haste: Float[Array, "N ... 1"]) -> Exposure:
+    """The weights of one to whom what they knew is worth only κ exp(−haste) pulls."""
+    share = jnp.exp(-haste)
+    factor = 1 / (1 - (1 - share) * seen.novelty)
+    return seen._replace(
+        novelty=share * factor * seen.novelty,
+        logged=factor * seen.logged,
+        unlogged=None if seen.unlogged is None else factor * seen.unlogged,
+        paid=factor * seen.paid,
     )

@@ -159,14 +159,13 @@ def learned(
     seen = decisions.with_rows_of_experience().experience
     if seen is None:  # These are first choices.
         return 0.0
-    unlogged: Array | float = 0.0
+    appeal = None
     if seen.unlogged is not None:
         values = value(spec, grounds, decisions.belief, decisions.options, decisions.offered)
         appeal = spec.family.appeal(values, parameters)
-        unlogged = learning.unlogged_cue(seen, appeal, decisions.offered)
-    responses = take_rows(jnp.stack(learning.responses(spec, parameters), 1), decisions.expert)
-    cues = learning.cues(spec, parameters, seen, decisions.task)
-    return learning.logits(learning.Cues(*responses.T[..., None]), cues, unlogged)
+    return learning.logits(
+        spec, parameters, seen, decisions.expert, decisions.task, appeal, decisions.offered
+    )
 
 
 def unspoken_picks(

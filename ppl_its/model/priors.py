@@ -35,7 +35,7 @@ POPULATION = ("decisiveness", "lam", "lapse")
 # Across tasks, lapses that all experts had in common could hardly be told from weaker signals.
 TASK_POPULATION = ("surplus", "signal", "habit")
 # How an expert who learns responds to their earlier pulls. These too have scores and a population.
-REFLEXES = ("novelty", "stay", "win_stay")
+REFLEXES = ("haste", "novelty", "stay", "win_stay")
 RESPONSES = ("learning", *REFLEXES)
 LAPSE_LOGITS = (-3.9, 10.0)  # of one who seldom lapses, and of one who never looks
 LAPSE_SD = 1.1

@@ -156,14 +156,13 @@ class Statistics(Target):
     def _learned(self, parameters: Parameters, sites: Sample, seen: Exposure) -> Array:
         """The model's `learned`, by block."""
         model, choices = self.model, self.choices
-        unlogged: Array | float = 0.0
+        values = None
         if seen.unlogged is not None:
             shared = sites.get("shared_error", jnp.zeros((0, self.dim)))
             grounds = grounds_of(model, parameters, model.beliefs, sites["theta"][None], shared)
-            unlogged = learning.unlogged_cue(seen, choices.logits(grounds), choices.available)
-        responses = choices.per_block(learning.responses(model, parameters))
-        by_block = learning.Cues(*(x[:, None, None] for x in responses))
-        return learning.logits(by_block, learning.cues(model, parameters, seen, None), unlogged)
+            values = choices.logits(grounds)
+        owner, offered = choices.owner, choices.available
+        return learning.logits(model, parameters, seen, owner, None, values, offered)
 
     def _log_likelihood(self, sites: Sample, parameters: Parameters) -> Array:
         choices = self.choice_log_likelihoods(parameters, sites)
