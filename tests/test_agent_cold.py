@@ -102,6 +102,21 @@ def test_a_log_whose_features_carry_no_level_gets_one(start, tmp_path):
     assert table["sd"].max() < 5
 
 
+@pytest.mark.slow
+def test_a_large_problem_takes_its_chain_along_into_new_units():
+    arms = pd.DataFrame({"arm": range(3000), "size": np.linspace(0, 1, 3000)})
+    log = its.read_log(pd.DataFrame({"arm": [2999, 2500, 2800]}), arms=arms)
+    agent = its.Agent(log.bandit(), log.demos(its.Expert(beta=None, lam=1.0)), seed=0)
+    agent.update([0, 2999], [1e6, 1e6 + 5])
+    agent.select()
+    rng = np.random.default_rng(0)
+    for arm, mean in ((0, 1e6), (2999, 1e6 + 5000)):
+        agent.update([arm] * 400, rng.normal(mean, 100, 400))
+    table = agent.summary(num_draws=400).iloc[[0, -1]]
+    assert (np.abs(table["mean"] - [1e6, 1e6 + 5000]) < MAX_Z * table["sd"]).all()
+    np.testing.assert_allclose(table["sd"], 100 / np.sqrt(400), rtol=0.4)
+
+
 def test_only_what_nothing_has_settled_is_learned():
     everything = {"prior_mean", "prior_scale", "noise_sd", "noise_spread"}
     one_row = its.read_log(pd.DataFrame({"arm": ["a"], "reward": [55.0]}), arms=ARMS)

@@ -107,6 +107,18 @@ def test_blocks_are_checked():
 
 
 @pytest.mark.slow
+def test_a_love_of_the_middle_does_not_drown_what_choices_say_of_another_column():
+    arms = pd.MultiIndex.from_product([[1.0, 2.0, 3.0], list("abcd")], names=["dose", "brand"])
+    arms = arms.to_frame(index=False).assign(arm=range(12))
+    table = pd.DataFrame({"arm": np.tile([4, 5, 4, 6, 4], 6), "expert": np.repeat(range(6), 5)})
+    log = its.read_log(table, arms=arms, order_column="")
+    post = its.fit(log.bandit(), log.demos())
+    assert post.samples["block_scale"].max() < 1
+    means = post.summary()["mean"].to_numpy().reshape(3, 4)
+    assert (means.argmax(0) == 1).all() and (means.argmax(1) == 0).all()
+
+
+@pytest.mark.slow
 def test_the_peak_of_the_doses_is_found_on_the_rewards_alone():
     log = doses()
     post = its.fit(log.bandit(), history=log.history())

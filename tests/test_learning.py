@@ -127,25 +127,32 @@ def test_an_expert_prints_what_was_given():
     assert repr(expert) == "Expert(beta=LogNormal(0.5, 0.25), lean=[1, 0.123], learning=None)"
 
 
+@pytest.mark.parametrize("haste", [None, 1.5, -0.7])
 @pytest.mark.slow
-def test_a_learners_choices_follow_the_documented_logits():
+def test_a_learners_choices_follow_the_documented_logits(haste):
     arms, rewards = [0, 1, 1, 0], [2.0, np.nan, -1.0, 0.5]
-    expert = its.Expert(beta=0.7, lam=np.inf, learning=3.0)
+    expert = its.Expert(beta=0.7, lam=np.inf, learning=3.0 if haste is None else None)
     bandit = its.Bandit.independent(2, noise_sd=0.8)
     target = its.evidence(bandit, its.Demonstrations(arms, rewards, expert=expert))
     theta = np.array([0.3, -0.9])
+    sample, kappa, hope = {"theta": theta}, 2.0, 0.0
+    if haste is not None:
+        own = {"learning": 3.0, "haste": haste, "novelty": 0.4, "stay": 0.0, "win_stay": 0.0}
+        sample |= {name: np.array([x]) for name, x in own.items()}
+        kappa, hope = 2 * np.exp(-haste), 0.4 * np.sqrt(1 + 3.0**2)
 
     # The values spread with a variance of 1 / 2 among two arms.
     response = 3.0 / np.sqrt(1 / 2 + 0.8**2 / 2)
     pulls, total, expected = np.zeros(2), np.zeros(2), 0.0
     for arm, reward in zip(arms, rewards, strict=True):
-        expected += log_softmax(0.7 * theta + response * total / (2 + pulls))[arm]
+        learned = (response * total + hope * kappa) / (kappa + pulls)
+        expected += log_softmax(0.7 * theta + learned)[arm]
         pulls[arm] += 1
         total[arm] += theta[arm] - theta.mean() if np.isnan(reward) else reward
         if not np.isnan(reward):
             expected += float(dist.Normal(theta[arm], 0.8).log_prob(reward))
     with jax.enable_x64(True):
-        assert float(target.log_likelihood({"theta": theta})) == pytest.approx(expected, rel=1e-6)
+        assert float(target.log_likelihood(sample)) == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.fixture(scope="module")

@@ -496,7 +496,8 @@ def test_the_command_line_writes_every_task_and_record(world, post, tmp_path, ca
 
 @pytest.mark.slow
 def test_an_agent_for_a_new_store_keeps_the_records_in_its_file(world, tmp_path):
-    log = its.read_log(world[0].head(260), task_column="store")  # 20 stores
+    # A fourth expert would make a crowd, whose conformity takes far more draws.
+    log = its.read_log(world[0].query("expert != 'guesser'").head(195), task_column="store")
     its.Agent.from_log(log, task="York", seed=0).save(tmp_path / "york.its")
     agent = its.Agent.load(tmp_path / "york.its")
     assert agent.probabilities().argmax() == 2

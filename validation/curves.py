@@ -4,6 +4,7 @@ The worlds are drawn here in NumPy. The model's constants were chosen on seed 0,
 seed 1. Each log is also fitted with `curves=False`.
 """
 
+import argparse
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,10 +14,11 @@ import pandas as pd
 
 import ppl_its as its
 
-from common import mean_and_error, measured, parser, plus_minus, publish
+from common import mean_and_error, measured, parser, plus_minus, publish, ratio_and_error
 
 PAGE = "results/intervals.md"
 ROWS, ARMS, DOSES, CONTEXTS = 1000, 3, 12, 200
+AGENT_ROWS, STEPS = 50, 200
 SHORT = {"num_chains": 1, "num_draws": 300, "progress": False}
 Shape = Callable[[np.random.Generator, np.ndarray, np.ndarray], np.ndarray]
 
@@ -59,11 +61,11 @@ class World(NamedTuple):
 def logged(rng: np.random.Generator, means: np.ndarray, believed: np.ndarray) -> dict:
     """A mildly deliberate expert's choices, and rewards with a noise sd of 1."""
     arms = (0.7 * believed + rng.gumbel(size=means.shape)).argmax(1)
-    return {"arm": arms, "reward": rng.normal(means[range(ROWS), arms])}
+    return {"arm": arms, "reward": rng.normal(means[range(len(arms)), arms])}
 
 
-def with_a_context(rng: np.random.Generator, shape: Shape) -> World:
-    x, y = rng.uniform(-1.7, 1.7, (2, ROWS + CONTEXTS))
+def with_a_context(rng: np.random.Generator, shape: Shape, rows: int = ROWS) -> World:
+    x, y = rng.uniform(-1.7, 1.7, (2, rows + CONTEXTS))
 
     def values() -> np.ndarray:
         lines = np.c_[np.ones(len(x)), x, y] @ rng.normal(0, 0.5, (3, ARMS))
@@ -72,12 +74,12 @@ def with_a_context(rng: np.random.Generator, shape: Shape) -> World:
     means = values()
     believed = means + 0.7 * values()
     contexts = pd.DataFrame({"x": x, "y": y})
-    table = contexts[:ROWS].assign(**logged(rng, means[:ROWS], believed[:ROWS]))
+    table = contexts[:rows].assign(**logged(rng, means[:rows], believed[:rows]))
     log = its.read_log(table, context=["x", "y"], arms=range(ARMS))
-    return World(log, contexts[ROWS:], means[ROWS:])
+    return World(log, contexts[rows:], means[rows:])
 
 
-def with_doses(rng: np.random.Generator, shape: Shape) -> World:
+def with_doses(rng: np.random.Generator, shape: Shape, rows: int = ROWS) -> World:
     x = np.linspace(-1.7, 1.7, DOSES)
     y = np.resize([-1.0, 1.0], DOSES)
 
@@ -86,9 +88,12 @@ def with_doses(rng: np.random.Generator, shape: Shape) -> World:
 
     means = values()
     believed = means + 0.7 * values()
-    table = pd.DataFrame(logged(rng, np.tile(means, (ROWS, 1)), believed))
+    table = pd.DataFrame(logged(rng, np.tile(means, (rows, 1)), believed))
     arms = pd.DataFrame({"arm": range(DOSES), "dose": x, "coated": y})
     return World(its.read_log(table, arms=arms), None, means[None])
+
+
+KINDS = {"a context": with_a_context, "doses": with_doses}
 
 
 def judged(world: World, curves: bool, seed: int) -> dict[str, float]:
@@ -109,14 +114,46 @@ def judged(world: World, curves: bool, seed: int) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    options = parser(__doc__)
-    options.add_argument("--seed", type=int, default=1)
-    options.add_argument("--logs", type=int, default=6)
-    given = options.parse_args()
+def regret(world: World, curves: bool, seed: int) -> float:
+    """Of an agent that starts from the log. Each arm's nth pull has the same noise in both."""
+    agent = its.Agent(world.log.bandit(curves=curves), world.log.demos(), seed=seed)
+    noise = np.random.default_rng(seed).normal(size=(world.truth.shape[1], STEPS))
+    pulls, total = np.zeros(len(noise), int), 0.0
+    for step in range(STEPS):
+        means = world.truth[step % len(world.truth)]
+        made = agent.decide(1 if world.asked is None else world.asked.iloc[[step]])
+        arm = int(made.arm.iloc[0])
+        agent.observe(made.decision_id, [means[arm] + noise[arm, pulls[arm]]])
+        pulls[arm] += 1
+        total += means.max() - means[arm]
+    return total
+
+
+def agents(given: argparse.Namespace) -> None:
+    rows = []
+    for kind, draw in KINDS.items():
+        rngs = (np.random.default_rng([given.seed, n]) for n in range(given.agents))
+        worlds = [draw(rng, line, AGENT_ROWS) for rng in rngs]
+        lines, curves = (
+            [regret(world, bends, n) for n, world in enumerate(worlds)] for bends in (False, True)
+        )
+        rows.append(
+            {
+                "log": kind,
+                "worlds": given.agents,
+                "regret, lines": plus_minus(*mean_and_error(lines)),
+                "regret": plus_minus(*mean_and_error(curves)),
+                "ratio": plus_minus(*ratio_and_error(curves, lines), 2),
+            }
+        )
+        print(rows[-1], flush=True)
+    publish(PAGE, "agents on a line", rows)
+
+
+def fits(given: argparse.Namespace) -> None:
     rows = []
     with measured(PAGE, "curves run"):
-        for kind, draw in (("a context", with_a_context), ("doses", with_doses)):
+        for kind, draw in KINDS.items():
             for name, shape in SHAPES.items():
                 rngs = (np.random.default_rng([given.seed, n]) for n in range(given.logs))
                 worlds = [draw(rng, shape) for rng in rngs]
@@ -138,6 +175,17 @@ def main() -> None:
                 )
                 print(*rows[-1].values(), sep=" | ", flush=True)
         publish(PAGE, "curves", rows)
+
+
+def main() -> None:
+    studies = {study.__name__: study for study in (fits, agents)}
+    options = parser(__doc__)
+    options.add_argument("studies", nargs="+", choices=studies)
+    for name, default in {"seed": 1, "logs": 10, "agents": 40}.items():
+        options.add_argument(f"--{name}", type=int, default=default)
+    given = options.parse_args()
+    for name in given.studies:
+        studies[name](given)
 
 
 if __name__ == "__main__":

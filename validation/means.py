@@ -87,6 +87,32 @@ def untried_is_covered(tried: int, spread: float, seed: int) -> bool:
     return bool(low < means[-1] < high)
 
 
+def stores(seed: int) -> dict[str, float]:
+    """The cover in the large and in the small stores, and whether the fit passed its checks."""
+    rng = np.random.default_rng([2028, seed])
+    scales = np.where(np.arange(20) < 4, 100.0, 1.0)
+    gaps = 0.5 * rng.normal(size=(len(scales), 3))
+    beliefs = gaps + 0.5 * rng.normal(size=gaps.shape)
+    store = np.repeat(np.arange(len(scales)), 30)
+    arm = (beliefs[store] + rng.gumbel(size=(len(store), 3))).argmax(1)
+    means = scales[:, None] * (10 + gaps)
+    rewards = rng.normal(means[store, arm], scales[store])
+    table = pd.DataFrame({"store": store, "arm": arm, "reward": rewards})
+    log = its.read_log(table, task_column="store")
+    post = its.fit(log.bandit(), log.demos(), seed=seed, progress=False)
+    low, high = (post.summary()[end].to_numpy().reshape(means.shape) for end in ("low", "high"))
+    hits = (low < means) & (means < high)
+    passed = not post.diagnostics.problems
+    return {"large": hits[:4].mean(), "small": hits[4:].mean(), "passed": passed}
+
+
+def task_scales(logs: int) -> None:
+    found = pd.DataFrame(map(stores, range(logs)))
+    row = {"logs": logs, "passed the checks": found.passed.sum()}
+    row |= {f"cover, {size} stores": share(found[size]) for size in ("large", "small")}
+    publish(PAGE, "scales", [row])
+
+
 def share(hits: object) -> str:
     return plus_minus(*mean_and_error(hits), 2)
 
@@ -117,6 +143,7 @@ def main() -> None:
         for tried in (1, 2, 4)
     ]
     publish(PAGE, "untried", rows)
+    task_scales(len(seeds) // 5)
 
 
 if __name__ == "__main__":

@@ -62,6 +62,7 @@ def kept(folder: Path | None, name: str, work: Callable[[], pd.DataFrame]) -> pd
     """What `work` gives, unless the folder has that already."""
     if folder is None:
         return work()
+    folder.mkdir(exist_ok=True)
     path = folder / f"{name}.csv"
     if not path.exists():
         work().to_csv(path, index=False)

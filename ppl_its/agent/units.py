@@ -5,7 +5,7 @@ all the rewards that it has counted, and so in whatever order those came. The le
 the noise stay inferred. The choices keep their weight, since β and λ are relative to the spread.
 
 The sampler needs priors of about the right size, which no one vague prior is for both 0.001 and a
-million. Each new prior starts its chain again. So the units are rounded, and seldom change.
+million. Each new prior means building the target again. So the units are rounded.
 """
 
 import math
