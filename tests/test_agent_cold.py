@@ -107,7 +107,7 @@ def test_a_large_problem_takes_its_chain_along_into_new_units():
     arms = pd.DataFrame({"arm": range(3000), "size": np.linspace(0, 1, 3000)})
     log = its.read_log(pd.DataFrame({"arm": [2999, 2500, 2800]}), arms=arms)
     agent = its.Agent(log.bandit(), log.demos(its.Expert(beta=None, lam=1.0)), seed=0)
-    agent.update([0, 2999], [1e6, 1e6 + 5])
+    agent.update([0, 0], [1e6, 1e6 + 5])
     agent.select()
     rng = np.random.default_rng(0)
     for arm, mean in ((0, 1e6), (2999, 1e6 + 5000)):

@@ -111,7 +111,7 @@ def test_a_love_of_the_middle_does_not_drown_what_choices_say_of_another_column(
     arms = pd.MultiIndex.from_product([[1.0, 2.0, 3.0], list("abcd")], names=["dose", "brand"])
     arms = arms.to_frame(index=False).assign(arm=range(12))
     table = pd.DataFrame({"arm": np.tile([4, 5, 4, 6, 4], 6), "expert": np.repeat(range(6), 5)})
-    log = its.read_log(table, arms=arms, order_column="")
+    log = its.read_log(table, arms=arms, features=["dose", "brand"], order_column="")
     post = its.fit(log.bandit(), log.demos())
     assert post.samples["block_scale"].max() < 1
     means = post.summary()["mean"].to_numpy().reshape(3, 4)

@@ -116,14 +116,18 @@ def judged(world: World, curves: bool, seed: int) -> dict[str, float]:
 
 def regret(world: World, curves: bool, seed: int) -> float:
     """Of an agent that starts from the log. Each arm's nth pull has the same noise in both."""
-    agent = its.Agent(world.log.bandit(curves=curves), world.log.demos(), seed=seed)
+    bandit = world.log.bandit(curves=curves)
+    agent = its.Agent(bandit, world.log.demos(), seed=seed)
+    features = [None] * STEPS
+    if world.asked is not None:
+        features = bandit.encoding.encode(world.asked).features
     noise = np.random.default_rng(seed).normal(size=(world.truth.shape[1], STEPS))
     pulls, total = np.zeros(len(noise), int), 0.0
     for step in range(STEPS):
         means = world.truth[step % len(world.truth)]
-        made = agent.decide(1 if world.asked is None else world.asked.iloc[[step]])
-        arm = int(made.arm.iloc[0])
-        agent.observe(made.decision_id, [means[arm] + noise[arm, pulls[arm]]])
+        name = agent.select(features=features[step])
+        arm = int(name)
+        agent.update(name, means[arm] + noise[arm, pulls[arm]], features=features[step])
         pulls[arm] += 1
         total += means.max() - means[arm]
     return total
@@ -181,7 +185,7 @@ def main() -> None:
     studies = {study.__name__: study for study in (fits, agents)}
     options = parser(__doc__)
     options.add_argument("studies", nargs="+", choices=studies)
-    for name, default in {"seed": 1, "logs": 10, "agents": 40}.items():
+    for name, default in {"seed": 1, "logs": 6, "agents": 30}.items():
         options.add_argument(f"--{name}", type=int, default=default)
     given = options.parse_args()
     for name in given.studies:

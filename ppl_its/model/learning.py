@@ -103,7 +103,7 @@ def logits(
     seen = _hastened(seen, haste)
     cue = cues(spec, parameters, seen, task)
     shown = cue.shown
-    if values is not None:
+    if seen.unlogged is not None and values is not None:
         average = jnp.broadcast_to(values, shown.shape).mean(-1, where=offered, keepdims=True)
         shown += seen.unlogged * (values - average)
     return (

@@ -228,12 +228,13 @@ def _log_normal(score: Distribution | None, median: Scalar, sd: float) -> Distri
 
 
 def block_scale_prior(count: int) -> Distribution:
-    """About a fifteenth of the prior's sd, above a half with a chance of 0.07, and never above 1.
+    """Mostly near 0.02, which is as good as nothing. One in 60 is above a half, and none above 1.
 
-    A thirtieth is as good as nothing. Mass far below that would only make a funnel. Without the
-    bound, one curve that people care for too much would drown all else that their choices say.
+    Mass far below 0.02 would only make a funnel, and more above it would send an agent to look for
+    bends that are not there. Without the bound, one curve that people care for too much would drown
+    all else that their choices say.
     """
-    steps = [Bend(-0.3, math.log(0.035), 0.5, 1.9), transforms.SigmoidTransform()]
+    steps = [Bend(0.8, math.log(0.03), 0.4, 2.5), transforms.SigmoidTransform()]
     return dist.TransformedDistribution(dist.Normal().expand([count]), steps).to_event(1)
 
 
