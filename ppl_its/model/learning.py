@@ -2,6 +2,7 @@
 
     logit = β a·ϑ + learning × shown + novelty × unfamiliar + stay × last + win_stay × last's reward
 
+An expert's `haste` sets how soon an option stops being unfamiliar, and its rewards are believed.
 So ϑ is what they knew beforehand, and choices that only follow the log's rewards tell nothing new.
 """
 

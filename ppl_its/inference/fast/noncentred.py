@@ -33,7 +33,7 @@ _FEW = 8
 # we centre halfway.
 _CENTRING = {"beta": (0, 6.0), "lam": (1, 40.0)}
 _MAX_TURNS = 30
-_BROAD = 2.0  # in prior sds, a block's scale of about 0.4
+_BROAD_SCORE = 2.0  # a block's scale of about 0.4
 _SCALES = ["prior_scale", "block_scale"]
 
 
@@ -259,7 +259,7 @@ def find_offset(
     of_experts, offset = offset[:first], offset[first:]
     if start is None and model.blocks is not None:
         # At a scale near 0 the data hardly pull, so the search comes down from above.
-        offset += _BROAD * np.isin(np.arange(len(offset)), model.places("block_scale"))
+        offset += _BROAD_SCORE * np.isin(np.arange(len(offset)), model.places("block_scale"))
     scatter = None if start is None else start.scatter
     if start is None and model.missed_squares is not None:
         scatter = Scatter(*jnp.zeros((2, len(model.missed_squares))))
