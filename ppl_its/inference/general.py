@@ -226,7 +226,8 @@ def _expanded(
     """The slope and the negative Hessian. Entries that do not move get those of N(0, 1)."""
     slope, hessian_times = jax.linearize(jax.grad(target.log_density_at), free)
     identity = jnp.eye(len(free))
-    curvature = -jnp.nan_to_num(jax.vmap(hessian_times)(identity))
+    # Far down a funnel the curvature overflows, which must not pass for a sharp peak.
+    curvature = -jnp.nan_to_num(jax.vmap(hessian_times)(identity), posinf=0.0, neginf=0.0)
     return slope * moves, jnp.where(np.outer(moves, moves), curvature, identity)
 
 
