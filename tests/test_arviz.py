@@ -387,9 +387,9 @@ def chances_of(post):
     return (1 - lapse) * softmax(beta * belief, -1) + lapse / belief.shape[-1]
 
 
-def fitted_by_default(path, **options):
+def fitted_by_default(path, num_draws=None, **options):
     log = its.read_log(path, **options)
-    post = its.fit(log.bandit(), log.demos())
+    post = its.fit(log.bandit(), log.demos(), num_draws=num_draws)
     return post, post.to_arviz()
 
 
@@ -417,7 +417,8 @@ def test_prior_sensitivity_finds_that_lams_prior_moves_lam_and_not_theta(maybe_r
 
 @pytest.mark.slow
 def test_loo_and_prior_sensitivity_serve_the_example():
-    post, data = fitted_by_default(its.example_log())
+    # With 1,000 draws a chain, Monte Carlo error alone gives a sensitivity of 0.02.
+    post, data = fitted_by_default(its.example_log(), num_draws=3000)
     assert az.loo(data, var_name="rewards", pointwise=True).pareto_k.max() < 0.7
     # ArviZ takes the near ties of an expert who may never look for a heavy tail. That is shown.
     with warnings.catch_warnings(action="ignore", category=UserWarning):

@@ -102,9 +102,9 @@ def test_one_experts_move_changes_only_their_own_term_of_the_default_models_dens
     log = its.read_log(
         pd.DataFrame({"expert": np.arange(32 * 30) % 32, "arm": arms, "reward": rewards})
     )
-    rows = rng.normal(size=(32, 10))  # seven traits, and an error for each arm
-    moved = rows + (np.arange(32) == 5)[:, None] * rng.normal(size=10)
-    arguments = its.evidence(log.bandit(), log.demos()).final(), rng.normal(size=54), rows, moved
+    rows = rng.normal(size=(32, 11))  # eight traits, and an error for each arm
+    moved = rows + (np.arange(32) == 5)[:, None] * rng.normal(size=11)
+    arguments = its.evidence(log.bandit(), log.demos()).final(), rng.normal(size=55), rows, moved
     by_expert, joint, whole = map(np.asarray, compiled(densities, None, *arguments)(*arguments))
     change = by_expert[1] - by_expert[0]
     assert np.flatnonzero(change).tolist() == [5]

@@ -84,9 +84,10 @@ def test_a_shared_mistake_is_named_beside_an_outlier():
     log = its.read_log(LOGS / "shared_mistake.csv")
     # With a noise for each arm, these few rewards would be too vague to disagree with anything.
     one_noise = log.bandit(noise_sd=1.0).replace(noise_sd=dist.LogNormal(math.log(5), 1.5))
+    # Greedy experts who lapse would be a second mode, which chains enter and leave slowly.
+    demos = log.demos({name: replace(x, lapse=0.0) for name, x in log.default_experts.items()})
     with pytest.warns(its.InferenceWarning, match="-58.43 in row 82 is an outlier"):
-        # The experts may be right or wrong, and chains cross between those modes slowly.
-        checks = its.fit(one_noise, log.demos(), num_draws=3000, seed=1).diagnostics
+        checks = its.fit(one_noise, demos, seed=1).diagnostics
     assert checks.rewards_disagree
     assert "rests on the choices, and the rewards disagree: 'b' is" in checks.verdict
     assert "passed" not in checks.verdict

@@ -12,6 +12,7 @@ from ppl_its.model.spec import Sample
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.seeds import light_key
 from ppl_its.samplers.contract import Info
+from ppl_its.samplers.leapfrog import MAX_HALVINGS
 from ppl_its.samplers.moves import Position, elliptical_slice
 from ppl_its.samplers.nuts_transition import NUTSState, default_accept, transition
 
@@ -78,7 +79,9 @@ class CarriedNUTS:
 
         def tuned_sweep(number: Array, now: _Sweep) -> _Sweep:
             start = chain._replace(z=now.z, step_size=now.step_size)
-            z, totals = self._sweep(random.fold_in(key, number), start, evidence)
+            # As in a fit, the warm-up tunes the step size by how whole steps fare.
+            halvings = jnp.where(number < warmup, 0, MAX_HALVINGS)
+            z, totals = self._sweep(random.fold_in(key, number), start, evidence, halvings)
             # After the warm-up the gain is so low that the step size barely depends on the draw.
             gain = jnp.where(number < warmup, 0.7, 0.05)
             miss = totals["acceptance_rate"] / self.transitions - aim
@@ -93,15 +96,22 @@ class CarriedNUTS:
         }
         return chain.frame.sample(last.z, evidence), last.z, last.step_size, info
 
-    def _sweep(self, key: Array, chain: NUTSState, evidence: Target) -> tuple[Position, Info]:
+    def _sweep(
+        self, key: Array, chain: NUTSState, evidence: Target, halvings: Array
+    ) -> tuple[Position, Info]:
         """A slice step and then the transitions, with the sums of their statistics."""
         slice_key, _, tree_key = random.split(key, 3)
         rounds = 2 if len(chain.frame.jumps) == 1 else 1
+        # Only an inferred parameter makes a narrow place that the step size cannot allow for.
+        most = None if chain.frame.is_log_concave else halvings
 
         def onward(number: Array, carry: tuple[Position, Info]) -> tuple[Position, Info]:
             z, totals = carry
             own_key = random.fold_in(tree_key, number)
-            end = transition(own_key, chain._replace(z=z), evidence, self.max_tree_depth, rounds)
+            start = chain._replace(z=z)
+            end = transition(
+                own_key, start, evidence, self.max_tree_depth, rounds, max_halvings=most
+            )
             return end.z, {name: total + end.info[name] for name, total in totals.items()}
 
         log_density = partial(chain.frame.log_density, evidence=evidence)

@@ -71,7 +71,7 @@ class _Draw(NamedTuple):
 class NUTS:
     """The No-U-Turn sampler on Eq. 3.1, which is the default and the reference for the others.
 
-    In a fit, a step that is too long for a narrow part of the posterior is split into up to 32.
+    A step that is too long for a narrow part of the posterior is split into up to 32.
 
     In some crowds it moves only what the experts have in common, and takes turns with a path of
     HMC for each expert. docs/frames.md says which, and why.
