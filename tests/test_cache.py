@@ -260,12 +260,13 @@ def test_what_others_could_have_written_is_not_loaded(folder, compilations, capl
 def test_the_least_recently_used_go_first_and_other_files_stay(folder, monkeypatch):
     monkeypatch.setattr(cache, "MAX_BYTES", 25_000)
     first, second, third = (digit * 64 for digit in "123")
+    content = np.random.default_rng(0).bytes(10_000)  # which cannot be compressed
     for age, key in enumerate((first, second)):
-        cache.write(key, bytes(10_000))
+        cache.write(key, content)
         os.utime(folder / f"{key}.its-cache", (age, age))
     (folder / "notes.txt").write_bytes(bytes(30_000))
     cache.read(first)
-    cache.write(third, bytes(10_000))
+    cache.write(third, content)
     assert {path.stem for path in folder.iterdir()} == {first, third, "notes"}
 
 
@@ -371,5 +372,5 @@ def test_no_stored_program_holds_the_type_of_a_random_key(folder):
     for _ in range(2):
         done = subprocess.run([sys.executable, "-c", KEYS], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-    entries = [path.read_bytes() for path in folder.iterdir()]
+    entries = [cache.read(path.stem) for path in folder.iterdir()]
     assert entries and not any(b"PRNGImpl" in entry for entry in entries)

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import arviz as az
 import numpy as np
@@ -16,6 +17,7 @@ from scipy.stats import multivariate_normal, norm, t
 
 import ppl_its as its
 from ppl_its.cli import main
+from ppl_its.posterior import fitting
 from ppl_its.problem.serialising import describe_expert
 from ppl_its.runtime.compiling import float64
 
@@ -32,7 +34,7 @@ PEOPLE = {
     "figs": (2, 0.3, 1.5),
 }
 POOLED = its.Expert(bias=None, lapse=None, habit=None)  # whose beliefs stay fixed
-SIZES = {"num_draws": 500, "num_chains": 2}
+SIZES = {"num_draws": 1000, "num_chains": 2}
 pytestmark = pytest.mark.filterwarnings("ignore::ppl_its.InferenceWarning")
 
 
@@ -118,7 +120,7 @@ def test_a_log_of_one_task_gives_what_it_gives_without_the_column():
 @pytest.mark.slow
 def test_the_summary_is_by_task_and_covers_the_truth(world, log, post):
     table, truth = post.summary(), world[1].ravel()
-    assert table.index.names == ["task", "arm"] and post.theta.shape == (2, 500, STORES, 3)
+    assert table.index.names == ["task", "arm"] and post.theta.shape == (2, 1000, STORES, 3)
     np.testing.assert_allclose(table.prob_best.groupby("task").sum(), 1)
     np.testing.assert_allclose(post.prob_best.ravel(), table.prob_best)
     pd.testing.assert_frame_equal(post.summary(task="<s7>"), table.loc["<s7>"])
@@ -290,7 +292,7 @@ def test_every_part_serves_several_tasks():
 @pytest.fixture(scope="module")
 def shop():
     log = its.read_log(stores(), task_column="store")
-    return log, its.fit(log.bandit(), log.demos(POOLED))
+    return log, its.fit(log.bandit(), log.demos(POOLED), num_draws=1000)
 
 
 def chances_in(post, theta, shared, error):
@@ -417,7 +419,7 @@ def test_the_rewards_of_several_tasks_are_checked(shop):
     assert post.diagnostics.checked and not post.diagnostics.misfits
     table = stores()
     table.loc[9, "reward"] += 25
-    wrong = its.fit(log.bandit(), its.read_log(table, task_column="store").demos(POOLED))
+    wrong = its.fit(log.bandit(), its.read_log(table, task_column="store").demos(POOLED), **SIZES)
     assert "in row 9 is an outlier" in wrong.diagnostics.misfits[0]
 
     def misfits(bandit, shift):
@@ -481,12 +483,13 @@ def test_a_policy_is_valued_with_each_rows_own_task(world, log, post):
 @pytest.mark.slow
 def test_the_command_line_writes_every_task_and_record(world, post, tmp_path, capsys):
     world[0].to_csv(path := tmp_path / "stores.csv", index=False)
-    call = ["fit", str(path), "--task-column", "store", "--draws", "500", "--chains", "2"]
+    call = ["fit", str(path), "--task-column", "store", "--draws", "100", "--chains", "2"]
     out = tmp_path / "out"
     assert main([*call, "--out", str(out)]) == 0
     assert "for fig" in capsys.readouterr().out
     arms = pd.read_csv(out / "arms.csv", index_col=[0, 1])
-    np.testing.assert_allclose(arms, post.summary())
+    first_draws = replace(post, samples={name: x[:, :100] for name, x in post.samples.items()})
+    np.testing.assert_allclose(arms, first_draws.summary())
     page = (out / "report.html").read_text(encoding="utf-8")
     assert "&lt;s39&gt;" in page and "<s39>" not in page and ">contrary</td>" in page
     assert az.from_netcdf(out / "posterior.nc").posterior.sizes["task"] == STORES
@@ -495,10 +498,10 @@ def test_the_command_line_writes_every_task_and_record(world, post, tmp_path, ca
 
 
 @pytest.mark.slow
-def test_an_agent_for_a_new_store_keeps_the_records_in_its_file(world, tmp_path):
-    # A fourth expert would make a crowd, whose conformity takes far more draws.
-    log = its.read_log(world[0].query("expert != 'guesser'").head(195), task_column="store")
-    its.Agent.from_log(log, task="York", seed=0).save(tmp_path / "york.its")
+def test_an_agent_for_a_new_store_keeps_the_records_in_its_file(log, tmp_path):
+    # A short fit of the other stores shows well enough who is contrary.
+    with mock.patch.multiple(fitting, FIRST_DRAWS=150, MOST_DRAWS=150):
+        its.Agent.from_log(log, task="York", seed=0).save(tmp_path / "york.its")
     agent = its.Agent.load(tmp_path / "york.its")
     assert agent.probabilities().argmax() == 2
     agent.add_arm("plum")

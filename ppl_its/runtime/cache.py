@@ -10,6 +10,7 @@ import os
 import re
 import stat
 import sys
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -64,12 +65,15 @@ def read(key: str) -> bytes | None:
         return None
     with suppress(OSError):  # A read-only cache still serves.
         os.utime(path)
-    return content
+    return zlib.decompress(content)
 
 
 def write(key: str, content: bytes) -> None:
     """Keep `content`, in place of any damaged entry, and drop the least recently used."""
-    if (place := folder()) is None or _CHECKSUM_BYTES + len(content) > MAX_BYTES:
+    if (place := folder()) is None:
+        return
+    content = zlib.compress(content, level=1)  # A program shrinks to a fifth.
+    if _CHECKSUM_BYTES + len(content) > MAX_BYTES:
         return
     path = place / f"{key}.its-cache"
     with suppress(OSError):

@@ -31,7 +31,7 @@ from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.fusing import is_key
 
 # Raise this when an entry's content changes its meaning.
-_FORMAT = 3
+_FORMAT = 4
 _PACKAGE = Path(__file__).parent.parent
 _CALLBACK = re.compile(r"custom_call @\w*callback")
 _TRUSTED = ("ppl_its", "numpyro")
