@@ -14,6 +14,8 @@ import pytest
 import xarray as xr
 
 import ppl_its as its
+from ppl_its.runtime import compiling, executables
+from ppl_its.samplers import carried_nuts
 
 import cases
 import released
@@ -109,7 +111,12 @@ def test_a_posterior_of_01ba503_has_the_groups_and_variables_of_todays():
 
 
 @pytest.mark.parametrize("name", cases.slow(["pending", "changed", "of_a_task"], "of_a_task"))
-def test_an_agent_of_format_3_opens_whole_and_goes_on_as_it_would_have(name, tmp_path):
+def test_an_agent_of_format_3_opens_whole_and_goes_on_as_it_would_have(name, tmp_path, request):
+    if name == "of_a_task":  # Its chain meets steps that we split, and that release took whole.
+        patch = request.getfixturevalue("monkeypatch")
+        patch.setattr(carried_nuts, "MAX_HALVINGS", 0)
+        patch.setattr(compiling, "_programs", executables.Recent())
+        patch.setattr("ppl_its.runtime.keys.of_call", lambda *_, **__: None)
     expected, offer = EXPECTED_3[name], released_3.offer(name)
     agent = its.Agent.load(released_3.FOLDER / f"{name}.its", resume=True)
     agent.save(tmp_path / "agent")
