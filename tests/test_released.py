@@ -110,13 +110,19 @@ def test_a_posterior_of_01ba503_has_the_groups_and_variables_of_todays():
     assert theirs["posterior"]["theta"].shape == (2, 20, 3)
 
 
-@pytest.mark.parametrize("name", cases.slow(["pending", "changed", "of_a_task"], "of_a_task"))
-def test_an_agent_of_format_3_opens_whole_and_goes_on_as_it_would_have(name, tmp_path, request):
-    if name == "of_a_task":  # Its chain meets steps that we split, and that release took whole.
-        patch = request.getfixturevalue("monkeypatch")
-        patch.setattr(carried_nuts, "MAX_HALVINGS", 0)
-        patch.setattr(compiling, "_programs", executables.Recent())
-        patch.setattr("ppl_its.runtime.keys.of_call", lambda *_, **__: None)
+@pytest.mark.parametrize("name", ["pending", "changed"])
+def test_an_agent_of_format_3_opens_whole_and_goes_on_as_it_would_have(name, tmp_path):
+    assert_opens_whole_and_goes_on(name, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_tasks_agent_of_format_3_does_so_while_no_step_is_split(tmp_path, monkeypatch):
+    monkeypatch.setattr(carried_nuts, "MAX_HALVINGS", 0)
+    monkeypatch.setattr(compiling, "_programs", executables.Recent())
+    assert_opens_whole_and_goes_on("of_a_task", tmp_path)
+
+
+def assert_opens_whole_and_goes_on(name, tmp_path):
     expected, offer = EXPECTED_3[name], released_3.offer(name)
     agent = its.Agent.load(released_3.FOLDER / f"{name}.its", resume=True)
     agent.save(tmp_path / "agent")
