@@ -77,6 +77,15 @@ def people(spec: ModelSpec, parameters: Parameters) -> Person:
     return Person(spec.family.sign * beta, lam, parameters.lapse, scale, own)
 
 
+def decisiveness(spec: ModelSpec, parameters: Parameters) -> Float[Array, " J"]:
+    """The prior sd of an expert's first logits among the options."""
+    experts = people(spec, parameters)
+    bias = apply_transposed(spec.loading, parameters.bias)
+    seen = _seen(bias * parameters.personal.get("conformity", 1.0), parameters.prior_scale)
+    sd = priors.believed_sd(spec.variances_at(parameters), seen, experts.error_scale)
+    return jnp.abs(experts.beta) * sd
+
+
 def relative_spread(fn: dist.Distribution, root: Matrices) -> Float[Array, ""]:
     """How many times wider `fn` is than the Gaussian with the Cholesky factor `root`."""
     return jnp.exp(jnp.log(shapes.spread(fn) / jnp.sqrt(row_squares(root))).mean())
@@ -192,7 +201,7 @@ def _by_decisiveness(
         fn, own = cohort.belief.draw(spec.prior_mean)
         lam = 1 / relative_spread(fn, known.belief_root)
     error = priors.error_scale(lam, known.follows_prior, scale)
-    sd = priors.believed_sd(known.option_variances, _seen(known, scale), error)
+    sd = priors.believed_sd(known.option_variances, _seen(known.bias, scale), error)
     beta = _site(cohort, "beta", known.beta, priors.beta_prior(sd, scores.beta), standardised=True)
     return own | {"beta": beta, "lam": lam}
 
@@ -203,7 +212,8 @@ def _by_signal(cohort: Cohort, known: _Known, scores: _Scores, scale: Array) -> 
     signal = _site(cohort, "signal", None, default, standardised=True)
     default = priors.surplus_prior(signal, scores.beta)
     surplus = _site(cohort, "surplus", None, default, standardised=True)
-    beta, error = tasks.competence(signal, surplus, _seen(known, scale), known.option_variances)
+    seen = _seen(known.bias, scale)
+    beta, error = tasks.competence(signal, surplus, seen, known.option_variances)
     lam = jnp.where(known.follows_prior, scale, 1.0) / error
     return {"signal": signal, "surplus": surplus, "beta": beta, "lam": lam}
 
@@ -221,9 +231,9 @@ def _responses(parameters: Parameters, cohort: Cohort, known: _Known) -> Sample:
     return own
 
 
-def _seen(known: _Known, scale: Array) -> Array:
+def _seen(bias: Array, scale: Array) -> Array:
     """The sd of θ plus the group's error."""
-    return scale * jnp.hypot(1.0, known.bias)
+    return scale * jnp.hypot(1.0, bias)
 
 
 def _site(

@@ -1,9 +1,10 @@
-"""What an expert's own pulls add to their logits (docs/crowds.md).
+"""What an expert's own pulls make of their logits (docs/crowds.md).
 
     logit = β a·ϑ + learning × shown + novelty × unfamiliar + stay × last + win_stay × last's reward
 
-An expert's `haste` sets how soon an option stops being unfamiliar, and its rewards are believed.
 So ϑ is what they knew beforehand, and choices that only follow the log's rewards tell nothing new.
+In a keen learner the first term fades as the rewards come. An expert's `haste` sets how soon an
+option stops being unfamiliar, and its rewards are believed.
 """
 
 from functools import partial
@@ -15,6 +16,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from ppl_its.model import priors, tasks
+from ppl_its.model.hyperpriors import decisiveness
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec
 from ppl_its.problem.experience import PRIOR_PULLS, with_experience
@@ -55,6 +57,15 @@ def responses(spec: ModelSpec, parameters: Parameters) -> Cues:
     return Cues(shown, unfamiliar, own["stay"], sign * own["win_stay"])
 
 
+def fading(spec: ModelSpec, parameters: Parameters) -> Float[Array, " J"]:
+    """How far rewards take the place of what an expert knew, and do not just add to it.
+
+    It is 0 for the paper's expert, and near 1 for one who responds to both alike, as by Bayes' rule.
+    """
+    squared = parameters.personal["learning"] ** 2
+    return squared / (squared + (decisiveness(spec, parameters) / 2) ** 2 + 1e-30)
+
+
 def _early_sd(spec: ModelSpec, parameters: Parameters) -> Float[Array, " J"]:
     """How far the values that the first few rewards show differ among an expert's options."""
     of_values = priors.believed_sd(spec.variances_at(parameters), parameters.prior_scale, 0.0)
@@ -69,14 +80,9 @@ def cues(
     spec: ModelSpec, parameters: Parameters, seen: Exposure, task: Int[AnyArray, " N"] | None
 ) -> Cues:
     """A reward is good or poor by the level and the scale that the prior gives its task."""
-    own = parameters.own
-    scale = take_rows(own["task_scale"], task)[:, None] if "task_scale" in own else 1.0
-    level = jnp.asarray(parameters.level)
-    if "task_level" in own:
-        sd = tasks.scales_of(parameters).task_level
-        level += sd * scale * take_rows(own["task_level"], task)[:, None]
+    scale = _of_tasks(parameters, "task_scale", task, 1.0)
     mean = partial(spec.family.mean, xp=jnp)
-    usual = mean(level)
+    usual = mean(_level(parameters, task, scale))
     unit = scale * jax.grad(mean)(jnp.asarray(parameters.level))  # from rewards to values
 
     surprise = (seen.last_paid - usual * seen.last_logged) / unit
@@ -88,18 +94,35 @@ def cues(
     )
 
 
+def _of_tasks(
+    parameters: Parameters, name: str, task: Int[AnyArray, " N"] | None, otherwise: float
+) -> Float[Array, "N 1"] | float:
+    return take_rows(parameters.own[name], task)[:, None] if name in parameters.own else otherwise
+
+
+def _level(parameters: Parameters, task: Int[AnyArray, " N"] | None, scale: Array | float) -> Array:
+    """What the prior expects of an option's value in a task of that scale."""
+    level = jnp.asarray(parameters.level)
+    if "task_level" not in parameters.own:
+        return level
+    sd = scale * tasks.scales_of(parameters).task_level
+    return level + sd * _of_tasks(parameters, "task_level", task, 0.0)
+
+
 def logits(
     spec: ModelSpec,
     parameters: Parameters,
     seen: Exposure,
     expert: Int[AnyArray, " N"] | None,
     task: Int[AnyArray, " N"] | None,
+    first: Float[Array, "N ... K"],
     values: Float[Array, "N ... K"] | None,
     offered: Bool[AnyArray, "N ... K"] | None,
 ) -> Float[Array, "N ... K"]:
-    """Rewards that the log lacks have shown, on average, the options' own `values`."""
-    table = jnp.stack([parameters.personal["haste"], *responses(spec, parameters)], 1)
-    haste, *own = jnp.expand_dims(take_rows(table, expert).T, range(2, 1 + seen.novelty.ndim))
+    """From the `first` ones, β a·ϑ. Rewards that the log lacks have shown the options' `values`."""
+    traits = [parameters.beta, parameters.personal["haste"], fading(spec, parameters)]
+    table = take_rows(jnp.stack([*traits, *responses(spec, parameters)], 1), expert)
+    beta, haste, fades, *own = jnp.expand_dims(table.T, range(2, 1 + seen.novelty.ndim))
     response = Cues(*own)
     seen = _hastened(seen, haste)
     cue = cues(spec, parameters, seen, task)
@@ -107,12 +130,21 @@ def logits(
     if seen.unlogged is not None and values is not None:
         average = jnp.broadcast_to(values, shown.shape).mean(-1, where=offered, keepdims=True)
         shown += seen.unlogged * (values - average)
+    # Beliefs are about a task of the usual scale.
+    usual = spec.family.sign * beta * spec.family.appeal(_level(parameters, task, 1.0), parameters)
     return (
-        response.shown * shown
+        first
+        - fades * replaced(seen) * (first - usual)
+        + response.shown * shown
         + response.unfamiliar * cue.unfamiliar
         + response.last * cue.last
         + response.last_reward * cue.last_reward
     )
+
+
+def replaced(seen: Exposure) -> Float[AnyArray, "N ... K"]:
+    """The logged rewards' weight. The belief's error stays, to stand for the others' luck."""
+    return 1 - seen.novelty - (0.0 if seen.unlogged is None else seen.unlogged)
 
 
 def _hastened(seen: Exposure, haste: Float[Array, "N ... 1"]) -> Exposure:

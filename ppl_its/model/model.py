@@ -48,7 +48,7 @@ def model(
         believed = value(spec, beliefs, decisions.belief, decisions.options, decisions.offered)
         logits = chooser.beta[:, None] * spec.family.appeal(believed, parameters)
         if spec.has_learning:
-            logits += learned(spec, parameters, decisions, grounds)
+            logits = learned(spec, parameters, decisions, grounds, logits)
         rule = for_rules(spec.experts, choice, decisions.expert, chooser, logits, decisions.offered)
         with numpyro.plate("decision", decisions.num_rows), repeated(decisions.weight):
             numpyro.sample("choices", rule, obs=decisions.choice)
@@ -149,22 +149,26 @@ def grounds_of(
 
 
 def learned(
-    spec: ModelSpec, parameters: Parameters, decisions: Decisions, grounds: Float[Array, "B d"]
-) -> Float[Array, "N K"] | float:
-    """Beyond the paper, what the experts' earlier pulls add to their logits.
+    spec: ModelSpec,
+    parameters: Parameters,
+    decisions: Decisions,
+    grounds: Float[Array, "B d"],
+    first: Float[Array, "N K"],
+) -> Float[Array, "N K"]:
+    """Beyond the paper, the logits that an expert's earlier pulls have made of their `first` ones.
 
     Rewards that the log lacks are taken to have shown the `grounds`. So choices never tell more
     than those, and a group's mistake stays in doubt until rewards are logged.
     """
     seen = decisions.with_rows_of_experience().experience
     if seen is None:  # These are first choices.
-        return 0.0
+        return first
     appeal = None
     if seen.unlogged is not None:
         values = value(spec, grounds, decisions.belief, decisions.options, decisions.offered)
         appeal = spec.family.appeal(values, parameters)
     return learning.logits(
-        spec, parameters, seen, decisions.expert, decisions.task, appeal, decisions.offered
+        spec, parameters, seen, decisions.expert, decisions.task, first, appeal, decisions.offered
     )
 
 

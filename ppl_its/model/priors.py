@@ -37,6 +37,7 @@ TASK_POPULATION = ("surplus", "signal", "habit")
 # How an expert who learns responds to their earlier pulls. These too have scores and a population.
 REFLEXES = ("haste", "novelty", "stay", "win_stay")
 RESPONSES = ("learning", *REFLEXES)
+MOST_LEARNING = 30.0
 LAPSE_LOGITS = (-3.9, 10.0)  # of one who seldom lapses, and of one who never looks
 LAPSE_SD = 1.1
 LONG_LOG = 30  # decisions
@@ -207,8 +208,15 @@ def habit_prior(logit: Scalar, score: Distribution | None) -> Distribution:
 
 
 def learning_prior(score: Distribution | None) -> Distribution:
-    """Half of all experts hardly learn, and one in fifty follows their rewards almost blindly."""
-    steps = [Bend(0.0, 0.0, 2.0, 1.2), transforms.ExpTransform()]
+    """Half of all experts hardly learn, and one in fifty follows their rewards almost blindly.
+
+    Without the bound, a greedy learner's softmax would be a wall, along which a chain creeps.
+    """
+    steps = [
+        Bend(0.0, -math.log(MOST_LEARNING), 2.0, 1.4),
+        transforms.SigmoidTransform(),
+        transforms.AffineTransform(0.0, MOST_LEARNING, constraints.unit_interval),
+    ]
     return dist.TransformedDistribution(score or dist.Normal(), steps)
 
 

@@ -230,7 +230,8 @@ def count_choices(spec: ModelSpec, decisions: Decisions) -> Choices:
     if decisions.offered is not None:
         available = blocks.laid_out(decisions.offered[first], True)
 
-    is_centred = all(cohort.choice is None for cohort in spec.experts)
+    # A rule of the user's may see a level that all options share, and so does a belief that fades.
+    is_centred = all(cohort.choice is None for cohort in spec.experts) and not spec.has_learning
     features = None if isinstance(decisions.options, Diagonal) else decisions.options
     factors = None
     if features is not None and decisions.options_change:
@@ -251,7 +252,7 @@ def count_choices(spec: ModelSpec, decisions: Decisions) -> Choices:
         owner=blocks.owner,
         num_experts=spec.num_experts,
         max_rows=min(spec.dim, _longest_log(decisions)),
-        is_softmax=is_centred and not (lapses or spec.has_learning),
+        is_softmax=is_centred and not lapses,
         factors=factors,
         experience=experience,
         has_one_offer=experience is not None and decisions.offered is None,

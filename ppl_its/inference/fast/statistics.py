@@ -146,14 +146,14 @@ class Statistics(Target):
         logits = choices.logits(counted(experts.beta[:, None] * sites["belief"]))
         logits = jnp.broadcast_to(logits, choices.counts.shape)
         if choices.experience is not None:
-            logits += self._learned(parameters, sites, choices.experience)
+            logits = self._learned(parameters, sites, choices.experience, logits)
         owner = choices.per_block(jnp.arange(model.num_experts))
         chooser = choices.per_block(experts)
         rule = for_rules(model.experts, choice, owner, chooser, logits, choices.available)
         counts = choices.counts * (chooser.lam > 0)[:, None, None]
         return log_chance_of_counts(rule, counts, one_each=choices.features_change).sum(1)
 
-    def _learned(self, parameters: Parameters, sites: Sample, seen: Exposure) -> Array:
+    def _learned(self, parameters: Parameters, sites: Sample, seen: Exposure, first: Array) -> Array:
         """The model's `learned`, by block."""
         model, choices = self.model, self.choices
         values = None
@@ -162,7 +162,7 @@ class Statistics(Target):
             grounds = grounds_of(model, parameters, model.beliefs, sites["theta"][None], shared)
             values = choices.logits(grounds)
         owner, offered = choices.owner, choices.available
-        return learning.logits(model, parameters, seen, owner, None, values, offered)
+        return learning.logits(model, parameters, seen, owner, None, first, values, offered)
 
     def _log_likelihood(self, sites: Sample, parameters: Parameters) -> Array:
         choices = self.choice_log_likelihoods(parameters, sites)

@@ -22,7 +22,7 @@ from ppl_its.inference.general import Densities
 from ppl_its.inference.table_target import Latent, TableTarget
 from ppl_its.inference.target import Jumps
 from ppl_its.model import handlers, learning, priors, running, tasks
-from ppl_its.model.hyperpriors import people
+from ppl_its.model.hyperpriors import decisiveness, people
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec, Sample
 from ppl_its.model.supply import Supply
@@ -43,18 +43,11 @@ def serves(spec: ModelSpec, latent: tuple[Latent, ...]) -> bool:
 class StandIn(NamedTuple):
     """A Gaussian observation in the place of data.
 
-    Choices observe logits, and rewards θ's entries in units of the typical `prior_scale`.
+    Choices observe logits, and the others θ's entries in units of the typical `prior_scale`.
     """
 
     place: Array
     precision: Array
-
-
-class LearnedLogits(NamedTuple):
-    """What learning adds to each drawn belief's logits, on average over its decisions."""
-
-    cues: Float[Array, "4 R d"] | None  # at a response of 1, whitened; None if there are features
-    unlogged: Float[Array, "R 1"]  # the weight of the rewards that the log lacks
 
 
 class TaskUnits(NamedTuple):
@@ -69,10 +62,11 @@ class TaskFrame:
     """z holds the parameters, and then each of the target's latent sites in turn."""
 
     parameters: ParameterMap
-    stand_ins: dict[tuple[str, str], StandIn]  # by site, and by "choices" or "rewards"
+    stand_ins: dict[tuple[str, str], StandIn]  # by site, and by "choices", "answers" or "rewards"
     # In logits, how far each belief's choices show only the order of its values, and not gaps.
     firmness: Float[Array, " R"]
-    learned: LearnedLogits | None  # None if nobody learns
+    # In each belief's decisions, the usual weight of rewards that the log lacks, if there are any.
+    unlogged: Float[Array, "R 1"] | None
     typical: Parameters
     per_expert: Float[Array, " J"]  # how many beliefs each has
     lone_share: Float[Array, " J"]  # of those
@@ -167,7 +161,6 @@ class _Holders(NamedTuple):
     slope: Array  # of their logits in θ: β, and what they learn from rewards that the log lacks
     log_attenuation: Array
     spread: Array  # of their error, in logits
-    shift: Array  # what else they have learned
 
 
 class _Placer:
@@ -186,10 +179,12 @@ class _Placer:
         self.spread = self.person.beta * self.person.error_scale  # of an error, in logits
         # How far an expert's logits follow θ.
         self.slope = self.person.beta * tasks.attenuation(self.spread, frame.lone_share)
-        # How each one's choices count in what all of them show.
-        weights = frame.per_expert * self.slope**2
+        # How each one's choices count in what all of them show. Where the softmax is a wall, a
+        # steeper one holds θ no tighter.
+        sd = priors.believed_sd(self.model.variances_at(parameters), parameters.prior_scale, 0.0)
+        weights = frame.per_expert * (self.slope * tasks.attenuation(self.slope * sd)) ** 2
         self.weights = weights / jnp.where(weights.any(), weights.sum(), 1.0)
-        squares = (frame.per_expert * self.slope**2).sum() / frame.per_expert.sum().clip(1)
+        squares = weights.sum() / frame.per_expert.sum().clip(1)
         self.usual_slope = jnp.sqrt(squares + 1e-30)  # At 0, gradients would be NaN.
         self.ones = apply(self.model.prior_whitener, jnp.ones(self.model.dim))
         self.level = apply(self.model.prior_whitener, self.beliefs.level)
@@ -242,6 +237,7 @@ class _Placer:
             rewards, choices = self._of_rewards(name, origin), self._of_choices(name, slope)
             if choices is not None and beside is not None:
                 choices = choices.less(beside)
+            choices = self._with_answers(name, choices)
             affine = Affine.given(mean, sd, rewards, choices, self.level)
             self.placed[name] = self.move(name, mean, affine)
             return sd * self.placed[name][0]
@@ -283,7 +279,7 @@ class _Placer:
             )
             of_cells = self._of_cells.through(self.parameters.stretched(sds[:, None]))
             choices = of_cells.summed(self.beliefs.cell_task, model.num_tasks)
-        affine = Affine.given(mean, sd, rewards, choices, self.level)
+        affine = Affine.given(mean, sd, rewards, self._with_answers("theta", choices), self.level)
         self.theta_sd = sd * affine.scale
         standard, volume = self.move("theta", mean, affine)
         self.gap = mean + sd * standard
@@ -307,9 +303,9 @@ class _Placer:
         whitener = self.beliefs.whitener
         mean = apply(whitener, site["infer"]["centre"] - self.model.prior_mean)
         level = apply(whitener, self.beliefs.level)
-        beta, slope, _, _, shift = self._of_holders
-        logits = slope * mean + shift
-        if self.frame.learned is not None and self.beliefs.follow_prior:
+        beta, slope, _, _ = self._of_holders
+        logits = slope * mean
+        if self.frame.unlogged is not None and self.beliefs.follow_prior:
             logits += (beta - slope) * self._leans_of_holders
         affine = Affine.given(logits, beta * site["infer"]["scale"], None, self._of_beliefs, level)
         standard, volume = self.move("error", mean, affine)
@@ -353,19 +349,15 @@ class _Placer:
 
     @cached_property
     def _of_holders(self) -> "_Holders":
-        columns = [self.person.beta, jnp.log(tasks.attenuation(self.spread)), self.spread]
-        learned = self.frame.learned
-        if learned is not None:
-            columns += learning.responses(self.model, self.parameters)
+        model, parameters = self.model, self.parameters
+        attenuation = tasks.attenuation(decisiveness(model, parameters))
+        columns = [self.person.beta, jnp.log(attenuation), self.spread]
+        if self.frame.unlogged is not None:
+            columns.append(learning.responses(model, parameters).shown)
         holder = self.beliefs.expert[: self.beliefs.num_drawn]
-        table = take_rows(jnp.stack(columns, 1), holder).T[..., None]
-        (beta, log_attenuation, spread), responses = table[:3], table[3:]
-        slope, shift = beta, jnp.zeros(())
-        if learned is not None:
-            slope += learning.Cues(*responses).shown * learned.unlogged
-            if learned.cues is not None:
-                shift = (responses * learned.cues).sum(0)
-        return _Holders(beta, slope, log_attenuation, spread, shift)
+        beta, log_attenuation, spread, *shown = take_rows(jnp.stack(columns, 1), holder).T[..., None]
+        slope = beta if self.frame.unlogged is None else beta + shown[0] * self.frame.unlogged
+        return _Holders(beta, slope, log_attenuation, spread)
 
     @cached_property
     def _leans_of_holders(self) -> Array:
@@ -376,7 +368,7 @@ class _Placer:
     @cached_property
     def _of_beliefs(self) -> Message:
         """Of their logits."""
-        # A large error makes the softmax a wall, which holds a belief no tighter as β grows.
+        # A decisive expert's softmax is a wall, which holds a belief no tighter as β grows.
         firmness = jax.nn.sigmoid(self.frame.firmness)[:, None]
         slope = jnp.exp(self._of_holders.log_attenuation * firmness)
         return _message(self.frame.stand_ins["error", "choices"], slope)
@@ -394,9 +386,9 @@ class _Placer:
             parts.append(pooled)
         if beliefs.num_drawn and beliefs.follow_prior:
             drawn = slice(beliefs.num_drawn)
-            beta, slope, _, spread, shift = self._of_holders
+            beta, slope, _, spread = self._of_holders
             own = self._of_beliefs.through(self.parameters.stretched(spread))
-            own = own.less(beta * self._leans_of_holders + shift)
+            own = own.less(beta * self._leans_of_holders)
             own = Message(own.gradient * slope, own.precision * slope**2)
             parts.append(own.summed(beliefs.cell[drawn], len(beliefs.cell_task)))
         return jax.tree.map(lambda *xs: sum(xs), *parts)
@@ -417,6 +409,13 @@ class _Placer:
             sds, scales = sds[:, None], scales[:, None]
         place = origin + levels + sds * stand_in.place
         return Message(precision * (mean + (place - mean) / scales), precision)
+
+    def _with_answers(self, name: str, choices: Message | None) -> Message | None:
+        """Known answers, like choices, cannot see a level that all arms share."""
+        if (stand_in := self.frame.stand_ins.get((name, "answers"))) is None:
+            return choices
+        answers = _message(stand_in, 1 / self.parameters.prior_scale)
+        return answers if choices is None else jax.tree.map(jnp.add, choices, answers)
 
     def _of_choices(self, name: str, slope: Array) -> Message | None:
         stand_in = self.frame.stand_ins.get((name, "choices"))

@@ -12,15 +12,13 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 from numpyro.optim import Adam
 
-from ppl_its.inference.fast.task_frame import LearnedLogits, StandIn, TaskFrame, TaskUnits
+from ppl_its.inference.fast.task_frame import StandIn, TaskFrame, TaskUnits
 from ppl_its.inference.fast.task_maps import ParameterMap
 from ppl_its.inference.fast.task_sums import TaskSums
 from ppl_its.inference.table_target import TableTarget
-from ppl_its.model import learning
 from ppl_its.runtime.diagonal import Diagonal, dense
 from ppl_its.runtime.fusing import fused
 from ppl_its.runtime.index import add_rows, take_rows
-from ppl_its.runtime.linalg import apply
 
 _STEPS, _AVERAGED, _FIRST_RATE, _LAST_RATE = 1500, 600, 0.08, 0.015
 _FIRST_WIDTH = 0.1
@@ -92,9 +90,8 @@ def _first_guess(target: TableTarget) -> TaskFrame:
         precisions["common", "choices"] = model.num_tasks * ones
     if (answers := target.answers) is not None:  # They tell of θ itself, as rewards do.
         known = add_rows(jnp.ones(len(answers.task)), answers.task, model.num_tasks)
-        of_rewards = precisions.get(("theta", "rewards"), 0.0)
-        precisions["theta", "rewards"] = of_rewards + ones + known[:, None]
-        precisions.setdefault(("common", "rewards"), known.sum() * ones)
+        precisions["theta", "answers"] = ones + known[:, None]
+        precisions["common", "answers"] = known.sum() * ones
     if "fashion" in target.shapes:
         precisions["fashion", "choices"] = ones
     if "lean" in target.shapes:
@@ -107,7 +104,7 @@ def _first_guess(target: TableTarget) -> TaskFrame:
         ),
         stand_ins={key: StandIn(jnp.zeros_like(x), x) for key, x in precisions.items()},
         firmness=jnp.zeros(beliefs.num_drawn),
-        learned=_learned(target),
+        unlogged=_unlogged(target),
         typical=target.typical,
         per_expert=per_expert,
         lone_share=lone / per_expert.clip(1),
@@ -154,28 +151,16 @@ def _counts(target: TableTarget) -> Float[Array, "N K"]:
     return decisions.weights[:, None] * jax.nn.one_hot(decisions.choice, decisions.width)
 
 
-def _learned(target: TableTarget) -> LearnedLogits | None:
-    model, decisions = target.model, target.decisions
-    beliefs, seen = model.beliefs, decisions.experience
-    if seen is None:
+def _unlogged(target: TableTarget) -> Float[Array, "R 1"] | None:
+    beliefs, decisions = target.model.beliefs, target.decisions
+    if decisions.experience is None or decisions.experience.unlogged is None:
         return None
     counts = _counts(target)
-
-    def totals(rows: Float[Array, "N n"]) -> Float[Array, "R n"]:
-        if decisions.belief is not None:
-            rows = add_rows(rows, decisions.belief, len(beliefs.expert))
-        return rows[: beliefs.num_drawn]
-
-    sizes = counts.sum(1, keepdims=True)
-    size = totals(sizes).clip(1e-300)
-    unlogged = counts * (0.0 if seen.unlogged is None else seen.unlogged)
-    cues = None
-    if isinstance(decisions.options, Diagonal):
-        each = learning.cues(model, target.typical, seen, None)
-        if model.has_task_scales:  # These are then far from what they are at a scale of 1.
-            each = each._replace(shown=0 * each.shown)
-        cues = jnp.stack([apply(beliefs.whitener, totals(sizes * x) / size) for x in each])
-    return LearnedLogits(cues, totals(unlogged.sum(1, keepdims=True)) / size)
+    sums = jnp.stack([(counts * decisions.experience.unlogged).sum(1), counts.sum(1)], 1)
+    if decisions.belief is not None:
+        sums = add_rows(sums, decisions.belief, len(beliefs.expert))
+    weight, size = sums[: beliefs.num_drawn].T[..., None]
+    return weight / size.clip(1e-300)
 
 
 def _units(target: TableTarget) -> tuple[TaskUnits, Float[Array, " T"]]:
