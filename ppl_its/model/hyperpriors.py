@@ -49,8 +49,7 @@ def draw_parameters(spec: ModelSpec, prior_scale: Array | None = None) -> Parame
     parameters = parameters._replace(own=parameters.own | _of_the_crowd_and_tasks(spec))
 
     def group(cohort: Cohort, bias: Array) -> Sample:
-        default = priors.bias_prior(across_tasks=bool(spec.num_tasks), is_checked=spec.is_checked)
-        return {"bias": _site(cohort, "bias", bias, default)}
+        return {"bias": _site(cohort, "bias", bias, priors.bias_prior(spec))}
 
     bias = for_each(spec.groups, group, spec.fixed.bias).get("bias", spec.fixed.bias)
     parameters = parameters._replace(bias=bias)

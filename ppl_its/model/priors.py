@@ -295,15 +295,19 @@ def lapse_prior(population: Array | None, is_long: Array | None) -> Distribution
     return dist.TransformedDistribution(logit, steps)
 
 
-def bias_prior(*, across_tasks: bool, is_checked: bool) -> Distribution:
+def bias_prior(spec: ModelSpec) -> Distribution:
     """Only the rewards or the answers of many tasks can show that a shared error is small.
 
-    Without those the prior is all that there is, and is cautious.
+    Without those the prior is all that there is, and is cautious. Where no two experts ever meet
+    in a task, their own errors explain all that a large shared one could, so it would only be a
+    second mode.
     """
-    if not across_tasks:
+    if not spec.num_tasks:
         return dist.LogNormal(0.0, 0.6)
-    if not is_checked:
+    if not spec.is_checked:
         return dist.LogNormal(math.log(0.5), 0.4)
+    if len(spec.beliefs.cell_task) == len(spec.beliefs.expert):
+        return dist.LogNormal(math.log(0.2), 0.5)
     steps = [Bend(0.5, math.log(0.4), 1.8, 0.8), transforms.ExpTransform()]
     return dist.TransformedDistribution(dist.Normal(), steps)
 

@@ -159,8 +159,7 @@ class Learned(NamedTuple):
     """What learning adds to an expert's logits over the whole log, in a surrogate's entries."""
 
     cues: Float[Array, "4 J r"]  # at a response of 1 to each
-    logged: Float[Array, "J 1"]  # the usual weight of the rewards that the log has
-    unlogged: Float[Array, "J 1"]  # and of those that it lacks
+    unlogged: Float[Array, "J 1"]  # the usual weight of the rewards that the log lacks
 
     @classmethod
     def of(
@@ -170,16 +169,9 @@ class Learned(NamedTuple):
         if (seen := choices.experience) is None:
             return None
         cues = learning.cues(evidence.model, evidence.typical, seen, None)
-
-        def usual(weight: AnyArray | float) -> Float[Array, "J 1"]:
-            total = choices.per_expert((choices.counts * weight).sum((1, 2)))
-            return (total / choices.totals().sum(1).clip(1e-300))[:, None]
-
-        return cls(
-            cues=jax.vmap(averaged)(jnp.stack(cues)),
-            logged=usual(learning.replaced(seen)),
-            unlogged=usual(0.0 if seen.unlogged is None else seen.unlogged),
-        )
+        weights = choices.counts * (0.0 if seen.unlogged is None else seen.unlogged)
+        unlogged = choices.per_expert(weights.sum((1, 2))) / choices.totals().sum(1).clip(1e-300)
+        return cls(jax.vmap(averaged)(jnp.stack(cues)), unlogged[:, None])
 
 
 class Logit(NamedTuple):
@@ -193,8 +185,6 @@ class Logit(NamedTuple):
     def at(cls, evidence: Statistics, parameters: Parameters, learned: Learned | None) -> "Logit":
         """An expert who mostly lapses shows little of their belief."""
         slope = evidence.effective_beta(parameters)[:, None]
-        if learned is not None:
-            slope *= 1 - learning.fading(evidence.model, parameters)[:, None] * learned.logged
         spread = slope * evidence.error_scale(parameters)[:, None]
         shift: Array | float = 0.0
         if learned is not None:

@@ -153,7 +153,9 @@ class Statistics(Target):
         counts = choices.counts * (chooser.lam > 0)[:, None, None]
         return log_chance_of_counts(rule, counts, one_each=choices.features_change).sum(1)
 
-    def _learned(self, parameters: Parameters, sites: Sample, seen: Exposure, first: Array) -> Array:
+    def _learned(
+        self, parameters: Parameters, sites: Sample, seen: Exposure, first: Array
+    ) -> Array:
         """The model's `learned`, by block."""
         model, choices = self.model, self.choices
         values = None

@@ -355,7 +355,9 @@ class _Placer:
         if self.frame.unlogged is not None:
             columns.append(learning.responses(model, parameters).shown)
         holder = self.beliefs.expert[: self.beliefs.num_drawn]
-        beta, log_attenuation, spread, *shown = take_rows(jnp.stack(columns, 1), holder).T[..., None]
+        beta, log_attenuation, spread, *shown = take_rows(jnp.stack(columns, 1), holder).T[
+            ..., None
+        ]
         slope = beta if self.frame.unlogged is None else beta + shown[0] * self.frame.unlogged
         return _Holders(beta, slope, log_attenuation, spread)
 
