@@ -57,7 +57,7 @@ def responses(spec: ModelSpec, parameters: Parameters) -> Cues:
     return Cues(shown, unfamiliar, own["stay"], sign * own["win_stay"])
 
 
-def _fading(spec: ModelSpec, parameters: Parameters) -> Float[Array, " J"]:
+def fading(spec: ModelSpec, parameters: Parameters) -> Float[Array, " J"]:
     """How far rewards take the place of what an expert knew, and do not just add to it.
 
     It is 0 for the paper's expert, and near 1 for one who weighs both by Bayes' rule.
@@ -120,7 +120,7 @@ def logits(
     offered: Bool[AnyArray, "N ... K"] | None,
 ) -> Float[Array, "N ... K"]:
     """From the `first` ones, β a·ϑ. Rewards that the log lacks have shown the options' `values`."""
-    traits = [parameters.beta, parameters.personal["haste"], _fading(spec, parameters)]
+    traits = [parameters.beta, parameters.personal["haste"], fading(spec, parameters)]
     table = take_rows(jnp.stack([*traits, *responses(spec, parameters)], 1), expert)
     beta, haste, fades, *own = jnp.expand_dims(table.T, range(2, 1 + seen.novelty.ndim))
     response = Cues(*own)
@@ -130,18 +130,21 @@ def logits(
     if seen.unlogged is not None and values is not None:
         average = jnp.broadcast_to(values, shown.shape).mean(-1, where=offered, keepdims=True)
         shown += seen.unlogged * (values - average)
-    # A belief gives way only to logged rewards. Its error stays to stand for the others' luck.
-    replaced = 1 - seen.novelty - (0.0 if seen.unlogged is None else seen.unlogged)
     # Beliefs are about a task of the usual scale.
     usual = spec.family.sign * beta * spec.family.appeal(_level(parameters, task, 1.0), parameters)
     return (
         first
-        - fades * replaced * (first - usual)
+        - fades * replaced(seen) * (first - usual)
         + response.shown * shown
         + response.unfamiliar * cue.unfamiliar
         + response.last * cue.last
         + response.last_reward * cue.last_reward
     )
+
+
+def replaced(seen: Exposure) -> Float[AnyArray, "N ... K"]:
+    """A belief gives way only to logged rewards. Its error stays, to stand for the others' luck."""
+    return 1 - seen.novelty - (0.0 if seen.unlogged is None else seen.unlogged)
 
 
 def _hastened(seen: Exposure, haste: Float[Array, "N ... 1"]) -> Exposure:

@@ -236,6 +236,10 @@ class ModelSpec:
         )
 
     @property
+    def has_lapses(self) -> bool:
+        return any(cohort.lapses for cohort in self.experts)
+
+    @property
     def has_parts(self) -> bool:
         """Whether any of it is a user's code."""
         personal = (part for cohort in self.experts for part in (cohort.choice, cohort.belief))

@@ -13,6 +13,7 @@ numbers in the comments are equations of docs/frames.md.
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
@@ -45,8 +46,23 @@ class LogitSurrogate(NamedTuple):
     """Each expert's logits, less a level, are observed as `value`."""
 
     value: Float[Array, "J K"]
-    precision: Float[Array, "J K"]  # for each decision of the log
+    shares: Float[Array, "J K"]  # of their choices, under those logits
+    at_random: Float[Array, "J K"]  # the shares of one who always lapses
     learned: Learned | None = None  # None if nobody learns
+
+    def observed(self, evidence: Statistics, parameters: Parameters) -> tuple[Array, Array]:
+        """(13) The logits of the choices that were no lapses, and their precision."""
+        count = evidence.choices.totals().sum(-1, keepdims=True)
+        if not evidence.model.has_lapses:
+            return self.value, count * self.shares
+        lapse = parameters.lapse[:, None]
+        shares = self.shares.clip(1e-30)
+        # What lapses leave of an arm's share is known only to within its sampling error.
+        sharpness = jnp.sqrt(1 + count * shares)
+        left = jax.nn.squareplus(sharpness * (1 - lapse * self.at_random / shares).clip(-1e3))
+        left /= jax.nn.squareplus(sharpness)
+        weight = (1 - lapse) * left / (shares * left).sum(-1, keepdims=True)
+        return self.value + jnp.log(left), count * self.shares * weight**2
 
 
 class RewardExpansion(NamedTuple):
@@ -193,8 +209,8 @@ class ArmwiseFrame(NonCentredFrame):
         beta, spread, shift = Logit.at(evidence, parameters, self.logits.learned)
         spread = parameters.stretched(spread * model.belief_root.diagonal())
         shared_sd = parameters.bias[:, None] * prior_sd[None, :]
-        logit_precision = self.logits.precision * evidence.choices.totals().sum(-1, keepdims=True)
-        residual = self.logits.value - shift - beta * (anchor - anchor.mean())[None, :]
+        value, logit_precision = self.logits.observed(evidence, parameters)
+        residual = value - shift - beta * (anchor - anchor.mean())[None, :]
         return _Observed(member, prior_sd, spread, shared_sd, beta, logit_precision, residual)
 
     def _theta_factor(
@@ -305,7 +321,7 @@ def _fit_logits(evidence: Statistics) -> LogitSurrogate:
     parameters = evidence.typical
     if not model.num_experts:
         nobody = jnp.zeros((0, evidence.dim))
-        return LogitSurrogate(nobody, nobody)
+        return LogitSurrogate(nobody, nobody, nobody)
     beta = evidence.effective_beta(parameters)[:, None]
     error_sd = cautious_error_scale(evidence, parameters)[:, None] * model.belief_root.diagonal()
     sd = beta * jnp.hypot(parameters.prior_scale * model.prior_root.diagonal()[None, :], error_sd)
@@ -327,9 +343,10 @@ def _fit_logits(evidence: Statistics) -> LogitSurrogate:
 
     posterior = Concave(jnp.zeros_like(mean), log_density, newton_step)
     value = mean + sd * find_mode(posterior, tolerance=1e-4).point
-    shares = choices.expected(value) / counts.sum(-1, keepdims=True).clip(1e-300)
+    count = counts.sum(-1, keepdims=True).clip(1e-300)
+    shares, at_random = (choices.expected(x) / count for x in (value, 0 * value))
 
     def averaged(cue: Float[Array, "B S K"]) -> Float[Array, "J K"]:
         return choices.covariances(value, cue) / choices.expected(value).clip(1e-300)
 
-    return LogitSurrogate(value, shares, Learned.of(evidence, averaged))
+    return LogitSurrogate(value, shares, at_random, Learned.of(evidence, averaged))

@@ -244,7 +244,6 @@ def count_choices(spec: ModelSpec, decisions: Decisions) -> Choices:
         if decisions.stretch is not None:
             experience = experience.take(decisions.stretch[first])
         experience = jax.tree.map(lambda x: blocks.laid_out(x, 0.0), experience)
-    lapses = any(cohort.lapses for cohort in spec.experts)
     return Choices(
         counts=counts,
         available=available,
@@ -252,7 +251,7 @@ def count_choices(spec: ModelSpec, decisions: Decisions) -> Choices:
         owner=blocks.owner,
         num_experts=spec.num_experts,
         max_rows=min(spec.dim, _longest_log(decisions)),
-        is_softmax=is_centred and not lapses,
+        is_softmax=is_centred and not spec.has_lapses,
         factors=factors,
         experience=experience,
         has_one_offer=experience is not None and decisions.offered is None,

@@ -70,6 +70,9 @@ class Surrogate(NamedTuple):
 
     def without_errors(self, evidence: Statistics, parameters: Parameters) -> Marginal:
         slope, spread, shift = Logit.at(evidence, parameters, self.learned)
+        if evidence.model.has_lapses:  # An expert who mostly lapses shows little of their belief.
+            attention = 1 - parameters.lapse[:, None]
+            slope, spread, shift = attention * slope, attention * spread, attention * shift
         count = evidence.choices.totals().sum(-1, keepdims=True)
         variance = spread**2 * variances_along(self.blend, parameters)
         # However steep the softmax, a few choices only cut the belief off, and cannot pin it down.

@@ -32,6 +32,7 @@ _FEW = 8
 # For each trait, its place in the population, and the count of known entries of a belief at which
 # we centre halfway.
 _CENTRING = {"beta": (0, 6.0), "lam": (1, 40.0)}
+_EARLY = 400.0  # decisions
 _MAX_TURNS = 30
 _BROAD_SCORE = 2.0  # a block's scale of about 0.4
 _SCALES = ["prior_scale", "block_scale"]
@@ -159,7 +160,8 @@ class Learned(NamedTuple):
     """What learning adds to an expert's logits over the whole log, in a surrogate's entries."""
 
     cues: Float[Array, "4 J r"]  # at a response of 1 to each
-    unlogged: Float[Array, "J 1"]  # the usual weight of the rewards that the log lacks
+    logged: Float[Array, "J 1"]  # the usual weight of the rewards that the log has
+    unlogged: Float[Array, "J 1"]  # and of those that it lacks
 
     @classmethod
     def of(
@@ -169,9 +171,16 @@ class Learned(NamedTuple):
         if (seen := choices.experience) is None:
             return None
         cues = learning.cues(evidence.model, evidence.typical, seen, None)
-        weights = choices.counts * (0.0 if seen.unlogged is None else seen.unlogged)
-        unlogged = choices.per_expert(weights.sum((1, 2))) / choices.totals().sum(1).clip(1e-300)
-        return cls(jax.vmap(averaged)(jnp.stack(cues)), unlogged[:, None])
+
+        def usual(weight: AnyArray | float) -> Float[Array, "J 1"]:
+            total = choices.per_expert((choices.counts * weight).sum((1, 2)))
+            return (total / choices.totals().sum(1).clip(1e-300))[:, None]
+
+        return cls(
+            cues=jax.vmap(averaged)(jnp.stack(cues)),
+            logged=usual(learning.replaced(seen)),
+            unlogged=usual(0.0 if seen.unlogged is None else seen.unlogged),
+        )
 
 
 class Logit(NamedTuple):
@@ -183,18 +192,18 @@ class Logit(NamedTuple):
 
     @classmethod
     def at(cls, evidence: Statistics, parameters: Parameters, learned: Learned | None) -> "Logit":
-        """An expert who mostly lapses shows little of their belief."""
         slope = evidence.effective_beta(parameters)[:, None]
-        spread = slope * evidence.error_scale(parameters)[:, None]
-        shift: Array | float = 0.0
         if learned is not None:
-            responses = learning.responses(evidence.model, parameters)
-            slope += (responses.shown * (parameters.lam > 0))[:, None] * learned.unlogged
-            shift = (jnp.stack(responses)[..., None] * learned.cues).sum(0)
-        if not any(cohort.lapses for cohort in evidence.model.experts):
-            return cls(slope, spread, shift)
-        attention = 1 - parameters.lapse[:, None]
-        return cls(attention * slope, attention * spread, attention * shift)
+            faded = learning.fading(evidence.model, parameters)[:, None] * learned.logged
+            count = evidence.choices.totals().sum(-1, keepdims=True)
+            # However far a belief fades, the early choices still hold it.
+            slope *= jnp.sqrt((1 - faded) ** 2 + faded**2 * _EARLY / (_EARLY + count))
+        spread = slope * evidence.error_scale(parameters)[:, None]
+        if learned is None:
+            return cls(slope, spread, 0.0)
+        responses = learning.responses(evidence.model, parameters)
+        slope += (responses.shown * (parameters.lam > 0))[:, None] * learned.unlogged
+        return cls(slope, spread, (jnp.stack(responses)[..., None] * learned.cues).sum(0))
 
 
 class EarlierFit(NamedTuple):
