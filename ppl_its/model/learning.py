@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from ppl_its.model import priors, tasks
+from ppl_its.model import priors
 from ppl_its.model.hyperpriors import decisiveness
 from ppl_its.model.parameters import Parameters
 from ppl_its.model.spec import ModelSpec
@@ -77,36 +77,38 @@ def _noise(spec: ModelSpec, parameters: Parameters) -> Array | float:
 
 
 def cues(
-    spec: ModelSpec, parameters: Parameters, seen: Exposure, task: Int[AnyArray, " N"] | None
-) -> Cues:
-    """A reward is good or poor by the level and the scale that the prior gives its task."""
-    scale = _of_tasks(parameters, "task_scale", task, 1.0)
-    mean = partial(spec.family.mean, xp=jnp)
-    usual = mean(_level(parameters, task, scale))
-    unit = scale * jax.grad(mean)(jnp.asarray(parameters.level))  # from rewards to values
+    spec: ModelSpec,
+    parameters: Parameters,
+    seen: Exposure,
+    task: Int[AnyArray, " N"] | None = None,
+    offered: Bool[AnyArray, "N ... K"] | None = None,
+) -> tuple[Cues, Float[Array, "N ... 1"] | float]:
+    """With how far above the prior's level the expert takes their task to lie.
 
+    A reward is good or poor by that level. It follows from the rewards that they have seen, and
+    never from the task's true level, which would bend to each whim of theirs.
+    """
+    own = parameters.own
+    scale = take_rows(own["task_scale"], task)[:, None] if "task_scale" in own else 1.0
+    mean = partial(spec.family.mean, xp=jnp)
+    usual = mean(jnp.asarray(parameters.level))
+    unit = scale * jax.grad(mean)(jnp.asarray(parameters.level))  # from rewards to values
+    shown = (seen.paid - usual * seen.logged) / unit
     surprise = (seen.last_paid - usual * seen.last_logged) / unit
-    return Cues(
-        shown=(seen.paid - usual * seen.logged) / unit,
+
+    level: Array | float = 0.0
+    if "level_spread" in own:
+        total = partial(jnp.sum, axis=-1, where=offered, keepdims=True)
+        level = total(shown) / (total(replaced(seen)) + own["level_spread"] ** -2)
+        shown -= level * seen.logged
+        surprise -= level * seen.last_logged
+    found = Cues(
+        shown=shown,
         unfamiliar=jnp.asarray(seen.novelty),
         last=jnp.asarray(seen.last),
         last_reward=surprise / (jnp.abs(surprise) + _noise(spec, parameters) / 4),
     )
-
-
-def _of_tasks(
-    parameters: Parameters, name: str, task: Int[AnyArray, " N"] | None, otherwise: float
-) -> Float[Array, "N 1"] | float:
-    return take_rows(parameters.own[name], task)[:, None] if name in parameters.own else otherwise
-
-
-def _level(parameters: Parameters, task: Int[AnyArray, " N"] | None, scale: Array | float) -> Array:
-    """What the prior expects of an option's value in a task of that scale."""
-    level = jnp.asarray(parameters.level)
-    if "task_level" not in parameters.own:
-        return level
-    sd = scale * tasks.scales_of(parameters).task_level
-    return level + sd * _of_tasks(parameters, "task_level", task, 0.0)
+    return found, level
 
 
 def logits(
@@ -125,13 +127,12 @@ def logits(
     beta, haste, fades, *own = jnp.expand_dims(table.T, range(2, 1 + seen.novelty.ndim))
     response = Cues(*own)
     seen = _hastened(seen, haste)
-    cue = cues(spec, parameters, seen, task)
+    cue, level = cues(spec, parameters, seen, task, offered)
     shown = cue.shown
     if seen.unlogged is not None and values is not None:
         average = jnp.broadcast_to(values, shown.shape).mean(-1, where=offered, keepdims=True)
         shown += seen.unlogged * (values - average)
-    # Beliefs are about a task of the usual scale.
-    usual = spec.family.sign * beta * spec.family.appeal(_level(parameters, task, 1.0), parameters)
+    usual = spec.family.sign * beta * spec.family.appeal(parameters.level + level, parameters)
     return (
         first
         - fades * replaced(seen) * (first - usual)

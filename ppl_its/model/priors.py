@@ -212,12 +212,8 @@ def learning_prior(score: Distribution | None) -> Distribution:
 
     Without the bound, a greedy learner's softmax would be a wall, along which a chain creeps.
     """
-    steps = [
-        Bend(0.0, -math.log(MOST_LEARNING), 2.0, 1.4),
-        transforms.SigmoidTransform(),
-        transforms.AffineTransform(0.0, MOST_LEARNING, constraints.unit_interval),
-    ]
-    return dist.TransformedDistribution(score or dist.Normal(), steps)
+    bend = Bend(0.0, -math.log(MOST_LEARNING), 2.0, 1.4)
+    return _bounded(score or dist.Normal(), [bend], MOST_LEARNING)
 
 
 def reflex_prior(score: Distribution | None) -> Distribution:
@@ -233,6 +229,12 @@ def conformity_prior() -> Distribution:
 def _log_normal(score: Distribution | None, median: Scalar, sd: float) -> Distribution:
     steps = [transforms.AffineTransform(jnp.log(median), sd), transforms.ExpTransform()]
     return dist.TransformedDistribution(score or dist.Normal(), steps)
+
+
+def _bounded(score: Distribution, steps: list[transforms.Transform], most: float) -> Distribution:
+    """The `steps` give the logit of its share of `most`."""
+    unit = transforms.AffineTransform(0.0, most, constraints.unit_interval)
+    return dist.TransformedDistribution(score, [*steps, transforms.SigmoidTransform(), unit])
 
 
 def block_scale_prior(count: int) -> Distribution:
@@ -307,7 +309,7 @@ def bias_prior(spec: ModelSpec) -> Distribution:
     if not spec.is_checked:
         return dist.LogNormal(math.log(0.5), 0.4)
     if len(spec.beliefs.cell_task) == len(spec.beliefs.expert):
-        return dist.LogNormal(math.log(0.2), 0.5)
+        return _bounded(dist.Normal(), [], 0.4)
     steps = [Bend(0.5, math.log(0.4), 1.8, 0.8), transforms.ExpTransform()]
     return dist.TransformedDistribution(dist.Normal(), steps)
 

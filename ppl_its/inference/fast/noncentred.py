@@ -170,7 +170,7 @@ class Learned(NamedTuple):
         choices = evidence.choices
         if (seen := choices.experience) is None:
             return None
-        cues = learning.cues(evidence.model, evidence.typical, seen, None)
+        cues, _ = learning.cues(evidence.model, evidence.typical, seen)
 
         def usual(weight: AnyArray | float) -> Float[Array, "J 1"]:
             total = choices.per_expert((choices.counts * weight).sum((1, 2)))
