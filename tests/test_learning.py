@@ -14,6 +14,8 @@ from ppl_its.problem import Problem
 from ppl_its.runtime.compiling import float64
 from ppl_its.simulation.worlds import as_world
 
+import cases
+
 LEARNER = its.Expert(learning=None)
 
 
@@ -143,16 +145,57 @@ def test_a_learners_choices_follow_the_documented_logits(haste):
 
     # The values spread with a variance of 1 / 2 among two arms.
     response = 3.0 / np.sqrt(1 / 2 + 0.8**2 / 2)
-    pulls, total, expected = np.zeros(2), np.zeros(2), 0.0
+    fading = 3.0**2 / (3.0**2 + 0.7**2 / 2 / 4)
+    pulls, logged, total, expected = np.zeros(2), np.zeros(2), np.zeros(2), 0.0
     for arm, reward in zip(arms, rewards, strict=True):
         learned = (response * total + hope * kappa) / (kappa + pulls)
-        expected += log_softmax(0.7 * theta + learned)[arm]
+        known = 0.7 * theta * (1 - fading * logged / (kappa + pulls))
+        expected += log_softmax(known + learned)[arm]
         pulls[arm] += 1
         total[arm] += theta[arm] - theta.mean() if np.isnan(reward) else reward
         if not np.isnan(reward):
+            logged[arm] += 1
             expected += float(dist.Normal(theta[arm], 0.8).log_prob(reward))
     with jax.enable_x64(True):
         assert float(target.log_likelihood(sample)) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.slow
+def test_a_learners_choices_say_nothing_of_a_tasks_true_level():
+    demos = its.Demonstrations(
+        [0, 1, 1, 0, 0], [2.0, 0.3, -1.0, 0.5, 4.0], tasks=list("aaabb"), expert=LEARNER
+    )
+    target = its.evidence(its.Bandit.independent(2, prior_mean=dist.Normal()), demos)
+
+    @float64
+    def likelihoods():
+        sample = cases.jit_once(lambda: target.evaluate(target.start() + 0.5).sample)()
+        of_sample = cases.jit_once(target.log_likelihood)
+        changes = [{}, {"task_level": np.array([3.0, -2.0])}, {"level_spread": np.array(9.0)}]
+        return [float(of_sample(sample | change)) for change in changes]
+
+    usual, at_other_levels, expecting_other_levels = likelihoods()
+    assert at_other_levels == usual != pytest.approx(expecting_other_levels)
+
+
+@pytest.mark.slow
+def test_in_a_long_log_the_frame_follows_the_lapses_and_the_learning():
+    rng = np.random.default_rng(0)
+    arms = rng.choice(3, 300_000, p=[0.1, 0.3, 0.6])
+    expert = its.Expert(lapse=None, learning=None)
+    demos = its.Demonstrations(arms, rng.normal(arms / 2), expert=expert)
+    target = its.evidence(its.Bandit.independent(3), demos).final()
+
+    @float64
+    @cases.jit_once
+    def likelihoods(target):
+        frame = target.frame()
+        moves = np.eye(frame.size)[list(target.model.places("lapse", "learning"))]
+        points = np.vstack([0 * moves[:1], moves / 2, -moves])
+        return jax.lax.map(lambda z: frame.log_likelihood(z, target), points)
+
+    # A frame that held the belief still would lose hundreds. The first choices cost a few.
+    assert np.ptp(np.asarray(likelihoods(target))) < 10
 
 
 @pytest.fixture(scope="module")

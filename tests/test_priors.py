@@ -17,8 +17,11 @@ import cases
 COUNT = 20_000
 
 
-def prior_draws(expert):
-    demos = [its.Demonstrations([0, 1], expert=expert, name=name) for name in "ab"]
+def prior_draws(expert, tasks=(None, None), rewards=None):
+    demos = [
+        its.Demonstrations([0, 1], rewards, expert=expert, name=name, tasks=task)
+        for name, task in zip("ab", tasks, strict=True)
+    ]
     predictive = cases.jit_once(
         lambda key: Predictive(its.numpyro_model, num_samples=COUNT)(
             key, its.Bandit.independent(3), demos, observed=False
@@ -44,6 +47,13 @@ def test_a_crowd_has_the_stated_priors_and_shares_half_of_their_variance():
         assert_mean(scores[:, 0], 0.0)
         assert_mean(scores[:, 0] ** 2, 1.0)
         assert_mean(scores.prod(1), 0.5)
+
+
+@pytest.mark.slow
+def test_learning_is_bounded_and_so_is_a_mistake_that_is_never_seen_to_be_shared():
+    draws = prior_draws(its.Expert(bias=None, learning=None), ("x", "y"), [0.0, 1.0])
+    assert_mean(logit(draws["bias"] / 0.4) ** 2, 1.0)
+    assert 25 < draws["learning"].max() < 30
 
 
 def test_an_ignorant_expert_is_decisive_about_something_unrelated():
