@@ -27,6 +27,7 @@ class Timing(NamedTuple):
     seconds: float
     cpu_seconds: float = np.nan  # of all threads, which other work on the machine changes less
     effective_draws: float = np.nan  # the least of any entry of θ
+    megabytes: float = np.nan  # at the process's peak
 
     def so_far(self) -> "Timing":
         """The time since this reading of the `clocks`."""
@@ -79,6 +80,17 @@ def tasks(seed: int) -> Timing:
     return _fitted(seed, pd.concat(logs, ignore_index=True), "task")
 
 
+def million(seed: int) -> Timing:
+    """A million rows of five experts on five arms, with reading and compiling."""
+    from common import peak_megabytes
+    from waits import synthetic_log
+
+    table = synthetic_log(10**6, 5, 5)
+    start = clocks()
+    draws = _fitted(seed, table).effective_draws
+    return start.so_far()._replace(effective_draws=draws, megabytes=peak_megabytes())
+
+
 def simulated_decision(seed: int) -> Timing:
     import ppl_its as its
 
@@ -98,7 +110,7 @@ def live_decision(seed: int) -> Timing:
 
 PARTS = {
     part.__name__: part
-    for part in (first_fit, example, crowd, tasks, simulated_decision, live_decision)
+    for part in (first_fit, example, crowd, tasks, million, simulated_decision, live_decision)
 }
 
 
@@ -153,8 +165,10 @@ def main() -> None:
     for tree in (HERE, release):
         compileall.compile_dir(tree / "ppl_its", quiet=1)  # As `pip install` does.
     for name in options.only or PARTS:
-        measure = _cold if PARTS[name] is first_fit else _warm
-        *times, draws = np.moveaxis(np.array(measure(PARTS[name], release)), -1, 0)
+        measure = _cold if PARTS[name] in (first_fit, million) else _warm
+        *times, draws, memory = np.moveaxis(np.array(measure(PARTS[name], release)), -1, 0)
+        if np.isfinite(memory).all():
+            print(f"{name}: megabytes {_said(memory)}")
         for unit, seconds in zip(("second", "CPU second"), times, strict=True):
             figures = {f"{unit}s": seconds, f"effective draws a {unit}": draws / seconds}
             for label, pairs in figures.items():

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from real_logs import FACTORS
 
 import ppl_its as its
 
@@ -186,6 +187,45 @@ def buttons(options: argparse.Namespace) -> None:
     publish(PAGE, "buttons", rows)
 
 
+def chemists(options: argparse.Namespace) -> None:
+    """Teams of five. The model was chosen on the second of the ten."""
+    table = pd.read_csv(options.data / "reactions_choices.csv")
+    table["team"] = pd.factorize(table.expert)[0] % 10
+    table["luck"] = np.random.default_rng(options.seed).random(len(table))
+    arms = pd.read_csv(options.data / "reactions_arms.csv")
+    truth = pd.read_csv(options.data / "reactions_truth.csv", index_col="arm")["yield"]
+    sizes = {"num_draws": options.draws, "num_chains": 1, "progress": False}
+
+    def scored(post: its.Posterior) -> list[float]:
+        found = post.summary().join(truth)
+        error = np.sqrt(np.mean((found["mean"] - found["yield"]) ** 2))
+        return [error, found.prob_best @ found["yield"]]
+
+    rows = []
+    for name, share in {"all": 1.0, "a tenth": 0.1}.items():
+        found = []
+        for team in range(0, 2 * options.teams, 2):
+            own = table[table.team == team]
+            own = own.assign(reward=own.reward.where(own.luck < share))
+            log = its.read_log(own, arms=arms, features=FACTORS, order_column="step")
+            fits = (
+                its.fit(log.bandit(), *x, **sizes) for x in [(None, log.history()), (log.demos(),)]
+            )
+            found.append([scored(post) for post in fits])
+            print(name, team, found[-1], file=sys.stderr, flush=True)
+        alone, default = np.moveaxis(found, 0, -1)
+        gaps = (plus_minus(*mean_and_error(x)) for x in default - alone)
+        rows.append(
+            {
+                "Rewards logged": name,
+                "Rewards alone": "{:.1f}, {:.1f}".format(*alone.mean(1)),
+                "Default": "{:.1f}, {:.1f}".format(*default.mean(1)),
+                "Less rewards alone": ", ".join(gaps),
+            }
+        )
+    publish(PAGE, "chemists", rows)
+
+
 def regret(options: argparse.Namespace) -> None:
     """What allowing for learning costs Thompson sampling under the paper's expert."""
     world = its.Scenario(num_arms=5, beta=5, lam=10, num_demos=10, horizon=200)
@@ -200,11 +240,11 @@ def regret(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (rules, one_task, buttons, regret)}
+    studies = {study.__name__: study for study in (rules, one_task, buttons, chemists, regret)}
     options = parser(__doc__)
     options.add_argument("studies", nargs="+", choices=studies)
-    options.add_argument("--data", type=Path, help="the folder of the buttons' files")
-    defaults = {"seed": SEED, "tasks": 100, "draws": 300, "runs": 200}
+    options.add_argument("--data", type=Path, help="the folder of the real logs")
+    defaults = {"seed": SEED, "tasks": 100, "draws": 300, "runs": 200, "teams": 3}
     for name, default in defaults.items():
         options.add_argument(f"--{name}", type=int, default=default)
     given = options.parse_args()

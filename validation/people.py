@@ -29,7 +29,10 @@ from common import (
 PAGE = "results/people.md"
 STEPS, NOISE_SD, PER_MAP, REPEATS = 50, 2.0, 4, 3
 LOGS = {True: "with rewards", False: "choices alone"}
-MODELS = {"crowd": its.Expert(bias=None, lapse=None), "independent": its.Expert()}
+MODELS = {
+    "default": its.Expert(bias=None, lapse=None, learning=None),
+    "fixed": its.Expert(bias=None, lapse=None),
+}
 CELLS = np.array(list(product(range(8), repeat=2)))
 
 
