@@ -113,7 +113,8 @@ def test_both_routes_give_one_posterior(family, kind):
     assert max(fast.diagnostics.max_rhat, general.diagnostics.max_rhat) < 1.02
 
     def columns(post):
-        parts = [np.arcsinh(post.samples[k]).reshape(4, 1000, -1) for k in sorted(post.samples)]
+        shape = *post.theta.shape[:2], -1  # Either fit may have gone on to more draws.
+        parts = [np.arcsinh(post.samples[k]).reshape(shape) for k in sorted(post.samples)]
         table = np.concatenate(parts, -1)
         return table[..., table.std((0, 1)) > 1e-9]
 
