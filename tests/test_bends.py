@@ -99,6 +99,20 @@ def test_among_many_arms_those_with_rewards_keep_their_own_remainders():
     assert (sharers[::5] == 1).all() and np.median(sharers) > 1
 
 
+@pytest.mark.parametrize(("count", "least"), [(60, 1e-4), (400, 0.2)], ids=["own", "shared"])
+def test_a_few_exact_repeats_cannot_drive_the_noise_to_nothing(count, least):
+    rng = np.random.default_rng(0)
+    arms = pd.DataFrame({"arm": range(count), "dose": rng.random(count)})
+    tried = np.r_[:50, :3]
+    table = pd.DataFrame({"arm": tried, "reward": rng.normal(size=count)[tried]})
+    noise = its.read_log(table, arms=arms, features="dose").bandit().noise_sd
+    assert 0.95 * least < noise.support.lower_bound / table.reward.std() <= 0.25
+
+    table.loc[52, "reward"] += 0.1
+    noise = its.read_log(table, arms=arms, features="dose").bandit().noise_sd
+    assert noise.support.lower_bound == 0
+
+
 def test_blocks_are_checked():
     with pytest.raises(its.InputError, match="for each of θ's 2 entries"):
         its.Bandit(np.eye(2), blocks=["a"])

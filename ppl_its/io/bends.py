@@ -47,6 +47,10 @@ class Bends:
     def __bool__(self) -> bool:
         return bool(self.curves or self.pairs or self.remainders)
 
+    @property
+    def shares_remainders(self) -> bool:
+        return len(set(self.remainders)) < len(self.remainders)
+
     def blocks(self, coding: Coding) -> list[Block]:
         """The curves' and the pairs'."""
         terms = coding.terms
@@ -250,6 +254,6 @@ def _described(coding: Coding, bends: Bends, wanted: Bends) -> list[str]:
             f"To limit the number of coefficients, these pairs or curves are left out: "
             f"{listed(dropped)}. Read fewer columns to make room for them."
         )
-    if len(set(bends.remainders)) < len(bends.remainders):
+    if bends.shares_remainders:
         sentences.append("The arms are many, so those with the fewest rewards share remainders.")
     return sentences

@@ -33,6 +33,7 @@ UNSEEN_SPREAD = 20.0
 _MOST_REWARDS = 1_000_000  # of those in counted rows, to set the priors by
 _FEW_ARMS, _MOST_GAP = 2, 20
 _MOST_NOISE = 1000.0  # in sds of the rewards: room for an agent's later ones
+_UNEXPLAINED = 0.2  # in sds of the rewards
 _LEAST_DRIFT = 0.02  # the least sd of the periods' levels, over the arms' typical one
 
 
@@ -76,12 +77,12 @@ class DefaultModel:
         self.units = self._task_units()
         typical = self._typical() if len(self.seen) else self._without_rewards()
         arms = self._widened(typical)
-        floor = self._noise_floor(typical.scale)
         about_bends: list[str] = []
         if self.curves:
             self.encoding = replace(
                 self.encoding, bends=bends_of(self.coding, self.data, about_bends)
             )
+        floor = self._noise_floor(typical.scale)
         if "noise_sd" in self.guessed and self._tells_noises():
             self.guessed |= {"noise_spread"}
         noise = self._arm_noise(floor, typical.scale)
@@ -160,10 +161,18 @@ class DefaultModel:
             return scale / 2
         # The two rewards that stand for an average are no ties, unless they are one.
         has_spread = self.data.schema.has_averages and len(values) > len(set(self.paid.rows))
-        if has_spread or not 0 < len(values) <= 0.75 * len(self.seen):
+        is_exact = self._repeats_agree()
+        if has_spread or not (is_exact or 0 < len(values) <= 0.75 * len(self.seen)):
             return 0.0
         steps = np.diff(values)[(counts[1:] > 1) | (counts[:-1] > 1)]
-        return float(np.clip(steps.min() / math.sqrt(12), scale / 1e4, scale / 4))
+        # Where arms share remainders, the noise must also stand for what that leaves unexplained.
+        least = _UNEXPLAINED if is_exact and self.encoding.bends.shares_remainders else 1e-4
+        return float(np.clip(steps.min() / math.sqrt(12), least * scale, scale / 4))
+
+    def _repeats_agree(self) -> bool:
+        """Whether arms were tried again, and always paid the same, as from a table of results."""
+        by_arm = pd.Series(self.seen).groupby(self.paid.chosen[self.sample])
+        return len(self.seen) - by_arm.ngroups >= 2 and bool((by_arm.nunique() == 1).all())
 
     def _tells_noises(self) -> bool:
         is_open = self.family.is_conjugate and self.noise_sd is None
