@@ -16,7 +16,7 @@ import pandas as pd
 import ppl_its as its
 from ppl_its.posterior.diagnostics import Mixing
 
-from common import markdown, parser, publish
+from common import parser, publish
 
 PAGE = "results/people.md"
 FACTORS = ["base", "ligand", "solvent", "concentration", "temperature"]
@@ -156,7 +156,7 @@ def nutpie(options: argparse.Namespace) -> None:
             row[sampler] = f"{ess:,.0f} in {seconds:.0f} s"
         rows.append(row | {"Ratio": f"**{rates[0] / rates[1]:.1f}**"})
         print(rows[-1], flush=True)
-    print(markdown(pd.DataFrame(rows)))
+    publish(PAGE, "nutpie", rows)
 
 
 def main() -> None:
