@@ -193,14 +193,14 @@ class Logit(NamedTuple):
     @classmethod
     def at(cls, evidence: Statistics, parameters: Parameters, learned: Learned | None) -> "Logit":
         slope = evidence.effective_beta(parameters)[:, None]
-        if learned is not None:
-            faded = learning.fading(evidence.model, parameters)[:, None] * learned.logged
-            count = evidence.choices.totals().sum(-1, keepdims=True)
-            # However far a belief fades, the early choices still hold it.
-            slope *= jnp.sqrt((1 - faded) ** 2 + faded**2 * _EARLY / (_EARLY + count))
-        spread = slope * evidence.error_scale(parameters)[:, None]
+        error_scale = evidence.error_scale(parameters)[:, None]
         if learned is None:
-            return cls(slope, spread, 0.0)
+            return cls(slope, slope * error_scale, 0.0)
+        faded = learning.fading(evidence.model, parameters)[:, None] * learned.logged
+        count = evidence.choices.totals().sum(-1, keepdims=True)
+        # However far a belief fades, the early choices still hold it.
+        slope *= jnp.sqrt((1 - faded) ** 2 + faded**2 * _EARLY / (_EARLY + count))
+        spread = slope * error_scale
         responses = learning.responses(evidence.model, parameters)
         slope += (responses.shown * (parameters.lam > 0))[:, None] * learned.unlogged
         return cls(slope, spread, (jnp.stack(responses)[..., None] * learned.cues).sum(0))

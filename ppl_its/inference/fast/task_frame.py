@@ -43,7 +43,8 @@ def serves(spec: ModelSpec, latent: tuple[Latent, ...]) -> bool:
 class StandIn(NamedTuple):
     """A Gaussian observation in the place of data.
 
-    Choices observe logits, and the others θ's entries in units of the typical `prior_scale`.
+    Choices observe logits, answers θ's entries in units of `prior_scale`, and rewards those in
+    units of the typical one.
     """
 
     place: Array
@@ -355,9 +356,8 @@ class _Placer:
         if self.frame.unlogged is not None:
             columns.append(learning.responses(model, parameters).shown)
         holder = self.beliefs.expert[: self.beliefs.num_drawn]
-        beta, log_attenuation, spread, *shown = take_rows(jnp.stack(columns, 1), holder).T[
-            ..., None
-        ]
+        table = take_rows(jnp.stack(columns, 1), holder)
+        beta, log_attenuation, spread, *shown = table.T[..., None]
         slope = beta if self.frame.unlogged is None else beta + shown[0] * self.frame.unlogged
         return _Holders(beta, slope, log_attenuation, spread)
 
