@@ -337,7 +337,7 @@ def test_a_fit_goes_on_until_it_has_converged_unless_it_was_given_a_number():
     np.testing.assert_array_equal(post.theta[:, :1000], given.theta)
 
 
-def test_a_fit_that_its_budget_cannot_save_warns_at_once():
+def test_a_fit_that_its_budget_cannot_save_warns_after_a_second_look():
     with pytest.warns(its.InferenceWarning, match="not converged"):
         post = its.fit(its.Bandit.independent(2), sampler=Sticky(0.9999))
-    assert post.theta.shape[1] == 1000
+    assert post.theta.shape[1] == 2000

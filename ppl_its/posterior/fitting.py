@@ -166,8 +166,11 @@ def _draws_to_converge(posterior: Posterior) -> int | None:
     shortfall = max(MIN_ESS / found.min_ess, (found.max_rhat - 1) / (MAX_RHAT - 1))
     per_draw = sum(x[:, 0].size for x in posterior.samples.values())
     budget = min(MOST_DRAWS, FIRST_DRAWS * (limits.MAX_CELLS // (FIRST_DRAWS * per_draw)))
-    if not 1 < shortfall < _HOPELESS * budget / count or count >= budget:
+    if not shortfall > 1 or count >= budget:
         return None
+    if shortfall * count >= _HOPELESS * budget:
+        # One chain's long excursion can make the first draws look hopeless, so they are doubled.
+        return 2 * count if count == FIRST_DRAWS else None
     return min(budget, FIRST_DRAWS * math.ceil(_SPARE * shortfall * count / FIRST_DRAWS))
 
 
