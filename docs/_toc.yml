@@ -22,7 +22,6 @@ subtrees:
     entries:
       - file: docs/evaluating
       - file: docs/agent
-      - file: docs/trust
       - file: docs/rules
       - file: docs/compiling
   - caption: Samplers and studies
@@ -30,7 +29,6 @@ subtrees:
       - file: docs/choosing-a-sampler
       - file: docs/comparing
       - file: docs/writing-a-sampler
-      - file: docs/benchmark
       - file: docs/studies
   - caption: The method
     entries:
@@ -42,7 +40,6 @@ subtrees:
       - file: docs/results/paper
       - file: docs/results/trust
       - file: docs/results/rules
-      - file: docs/results/crowds
       - file: docs/results/people
       - file: docs/results/reactions
       - file: docs/results/tasks
@@ -51,7 +48,6 @@ subtrees:
       - file: docs/results/evaluation
       - file: docs/results/agent
       - file: docs/results/samplers
-      - file: docs/results/leaderboard
       - file: docs/results/performance
   - caption: The package
     entries:

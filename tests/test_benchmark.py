@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import expit
+from scipy.special import expit, log_softmax
 
 import ppl_its as its
 from ppl_its.cli import main
@@ -32,10 +32,11 @@ def refuses(problem):
 
 
 def test_every_problem_is_installed_with_nearly_independent_draws():
-    assert len(PROBLEMS) >= 12
-    assert sum(problem.path.stat().st_size for problem in PROBLEMS.values()) < 3e6
+    assert len(PROBLEMS) >= 16
+    assert sum(problem.path.stat().st_size for problem in PROBLEMS.values()) < 5e6
     for problem in PROBLEMS.values():
-        assert problem.reference.theta.shape == (4, 1000, problem.bandit.dim)
+        tasks = (problem.num_tasks,) * (problem.num_tasks > 1)
+        assert problem.reference.theta.shape == (4, 1000, *tasks, problem.bandit.dim)
         assert [len(log) for log in problem.demos] == [problem.num_demos] * problem.num_experts
         assert ("lam" in problem.reference.samples) == (problem.expert.lam is None)
         for name, draws in problem.reference.samples.items():
@@ -48,6 +49,29 @@ def test_a_stored_reference_is_the_posterior(name):
     problem = PROBLEMS[name]
     answer = brute_force.posterior(problem.bandit, problem.demos, problem.history)
     assert brute_force.largest_z(problem.reference, *answer) < cases.MAX_Z
+
+
+def test_the_peaks_reference_weighs_both_modes_as_importance_sampling_does():
+    problem = PROBLEMS["peak"]
+    (log,) = problem.demos
+    doses, rng = problem.bandit.actions[:, 0], np.random.default_rng(0)
+
+    def values(x):
+        return x[:, :1] * np.exp(-(((doses - x[:, 1:2]) / np.exp(x[:, 2:])) ** 2))
+
+    theta = rng.normal([3, 0, 0], np.sqrt([0.1, 1, 0.04]), (400_000, 3))
+    choices = log_softmax(5 * values(rng.normal(theta)), axis=1)[:, log.arms].sum(1)
+    weights = np.exp(choices - 0.5 * ((values(theta)[:, log.arms] - log.rewards) ** 2).sum(1))
+    draws = problem.reference.theta
+    assert brute_force.largest_z(its.Draws(draws), theta, weights / weights.sum()) < cases.MAX_Z
+    assert 0.25 < (draws[..., 1] < doses[log.arms[0]]).mean() < 0.5
+
+
+def test_the_tasks_of_a_problem_are_replayed_at_one_draw_of_its_reference():
+    problem = PROBLEMS["learners"]
+    replay = problem.replay(100)
+    assert len(replay.tasks) == problem.num_tasks
+    assert (problem.reference.theta == replay.thetas).all((2, 3)).sum() == 1
 
 
 def test_a_misjudged_experts_worlds_follow_their_true_competence():

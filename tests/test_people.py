@@ -69,7 +69,7 @@ def test_the_default_model_of_a_crowd_passes_calibration():
 
 
 @pytest.mark.slow
-# The lapses have a second mode here (docs/diagnostics.md). The arms' values must pass the checks.
+# The lapses have a second mode here (docs/crowds.md). The arms' values must pass the checks.
 @pytest.mark.filterwarnings("ignore:The chains have not converged. lapse.* do not seem affected")
 def test_agreement_is_no_proof_where_many_rewards_are_equal():
     # An arm that is never on offer changes nothing, and gives this fit the example's program.

@@ -125,7 +125,7 @@ assert faith[10] < learned[10] < 0.8
 #
 # ## Where next
 #
-# [Trusting an expert](../docs/trust.md) shows the dial that moves this trade, and
+# [Trusting an expert](../docs/crowds.md) shows the dial that moves this trade, and
 # [its study](../docs/results/trust.md) measures it for more kinds of expert.
 # [The paper's results](../docs/results/paper.md) has all six figures at full size, and
 # [Studies](../docs/studies.md) explains `sweep`. The way out of the trade is to have seen the same

@@ -181,11 +181,11 @@ assert board.regret["bootstrap"] < 1.5 * board.regret["MALA"]
 #
 # To publish your rows, add a line such as `"Langevin": Langevin(0.03)` to `SAMPLERS` in
 # `validation/leaderboard.py`, and run that script. It rewrites the tables and plots of
-# [the leaderboard](../docs/results/leaderboard.md).
+# [the leaderboard](../docs/results/samplers.md#the-leaderboard).
 #
 # ## Where next
 #
-# [The benchmark](../docs/benchmark.md) describes its problems.
+# [The benchmark](../docs/comparing.md#the-benchmark) describes its problems.
 # [Writing a sampler](../docs/writing-a-sampler.md) has the whole contract, and `check_sampler`,
 # which tests that you keep it. [Comparing samplers](../docs/comparing.md) explains every column,
 # and adds calibration, which needs no reference. [The next tutorial](04_live_agent.py) leaves the

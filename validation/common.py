@@ -52,8 +52,9 @@ def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     return (
-        f"{os.cpu_count()} cores ({found[1] if found else platform.machine()}), Python "
-        f"{platform.python_version()}, JAX {version('jax')}, NumPyro {version('numpyro')}"
+        f"{os.cpu_count()} cores ({found[1] if found else platform.machine()}), with `ppl_its` "
+        f"{its.__version__}, Python {platform.python_version()}, JAX {version('jax')}, "
+        f"NumPyro {version('numpyro')}"
     )
 
 

@@ -15,7 +15,7 @@ import ppl_its as its
 
 from common import mean_and_error, measured, parser, plus_minus, publish, ratio_and_error
 
-PAGE = "results/crowds.md"
+PAGE = "results/trust.md"
 SHAPES = ((3, 3), (12, 5), (30, 10), (6, 20))  # experts and arms
 SHARED_ERRORS = (0.0, 0.5, 1.0, 2.0)
 DECISIONS, NOISE_SD = 20, 2.0
@@ -82,7 +82,7 @@ def main() -> None:
     given = options.parse_args()
     cases = list(product(SHAPES, SHARED_ERRORS, [NOISE_SD], range(given.crowds)))
     cases += product(SHAPES[1:2], (0.0, 1.0), OTHER_NOISE, range(2 * given.crowds))
-    with measured(PAGE), ThreadPoolExecutor(2) as pool:
+    with measured(PAGE, "crowds run"), ThreadPoolExecutor(2) as pool:
         # Chains this short always have too few effective draws. The other alarms are counted.
         warnings.simplefilter("ignore", its.InferenceWarning)
         judge(given.seed, *cases[0])  # Or both threads would compile the same programs.

@@ -1,4 +1,4 @@
-"""docs/results/leaderboard.md: `its.benchmark` at its default sizes.
+"""The leaderboard of docs/results/samplers.md: `its.benchmark` at its default sizes.
 
 To share the work, run `--part 0/2` and `--part 1/2` side by side with one `--out`, each on its own
 core. Then run it without `--part`, which finds every row there and publishes them.
@@ -13,15 +13,17 @@ from typing import Any
 import blackjax
 import numpy as np
 import pandas as pd
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
 from numpyro.infer import BarkerMH, autoguide
 
 import ppl_its as its
 from ppl_its.io import write_csv
 
 import pymc_models
-from common import DOCS, machine, plus_minus, publish, save
+from common import DOCS, figure, machine, plus_minus, publish, save
 
-PAGE = "results/leaderboard.md"
+PAGE = "results/samplers.md"
 
 
 def nutpie(problem: its.FrozenProblem, seed: int) -> its.Draws:
@@ -50,92 +52,103 @@ SAMPLERS: dict[str, Any] = {
     "partial": "partial",
     "epsilon_greedy": "epsilon_greedy",
 }
-# The problems of each table.
-GROUPS = {
-    "five-arms": ["paper", "paper_careless", "paper_noisy", "sharp", "misjudged"],
-    "other-shapes": ["paper_linear", "correlated", "many_arms", "clicks"],
-    "inferred": ["trust_good", "trust_poor", "crowd"],
-}
+FIVE_ARMS = ["paper", "paper_careless", "paper_noisy", "sharp", "misjudged"]
 # A sampler takes up to a minute to compile for each shape of problem, so without --all only these
-# go past the first group. The costliest come first, which makes the parts about equal.
-EVERYWHERE = ["nuts", "BlackJAX NUTS", "NumPyro AutoNormal", "nutpie", "bootstrap", "laplace"]
-EVERYWHERE += ["partial", "epsilon_greedy"]
+# go past those five. The costliest come first, which makes the parts about equal.
+EVERYWHERE = ["nuts", "BlackJAX NUTS", "NumPyro AutoNormal", "elliptical", "nutpie", "bootstrap"]
+EVERYWHERE += ["laplace", "partial", "epsilon_greedy"]
 # These fit again and again within a run, so they play fewer runs unless --all is given.
 FEW_RUNS = {name: 20 for name in SAMPLERS if "Pathfinder" in name or "AutoNormal" in name}
-# Regrets are given as multiples of this sampler's.
+# Errors and regrets are given as multiples of this sampler's.
 STANDARD = "nuts"
-REGRETS = ("Regret, misjudged", "Regret")
 
 
-def geometric_mean(rows: pd.DataFrame, name: str) -> tuple[float, float]:
-    """Over the problems, with its standard error by the delta method."""
-    values = rows[name]
-    if not (values > 0).all():
-        return values.mean(), np.sqrt((rows[f"{name}_se"] ** 2).sum()) / len(rows)
-    mean = np.exp(np.log(values).mean())
-    return mean, mean * np.sqrt(((rows[f"{name}_se"] / values) ** 2).sum()) / len(rows)
+def with_ratios(table: pd.DataFrame) -> pd.DataFrame:
+    """Each row over the standard's on its problem. The two regrets are taken as independent."""
+    standard = (
+        table.loc[STANDARD].loc[table.index.get_level_values("problem")].set_axis(table.index)
+    )
+    ratio = table.regret / standard.regret
+    relative_error = np.hypot(table.regret_se / table.regret, standard.regret_se / standard.regret)
+    return table.assign(
+        error_ratio=table.energy_distance / standard.energy_distance,
+        regret_ratio=ratio,
+        regret_ratio_se=ratio * relative_error,
+        regret_differs=np.abs(np.log(ratio)) > 2 * relative_error,
+    )
 
 
-def regret_ratio(rows: pd.DataFrame, standard: pd.DataFrame) -> str:
-    """The summed regret over the standard's on the same problems, taken as independent."""
-    rows = rows.dropna(subset="regret")
-    if rows.empty:
-        return "–"
-    both = (rows, standard.loc[rows.index])
-    ratio = both[0]["regret"].sum() / both[1]["regret"].sum()
-    variance = sum((x["regret_se"] ** 2).sum() / x["regret"].sum() ** 2 for x in both)
-    return plus_minus(ratio, ratio * np.sqrt(variance), 2)
+def overview(table: pd.DataFrame) -> Figure:
+    """A cell for each sampler and problem, in which a difference beyond noise is bold."""
+    samplers, problems = (table.index.unique(level) for level in ("sampler", "problem"))
+    panels = {
+        "Energy distance, over that of nuts": (table.error_ratio, differs(table), 20),
+        "Regret, over that of nuts": (table.regret_ratio, table.regret_differs, 4),
+    }
+    picture, axes = figure(2, 1, 10, 6)
+    for ax, (title, (ratios, is_real, most)) in zip(axes.flat, panels.items(), strict=True):
+        cells = ratios.unstack().reindex(index=samplers, columns=problems).dropna(how="all")
+        ax.imshow(cells, cmap="RdBu_r", norm=LogNorm(1 / most, most), alpha=0.7, aspect="auto")
+        for (sampler, problem), ratio in ratios.dropna().items():
+            place = problems.get_loc(problem), cells.index.get_loc(sampler)
+            weight = "bold" if is_real[sampler, problem] else "normal"
+            ax.text(*place, f"{ratio:.1f}", ha="center", va="center", size=9, weight=weight)
+        ax.set_xticks(range(len(problems)), problems, rotation=35, ha="right")
+        ax.set_yticks(range(len(cells)), cells.index)
+        ax.set_title(title)
+    return picture
 
 
-def three_digits(value: float, error: float) -> str:
-    if np.isnan(value):
-        return "–"
-    return plus_minus(value, error, min(3, max(0, 2 - int(np.floor(np.log10(value or 1))))))
+def differs(rows: pd.DataFrame) -> pd.Series:
+    return rows.verdict.str.contains("differs")
 
 
-def summary(table: pd.DataFrame) -> list[dict[str, str]]:
-    """A row for each sampler that serves any of these problems, the most accurate first."""
+def losses(table: pd.DataFrame) -> list[dict[str, str]]:
+    """A row for each sampler, the most accurate on five arms first."""
     found = []
-    for name in table.index.unique("sampler"):
-        rows = table.loc[name]
-        drawn, played = rows.dropna(subset="energy_distance"), rows.dropna(subset="regret")
-        if drawn.empty and played.empty:
-            continue
-        cells = {"Sampler": name, "Coordinates": "–", "Fits, runs": f"{len(drawn)}, {len(played)}"}
-        headings = ("Differs", "Not converged", "Error", "Gradients", "Densities", "Seconds")
-        cells |= dict.fromkeys(headings, "–")
-        error = np.inf
+    for name, rows in table.groupby("sampler", sort=False):
+        rows = rows.droplevel("sampler")
+        drawn = rows.dropna(subset="energy_distance")
+        lost = rows[rows.regret_differs & (rows.regret_ratio > 1)]
+        headings = ("Differs", "Not converged", "Gradients, densities", "Largest error")
+        cells = {"Sampler": name} | dict.fromkeys(headings, "–")
         if len(drawn):
-            error, error_se = geometric_mean(drawn, "energy_distance")
+            worst = drawn.error_ratio.idxmax()
+            costs = drawn.loc[FIVE_ARMS, ["gradients", "densities"]].mean()
             cells |= {
-                "Coordinates": ", ".join(drawn["coordinates"].unique()).replace("unknown", "–"),
-                "Differs": str(drawn["verdict"].str.contains("differs").sum()),
-                "Not converged": str(drawn["verdict"].str.contains("not converged").sum()),
-                "Error": plus_minus(error, error_se, 3),
+                "Differs": f"{differs(drawn).sum()} of {len(drawn)}",
+                "Not converged": str(drawn.verdict.str.contains("not converged").sum()),
+                "Gradients, densities": "–"
+                if costs.isna().any()
+                else "{:.0f}, {:.0f}".format(*costs),
+                "Largest error": f"{drawn.error_ratio[worst]:.1f} on `{worst}`",
             }
-            for cost in ("gradients", "densities", "seconds"):
-                cells[cost.title()] = three_digits(*geometric_mean(drawn, cost))
-        # Under a misjudged expert, regret is far larger, and a wrong posterior can lower it.
-        for heading, part in rows.groupby(np.where(rows.index == "misjudged", *REGRETS)):
-            cells[heading] = "1" if name == STANDARD else regret_ratio(part, table.loc[STANDARD])
-        found.append((error, cells))
+        cells["Where its regret is higher"] = ", ".join(
+            f"`{problem}` {plus_minus(row.regret_ratio, row.regret_ratio_se, 2)}"
+            for problem, row in lost.nlargest(3, "regret_ratio").iterrows()
+        ) + (f", and {len(lost) - 3} more" if len(lost) > 3 else "")
+        if name == STANDARD:
+            cells["Largest error"] = "1"
+        found.append((np.nan_to_num(rows.error_ratio[FIVE_ARMS].mean(), nan=np.inf), cells))
     return [cells for _, cells in sorted(found, key=lambda pair: pair[0])]
 
 
 def published(table: pd.DataFrame) -> None:
-    for group, problems in GROUPS.items():
-        rows = summary(table[table.index.isin(problems, level="problem")])
-        publish(PAGE, group, rows or "None of these was run.")
+    """Times are left out, so that the rows may come from a busy machine."""
+    ratios = with_ratios(table)
+    publish(PAGE, "overview", save(overview(ratios), "leaderboard"))
+    publish(PAGE, "losses", losses(ratios))
     pictures = [
-        save(its.plot_error_against_cost(table), "error-against-cost"),
         save(its.plot_regret_against_error(table), "regret-against-error"),
+        save(its.plot_error_against_cost(table, cost="gradients"), "error-against-cost"),
     ]
     publish(PAGE, "plots", "\n\n".join(pictures))
+    table = table.drop(columns=table.filter(like="second").columns)
     numbers = table.select_dtypes(float).map(lambda x: float(f"{x:.4g}"))
     write_csv(table.assign(**numbers), DOCS / "results" / "leaderboard.csv")
     others = ", ".join(f"{name} {version(name)}" for name in ("BlackJAX", "nutpie"))
     rows = "[leaderboard.csv](leaderboard.csv) has every row."
-    publish(PAGE, "machine", f"Measured on a machine with {machine()}, {others}. {rows}")
+    publish(PAGE, "machine", f"Measured on {machine()}, {others}. {rows}")
 
 
 def main() -> None:
@@ -155,7 +168,7 @@ def main() -> None:
     tables = []
     for name in names:
         meets_all = given.all or name in EVERYWHERE
-        problems = [x for x in given.problems if meets_all or x in GROUPS["five-arms"]]
+        problems = [x for x in given.problems if meets_all or x in FIVE_ARMS]
         runs = None if given.all else FEW_RUNS.get(name)
         tables.append(its.benchmark({name: SAMPLERS[name]}, problems, out=given.out, num_runs=runs))
         print(f"Finished {name}, after {time.process_time():.0f} s of a core.", flush=True)

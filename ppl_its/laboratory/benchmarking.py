@@ -74,7 +74,7 @@ def benchmark(
             the rewards alone, and have only a regret. A function from a problem to `Draws` has only
             an error and a time; it is called for each repeat, with a `seed` if it takes one.
         problems: some of `problems()`, or their names. By default, all.
-        quick: smaller defaults for the sizes below, which docs/benchmark.md lists.
+        quick: smaller defaults for the sizes below, which docs/comparing.md lists.
         out: a folder that keeps each finished row, so that a rerun computes only what is missing.
         seed: a row depends on this, and not on which other rows are asked for.
         progress: as for `fit`, counting rows.

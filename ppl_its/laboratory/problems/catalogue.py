@@ -1,13 +1,16 @@
 """The benchmark's problems. After adding one, run `python validation/references.py --freeze`."""
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jaxtyping import Float
 
 from ppl_its.laboratory.problems.frozen import FrozenProblem
 from ppl_its.problem import Bandit, Expert
 
 
 def problems() -> dict[str, FrozenProblem]:
-    """The frozen problems of `benchmark`, by name. docs/benchmark.md describes them."""
+    """The frozen problems of `benchmark`, by name. docs/comparing.md describes them."""
     # Problems of one shape share their compiled programs, so most have five arms and ten choices.
     five = Bandit.independent(5)
     good = Expert(beta=5.0, lam=10.0)
@@ -97,8 +100,63 @@ def problems() -> dict[str, FrozenProblem]:
             sampler="nuts",
             thin=10,
         ),
+        FrozenProblem(
+            "peak",
+            "21 doses whose value has a peak, on either side of the doses that were tried.",
+            Bandit(_doses(21), value=_peak, dim=3, prior_mean=[3, 0, 0], prior_cov=[0.1, 1, 0.04]),
+            Expert(beta=5.0, lam=1.0),
+            sampler="nuts",
+            thin=40,
+        ),
+        FrozenProblem(
+            "curves",
+            "16 doses with a line, a curve and remainders. The last two have scales to infer.",
+            _curved(16),
+            Expert(beta=2.0, lam=2.0),
+            num_demos=40,
+            sampler="nuts",
+            thin=20,
+        ),
+        FrozenProblem(
+            "learners",
+            "Five people in 20 tasks of three arms. How each learns from rewards is inferred.",
+            Bandit.independent(3),
+            Expert(beta=3.0, lam=2.0, learning=None),
+            num_experts=5,
+            num_demos=32,
+            num_tasks=20,
+            sampler="nuts",
+            thin=10,
+        ),
+        FrozenProblem(
+            "wide",
+            "200 arms and 50 choices, with β = 5 and 1/λ = 0.2. The posterior has 400 dimensions.",
+            Bandit.independent(200),
+            Expert(beta=5.0, lam=5.0),
+            num_demos=50,
+            sampler="nuts",
+            thin=10,
+        ),
     ]
     return {problem.name: problem for problem in found}
+
+
+def _doses(count: int) -> Float[np.ndarray, "count 1"]:
+    return np.linspace(-2, 2, count)[:, None]
+
+
+def _peak(theta: Float[Array, " 3"], doses: Float[Array, "... K 1"]) -> Float[Array, "... K"]:
+    height, place, log_width = theta
+    distance = (doses[..., 0] - place) / jnp.exp(log_width)
+    return height * jnp.exp(-(distance**2))
+
+
+def _curved(count: int) -> Bandit:
+    """A level and a slope, four waves along the doses, and a remainder for each dose."""
+    doses = _doses(count)
+    waves = 2 * np.cos(np.pi * (doses + 2) / 4 * np.arange(2, 6))
+    actions = np.hstack([np.ones((count, 1)), doses / 2, waves, 2 * np.eye(count)])
+    return Bandit(actions.round(4), blocks=[None] * 2 + ["curve"] * 4 + ["remainder"] * count)
 
 
 def _linear(correlation: float) -> Bandit:

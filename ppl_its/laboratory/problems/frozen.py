@@ -19,7 +19,7 @@ from ppl_its.simulation.settings import describe_worlds
 CHAINS = 4
 DRAWS = 1000
 # A stored file has these beside the reference's sites.
-_NOT_SITES = ("arms", "rewards", "true_theta")
+_NOT_SITES = ("arms", "rewards", "tasks", "true_theta")
 # Beliefs with more entries than this would be most of the package's size.
 _MOST_BELIEFS = 10
 
@@ -32,6 +32,7 @@ class FrozenProblem:
         expert: what the learner believes of each expert.
         actual: who made the log, if that was someone else.
         num_experts, num_demos: the number of logs, and the length of each.
+        num_tasks: the number of tasks among those logs.
         sampler, thin: the reference is one in every `thin` draws of this sampler.
     """
 
@@ -43,6 +44,7 @@ class FrozenProblem:
     actual: Expert | None = None
     num_experts: int = 1
     num_demos: int = 10
+    num_tasks: int = 1
     sampler: str = "exact"
     thin: int = 1
 
@@ -61,8 +63,13 @@ class FrozenProblem:
     @cached_property
     def demos(self) -> list[Demonstrations]:
         """The stored logs, one for each expert."""
-        logs = zip(self._stored["arms"], self._stored["rewards"], strict=True)
-        return [Demonstrations(arms, rewards, expert=self.expert) for arms, rewards in logs]
+        tasks = self._stored.get("tasks", [None] * self.num_experts)
+        return [
+            Demonstrations(arms, rewards, tasks=own, expert=self.expert)
+            for arms, rewards, own in zip(
+                self._stored["arms"], self._stored["rewards"], tasks, strict=True
+            )
+        ]
 
     @property
     def history(self) -> History | None:
@@ -99,16 +106,21 @@ class FrozenProblem:
         kept = {name: x[:, :: self.thin] for name, x in posterior.samples.items()}
         if len(demos) * self.bandit.dim > _MOST_BELIEFS:
             kept.pop("belief", None)
+            kept.pop("error", None)
         return _as_draws(kept)
 
     def replay(self, num_runs: int, *, horizon: int = 1000, seed: int = 0) -> Replay:
         """Worlds that could have given this log: each θ is a draw from its true posterior.
 
         That is the reference, unless the expert is misjudged. More runs keep the first ones.
+        With several tasks, one draw gives each task its θ, and the runs take the tasks in turn.
         """
         stored = self._stored["true_theta" if self.is_misjudged else "theta"]
         rng = np.random.default_rng(checks.integer(seed, "seed", 0))
         shape = (checks.integer(num_runs, "num_runs"), self.bandit.dim)
+        if self.num_tasks > 1:
+            thetas = rng.choice(stored.reshape(-1, self.num_tasks, shape[1]))
+            return Replay(self.bandit, thetas, self.demos, horizon=horizon)
         thetas = np.resize(rng.permutation(stored.reshape(-1, shape[1])), shape)
         return Replay(self.bandit, thetas, [self.demos] * num_runs, horizon=horizon)
 
