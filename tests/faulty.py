@@ -85,6 +85,29 @@ class TooNarrow:
 
 
 @dataclass(frozen=True)
+class Tempered:
+    """A random walk on the density raised to `power`."""
+
+    power: float
+
+    def init(self, key, evidence):
+        frame = evidence.frame()
+        return frame, jnp.zeros(frame.size)
+
+    def draw(self, key, state, evidence):
+        frame, z = state
+
+        def step(z, key):
+            move, accept = random.split(key)
+            new = z + 0.8 * random.normal(move, z.shape)
+            gain = frame.log_density(new, evidence) - frame.log_density(z, evidence)
+            return jnp.where(jnp.log(random.uniform(accept)) < self.power * gain, new, z), None
+
+        z, _ = lax.scan(step, z, random.split(key, 40))
+        return frame.sample(z, evidence), (frame, z), {}
+
+
+@dataclass(frozen=True)
 class GivesUp(IgnoresChoices):
     """Has no draw wherever θ's first entry is likely above `limit`, and always diverges."""
 

@@ -23,6 +23,7 @@ from faulty import (
     FromThePrior,
     GivesUp,
     IgnoresChoices,
+    Tempered,
     TooNarrow,
     careless,
     stores,
@@ -93,6 +94,16 @@ def test_a_spread_that_is_a_fifth_too_small_fails():
     assert [axes.get_title() for axes in figure.axes] == list(result.table.index)
     drawn = [abs(axes.lines[-1].get_ydata()).max() for axes in figure.axes]
     assert drawn == pytest.approx(list(result.table.max_deviation))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("power", [1.0, 1.25])
+def test_the_manuals_example_catches_a_density_raised_to_a_power(power):
+    expert = its.Expert(beta=2, lam=3)
+    demos = its.Demonstrations([0, 0, 1, 0], [1.2, 0.4, 0.1, 0.9], expert=expert)
+    sizes = {"num_datasets": 1000, "num_draws": 49, "thin": 1}
+    result = its.calibrate(its.Bandit.independent(3), demos, sampler=Tempered(power), **sizes)
+    assert result.passed == (power == 1), result.verdict
 
 
 @pytest.mark.slow

@@ -8,6 +8,8 @@ import xarray as xr
 
 import ppl_its as its
 from ppl_its.cli import main
+from ppl_its.cli.simulate import ConductFlags
+from ppl_its.policies.registry import CLASSES
 from ppl_its.simulation.pieces import Store
 from ppl_its.simulation.study_file import read_study
 
@@ -160,6 +162,11 @@ def test_bound_gives_the_librarys_numbers_and_says_when_they_mean_nothing(run):
     assert "does not apply" in run("bound")[0]
     assert json.loads(run("bound --json")[0])["printed"]["regret"] is None
     assert "vacuous" in run("bound --arms 20 --beta 1000 --lam 1")[0]
+
+
+@pytest.mark.parametrize("rule", CLASSES)
+def test_every_rule_can_be_named(rule):
+    assert ConductFlags(policy=rule).arguments()["policy"] == CLASSES[rule]()
 
 
 @pytest.mark.slow

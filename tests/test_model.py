@@ -297,3 +297,10 @@ def test_an_estimate_at_a_bound_says_so(method, arms, rewards, upper):
     with pytest.warns(its.InferenceWarning, match="stopped at its bound"):
         beta = estimate(arms, rewards, beta=method)
     assert beta == pytest.approx(50 / math.sqrt(2 / 3) if upper else 0)
+
+
+@pytest.mark.parametrize("method", ["conditional", "mode_frame"])
+def test_an_inferred_competence_is_never_held_at_its_placeholder(method):
+    evidence = its.evidence(its.Bandit.independent(3), its.Demonstrations([0, 1]))
+    with pytest.raises(its.SamplerError, match="cannot infer beta, lam"):
+        getattr(evidence, method)()

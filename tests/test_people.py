@@ -76,7 +76,7 @@ def test_agreement_is_no_proof_where_many_rewards_are_equal():
     table = pd.read_csv(LOGS / "tied_arms.csv")
     log = its.read_log(table, arms=[*"abcde"])
     demos = [replace(x, available=np.tile(np.arange(5) < 4, (len(x), 1))) for x in log.demos()]
-    table = its.fit(log.bandit(), demos, seed=1).summary(available=[*"abcd"])
+    table = its.fit(log.bandit(), demos, seed=1, num_draws=1000).summary(available=[*"abcd"])
     assert table.prob_best.max() < 0.85
     assert ((table.low < 25) & (table.high > 25))[["c", "d"]].all()
 

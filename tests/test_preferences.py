@@ -121,6 +121,15 @@ def test_another_log_is_matched_by_its_arms_names(voted):
 
 
 @pytest.mark.slow
+def test_a_raw_table_is_read_with_the_keywords_of_the_fitted_log(voted):
+    table = duels(TASTES, 0).rename(columns={"expert": "judge"})
+    log = its.read_log(table, expert_column="judge")
+    post = its.fit(log.bandit(), log.demos(VOTER), sampler="laplace", num_chains=1)
+    expected = voted[1].log_predictive(duels(TASTES, 0))
+    np.testing.assert_allclose(post.log_predictive(table).choice, expected.choice)
+
+
+@pytest.mark.slow
 def test_another_logs_contexts_and_rewards_are_scored_in_the_fits_coding():
     log = read(draw_table(0))
     post, other = fitted(log), draw_table(1, share_new=0.1)[:30]

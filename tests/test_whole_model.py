@@ -123,3 +123,15 @@ def test_an_ignorant_expert_still_predicts_their_own_choices():
         warnings.simplefilter("ignore")
         loo = az.loo(data, var_name="choices")
     assert (loo.elpd_loo if az.__version__.startswith("0.") else loo.elpd) > -0.5
+
+
+@pytest.mark.slow
+def test_a_frame_that_is_too_large_to_whiten_still_jumps_to_a_random_logger():
+    demos = its.Demonstrations([0] * 30, expert=its.Expert(beta=1.0, lam=1.0, lapse=None))
+    with jax.enable_x64(True):
+        target = its.evidence(its.Bandit.independent(600), demos, model=two_lines(0.0, 1.0))
+        frame = target.frame()
+        ((entry, gap),) = frame.jumps
+        lapses = jax.jit(lambda z: frame.sample(z, target)["lapse"])
+        here = np.zeros(frame.size)
+        assert lapses(here) < 0.1 and lapses(np.eye(frame.size)[entry] * gap) > 0.9

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from importlib.metadata import version
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,10 @@ from common import publish
 
 SITES = ("theta", "beta", "lam")
 LOG_BETA, LOG_LAM = (0.5, 0.7), (1.0, 1.0)  # each prior's mean and sd
+PRIORS = {
+    "`Expert()`": its.Expert(),
+    "log-normal": its.Expert(beta=dist.LogNormal(*LOG_BETA), lam=dist.LogNormal(*LOG_LAM)),
+}
 SEEDS = range(3)
 
 
@@ -54,8 +59,7 @@ def draw_logs(sizes: Sizes) -> Logs:
     return Logs(options, chosen, pulled, rng.normal(pulled @ theta))
 
 
-def ours(sizes: Sizes, logs: Logs) -> Callable[[int], Any]:
-    expert = its.Expert(beta=dist.LogNormal(*LOG_BETA), lam=dist.LogNormal(*LOG_LAM))
+def ours(sizes: Sizes, logs: Logs, expert: its.Expert) -> Callable[[int], Any]:
     bandit = (
         its.Bandit.contextual(sizes.features)
         if sizes.features
@@ -70,17 +74,23 @@ def ours(sizes: Sizes, logs: Logs) -> Callable[[int], Any]:
     return lambda seed: its.fit(bandit, demos, seed=seed, progress=False).samples
 
 
-def theirs(sizes: Sizes, logs: Logs) -> Callable[[int], Any]:
+def theirs(sizes: Sizes, logs: Logs, expert: its.Expert) -> Callable[[int], Any]:
     """Non-centred, and on counts and sums wherever those are enough."""
     import nutpie
     import pymc as pm
+
+    from pymc_models import default_competence
 
     dim = logs.options.shape[-1]
     design = logs.pulled.reshape(-1, dim)
     with pm.Model() as model:
         theta = pm.Normal("theta", shape=dim)
-        beta = pm.LogNormal("beta", *LOG_BETA, shape=sizes.experts)
-        lam = pm.LogNormal("lam", *LOG_LAM, shape=sizes.experts)
+        if expert.lam is None:
+            spread = np.sqrt(logs.options.var(2).sum(-1).mean(1))
+            beta, lam = default_competence(spread, sizes.experts)
+        else:
+            beta = pm.LogNormal("beta", *LOG_BETA, shape=sizes.experts)
+            lam = pm.LogNormal("lam", *LOG_LAM, shape=sizes.experts)
         error = pm.Normal("error", shape=(sizes.experts, dim))
         weights = beta[:, None] * (theta + error / lam[:, None])
         if sizes.features:
@@ -109,14 +119,15 @@ def _timed(sample: Callable[[int], Any], seed: int) -> tuple[float, float]:
 
 def nutpie() -> None:
     rows = []
-    for kind, sizes in KINDS.items():
+    for (priors, expert), (kind, sizes) in product(PRIORS.items(), KINDS.items()):
         logs = draw_logs(sizes)
-        samplers = ours(sizes, logs), theirs(sizes, logs)
+        samplers = ours(sizes, logs, expert), theirs(sizes, logs, expert)
         samplers[0](0)  # It compiles here.
         seconds, ess = np.array([[_timed(x, seed) for x in samplers] for seed in SEEDS]).T
         ratios = np.divide(*(ess / seconds))
         about = f"{sizes.arms} arms, {sizes.experts} experts × {sizes.decisions}"
         row = {"Log": f"{kind}: {about}" + f", d = {sizes.features}" * bool(sizes.features)}
+        row["Priors"] = priors
         for name, own, took in zip(
             ("Ours", f"nutpie {version('nutpie')}"), ess, seconds, strict=True
         ):
@@ -133,7 +144,7 @@ def crowds() -> None:
     found = {}
     for experts in (50, 200, 800):
         sizes = KINDS["a crowd"]._replace(experts=experts)
-        sample = ours(sizes, draw_logs(sizes))
+        sample = ours(sizes, draw_logs(sizes), PRIORS["log-normal"])
         sample(0)  # It compiles here.
         found[experts] = np.median([_timed(sample, seed) for seed in SEEDS], axis=0)
     unit_seconds, unit_ess = found[50]

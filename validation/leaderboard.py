@@ -65,9 +65,8 @@ STANDARD = "nuts"
 
 def with_ratios(table: pd.DataFrame) -> pd.DataFrame:
     """Each row over the standard's on its problem. The two regrets are taken as independent."""
-    standard = (
-        table.loc[STANDARD].loc[table.index.get_level_values("problem")].set_axis(table.index)
-    )
+    problems = table.index.get_level_values("problem")
+    standard = table.loc[STANDARD].loc[problems].set_axis(table.index)
     ratio = table.regret / standard.regret
     relative_error = np.hypot(table.regret_se / table.regret, standard.regret_se / standard.regret)
     return table.assign(

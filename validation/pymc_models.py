@@ -56,7 +56,7 @@ def _one_task(problem: its.FrozenProblem) -> None:
         centre = theta + bias * pm.Normal("shared_error", shape=(1, bandit.dim))
         beta, lam, lapse = _crowd(spread, bias, problem.num_experts)
     elif expert.lam is None:
-        beta, lam = _trust(spread)
+        beta, lam = default_competence(spread, 1)
     else:
         beta, lam = np.array([expert.beta]), np.array([expert.lam])
     error = pm.Normal("error", shape=(problem.num_experts, bandit.dim))
@@ -99,10 +99,11 @@ def _block_scales(blocks: Any) -> Any:
     return pt.concatenate([[1.0], scales])[[[None, *names].index(x) for x in blocks]]
 
 
-def _trust(spread: float) -> tuple[Any, Any]:
-    log_lam = pm.NormalMixture("log_lam", [TRUST, 1 - TRUST], np.log([20, 0.4]), 0.8, shape=1)
+def default_competence(spread: Any, count: int) -> tuple[Any, Any]:
+    """β and λ under `Expert()`, where the options' values have a prior sd of `spread`."""
+    log_lam = pm.NormalMixture("log_lam", [TRUST, 1 - TRUST], np.log([20, 0.4]), 0.8, shape=count)
     lam = pm.Deterministic("lam", pt.exp(log_lam))
-    decisiveness = pm.Gamma("decisiveness", alpha=4, beta=0.9, shape=1)
+    decisiveness = pm.Gamma("decisiveness", alpha=4, beta=0.9, shape=count)
     return pm.Deterministic("beta", decisiveness / (spread * pt.sqrt(1 + lam**-2))), lam
 
 

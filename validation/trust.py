@@ -31,6 +31,7 @@ EXPERTS = {
 }
 FIVE, LINEAR = its.Scenario(num_arms=5), its.Scenario(num_arms=20, dim=5)
 DEFAULT = its.Expert().trust
+OF_A_LOG = its.Expert(bias=None, lapse=None, learning=None)  # what `log.demos()` gives
 TRUSTS = sorted({0.4, DEFAULT, 0.95})
 ON_FAITH = {
     "fixed β = 5, λ = 10": its.Expert(beta=5, lam=10),
@@ -45,20 +46,20 @@ def defaults(sweep: Any) -> None:
     rows = []
     for bandit, world, runs in (("5 arms", FIVE, 800), ("linear", LINEAR, 200)):
         for name, truth in EXPERTS.items():
-            baseline, learned = sweep(
-                world.replace(**truth), assume=its.Expert(), num_runs=runs
-            ).values
-            rows.append(
-                {
-                    "Bandit": bandit,
-                    "Expert (β, 1/λ)": f"{name} ({truth['beta']}, {1 / truth['lam']:g})",
-                    **{
-                        label: f"{plus_minus(*mean_and_error(x))} ({np.quantile(x, 0.95):.0f})"
-                        for label, x in (("Partial", baseline), ("`Expert()`", learned))
-                    },
-                    "Ratio": plus_minus(*ratio_and_error(learned, baseline), 2),
-                }
-            )
+            played = partial(sweep, world.replace(**truth), num_runs=runs)
+            (baseline,) = played(methods=["partial"]).values
+            row = {
+                "Bandit": bandit,
+                "Expert (β, 1/λ)": f"{name} ({truth['beta']}, {1 / truth['lam']:g})",
+                "Partial": plus_minus(*mean_and_error(baseline)),
+            }
+            for label, expert in {"A log's default": OF_A_LOG, "`Expert()`": its.Expert()}.items():
+                (learned,) = played(methods=["nuts"], assume=expert).values
+                ratio = plus_minus(*ratio_and_error(learned, baseline), 2)
+                tail = np.quantile(learned, 0.95) / np.quantile(baseline, 0.95)
+                row[label] = f"{ratio} ({tail:.2f})"
+            rows.append(row)
+            print(row, flush=True)
     publish(PAGE, "defaults", rows)
 
 

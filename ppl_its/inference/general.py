@@ -149,8 +149,15 @@ class ModelFrame:
     ) -> "ModelFrame":
         """The coordinates that are `held` stay where they start, and keep their prior's scale."""
         start = target.start()
+        two_modes = target.two_modes
         if len(start) > _MOST_TO_WHITEN:
-            return replace(cls.plain(target), mode=start, coordinates="whitened")
+            return replace(
+                cls.plain(target),
+                mode=start,
+                gaps=jnp.full(len(two_modes.entries), two_modes.high - two_modes.low),
+                split=two_modes.entries,
+                coordinates="whitened",
+            )
         moves = ~np.isin(np.arange(len(start)), held)
 
         def newton_step(free: Array) -> tuple[Array, Array]:
@@ -173,7 +180,6 @@ class ModelFrame:
         else:  # A funnel has no mode, and its neck would be the worst place to whiten at.
             is_usable, fallback, fallback_root = is_peak, start, jnp.eye(len(start))
         mode = jnp.where(is_usable, found.point, fallback)
-        two_modes = target.two_modes
         root = _aligned(mode, jnp.where(is_usable, root, fallback_root), two_modes)
         split = np.array(two_modes.entries, int)
         return cls(

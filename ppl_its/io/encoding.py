@@ -54,6 +54,16 @@ class Encoding:
     def arms(self) -> tuple[str, ...]:
         return self.coding.arms
 
+    @property
+    def has_keywords(self) -> bool:
+        """Whether reading the log took more than the defaults of `read_log`."""
+        schema, form = self.schema, self.form
+        optional = [*schema.columns.values(), schema.case, schema.missing_reward, schema.zero_rank]
+        optional += [schema.repeats, form.decimal, form.delimiter, form.encoding, form.sheet]
+        optional += [form.header_row]
+        others = (schema.tasks, schema.missing, schema.sides, schema.best_worst, schema.has_pay)
+        return any(x is not None for x in optional) or any(others)
+
     @cached_property
     def dim(self) -> int:
         return self.coding.dim + self.bends.dim(self.coding)

@@ -179,10 +179,8 @@ class Log:
         if not self.encoding.coding.is_independent:
             actions = default.encoding.actions()
             return LogBandit(actions, names=self.arms, encoding=default.encoding, **model)
-        schema = self.encoding.schema  # A later table needs it only if the log needed these.
-        named = any(schema.columns[x] is not None for x in ("cost", "count", "trials"))
-        said = (schema.tasks, schema.missing, schema.sides, schema.best_worst, schema.has_pay)
-        encoding = self.encoding if named or any(said) else None
+        # Where the log needed no keyword, a later table may have any layout.
+        encoding = self.encoding if self.encoding.has_keywords else None
         return LogBandit.independent(self.arms, encoding=encoding, **model)
 
     def with_intercept(self) -> "Log":

@@ -238,7 +238,7 @@ def _bounded(score: Distribution, steps: list[transforms.Transform], most: float
 
 
 def block_scale_prior(count: int) -> Distribution:
-    """Mostly near 0.02, which is as good as nothing. One in 60 is above a half, and none above 1.
+    """Mostly near 0.02, which is as good as nothing. One in 70 is above a half, and none above 1.
 
     Mass far below 0.02 would only make a funnel, and more above it would send an agent to look for
     bends that are not there. Without the bound, one curve that people care for too much would drown

@@ -78,7 +78,7 @@ class NUTS:
 
     Args:
         num_warmup: transitions that tune the step size and, if needed, a diagonal mass matrix. By
-            default 200, or 500 for a whole model of your own.
+            default 200, or 500 for a whole model, a `value` of your own or `fast=False`.
         target_accept: the acceptance rate to tune for; higher gives fewer divergences. Where only θ
             and the beliefs are unknown, the default is 0.75 to 0.98 as an expert gets greedier.
             Otherwise it is 0.8, or 0.9 with a part or a model of your own. A carried chain aims at

@@ -296,6 +296,11 @@ class Statistics(Target):
                 "conditional() is a Gaussian factor times a log-concave likelihood, so it cannot "
                 f"serve {' or '.join(self.extras)}; use frame() or log_density()"
             )
+        if parameters is None and self.inferred:
+            raise SamplerError(
+                f"conditional() and mode_frame() cannot infer {', '.join(self.inferred)}; give "
+                "conditional() the parameters, or use frame() or log_density()"
+            )
         return self.approximate_conditional(self.fixed if parameters is None else parameters)
 
     def approximate_conditional(self, parameters: Parameters) -> Conditional:
