@@ -137,11 +137,7 @@ def published(table: pd.DataFrame) -> None:
     ratios = with_ratios(table)
     publish(PAGE, "overview", save(overview(ratios), "leaderboard"))
     publish(PAGE, "losses", losses(ratios))
-    pictures = [
-        save(its.plot_regret_against_error(table), "regret-against-error"),
-        save(its.plot_error_against_cost(table, cost="gradients"), "error-against-cost"),
-    ]
-    publish(PAGE, "plots", "\n\n".join(pictures))
+    publish(PAGE, "plots", save(its.plot_regret_against_error(table), "regret-against-error"))
     table = table.drop(columns=table.filter(like="second").columns)
     numbers = table.select_dtypes(float).map(lambda x: float(f"{x:.4g}"))
     write_csv(table.assign(**numbers), DOCS / "results" / "leaderboard.csv")

@@ -8,7 +8,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from ppl_its.errors import InputError
 from ppl_its.laboratory.distances import MEASURES
@@ -127,7 +127,10 @@ def _scale(axes: Axes, rows: pd.DataFrame, x: str, y: str) -> None:
 
 
 def _plain_ticks(axis: Axis, values: pd.Series) -> None:
-    is_narrow = values.max() < 60 * values[values > 0].min()
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if is_narrow else (1,)))
+    span = values.max() / values[values > 0].min()
+    if span < 2.5:  # Left to itself, a short logarithmic axis gets labels that overlap.
+        axis.set_major_locator(MaxNLocator(4))
+    else:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 60 else (1,)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axis.set_minor_formatter(NullFormatter())
