@@ -117,7 +117,7 @@ class ConductFlags:
         names = dict.fromkeys(name.strip() for name in self.policy.split(","))
         if self.floor and "epsilon_greedy" in names:
             raise InputError("epsilon_greedy has a floor of its own; give --floor with greedy")
-        settings = {"floor": self.floor} if self.floor else {}
+        settings: dict[str, Any] = {"floor": self.floor} if self.floor else {}
         with as_flags("floor", "policy"):
             rules = [built_in(name)(**settings) for name in names]
         record = self.record.split(",") if self.record else None

@@ -58,9 +58,9 @@ class Encoding:
     def has_keywords(self) -> bool:
         """Whether reading the log took more than the defaults of `read_log`."""
         schema, form = self.schema, self.form
-        optional = [*schema.columns.values(), schema.case, schema.missing_reward, schema.zero_rank]
-        optional += [schema.repeats, form.decimal, form.delimiter, form.encoding, form.sheet]
-        optional += [form.header_row]
+        of_rows = (schema.case, schema.missing_reward, schema.zero_rank, schema.repeats)
+        of_file = (form.decimal, form.delimiter, form.encoding, form.sheet, form.header_row)
+        optional = (*schema.columns.values(), *of_rows, *of_file)
         others = (schema.tasks, schema.missing, schema.sides, schema.best_worst, schema.has_pay)
         return any(x is not None for x in optional) or any(others)
 
