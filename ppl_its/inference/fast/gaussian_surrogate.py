@@ -100,6 +100,7 @@ class Anchor(NamedTuple):
     # columns in the prior's standard coordinates; and its shared error along them.
     axes: Float[Array, "G d d"]
     shared_error: Float[Array, "G d"]
+    shared_curvature: Float[Array, "G d"]  # of the members' choices
     parameters: Parameters  # Only those that belong to no expert mean anything.
 
 
@@ -190,12 +191,31 @@ def find_anchor(
         gap_alone = solve(alone, anchor.reward_gradient + apply(anchor.reward_precision, gap))
         squares = apply(whitener, gap) ** 2 + left
         squares_alone = apply(whitener, gap_alone) ** 2 + row_squares(product(whitener, alone))
-        return anchor, Freedom(of_rewards, 1 - left, (squares - squares_alone).sum())
+        mistakes, decided = _mistakes(anchor, product(whitener, root))
+        of_size = (squares - squares_alone + mistakes - decided).sum()
+        scales = parameters.stretched(parameters.prior_scale)
+        return anchor, Freedom(of_rewards, 1 - left + decided, of_size, mistakes * scales**2)
 
     dim = evidence.dim
     groups = model.num_groups
-    sizes = [(dim,), (dim,), (dim, dim), (dim, dim), (groups, dim, dim), (groups, dim)]
+    sizes = [(dim,), (dim,), (dim, dim), (dim, dim), (groups, dim, dim), *[(groups, dim)] * 2]
     return find_offset(evidence, start, locate, Anchor._make([*map(jnp.zeros, sizes), typical]))
+
+
+def _mistakes(anchor: Anchor, root: Float[Array, "d d"]) -> tuple[Array, Array]:
+    """By entry and over the groups: the standardised errors' squares, and how far data decide them.
+
+    `root` is that of θ's covariance, in prior sds.
+    """
+    parameters = anchor.parameters
+    sd = (parameters.bias * parameters.prior_scale)[:, None]
+    mean = apply(anchor.axes, anchor.shared_error / sd.clip(1e-300))
+    share = 1 - 1 / (1 + sd**2 * anchor.shared_curvature)
+    decided = apply(anchor.axes**2, share)
+    # The choices decide only the error plus θ, so what is in doubt about θ is in doubt here too.
+    follows = anchor.axes * (share / parameters.bias[:, None].clip(1e-300))[:, None, :]
+    decided -= row_squares(product(follows, product(transpose(anchor.axes), root)))
+    return (mean**2).sum(0), decided.clip(0).sum(0)
 
 
 class _ChoiceFactor(NamedTuple):
@@ -245,6 +265,7 @@ def _anchor(
         choice_precision=choices.precision(choices.variance / 10),
         axes=choices.axes,
         shared_error=choices.variance * group_gradient / choices.shared_precision,
+        shared_curvature=choices.curvature,
         parameters=parameters,
     )
 

@@ -221,6 +221,8 @@ class Freedom(NamedTuple):
     of_entries: Float[Array, " d"] | None  # how far the data decide each; None without blocks
     # How much the choices would gain by a larger θ, for each e-fold. A default β takes that back.
     of_size: Array | float = 0.0
+    # The groups' mistakes have the blocks' scales too. These are their squares, at a `bias` of 1.
+    mistakes: Float[Array, " d"] | float = 0.0
 
 
 class Anchored(Protocol):
@@ -338,6 +340,7 @@ def _newton_step(
         if freedom.of_entries is not None:  # So would a block, for the entries that no data decide.
             scales = changed.stretched(changed.prior_scale)
             fit += theta_prior(model, changed).log_prob(theta)
+            fit -= 0.5 * (freedom.mistakes / scales**2).sum()
             fit += ((1 - freedom.of_entries) * jnp.log(scales)).sum()
             if has_relative_beta:
                 sds = priors.believed_sd(model.variances_at(changed), changed.prior_scale, 0.0)
