@@ -10,8 +10,9 @@ import ppl_its as its
 from ppl_its.io.encoding import Encoding
 from ppl_its.posterior.medians import fix_at_medians
 from ppl_its.problem import limits
+from ppl_its.runtime.compiling import float64
 
-from cases import LOGS, MAX_Z
+from cases import LOGS, MAX_Z, jit_once
 
 
 def doses():
@@ -130,6 +131,25 @@ def test_a_love_of_the_middle_does_not_drown_what_choices_say_of_another_column(
     assert post.samples["block_scale"].max() < 1
     means = post.summary()["mean"].to_numpy().reshape(3, 4)
     assert (means.argmax(0) == 1).all() and (means.argmax(1) == 0).all()
+
+
+@pytest.mark.slow
+@float64
+def test_a_bend_that_only_the_choices_show_still_centres_the_frame_on_a_large_scale():
+    arms = pd.MultiIndex.from_product([[1.0, 2.0, 3.0], list("abcd")], names=["dose", "brand"])
+    arms = arms.to_frame(index=False).assign(arm=range(12))
+    rng = np.random.default_rng(0)
+    centre = jit_once(lambda x: x.frame().sample(np.zeros(x.frame().size), x)["block_scale"][0])
+
+    def scale_of_the_curve(liking):
+        arm = rng.gumbel(np.repeat([0, liking, 0], 4), size=(1200, 12)).argmax(1)
+        table = pd.DataFrame({"arm": arm, "expert": np.arange(1200) % 6})
+        table["reward"] = rng.normal(arm % 4)
+        log = its.read_log(table, arms=arms, features=["dose", "brand"], order_column="")
+        return centre(its.evidence(log.bandit(), log.demos()))
+
+    # Most of the prior's mass lies near 0.02.
+    assert scale_of_the_curve(0) < 0.05 and scale_of_the_curve(2) > 0.1
 
 
 @pytest.mark.slow

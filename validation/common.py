@@ -107,6 +107,12 @@ def plus_minus(value: Any, error: Any, digits: int = 1) -> str:
     return f"{value:.{digits}f} ± {error:.{digits}f}"
 
 
+def checks_of(post: its.Posterior) -> str:
+    """A cell of a table: the largest R-hat and the least ESS, and whether the fit failed."""
+    found = post.diagnostics
+    return f"{found.max_rhat:.3f}, {found.min_ess:.0f}" + (" (fails)" if found.doubts else "")
+
+
 def final_regret(world: its.Scenario | its.Replay, **options: Any) -> Any:
     """The regret at the horizon from a sweep, with the runs on the last axis."""
     result = its.sweep(world, record_steps=[world.horizon], **options)

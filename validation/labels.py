@@ -17,7 +17,7 @@ from scipy.special import softmax
 
 import ppl_its as its
 
-from common import mean_and_error, parser, plus_minus, publish
+from common import checks_of, mean_and_error, parser, plus_minus, publish
 
 PAGE = "results/people.md"
 SEED = 5  # The model was chosen on the crowds of the seeds 0 and 1.
@@ -118,16 +118,15 @@ def score(chances: np.ndarray, truth: np.ndarray) -> np.ndarray:
 def labels(options: argparse.Namespace) -> None:
     rng, rows = np.random.default_rng(options.seed), []
     for name, kind in WORLDS.items():
-        scores = []
+        scores, checks = [], []
         for _ in range(options.crowds):
             table = crowd(rng, kind)
             log = its.read_log(table, task_column="item", arms=range(kind.labels))
-            sizes = {"num_draws": options.draws, "num_chains": 1, "progress": False}
-            ours = its.fit(log.bandit(), log.demos(), **sizes).prob_best
+            post = its.fit(log.bandit(), log.demos(), progress=False)
+            checks.append(checks_of(post))
+            found = [*(method(table) for method in BASELINES.values()), post.prob_best]
             truth = table.groupby("item").truth.first().to_numpy()
-            scores.append(
-                [score(x, truth) for x in (*(f(table) for f in BASELINES.values()), ours)]
-            )
+            scores.append([score(chances, truth) for chances in found])
         means = np.mean(scores, 0)
         row = {"Crowd": name, "Items, workers, votes an item, labels": str(kind[:4])[1:-1]}
         for method, figures in zip([*BASELINES, "`ppl_its`"], means, strict=True):
@@ -136,6 +135,7 @@ def labels(options: argparse.Namespace) -> None:
         each = np.array(scores)
         gaps = (each[:, -1, at] - each[:, rival, at] for at, rival in enumerate(rivals))
         row["Less the best"] = ", ".join(plus_minus(*mean_and_error(x), 3) for x in gaps)
+        row["R-hat, ESS"] = "; ".join(checks)
         rows.append(row)
         print(row, file=sys.stderr, flush=True)
     publish(PAGE, "labels", rows)
@@ -149,22 +149,17 @@ def judges(options: argparse.Namespace) -> None:
         is_known = table["item"].isin(known)
         given = table.assign(gold=table.truth.where(is_known))
         log = its.read_log(given, task_column="item", answer_column="gold")
-        post = its.fit(
-            log.bandit(), log.demos(), num_draws=options.draws, num_chains=1, progress=False
-        )
+        post = its.fit(log.bandit(), log.demos(), progress=False)
         others = ~np.isin(log.tasks, known)
         answers = pd.Index(log.arms).get_indexer(truth[list(log.tasks)])
         right, loss = score(post.prob_best[others], answers[others])
         each = (table.arm == table.truth)[~is_known].groupby(table.expert).mean()
-        checks = post.diagnostics
         rows.append(
             {
                 "Best judge": f"{each.max():.3f}",
                 "`ppl_its`": f"{right:.3f}",
                 "Its log loss": f"{loss:.2f}",
-                "R-hat, ESS, divergences": (
-                    f"{checks.max_rhat:.3f}, {checks.min_ess:.0f}, {checks.divergences}"
-                ),
+                "R-hat, ESS": checks_of(post),
             }
         )
     publish(PAGE, "judges", rows)
@@ -175,10 +170,10 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("studies", nargs="+", choices=studies)
     options.add_argument("--data", type=Path, help="the folder of judges.csv")
-    for name, default in {"seed": SEED, "crowds": 2, "answers": 3, "draws": 400}.items():
+    for name, default in {"seed": SEED, "crowds": 2, "answers": 3}.items():
         options.add_argument(f"--{name}", type=int, default=default)
     given = options.parse_args()
-    warnings.simplefilter("ignore", its.InferenceWarning)  # One short chain is not checked.
+    warnings.simplefilter("ignore", its.InferenceWarning)  # The tables give the checks.
     for name in given.studies:
         studies[name](given)
 

@@ -2,11 +2,11 @@
 
 import argparse
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from real_logs import FACTORS
 import ppl_its as its
 
 from common import (
+    checks_of,
     final_regret,
     markdown,
     mean_and_error,
@@ -27,6 +28,7 @@ from common import (
 PAGE = "results/people.md"
 SEED = 5  # The model was chosen on the worlds of the seed 0.
 ARMS, ROWS, PEOPLE = 3, 8, 5
+SHARES = {"all": 1.0, "a tenth": 0.1}  # of a real log's rewards that are kept
 
 
 class Mind:
@@ -109,11 +111,11 @@ def scores(post: its.Posterior, thetas: np.ndarray) -> np.ndarray:
     return np.stack([-np.log(chances.clip(1e-3)), ((low < thetas) & (thetas < high)).mean(1)])
 
 
-def compared(log: its.Log, thetas: np.ndarray, **options: Any) -> dict[str, str]:
+def compared(log: its.Log, thetas: np.ndarray) -> dict[str, str]:
     """A row of the three models' figures. The differences are paired by task."""
     fixed = {name: replace(x, learning=0.0) for name, x in log.default_experts.items()}
     data = {"alone": (None, log.history()), "fixed": (log.demos(fixed),), "default": (log.demos(),)}
-    fits = {name: its.fit(log.bandit(), *x, **options, progress=False) for name, x in data.items()}
+    fits = {name: its.fit(log.bandit(), *x, progress=False) for name, x in data.items()}
     found = {name: scores(post, thetas) for name, post in fits.items()}
     row = {
         heading: "{:.2f}, {:.2f}".format(*found[name].mean(1))
@@ -121,7 +123,8 @@ def compared(log: its.Log, thetas: np.ndarray, **options: Any) -> dict[str, str]
     }
     for name, heading in {"alone": "Less rewards alone", "fixed": "Less fixed"}.items():
         row[heading] = plus_minus(*mean_and_error(found["default"][0] - found[name][0]), 3)
-    return row | {"R-hat": f"{fits['default'].diagnostics.max_rhat:.2f}"}
+    worst = max(fits.values(), key=lambda x: (bool(x.diagnostics.doubts), x.diagnostics.max_rhat))
+    return row | {"R-hat, ESS": checks_of(worst)}
 
 
 def rules(options: argparse.Namespace) -> None:
@@ -130,7 +133,7 @@ def rules(options: argparse.Namespace) -> None:
         table, thetas = played(np.random.default_rng(options.seed), rule, options.tasks)
         log = its.read_log(CHANGES[change](table).drop(columns="luck"), task_column="task")
         name = ", ".join(filter(None, [rule, change]))
-        rows.append({"People": name} | compared(log, thetas, num_draws=options.draws, num_chains=1))
+        rows.append({"People": name} | compared(log, thetas))
         print(rows[-1], file=sys.stderr, flush=True)
     publish(PAGE, "rules", markdown(pd.DataFrame(rows)))
 
@@ -163,55 +166,78 @@ def buttons(options: argparse.Namespace) -> None:
     table = table[table.person % 6 == options.seed % 6]
     truth.index = truth.person.astype(str) + "/" + truth.task.astype(str)
     luck, rows = np.random.default_rng(options.seed).random(len(table)), []
-    for name, share in {"all": 1.0, "a tenth": 0.1}.items():
+    for name, share in SHARES.items():
         kept = table.assign(reward=table.reward.where(luck < share))
         log = its.read_log(kept, task_column=["person", "task"], expert_column="person")
         chances = truth.loc[list(log.tasks), list(log.arms)].to_numpy()
-        sizes = {"num_draws": options.draws, "num_chains": 1, "progress": False}
-        alone = its.fit(log.bandit(), history=log.history(), **sizes)
-        post = its.fit(log.bandit(), log.demos(), **sizes)
+        alone = its.fit(log.bandit(), history=log.history(), progress=False)
+        post = its.fit(log.bandit(), log.demos(), progress=False)
         before, after = scores(alone, chances), scores(post, chances)
-        checks = post.diagnostics
         rows.append(
             {
                 "Rewards logged": name,
                 "Rewards alone": "{:.2f}, {:.2f}".format(*before.mean(1)),
                 "Default": "{:.2f}, {:.2f}".format(*after.mean(1)),
                 "Less rewards alone": plus_minus(*mean_and_error(after[0] - before[0]), 3),
-                "R-hat, ESS, divergences": (
-                    f"{checks.max_rhat:.3f}, {checks.min_ess:.0f}, {checks.divergences}"
-                ),
+                "R-hat, ESS": f"{checks_of(alone)}; {checks_of(post)}",
             }
         )
         print(rows[-1], file=sys.stderr, flush=True)
     publish(PAGE, "buttons", rows)
 
 
-def chemists(options: argparse.Namespace) -> None:
-    """Teams of five. The model was chosen on the second of the ten."""
+def _chemists(options: argparse.Namespace, share: float, team: int | None = None) -> its.Log:
+    """With that `share` of their rewards. There are ten teams of five."""
     table = pd.read_csv(options.data / "reactions_choices.csv")
-    table["team"] = pd.factorize(table.expert)[0] % 10
-    table["luck"] = np.random.default_rng(options.seed).random(len(table))
+    luck = np.random.default_rng(options.seed).random(len(table))
+    table["reward"] = table.reward.where(luck < share)
+    if team is not None:
+        table = table[pd.factorize(table.expert)[0] % 10 == team]
     arms = pd.read_csv(options.data / "reactions_arms.csv")
-    truth = pd.read_csv(options.data / "reactions_truth.csv", index_col="arm")["yield"]
-    sizes = {"num_draws": options.draws, "num_chains": 1, "progress": False}
+    return its.read_log(table, arms=arms, features=FACTORS, order_column="step")
 
-    def scored(post: its.Posterior) -> list[float]:
-        found = post.summary().join(truth)
-        error = np.sqrt(np.mean((found["mean"] - found["yield"]) ** 2))
-        return [error, found.prob_best @ found["yield"]]
 
+def _yields(post: its.Posterior, data: Path) -> list[float]:
+    """The means' RMSE, the true yield of a Thompson draw's pick, and the intervals' cover."""
+    found = post.summary().join(pd.read_csv(data / "reactions_truth.csv", index_col="arm"))
+    truth = found["yield"]
+    error = np.sqrt(np.mean((found["mean"] - truth) ** 2))
+    return [error, found.prob_best @ truth, truth.between(found.low, found.high).mean()]
+
+
+def chemists(options: argparse.Namespace) -> None:
+    """All fifty. The default's four chains would take hours, so two short ones stand in."""
     rows = []
-    for name, share in {"all": 1.0, "a tenth": 0.1}.items():
+    for name, share in SHARES.items():
+        log = _chemists(options, share)
+        alone = its.fit(log.bandit(), history=log.history(), progress=False)
+        start = time.process_time()
+        post = its.fit(log.bandit(), log.demos(), num_draws=options.draws, num_chains=2)
+        rows.append(
+            {
+                "Rewards logged": name,
+                "Rewards alone": "{:.1f}, {:.1f}, {:.2f}".format(*_yields(alone, options.data)),
+                "Default": "{:.1f}, {:.1f}, {:.2f}".format(*_yields(post, options.data)),
+                "R-hat, ESS": f"{checks_of(alone)}; {checks_of(post)}",
+                "CPU minutes": f"{(time.process_time() - start) / 60:.0f}",
+            }
+        )
+        print(rows[-1], post.diagnostics.verdict, file=sys.stderr, flush=True)
+    publish(PAGE, "chemists", rows)
+
+
+def teams(options: argparse.Namespace) -> None:
+    """The model was chosen on the second team."""
+    sizes = {"num_draws": options.draws, "num_chains": 1, "progress": False}
+    rows = []
+    for name, share in SHARES.items():
         found = []
         for team in range(0, 2 * options.teams, 2):
-            own = table[table.team == team]
-            own = own.assign(reward=own.reward.where(own.luck < share))
-            log = its.read_log(own, arms=arms, features=FACTORS, order_column="step")
+            log = _chemists(options, share, team)
             fits = (
                 its.fit(log.bandit(), *x, **sizes) for x in [(None, log.history()), (log.demos(),)]
             )
-            found.append([scored(post) for post in fits])
+            found.append([_yields(post, options.data)[:2] for post in fits])
             print(name, team, found[-1], file=sys.stderr, flush=True)
         alone, default = np.moveaxis(found, 0, -1)
         gaps = (plus_minus(*mean_and_error(x)) for x in default - alone)
@@ -223,7 +249,7 @@ def chemists(options: argparse.Namespace) -> None:
                 "Less rewards alone": ", ".join(gaps),
             }
         )
-    publish(PAGE, "chemists", rows)
+    publish(PAGE, "teams", rows)
 
 
 def regret(options: argparse.Namespace) -> None:
@@ -240,7 +266,7 @@ def regret(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (rules, one_task, buttons, chemists, regret)}
+    studies = {x.__name__: x for x in (rules, one_task, buttons, chemists, teams, regret)}
     options = parser(__doc__)
     options.add_argument("studies", nargs="+", choices=studies)
     options.add_argument("--data", type=Path, help="the folder of the real logs")
@@ -248,7 +274,7 @@ def main() -> None:
     for name, default in defaults.items():
         options.add_argument(f"--{name}", type=int, default=default)
     given = options.parse_args()
-    warnings.simplefilter("ignore", its.InferenceWarning)  # The tables give R-hat.
+    warnings.simplefilter("ignore", its.InferenceWarning)  # The tables give the checks.
     for name in given.studies:
         studies[name](given)
 
