@@ -129,7 +129,7 @@ def test_missing_draws_and_divergences_are_reported():
     assert 0 < result.missing == 100 - len(result.ranks)
     assert not result.passed
     assert (result.divergences, result.failed_solves) == (1800, 18 * result.missing)
-    assert "1800 of 1800 transitions diverged" in result.verdict
+    assert "1800 of 1800 draws came by a divergent transition" in result.verdict
     with pytest.raises(its.SamplerError, match="could not give a draw"):
         its.calibrate(BANDIT, DEMOS, sampler=GivesUp(), **options)
 

@@ -142,6 +142,7 @@ def test_a_bad_study_gets_one_line_with_the_file_and_the_key(run, tmp_path, text
         ("simulate --assume-lam -1", "--assume-lam must be at least 0"),
         ("simulate --assume-lam 1 --trust 0.5", "not both"),
         ("simulate --method bootstrap --infer --assume-beta 1", "cannot infer lam"),
+        ("simulate --policy epsilon_greedy --floor 0.1", "has a floor of its own"),
         ("sweep absent.toml", "absent.toml: No such file"),
         ("bound --arms 1", "--num-arms must be"),
         ("bound --size 2", "both --size and --epsilon"),

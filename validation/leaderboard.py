@@ -102,30 +102,44 @@ def differs(rows: pd.DataFrame) -> pd.Series:
     return rows.verdict.str.contains("differs")
 
 
+def errors(rows: pd.DataFrame) -> dict[str, str]:
+    """The cells on one sampler's draws, from its row for each problem. A baseline has none."""
+    drawn = rows.dropna(subset="energy_distance")
+    if drawn.empty:
+        return {}
+    worst = drawn.error_ratio.idxmax()
+    cells = {
+        "Differs": f"{differs(drawn).sum()} of {len(drawn)}",
+        "Not converged": str(drawn.verdict.str.contains("not converged").sum()),
+        "Largest error": f"{drawn.error_ratio[worst]:.1f} on `{worst}`",
+    }
+    costs = drawn.loc[FIVE_ARMS, ["gradients", "densities"]].mean()
+    if costs.notna().all():
+        cells["Gradients, densities"] = "{:.0f}, {:.0f}".format(*costs)
+    return cells
+
+
+def higher_regrets(rows: pd.DataFrame, shown: int = 3) -> str:
+    lost = rows[rows.regret_differs & (rows.regret_ratio > 1)]
+    words = [
+        f"`{problem}` {plus_minus(row.regret_ratio, row.regret_ratio_se, 2)}"
+        for problem, row in lost.nlargest(shown, "regret_ratio").iterrows()
+    ]
+    if len(lost) > shown:
+        words.append(f"and {len(lost) - shown} more")
+    return ", ".join(words)
+
+
 def losses(table: pd.DataFrame) -> list[dict[str, str]]:
     """A row for each sampler, the most accurate on five arms first."""
+    blank = dict.fromkeys(
+        ["Differs", "Not converged", "Gradients, densities", "Largest error"], "–"
+    )
     found = []
     for name, rows in table.groupby("sampler", sort=False):
         rows = rows.droplevel("sampler")
-        drawn = rows.dropna(subset="energy_distance")
-        lost = rows[rows.regret_differs & (rows.regret_ratio > 1)]
-        headings = ("Differs", "Not converged", "Gradients, densities", "Largest error")
-        cells = {"Sampler": name} | dict.fromkeys(headings, "–")
-        if len(drawn):
-            worst = drawn.error_ratio.idxmax()
-            costs = drawn.loc[FIVE_ARMS, ["gradients", "densities"]].mean()
-            cells |= {
-                "Differs": f"{differs(drawn).sum()} of {len(drawn)}",
-                "Not converged": str(drawn.verdict.str.contains("not converged").sum()),
-                "Gradients, densities": "–"
-                if costs.isna().any()
-                else "{:.0f}, {:.0f}".format(*costs),
-                "Largest error": f"{drawn.error_ratio[worst]:.1f} on `{worst}`",
-            }
-        cells["Where its regret is higher"] = ", ".join(
-            f"`{problem}` {plus_minus(row.regret_ratio, row.regret_ratio_se, 2)}"
-            for problem, row in lost.nlargest(3, "regret_ratio").iterrows()
-        ) + (f", and {len(lost) - 3} more" if len(lost) > 3 else "")
+        cells = {"Sampler": name} | blank | errors(rows)
+        cells["Where its regret is higher"] = higher_regrets(rows)
         if name == STANDARD:
             cells["Largest error"] = "1"
         found.append((np.nan_to_num(rows.error_ratio[FIVE_ARMS].mean(), nan=np.inf), cells))

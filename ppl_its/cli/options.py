@@ -230,7 +230,7 @@ def _competence(expert: "Expert") -> list[str]:
     ]
     if expert.habit != 0:
         sentences.append("Each expert may lean towards some arms in every task (--habit).")
-    if expert.conformity != 1:
+    if expert.conformity != 1 and expert.bias != 0:
         sentences.append("Each expert may share their group's mistake more or less.")
     if expert.learns:
         sentences.append("The rewards that an expert has seen may move their choices (--learning).")

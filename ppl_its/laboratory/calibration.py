@@ -40,7 +40,7 @@ _THIN_ENOUGH = 0.06  # the autocorrelation to thin down to
 _TOO_CORRELATED = 0.2  # and the one at which it starts to bend the ranks
 _MAX_LISTED = 4
 _COUNTED = {
-    "diverging": "transitions diverged",
+    "diverging": "draws came by a divergent transition",
     "failed": "solves did not converge",
     "stuck": "transitions did not move",
 }
@@ -57,7 +57,7 @@ class Calibration:
         num_draws: the draws behind each rank.
         thin: one in this many of the sampler's draws was kept.
         level: the least chance that a correct sampler passes.
-        divergences: divergent transitions, over all data sets.
+        divergences: the draws that came by a divergent transition, over all data sets.
         failed_solves: optimisations that did not converge.
         missing: data sets on which the sampler did not give every draw. They have no ranks.
         problems: what else was wrong with the sampler's runs, in sentences.

@@ -60,7 +60,7 @@ def responses(spec: ModelSpec, parameters: Parameters) -> Cues:
 def fading(spec: ModelSpec, parameters: Parameters) -> Float[Array, " J"]:
     """How far rewards take the place of what an expert knew, and do not just add to it.
 
-    It is 0 for the paper's expert, and near 1 for one who weighs both by Bayes' rule.
+    It is 0 for the paper's expert, and about 0.8 for one who weighs both by Bayes' rule.
     """
     squared = parameters.personal["learning"] ** 2
     return squared / (squared + (decisiveness(spec, parameters) / 2) ** 2 + 1e-30)
