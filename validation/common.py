@@ -5,6 +5,7 @@ table there is a script's own output.
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import platform
@@ -111,6 +112,19 @@ def checks_of(post: its.Posterior) -> str:
     """A cell of a table: the largest R-hat and the least ESS, and whether the fit failed."""
     found = post.diagnostics
     return f"{found.max_rhat:.3f}, {found.min_ess:.0f}" + (" (fails)" if found.doubts else "")
+
+
+def kept(folder: Path | None, name: str, measure: Callable[[], dict[str, str]]) -> dict[str, str]:
+    """A row of a table, from the `--keep` folder if it has been measured before."""
+    path = folder and folder / f"{name}.json"
+    if path and path.exists():
+        return json.loads(path.read_text(encoding="utf-8"))
+    row = measure()
+    print(name, row, file=sys.stderr, flush=True)
+    if path:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(row), encoding="utf-8")
+    return row
 
 
 def final_regret(world: its.Scenario | its.Replay, **options: Any) -> Any:

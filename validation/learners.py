@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ import ppl_its as its
 from common import (
     checks_of,
     final_regret,
-    markdown,
+    kept,
     mean_and_error,
     parser,
     plus_minus,
@@ -133,9 +134,8 @@ def rules(options: argparse.Namespace) -> None:
         table, thetas = played(np.random.default_rng(options.seed), rule, options.tasks)
         log = its.read_log(CHANGES[change](table).drop(columns="luck"), task_column="task")
         name = ", ".join(filter(None, [rule, change]))
-        rows.append({"People": name} | compared(log, thetas))
-        print(rows[-1], file=sys.stderr, flush=True)
-    publish(PAGE, "rules", markdown(pd.DataFrame(rows)))
+        rows.append({"People": name} | kept(options.keep, name, partial(compared, log, thetas)))
+    publish(PAGE, "rules", rows)
 
 
 def one_task(options: argparse.Namespace) -> None:

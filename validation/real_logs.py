@@ -1,13 +1,12 @@
 """Default fits of real logs: whether they converge, and how fast. See docs/results/people.md."""
 
 import argparse
-import json
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import jax
 import numpy as np
@@ -16,7 +15,7 @@ import pandas as pd
 import ppl_its as its
 from ppl_its.posterior.diagnostics import Mixing
 
-from common import parser, publish
+from common import kept, parser, publish
 
 PAGE = "results/people.md"
 FACTORS = ["base", "ligand", "solvent", "concentration", "temperature"]
@@ -65,18 +64,12 @@ LOGS = {x.__name__: x for x in (travellers, search, judges, light_fields, trees,
 
 
 def checks(options: argparse.Namespace) -> None:
-    """A finished log's row is kept, since the largest take hours."""
-    with TemporaryDirectory() as scratch:
-        folder = Path(options.keep or scratch)
-        folder.mkdir(exist_ok=True)
-        for name in options.logs:
-            if not (path := folder / f"{name}.json").exists():
-                path.write_text(json.dumps(_checked(name, LOGS[name](options.data))))
-        paths = (folder / f"{name}.json" for name in LOGS)
-        publish(PAGE, "checks", [json.loads(path.read_text()) for path in paths if path.exists()])
+    rows = [kept(options.keep, x, partial(_checked, x, options.data)) for x in options.logs]
+    publish(PAGE, "checks", rows)
 
 
-def _checked(name: str, log: its.Log) -> dict[str, str]:
+def _checked(name: str, data: Path) -> dict[str, str]:
+    log = LOGS[name](data)
     start = time.process_time()
     post = its.fit(log.bandit(), log.demos())
     found = post.diagnostics
@@ -164,7 +157,8 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("study", choices=studies)
     options.add_argument("data", type=Path, help="the folder of the logs")
-    options.add_argument("--logs", nargs="+", choices=LOGS, default=list(LOGS))
+    usual = [name for name in LOGS if name != "chemists"]  # They take hours.
+    options.add_argument("--logs", nargs="+", choices=LOGS, default=usual)
     given = options.parse_args()
     warnings.simplefilter("ignore", its.InferenceWarning)  # The tables give the checks.
     studies[given.study](given)

@@ -19,6 +19,7 @@ from scipy.stats import chisquare
 import ppl_its as its
 
 from common import (
+    checks_of,
     figure,
     final_regret,
     machine,
@@ -147,11 +148,6 @@ def calibration(options: argparse.Namespace) -> None:
     )
 
 
-def _fitted(log: its.Log, options: argparse.Namespace, *data: Any) -> Any:
-    sizes = {"num_draws": options.draws, "num_chains": 2}
-    return its.fit(log.bandit(), *(data or [log.demos()]), **sizes, progress=False)
-
-
 def _draw(prior: Any, rng: np.random.Generator, count: int) -> np.ndarray:
     if isinstance(prior, dist.Beta):
         return rng.beta(prior.concentration1, prior.concentration0, (count, 1))
@@ -175,7 +171,7 @@ def trees(options: argparse.Namespace) -> None:
     ).set_axis(nodes.tree)
     even = table.loc[table.tree % 2 == 0, ["person", "tree", "leaf", "reward"]]
     log = its.read_log(even, task_column="tree", expert_column="person", arm_column="leaf")
-    post = _fitted(log, options)
+    post = its.fit(log.bandit(), log.demos(), progress=False)
     (bandit, experts), rng, count = post.carry_over(), np.random.default_rng(SEED), 20_000
     scale, root = _draw(bandit.prior_scale, rng, count), np.linalg.cholesky(bandit.prior_cov)
 
@@ -213,7 +209,7 @@ def trees(options: argparse.Namespace) -> None:
         "trees",
         f"The regret is {by_record.mean():.1f} by their own records and {as_alike.mean():.1f} with "
         f"all taken as newcomers: a ratio of {ratio}. "
-        f"The fit's largest R-hat was {post.diagnostics.max_rhat:.2f}.",
+        f"The fit's R-hat and ESS are {checks_of(post)}.",
     )
 
 
@@ -260,9 +256,8 @@ if __name__ == "__main__":
     flags.add_argument("studies", nargs="+", choices=studies)
     flags.add_argument("--data", type=Path, help="the folder of the trees' files")
     flags.add_argument("--runs", type=int, default=120, help="for regret and calibration")
-    flags.add_argument("--lengths", type=int, nargs="+", default=[0, 5, 20], help="of a record")
+    flags.add_argument("--lengths", type=int, nargs="+", default=[5, 20], help="of a record")
     flags.add_argument("--each", type=int, nargs="+", default=[10], help="experts in a task")
-    flags.add_argument("--draws", type=int, default=500, help="in each of two chains")
     flags.add_argument("--seed", type=int, default=SEED, help="0 for the half to make choices on")
     chosen = flags.parse_args()
     if chosen.data is None and "trees" in chosen.studies:
