@@ -20,7 +20,6 @@ import ppl_its as its
 
 from common import (
     checks_of,
-    figure,
     final_regret,
     machine,
     mean_and_error,
@@ -28,7 +27,6 @@ from common import (
     plus_minus,
     publish,
     ratio_and_error,
-    save,
 )
 from waits import plain_seconds, process
 
@@ -55,10 +53,7 @@ print(checks.max_rhat, checks.min_ess, resource.getrusage(resource.RUSAGE_SELF).
 
 def regret(options: argparse.Namespace) -> None:
     lengths, rows = options.lengths, []
-    picture, axes = figure(1, 2)
-    for ax, (label, expert) in zip(
-        axes[0], {"Expert()": its.Expert(), "pooled": DEFAULT}.items(), strict=True
-    ):
+    for label, expert in {"Expert()": its.Expert(), "pooled": DEFAULT}.items():
         for kind, (beta, lam) in KINDS.items():
             world = its.Scenario(beta=beta, lam=lam)
             shared = {
@@ -72,24 +67,12 @@ def regret(options: argparse.Namespace) -> None:
                 world, over={"past_tasks": lengths}, methods=["nuts"], assume=expert, **shared
             )[0]
             ratios, errors = ratio_and_error(ours, partial)
-            ax.errorbar(lengths, ratios, errors, marker="o", capsize=2, label=kind)
             cells = {
                 f"{n} logs": plus_minus(x, e, 2)
                 for n, x, e in zip(lengths, ratios, errors, strict=True)
             }
             rows.append({"Prior": label, "Expert": kind} | cells)
             print(rows[-1], flush=True)
-        ax.axhline(1, color="black", linewidth=0.8)
-        ax.set(title=label, xlabel="earlier logs", ylim=(0, None), xticks=lengths)
-    axes[0, 0].set_ylabel("regret over partially informed TS")
-    picture.legend(
-        *axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
-    )
-    publish(
-        PAGE,
-        "regret plot",
-        save(picture, "track_records") + f"\n\nEach point has {options.runs} runs.",
-    )
     publish(PAGE, "regret", rows)
 
 
