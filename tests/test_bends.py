@@ -1,6 +1,7 @@
 """A log's curves, pairs and remainders, and the scales of its tasks."""
 
 import json
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -98,6 +99,18 @@ def test_among_many_arms_those_with_rewards_keep_their_own_remainders():
     sharers = remainders @ remainders.sum(0)
     assert (remainders.sum(1) == 1).all()
     assert (sharers[::5] == 1).all() and np.median(sharers) > 1
+
+
+@pytest.mark.parametrize("experts", [20, 50])
+def test_where_a_crowd_leaves_little_room_the_pairs_go_before_the_remainders(experts):
+    levels = {"base": "abcd", "ligand": "abcdefghijkl", "solvent": "abcd", "stirring": "abc"}
+    arms = pd.MultiIndex.from_product(map(list, levels.values()), names=levels)
+    arms = arms.to_frame(index=False).assign(arm=range(576))
+    rows = np.arange(1000)
+    table = pd.DataFrame({"arm": rows % 500, "expert": rows % experts, "reward": np.sin(rows)})
+    bandit = its.read_log(table, arms=arms, features=list(levels)).bandit()
+    assert bandit.block_names == (*map(" × ".join, combinations(levels, 2)), "remainder")
+    assert experts * bandit.dim**2 <= 1_000_000
 
 
 @pytest.mark.parametrize(("count", "least"), [(60, 1e-4), (400, 0.2)], ids=["own", "shared"])

@@ -205,24 +205,26 @@ def _yields(post: its.Posterior, data: Path) -> list[float]:
     return [error, found.prob_best @ truth, truth.between(found.low, found.high).mean()]
 
 
+def _all_chemists(options: argparse.Namespace, share: float) -> dict[str, str]:
+    log = _chemists(options, share)
+    alone = its.fit(log.bandit(), history=log.history(), progress=False)
+    start = time.process_time()
+    post = its.fit(log.bandit(), log.demos(), num_draws=options.draws, num_chains=2)
+    print(post.diagnostics.verdict, file=sys.stderr)
+    return {
+        "Rewards alone": "{:.1f}, {:.1f}, {:.2f}".format(*_yields(alone, options.data)),
+        "Default": "{:.1f}, {:.1f}, {:.2f}".format(*_yields(post, options.data)),
+        "R-hat, ESS": f"{checks_of(alone)}; {checks_of(post)}",
+        "CPU minutes": f"{(time.process_time() - start) / 60:.0f}",
+    }
+
+
 def chemists(options: argparse.Namespace) -> None:
     """All fifty. The default's four chains would take hours, so two short ones stand in."""
     rows = []
     for name, share in SHARES.items():
-        log = _chemists(options, share)
-        alone = its.fit(log.bandit(), history=log.history(), progress=False)
-        start = time.process_time()
-        post = its.fit(log.bandit(), log.demos(), num_draws=options.draws, num_chains=2)
-        rows.append(
-            {
-                "Rewards logged": name,
-                "Rewards alone": "{:.1f}, {:.1f}, {:.2f}".format(*_yields(alone, options.data)),
-                "Default": "{:.1f}, {:.1f}, {:.2f}".format(*_yields(post, options.data)),
-                "R-hat, ESS": f"{checks_of(alone)}; {checks_of(post)}",
-                "CPU minutes": f"{(time.process_time() - start) / 60:.0f}",
-            }
-        )
-        print(rows[-1], post.diagnostics.verdict, file=sys.stderr, flush=True)
+        row = kept(options.keep, f"chemists, {name}", partial(_all_chemists, options, share))
+        rows.append({"Rewards logged": name} | row)
     publish(PAGE, "chemists", rows)
 
 

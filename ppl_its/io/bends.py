@@ -152,21 +152,20 @@ def bends_of(coding: Coding, data: LoggedChoices, words: list[str]) -> Bends:
     if not coding.terms or _lines_reach_every_arm(coding):
         return Bends()
     most = _most_entries(coding, data)
-    remainders = _remainders(coding, data, most)
-    own = max(
-        0, len(set(remainders)) - _FEW_ARMS
-    )  # The arms that the rewards tell apart keep theirs.
+    wanted = _curves(coding, data.options)
+    pairs = list(combinations(range(len(coding.terms)), 2))
+    remainders = _remainders(coding, data, most, Bends(wanted, tuple(pairs)).dim(coding))
+    # The arms that the rewards tell apart keep theirs.
+    own = max(0, len(set(remainders)) - _FEW_ARMS)
     usual = _WITH_A_CONTEXT if coding.is_contextual else _OF_FIXED_ARMS
     room = min(most, max(usual, coding.dim) + own)
 
-    wanted = _curves(coding, data.options)
     candidates = (
         Bends(tuple(curve.smoother(terms) for curve in wanted), (), remainders)
         for terms in range(MOST_TERMS, 0, -1)
     )
     bends = next((x for x in candidates if x.dim(coding) <= room), Bends((), (), remainders))
 
-    pairs = list(combinations(range(len(coding.terms)), 2))
     sizes = np.array([Bends(pairs=(pair,)).dim(coding) for pair in pairs], int)
     order = np.argsort(sizes, kind="stable")
     fit = order[np.cumsum(sizes[order]) <= room - bends.dim(coding)]
@@ -203,16 +202,23 @@ def _most_entries(coding: Coding, data: LoggedChoices) -> int:
     return max(0, int(min(bounds)) - dim)
 
 
-def _remainders(coding: Coding, data: LoggedChoices, most: int) -> tuple[int, ...]:
-    """Arms with constants need none. Where features change, only the user takes those away."""
+def _remainders(coding: Coding, data: LoggedChoices, most: int, wanted: int) -> tuple[int, ...]:
+    """Arms with constants need none. Where features change, only the user takes those away.
+
+    Of the `most` entries, all the curves and pairs together would take those that are `wanted`.
+    """
     count = len(coding.arms)
     if coding.constants or coding.is_contextual or most < 2:
         return ()
     if count <= min(_FEW_ARMS, most // 2):
         return tuple(range(count))
     shared = min(_SHARED_REMAINDERS, most // 2)
+    reserved = _SHARED_REMAINDERS
+    if wanted < most:  # Among many arms a pair tells of all, and a remainder of one at best.
+        shared = min(shared, most - wanted)
+        reserved = max(reserved, wanted)
     rewards = np.bincount(data.chosen, data.counts * ~np.isnan(data.rewards), count)
-    own = min(int((rewards > 1).sum()), max(0, most - shared - _SHARED_REMAINDERS))
+    own = min(int((rewards > 1).sum()), max(0, most - shared - reserved))
     # In a table's own order, the arms that share one could all have the same level of a factor.
     shuffled = np.random.default_rng(0).permutation(count)
     ranked = shuffled[np.argsort(-rewards[shuffled], kind="stable")]
