@@ -160,29 +160,31 @@ def one_task(options: argparse.Namespace) -> None:
     publish(PAGE, "one task", rows)
 
 
-def buttons(options: argparse.Namespace) -> None:
-    """A sixth of the people. The model was chosen on even-numbered ones."""
+def _buttons(options: argparse.Namespace, share: float) -> dict[str, str]:
     table, truth = (pd.read_csv(options.data / f"buttons_{x}.csv") for x in ("choices", "truth"))
     table = table[table.person % 6 == options.seed % 6]
     truth.index = truth.person.astype(str) + "/" + truth.task.astype(str)
-    luck, rows = np.random.default_rng(options.seed).random(len(table)), []
+    luck = np.random.default_rng(options.seed).random(len(table))
+    table = table.assign(reward=table.reward.where(luck < share))
+    log = its.read_log(table, task_column=["person", "task"], expert_column="person")
+    chances = truth.loc[list(log.tasks), list(log.arms)].to_numpy()
+    alone = its.fit(log.bandit(), history=log.history(), progress=False)
+    post = its.fit(log.bandit(), log.demos(), progress=False)
+    before, after = scores(alone, chances), scores(post, chances)
+    return {
+        "Rewards alone": "{:.2f}, {:.2f}".format(*before.mean(1)),
+        "Default": "{:.2f}, {:.2f}".format(*after.mean(1)),
+        "Less rewards alone": plus_minus(*mean_and_error(after[0] - before[0]), 3),
+        "R-hat, ESS": f"{checks_of(alone)}; {checks_of(post)}",
+    }
+
+
+def buttons(options: argparse.Namespace) -> None:
+    """A sixth of the people. The model was chosen on even-numbered ones."""
+    rows = []
     for name, share in SHARES.items():
-        kept = table.assign(reward=table.reward.where(luck < share))
-        log = its.read_log(kept, task_column=["person", "task"], expert_column="person")
-        chances = truth.loc[list(log.tasks), list(log.arms)].to_numpy()
-        alone = its.fit(log.bandit(), history=log.history(), progress=False)
-        post = its.fit(log.bandit(), log.demos(), progress=False)
-        before, after = scores(alone, chances), scores(post, chances)
-        rows.append(
-            {
-                "Rewards logged": name,
-                "Rewards alone": "{:.2f}, {:.2f}".format(*before.mean(1)),
-                "Default": "{:.2f}, {:.2f}".format(*after.mean(1)),
-                "Less rewards alone": plus_minus(*mean_and_error(after[0] - before[0]), 3),
-                "R-hat, ESS": f"{checks_of(alone)}; {checks_of(post)}",
-            }
-        )
-        print(rows[-1], file=sys.stderr, flush=True)
+        row = kept(options.keep, f"buttons, {name}", partial(_buttons, options, share))
+        rows.append({"Rewards logged": name} | row)
     publish(PAGE, "buttons", rows)
 
 
