@@ -188,13 +188,11 @@ def buttons(options: argparse.Namespace) -> None:
     publish(PAGE, "buttons", rows)
 
 
-def _chemists(options: argparse.Namespace, share: float, team: int | None = None) -> its.Log:
-    """With that `share` of their rewards. There are ten teams of five."""
+def _chemists(options: argparse.Namespace, share: float) -> its.Log:
+    """With that `share` of their rewards."""
     table = pd.read_csv(options.data / "reactions_choices.csv")
     luck = np.random.default_rng(options.seed).random(len(table))
     table["reward"] = table.reward.where(luck < share)
-    if team is not None:
-        table = table[pd.factorize(table.expert)[0] % 10 == team]
     arms = pd.read_csv(options.data / "reactions_arms.csv")
     return its.read_log(table, arms=arms, features=FACTORS, order_column="step")
 
@@ -230,32 +228,6 @@ def chemists(options: argparse.Namespace) -> None:
     publish(PAGE, "chemists", rows)
 
 
-def teams(options: argparse.Namespace) -> None:
-    """The model was chosen on the second team."""
-    sizes = {"num_draws": options.draws, "num_chains": 1, "progress": False}
-    rows = []
-    for name, share in SHARES.items():
-        found = []
-        for team in range(0, 2 * options.teams, 2):
-            log = _chemists(options, share, team)
-            fits = (
-                its.fit(log.bandit(), *x, **sizes) for x in [(None, log.history()), (log.demos(),)]
-            )
-            found.append([_yields(post, options.data)[:2] for post in fits])
-            print(name, team, found[-1], file=sys.stderr, flush=True)
-        alone, default = np.moveaxis(found, 0, -1)
-        gaps = (plus_minus(*mean_and_error(x)) for x in default - alone)
-        rows.append(
-            {
-                "Rewards logged": name,
-                "Rewards alone": "{:.1f}, {:.1f}".format(*alone.mean(1)),
-                "Default": "{:.1f}, {:.1f}".format(*default.mean(1)),
-                "Less rewards alone": ", ".join(gaps),
-            }
-        )
-    publish(PAGE, "teams", rows)
-
-
 def regret(options: argparse.Namespace) -> None:
     """What allowing for learning costs Thompson sampling under the paper's expert."""
     world = its.Scenario(num_arms=5, beta=5, lam=10, num_demos=10, horizon=200)
@@ -270,11 +242,11 @@ def regret(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    studies = {x.__name__: x for x in (rules, one_task, buttons, chemists, teams, regret)}
+    studies = {x.__name__: x for x in (rules, one_task, buttons, chemists, regret)}
     options = parser(__doc__)
     options.add_argument("studies", nargs="+", choices=studies)
     options.add_argument("--data", type=Path, help="the folder of the real logs")
-    defaults = {"seed": SEED, "tasks": 100, "draws": 300, "runs": 200, "teams": 3}
+    defaults = {"seed": SEED, "tasks": 100, "draws": 300, "runs": 200}
     for name, default in defaults.items():
         options.add_argument(f"--{name}", type=int, default=default)
     given = options.parse_args()

@@ -154,7 +154,8 @@ def bends_of(coding: Coding, data: LoggedChoices, words: list[str]) -> Bends:
     most = _most_entries(coding, data)
     wanted = _curves(coding, data.options)
     pairs = list(combinations(range(len(coding.terms)), 2))
-    remainders = _remainders(coding, data, most, Bends(wanted, tuple(pairs)).dim(coding))
+    in_full = Bends(wanted, tuple(pairs))
+    remainders = _remainders(coding, data, most, in_full.dim(coding))
     # The arms that the rewards tell apart keep theirs.
     own = max(0, len(set(remainders)) - _FEW_ARMS)
     usual = _WITH_A_CONTEXT if coding.is_contextual else _OF_FIXED_ARMS
@@ -171,7 +172,7 @@ def bends_of(coding: Coding, data: LoggedChoices, words: list[str]) -> Bends:
     fit = order[np.cumsum(sizes[order]) <= room - bends.dim(coding)]
     if bends.curves == wanted:
         bends = replace(bends, pairs=tuple(pairs[at] for at in sorted(fit)))
-    words += _described(coding, bends, Bends(wanted, tuple(pairs)))
+    words += _described(coding, bends, in_full)
     return bends
 
 

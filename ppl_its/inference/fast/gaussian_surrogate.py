@@ -184,14 +184,15 @@ def find_anchor(
             of_rewards = (root * product(anchor.reward_precision, root)).sum()
         if model.blocks is None:
             return anchor, Freedom(of_rewards, None)
-        left = row_squares(product(whitener, root))
+        white_root = product(whitener, root)
+        left = row_squares(white_root)
         gap = anchor.theta - model.prior_mean - parameters.prior_mean
         # The same without the choices. The difference is what they make of θ's mean square.
         alone = covariance_root(product(whitener.T, whitener) + anchor.reward_precision)
         gap_alone = solve(alone, anchor.reward_gradient + apply(anchor.reward_precision, gap))
         squares = apply(whitener, gap) ** 2 + left
         squares_alone = apply(whitener, gap_alone) ** 2 + row_squares(product(whitener, alone))
-        mistakes, decided = _mistakes(anchor, product(whitener, root))
+        mistakes, decided = _mistakes(anchor, white_root)
         of_size = (squares - squares_alone + mistakes - decided).sum()
         scales = parameters.stretched(parameters.prior_scale)
         return anchor, Freedom(of_rewards, 1 - left + decided, of_size, mistakes * scales**2)

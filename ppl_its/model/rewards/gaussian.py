@@ -23,9 +23,10 @@ _HEAVY_TAILS = (
     "narrow until its rare rewards have been seen many times."
 )
 _NOISY_ARM = (
-    "The rewards of {{arm}} scatter with an sd of {:.3g}, where the fit assumes {:.3g}, so its "
-    "interval is too narrow. A log's own model gives each arm its noise if `noise_sd` is left "
-    "out; a Bandit does if it has a noise_spread, or noise_ratios."
+    "The rewards of {{arm}} scatter about their fitted values with an sd of {:.3g}, where the fit "
+    "assumes {:.3g}, so its interval is too narrow. Either it is noisier than the others, or the "
+    "model cannot follow its value. A log's own model gives each arm its noise, unless `noise_sd` "
+    "is given or the arms are too many; a Bandit does if it has a noise_spread, or noise_ratios."
 )
 
 
