@@ -114,6 +114,41 @@ def checks_of(post: its.Posterior) -> str:
     return f"{found.max_rhat:.3f}, {found.min_ess:.0f}" + (" (fails)" if found.doubts else "")
 
 
+def if_converged(post: its.Posterior, cell: str) -> str:
+    return "not converged" if post.diagnostics.doubts else cell
+
+
+# The settings that `converged` tries in turn. They follow the advice of the sampler's warnings.
+ATTEMPTS: list[dict[str, Any]] = [
+    {"num_chains": 2},
+    {"sampler": its.NUTS(num_warmup=500, target_accept=0.99)},
+    {"sampler": its.NUTS(num_warmup=1000, target_accept=0.999), "num_draws": 16_000},
+]
+FITS: Counter[str] = Counter()
+
+
+def converged(bandit: its.Bandit, *data: Any, seed: int = 0) -> its.Posterior:
+    """A fit for a study of many logs. `measured` reports any that fails its checks even so."""
+    for number, settings in enumerate(ATTEMPTS):
+        with warnings.catch_warnings(action="ignore", category=its.InferenceWarning):
+            post = its.fit(bandit, *data, seed=seed, progress=False, **settings)
+        if not post.diagnostics.doubts:
+            FITS["later" if number else "at once"] += 1
+            return post
+        print(f"attempt {number}:", *post.diagnostics.doubts, file=sys.stderr, flush=True)
+    FITS["never"] += 1
+    return post
+
+
+def _fits_said() -> str:
+    if not FITS:
+        return ""
+    said = f" Of {FITS.total():,} fits, {FITS['at once']:,} passed the sampler's checks at once"
+    if FITS["later"]:
+        said += f", and {FITS['later']} with more chains and shorter steps"
+    return said + (f". **{FITS['never']} failed.**" if FITS["never"] else ".")
+
+
 def kept(folder: Path | None, name: str, measure: Callable[[], dict[str, str]]) -> dict[str, str]:
     """A row of a table, from the `--keep` folder if it has been measured before."""
     path = folder and folder / f"{name}.json"
@@ -136,6 +171,7 @@ def final_regret(world: its.Scenario | its.Replay, **options: Any) -> Any:
 @contextmanager
 def measured(page: str, name: str = "run") -> Iterator[None]:
     """Publish what a study was measured on, and count any warnings that it raised."""
+    FITS.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", its.InferenceWarning)
         yield
@@ -143,7 +179,7 @@ def measured(page: str, name: str = "run") -> Iterator[None]:
     for doubt, count in Counter(re.sub(r"\d[\d.]*", "#", x) for x in doubts).items():
         print(f"{count} × warning: {doubt}")
     raised = f" Warnings raised: {len(doubts)}." if doubts else ""
-    publish(page, name, f"Measured on {machine()}.{raised}")
+    publish(page, name, f"Measured on {machine()}.{_fits_said()}{raised}")
 
 
 COMPILATIONS: list[str] = []

@@ -4,8 +4,6 @@ The crowds are drawn here in NumPy, and not by the package. The priors were chos
 the docs report seed 1.
 """
 
-import warnings
-from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations, product
 
 import numpy as np
@@ -13,7 +11,7 @@ import pandas as pd
 
 import ppl_its as its
 
-from common import mean_and_error, measured, parser, plus_minus, publish, ratio_and_error
+from common import converged, mean_and_error, measured, parser, plus_minus, publish, ratio_and_error
 
 PAGE = "results/trust.md"
 SHAPES = ((3, 3), (12, 5), (30, 10), (6, 20))  # experts and arms
@@ -21,8 +19,6 @@ SHARED_ERRORS = (0.0, 0.5, 1.0, 2.0)
 DECISIONS, NOISE_SD = 20, 2.0
 OTHER_NOISE = (1.0, 4.0)  # tried on the second shape
 MODELS = {"default": None, "independent": its.Expert()}
-# One short chain for each crowd, whose Monte Carlo error is small beside that between crowds.
-SHORT = {"sampler": its.NUTS(num_warmup=150, target_accept=0.9, transitions=1), "num_chains": 1}
 
 
 def draw_crowd(
@@ -44,7 +40,8 @@ def draw_crowd(
 
 def scores(post: its.Posterior, theta: np.ndarray) -> dict[str, float]:
     first, second = np.array(list(combinations(range(len(theta)), 2))).T
-    gaps, true = post.theta[0][:, first] - post.theta[0][:, second], theta[first] - theta[second]
+    draws = np.concatenate(post.theta)
+    gaps, true = draws[:, first] - draws[:, second], theta[first] - theta[second]
     low, high = np.quantile(gaps, [0.05, 0.95], axis=0)
     return {
         "covered": ((low <= true) & (true <= high)).mean(),
@@ -57,13 +54,10 @@ def scores(post: its.Posterior, theta: np.ndarray) -> dict[str, float]:
 def judge(seed: int, shape: tuple[int, int], shared: float, noise: float, number: int) -> list:
     rng = np.random.default_rng([seed, *shape, int(10 * shared), number])
     theta, log = draw_crowd(rng, *shape, shared, noise)
-    options = SHORT | {"num_draws": 400, "seed": number}
-    alone = scores(its.fit(log.bandit(), None, log.history(), **options), theta)["error"]
+    alone = scores(converged(log.bandit(), None, log.history(), seed=number), theta)["error"]
     about = {"shape": shape, "shared": shared, "noise": noise, "alone": alone}
-    return [
-        about | {"model": name} | scores(its.fit(log.bandit(), log.demos(expert), **options), theta)
-        for name, expert in MODELS.items()
-    ]
+    fits = {name: converged(log.bandit(), log.demos(x), seed=number) for name, x in MODELS.items()}
+    return [about | {"model": name} | scores(post, theta) for name, post in fits.items()]
 
 
 def summary(rows: pd.DataFrame) -> dict[str, str]:
@@ -82,12 +76,8 @@ def main() -> None:
     given = options.parse_args()
     cases = list(product(SHAPES, SHARED_ERRORS, [NOISE_SD], range(given.crowds)))
     cases += product(SHAPES[1:2], (0.0, 1.0), OTHER_NOISE, range(2 * given.crowds))
-    with measured(PAGE, "crowds run"), ThreadPoolExecutor(2) as pool:
-        # Chains this short always have too few effective draws. The other alarms are counted.
-        warnings.simplefilter("ignore", its.InferenceWarning)
-        judge(given.seed, *cases[0])  # Or both threads would compile the same programs.
-        found = pool.map(lambda case: judge(given.seed, *case), cases)
-        table = pd.DataFrame([row for rows in found for row in rows])
+    with measured(PAGE, "crowds run"):
+        table = pd.DataFrame([row for case in cases for row in judge(given.seed, *case)])
     others, table = table[table.noise != NOISE_SD], table[table.noise == NOISE_SD]
     rows = [
         {"Noise sd": f"{noise:g}", "Shared error": f"{shared:g} sd", "Model": model} | summary(part)

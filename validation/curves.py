@@ -5,7 +5,6 @@ seed 1. Each log is also fitted with `curves=False`.
 """
 
 import argparse
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,12 +13,11 @@ import pandas as pd
 
 import ppl_its as its
 
-from common import mean_and_error, measured, parser, plus_minus, publish, ratio_and_error
+from common import converged, mean_and_error, measured, parser, plus_minus, publish, ratio_and_error
 
 PAGE = "results/intervals.md"
 ROWS, ARMS, DOSES, CONTEXTS = 1000, 3, 12, 200
 AGENT_ROWS, STEPS = 50, 200
-SHORT = {"num_chains": 1, "num_draws": 300, "progress": False}
 Shape = Callable[[np.random.Generator, np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -98,8 +96,7 @@ KINDS = {"a context": with_a_context, "doses": with_doses}
 
 def judged(world: World, curves: bool, seed: int) -> dict[str, float]:
     bandit = world.log.bandit(curves=curves)
-    with warnings.catch_warnings(action="ignore"):  # One short chain never has 400 effective draws.
-        theta = its.fit(bandit, world.log.demos(), seed=seed, **SHORT).theta[0]
+    theta = np.concatenate(converged(bandit, world.log.demos(), seed=seed).theta)
     if world.asked is None:
         values = bandit.actions[None] @ theta.T
     else:

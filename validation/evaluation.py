@@ -15,17 +15,12 @@ import ppl_its as its
 from ppl_its.report.segments import Segments
 
 import journals
-from common import markdown, measured, parser, publish
+from common import converged, markdown, measured, parser, publish
 from journals import ESTIMATORS
 
 PAGE = "results/evaluation.md"
 ARMS, EXPERTS, ROWS = 4, 3, 600
 SEGMENTS, SHARES = np.array(["small", "mid", "large"]), np.array([0.5, 0.3, 0.2])
-SHORT = {
-    "sampler": its.NUTS(num_warmup=100, target_accept=0.8, transitions=1),
-    "num_chains": 1,
-    "num_draws": 150,
-}
 
 
 # Each is (the arms' means, steps, clicks, batch, context, tilt).
@@ -94,8 +89,7 @@ def read(world: World, **options: str) -> its.Log:
 
 
 def fitted(log: its.Log, seed: int) -> its.Posterior:
-    with warnings.catch_warnings(action="ignore"):  # One short chain never has 400 effective draws.
-        return its.fit(log.bandit(), log.demos(), seed=seed, **SHORT)
+    return converged(log.bandit(), log.demos(), seed=seed)
 
 
 def coverage(seed: int, clicks: bool, number: int) -> list[dict]:
@@ -128,8 +122,7 @@ def noise(seed: int, number: int) -> pd.Series:
     log = read(draw(np.random.default_rng([seed, 2, number]), clicks=False, signal=False))
     posterior = fitted(log, number)
     options = {"posterior": posterior, "lift": True, "folds": 3, "seed": number}
-    with warnings.catch_warnings(action="ignore"):
-        lifts = its.evaluate(log, "informed", **options, **SHORT)
+    lifts = its.evaluate(log, "informed", **options)
     report = Segments.of(log, posterior, 0.9).overall
     return pd.Series({**lifts.low[ESTIMATORS], "the report": report.low}) > 0
 
@@ -217,7 +210,8 @@ def main() -> None:
         with measured(PAGE, "journals run"):
             adaptive_logs(REPORTED if given.seed else DESIGNED_ON, given.journals, given.seed)
     if "fitted" in given.parts:
-        fitted_journals(given.journals // 4, given.seed)
+        with measured(PAGE, "fitted run"):
+            fitted_journals(given.journals // 4, given.seed)
 
 
 if __name__ == "__main__":

@@ -17,9 +17,12 @@ import ppl_its as its
 
 from common import (
     checks_of,
+    converged,
     final_regret,
+    if_converged,
     kept,
     mean_and_error,
+    measured,
     parser,
     plus_minus,
     publish,
@@ -30,6 +33,7 @@ PAGE = "results/people.md"
 SEED = 5  # The model was chosen on the worlds of the seed 0.
 ARMS, ROWS, PEOPLE = 3, 8, 5
 SHARES = {"all": 1.0, "a tenth": 0.1}  # of a real log's rewards that are kept
+BUTTON_DRAWS = {1.0: None, 0.1: 32_000}  # With a tenth, the default's budget is not enough.
 
 
 class Mind:
@@ -138,20 +142,20 @@ def rules(options: argparse.Namespace) -> None:
     publish(PAGE, "rules", rows)
 
 
+@measured(PAGE, "one task run")
 def one_task(options: argparse.Namespace) -> None:
     """Each log is one person's in one task, so nothing but its own rows shows what they are."""
     rows = []
     bandit = its.Bandit.independent(ARMS)
     usual = its.Expert(bias=None, lapse=None)
     experts = [its.Expert(lam=0, beta=0), usual, replace(usual, learning=None)]
-    sizes = {"num_draws": options.draws, "num_chains": 1, "progress": False}
     for rule in RULES:
         table, thetas = played(np.random.default_rng(options.seed), rule, options.tasks, 12)
         found = np.empty((len(experts), 2, len(thetas)))
         for task, own in table.groupby("task"):
             for at, expert in enumerate(experts):
                 demos = its.Demonstrations(own.arm, own.reward, expert=expert)
-                found[at, :, task] = scores(its.fit(bandit, demos, **sizes), thetas[task])[:, 0]
+                found[at, :, task] = scores(converged(bandit, demos), thetas[task])[:, 0]
         cells = ["{:.2f}, {:.2f}".format(*x) for x in found.mean(2)]
         cells += [plus_minus(*mean_and_error(found[2, 0] - x), 3) for x in found[:2, 0]]
         headings = ["Rewards alone", "Fixed belief", "Default", "Less rewards alone", "Less fixed"]
@@ -169,7 +173,7 @@ def _buttons(options: argparse.Namespace, share: float) -> dict[str, str]:
     log = its.read_log(table, task_column=["person", "task"], expert_column="person")
     chances = truth.loc[list(log.tasks), list(log.arms)].to_numpy()
     alone = its.fit(log.bandit(), history=log.history(), progress=False)
-    post = its.fit(log.bandit(), log.demos(), progress=False)
+    post = its.fit(log.bandit(), log.demos(), num_draws=BUTTON_DRAWS[share], progress=False)
     before, after = scores(alone, chances), scores(post, chances)
     return {
         "Rewards alone": "{:.2f}, {:.2f}".format(*before.mean(1)),
@@ -197,12 +201,13 @@ def _chemists(options: argparse.Namespace, share: float) -> its.Log:
     return its.read_log(table, arms=arms, features=FACTORS, order_column="step")
 
 
-def _yields(post: its.Posterior, data: Path) -> list[float]:
+def _yields(post: its.Posterior, data: Path) -> str:
     """The means' RMSE, the true yield of a Thompson draw's pick, and the intervals' cover."""
     found = post.summary().join(pd.read_csv(data / "reactions_truth.csv", index_col="arm"))
     truth = found["yield"]
     error = np.sqrt(np.mean((found["mean"] - truth) ** 2))
-    return [error, found.prob_best @ truth, truth.between(found.low, found.high).mean()]
+    cover = truth.between(found.low, found.high).mean()
+    return f"{error:.1f}, {found.prob_best @ truth:.1f}, {cover:.2f}"
 
 
 def _all_chemists(options: argparse.Namespace, share: float) -> dict[str, str]:
@@ -210,10 +215,10 @@ def _all_chemists(options: argparse.Namespace, share: float) -> dict[str, str]:
     alone = its.fit(log.bandit(), history=log.history(), progress=False)
     start = time.process_time()
     post = its.fit(log.bandit(), log.demos(), num_draws=options.draws, num_chains=2)
-    print(post.diagnostics.verdict, file=sys.stderr)
+    print(post.diagnostics.verdict, _yields(post, options.data), file=sys.stderr)
     return {
-        "Rewards alone": "{:.1f}, {:.1f}, {:.2f}".format(*_yields(alone, options.data)),
-        "Default": "{:.1f}, {:.1f}, {:.2f}".format(*_yields(post, options.data)),
+        "Rewards alone": if_converged(alone, _yields(alone, options.data)),
+        "Default": if_converged(post, _yields(post, options.data)),
         "R-hat, ESS": f"{checks_of(alone)}; {checks_of(post)}",
         "CPU minutes": f"{(time.process_time() - start) / 60:.0f}",
     }
@@ -246,7 +251,7 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("studies", nargs="+", choices=studies)
     options.add_argument("--data", type=Path, help="the folder of the real logs")
-    defaults = {"seed": SEED, "tasks": 100, "draws": 300, "runs": 200}
+    defaults = {"seed": SEED, "tasks": 100, "draws": 250, "runs": 200}
     for name, default in defaults.items():
         options.add_argument(f"--{name}", type=int, default=default)
     given = options.parse_args()

@@ -4,7 +4,6 @@ No constant of the model was chosen on these logs.
 """
 
 import argparse
-import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -14,11 +13,10 @@ from scipy.special import softmax
 
 import ppl_its as its
 
-from common import machine, mean_and_error, plus_minus, publish
+from common import converged, mean_and_error, measured, plus_minus, publish
 
 PAGE = "results/intervals.md"
 ARMS, ROWS = [*"abcde"], 300
-SETTINGS = {"sampler": its.NUTS(num_warmup=200), "num_chains": 1, "num_draws": 500}
 Noise = Callable[[np.random.Generator, int], np.ndarray]  # each has the mean 0
 
 
@@ -54,11 +52,11 @@ WORLDS: dict[str, tuple[Noise, Noise, bool]] = {
 
 def intervals(log: its.Log, bandit: its.Bandit, seed: int) -> np.ndarray:
     """(2, K): the ends for each arm's mean, at the context 1 if there is one."""
-    post = its.fit(bandit, log.demos(), seed=seed, progress=False, **SETTINGS)
+    post = converged(bandit, log.demos(), seed=seed)
     options = bandit.actions
     if options is None:
         options = bandit.expanded(log.options({"x": 1.0})["features"])
-    return np.quantile(post.samples["theta"][0] @ options.T, [0.05, 0.95], axis=0)
+    return np.quantile(np.concatenate(post.theta) @ options.T, [0.05, 0.95], axis=0)
 
 
 def one_log(first: Noise, others: Noise, context: bool, seed: int) -> tuple[np.ndarray, float]:
@@ -88,7 +86,7 @@ def untried_is_covered(tried: int, spread: float, seed: int) -> bool:
 
 
 def stores(seed: int) -> dict[str, float]:
-    """The cover in the large and in the small stores, and whether the fit passed its checks."""
+    """The cover in the large and in the small stores."""
     rng = np.random.default_rng([2028, seed])
     scales = np.where(np.arange(20) < 4, 100.0, 1.0)
     gaps = 0.5 * rng.normal(size=(len(scales), 3))
@@ -99,16 +97,15 @@ def stores(seed: int) -> dict[str, float]:
     rewards = rng.normal(means[store, arm], scales[store])
     table = pd.DataFrame({"store": store, "arm": arm, "reward": rewards})
     log = its.read_log(table, task_column="store")
-    post = its.fit(log.bandit(), log.demos(), seed=seed, progress=False)
+    post = converged(log.bandit(), log.demos(), seed=seed)
     low, high = (post.summary()[end].to_numpy().reshape(means.shape) for end in ("low", "high"))
     hits = (low < means) & (means < high)
-    passed = not post.diagnostics.problems
-    return {"large": hits[:4].mean(), "small": hits[4:].mean(), "passed": passed}
+    return {"large": hits[:4].mean(), "small": hits[4:].mean()}
 
 
 def task_scales(logs: int) -> None:
     found = pd.DataFrame(map(stores, range(logs)))
-    row = {"logs": logs, "passed the checks": found.passed.sum()}
+    row = {"logs": logs}
     row |= {f"cover, {size} stores": share(found[size]) for size in ("large", "small")}
     publish(PAGE, "scales", [row])
 
@@ -117,11 +114,8 @@ def share(hits: object) -> str:
     return plus_minus(*mean_and_error(hits), 2)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=30)
-    seeds, rows = range(parser.parse_args().runs), []
-    warnings.simplefilter("ignore", its.InferenceWarning)
+def noises(seeds: range) -> None:
+    rows = []
     for name, world in WORLDS.items():
         hits, growth = map(np.array, zip(*(one_log(*world, seed) for seed in seeds), strict=True))
         rest = share(hits[:, 1:].mean(1))
@@ -133,7 +127,10 @@ def main() -> None:
                 f"{growth.mean():.3f} times as wide as under a model that knows that."
             )
     publish(PAGE, "cover", rows)
-    publish(PAGE, "equal", f"{equal} Measured on {machine()}.")
+    publish(PAGE, "equal", equal)
+
+
+def untried(seeds: range) -> None:
     rows = [
         {"arms tried": tried}
         | {
@@ -143,7 +140,16 @@ def main() -> None:
         for tried in (1, 2, 4)
     ]
     publish(PAGE, "untried", rows)
-    task_scales(len(seeds) // 5)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=30)
+    seeds = range(parser.parse_args().runs)
+    with measured(PAGE, "means run"):
+        noises(seeds)
+        untried(seeds)
+        task_scales(len(seeds) // 5)
 
 
 if __name__ == "__main__":

@@ -14,11 +14,10 @@ from scipy.special import log_expit
 
 import ppl_its as its
 
-from common import machine, plus_minus, publish
+from common import converged, measured, plus_minus, publish
 
+PAGE = "results/people.md"
 PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
-# A short chain is enough for an average of chances.
-SAMPLER = its.NUTS(num_warmup=200, transitions=1, target_accept=0.8)
 # The rule for new experts was chosen on this scene, so it is not reported.
 TUNED_ON = "Car"
 
@@ -43,7 +42,7 @@ def scores(scene: pd.DataFrame) -> pd.DataFrame:
     train, test = scene[~held].drop(columns="scene"), scene[held].drop(columns="scene")
     arms = sorted({*scene.a, *scene.b})
     log = its.read_log(train, arms=arms)
-    post = its.fit(log.bandit(), log.demos(), sampler=SAMPLER, num_chains=1, num_draws=600)
+    post = converged(log.bandit(), log.demos())
     found = {penalty: bradley_terry(train, test, arms, penalty) for penalty in PENALTIES}
     ours = post.log_predictive(test).choice.to_numpy()
     return pd.DataFrame(found | {"ours": ours}, test.expert)
@@ -54,7 +53,8 @@ def main() -> None:
     parser.add_argument("pairs", type=Path, help="the table of comparisons")
     pairs = pd.read_csv(parser.parse_args().pairs)
     scenes = pairs[pairs.scene != TUNED_ON].groupby("scene")
-    losses = -pd.concat({name: scores(scene) for name, scene in scenes})
+    with measured(PAGE, "choix run"):
+        losses = -pd.concat({name: scores(scene) for name, scene in scenes})
     # The baseline gets its best penalty in hindsight.
     penalty = losses[list(PENALTIES)].mean().idxmin()
     gap = losses["ours"] - losses[penalty]
@@ -69,8 +69,7 @@ def main() -> None:
         "difference": plus_minus(gap.mean(), error, 4),
         "scenes won": f"{(gap.groupby(level=0).mean() < 0).sum()} of {len(scenes)}",
     }
-    publish("results/people.md", "choix", [row])
-    print(machine())
+    publish(PAGE, "choix", [row])
 
 
 if __name__ == "__main__":

@@ -5,8 +5,6 @@ columns and three numbers, and about 160 conversions. The prior was chosen on se
 report seed 1.
 """
 
-import warnings
-
 import numpy as np
 import pandas as pd
 from scipy.optimize import brentq
@@ -14,13 +12,12 @@ from scipy.special import expit
 
 import ppl_its as its
 
-from common import mean_and_error, measured, parser, plus_minus, publish
+from common import converged, mean_and_error, measured, parser, plus_minus, publish
 
 PAGE = "results/intervals.md"
 ROWS, REPS, OFFERS, SEGMENTS, REGIONS = 2000, 12, 8, 4, 5
 NUMBERS = ["age", "tenure", "spend"]
 SHARED = (1.0, 2.0)  # factors on what the columns do to all offers alike
-SHORT = {"sampler": its.NUTS(num_warmup=100, target_accept=0.8, transitions=1), "num_chains": 1}
 
 
 def draw(rng: np.random.Generator, shared: float) -> tuple[pd.DataFrame, np.ndarray]:
@@ -46,8 +43,7 @@ def judge(seed: int, shared: float, number: int) -> dict[str, float]:
     table, rates = draw(np.random.default_rng([seed, number]), shared)
     log = its.read_log(table, context=["segment", "region", *NUMBERS], arms=range(OFFERS))
     bandit = log.bandit(curves=False)
-    with warnings.catch_warnings(action="ignore"):  # One short chain never has 400 effective draws.
-        theta = its.fit(bandit, log.demos(), num_draws=200, seed=number, **SHORT).theta[0]
+    theta = np.concatenate(converged(bandit, log.demos(), seed=number).theta)
     covered, right = [], []
     for _, rows in table.groupby("segment"):
         draws = expit(bandit.encoding.encode(rows).features @ theta.T).mean(0)

@@ -20,9 +20,11 @@ import ppl_its as its
 
 from common import (
     checks_of,
+    converged,
     final_regret,
     machine,
     mean_and_error,
+    measured,
     parser,
     plus_minus,
     publish,
@@ -76,6 +78,7 @@ def regret(options: argparse.Namespace) -> None:
     publish(PAGE, "regret", rows)
 
 
+@measured(PAGE, "calibration run")
 def calibration(options: argparse.Namespace) -> None:
     """Each replicate is drawn from `numpyro_model` under NumPyro's own handlers."""
     bandit = its.Bandit.independent(
@@ -114,9 +117,11 @@ def calibration(options: argparse.Namespace) -> None:
         arms = [truth[f"choices_{j}"] for j in range(3)]
         means = truth["theta"][np.concatenate(visits), np.concatenate(arms)]
         demos = logs(arms, rng.normal(means, truth["noise_sd"]))
-        post = its.fit(bandit, demos, num_draws=495, num_chains=1, seed=run, progress=False)
-        ranks.append([(post.samples[k][0, ::5] < truth[k]).sum(0).ravel()[0] for k in names])
-        low, high = np.quantile(post.samples["lam"][0], [0.05, 0.95], axis=0)
+        post = converged(bandit, demos, seed=run)
+        draws = {name: np.concatenate(post.samples[name]) for name in names}
+        spaced = np.linspace(0, len(draws["theta"]) - 1, 99).astype(int)
+        ranks.append([(draws[k][spaced] < truth[k]).sum(0).ravel()[0] for k in names])
+        low, high = np.quantile(draws["lam"], [0.05, 0.95], axis=0)
         covered.append(((low < truth["lam"]) & (truth["lam"] < high)).mean())
     bins = [np.bincount(x // 20, minlength=5) for x in np.transpose(ranks)]
     chances = {name: chisquare(x).pvalue for name, x in zip(names, bins, strict=True)}
