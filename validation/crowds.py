@@ -72,10 +72,10 @@ def summary(rows: pd.DataFrame) -> dict[str, str]:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--seed", type=int, default=1)
-    options.add_argument("--crowds", type=int, default=25, help="for each size and shared error")
+    options.add_argument("--crowds", type=int, default=6, help="for each size and shared error")
     given = options.parse_args()
     cases = list(product(SHAPES, SHARED_ERRORS, [NOISE_SD], range(given.crowds)))
-    cases += product(SHAPES[1:2], (0.0, 1.0), OTHER_NOISE, range(2 * given.crowds))
+    cases += product(SHAPES[1:2], (0.0, 1.0), OTHER_NOISE, range(3 * given.crowds))
     with measured(PAGE, "crowds run"):
         table = pd.DataFrame([row for case in cases for row in judge(given.seed, *case)])
     others, table = table[table.noise != NOISE_SD], table[table.noise == NOISE_SD]
@@ -91,15 +91,10 @@ def main() -> None:
     publish(PAGE, "crowds", rows)
     default = table[table.model == "default"]
     rows = [
-        {"Experts, arms": f"{experts}, {arms}"}
-        | {f"{x:g} sd": _brief(part) for x, part in group.groupby("shared")}
+        {"Experts, arms": f"{experts}, {arms}"} | summary(group)
         for (experts, arms), group in default.groupby("shape")
     ]
     publish(PAGE, "sizes", rows)
-
-
-def _brief(rows: pd.DataFrame) -> str:
-    return f"{rows.covered.mean():.2f} / {rows.error.mean() / rows.alone.mean():.2f}"
 
 
 if __name__ == "__main__":

@@ -137,8 +137,6 @@ def calibration(options: argparse.Namespace) -> None:
 
 
 def _draw(prior: Any, rng: np.random.Generator, count: int) -> np.ndarray:
-    if isinstance(prior, dist.Beta):
-        return rng.beta(prior.concentration1, prior.concentration0, (count, 1))
     values = rng.normal(prior.loc, prior.scale, (count, 1))
     return np.exp(values) if isinstance(prior, dist.LogNormal) else values
 
@@ -167,12 +165,13 @@ def trees(options: argparse.Namespace) -> None:
         return scale * rng.normal(size=(count, 6)) @ root.T
 
     theta = bandit.prior_mean + gap()
-    shared = theta + _draw(experts[None].bias, rng, count) * gap()
+    mistake = _draw(experts[None].bias, rng, count) * gap()
 
     def chances(expert: its.Expert) -> np.ndarray:
-        beta, lam, lapse = (_draw(x, rng, count) for x in (expert.beta, expert.lam, expert.lapse))
-        belief = shared + gap() / lam + (0 if expert.lean is None else expert.lean)
-        return ((1 - lapse) * softmax(beta * belief, axis=1) + lapse / 6).T
+        beta, lam = (_draw(x, rng, count) for x in (expert.beta, expert.lam))
+        lean = 0 if expert.lean is None else expert.lean
+        belief = theta + expert.conformity * mistake + lean + gap() / lam
+        return softmax(beta * belief, axis=1).T
 
     own, alike = (
         {k: chances(x) for k, x in experts.items()},
