@@ -149,17 +149,20 @@ def _fits_said() -> str:
     return said + (f". **{FITS['never']} failed.**" if FITS["never"] else ".")
 
 
-def kept(folder: Path | None, name: str, measure: Callable[[], dict[str, str]]) -> dict[str, str]:
-    """A row of a table, from the `--keep` folder if it has been measured before."""
+def kept(folder: Path | None, name: str, measure: Callable[[], Any]) -> Any:
+    """A result, from the `--keep` folder if it has been measured before. Its fits still count."""
     path = folder and folder / f"{name}.json"
     if path and path.exists():
-        return json.loads(path.read_text(encoding="utf-8"))
-    row = measure()
-    print(name, row, file=sys.stderr, flush=True)
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        FITS.update(stored["fits"])
+        return stored["result"]
+    before = FITS.copy()
+    result = measure()
+    print(name, result, file=sys.stderr, flush=True)
     if path:
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps(row), encoding="utf-8")
-    return row
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"result": result, "fits": FITS - before}), encoding="utf-8")
+    return result
 
 
 def final_regret(world: its.Scenario | its.Replay, **options: Any) -> Any:
