@@ -122,7 +122,10 @@ def if_converged(post: its.Posterior, cell: str) -> str:
 ATTEMPTS: list[dict[str, Any]] = [
     {"num_chains": 2},
     {"sampler": its.NUTS(num_warmup=500, target_accept=0.99)},
-    {"sampler": its.NUTS(num_warmup=1000, target_accept=0.999), "num_draws": 16_000},
+    {
+        "sampler": its.NUTS(num_warmup=1000, target_accept=0.999, max_tree_depth=13),
+        "num_draws": 16_000,
+    },
 ]
 FITS: Counter[str] = Counter()
 
