@@ -145,11 +145,16 @@ def untried(seeds: range) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=30)
-    seeds = range(parser.parse_args().runs)
-    with measured(PAGE, "means run"):
-        noises(seeds)
-        untried(seeds)
-        task_scales(len(seeds) // 5)
+    parser.add_argument("parts", nargs="*", default=["noises", "scales"])
+    given = parser.parse_args()
+    seeds = range(given.runs)
+    if "noises" in given.parts:
+        with measured(PAGE, "noises run"):
+            noises(seeds)
+    if "scales" in given.parts:
+        with measured(PAGE, "means run"):
+            untried(seeds)
+            task_scales(len(seeds) // 5)
 
 
 if __name__ == "__main__":
