@@ -115,9 +115,12 @@ def bent_log():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::ppl_its.InferenceWarning")
 def test_each_curve_is_the_summary_along_its_number_and_is_on_the_page(tmp_path):
     table, log = bent_log()
-    posterior = its.fit(log.bandit(), log.demos(its.Expert(beta=0.0, lam=0.0)), num_chains=1)
+    demos = log.demos(its.Expert(beta=0.0, lam=0.0))
+    # A curve is drawn from at most 1000 draws, and the summary from all of them.
+    posterior = its.fit(log.bandit(), demos, num_chains=1, num_draws=1000)
     usual = {"age": table.age.mean(), "price": table.filter(like="price").to_numpy().mean()}
 
     def means(**changes):

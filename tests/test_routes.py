@@ -108,12 +108,15 @@ def test_both_routes_have_one_density(family, kind):
 @pytest.mark.filterwarnings("ignore::ppl_its.InferenceWarning")
 @pytest.mark.slow
 def test_both_routes_give_one_posterior(family, kind):
-    fast, general = (its.fit(*problem(family, kind), fast=x) for x in (True, False))
+    fast = its.fit(*problem(family, kind))
+    # The general route keeps the funnels. A short run can miss the rare draws in which a block's
+    # scale is large, and then its standard errors are too small as well.
+    general = its.fit(*problem(family, kind), fast=False, num_draws=10_000)
     assert fast.samples.keys() == general.samples.keys()
     assert max(fast.diagnostics.max_rhat, general.diagnostics.max_rhat) < 1.02
 
     def columns(post):
-        shape = *post.theta.shape[:2], -1  # Either fit may have gone on to more draws.
+        shape = *post.theta.shape[:2], -1
         parts = [np.arcsinh(post.samples[k]).reshape(shape) for k in sorted(post.samples)]
         table = np.concatenate(parts, -1)
         return table[..., table.std((0, 1)) > 1e-9]
