@@ -40,6 +40,18 @@ def test_each_decision_has_only_the_earlier_pulls_of_its_own_task():
     np.testing.assert_allclose(seen.novelty + seen.logged + seen.unlogged, 1)
 
 
+def test_in_hindsight_a_decision_has_the_average_of_all_the_other_rows_of_its_task():
+    demos = its.Demonstrations(
+        [0, 1, 0, 0, 1],
+        [3.0, 7.0, np.nan, 5.0, 1.0],
+        tasks=list("abaab"),
+        expert=replace(LEARNER, maybe_shuffled=True),
+    )
+    seen = seen_by(its.Bandit.independent(2), demos)
+    np.testing.assert_allclose(seen.hindsight_paid, [[5, 0], [0, 1], [4, 0], [3, 0], [0, 7]])
+    np.testing.assert_allclose(seen.hindsight_logged, np.eye(2)[[0, 1, 0, 0, 1]])
+
+
 def test_a_reward_tells_of_like_options_whether_or_not_the_features_are_given_for_each_row():
     actions = np.array([[1.0, 0.0], [0.9, 0.1], [0.0, 1.0]])
     demos = its.Demonstrations([0, 2, 0, 1], [4.0, np.nan, 2.0, 0.0], expert=LEARNER)
@@ -124,6 +136,16 @@ def test_choices_alone_that_are_grouped_by_arm_have_no_order(arms, learns):
     assert demos.expert.learns == learns
 
 
+@pytest.mark.parametrize(
+    ("logged", "order", "doubted"), [(10, None, True), (10, "step", False), (2, None, False)]
+)
+def test_the_order_is_doubted_where_none_is_given_and_many_rewards_are(logged, order, doubted):
+    table = pd.DataFrame({"task": [0, 1] * 5, "arm": list("abbabaabab"), "step": range(10)})
+    table["reward"] = table.step.where(table.step < logged)
+    log = its.read_log(table, task_column="task", order_column=order)
+    assert [x.maybe_shuffled for x in log.default_experts.values()] == [doubted]
+
+
 def test_an_expert_prints_what_was_given():
     expert = its.Expert(beta=dist.LogNormal(0.5, 0.25), learning=None, lean=[1.0, 0.123456])
     assert repr(expert) == "Expert(beta=LogNormal(0.5, 0.25), lean=[1, 0.123], learning=None)"
@@ -200,6 +222,10 @@ def test_in_a_long_log_the_frame_follows_the_lapses_and_the_learning():
 
 @pytest.fixture(scope="module")
 def record():
+    return fitted_record(shuffled=False)
+
+
+def fitted_record(shuffled):
     """In each task, `greedy` takes their best average, or `wise` follows the truth."""
     rng, rows = np.random.default_rng(0), []
     thetas = rng.normal(size=(60, 3))
@@ -213,7 +239,9 @@ def record():
             pulls[arm] += 1
             total[arm] += reward
     table = pd.DataFrame(rows, columns=["task", "expert", "arm", "reward"])
-    log = its.read_log(table, task_column="task")
+    if shuffled:
+        table = table.sample(frac=1, random_state=rng)
+    log = its.read_log(table, task_column="task", arms=range(3))
     bandit = its.Bandit.independent(log.arms)
     return table, thetas, its.fit(bandit, log.demos(), num_draws=400, num_chains=2)
 
@@ -221,8 +249,9 @@ def record():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ppl_its.InferenceWarning")
 class TestARecord:
-    def test_one_who_only_learned_adds_nothing_to_their_rewards(self, record):
-        table, _, post = record
+    @pytest.mark.parametrize("shuffled", [False, True])
+    def test_one_who_only_learned_adds_nothing_to_their_rewards(self, record, shuffled):
+        table, _, post = fitted_record(shuffled) if shuffled else record
         own = table[table.expert == "greedy"].groupby(["task", "arm"]).reward.agg(["sum", "size"])
         tasks, arms = np.transpose(own.index.tolist())
         draws = post.draws["theta"][:, tasks, arms]
@@ -251,11 +280,12 @@ class TestARecord:
         assert first["greedy"] < 0.5 and first["wise"] > first["greedy"] + 0.2
 
     def test_a_held_out_choice_is_predicted_from_the_rewards_before_it(self, record):
-        def chance_of_staying(reward):
-            demos = its.Demonstrations(["0", "0"], [reward, 0.0], name="greedy", tasks="new")
-            return np.exp(record[2].log_predictive(demos).choice.iloc[1])
+        def chances(*rewards):
+            demos = its.Demonstrations(["0", "0"], rewards, name="greedy", tasks="new")
+            return np.exp(record[2].log_predictive(demos).choice.to_numpy())
 
-        assert chance_of_staying(-2.0) < 0.1 and chance_of_staying(2.0) > 0.9
+        assert chances(-2.0, 0.0)[1] < 0.1 and chances(2.0, 0.0)[1] > 0.9
+        assert chances(0.0, -2.0)[0] == chances(0.0, 2.0)[0]
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -32,16 +33,17 @@ from common import (
 PAGE = "results/people.md"
 SEED = 5  # The model was chosen on the worlds of the seed 0.
 ARMS, ROWS, PEOPLE = 3, 8, 5
+ERROR = 0.5
 SHARES = {"all": 1.0, "a tenth": 0.1}  # of a real log's rewards that are kept
 BUTTON_DRAWS = {1.0: None, 0.1: 32_000}  # With a tenth, the default's budget is not enough.
 
 
 class Mind:
-    """What one person has seen in one task. They start from a belief with an error of sd 0.5."""
+    """What one person has seen in one task. They start from a belief with an `error` of that sd."""
 
-    def __init__(self, rng: np.random.Generator, theta: np.ndarray) -> None:
+    def __init__(self, rng: np.random.Generator, theta: np.ndarray, error: float) -> None:
         self.rng = rng
-        self.belief = theta + 0.5 * rng.normal(size=len(theta))
+        self.belief = theta + error * rng.normal(size=len(theta))
         self.pulls, self.total, self.recent = np.zeros((3, len(theta)))
         self.last, self.won = int(rng.integers(len(theta))), True
 
@@ -89,18 +91,33 @@ CHANGES: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {
     "shuffled": lambda table: table.sort_values("luck"),
     "sorted by arm": lambda table: table.sort_values("arm", kind="stable"),
 }
-CASES = [(rule, "") for rule in RULES]
-CASES += [("delta rule", change) for change in CHANGES if change]
-CASES += [("only know", "sorted by arm")]
+
+
+class Case(NamedTuple):
+    rule: str
+    change: str = ""
+    error: float = ERROR
+
+    @property
+    def name(self) -> str:
+        error = "" if self.error == ERROR else f"an error of {self.error:g}"
+        return ", ".join(filter(None, [self.rule, error, self.change]))
+
+
+CASES = [Case(rule) for rule in RULES]
+CASES += [Case("know, and learn fast", error=1.0)]
+CASES += [Case("delta rule", change) for change in CHANGES if change]
+CASES += [Case("greedy", "shuffled"), Case("know, and learn fast", "shuffled")]
+CASES += [Case("only know", "sorted by arm")]
 
 
 def played(
-    rng: np.random.Generator, rule: str, tasks: int, rows: int = ROWS
+    rng: np.random.Generator, rule: str, tasks: int, rows: int = ROWS, error: float = ERROR
 ) -> tuple[pd.DataFrame, np.ndarray]:
     """A log in which one person decides in each task, and the arms' true means."""
     thetas, table = rng.normal(size=(tasks, ARMS)), []
     for task, theta in enumerate(thetas):
-        mind = Mind(rng, theta)
+        mind = Mind(rng, theta, error)
         for _ in range(rows):
             arm = int(RULES[rule](mind).argmax())
             mind.see(arm, reward := rng.normal(theta[arm]))
@@ -134,11 +151,12 @@ def compared(log: its.Log, thetas: np.ndarray) -> dict[str, str]:
 
 def rules(options: argparse.Namespace) -> None:
     rows = []
-    for rule, change in CASES:
-        table, thetas = played(np.random.default_rng(options.seed), rule, options.tasks)
-        log = its.read_log(CHANGES[change](table).drop(columns="luck"), task_column="task")
-        name = ", ".join(filter(None, [rule, change]))
-        rows.append({"People": name} | kept(options.keep, name, partial(compared, log, thetas)))
+    for case in CASES:
+        rng = np.random.default_rng(options.seed)
+        table, thetas = played(rng, case.rule, options.tasks, error=case.error)
+        log = its.read_log(CHANGES[case.change](table).drop(columns="luck"), task_column="task")
+        row = kept(options.keep, case.name, partial(compared, log, thetas))
+        rows.append({"People": case.name} | row)
     publish(PAGE, "rules", rows)
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _CROWD = 4
 # Whoever names one arm alone is taken as one-sided from so many tasks on, and so large a share.
 _FEWEST_TASKS, _LEAST_SHARE = 5, 0.05
+_MANY_REWARDS = 0.25  # as a share of people's rows
 _PLAIN, _PLAIN_IN_A_TASK = 8.0, 0.25  # log odds that tasks have their own arms
 
 
@@ -142,6 +143,10 @@ def default_experts(data: "LoggedChoices") -> dict[str, Expert]:
         return dict.fromkeys(people, usual)
     # A record shows carelessness as a weak signal. Lapses too would only add a second mode.
     usual = replace(usual, lapse=0.0)
+    if usual.learns and data.order is None:
+        # Shuffled rows make logged rewards pass for knowledge, which a few of them cannot do.
+        logged = np.mean(~np.isnan(data.rewards[~data.by_policy]))
+        usual = replace(usual, maybe_shuffled=bool(logged >= _MANY_REWARDS))
     can_be_checked = data.answers is not None or not np.isnan(data.rewards).all()
     if can_be_checked and _visits(data).groupby("task").size().max() >= _CROWD:
         usual = replace(usual, conformity=None)

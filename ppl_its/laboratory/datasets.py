@@ -50,6 +50,8 @@ class Template:
     """Keeps a problem's experts, options, history's arms and missing rewards; redraws the rest."""
 
     def __init__(self, problem: Problem, model: Model | None = None) -> None:
+        # The data sets are drawn in order, and no choice follows from a later reward.
+        problem = problem.with_experts([replace(x, maybe_shuffled=False) for x in problem.experts])
         self.problem = problem
         self._route = choose_route(problem, model=model)
         self._target = self._route.of(problem)

@@ -267,6 +267,8 @@ class _Builder:
             sites["population"] = Site.standard(3)
         if sum(x.bias is None and x.learning is None for x in self.experts) > 1:
             sites["learning_population"] = Site.standard(len(priors.RESPONSES))
+        if self.num_tasks and any(x.has_hindsight for x in self.experts):
+            sites["hindsight_share"] = Site()
         return cohort_of("problem", sites | self.own(self.prior) | self.own(self.family.part))
 
     def expert(self, expert: Expert, *, any_long: bool) -> Cohort:
@@ -285,7 +287,7 @@ class _Builder:
         if not isinstance(expert.learning, float):
             settings |= dict.fromkeys(priors.REFLEXES)
         sites = _inferred(settings, defaults)
-        if self.num_tasks and expert.beta is None and expert.lam is None and belief is None:
+        if self.num_tasks and expert.has_default_competence:
             del sites["beta"], sites["lam"]  # A record can show that they are contrary.
             sites |= {"signal": Site(), "surplus": Site()}
         return replace(
@@ -295,6 +297,7 @@ class _Builder:
             lapses=expert.lapses,
             pooled=is_pooled,
             has_long_logs=is_long,
+            has_hindsight=bool(self.num_tasks) and expert.has_hindsight,
         )
 
     def own(self, part: Part | None) -> dict[str, Site]:

@@ -130,6 +130,8 @@ def _of_the_crowd_and_tasks(spec: ModelSpec) -> Sample:
     if "learning_population" in spec.shared.centres:
         traits = priors.standard_normal(len(priors.RESPONSES))
         own["learning_population"] = numpyro.sample("learning_population", traits)
+    if "hindsight_share" in spec.shared.centres:
+        own["hindsight_share"] = numpyro.sample("hindsight_share", priors.hindsight_share_prior())
     if spec.num_tasks:
         share = spec.fixed.own["common_share"]
         own["common_share"] = _site(spec.shared, "common_share", share, priors.common_share_prior())
@@ -168,11 +170,13 @@ def _draw_expert(spec: ModelSpec, parameters: Parameters, cohort: Cohort, known:
         own["conformity"] = _site(cohort, "conformity", fixed, default, standardised=True)
         known = known._replace(bias=own["conformity"] * known.bias)
     if spec.num_tasks and "signal" in cohort.centres:
-        own |= _by_signal(cohort, known, scores, scale)
+        own |= _by_signal(parameters, cohort, known, scores)
     else:
         own |= _by_decisiveness(spec, cohort, known, scores, scale)
     if spec.has_learning:
         own |= _responses(parameters, cohort, known)
+    if "hindsight_share" in parameters.own:
+        own.setdefault("hindsight", jnp.zeros(()))
 
     if spec.has_habits:
         error = priors.error_scale(own["lam"], known.follows_prior, scale)
@@ -205,16 +209,21 @@ def _by_decisiveness(
     return own | {"beta": beta, "lam": lam}
 
 
-def _by_signal(cohort: Cohort, known: _Known, scores: _Scores, scale: Array) -> Sample:
+def _by_signal(parameters: Parameters, cohort: Cohort, known: _Known, scores: _Scores) -> Sample:
     """β and λ, from what a record over many tasks shows of them. See `tasks.py`."""
+    scale = parameters.prior_scale
     default = priors.signal_prior(known.trust, scores.lam)
     signal = _site(cohort, "signal", None, default, standardised=True)
+    own = {"signal": signal}
+    if cohort.has_hindsight:  # Part of the signal is then no knowledge. See `learning.py`.
+        own["hindsight"] = parameters.own["hindsight_share"] * signal
+        signal = signal - own["hindsight"]
     default = priors.surplus_prior(signal, scores.beta)
     surplus = _site(cohort, "surplus", None, default, standardised=True)
     seen = _seen(known.bias, scale)
     beta, error = tasks.competence(signal, surplus, seen, known.option_variances)
     lam = jnp.where(known.follows_prior, scale, 1.0) / error
-    return {"signal": signal, "surplus": surplus, "beta": beta, "lam": lam}
+    return own | {"surplus": surplus, "beta": beta, "lam": lam}
 
 
 def _responses(parameters: Parameters, cohort: Cohort, known: _Known) -> Sample:

@@ -5,6 +5,12 @@
 So ϑ is what they knew beforehand, and choices that only follow the log's rewards tell nothing new.
 In a keen learner the first term fades as the rewards come. An expert's `haste` sets how soon an
 option stops being unfamiliar, and its rewards are believed.
+
+If rows are shuffled, the cause of a choice can stand in a later row, and the choice would pass for
+knowledge. So the logits may also gain `hindsight` × what all the expert's other rows in the task
+show. That is a pseudo-likelihood (Besag, 1975), since each row is conditioned on the others. It is
+a share of the expert's signal, and so has β's sign: with opposite signs, the two terms would read
+the rewards' luck and count it again.
 """
 
 from functools import partial
@@ -89,12 +95,8 @@ def cues(
     never from the task's true level, which would bend to each whim of theirs.
     """
     own = parameters.own
-    scale = take_rows(own["task_scale"], task)[:, None] if "task_scale" in own else 1.0
-    mean = partial(spec.family.mean, xp=jnp)
-    usual = mean(jnp.asarray(parameters.level))
-    unit = scale * jax.grad(mean)(jnp.asarray(parameters.level))  # from rewards to values
-    shown = (seen.paid - usual * seen.logged) / unit
-    surprise = (seen.last_paid - usual * seen.last_logged) / unit
+    shown = _excess(spec, parameters, task, seen.paid, seen.logged)
+    surprise = _excess(spec, parameters, task, seen.last_paid, seen.last_logged)
 
     level: Array | float = 0.0
     if "level_spread" in own:
@@ -109,6 +111,22 @@ def cues(
         last_reward=surprise / (jnp.abs(surprise) + _noise(spec, parameters) / 4),
     )
     return found, level
+
+
+def _excess(
+    spec: ModelSpec,
+    parameters: Parameters,
+    task: Int[AnyArray, " N"] | None,
+    paid: AnyArray,
+    logged: AnyArray,
+) -> Float[Array, "N ... K"]:
+    """How far rewards of the weight `logged` exceed the prior's level, in the values' units."""
+    own = parameters.own
+    scale = take_rows(own["task_scale"], task)[:, None] if "task_scale" in own else 1.0
+    mean = partial(spec.family.mean, xp=jnp)
+    usual = mean(jnp.asarray(parameters.level))
+    unit = scale * jax.grad(mean)(jnp.asarray(parameters.level))
+    return (paid - usual * logged) / unit
 
 
 def logits(
@@ -133,7 +151,7 @@ def logits(
         average = jnp.broadcast_to(values, shown.shape).mean(-1, where=offered, keepdims=True)
         shown += seen.unlogged * (values - average)
     usual = spec.family.sign * beta * spec.family.appeal(parameters.level + level, parameters)
-    return (
+    found = (
         first
         - fades * replaced(seen) * (first - usual)
         + response.shown * shown
@@ -141,6 +159,14 @@ def logits(
         + response.last * cue.last
         + response.last_reward * cue.last_reward
     )
+    if "hindsight" not in parameters.personal:
+        return found
+    in_hindsight = cue.shown  # A forecast has only the earlier rows.
+    if seen.hindsight_paid is not None and seen.hindsight_logged is not None:
+        in_hindsight = _excess(spec, parameters, task, seen.hindsight_paid, seen.hindsight_logged)
+        in_hindsight -= level * seen.hindsight_logged
+    keenness = spec.family.sign * parameters.personal["hindsight"] / _early_sd(spec, parameters)
+    return found + take_rows(keenness, expert)[:, None] * in_hindsight
 
 
 def replaced(seen: Exposure) -> Float[AnyArray, "N ... K"]:

@@ -274,6 +274,11 @@ def common_share_prior() -> Distribution:
     return dist.TransformedDistribution(dist.Normal(-1.0, 2.0), transforms.SigmoidTransform())
 
 
+def hindsight_share_prior() -> Distribution:
+    """Its median is 0.12, and it is above a half in one log of six."""
+    return dist.TransformedDistribution(dist.Normal(-2.0, 2.0), transforms.SigmoidTransform())
+
+
 def level_spread_prior() -> Distribution:
     """Of the tasks' levels, in prior sds of θ."""
     return dist.LogNormal(math.log(0.5), 1.2)

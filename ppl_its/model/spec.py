@@ -45,6 +45,7 @@ class Cohort:
     pooled: bool = field(default=False, metadata={"static": True})
     # Whether any member may be a logger who never looks.
     has_long_logs: bool = field(default=False, metadata={"static": True})
+    has_hindsight: bool = field(default=False, metadata={"static": True})
 
     @property
     def key(self) -> tuple[str, tuple[int, ...]]:

@@ -21,6 +21,7 @@ PER_EXPERT = (
     "signal",
     "surplus",
     "lean",
+    "hindsight",
     "conformity",
     *RESPONSES,
 )

@@ -204,7 +204,7 @@ class CarryOver:
         return self.lasting.parameters.bias[:, groups.index(expert.group)]
 
     def _carried(self, expert: Expert, traits: _Traits) -> Expert:
-        changes: dict[str, Any] = {"habit": 0.0, "trust": DEFAULT_TRUST}
+        changes: dict[str, Any] = {"habit": 0.0, "trust": DEFAULT_TRUST, "maybe_shuffled": False}
         if not isinstance(expert.learning, float):
             changes["learning"] = _log_normal(traits.personal["learning"])
         if not isinstance(expert.conformity, float):

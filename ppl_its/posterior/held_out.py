@@ -259,7 +259,7 @@ def _choices(
     fit: Fit, whole: Fit, is_new: Bool[np.ndarray, " N"]
 ) -> Float[np.ndarray, " N"] | None:
     """The log chance of each of the `whole` problem's choices that is new, and else NaN."""
-    table = whole.problem.decisions.take(np.flatnonzero(is_new))
+    table = whole.problem.decisions.take(np.flatnonzero(is_new)).without_hindsight()
     pieces, set_of = predictive.choice_tables(whole.target, whole.draws, table)
     beliefs, log_weights = _by_lone_choices(fit, whole, is_new)
     column = np.empty(set_of.max() + 1, int)

@@ -56,6 +56,12 @@ class _Stretches(NamedTuple):
         earlier = sums.cumsum(0)[np.arange(len(sums)) - 1] * (np.arange(len(sums)) > 0)[:, None]
         return earlier - earlier[self.first]
 
+    def others(self, sums: Float[AnyArray, "S n"]) -> Float[AnyArray, "S n"]:
+        """The total over the same belief's other stretches, earlier or later."""
+        last = np.searchsorted(self.first, self.first, side="right") - 1
+        before = self.before(sums)
+        return (before + sums)[last] - sums
+
     def by_midway(self, sums: Float[AnyArray, "S n"]) -> Float[AnyArray, "S n"]:
         """With the part of its own that an average decision in it has behind it."""
         return self.before(sums) + (0.5 - 0.5 / self.sizes[:, None]) * sums
@@ -76,6 +82,7 @@ def with_experience(
     xp: ModuleType = np,
     *,
     merges: bool = False,
+    hindsight: bool = False,
 ) -> Decisions:
     """From each decision's reward, or NaN. `sds` are the prior's, of the features' coefficients.
 
@@ -97,7 +104,7 @@ def with_experience(
     is_logged = ~xp.isnan(rewards)
     amounts = _Amounts(xp.ones(len(rewards)), 1.0 * is_logged, xp.where(is_logged, rewards, 0.0))
     weighted = _Amounts(*(decisions.weights * x for x in amounts))
-    seen = _seen(decisions, sets.stretches, weighted, sds, xp)
+    seen = _seen(decisions, sets.stretches, weighted, sds, xp, hindsight)
     share = sets.knows_last / np.bincount(sets.of_row)[sets.of_row]
     last_arm = decisions.choice[previous]
     last = _Amounts(
@@ -110,7 +117,7 @@ def with_experience(
         stretch = None
     else:
         of_set = sets.stretches.of_row[np.unique(sets.of_row, return_index=True)[1]]
-        seen = _Seen(*(x[of_set] for x in seen))
+        seen = _Seen(*(None if x is None else x[of_set] for x in seen))
     experience = Exposure(
         novelty=seen.novelty,
         logged=seen.logged,
@@ -119,6 +126,8 @@ def with_experience(
         last=last.pulls,
         last_logged=last.logged,
         last_paid=last.paid,
+        hindsight_logged=seen.hindsight_logged,
+        hindsight_paid=seen.hindsight_paid,
     )
     return decisions._replace(experience=experience, stretch=stretch)
 
@@ -162,6 +171,8 @@ class _Seen(NamedTuple):
     logged: AnyArray
     unlogged: AnyArray
     paid: AnyArray
+    hindsight_logged: AnyArray | None = None
+    hindsight_paid: AnyArray | None = None
 
 
 def _sums(
@@ -183,6 +194,7 @@ def _seen(
     amounts: _Amounts,
     sds: AnyArray | None,
     xp: ModuleType,
+    hindsight: bool,
 ) -> _Seen:
     """Each coefficient is learned by itself, as if the other features were noise."""
     options, choice = decisions.options, decisions.choice
@@ -213,11 +225,18 @@ def _seen(
     # A stretch's own rewards improve the averages. Its own choices must not add to their weight.
     of_reward = weight * logged / stretches.by_midway(logged_in_each).clip(1e-300)
     length = of_options(xp.ones_like(weight), 2).clip(1e-300)
-    return _Seen(
+    seen = _Seen(
         novelty=of_options(weight * PRIOR_PULLS, 2) / length,
         logged=of_options(of_reward * stretches.by_midway(summed(amounts.logged, 1)), 1),
         unlogged=of_options(weight * (pulls - logged), 2) / length,
         paid=of_options(of_reward * stretches.by_midway(summed(amounts.paid, 1)), 1),
+    )
+    if not hindsight:
+        return seen
+    of_other = 1 / stretches.others(logged_in_each).clip(1.0)
+    return seen._replace(
+        hindsight_logged=of_options(of_other * stretches.others(summed(amounts.logged, 1)), 1),
+        hindsight_paid=of_options(of_other * stretches.others(summed(amounts.paid, 1)), 1),
     )
 
 

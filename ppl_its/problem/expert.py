@@ -63,6 +63,9 @@ class Expert:
             distribution, or None to infer it.
         one_sided: whether they name only the arms that their log has, and stay silent in a task
             where they would pick another, as a labelling rule does.
+        maybe_shuffled: whether the rows of one who learns may be out of order, so that a later
+            row's reward can be the cause of a choice. It applies in a log of several tasks, where
+            `beta` and `lam` are None.
         choice: in place of the softmax and `lapse`, a function of the logits β a·ϑ and of the
             booleans that say what is on offer, both (..., K), which returns a distribution.
         belief: in place of `lam`, `belief_cov` and `bias`, a function of θ which returns one.
@@ -81,6 +84,7 @@ class Expert:
     learning: float | Distribution | None = 0.0
     conformity: float | Distribution | None = 1.0
     one_sided: bool = False
+    maybe_shuffled: bool = False
     choice: Callable[[Array, Array], Distribution] | None = None
     belief: Callable[[Array], Distribution] | None = None
 
@@ -99,8 +103,9 @@ class Expert:
             learning=_size(self.learning, "learning"),
             conformity=_size(self.conformity, "conformity"),
         )
-        if not isinstance(self.one_sided, bool):
-            raise InputError(f"one_sided must be True or False, not {self.one_sided!r}")
+        for name in ("one_sided", "maybe_shuffled"):
+            if not isinstance(vars(self)[name], bool):
+                raise InputError(f"{name} must be True or False, not {vars(self)[name]!r}")
         if self.lam is not None and self.trust != DEFAULT_TRUST:
             raise InputError("trust sets the default prior for lam; give one of them, not both")
         for role, names in _REPLACED.items():
@@ -127,6 +132,16 @@ class Expert:
     def learns(self) -> bool:
         """Whether their choices may depend on their earlier ones."""
         return not is_default(self, "learning")
+
+    @property
+    def has_default_competence(self) -> bool:
+        """Whether both β and λ are inferred under the default priors."""
+        return self.beta is None and self.lam is None and self.belief is None
+
+    @property
+    def has_hindsight(self) -> bool:
+        """Whether, in a log of several tasks, their later rows' rewards may explain a choice."""
+        return self.maybe_shuffled and self.learns and self.has_default_competence
 
 
 def _shown(value: object) -> str:

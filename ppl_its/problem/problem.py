@@ -130,7 +130,8 @@ class Problem:
             return decisions
         bandit = self.bandit
         sds = np.sqrt(bandit.prior_cov.diagonal()) if bandit.value is None else None
-        return with_experience(decisions, rewards, sds, merges=merges)
+        hindsight = self.tasks is not None and any(x.has_hindsight for x in self.experts)
+        return with_experience(decisions, rewards, sds, merges=merges, hindsight=hindsight)
 
     def table(self, decisions: Decisions) -> Table:
         """All its data, given its `decisions`."""

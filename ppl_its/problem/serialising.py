@@ -35,7 +35,7 @@ FAMILIES = {
 # An expert's fields that are left out at their defaults. Stored studies are found by a digest of
 # the rest, so a new field belongs here.
 _OPTIONAL: tuple[str, ...] = ("bias", "group", "lapse", "habit", "lean", "choice", "belief")
-_OPTIONAL += ("learning", "conformity", "one_sided")
+_OPTIONAL += ("learning", "conformity", "one_sided", "maybe_shuffled")
 
 
 def encode(value: object) -> Any:

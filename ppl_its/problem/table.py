@@ -33,6 +33,9 @@ class Exposure(NamedTuple):
     last: Float[AnyArray, "S K"]  # 1 for the arm that they had just chosen
     last_logged: Float[AnyArray, "S K"]  # the same, if the log has that reward
     last_paid: Float[AnyArray, "S K"]  # and times that reward
+    # `logged` and `paid` of all their other rows in the task, later ones too. None in a sure order.
+    hindsight_logged: Float[AnyArray, "S K"] | None = None
+    hindsight_paid: Float[AnyArray, "S K"] | None = None
 
     def take(self, rows: Int[AnyArray, " M"] | slice) -> "Exposure":
         return Exposure._make(_some(column, rows) for column in self)
@@ -111,6 +114,13 @@ class Decisions(NamedTuple):
         if self.experience is None or self.stretch is None:
             return self
         return self._replace(experience=self.experience.take(self.stretch), stretch=None)
+
+    def without_hindsight(self) -> "Decisions":
+        """As a forecast must see them, with nothing from later rows."""
+        if self.experience is None:
+            return self
+        earlier = self.experience._replace(hindsight_logged=None, hindsight_paid=None)
+        return self._replace(experience=earlier)
 
     def spans(self, num_experts: int) -> list[slice]:
         """Each expert's rows."""

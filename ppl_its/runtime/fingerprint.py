@@ -39,7 +39,12 @@ _FIRST_METACLASSES = {
 }
 # And they lack these fields, which therefore count only where they are not at their defaults.
 _LATER_FIELDS: dict[str, dict[str, object]] = {
-    "ppl_its.problem.expert.Expert": {"learning": 0.0, "conformity": 1.0, "one_sided": False},
+    "ppl_its.problem.expert.Expert": {
+        "learning": 0.0,
+        "conformity": 1.0,
+        "one_sided": False,
+        "maybe_shuffled": False,
+    },
     "ppl_its.problem.logs.Demonstrations": {"answers": None},
 }
 
