@@ -12,6 +12,7 @@ import platform
 import re
 import resource
 import sys
+import textwrap
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -161,11 +162,17 @@ def kept(folder: Path | None, name: str, measure: Callable[[], Any]) -> Any:
         return stored["result"]
     before = FITS.copy()
     result = measure()
-    print(name, result, file=sys.stderr, flush=True)
+    print(name, textwrap.shorten(str(result), 300), file=sys.stderr, flush=True)
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"result": result, "fits": FITS - before}), encoding="utf-8")
+        text = json.dumps({"result": result, "fits": FITS - before}, default=np.generic.item)
+        path.write_text(text, encoding="utf-8")
     return result
+
+
+def kept_table(folder: Path | None, name: str, measure: Callable[[], pd.DataFrame]) -> pd.DataFrame:
+    """`kept` for a table whose columns are named by text. Its index is lost."""
+    return pd.DataFrame(kept(folder, name, lambda: measure().to_dict("list")))
 
 
 def final_regret(world: its.Scenario | its.Replay, **options: Any) -> Any:

@@ -6,6 +6,7 @@ seed 1. Each log is also fitted with `curves=False`.
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,16 @@ import pandas as pd
 
 import ppl_its as its
 
-from common import converged, mean_and_error, measured, parser, plus_minus, publish, ratio_and_error
+from common import (
+    converged,
+    kept,
+    mean_and_error,
+    measured,
+    parser,
+    plus_minus,
+    publish,
+    ratio_and_error,
+)
 
 PAGE = "results/intervals.md"
 ROWS, ARMS, DOSES, CONTEXTS = 1000, 3, 12, 200
@@ -159,7 +169,10 @@ def fits(given: argparse.Namespace) -> None:
                 rngs = (np.random.default_rng([given.seed, n]) for n in range(given.logs))
                 worlds = [draw(rng, shape) for rng in rngs]
                 lines, curves = (
-                    pd.DataFrame(judged(world, bends, n) for n, world in enumerate(worlds))
+                    pd.DataFrame(
+                        kept(given.keep, f"{kind, name, bends, n}", partial(judged, x, bends, n))
+                        for n, x in enumerate(worlds)
+                    )
                     for bends in (False, True)
                 )
                 rows.append(

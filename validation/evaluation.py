@@ -4,7 +4,9 @@ The logs are drawn here in NumPy, and not by the package. The intervals were des
 the docs report seed 1. The adaptive weights were designed on other worlds too.
 """
 
+import argparse
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ import ppl_its as its
 from ppl_its.report.segments import Segments
 
 import journals
-from common import converged, markdown, measured, parser, publish
+from common import converged, kept, markdown, measured, parser, publish
 from journals import ESTIMATORS
 
 PAGE = "results/evaluation.md"
@@ -117,14 +119,14 @@ def coverage(seed: int, clicks: bool, number: int) -> list[dict]:
     return rows
 
 
-def noise(seed: int, number: int) -> pd.Series:
+def noise(seed: int, number: int) -> dict[str, bool]:
     """Whether each estimator's interval for the lift lies above 0, where no arm is better."""
     log = read(draw(np.random.default_rng([seed, 2, number]), clicks=False, signal=False))
     posterior = fitted(log, number)
     options = {"posterior": posterior, "lift": True, "folds": 3, "seed": number}
     lifts = its.evaluate(log, "informed", **options)
     report = Segments.of(log, posterior, 0.9).overall
-    return pd.Series({**lifts.low[ESTIMATORS], "the report": report.low}) > 0
+    return (lifts.low[ESTIMATORS] > 0).to_dict() | {"the report": report.low > 0}
 
 
 def summary(found: pd.DataFrame, by: list[str]) -> pd.DataFrame:
@@ -156,62 +158,61 @@ def covered(found: pd.DataFrame) -> dict[str, str]:
     }
 
 
-def adaptive_logs(worlds: list[tuple], runs: int, seed: int) -> None:
+@measured(PAGE, "journals run")
+def adaptive_logs(given: argparse.Namespace) -> None:
     tables = {"worst": [], "worst, plain weights": []}
-    for number, settings in enumerate(worlds):
+    for number, settings in enumerate(REPORTED if given.seed else DESIGNED_ON):
         world = journals.World(*settings)
-        found = journals.outcomes(world, runs, np.random.default_rng([seed, 3, number]))
+        rng = np.random.default_rng([given.seed, 3, number])
+        found = journals.outcomes(world, given.journals, rng)
         for case, rows in tables.items():
             rows.append(described(world) | covered(found[found.case == case]))
     publish(PAGE, "worst", tables["worst"])
     publish(PAGE, "plain", tables["worst, plain weights"])
 
 
-def fitted_journals(runs: int, seed: int) -> None:
+def fitted_journal(table: pd.DataFrame, number: int) -> dict[str, float]:
+    log = its.read_log(table)
+    posterior = fitted(log, number)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        values = its.evaluate(log, "0", posterior=posterior)
+    warned = any(x.category is its.InferenceWarning for x in caught)
+    return journals.score(values, FITTED.means[0], warned)
+
+
+@measured(PAGE, "fitted run")
+def fitted_journals(given: argparse.Namespace) -> None:
     """The whole of `evaluate`, with the log's default model."""
-    rows = []
-    for number, (table, _) in enumerate(
-        journals.play(FITTED, runs, np.random.default_rng([seed, 4]))
-    ):
-        log = its.read_log(table)
-        posterior = fitted(log, number)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            values = its.evaluate(log, "0", posterior=posterior)
-        warned = any(x.category is its.InferenceWarning for x in caught)
-        rows.append(journals.score(values, FITTED.means[0], warned))
+    played = journals.play(FITTED, given.journals // 4, np.random.default_rng([given.seed, 4]))
+    rows = [
+        kept(given.keep, f"journal {given.seed, number}", partial(fitted_journal, table, number))
+        for number, (table, _) in enumerate(played)
+    ]
     publish(PAGE, "fitted", [described(FITTED) | covered(pd.DataFrame(rows))])
 
 
-def experts_logs(logs: int, seed: int) -> None:
-    found = pd.DataFrame(
-        row
-        for clicks in (False, True)
-        for number in range(logs)
-        for row in coverage(seed, clicks, number)
-    )
+@measured(PAGE)
+def experts_logs(given: argparse.Namespace) -> None:
+    cases = [(given.seed, clicks, n) for clicks in (False, True) for n in range(given.logs)]
+    each = [kept(given.keep, f"log {x}", partial(coverage, *x)) for x in cases]
+    found = pd.DataFrame(row for rows in each for row in rows)
     tables = [summary(found, ["rewards", "propensities"]), summary(found, ["policy"])]
     publish(PAGE, "coverage", "\n\n".join(map(markdown, tables)))
-    count = logs // 2
-    lifted = sum(noise(seed, number) for number in range(count))
-    publish(PAGE, "noise", [{name: f"{k} of {count}" for name, k in lifted.items()}])
+    cases = [(given.seed, number) for number in range(given.logs // 2)]
+    lifted = pd.DataFrame(kept(given.keep, f"noise {x}", partial(noise, *x)) for x in cases).sum()
+    publish(PAGE, "noise", [{name: f"{k} of {len(cases)}" for name, k in lifted.items()}])
 
 
 def main() -> None:
+    studies = {"experts": experts_logs, "journals": adaptive_logs, "fitted": fitted_journals}
     options = parser(__doc__)
-    options.add_argument("parts", nargs="*", default=["experts", "journals", "fitted"])
+    options.add_argument("studies", nargs="+", choices=studies)
     options.add_argument("--seed", type=int, default=1, help="0 takes the design's worlds too")
     options.add_argument("--logs", type=int, default=40)
     options.add_argument("--journals", type=int, default=400)
     given = options.parse_args()
-    if "experts" in given.parts:
-        with measured(PAGE):
-            experts_logs(given.logs, given.seed)
-    if "journals" in given.parts:
-        with measured(PAGE, "journals run"):
-            adaptive_logs(REPORTED if given.seed else DESIGNED_ON, given.journals, given.seed)
-    if "fitted" in given.parts:
-        with measured(PAGE, "fitted run"):
-            fitted_journals(given.journals // 4, given.seed)
+    for name in given.studies:
+        studies[name](given)
 
 
 if __name__ == "__main__":

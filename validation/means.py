@@ -145,7 +145,7 @@ def untried(seeds: range) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=30)
-    parser.add_argument("parts", nargs="*", default=["noises", "scales"])
+    parser.add_argument("parts", nargs="+", choices=["noises", "scales"])
     given = parser.parse_args()
     seeds = range(given.runs)
     if "noises" in given.parts:

@@ -4,7 +4,7 @@ The data are the light-field comparisons of Adhikarla et al. (2017): lf_quality_
 github.com/mantiuk/pwcmp, as one row for each pair with the columns scene, expert, a, b and winner.
 """
 
-import argparse
+from functools import partial
 from pathlib import Path
 
 import choix
@@ -14,7 +14,7 @@ from scipy.special import log_expit
 
 import ppl_its as its
 
-from common import converged, measured, plus_minus, publish
+from common import converged, kept_table, measured, parser, plus_minus, publish
 
 PAGE = "results/people.md"
 PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
@@ -43,20 +43,22 @@ def scores(scene: pd.DataFrame) -> pd.DataFrame:
     arms = sorted({*scene.a, *scene.b})
     log = its.read_log(train, arms=arms)
     post = converged(log.bandit(), log.demos())
-    found = {penalty: bradley_terry(train, test, arms, penalty) for penalty in PENALTIES}
+    found = {str(penalty): bradley_terry(train, test, arms, penalty) for penalty in PENALTIES}
     ours = post.log_predictive(test).choice.to_numpy()
-    return pd.DataFrame(found | {"ours": ours}, test.expert)
+    return pd.DataFrame(found | {"ours": ours, "expert": test.expert.to_numpy()})
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pairs", type=Path, help="the table of comparisons")
-    pairs = pd.read_csv(parser.parse_args().pairs)
+    options = parser(__doc__)
+    options.add_argument("pairs", type=Path, help="the table of comparisons")
+    given = options.parse_args()
+    pairs = pd.read_csv(given.pairs)
     scenes = pairs[pairs.scene != TUNED_ON].groupby("scene")
     with measured(PAGE, "choix run"):
-        losses = -pd.concat({name: scores(scene) for name, scene in scenes})
+        found = {name: kept_table(given.keep, name, partial(scores, x)) for name, x in scenes}
+    losses = -pd.concat({name: x.set_index("expert") for name, x in found.items()})
     # The baseline gets its best penalty in hindsight.
-    penalty = losses[list(PENALTIES)].mean().idxmin()
+    penalty = losses.drop(columns="ours").mean().idxmin()
     gap = losses["ours"] - losses[penalty]
     # One observer's choices are not independent, so the error is that of a mean over clusters.
     totals = (gap - gap.mean()).groupby(level="expert").sum()

@@ -8,7 +8,6 @@ import io
 import os
 import subprocess
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +16,7 @@ import pandas as pd
 
 import ppl_its as its
 
-from common import markdown, mean_and_error, measured, parser, plus_minus, publish
+from common import kept_table, markdown, mean_and_error, measured, parser, plus_minus, publish
 
 PAGE = "results/reactions.md"
 FACTORS = ["base", "ligand", "solvent", "concentration", "temperature"]
@@ -56,17 +55,6 @@ def our_run(folder: Path, chemists: pd.DataFrame, run: int, *, advised: bool) ->
     agent = its.Agent(bandit, history=history, policy="improvement", seed=run)
     later = search(agent, yields, range(1, BATCHES))
     return pd.concat([first.assign(batch=0), later]).assign(run=run)
-
-
-def kept(folder: Path | None, name: str, work: Callable[[], pd.DataFrame]) -> pd.DataFrame:
-    """What `work` gives, unless the folder has that already."""
-    if folder is None:
-        return work()
-    folder.mkdir(exist_ok=True)
-    path = folder / f"{name}.csv"
-    if not path.exists():
-        work().to_csv(path, index=False)
-    return pd.read_csv(path, dtype={"version": str})
 
 
 def baybe(python: Path, folder: Path, runs: int) -> pd.DataFrame:
@@ -112,7 +100,9 @@ def main() -> None:
     def ours(name: str, runs: int, *, advised: bool) -> pd.DataFrame:
         one = partial(our_run, given.folder, chemists, advised=advised)
         name += "_tuning" if given.tuning else ""
-        return pd.concat(kept(given.keep, f"{name}_{n}", partial(one, n)) for n in range(runs))
+        return pd.concat(
+            kept_table(given.keep, f"{name}_{n}", partial(one, n)) for n in range(runs)
+        )
 
     def table() -> list[dict[str, object]]:
         found = {
@@ -122,7 +112,7 @@ def main() -> None:
         }
         if given.baybe:
             work = partial(baybe, given.baybe, given.folder, given.baybe_runs)
-            trials = kept(given.keep, "baybe", work)
+            trials = kept_table(given.keep, "baybe", work)
             found[f"BayBE {trials.version.iloc[0]}"] = trials
         return [{"Search": name} | described(trials) for name, trials in found.items()]
 

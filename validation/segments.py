@@ -5,6 +5,8 @@ columns and three numbers, and about 160 conversions. The prior was chosen on se
 report seed 1.
 """
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 from scipy.optimize import brentq
@@ -12,7 +14,7 @@ from scipy.special import expit
 
 import ppl_its as its
 
-from common import converged, mean_and_error, measured, parser, plus_minus, publish
+from common import converged, kept, mean_and_error, measured, parser, plus_minus, publish
 
 PAGE = "results/intervals.md"
 ROWS, REPS, OFFERS, SEGMENTS, REGIONS = 2000, 12, 8, 4, 5
@@ -63,7 +65,8 @@ def main() -> None:
     with measured(PAGE):
         rows = []
         for shared in SHARED:
-            found = pd.DataFrame(judge(given.seed, shared, number) for number in range(given.logs))
+            cases = [(given.seed, shared, number) for number in range(given.logs)]
+            found = pd.DataFrame(kept(given.keep, f"export {x}", partial(judge, *x)) for x in cases)
             rows.append({"shared effects": f"× {shared:g}", "exports": given.logs})
             for name, values in found.items():
                 rows[-1][name] = plus_minus(*mean_and_error(values), 2 * (name != "conversions"))
