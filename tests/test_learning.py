@@ -54,11 +54,16 @@ def test_in_hindsight_a_decision_has_the_average_of_all_the_other_rows_of_its_ta
 
 def test_a_reward_tells_of_like_options_whether_or_not_the_features_are_given_for_each_row():
     actions = np.array([[1.0, 0.0], [0.9, 0.1], [0.0, 1.0]])
-    demos = its.Demonstrations([0, 2, 0, 1], [4.0, np.nan, 2.0, 0.0], expert=LEARNER)
+    demos = its.Demonstrations(
+        [0, 2, 0, 1, 1],
+        [4.0, np.nan, 2.0, 0.0, 1.0],
+        tasks=list("aaaab"),
+        expert=replace(LEARNER, maybe_shuffled=True),
+    )
     fixed = seen_by(its.Bandit(actions), demos)
     assert fixed.paid[1, 1] == pytest.approx(0.9 * fixed.paid[1, 0])
     assert (fixed.paid[1, 0] > 0, fixed.paid[1, 2]) == (True, 0)
-    by_row = replace(demos, features=np.tile(actions, (4, 1, 1)))
+    by_row = replace(demos, features=np.tile(actions, (5, 1, 1)))
     for ours, theirs in zip(fixed, seen_by(its.Bandit.contextual(2), by_row), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-12)
 

@@ -117,7 +117,7 @@ def with_experience(
         stretch = None
     else:
         of_set = sets.stretches.of_row[np.unique(sets.of_row, return_index=True)[1]]
-        seen = _Seen(*(None if x is None else x[of_set] for x in seen))
+        seen = _Seen._make(None if x is None else x[of_set] for x in seen)
     experience = Exposure(
         novelty=seen.novelty,
         logged=seen.logged,
