@@ -275,8 +275,12 @@ def common_share_prior() -> Distribution:
 
 
 def hindsight_share_prior() -> Distribution:
-    """Its median is 0.12, and it is above a half in one log of six."""
-    return dist.TransformedDistribution(dist.Normal(-2.0, 2.0), transforms.SigmoidTransform())
+    """Its median is 0.01, and it is above a half in one log of 700.
+
+    Shuffled learners overcome those odds within 100 tasks. With milder ones, people who know the
+    best arm and keep to it are sometimes taken to have known nothing.
+    """
+    return dist.TransformedDistribution(dist.Normal(-4.5, 1.5), transforms.SigmoidTransform())
 
 
 def level_spread_prior() -> Distribution:
