@@ -140,11 +140,12 @@ def compared(log: its.Log, thetas: np.ndarray) -> dict[str, str]:
     fits = {name: its.fit(log.bandit(), *x, progress=False) for name, x in data.items()}
     found = {name: scores(post, thetas) for name, post in fits.items()}
     row = {
-        heading: "{:.2f}, {:.2f}".format(*found[name].mean(1))
+        heading: if_converged(fits[name], "{:.2f}, {:.2f}".format(*found[name].mean(1)))
         for name, heading in zip(data, ["Rewards alone", "Fixed belief", "Default"], strict=True)
     }
     for name, heading in {"alone": "Less rewards alone", "fixed": "Less fixed"}.items():
-        row[heading] = plus_minus(*mean_and_error(found["default"][0] - found[name][0]), 3)
+        gap = plus_minus(*mean_and_error(found["default"][0] - found[name][0]), 3)
+        row[heading] = if_converged(fits[name], if_converged(fits["default"], gap))
     worst = max(fits.values(), key=lambda x: (bool(x.diagnostics.doubts), x.diagnostics.max_rhat))
     return row | {"R-hat, ESS": checks_of(worst)}
 
