@@ -151,6 +151,30 @@ def test_the_order_is_doubted_where_none_is_given_and_many_rewards_are(logged, o
     assert [x.maybe_shuffled for x in log.default_experts.values()] == [doubted]
 
 
+@pytest.mark.parametrize(
+    ("change", "doubted"),
+    [
+        (lambda x: x, False),
+        (lambda x: x.assign(cost=-x.reward).drop(columns="reward"), False),
+        (lambda x: x[::-1], True),
+        (lambda x: x.sample(frac=1, random_state=0), True),
+        (lambda x: x.sort_values("arm", kind="stable"), True),
+        (lambda x: x.assign(reward=1 * (x.reward > 0)).sort_values("reward"), True),
+    ],
+    ids=["as made", "costs", "newest first", "shuffled", "by arm", "by click"],
+)
+def test_the_order_is_not_doubted_where_people_plainly_leave_poor_arms(change, doubted):
+    rng, rows = np.random.default_rng(0), []
+    for task, theta in enumerate(rng.normal(size=(300, 3))):
+        arm = rng.integers(3)
+        for _ in range(8):
+            rows.append((task, arm, reward := rng.normal(theta[arm])))
+            arm = arm if reward > 0 else rng.integers(3)
+    table = change(pd.DataFrame(rows, columns=["task", "arm", "reward"]))
+    log = its.read_log(table, task_column="task", cost_column="cost" if "cost" in table else None)
+    assert [x.maybe_shuffled for x in log.default_experts.values()] == [doubted]
+
+
 def test_an_expert_prints_what_was_given():
     expert = its.Expert(beta=dist.LogNormal(0.5, 0.25), learning=None, lean=[1.0, 0.123456])
     assert repr(expert) == "Expert(beta=LogNormal(0.5, 0.25), lean=[1, 0.123], learning=None)"

@@ -153,8 +153,8 @@ def compared(log: its.Log, thetas: np.ndarray) -> dict[str, str]:
 def rules(options: argparse.Namespace) -> None:
     rows = []
     for case in CASES:
-        # The prior on hindsight was chosen on the worlds of the seeds up to SEED.
-        rng = np.random.default_rng(options.seed + 1)
+        # How shuffled rows are allowed for was chosen on the worlds of the seeds up to SEED + 1.
+        rng = np.random.default_rng(options.seed + 2)
         table, thetas = played(rng, case.rule, options.tasks, error=case.error)
         log = its.read_log(CHANGES[case.change](table).drop(columns="luck"), task_column="task")
         row = kept(options.keep, case.name, partial(compared, log, thetas))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _CROWD = 4
 # Whoever names one arm alone is taken as one-sided from so many tasks on, and so large a share.
 _FEWEST_TASKS, _LEAST_SHARE = 5, 0.05
+_SURE_ORDER = 3.0  # standard errors, which one shuffled log in 700 reaches
 _MANY_REWARDS = 0.25  # as a share of people's rows
 _PLAIN, _PLAIN_IN_A_TASK = 8.0, 0.25  # log odds that tasks have their own arms
 
@@ -143,7 +144,7 @@ def default_experts(data: "LoggedChoices") -> dict[str, Expert]:
         return dict.fromkeys(people, usual)
     # A record shows carelessness as a weak signal. Lapses too would only add a second mode.
     usual = replace(usual, lapse=0.0)
-    if usual.learns and data.order is None:
+    if usual.learns and data.order is None and not _shows_its_order(data):
         # Shuffled rows make logged rewards pass for knowledge, which a few of them cannot do.
         logged = np.mean(~np.isnan(data.rewards[~data.by_policy]))
         usual = replace(usual, maybe_shuffled=bool(logged >= _MANY_REWARDS))
@@ -193,6 +194,25 @@ def _is_grouped_by_arm(data: "LoggedChoices") -> bool:
     beliefs = _beliefs(data)
     pairs = cells.combined(beliefs, data.chosen)[np.argsort(beliefs, kind="stable")]
     return bool(np.count_nonzero(np.diff(pairs)) == pairs.max())
+
+
+def _shows_its_order(data: "LoggedChoices") -> bool:
+    """Whether people leave an arm after a poor reward, and so get a better one next.
+
+    In shuffled rows the reward after a change of arm is as often worse as better.
+    """
+    rewards = -data.rewards if data.schema.costs else data.rewards
+    rows = pd.DataFrame({"belief": _beliefs(data), "arm": data.chosen, "reward": rewards})
+    rows = rows[~data.by_policy]
+    rows["reward"] = rows.groupby("belief").reward.rank(pct=True)
+    steps = rows.groupby("belief").diff().dropna()
+    is_sorted_by_reward = (steps.reward >= 0).all() or (steps.reward <= 0).all()
+    if is_sorted_by_reward or _is_grouped_by_arm(data):
+        return False
+    changed = steps.arm != 0
+    # Beliefs are independent, and the steps of one are not.
+    scores = ((changed - changed.mean()) * steps.reward).groupby(rows.belief).sum()
+    return bool(scores.sum() > _SURE_ORDER * np.linalg.norm(scores))
 
 
 def _decides_again(data: "LoggedChoices") -> Bool[np.ndarray, " N"]:

@@ -220,6 +220,7 @@ def _seen(
 
     pulls = stretches.before(summed(amounts.pulls, 2))
     logged_in_each = summed(amounts.logged, 2)
+    tried, paid = summed(amounts.logged, 1), summed(amounts.paid, 1)
     logged = stretches.before(logged_in_each)
     weight = 1 / (PRIOR_PULLS + pulls)
     # A stretch's own rewards improve the averages. Its own choices must not add to their weight.
@@ -227,16 +228,16 @@ def _seen(
     length = of_options(xp.ones_like(weight), 2).clip(1e-300)
     seen = _Seen(
         novelty=of_options(weight * PRIOR_PULLS, 2) / length,
-        logged=of_options(of_reward * stretches.by_midway(summed(amounts.logged, 1)), 1),
+        logged=of_options(of_reward * stretches.by_midway(tried), 1),
         unlogged=of_options(weight * (pulls - logged), 2) / length,
-        paid=of_options(of_reward * stretches.by_midway(summed(amounts.paid, 1)), 1),
+        paid=of_options(of_reward * stretches.by_midway(paid), 1),
     )
     if not hindsight:
         return seen
     of_other = 1 / stretches.others(logged_in_each).clip(1.0)
     return seen._replace(
-        hindsight_logged=of_options(of_other * stretches.others(summed(amounts.logged, 1)), 1),
-        hindsight_paid=of_options(of_other * stretches.others(summed(amounts.paid, 1)), 1),
+        hindsight_logged=of_options(of_other * stretches.others(tried), 1),
+        hindsight_paid=of_options(of_other * stretches.others(paid), 1),
     )
 
 
