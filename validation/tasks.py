@@ -3,6 +3,7 @@
 import argparse
 import sys
 import warnings
+from functools import partial
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +23,7 @@ from common import (
     checks_of,
     converged,
     final_regret,
+    kept,
     machine,
     mean_and_error,
     measured,
@@ -64,11 +66,11 @@ def regret(options: argparse.Namespace) -> None:
                 "out": options.keep,
                 "progress": False,
             }
-            partial = final_regret(world, methods=["partial"], **shared)[0]
+            alone = final_regret(world, methods=["partial"], **shared)[0]
             ours = final_regret(
                 world, over={"past_tasks": lengths}, methods=["nuts"], assume=expert, **shared
             )[0]
-            ratios, errors = ratio_and_error(ours, partial)
+            ratios, errors = ratio_and_error(ours, alone)
             cells = {
                 f"{n} logs": plus_minus(x, e, 2)
                 for n, x, e in zip(lengths, ratios, errors, strict=True)
@@ -99,7 +101,7 @@ def calibration(options: argparse.Namespace) -> None:
             jax.random.key(SEED), bandit, design, observed=False
         )
         drawn = jax.tree.map(np.array, drawn)
-    drawn["bias"], rng, ranks = drawn["bias_0"][:, None], np.random.default_rng(SEED), []
+    drawn["bias"] = drawn["bias_0"][:, None]
     names = (
         "theta",
         "beta",
@@ -111,28 +113,33 @@ def calibration(options: argparse.Namespace) -> None:
         "prior_scale",
         "noise_sd",
     )
-    covered = []
-    for run in range(options.runs):
+
+    def replicate(run: int) -> dict[str, Any] | None:
+        """None if the fit fails its checks."""
         truth = {name: x[run] for name, x in drawn.items()}
         arms = [truth[f"choices_{j}"] for j in range(3)]
         means = truth["theta"][np.concatenate(visits), np.concatenate(arms)]
-        demos = logs(arms, rng.normal(means, truth["noise_sd"]))
-        post = converged(bandit, demos, seed=run)
+        rewards = np.random.default_rng([SEED, run]).normal(means, truth["noise_sd"])
+        post = converged(bandit, logs(arms, rewards), seed=run)
+        if post.diagnostics.doubts:
+            return None
         draws = {name: np.concatenate(post.samples[name]) for name in names}
         spaced = np.linspace(0, len(draws["theta"]) - 1, 99).astype(int)
-        ranks.append([(draws[k][spaced] < truth[k]).sum(0).ravel()[0] for k in names])
         low, high = np.quantile(draws["lam"], [0.05, 0.95], axis=0)
-        covered.append(((low < truth["lam"]) & (truth["lam"] < high)).mean())
-    bins = [np.bincount(x // 20, minlength=5) for x in np.transpose(ranks)]
-    chances = {name: chisquare(x).pvalue for name, x in zip(names, bins, strict=True)}
+        ranks = {k: (draws[k][spaced] < truth[k]).sum(0).ravel()[0] for k in names}
+        return ranks | {"covered": ((low < truth["lam"]) & (truth["lam"] < high)).mean()}
+
+    each = (kept(options.keep, f"run {n}", partial(replicate, n)) for n in range(options.runs))
+    found = pd.DataFrame(filter(None, each))
+    chances = {k: chisquare(np.bincount(found[k] // 20, minlength=5)).pvalue for k in names}
     print(chances)
     worst = min(chances, key=chances.__getitem__)
     publish(
         PAGE,
         "calibration",
-        f"Over {options.runs} replicates, the smallest p-value of {len(names)} sites' ranks is "
+        f"Over {len(found)} replicates, the smallest p-value of {len(names)} sites' ranks is "
         f"{chances[worst]:.2g} (`{worst}`), and 90% intervals for λ cover "
-        f"{plus_minus(*mean_and_error(covered), 2)}.",
+        f"{plus_minus(*mean_and_error(found.covered), 2)}.",
     )
 
 
