@@ -20,7 +20,7 @@ from common import kept, parser, publish
 PAGE = "results/people.md"
 FACTORS = ["base", "ligand", "solvent", "concentration", "temperature"]
 KNOWN = 40  # answers
-RACE = {"chains": 2, "draws": 500}
+RACE = {"chains": 2, "draws": 2000}
 
 
 def travellers(data: Path) -> its.Log:
