@@ -150,10 +150,12 @@ def described(world: journals.World) -> dict[str, str]:
 def covered(found: pd.DataFrame) -> dict[str, str]:
     """Among all the results, and in brackets among those without a warning."""
     quiet = found[~found.warned]
-    cells = {x: f"{found[x].mean():.2f} ({quiet[x].mean():.2f})" for x in ESTIMATORS}
+    cells = {x: f"{found[x].mean():.2f}" for x in ESTIMATORS}
+    if len(quiet):
+        cells = {x: f"{cell} ({quiet[x].mean():.2f})" for x, cell in cells.items()}
     return cells | {
         "warned": f"{found.warned.mean():.2f}",
-        "error": f"{quiet.error.mean():+.3f}",
+        "error": f"{quiet.error.mean():+.3f}" if len(quiet) else "",
         "width": f"{found.width.median():.3f}",
     }
 
