@@ -144,10 +144,11 @@ def default_experts(data: "LoggedChoices") -> dict[str, Expert]:
         return dict.fromkeys(people, usual)
     # A record shows carelessness as a weak signal. Lapses too would only add a second mode.
     usual = replace(usual, lapse=0.0)
-    if usual.learns and data.order is None and not _shows_its_order(data):
+    if usual.learns and data.order is None:
         # Shuffled rows make logged rewards pass for knowledge, which a few of them cannot do.
         logged = np.mean(~np.isnan(data.rewards[~data.by_policy]))
-        usual = replace(usual, maybe_shuffled=bool(logged >= _MANY_REWARDS))
+        if logged >= _MANY_REWARDS and not _shows_its_order(data):
+            usual = replace(usual, maybe_shuffled=True)
     can_be_checked = data.answers is not None or not np.isnan(data.rewards).all()
     if can_be_checked and _visits(data).groupby("task").size().max() >= _CROWD:
         usual = replace(usual, conformity=None)
