@@ -7,6 +7,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from numpyro.diagnostics import effective_sample_size
 from scipy.special import log_softmax
 
 import ppl_its as its
@@ -247,6 +248,24 @@ def test_in_a_long_log_the_frame_follows_the_lapses_and_the_learning():
 
     # A frame that held the belief still would lose hundreds. The first choices cost a few.
     assert np.ptp(np.asarray(likelihoods(target))) < 10
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::ppl_its.InferenceWarning")
+def test_the_frame_follows_the_haste_of_those_whose_rewards_are_not_logged():
+    rng, rows = np.random.default_rng(0), []
+    for task, theta in enumerate(rng.normal(size=(100, 3))):
+        pulls, total = np.zeros(3), np.zeros(3)
+        for _ in range(8):
+            arm = (4 * total / (1 + pulls) + rng.gumbel(size=3)).argmax()
+            reward = rng.normal(theta[arm])
+            rows.append((task, arm, reward if rng.random() < 0.1 else np.nan))
+            pulls[arm] += 1
+            total[arm] += reward
+    tasks, arms, rewards = map(np.array, zip(*rows, strict=True))
+    demos = its.Demonstrations(arms, rewards, tasks=tasks, expert=LEARNER)
+    post = its.fit(its.Bandit.independent(3), demos, num_draws=1000, num_chains=2)
+    assert effective_sample_size(post.samples["haste"]) > 400
 
 
 @pytest.fixture(scope="module")

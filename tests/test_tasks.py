@@ -5,6 +5,7 @@ from dataclasses import replace
 from unittest import mock
 
 import arviz as az
+import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -13,7 +14,7 @@ import pytest
 from given_draws import at_draws
 from numpyro.diagnostics import effective_sample_size
 from scipy.special import logit, softmax
-from scipy.stats import multivariate_normal, norm, t
+from scipy.stats import chi2, kstest, multivariate_normal, norm, t
 
 import ppl_its as its
 from ppl_its.cli import main
@@ -355,7 +356,8 @@ def test_a_new_task_is_drawn_from_what_the_tasks_share_and_a_newcomer_from_the_m
     shared, error = rng.normal(size=theta.shape), rng.normal(size=(count, 2, 50, 3))
     chances = chances_in(post, theta, shared, error)[:, 0][..., [0, 2]]
     freedom = 0.5 / own["task_spread"][:, None, None] ** 2
-    missed = np.mean(post.problem.bandit.missed_rewards**2) / own["noise_sd"][:, None, None] ** 2
+    missed = np.mean(post.problem.bandit.missed_rewards**2)
+    missed /= (own["noise_sd"] ** 2 + 2 * own["noise_spread"] ** 2 * missed)[:, None, None]
     sizes = np.sqrt((freedom + missed) / rng.chisquare(freedom, (count, 50, 1)))
     origin = mean.mean(1)[:, None, None]
     means = (origin + sizes * (theta - origin))[..., [0, 2]]
@@ -367,6 +369,15 @@ def test_a_new_task_is_drawn_from_what_the_tasks_share_and_a_newcomer_from_the_m
     assert found.choice.iloc[2] == pytest.approx(
         softmax(2 * unscaled(post)[:, 2] / blur, 1)[:, 1].mean()
     )
+
+
+def test_the_tasks_scales_cannot_make_up_for_a_noise_that_sinks():
+    spreads = {"noise_spread": 0.5, "task_spread": 0.5}  # Each is worth two residuals.
+    bandit = its.Bandit.independent(2, noise_sd=1e-4, missed_rewards=[1.0, 1.0], **spreads)
+    history = its.History(np.zeros(400, int), np.zeros(400), tasks=np.arange(400))
+    with jax.enable_x64(True), numpyro.handlers.seed(rng_seed=0):
+        sites = numpyro.handlers.trace(its.numpyro_model).get_trace(bandit, history=history)
+    assert kstest(4 / np.asarray(sites["task_scale"]["value"]) ** 2, chi2(2).cdf).pvalue > 0.001
 
 
 @pytest.mark.slow

@@ -174,12 +174,15 @@ def replaced(seen: Exposure) -> Float[AnyArray, "N ... K"]:
     return 1 - seen.novelty - (0.0 if seen.unlogged is None else seen.unlogged)
 
 
+def hastening(novelty: AnyArray, haste: Array) -> Array:
+    """The factor on a reward's weight, if what they knew is worth only κ exp(−haste) pulls."""
+    return 1 / (1 - (1 - jnp.exp(-haste)) * novelty)
+
+
 def _hastened(seen: Exposure, haste: Float[Array, "N ... 1"]) -> Exposure:
-    """The weights of one to whom what they knew is worth only κ exp(−haste) pulls."""
-    share = jnp.exp(-haste)
-    factor = 1 / (1 - (1 - share) * seen.novelty)
+    factor = hastening(seen.novelty, haste)
     return seen._replace(
-        novelty=share * factor * seen.novelty,
+        novelty=jnp.exp(-haste) * factor * seen.novelty,
         logged=factor * seen.logged,
         unlogged=None if seen.unlogged is None else factor * seen.unlogged,
         paid=factor * seen.paid,

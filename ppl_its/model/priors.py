@@ -253,6 +253,11 @@ def noise_freedom(noise_spread: Array) -> Array:
     return 0.5 / noise_spread**2
 
 
+def typical_variance(noise_sd: Array, noise_spread: Array, missed_squares: Array) -> Array:
+    """The scale of `noise_prior`, which has room for the residuals that were missed."""
+    return noise_sd**2 + missed_squares / noise_freedom(noise_spread)
+
+
 def noise_prior(
     noise_sd: Array, noise_spread: Array, missed_squares: Float[Array, " K"]
 ) -> Distribution:
@@ -262,7 +267,7 @@ def noise_prior(
     """
     freedom = noise_freedom(noise_spread)
     precision = dist.Gamma(freedom / 2, freedom / 2).expand(missed_squares.shape)
-    typical = jnp.sqrt(noise_sd**2 + missed_squares / freedom)
+    typical = jnp.sqrt(typical_variance(noise_sd, noise_spread, missed_squares))
     steps = [
         transforms.PowerTransform(-0.5),
         transforms.AffineTransform(0.0, typical, constraints.positive),

@@ -63,10 +63,17 @@ def draw_levels_and_scales(spec: ModelSpec, parameters: Parameters) -> Parameter
 
 
 def missed_square(spec: ModelSpec, parameters: Parameters) -> Array:
-    """A task may have missed a rare reward as an arm may. This is in usual noise variances."""
+    """A task may have missed a rare reward as an arm may. This is in a typical arm's variances.
+
+    In those of `noise_sd` alone it would have no bound. That sd and `prior_scale` could then sink
+    together while every task's scale made up for them, along a ridge on which chains get stuck.
+    """
     if spec.missed_squares is None:
         return jnp.zeros(())
-    return spec.missed_squares.mean() / parameters.noise_sd**2
+    missed = spec.missed_squares.mean()
+    return missed / priors.typical_variance(
+        parameters.noise_sd, parameters.own["noise_spread"], missed
+    )
 
 
 def in_usual_scale(

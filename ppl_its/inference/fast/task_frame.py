@@ -58,6 +58,13 @@ class TaskUnits(NamedTuple):
     sd: Float[Array, " T"]
 
 
+class Unlogged(NamedTuple):
+    """What is usual in each belief's decisions, of rewards that the log lacks."""
+
+    weight: Float[Array, "R 1"]
+    novelty: Float[Array, "R 1"]  # of the options that have such rewards
+
+
 @pytree
 class TaskFrame:
     """z holds the parameters, and then each of the target's latent sites in turn."""
@@ -66,8 +73,7 @@ class TaskFrame:
     stand_ins: dict[tuple[str, str], StandIn]  # by site, and by "choices", "answers" or "rewards"
     # In logits, how far each belief's choices show only the order of its values, and not gaps.
     firmness: Float[Array, " R"]
-    # In each belief's decisions, the usual weight of rewards that the log lacks, if there are any.
-    unlogged: Float[Array, "R 1"] | None
+    unlogged: Unlogged | None  # None if the log has every reward
     typical: Parameters
     per_expert: Float[Array, " J"]  # how many beliefs each has
     lone_share: Float[Array, " J"]  # of those
@@ -182,8 +188,9 @@ class _Placer:
         self.slope = self.person.beta * tasks.attenuation(self.spread, frame.lone_share)
         # How each one's choices count in what all of them show. Where the softmax is a wall, a
         # steeper one holds θ no tighter.
-        sd = priors.believed_sd(self.model.variances_at(parameters), parameters.prior_scale, 0.0)
-        weights = frame.per_expert * (self.slope * tasks.attenuation(self.slope * sd)) ** 2
+        variances = self.model.variances_at(parameters)
+        self.sd = priors.believed_sd(variances, parameters.prior_scale, 0.0)  # of the true values
+        weights = frame.per_expert * (self.slope * tasks.attenuation(self.slope * self.sd)) ** 2
         self.weights = weights / jnp.where(weights.any(), weights.sum(), 1.0)
         squares = weights.sum() / frame.per_expert.sum().clip(1)
         self.usual_slope = jnp.sqrt(squares + 1e-30)  # At 0, gradients would be NaN.
@@ -354,12 +361,19 @@ class _Placer:
         attenuation = tasks.attenuation(decisiveness(model, parameters))
         columns = [self.person.beta, jnp.log(attenuation), self.spread]
         if self.frame.unlogged is not None:
-            columns.append(learning.responses(model, parameters).shown)
+            shown = learning.responses(model, parameters).shown
+            columns += [shown, parameters.personal["haste"], self.sd * attenuation]
         holder = self.beliefs.expert[: self.beliefs.num_drawn]
         table = take_rows(jnp.stack(columns, 1), holder)
-        beta, log_attenuation, spread, *shown = table.T[..., None]
-        slope = beta if self.frame.unlogged is None else beta + shown[0] * self.frame.unlogged
-        return _Holders(beta, slope, log_attenuation, spread)
+        beta, log_attenuation, spread, *of_learning = table.T[..., None]
+        if self.frame.unlogged is None:
+            return _Holders(beta, beta, log_attenuation, spread)
+        weight, novelty = self.frame.unlogged
+        shown, haste, attenuated_sd = of_learning
+        learned = shown * weight * learning.hastening(novelty, haste)
+        # What they learn makes their softmax a wall, as β does.
+        log_attenuation += jnp.log(tasks.attenuation(learned * attenuated_sd))
+        return _Holders(beta, beta + learned, log_attenuation, spread)
 
     @cached_property
     def _leans_of_holders(self) -> Array:

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 from numpyro.optim import Adam
 
-from ppl_its.inference.fast.task_frame import StandIn, TaskFrame, TaskUnits
+from ppl_its.inference.fast.task_frame import StandIn, TaskFrame, TaskUnits, Unlogged
 from ppl_its.inference.fast.task_maps import ParameterMap
 from ppl_its.inference.fast.task_sums import TaskSums
 from ppl_its.inference.table_target import TableTarget
@@ -151,16 +151,17 @@ def _counts(target: TableTarget) -> Float[Array, "N K"]:
     return decisions.weights[:, None] * jax.nn.one_hot(decisions.choice, decisions.width)
 
 
-def _unlogged(target: TableTarget) -> Float[Array, "R 1"] | None:
-    beliefs, decisions = target.model.beliefs, target.decisions
-    if decisions.experience is None or decisions.experience.unlogged is None:
+def _unlogged(target: TableTarget) -> Unlogged | None:
+    beliefs, decisions, seen = target.model.beliefs, target.decisions, target.decisions.experience
+    if seen is None or seen.unlogged is None:
         return None
     counts = _counts(target)
-    sums = jnp.stack([(counts * decisions.experience.unlogged).sum(1), counts.sum(1)], 1)
+    weights = counts * seen.unlogged
+    sums = jnp.stack([counts, weights, weights * seen.novelty], 1).sum(2)
     if decisions.belief is not None:
         sums = add_rows(sums, decisions.belief, len(beliefs.expert))
-    weight, size = sums[: beliefs.num_drawn].T[..., None]
-    return weight / size.clip(1e-300)
+    size, weight, novelty = sums[: beliefs.num_drawn].T[..., None]
+    return Unlogged(weight / size.clip(1e-300), novelty / weight.clip(1e-300))
 
 
 def _units(target: TableTarget) -> tuple[TaskUnits, Float[Array, " T"]]:
