@@ -35,7 +35,6 @@ SEED = 5  # The model was chosen on the worlds of the seed 0.
 ARMS, ROWS, PEOPLE = 3, 8, 5
 ERROR = 0.5
 SHARES = {"all": 1.0, "a tenth": 0.1}  # of a real log's rewards that are kept
-BUTTON_DRAWS = {1.0: None, 0.1: 32_000}  # With a tenth, the default's budget is not enough.
 
 
 class Mind:
@@ -193,7 +192,7 @@ def _buttons(options: argparse.Namespace, share: float) -> dict[str, str]:
     log = its.read_log(table, task_column=["person", "task"], expert_column="person")
     chances = truth.loc[list(log.tasks), list(log.arms)].to_numpy()
     alone = its.fit(log.bandit(), history=log.history(), progress=False)
-    post = its.fit(log.bandit(), log.demos(), num_draws=BUTTON_DRAWS[share], progress=False)
+    post = its.fit(log.bandit(), log.demos(), progress=False)
     before, after = scores(alone, chances), scores(post, chances)
     return {
         "Rewards alone": "{:.2f}, {:.2f}".format(*before.mean(1)),
