@@ -38,6 +38,12 @@ def crowd(arms, experts, rows, seed=0):
     return its.Bandit.independent(arms, prior_mean=dist.Normal(0.0, 2.0), **unknown), demos
 
 
+def default_log(arms, experts, rows, seed):
+    _, demos = crowd(arms, experts, rows, seed)
+    tables = [{"expert": j, "arm": x.arms, "reward": x.rewards} for j, x in enumerate(demos)]
+    return its.read_log(pd.concat(map(pd.DataFrame, tables)), arms=range(arms))
+
+
 def test_size_classes_waste_little_and_are_few():
     counts = np.arange(1, 5000)
     classes = np.array(list(map(size_class, counts.tolist())))
@@ -65,9 +71,7 @@ def test_logs_of_one_class_share_their_programs_and_keep_their_own_shapes(compil
     example = its.read_log(its.example_log())
     its.fit(example.bandit(), example.demos())
     compilations.clear()
-    _, demos = crowd(7, 4, 55, seed=1)
-    tables = [{"expert": j, "arm": x.arms, "reward": x.rewards} for j, x in enumerate(demos)]
-    log = its.read_log(pd.concat(map(pd.DataFrame, tables)))
+    log = default_log(7, 4, 55, seed=1)
     post = its.fit(log.bandit(), log.demos())
     assert (len(example.arms), len(example.experts)) == (5, 3)
     assert not compilations
@@ -192,3 +196,29 @@ def test_one_more_arm_compiles_nothing(compilations):
     assert agent.select() in range(6)
     assert agent.probabilities().shape == (6,)
     assert not compilations
+
+
+def test_small_logs_of_learners_are_padded_to_one_shape():
+    logs = [default_log(5 + seed % 3, 3 + seed % 2, 30 + 3 * seed, seed) for seed in range(12)]
+    each = [its.evidence(log.bandit(), log.demos()) for log in logs]
+    assert max(x.choices.counts.shape[1] for x in each) > 16
+    assert len({x.padded().choices.counts.shape for x in each}) == 1
+
+
+@pytest.mark.slow
+def test_one_more_arm_compiles_nothing_for_an_agent_from_a_log(compilations):
+    agent = its.Agent.from_log(default_log(5, 3, 40, 0), seed=0)
+    agent.select()
+    compilations.clear()
+    agent.add_arm("new")
+    agent.select()
+    assert not compilations
+
+
+def test_a_long_log_with_a_context_is_padded_tightly():
+    rng = np.random.default_rng(0)
+    table = {"expert": np.arange(600) % 3, "arm": rng.integers(4, size=600)}
+    table |= {"x": rng.normal(size=600), "reward": rng.normal(size=600)}
+    log = its.read_log(pd.DataFrame(table), context="x")
+    padded = its.evidence(log.bandit(), log.demos()).final().padded()
+    assert padded.choices.counts.shape[:2] == (3, 208)

@@ -254,8 +254,13 @@ def count_choices(spec: ModelSpec, decisions: Decisions) -> Choices:
         is_softmax=is_centred and not spec.has_lapses,
         factors=factors,
         experience=experience,
-        has_one_offer=experience is not None and decisions.offered is None,
+        has_one_offer=experience is not None and _has_one_offer(decisions),
     )
+
+
+def _has_one_offer(decisions: Decisions) -> bool:
+    first, _ = decisions._replace(experience=None, stretch=None).sets()
+    return len(first) == len(np.unique(decisions.belief))
 
 
 def _on_offer(features: AnyArray, available: AnyArray | None, *, is_centred: bool) -> AnyArray:

@@ -20,7 +20,7 @@ T = TypeVar("T")
 PER_EXPERT = ("beta", "lam", "lapse", "conformity", *RESPONSES)
 # Past this many numbers in a density, padding would slow a fit by more than it is likely to save.
 _LONG_FIT = 500
-_LEARNERS_SETS = 16  # as many as most logs of theirs are merged to
+_LEARNERS_SETS = 20  # Their decisions are merged to 16 sets on average, so few have more.
 
 
 class Sizes(NamedTuple):
@@ -100,10 +100,10 @@ def padded_choices(choices: Choices, sizes: Sizes) -> Choices:
     blocks = sizes.experts if choices.owner is None else size_class(blocks)
     experience = choices.experience
     if experience is not None and not sizes.is_tight:
-        sets = max(sets, _LEARNERS_SETS)
+        sets = _LEARNERS_SETS if sets <= _LEARNERS_SETS else size_class(sets, per_doubling=2)
         if experience.unlogged is None:
             experience = experience._replace(unlogged=0 * experience.logged)
-    if sets > 1:
+    elif sets > 1:
         sets = size_class(sets, per_doubling=8 if sizes.is_tight else 2)
     features = choices.features
     if features is not None:
