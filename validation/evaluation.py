@@ -86,8 +86,10 @@ def draw(rng: np.random.Generator, clicks: bool, signal: bool = True) -> World:
     return World(pd.DataFrame(table).assign(p=chances[range(ROWS), arm]), segment, values)
 
 
-def read(world: World, **options: str) -> its.Log:
-    return its.read_log(world.table, context="segment", arms=range(ARMS), **options)
+def read(world: World, propensity_column: str = "") -> its.Log:
+    return its.read_log(
+        world.table, context="segment", arms=range(ARMS), propensity_column=propensity_column
+    )
 
 
 def fitted(log: its.Log, seed: int) -> its.Posterior:
