@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpyro import handlers
 from numpyro.infer.util import log_likelihood, potential_energy, unconstrain_fn
@@ -91,6 +92,18 @@ def test_a_whitened_frame_is_inverted_and_its_terms_add_up(name):
 
     jacobian, joint = cases.jit_once(jax.jacfwd(sites, has_aux=True))(z)
     assert density == pytest.approx(float(joint) + np.linalg.slogdet(jacobian)[1], rel=1e-8)
+
+
+@pytest.mark.slow
+@float64
+def test_no_direction_of_a_frame_mixes_two_small_blocks():
+    """A chain would stick wherever one of them grew. Plain eigenvectors are only half in one."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(200, 3)), columns=["x", "y", "reward"])
+    log = its.read_log(table.assign(arm=rng.integers(2, size=200)), context=["x", "y"])
+    frame = cases.jit_once(lambda x: x.frame())(its.evidence(log.bandit(), log.demos()))
+    for blend in (frame.blend, frame.crowds.blend):
+        assert blend.shares.max(-1).sum() > 0.95 * blend.shares.sum()
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "blocks of many arms"])

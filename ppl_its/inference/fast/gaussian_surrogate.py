@@ -24,7 +24,13 @@ from ppl_its.inference.fast.noncentred import (
     find_offset,
     sum_by_group,
 )
-from ppl_its.inference.fast.scales import Blend, shrunk_columns, stretched_rows, variances_along
+from ppl_its.inference.fast.scales import (
+    Blend,
+    axes_of,
+    shrunk_columns,
+    stretched_rows,
+    variances_along,
+)
 from ppl_its.inference.fast.statistics import Statistics
 from ppl_its.inference.newton import find_mode
 from ppl_its.model import running
@@ -287,8 +293,9 @@ def _choice_factor(
     whitener = shrunk_columns(dense(model.prior_whitener), parameters)
     variance = (parameters.bias * parameters.prior_scale)[:, None] ** 2
     alone = 1 - member.sum(0)
-    curvature, axes = eigen(product(root.T, product(sum_by_group(member, precisions), root)))
-    curvature = curvature.clip(0)
+    of_groups = product(root.T, product(sum_by_group(member, precisions), root))
+    axes = axes_of(of_groups, model, parameters)
+    curvature = (axes * product(of_groups, axes)).sum(-2).clip(0)
     return _ChoiceFactor(
         precisions=precisions,
         gradients=gradients,

@@ -28,6 +28,7 @@ from ppl_its.inference.fast.noncentred import (
 from ppl_its.inference.fast.scales import (
     Blend,
     Scatter,
+    axes_of,
     shrunk_columns,
     stretched_rows,
     variances_along,
@@ -37,7 +38,7 @@ from ppl_its.inference.target import Jumps
 from ppl_its.model.parameters import Parameters
 from ppl_its.runtime.arrays import AnyArray
 from ppl_its.runtime.diagonal import dense
-from ppl_its.runtime.linalg import apply, apply_transposed, diagonal, eigen, product, transpose
+from ppl_its.runtime.linalg import apply, apply_transposed, diagonal, product, transpose
 from ppl_its.runtime.pytrees import pytree, static
 
 
@@ -153,7 +154,7 @@ class HierarchicalFrame(NonCentredFrame):
         root = stretched_rows(dense(model.prior_root), parameters)
         whitener = shrunk_columns(dense(model.prior_whitener), parameters)
         data_precision = anchor.reward_precision + anchor.choice_precision
-        _, rotation = eigen(product(root.T, product(data_precision, root)))
+        rotation = axes_of(product(root.T, product(data_precision, root)), model, parameters)
         basis = product(root, rotation)
         gaps = jnp.stack([anchor.theta - model.prior_mean, jnp.ones_like(anchor.theta)])
         prior_gap = apply_transposed(rotation, apply(whitener, gaps))

@@ -16,12 +16,36 @@ from ppl_its.runtime.linalg import (
     back_substitute,
     covariance_root,
     diagonal,
+    eigen,
     product,
     transpose,
 )
 from ppl_its.runtime.pytrees import pytree, static
 
 _SOFTENING = 4.0  # of `priors.Bend`, whose corner is then as wide as one sd
+_APART = 0.5  # of the prior's precision, between the first block and the last
+
+
+def axes_of(
+    precision: Float[Array, "*stack d d"], model: ModelSpec, parameters: Parameters
+) -> Float[Array, "*stack d d"]:
+    """The eigenvectors of the data's `precision`, which is relative to the prior's root.
+
+    Small blocks have eigenvalues that nearly tie, so their eigenvectors would mix them all, and
+    could not follow one that grows. So each block's eigenvalues are raised a little, and the
+    more as they are already larger.
+    """
+    if model.blocks is not None and _rank(model) > SMALL:
+        traces = apply_transposed(model.blocks, diagonal(precision))
+        places = (traces[..., None, :] <= traces[..., None]).mean(-1)
+        shifts = _APART * apply(model.blocks, places) / parameters.prior_scale**2
+        precision += shifts[..., None] * jnp.eye(model.dim)
+    return eigen(precision)[1]
+
+
+def _rank(model: ModelSpec) -> int:
+    """How many directions of θ the data can bear on."""
+    return min(model.dim, model.width) if model.has_fixed_arms else model.dim
 
 
 @pytree
@@ -40,7 +64,7 @@ class Blend:
         if model.blocks is None or parameters.stretch is None:
             return None
         shares = product(transpose(axes**2), model.blocks)
-        rank = min(axes.shape[-1], model.width if model.has_fixed_arms else model.dim)
+        rank = min(axes.shape[-1], _rank(model))
         return cls(parameters.own["block_scale"], parameters.stretch, shares, rank)
 
     def variances(self, parameters: Parameters) -> Float[Array, "*stack r"]:
