@@ -212,7 +212,7 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("studies", nargs="+", choices=studies)
     options.add_argument("--seed", type=int, default=1, help="0 takes the design's worlds too")
-    options.add_argument("--logs", type=int, default=40)
+    options.add_argument("--logs", type=int, default=20)
     options.add_argument("--journals", type=int, default=400)
     given = options.parse_args()
     for name in given.studies:

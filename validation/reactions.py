@@ -85,8 +85,8 @@ def described(trials: pd.DataFrame) -> dict[str, object]:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("folder", type=Path, help="holds reactions_{arms,truth,choices}.csv")
-    options.add_argument("--runs", type=int, default=30, help="with advice")
-    options.add_argument("--runs-alone", type=int, default=30, help="without it")
+    options.add_argument("--runs", type=int, default=40, help="with advice")
+    options.add_argument("--runs-alone", type=int, default=40, help="without it")
     options.add_argument("--baybe", type=Path, help="the Python of an environment that has BayBE")
     options.add_argument("--baybe-runs", type=int, default=12)
     options.add_argument("--tuning", action="store_true", help="the odd chemists; only printed")
