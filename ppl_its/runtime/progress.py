@@ -13,7 +13,7 @@ Report = Callable[[int, int], None]
 Progress = Report | bool | None
 _QUIET = 4.0  # seconds before the first line
 _BETWEEN = 10.0  # and at least between lines
-_COMPILING = "compiling and warming up; a new size of problem takes 5 to 20 s to compile"
+_COMPILING = "compiling and warming up; a new size of problem takes 5 to 50 s to compile"
 
 
 def reporting(progress: Progress, label: str) -> AbstractContextManager[Report]:
